@@ -1,0 +1,1 @@
+"""The espflock firmware."""

@@ -1,0 +1,4 @@
+# espflock
+from flock.start import start
+
+start()

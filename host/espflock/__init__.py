@@ -1,0 +1,1 @@
+"""Run and fine-tune a model across ESP32 boards."""

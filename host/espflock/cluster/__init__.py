@@ -1,0 +1,1 @@
+"""Discovery, planning and uploading."""

@@ -1,0 +1,1 @@
+"""Boards as the PC sees them: profiles, firmware files, ports and consoles."""

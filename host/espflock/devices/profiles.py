@@ -1,0 +1,49 @@
+"""Kinds of board, read from `boards/*.toml`."""
+
+import functools
+import re
+import tomllib
+from dataclasses import dataclass
+
+from espflock.errors import UserError
+from espflock.locations import shipped
+
+MAX_BOARDS = 32
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    chip: str  # as esptool names it
+    architecture: str  # mpy-cross's -march
+    clock_mhz: int
+    heap: int  # bytes for firmware and shard together, with the radio on
+    psram: bool
+    filesystem: int  # bytes
+    console: str  # "bridge", "cdc" or "jtag"
+    uarts: list[list[int]]  # [id, tx pin, rx pin] of each UART beside the console's
+    unsafe_pins: list[int]  # flash, PSRAM, USB, console, straps and input-only pins
+
+
+@functools.cache
+def profiles() -> dict[str, Profile]:
+    files = sorted(shipped("boards").glob("*.toml"), key=lambda file: file.stem)
+    return {file.stem: Profile(file.stem, **tomllib.loads(file.read_text("utf-8"))) for file in files}
+
+
+def profile(name: str) -> Profile:
+    if name not in profiles():
+        raise UserError(f"There is no board profile {name!r}. Choose from: {', '.join(profiles())}.")
+    return profiles()[name]
+
+
+def parse_boards(spec: str) -> list[Profile]:
+    """One profile a board, from text such as `2xesp32-s3,esp32-c3`."""
+    boards: list[Profile] = []
+    for part in spec.lower().split(","):
+        counted = re.fullmatch(r"\s*([0-9]{1,9})\s*x\s*(.*)", part)
+        count, name = (int(counted[1]), counted[2]) if counted else (1, part)
+        if not 0 < count <= MAX_BOARDS - len(boards):
+            raise UserError(f"{spec!r} must name 1 to {MAX_BOARDS} boards, as in 2xesp32-s3,4xesp32-c3.")
+        boards += [profile(name.strip())] * count
+    return boards

@@ -1,0 +1,1 @@
+"""Importers, tokenizers, quantising, and the float and integer references."""

@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def missing(what):
+    """CI installs every tool, so there a missing one is a failure."""
+    if os.environ.get("ESPFLOCK_TEST_ALL_TOOLS"):
+        pytest.fail(f"needs {what}")
+    pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    folder = os.environ.get("ESPFLOCK_TEST_DATA")
+    if not folder:
+        pytest.skip("needs ESPFLOCK_TEST_DATA")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def stories260k(test_data):
+    return test_data / "test-only" / "stories260K" / "stories260K.bin"
+
+
+@pytest.fixture(scope="session")
+def micropython64():
+    from espflock.sim.interpreter import find_interpreter
+
+    return find_interpreter().path
+
+
+@pytest.fixture(scope="session")
+def micropython32():
+    return Path(os.environ.get("ESPFLOCK_MICROPYTHON32") or missing("ESPFLOCK_MICROPYTHON32"))
+
+
+@pytest.fixture(scope="session", params=["micropython64", "micropython32"])
+def micropython(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def qemu():
+    if not (shutil.which("qemu-xtensa") and shutil.which("qemu-riscv32")):
+        missing("qemu-user")
