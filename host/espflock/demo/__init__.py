@@ -1,0 +1,11 @@
+"""The models and text that the demo ships. CREDITS.md says where they come from."""
+
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent
+
+FABLES = _FOLDER / "fables.bin"
+FABLES_MINI = _FOLDER / "fables-mini.bin"
+FABLES_TOKENIZER = _FOLDER / "fables-tokenizer.bin"
+SHIP_LOG = _FOLDER / "ship-log" / "train.txt"
+SHIP_LOG_HELD_OUT = _FOLDER / "ship-log" / "held-out.txt"

@@ -1,0 +1,82 @@
+"""The model as its authors trained it, in float32: the yardstick for the integer model's quality."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.models.llama import Block, Floats, Llama
+
+
+class FloatReference:
+    def __init__(self, llama: Llama) -> None:
+        self._llama = llama
+        self._shape = llama.shape
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        """(len(tokens), vocabulary): row i predicts the token after tokens[i]."""
+        return self._forward(tokens, 0, self._empty_cache(len(tokens)))
+
+    def score(self, tokens: Sequence[int]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
+        """For each of the targets tokens[1:], its loss in nats and the id that the model ranks first."""
+        logits = self.logits(tokens[:-1]).astype(np.float64)
+        logits -= logits.max(axis=1, keepdims=True)
+        losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), list(tokens[1:])]
+        return losses, logits.argmax(axis=1)
+
+    def generate(self, prompt: Sequence[int], count: int) -> list[int]:
+        """The `count` greedy ids after `prompt`. An end token does not stop it."""
+        cache = self._empty_cache(len(prompt) + count)
+        tokens, cached = list(prompt), 0
+        for _ in range(count):
+            logits = self._forward(tokens[cached:], cached, cache)
+            cached = len(tokens)
+            tokens.append(int(logits[-1].argmax()))
+        return tokens[len(prompt) :]
+
+    def _empty_cache(self, context: int) -> Floats:
+        shape = self._shape
+        return np.zeros((shape.layers, 2, shape.kv_heads, 1, context, shape.head_size), np.float32)
+
+    def _forward(self, tokens: Sequence[int], first: int, cache: Floats) -> Floats:
+        """`tokens` stand at positions `first` onwards; `cache` holds the keys and values before them."""
+        llama = self._llama
+        x: Floats = llama.embedding[list(tokens)]  # (tokens, dim)
+        for block, block_cache in zip(llama.blocks, cache, strict=True):
+            x = x + self._attention(block, self._rms_norm(x, block.attention_gain), first, block_cache)
+            x = x + _feedforward(block, self._rms_norm(x, block.feedforward_gain))
+        return self._rms_norm(x, llama.final_gain) @ llama.classifier.T
+
+    def _attention(self, block: Block, x: Floats, first: int, cache: Floats) -> Floats:
+        shape, end = self._shape, first + len(x)
+        positions = np.arange(first, end)
+
+        def by_head(matrix: Floats) -> Floats:
+            """(KV heads, heads that share one, tokens, head size)"""
+            return (x @ matrix.T).reshape(len(x), shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
+
+        keys, values = cache[..., :end, :]
+        keys[:, :, first:] = self._rope(by_head(block.k), positions)
+        values[:, :, first:] = by_head(block.v)
+        scores = self._rope(by_head(block.q), positions) @ keys.swapaxes(2, 3) * shape.head_size**-0.5
+        scores = np.where(np.arange(end) <= positions[:, None], scores, -np.inf)
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)
+        return mixed.transpose(2, 0, 1, 3).reshape(len(x), -1) @ block.o.T
+
+    def _rope(self, x: Floats, positions: NDArray[np.int_]) -> Floats:
+        size = self._shape.head_size
+        angles = np.outer(positions, self._shape.rope_base ** (-np.arange(0, size, 2) / size))
+        pairs = np.ascontiguousarray(x, np.float32).view(np.complex64)
+        turned: Floats = (pairs * np.exp(1j * angles).astype(np.complex64)).view(np.float32)
+        return turned
+
+    def _rms_norm(self, x: Floats, gain: Floats) -> Floats:
+        normed: Floats = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._shape.norm_epsilon)
+        return normed * gain
+
+
+def _feedforward(block: Block, x: Floats) -> Floats:
+    gate = x @ block.gate.T
+    silu: Floats = gate * (1 + np.tanh(gate / 2)) / 2  # the sigmoid by tanh, which cannot overflow
+    return (silu * (x @ block.up.T)) @ block.down.T

@@ -1,0 +1,73 @@
+"""Small random models for tests, in memory or in llama2.c's files."""
+
+import itertools
+import string
+from dataclasses import replace
+
+import numpy as np
+
+from espflock.models import llama2c
+from espflock.models.llama import Block, Llama, Shape
+from espflock.models.tokenizer import RESERVED_PIECES, Tokenizer
+
+SHAPE = Shape(
+    dim=32, hidden=48, layers=2, heads=4, kv_heads=2, head_size=8, vocabulary=320, max_context=128, tied=True
+)
+
+
+def tiny_shape(**changes):
+    """SHAPE with some fields changed. Unless given, the head size follows from the width."""
+    shape = replace(SHAPE, **changes)
+    return replace(shape, head_size=changes.get("head_size", shape.dim // shape.heads))
+
+
+def random_llama(shape=SHAPE, seed=0):
+    """Each product keeps its input's size, so every stage has a say in the logits."""
+    rng = np.random.default_rng(seed)
+
+    def matrix(outputs, inputs):
+        return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(np.float32)
+
+    def gain():
+        return rng.uniform(0.5, 1.5, shape.dim).astype(np.float32)
+
+    q_dim, kv_dim = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    blocks = tuple(
+        Block(
+            attention_gain=gain(),
+            q=matrix(q_dim, shape.dim),
+            k=matrix(kv_dim, shape.dim),
+            v=matrix(kv_dim, shape.dim),
+            o=matrix(shape.dim, q_dim),
+            feedforward_gain=gain(),
+            gate=matrix(shape.hidden, shape.dim),
+            up=matrix(shape.hidden, shape.dim),
+            down=matrix(shape.dim, shape.hidden),
+        )
+        for _ in range(shape.layers)
+    )
+    embedding = matrix(shape.vocabulary, shape.dim)
+    classifier = embedding if shape.tied else matrix(shape.vocabulary, shape.dim)
+    return Llama(shape, embedding, blocks, gain(), classifier)
+
+
+def tiny_tokenizer(size=SHAPE.vocabulary):
+    """After the 259 reserved pieces: the space, the lower-case letters, then longer runs of them."""
+    if size < len(RESERVED_PIECES):
+        raise ValueError(f"a llama2.c tokenizer has at least {len(RESERVED_PIECES)} pieces")
+    letters = string.ascii_lowercase
+    runs = (
+        "".join(run)
+        for more in itertools.count()
+        for run in itertools.product(" " + letters, *[letters] * more)
+    )
+    pieces = [*RESERVED_PIECES, *itertools.islice(runs, size - len(RESERVED_PIECES))]
+    return Tokenizer(pieces, [-float(token) for token in range(size)])
+
+
+def write_tiny_model(folder, shape=SHAPE, seed=0):
+    """Writes tiny.bin and its tokenizer.bin into `folder`, and returns the path of the model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    llama2c.write_model(folder / "tiny.bin", random_llama(shape, seed))
+    llama2c.write_tokenizer(folder / "tokenizer.bin", tiny_tokenizer(shape.vocabulary))
+    return folder / "tiny.bin"
