@@ -1,0 +1,95 @@
+"""Reads the constants and the viper machine code out of a `.mpy` file (format 6)."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+
+_MAGIC = b"M\x06"
+_HAS_ARCHITECTURE_FLAGS = 0x40
+
+
+class _Tag(IntEnum):
+    FUNCTION_TABLE = 0
+    STRING = 5  # This and all later tags are followed by a length.
+    BYTES = 6
+    INTEGER = 7
+    TUPLE = 10
+
+
+class _Kind(IntEnum):
+    BYTECODE = 0
+    NATIVE = 1
+    VIPER = 2
+    ASSEMBLER = 3
+
+
+_NUMBERS_AFTER_CODE = {_Kind.BYTECODE: 0, _Kind.NATIVE: 1, _Kind.VIPER: 1, _Kind.ASSEMBLER: 3}
+
+
+class Opaque(Enum):
+    """A constant that has no value outside the interpreter."""
+
+    FUNCTION_TABLE = "the table of runtime functions"
+    OBJECT = "any other object"
+
+
+Constant = int | bytes | Opaque
+
+
+@dataclass(frozen=True)
+class CompiledModule:
+    constants: list[Constant]
+    viper_code: list[bytes]  # One a function, in source order.
+
+
+def read_module(mpy: bytes) -> CompiledModule:
+    stream = io.BytesIO(mpy)
+    header = stream.read(4)
+    if not header.startswith(_MAGIC):
+        raise ValueError("not a .mpy file of format 6")
+    if header[2] & _HAS_ARCHITECTURE_FLAGS:
+        _number(stream)
+    names, constants = _number(stream), _number(stream)
+    for _ in range(names):
+        length, built_in = divmod(_number(stream), 2)
+        if not built_in:
+            stream.read(length + 1)
+    return CompiledModule([_constant(stream) for _ in range(constants)], list(_viper_code(stream)))
+
+
+def _number(stream: io.BytesIO) -> int:
+    """Seven bits a byte, most significant first; the top bit says that more follow."""
+    value, byte = 0, 0x80
+    while byte & 0x80:
+        (byte,) = stream.read(1)
+        value = value << 7 | byte & 0x7F
+    return value
+
+
+def _constant(stream: io.BytesIO) -> Constant:
+    (tag,) = stream.read(1)
+    if tag < _Tag.STRING:
+        return Opaque.FUNCTION_TABLE if tag == _Tag.FUNCTION_TABLE else Opaque.OBJECT
+    length = _number(stream)
+    if tag == _Tag.TUPLE:
+        for _ in range(length):
+            _constant(stream)
+        return Opaque.OBJECT
+    data = stream.read(length)
+    if tag in (_Tag.STRING, _Tag.BYTES):
+        stream.read(1)  # The closing NUL.
+        return data
+    return int(data) if tag == _Tag.INTEGER else Opaque.OBJECT
+
+
+def _viper_code(stream: io.BytesIO) -> Iterator[bytes]:
+    head = _number(stream)
+    length, has_children, kind = head >> 3, head & 4, _Kind(head & 3)
+    code = stream.read(length)
+    for _ in range(_NUMBERS_AFTER_CODE[kind]):
+        _number(stream)
+    if kind == _Kind.VIPER:
+        yield code
+    for _ in range(_number(stream) if has_children else 0):
+        yield from _viper_code(stream)

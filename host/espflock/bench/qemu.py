@@ -1,0 +1,104 @@
+"""Runs a program under qemu-user, and counts instructions from its log of executed blocks."""
+
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock.errors import RunError, UserError
+
+TIME_LIMIT_S = 60.0
+
+_FAULTS = {
+    "SIGSEGV": "made a wild access",
+    "SIGBUS": "made an unaligned access",
+    "SIGILL": "reached an illegal instruction",
+}
+
+
+class EmulationError(RunError):
+    """Emulated code did something that it must not do on a board."""
+
+
+@dataclass(frozen=True)
+class Meter:
+    code: range  # Each instruction at these addresses counts.
+    charges: Mapping[int, int]  # Instructions added for each call, by the address called.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    output: bytes
+    instructions: int
+
+
+def run(command: Sequence[str], program: bytes, meter: Meter | None) -> Outcome:
+    """With no `meter` nothing is traced, which is several times quicker."""
+    if not shutil.which(command[0]):
+        raise UserError(f"{command[0]} is not on PATH. It runs on Linux; on Debian: apt install qemu-user")
+    options = ["-strace"]  # Names the address of a fault.
+    if meter:
+        ranges = [f"{meter.code.start:#x}+{len(meter.code):#x}", *(f"{at:#x}+1" for at in meter.charges)]
+        options += ["-d", "in_asm,exec,nochain", "-dfilter", ",".join(ranges)]
+    # A crash may leave a core file in the working directory.
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+        path = Path(folder, "program")
+        path.write_bytes(program)
+        path.chmod(0o700)
+        process = subprocess.Popen(
+            [*command, *options, path], cwd=folder, stdout=output, stderr=subprocess.PIPE
+        )
+        timer = threading.Timer(TIME_LIMIT_S, process.kill)
+        with process:
+            assert process.stderr
+            try:
+                timer.start()
+                instructions, messages = read_log(process.stderr, meter.charges if meter else {})
+                process.wait()
+            finally:
+                timer.cancel()
+                process.kill()
+        if process.returncode < 0 or process.returncode == 1:  # 1 is QEMU's own failure.
+            raise EmulationError(_describe_crash(process.returncode, messages))
+        output.seek(0)
+        return Outcome(process.returncode, output.read(), instructions)
+
+
+def read_log(lines: Iterable[bytes], charges: Mapping[int, int]) -> tuple[int, str]:
+    """Gives the instructions executed, and the log's other lines.
+
+    QEMU lists a block once, an instruction a line, just before it first runs. Then each run of it prints
+    the same line: `Trace 0: HOST [BASE/ADDRESS/FLAGS/FLAGS]`.
+    """
+    sizes: dict[bytes, int] = {}
+    messages = []
+    total = listed = 0
+    for line in lines:
+        if line in sizes:
+            total += sizes[line]
+        elif line.startswith(b"Trace"):
+            sizes[line] = charges.get(int(line.split(b"/")[1], 16), listed)
+            if not listed:
+                raise EmulationError("cannot be counted: this QEMU does not disassemble")
+            total += sizes[line]
+            listed = 0
+        elif line.startswith(b"0x"):
+            listed += 1
+        else:
+            messages.append(line)
+    return total, b"".join(messages).decode(errors="replace")
+
+
+def _describe_crash(status: int, messages: str) -> str:
+    fault = re.search(r"--- (SIG\w+) .*si_addr=(\w+)", messages)
+    if fault and fault[1] in _FAULTS:
+        return f"{_FAULTS[fault[1]]} at address {fault[2]}"
+    if status == -signal.SIGKILL:
+        return f"did not return within {TIME_LIMIT_S:g} s"
+    return f"stopped QEMU: {messages[-300:].strip()}"
