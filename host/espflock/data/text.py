@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 from typing import Protocol
 
@@ -14,6 +15,9 @@ _SAVE_AS_UTF8 = "Save it as plain text with the encoding UTF-8."
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _DOCUMENTS = {b"%PDF-": "a PDF document", b"{\\rtf": "an RTF document", b"PK\x03\x04": "a Word or zip file"}
 _BINARY = re.compile(rb"[\0-\x06]")
+# Files joined end to end have a byte-order mark at the start of each; a saved serial log has colour codes.
+_INVISIBLE = re.compile(r"\ufeff|\x1b\[[0-9;]*m")
+_NO_BREAK_SPACE = re.compile(r"[\xa0\u202f]")
 
 
 class Encoder(Protocol):
@@ -39,9 +43,9 @@ def read_windows(path: str | Path, tokenizer: Encoder, context: int) -> list[lis
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that hold text, without trailing white space."""
-    # Files joined end to end keep a byte-order mark at the start of each.
-    text = _decode(path, _read(path)).replace("\ufeff", "")
+    """The lines that hold text, as they look in an editor: the same however the file was saved."""
+    text = _INVISIBLE.sub("", _decode(path, _read(path)))
+    text = unicodedata.normalize("NFC", _NO_BREAK_SPACE.sub(" ", text))
     lines = [line for line in map(str.rstrip, text.splitlines()) if line]
     if not lines:
         raise UserError(f"{path} holds no text.\nGive a file with one example on each line.")

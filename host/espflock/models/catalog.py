@@ -11,8 +11,8 @@ from espflock.models import llama2c
 from espflock.models.llama import Llama, Shape
 from espflock.models.tokenizer import Tokenizer
 
-# Other formats count as models, so that a folder with one is refused by the format's name.
-_FOREIGN_SUFFIXES = (".gguf", ".safetensors", ".pt", ".pth")
+# With other formats in this list, a folder that holds one is refused by that format's name.
+_MODEL_SUFFIXES = (".bin", ".gguf", ".safetensors", ".pt", ".pth")
 _TIMEOUT_S = 20
 
 
@@ -96,7 +96,7 @@ def read_shape(name_or_path: str | Path) -> Shape:
 def _known_model(name_or_path: str | Path) -> KnownModel | None:
     """The user's own file, or folder with a model, comes before a known model of the same name."""
     known, path = KNOWN_MODELS.get(str(name_or_path)), Path(name_or_path)
-    if known and (path.is_file() or (path.is_dir() and _models_in(path))):
+    if known and (os.path.isfile(path) or _models_in(path)):
         return None
     return known
 
@@ -111,16 +111,21 @@ def _model_file(name_or_path: str | Path) -> Path:
             f"Give the path of a llama2.c .bin file, or one of: {', '.join(KNOWN_MODELS)}."
         )
     models = _models_in(path)
-    if not models:
-        raise UserError(f"The folder {path} holds no model.\nGive a llama2.c .bin file, or its folder.")
     if len(models) > 1:
         raise UserError(f"The folder {path} holds several models: {_names(models)}.\nGive the path of one.")
-    return models[0]
+    candidates = models or [file for file in _files_in(path, *_MODEL_SUFFIXES) if not _seems_tokenizer(file)]
+    if not candidates:
+        raise UserError(f"The folder {path} holds no model.\nGive a llama2.c .bin file, or its folder.")
+    return max(candidates, key=os.path.getsize)
 
 
 def _models_in(folder: Path) -> list[Path]:
-    models = [path for path in _files_in(folder, ".bin") if not llama2c.is_tokenizer(path)]
-    return models or _files_in(folder, *_FOREIGN_SUFFIXES)
+    return [path for path in _files_in(folder, ".bin") if llama2c.is_model(path)]
+
+
+def _seems_tokenizer(path: Path) -> bool:
+    """The name counts too, so that a tokenizer that cannot be read is reported as such."""
+    return llama2c.is_tokenizer(path) or (path.name.startswith("tok") and not llama2c.is_model(path))
 
 
 def _files_in(folder: Path, *suffixes: str) -> list[Path]:
@@ -145,11 +150,11 @@ def _given_tokenizer(path: Path, model: Path, vocabulary: int) -> Tokenizer:
 def _tokenizer_beside(model: Path, vocabulary: int) -> Tokenizer:
     fitting: dict[Path, Tokenizer] = {}
     rejections = []
-    for path in filter(llama2c.is_tokenizer, _files_in(model.parent, ".bin")):
+    for path in filter(_seems_tokenizer, _files_in(model.parent, ".bin", ".model")):
         try:
             fitting[path] = _given_tokenizer(path, model, vocabulary)
         except UserError as error:
-            rejections.append(str(error).partition("\n")[0])
+            rejections.append(str(error).replace("\n", " "))
     if not fitting:
         cause = f"Found no llama2.c tokenizer of {vocabulary:,} tokens beside {model}."
         cure = "Put the model's own tokenizer .bin in that folder, or give --tokenizer FILE."

@@ -51,6 +51,15 @@ _FOREIGN = (
 )
 
 
+def is_model(path: Path) -> bool:
+    """Judges by the header alone, so a truncated model counts."""
+    try:
+        _parse_header(path, _read(path, _OPENING_BYTES))
+    except UserError:
+        return False
+    return True
+
+
 def is_tokenizer(path: Path) -> bool:
     return bool(_TOKENIZER_OPENING.match(_read(path, _OPENING_BYTES)))
 
@@ -202,7 +211,8 @@ def _parse_header(path: Path, opening: bytes) -> Shape:
 
 
 def _parse_pieces(data: bytes) -> tuple[list[str], list[float]]:
-    pieces, scores = [], []
+    pieces: list[str] = []
+    scores: list[float] = []
     offset = _LONGEST_PIECE.size
     while offset < len(data):
         score, length = _PIECE.unpack_from(data, offset)
