@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs the tests, setting up .venv first if needed. Arguments go to pytest; paths are from the checkout's root.
+set -euo pipefail
+# shellcheck source=.ci/venv.sh
+source "$(dirname -- "$0")/.ci/venv.sh"
+use_venv dev
+cd "$root"
+export OMP_NUM_THREADS=1 # The workers and their virtual boards already fill the cores.
+exec python -m pytest --numprocesses 2 "$@"
