@@ -1,0 +1,135 @@
+"""The board's end of its console. The supervisor fills the input ring and decodes the output records."""
+
+import builtins
+import io
+import sys
+
+from micropython import RingIO, const
+
+from . import events
+from .outside import console_ring, quirks, registers, write
+
+# Output is bare text, as the interpreter prints it, or a record: 0xFF, kind, 16-bit length, data.
+BINARY = const(0)
+TEXT = const(1)
+TRACEBACK = const(2)
+RADIO_STARTS = const(3)
+_PIECE = const(448)  # a multiple of the USB packet that keeps a record within any system's atomic write
+
+_staging = RingIO(_PIECE)
+_record = bytearray(b"\xff" * (4 + _PIECE))
+_record_data = memoryview(_record)[4:]
+_ring_size = len(console_ring)
+_slow = quirks["slow_console"]
+
+
+def send(kind: int, data: bytes) -> int:
+    sent = 0
+    while True:
+        _staging.readinto(_record_data)  # what an interrupted call left
+        _staging.write(data, sent, _PIECE)
+        length = _staging.readinto(_record_data) or 0
+        _record[1] = kind
+        _record[2] = length & 255
+        _record[3] = length >> 8
+        write(1, _record, 4 + length)
+        sent += length
+        if length < _PIECE:
+            return sent
+
+
+def read_byte() -> int:
+    tail = registers.ring_tail
+    if tail == registers.ring_head:
+        registers.reading = 1
+        while tail == registers.ring_head:
+            events.wait(1000)
+    byte = console_ring[tail]
+    registers.ring_tail = (tail + 1) % _ring_size
+    return byte
+
+
+def read_line() -> "str | int":
+    """An echoed line, or the control character (Ctrl-A to Ctrl-E) that ended it."""
+    line = bytearray()
+    while True:
+        byte = read_byte()
+        if byte == 3 or (1 <= byte <= 5 and not line):
+            return byte
+        if byte == 13:
+            print()
+            return str(line, "utf-8")
+        if byte in (8, 127) and line:
+            line[-1:] = b""
+            print("\b\x1b[K", end="")
+        elif 32 <= byte < 127:
+            line.append(byte)
+            print(chr(byte), end="")
+
+
+class Stream(io.IOBase):
+    def __init__(self, kind: int) -> None:
+        self._kind = kind
+
+    def ioctl(self, request: int, flags: int) -> int:
+        if request != 3:  # MP_STREAM_POLL
+            return -22
+        if registers.interrupt:
+            events.take_interrupt()
+        return flags & (4 if registers.ring_head == registers.ring_tail else 5)
+
+    def readinto(self, buffer: bytearray, limit: int = -1) -> int:
+        """Blocks until every byte is there."""
+        length = limit if 0 <= limit < len(buffer) else len(buffer)
+        for i in range(length):
+            byte = read_byte()
+            buffer[i] = 10 if byte == 13 and self._kind else byte
+        registers.reading = 0
+        return length
+
+    def read(self, length: int) -> "str | bytes":
+        data = bytearray(length)
+        self.readinto(data)
+        return str(data, "utf-8") if self._kind else bytes(data)
+
+    def readline(self) -> "str | bytes":
+        line = bytearray()
+        end = (10, 13) if self._kind else (10,)
+        while not line or line[-1] not in end:
+            line.append(read_byte())
+        registers.reading = 0
+        return str(line[:-1], "utf-8") + "\n" if self._kind else bytes(line)
+
+    def write(self, data: bytes) -> int:
+        if _slow:
+            events.sleep(len(data) // 10)
+        return send(self._kind, data)
+
+    def flush(self) -> None:
+        pass
+
+
+binary = Stream(BINARY)
+text = Stream(TEXT)
+text.buffer = binary
+_tracebacks = Stream(TRACEBACK)
+
+
+def print_exception(error: BaseException, file: "Stream" = text) -> None:
+    sys.print_exception(error, _tracebacks if file is text else file)
+
+
+def _input(prompt: str = "") -> str:
+    print(prompt, end="")
+    line = read_line()
+    registers.reading = 0
+    if isinstance(line, int):
+        raise KeyboardInterrupt if line == 3 else EOFError
+    return line
+
+
+def replace_builtins() -> None:
+    builtins.input = _input
+    if _slow:
+        plain = print
+        builtins.print = lambda *values, file=text, **options: plain(*values, file=file, **options)

@@ -1,0 +1,57 @@
+"""Sleeping until input arrives, and taking Ctrl-C."""
+
+import select
+from time import ticks_add, ticks_diff, ticks_ms
+
+from .outside import read, registers, settings
+
+_poller = select.poll()
+_handlers = {}
+_bell = settings["bell_fd"]
+_rings = bytearray(256)
+
+
+def take_interrupt() -> None:
+    """Ctrl-C is raised here when possible: the interpreter's own SIGINT can strike inside the collector."""
+    if registers.interrupt:
+        registers.interrupt = 0
+        raise KeyboardInterrupt
+
+
+def watch(descriptor: int, handler: "Callable[[], object]") -> None:
+    """`handler` must empty the descriptor."""
+    _handlers[descriptor] = handler
+    _poller.register(descriptor, select.POLLIN)
+
+
+def unwatch(descriptor: int) -> None:
+    _poller.unregister(descriptor)
+
+
+def wait(milliseconds: int) -> None:
+    """Returns early when anything new arrives on the console, the radio or a wire."""
+    for descriptor, _ in _poller.ipoll(milliseconds):
+        _handlers[descriptor]()
+    take_interrupt()
+
+
+def wait_for(ready: "Callable[[], object]", milliseconds: int) -> bool:
+    """A negative time means for ever."""
+    start = ticks_ms()
+    while not ready():
+        left = milliseconds - ticks_diff(ticks_ms(), start) if milliseconds >= 0 else 1000
+        if left <= 0:
+            return False
+        wait(left)
+    return True
+
+
+def sleep(milliseconds: int) -> None:
+    end = ticks_add(ticks_ms(), milliseconds + 1)  # the present millisecond is partly gone
+    while milliseconds > 0:
+        wait(milliseconds)
+        milliseconds = ticks_diff(end, ticks_ms())
+    take_interrupt()
+
+
+watch(_bell, lambda: read(_bell, _rings, len(_rings)))

@@ -1,0 +1,45 @@
+"""Mounts the board's littlefs in place of the PC's files."""
+
+import os
+
+import vfs
+
+from .image import Image
+from .outside import quirks, registers, settings
+
+
+class _ScarceExecutableRam:
+    """A filesystem whose native .mpy files can be imported once each, and only before Wi-Fi starts."""
+
+    def __init__(self, filesystem: vfs.VfsLfs2) -> None:
+        self._filesystem = filesystem
+        self._source = ""
+        self._imported = set()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._filesystem, name)
+
+    def stat(self, path: str) -> tuple:
+        if path.endswith(".py"):
+            self._source = path  # an import looks for x.py before it opens x.mpy
+        return self._filesystem.stat(path)
+
+    def open(self, path: str, mode: str) -> object:
+        importing, self._source = path == self._source[:-2] + "mpy", ""
+        if importing and self._is_native(path):
+            if registers.wifi_loaded or path in self._imported:
+                size = self._filesystem.stat(path)[6]
+                raise MemoryError(f"memory allocation failed, allocating {size} bytes")
+            self._imported.add(path)
+        return self._filesystem.open(path, mode)
+
+    def _is_native(self, path: str) -> bool:
+        with self._filesystem.open(path, "rb") as file:
+            return file.read(3)[2] >> 2 != 0
+
+
+def mount() -> None:
+    filesystem = vfs.VfsLfs2(Image(settings["image"]))
+    vfs.umount("/")
+    vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")
+    os.chdir("/")

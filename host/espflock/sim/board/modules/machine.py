@@ -1,0 +1,42 @@
+"""Stands in for `machine`."""
+
+from .. import events as _events
+from .. import outside as _outside
+from .. import radio as _radio
+from ..uart import UART
+
+PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
+
+_IDLE_MS = 5
+
+
+def unique_id() -> bytes:
+    return _radio.mac
+
+
+def freq(hertz: "int | None" = None) -> "int | None":
+    if hertz is None:
+        return _outside.registers.clock_mhz * 1_000_000
+    fastest = _outside.settings["clock_mhz"]
+    if hertz // 1_000_000 not in (20, 40, 80, 160, fastest):
+        choices = "80Mhz, 160MHz or 240MHz" if fastest == 240 else "80Mhz or 160MHz"
+        raise ValueError("frequency must be 20MHz, 40MHz, " + choices)
+    _outside.registers.clock_mhz = hertz // 1_000_000
+    return None
+
+
+def reset() -> None:
+    _outside.reset("hard")
+
+
+def soft_reset() -> None:
+    raise SystemExit
+
+
+def reset_cause() -> int:
+    return _outside.settings["reset_cause"]
+
+
+def idle() -> None:
+    """A chip only yields here. Sleeping until input comes keeps idle boards cheap."""
+    _events.wait(_IDLE_MS)

@@ -1,0 +1,13 @@
+"""Stands in for `micropython`, because the supervisor must know the interrupt character."""
+
+from micropython import *
+
+from ..outside import registers as _registers
+
+
+def kbd_intr(character: int) -> None:
+    _registers.interrupt_char = character
+
+
+def alloc_emergency_exception_buf(size: int) -> None:
+    """The interpreter has a fixed one."""

@@ -1,0 +1,47 @@
+"""What a board has from its supervisor: settings, shared memory and the C library."""
+
+import json
+import os
+import sys
+
+import ffi
+import uctypes
+
+settings = json.loads(os.getenv("ESPFLOCK_BOARD"))
+quirks = settings["quirks"]
+
+# These calls take and return small integers, so they make no garbage.
+_libc = ffi.open(None)
+read = _libc.func("i", "read", "ipL")
+write = _libc.func("i", "write", "iPL")
+open_file = _libc.func("i", "open", "si")
+signal = _libc.func("v", "signal", "il")
+_exit = _libc.func("v", "_exit", "i")
+_mmap = _libc.func("p", "mmap", "pLiiil")
+
+if sys.platform == "linux":
+    _libc.func("i", "prctl", "iL")(1, 9)  # PR_SET_PDEATHSIG, SIGKILL: die with a killed supervisor
+
+
+def shared(descriptor: int, size: int) -> int:
+    """The address of a file mapped for reading and writing."""
+    return _mmap(None, size, 3, 1, descriptor, 0)
+
+
+# The fields are those of espflock.sim.registers.
+_fields = settings.pop("registers")
+_address = shared(settings["registers_fd"], 4096)
+registers = uctypes.struct(_address, {name: uctypes.INT32 | 4 * i for i, name in enumerate(_fields)})
+console_ring = uctypes.bytearray_at(_address + 4 * len(_fields), settings["console_ring"])
+
+BOOTING, AT_PROMPT, RUNNING = range(3)
+
+
+def reset(cause: str) -> None:
+    registers.phase = BOOTING
+    _exit(settings["exit_codes"][cause])
+
+
+def discard(descriptor: int, scratch: bytearray) -> None:
+    while read(descriptor, scratch, len(scratch)) > 0:
+        pass

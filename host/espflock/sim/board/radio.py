@@ -1,0 +1,110 @@
+"""The board's place on the shared medium, whose layout espflock.sim.medium describes."""
+
+from array import array
+from time import ticks_diff, ticks_ms
+
+import uctypes
+from micropython import const
+
+from . import heap, outside
+from .chance import Chance
+from .outside import quirks, read, registers, settings, write
+
+HEADER = const(16)  # length (2), channel, 0x99, destination (6), source (6)
+_LONGEST = const(1470)
+_STATIONS = const(256)
+_LISTENER = const(255)
+BROADCAST = b"\xff" * 6
+
+inbox = settings["inbox_fd"]
+_table = uctypes.bytearray_at(outside.shared(settings["stations_fd"], 8 * _STATIONS), 8 * _STATIONS)
+_own = 8 * settings["station"]
+_inboxes = array("i", [-1] * _STATIONS)
+_chance = Chance(0)
+_longest = settings["max_data_len"]
+_brownout_above = quirks["brownout_above_dbm"] and int(4 * quirks["brownout_above_dbm"])
+_unheard_above = quirks["unheard_above_dbm"] and int(4 * quirks["unheard_above_dbm"])
+_memory_check_ms = max(20, sum(settings["heap_areas"]) >> 14)  # a check walks the whole heap
+_memory_checked = ticks_ms()
+_starved = False
+
+mac = bytes(_table[_own + 2 : _own + 8])
+_outgoing = bytearray(b"\0\0\0\x99" + BROADCAST + mac + bytes(_LONGEST + 1))
+destination = memoryview(_outgoing)[4:10]
+payload_out = memoryview(_outgoing)[HEADER:]
+_header = bytearray(HEADER)
+source = memoryview(_header)[10:]
+payload_in = bytearray(_LONGEST)
+
+
+def tune(channel: int) -> None:
+    """0 switches the radio off."""
+    _table[_own + 1] = channel
+
+
+@micropython.viper
+def _next_hearer(table: ptr8, start: int, frame: ptr8) -> int:
+    """The offset of the next station that gets the frame, or -1."""
+    at = start
+    while at < 8 * _STATIONS and table[at]:
+        if table[at + 1] == _LISTENER:
+            return at
+        if table[at + 1] == frame[2]:
+            different = 0
+            everyone = 255
+            for i in range(6):
+                different |= table[at + 2 + i] ^ frame[4 + i]
+                everyone &= frame[4 + i]
+            if different == 0 or everyone == 255:
+                return at
+        at += 8
+    return -1
+
+
+def _inbox_of(station: int) -> int:
+    if _inboxes[station] < 0:
+        _inboxes[station] = outside.open_file(f"{settings['medium']}/{station}", settings["inbox_flags"])
+    return _inboxes[station]
+
+
+def transmit(length: int) -> bool:
+    """Sends `payload_out` to `destination`. True if a radio acknowledged, whatever became of the frame."""
+    if _brownout_above and registers.tx_power > _brownout_above:
+        outside.reset("brownout")
+    registers.radio_frames_sent += 1
+    registers.radio_bytes_sent += length
+    acknowledged = destination == BROADCAST
+    if _unheard_above and registers.tx_power > _unheard_above:
+        return acknowledged
+    _outgoing[0] = length & 255
+    _outgoing[1] = length >> 8
+    _outgoing[2] = _table[_own + 1]
+    at = _next_hearer(_table, 0, _outgoing)
+    while at >= 0:
+        if at != _own:
+            write(_inbox_of(at >> 3), _outgoing, HEADER + length)
+            acknowledged = acknowledged or _table[at + 1] != _LISTENER
+        at = _next_hearer(_table, at + 8, _outgoing)
+    return acknowledged
+
+
+def _is_deaf() -> bool:
+    global _memory_checked, _starved
+    if not 0 <= ticks_diff(ticks_ms(), _memory_checked) < _memory_check_ms:
+        _starved = heap.starves_radio()
+        _memory_checked = ticks_ms()
+    return _starved
+
+
+def receive() -> int:
+    """Fills `source` and `payload_in` with the next frame that is heard. Its length, or -1."""
+    while read(inbox, _header, HEADER) > 0:
+        length = _header[0] | _header[1] << 8
+        if _header[3] != 0x99 or length > _LONGEST or read(inbox, payload_in, length) != length:
+            outside.discard(inbox, payload_in)  # Ctrl-C came in the middle of a frame
+        elif length > _longest or _is_deaf():
+            registers.radio_frames_dropped += 1
+        elif not _chance.loses():
+            _chance.damage(payload_in, 0, length)
+            return length
+    return -1

@@ -1,0 +1,36 @@
+"""What the interpreter runs at each boot: puts the stand-ins in place, then boots as a chip does.
+
+Everything in this folder is MicroPython.
+"""
+
+import sys
+
+
+def main() -> None:
+    sys.path[0] = __file__.rsplit("/", 2)[0]
+    from board import console, flash, heap, repl
+
+    names = ("esp", "esp32", "espnow", "gc", "machine", "micropython", "network", "os", "sys", "time")
+    stand_ins = __import__("board.modules", None, None, ("",))
+    for name in names:
+        __import__("board.modules." + name)
+    flash.mount()
+    console.replace_builtins()
+
+    # Only now, because the stand-ins themselves import the real modules.
+    sys.modules.clear()
+    for name in names:
+        sys.modules[name] = getattr(stand_ins, name)
+    for name in ("machine", "os", "sys", "time"):
+        sys.modules["u" + name] = sys.modules[name]
+    sys.path[:] = ["", ".frozen", "/lib"]
+    sys.argv.clear()
+
+    namespace = globals()
+    namespace.clear()
+    namespace["__name__"] = "__main__"
+    heap.lay_out()
+    repl.serve(namespace)
+
+
+main()

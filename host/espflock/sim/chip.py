@@ -1,0 +1,218 @@
+"""One virtual board as its supervisor sees it: power, resets and the interpreter's process."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import random
+import signal
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from espflock.sim import hardware
+from espflock.sim.console import ConsoleInput, ConsoleOutput
+from espflock.sim.image import create_image
+from espflock.sim.medium import Medium
+from espflock.sim.port import Port
+from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, Phase, create_registers
+from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
+from espflock.sim.statistics import Statistics
+
+_EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72}  # any other end of the process is a panic
+_STAND_IN_HEAP = 256 * 1024  # enough to compile them; ballast takes what they leave
+_BOOT_S = 0.05
+_SLOW_BOOT_S = 2.0
+_TICKS_WRAP_MS = 3000  # after a hard reset
+
+
+class Chip:
+    def __init__(
+        self,
+        board: BoardSetup,
+        cluster: ClusterSetup,
+        folder: Path,
+        medium: Medium,
+        on_radio_start: Callable[["Chip"], None],
+    ) -> None:
+        self.board = board
+        self.wires_in: list[tuple[int, int]] = []  # pin, descriptor
+        self.wires_out: list[tuple[int, int]] = []
+        self.resets: list[str] = []
+        self.failure = ""  # what the interpreter said, if it ended before its first boot
+        self._cluster, self._medium = cluster, medium
+        self._loop = asyncio.get_running_loop()
+        self._image = folder / f"flash-{board.index}"
+        create_image(self._image, board, cluster.interpreter)
+        self._registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
+        self._station = medium.join(board.mac)
+        self._inbox = medium.open_inbox(self._station)
+        self._chance = random.Random(f"{cluster.seed} {board.index}")
+        self.port = Port(lambda data: self._input.take(data), self._port_opened, self._watch_output)
+        kind = board.profile.console
+        self._input: ConsoleInput = ConsoleInput(kind, self._registers, self.port, self._send_sigint)
+        self._output = ConsoleOutput(
+            kind, board.quirks.console_loss, self._chance.getrandbits(30), lambda: on_radio_start(self)
+        )
+        self._process: subprocess.Popen[bytes] | None = None
+        self._output_fd = -1
+        self._boot_timer: asyncio.TimerHandle | None = None
+        self._powered_at = 0.0
+
+    @property
+    def has_booted(self) -> bool:
+        return self._registers.boots > 0 or self.board.quirks.never_answers
+
+    @property
+    def has_power(self) -> bool:
+        return bool(self._process or self._boot_timer)
+
+    def power_on(self) -> None:
+        self.port.plug()
+        self._boot("power")
+
+    def power_off(self) -> None:
+        self._stop_process()
+        self._medium.switch_off(self._station)
+        self._registers.power_on()
+        self._input.ignoring = True
+
+    def reset(self, cause: str) -> None:
+        self.resets.append(cause)
+        if cause == "soft":
+            self._stop_process()
+            self._registers.phase = Phase.BOOTING
+            self._registers.interrupt = 0
+            self._start_process(cause)
+            return
+        self.power_off()
+        self._say(hardware.RESETS[cause].last_words.replace("\n", "\r\n").encode())
+        moves = self.board.quirks.port_moves_on_reset and self.port.name is not None
+        if moves:
+            self.port.unplug()
+            self.port.plug()
+        self._input.ignoring = False  # input waits out so short a boot, so that a busy PC loses none
+        self._boot_timer = self._loop.call_later(_BOOT_S, self._boot, cause)
+
+    def statistics(self) -> Statistics:
+        return Statistics(
+            console_bytes_in=self._input.received,
+            console_bytes_out=self._output.sent,
+            console_bytes_dropped=self._input.dropped,
+            resets=tuple(self.resets),
+            tx_power_dbm=self._registers.tx_power / 4,
+            radio_rate=self._registers.radio_rate,
+            **{name: getattr(self._registers, name) & 0xFFFFFFFF for name in COUNTERS},
+        )
+
+    def _port_opened(self) -> None:
+        if self.board.quirks.resets_on_open and self.has_power:
+            self.resets.append("power")
+            self.power_off()
+            self._boot_timer = self._loop.call_later(_SLOW_BOOT_S, self._boot, "power")
+
+    def _boot(self, cause: str) -> None:
+        self.power_off()
+        if not self.board.quirks.never_answers:
+            self._powered_at = self._loop.time()
+            self._say(hardware.boot_noise(self.board.profile, cause))
+            self._start_process(cause)
+
+    def _say(self, data: bytes) -> None:
+        self.port.write(self._output.emit(data))
+
+    def _start_process(self, cause: str) -> None:
+        areas = hardware.heap_areas(self.board.profile, self._cluster.extra_heap)
+        heap = (sum(areas) + _STAND_IN_HEAP) * 33 // 32  # the collector's tables take up to 1 part in 32
+        settings = json.dumps(self._settings(cause, areas))
+        wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
+        self._output_fd, output = os.pipe()
+        self._process = subprocess.Popen(
+            [self._cluster.interpreter, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
+            env=os.environ | {"ESPFLOCK_BOARD": settings},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[self._registers_fd, self._input.bell, self._inbox, self._medium.stations_fd, *wires],
+        )
+        os.close(output)
+        self._input.ignoring = False
+        self._output.restart()
+        self._watch_output()
+
+    def _settings(self, cause: str, heap_areas: list[int]) -> dict[str, object]:
+        """What board/outside.py reads."""
+        profile, quirks = self.board.profile, self.board.quirks
+        return {
+            "registers": FIELDS,
+            "registers_fd": self._registers_fd,
+            "console_ring": RING_SIZE,
+            "bell_fd": self._input.bell,
+            "exit_codes": _EXIT_CODES,
+            "image": str(self._image),
+            "filesystem": profile.filesystem,
+            "medium": str(self._medium.folder),
+            "stations_fd": self._medium.stations_fd,
+            "station": self._station,
+            "inbox_fd": self._inbox,
+            "inbox_flags": os.O_RDWR | os.O_NONBLOCK,
+            "max_data_len": quirks.max_data_len or (250 if self.board.index % 2 else 1470),
+            "rate_fails": quirks.rate_fails or profile.chip == "ESP32-C6",
+            "uarts": [uart[0] for uart in profile.uarts],
+            "pins": hardware.pins(profile),
+            "unsafe_pins": profile.unsafe_pins,
+            "wires_in": self.wires_in,
+            "wires_out": self.wires_out,
+            "heap_areas": heap_areas,
+            "driver_reserve": hardware.DRIVER_RESERVE,
+            "wifi_bytes": hardware.WIFI_BYTES,
+            "clock_mhz": profile.clock_mhz,
+            "machine": hardware.machine_name(profile),
+            "build": hardware.build_name(profile),
+            "release": hardware.RELEASE,
+            "version": hardware.VERSION,
+            "reset_cause": hardware.RESETS[cause].number,
+            "ticks_ms": round(1000 * (self._loop.time() - self._powered_at)) - _TICKS_WRAP_MS,
+            "seed": self._chance.getrandbits(29),
+            "faults": dataclasses.asdict(self._cluster.faults),
+            "quirks": dataclasses.asdict(quirks),
+        }
+
+    def _watch_output(self) -> None:
+        """While the host is slow to read, the board blocks in its writes."""
+        if self._process and self.port.blocked:
+            self._loop.remove_reader(self._output_fd)
+        elif self._process:
+            self._loop.add_reader(self._output_fd, self._read_output)
+
+    def _read_output(self) -> None:
+        assert self._process
+        data = os.read(self._output_fd, 65536)
+        if data:
+            if not self.has_booted:
+                self.failure += data.decode(errors="replace")
+            self.port.write(self._output.decode(data))
+            if self.port.blocked:
+                self._watch_output()
+            return
+        code = self._process.wait()
+        if self.has_booted:
+            self.reset(next((cause for cause in _EXIT_CODES if _EXIT_CODES[cause] == code), "panic"))
+        else:
+            self.failure += f"(exit code {code})"
+            self.power_off()
+
+    def _send_sigint(self) -> None:
+        if self._process:
+            self._process.send_signal(signal.SIGINT)
+
+    def _stop_process(self) -> None:
+        if self._boot_timer:
+            self._boot_timer.cancel()
+            self._boot_timer = None
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process = None
+            self._loop.remove_reader(self._output_fd)
+            os.close(self._output_fd)

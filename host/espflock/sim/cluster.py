@@ -1,0 +1,140 @@
+"""Starts virtual boards, and lets a test reset, kill and unplug them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from espflock.devices.profiles import Profile
+from espflock.errors import RunError, UserError
+from espflock.sim import hardware
+from espflock.sim.faults import Faults
+from espflock.sim.interpreter import Interpreter, find_interpreter
+from espflock.sim.medium import Medium
+from espflock.sim.quirks import Quirks
+from espflock.sim.setup import BoardSetup, ClusterSetup, Wire
+from espflock.sim.statistics import Statistics
+
+_STOP_S = 10
+
+
+class VirtualCluster:
+    """A context manager. `files` holds, for each board, the contents of its flash by absolute path.
+
+    `quirks` is by board index. Clusters that share a `medium` need different seeds, which set their MACs.
+    """
+
+    medium: Medium
+
+    def __init__(
+        self,
+        profiles: Sequence[Profile],
+        files: Sequence[Mapping[str, bytes]],
+        *,
+        interpreter: Interpreter | None = None,
+        extra_heap: int = 0,
+        faults: Faults | None = None,
+        wiring: Sequence[Wire] | None = None,
+        seed: int = 0,
+        quirks: Mapping[int, Quirks] | None = None,
+        medium: Medium | None = None,
+    ) -> None:
+        self.interpreter = interpreter or find_interpreter()
+        self.macs = [hardware.mac_address(index, seed) for index in range(len(profiles))]
+        quirks, wiring = quirks or {}, list(wiring or ())
+        for index in (*quirks, *(wire[end] for wire in wiring for end in (0, 2))):
+            self._check(index)
+        if len({wire[2:] for wire in wiring}) < len(wiring):
+            raise UserError("Two wires end at the same rx pin. Give each wire its own.")
+        boards = [
+            BoardSetup(index, profile, self.macs[index], dict(flash), quirks.get(index, Quirks()))
+            for index, (profile, flash) in enumerate(zip(profiles, files, strict=True))
+        ]
+        self._setup = ClusterSetup(
+            boards,
+            self.interpreter.path,
+            extra_heap,
+            faults or Faults(),
+            wiring,
+            seed,
+            medium and medium.folder,
+        )
+        self._lock = threading.Lock()
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as cleanup:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # Its own session keeps a terminal's Ctrl-C from the boards.
+                self._supervisor = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "espflock.sim.supervisor"],
+                    stdin=theirs,
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            self._connection = Connection(ours.detach())
+            cleanup.callback(self._stop)
+            self.medium = cleanup.enter_context(contextlib.closing(Medium(self._ask(self._setup))))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def ports(self) -> list[str]:
+        """Each board's pty; empty while it is unplugged."""
+        return list(self._ask(("ports", ())))
+
+    def statistics(self) -> list[Statistics]:
+        return list(self._ask(("statistics", ())))
+
+    def reset(self, index: int, cause: str = "hard") -> None:
+        """The causes are power, brownout, hard, panic, watchdog and soft. This also revives a killed board."""
+        if cause not in hardware.RESETS:
+            raise UserError(f"There is no reset cause {cause!r}. Choose from: {', '.join(hardware.RESETS)}.")
+        self._ask(("reset", (self._check(index), cause)))
+
+    def kill(self, index: int) -> None:
+        """The board stops for good. Its port stays, silent."""
+        self._ask(("kill", (self._check(index),)))
+
+    def unplug(self, index: int, *, keeps_power: bool = False) -> None:
+        self._ask(("unplug", (self._check(index), keeps_power)))
+
+    def plug(self, index: int) -> str:
+        """Gives the port's new name."""
+        self._ask(("plug", (self._check(index),)))
+        return self.ports[index]
+
+    def _check(self, index: int) -> int:
+        if not 0 <= index < len(self.macs):
+            raise UserError(f"There is no board {index}. The boards are 0 to {len(self.macs) - 1}.")
+        return index
+
+    def _ask(self, request: object) -> Any:
+        with self._lock:
+            try:
+                self._connection.send(request)
+                answer = self._connection.recv()
+            except (EOFError, OSError) as error:
+                raise RunError("The virtual boards have stopped.") from error
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _stop(self) -> None:
+        self._connection.close()
+        self._supervisor.terminate()
+        try:
+            self._supervisor.wait(_STOP_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._supervisor.pid, signal.SIGKILL)
+            self._supervisor.wait()

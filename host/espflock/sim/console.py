@@ -1,0 +1,153 @@
+"""A chip's console driver: the input ring, Ctrl-C, and what becomes of output."""
+
+import asyncio
+import contextlib
+import os
+import random
+import struct
+from collections.abc import Callable
+
+from espflock.sim.port import Port
+from espflock.sim.registers import RING_SIZE, Phase, Registers
+from espflock.sim.setup import BOARD_CODE
+
+_RETRY_S = 0.001
+_SIGNAL_AFTER_S = 0.25  # a program that calls no stand-in for this long gets its Ctrl-C as a signal
+_USB_PACKET = 64
+_RECORD = struct.Struct("<xBH")  # 0xFF, kind, length; see board/console.py
+_BINARY, _TEXT, _TRACEBACK, _RADIO_STARTS = range(4)
+_OWN_FRAME = b'  File "' + os.fsencode(BOARD_CODE)
+
+
+class ConsoleInput:
+    """Does the work of the receive interrupt. `signal` sends the board SIGINT."""
+
+    def __init__(self, kind: str, registers: Registers, port: Port, signal: Callable[[], None]) -> None:
+        self.received = self.dropped = 0
+        self.ignoring = True
+        self.bell, self._bell_push = os.pipe()
+        os.set_blocking(self.bell, False)
+        os.set_blocking(self._bell_push, False)
+        self._kind, self._registers, self._port, self._signal = kind, registers, port, signal
+        self._loop = asyncio.get_running_loop()
+        self._waiting = bytearray()
+        self._retry: asyncio.TimerHandle | None = None
+        self._escalation: asyncio.TimerHandle | None = None
+
+    def take(self, data: bytes) -> None:
+        self.received += len(data)
+        self._waiting += data
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        waiting = len(self._waiting)
+        if self.ignoring:
+            self._waiting.clear()
+        elif self._registers.phase != Phase.BOOTING:
+            self._fill_ring()
+        if len(self._waiting) < waiting:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._bell_push, b"!")
+        self._port.pause_input(bool(self._waiting))
+        if self._waiting:
+            self._retry = self._loop.call_later(_RETRY_S, self._deliver)
+
+    def _fill_ring(self) -> None:
+        registers, waiting = self._registers, self._waiting
+        running = registers.phase == Phase.RUNNING
+        # A board that waits in a read keeps up with any baud rate. Otherwise a burst lands all at once.
+        overflows = self._kind == "bridge" and running and not registers.reading
+        while waiting:
+            room = (registers.ring_tail - registers.ring_head - 1) % RING_SIZE
+            if not room and not overflows:
+                return
+            stop = waiting.find(registers.interrupt_char) if running and registers.interrupt_char >= 0 else -1
+            if stop == 0:
+                del waiting[0]
+                self._interrupt()
+                return
+            length = stop if stop > 0 else len(waiting)
+            self._store(waiting[: min(length, room)])
+            self.dropped += max(0, length - room) * overflows
+            del waiting[: length if overflows else min(length, room)]
+
+    def _store(self, data: bytearray) -> None:
+        ring, head = memoryview(self._registers.ring).cast("B"), self._registers.ring_head
+        first = min(len(data), RING_SIZE - head)
+        ring[head : head + first] = data[:first]
+        ring[: len(data) - first] = data[first:]
+        self._registers.ring_head = (head + len(data)) % RING_SIZE
+
+    def _interrupt(self) -> None:
+        if self._kind == "cdc":  # its driver also empties the ring
+            self._registers.ring_head = self._registers.ring_tail
+        if not self._registers.interrupt:
+            self._registers.interrupt = 1
+            if self._escalation:
+                self._escalation.cancel()
+            self._escalation = self._loop.call_later(_SIGNAL_AFTER_S, self._escalate)
+
+    def _escalate(self) -> None:
+        if self._registers.interrupt and self._registers.phase == Phase.RUNNING:
+            self._registers.interrupt = 0
+            self._signal()
+
+
+class ConsoleOutput:
+    """Turns what the interpreter writes into what the host reads."""
+
+    def __init__(self, kind: str, loss: float, seed: int, on_radio_start: Callable[[], None]) -> None:
+        self.sent = 0
+        self._stalls = kind == "jtag"
+        self._loss, self._chance = loss, random.Random(seed)
+        self._on_radio_start = on_radio_start
+        self._undecoded = bytearray()
+        self._traceback = self._stalled = b""
+
+    def restart(self) -> None:
+        self._undecoded.clear()
+        self._traceback = b""
+
+    def decode(self, data: bytes) -> bytes:
+        undecoded, output = self._undecoded, b""
+        undecoded += data
+        while undecoded:
+            if undecoded[0] != 0xFF:
+                text = bytes(undecoded.partition(b"\xff")[0])
+                del undecoded[: len(text)]
+                output += self.emit(text.replace(b"\n", b"\r\n"))
+                continue
+            if len(undecoded) < _RECORD.size:
+                break
+            kind, length = _RECORD.unpack_from(undecoded)
+            if len(undecoded) < _RECORD.size + length:
+                break
+            body = bytes(undecoded[_RECORD.size : _RECORD.size + length])
+            del undecoded[: _RECORD.size + length]
+            output += self._record(kind, body)
+        return output
+
+    def _record(self, kind: int, body: bytes) -> bytes:
+        if kind == _RADIO_STARTS:
+            self._on_radio_start()
+            return b""
+        if kind == _TRACEBACK:  # a chip's modules are C, and leave no lines in it
+            *lines, self._traceback = (self._traceback + body).split(b"\n")
+            return self.emit(b"".join(line + b"\r\n" for line in lines if not line.startswith(_OWN_FRAME)))
+        # A chip writes text line by line, and each CR LF apart.
+        last_write = body if kind == _BINARY else body.rpartition(b"\n")[2]
+        stalls = self._stalls and last_write and len(last_write) % _USB_PACKET == 0
+        data = body if kind == _BINARY else body.replace(b"\n", b"\r\n")
+        return self.emit(data, len(last_write) if stalls else 0)
+
+    def emit(self, data: bytes, held_back: int = 0) -> bytes:
+        if not data:
+            return b""
+        self.sent += len(data)
+        cut = len(data) - held_back
+        output, self._stalled = self._stalled + data[:cut], data[cut:]
+        if self._loss:
+            return bytes(byte for byte in output if self._chance.random() >= self._loss)
+        return output

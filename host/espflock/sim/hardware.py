@@ -1,0 +1,85 @@
+"""What a kind of board calls itself, prints at boot and has for memory."""
+
+import hashlib
+from dataclasses import dataclass
+
+from espflock.devices.profiles import Profile
+
+RELEASE = "1.29.0"
+VERSION = f"v{RELEASE} on 2026-08-24"
+DRIVER_RESERVE = 20_000  # the radio hears nothing once less is free
+WIFI_BYTES = 49_152
+_LARGEST_AREA = 110_000  # without PSRAM
+
+_BOARD_NAMES = {
+    "ESP32": "Generic ESP32 module",
+    "ESP32-S2": "Generic ESP32S2 module",
+    "ESP32-S3": "Generic ESP32S3 module",
+    "ESP32-C3": "ESP32C3 module",
+    "ESP32-C6": "ESP32C6 module",
+}
+_PINS = {
+    "ESP32": [*range(24), 25, 26, 27, *range(32, 40)],
+    "ESP32-S2": [*range(22), *range(26, 47)],
+    "ESP32-S3": [*range(22), *range(26, 49)],
+    "ESP32-C3": [*range(22)],
+    "ESP32-C6": [*range(31)],
+}
+
+
+@dataclass(frozen=True)
+class Reset:
+    number: int  # what machine.reset_cause() gives
+    rom_name: str = ""
+    last_words: str = ""
+
+
+RESETS = {
+    "power": Reset(1, "0x1 (POWERON_RESET)"),
+    "brownout": Reset(1, "0xc (SW_CPU_RESET)", "E BOD: Brownout detector was triggered\n\n"),
+    "hard": Reset(2, "0xc (SW_CPU_RESET)"),
+    "panic": Reset(2, "0xc (SW_CPU_RESET)", "Guru Meditation Error: Core  0 panic'ed.\n\nRebooting...\n"),
+    "watchdog": Reset(3, "0x7 (TG0WDT_SYS_RESET)"),
+    "soft": Reset(5),
+}
+
+
+def mac_address(index: int, seed: int) -> bytes:
+    """A locally administered address. Like a chip's, it leaves the next three free for other interfaces."""
+    return b"\x02" + hashlib.sha256(f"{seed} {index}".encode()).digest()[:4] + bytes([4 * index & 255])
+
+
+def _variant(profile: Profile) -> bool:
+    return profile.chip == "ESP32" and profile.psram
+
+
+def machine_name(profile: Profile) -> str:
+    """`os.uname().machine` on the stock image."""
+    return f"{_BOARD_NAMES[profile.chip]}{' with SPIRAM' * _variant(profile)} with {profile.chip}"
+
+
+def build_name(profile: Profile) -> str:
+    return "ESP32_GENERIC" + profile.chip[5:].replace("-", "_") + "-SPIRAM" * _variant(profile)
+
+
+def pins(profile: Profile) -> list[int]:
+    return _PINS[profile.chip]
+
+
+def boot_noise(profile: Profile, cause: str) -> bytes:
+    """The glitch of a line that comes up, which is not UTF-8, then text like the ROM's."""
+    text = (
+        f"ESP-ROM:{profile.chip.lower().replace('-', '')}\n"
+        f"rst:{RESETS[cause].rom_name},boot:0x8 (SPI_FAST_FLASH_BOOT)\n"
+        "mode:DIO, clock div:1\nload:0x3fce2820,len:0xeac\nentry 0x403c88b8\n"
+    )
+    return b"\x00\xfe\x80\xe0" + text.replace("\n", "\r\n").encode()
+
+
+def heap_areas(profile: Profile, extra_heap: int) -> list[int]:
+    """Python's first area, then the system's. The second has room for Wi-Fi; the last two are the reserve."""
+    first = min(56 * 1024 if profile.chip == "ESP32" else 64 * 1024, profile.heap)
+    rest = profile.heap - first + WIFI_BYTES
+    whole, part = divmod(rest, rest if profile.psram else _LARGEST_AREA)
+    middle = [(rest - part) // whole] * whole if whole else []
+    return [first + extra_heap, *middle, *[part] * bool(part), DRIVER_RESERVE - 8_000, 8_000]

@@ -1,0 +1,60 @@
+"""The page of memory that a board shares with its supervisor. It outlasts the board's resets."""
+
+import ctypes
+import enum
+import mmap
+import os
+from pathlib import Path
+
+RING_SIZE = 260  # one byte stays empty
+
+
+class Phase(enum.IntEnum):
+    BOOTING = 0
+    AT_PROMPT = 1
+    RUNNING = 2
+
+
+POWER_ON = {
+    "phase": Phase.BOOTING,
+    "raw_repl": 0,
+    "ring_head": 0,  # the supervisor moves it
+    "ring_tail": 0,  # the board moves it
+    "reading": 0,  # the board is blocked in a read of the console
+    "interrupt": 0,  # a Ctrl-C waits to be raised
+    "interrupt_char": 3,
+    "clock_mhz": 160,
+    "wifi_loaded": 0,
+    "wifi_interfaces": 0,  # a bit for each active one
+    "channel": 1,
+    "tx_power": 80,  # quarters of a dBm
+    "power_saving": 1,
+    "radio_rate": 0,
+}
+COUNTERS = (
+    "radio_frames_sent",
+    "radio_bytes_sent",
+    "radio_frames_received",
+    "radio_frames_dropped",
+    "wire_writes",
+    "wire_bytes_sent",
+    "wire_bytes_dropped",
+    "frames_lost",
+    "frames_damaged",
+)
+FIELDS = ("boots", *POWER_ON, *COUNTERS)
+
+
+class Registers(ctypes.Structure):
+    _fields_ = [*((name, ctypes.c_int32) for name in FIELDS), ("ring", ctypes.c_uint8 * RING_SIZE)]
+
+    def power_on(self) -> None:
+        for name, value in POWER_ON.items():
+            setattr(self, name, value)
+
+
+def create_registers(path: Path) -> tuple[Registers, int]:
+    """Also gives the descriptor that the board maps."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    os.ftruncate(descriptor, 4096)
+    return Registers.from_buffer(mmap.mmap(descriptor, 4096)), descriptor

@@ -1,0 +1,132 @@
+"""The process that owns a cluster's boards and files, and ends them when the tool ends, however it does.
+
+Its standard input is a socket to the tool. It receives a ClusterSetup, then calls of `Supervisor`'s
+methods, and answers each with a value or an exception.
+"""
+
+import asyncio
+import contextlib
+import os
+import selectors
+import signal
+import tempfile
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from espflock.errors import RunError, UserError
+from espflock.sim.chip import Chip
+from espflock.sim.medium import Medium
+from espflock.sim.setup import ClusterSetup
+from espflock.sim.statistics import Statistics
+
+_SURGE_S = 0.1  # how long a starting radio loads the supply
+
+
+class Supervisor:
+    def __init__(self, setup: ClusterSetup, folder: Path) -> None:
+        self._setup, self._folder = setup, folder
+        self._chips: list[Chip] = []
+        self._radio_starts: dict[Chip, float] = {}
+
+    async def start(self) -> Path:
+        """Gives the medium's folder once every board is about to run boot.py."""
+        medium = Medium(self._setup.medium or self._folder)
+        for board in self._setup.boards:
+            self._chips.append(Chip(board, self._setup, self._folder, medium, self._radio_started))
+        for sender, tx, receiver, rx in self._setup.wiring:
+            output, source = os.pipe()
+            os.set_blocking(output, False)
+            os.set_blocking(source, False)
+            self._chips[sender].wires_out.append((tx, source))
+            self._chips[receiver].wires_in.append((rx, output))
+        for chip in self._chips:
+            chip.power_on()
+        for chip in self._chips:
+            while not chip.has_booted:
+                if not chip.has_power:
+                    raise RunError(f"Virtual board {chip.board.index} did not start: {chip.failure}")
+                await asyncio.sleep(0.002)
+        return medium.folder
+
+    def stop(self) -> None:
+        for chip in self._chips:
+            chip.power_off()
+
+    def _radio_started(self, chip: Chip) -> None:
+        loop = asyncio.get_running_loop()
+        now = self._radio_starts[chip] = loop.time()
+        surging = sum(now - start < _SURGE_S for start in self._radio_starts.values())
+        if chip.board.quirks.weak_supply and surging > 1:
+            loop.call_soon(chip.reset, "brownout")
+
+    def ports(self) -> list[str]:
+        return [chip.port.name or "" for chip in self._chips]
+
+    def statistics(self) -> list[Statistics]:
+        return [chip.statistics() for chip in self._chips]
+
+    def reset(self, index: int, cause: str) -> None:
+        self._chips[index].reset(cause)
+
+    def kill(self, index: int) -> None:
+        self._chips[index].power_off()
+
+    def unplug(self, index: int, keeps_power: bool) -> None:
+        self._chips[index].port.unplug()
+        if not keeps_power:
+            self._chips[index].power_off()
+
+    def plug(self, index: int) -> None:
+        chip = self._chips[index]
+        chip.port.plug()
+        if not chip.has_power:
+            chip.resets.append("power")
+            chip.power_on()
+
+
+async def _serve(tool: Connection, folder: Path) -> None:
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+    parent = os.getppid()
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        loop.add_signal_handler(number, ended.set)
+
+    def fail(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        loop.default_exception_handler(context)
+        ended.set()
+
+    def answer() -> None:
+        try:
+            method, arguments = tool.recv()
+            tool.send(getattr(supervisor, method)(*arguments))
+        except (EOFError, ConnectionError):
+            ended.set()
+
+    loop.set_exception_handler(fail)
+    supervisor = Supervisor(tool.recv(), folder)
+    try:
+        tool.send(await supervisor.start())
+        loop.add_reader(tool.fileno(), answer)
+        # A fork of the tool can hold the socket open after the tool is killed.
+        while not ended.is_set() and os.getppid() == parent:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(ended.wait(), 0.5)
+    except (UserError, RunError) as error:
+        tool.send(error)
+    finally:
+        supervisor.stop()
+
+
+def main() -> None:
+    with (
+        contextlib.suppress(EOFError, ConnectionError),
+        tempfile.TemporaryDirectory(prefix="espflock-sim-") as folder,
+        # select() is the one call that watches a pty on every system.
+        asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner,
+    ):
+        runner.run(_serve(Connection(0), Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
