@@ -24,29 +24,29 @@ _MAX_LAYERS = 1 << 10
 _MAX_TOKENIZER_BYTES = 16_000_000
 
 _TOKENIZER_OPENING = re.compile(rb"..\0\0....\x05\0\0\0<unk>", re.DOTALL)
-_CONVERT = "Convert the original checkpoint with llama2.c: python export.py model.bin --version 0"
+_CONVERT = "Use the model's legacy .bin, which llama2.c's `export.py --version 0` writes from its checkpoint."
 _DOWNLOAD = "Download the file itself; on Hugging Face its address has /resolve/ in place of /blob/."
 
 # How a file begins, what it then is, and the cure.
 _FOREIGN = (
     (rb"\Z", "empty", "Download or copy it again."),
-    (rb"GGUF", "a GGUF model", f"{_CONVERT} --hf FOLDER"),
-    (rb"24ka\x01\0\0\0", "a llama2.c version 1 model", f"{_CONVERT} --checkpoint FILE"),
-    (rb"24ka\x02\0\0\0", "a llama2.c version 2 (int8) model", f"{_CONVERT} --checkpoint FILE"),
-    (rb'....\0\0\0\0\{\s*"', "a safetensors file", f"{_CONVERT} --hf FOLDER"),
+    (rb"GGUF", "a GGUF model", _CONVERT),
+    (rb"24ka\x01\0\0\0", "a llama2.c version 1 model", _CONVERT),
+    (rb"24ka\x02\0\0\0", "a llama2.c version 2 (int8) model", _CONVERT),
+    (rb'....\0\0\0\0\{\s*"', "a safetensors file", _CONVERT),
     (
         rb"PK\x03\x04",
         "a zip archive or a PyTorch checkpoint",
-        f"Unpack an archive. {_CONVERT} --checkpoint FILE",
+        f"Unpack an archive. {_CONVERT}",
     ),
-    (rb"\x80[\x02-\x05][^\0]", "a Python pickle, which could run code", f"{_CONVERT} --checkpoint FILE"),
+    (rb"\x80[\x02-\x05][^\0]", "a Python pickle, which could run code", _CONVERT),
     (rb"\x1f\x8b\x08", "a gzip archive", "Unpack it first."),
     (rb"version https://git-lfs", "a Git LFS pointer", "Run `git lfs pull` to get the file itself."),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)", "a web page", _DOWNLOAD),
     (
         rb"\n.\n\x05<unk>",
         "a SentencePiece tokenizer",
-        "llama2.c makes a tokenizer .bin of it: python tokenizer.py --tokenizer-model FILE",
+        "Convert it with llama2.c's `tokenizer.py --tokenizer-model FILE`, and put that beside the model.",
     ),
 )
 
