@@ -1,0 +1,115 @@
+"""RMSNorm and SwiGLU."""
+
+import micropython
+
+
+@micropython.viper
+def normalise(i: int, v: int, x: ptr16, gain: ptr16, unit: ptr16, out: ptr32) -> int:
+    """`unit` becomes `x` over its length, times `v` / 2**29, and `out` that times the gain.
+
+    Returns the exponent of `out`. The packed gain is followed by epsilon, epsilon's exponent and the shift
+    of each square. The packed `unit` is followed by the factor that made it, and that factor's exponent.
+    """
+    numerator = v
+    count = i
+    settings = ptr16(i * 2 + int(gain))
+    exponent = (x[i] ^ 32768) - 32768
+    down = settings[3]
+    total = 0
+    while i:
+        i -= 1
+        v = (x[i] ^ 32768) - 32768
+        total = (v * v >> down) + total
+    # Each step of `lift` makes the unit of `total` four times as large.
+    i = exponent * 2 + 32768 - (settings[2] ^ 32768)
+    v = total
+    lift = 1
+    while i < 0:
+        i += 2
+        v >>= 2
+        lift += 1
+    if i < 31:
+        v += settings[1] << 15 >> i
+    v = v >> 2 | 1
+    while not v >> 28:
+        v <<= 2
+        lift -= 1
+    root = 0
+    i = 16384
+    while i:
+        root += i
+        if root * root > v:
+            root -= i
+        i >>= 1
+    inverse = numerator // root
+    i = count
+    notes = ptr16(i * 2 + int(unit))
+    notes[0] = -14 - lift
+    notes[1] = inverse
+    notes[2] = -29 - lift - exponent
+    while i:
+        i -= 1
+        v = ((x[i] ^ 32768) - 32768) * inverse + 16384 >> 15
+        unit[i] = v
+        out[i] = ((gain[i] ^ 32768) - 32768) * v
+    return (settings[0] ^ 32768) - 32782 - lift
+
+
+@micropython.viper
+def normalise_backward(i: int, v: int, slope: ptr16, unit: ptr16, out: ptr32) -> int:
+    """From the gradient of `unit` to that of `x`, whose exponent it returns. `v` is each square's shift."""
+    count = i
+    down = v
+    notes = ptr16(i * 2 + int(unit))
+    coarse = v + 3 >> 1
+    inverse = notes[1] >> coarse
+    exponent = (slope[i] ^ 32768) + (notes[2] ^ 32768) + coarse - 65536
+    v = 0
+    while i:
+        i -= 1
+        v += ((slope[i] ^ 32768) - 32768) * ((unit[i] ^ 32768) - 32768) >> down
+    down = 65536 - notes[0]  # the exponent of `unit` is always negative
+    if down > 31:
+        down = 31
+    v >>= down
+    i = count
+    while i:
+        i -= 1
+        out[i] = ((slope[i] ^ 32768) - 32768 - (((unit[i] ^ 32768) - 32768) * v >> down)) * inverse
+    return exponent
+
+
+@micropython.viper
+def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) -> int:
+    """`out` becomes silu(gate) * up; returns its exponent.
+
+    If `v` is set, `gate` becomes the slope of `out` by `up`, and `up` becomes its slope by `gate`.
+    """
+    slopes = v
+    exponent = (gate[i] ^ 32768) - 32768
+    down = 5 - exponent  # to Q10, after a shift up by 15
+    if down < 0:
+        down = 0
+    if down > 31:
+        down = 31
+    exponent += (up[i] ^ 32768) - 32768
+    if slopes:
+        up[i] += 1
+    while i:
+        i -= 1
+        g = (gate[i] ^ 32768) - 32768
+        u = (up[i] ^ 32768) - 32768
+        sign = g >> 31 | 1
+        v = g * sign << 15 >> down
+        if v > 16383:
+            v = 16383
+        z = v
+        near = ptr16((v >> 7 << 1) + int(sigmoids))
+        low = near[0]
+        v = (((v & 127) * (near[1] - low) >> 7) + low) * sign + 16384  # the sigmoid, in Q15
+        g = g * v + 16384 >> 15
+        out[i] = g * u
+        if slopes:
+            gate[i] = g
+            up[i] = (((z * sign * v >> 15) * (32768 - v) >> 11) + (v >> 1)) * u + 16384 >> 15
+    return exponent

@@ -1,0 +1,183 @@
+"""A whole model's MicroLoRA masters: as the boards hold them, and as a file."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from espflock.errors import UserError
+from espflock.models.llama import Llama
+from espflock.models.quantise import QuantisedModel, Stage
+from flockcore import shard
+
+MASTER_ONE = 1 << 14
+MASTER_LIMIT = 32512
+
+_FORMAT = "espflock-adapter"
+_VERSION = "1"
+
+Masters = NDArray[np.int16]
+
+
+def check_rank(rank: int) -> None:
+    if not 1 <= rank <= shard.MAX_RANK:
+        raise UserError(f"The rank is {rank}. Choose one from 1 to {shard.MAX_RANK}.")
+
+
+def tensor_names(index: int, matrix: str) -> tuple[str, str]:
+    """Of A, which is (rank, inputs), and of B, which is (outputs, rank), for a matrix of stage `index`."""
+    prefix = f"layers.{(index - 1) // 2}.{matrix}"
+    return f"{prefix}.A", f"{prefix}.B"
+
+
+def _stage_shapes(index: int, stage: Stage, rank: int) -> dict[str, tuple[int, int]]:
+    """In the blob's order."""
+    shapes = {}
+    for matrix in stage.adapted:
+        rows, columns = getattr(stage, matrix).weights.shape
+        a, b = tensor_names(index, matrix)
+        shapes |= {a: (rank, columns), b: (rows, rank)}
+    return shapes
+
+
+def _shapes(model: QuantisedModel, rank: int) -> dict[str, tuple[int, int]]:
+    stages = enumerate(model.stages)
+    return {name: shape for i, stage in stages for name, shape in _stage_shapes(i, stage, rank).items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    model: QuantisedModel = field(repr=False)
+    rank: int
+    masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `tensor_names`.
+
+    def __post_init__(self) -> None:
+        copies = {name: np.array(values, np.int16, order="C") for name, values in self.masters.items()}
+        for values in copies.values():
+            values.flags.writeable = False
+        object.__setattr__(self, "masters", MappingProxyType(copies))
+
+    @classmethod
+    def fresh(cls, model: QuantisedModel, rank: int, seed: int) -> "Adapter":
+        """A is uniform within 1/8, drawn from a hash so that no library's generator matters. B is zero."""
+        check_rank(rank)
+        masters = {}
+        for name, shape in _shapes(model, rank).items():
+            noise = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * shape[0] * shape[1])
+            values = np.frombuffer(noise, "<i2").reshape(shape) >> 4
+            masters[name] = values if name.endswith("A") else np.zeros_like(values)
+        return cls(model, rank, masters)
+
+    @property
+    def base_sha256(self) -> str:
+        return self.model.sha256
+
+    @property
+    def sha256(self) -> str:
+        """Of the base model's hash, the rank and the masters, whatever format holds them."""
+        digest = hashlib.sha256(f"{self.base_sha256} {self.rank}".encode())
+        for name in sorted(self.masters):
+            digest.update(name.encode() + self.masters[name].astype("<i2").tobytes())
+        return digest.hexdigest()
+
+    def blob(self, stage_index: int) -> bytes | None:
+        stage = self.model.stages[stage_index]
+        if not stage.adapted:
+            return None
+        data = stage.header.pack_adapter(self.rank)
+        for name in _stage_shapes(stage_index, stage, self.rank):
+            rows = self.masters[name] if name.endswith("A") else self.masters[name].T
+            data += (rows.astype(np.int32) + 32768).astype("<u2").tobytes()
+        return data + shard.checksum(data)
+
+    def with_blobs(self, blobs: Mapping[int, bytes]) -> "Adapter":
+        """Raises ValueError for a blob that is damaged, or not of its stage's kind and this rank."""
+        masters = dict(self.masters)
+        for index, blob in blobs.items():
+            stage = self.model.stages[index]
+            if not stage.adapted or stage.header.adapter_rank(blob) != self.rank:
+                raise ValueError(f"not an adapter of rank {self.rank} for {stage.name}")
+            rest = np.frombuffer(blob[shard.ADAPTER_HEADER_BYTES : -4], "<u2").astype(np.int32) - 32768
+            if np.abs(rest).max() > MASTER_LIMIT:
+                raise ValueError(f"the adapter for {stage.name} holds a value out of range")
+            for name, shape in _stage_shapes(index, stage, self.rank).items():
+                values, rest = np.split(rest, [shape[0] * shape[1]])
+                rows = values.astype(np.int16).reshape(self.rank, -1)
+                masters[name] = rows if name.endswith("A") else rows.T
+        return replace(self, masters=masters)
+
+    def merged(self, llama: Llama) -> Llama:
+        """The float model with B A added to each adapted matrix."""
+        blocks = list(llama.blocks)
+        for index, stage in enumerate(self.model.stages):
+            for matrix in stage.adapted:
+                a, b = (self.masters[name] / MASTER_ONE for name in tensor_names(index, matrix))
+                layer = (index - 1) // 2
+                tuned = (getattr(blocks[layer], matrix) + b @ a).astype(np.float32)
+                blocks[layer] = replace(blocks[layer], **{matrix: tuned})
+        return replace(llama, blocks=tuple(blocks))
+
+    def save(self, path: Path | str) -> None:
+        """A crash leaves the old file or the new one, never a part."""
+        path = Path(path)
+        metadata = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "base_sha256": self.base_sha256,
+            "sha256": self.sha256,
+        }
+        try:
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".adapter-") as folder:
+                with open(partial := Path(folder, path.name), "wb") as file:
+                    file.write(safetensors.numpy.save(dict(self.masters), metadata))
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path}: {error.strerror}. Free some space, or choose another place."
+            ) from None
+
+    @classmethod
+    def load(cls, path: Path | str, model: QuantisedModel) -> "Adapter":
+        cure = "Give the adapter file that `espflock train` wrote."
+        if not Path(path).is_file():
+            raise UserError(f"There is no file {path}. {cure}")
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != _FORMAT:
+                    raise UserError(f"{path} is not an espflock adapter. {cure}")
+                if metadata.get("version") != _VERSION:
+                    raise UserError(f"{path} is in a newer adapter format. Upgrade espflock.")
+                if metadata.get("base_sha256") != model.sha256:
+                    raise UserError(
+                        f"{path} was trained on another base model. Use that model, or train again."
+                    )
+                masters = {name: file.get_tensor(name) for name in file.offset_keys()}
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error}. {cure}") from None
+        except (safetensors.SafetensorError, TypeError):
+            raise UserError(f"{path} is cut short, or is not an adapter. {cure}") from None
+        rank = next(
+            (len(values) for name, values in masters.items() if name.endswith("A") and values.ndim), 0
+        )
+        if (
+            1 <= rank <= shard.MAX_RANK
+            and {name: values.shape for name, values in masters.items()} == _shapes(model, rank)
+            and all(
+                v.dtype == np.int16 and np.abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()
+            )
+            and (adapter := cls(model, rank, masters)).sha256 == metadata.get("sha256")
+        ):
+            return adapter
+        raise UserError(
+            f"{path} is damaged: its contents do not match its hash. Copy it again, or train again."
+        )

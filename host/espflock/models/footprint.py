@@ -1,0 +1,254 @@
+"""What stages take of a board's heap, flash and time, from the shape alone.
+
+The functions follow the firmware's allocations and kernel calls, and tests compare them with the real ones.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from espflock.errors import UserError
+from espflock.models.adapter import check_rank
+from espflock.models.kernel_costs import Call, instructions
+from espflock.models.llama import Shape
+from flockcore import shard
+from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
+
+# Bytes of the 64-bit interpreter, whose objects are the larger.
+_BLOCK = 32
+_CODE = {EMBEDDING: 1000, ATTENTION: 3000, FEEDFORWARD: 2500, HEAD: 2000}
+_SHARED_CODE = 5000
+_RESIDUAL_CODE = 1500
+_LORA_CODE = 2500
+_SCRATCH_OBJECTS = 1500
+_STAGE_OBJECTS = {EMBEDDING: 128, ATTENTION: 700, FEEDFORWARD: 400, HEAD: 192}
+_PROJECTION_OBJECTS = 256
+_LORA_OBJECTS = 600
+
+
+@dataclass(frozen=True)
+class Workload:
+    context: int
+    in_flight: int
+    streams: int
+    rank: int  # 0 for no adapter
+    training: bool
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.context <= shard.MAX_CONTEXT:
+            raise UserError(f"The context is {self.context}. Choose one from 1 to {shard.MAX_CONTEXT}.")
+        if self.rank:
+            check_rank(self.rank)
+
+
+@dataclass(frozen=True)
+class Work:
+    instructions: int  # inside kernels
+    calls: int
+    weight_bytes: int  # of base matrices, read
+
+
+def _inner(shape: Shape, kind: str) -> int:
+    return {ATTENTION: shape.heads * shape.head_size, FEEDFORWARD: shape.hidden}.get(kind, shape.vocabulary)
+
+
+def matrices(shape: Shape, kind: str) -> list[tuple[int, int]]:
+    """Rows and columns of each matrix in a stage's file."""
+    outward, inward = (_inner(shape, kind), shape.dim), (shape.dim, _inner(shape, kind))
+    if kind == ATTENTION:
+        return [outward, *[(shape.kv_heads * shape.head_size, shape.dim)] * 2, inward]
+    if kind == FEEDFORWARD:
+        return [outward, outward, inward]
+    return [] if kind == HEAD and shape.tied else [outward]
+
+
+def _adapted(shape: Shape, kind: str) -> list[tuple[int, int]]:
+    every = matrices(shape, kind)
+    return {ATTENTION: every[::3], FEEDFORWARD: every}.get(kind, [])
+
+
+def _adapter_bytes(shape: Shape, kind: str, rank: int) -> int:
+    if not (rank and _adapted(shape, kind)):
+        return 0
+    return shard.Header(kind, False, shape.dim, _inner(shape, kind)).adapter_bytes(rank)
+
+
+def _pieces(rows: int, columns: int) -> list[int]:
+    step = piece_rows(columns)
+    return [min(step, rows - row) for row in range(0, rows, step)]
+
+
+def file_bytes(shape: Shape, kind: str, rank: int) -> int:
+    """The stage's file and its adapter's together."""
+    size = len(shard.Header(kind, False, 0, 0).pack()) + 4
+    size += (kind != EMBEDDING) * (2 * shape.dim + 8) + (kind == ATTENTION) * 2 * shape.head_size
+    size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in matrices(shape, kind))
+    return size + _adapter_bytes(shape, kind, rank)
+
+
+def _blocks(size: int) -> int:
+    return size + -size % _BLOCK
+
+
+def _buffers(*sizes: int) -> int:
+    return sum(_BLOCK + _blocks(size) for size in sizes)
+
+
+def _list(items: int) -> int:
+    """It doubles as it grows."""
+    return _BLOCK + 8 * max(4, 1 << (items - 1).bit_length())
+
+
+def heap_bytes(shape: Shape, kinds: Iterable[str], workload: Workload) -> int:
+    """What `flock.stages.load` takes for stages of these kinds, with the modules that it imports for them."""
+    held = list(kinds)
+    present = set(held)
+    if not present:
+        return 0
+    size = _SHARED_CODE + sum(_CODE[kind] for kind in present) + _list(len(held))
+    if present & {ATTENTION, FEEDFORWARD}:
+        size += _RESIDUAL_CODE + (_LORA_CODE if workload.rank else 0)
+    size += _scratch_bytes(shape, present, workload)
+    return size + sum(held.count(kind) * _stage_bytes(shape, kind, workload) for kind in present)
+
+
+def _scratch_bytes(shape: Shape, kinds: set[str], workload: Workload) -> int:
+    width = max([shape.dim] + [_inner(shape, kind) for kind in kinds & {ATTENTION, FEEDFORWARD}])
+    shares = shape.heads // shape.kv_heads * workload.context if ATTENTION in kinds else 0
+    scores = max(shares, padded(shape.vocabulary) + 2 if HEAD in kinds else 0)
+    wide = 4 * padded(width)
+    return _SCRATCH_OBJECTS + _buffers(
+        *[wide] * 4, wide + 8, 4 * scores, 4 * shares * workload.training, 2 * width + 2
+    )
+
+
+def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
+    size = _STAGE_OBJECTS[kind]
+    for rows, columns in matrices(shape, kind):
+        pieces = [padded(count) * padded(columns) for count in _pieces(rows, columns)]
+        size += _PROJECTION_OBJECTS + _list(len(pieces)) + _buffers(rows, *pieces)
+    if kind == EMBEDDING:
+        return size
+    size += _buffers(2 * shape.dim + 8)
+    unit = _buffers(2 * shape.dim + 6)
+    if kind == HEAD:
+        return size + unit
+    slots = workload.in_flight if workload.training else 1
+    size += _list(slots) + slots * (2 * _BLOCK + unit + 2 * _buffers(2 * _inner(shape, kind) + 2))
+    if workload.rank:
+        size += _buffers(_adapter_bytes(shape, kind, workload.rank))
+        for widths in _adapted(shape, kind):
+            size += _LORA_OBJECTS + _buffers(*(4 * workload.rank * n * workload.training for n in widths))
+    if kind == ATTENTION:
+        cache = _BLOCK + 2 * _buffers(2 * shape.head_size * workload.context)
+        size += _buffers(2 * shape.head_size) + _list(workload.streams)
+        size += workload.streams * (_list(shape.kv_heads) + shape.kv_heads * cache)
+    return size
+
+
+def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str) -> Work:
+    """For one token at the mean position: forward, and backward too in training."""
+    calls = _Calls(shape, workload)
+    {
+        EMBEDDING: calls.embedding,
+        ATTENTION: calls.attention,
+        FEEDFORWARD: calls.feedforward,
+        HEAD: calls.head,
+    }[kind]()
+    return Work(
+        round(sum(times * instructions(call, architecture) for call, times in calls.made)),
+        round(sum(times for _, times in calls.made)),
+        calls.weight_bytes,
+    )
+
+
+class _Calls:
+    """Lists a stage's kernel calls, each with how often a token makes it."""
+
+    def __init__(self, shape: Shape, workload: Workload) -> None:
+        self.shape, self.rank, self.training = shape, workload.rank, workload.training
+        self.context = workload.context
+        self.made: list[tuple[Call, float]] = []
+        self.weight_bytes = 0
+
+    def call(self, kernels: str, width: float, rows: float = 1, times: float = 1) -> None:
+        self.made += [(Call(kernel, width, rows), times) for kernel in kernels.split()]
+
+    def forward(self, rows: int, columns: int, adapted: bool = False) -> None:
+        for count in _pieces(rows, columns):
+            self.call("product", padded(columns), count)
+        self.weight_bytes += padded(rows) * padded(columns)
+        if adapted and self.rank:
+            self.reduce(columns)
+            self.call("narrow", self.rank)
+            self.call("mix", rows, self.rank)
+
+    def reduce(self, width: int) -> None:
+        self.call("narrow", width)
+        self.call("dots", width, self.rank)
+
+    def backward(self, rows: int, columns: int, adapted: bool = True) -> None:
+        self.call("scale prepare", rows)
+        for count in _pieces(rows, columns):
+            self.call("transposed", padded(columns), padded(count) // 16)
+        self.weight_bytes += padded(rows) * padded(columns)
+        if adapted and self.rank:
+            for width in (rows, columns):
+                self.reduce(width)
+                self.call("outer", width, self.rank)
+                # In a window, a gradient's exponent rises about three times before the update narrows it.
+                self.call("narrow", width * self.rank, times=(min(3, self.context) + 1) / self.context)
+                self.call("descend", width * self.rank, times=1 / self.context)
+            self.call("narrow", self.rank, times=3)
+            self.call("mix", columns, self.rank)
+
+    def embedding(self) -> None:
+        self.call("lookup pack", self.shape.dim)
+        self.weight_bytes += self.shape.dim
+
+    def attention(self) -> None:
+        shape, dim, size = self.shape, self.shape.dim, self.shape.head_size
+        inner, keys, group = shape.heads * size, shape.kv_heads * size, shape.heads // shape.kv_heads
+        positions = (self.context + 1) / 2
+        self.call("normalise prepare pack_sum", dim)
+        self.call("prepare rotate", inner)
+        self.call("rotate", keys)
+        for index, (rows, columns) in enumerate(matrices(shape, ATTENTION)):
+            self.forward(rows, columns, adapted=index in (0, 3))
+        self.call("remember", size, times=2 * shape.kv_heads)
+        passes = shape.kv_heads * (1 + self.training)
+        self.call("narrow", group * size, times=passes)
+        self.call("dots mix", size, group * positions, times=passes)
+        self.call("softmax", positions, group, times=passes)
+        if self.training:
+            self.call("pack pack unpack unpack rotate", inner)
+            self.call("narrow", inner / 2)
+            self.call("narrow", group * size, times=shape.kv_heads)
+            self.call("dots", size, group * positions, times=shape.kv_heads)
+            self.call("softmax_backward", positions, group, times=shape.kv_heads)
+            self.call("narrow", group * positions, times=shape.kv_heads)
+            self.backward(dim, inner)
+            self.backward(inner, dim)
+            self.call("unpack multiply pack multiply pack normalise_backward pack_sum", dim)
+
+    def feedforward(self) -> None:
+        dim, hidden = self.shape.dim, self.shape.hidden
+        self.call("normalise prepare pack_sum", dim)
+        self.call("pack pack swiglu prepare", hidden)
+        for rows, columns in matrices(self.shape, FEEDFORWARD):
+            self.forward(rows, columns, adapted=True)
+            if self.training:
+                self.backward(rows, columns)
+        if self.training:
+            self.call("swiglu_slopes pack multiply multiply", hidden)
+            self.call("unpack multiply pack pack_sum multiply pack normalise_backward pack_sum", dim)
+
+    def head(self) -> None:
+        dim, vocabulary = self.shape.dim, self.shape.vocabulary
+        self.call("normalise prepare", dim)
+        self.forward(vocabulary, dim)
+        self.call("largest softmax", vocabulary)
+        if self.training:
+            self.backward(vocabulary, dim, adapted=False)
+            self.call("pack multiply pack normalise_backward pack", dim)
+        else:
+            self.call("draw", vocabulary / 2)

@@ -1,0 +1,228 @@
+"""The integer steps, one function for each kernel, on many tokens at once.
+
+The last axis is a vector and the ones before it count vectors. An exponent has a last axis of length 1.
+Values are held in int64, and `word` asserts that they would fit a board's 32 bits.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.models.adapter import MASTER_LIMIT
+from espflock.models.quantise import Matrix, Norm, ceil_log2
+
+Ints = NDArray[np.int64]
+Amount = Ints | int
+
+LOWEST = -(1 << 20)
+ONE = (1 << 29) - 1
+
+# No entry lies near enough to a half for the platform's `exp` to matter.
+POWERS: Ints = np.rint(32768 * np.exp2(-np.arange(256) / 256)).astype(np.int64)
+SIGMOIDS: Ints = np.rint(32768 / (1 + np.exp(-np.arange(129) / 8))).astype(np.int64) - 16384
+
+
+class Vector(NamedTuple):
+    """Stands for `values * 2**exponent`."""
+
+    values: Ints
+    exponent: Ints
+
+
+def word(values: Ints, bits: int = 31) -> Ints:
+    assert values.size == 0 or (values.min() >= -(1 << bits) and values.max() < 1 << bits), "overflow"
+    return values
+
+
+def exact_product(a: NDArray[Any], b: NDArray[Any]) -> Ints:
+    """float64 carries these sums exactly, and is much faster than numpy's integer product."""
+    return word((a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)).astype(np.int64))
+
+
+def total(values: Ints) -> Ints:
+    return word(values.sum(axis=-1, keepdims=True))
+
+
+def bit_length(values: Amount) -> Ints:
+    return np.asarray(np.frexp(values)[1], np.int64)
+
+
+def magnitude(values: Ints) -> Ints:
+    """One less than the absolute value of a negative number, so -2**n has n bits."""
+    return values ^ (values >> 63)
+
+
+def peak_bits(values: Ints) -> Ints:
+    return bit_length(magnitude(word(values)).max(axis=-1, keepdims=True, initial=0))
+
+
+def down(values: Ints, shift: Amount) -> Ints:
+    return values >> np.minimum(shift, 31)
+
+
+def rounded(values: Ints, shift: Amount) -> Ints:
+    """`values / 2**shift`, with halves rounded up. The shift may be negative."""
+    return word(down(word(values << np.maximum(1 - shift, 0)), np.maximum(shift - 1, 0)) + 1) >> 1
+
+
+def add(wide: Vector, x: Vector) -> Vector:
+    exponent = np.maximum(wide.exponent + 1, x.exponent - 15)
+    values = down(wide.values, exponent - wide.exponent) + down(x.values << 15, exponent - x.exponent + 15)
+    return Vector(word(values), exponent)
+
+
+def pack(wide: Vector, onto: Vector | None = None) -> Vector:
+    """Rounds `wide`, or its sum with a packed vector, to 16 bits."""
+    values, exponent = wide if onto is None else add(wide, onto)
+    shift = peak_bits(values) - 15
+    return Vector(np.minimum(rounded(values, shift), 32767), word(exponent + shift, 15))
+
+
+def unpack(x: Vector) -> Vector:
+    return Vector(x.values << 15, x.exponent - 15)
+
+
+def multiply(a: Vector, b: Vector) -> Vector:
+    return Vector(word(a.values * b.values), a.exponent + b.exponent)
+
+
+def narrowing(values: Ints, bits: int = 12, mass: int = 15, count: Amount | None = None) -> Ints:
+    """The shift that brings each magnitude within 2**bits, and their sum within 2**mass.
+
+    `count` is the number of elements, where the rest are zeros that a board never sees.
+    """
+    peak = peak_bits(values)
+    coarse = np.maximum(peak - 13, 0)
+    bound = word(total(magnitude(values) >> coarse) + (values.shape[-1] if count is None else count))
+    return np.maximum(peak - bits, bit_length(bound) + coarse - mass)
+
+
+def narrow(wide: Vector) -> Vector:
+    shift = narrowing(wide.values)
+    return Vector(rounded(wide.values, shift), wide.exponent + shift)
+
+
+def make_room(sums: Vector, weights: Vector, count: Amount | None = None) -> tuple[Vector, Ints]:
+    """`sums` at an exponent that the narrowed `weights` can share, and those weights."""
+    exponent = np.maximum(sums.exponent, weights.exponent + narrowing(weights.values, count=count))
+    raised = np.where(
+        exponent > sums.exponent, rounded(sums.values, np.maximum(exponent - sums.exponent, 1)), sums.values
+    )
+    return Vector(raised, exponent), rounded(weights.values, exponent - weights.exponent)
+
+
+def prepare(wide: Vector, bits: int) -> Vector:
+    """Rounds to the nearest odd number. Ties go up at even places and down at odd ones."""
+    shift = peak_bits(wide.values) - bits
+    values = (wide.values << np.maximum(-shift, 0)) - (np.arange(wide.values.shape[-1]) & 1)
+    return Vector(word(values) >> np.maximum(shift, 0) | 1, wide.exponent + shift)
+
+
+def product(matrix: Matrix, odd: Vector) -> Vector:
+    sums = word(exact_product(odd.values, matrix.weights.T), 30)
+    return Vector((sums >> 8) * matrix.scales, odd.exponent + matrix.exponent + 8)
+
+
+def transposed(matrix: Matrix, slope: Vector, bits: int) -> Vector:
+    odd = prepare(Vector((slope.values >> 8) * matrix.scales, slope.exponent + matrix.exponent + 8), bits)
+    return Vector(word(exact_product(odd.values, matrix.weights), 30), odd.exponent)
+
+
+def normalise(x: Vector, norm: Norm, factor: int = ONE) -> tuple[Vector, Vector]:
+    """The unit vector, times `factor / 2**29`, and the number that `x` was multiplied by."""
+    squares = total(x.values * x.values >> ceil_log2(x.values.shape[-1]))
+    gap = 2 * x.exponent - norm.epsilon_exponent
+    lift = np.maximum(1 - gap >> 1, 0)
+    squares = word(down(squares, 2 * lift) + down(np.array(norm.epsilon << 15), gap + 2 * lift)) >> 2 | 1
+    spare = 30 - bit_length(squares) >> 1
+    inverse = factor // np.sqrt(squares << 2 * spare).astype(np.int64)
+    lift += 1 - spare
+    unit = word(x.values * inverse + 16384 >> 15, 15)
+    return Vector(unit, -14 - lift), Vector(inverse, word(-29 - lift - x.exponent, 15))
+
+
+def gain_of(norm: Norm) -> Vector:
+    return Vector(norm.gain.astype(np.int64), np.array([norm.exponent]))
+
+
+def normalise_backward(slope: Vector, unit: Vector, inverse: Vector) -> Vector:
+    shift = ceil_log2(slope.values.shape[-1])
+    along = down(total(slope.values * unit.values >> shift), -unit.exponent)
+    across = slope.values - down(word(unit.values * along), -unit.exponent)
+    coarse = shift + 3 >> 1
+    return Vector(word(across * (inverse.values >> coarse)), slope.exponent + inverse.exponent + coarse)
+
+
+def swiglu(gate: Vector, up: Vector) -> tuple[Vector, Vector, Vector]:
+    """silu(gate) * up, its slope by `up`, and its slope by `gate`."""
+    sign = np.where(gate.values < 0, -1, 1)
+    z = np.minimum(np.abs(gate.values) << 15 >> np.clip(5 - gate.exponent, 0, 31), 16383)  # Q10
+    low, high = SIGMOIDS[z >> 7], SIGMOIDS[(z >> 7) + 1]
+    sigmoid = 16384 + sign * (low + ((high - low) * (z & 127) >> 7))
+    silu = Vector(word(gate.values * sigmoid + 16384 >> 15, 15), gate.exponent)
+    slope = ((sign * z * sigmoid >> 15) * (32768 - sigmoid) >> 11) + (sigmoid >> 1)  # Q14
+    return multiply(silu, up), silu, Vector(word(slope * up.values + 16384 >> 15, 15), up.exponent + 1)
+
+
+def _cosine(phase: Ints) -> Ints:
+    """From 2**-17 turns to Q14."""
+    x = np.abs(phase % 0x20000 - 0x10000) - 0x8000
+    square = x * x >> 15
+    return word((51455 + (((2355 * square >> 15) - 21041) * square >> 15)) * x + 32768) >> 16
+
+
+def _split_product(*terms: tuple[Ints, Ints]) -> Ints:
+    """The sum of `a * b / 2**15`, rounded down. A board gets it exactly by splitting each `a` in two."""
+    return word(np.sum([word(a) * b for a, b in terms], axis=0) >> 15)
+
+
+def rotate(wide: Vector, steps: Ints, positions: Ints) -> Vector:
+    """`wide` is (tokens, width), and `positions` is (tokens, 1)."""
+    phase = (positions * steps >> 13)[:, None]
+    cosine, sine = _cosine(phase), _cosine(phase - 0x8000)
+    a, b = np.moveaxis(wide.values.reshape(len(positions), -1, len(steps), 2), -1, 0)
+    turned = np.stack([_split_product((a, cosine), (b, -sine)), _split_product((a, sine), (b, cosine))], -1)
+    return Vector(turned.reshape(wide.values.shape), wide.exponent + 1)
+
+
+def remember(wide: Vector, exponent: int) -> Ints:
+    shift = exponent - wide.exponent
+    assert shift.min() >= 1
+    return np.clip(rounded(wide.values, shift), -32768, 32767)
+
+
+def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:
+    """Shares of 2**bits among the scores that are `seen`, and the sum of 2**(score - top score) in Q14."""
+    shift = np.clip(-8 - scores.exponent, 1, 31)
+    top = np.where(seen, scores.values, -(1 << 31)).max(axis=-1, keepdims=True)
+    gap = np.minimum(word(top - scores.values + (1 << shift - 1), 32) >> shift, 8191)  # Q8
+    gap = np.where(seen, gap, 8191)
+    powers = POWERS[gap & 255] << 15 >> (gap >> 8)
+    mass = word(powers.sum(axis=-1, keepdims=True) >> 15)
+    halvings = np.maximum(bit_length(mass - 1) - 16, 0)
+    inverse = (1 << 29) // -(-mass >> halvings)
+    drop = 29 - bits + halvings
+    return word((powers >> 15) * inverse + (1 << drop >> 1)) >> drop, mass >> 1
+
+
+def softmax_backward(shares: Ints, slopes: Vector) -> Vector:
+    halved = slopes.values >> 1
+    mean = total(_split_product((halved, shares)))
+    by_base_2 = shares * 22713 + 16384 >> 15  # ln 2
+    return Vector(_split_product((halved - mean, by_base_2)), slopes.exponent + 1)
+
+
+def draw(shares: Ints, seed: int, stream: int, position: int, otherwise: int) -> int:
+    state = seed
+    for salt in [stream + 0x1E3779B9] * 2 + [position + 0x297A2D39] * 4:
+        state = ((state ^ state >> 15) * 0x2C1B3C6D + salt) % (1 << 30)
+    index = int(np.searchsorted(np.cumsum(shares), state >> 1, side="right"))
+    return index if index < len(shares) else otherwise
+
+
+def descend(masters: Ints, gradient: Ints, rate: int) -> Ints:
+    """A gradient of mean magnitude moves its master by the rate, and none moves by more than 16 times that."""
+    mean = int(word(np.abs(gradient).sum(keepdims=True)).item()) // gradient.size + 1
+    step = word(np.clip(gradient, -16 * mean, 16 * mean) * ((rate << 10) // mean) + 8192) >> 14
+    return np.clip(masters - step, -MASTER_LIMIT, MASTER_LIMIT)

@@ -1,0 +1,127 @@
+"""The stage file and the adapter blob. docs/formats.md gives both, byte by byte.
+
+Each is a run of sealed parts: bytes, then their CRC-32. Damage raises ValueError.
+"""
+
+import struct
+from binascii import crc32
+
+from flockcore import const
+
+if False:
+    from collections.abc import Callable
+    from typing import Any
+
+    Buffer = Any  # what a kernel takes: a bytearray, a memoryview or an array
+
+EMBEDDING = "embedding"
+ATTENTION = "attention"
+FEEDFORWARD = "feedforward"
+HEAD = "head"
+_KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD)
+
+MAX_RANK = const(16)
+MAX_CONTEXT = const(8192)
+ADAPTER_HEADER_BYTES = const(8)
+
+_STAGE_VERSION = const(1)
+_STAGE_LAYOUT = "<4sBBHHHHHhh"
+_STAGE_HEADER_BYTES = const(20)
+_ADAPTER_VERSION = const(1)
+_PIECE_BYTES = const(6144)
+
+
+def padded(count: int) -> int:
+    return count + 15 & -16
+
+
+def piece_rows(columns: int) -> int:
+    """A board holds a matrix in pieces of this many rows, since its heap has no long free stretch."""
+    return max(_PIECE_BYTES // padded(columns) & -16, 16)
+
+
+def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:
+    return struct.pack("<I", crc32(data, start))
+
+
+class Header:
+    """`inner` is the vocabulary, the hidden size or the width of all query heads, by kind.
+
+    `follows_embedding` marks the first attention stage, and a head that uses the embedding's matrix.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        follows_embedding: bool,
+        dim: int,
+        inner: int,
+        kv_heads: int = 0,
+        head_size: int = 0,
+        key_exponent: int = 0,
+        value_exponent: int = 0,
+    ) -> None:
+        self.kind = kind
+        self.follows_embedding = follows_embedding
+        self.dim = dim
+        self.inner = inner
+        self.kv_heads = kv_heads
+        self.head_size = head_size
+        self.key_exponent = key_exponent
+        self.value_exponent = value_exponent
+
+    def pack(self) -> bytes:
+        sizes = (self.follows_embedding, self.dim, self.inner, self.kv_heads, self.head_size)
+        fields = (_STAGE_VERSION, _KINDS.index(self.kind)) + sizes + (self.key_exponent, self.value_exponent)
+        data = struct.pack(_STAGE_LAYOUT, b"FLKS", *fields)
+        return data + checksum(data)
+
+    def adapter_bytes(self, rank: int) -> int:
+        """Every adapted matrix joins `dim` to `inner`: q and o, or gate, up and down."""
+        matrices = 2 if self.kind == ATTENTION else 3
+        return ADAPTER_HEADER_BYTES + 2 * matrices * rank * (self.dim + self.inner) + 4
+
+    def pack_adapter(self, rank: int) -> bytes:
+        return struct.pack("<4sBBH", b"FLKA", _ADAPTER_VERSION, _KINDS.index(self.kind), rank)
+
+    def adapter_rank(self, blob: "bytes | bytearray") -> int:
+        """Checks that `blob` is a whole adapter for such a stage."""
+        rank = blob[6] if len(blob) > ADAPTER_HEADER_BYTES else 0
+        if (
+            not 0 < rank <= MAX_RANK
+            or blob[:ADAPTER_HEADER_BYTES] != self.pack_adapter(rank)
+            or len(blob) != self.adapter_bytes(rank)
+            or blob[-4:] != checksum(memoryview(blob)[:-4])
+        ):
+            raise ValueError("damaged adapter, or one of another stage or version")
+        return rank
+
+
+class Reader:
+    """Hands out a stage file's sections in order. Nothing read can be trusted until `verify` returns."""
+
+    def __init__(self, readinto: "Callable[[bytearray], int]") -> None:
+        self._readinto = readinto
+        self._crc = 0
+        fields = struct.unpack(_STAGE_LAYOUT, self.take(_STAGE_HEADER_BYTES))
+        if fields[:2] != (b"FLKS", _STAGE_VERSION) or fields[2] >= len(_KINDS):
+            raise ValueError("not a stage file of this version")
+        self._check_seal()
+        self.header = Header(_KINDS[fields[2]], *fields[3:])
+
+    def take(self, size: int) -> bytearray:
+        section = bytearray(size)
+        if self._readinto(section) != size:
+            raise ValueError("damaged stage file")
+        self._crc = crc32(section, self._crc)
+        return section
+
+    def verify(self) -> None:
+        self._check_seal()
+        if self._readinto(bytearray(1)):
+            raise ValueError("damaged stage file")
+
+    def _check_seal(self) -> None:
+        if checksum(b"", self._crc) != self.take(4):
+            raise ValueError("damaged stage file")
+        self._crc = 0

@@ -1,0 +1,199 @@
+"""The real stages, on both interpreters, against the reference."""
+
+from dataclasses import fields, replace
+
+import numpy as np
+import pytest
+
+from espflock.models.adapter import MASTER_LIMIT, Adapter
+from espflock.models.quantise import MAX_WEIGHT, quantise
+from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference.arithmetic import POWERS, SIGMOIDS
+from tests.firmware.stage_runs import run, write_files
+from tests.tiny import random_llama, tiny_shape
+
+# Shape, rank, longest window, tokens in flight.
+SHAPES = {
+    "plain": (tiny_shape(), 2, 20, 5),
+    "ragged": (
+        tiny_shape(dim=21, hidden=37, heads=3, kv_heads=3, head_size=6, vocabulary=45, tied=False),
+        3,
+        9,
+        12,
+    ),
+    "least": (tiny_shape(dim=1, hidden=1, heads=1, kv_heads=1, head_size=2, vocabulary=2), 1, 4, 1),
+    "long": (tiny_shape(dim=16, hidden=16, heads=4, kv_heads=1, vocabulary=16, rope_base=5e5), 1, 512, 3),
+    "wide": (tiny_shape(dim=192, hidden=600, heads=6, kv_heads=2, layers=1), 4, 6, 2),
+    "wordy": (tiny_shape(vocabulary=4096, layers=1), 16, 6, 2),
+}
+
+
+def each_matrix(llama, change):
+    def changed(holder):
+        arrays = {f.name: getattr(holder, f.name) for f in fields(holder)}
+        return replace(
+            holder, **{n: np.float32(change(a)) for n, a in arrays.items() if isinstance(a, np.ndarray)}
+        )
+
+    llama = replace(changed(llama), blocks=tuple(map(changed, llama.blocks)))
+    return replace(llama, classifier=llama.embedding) if llama.shape.tied else llama
+
+
+def spiky(array):
+    return array * np.exp2(np.random.default_rng(array.size).integers(-12, 12, array.shape))
+
+
+EXTREMES = {
+    "all largest": lambda a: np.full_like(a, MAX_WEIGHT),
+    "all negative": lambda a: np.full_like(a, -1),
+    "signs": lambda a: np.sign(a) * 3,
+    "zero": lambda a: a * 0,
+    "zero matrices": lambda a: a * (a.ndim == 1 or len(a) == 64),
+    "tiny": lambda a: a * 1e-30,
+    "small": lambda a: a * 1e-3,
+    "spiky": spiky,
+}
+
+
+def check_against_reference(interpreter, folder, model, adapter, context, in_flight, rate):
+    rng = np.random.default_rng(0)
+    lengths = (context + 1, 2, min(context, 7), min(context + 1, 70))
+    windows = [rng.integers(0, model.shape.vocabulary, length).tolist() for length in lengths]
+    prompts, count = [windows[0][:1], windows[0][1:3]], min(context - 1, 8)
+    temperatures = [temperature_to_fixed(t) for t in (0, 1e-4, 0.8, 16)]
+    files = write_files(folder, model, adapter)
+    results = run(
+        interpreter,
+        folder,
+        f"""
+load({files}, {context + 3}, 1, 2, False)
+report([generate({prompts}, {count}, temperature, 2**30 - 1) for temperature in {temperatures}])
+del embedding, middle, back, head
+load({files}, {context}, {in_flight}, 1, True)
+report([score(tokens, {rate})[0] for tokens in {windows}])
+report(blobs())
+report(score({windows[0]}))
+""",
+    )
+    reference = Reference(model, adapter)
+    assert results[0] == [
+        [
+            list(reference.generate(prompt, count, t, 2**30 - 1, stream))
+            for stream, prompt in enumerate(prompts)
+        ]
+        for t in temperatures
+    ]
+    assert results[1] == [reference.train(tokens, rate) for tokens in windows]
+    assert results[2] == [reference.adapter.blob(i).hex() for i in range(1, len(model.stages) - 1)]
+    assert tuple(results[3]) == reference.score(windows[0])
+    return reference.adapter
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_shape_gives_the_bits_of_the_reference(micropython, tmp_path, name):
+    shape, rank, context, in_flight = SHAPES[name]
+    model = quantise(random_llama(shape))
+    adapter = Adapter.fresh(model, rank, seed=1)
+    tuned = check_against_reference(
+        micropython, tmp_path, model, adapter, context, in_flight, rate_to_fixed(0.01)
+    )
+    assert tuned.sha256 != adapter.sha256
+
+
+@pytest.mark.parametrize("masters", ["fresh", "largest", "signs"])
+@pytest.mark.parametrize("weights", EXTREMES)
+def test_extreme_weights_give_the_bits_of_the_reference(micropython, tmp_path, weights, masters):
+    shape = tiny_shape(hidden=512, vocabulary=64, layers=2)
+    model = quantise(each_matrix(random_llama(shape), EXTREMES[weights]))
+    adapter = Adapter.fresh(model, 16, seed=0)
+    if masters != "fresh":
+        rng, choices = np.random.default_rng(0), [MASTER_LIMIT, -MASTER_LIMIT][: 1 + (masters == "signs")]
+        adapter = replace(
+            adapter, masters={n: rng.choice(choices, v.shape) for n, v in adapter.masters.items()}
+        )
+    check_against_reference(micropython, tmp_path, model, adapter, 9, 4, rate=65535)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return quantise(random_llama())
+
+
+def test_a_model_without_an_adapter(micropython, tmp_path, model):
+    tokens = list(range(0, 320, 29))
+    script = f"load({write_files(tmp_path, model, None)}, 16, 3, 1, True)\nreport(score({tokens}, 99))\n"
+    scored, adapters = run(
+        micropython, tmp_path, script + "report([s.adapter for s in [embedding, head] + middle])"
+    )
+    assert tuple(scored) == Reference(model).score(tokens)
+    assert set(adapters) == {None}
+
+
+def test_an_abandoned_window_leaves_no_trace(micropython, tmp_path, model):
+    adapter = Adapter.fresh(model, 2, 0)
+    script = f"""
+load({write_files(tmp_path, model, adapter)}, 16, 1, 1, True)
+x = forward(7, 0, 0)
+head.score(x, 8, True)
+for stage in back:
+    stage.backward(x, 0)
+score([1, 2, 3, 4], 999)
+report(blobs())
+"""
+    reference = Reference(model, adapter)
+    reference.train([1, 2, 3, 4], 999)
+    assert run(micropython, tmp_path, script) == [[reference.adapter.blob(i).hex() for i in range(1, 5)]]
+
+
+def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
+    script = f"""
+load({write_files(tmp_path, model, None)}, 4, 1, 1, False)
+report([list(head.scratch.powers), list(stages.feedforward.SIGMOIDS)])
+"""
+    assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
+
+
+def test_a_token_makes_no_garbage(micropython32, tmp_path, model):
+    script = f"""
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 80, 3, 1, True)
+tokens = list(range(0, 320, 4))
+losses, tops = tokens[:], tokens[:]
+def work():
+    micropython.heap_lock()  # any allocation now raises MemoryError
+    window(tokens, 2621, losses, tops)
+    window(tokens, 2621, losses, tops)
+    head.sample(forward(5, 0, 0), 3277, 0x3FFFFFFF, 0, 0)
+    micropython.heap_unlock()
+work()
+report(min(losses[:-1]))
+"""
+    assert run(micropython32, tmp_path, script)[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        ("forward(1, 4, 0)", "ValueError"),
+        ("forward(320, 0, 0)", "IndexError"),
+        ("forward(1, 0, 1)", "IndexError"),
+        ("head.score(forward(1, 0, 0), 320, True)", "IndexError"),
+        ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
+        ("load(files, 8193, 1, 1, False)", "ValueError"),
+        ("load([(files[1][0], files[2][1])], 4, 1, 1, False)", "ValueError"),
+        ("load([(files[1][1], None)], 4, 1, 1, False)", "ValueError"),
+    ],
+)
+def test_a_wrong_call_raises_before_a_kernel_can_write_astray(micropython32, tmp_path, model, call, error):
+    script = f"""
+files = {write_files(tmp_path, model, Adapter.fresh(model, 1, 0))}
+load(files, 4, 1, 1, False)
+try:
+    {call}
+except {error}:
+    report("refused")
+"""
+    assert run(micropython32, tmp_path, script) == ["refused"]
+
+
+def test_the_boot_check_passes(micropython, tmp_path):
+    assert run(micropython, tmp_path, "from flock import selftest\nreport(selftest.failures())") == [[]]

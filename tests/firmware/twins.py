@@ -1,0 +1,215 @@
+"""Each kernel's twin: the same arguments and effects, computed by the numpy reference.
+
+With these in place of the viper modules, the firmware's Python runs on CPython.
+"""
+
+import contextlib
+import sys
+import types
+from unittest import mock
+
+import numpy as np
+
+from espflock.bench.emulator import EmulatedModule
+from espflock.locations import shipped
+from espflock.models.quantise import Matrix, Norm
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Vector
+
+WORD = 1 << 32
+
+
+def emulated_kernels(architecture):
+    """Every viper function in the folder, by name, with its module's name and its machine code."""
+    files = sorted((shipped("firmware") / "flock" / "kernels").glob("*.py"))
+    modules = {file.stem: EmulatedModule(file, architecture) for file in files}
+    return {name: (stem, module) for stem, module in modules.items() for name in module.names}
+
+
+@contextlib.contextmanager
+def firmware_with(kernels):
+    """Makes `flock` importable, with `kernels[module name][kernel name]` as its kernels."""
+    package = types.ModuleType("flock.kernels")
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(shipped("firmware")), *sys.path]):
+        sys.modules["flock.kernels"] = package
+        for stem, functions in kernels.items():
+            sys.modules[f"flock.kernels.{stem}"] = module = types.ModuleType(stem)
+            vars(module).update(functions)
+            setattr(package, stem, module)
+        yield
+
+
+def view(buffer, kind):
+    raw = memoryview(buffer).cast("B")
+    return np.frombuffer(raw, kind, len(raw) // np.dtype(kind).itemsize)
+
+
+def read(buffer, count, first=0, kind="<i4"):
+    values = view(buffer, kind)[first : first + count].astype(np.int64)
+    assert len(values) == count, "reads past the buffer"
+    return values
+
+
+def write(buffer, values, first=0, kind="<i4"):
+    values = np.ravel(values)
+    assert np.array_equal(values.astype(kind), values), "does not fit"
+    view(buffer, kind)[first : first + len(values)] = values
+
+
+def wide(buffer, count, exponent=0):
+    return Vector(read(buffer, count), np.array([exponent]))
+
+
+def packed(buffer, count, first=0):
+    return Vector(read(buffer, count, first, "<i2"), read(buffer, 1, first + count, "<i2"))
+
+
+def write_packed(buffer, *vectors):
+    write(buffer, np.concatenate([part for vector in vectors for part in vector]), kind="<i2")
+
+
+def give(out, vector):
+    write(out, vector.values)
+    return vector.exponent.item()
+
+
+def rows_of(buffer, count, width):
+    return read(buffer, count * width, kind="<u2").reshape(count, width) - 32768
+
+
+def weights_of(panels, rows, columns):
+    tiles = read(panels, (rows + 15 & -16) * columns, kind="u1").reshape(-1, columns, 16)
+    return tiles.swapaxes(1, 2).reshape(-1, columns) - 128
+
+
+def inputs_of(t):
+    """The odd numbers that `prepare` turned into these ratios."""
+    ratios, odd = view(t, "<u4").tolist(), [1]
+    for ratio in reversed(ratios[: ratios.index(0)]):
+        odd.append(ratio * odd[-1] % WORD)
+    return np.array(odd[:0:-1], np.uint32).view(np.int32).astype(np.int64)
+
+
+def prepare(count, bits, source, t):
+    odd = ar.prepare(wide(source, count), bits)
+    x = odd.values.tolist() + [1] * (-count % 16)
+    ratios = [a * pow(b, -1, WORD) % WORD for a, b in zip(x, [*x[1:], 1], strict=True)]
+    write(t, [*ratios, 0, -128 * sum(x) * pow(x[0], -1, WORD) % WORD], kind="<u4")
+    return odd.exponent.item()
+
+
+def product(w, t, out, scales, row, last, columns):
+    matrix = Matrix(weights_of(w, last - row, columns)[: last - row], read(scales, last - row, row, "u1"), 0)
+    write(out, ar.product(matrix, Vector(inputs_of(t), 0)).values, row)
+
+
+def transposed(w, t, out, row, last, columns):
+    """Between pieces, `out` holds the sum so far, less the 128s to come, over the next input."""
+    x, weights = [*inputs_of(t).tolist(), 1], weights_of(w, last - row, columns)
+    end = row + len(weights)
+    sums = np.array(x[row:end]) @ weights
+    if row:
+        sums += read(out, columns) * x[row] + 128 * sum(x[row:-1])
+    inverse = pow(x[end], -1, WORD)
+    write(out, [(total - 128 * sum(x[end:-1])) * inverse % WORD for total in sums.tolist()], kind="<u4")
+
+
+def scale(count, source, scales, out):
+    write(out, (read(source, count) >> 8) * read(scales, count, kind="u1"))
+
+
+def lookup(count, factor, w, start, out):
+    write(out, (view(w, "u1")[start::16][:count].astype(np.int64) - 128) * factor)
+
+
+def pack(count, exponent, source, x, add):
+    vector = wide(source, count, exponent)
+    if add:
+        write(source, ar.add(vector, packed(x, count)).values)
+    write_packed(x, ar.pack(vector, packed(x, count) if add else None))
+
+
+def unpack(count, x, out):
+    return give(out, ar.unpack(packed(x, count)))
+
+
+def multiply(count, a, b, out):
+    return give(out, ar.multiply(packed(a, count), packed(b, count)))
+
+
+def narrow(count, least, source, first, out, bits, mass):
+    values = read(source, count, first)
+    shift = max(ar.narrowing(values, bits, mass).item(), least)
+    write(out, ar.rounded(values, shift))
+    return shift
+
+
+def largest(count, source):
+    return int(read(source, count).argmax())
+
+
+def dots(rows, x, out, count, width, vectors):
+    write(out, read(x, vectors * width).reshape(vectors, width) @ rows_of(rows, count, width).T)
+
+
+def mix(rows, out, first, weights, count, width, vectors, add):
+    sums = (read(weights, vectors * count).reshape(vectors, count) @ rows_of(rows, count, width)).ravel()
+    write(out, sums + read(out, len(sums), first) * bool(add), first)
+
+
+def outer(total, x, weights, count, width):
+    write(total, read(total, count * width) + np.outer(read(weights, count), read(x, width)).ravel())
+
+
+def descend(count, rate, masters, gradient):
+    write(masters, ar.descend(rows_of(masters, 1, count), read(gradient, count), rate) + 32768, kind="<u2")
+    write(gradient, [0] * count)
+
+
+def rotate(x, position, steps, head_size, width):
+    vector = Vector(read(x, width)[None], 0)
+    write(x, ar.rotate(vector, read(steps, head_size // 2), np.array([[position]])).values)
+
+
+def remember(count, shift, source, first, cache, position):
+    values = ar.remember(Vector(read(source, count, first), np.array([0])), shift)
+    write(cache, values + 32768, position * count, "<u2")
+
+
+def softmax(count, exponent, scores, vectors, powers, bits):
+    with mock.patch.object(ar, "POWERS", read(powers, 256, kind="<u2")):
+        shares, mass = ar.softmax(Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits)
+    write(scores, shares)
+    return mass[-1].item()
+
+
+def softmax_backward(count, vectors, shares, slopes):
+    runs = [read(buffer, vectors * count).reshape(-1, count) for buffer in (shares, slopes)]
+    write(slopes, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
+
+
+def draw(count, seed, shares, stream, position, otherwise):
+    return ar.draw(read(shares, count), seed, stream, position, otherwise)
+
+
+def normalise(count, factor, x, gain, unit, out):
+    norm = Norm(read(gain, count, kind="<i2"), *read(gain, 3, count, "<i2").tolist())
+    vector, inverse = ar.normalise(packed(x, count), norm, factor)
+    write_packed(unit, vector, inverse)
+    return give(out, ar.multiply(vector, ar.gain_of(norm)))
+
+
+def normalise_backward(count, shift, slope, unit, out):
+    assert shift == (count - 1).bit_length()
+    return give(
+        out, ar.normalise_backward(packed(slope, count), packed(unit, count), packed(unit, 1, count + 1))
+    )
+
+
+def swiglu(count, slopes, gate, up, out, sigmoids):
+    with mock.patch.object(ar, "SIGMOIDS", read(sigmoids, 129, kind="<u2")):
+        hidden, by_up, by_gate = ar.swiglu(packed(gate, count), packed(up, count))
+    if slopes:
+        write_packed(gate, by_up)
+        write_packed(up, by_gate)
+    return give(out, hidden)
