@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
 from espflock.devices.profiles import Profile
@@ -63,9 +65,11 @@ class VirtualCluster:
             faults or Faults(),
             wiring,
             seed,
-            medium and medium.folder,
+            medium.folder if medium else None,
         )
         self._lock = threading.Lock()
+        self._unanswered = 0
+        self._folder: Path | None = None
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -75,13 +79,15 @@ class VirtualCluster:
                 # Its own session keeps a terminal's Ctrl-C from the boards.
                 self._supervisor = subprocess.Popen(
                     [sys.executable, "-P", "-m", "espflock.sim.supervisor"],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
                 )
-            self._connection = Connection(ours.detach())
-            cleanup.callback(self._stop)
-            self.medium = cleanup.enter_context(contextlib.closing(Medium(self._ask(self._setup))))
+            self._connection = Connection(os.dup(ours.fileno()))
+            cleanup.callback(self._stop, ours)
+            self._folder = folder = self._ask(self._setup)
+            medium = Medium(self._setup.medium or folder)
+            self.medium = cleanup.enter_context(contextlib.closing(medium))
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -97,7 +103,7 @@ class VirtualCluster:
         return list(self._ask(("statistics", ())))
 
     def reset(self, index: int, cause: str = "hard") -> None:
-        """The causes are power, brownout, hard, panic, watchdog and soft. This also revives a killed board."""
+        """The causes: power, brownout, hard, panic, watchdog and soft. It also revives a killed board."""
         if cause not in hardware.RESETS:
             raise UserError(f"There is no reset cause {cause!r}. Choose from: {', '.join(hardware.RESETS)}.")
         self._ask(("reset", (self._check(index), cause)))
@@ -123,18 +129,23 @@ class VirtualCluster:
         with self._lock:
             try:
                 self._connection.send(request)
-                answer = self._connection.recv()
+                self._unanswered += 1
+                while self._unanswered:  # more than one after a Ctrl-C
+                    answer = self._connection.recv()
+                    self._unanswered -= 1
             except (EOFError, OSError) as error:
                 raise RunError("The virtual boards have stopped.") from error
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _stop(self) -> None:
-        self._connection.close()
-        self._supervisor.terminate()
+    def _stop(self, ours: socket.socket) -> None:
+        with ours, self._connection, contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
         try:
             self._supervisor.wait(_STOP_S)
         except subprocess.TimeoutExpired:
             os.killpg(self._supervisor.pid, signal.SIGKILL)
             self._supervisor.wait()
+        if self._folder:  # a supervisor that was killed leaves it
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -30,7 +30,7 @@ class Supervisor:
         self._radio_starts: dict[Chip, float] = {}
 
     async def start(self) -> Path:
-        """Gives the medium's folder once every board is about to run boot.py."""
+        """Gives the temporary folder once every board is about to run boot.py."""
         medium = Medium(self._setup.medium or self._folder)
         for board in self._setup.boards:
             self._chips.append(Chip(board, self._setup, self._folder, medium, self._radio_started))
@@ -47,7 +47,7 @@ class Supervisor:
                 if not chip.has_power:
                     raise RunError(f"Virtual board {chip.board.index} did not start: {chip.failure}")
                 await asyncio.sleep(0.002)
-        return medium.folder
+        return self._folder
 
     def stop(self) -> None:
         for chip in self._chips:
@@ -85,7 +85,7 @@ class Supervisor:
             chip.power_on()
 
 
-async def _serve(tool: Connection, folder: Path) -> None:
+async def _serve(tool: Connection) -> None:
     loop = asyncio.get_running_loop()
     ended = asyncio.Event()
     parent = os.getppid()
@@ -104,28 +104,28 @@ async def _serve(tool: Connection, folder: Path) -> None:
             ended.set()
 
     loop.set_exception_handler(fail)
-    supervisor = Supervisor(tool.recv(), folder)
-    try:
-        tool.send(await supervisor.start())
-        loop.add_reader(tool.fileno(), answer)
-        # A fork of the tool can hold the socket open after the tool is killed.
-        while not ended.is_set() and os.getppid() == parent:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), 0.5)
-    except (UserError, RunError) as error:
-        tool.send(error)
-    finally:
-        supervisor.stop()
+    with tempfile.TemporaryDirectory(prefix="espflock-sim-") as folder:
+        supervisor = Supervisor(tool.recv(), Path(folder))
+        try:
+            tool.send(await supervisor.start())
+            loop.add_reader(tool.fileno(), answer)
+            # A fork of the tool can hold the socket open after the tool is killed.
+            while not ended.is_set() and os.getppid() == parent:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), 0.5)
+        except (UserError, RunError) as error:
+            tool.send(error)
+        finally:
+            supervisor.stop()
 
 
 def main() -> None:
     with (
         contextlib.suppress(EOFError, ConnectionError),
-        tempfile.TemporaryDirectory(prefix="espflock-sim-") as folder,
         # select() is the one call that watches a pty on every system.
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selectors.SelectSelector())) as runner,
     ):
-        runner.run(_serve(Connection(0), Path(folder)))
+        runner.run(_serve(Connection(0)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import sys
 from array import array
 
+import micropython
 from micropython import RingIO
 
 _staging = RingIO(2048)

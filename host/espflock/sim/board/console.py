@@ -14,6 +14,7 @@ BINARY = const(0)
 TEXT = const(1)
 TRACEBACK = const(2)
 RADIO_STARTS = const(3)
+ALL = const(1 << 29)  # as a limit
 _PIECE = const(448)  # a multiple of the USB packet that keeps a record within any system's atomic write
 
 _staging = RingIO(_PIECE)
@@ -23,11 +24,11 @@ _ring_size = len(console_ring)
 _slow = quirks["slow_console"]
 
 
-def send(kind: int, data: bytes) -> int:
+def send(kind: int, data: bytes, start: int = 0, limit: int = ALL) -> int:
     sent = 0
     while True:
         _staging.readinto(_record_data)  # what an interrupted call left
-        _staging.write(data, sent, _PIECE)
+        _staging.write(data, start + sent, min(_PIECE, limit - sent))
         length = _staging.readinto(_record_data) or 0
         _record[1] = kind
         _record[2] = length & 255
@@ -100,10 +101,12 @@ class Stream(io.IOBase):
         registers.reading = 0
         return str(line[:-1], "utf-8") + "\n" if self._kind else bytes(line)
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes, start: int = ALL, limit: int = -1) -> int:
+        if limit < 0:  # a stream's write takes a length, or an offset and a length
+            start, limit = 0, start
         if _slow:
-            events.sleep(len(data) // 10)
-        return send(self._kind, data)
+            events.sleep(min(limit, len(data) - start) // 10)
+        return send(self._kind, data, start, limit)
 
     def flush(self) -> None:
         pass

@@ -5,6 +5,9 @@ from time import ticks_add, ticks_diff, ticks_ms
 
 from .outside import read, registers, settings
 
+if False:
+    from typing import Callable
+
 _poller = select.poll()
 _handlers = {}
 _bell = settings["bell_fd"]

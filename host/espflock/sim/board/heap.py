@@ -18,6 +18,7 @@ _RESERVE = settings["driver_reserve"]
 _WIFI_PIECE = 2048
 _wifi = [None] * (settings["wifi_bytes"] // _WIFI_PIECE)
 _lowest_free = list(_AREAS[1:])
+_grown_to = _AREAS[0]
 _ballast = None
 _second_area = 0  # its address
 
@@ -73,12 +74,13 @@ def _grow(needed: int) -> "tuple[int, list[int]]":
 
 def survey() -> "tuple[int, list[int]]":
     """The bytes free in Python's heap, and in each area of the system's."""
+    global _grown_to
     needed = used()
-    if needed > _AREAS[0] and gc.isenabled():  # a chip collects before it grows
+    if needed > _grown_to and gc.isenabled():  # a chip collects before it grows
         gc.collect()
         needed = used()
-    size, free = _grow(needed)
-    return max(0, size - needed), free
+    _grown_to, free = _grow(needed)
+    return max(0, _grown_to - needed), free
 
 
 def system_areas() -> "list[tuple[int, int, int, int]]":
@@ -86,7 +88,7 @@ def system_areas() -> "list[tuple[int, int, int, int]]":
     free = survey()[1]
     for i, size in enumerate(free):
         _lowest_free[i] = min(_lowest_free[i], size)
-    return list(zip(_AREAS[1:], free, free, _lowest_free))  # noqa: B905
+    return list(zip(_AREAS[1:], free, free, _lowest_free))
 
 
 def load_wifi() -> bool:

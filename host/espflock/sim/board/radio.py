@@ -3,6 +3,7 @@
 from array import array
 from time import ticks_diff, ticks_ms
 
+import micropython
 import uctypes
 from micropython import const
 

@@ -32,7 +32,7 @@ def _run(source: "str | bytes", mode: str, namespace: dict, marks: bytes = b"") 
             micropython.kbd_intr(3)
             registers.phase = RUNNING
             if mode == "file":
-                execfile(source, namespace)
+                execfile(source, namespace)  # noqa: F821
             else:
                 exec(compile(source, "<stdin>", mode), namespace)
             events.take_interrupt()

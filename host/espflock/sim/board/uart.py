@@ -9,6 +9,7 @@ from micropython import RingIO, const
 
 from . import events, outside
 from .chance import Chance
+from .console import ALL
 from .outside import read, registers, settings, write
 
 _FIFO = const(128)  # the driver wants buffers larger than the hardware's
@@ -141,13 +142,15 @@ class UART(io.IOBase):
             line += byte
         return line or None
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes, start: int = ALL, limit: int = -1) -> int:
+        if limit < 0:  # a length, or an offset and a length
+            start, limit = 0, start
         if self._ring is None:
             raise OSError(1, "ESP_FAIL")
         lost = _faults.loses()
         sent = 0
         _staging.readinto(_piece_data)  # what an interrupted call left
-        while _staging.write(data, sent, _PIECE):
+        while _staging.write(data, start + sent, min(_PIECE, limit - sent)):
             length = _piece[3] = _staging.readinto(_piece_data)
             for i in range(3):
                 _piece[i] = self._baudrate >> 8 * i & 255

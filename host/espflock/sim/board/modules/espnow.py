@@ -17,6 +17,9 @@ from .. import radio as _radio
 from ..outside import registers as _registers
 from .time import ticks_ms as _ticks_ms
 
+if False:
+    from typing import Callable
+
 MAX_DATA_LEN = _outside.settings["max_data_len"]
 ADDR_LEN = 6
 KEY_LEN = 16
@@ -76,7 +79,7 @@ class _Driver:
             self.received += 1
             _registers.radio_frames_received += 1
             if self.callback:
-                try:  # noqa: SIM105
+                try:
                     _schedule(self.callback, self.callback_argument)
                 except RuntimeError:  # a full queue loses the call
                     pass
@@ -277,7 +280,7 @@ class ESPNow(_io.IOBase):
         del _driver.peers[bytes(_mac)]
 
     def get_peer(self, _mac: bytes) -> tuple:
-        return (bytes(_mac),) + tuple(_driver.peer(_mac))  # noqa: RUF005
+        return (bytes(_mac),) + tuple(_driver.peer(_mac))
 
     def get_peers(self) -> tuple:
         _driver.require_active()

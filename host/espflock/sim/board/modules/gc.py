@@ -1,7 +1,7 @@
 """Stands in for `gc`, with a heap that grows as a chip's does."""
 
 import gc as _gc
-from gc import disable, enable, isenabled, threshold
+from gc import disable, enable, isenabled, threshold  # noqa: F401
 
 from .. import heap as _heap
 

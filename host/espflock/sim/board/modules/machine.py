@@ -3,7 +3,7 @@
 from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
-from ..uart import UART
+from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
 

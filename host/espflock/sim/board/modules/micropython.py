@@ -1,6 +1,6 @@
 """Stands in for `micropython`, because the supervisor must know the interrupt character."""
 
-from micropython import *
+from micropython import *  # noqa: F403
 
 from ..outside import registers as _registers
 

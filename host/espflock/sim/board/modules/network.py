@@ -1,4 +1,4 @@
-"""Stands in for `network`, as far as ESP-NOW needs it. The state is in registers: it survives a soft reset."""
+"""Stands in for `network`, as far as ESP-NOW needs it. Its state survives a soft reset."""
 
 from .. import console as _console
 from .. import events as _events

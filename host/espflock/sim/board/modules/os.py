@@ -1,7 +1,7 @@
 """Stands in for `os`: a chip's `uname`, and nothing that reaches the PC."""
 
 from collections import namedtuple as _namedtuple
-from os import *
+from os import *  # noqa: F403
 
 from ..outside import settings as _settings
 

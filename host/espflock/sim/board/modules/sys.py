@@ -2,7 +2,7 @@
 
 import sys as _sys
 from collections import namedtuple as _namedtuple
-from sys import argv, byteorder, exit, maxsize, modules, path, version_info
+from sys import argv, byteorder, exit, maxsize, modules, path, version_info  # noqa: F401
 
 from .. import console as _console
 from ..outside import settings as _settings
@@ -11,7 +11,7 @@ platform = "esp32"
 version = "3.4.0; MicroPython " + _settings["version"]
 implementation = _namedtuple("", ("name", "version", "_machine", "_mpy", "_build"))(
     "micropython",
-    tuple(int(part) for part in _settings["release"].split(".")) + ("",),  # noqa: RUF005
+    tuple(int(part) for part in _settings["release"].split(".")) + ("",),
     _settings["machine"],
     _sys.implementation._mpy,
     _settings["build"],

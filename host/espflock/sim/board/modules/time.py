@@ -1,7 +1,7 @@
 """Stands in for `time`: ticks that wrap at 2**30 soon after power-on, and sleeps that Ctrl-C can end."""
 
 import time as _time
-from time import gmtime, localtime, mktime, time_ns
+from time import gmtime, localtime, mktime, time_ns  # noqa: F401
 from time import ticks_add as _add
 from time import ticks_ms as _ms
 from time import ticks_us as _us

@@ -1,0 +1,137 @@
+import pytest
+
+from espflock.devices.profiles import profile, profiles
+from espflock.sim.faults import Faults
+from espflock.sim.quirks import Quirks
+
+CAPACITY = """
+import esp32, gc
+def capacity():
+    gc.collect()
+    areas = esp32.idf_heap_info(esp32.HEAP_DATA)
+    return gc.mem_free() - max(area[2] for area in areas) + sum(area[1] for area in areas) - 20_000
+held = None
+def hold(size):
+    global held
+    for _ in range(size // 1024):
+        held = (held, bytearray(1024 - 64))
+"""
+
+
+@pytest.mark.parametrize("name", profiles())
+def test_capacity_with_the_radio_on_is_the_profiles(bench, name):
+    main = CAPACITY + "import network\nnetwork.WLAN().active(True)\nprint(capacity())"
+    _cluster, port = bench.console(name, main, extra_heap=7000)
+    program = profile(name).heap + 7000 - int(port.readline())
+    assert 0 < program < 3000
+
+
+def test_capacity_follows_what_the_program_holds_and_all_of_it_can_be_had(bench):
+    _cluster, board = bench.repls("esp32-s3")
+    board.radio_on()
+    board.run(CAPACITY)
+    start = board.value("capacity()")
+    for _ in range(5):
+        before, allocated = board.value("capacity(), gc.mem_alloc()")
+        board.run(f"hold({start // 5})")
+        after, now_allocated = board.value("capacity(), gc.mem_alloc()")
+        assert before - after == pytest.approx(start // 5, rel=0.08)
+        assert before - after == pytest.approx(now_allocated - allocated, abs=1000)
+    assert board.error("hold(40_000)").startswith("MemoryError")
+
+
+def test_pythons_heap_grows_by_taking_the_systems_largest_block(bench):
+    _cluster, board = bench.repls("esp32-s3")
+    board.radio_on()
+    board.run(CAPACITY)
+    largest = "max(area[2] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
+    before = board.value(largest)
+    board.run("hold(40_000)")
+    assert board.value(largest) == before
+    board.run("hold(40_000)")
+    assert board.value(largest) < before / 2
+
+
+@pytest.mark.parametrize(("name", "fits"), [("esp32-s3", False), ("esp32-s3-psram", True)])
+def test_one_large_allocation_needs_psram(bench, name, fits):
+    _cluster, board = bench.repls(name)
+    board.radio_on()
+    assert board.error("whole = bytearray(100_000)").startswith("MemoryError") != fits
+    board.run("pieces = [bytearray(4000) for _ in range(25)]")
+
+
+def test_a_program_that_takes_the_reserve_goes_deaf(bench):
+    cluster, sender, board = bench.repls("2xesp32-c3")
+    sender.radio_on(cluster.macs[1])
+    board.radio_on()
+    board.run(CAPACITY + "import time")
+
+    def heard():
+        board.run("time.sleep_ms(30)")
+        assert sender.value(f"e.send({cluster.macs[1]!r}, b'x')")
+        return board.value("e.recv(0)[1]") == b"x"
+
+    board.run("hold(capacity() - 2000)")
+    assert heard()
+    board.run("hold(10_000)")
+    assert not heard()
+    board.run("held = None")
+    assert heard()
+
+
+def test_wifi_needs_memory_to_start(bench):
+    _cluster, board = bench.repls("esp32-c3")
+    board.run(CAPACITY + "hold(80_000)")
+    assert board.error("import network; network.WLAN()") == "OSError: WiFi Out of Memory"
+
+
+def test_wifi_keeps_its_memory_over_a_soft_reset(bench):
+    _cluster, board = bench.repls("esp32-c3")
+    board.run(CAPACITY)
+    assert board.value("capacity()") > 75_000 + 45_000
+    board.radio_on()
+    board.transport.enter_raw_repl(soft_reset=True)
+    board.run(CAPACITY)
+    assert 72_000 < board.value("capacity()") < 75_000
+
+
+@pytest.mark.parametrize("kind", ["OSError", "RuntimeError"])
+def test_wifi_can_refuse_to_start(bench64, kind):
+    _cluster, board = bench64.repls(quirks={0: Quirks(wifi_error=kind)})
+    assert board.error("import network; network.WLAN()").startswith(kind)
+
+
+def test_a_polling_loop_makes_no_garbage(bench):
+    cluster, board, other = bench.repls("2xesp32-s3", wiring=[(0, 4, 0, 5)], faults=Faults(0.1, 0.1))
+    board.radio_on(cluster.macs[1], b"\xff" * 6)
+    other.radio_on(cluster.macs[0])
+    other.transport.exec_raw_no_follow("for mac, message in e: e.send(mac, message)")
+    board.run(f"""
+        import gc, machine, select, sys, time
+        uart = machine.UART(1, 921600, tx=4, rx=5, rxbuf=1024)
+        poller = select.poll()
+        poller.register(sys.stdin, select.POLLIN)
+        into, frame, byte = [None, bytearray(1470)], memoryview(bytearray(170)), bytearray(1)
+        def loop(turns):
+            gc.collect()
+            before = gc.mem_alloc()
+            for _ in range(turns):
+                start = time.ticks_us()
+                for _ in poller.ipoll(0):
+                    sys.stdin.buffer.readinto(byte)
+                e.send({cluster.macs[1]!r}, frame, False)
+                uart.write(frame)
+                while uart.any():
+                    uart.readinto(frame)
+                sys.stdout.buffer.write(b" ")
+                if not e.recvinto(into, 0):
+                    machine.idle()
+                time.ticks_diff(time.ticks_ms(), start)
+            return gc.mem_alloc() - before
+        while into[0] is None:
+            loop(5)
+    """)
+    board.transport.exec_raw_no_follow("print(loop(200), e.stats()[3])")
+    board.serial.write(b"x" * 100)
+    garbage, received = map(int, board.transport.follow(10)[0].split())
+    assert garbage == 0 and received > 20
