@@ -4,7 +4,7 @@ import struct
 from array import array
 from binascii import crc32
 
-from flock.kernels import attention, matrix, nonlinear, rows, vector
+from flock.kernels import attention, products, vectors
 
 if False:
     from collections.abc import Iterator
@@ -30,33 +30,32 @@ def _packed(*tail: int) -> "array[int]":
 
 
 def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
-    """A module, a kernel's name, the CRC-32 of what it leaves in its buffers and returns, and its arguments."""
+    """A module, a kernel's name, the CRC-32 of its result and its buffers afterwards, and its arguments."""
     ratios, panels, scales = _wide(34), _noise("B", 1024, 8), _noise("B", 21, 8)
     masters = _noise("H", 21, 16)
     rising, falling = array("H", range(0, 16385, 128)), array("H", range(32768, 16384, -64))
-    yield matrix, "prepare", 0xBC640A19, (21, 14, _wide(), ratios)
-    yield matrix, "product", 0x7F7AFEFA, (panels, ratios, _wide(), scales, 0, 21, 32)
-    yield matrix, "transposed", 0x6B797538, (panels, ratios, _wide(32), 0, 21, 32)
-    yield matrix, "scale", 0xECF74D40, (21, _wide(), scales, _wide())
-    yield matrix, "lookup", 0x5674B7D6, (21, 201, panels, 515, _wide())
-    yield vector, "pack", 0xD1DBEC33, (21, -26, _wide(), _packed(-12), 1)
-    yield vector, "unpack", 0x8A8A285B, (21, _packed(-12), _wide())
-    yield vector, "multiply", 0xC012BE85, (21, _packed(-12), _packed(3, 0), _wide())
-    yield vector, "narrow", 0xBEAEB302, (21, -99, _wide(), 2, _wide(), 12, 15)
-    yield vector, "largest", 0xE9FC6F2E, (21, _wide())
-    yield rows, "dots", 0xDF0B05F3, (masters, _wide(14, 12), _wide(), 3, 7, 2)
-    yield rows, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
-    yield rows, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
-    yield rows, "descend", 0xCAD55768, (21, 2621, masters, _wide(21, 11))
+    yield products, "prepare", 0xF3943FD3, (21, 14, _wide(), scales, ratios)
+    yield products, "product", 0x70CD7D5C, (panels, ratios, _wide(), scales, 0, 21, 32)
+    yield products, "transposed", 0xA94D5BAF, (panels, ratios, _wide(32), 0, 21, 32)
+    yield products, "lookup", 0x5674B7D6, (21, 201, panels, 515, _wide())
+    yield vectors, "pack", 0xD1DBEC33, (21, -26, _wide(), _packed(-12), 1)
+    yield vectors, "unpack", 0x8A8A285B, (21, _packed(-12), _wide())
+    yield vectors, "multiply", 0xC012BE85, (21, _packed(-12), _packed(3, 0), _wide())
+    yield vectors, "narrow", 0xBEAEB302, (21, -99, _wide(), 2, _wide(), 12, 15)
+    yield vectors, "largest", 0xE9FC6F2E, (21, _wide())
+    yield products, "dots", 0xDF0B05F3, (masters, _wide(14, 12), _wide(), 3, 7, 2)
+    yield products, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
+    yield products, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
+    yield products, "descend", 0xCAD55768, (21, 2621, masters, _wide(21, 11))
     yield attention, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
     yield attention, "remember", 0x53251AB2, (7, 12, _wide(), 3, masters, 2)
     yield attention, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15)
     yield attention, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
     yield attention, "draw", 0xD7DC5BD2, (64, 12345, _noise("I", 64, 24), 1, 9, -1)
     gain, unit = _packed(-14, 21475, -46, 5), _packed(0, 0, 0)
-    yield nonlinear, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
-    yield nonlinear, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
-    yield nonlinear, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
+    yield vectors, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
+    yield vectors, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
+    yield vectors, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
 
 
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:

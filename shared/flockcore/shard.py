@@ -18,15 +18,15 @@ EMBEDDING = "embedding"
 ATTENTION = "attention"
 FEEDFORWARD = "feedforward"
 HEAD = "head"
-_KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD)
+KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD)
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
-ADAPTER_HEADER_BYTES = const(8)
+ADAPTER_START = const(8)
+STAGE_MAGIC = b"FLKS\x01"  # with the version
+HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` in order
 
-_STAGE_VERSION = const(1)
-_STAGE_LAYOUT = "<4sBBHHHHHhh"
-_STAGE_HEADER_BYTES = const(20)
+_HEADER_BYTES = const(20)
 _ADAPTER_VERSION = const(1)
 _PIECE_BYTES = const(6144)
 
@@ -70,30 +70,24 @@ class Header:
         self.key_exponent = key_exponent
         self.value_exponent = value_exponent
 
-    def pack(self) -> bytes:
-        sizes = (self.follows_embedding, self.dim, self.inner, self.kv_heads, self.head_size)
-        fields = (_STAGE_VERSION, _KINDS.index(self.kind)) + sizes + (self.key_exponent, self.value_exponent)
-        data = struct.pack(_STAGE_LAYOUT, b"FLKS", *fields)
-        return data + checksum(data)
-
     def adapter_bytes(self, rank: int) -> int:
         """Every adapted matrix joins `dim` to `inner`: q and o, or gate, up and down."""
         matrices = 2 if self.kind == ATTENTION else 3
-        return ADAPTER_HEADER_BYTES + 2 * matrices * rank * (self.dim + self.inner) + 4
+        return ADAPTER_START + 2 * matrices * rank * (self.dim + self.inner) + 4
 
     def pack_adapter(self, rank: int) -> bytes:
-        return struct.pack("<4sBBH", b"FLKA", _ADAPTER_VERSION, _KINDS.index(self.kind), rank)
+        return struct.pack("<4sBBH", b"FLKA", _ADAPTER_VERSION, KINDS.index(self.kind), rank)
 
-    def adapter_rank(self, blob: "bytes | bytearray") -> int:
-        """Checks that `blob` is a whole adapter for such a stage."""
-        rank = blob[6] if len(blob) > ADAPTER_HEADER_BYTES else 0
+    def check(self, blob: "bytes | bytearray") -> int:
+        """Returns the rank of `blob`, if that is a whole adapter for such a stage."""
+        rank = blob[6] if len(blob) > ADAPTER_START else 0
         if (
             not 0 < rank <= MAX_RANK
-            or blob[:ADAPTER_HEADER_BYTES] != self.pack_adapter(rank)
+            or blob[:ADAPTER_START] != self.pack_adapter(rank)
             or len(blob) != self.adapter_bytes(rank)
             or blob[-4:] != checksum(memoryview(blob)[:-4])
         ):
-            raise ValueError("damaged adapter, or one of another stage or version")
+            raise ValueError("damaged or foreign adapter")
         return rank
 
 
@@ -101,27 +95,21 @@ class Reader:
     """Hands out a stage file's sections in order. Nothing read can be trusted until `verify` returns."""
 
     def __init__(self, readinto: "Callable[[bytearray], int]") -> None:
-        self._readinto = readinto
-        self._crc = 0
-        fields = struct.unpack(_STAGE_LAYOUT, self.take(_STAGE_HEADER_BYTES))
-        if fields[:2] != (b"FLKS", _STAGE_VERSION) or fields[2] >= len(_KINDS):
-            raise ValueError("not a stage file of this version")
-        self._check_seal()
-        self.header = Header(_KINDS[fields[2]], *fields[3:])
+        self.readinto = readinto
+        self.crc = 0
+        fields = struct.unpack(HEADER, self.take(_HEADER_BYTES))
+        if checksum(b"", self.crc) != self.take(4) or fields[0] != STAGE_MAGIC or fields[1] >= len(KINDS):
+            raise ValueError("damaged or foreign stage")
+        self.header = Header(KINDS[fields[1]], *fields[2:])
+        self.crc = 0
 
     def take(self, size: int) -> bytearray:
-        section = bytearray(size)
-        if self._readinto(section) != size:
-            raise ValueError("damaged stage file")
-        self._crc = crc32(section, self._crc)
-        return section
+        data = bytearray(size)
+        if self.readinto(data) != size:
+            raise ValueError("damaged or foreign stage")
+        self.crc = crc32(data, self.crc)
+        return data
 
     def verify(self) -> None:
-        self._check_seal()
-        if self._readinto(bytearray(1)):
-            raise ValueError("damaged stage file")
-
-    def _check_seal(self) -> None:
-        if checksum(b"", self._crc) != self.take(4):
-            raise ValueError("damaged stage file")
-        self._crc = 0
+        if checksum(b"", self.crc) != self.take(4) or self.readinto(bytearray(1)):
+            raise ValueError("damaged or foreign stage")

@@ -90,8 +90,11 @@ def inputs_of(t):
     return np.array(odd[:0:-1], np.uint32).view(np.int32).astype(np.int64)
 
 
-def prepare(count, bits, source, t):
-    odd = ar.prepare(wide(source, count), bits)
+def prepare(count, bits, source, scales, t):
+    values = read(source, count)
+    if not isinstance(scales, int):
+        values = (values >> 8) * read(scales, count, kind="u1")
+    odd = ar.prepare(Vector(values, 0), bits)
     x = odd.values.tolist() + [1] * (-count % 16)
     ratios = [a * pow(b, -1, WORD) % WORD for a, b in zip(x, [*x[1:], 1], strict=True)]
     write(t, [*ratios, 0, -128 * sum(x) * pow(x[0], -1, WORD) % WORD], kind="<u4")
@@ -112,10 +115,6 @@ def transposed(w, t, out, row, last, columns):
         sums += read(out, columns) * x[row] + 128 * sum(x[row:-1])
     inverse = pow(x[end], -1, WORD)
     write(out, [(total - 128 * sum(x[end:-1])) * inverse % WORD for total in sums.tolist()], kind="<u4")
-
-
-def scale(count, source, scales, out):
-    write(out, (read(source, count) >> 8) * read(scales, count, kind="u1"))
 
 
 def lookup(count, factor, w, start, out):

@@ -1,10 +1,9 @@
-"""Loads a board's stages. The reference in espflock.models.reference takes the same steps."""
+"""Loads a board's stages. Those of espflock.models.reference take the same steps, under the same names."""
 
 import gc
 import os
-import sys
+from array import array
 
-from flock.stages.scratch import Scratch
 from flockcore import shard
 
 if False:
@@ -15,24 +14,70 @@ def load(
     files: "list[tuple[str, str | None]]", context: int, in_flight: int, streams: int, training: bool
 ) -> "list[Any]":
     """`files` holds the path of each stage's weights, and that of its adapter or None."""
-    if not 0 < context <= shard.MAX_CONTEXT:
+    if context > shard.MAX_CONTEXT:
         raise ValueError("context")
-    headers = []
+    kinds = []
+    width = scores = slopes = 0
     for path, _ in files:
         with open(path, "rb") as file:
-            headers.append(shard.Reader(file.readinto).header)
-        __import__("flock.stages." + headers[-1].kind)
+            header = shard.Reader(file.readinto).header
+        width = max(width, header.dim)
+        name = header.kind
+        if name in (shard.EMBEDDING, shard.HEAD):
+            name = shard.HEAD
+            scores = shard.padded(header.inner) + 2
+        else:
+            width = max(width, header.inner)
+        if name == shard.ATTENTION:
+            slopes = header.inner // header.head_size // header.kv_heads * context
+        module: Any = __import__("flock.stages." + name, None, None, ["Stage"])
+        kinds.append(module.Embedding if header.kind == shard.EMBEDDING else module.Stage)
+    scratch = Scratch(width, max(scores, slopes), slopes if training else 0)
+    scratch.context = context
+    scratch.in_flight = in_flight if training else 1
+    scratch.streams = streams
+    scratch.training = training
     gc.collect()  # what importing left would split the heap
-    scratch = Scratch(headers, context, in_flight, streams, training)
     stages = []
-    for path, adapter_path in files:
-        adapter = None
-        if adapter_path:
-            adapter = bytearray(os.stat(adapter_path)[6])
-            with open(adapter_path, "rb") as file:
-                file.readinto(adapter)
+    for path, adapter in files:
+        blob = None
+        if adapter:
+            blob = bytearray(os.stat(adapter)[6])
+            with open(adapter, "rb") as file:
+                file.readinto(blob)
         with open(path, "rb") as file:
             reader = shard.Reader(file.readinto)
-            stages.append(sys.modules["flock.stages." + reader.header.kind].Stage(reader, scratch, adapter))
+            stages.append(kinds.pop(0)(reader, scratch, blob))
             reader.verify()
     return stages
+
+
+class Scratch:
+    """The working vectors that a board's stages share, and their workload."""
+
+    if False:
+        context: int
+        in_flight: int
+        streams: int
+        training: bool
+        exponent: int  # of `input`
+        shift: int  # from `input` to the odd numbers behind `ratios`
+
+    def __init__(self, width: int, scores: int, slopes: int) -> None:
+        size = 4 * shard.padded(width)
+        self.input = bytearray(size)  # of the projection at hand
+        self.ratios = bytearray(size + 8)
+        self.first = bytearray(size)
+        self.second = bytearray(size)
+        self.third = bytearray(size)
+        self.packed = bytearray(2 * width + 2)
+        self.scores = array("i", range(scores))
+        self.slopes = bytearray(4 * slopes)
+        self.weights = bytearray(4 * shard.MAX_RANK)
+        self.embedding: Any = None  # its matrix, for a tied head
+        self.exponent = self.shift = 0
+        self.powers = array("H", range(256))  # 2**(-i / 256) in Q15
+        power = 1 << 30
+        for i in range(256):
+            self.powers[i] = power + 16384 >> 15
+            power = power * 1070838486 + (1 << 29) >> 30

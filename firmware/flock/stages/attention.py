@@ -1,51 +1,56 @@
 """Grouped-query attention. Backward treats the cached keys and values as constants."""
 
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
-from flock.kernels.nonlinear import normalise
-from flock.kernels.rows import dots, mix
-from flock.kernels.vector import multiply, narrow, pack, unpack
-from flock.stages.projection import Projection
-from flock.stages.residual import Residual
-from flock.stages.scratch import LOWEST, ONE, Scratch, make_room
-from flockcore import shard
+from flock.kernels.products import dots, mix
+from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
+from flock.stages.lora import Learner, make_room
+from flock.stages.projection import Projection, norm_backward
+from flockcore import const
+
+if False:
+    from flock.stages import Scratch
+    from flockcore.shard import Buffer, Reader
+
+_ONE = const(0x1FFFFFFF)
+_LOWEST = const(-0x100000)  # below any exponent
 
 
-class Stage(Residual):
-    def __init__(self, reader: shard.Reader, scratch: Scratch, adapter: "bytearray | None") -> None:
-        super().__init__(reader, scratch)
-        self.header = header = reader.header
-        size = header.head_size
-        self.group = self.inner // size // header.kv_heads
+class Stage(Learner):
+    def __init__(self, reader: "Reader", scratch: "Scratch", blob: "bytearray | None") -> None:
+        super().__init__(reader, scratch, blob)
+        size, kv_heads = reader.header.head_size, reader.header.kv_heads
+        self.group = self.inner // size // kv_heads
         self.steps = reader.take(2 * size)
         self.q = Projection(reader, scratch, self.inner, self.dim)
-        self.k = Projection(reader, scratch, header.kv_heads * size, self.dim)
-        self.v = Projection(reader, scratch, header.kv_heads * size, self.dim)
+        self.k = Projection(reader, scratch, kv_heads * size, self.dim)
+        self.v = Projection(reader, scratch, kv_heads * size, self.dim)
         self.o = Projection(reader, scratch, self.dim, self.inner)
-        self.adapt(header, adapter, (self.q, self.o))
-        length = 2 * size * scratch.context
-        self.caches = [
-            [(bytearray(length), bytearray(length)) for _ in range(header.kv_heads)]
-            for _ in range(scratch.streams)
-        ]
+        self.adapt(self.q, self.o)
+        size *= 2 * scratch.context
+        self.caches: list[list[tuple[bytearray, bytearray]]] = []  # by stream, then by KV head
+        for _ in range(scratch.streams):
+            self.caches.append([])
+            for _ in range(kv_heads):
+                self.caches[-1].append((bytearray(size), bytearray(size)))
 
-    def forward(self, x: "shard.Buffer", position: int, stream: int):
+    def forward(self, x: "Buffer", position: int, stream: int):
         s, header, size = self.scratch, self.header, self.header.head_size
         if position >= s.context:
             raise ValueError("context")
-        unit, query, attended = self.saved[position % s.slots]
-        self.q.prepare(normalise(self.dim, ONE, x, self.gain, unit, s.input))
-        q_exponent = self.q.forward(s.first) + 1
+        unit, query, attended = self.saved[position % s.in_flight]
+        self.q.prepare(normalise(self.dim, _ONE, x, self.gain, unit, s.input))
+        exponent = self.q.forward(s.first) + 1
         key_shift = header.key_exponent - self.k.forward(s.second) - 1
         value_shift = header.value_exponent - self.v.forward(s.third)
         rotate(s.first, position, self.steps, size, self.inner)
         rotate(s.second, position, self.steps, size, self.k.rows)
         if s.training:
-            pack(self.inner, q_exponent, s.first, query, False)
+            pack(self.inner, exponent, s.first, query, False)
         first = 0
         for keys, values in self.caches[stream]:
             remember(size, key_shift, s.second, first, keys, position)
             remember(size, value_shift, s.third, first, values, position)
-            self.weigh(s.first, first * self.group, q_exponent, keys, position + 1)
+            self.weigh(s.first, first * self.group, exponent, keys, position + 1)
             mix(values, s.input, first * self.group, s.scores, position + 1, size, self.group, False)
             first += size
         if s.training:
@@ -53,34 +58,34 @@ class Stage(Residual):
         self.o.prepare(header.value_exponent - 15)
         pack(self.dim, self.o.forward(s.first), s.first, x, True)
 
-    def weigh(self, queries: bytearray, first: int, exponent: int, keys: bytearray, count: int):
-        """Leaves in `scratch.scores` each query's Q15 shares, for the group that starts at `queries[first]`."""
+    def weigh(self, query: bytearray, first: int, exponent: int, keys: bytearray, count: int):
+        """Leaves in `scratch.scores` the Q15 shares of each head in the group at `query[first]`."""
         s, size = self.scratch, self.header.head_size
-        exponent += narrow(self.group * size, LOWEST, queries, first, s.ratios, 12, 15)
+        exponent += narrow(self.group * size, _LOWEST, query, first, s.ratios, 12, 15)
         dots(keys, s.ratios, s.scores, count, size, self.group)
         softmax(count, exponent + self.header.key_exponent, s.scores, self.group, s.powers, 15)
 
-    def backward(self, x: "shard.Buffer", position: int):
-        s, header, size = self.scratch, self.header, self.header.head_size
-        unit, query, attended = self.saved[position % s.slots]
-        exponent = self.o.backward(
-            unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), position
-        )
-        exponent += header.value_exponent + header.key_exponent + 1
-        q_exponent = unpack(self.inner, query, s.third)
-        count, total, first = position + 1, LOWEST, 0
+    def backward(self, x: "Buffer", position: int):
+        s, header = self.scratch, self.header
+        size, group = header.head_size, self.group
+        if position >= s.context or not s.training:
+            raise ValueError("context")
+        unit, query, attended = self.saved[position % s.in_flight]
+        slope = self.o.backward(unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), position)
+        slope += header.value_exponent + header.key_exponent + 1
+        exponent = unpack(self.inner, query, s.third)
+        count, total, first = position + 1, _LOWEST, 0
         for keys, values in self.caches[0]:
-            self.weigh(s.third, first, q_exponent, keys, count)
-            offered = exponent + narrow(self.group * size, LOWEST, s.second, first, s.ratios, 12, 15)
-            dots(values, s.ratios, s.slopes, count, size, self.group)
-            softmax_backward(count, self.group, s.scores, s.slopes)
-            total = make_room(s.first, first, total, s.slopes, self.group * count, offered, s.slopes)
-            mix(keys, s.first, first, s.slopes, count, size, self.group, False)
-            first += self.group * size
+            self.weigh(s.third, first, exponent, keys, count)
+            offered = slope + narrow(group * size, _LOWEST, s.second, first, s.ratios, 12, 15)
+            dots(values, s.ratios, s.slopes, count, size, group)
+            softmax_backward(count, group, s.scores, s.slopes)
+            total = make_room(s.first, first, total, s.slopes, group * count, offered, s.slopes)
+            mix(keys, s.first, first, s.slopes, count, size, group, False)
+            first += group * size
         rotate(s.first, -position, self.steps, size, self.inner)
-        exponent = multiply(self.dim, unit, self.gain, s.input)
-        if not header.follows_embedding:
-            pack(self.dim, self.q.backward(total + 1, exponent, position), s.second, s.packed, False)
-            s.norm_backward(self.dim, self.gain, unit, x, True)
-        elif self.q.lora:
-            self.q.lora.learn(total + 1, exponent, position)
+        onward = not header.follows_embedding
+        slope = self.q.backward(total + 1, multiply(self.dim, unit, self.gain, s.input), position, onward)
+        if onward:
+            pack(self.dim, slope, s.second, s.packed, False)
+            norm_backward(s, self.dim, self.gain, unit, x, True)

@@ -1,78 +1,93 @@
-"""From the last vector to a loss, a gradient or a token. The gain carries log2(e), so logits are base 2."""
+"""The embedding and the head, which are always on one board."""
 
 from flock.kernels.attention import draw, softmax
-from flock.kernels.nonlinear import normalise
-from flock.kernels.vector import largest, pack
-from flock.stages.projection import Projection
-from flock.stages.scratch import ONE, Scratch
-from flockcore import const, shard
+from flock.kernels.products import lookup
+from flock.kernels.vectors import largest, normalise, pack
+from flock.stages.projection import Projection, norm_backward
+from flockcore import const
 
+if False:
+    from flock.stages import Scratch
+    from flockcore.shard import Buffer, Reader
+
+_ONE = const(0x1FFFFFFF)
 _MAX_GAP = const(0x100000)  # 256 bits, in Q12
 
 
-class Stage:
+class Embedding:
     adapter = None
 
-    def __init__(self, reader: shard.Reader, scratch: Scratch, adapter: None) -> None:
-        header = reader.header
+    def __init__(self, reader: "Reader", scratch: "Scratch", blob: None) -> None:
+        self.dim = reader.header.dim
+        self.table = scratch.embedding = Projection(reader, scratch, reader.header.inner, self.dim)
+
+    def embed(self, x: "Buffer", token: int):
+        table, out = self.table, self.table.scratch.first
+        row = token % table.step
+        start = (row & -16) * table.width + (row & 15)
+        lookup(self.dim, table.scales[token], table.pieces[token // table.step], start, out)
+        pack(self.dim, table.exponent - 8, out, x, False)
+
+
+class Stage:
+    """Its gain carries log2(e), so logits are base 2."""
+
+    adapter = None
+
+    def __init__(self, reader: "Reader", scratch: "Scratch", blob: None) -> None:
         self.scratch = scratch
-        self.dim = header.dim
+        self.dim = reader.header.dim
         self.gain = reader.take(2 * self.dim + 8)
         self.unit = bytearray(2 * self.dim + 6)
         self.top = 0
-        self.classifier: Projection = (
-            scratch.embedding
-            if header.follows_embedding
-            else Projection(reader, scratch, header.inner, self.dim)
-        )
-        if not self.classifier:
-            raise ValueError("a tied head needs its embedding")
-        self.classifier.slope_bits = 14  # the magnitudes sum to at most 256 times the largest
+        self.table: Projection = scratch.embedding
+        if not reader.header.follows_embedding:
+            self.table = Projection(reader, scratch, reader.header.inner, self.dim)
+        elif not self.table:
+            raise ValueError("no embedding")
+        self.table.slope_bits = 14  # the magnitudes sum to at most 256 times the largest
 
-    def logits(self, x: "shard.Buffer", factor: int) -> int:
+    def logits(self, x: "Buffer", factor: int) -> int:
         """Fills `scratch.scores`, and returns their exponent."""
         s = self.scratch
-        self.classifier.prepare(normalise(self.dim, factor, x, self.gain, self.unit, s.input))
-        exponent = self.classifier.forward(s.scores)
-        self.top = largest(self.classifier.rows, s.scores)
+        self.table.prepare(normalise(self.dim, factor, x, self.gain, self.unit, s.input))
+        exponent = self.table.forward(s.scores)
+        self.top = largest(self.table.rows, s.scores)
         return exponent
 
-    def score(self, x: "shard.Buffer", target: int, learn: bool) -> int:
+    def score(self, x: "Buffer", target: int, learn: bool) -> int:
         """The loss in Q12 nats."""
         s, scores = self.scratch, self.scratch.scores
-        if target >= self.classifier.rows:
+        if target >= self.table.rows:
             raise IndexError
-        exponent = self.logits(x, ONE)
-        gap = (scores[self.top] >> 1) - (scores[target] >> 1)
+        exponent = self.logits(x, _ONE)
+        bits = (scores[self.top] >> 1) - (scores[target] >> 1)
         shift = -13 - exponent
-        gap = gap >> min(shift, 30) if shift >= 0 else min(gap, _MAX_GAP) << min(-shift, 9)
-        bits = min(gap, _MAX_GAP) + _log2(softmax(self.classifier.rows, exponent, scores, 1, s.powers, 29))
+        bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
+        total: int = softmax(self.table.rows, exponent, scores, 1, s.powers, 29)
         if learn:
             scores[target] -= 0x20000000
-            pack(self.dim, self.classifier.transposed(scores, -29, scores), s.second, s.packed, False)
-            s.norm_backward(self.dim, self.gain, self.unit, x, False)
+            pack(self.dim, self.table.transposed(scores, -29, scores), s.second, s.packed, False)
+            norm_backward(s, self.dim, self.gain, self.unit, x, False)
+        # Add log2(total): its whole part, then a polynomial for the rest.
+        while total >> 15:
+            total >>= 1
+            bits += 4096
+        total -= 16384
+        series = 1389
+        for coefficient in (5335, 11141, 23577):
+            series = coefficient - (series * total >> 14)
+        bits += series * total + 32768 >> 16
         return bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
 
-    def sample(self, x: "shard.Buffer", temperature: int, seed: int, stream: int, position: int) -> int:
+    def sample(self, x: "Buffer", temperature: int, seed: int, stream: int, position: int) -> int:
         """`temperature` is Q12."""
         if not temperature:
-            self.logits(x, ONE)
+            self.logits(x, _ONE)
             return self.top
-        shift = -3
+        s, shift = self.scratch, -3
         while temperature < 32768:
             temperature <<= 1
             shift += 1
-        s, count = self.scratch, self.classifier.rows
-        softmax(count, self.logits(x, ONE // temperature << 15) + shift, s.scores, 1, s.powers, 29)
-        token: int = draw(count, seed, s.scores, stream, position, self.top)
-        return token
-
-
-def _log2(value: int) -> int:
-    """From Q14, at least 1, to Q12."""
-    whole = 0
-    while value >> 15:
-        value >>= 1
-        whole += 4096
-    f = value - 16384
-    return whole + ((23577 - ((11141 - ((5335 - (1389 * f >> 14)) * f >> 14)) * f >> 14)) * f + 32768 >> 16)
+        softmax(self.table.rows, self.logits(x, _ONE // temperature << 15) + shift, s.scores, 1, s.powers, 29)
+        return draw(self.table.rows, seed, s.scores, stream, position, self.top)

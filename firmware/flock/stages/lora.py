@@ -1,74 +1,103 @@
-"""MicroLoRA: the output gains B(A(input)). A and the transpose of B are `rank` rows of Q14 masters each."""
+"""MicroLoRA, and the stages that learn by it. An adapted projection's output gains B(A(input))."""
 
-from flock.kernels.rows import descend, dots, mix, outer
-from flock.kernels.vector import narrow
-from flock.stages.scratch import LOWEST, Scratch, ceil_log2, make_room
+from flock.kernels.products import descend, dots, mix, outer
+from flock.kernels.vectors import narrow
+from flock.stages.projection import ceil_log2
+from flockcore import const, shard
 
 if False:
+    from flock.stages import Scratch
     from flock.stages.projection import Projection
+
+_LOWEST = const(-0x100000)  # below any exponent
+
+
+def make_room(
+    total: bytearray, size: int, exponent: int, weights: bytearray, count: int, offered: int, out: bytearray
+) -> int:
+    """Narrows `weights` into `out` so that terms made from them can be added to `total`.
+
+    `exponent` is that of `total`, and `offered` that of the terms before narrowing. Returns the one that
+    both end with.
+    """
+    offered += narrow(count, exponent - offered, weights, 0, out, 12, 15)
+    if offered > exponent:
+        narrow(size, offered - exponent, total, 0, total, 30, 60)
+    return offered
 
 
 class Factor:
-    def __init__(self, scratch: Scratch, masters: memoryview, rank: int, width: int) -> None:
-        self.scratch = scratch
+    """A, or the transpose of B: `rank` rows of Q14 masters."""
+
+    def __init__(self, scratch: "Scratch", masters: memoryview, rank: int, width: int) -> None:
+        self.weights = scratch.weights
         self.masters = masters
         self.rank = rank
         self.width = width
-        self.gradient = bytearray(4 * rank * width if scratch.training else 0)
-        self.exponent = LOWEST
+        self.middle = bytearray(4 * rank)
+        self.gradient = bytearray(4 * rank * width * scratch.training)
+        self.exponent = _LOWEST
 
-    def reduce(self, vector: bytearray, narrowed: bytearray, out: bytearray) -> int:
-        """`out` becomes each row's product with `vector`. Returns the shift that made `narrowed`."""
-        shift: int = narrow(self.width, LOWEST, vector, 0, narrowed, 12, 15)
-        dots(self.masters, narrowed, out, self.rank, self.width, 1)
+    def reduce(self, vector: bytearray, out: bytearray) -> int:
+        """Narrows `vector` into `out`, and returns the shift. `middle` becomes its product with each row."""
+        shift: int = narrow(self.width, _LOWEST, vector, 0, out, 12, 15)
+        dots(self.masters, out, self.middle, self.rank, self.width, 1)
         return shift
 
     def expand(self, weights: bytearray, offered: int, out: bytearray, exponent: int) -> int:
         """Adds the weighted rows to `out`, and returns its exponent."""
-        narrowed = self.scratch.weights
-        exponent = make_room(out, self.width, exponent, weights, self.rank, offered - 14, narrowed)
-        mix(self.masters, out, 0, narrowed, self.rank, self.width, 1, True)
+        exponent = make_room(out, self.width, exponent, weights, self.rank, offered - 14, self.weights)
+        mix(self.masters, out, 0, self.weights, self.rank, self.width, 1, True)
         return exponent
 
     def gather(self, weights: bytearray, vector: bytearray, offered: int, position: int):
         """Adds their outer product to the gradient."""
-        size = self.rank * self.width
+        total, size = self.gradient, self.rank * self.width
         if not position:
-            self.exponent = LOWEST  # so the old sum is shifted out
-        elif not position & 63:  # 64 terms of 24 bits fit above a sum of 30
-            self.exponent += narrow(size, 0, self.gradient, 0, self.gradient, 29, 60)
-        narrowed = self.scratch.weights
-        self.exponent = make_room(self.gradient, size, self.exponent, weights, self.rank, offered, narrowed)
-        outer(self.gradient, vector, narrowed, self.rank, self.width)
+            self.exponent = _LOWEST  # so any old sum is shifted out
+        elif not position & 63:  # 64 terms of 24 bits fit above a sum of 29
+            self.exponent += narrow(size, 0, total, 0, total, 29, 60)
+        self.exponent = make_room(total, size, self.exponent, weights, self.rank, offered, self.weights)
+        outer(total, vector, self.weights, self.rank, self.width)
+
+
+class Learner:
+    """What attention and feed-forward stages have in common."""
+
+    def __init__(self, reader: shard.Reader, scratch: "Scratch", blob: "bytearray | None") -> None:
+        self.scratch = scratch
+        self.blob = blob
+        self.header = reader.header
+        self.dim = dim = reader.header.dim
+        self.inner = inner = reader.header.inner
+        self.gain = reader.take(2 * dim + 8)
+        self.factors: list[Factor] = []
+        # For each token in flight: its `unit`, and two packed vectors of the inner width.
+        self.saved = []
+        for _ in range(scratch.in_flight):
+            self.saved.append((bytearray(2 * dim + 6), bytearray(2 * inner + 2), bytearray(2 * inner + 2)))
+
+    def adapt(self, *projections: "Projection"):
+        if self.blob is None:
+            return
+        rank = self.header.check(self.blob)
+        masters = memoryview(self.blob)[shard.ADAPTER_START :]
+        for projection in projections:
+            for width in (projection.columns, projection.rows):
+                projection.factors.append(Factor(self.scratch, masters, rank, width))
+                masters = masters[2 * rank * width :]
+            self.factors += projection.factors
+
+    @property
+    def adapter(self) -> "bytearray | None":
+        """The masters live in the blob, so only its checksum can be out of date."""
+        if self.blob:
+            self.blob[-4:] = shard.checksum(memoryview(self.blob)[:-4])
+        return self.blob
 
     def update(self, rate: int):
-        size = self.rank * self.width
-        narrow(size, LOWEST, self.gradient, 0, self.gradient, 29, ceil_log2(size) + 10)
-        descend(size, rate, self.masters, self.gradient)
-
-
-class Lora:
-    def __init__(self, projection: "Projection", masters: memoryview, rank: int) -> None:
-        self.scratch = projection.scratch
-        self.a = Factor(self.scratch, masters, rank, projection.columns)
-        self.b = Factor(self.scratch, masters[2 * rank * projection.columns :], rank, projection.rows)
-
-    def forward(self, out: bytearray, exponent: int) -> int:
-        scratch = self.scratch
-        middle = scratch.input_exponent + self.a.reduce(scratch.input, scratch.third, scratch.middle) - 14
-        return self.b.expand(scratch.middle, middle, out, exponent)
-
-    def learn(self, slope: int, exponent: int, position: int) -> int:
-        """Takes the exponents of `scratch.first`, which it narrows, and of `scratch.input`.
-
-        Returns that of `scratch.middle_slope`.
-        """
-        scratch = self.scratch
-        exponent += self.a.reduce(scratch.input, scratch.third, scratch.middle)
-        slope += self.b.reduce(scratch.first, scratch.first, scratch.middle_slope)
-        self.b.gather(scratch.middle, scratch.first, exponent + slope - 14, position)
-        self.a.gather(scratch.middle_slope, scratch.third, exponent + slope - 14, position)
-        return slope - 14
-
-    def pass_back(self, middle: int, exponent: int) -> int:
-        return self.a.expand(self.scratch.middle_slope, middle, self.scratch.second, exponent)
+        for factor in self.factors:
+            total, size = factor.gradient, factor.rank * factor.width
+            if total:
+                narrow(size, _LOWEST, total, 0, total, 29, ceil_log2(size) + 10)
+                descend(size, rate, factor.masters, total)

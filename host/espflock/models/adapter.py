@@ -102,9 +102,9 @@ class Adapter:
         masters = dict(self.masters)
         for index, blob in blobs.items():
             stage = self.model.stages[index]
-            if not stage.adapted or stage.header.adapter_rank(blob) != self.rank:
+            if not stage.adapted or stage.header.check(blob) != self.rank:
                 raise ValueError(f"not an adapter of rank {self.rank} for {stage.name}")
-            rest = np.frombuffer(blob[shard.ADAPTER_HEADER_BYTES : -4], "<u2").astype(np.int32) - 32768
+            rest = np.frombuffer(blob[shard.ADAPTER_START : -4], "<u2").astype(np.int32) - 32768
             if np.abs(rest).max() > MASTER_LIMIT:
                 raise ValueError(f"the adapter for {stage.name} holds a value out of range")
             for name, shape in _stage_shapes(index, stage, self.rank).items():

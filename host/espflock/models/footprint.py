@@ -3,6 +3,7 @@
 The functions follow the firmware's allocations and kernel calls, and tests compare them with the real ones.
 """
 
+import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -79,7 +80,7 @@ def _pieces(rows: int, columns: int) -> list[int]:
 
 def file_bytes(shape: Shape, kind: str, rank: int) -> int:
     """The stage's file and its adapter's together."""
-    size = len(shard.Header(kind, False, 0, 0).pack()) + 4
+    size = struct.calcsize(shard.HEADER) + 8
     size += (kind != EMBEDDING) * (2 * shape.dim + 8) + (kind == ATTENTION) * 2 * shape.head_size
     size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in matrices(shape, kind))
     return size + _adapter_bytes(shape, kind, rank)
@@ -187,7 +188,7 @@ class _Calls:
         self.call("dots", width, self.rank)
 
     def backward(self, rows: int, columns: int, adapted: bool = True) -> None:
-        self.call("scale prepare", rows)
+        self.call("prepare_scaled", rows)
         for count in _pieces(rows, columns):
             self.call("transposed", padded(columns), padded(count) // 16)
         self.weight_bytes += padded(rows) * padded(columns)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
-    kernel: str  # `pack_sum` and `swiglu_slopes` are `pack` and `swiglu` with their flags set
+    kernel: str  # `pack_sum`, `prepare_scaled` and `swiglu_slopes` are kernels with their option set
     width: float
     rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; otherwise 1
 
@@ -26,16 +26,16 @@ _COSTS: dict[str, tuple[tuple[float, float, float], ...]] = {
     "outer": ((56, 25, 25.0), (70, 28, 24.0)),
     "pack": ((370, 0, 55.4), (361, 0, 53.4)),
     "pack_sum": ((325, 0, 94.6), (321, 0, 90.7)),
-    "prepare": ((205, 0, 95.2), (207, 0, 94.2)),
-    "product": ((73, 67, 7.0), (87, 63, 7.0)),
+    "prepare": ((215, 0, 90.2), (219, 0, 90.2)),
+    "prepare_scaled": ((194, 0, 108.4), (200, 0, 106.4)),
+    "product": ((135, 50, 6.9), (144, 49, 6.9)),
     "remember": ((99, 0, 35.0), (106, 0, 34.0)),
     "rotate": ((527, 0, 76.8), (519, 0, 65.5)),
-    "scale": ((61, 0, 27.0), (72, 0, 26.0)),
     "softmax": ((86, 153, 117.2), (95, 141, 113.2)),
     "softmax_backward": ((65, 38, 108.0), (77, 39, 101.0)),
     "swiglu": ((108, 0, 121.0), (124, 0, 115.0)),
     "swiglu_slopes": ((129, 0, 164.0), (142, 0, 155.0)),
-    "transposed": ((0, 0, 123.8), (0, 0, 124.1)),
+    "transposed": ((0, 0, 122.8), (0, 0, 123.1)),
     "unpack": ((51, 0, 20.0), (66, 0, 22.0)),
 }
 

@@ -87,7 +87,12 @@ class Stage:
             for part in parts
             if part is not None
         )
-        return self.header.pack() + body + shard.checksum(body)
+        h = self.header
+        sizes = (h.dim, h.inner, h.kv_heads, h.head_size, h.key_exponent, h.value_exponent)
+        header = struct.pack(
+            shard.HEADER, shard.STAGE_MAGIC, shard.KINDS.index(h.kind), h.follows_embedding, *sizes
+        )
+        return header + shard.checksum(header) + body + shard.checksum(body)
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,7 +245,7 @@ def _cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
 
 
 def _identity(llama: Llama) -> str:
-    """Also checks every weight. The context is left out, as formats disagree on it and it changes no result."""
+    """Also checks every weight. The context is left out: formats disagree on it, and no result does."""
     shape = llama.shape
     dim, hidden, vocabulary = shape.dim, shape.hidden, shape.vocabulary
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size

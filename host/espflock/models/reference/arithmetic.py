@@ -222,7 +222,7 @@ def draw(shares: Ints, seed: int, stream: int, position: int, otherwise: int) ->
 
 
 def descend(masters: Ints, gradient: Ints, rate: int) -> Ints:
-    """A gradient of mean magnitude moves its master by the rate, and none moves by more than 16 times that."""
+    """A gradient of mean magnitude moves its master by the rate. None moves by more than 16 times that."""
     mean = int(word(np.abs(gradient).sum(keepdims=True)).item()) // gradient.size + 1
     step = word(np.clip(gradient, -16 * mean, 16 * mean) * ((rate << 10) // mean) + 8192) >> 14
     return np.clip(masters - step, -MASTER_LIMIT, MASTER_LIMIT)

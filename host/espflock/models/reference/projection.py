@@ -8,7 +8,7 @@ from espflock.models.quantise import Matrix, ceil_log2, input_bits
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 
-_BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 30 bits.
+_BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 29 bits.
 
 
 class Factor:
