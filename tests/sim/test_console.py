@@ -32,6 +32,14 @@ def test_a_full_ring_drops_bytes_only_on_a_bridge(bench, profile, kept):
     assert (statistics.console_bytes_in, statistics.console_bytes_dropped) == (1000, 1000 - kept)
 
 
+def test_poll_has_a_chips_results(bench):
+    _, board = bench.repls()
+    board.run("import select, sys; poller = select.poll(); poller.register(sys.stdin, select.POLLIN)")
+    assert board.value("bool(poller.ipoll(0)), list(poller.ipoll(0)), poller.poll(20)") == (True, [], [])
+    board.run("poller.modify(sys.stdin, select.POLLOUT)")
+    assert board.value("poller.poll() == [(sys.stdin, select.POLLOUT)]")
+
+
 @pytest.mark.parametrize(("profile", "seen"), [("esp32", True), ("esp32-s3", False)])
 def test_ctrl_c_behind_a_full_ring_is_stuck_on_native_usb(bench64, profile, seen):
     _cluster, port = bench64.console(profile, "import time; time.sleep(60)")

@@ -13,6 +13,7 @@ from espflock.sim.setup import BOARD_CODE
 
 _RETRY_S = 0.001
 _SIGNAL_AFTER_S = 0.25  # a program that calls no stand-in for this long gets its Ctrl-C as a signal
+_STREAM_GAP_S = 0.15
 _USB_PACKET = 64
 _RECORD = struct.Struct("<xBH")  # 0xFF, kind, length; see board/console.py
 _BINARY, _TEXT, _TRACEBACK, _RADIO_STARTS = range(4)
@@ -31,11 +32,13 @@ class ConsoleInput:
         self._kind, self._registers, self._port, self._signal = kind, registers, port, signal
         self._loop = asyncio.get_running_loop()
         self._waiting = bytearray()
+        self._stored_at = 0.0
         self._retry: asyncio.TimerHandle | None = None
         self._escalation: asyncio.TimerHandle | None = None
 
     def take(self, data: bytes) -> None:
         self.received += len(data)
+        self._stored_at = self._loop.time()
         self._waiting += data
         self._deliver()
 
@@ -48,6 +51,7 @@ class ConsoleInput:
         elif self._registers.phase != Phase.BOOTING:
             self._fill_ring()
         if len(self._waiting) < waiting:
+            self._stored_at = self._loop.time()
             with contextlib.suppress(BlockingIOError):
                 os.write(self._bell_push, b"!")
         self._port.pause_input(bool(self._waiting))
@@ -57,8 +61,7 @@ class ConsoleInput:
     def _fill_ring(self) -> None:
         registers, waiting = self._registers, self._waiting
         running = registers.phase == Phase.RUNNING
-        # A board that waits in a read keeps up with any baud rate. Otherwise a burst lands all at once.
-        overflows = self._kind == "bridge" and running and not registers.reading
+        overflows = self._kind == "bridge" and running and not self._keeps_up()
         while waiting:
             room = (registers.ring_tail - registers.ring_head - 1) % RING_SIZE
             if not room and not overflows:
@@ -72,6 +75,15 @@ class ConsoleInput:
             self._store(waiting[: min(length, room)])
             self.dropped += max(0, length - room) * overflows
             del waiting[: length if overflows else min(length, room)]
+
+    def _keeps_up(self) -> bool:
+        """A PC reads far faster than a chip, so a burst lands all at once on a program that polls.
+
+        Spared are a board blocked in a read, and one that has turned Ctrl-C off to take a stream of bytes,
+        as mpremote's mount does.
+        """
+        streaming = self._registers.interrupt_char < 0 and self._loop.time() - self._stored_at < _STREAM_GAP_S
+        return streaming or bool(self._registers.reading)
 
     def _store(self, data: bytearray) -> None:
         ring, head = memoryview(self._registers.ring).cast("B"), self._registers.ring_head

@@ -10,7 +10,7 @@ def main() -> None:
     sys.path[0] = __file__.rsplit("/", 2)[0]
     from board import console, flash, heap, repl
 
-    names = ("esp", "esp32", "espnow", "gc", "machine", "micropython", "network", "os", "sys", "time")
+    names = "esp esp32 espnow gc machine micropython network os select sys time".split()  # noqa: SIM905
     stand_ins = __import__("board.modules", None, None, ("",))
     for name in names:
         __import__("board.modules." + name)
@@ -21,7 +21,7 @@ def main() -> None:
     sys.modules.clear()
     for name in names:
         sys.modules[name] = getattr(stand_ins, name)
-    for name in ("machine", "os", "sys", "time"):
+    for name in ("machine", "os", "select", "sys", "time"):
         sys.modules["u" + name] = sys.modules[name]
     sys.path[:] = ["", ".frozen", "/lib"]
     sys.argv.clear()
