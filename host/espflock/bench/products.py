@@ -26,7 +26,7 @@ class PerMac:
 
 
 def count_products(model: QuantisedModel, architecture: str) -> PerMac:
-    """Every result is checked against the reference. One layer stands for all, as they differ only in data."""
+    """Each result is checked against the reference. One layer stands for all, as only their data differ."""
     embedding, attention, feedforward, *_, head = model.stages
     assert isinstance(embedding, quantise.Embedding) and isinstance(attention, quantise.Attention)
     assert isinstance(feedforward, quantise.FeedForward) and isinstance(head, quantise.Head)

@@ -17,6 +17,7 @@ from espflock.models.llama import Llama
 from espflock.models.quantise import QuantisedModel, Stage
 from flockcore import shard
 
+MAX_RANK = shard.MAX_RANK
 MASTER_ONE = 1 << 14
 MASTER_LIMIT = 32512
 
@@ -27,8 +28,8 @@ Masters = NDArray[np.int16]
 
 
 def check_rank(rank: int) -> None:
-    if not 1 <= rank <= shard.MAX_RANK:
-        raise UserError(f"The rank is {rank}. Choose one from 1 to {shard.MAX_RANK}.")
+    if not 1 <= rank <= MAX_RANK:
+        raise UserError(f"The rank is {rank}. Choose one from 1 to {MAX_RANK}.")
 
 
 def tensor_names(index: int, matrix: str) -> tuple[str, str]:
@@ -170,7 +171,7 @@ class Adapter:
             (len(values) for name, values in masters.items() if name.endswith("A") and values.ndim), 0
         )
         if (
-            1 <= rank <= shard.MAX_RANK
+            1 <= rank <= MAX_RANK
             and {name: values.shape for name, values in masters.items()} == _shapes(model, rank)
             and all(
                 v.dtype == np.int16 and np.abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()

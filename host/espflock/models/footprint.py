@@ -3,6 +3,7 @@
 The functions follow the firmware's allocations and kernel calls, and tests compare them with the real ones.
 """
 
+import itertools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,16 +15,15 @@ from espflock.models.llama import Shape
 from flockcore import shard
 from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
 
-# Bytes of the 64-bit interpreter, whose objects are the larger.
+# The most heap that `load` adds by importing stage modules, by the interpreter's word size.
+CODE_BYTES = {32: 10_000, 64: 14_000}
+
+# Bytes on the 64-bit interpreter, whose objects are the larger.
 _BLOCK = 32
-_CODE = {EMBEDDING: 1000, ATTENTION: 3000, FEEDFORWARD: 2500, HEAD: 2000}
-_SHARED_CODE = 5000
-_RESIDUAL_CODE = 1500
-_LORA_CODE = 2500
-_SCRATCH_OBJECTS = 1500
-_STAGE_OBJECTS = {EMBEDDING: 128, ATTENTION: 700, FEEDFORWARD: 400, HEAD: 192}
-_PROJECTION_OBJECTS = 256
-_LORA_OBJECTS = 600
+_SCRATCH_OBJECTS = 1088
+_STAGE_OBJECTS = {EMBEDDING: 64, ATTENTION: 544, FEEDFORWARD: 448, HEAD: 128}
+_PROJECTION_OBJECTS = 288
+_FACTOR_OBJECTS = 224
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def _inner(shape: Shape, kind: str) -> int:
     return {ATTENTION: shape.heads * shape.head_size, FEEDFORWARD: shape.hidden}.get(kind, shape.vocabulary)
 
 
-def matrices(shape: Shape, kind: str) -> list[tuple[int, int]]:
+def _matrices(shape: Shape, kind: str) -> list[tuple[int, int]]:
     """Rows and columns of each matrix in a stage's file."""
     outward, inward = (_inner(shape, kind), shape.dim), (shape.dim, _inner(shape, kind))
     if kind == ATTENTION:
@@ -63,7 +63,7 @@ def matrices(shape: Shape, kind: str) -> list[tuple[int, int]]:
 
 
 def _adapted(shape: Shape, kind: str) -> list[tuple[int, int]]:
-    every = matrices(shape, kind)
+    every = _matrices(shape, kind)
     return {ATTENTION: every[::3], FEEDFORWARD: every}.get(kind, [])
 
 
@@ -82,7 +82,7 @@ def file_bytes(shape: Shape, kind: str, rank: int) -> int:
     """The stage's file and its adapter's together."""
     size = struct.calcsize(shard.HEADER) + 8
     size += (kind != EMBEDDING) * (2 * shape.dim + 8) + (kind == ATTENTION) * 2 * shape.head_size
-    size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in matrices(shape, kind))
+    size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in _matrices(shape, kind))
     return size + _adapter_bytes(shape, kind, rank)
 
 
@@ -100,22 +100,18 @@ def _list(items: int) -> int:
 
 
 def heap_bytes(shape: Shape, kinds: Iterable[str], workload: Workload) -> int:
-    """What `flock.stages.load` takes for stages of these kinds, with the modules that it imports for them."""
+    """What `flock.stages.load` allocates for stages of these kinds, at most. Its code is in `CODE_BYTES`."""
     held = list(kinds)
-    present = set(held)
-    if not present:
+    if not held:
         return 0
-    size = _SHARED_CODE + sum(_CODE[kind] for kind in present) + _list(len(held))
-    if present & {ATTENTION, FEEDFORWARD}:
-        size += _RESIDUAL_CODE + (_LORA_CODE if workload.rank else 0)
-    size += _scratch_bytes(shape, present, workload)
-    return size + sum(held.count(kind) * _stage_bytes(shape, kind, workload) for kind in present)
+    stages = sum(held.count(kind) * _stage_bytes(shape, kind, workload) for kind in set(held))
+    return stages + _list(len(held)) + _scratch_bytes(shape, set(held), workload)
 
 
 def _scratch_bytes(shape: Shape, kinds: set[str], workload: Workload) -> int:
     width = max([shape.dim] + [_inner(shape, kind) for kind in kinds & {ATTENTION, FEEDFORWARD}])
     shares = shape.heads // shape.kv_heads * workload.context if ATTENTION in kinds else 0
-    scores = max(shares, padded(shape.vocabulary) + 2 if HEAD in kinds else 0)
+    scores = max(shares, padded(shape.vocabulary) + 2 if kinds & {EMBEDDING, HEAD} else 0)
     wide = 4 * padded(width)
     return _SCRATCH_OBJECTS + _buffers(
         *[wide] * 4, wide + 8, 4 * scores, 4 * shares * workload.training, 2 * width + 2
@@ -124,7 +120,7 @@ def _scratch_bytes(shape: Shape, kinds: set[str], workload: Workload) -> int:
 
 def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     size = _STAGE_OBJECTS[kind]
-    for rows, columns in matrices(shape, kind):
+    for rows, columns in _matrices(shape, kind):
         pieces = [padded(count) * padded(columns) for count in _pieces(rows, columns)]
         size += _PROJECTION_OBJECTS + _list(len(pieces)) + _buffers(rows, *pieces)
     if kind == EMBEDDING:
@@ -137,8 +133,10 @@ def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     size += _list(slots) + slots * (2 * _BLOCK + unit + 2 * _buffers(2 * _inner(shape, kind) + 2))
     if workload.rank:
         size += _buffers(_adapter_bytes(shape, kind, workload.rank))
-        for widths in _adapted(shape, kind):
-            size += _LORA_OBJECTS + _buffers(*(4 * workload.rank * n * workload.training for n in widths))
+        for width in itertools.chain(*_adapted(shape, kind)):
+            size += _FACTOR_OBJECTS + _buffers(
+                4 * workload.rank, 4 * workload.rank * width * workload.training
+            )
     if kind == ATTENTION:
         cache = _BLOCK + 2 * _buffers(2 * shape.head_size * workload.context)
         size += _buffers(2 * shape.head_size) + _list(workload.streams)
@@ -213,7 +211,7 @@ class _Calls:
         self.call("normalise prepare pack_sum", dim)
         self.call("prepare rotate", inner)
         self.call("rotate", keys)
-        for index, (rows, columns) in enumerate(matrices(shape, ATTENTION)):
+        for index, (rows, columns) in enumerate(_matrices(shape, ATTENTION)):
             self.forward(rows, columns, adapted=index in (0, 3))
         self.call("remember", size, times=2 * shape.kv_heads)
         passes = shape.kv_heads * (1 + self.training)
@@ -235,7 +233,7 @@ class _Calls:
         dim, hidden = self.shape.dim, self.shape.hidden
         self.call("normalise prepare pack_sum", dim)
         self.call("pack pack swiglu prepare", hidden)
-        for rows, columns in matrices(self.shape, FEEDFORWARD):
+        for rows, columns in _matrices(self.shape, FEEDFORWARD):
             self.forward(rows, columns, adapted=True)
             if self.training:
                 self.backward(rows, columns)

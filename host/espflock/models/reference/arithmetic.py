@@ -54,7 +54,7 @@ def magnitude(values: Ints) -> Ints:
 
 
 def peak_bits(values: Ints) -> Ints:
-    return bit_length(magnitude(word(values)).max(axis=-1, keepdims=True, initial=0))
+    return bit_length(word(magnitude(values).max(axis=-1, keepdims=True, initial=0)))
 
 
 def down(values: Ints, shift: Amount) -> Ints:
@@ -63,7 +63,7 @@ def down(values: Ints, shift: Amount) -> Ints:
 
 def rounded(values: Ints, shift: Amount) -> Ints:
     """`values / 2**shift`, with halves rounded up. The shift may be negative."""
-    return word(down(word(values << np.maximum(1 - shift, 0)), np.maximum(shift - 1, 0)) + 1) >> 1
+    return word((values << np.maximum(1 - shift, 0) >> np.minimum(np.maximum(shift - 1, 0), 31)) + 1) >> 1
 
 
 def add(wide: Vector, x: Vector) -> Vector:
