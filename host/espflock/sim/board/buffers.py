@@ -6,9 +6,12 @@ from array import array
 import micropython
 from micropython import RingIO
 
+if False:
+    from typing import Any
+
 _staging = RingIO(2048)
 _waste = bytearray(64)
-_holder = array("O", [None])
+_holder: "Any" = array("O", [0])
 _HALVES = 2 if sys.maxsize >> 32 else 1  # 32-bit halves in a word
 
 

@@ -9,7 +9,7 @@ class Chance:
     """A multiply-with-carry generator. Each `stream` of a board has its own sequence."""
 
     def __init__(self, stream: int) -> None:
-        self._state = (settings["seed"] + 7_654_321 * stream) % 1_000_000_000 + 1
+        self._state: int = (settings["seed"] + 7_654_321 * stream) % 1_000_000_000 + 1
         self._loss = round(settings["faults"]["loss"] * _RANGE)
         self._corrupt = round(settings["faults"]["corrupt"] * _RANGE)
 

@@ -9,6 +9,9 @@ from micropython import RingIO, const
 from . import events
 from .outside import console_ring, quirks, registers, write
 
+if False:
+    from typing import Any
+
 # Output is bare text, as the interpreter prints it, or a record: 0xFF, kind, 16-bit length, data.
 BINARY = const(0)
 TEXT = const(1)
@@ -17,14 +20,14 @@ RADIO_STARTS = const(3)
 ALL = const(1 << 29)  # as a limit
 _PIECE = const(448)  # a multiple of the USB packet that keeps a record within any system's atomic write
 
-_staging = RingIO(_PIECE)
+_staging: "Any" = RingIO(_PIECE)
 _record = bytearray(b"\xff" * (4 + _PIECE))
 _record_data = memoryview(_record)[4:]
 _ring_size = len(console_ring)
 _slow = quirks["slow_console"]
 
 
-def send(kind: int, data: bytes, start: int = 0, limit: int = ALL) -> int:
+def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL) -> int:
     sent = 0
     while True:
         _staging.readinto(_record_data)  # what an interrupted call left
@@ -45,7 +48,7 @@ def read_byte() -> int:
         registers.reading = 1
         while tail == registers.ring_head:
             events.wait(1000)
-    byte = console_ring[tail]
+    byte: int = console_ring[tail]
     registers.ring_tail = (tail + 1) % _ring_size
     return byte
 
@@ -101,7 +104,7 @@ class Stream(io.IOBase):
         registers.reading = 0
         return str(line[:-1], "utf-8") + "\n" if self._kind else bytes(line)
 
-    def write(self, data: bytes, start: int = ALL, limit: int = -1) -> int:
+    def write(self, data: "bytes | bytearray", start: int = ALL, limit: int = -1) -> int:
         if limit < 0:  # a stream's write takes a length, or an offset and a length
             start, limit = 0, start
         if _slow:
@@ -122,7 +125,7 @@ def print_exception(error: BaseException, file: "Stream" = text) -> None:
     sys.print_exception(error, _tracebacks if file is text else file)
 
 
-def _input(prompt: str = "") -> str:
+def _input(prompt: object = "") -> str:
     print(prompt, end="")
     line = read_line()
     registers.reading = 0

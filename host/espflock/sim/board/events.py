@@ -9,7 +9,7 @@ if False:
     from typing import Callable
 
 _poller = select.poll()
-_handlers = {}
+_handlers: "dict[int, Callable[[], object]]" = {}
 _bell = settings["bell_fd"]
 _rings = bytearray(256)
 

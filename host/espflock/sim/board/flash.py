@@ -7,19 +7,22 @@ import vfs
 from .image import Image
 from .outside import quirks, registers, settings
 
+if False:
+    from typing import Any
+
 
 class _ScarceExecutableRam:
     """A filesystem whose native .mpy files can be imported once each, and only before Wi-Fi starts."""
 
-    def __init__(self, filesystem: vfs.VfsLfs2) -> None:
+    def __init__(self, filesystem: "Any") -> None:
         self._filesystem = filesystem
         self._source = ""
-        self._imported = set()
+        self._imported: "set[str]" = set()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._filesystem, name)
 
-    def stat(self, path: str) -> tuple:
+    def stat(self, path: str) -> object:
         if path.endswith(".py"):
             self._source = path  # an import looks for x.py before it opens x.mpy
         return self._filesystem.stat(path)
@@ -35,11 +38,11 @@ class _ScarceExecutableRam:
 
     def _is_native(self, path: str) -> bool:
         with self._filesystem.open(path, "rb") as file:
-            return file.read(3)[2] >> 2 != 0
+            return bool(file.read(3)[2] >> 2)  # the architecture
 
 
 def mount() -> None:
-    filesystem = vfs.VfsLfs2(Image(settings["image"]))
+    filesystem = vfs.VfsLfs2(Image(settings["image"]))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")
     os.chdir("/")

@@ -12,14 +12,14 @@ from uctypes import addressof
 from .outside import registers, settings
 
 _WORD = 8 if sys.maxsize >> 32 else 4
-_AREAS = settings["heap_areas"]
+_AREAS: "list[int]" = settings["heap_areas"]
 _TOTAL = sum(_AREAS)
-_RESERVE = settings["driver_reserve"]
+_RESERVE: int = settings["driver_reserve"]
 _WIFI_PIECE = 2048
-_wifi = [None] * (settings["wifi_bytes"] // _WIFI_PIECE)
+_wifi: "list[bytearray | None]" = [None] * (settings["wifi_bytes"] // _WIFI_PIECE)
 _lowest_free = list(_AREAS[1:])
 _grown_to = _AREAS[0]
-_ballast = None
+_ballast: object = None
 _second_area = 0  # its address
 
 

@@ -7,7 +7,7 @@ _ERASED = b"\xff" * BLOCK
 class Image:
     def __init__(self, path: str) -> None:
         self._file = open(path, "r+b")  # noqa: SIM115
-        self._blocks = self._file.seek(0, 2) // BLOCK
+        self._blocks: int = self._file.seek(0, 2) // BLOCK
 
     def readblocks(self, block: int, buffer: bytearray, offset: int = 0) -> None:
         self._file.seek(block * BLOCK + offset)

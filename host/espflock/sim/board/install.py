@@ -4,13 +4,13 @@ import json
 import sys
 
 import vfs
-from image import Image
+from image import Image  # type: ignore[attr-defined]
 
 
 def main() -> None:
     image = Image(sys.argv[1])
     vfs.VfsLfs2.mkfs(image)
-    filesystem = vfs.VfsLfs2(image, readsize=1024, progsize=32)
+    filesystem = vfs.VfsLfs2(image, readsize=1024, progsize=32)  # type: ignore[abstract]
     folders = {""}
     while line := sys.stdin.buffer.readline():
         path, left = json.loads(line)

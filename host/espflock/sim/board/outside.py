@@ -7,7 +7,10 @@ import sys
 import ffi
 import uctypes
 
-settings = json.loads(os.getenv("ESPFLOCK_BOARD"))
+if False:
+    from typing import Any
+
+settings = json.loads(str(os.getenv("ESPFLOCK_BOARD")))
 quirks = settings["quirks"]
 
 # These calls take and return small integers, so they make no garbage.
@@ -25,13 +28,13 @@ if sys.platform == "linux":
 
 def shared(descriptor: int, size: int) -> int:
     """The address of a file mapped for reading and writing."""
-    return _mmap(None, size, 3, 1, descriptor, 0)
+    return int(_mmap(None, size, 3, 1, descriptor, 0))
 
 
 # The fields are those of espflock.sim.registers.
 _fields = settings.pop("registers")
 _address = shared(settings["registers_fd"], 4096)
-registers = uctypes.struct(_address, {name: uctypes.INT32 | 4 * i for i, name in enumerate(_fields)})
+registers: "Any" = uctypes.struct(_address, {name: uctypes.INT32 | 4 * i for i, name in enumerate(_fields)})
 console_ring = uctypes.bytearray_at(_address + 4 * len(_fields), settings["console_ring"])
 
 BOOTING, AT_PROMPT, RUNNING = range(3)

@@ -8,11 +8,14 @@ import micropython
 from . import console, events
 from .outside import AT_PROMPT, BOOTING, RUNNING, registers, reset, settings, signal
 
+if False:
+    from typing import Any
+
 _PASTE_WINDOW = 128
 _say = console.binary.write
 
 
-def _soft_reset(namespace: dict) -> None:
+def _soft_reset(namespace: "dict[str, Any]") -> None:
     registers.phase = BOOTING
     namespace.clear()
     gc.collect()  # closes the files that the program left open
@@ -20,7 +23,7 @@ def _soft_reset(namespace: dict) -> None:
     reset("soft")
 
 
-def _run(source: "str | bytes", mode: str, namespace: dict, marks: bytes = b"") -> bool:
+def _run(source: "str | bytes", mode: str, namespace: "dict[str, Any]", marks: bytes = b"") -> bool:
     """Whether the code ended with no exception. In the mode "file", `source` is its name."""
     failure = None
     registers.reading = 0
@@ -32,7 +35,7 @@ def _run(source: "str | bytes", mode: str, namespace: dict, marks: bytes = b"") 
             micropython.kbd_intr(3)
             registers.phase = RUNNING
             if mode == "file":
-                execfile(source, namespace)  # noqa: F821
+                execfile(str(source), namespace)  # noqa: F821
             else:
                 exec(compile(source, "<stdin>", mode), namespace)
             events.take_interrupt()
@@ -61,7 +64,7 @@ def _read_byte() -> int:
             pass
 
 
-def _raw_paste(namespace: dict) -> None:
+def _raw_paste(namespace: "dict[str, Any]") -> None:
     _say(b"R\x01" + bytes((_PASTE_WINDOW, 0, 1)))
     source = bytearray()
     while (byte := _read_byte()) not in (3, 4):
@@ -72,7 +75,7 @@ def _raw_paste(namespace: dict) -> None:
     _run(bytes(source) if byte == 4 else "raise KeyboardInterrupt", "exec", namespace, b"\x04")
 
 
-def _raw(namespace: dict) -> None:
+def _raw(namespace: "dict[str, Any]") -> None:
     _say(b"raw REPL; CTRL-B to exit\r\n>")
     source = bytearray()
     while (byte := _read_byte()) != 2:
@@ -96,7 +99,7 @@ def _raw(namespace: dict) -> None:
     registers.raw_repl = 0
 
 
-def _paste(namespace: dict) -> None:
+def _paste(namespace: "dict[str, Any]") -> None:
     _say(b"paste mode; Ctrl-C to cancel, Ctrl-D to finish\r\n=== ")
     source = bytearray()
     while (byte := _read_byte()) not in (3, 4):
@@ -128,7 +131,7 @@ def _read_statement() -> "str | int":
         return 3
 
 
-def _friendly(namespace: dict) -> None:
+def _friendly(namespace: "dict[str, Any]") -> None:
     print("MicroPython", settings["version"] + ";", settings["machine"])
     print('Type "help()" for more information.')
     while True:
@@ -147,7 +150,7 @@ def _friendly(namespace: dict) -> None:
             _paste(namespace)
 
 
-def _run_if_there(name: str, namespace: dict) -> bool:
+def _run_if_there(name: str, namespace: "dict[str, Any]") -> bool:
     try:
         os.stat(name)
     except OSError:
@@ -155,7 +158,7 @@ def _run_if_there(name: str, namespace: dict) -> bool:
     return _run(name, "file", namespace)
 
 
-def serve(namespace: dict) -> None:
+def serve(namespace: "dict[str, Any]") -> None:
     registers.boots += 1
     if _run_if_there("boot.py", namespace) and not registers.raw_repl:
         _run_if_there("main.py", namespace)

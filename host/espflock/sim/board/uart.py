@@ -12,24 +12,29 @@ from .chance import Chance
 from .console import ALL
 from .outside import read, registers, settings, write
 
+if False:
+    from typing import Any
+
 _FIFO = const(128)  # the driver wants buffers larger than the hardware's
 _PIECE = const(255)
 
-_staging = RingIO(_PIECE)
+_staging: "Any" = RingIO(_PIECE)
 _piece = bytearray(4 + _PIECE)
 _piece_data = memoryview(_piece)[4:]
 _faults = Chance(1)
 _timing = Chance(2)
-_uarts = {}
+_uarts: "dict[int, UART]" = {}
 
 
-def _wires(direction: str, pin: int) -> "list[int]":
+def _wires(direction: str, pin: "int | None") -> "list[int]":
     if pin in settings["unsafe_pins"] or pin not in settings["pins"]:
         raise ValueError("invalid pin")
     return [descriptor for wired, descriptor in settings[direction] if wired == pin]
 
 
 class UART(io.IOBase):
+    _ring: "Any" = None  # while the UART is closed
+
     def __new__(cls, number: int, *_: object, **__: object) -> "UART":
         if number == 0:
             raise ValueError("UART(0) is the console")
@@ -37,10 +42,9 @@ class UART(io.IOBase):
             raise ValueError(f"UART({number}) does not exist")
         if number not in _uarts:
             _uarts[number] = object.__new__(cls)
-            _uarts[number]._ring = None
         return _uarts[number]
 
-    def __init__(self, number: int, *frame: object, **options: object) -> None:
+    def __init__(self, number: int, *frame: "Any", **options: "Any") -> None:
         if "tx" not in options or "rx" not in options:
             raise ValueError("give tx and rx in the constructor: the default pins may be the flash's")
         self.init(*frame, **options)
@@ -65,7 +69,7 @@ class UART(io.IOBase):
             raise ValueError("invalid stop bits")
         if self._ring is None:
             self._options = {"baudrate": 115200, "txbuf": 256, "rxbuf": 256, "timeout": 0, "timeout_char": 0}
-        options = self._options.copy()
+        options: "dict[str, Any]" = self._options.copy()
         given = (baudrate or None, tx, rx, txbuf, rxbuf, timeout, timeout_char)
         for i, name in enumerate(("baudrate", "tx", "rx", "txbuf", "rxbuf", "timeout", "timeout_char")):
             if given[i] is not None:
@@ -80,7 +84,7 @@ class UART(io.IOBase):
         self._options = options
         self._baudrate = options["baudrate"]
         self._outputs, self._inputs = outputs, inputs
-        self._transmit_buffer = bytearray(txbuf)  # the driver's, and as costly
+        self._transmit_buffer: object = bytearray(txbuf)  # the driver's, and as costly
         self._ring = RingIO(min(rxbuf, 65534))
         self._arrived = 0  # of the bytes in the ring, those that the program may see
         self._has_input = self.any
@@ -119,7 +123,7 @@ class UART(io.IOBase):
             return None
         if self._options["timeout"] or self._options["timeout_char"]:
             self._await(min(limit, len(buffer)))
-        length = self._ring.readinto(buffer, min(limit, self._arrived))
+        length: int = self._ring.readinto(buffer, min(limit, self._arrived))
         self._arrived -= length
         return length
 
@@ -133,8 +137,8 @@ class UART(io.IOBase):
 
     def read(self, length: int = -1) -> "bytes | None":
         buffer = bytearray(length if length >= 0 else self._options["rxbuf"])
-        length = self.readinto(buffer)
-        return None if length is None else bytes(memoryview(buffer)[:length])
+        found = self.readinto(buffer)
+        return None if found is None else bytes(memoryview(buffer)[:found])
 
     def readline(self) -> "bytes | None":
         line = b""

@@ -10,4 +10,4 @@ def osdebug(uart: "int | None", level: int = LOG_ERROR) -> None:
 
 
 def flash_size() -> int:
-    return 0x200000 + _settings["filesystem"]
+    return 0x200000 + int(_settings["filesystem"])

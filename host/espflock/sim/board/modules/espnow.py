@@ -18,7 +18,7 @@ from ..outside import registers as _registers
 from .time import ticks_ms as _ticks_ms
 
 if False:
-    from typing import Callable
+    from typing import Any, Callable
 
 MAX_DATA_LEN = _outside.settings["max_data_len"]
 ADDR_LEN = 6
@@ -50,13 +50,14 @@ class _Driver:
     """The state that every ESPNow object shares."""
 
     def __init__(self) -> None:
-        self.ring = None
+        self.ring: "Any" = None
         self.ring_size = 0
         self.rxbuf = 2 * (_OVERHEAD + MAX_DATA_LEN)
         self.timeout_ms = 300_000
-        self.peers = {}  # by MAC: [key, channel, interface, encrypted]
-        self.heard = {}  # by MAC: [RSSI, time]
-        self.callback = self.callback_argument = None
+        self.peers: "dict[bytes, list[Any]]" = {}  # by MAC: [key, channel, interface, encrypted]
+        self.heard: "dict[bytes, list[int]]" = {}  # by MAC: [RSSI, time]
+        self.callback: "Any" = None
+        self.callback_argument: object = None
         self.sent = self.failed = self.received = self.dropped = 0
 
     def require_active(self) -> None:
@@ -83,7 +84,7 @@ class _Driver:
                     _schedule(self.callback, self.callback_argument)
                 except RuntimeError:  # a full queue loses the call
                     pass
-        return ring.any()
+        return int(ring.any())
 
     def note_sender(self) -> bytes:
         for mac in self.heard:
@@ -111,13 +112,13 @@ class _Driver:
         self.failed += not acknowledged
         return acknowledged
 
-    def peer(self, mac: bytes) -> list:
+    def peer(self, mac: bytes) -> "list[Any]":
         self.require_active()
         if _exactly(mac, ADDR_LEN) not in self.peers:
             raise _error("NOT_FOUND")
         return self.peers[bytes(mac)]
 
-    def store_peer(self, mac: bytes, peer: list, lmk: bytes, *changes: "int | None") -> None:
+    def store_peer(self, mac: bytes, peer: "list[Any]", lmk: "bytes | None", *changes: "int | None") -> None:
         if lmk is not None:
             peer[3] = bool(lmk)
             peer[0] = _exactly(lmk, KEY_LEN) if lmk else peer[0]
@@ -139,7 +140,7 @@ _collect = _driver.collect
 
 class ESPNow(_io.IOBase):
     peers_table = _driver.heard
-    _data = None
+    _data: "Any" = None
 
     def __init__(self) -> None:
         if ESPNow._data is None:  # on a chip, importing the module takes this from the program's heap
@@ -174,14 +175,14 @@ class ESPNow(_io.IOBase):
             _registers.radio_rate = rate
         if _name not in (None, "rxbuf", "timeout_ms"):
             raise ValueError("unknown config param")
-        return _name and getattr(_driver, _name)
+        return getattr(_driver, _name) if _name else None
 
     def stats(self) -> "tuple[int, int, int, int, int]":
         if _driver.ring is not None:
             _collect()
         return _driver.sent, _driver.sent, _driver.failed, _driver.received, _driver.dropped
 
-    def send(self, _mac: "bytes | None", _message: "bytes | None" = None, _sync: bool = True) -> bool:
+    def send(self, _mac: "bytes | None", _message: "Any" = None, _sync: bool = True) -> bool:
         _driver.require_active()
         if _message is None:
             _mac, _message = None, _mac
@@ -206,7 +207,7 @@ class ESPNow(_io.IOBase):
         _driver.require_active()
         return _collect() > 0
 
-    def recvinto(self, _into: list, _timeout_ms: "int | None" = None) -> int:
+    def recvinto(self, _into: "list[Any]", _timeout_ms: "int | None" = None) -> int:
         _driver.require_active()
         buffer = _into[1]
         room = _buffers.resize(buffer, -1)
@@ -230,16 +231,16 @@ class ESPNow(_io.IOBase):
             _into[2], _into[3] = _driver.heard[_into[0]]
         return length
 
-    def irecv(self, timeout_ms: "int | None" = None) -> "list | tuple":
+    def irecv(self, timeout_ms: "int | None" = None) -> "Any":
         return self._data if self.recvinto(self._data, timeout_ms) else (None, None)
 
-    def recv(self, timeout_ms: "int | None" = None) -> "list | tuple":
+    def recv(self, timeout_ms: "int | None" = None) -> "Any":
         return [bytes(x) for x in self._data] if self.recvinto(self._data, timeout_ms) else (None, None)
 
     def __iter__(self) -> "ESPNow":
         return self
 
-    def __next__(self) -> "list | tuple":
+    def __next__(self) -> "Any":
         return self.irecv()
 
     def irq(self, callback: "Callable[[ESPNow], None] | None") -> None:
@@ -279,10 +280,10 @@ class ESPNow(_io.IOBase):
         _driver.peer(_mac)
         del _driver.peers[bytes(_mac)]
 
-    def get_peer(self, _mac: bytes) -> tuple:
+    def get_peer(self, _mac: bytes) -> "tuple[Any, ...]":
         return (bytes(_mac),) + tuple(_driver.peer(_mac))
 
-    def get_peers(self) -> tuple:
+    def get_peers(self) -> "tuple[Any, ...]":
         _driver.require_active()
         return tuple(self.get_peer(mac) for mac in _driver.peers if mac != _radio.BROADCAST)
 

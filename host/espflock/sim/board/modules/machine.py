@@ -16,7 +16,7 @@ def unique_id() -> bytes:
 
 def freq(hertz: "int | None" = None) -> "int | None":
     if hertz is None:
-        return _outside.registers.clock_mhz * 1_000_000
+        return int(_outside.registers.clock_mhz) * 1_000_000
     fastest = _outside.settings["clock_mhz"]
     if hertz // 1_000_000 not in (20, 40, 80, 160, fastest):
         choices = "80Mhz, 160MHz or 240MHz" if fastest == 240 else "80Mhz or 160MHz"
@@ -34,7 +34,7 @@ def soft_reset() -> None:
 
 
 def reset_cause() -> int:
-    return _outside.settings["reset_cause"]
+    return int(_outside.settings["reset_cause"])
 
 
 def idle() -> None:

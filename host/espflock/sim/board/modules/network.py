@@ -7,6 +7,9 @@ from .. import radio as _radio
 from ..outside import quirks as _quirks
 from ..outside import registers as _registers
 
+if False:
+    from typing import Any
+
 STA_IF = 0
 AP_IF = 1
 
@@ -73,7 +76,7 @@ class WLAN:
             _retune()
         return bool(_registers.wifi_interfaces & bit)
 
-    def config(self, *names: str, **values: float) -> "bytes | float | None":
+    def config(self, *names: str, **values: float) -> "Any":
         if names and values:
             raise TypeError("either pos or kw args are allowed")
         for name, value in values.items():
@@ -84,7 +87,7 @@ class WLAN:
             raise TypeError("can query only one param")
         return self._get(names[0])
 
-    def _get(self, name: str) -> "bytes | float":
+    def _get(self, name: str) -> "Any":
         if name == "mac":
             return _radio.mac[:5] + bytes((_radio.mac[5] + self._interface,))
         if name == "channel":

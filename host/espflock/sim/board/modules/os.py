@@ -8,13 +8,13 @@ from ..outside import settings as _settings
 for _name in ("errno", "getenv", "putenv", "system", "unsetenv"):
     globals().pop(_name, None)
 
-_Uname = _namedtuple("", ("sysname", "nodename", "release", "version", "machine"))
+_Uname = _namedtuple("", ("sysname", "nodename", "release", "version", "machine"))  # type: ignore[name-match]
 _uname = _Uname("esp32", "esp32", _settings["release"], _settings["version"], _settings["machine"])
 
 
-def uname() -> tuple:
+def uname() -> object:  # type: ignore[no-redef]
     return _uname
 
 
-def sync() -> None:
+def sync() -> None:  # type: ignore[no-redef]
     """Every write has already reached the image."""

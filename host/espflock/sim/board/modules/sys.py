@@ -9,7 +9,7 @@ from ..outside import settings as _settings
 
 platform = "esp32"
 version = "3.4.0; MicroPython " + _settings["version"]
-implementation = _namedtuple("", ("name", "version", "_machine", "_mpy", "_build"))(
+implementation = _namedtuple("", ("name", "version", "_machine", "_mpy", "_build"))(  # type: ignore[call-arg]
     "micropython",
     tuple(int(part) for part in _settings["release"].split(".")) + ("",),
     _settings["machine"],
