@@ -1,0 +1,34 @@
+"""Frames on a console: `#`, a direction, base64 of the frame and its CRC-32, a line feed.
+
+A REPL takes such a line for a comment, and no line holds a control character, so Ctrl-C keeps
+working. A line's length is 3 modulo 4: never the multiple of 64 that stalls USB-Serial-JTAG.
+
+A board's input ring holds 259 bytes. So the host writes each line in pieces, and the board answers
+each piece with a credit once it has read it.
+"""
+
+from binascii import a2b_base64, b2a_base64
+
+from flockcore.frames import add_crc, check_crc
+
+if False:
+    from flockcore.frames import Buffer
+
+TO_BOARD = b"#>"
+TO_HOST = b"#<"
+CREDIT = b"#+\n"
+PIECE = 128  # bytes; two may await their credit
+MAX_LINE = 323  # holds the largest frame
+
+
+def encode_line(direction: bytes, frame: "Buffer") -> bytes:
+    return direction + b2a_base64(add_crc(frame))
+
+
+def decode_line(direction: bytes, line: bytes) -> "Buffer | None":
+    if not line.startswith(direction):
+        return None
+    try:
+        return check_crc(a2b_base64(line[2:]))
+    except ValueError:
+        return None

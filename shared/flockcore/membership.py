@@ -1,0 +1,52 @@
+"""Which boards are there, from their heartbeats. Times are milliseconds that do not wrap."""
+
+import struct
+
+from flockcore import frames, messages
+
+if False:
+    from flockcore.frames import Buffer
+
+ALIVE = "alive"
+SUSPECT = "suspect"
+INACTIVE = "inactive"
+
+SUSPECT_MS = 3 * messages.HEARTBEAT_MS
+INACTIVE_MS = 20 * messages.HEARTBEAT_MS
+
+
+class Heartbeat:
+    def __init__(self, message: "Buffer") -> None:
+        self.plan = messages.header(message)[2]
+        fields = struct.unpack_from(messages.HEARTBEAT_LAYOUT, message, messages.BODY)
+        self.mac: bytes = fields[0]
+        self.boots: int = fields[1]
+        self.beat: int = fields[2]
+        self.load: int = fields[3]
+        self.free: int = fields[4]
+        self.tokens: int = fields[5]
+
+
+def heartbeat_in(frame: "Buffer") -> "Heartbeat | None":
+    message = frame[frames.HEADER :]
+    size = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
+    if frames.type_of(frame) == frames.CAST and len(message) == size and message[0] == messages.HEARTBEAT:
+        return Heartbeat(message)
+    return None
+
+
+class Membership:
+    def __init__(self) -> None:
+        self.latest: dict[bytes, Heartbeat] = {}
+        self.heard_at: dict[bytes, int] = {}
+
+    def hear(self, heartbeat: Heartbeat, now: int) -> None:
+        """A repeated or replayed heartbeat changes nothing."""
+        known = self.latest.get(heartbeat.mac)
+        if known is None or (heartbeat.boots, heartbeat.beat) > (known.boots, known.beat):
+            self.latest[heartbeat.mac] = heartbeat
+            self.heard_at[heartbeat.mac] = now
+
+    def state(self, mac: bytes, now: int) -> str:
+        silence = now - self.heard_at[mac]
+        return ALIVE if silence < SUSPECT_MS else SUSPECT if silence < INACTIVE_MS else INACTIVE

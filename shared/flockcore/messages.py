@@ -1,0 +1,37 @@
+"""The message: what delivery hands over whole. A header, then a body that depends on its kind."""
+
+import struct
+
+if False:
+    from flockcore.frames import Buffer
+
+LAYOUT = "<BBHHH"  # kind, stream, plan, stage, position
+BODY = 8  # keeps a vector aligned for the kernels
+
+# Unacknowledged
+DISCOVER = 1  # answered by a heartbeat; position 1 also asks for the heartbeats that the board hears
+HEARTBEAT = 2
+
+# Between host and board. `position` is the call's ticket.
+CALL = 3  # JSON: [name, arguments...]
+REPLY = 4  # JSON, or bytes of an adapter
+ERROR = 5  # a traceback
+TOKEN = 6  # JSON: one generated id
+CHUNK = 7  # the next bytes of the file being uploaded; no ticket
+
+# Between boards. `stage` is the one to run next.
+ACTIVATION = 8  # a vector
+GRADIENT = 9  # a vector
+UPDATE = 10  # follows a window's last gradient; `position` is the rate
+
+# MAC, boot count, beats since boot, load (0-255), free bytes, tokens done
+HEARTBEAT_LAYOUT = "<6sIIBII"
+HEARTBEAT_MS = 500
+
+
+def pack(kind: int, plan: int, position: int, body: "Buffer" = b"") -> bytes:
+    return struct.pack(LAYOUT, kind, 0, plan, 0, position) + body
+
+
+def header(message: "Buffer") -> "tuple[int, ...]":
+    return struct.unpack_from(LAYOUT, message)

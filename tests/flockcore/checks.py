@@ -1,0 +1,237 @@
+"""Checks of the protocol that run unchanged on CPython and on MicroPython: `micropython checks.py`."""
+
+import struct
+
+from flockcore import frames, lines, membership, messages
+from flockcore.barrier import Barrier
+from flockcore.delivery import Endpoint
+
+TICKS = 0x3FFFFFFF
+
+
+class Chance:
+    """The same numbers on every interpreter."""
+
+    def __init__(self, seed):
+        self.state = seed * 7919 + 1
+
+    def below(self, limit):
+        self.state = (self.state * 48271) % 2147483647
+        return (self.state >> 4) % limit
+
+    def bytes(self, count):
+        return bytes(self.below(256) for _ in range(count))
+
+
+class Network:
+    """Two endpoints, 1 and 2, over a link whose faults are given in percent."""
+
+    def __init__(self, seed=0, loss=0, repeats=0, delay=1, start=0):
+        self.chance = Chance(seed)
+        self.loss, self.repeats, self.delay = loss, repeats, delay
+        self.start, self.elapsed = start, 0
+        self.flying, self.recording = [], []
+        self.ends, self.got = {}, {1: [], 2: []}
+        self.boot(1)
+        self.boot(2)
+
+    def boot(self, address):
+        self.ends[address] = Endpoint(address, self.transmit, self.chance.bytes)
+
+    def transmit(self, frame):
+        assert frames.is_frame(frame)
+        if self.recording is not None:
+            self.recording.append(bytes(frame))
+        for _ in range(1 + (self.chance.below(100) < self.repeats)):
+            if self.chance.below(100) >= self.loss:
+                self.flying.append((self.elapsed + self.chance.below(self.delay), bytes(frame)))
+
+    def now(self):
+        return (self.start + self.elapsed) & TICKS
+
+    def deliver(self, frame):
+        address = frames.field(frame, frames.DESTINATION)
+        message = self.ends[address].receive(frame, self.now())
+        if message is not None:
+            self.got[address].append(bytes(message))
+
+    def step(self):
+        self.elapsed += 5
+        for end in self.ends.values():
+            end.poll(self.now())
+        due = [frame for at, frame in self.flying if at <= self.elapsed]
+        self.flying = [item for item in self.flying if item[0] > self.elapsed]
+        for frame in due:
+            self.deliver(frame)
+
+    def settle(self):
+        deadline = self.elapsed + 600_000
+        while self.ends[1].backlog(2) or self.ends[2].backlog(1) or self.flying:
+            self.step()
+            assert self.elapsed < deadline, "delivery hangs"
+
+
+def check_a_frame_keeps_its_fields():
+    frame = frames.stamp(frames.build(frames.ACK, 0x123456, 0xFEDCBA, b"abc"), 0xABCDEF, 65535)
+    assert bytes(frame) == b"\x14\x00\x56\x34\x12\xba\xdc\xfe\xef\xcd\xab\xff\xffabc"
+    assert frames.type_of(frame) == frames.ACK
+    assert frames.field(frame, frames.DESTINATION) == 0xFEDCBA
+    assert frames.sequence_of(frame) == 65535
+
+
+def check_every_flipped_bit_and_every_cut_is_caught():
+    frame = frames.build(frames.CAST, 1, 2, b"payload")
+    data = frames.add_crc(frame)
+    assert bytes(frames.check_crc(data)) == bytes(frame)
+    for bit in range(8 * len(data)):
+        damaged = bytearray(data)
+        damaged[bit >> 3] ^= 1 << (bit & 7)
+        assert frames.check_crc(damaged) is None
+    for size in range(len(data)):
+        assert frames.check_crc(data[:size]) is None
+
+
+def check_another_version_is_refused():
+    frame = frames.build(frames.CAST, 1, 2)
+    frame[0] += 16
+    assert frames.check_crc(frames.add_crc(frame)) is None
+
+
+def check_no_board_has_the_hosts_or_everyones_address():
+    for tail in (b"\x00\x00\x00", b"\x7f\xff\xff", b"\x80\x00\x00", b"\xff\xff\xff", b"\xff\xff\xfd"):
+        address = frames.address_of(b"abc" + tail)
+        assert not address & frames.HOST
+        assert address | frames.HOST != frames.EVERYONE
+
+
+def check_lines_of_every_size_are_safe_for_a_console():
+    chance = Chance(1)
+    for size in range(frames.MAX_FRAME - frames.HEADER + 1):
+        frame = frames.build(frames.CAST, 1, 2, chance.bytes(size))
+        line = lines.encode_line(lines.TO_HOST, frame)
+        assert len(line) % 64 and len(line) <= lines.MAX_LINE
+        assert min(line[:-1]) > 32 and line.count(b"#") == 1
+        assert bytes(lines.decode_line(lines.TO_HOST, line)) == bytes(frame)
+        assert lines.decode_line(lines.TO_BOARD, line) is None
+        assert lines.decode_line(lines.TO_HOST, line[:5] + line[6:]) is None
+
+
+def check_messages_arrive_whole_once_and_in_order():
+    for seed in range(12):
+        network = Network(seed, loss=seed % 4 * 12, repeats=20, delay=1 + seed * 9, start=TICKS - 300)
+        sent = {1: [], 2: []}
+        for size in (1, 220, 221, 222, 442, 443, 900, 130, 130, 130, 130, 130):
+            for source in (1, 2):
+                sent[3 - source].append(network.chance.bytes(size))
+                network.ends[source].send(3 - source, sent[3 - source][-1])
+                network.step()
+        network.settle()
+        assert network.got == sent, seed
+
+
+def check_a_clean_link_needs_no_resend_and_few_acknowledgements():
+    network = Network()
+    for _ in range(100):
+        network.ends[1].send(2, b"x")
+    network.settle()
+    assert network.ends[1].resends == 0
+    assert len(network.recording) == 2 + 100 + 25
+
+
+def check_a_restarted_receiver_gets_what_was_not_acknowledged():
+    network = Network()
+    network.ends[1].send(2, b"before")
+    network.settle()
+    network.boot(2)
+    network.ends[1].send(2, b"after")
+    network.settle()
+    assert network.got[2] == [b"before", b"after"]
+
+
+def check_a_restart_never_yields_part_of_a_message():
+    for restarted in (1, 2):
+        network = Network()
+        network.ends[1].send(2, bytes(5000))
+        for _ in range(4):
+            network.step()
+        assert 0 < network.ends[1].backlog(2) < 23
+        network.boot(restarted)
+        network.ends[1].send(2, b"next")
+        network.settle()
+        assert network.got[2] == [b"next"]
+
+
+def check_a_recording_delivers_nothing():
+    network = Network()
+    for text in (b"one", b"two"):
+        network.ends[1].send(2, text)
+    network.settle()
+    recording = list(network.recording)
+    for restarted in (None, 1, 2):
+        if restarted:
+            network.boot(restarted)
+        network.got[2] = []
+        network.ends[1].send(2, b"fresh")
+        network.settle()
+        for frame in recording:
+            network.deliver(frame)
+        network.ends[1].send(2, b"still fine")
+        network.settle()
+        assert network.got[2] == [b"fresh", b"still fine"]
+
+
+def check_a_wrapped_sequence_agrees_a_new_connection():
+    network = Network()
+    network.ends[1].send(2, b"open")
+    network.settle()
+    sender, receiver = network.ends[1].senders[2], network.ends[2].receivers[1]
+    first = sender.connection
+    sender.sequence = receiver.sequence = 65530
+    long = network.chance.bytes(3000)
+    network.ends[1].send(2, long)
+    network.settle()
+    assert network.got[2] == [b"open", long]
+    assert sender.connection == receiver.connection != first
+    assert sender.sequence == 14 - 5
+
+
+def heartbeat(boots, beat):
+    body = struct.pack(messages.HEARTBEAT_LAYOUT, b"abcdef", boots, beat, 128, 5000, 64)
+    return frames.build(frames.CAST, 1, frames.EVERYONE, messages.pack(messages.HEARTBEAT, 7, 0, body))
+
+
+def check_a_heartbeat_is_read_only_when_whole():
+    beat = membership.heartbeat_in(heartbeat(3, 9))
+    assert (beat.mac, beat.boots, beat.beat, beat.plan) == (b"abcdef", 3, 9, 7)
+    assert (beat.load, beat.free, beat.tokens) == (128, 5000, 64)
+    assert membership.heartbeat_in(heartbeat(3, 9)[:-1]) is None
+
+
+def check_only_a_newer_heartbeat_keeps_a_board_alive():
+    members = membership.Membership()
+    members.hear(membership.heartbeat_in(heartbeat(2, 5)), 0)
+    assert members.state(b"abcdef", 1000) == membership.ALIVE
+    for boots, beat in ((2, 5), (2, 4), (1, 900)):
+        members.hear(membership.heartbeat_in(heartbeat(boots, beat)), 1000)
+    assert members.state(b"abcdef", membership.SUSPECT_MS) == membership.SUSPECT
+    assert members.state(b"abcdef", membership.INACTIVE_MS) == membership.INACTIVE
+    members.hear(membership.heartbeat_in(heartbeat(3, 1)), 20_000)
+    assert members.state(b"abcdef", 20_000) == membership.ALIVE
+
+
+def check_a_barrier_waits_for_each_ticket_once():
+    barrier = Barrier([5, 3])
+    for ticket, answer in ((3, b"b"), (3, b"again"), (9, b"stranger")):
+        barrier.arrive(ticket, answer)
+    assert barrier.missing == {5}
+    barrier.arrive(5, b"a")
+    assert not barrier.missing
+    assert barrier.answers() == [b"a", b"b"]
+
+
+CHECKS = sorted(name for name in globals() if name.startswith("check_"))
+
+if __name__ == "__main__":
+    for name in CHECKS:
+        globals()[name]()
+        print(name)
