@@ -1,4 +1,4 @@
-# espflock
-from flock.start import start
+# Installed by espflock.
+import flock
 
-start()
+flock.serve()

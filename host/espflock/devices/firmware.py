@@ -1,6 +1,7 @@
 """The files that go onto a board, compiled for its architecture."""
 
 import functools
+import hashlib
 import subprocess
 import tempfile
 from pathlib import Path
@@ -8,8 +9,23 @@ from pathlib import Path
 import mpy_cross
 
 import flockcore
+from espflock.devices.profiles import Profile
 from espflock.errors import RunError
 from espflock.locations import shipped
+
+# Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
+HEAP_BYTES = {32: 45_000, 64: 62_600}
+MACHINE_CODE_BYTES = 11_000
+
+
+def machine_code_in_heap(profile: Profile) -> int:
+    """Only the first ESP32 has executable RAM that the heap could not use anyway."""
+    return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES
+
+
+def expected_capacity(profile: Profile) -> int:
+    """For planning without boards. A running board reports its own."""
+    return profile.heap - HEAP_BYTES[32] - machine_code_in_heap(profile)
 
 
 def sources() -> dict[str, Path]:
@@ -20,6 +36,15 @@ def sources() -> dict[str, Path]:
         for package in packages
         for file in sorted(package.rglob("*.py"))
     }
+
+
+@functools.cache
+def firmware_id() -> str:
+    """Changes with any source file: host and board must agree on the protocol and on every bit."""
+    digest = hashlib.sha256()
+    for name, source in sorted(sources().items()):
+        digest.update(f"{name}\0{source.read_text('utf-8')}\0".encode())
+    return digest.hexdigest()[:12]
 
 
 def cross_compile(source: Path, architecture: str, name: str | None = None) -> bytes:

@@ -11,7 +11,7 @@ from espflock.locations import shipped
 MAX_BOARDS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # one object a name, so identity serves as the hash
 class Profile:
     name: str
     chip: str  # as esptool names it

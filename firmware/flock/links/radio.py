@@ -1,0 +1,91 @@
+"""The ESP-NOW link. Every frame is encrypted and authenticated with the cluster's key."""
+
+import os
+
+import espnow
+import network
+
+from flock.links.cipher import Cipher
+from flockcore import const, frames
+
+if False:
+    from typing import Any
+
+    from flockcore.frames import Buffer
+
+_BROADCAST = b"\xff\xff\xff\xff\xff\xff"
+_RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
+_MAX_PEERS = const(16)  # the driver allows 20
+_RATES = ("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M")
+_RATE_SAMPLE = const(32)  # sends between looks at the share that failed
+
+
+class Radio:
+    def __init__(self, key: bytes, channel: int) -> None:
+        # Wi-Fi keeps its state through a soft reset.
+        network.WLAN(network.AP_IF).active(False)
+        station = network.WLAN(network.STA_IF)
+        station.active(False)
+        station.active(True)
+        station.config(channel=channel)
+        station.config(pm=station.PM_NONE)
+        self.driver: Any = espnow.ESPNow()
+        self.driver.active(False)
+        self.driver.config(rxbuf=_RING_BYTES)
+        self.driver.active(True)
+        # os.urandom is truly random only once the radio runs.
+        self.cipher = Cipher(key, station.config("mac"), os.urandom(7))
+        # The driver's own buffer, which takes the largest packet: a smaller one would empty the ring.
+        self.arrival = self.driver._data
+        self.macs: dict[int, bytes] = {}
+        self.peers: list[bytes] = []
+        self.rate = 0
+        self.sends = self.failures = 0
+        self.damaged = 0
+
+    def set_busy(self, busy: bool) -> None:
+        """An idle board uses the rate with the longest reach, so that it is found."""
+        self.set_rate(len(_RATES) - 1 if busy else 0)
+
+    def set_rate(self, rate: int) -> None:
+        try:
+            self.driver.config(rate=getattr(espnow, _RATES[rate]))
+            self.rate = rate
+        except (OSError, AttributeError):
+            pass  # the C6 and some builds have only the default rate
+        self.sends = 0
+        self.failures = self.driver.stats()[2]
+
+    def send(self, frame: "Buffer") -> None:
+        mac = self.macs.get(frames.field(frame, frames.DESTINATION) & ~frames.HOST, _BROADCAST)
+        try:
+            if mac not in self.peers:
+                if len(self.peers) == _MAX_PEERS:
+                    self.driver.del_peer(self.peers.pop(0))
+                self.driver.add_peer(mac)
+                self.peers.append(mac)
+            self.driver.send(mac, self.cipher.seal(frame), False)
+        except OSError:
+            pass  # as good as lost in the air: delivery sends it again
+        self.sends += 1
+        if self.sends == _RATE_SAMPLE:
+            failures = self.driver.stats()[2]
+            if self.rate and failures - self.failures > _RATE_SAMPLE // 4:
+                self.set_rate(self.rate - 1)
+            self.sends = 0
+            self.failures = failures
+
+    def receive(self) -> "Buffer | None":
+        try:
+            if not self.driver.recvinto(self.arrival, 0):
+                return None
+        except ValueError:  # a packet read while the other core was still storing it
+            return None
+        mac, packet = self.arrival
+        frame = self.cipher.open(mac, packet)
+        if frame and frames.is_frame(frame):
+            self.macs[frames.address_of(mac)] = mac
+            frame[frames.HOPS] += 1
+            return frame
+        self.damaged += 1
+        return None

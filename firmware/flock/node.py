@@ -1,0 +1,141 @@
+"""The board's loop: move frames, answer the host, compute, send heartbeats."""
+
+import io
+import json
+import os
+import struct
+import sys
+import time
+
+import machine
+
+from flock.calls import Calls
+from flock.memory import free_bytes
+from flockcore import const, frames, messages
+from flockcore.delivery import Endpoint
+
+if False:
+    from typing import Any
+
+    from flock.links.console import Console
+    from flock.pipeline import Shard
+    from flockcore.frames import Buffer
+
+    Caller = tuple[int, int, int]  # the host's address, its plan, the call's ticket
+
+_QUIET_AFTER_BEATS = const(10)  # without a host: a write that nobody reads blocks on native USB
+_FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
+
+
+class Node:
+    def __init__(self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any") -> None:
+        self.about = about
+        self.mac = mac
+        self.address = frames.address_of(mac)
+        self.console = console
+        self.link = link  # to other boards; None if it would not start
+        self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
+        self.calls = Calls(self)
+        self.shard: Shard | None = None
+        self.plan = 0
+        self.caller: Caller = (0, 0, 0)  # of the latest call
+        self.relaying = False
+        self.host_beats = 0  # for which the console still counts as read
+        self.beats = self.tokens = 0
+        self.beat_at = time.ticks_ms()
+        self.busy_us = self.busy_ms = self.load = 0
+
+    def transmit(self, frame: "Buffer") -> None:
+        if frames.field(frame, frames.DESTINATION) != self.address | frames.HOST:
+            if self.link:
+                self.link.send(frame)
+        elif self.host_beats:
+            self.console.send(frame)
+
+    def beat(self) -> bytearray:
+        self.beats += 1
+        values = (self.mac, self.about["boots"], self.beats, self.load, max(free_bytes(), 0), self.tokens)
+        message = messages.pack(
+            messages.HEARTBEAT, self.plan, 0, struct.pack(messages.HEARTBEAT_LAYOUT, *values)
+        )
+        return frames.build(frames.CAST, self.address, frames.EVERYONE, message)
+
+    def route(self, frame: "Buffer", from_host: bool) -> None:
+        destination = frames.field(frame, frames.DESTINATION)
+        if destination == self.address:
+            message = self.endpoint.receive(frame, time.ticks_ms())
+            if message:
+                self.handle(frames.field(frame, frames.SOURCE), message)
+        elif destination != frames.EVERYONE:
+            if from_host or destination == self.address | frames.HOST:
+                self.transmit(frame)
+        elif from_host:
+            self.relaying = messages.header(frame[frames.HEADER :])[4] == 1
+            self.console.send(self.beat())
+        elif self.relaying and self.host_beats:
+            self.console.send(frame)
+
+    def handle(self, source: int, message: bytearray) -> None:
+        kind, _, plan, _, position = messages.header(message)
+        if kind == messages.CALL:
+            self.caller = (source, plan, position)
+            self.calls.run(json.loads(bytes(message[messages.BODY :])))
+        elif kind == messages.CHUNK:
+            self.calls.storage.write(memoryview(message)[messages.BODY :])
+        elif self.shard and plan == self.plan:
+            self.shard.inbox.append(message)
+
+    def answer(self, caller: "Caller", kind: int, result: object) -> None:
+        body = result if isinstance(result, bytes) else json.dumps(result).encode()
+        self.endpoint.send(caller[0], messages.pack(kind, caller[1], caller[2], body))
+
+    def turn(self) -> bool:
+        """False if there was nothing to do."""
+        frame = self.console.receive()
+        active = frame is not None
+        if frame:
+            self.host_beats = _QUIET_AFTER_BEATS
+            self.route(frame, True)
+        for _ in range(_FRAMES_A_TURN if self.link else 0):
+            frame = self.link.receive()
+            if not frame:
+                break
+            active = True
+            self.route(frame, False)
+        started = time.ticks_us()
+        if self.shard and self.shard.work():
+            active = True
+            self.busy_us += time.ticks_diff(time.ticks_us(), started)
+        now = time.ticks_ms()
+        self.endpoint.poll(now)
+        elapsed = time.ticks_diff(now, self.beat_at)
+        if elapsed >= messages.HEARTBEAT_MS:
+            self.beat_at = now
+            self.keep_time(elapsed)
+        return active
+
+    def keep_time(self, elapsed_ms: int) -> None:
+        busy_ms, self.busy_us = divmod(self.busy_us, 1000)
+        self.busy_ms += busy_ms
+        self.load = min(255 * busy_ms // elapsed_ms, 255)
+        frame = self.beat()
+        if self.link:
+            self.link.send(frame)
+        if self.host_beats:
+            self.host_beats -= 1
+            self.console.send(frame)
+
+    def run(self) -> None:
+        """Only Ctrl-C ends it."""
+        while True:
+            try:
+                # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
+                if not self.turn():
+                    machine.idle()
+            except Exception as error:
+                self.calls.release()
+                text = io.BytesIO()
+                sys.print_exception(error, text)
+                sys.print_exception(error)
+                if self.caller[0]:
+                    self.answer(self.caller, messages.ERROR, text.getvalue())

@@ -1,0 +1,91 @@
+"""A board's part in a pipeline: run its stages on each vector that arrives, and pass it on.
+
+Activations climb from stage 0, the embedding, to the head. Gradients come back down, and an update
+follows a window's last gradient. Every queue and link keeps order, so timing changes no result.
+"""
+
+import struct
+import time
+
+from flock.jobs import Text, Window
+from flockcore import const, messages
+from flockcore.messages import ACTIVATION, BODY, GRADIENT
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+_SLICE_MS = const(20)  # of computing, before the links get a turn
+
+
+class Shard:
+    def __init__(self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int) -> None:
+        self.node = node
+        self.stages = stages
+        self.owners = owners  # each stage's board
+        self.in_flight = in_flight
+        self.inbox: list[bytearray] = []
+        self.jobs: list[Any] = []  # only on the board with the embedding and the head
+
+    def score(self, tokens: "list[int]") -> None:
+        self.jobs.append(Window(self, tokens, None))
+
+    def train(self, tokens: "list[int]", rate: int) -> None:
+        self.jobs.append(Window(self, tokens, rate))
+
+    def generate(
+        self, prompt: "list[int]", count: int, temperature: int, seed: int, ends: "list[int]"
+    ) -> None:
+        self.jobs.append(Text(self, prompt, count, temperature, seed, ends))
+
+    def post(self, kind: int, stage: int, position: int, size: int) -> memoryview:
+        """Queues a new message here, and returns its body."""
+        message = bytearray(BODY + size)
+        struct.pack_into(messages.LAYOUT, message, 0, kind, 0, self.node.plan, stage, position)
+        self.inbox.append(message)
+        return memoryview(message)[BODY:]
+
+    def feed(self) -> None:
+        job = self.jobs[0]
+        if job.fed < job.ready() and job.fed - job.done < self.in_flight:
+            embedding = self.stages[0]
+            embedding.embed(self.post(ACTIVATION, 1, job.fed, 2 * embedding.dim + 2), job.tokens[job.fed])
+            job.fed += 1
+
+    def work(self) -> bool:
+        """Moves one message on. False if there was nothing to do."""
+        if self.jobs and not self.inbox:
+            self.feed()
+        if not self.inbox:
+            return False
+        message = self.inbox.pop(0)
+        kind, stream, plan, index, position = messages.header(message)
+        x = memoryview(message)[BODY:]
+        started = time.ticks_ms()
+        while index in self.stages and time.ticks_diff(time.ticks_ms(), started) < _SLICE_MS:
+            stage = self.stages[index]
+            if index == 0:
+                self.jobs[0].returned(kind)
+                return True
+            if index == len(self.owners) - 1:
+                self.node.tokens += 1
+                if not self.jobs[0].at_head(stage, x, position):
+                    return True
+                kind = GRADIENT
+            elif kind == ACTIVATION:
+                stage.forward(x, position, stream)
+            elif kind == GRADIENT:
+                stage.backward(x, position)
+            else:
+                stage.update(position)
+            index += 1 if kind == ACTIVATION else -1
+        struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)
+        if index in self.stages:
+            self.inbox.insert(0, message)
+            return True
+        if kind == ACTIVATION and 0 not in self.stages:
+            self.node.tokens += 1
+        # The embedding does not learn, so it is told only that the token is done.
+        self.node.endpoint.send(self.owners[index], message if index else message[:BODY])
+        return True

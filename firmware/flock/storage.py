@@ -1,0 +1,58 @@
+"""Stage and adapter files on flash, each named by the start of its SHA-256."""
+
+import os
+from binascii import hexlify
+from hashlib import sha256
+
+if False:
+    from typing import BinaryIO
+
+    from flockcore.frames import Buffer
+
+_FOLDER = "/espflock/stages"
+_PARTIAL = "/espflock/upload"
+
+
+def path_of(key: str) -> str:
+    int(key, 16)  # raises for any name that could leave the folder
+    return _FOLDER + "/" + key
+
+
+class Storage:
+    def __init__(self) -> None:
+        self.upload: BinaryIO | None = None
+        try:
+            os.mkdir(_FOLDER)
+        except OSError:
+            pass  # it is there
+
+    def inventory(self) -> "list[object]":
+        """Block size, free bytes, and each file's size by name."""
+        self.begin()  # frees what an interrupted upload took
+        block, _, _, free = os.statvfs(_FOLDER)[:4]
+        return [block, free * block, {entry[0]: entry[-1] for entry in os.ilistdir(_FOLDER)}]
+
+    def remove(self, key: str) -> None:
+        os.remove(path_of(key))
+
+    def begin(self) -> None:
+        if self.upload:
+            self.upload.close()
+        self.upload = open(_PARTIAL, "wb")  # noqa: SIM115
+
+    def write(self, chunk: "Buffer") -> None:
+        assert self.upload
+        self.upload.write(chunk)
+
+    def commit(self, key: str) -> None:
+        """The file gets its name only once it reads back right, so a power cut leaves no bad file."""
+        assert self.upload
+        self.upload.close()
+        self.upload = None
+        digest = sha256()
+        with open(_PARTIAL, "rb") as file:
+            while piece := file.read(512):
+                digest.update(piece)
+        if not hexlify(digest.digest()).decode().startswith(key):
+            raise OSError("flash does not hold what was uploaded")
+        os.rename(_PARTIAL, path_of(key))

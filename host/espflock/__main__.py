@@ -1,0 +1,5 @@
+import sys
+
+from espflock.cli import main
+
+sys.exit(main())

@@ -1,0 +1,8 @@
+"""What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
+
+from espflock.api.boards import Where, discover, virtual_boards
+from espflock.api.inference import evaluate, generate
+from espflock.api.planning import plan
+from espflock.api.tuning import demo, runs, train
+
+__all__ = ["Where", "demo", "discover", "evaluate", "generate", "plan", "runs", "train", "virtual_boards"]

@@ -1,0 +1,103 @@
+"""Generating text, and measuring quality."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.api.boards import Where
+from espflock.api.planning import generating_workload
+from espflock.api.session import MAX_SEED, FilePath, Model, check_range, choose_context, open_session
+from espflock.data.text import read_windows
+from espflock.models.float_reference import FloatReference
+from espflock.models.footprint import Workload
+from espflock.models.reference import temperature_to_fixed
+from espflock.modes.interface import Sampling
+from espflock.progress import Observer
+from espflock.training import loop
+
+_MAX_TEMPERATURE = 4
+
+
+def generate(
+    model: FilePath,
+    prompt: str = "",
+    *,
+    where: Where,
+    tokens: int = defaults.GENERATED_TOKENS,
+    temperature: float = defaults.TEMPERATURE,
+    seed: int = 0,
+    adapter: FilePath | None = None,
+    context: int | None = None,
+    tokenizer: FilePath | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """Up to `tokens` new tokens; fewer if the model ends the text."""
+    observer = observer or Observer()
+    check_range("--tokens", tokens, 1, 10**9)
+    check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
+    check_range("--seed", seed, 0, MAX_SEED)
+    opened = Model.open(model, tokenizer)
+    tuned = opened.read_adapter(adapter)
+    shape = opened.quantised.shape
+    limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
+    prompt_tokens = opened.encode_prompt(prompt, limit)
+    count = min(tokens, limit - len(prompt_tokens))
+    if count < tokens:
+        observer.note(f"A context of {limit} has room for {count} tokens after this prompt.")
+    workload = generating_workload(context or len(prompt_tokens) + count, tuned.rank if tuned else 0)
+    sampling = Sampling(
+        count, temperature_to_fixed(temperature), seed, tuple(opened.loaded.tokenizer.end_tokens)
+    )
+    with open_session(opened, tuned, workload, where, observer) as session:
+        generated = session.write(prompt_tokens, sampling, observer)
+        return {
+            "text": generated.text,
+            "prompt_tokens": prompt_tokens,
+            "tokens": generated.tokens,
+            "tokens_per_s": len(generated.tokens) / generated.seconds,
+            "source": session.source,
+            **session.mode.report(),
+        }
+
+
+def evaluate(
+    model: FilePath,
+    data: FilePath,
+    *,
+    where: Where,
+    adapter: FilePath | None = None,
+    context: int | None = None,
+    tokenizer: FilePath | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """The integer model's loss, beside the float model's with the same adapter."""
+    observer = observer or Observer()
+    opened = Model.open(model, tokenizer)
+    tuned = opened.read_adapter(adapter)
+    context = choose_context(opened.loaded.name, opened.quantised.shape, context)
+    windows = read_windows(Path(data), opened.loaded.tokenizer, context)
+    rank = tuned.rank if tuned else 0
+    workload = Workload(context=context, in_flight=context, streams=1, rank=rank, training=False)
+    with open_session(opened, tuned, workload, where, observer) as session:
+        score = loop.score(session.mode, windows, observer, "Scoring")
+
+    observer.phase("Scoring in float, on the PC", len(score.tops))
+    in_float = FloatReference(tuned.merged(opened.loaded.llama) if tuned else opened.loaded.llama)
+    float_total = 0.0
+    float_tops: list[int] = []
+    for window in windows:
+        losses, tops = in_float.score(window)
+        float_total += float(losses.sum())
+        float_tops += tops.tolist()
+        observer.advance(len(tops), float_total / len(float_tops))
+    count = len(float_tops)
+    return {
+        "tokens": count,
+        "loss": score.loss,
+        "float_loss": float_total / count,
+        "perplexity_ratio": math.exp(score.loss - float_total / count),
+        "top1_agreement": sum(ours == theirs for ours, theirs in zip(score.tops, float_tops, strict=True))
+        / count,
+        "source": session.source,
+    }

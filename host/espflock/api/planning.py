@@ -1,0 +1,41 @@
+"""Planning with no boards at hand."""
+
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.api.session import FilePath, check_range, choose_context
+from espflock.devices.profiles import parse_boards
+from espflock.models.adapter import MAX_RANK
+from espflock.models.catalog import read_shape
+from espflock.models.footprint import Workload
+from espflock.modes.pipeline_plan import offer_of, plan_pipeline
+
+
+def training_workload(context: int, rank: int) -> Workload:
+    check_range("--rank", rank, 1, MAX_RANK)
+    return Workload(context=context, in_flight=context, streams=1, rank=rank, training=True)
+
+
+def generating_workload(context: int, rank: int) -> Workload:
+    """Each token waits for the one before it."""
+    check_range("--rank", rank, 0, MAX_RANK)
+    return Workload(context=context, in_flight=1, streams=1, rank=rank, training=False)
+
+
+def plan(
+    model: FilePath,
+    boards: str,
+    *,
+    training: bool = True,
+    context: int | None = None,
+    rank: int | None = None,
+) -> dict[str, Any]:
+    name, shape = Path(model).stem, read_shape(model)
+    context = choose_context(name, shape, context)
+    if training:
+        workload = training_workload(context, defaults.RANK if rank is None else rank)
+    else:
+        workload = generating_workload(context, rank or 0)
+    offers = [offer_of(profile) for profile in parse_boards(boards)]
+    return plan_pipeline(name, shape, offers, workload).summary()

@@ -1,0 +1,114 @@
+"""A model made ready to run where the user asked."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock import defaults
+from espflock.api.boards import Where, connect, source_of
+from espflock.cluster import discovery
+from espflock.cluster.planner import Offer
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.catalog import LoadedModel, load_model
+from espflock.models.footprint import Workload
+from espflock.models.llama import Shape
+from espflock.models.quantise import QuantisedModel, quantise
+from espflock.modes.interface import Mode, Sampling
+from espflock.modes.pipeline import Pipeline
+from espflock.modes.pipeline_plan import plan_pipeline
+from espflock.modes.reference import OnThePC
+from espflock.progress import Observer
+from espflock.runs.record import ADAPTER_FILE
+
+FilePath = str | Path
+MAX_SEED = 2**30 - 1  # a board's small integer
+
+
+@dataclass(frozen=True)
+class Model:
+    loaded: LoadedModel
+    quantised: QuantisedModel
+
+    @classmethod
+    def open(cls, model: FilePath, tokenizer: FilePath | None) -> "Model":
+        loaded = load_model(model, tokenizer)
+        return cls(loaded, quantise(loaded.llama))
+
+    def read_adapter(self, path: FilePath | None) -> Adapter | None:
+        """`path` is an adapter file, or the folder of the run that made it."""
+        if path is None:
+            return None
+        path = Path(path)
+        return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, self.quantised)
+
+    def encode_prompt(self, prompt: str, context: int) -> list[int]:
+        tokens = self.loaded.tokenizer.encode(prompt)
+        if len(tokens) >= context:
+            longest = self.quantised.shape.max_context
+            cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
+            raise UserError(
+                f"The prompt has {len(tokens)} tokens, and leaves no room in a context of {context}.\n"
+                f"Shorten the prompt{cure}."
+            )
+        return tokens
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str  # with the prompt
+    tokens: list[int]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Session:
+    model: Model
+    mode: Mode
+    source: str
+
+    def write(self, prompt: Sequence[int], sampling: Sampling, observer: Observer) -> Generated:
+        decoder = self.model.loaded.tokenizer.decoder()
+        observer.text(decoder.feed(prompt))
+        started = time.perf_counter()
+        tokens = []
+        for token in self.mode.generate(prompt, sampling):
+            tokens.append(token)
+            observer.text(decoder.feed([token]))
+        seconds = time.perf_counter() - started
+        observer.text(decoder.finish())
+        return Generated(self.model.loaded.tokenizer.decode([*prompt, *tokens]), tokens, seconds)
+
+
+def check_range(option: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:
+        raise UserError(f"{option} is {value}. Give a value from {lowest:,} to {highest:,}.")
+
+
+def choose_context(name: str, shape: Shape, context: int | None, default: int = defaults.CONTEXT) -> int:
+    if context is None:
+        return min(default, shape.max_context)
+    if not 2 <= context <= shape.max_context:
+        raise UserError(
+            f"--context is {context}, and {name} was made for at most {shape.max_context}. "
+            f"Give a value from 2 to {shape.max_context}."
+        )
+    return context
+
+
+@contextlib.contextmanager
+def open_session(
+    model: Model, adapter: Adapter | None, workload: Workload, where: Where, observer: Observer
+) -> Iterator[Session]:
+    if where.reference:
+        yield Session(model, OnThePC(model.quantised, adapter), "reference")
+        return
+    with connect(where, observer) as (cluster, found):
+        boards = discovery.usable(cluster, found)
+        offers = [Offer(board.profile, board.capacity) for board in boards]
+        plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, workload)
+        source = source_of(boards)
+        observer.planned(plan.summary(), source)
+        yield Session(model, Pipeline(cluster, boards, plan, model.quantised, adapter), source)

@@ -1,0 +1,32 @@
+"""`espflock discover`."""
+
+from typing import Any
+
+import click
+
+from espflock.cli import options, output
+from espflock.units import size_text
+
+
+@click.command()
+@options.where()
+@options.as_json
+def discover(as_json: bool, **settings: Any) -> None:
+    """List the boards on USB, and those that they hear."""
+    from espflock import api
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = api.discover(observer=observer, **settings)
+    if as_json:
+        output.print_json(result)
+        return
+    rows = (
+        (b["mac"], b["chip"], b["profile"], size_text(b["capacity"]), "through " * b["relayed"] + b["port"])
+        for b in result["boards"]
+    )
+    output.print_table(output.table(("Board", "Chip", "Profile", ">Capacity", "Port"), rows))
+    output.say(f"Source: {result['source']}")
+    for board in result["boards"]:
+        if board["problem"]:
+            output.say(f"Board {board['mac']} cannot serve: {board['problem']}.")

@@ -1,0 +1,108 @@
+"""Progress on stderr: live on a terminal, plain lines when piped."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from espflock.cli import output
+from espflock.progress import BoardStatus, Observer
+from espflock.units import duration_text, size_text
+
+_PLAIN_LINE_S = 5
+
+
+class Display(Observer):
+    def __init__(self, stream_text: bool) -> None:
+        self._stream_text = stream_text
+        self._console = Console(stderr=True)
+        self._spinner = Spinner("line")
+        self._statuses: list[BoardStatus] = []
+        self._begin("", None, "")
+        self.live = Live(
+            console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
+        )
+
+    def _begin(self, name: str, total: int | None, unit: str) -> None:
+        self._name, self._total, self._unit = name, total, unit
+        self._done = 0
+        self._loss: float | None = None
+        self._started = self._printed_at = time.monotonic()
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(output.printable(text)), soft_wrap=True)
+
+    def planned(self, plan: dict[str, Any], source: str) -> None:
+        self.note(f"Found {len(plan['shards']) + len(plan['left_out'])} {source} board(s).")
+        self._console.print(output.plan_table(plan))
+        self.note(output.estimate_text(plan))
+
+    def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
+        self._begin(name, total, unit)
+        if not self._console.is_terminal:
+            self.note(name)
+
+    def advance(self, count: int, loss: float | None = None) -> None:
+        self._done += count
+        self._loss = loss
+        if not self._console.is_terminal and time.monotonic() - self._printed_at > _PLAIN_LINE_S:
+            self._printed_at = time.monotonic()
+            self.note(f"  {self._figures()}")
+
+    def boards(self, statuses: list[BoardStatus]) -> None:
+        self._statuses = statuses
+
+    def text(self, piece: str) -> None:
+        if self._stream_text:
+            self.live.stop()
+            output.say(piece, nl=False)
+
+    def _figures(self) -> str:
+        done, total = self._done, self._total or 0
+        rate = done / max(time.monotonic() - self._started, 1e-3)
+        if self._unit == "bytes":
+            parts = [f"{size_text(done)} of {size_text(total)}", f"{size_text(rate)}/s"]
+        else:
+            parts = [f"{done:,}/{total:,}", f"{rate:.0f} {self._unit}/s"]
+        if self._loss is not None:
+            parts.insert(1, f"loss {self._loss:.2f}")
+        if done:
+            parts.append(f"{duration_text((total - done) / rate)} left")
+        return "  ".join(parts)
+
+    def _render(self) -> RenderableType:
+        line = Table.grid(padding=(0, 1))
+        if self._total:
+            line.add_row(
+                Text(self._name), ProgressBar(self._total, self._done, width=16), Text(self._figures())
+            )
+        else:
+            line.add_row(self._spinner, Text(self._name))
+        if not self._statuses:
+            return line
+        rows = (
+            (
+                status.name,
+                status.stages,
+                status.state,
+                f"{status.load:.0%}",
+                size_text(status.free),
+                status.tokens,
+            )
+            for status in self._statuses
+        )
+        return Group(line, output.table(("Board", "Stages", "State", ">Load", ">Free", ">Tokens"), rows))
+
+
+@contextlib.contextmanager
+def display(stream_text: bool = False) -> Iterator[Display]:
+    shown = Display(stream_text)
+    with shown.live if shown.live.console.is_terminal else contextlib.nullcontext():
+        yield shown

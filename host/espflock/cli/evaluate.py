@@ -1,0 +1,30 @@
+"""`espflock eval`."""
+
+from typing import Any
+
+import click
+
+from espflock.cli import options
+from espflock.cli.output import print_json, say
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("data")
+@options.where()
+@options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
+def evaluate(as_json: bool, **settings: Any) -> None:
+    """Measure MODEL on the text file DATA, beside the float model."""
+    from espflock import api
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = api.evaluate(observer=observer, **settings)
+    if as_json:
+        print_json(result)
+        return
+    say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
+    say(f"  {result['loss']:.4f} in integers (source: {result['source']})")
+    say(f"  {result['float_loss']:.4f} in float, on the PC")
+    say(f"Perplexity is {result['perplexity_ratio']:.4f} times the float model's.")
+    say(f"Their top tokens agree {result['top1_agreement']:.1%} of the time.")

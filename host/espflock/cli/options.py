@@ -1,0 +1,54 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from espflock import defaults
+
+Command = Callable[..., None]
+
+as_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON document; progress goes to stderr."
+)
+tokenizer = click.option("--tokenizer", metavar="FILE", help="Needed only if none lies beside the model.")
+adapter = click.option("--adapter", metavar="FILE", help="An adapter from `train`, or the folder of its run.")
+seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
+context = click.option("--context", type=int, help=f"Tokens in a window.  [default: {defaults.CONTEXT}]")
+faults = click.option(
+    "--faults", metavar="SPEC", help="Harm virtual boards' links, as in loss=0.2,corrupt=0.02."
+)
+
+_WHERE = (
+    click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
+    click.option(
+        "--port", "ports", metavar="PORT", multiple=True, help="Use the board on this port; repeatable."
+    ),
+    click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
+    faults,
+)
+
+
+def stack(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def where(default_sim: str | None = None) -> Callable[[Command], Command]:
+    """Adds the options that say where the work runs, and hands the command one `where`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_where(
+            sim: str | None, ports: tuple[str, ...], reference: bool, faults: str | None, **rest: Any
+        ) -> None:
+            from espflock.api import Where
+
+            if sim is None and not ports and not reference:
+                sim = default_sim
+            command(where=Where(sim, ports, reference, faults), **rest)
+
+        return stack(*_WHERE)(with_where)
+
+    return decorate

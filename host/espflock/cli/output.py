@@ -1,0 +1,83 @@
+"""Results on stdout. Whatever came from a user, a model or a board is shown as text."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from espflock.units import duration_text, size_text
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+SOURCES = {
+    "hardware": "measured on hardware",
+    "virtual": "on unpaced virtual boards, so it is this PC's speed",
+    "reference": "in the reference on the PC",
+}
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPED_WIDTH = 200
+
+
+def printable(text: str) -> str:
+    """Control characters become their escapes, so that none reaches the terminal."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str = "", *, nl: bool = True) -> None:
+    click.echo(printable(text), nl=nl)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    click.echo(json.dumps(document, indent=2))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    """A heading that starts with `>` gives a column aligned to the right."""
+    from rich.table import Table
+    from rich.text import Text
+
+    built = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        built.add_column(
+            heading.lstrip(">"), justify="right" if heading[0] == ">" else "left", overflow="fold"
+        )
+    for row in rows:
+        built.add_row(*(Text(printable(str(cell))) for cell in row))
+    return built
+
+
+def print_table(built: "Table") -> None:
+    from rich.console import Console
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    console.print(built)
+
+
+def plan_table(plan: dict[str, Any]) -> "Table":
+    return table(
+        ("Board", "Profile", "Stages", ">Needs", ">Capacity"),
+        (
+            (s["board"], s["profile"], s["holds"], size_text(s["bytes"]), size_text(s["capacity"]))
+            for s in plan["shards"]
+        ),
+    )
+
+
+def estimate_text(plan: dict[str, Any]) -> str:
+    estimate, count = plan["estimate"], len(plan["shards"])
+    text = f"Estimate for real boards: {estimate['tokens_per_s']:.1f} tokens/s"
+    if count > 1:
+        text += f", {estimate['speedup']:.2f} times one such board with room for it all"
+    text += f".\nThe limit is {estimate['bottleneck']}. "
+    text += f"A first upload takes {duration_text(estimate['upload_s'])}."
+    if left_out := plan["left_out"]:
+        names = (
+            f"Boards {', '.join(map(str, left_out))} are" if len(left_out) > 1 else f"Board {left_out[0]} is"
+        )
+        text += f"\n{names} left out: too small for a stage, or no gain in speed."
+    return text

@@ -1,0 +1,103 @@
+"""Splitting a ring of stages among boards of unequal memory and speed.
+
+The first and the last stage stay together on the lead board, which may also take their neighbours.
+Every other board takes one run of the stages between.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from espflock.devices.profiles import Profile
+
+Stages = tuple[int, ...]
+Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first
+
+_BEAM = 32  # sets of boards kept at each step; the search is exact until there are more
+_LEAD_TAILS = (0, 1)  # stages before the last that the lead takes; more would only turn the ring
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a board brings to a plan."""
+
+    profile: Profile
+    capacity: int
+
+
+class Planner:
+    """`seconds` gives a board's time a token for some stages, or infinity if they do not fit it."""
+
+    def __init__(
+        self, offers: Sequence[Offer], stages: int, seconds: Callable[[Offer, Stages], float]
+    ) -> None:
+        self._offers = offers
+        self._last = last = stages - 1
+        kinds = dict.fromkeys(offers)
+
+        def growing(offer: Offer, held: Stages, first: int, end: int) -> list[float]:
+            """Times with none, one, two... of the stages from `first`, while they fit."""
+            times = []
+            for stop in range(first, end + 1):
+                time = seconds(offer, (*held, *range(first, stop))) if held or stop > first else 0.0
+                if time == math.inf:
+                    break
+                times.append(time)
+            return times
+
+        self._runs = {offer: [growing(offer, (), first, last) for first in range(last)] for offer in kinds}
+        self._leads = {
+            (offer, tail): growing(offer, (*range(last - tail, stages), 0), 1, last - tail)
+            for offer in kinds
+            for tail in _LEAD_TAILS
+        }
+        tables = [*self._leads.values(), *(times for runs in self._runs.values() for times in runs)]
+        self._limits = sorted({time for times in tables for time in times})
+        self._fewest = functools.cache(self._fewest_boards)
+
+    def splits(self) -> Iterator[Split]:
+        """For each number of boards, the split whose slowest board is quickest."""
+        for count in range(1, len(self._offers) + 1):
+            at = bisect.bisect_left(self._limits, True, key=functools.partial(self._enough, count))
+            if at < len(self._limits) and (split := self._fewest(self._limits[at])):
+                yield split
+
+    def _enough(self, count: int, limit: float) -> bool:
+        return 0 < len(self._fewest(limit) or ()) <= count
+
+    def _fewest_boards(self, limit: float) -> Split | None:
+        splits = [split for tail in _LEAD_TAILS if (split := self._search(limit, tail))]
+        return min(splits, key=len, default=None)
+
+    def _search(self, limit: float, tail: int) -> Split | None:
+        """Adds one board at a time. Taking all the stages it can is never worse for a board."""
+        end = self._last - tail
+        taken = {
+            offer: tuple(
+                bisect.bisect_right(times, limit) - 1 for times in [self._leads[offer, tail], *runs[1:]]
+            )
+            for offer, runs in self._runs.items()
+        }
+        alike: dict[tuple[int, ...], list[int]] = {}  # boards that would take the same stages
+        for index, offer in enumerate(self._offers):
+            alike.setdefault(taken[offer], []).append(index)
+
+        states: dict[frozenset[int], tuple[int, Split]] = {}
+        for counts, (lead, *_) in alike.items():
+            if counts[0] >= 0:
+                stages = (*range(end, self._last + 1), *range(counts[0] + 1))
+                states[frozenset([lead])] = (counts[0] + 1, ((lead, stages),))
+        while states:
+            best = sorted(states.items(), key=lambda state: -state[1][0])[:_BEAM]
+            if best[0][1][0] == end:
+                return best[0][1][1]
+            states = {}
+            for used, (first, split) in best:
+                for counts, boards in alike.items():
+                    board = next((board for board in boards if board not in used), None)
+                    stop = min(first + counts[first], end)
+                    if board is not None and stop > states.get(used | {board}, (first,))[0]:
+                        states[used | {board}] = (stop, (*split, (board, tuple(range(first, stop)))))
+        return None

@@ -1,0 +1,94 @@
+"""Putting stage and adapter files on boards' flash. A file that a board has is not sent again."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.errors import UserError
+from espflock.units import size_text
+from flockcore import frames, messages
+
+_CHUNK = frames.MAX_FRAME - frames.HEADER - messages.BODY
+_QUEUED_FRAMES = 16
+_SPARE_BLOCKS = 8  # for littlefs's own bookkeeping, and the boot count
+_MAX_UNUSED_FILES = 48  # their list must fit a small board's heap
+FLASH_BYTES_PER_MS = 50  # the slowest reading that is still taken for life
+
+
+def key_of(blob: bytes) -> str:
+    return hashlib.sha256(blob).hexdigest()[:24]
+
+
+def flash_blocks(size: int, block: int) -> int:
+    """littlefs spends two pointers a block, on average, on a file's skip list."""
+    return size // (block - 8) + 1
+
+
+@dataclass(frozen=True)
+class Transfer:
+    evict: list[str]
+    send: dict[str, bytes]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.send.values()))
+
+
+def plan_transfer(name: str, wanted: list[bytes], block: int, free: int, stored: dict[str, int]) -> Transfer:
+    """`stored` lists only our own files, so nothing of the owner's can be evicted."""
+    files = {key_of(blob): blob for blob in wanted}
+    send = {key: blob for key, blob in files.items() if key not in stored}
+    unused = sorted(stored.keys() - files.keys(), key=lambda key: (stored[key], key))
+    short = sum(flash_blocks(len(blob), block) for blob in send.values()) + _SPARE_BLOCKS - free // block
+    evict = []
+    while send and unused and short > 0:
+        evict.append(unused.pop())
+        short -= stored[evict[-1]] // block
+    if send and short > 0:
+        raise UserError(
+            f"Board {name} is {size_text(short * block)} short of flash for its stages. "
+            "Remove some of your own files from it, or add a board."
+        )
+    return Transfer(evict + unused[: max(len(unused) - _MAX_UNUSED_FILES, 0)], send)
+
+
+def upload(cluster: Cluster, wanted: Mapping[Board, list[bytes]]) -> dict[Board, int]:
+    """Checks every board's flash before it changes any. Returns the bytes sent to each."""
+    inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
+    transfers = {
+        board: plan_transfer(board.name, blobs, *inventory)
+        for (board, blobs), inventory in zip(wanted.items(), inventories, strict=True)
+    }
+    if total := sum(transfer.size for transfer in transfers.values()):
+        cluster.observer.phase("Uploading", total, "bytes")
+    tickets: list[int] = []
+    steps = {board: _steps(cluster, board, transfer, tickets) for board, transfer in transfers.items()}
+    largest = max((len(blob) for blobs in wanted.values() for blob in blobs), default=0)
+    grace_ms = largest // FLASH_BYTES_PER_MS  # a board reads each file back
+
+    def ready() -> list[Board]:
+        return [board for board in steps if cluster.backlog(board) < _QUEUED_FRAMES]
+
+    while steps:
+        cluster.wait(lambda: bool(ready()), grace_ms)
+        for board in ready():
+            if (size := next(steps[board], None)) is None:
+                del steps[board]
+            else:
+                cluster.observer.advance(size)
+    cluster.replies(tickets, grace_ms)
+    return {board: transfer.size for board, transfer in transfers.items()}
+
+
+def _steps(cluster: Cluster, board: Board, transfer: Transfer, tickets: list[int]) -> Iterator[int]:
+    """Queues one chunk a step, and yields its size."""
+    tickets.extend(cluster.ask(board, "remove", key) for key in transfer.evict)
+    for key, blob in transfer.send.items():
+        tickets.append(cluster.ask(board, "begin"))
+        for at in range(0, len(blob), _CHUNK):
+            chunk = blob[at : at + _CHUNK]
+            cluster.send(board, messages.CHUNK, 0, chunk)
+            yield len(chunk)
+        tickets.append(cluster.ask(board, "commit", key))

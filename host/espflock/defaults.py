@@ -1,0 +1,10 @@
+"""Default settings, where the command line can show them without importing anything heavy."""
+
+CONTEXT = 64
+RANK = 2
+RATE = 0.01
+TRAINING_TOKENS = 8192
+GENERATED_TOKENS = 64
+TEMPERATURE = 0.8
+DEMO_MODEL = "fables"
+DEMO_BOARDS = "6xesp32-s3"

@@ -1,0 +1,36 @@
+"""What a board is told when the firmware is installed."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+
+from espflock.devices.firmware import firmware_files, firmware_id
+from espflock.devices.profiles import Profile
+
+SETTINGS_PATH = "/espflock/settings.json"
+SETTINGS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Network:
+    """Boards with equal networks form one cluster."""
+
+    key: bytes = field(repr=False)
+    channel: int = 6
+
+    @property
+    def id(self) -> str:
+        """Tells clusters apart, and gives nothing of the key away."""
+        return hashlib.sha256(self.key + repr(self).encode()).hexdigest()[:8]
+
+
+def board_files(profile: Profile, network: Network, architecture: str) -> dict[str, bytes]:
+    """Every file that makes a board part of a cluster, by its path on the board."""
+    settings = {
+        "version": SETTINGS_VERSION,
+        "key": network.key.hex(),
+        "channel": network.channel,
+        # The board repeats this part to the host.
+        "installed": {"firmware": firmware_id(), "profile": profile.name, "network": network.id},
+    }
+    return {SETTINGS_PATH: json.dumps(settings).encode()} | firmware_files(architecture)

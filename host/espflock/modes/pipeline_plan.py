@@ -1,0 +1,139 @@
+"""Choosing the quickest pipeline that fits, or saying what would fit."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from espflock.cluster import speeds
+from espflock.cluster.planner import Offer, Planner, Stages
+from espflock.devices.firmware import expected_capacity
+from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
+from espflock.errors import UserError
+from espflock.models.footprint import Workload
+from espflock.models.llama import Shape
+from espflock.models.quantise import stage_kinds
+from espflock.modes.pipeline_costs import Estimate, PipelineCosts
+from espflock.units import size_text
+
+_IN_FLIGHT = (1, 2, 4, 6, 8, 12, 16)
+_SHORTEST_USEFUL_CONTEXT = 16
+_WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
+
+
+@dataclass(frozen=True)
+class Shard:
+    board: int  # index among the offers
+    offer: Offer
+    stages: Stages
+    heap_bytes: int
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    stage_names: tuple[str, ...]
+    workload: Workload
+    shards: tuple[Shard, ...]
+    estimate: Estimate
+    offered: int  # boards, with those left out
+
+    def describe(self, shard: Shard) -> str:
+        names = [self.stage_names[stage] for stage in shard.stages]
+        if len(names) == len(self.stage_names):
+            return "all"
+        return ", ".join(names) if len(names) <= 4 else f"{names[0]} to {names[-1]}"
+
+    def summary(self) -> dict[str, Any]:
+        shards = [
+            {
+                "board": shard.board,
+                "profile": shard.offer.profile.name,
+                "stages": [self.stage_names[stage] for stage in shard.stages],
+                "holds": self.describe(shard),
+                "bytes": shard.heap_bytes,
+                "capacity": shard.offer.capacity,
+            }
+            for shard in self.shards
+        ]
+        upload_s = max(shard.file_bytes for shard in self.shards) / speeds.CONSOLE_BYTES_PER_S
+        return {
+            "mode": "pipeline",
+            "workload": dataclasses.asdict(self.workload),
+            "shards": shards,
+            "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
+            "estimate": dataclasses.asdict(self.estimate) | {"upload_s": upload_s, "source": "estimate"},
+        }
+
+
+def offer_of(profile: Profile) -> Offer:
+    return Offer(profile, expected_capacity(profile))
+
+
+def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], workload: Workload) -> Plan:
+    """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer."""
+    plans = [
+        plan
+        for in_flight in _IN_FLIGHT
+        if in_flight <= min(workload.in_flight, 2 * len(offers))
+        for plan in _plans(shape, offers, dataclasses.replace(workload, in_flight=in_flight))
+    ]
+    if not plans:
+        raise UserError(_refusal(name, shape, offers, dataclasses.replace(workload, in_flight=1)))
+    best_rate = max(plan.estimate.tokens_per_s for plan in plans)
+
+    def preference(plan: Plan) -> tuple[int, int, float]:
+        # Two tokens a board ride out the delays that the estimate does not see.
+        ample = 2 * len(plan.shards) if len(plan.shards) > 1 else 1
+        return len(plan.shards), abs(plan.workload.in_flight - ample), -plan.estimate.tokens_per_s
+
+    return min(
+        (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate), key=preference
+    )
+
+
+def _plans(shape: Shape, offers: Sequence[Offer], workload: Workload) -> Iterator[Plan]:
+    names = tuple(name for name, _ in stage_kinds(shape))
+    costs = PipelineCosts(shape, workload)
+    for split in Planner(offers, len(names), costs.seconds).splits():
+        shards = tuple(
+            Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
+            for board, stages in split
+        )
+        yield Plan(names, workload, shards, costs.estimate(offers, split), len(offers))
+
+
+def _refusal(name: str, shape: Shape, offers: Sequence[Offer], workload: Workload) -> str:
+    def fits(offers: Sequence[Offer], **changes: Any) -> bool:
+        return any(_plans(shape, offers, dataclasses.replace(workload, **changes)))
+
+    costs = PipelineCosts(shape, workload)
+    last = len(stage_kinds(shape)) - 1
+    largest = max(costs.heap_bytes(stages) for stages in ((0, last), (1,), (2,)))
+    whole = costs.heap_bytes(tuple(range(last + 1)))
+    boards = "this board has" if len(offers) == 1 else f"these {len(offers)} boards have"
+    cause = (
+        f"{name} does not fit. At a context of {workload.context} it needs "
+        f"{size_text(whole)}, in stages of up to {size_text(largest)}; "
+        f"{boards} {size_text(sum(offer.capacity for offer in offers))}"
+    )
+    if len(offers) > 1:
+        cause += f", at most {size_text(max(offer.capacity for offer in offers))} on one"
+
+    cures = []
+    contexts = (context for context in range(workload.context - 1, 0, -1) if context % 8 == 0)
+    if fits(offers, context=_SHORTEST_USEFUL_CONTEXT):
+        cures.append(f"--context {next(context for context in contexts if fits(offers, context=context))}")
+    ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
+    if rank := next((rank for rank in ranks if fits(offers, rank=rank)), None):
+        cures.append(f"--rank {rank}")
+    commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
+    for profile in dict.fromkeys([commonest, profiles()["esp32-s3-psram"]]):
+        room = [offer_of(profile)] * (MAX_BOARDS - len(offers))
+        if fits([*offers, *room]):
+            extra = next(count for count in range(1, len(room) + 1) if fits([*offers, *room[:count]]))
+            cures.append(f"{extra} more {profile.name} board{'s' * (extra > 1)}")
+    if not cures:
+        return f"{cause}.\nNo {MAX_BOARDS} boards hold it. Choose a smaller model, or --reference."
+    return f"{cause}.\nIt fits with {', or '.join(cures)}."

@@ -1,0 +1,36 @@
+"""How long work tells its caller what is going on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class BoardStatus:
+    name: str
+    stages: str
+    state: str
+    load: float  # share of the time spent computing
+    free: int
+    tokens: int
+
+
+class Observer:
+    """Ignores everything. Override what you want to see."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should read."""
+
+    def planned(self, plan: dict[str, Any], source: str) -> None:
+        """The split, before anything is uploaded."""
+
+    def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
+        """A new part of the work begins."""
+
+    def advance(self, count: int, loss: float | None = None) -> None:
+        """`count` more units of this phase are done."""
+
+    def boards(self, statuses: list[BoardStatus]) -> None:
+        """The boards' latest heartbeats, a few times a second."""
+
+    def text(self, piece: str) -> None:
+        """The next piece of generated text."""

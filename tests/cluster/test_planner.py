@@ -1,0 +1,49 @@
+import itertools
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from espflock.cluster.planner import Offer, Planner
+from espflock.devices.profiles import profile
+
+PROFILES = [profile("esp32-s3"), profile("esp32-c3")]
+offers = st.lists(st.builds(Offer, st.sampled_from(PROFILES), st.integers(1, 25)), min_size=1, max_size=4)
+
+
+def costs(layers):
+    sizes = [3, *[2, 5] * layers, 1]
+    times = [0, *[4, 7] * layers, 5]
+
+    def seconds(offer, stages):
+        if sum(sizes[stage] for stage in stages) > offer.capacity:
+            return math.inf
+        return sum(times[stage] for stage in stages) / offer.profile.clock_mhz
+
+    return len(sizes), seconds
+
+
+def best_by_brute_force(offers, count, seconds):
+    """Every order of boards, and every way to cut the ring."""
+    best = math.inf
+    for used in range(1, len(offers) + 1):
+        for cuts in itertools.combinations_with_replacement(range(1, count), used):
+            runs = [(*range(cuts[-1], count), *range(cuts[0]))]
+            runs += [tuple(range(*ends)) for ends in itertools.pairwise(cuts)]
+            for order in itertools.permutations(offers, used):
+                best = min(best, max(map(seconds, order, runs)))
+    return best
+
+
+@given(offers, st.integers(1, 3))
+def test_the_split_is_the_best_there_is(offers, layers):
+    count, seconds = costs(layers)
+    splits = list(Planner(offers, count, seconds).splits())
+    for split in splits:
+        ring = [stage for _, stages in split for stage in stages]
+        assert all((after - before) % count == 1 for before, after in itertools.pairwise(ring))
+        assert len(ring) == count
+        assert {0, count - 1} <= set(split[0][1])
+        assert len({board for board, _ in split}) == len(split)
+    slowest = [max(seconds(offers[board], stages) for board, stages in split) for split in splits]
+    assert min(slowest, default=math.inf) == best_by_brute_force(offers, count, seconds)
