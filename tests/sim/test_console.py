@@ -62,6 +62,17 @@ def test_ctrl_c_stops_a_program(bench, busy):
     assert board.value("6 * 7") == 42
 
 
+def test_ctrl_c_never_strikes_inside_the_collector(bench):
+    cluster, board = bench.repls()
+    for _ in range(3):
+        board.transport.exec_raw_no_follow("import gc; print(end='!')\nwhile True: gc.collect()")
+        assert board.serial.read(1) == b"!"
+        board.serial.write(b"\x03")
+        assert b"KeyboardInterrupt" in board.transport.follow(30)[1]
+        assert board.value("[6] * 2") == [6, 6]
+    assert cluster.statistics()[0].resets == ()
+
+
 def test_ctrl_c_is_data_after_kbd_intr(bench):
     main = "import micropython, sys; micropython.kbd_intr(-1); print(); print(sys.stdin.buffer.read(2))"
     _cluster, port = bench.console("esp32", main)

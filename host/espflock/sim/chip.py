@@ -20,7 +20,7 @@ from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
 from espflock.sim.statistics import Statistics
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72}  # any other end of the process is a panic
-_STAND_IN_HEAP = 256 * 1024  # enough to compile them; ballast takes what they leave
+_STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
@@ -123,7 +123,7 @@ class Chip:
 
     def _start_process(self, cause: str) -> None:
         areas = hardware.heap_areas(self.board.profile, self._cluster.extra_heap)
-        heap = (sum(areas) + _STAND_IN_HEAP) * 33 // 32  # the collector's tables take up to 1 part in 32
+        heap = (sum(areas) + areas[0] + _STAND_IN_HEAP) * 33 // 32  # see lay_out in board/heap.py
         settings = json.dumps(self._settings(cause, areas))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         self._output_fd, output = os.pipe()

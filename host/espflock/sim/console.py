@@ -103,8 +103,8 @@ class ConsoleInput:
 
     def _escalate(self) -> None:
         if self._registers.interrupt and self._registers.phase == Phase.RUNNING:
-            self._registers.interrupt = 0
             self._signal()
+            self._escalation = self._loop.call_later(_RETRY_S, self._escalate)
 
 
 class ConsoleOutput:

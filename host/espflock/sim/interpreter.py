@@ -20,7 +20,7 @@ _ARCHITECTURES = {1: ("x86", 32), 2: ("x64", 64)}  # by the number in sys.implem
 _PROBE = """
 import binascii, cryptolib, ffi, hashlib, json, select, sys, uctypes, vfs
 from micropython import RingIO
-vfs.VfsLfs2, execfile, ffi.open(None).func("i", "read", "ipL")
+vfs.VfsLfs2, execfile, ffi.callback("v", abs, "i"), ffi.open(None).func("i", "read", "ipL")
 @micropython.viper
 def same(number: int) -> int:
     return number

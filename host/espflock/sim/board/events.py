@@ -3,7 +3,7 @@
 import select
 from time import ticks_add, ticks_diff, ticks_ms
 
-from .outside import read, registers, settings
+from .outside import RUNNING, block_signals, on_sigint, read, registers, settings
 
 if False:
     from typing import Callable
@@ -15,10 +15,23 @@ _rings = bytearray(256)
 
 
 def take_interrupt() -> None:
-    """Ctrl-C is raised here when possible: the interpreter's own SIGINT can strike inside the collector."""
     if registers.interrupt:
         registers.interrupt = 0
         raise KeyboardInterrupt
+
+
+def _signalled(_: int) -> None:
+    """Ctrl-C for a program that calls no stand-in. The supervisor signals until it is taken.
+
+    The interpreter's own handler would also raise inside the collector, and leave the heap locked.
+    """
+    if registers.interrupt and registers.phase == RUNNING:
+        try:
+            object()
+        except MemoryError:
+            return
+        block_signals(0)  # an exception leaves the handler without unblocking
+        take_interrupt()
 
 
 def watch(descriptor: int, handler: "Callable[[], object]") -> None:
@@ -58,3 +71,4 @@ def sleep(milliseconds: int) -> None:
 
 
 watch(_bell, lambda: read(_bell, _rings, len(_rings)))
+_sigint_handler = on_sigint(_signalled)

@@ -39,7 +39,7 @@ def lay_out() -> None:
     gc.disable()
     # A cleared list gives back all but its first block at once, and that block parts it from the area before.
     areas = [[None] * (size // _WORD + 4) for size in _AREAS[:1]]
-    boundary = bytearray(4096)
+    boundary = bytearray(_AREAS[0] + 64)  # too large for any gap before the first area
     _second_area = addressof(boundary)
     areas += [[None] * (size // _WORD + 4) for size in _AREAS[1:]]
     _ballast = (areas, boundary)

@@ -8,7 +8,7 @@ import ffi
 import uctypes
 
 if False:
-    from typing import Any
+    from typing import Any, Callable
 
 settings = json.loads(str(os.getenv("ESPFLOCK_BOARD")))
 quirks = settings["quirks"]
@@ -18,7 +18,8 @@ _libc = ffi.open(None)
 read = _libc.func("i", "read", "ipL")
 write = _libc.func("i", "write", "iPL")
 open_file = _libc.func("i", "open", "si")
-signal = _libc.func("v", "signal", "il")
+_signal = _libc.func("v", "signal", "iC")
+block_signals = _libc.func("i", "sigsetmask", "i")
 _exit = _libc.func("v", "_exit", "i")
 _mmap = _libc.func("p", "mmap", "pLiiil")
 
@@ -43,6 +44,13 @@ BOOTING, AT_PROMPT, RUNNING = range(3)
 def reset(cause: str) -> None:
     registers.phase = BOOTING
     _exit(settings["exit_codes"][cause])
+
+
+def on_sigint(handler: "Callable[[int], None]") -> object:
+    """The caller keeps the result, or the collector frees the handler."""
+    callback = ffi.callback("v", handler, "i")
+    _signal(2, callback)
+    return callback
 
 
 def discard(descriptor: int, scratch: bytearray) -> None:

@@ -6,7 +6,7 @@ import os
 import micropython
 
 from . import console, events
-from .outside import AT_PROMPT, BOOTING, RUNNING, registers, reset, settings, signal
+from .outside import AT_PROMPT, BOOTING, RUNNING, registers, reset, settings
 
 if False:
     from typing import Any
@@ -32,7 +32,6 @@ def _run(source: "str | bytes", mode: str, namespace: "dict[str, Any]", marks: b
     try:
         try:
             registers.interrupt_char = 3
-            micropython.kbd_intr(3)
             registers.phase = RUNNING
             if mode == "file":
                 execfile(str(source), namespace)  # noqa: F821
@@ -40,7 +39,7 @@ def _run(source: "str | bytes", mode: str, namespace: "dict[str, Any]", marks: b
                 exec(compile(source, "<stdin>", mode), namespace)
             events.take_interrupt()
         finally:
-            signal(2, 1)  # SIGINT, SIG_IGN
+            registers.phase = BOOTING  # no signal raises from here on
     except BaseException as error:
         failure = error
     registers.phase = BOOTING if mode == "file" else AT_PROMPT

@@ -46,6 +46,19 @@ def _exactly(data: bytes, length: int) -> bytes:
     return bytes(memoryview(data))
 
 
+def _changed(
+    peer: "list[Any]",
+    lmk: "bytes | None" = None,
+    channel: "int | None" = None,
+    ifidx: "int | None" = None,
+    encrypt: "bool | None" = None,
+) -> "list[Any]":
+    if encrypt is None and lmk is not None:
+        encrypt = bool(lmk)
+    changes = (_exactly(lmk, KEY_LEN) if lmk else None, channel, ifidx, encrypt)
+    return [peer[i] if value is None else value for i, value in enumerate(changes)]
+
+
 class _Driver:
     """The state that every ESPNow object shares."""
 
@@ -118,13 +131,7 @@ class _Driver:
             raise _error("NOT_FOUND")
         return self.peers[bytes(mac)]
 
-    def store_peer(self, mac: bytes, peer: "list[Any]", lmk: "bytes | None", *changes: "int | None") -> None:
-        if lmk is not None:
-            peer[3] = bool(lmk)
-            peer[0] = _exactly(lmk, KEY_LEN) if lmk else peer[0]
-        for i, value in enumerate(changes):
-            if value is not None:
-                peer[1 + i] = value
+    def store_peer(self, mac: bytes, peer: "list[Any]") -> None:
         if peer[3] and mac == _radio.BROADCAST:
             raise _error("ARG")
         others = [other for address, other in self.peers.items() if address != mac]
@@ -252,29 +259,15 @@ class ESPNow(_io.IOBase):
         _exactly(_key, KEY_LEN)
         _driver.require_active()
 
-    def add_peer(
-        self,
-        _mac: bytes,
-        lmk: "bytes | None" = None,
-        channel: "int | None" = None,
-        ifidx: "int | None" = None,
-        encrypt: "bool | None" = None,
-    ) -> None:
+    def add_peer(self, _mac: bytes, *values: "Any", **options: "Any") -> None:
         mac = _exactly(_mac, ADDR_LEN)
         _driver.require_active()
         if mac in _driver.peers:
             raise _error("EXIST")
-        _driver.store_peer(mac, [bytes(KEY_LEN), 0, 0, False], lmk, channel, ifidx, encrypt)
+        _driver.store_peer(mac, _changed([bytes(KEY_LEN), 0, 0, False], *values, **options))
 
-    def mod_peer(
-        self,
-        _mac: bytes,
-        lmk: "bytes | None" = None,
-        channel: "int | None" = None,
-        ifidx: "int | None" = None,
-        encrypt: "bool | None" = None,
-    ) -> None:
-        _driver.store_peer(bytes(_mac), list(_driver.peer(_mac)), lmk, channel, ifidx, encrypt)
+    def mod_peer(self, _mac: bytes, *values: "Any", **options: "Any") -> None:
+        _driver.store_peer(bytes(_mac), _changed(_driver.peer(_mac), *values, **options))
 
     def del_peer(self, _mac: bytes) -> None:
         _driver.peer(_mac)
