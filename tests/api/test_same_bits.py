@@ -1,0 +1,62 @@
+"""Every split, on either interpreter, gives the reference's tokens and adapter."""
+
+import functools
+
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
+from tests.tiny import tiny_shape, write_tiny_model
+
+CLUSTERS = ["1xesp32-s3-psram", "6xesp32-s3", "3xesp32-s3,2xesp32-c6,1xesp32-c3"]
+RESULTS = ("adapter_sha256", "loss_before", "loss_after", "text_before", "text_after")
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    val = folder / "val.txt"
+    val.write_text(SHIP_LOG_HELD_OUT.read_text().splitlines()[0])
+
+    def run(model, where):
+        trained = api.train(model, SHIP_LOG, val=val, where=where, tokens=300, seed=3, runs=folder)
+        greedy = api.generate(model, "Once upon", where=where, tokens=24, temperature=0)
+        return [trained[key] for key in RESULTS], greedy["tokens"]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def reference(outcome):
+    return functools.cache(lambda model: outcome(model, Where(reference=True)))
+
+
+@pytest.mark.parametrize("boards", CLUSTERS)
+def test_stories260k(outcome, reference, stories260k, boards, micropython, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
+    assert outcome(stories260k, Where(boards)) == reference(stories260k)
+
+
+def test_the_demo_model(outcome, reference, micropython, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
+    assert outcome("fables", Where("6xesp32-s3")) == reference("fables")
+
+
+def test_vectors_in_fragments_and_an_untied_head(outcome, reference, tmp_path):
+    model = write_tiny_model(tmp_path, tiny_shape(dim=120, hidden=100, heads=6, kv_heads=3, tied=False))
+    assert outcome(model, Where("5xesp32-s3")) == reference(model)
+
+
+def test_a_lossy_radio(outcome, reference):
+    where = Where("3xesp32", faults="loss=0.2,corrupt=0.02")
+    assert outcome("fables-mini", where) == reference("fables-mini")
+
+
+def test_the_ship_log_is_learned_on_six_boards(stories260k, tmp_path):
+    where = Where("6xesp32-s3")
+    result = api.train(stories260k, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=8192, runs=tmp_path)
+    assert result["loss_before"] == pytest.approx(3.8, abs=0.15)
+    assert result["loss_after"] <= 1.40
+    written = api.generate(stories260k, where=where, adapter=result["adapter"], temperature=0)
+    assert written["text"].startswith("Ship log, ")

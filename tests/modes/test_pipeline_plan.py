@@ -1,0 +1,45 @@
+import re
+
+import pytest
+
+from espflock import api
+from espflock.errors import UserError
+
+
+def shards(boards, **options):
+    return api.plan("fables", boards, **options)["shards"]
+
+
+def test_one_board_has_a_speedup_of_one():
+    assert api.plan("fables", "esp32-s3-psram")["estimate"]["speedup"] == pytest.approx(1)
+
+
+def test_more_boards_train_faster_but_never_by_their_number():
+    speedups = [api.plan("fables", f"{count}xesp32-s3-psram")["estimate"]["speedup"] for count in (2, 3, 6)]
+    assert 1 < speedups[0] < 2 and speedups[0] < speedups[1] < 3 and speedups[1] < speedups[2] < 6
+
+
+def test_a_faster_board_takes_more():
+    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-s3,esp32-s3-psram")}
+    assert sizes["esp32-s3-psram"] > sizes["esp32-s3"]
+
+
+def test_one_stream_uses_no_more_boards_than_it_needs():
+    assert len(shards("6xesp32-s3-psram", training=False)) == 1
+
+
+@pytest.mark.parametrize(
+    ("boards", "options"), [("5xesp32-s3", {"context": 128}), ("6xesp32-s3", {"rank": 12}), ("esp32-c6", {})]
+)
+def test_each_cure_for_a_model_that_does_not_fit_works(boards, options):
+    with pytest.raises(UserError, match="does not fit") as refusal:
+        shards(boards, **options)
+    cures = str(refusal.value).partition("It fits with ")[2].split(", or ")
+    for cure in cures:
+        if setting := re.match(r"--(\w+) (\d+)", cure):
+            assert shards(boards, **options | {setting[1]: int(setting[2])})
+        else:
+            count, name = re.match(r"(\d+) more (\S+)", cure).groups()
+            assert shards(f"{boards},{count}x{name}", **options)
+            with pytest.raises(UserError):
+                shards(boards + f",{name}" * (int(count) - 1), **options)
