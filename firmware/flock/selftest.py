@@ -59,7 +59,7 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
 
 
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
-    crc = crc32(struct.pack("<i", kernel(*arguments) or 0))
+    crc: int = crc32(struct.pack("<i", kernel(*arguments) or 0))
     for argument in arguments:
         if not isinstance(argument, int):
             crc = crc32(argument, crc)

@@ -3,6 +3,9 @@
 import json
 
 from tests.micropython import run_with_firmware
+from tests.tiny import tiny_shape
+
+STORIES = tiny_shape(dim=64, hidden=172, layers=5, heads=8, kv_heads=4, vocabulary=512)  # that of stories260K
 
 
 def write_files(folder, model, adapter, indices=None):

@@ -8,7 +8,7 @@ import pytest
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.quantise import MAX_WEIGHT, quantise
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
-from espflock.models.reference.arithmetic import POWERS, SIGMOIDS
+from espflock.models.reference.arithmetic import POWERS, SIGMOIDS, Vector
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape
 
@@ -117,6 +117,43 @@ def test_extreme_weights_give_the_bits_of_the_reference(micropython, tmp_path, w
 @pytest.fixture(scope="module")
 def model():
     return quantise(random_llama())
+
+
+@pytest.mark.parametrize("exponent", [-3000, -30, -14, 0, 3000])
+def test_extreme_vectors_give_the_bits_of_the_reference(micropython, tmp_path, model, exponent):
+    """Each stage gets them both as activations and as gradients."""
+    dim = model.shape.dim
+    spike = [32767] + [1] * (dim - 1)
+    values = np.array([[32767] * dim, [-32768] * dim, [0] * dim, spike, [32767, -32768] * (dim // 2)])
+    x = Vector(values, np.array([[exponent], [exponent], [exponent], [-14], [exponent + 40]]))
+
+    def on_the_link(vector):
+        return [row.astype("<i2").tobytes().hex() for row in np.hstack(vector)]
+
+    trained = Reference(model, Adapter.fresh(model, 2, 0))
+    trained.train(range(20), 9999)
+    script = f"""
+load({write_files(tmp_path, model, trained.adapter)}, 5, 5, 1, True)
+def each(step, *rest):
+    xs = [bytearray(binascii.unhexlify(x)) for x in {on_the_link(x)}]
+    for position, x in enumerate(xs):
+        step(x, position, *rest)
+    report([x.hex() for x in xs])
+for stage in middle:
+    each(stage.forward, 0)
+    each(stage.backward)
+    stage.update(9999)
+each(head.score, True)
+report(blobs())
+"""
+    expected = [step for stage in trained.stages for step in (stage.forward(x, {}), stage.backward(x))]
+    trained.update(9999)
+    trained.head.score(x, range(5))
+    expected = [*map(on_the_link, [*expected, trained.head.backward()])]
+    assert run(micropython, tmp_path, script) == [
+        *expected,
+        [trained.adapter.blob(i).hex() for i in range(1, 5)],
+    ]
 
 
 def test_a_model_without_an_adapter(micropython, tmp_path, model):

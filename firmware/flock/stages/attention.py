@@ -3,8 +3,7 @@
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
 from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
-from flock.stages.lora import Learner, make_room
-from flock.stages.projection import Projection, norm_backward
+from flock.stages.projection import Learner, Projection, make_room, norm_backward
 from flockcore import const
 
 if False:

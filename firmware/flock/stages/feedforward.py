@@ -3,8 +3,7 @@
 from array import array
 
 from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
-from flock.stages.lora import Learner
-from flock.stages.projection import Projection, norm_backward
+from flock.stages.projection import Learner, Projection, norm_backward
 from flockcore import const
 
 if False:
@@ -40,7 +39,7 @@ class Stage(Learner):
     def backward(self, x: "Buffer", position: int):
         s = self.scratch
         if not s.training:
-            raise ValueError("context")
+            raise ValueError("training")
         unit, by_up, by_gate = self.saved[position % s.in_flight]
         exponent = swiglu(self.inner, True, by_up, by_gate, s.input, SIGMOIDS)
         exponent = self.down.backward(unpack(self.dim, x, s.first), exponent, position)

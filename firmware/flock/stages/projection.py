@@ -1,14 +1,18 @@
-"""A frozen int8 matrix, with or without an adapter, and the norm before it."""
+"""A frozen int8 matrix, its MicroLoRA adapter, and the base of the stages that have one.
+
+An adapted projection's output gains B(A(input)). They share a module, as each module costs heap.
+"""
 
 import struct
 
-from flock.kernels.products import prepare, product, transposed
-from flock.kernels.vectors import multiply, normalise_backward, pack
-from flockcore import shard
+from flock.kernels.products import descend, dots, mix, outer, prepare, product, transposed
+from flock.kernels.vectors import multiply, narrow, normalise_backward, pack
+from flockcore import const, shard
 
 if False:
     from flock.stages import Scratch
-    from flock.stages.lora import Factor
+
+_LOWEST = const(-0x100000)  # below any exponent
 
 
 def ceil_log2(count: int) -> int:
@@ -22,6 +26,55 @@ def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "
     """From the gradient of a norm's output, in `s.packed`, to that of its input, in `x` or added to it."""
     pack(dim, multiply(dim, s.packed, gain, s.first), s.first, s.packed, False)
     pack(dim, normalise_backward(dim, gain[-2], s.packed, unit, s.first), s.first, x, add)
+
+
+def make_room(
+    total: bytearray, size: int, exponent: int, weights: bytearray, count: int, offered: int, out: bytearray
+) -> int:
+    """Narrows `weights` into `out` so that terms made from them can be added to `total`.
+
+    `exponent` is that of `total`, and `offered` that of the terms before narrowing. Returns the one that
+    both end with.
+    """
+    offered += narrow(count, exponent - offered, weights, 0, out, 12, 15)
+    if offered > exponent:
+        narrow(size, offered - exponent, total, 0, total, 30, 60)
+    return offered
+
+
+class Factor:
+    """A, or the transpose of B: `rank` rows of Q14 masters."""
+
+    def __init__(self, scratch: "Scratch", masters: memoryview, rank: int, width: int) -> None:
+        self.weights = scratch.weights
+        self.masters = masters
+        self.rank = rank
+        self.width = width
+        self.middle = bytearray(4 * rank)
+        self.gradient = bytearray(4 * rank * width * scratch.training)
+        self.exponent = _LOWEST
+
+    def reduce(self, vector: bytearray, out: bytearray) -> int:
+        """Narrows `vector` into `out`, and returns the shift. `middle` becomes its product with each row."""
+        shift: int = narrow(self.width, _LOWEST, vector, 0, out, 12, 15)
+        dots(self.masters, out, self.middle, self.rank, self.width, 1)
+        return shift
+
+    def expand(self, weights: bytearray, offered: int, out: bytearray, exponent: int) -> int:
+        """Adds the weighted rows to `out`, and returns its exponent."""
+        exponent = make_room(out, self.width, exponent, weights, self.rank, offered - 14, self.weights)
+        mix(self.masters, out, 0, self.weights, self.rank, self.width, 1, True)
+        return exponent
+
+    def gather(self, weights: bytearray, vector: bytearray, offered: int, position: int):
+        """Adds their outer product to the gradient."""
+        total, size = self.gradient, self.rank * self.width
+        if not position:
+            self.exponent = _LOWEST  # so any old sum is shifted out
+        elif not position & 63:  # 64 terms of 24 bits fit above a sum of 29
+            self.exponent += narrow(size, 0, total, 0, total, 29, 60)
+        self.exponent = make_room(total, size, self.exponent, weights, self.rank, offered, self.weights)
+        outer(total, vector, self.weights, self.rank, self.width)
 
 
 class Projection:
@@ -85,3 +138,45 @@ class Projection:
             if onward:
                 return a.expand(b.middle, slope, s.second, result)
         return result
+
+
+class Learner:
+    """What attention and feed-forward stages have in common."""
+
+    def __init__(self, reader: shard.Reader, scratch: "Scratch", blob: "bytearray | None") -> None:
+        self.scratch = scratch
+        self.blob = blob
+        self.header = reader.header
+        self.dim = dim = reader.header.dim
+        self.inner = inner = reader.header.inner
+        self.gain = reader.take(2 * dim + 8)
+        self.factors: list[Factor] = []
+        # For each token in flight: its `unit`, and two packed vectors of the inner width.
+        self.saved = []
+        for _ in range(scratch.in_flight):
+            self.saved.append((bytearray(2 * dim + 6), bytearray(2 * inner + 2), bytearray(2 * inner + 2)))
+
+    def adapt(self, *projections: Projection):
+        if self.blob is None:
+            return
+        rank = self.header.check(self.blob)
+        masters = memoryview(self.blob)[shard.ADAPTER_START :]
+        for projection in projections:
+            for width in (projection.columns, projection.rows):
+                projection.factors.append(Factor(self.scratch, masters, rank, width))
+                masters = masters[2 * rank * width :]
+            self.factors += projection.factors
+
+    @property
+    def adapter(self) -> "bytearray | None":
+        """The masters live in the blob, so only its checksum can be out of date."""
+        if self.blob:
+            self.blob[-4:] = shard.checksum(memoryview(self.blob)[:-4])
+        return self.blob
+
+    def update(self, rate: int):
+        for factor in self.factors:
+            total, size = factor.gradient, factor.rank * factor.width
+            if total:
+                narrow(size, _LOWEST, total, 0, total, 29, ceil_log2(size) + 10)
+                descend(size, rate, factor.masters, total)

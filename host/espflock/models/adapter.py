@@ -40,7 +40,7 @@ def tensor_names(index: int, matrix: str) -> tuple[str, str]:
 
 def _stage_shapes(index: int, stage: Stage, rank: int) -> dict[str, tuple[int, int]]:
     """In the blob's order."""
-    shapes = {}
+    shapes: dict[str, tuple[int, int]] = {}
     for matrix in stage.adapted:
         rows, columns = getattr(stage, matrix).weights.shape
         a, b = tensor_names(index, matrix)

@@ -82,9 +82,12 @@ class Reference:
         x = self.head.backward()
         for stage in reversed(self.stages):
             x = stage.backward(x)
+        self.update(rate)
+        return losses
+
+    def update(self, rate: int) -> None:
         for factor in self._factors.values():
             factor.update(rate)
-        return losses
 
     def generate(
         self, prompt: Sequence[int], count: int, temperature: int, seed: int, stream: int = 0

@@ -87,7 +87,8 @@ class Attention:
         return values.reshape(len(values), self.header.kv_heads, -1).swapaxes(0, 1)
 
     def _seen(self) -> NDArray[np.bool_]:
-        return np.arange(self.keys.shape[1]) <= self.positions[:, None]
+        seen: NDArray[np.bool_] = np.arange(self.keys.shape[1]) <= self.positions[:, None]
+        return seen
 
     def _dots(self, rows: Ints, exponent: int, wide: Vector) -> Vector:
         """(KV heads, tokens, heads that share one, positions). Those heads are narrowed together."""
@@ -168,4 +169,4 @@ def _log2(values: Ints) -> Ints:
     series = np.full_like(fraction, 1389)
     for coefficient in (5335, 11141, 23577):
         series = coefficient - (series * fraction >> 14)
-    return (whole << 12) + (series * fraction + 32768 >> 16)
+    return ar.word((whole << 12) + (series * fraction + 32768 >> 16))

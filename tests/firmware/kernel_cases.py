@@ -1,0 +1,175 @@
+"""Arguments for each kernel: ordinary ones, and those at the edges of its contract."""
+
+import itertools
+
+import numpy as np
+
+from espflock.models.reference.arithmetic import LOWEST, ONE, POWERS, SIGMOIDS
+from tests.firmware import twins
+
+FILLS = ("noise", "highest", "lowest", "zero", "ends")
+
+
+def values(count, bits, fill="noise", kind="<i4", high=None):
+    """From -2**bits to `high`, by default 2**bits - 1."""
+    low, high = -(1 << bits), (1 << bits) - 1 if high is None else high
+    rng = np.random.default_rng([count, bits])
+    choices = {"highest": [high], "lowest": [low], "zero": [0], "ends": [low, high]}
+    return (
+        rng.integers(low, high + 1, count) if fill == "noise" else rng.choice(choices[fill], count)
+    ).astype(kind)
+
+
+def room(count):
+    """What a kernel overwrites must not matter."""
+    return values(count, 31)
+
+
+def packed(count, fill, *tail):
+    return np.append(values(count, 15, fill), tail).astype("<i2")
+
+
+def rows(count, fill):
+    return (values(count, 15, fill) + 32768).astype("<u2")
+
+
+def panels(count, fill):
+    return (np.maximum(values(count, 7, fill), -127) + 128).astype("u1")
+
+
+def scales(count):
+    return np.resize(np.array([255, 1, 128, 77], "u1"), count)
+
+
+def ratios(count, bits, fill):
+    t = np.zeros((count + 15 & -16) + 2, "<i4")
+    twins.prepare(count, bits, values(count, 20, fill), 0, t)
+    return t
+
+
+def prepare():
+    for fill, (count, bits, size) in itertools.product(FILLS, [(1, 14, 3), (37, 10, 30)]):
+        yield count, bits, values(count, size, fill), 0, room(50)
+    for fill in FILLS:
+        yield 16, 14, (in_place := values(18, 31, fill)), scales(16), in_place
+
+
+def product():
+    for fill, inputs in [*zip(FILLS, FILLS, strict=True), ("highest", "lowest")]:
+        yield panels(32 * 512, fill), ratios(512, 14, inputs), room(35), scales(35), 16, 35, 512
+    yield panels(16 * 16, "noise"), ratios(1, 14, "noise"), room(1), scales(1), 0, 1, 16
+
+
+def transposed():
+    for fill, inputs in [*zip(FILLS, FILLS, strict=True), ("highest", "lowest")]:
+        yield panels(512 * 16, fill), ratios(512, 14, inputs), room(16), 0, 512, 16
+    for row, last in [(0, 16), (16, 37)]:
+        yield panels(32 * 48, "noise"), ratios(37, 12, "noise"), room(48), row, last, 48
+
+
+def lookup():
+    for fill in FILLS:
+        yield 21, 255, panels(1024, fill), 527, room(21)
+
+
+def dots():
+    for fill, (width, bits) in itertools.product(FILLS, [(2, 12), (8, 12), (63, 9)]):
+        yield rows(3 * width, fill), values(2 * width, bits, fill), room(6), 3, width, 2
+
+
+def mix():
+    for fill, (width, add) in itertools.product(FILLS, [(1, True), (8, False), (11, True)]):
+        out = values(2 * width + 3, 30, fill, high=2**30 - 1)
+        yield rows(7 * width, fill), out, 3, values(14, 12, fill), 7, width, 2, add
+
+
+def outer():
+    for fill in FILLS:
+        yield values(15, 30, fill), values(5, 12, fill), values(3, 12, fill), 3, 5
+
+
+def descend():
+    for fill, rate in itertools.product(FILLS, (1, 65535)):
+        yield 33, rate, np.clip(rows(33, fill), 256, 65280), values(33, 10, "ends" if rate > 1 else fill)
+    yield 64, 65535, rows(64, "zero"), np.array([32000, -32000] + [0] * 62, "<i4")
+    yield 4, 2621, rows(4, "zero"), values(4, 10, "zero")
+
+
+def pack():
+    for fill, bits in itertools.product(FILLS, (4, 30)):
+        yield 9, -20, values(9, bits, fill), packed(9, "noise", 0), False
+    for fill, exponent in itertools.product(FILLS, (-200, -28, 200)):
+        yield 9, exponent, values(9, 31, fill), packed(9, fill, -12), True
+
+
+def unpack():
+    for fill, exponent in zip(FILLS, (-14, 32767, -32768, 0, 1), strict=True):
+        yield 5, packed(5, fill, exponent), room(5)
+
+
+def multiply():
+    for fill in FILLS:
+        yield 5, packed(5, fill, -3000), packed(5, "lowest", 7), room(5)
+
+
+def narrow():
+    for fill, (count, bits) in itertools.product(FILLS, [(2, 3), (300, 31)]):
+        yield count, LOWEST, values(count + 1, bits, fill), 1, room(count), 12, 15
+    for least in (0, 1, 32, 33, -LOWEST):
+        yield 8, least, (in_place := values(8, 31)), 0, in_place, 29, 60
+    yield 0, 5, room(1), 0, room(1), 30, 60
+
+
+def largest():
+    for fill in FILLS:
+        yield 40, values(40, 31, fill)
+    yield 1, values(1, 31)
+
+
+def normalise():
+    settings = [(1, 0, ONE), (64, -14, ONE), (37, -24, 1 << 28), (37, -300, ONE), (37, 300, ONE)]
+    for fill, (count, exponent, factor) in itertools.product(FILLS, settings):
+        gain = packed(count, fill, -14, 32767, -46, (count - 1).bit_length())
+        yield count, factor, packed(count, fill, exponent), gain, packed(count, fill, 1, 2, 3), room(count)
+
+
+def normalise_backward():
+    for arguments in normalise():
+        twins.normalise(*arguments)
+        count, unit = arguments[0], arguments[4]
+        yield count, (count - 1).bit_length(), packed(count, "ends", -40), unit, room(count)
+
+
+def swiglu():
+    for fill, exponent in itertools.product(FILLS, (-90, -11, 90)):
+        gate, up = packed(40, fill, exponent), packed(40, "ends", -1)
+        yield 40, exponent != 90, gate, up, room(40), SIGMOIDS.astype("<u2")
+
+
+def rotate():
+    steps = np.array([170891319, 17089132, 1], "<i4")
+    for fill, position in itertools.product(FILLS, (0, 8191, -37)):
+        yield values(12, 31, fill), position, steps, 6, 12
+
+
+def remember():
+    for fill, (shift, bits) in itertools.product(FILLS, [(1, 30), (15, 30), (99, 31)]):
+        yield 6, shift, values(8, bits, fill), 2, rows(18, "noise"), 2
+
+
+def softmax():
+    settings = [(1, -20, 15), (9, 20, 15), (9, -99, 15), (700, -26, 29)]
+    for fill, (count, exponent, bits) in itertools.product(FILLS, settings):
+        yield count, exponent, values(2 * count, 30, fill, high=2**30), 2, POWERS.astype("<u2"), bits
+
+
+def softmax_backward():
+    shares = np.array([32768, 0, 0, 0, 8193, 8192, 1, 16384], "<i4")
+    for fill in FILLS:
+        yield 4, 2, shares, values(8, 30, fill, high=2**30)
+
+
+def draw():
+    for seed, stream, position in [(0, 0, 0), (2**30 - 1, 255, 8191), (12345, 1, 2)]:
+        yield 512, seed, np.full(512, 1 << 20, "<i4"), stream, position, -1
+    yield 3, 7, values(3, 0, "zero"), 0, 0, 2

@@ -1,0 +1,167 @@
+import functools
+from dataclasses import replace
+
+import pytest
+
+from espflock.bench.emulator import ARCHITECTURES
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.footprint import CODE_BYTES, Workload, file_bytes, heap_bytes, stage_work
+from espflock.models.quantise import quantise, stage_kinds
+from espflock.sim.interpreter import probe
+from tests.firmware import twins
+from tests.firmware.recording import recorded_firmware
+from tests.firmware.stage_runs import STORIES, write_files
+from tests.micropython import run_with_firmware
+from tests.tiny import random_llama, tiny_shape
+
+TRAINING = Workload(context=64, in_flight=12, streams=1, rank=2, training=True)
+GENERATING = Workload(context=64, in_flight=1, streams=1, rank=0, training=False)
+RAGGED = tiny_shape(dim=21, hidden=437, heads=3, kv_heads=3, head_size=6, vocabulary=1000, tied=False)
+
+MEASURE = """
+import gc, sys
+sys.path[:] = ["lib"]  # a module's path takes heap, so make it as short as on a board
+def used():
+    gc.collect()
+    return gc.mem_alloc()
+"""
+
+
+@functools.cache
+def model_of(shape):
+    return quantise(random_llama(shape))
+
+
+def files_for(folder, shape, workload, indices=None):
+    model = model_of(shape)
+    return write_files(
+        folder, model, Adapter.fresh(model, workload.rank, 0) if workload.rank else None, indices
+    )
+
+
+def load_arguments(workload):
+    return workload.context, workload.in_flight, workload.streams, workload.training
+
+
+@pytest.mark.parametrize("indices", [(0, -1), (1,), (2,), (1, 2), (0, 1, 2, 3, 4, -1)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "workload"),
+    [
+        (STORIES, TRAINING),
+        (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False)),
+        (RAGGED, Workload(context=33, in_flight=33, streams=1, rank=5, training=True)),
+        (RAGGED, Workload(context=9, in_flight=1, streams=1, rank=1, training=False)),
+    ],
+)
+def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, indices):
+    kinds = stage_kinds(shape)
+    files = files_for(tmp_path, shape, workload, [index % len(kinds) for index in indices])
+    script = f"""
+import flock.kernels
+from flock import stages
+arguments = ({files},) + {load_arguments(workload)}
+before = used()
+first = stages.load(*arguments)
+between = used()
+second = stages.load(*arguments)
+print(between - before, used() - between)
+"""
+    with_code, buffers = map(int, run_with_firmware(micropython, tmp_path, MEASURE + script).split())
+    estimate, bits = (
+        heap_bytes(shape, [kinds[index][1] for index in indices], workload),
+        probe(micropython).bits,
+    )
+    # Objects are half the size on 32 bits, which shows most where vectors are short.
+    slack = 1.01 if bits == 64 else 1.15 if shape is STORIES else 1.4
+    assert buffers <= estimate <= buffers * slack + 500
+    assert with_code <= estimate + CODE_BYTES[bits]
+
+
+def test_all_the_code_fits_in_15_kb(micropython32, tmp_path):
+    script = """
+import flock, flockcore
+before = used()
+import flock.kernels, flock.stages.attention, flock.stages.feedforward, flock.stages.head
+print(used() - before)
+"""
+    assert int(run_with_firmware(micropython32, tmp_path, MEASURE + script)) <= 15_000
+
+
+def test_a_block_of_stories260k_trains_in_103_kb():
+    assert heap_bytes(STORIES, ["attention", "feedforward"], TRAINING) <= 103_000
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize("shape", [STORIES, RAGGED])
+def test_file_bytes_are_exact(shape, rank):
+    model = model_of(shape)
+    adapter = Adapter.fresh(model, rank or 1, 0)
+    for index, stage in enumerate(model.stages):
+        masters = (rank and adapter.blob(index)) or b""
+        assert file_bytes(shape, stage.kind, rank) == len(stage.blob()) + len(masters)
+
+
+def count_a_token(folder, shape, workload, architecture):
+    """Each kind's instructions and calls in a real run, at the mean position. The update is shared out."""
+    kernels, counts = twins.emulated_kernels(architecture), {}
+    with recorded_firmware(kernels) as (stages, calls):
+
+        def charge(kind, share=1):
+            counted = sum(kernels[name][1].count(name, *arguments)[1] for name, arguments in calls)
+            before = counts.get(kind, (0, 0))
+            counts[kind] = before[0] + counted * share, before[1] + len(calls) * share
+            calls.clear()
+
+        files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
+        embedding, attention, feedforward, head = stages.load(files, *load_arguments(workload))
+        x, middle = bytearray(2 * shape.dim + 2), {"attention": attention, "feedforward": feedforward}
+        for position in range(workload.context // 2 + 1):
+            done = charge if position == workload.context // 2 else lambda kind: calls.clear()
+            embedding.embed(x, position)
+            done("embedding")
+            for kind, stage in middle.items():
+                stage.forward(x, position, 0)
+                done(kind)
+            if not workload.training:
+                head.sample(x, 4096, 0, 0, position)
+                done("head")
+                continue
+            head.score(x, 1, True)
+            done("head")
+            for kind, stage in reversed(middle.items()):
+                stage.backward(x, position)
+                done(kind)
+        for kind, stage in middle.items():
+            stage.update(100)
+            charge(kind, 1 / workload.context)
+    return counts
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("shape", "workload"),
+    [(STORIES, GENERATING), (STORIES, TRAINING), (RAGGED, replace(TRAINING, context=21, rank=4))],
+)
+def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture):
+    counts = count_a_token(tmp_path, shape, workload, architecture)
+    assert len(counts) == 4
+    for kind, (instructions, calls) in counts.items():
+        work = stage_work(shape, kind, workload, architecture)
+        assert work.instructions == pytest.approx(instructions, rel=0.05 if shape is STORIES else 0.1), kind
+        assert work.calls == pytest.approx(calls, abs=4 * workload.training), kind
+    if workload is GENERATING:
+        assert sum(counts[kind][0] for _, kind in stage_kinds(shape)) <= 3_600_000
+
+
+def test_a_token_reads_each_weight_once_in_each_direction():
+    def read(workload):
+        return stage_work(STORIES, "feedforward", workload, "rv32imc").weight_bytes
+
+    assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 6 * 64 * 176)
+
+
+@pytest.mark.parametrize("change", [{"context": 0}, {"context": 8193}, {"rank": 17}, {"rank": -1}])
+def test_a_workload_past_the_limits_is_refused(change):
+    with pytest.raises(UserError, match="Choose one from 1 to"):
+        replace(TRAINING, **change)

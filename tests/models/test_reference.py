@@ -1,0 +1,200 @@
+import hashlib
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from espflock.data.text import read_windows
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.catalog import load_model
+from espflock.models.float_reference import FloatReference
+from espflock.models.llama import Block, Llama
+from espflock.models.quantise import quantise
+from espflock.models.reference import LOSS_ONE, Reference, arithmetic, rate_to_fixed, temperature_to_fixed
+from tests.tiny import SHAPE, random_llama, tiny_shape
+
+LLAMA = random_llama()
+MODEL = quantise(LLAMA)
+TOKENS = [token * 37 % 320 for token in range(41)]
+
+
+def hashed_llama():
+    """Its weights come from a hash, as numpy does not promise the same random numbers for ever."""
+    numbers = itertools.count()
+
+    def like(array, offset=0.0):
+        noise = hashlib.shake_256(bytes([next(numbers)])).digest(2 * array.size)
+        return (np.frombuffer(noise, "<i2").reshape(array.shape) / 2**17 + offset).astype(np.float32)
+
+    blocks = tuple(
+        Block(**{name: like(array, array.ndim == 1) for name, array in vars(block).items()})
+        for block in LLAMA.blocks
+    )
+    embedding = like(LLAMA.embedding)
+    return Llama(SHAPE, embedding, blocks, like(LLAMA.final_gain, 1), embedding)
+
+
+def with_rounded_weights(llama, model):
+    """The float model with the integer model's matrices, so that only the arithmetic differs."""
+
+    def floats(matrix):
+        return np.float32(np.ldexp(matrix.weights * matrix.scales[:, None].astype(float), matrix.exponent))
+
+    blocks = []
+    for block, attention, feedforward in zip(
+        llama.blocks, model.stages[1::2], model.stages[2::2], strict=False
+    ):
+        matrices = {name: floats(getattr(attention, name)) for name in "qkvo"}
+        matrices |= {name: floats(getattr(feedforward, name)) for name in feedforward.adapted}
+        matrices["k"] *= np.log(2) * llama.shape.head_size**0.5
+        blocks.append(replace(block, **matrices))
+    table = model.stages[0].table
+    classifier = model.stages[-1].classifier or table
+    return replace(llama, embedding=floats(table), blocks=tuple(blocks), classifier=floats(classifier))
+
+
+def with_random_b(adapter):
+    rng = np.random.default_rng(0)
+    noise = {name: rng.integers(-2000, 2000, values.shape) for name, values in adapter.masters.items()}
+    return replace(adapter, masters=noise)
+
+
+def test_golden_hashes():
+    """The first two hold for ever. The rest change only together with the kernels."""
+    model = quantise(hashed_llama())
+    reference = Reference(model, Adapter.fresh(model, 2, seed=7))
+    found = {"base": model.sha256[:16], "fresh": reference.adapter.sha256[:16]}
+    found["files"] = hashlib.sha256(b"".join(stage.blob() for stage in model.stages)).hexdigest()[:16]
+    found["losses"] = [sum(reference.train(tokens, 2621)) for tokens in (TOKENS, TOKENS * 3, TOKENS[:2])]
+    found["tuned"] = reference.adapter.sha256[:16]
+    found["greedy"] = list(reference.generate([1, 2], 5, 0, 0))
+    found["sampled"] = list(reference.generate([1, 2], 5, 3277, 99, stream=1))
+    assert found == {
+        "base": "47b13c20649c225a",
+        "fresh": "f81b0c7c82a189f5",
+        "files": "12d5fef31abab9ac",
+        "losses": [936857, 2911223, 26351],
+        "tuned": "8370bc76a693a1ca",
+        "greedy": [15, 15, 15, 15, 155],
+        "sampled": [168, 26, 207, 24, 292],
+    }
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SHAPE,
+        tiny_shape(dim=21, hidden=37, heads=3, kv_heads=1, head_size=6, tied=False, norm_epsilon=0.03),
+        tiny_shape(dim=192, hidden=1536, heads=3, kv_heads=1, vocabulary=4096, rope_base=1e5),
+    ],
+)
+def test_losses_follow_the_float_model_with_and_without_an_adapter(shape):
+    model, tokens = quantise(random_llama(shape)), TOKENS * 4
+    llama = with_rounded_weights(random_llama(shape), model)
+    adapter = with_random_b(Adapter.fresh(model, 4, 0))
+    for integer, floats in ((Reference(model), llama), (Reference(model, adapter), adapter.merged(llama))):
+        errors = np.array(integer.score(tokens)[0]) / LOSS_ONE - FloatReference(floats).score(tokens)[0]
+        assert np.abs(errors).mean() < 0.01
+        assert abs(errors.mean()) < 0.002
+
+
+@pytest.mark.parametrize(
+    "name", ["layers.1.q", "layers.1.o", "layers.1.gate", "layers.1.up", "layers.1.down"]
+)
+@pytest.mark.parametrize("factor", "AB")
+def test_steps_point_down_the_float_models_slope(name, factor):
+    """Nothing in the last layer reaches a key or a value, so there the gradient is the exact one."""
+    adapter = with_random_b(Adapter.fresh(MODEL, 1, 0))
+    name = f"{name}.{factor}"
+
+    def loss(index, change):
+        masters = adapter.masters[name].copy()
+        masters.flat[index] += change
+        changed = replace(adapter, masters=adapter.masters | {name: masters})
+        return FloatReference(changed.merged(LLAMA)).score(TOKENS)[0].sum()
+
+    slope = np.array([loss(i, 400) - loss(i, -400) for i in range(adapter.masters[name].size)])
+    reference = Reference(MODEL, adapter)
+    reference.train(TOKENS, rate_to_fixed(0.01))
+    step = (reference.adapter.masters[name] - adapter.masters[name]).ravel() / 2**14
+    assert -step @ slope / np.linalg.norm(step) / np.linalg.norm(slope) > 0.995
+    assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
+
+
+def test_generating_token_by_token_agrees_with_scoring_at_once():
+    reference = Reference(MODEL)
+    text = [5, 6, *reference.generate([5, 6], 30, 0, 0)]
+    assert reference.score(text)[1][1:] == text[2:]
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1.0, 3.0])
+def test_draws_follow_the_float_models_chances(temperature):
+    llama = random_llama(tiny_shape(vocabulary=8, layers=1))
+    reference = Reference(quantise(llama))
+    x = reference.embedding.embed([1])
+    for stage in reference.stages:
+        x = stage.forward(x, {})
+    draws = [reference.head.sample(x, temperature_to_fixed(temperature), seed, 0, 0) for seed in range(1500)]
+    chances = np.exp(FloatReference(llama).logits([1])[0] / temperature)
+    assert np.bincount(draws, minlength=8) / 1500 == pytest.approx(chances / chances.sum(), abs=0.035)
+
+
+@pytest.mark.parametrize("axis", range(3), ids=["seed", "stream", "position"])
+def test_neighbouring_draws_are_unrelated(axis):
+    shares = np.full(8, 1 << 26)
+    draws = np.array([arithmetic.draw(shares, *(n * (i == axis) for i in range(3)), -1) for n in range(6401)])
+    pairs = np.bincount(draws[1:] * 8 + draws[:-1], minlength=64)
+    assert ((pairs - 100) ** 2 / 100).sum() < 110  # chi-squared, 63 degrees of freedom
+
+
+def test_settings_become_16_bits_and_only_zero_becomes_zero():
+    assert [rate_to_fixed(rate) for rate in (0, 1e-9, 0.01, 0.25)] == [0, 1, 2621, 65535]
+    assert [temperature_to_fixed(value) for value in (0, 1e-9, 1, 16)] == [0, 1, 4096, 65535]
+    for convert, value in itertools.product((rate_to_fixed, temperature_to_fixed), (-1, 17, float("nan"))):
+        with pytest.raises(UserError, match="Choose one from 0 to"):
+            convert(value)
+
+
+@pytest.mark.parametrize("tokens", [[1], [1, 320], [-1, 1], [1] * 8194])
+def test_impossible_windows_are_refused(tokens):
+    with pytest.raises(UserError):
+        Reference(MODEL).score(tokens)
+
+
+def test_an_adapter_of_another_model_is_refused():
+    with pytest.raises(UserError, match="another base model"):
+        Reference(quantise(random_llama(seed=1)), Adapter.fresh(MODEL, 1, 0))
+
+
+@pytest.mark.parametrize("context", [64, 512])
+def test_stories260k_keeps_its_quality(test_data, stories260k, tmp_path, context):
+    model, text = load_model(str(stories260k)), tmp_path / "start.txt"
+    text.write_bytes((test_data / "test-only/tinystories-text/tinystories_val.txt").read_bytes()[:20_000])
+    windows = read_windows(text, model.tokenizer, context)
+    losses, tops = np.hstack([*map(Reference(quantise(model.llama)).score, windows)])
+    float_losses, float_tops = np.hstack([*map(FloatReference(model.llama).score, windows)])
+    ratio, agreement = np.exp(losses.mean() / LOSS_ONE - float_losses.mean()), (tops == float_tops).mean()
+    print(f"perplexity ratio {ratio:.4f}, top-1 agreement {agreement:.3f}")
+    assert 0.99 < ratio < 1.01
+    assert agreement >= 0.97
+
+
+def test_stories260k_learns_the_ship_log(test_data, stories260k):
+    model = load_model(str(stories260k))
+    train, held_out = (
+        read_windows(test_data / "may-ship/ship-log" / name, model.tokenizer, 64)
+        for name in ("train.txt", "held-out.txt")
+    )
+    quantised = quantise(model.llama)
+    reference, order, seen = Reference(quantised, Adapter.fresh(quantised, 2, 0)), random.Random(0), 0
+    windows = (window for _ in itertools.count() for window in order.sample(train, len(train)))
+    while seen < 8192:
+        window = next(windows)
+        rate = 0.01 * (1 - seen / 8192) * ((len(window) - 1) / 64) ** 0.5  # docs/numerics.md says why
+        seen += len(reference.train(window, rate_to_fixed(rate)))
+    loss = np.hstack([reference.score(window)[0] for window in held_out]).mean() / LOSS_ONE
+    print(f"held-out loss {loss:.3f}")
+    assert loss <= 1.40
