@@ -124,6 +124,27 @@ def test_steps_point_down_the_float_models_slope(name, factor):
     assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [{"vocabulary": 65535}, {"hidden": 8192}, {"dim": 8192, "head_size": 2}, {"head_size": 512, "heads": 16}],
+)
+@pytest.mark.parametrize("same", [False, True], ids=["random", "all alike"])
+def test_the_largest_shapes_stay_within_32_bits(limit, same):
+    """The reference asserts the range at each step. Equal weights make every sum as large as it can be."""
+    llama = random_llama(
+        tiny_shape(**{"dim": 4, "heads": 2, "kv_heads": 1, "layers": 1, "vocabulary": 8} | limit)
+    )
+    if same:
+        for array in (llama.embedding, *vars(llama.blocks[0]).values()):
+            array[...] = 1
+    model = quantise(llama)
+    reference = Reference(model, with_random_b(Adapter.fresh(model, 16, 0)))
+    expected = FloatReference(reference.adapter.merged(llama)).score([1, 2, 3, 4])[0]
+    assert np.array(reference.train([1, 2, 3, 4], 65535)) / LOSS_ONE == pytest.approx(
+        expected, rel=0.05, abs=0.05
+    )
+
+
 def test_generating_token_by_token_agrees_with_scoring_at_once():
     reference = Reference(MODEL)
     text = [5, 6, *reference.generate([5, 6], 30, 0, 0)]
