@@ -14,7 +14,7 @@ if False:
     from flock.node import Node
 
 _STORAGE_CALLS = ("inventory", "remove", "begin", "commit")
-_BOARD_CALLS = ("describe", "release", "load", "adapter", "statistics")
+_BOARD_CALLS = ("describe", "release", "load", "adapter", "statistics", "neighbours")
 _JOBS = ("score", "train", "generate")  # these answer when they finish
 
 
@@ -42,6 +42,9 @@ class Calls:
 
     def describe(self) -> "dict[str, Any]":
         return self.node.about
+
+    def neighbours(self) -> "list[int]":
+        return list(self.node.link.neighbours())
 
     def release(self) -> None:
         node = self.node

@@ -1,5 +1,6 @@
 """The board's loop: move frames, answer the host, compute, send heartbeats."""
 
+import gc
 import io
 import json
 import os
@@ -24,6 +25,7 @@ if False:
     Caller = tuple[int, int, int]  # the host's address, its plan, the call's ticket
 
 _QUIET_AFTER_BEATS = const(10)  # without a host: a write that nobody reads blocks on native USB
+_BEATS_A_COLLECTION = const(8)  # free memory means nothing without one, and it takes milliseconds
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
@@ -41,7 +43,7 @@ class Node:
         self.caller: Caller = (0, 0, 0)  # of the latest call
         self.relaying = False
         self.host_beats = 0  # for which the console still counts as read
-        self.beats = self.tokens = 0
+        self.beats = self.tokens = self.free = 0
         self.beat_at = time.ticks_ms()
         self.busy_us = self.busy_ms = self.load = 0
 
@@ -53,8 +55,11 @@ class Node:
             self.console.send(frame)
 
     def beat(self) -> bytearray:
+        if not self.beats % _BEATS_A_COLLECTION:
+            gc.collect()
+            self.free = max(free_bytes(), 0)
         self.beats += 1
-        values = (self.mac, self.about["boots"], self.beats, self.load, max(free_bytes(), 0), self.tokens)
+        values = (self.mac, self.about["boots"], self.beats, self.load, self.free, self.tokens)
         message = messages.pack(
             messages.HEARTBEAT, self.plan, 0, struct.pack(messages.HEARTBEAT_LAYOUT, *values)
         )

@@ -15,9 +15,9 @@ import flock.stages.attention
 import flock.stages.feedforward
 import flock.stages.head  # noqa: F401
 from flock import selftest
-from flock.links import cipher
 from flock.links.console import Console
 from flock.node import Node
+from flockcore.frames import address_of
 
 if False:
     from typing import Any
@@ -38,7 +38,11 @@ def count_boot() -> int:
     return boots
 
 
-def start_link(settings: "dict[str, Any]") -> "Any":
+def start_link(settings: "dict[str, Any]", mac: bytes) -> "Any":
+    if settings["installed"]["link"] == "uart":
+        from flock.links.wires import Wires
+
+        return Wires(address_of(mac), settings["uarts"], settings["installed"]["baud"])
     from flock.links.radio import Radio
 
     return Radio(unhexlify(settings["key"]), settings["channel"])
@@ -57,14 +61,15 @@ def prepare() -> Node:
         "micropython": os.uname().release,
         "installed": settings["installed"],
         "boots": count_boot(),
-        "failed_kernels": selftest.failures() + ([] if cipher.passes_check() else ["cipher"]),
+        "failed_kernels": selftest.failures(),
         "link_error": None,
     }
     link = None
-    mac = machine.unique_id()  # a last resort: many C6 chips share theirs
+    mac = machine.unique_id()
     try:
-        mac = network.WLAN(network.STA_IF).config("mac")
-        link = start_link(settings)
+        if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
+            mac = network.WLAN(network.STA_IF).config("mac")
+        link = start_link(settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
     return Node(about, mac, Console(), link)

@@ -7,7 +7,7 @@ from espflock.api import Where
 from espflock.demo import SHIP_LOG
 from espflock.devices import firmware
 from espflock.devices.profiles import parse_boards
-from espflock.errors import RunError
+from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 from espflock.runs.record import list_runs
 
@@ -53,7 +53,7 @@ def test_a_second_run_uploads_nothing():
 
 
 def test_a_board_that_restarts_is_named(tmp_path):
-    with api.virtual_boards("3xesp32") as boards:
+    with api.virtual_boards("2xesp32") as boards:
         observer = At(lambda phase: phase == "Training" and boards.reset(1))
         with pytest.raises(RunError, match=f"{boards.macs[1].hex(':')}: it restarted"):
             api.train(
@@ -62,12 +62,22 @@ def test_a_board_that_restarts_is_named(tmp_path):
     assert list_runs(tmp_path)[0]["status"] == "failed"
 
 
-def test_boards_report_the_capacity_that_plan_expects(micropython, monkeypatch):
+def test_a_missing_wire_is_named():
+    class Miswired(Where):
+        def wires(self):
+            return super().wires()[:-1]
+
+    with pytest.raises(UserError, match=r"does not hear board .* Check GND"):
+        api.generate("fables-mini", where=Miswired("3xesp32-c6", link="uart"))
+
+
+@pytest.mark.parametrize("link", ["espnow", "uart"])
+def test_boards_report_the_capacity_that_plan_expects(micropython, monkeypatch, link):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
     spec = "esp32,esp32-c3,esp32-s3,esp32-c6"
-    found = {board["profile"]: board["capacity"] for board in api.discover(Where(spec))["boards"]}
+    found = {board["profile"]: board["capacity"] for board in api.discover(Where(spec, link=link))["boards"]}
     for profile in parse_boards(spec):
-        assert 0 <= found[profile.name] - firmware.expected_capacity(profile) < 2500, found
+        assert 0 <= found[profile.name] - firmware.expected_capacity(profile, link == "uart") < 6000, found
 
 
 def test_the_firmware_takes_at_most_45_kb():

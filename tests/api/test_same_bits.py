@@ -48,9 +48,29 @@ def test_vectors_in_fragments_and_an_untied_head(outcome, reference, tmp_path):
     assert outcome(model, Where("5xesp32-s3")) == reference(model)
 
 
-def test_a_lossy_radio(outcome, reference):
-    where = Where("3xesp32", faults="loss=0.2,corrupt=0.02")
+def test_two_plain_boards_on_a_lossy_radio(outcome, reference):
+    where = Where("2xesp32", faults="loss=0.2,corrupt=0.02")
     assert outcome("fables-mini", where) == reference("fables-mini")
+
+
+@pytest.mark.parametrize("link", ["espnow", "uart"])
+def test_one_of_six_boards_on_a_port(outcome, reference, link):
+    with api.virtual_boards(Where("6xesp32-s3", link=link)) as boards:
+        assert outcome("fables", Where(ports=boards.ports[2:3])) == reference("fables")
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        Where("2xesp32", link="uart", faults="loss=0.05,corrupt=0.05"),
+        Where("1xesp32-c6,2xesp32,1xesp32-c6", link="uart", topology="line", baud=921_600),
+        Where("1xesp32-c3,1xesp32-c6,1xesp32,1xesp32-c6", link="uart"),
+    ],
+    ids=["a lossy pair", "a line", "a one-way ring"],
+)
+def test_wires(outcome, reference, where):
+    model = "fables-mini" if where.faults else "fables"
+    assert outcome(model, where) == reference(model)
 
 
 def test_the_ship_log_is_learned_on_six_boards(stories260k, tmp_path):

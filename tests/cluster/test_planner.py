@@ -23,27 +23,34 @@ def costs(layers):
     return len(sizes), seconds
 
 
-def best_by_brute_force(offers, count, seconds):
+def goes_round(order, count):
+    places = [(board - order[0]) % count for board in order]
+    return places == sorted(places)
+
+
+def best_by_brute_force(offers, count, seconds, ordered):
     """Every order of boards, and every way to cut the ring."""
     best = math.inf
     for used in range(1, len(offers) + 1):
         for cuts in itertools.combinations_with_replacement(range(1, count), used):
             runs = [(*range(cuts[-1], count), *range(cuts[0]))]
             runs += [tuple(range(*ends)) for ends in itertools.pairwise(cuts)]
-            for order in itertools.permutations(offers, used):
-                best = min(best, max(map(seconds, order, runs)))
+            for order in itertools.permutations(range(len(offers)), used):
+                if not ordered or goes_round(order, len(offers)):
+                    best = min(best, max(map(seconds, [offers[board] for board in order], runs)))
     return best
 
 
-@given(offers, st.integers(1, 3))
-def test_the_split_is_the_best_there_is(offers, layers):
+@given(offers, st.integers(1, 3), st.booleans())
+def test_the_split_is_the_best_there_is(offers, layers, ordered):
     count, seconds = costs(layers)
-    splits = list(Planner(offers, count, seconds).splits())
+    splits = list(Planner(offers, count, seconds, ordered).splits())
     for split in splits:
         ring = [stage for _, stages in split for stage in stages]
         assert all((after - before) % count == 1 for before, after in itertools.pairwise(ring))
         assert len(ring) == count
         assert {0, count - 1} <= set(split[0][1])
         assert len({board for board, _ in split}) == len(split)
+        assert not ordered or goes_round([board for board, _ in split], len(offers))
     slowest = [max(seconds(offers[board], stages) for board, stages in split) for split in splits]
-    assert min(slowest, default=math.inf) == best_by_brute_force(offers, count, seconds)
+    assert min(slowest, default=math.inf) == best_by_brute_force(offers, count, seconds, ordered)

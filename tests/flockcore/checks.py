@@ -2,7 +2,7 @@
 
 import struct
 
-from flockcore import frames, lines, membership, messages
+from flockcore import frames, lines, membership, messages, wire
 from flockcore.barrier import Barrier
 from flockcore.delivery import Endpoint
 
@@ -114,6 +114,30 @@ def check_lines_of_every_size_are_safe_for_a_console():
         assert bytes(lines.decode_line(lines.TO_HOST, line)) == bytes(frame)
         assert lines.decode_line(lines.TO_BOARD, line) is None
         assert lines.decode_line(lines.TO_HOST, line[:5] + line[6:]) is None
+
+
+def check_a_wire_resynchronises_after_noise_and_lost_bytes():
+    chance = Chance(2)
+    stream, intact = b"", []
+    for _ in range(150):
+        frame = bytes(frames.build(frames.CAST, 1, 2, b"\xa5\x05\xfa" + chance.bytes(chance.below(200))))
+        data = wire.wrap(frame)
+        harm = chance.below(4)
+        if harm == 0:
+            data = data[: chance.below(len(data))]
+        else:
+            intact.append(frame)
+        stream += chance.bytes(chance.below(9) * (harm == 1)) + data
+    stream += bytes(300)
+    unwrapper, found = wire.Unwrapper(), []
+    while stream:
+        size = 1 + chance.below(90)
+        unwrapper.pending += stream[:size]
+        stream = stream[size:]
+        while frame := unwrapper.take():
+            found.append(bytes(frame))
+    assert found == intact
+    assert unwrapper.damaged > 20
 
 
 def check_messages_arrive_whole_once_and_in_order():

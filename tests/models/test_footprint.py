@@ -6,7 +6,7 @@ import pytest
 from espflock.bench.emulator import ARCHITECTURES
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import CODE_BYTES, Workload, file_bytes, heap_bytes, stage_work
+from espflock.models.footprint import Workload, file_bytes, heap_bytes, stage_work
 from espflock.models.quantise import quantise, stage_kinds
 from espflock.sim.interpreter import probe
 from tests.firmware import twins
@@ -61,13 +61,12 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
 import flock.kernels
 from flock import stages
 arguments = ({files},) + {load_arguments(workload)}
+first = stages.load(*arguments)  # imports the stages
 before = used()
-first = stages.load(*arguments)
-between = used()
 second = stages.load(*arguments)
-print(between - before, used() - between)
+print(used() - before)
 """
-    with_code, buffers = map(int, run_with_firmware(micropython, tmp_path, MEASURE + script).split())
+    buffers = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
     estimate, bits = (
         heap_bytes(shape, [kinds[index][1] for index in indices], workload),
         probe(micropython).bits,
@@ -75,7 +74,6 @@ print(between - before, used() - between)
     # Objects are half the size on 32 bits, which shows most where vectors are short.
     slack = 1.01 if bits == 64 else 1.15 if shape is STORIES else 1.4
     assert buffers <= estimate <= buffers * slack + 500
-    assert with_code <= estimate + CODE_BYTES[bits]
 
 
 def test_all_the_code_fits_in_15_kb(micropython32, tmp_path):

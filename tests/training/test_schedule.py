@@ -14,12 +14,16 @@ def lines(count, windows_a_line=1):
     ]
 
 
-@given(st.integers(1, 2000), st.integers(0, 99))
+@given(st.integers(64, 2000), st.integers(0, 99))
 def test_the_budget_is_met_exactly_at_a_falling_rate(tokens, seed):
     steps = list(schedule.steps(lines(7), tokens, 0.01, seed))
     assert schedule.targets([step.window for step in steps]) == tokens
     rates = [step.rate for step in steps]
     assert rates[0] == 0.01 and rates == sorted(set(rates), reverse=True) and rates[-1] > 0
+
+
+def test_a_short_window_takes_a_shorter_step():
+    assert next(schedule.steps([[START] * 17], 1000, 0.01, seed=0)).rate == 0.005
 
 
 def test_each_pass_takes_every_window_once_in_an_order_of_its_own():

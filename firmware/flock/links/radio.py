@@ -5,7 +5,7 @@ import os
 import espnow
 import network
 
-from flock.links.cipher import Cipher
+from flock.links.cipher import Cipher, passes_check
 from flockcore import const, frames
 
 if False:
@@ -22,6 +22,8 @@ _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
 
 class Radio:
     def __init__(self, key: bytes, channel: int) -> None:
+        if not passes_check():
+            raise RuntimeError("the cipher gave a wrong answer")
         # Wi-Fi keeps its state through a soft reset.
         network.WLAN(network.AP_IF).active(False)
         station = network.WLAN(network.STA_IF)
@@ -46,6 +48,10 @@ class Radio:
     def set_busy(self, busy: bool) -> None:
         """An idle board uses the rate with the longest reach, so that it is found."""
         self.set_rate(len(_RATES) - 1 if busy else 0)
+
+    def neighbours(self) -> "list[int]":
+        """The boards that have been heard."""
+        return list(self.macs)
 
     def set_rate(self, rate: int) -> None:
         try:

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from espflock import defaults
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.devices import firmware
+from espflock.devices.known import known_ports
 from espflock.devices.profiles import parse_boards
 from espflock.devices.settings import Network, board_files
+from espflock.devices.wiring import Wire, wiring
 from espflock.errors import UserError
 from espflock.progress import Observer
 
@@ -27,6 +30,9 @@ class Where:
     sim: str | None = None
     ports: Sequence[str] = ()
     reference: bool = False
+    link: str | None = None  # "espnow" or "uart". Real boards keep the link that they were flashed for.
+    baud: int | None = None
+    topology: str | None = None  # "ring" or "line"
     faults: str | None = None
 
     def __post_init__(self) -> None:
@@ -34,45 +40,81 @@ class Where:
             raise UserError("--sim, --port and --reference exclude one another. Give one of them.")
         if self.faults and not self.sim:
             raise UserError("--faults works only on virtual boards. Add --sim, such as --sim 6xesp32-s3.")
+        if self.link not in (None, "espnow", "uart") or self.topology not in (None, "ring", "line"):
+            raise UserError("--link is espnow or uart, and --topology is ring or line.")
+        if (self.baud or self.topology) and not self.wired:
+            raise UserError("--baud and --topology are for wires. Add --link uart.")
+
+    @property
+    def wired(self) -> bool:
+        return self.link == "uart"
+
+    def wires(self) -> list[Wire]:
+        """Those between the boards of `sim`."""
+        return wiring(parse_boards(self.sim or ""), self.topology or "ring") if self.wired else []
 
 
 @contextlib.contextmanager
-def virtual_boards(spec: str, faults: str | None = None) -> Iterator["VirtualCluster"]:
-    """Running boards with the firmware installed, and a key that lasts as long as they do."""
+def virtual_boards(
+    where: Where | str, key: bytes | None = None, **options: Any
+) -> Iterator["VirtualCluster"]:
+    """Running boards with the firmware installed. `options` go to `VirtualCluster`."""
     # Imported late: real boards and the reference must work where there are no ptys.
     from espflock.sim.cluster import VirtualCluster
     from espflock.sim.faults import parse_faults
     from espflock.sim.interpreter import find_interpreter
 
-    profiles = parse_boards(spec)
-    parsed_faults = parse_faults(faults) if faults else None
+    where = Where(where) if isinstance(where, str) else where
+    profiles = parse_boards(where.sim or "")
+    options |= {"wiring": where.wires(), "faults": parse_faults(where.faults) if where.faults else None}
     interpreter = find_interpreter()
-    network = Network(secrets.token_bytes(16))
-    files = [board_files(profile, network, interpreter.architecture) for profile in profiles]
+    network = Network(
+        key or secrets.token_bytes(16), link=where.link or "espnow", baud=where.baud or defaults.BAUD
+    )
+    files = [board_files(each, network, interpreter.architecture, turn) for turn, each in enumerate(profiles)]
     # Wider pointers must not cost a virtual board capacity, and its machine code, kept elsewhere, must.
     wider = firmware.HEAP_BYTES[interpreter.bits] - firmware.HEAP_BYTES[32]
     profiles = [dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p)) for p in profiles]
-    with VirtualCluster(
-        profiles, files, interpreter=interpreter, extra_heap=wider, faults=parsed_faults
-    ) as boards:
+    with VirtualCluster(profiles, files, interpreter=interpreter, extra_heap=wider, **options) as boards:
         yield boards
 
 
 @contextlib.contextmanager
+def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
+    """The ports that `where` means, with virtual boards behind them if it asks for those."""
+    if where.reference:
+        raise UserError("--reference uses no boards. Give --port or --sim.")
+    if where.sim is not None:
+        observer.phase("Starting virtual boards")
+        with virtual_boards(where) as boards:
+            yield boards.ports
+        return
+    ports = list(dict.fromkeys(where.ports)) or known_ports()
+    if not ports:
+        raise UserError(
+            "No board that this PC has set up is on USB. Run `espflock flash`, or give --port. "
+            "With no boards, give --sim 6xesp32-s3 or --reference."
+        )
+    yield ports
+
+
+@contextlib.contextmanager
 def connect(where: Where, observer: Observer) -> Iterator[tuple[Cluster, list[Board]]]:
-    with contextlib.ExitStack() as stack:
-        ports, expected = list(dict.fromkeys(where.ports)), None
-        if where.sim is not None:
-            observer.phase("Starting virtual boards")
-            ports = stack.enter_context(virtual_boards(where.sim, where.faults)).ports
-            expected = len(ports)
-        elif not ports:
+    with open_ports(where, observer) as ports, Cluster(ports, observer) as cluster:
+        boards = discovery.discover(cluster, expected=len(ports) if where.sim else None)
+        for board in boards:
+            _check_link(where, board)
+        yield cluster, boards
+
+
+def _check_link(where: Where, board: Board) -> None:
+    for option, wanted in (("link", where.link), ("baud", where.baud)):
+        installed = board.about["installed"][option]
+        if wanted not in (None, installed):
             raise UserError(
-                "No boards are named. Give --port for a board on USB, --sim 6xesp32-s3 for virtual boards, "
-                "or --reference to use the PC."
+                f"Board {board.name} was set up with --{option} {installed}. "
+                f"Leave the option out, or run `espflock flash --{option} {wanted}`."
             )
-        cluster = stack.enter_context(Cluster(ports, observer))
-        yield cluster, discovery.discover(cluster, expected)
 
 
 def source_of(boards: Sequence[Board]) -> str:
@@ -80,7 +122,5 @@ def source_of(boards: Sequence[Board]) -> str:
 
 
 def discover(where: Where, observer: Observer | None = None) -> dict[str, Any]:
-    if where.reference:
-        raise UserError("--reference uses no boards, so there are none to discover. Give --port or --sim.")
     with connect(where, observer or Observer()) as (_, boards):
         return {"boards": [board.summary() for board in boards], "source": source_of(boards)}

@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
+from espflock.api.boards import Where
 from espflock.api.session import FilePath, check_range, choose_context
+from espflock.cluster.links import Radio, Wires
 from espflock.devices.profiles import parse_boards
 from espflock.models.adapter import MAX_RANK
 from espflock.models.catalog import read_shape
@@ -30,6 +32,9 @@ def plan(
     training: bool = True,
     context: int | None = None,
     rank: int | None = None,
+    link: str | None = None,
+    baud: int | None = None,
+    topology: str | None = None,
 ) -> dict[str, Any]:
     name, shape = Path(model).stem, read_shape(model)
     context = choose_context(name, shape, context)
@@ -37,5 +42,9 @@ def plan(
         workload = training_workload(context, defaults.RANK if rank is None else rank)
     else:
         workload = generating_workload(context, rank or 0)
-    offers = [offer_of(profile) for profile in parse_boards(boards)]
-    return plan_pipeline(name, shape, offers, workload).summary()
+    where = Where(boards, link=link, baud=baud, topology=topology)
+    profiles, wires = parse_boards(boards), where.wires()
+    offers = [offer_of(profile, where.wired) for profile in profiles]
+    wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
+    planned = plan_pipeline(name, shape, offers, wired if where.wired else Radio(profiles), workload)
+    return planned.summary() | {"wiring": [wire._asdict() for wire in wires]}

@@ -9,6 +9,7 @@ from pathlib import Path
 from espflock import defaults
 from espflock.api.boards import Where, connect, source_of
 from espflock.cluster import discovery
+from espflock.cluster.arrangement import arrange
 from espflock.cluster.planner import Offer
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
@@ -106,9 +107,9 @@ def open_session(
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
     with connect(where, observer) as (cluster, found):
-        boards = discovery.usable(cluster, found)
+        boards, link = arrange(cluster, discovery.usable(cluster, found))
         offers = [Offer(board.profile, board.capacity) for board in boards]
-        plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, workload)
+        plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
         source = source_of(boards)
         observer.planned(plan.summary(), source)
         yield Session(model, Pipeline(cluster, boards, plan, model.quantised, adapter), source)

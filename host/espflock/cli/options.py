@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,12 +22,22 @@ faults = click.option(
     "--faults", metavar="SPEC", help="Harm virtual boards' links, as in loss=0.2,corrupt=0.02."
 )
 
+link = click.option(
+    "--link", type=click.Choice(["espnow", "uart"]), help="Between boards.  [default: espnow]"
+)
+baud = click.option(
+    "--baud", type=click.IntRange(*defaults.BAUDS), help=f"For UART.  [default: {defaults.BAUD}]"
+)
+topology = click.option("--topology", type=click.Choice(["ring", "line"]), help="For UART.  [default: ring]")
+linking = (link, baud, topology)
+
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
     click.option(
         "--port", "ports", metavar="PORT", multiple=True, help="Use the board on this port; repeatable."
     ),
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
+    *linking,
     faults,
 )
 
@@ -40,14 +51,13 @@ def where(default_sim: str | None = None) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_where(
-            sim: str | None, ports: tuple[str, ...], reference: bool, faults: str | None, **rest: Any
-        ) -> None:
+        def with_where(**given: Any) -> None:
             from espflock.api import Where
 
-            if sim is None and not ports and not reference:
-                sim = default_sim
-            command(where=Where(sim, ports, reference, faults), **rest)
+            if given["sim"] is None and not given["ports"] and not given["reference"]:
+                given["sim"] = default_sim
+            chosen = {field.name: given.pop(field.name) for field in dataclasses.fields(Where)}
+            command(where=Where(**chosen), **given)
 
         return stack(*_WHERE)(with_where)
 

@@ -72,7 +72,7 @@ def estimate_text(plan: dict[str, Any]) -> str:
     estimate, count = plan["estimate"], len(plan["shards"])
     text = f"Estimate for real boards: {estimate['tokens_per_s']:.1f} tokens/s"
     if count > 1:
-        text += f", {estimate['speedup']:.2f} times one such board with room for it all"
+        text += f", {estimate['speedup']:.2f} times one board alone"
     text += f".\nThe limit is {estimate['bottleneck']}. "
     text += f"A first upload takes {duration_text(estimate['upload_s'])}."
     if left_out := plan["left_out"]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from typing import Any
 
 import click
 
@@ -10,12 +11,12 @@ from espflock.cli import options, output
 
 @click.command()
 @click.argument("boards")
-@options.stack(options.faults, options.as_json)
-def sim(boards: str, faults: str | None, as_json: bool) -> None:
+@options.stack(*options.linking, options.faults, options.as_json)
+def sim(boards: str, as_json: bool, **settings: Any) -> None:
     """Keep virtual BOARDS, such as 6xesp32-s3, running until Ctrl-C. Prints one port a line."""
     from espflock import api
 
-    with api.virtual_boards(boards, faults) as running, contextlib.suppress(KeyboardInterrupt):
+    with api.virtual_boards(api.Where(boards, **settings)) as running, contextlib.suppress(KeyboardInterrupt):
         if as_json:
             output.print_json({"ports": running.ports})
         else:

@@ -73,4 +73,6 @@ def _generate_arguments(result: dict[str, Any]) -> list[str]:
     arguments += ["--tokenizer", settings["tokenizer"]] if settings["tokenizer"] else []
     arguments += ["--sim", where["sim"]] if where["sim"] else []
     arguments += [word for port in where["ports"] for word in ("--port", port)]
+    for option in ("link", "baud", "topology"):
+        arguments += [f"--{option}", str(where[option])] if where[option] else []
     return arguments + ["--reference"] * where["reference"]

@@ -193,5 +193,4 @@ class Cluster:
     def _status(self, board: Board) -> BoardStatus:
         beat = self.membership.latest[board.mac]
         state = self.membership.state(board.mac, self.now)
-        name = f"{board.name} {board.profile.name}"
-        return BoardStatus(name, board.stages, state, beat.load / 255, beat.free, beat.tokens)
+        return BoardStatus(board.name, board.stages, state, beat.load / 255, beat.free, beat.tokens)

@@ -7,7 +7,7 @@ Every other board takes one run of the stages between.
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.devices.profiles import Profile
@@ -25,14 +25,19 @@ class Offer:
 
     profile: Profile
     capacity: int
+    slowness: float = 1.0  # its measured time for the kernels, over the estimated
 
 
 class Planner:
-    """`seconds` gives a board's time a token for some stages, or infinity if they do not fit it."""
+    """`seconds` gives a board's time a token for some stages, or infinity if they do not fit it.
+
+    `ordered` boards follow one another as they are offered, round from any of them.
+    """
 
     def __init__(
-        self, offers: Sequence[Offer], stages: int, seconds: Callable[[Offer, Stages], float]
+        self, offers: Sequence[Offer], stages: int, seconds: Callable[[Offer, Stages], float], ordered: bool
     ) -> None:
+        self._ordered = ordered
         self._offers = offers
         self._last = last = stages - 1
         kinds = dict.fromkeys(offers)
@@ -80,24 +85,32 @@ class Planner:
             )
             for offer, runs in self._runs.items()
         }
-        alike: dict[tuple[int, ...], list[int]] = {}  # boards that would take the same stages
-        for index, offer in enumerate(self._offers):
-            alike.setdefault(taken[offer], []).append(index)
+        counts = [taken[offer] for offer in self._offers]
 
-        states: dict[frozenset[int], tuple[int, Split]] = {}
-        for counts, (lead, *_) in alike.items():
-            if counts[0] >= 0:
-                stages = (*range(end, self._last + 1), *range(counts[0] + 1))
-                states[frozenset([lead])] = (counts[0] + 1, ((lead, stages),))
+        def candidates(split: Split) -> Iterable[int]:
+            """Of the boards that could come next, the first of each sort."""
+            if self._ordered and not split:
+                return range(len(counts))
+            free = [board for board in range(len(counts)) if board not in dict(split)]
+            if self._ordered:
+                place = {board: (board - split[0][0]) % len(counts) for board in range(len(counts))}
+                free = sorted((b for b in free if place[b] > place[split[-1][0]]), key=place.__getitem__)
+            return sorted({counts[board]: board for board in reversed(free)}.values())
+
+        # The next stage to place, and the split so far, by the lead and the set of boards used.
+        states: dict[tuple[int, frozenset[int]], tuple[int, Split]] = {}
+        for lead in candidates(()):
+            if counts[lead][0] >= 0:
+                stages = (*range(end, self._last + 1), *range(counts[lead][0] + 1))
+                states[lead, frozenset([lead])] = (counts[lead][0] + 1, ((lead, stages),))
         while states:
             best = sorted(states.items(), key=lambda state: -state[1][0])[:_BEAM]
             if best[0][1][0] == end:
                 return best[0][1][1]
             states = {}
-            for used, (first, split) in best:
-                for counts, boards in alike.items():
-                    board = next((board for board in boards if board not in used), None)
-                    stop = min(first + counts[first], end)
-                    if board is not None and stop > states.get(used | {board}, (first,))[0]:
-                        states[used | {board}] = (stop, (*split, (board, tuple(range(first, stop)))))
+            for (lead, used), (first, split) in best:
+                for board in candidates(split):
+                    stop = min(first + counts[board][first], end)
+                    if stop > states.get((lead, used | {board}), (first,))[0]:
+                        states[lead, used | {board}] = (stop, (*split, (board, tuple(range(first, stop)))))
         return None

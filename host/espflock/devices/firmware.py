@@ -15,7 +15,8 @@ from espflock.locations import shipped
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
 HEAP_BYTES = {32: 45_000, 64: 62_600}
-MACHINE_CODE_BYTES = 11_000
+MACHINE_CODE_BYTES = 12_500
+_WIFI_BYTES = 49_000  # an estimate
 
 
 def machine_code_in_heap(profile: Profile) -> int:
@@ -23,9 +24,10 @@ def machine_code_in_heap(profile: Profile) -> int:
     return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES
 
 
-def expected_capacity(profile: Profile) -> int:
+def expected_capacity(profile: Profile, wired: bool) -> int:
     """For planning without boards. A running board reports its own."""
-    return profile.heap - HEAP_BYTES[32] - machine_code_in_heap(profile)
+    starts_wifi = not wired or profile.chip == "ESP32-C6"  # which has no other way to its MAC
+    return profile.heap + (0 if starts_wifi else _WIFI_BYTES) - HEAP_BYTES[32] - machine_code_in_heap(profile)
 
 
 def sources() -> dict[str, Path]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
+from espflock import defaults
 from espflock.devices.firmware import firmware_files, firmware_id
 from espflock.devices.profiles import Profile
 
@@ -17,6 +18,8 @@ class Network:
 
     key: bytes = field(repr=False)
     channel: int = 6
+    link: str = "espnow"
+    baud: int = defaults.BAUD
 
     @property
     def id(self) -> str:
@@ -24,13 +27,24 @@ class Network:
         return hashlib.sha256(self.key + repr(self).encode()).hexdigest()[:8]
 
 
-def board_files(profile: Profile, network: Network, architecture: str) -> dict[str, bytes]:
-    """Every file that makes a board part of a cluster, by its path on the board."""
+def board_files(profile: Profile, network: Network, architecture: str, turn: int) -> dict[str, bytes]:
+    """Every file that makes a board part of a cluster, by its path on the board.
+
+    Boards start their radios in the order of `turn`, since several at once can brown out a hub.
+    """
     settings = {
         "version": SETTINGS_VERSION,
         "key": network.key.hex(),
         "channel": network.channel,
+        "turn": turn,
+        "uarts": profile.uarts,
         # The board repeats this part to the host.
-        "installed": {"firmware": firmware_id(), "profile": profile.name, "network": network.id},
+        "installed": {
+            "firmware": firmware_id(),
+            "profile": profile.name,
+            "network": network.id,
+            "link": network.link,
+            "baud": network.baud,
+        },
     }
     return {SETTINGS_PATH: json.dumps(settings).encode()} | firmware_files(architecture)

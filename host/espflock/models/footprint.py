@@ -15,9 +15,6 @@ from espflock.models.llama import Shape
 from flockcore import shard
 from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
 
-# The most heap that `load` adds by importing stage modules, by the interpreter's word size.
-CODE_BYTES = {32: 10_000, 64: 14_000}
-
 # Bytes on the 64-bit interpreter, whose objects are the larger.
 _BLOCK = 32
 _SCRATCH_OBJECTS = 1088
@@ -100,7 +97,7 @@ def _list(items: int) -> int:
 
 
 def heap_bytes(shape: Shape, kinds: Iterable[str], workload: Workload) -> int:
-    """What `flock.stages.load` allocates for stages of these kinds, at most. Its code is in `CODE_BYTES`."""
+    """What `flock.stages.load` allocates for stages of these kinds, at most. Code is apart."""
     held = list(kinds)
     if not held:
         return 0

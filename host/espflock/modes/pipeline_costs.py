@@ -1,11 +1,12 @@
 """What a pipeline costs in memory and time."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from espflock.cluster import speeds
+from espflock.cluster import links, speeds
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices.profiles import Profile
 from espflock.models import footprint
@@ -28,7 +29,8 @@ class Estimate:
 
 
 class PipelineCosts:
-    def __init__(self, shape: Shape, workload: Workload) -> None:
+    def __init__(self, shape: Shape, workload: Workload, link: links.Link) -> None:
+        self._link = link
         self._shape = shape
         self._workload = workload
         self._kinds = [kind for _, kind in stage_kinds(shape)]
@@ -54,33 +56,37 @@ class PipelineCosts:
         flash = offer.profile.filesystem - _FLASH_FOR_THE_REST
         if self.heap_bytes(stages) > offer.capacity or self.file_bytes(stages) > flash:
             return math.inf
-        return self._busy(offer.profile, stages)
+        if len(stages) == len(self._kinds):
+            return self._computing(offer, stages)
+        frames = 2 * self._passes * links.frame_count(self._vector)
+        return self._computing(offer, stages) + frames * self._link.frame_seconds
 
     def _time_stage(self, kind: str, profile: Profile) -> float:
         work = footprint.stage_work(self._shape, kind, self._workload, profile.architecture)
         return speeds.compute_seconds(work, profile)
 
-    def _busy(self, profile: Profile, stages: Stages) -> float:
-        computing = sum(self._stage_seconds(self._kinds[stage], profile) for stage in stages)
-        if len(stages) == len(self._kinds):
-            return computing
-        return computing + 2 * self._passes * speeds.radio_hop(self._vector, profile).processor
+    def _computing(self, offer: Offer, stages: Stages) -> float:
+        return offer.slowness * sum(
+            self._stage_seconds(self._kinds[stage], offer.profile) for stage in stages
+        )
 
     def estimate(self, offers: Sequence[Offer], split: Split) -> Estimate:
-        profiles = [offers[board].profile for board, _ in split]
-        busy = [self._busy(profile, stages) for profile, (_, stages) in zip(profiles, split, strict=True)]
-        hops = [speeds.radio_hop(self._vector, profile).medium for profile in profiles if len(split) > 1]
-        air = self._passes * sum(hops)
-        round_trip = sum(busy) + air
-        slowest = busy.index(max(busy))
-        period, bottleneck = max(
-            (busy[slowest], f"board {split[slowest][0]}'s processor"),
-            (air, "the radio"),
-            (round_trip / self._workload.in_flight, "each token's trip round the boards"),
-            key=lambda limit: limit[0],
-        )
+        traffic = links.Traffic()
+        ring = [board for board, _ in split]
+        for source, target in itertools.pairwise([*ring, ring[0]] if len(ring) > 1 else ()):
+            self._link.carry(self._vector, source, target, traffic)
+            if self._workload.training:
+                self._link.carry(self._vector, target, source, traffic)
+        for board, stages in split:
+            traffic.processors[board] += self._computing(offers[board], stages)
+        limits = {
+            f"board {board}'s processor": time for board, time in traffic.processors.items()
+        } | traffic.media
+        round_trip = sum(limits.values())
+        limits["each token's trip round the boards"] = round_trip / self._workload.in_flight
+        bottleneck = max(limits, key=limits.__getitem__)
         # The pipeline empties at the end of each window.
         window = self._workload.context
-        rate = window / ((window - 1) * period + round_trip)
-        alone = min(self._busy(profile, tuple(range(len(self._kinds)))) for profile in profiles)
+        rate = window / ((window - 1) * limits[bottleneck] + round_trip)
+        alone = min(self._computing(offers[board], tuple(range(len(self._kinds)))) for board in ring)
         return Estimate(rate, rate * alone, bottleneck)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from espflock.cluster import speeds
+from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Stages
 from espflock.devices.firmware import expected_capacity
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
@@ -67,20 +68,20 @@ class Plan:
         }
 
 
-def offer_of(profile: Profile) -> Offer:
-    return Offer(profile, expected_capacity(profile))
+def offer_of(profile: Profile, wired: bool) -> Offer:
+    return Offer(profile, expected_capacity(profile, wired))
 
 
-def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], workload: Workload) -> Plan:
+def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> Plan:
     """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer."""
     plans = [
         plan
         for in_flight in _IN_FLIGHT
         if in_flight <= min(workload.in_flight, 2 * len(offers))
-        for plan in _plans(shape, offers, dataclasses.replace(workload, in_flight=in_flight))
+        for plan in _plans(shape, offers, link, dataclasses.replace(workload, in_flight=in_flight))
     ]
     if not plans:
-        raise UserError(_refusal(name, shape, offers, dataclasses.replace(workload, in_flight=1)))
+        raise UserError(_refusal(name, shape, offers, link, dataclasses.replace(workload, in_flight=1)))
     best_rate = max(plan.estimate.tokens_per_s for plan in plans)
 
     def preference(plan: Plan) -> tuple[int, int, float]:
@@ -93,10 +94,10 @@ def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], workload: Wo
     )
 
 
-def _plans(shape: Shape, offers: Sequence[Offer], workload: Workload) -> Iterator[Plan]:
+def _plans(shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> Iterator[Plan]:
     names = tuple(name for name, _ in stage_kinds(shape))
-    costs = PipelineCosts(shape, workload)
-    for split in Planner(offers, len(names), costs.seconds).splits():
+    costs = PipelineCosts(shape, workload, link)
+    for split in Planner(offers, len(names), costs.seconds, link.ordered).splits():
         shards = tuple(
             Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
             for board, stages in split
@@ -104,11 +105,12 @@ def _plans(shape: Shape, offers: Sequence[Offer], workload: Workload) -> Iterato
         yield Plan(names, workload, shards, costs.estimate(offers, split), len(offers))
 
 
-def _refusal(name: str, shape: Shape, offers: Sequence[Offer], workload: Workload) -> str:
+def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> str:
     def fits(offers: Sequence[Offer], **changes: Any) -> bool:
-        return any(_plans(shape, offers, dataclasses.replace(workload, **changes)))
+        changed = PipelineCosts(shape, dataclasses.replace(workload, **changes), link)
+        return any(Planner(offers, last + 1, changed.seconds, link.ordered).splits())
 
-    costs = PipelineCosts(shape, workload)
+    costs = PipelineCosts(shape, workload, link)
     last = len(stage_kinds(shape)) - 1
     largest = max(costs.heap_bytes(stages) for stages in ((0, last), (1,), (2,)))
     whole = costs.heap_bytes(tuple(range(last + 1)))
@@ -130,7 +132,7 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], workload: Workloa
         cures.append(f"--rank {rank}")
     commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
     for profile in dict.fromkeys([commonest, profiles()["esp32-s3-psram"]]):
-        room = [offer_of(profile)] * (MAX_BOARDS - len(offers))
+        room = [offer_of(profile, wired=link.ordered)] * (MAX_BOARDS - len(offers))
         if fits([*offers, *room]):
             extra = next(count for count in range(1, len(room) + 1) if fits([*offers, *room[:count]]))
             cures.append(f"{extra} more {profile.name} board{'s' * (extra > 1)}")

@@ -2,11 +2,13 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.modes.interface import Window
 
+_FULL_WINDOW = 64
 _HELD_OUT_SHARE = 10  # one line in this many
 _MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored twice on the boards
 
@@ -52,7 +54,9 @@ def steps(windows: Sequence[Window], tokens: int, rate: float, seed: int) -> Ite
     for epoch in itertools.count():
         for index in shuffled(len(windows), "epoch", epoch, seed):
             window = windows[index][: tokens - done + 1]
-            yield Step(window, rate * (1 - done / tokens))
+            # An update has the same size however few tokens are behind it, so a short window steps less far.
+            weight = math.sqrt(min(len(window) - 1, _FULL_WINDOW) / _FULL_WINDOW)
+            yield Step(window, rate * weight * (1 - done / tokens))
             done += len(window) - 1
             if done == tokens:
                 return

@@ -1,0 +1,59 @@
+"""How the boards that were found are linked, from what each of them hears."""
+
+from collections.abc import Sequence
+
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.links import Link, Radio, Wires
+from espflock.errors import UserError
+from flockcore.messages import HEARTBEAT_MS
+
+_PATIENCE_MS = 12 * HEARTBEAT_MS
+
+Hearing = set[tuple[Board, Board]]  # sender, hearer
+
+
+def arrange(cluster: Cluster, boards: Sequence[Board]) -> tuple[list[Board], Link]:
+    """The boards, in their order along the wires if they have any. Refuses boards that are cut off."""
+    installed = boards[0].about["installed"]
+    wired = installed["link"] == "uart"
+    deadline = cluster.now + _PATIENCE_MS
+    while True:
+        hearing = _listen(cluster, boards)
+        order = _along(boards, hearing) if wired else list(boards)
+        pairs = [(order.index(sender), order.index(hearer)) for sender, hearer in hearing]
+        wires = Wires(pairs, installed["baud"])
+        apart = [
+            (sender, hearer)
+            for source, sender in enumerate(order)
+            for target, hearer in enumerate(order)
+            if source != target and not (wires.path(source, target) if wired else (sender, hearer) in hearing)
+        ]
+        if not apart:
+            return order, wires if wired else Radio([board.profile for board in order])
+        if cluster.now > deadline:
+            cure = (
+                "Check GND and each wire against `espflock plan --link uart`"
+                if wired
+                else "Move them closer together, or run `espflock doctor`"
+            )
+            raise UserError(f"Board {apart[0][1].name} does not hear board {apart[0][0].name}. {cure}.")
+
+
+def _listen(cluster: Cluster, boards: Sequence[Board]) -> Hearing:
+    by_address = {board.address: board for board in boards}
+    heard = cluster.answers([cluster.ask(board, "neighbours") for board in boards])
+    return {
+        (by_address[address], board)
+        for board, addresses in zip(boards, heard, strict=True)
+        for address in addresses
+        if address in by_address
+    }
+
+
+def _along(boards: Sequence[Board], hearing: Hearing) -> list[Board]:
+    """From an end, if the wires form a line."""
+    order = [min(boards, key=lambda board: sum(hearer is board for _, hearer in hearing))]
+    while rest := [board for board in boards if board not in order]:
+        order.append(next((board for board in rest if (order[-1], board) in hearing), rest[0]))
+    return order

@@ -1,0 +1,37 @@
+"""Frames in a stream of bytes: a mark, the length, its complement, the frame, its CRC-32."""
+
+from flockcore.frames import add_crc, check_crc
+
+if False:
+    from flockcore.frames import Buffer
+
+_MARK = b"\xa5"
+
+
+def wrap(frame: "Buffer") -> bytes:
+    return _MARK + bytes((len(frame), len(frame) ^ 255)) + add_crc(frame)
+
+
+class Unwrapper:
+    """Finds the next good frame after noise, or after bytes were lost."""
+
+    def __init__(self) -> None:
+        self.pending = b""
+        self.damaged = 0
+
+    def take(self) -> "Buffer | None":
+        """The first whole frame in `pending`."""
+        while len(self.pending) >= 3:
+            data = self.pending
+            if data.startswith(_MARK) and data[1] ^ data[2] == 255:
+                end = data[1] + 7
+                if len(data) < end:
+                    break
+                frame = check_crc(memoryview(data)[3:end])
+                if frame:
+                    self.pending = data[end:]
+                    return frame
+                self.damaged += 1
+            start = data.find(_MARK, 1)
+            self.pending = data[start:] if start > 0 else b""
+        return None
