@@ -43,7 +43,7 @@ class Recipe:
 
 RECIPES = {
     demo.FABLES.name: Recipe(Shape(64, 172, 5, 8, 4, 8, VOCABULARY, CONTEXT, True), 4800, 0.006, 0.2, 0.05),
-    demo.FABLES_MINI.name: Recipe(Shape(32, 80, 2, 4, 2, 8, VOCABULARY, CONTEXT, True), 4000, 0.008, 0.03, 0),
+    demo.FABLES_MINI.name: Recipe(Shape(32, 96, 1, 4, 2, 8, VOCABULARY, CONTEXT, True), 4000, 0.008, 0.03, 0),
 }
 
 

@@ -23,7 +23,7 @@ STORY = (
 
 def test_the_shapes():
     assert read_shape("fables") == Shape(64, 172, 5, 8, 4, 8, 512, 256, tied=True)
-    assert read_shape("fables-mini") == Shape(32, 80, 2, 4, 2, 8, 512, 256, tied=True)
+    assert read_shape("fables-mini") == Shape(32, 96, 1, 4, 2, 8, 512, 256, tied=True)
 
 
 @pytest.mark.parametrize(("name", "most_nats"), [("fables", 2.0), ("fables-mini", 2.6)])
