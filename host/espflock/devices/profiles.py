@@ -23,6 +23,10 @@ class Profile:
     console: str  # "bridge", "cdc" or "jtag"
     uarts: list[list[int]]  # [id, tx pin, rx pin] of each UART beside the console's
     unsafe_pins: list[int]  # flash, PSRAM, USB, console, straps and input-only pins
+    chip_id: int  # in an image's header
+    image_offset: int  # where the ROM looks for the bootloader
+    image_url: str  # stock MicroPython
+    image_sha256: str
 
 
 @functools.cache

@@ -1,0 +1,68 @@
+"""The devices that the user has named or confirmed to `flash`. Commands without --port use only these.
+
+A device with a serial number of its own is known wherever it is plugged in. A CH340 or CP2102 has none, and
+the one in a board looks like the one in a 3D printer. So it is known only until it is unplugged.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from espflock.devices.ports import Port, port_named, usb_ports
+from espflock.devices.private import private_dir, read_record, write_record
+
+_VERSION = 1
+
+
+def _path() -> Path:
+    return private_dir() / "devices.json"
+
+
+def _load() -> tuple[set[str], dict[str, str]]:
+    cure = "Delete it, and run `espflock flash` again."
+    record = read_record(_path(), _VERSION, {"serials": [], "plugged": {}}, cure)
+    return set(record["serials"]), record["plugged"]
+
+
+def _arrival(name: str) -> object:
+    """Changes when the port goes and comes back, also through a restart of the PC."""
+    if sys.platform == "win32":
+        import winreg
+
+        # Windows rewrites this key whenever any serial port comes or goes.
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"HARDWARE\DEVICEMAP\SERIALCOMM") as key:
+            return winreg.QueryInfoKey(key)[2]
+    elif sys.platform == "darwin":  # where each write changes a device's times
+        boot = subprocess.run(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"], capture_output=True).stdout
+        return os.stat(name).st_ino, boot
+    else:
+        return os.stat(name).st_ctime_ns
+
+
+def _stay(port: Port) -> str | None:
+    """Names one stay of one device on this port."""
+    try:
+        return None if "://" in port.name else f"{port.usb_id} {port.socket} {_arrival(port.name)}"
+    except OSError:
+        return None
+
+
+def known_ports() -> list[str]:
+    serials, plugged = _load()
+    by_serial = {port.name for port in usb_ports() if port.serial in serials}
+    return sorted(by_serial | {name for name, stay in plugged.items() if stay == _stay(port_named(name))})
+
+
+def update_known(add: Iterable[Port] = (), remove: Iterable[Port] = ()) -> None:
+    serials, plugged = _load()
+    for port in remove:
+        serials.discard(port.serial)
+        plugged.pop(port.name, None)
+    for port in add:
+        if port.serial:
+            serials.add(port.serial)
+        elif stay := _stay(port):
+            plugged[port.name] = stay
+    write_record(_path(), _VERSION, {"serials": sorted(serials), "plugged": plugged})

@@ -1,0 +1,54 @@
+"""Files on the PC that only their owner may read: the key, copies of boards, the list of devices."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from espflock.errors import UserError
+from espflock.locations import state_dir
+
+
+def private_dir() -> Path:
+    return state_dir() / "private"
+
+
+def make_private_dir() -> Path:
+    """Windows has no file modes, but there too this mode gives a folder to its owner alone."""
+    private_dir().mkdir(0o700, parents=True, exist_ok=True)
+    return private_dir()
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """After a crash or a power cut, the file is the old one or the new one."""
+    make_private_dir()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(".part", dir=path.parent)  # with mode 600
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+    write_private(path, json.dumps({"version": version} | record, indent=2).encode())
+
+
+def read_record(path: Path, version: int, empty: dict[str, Any], cure: str) -> dict[str, Any]:
+    """`empty` stands for a missing file, and gives each field's type. No error quotes the contents."""
+    try:
+        record = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return empty
+    except ValueError:
+        record = None
+    if isinstance(record, dict) and record.get("version", version) != version:
+        raise UserError(f"{path} is from another version of espflock. Upgrade espflock.")
+    if not isinstance(record, dict) or any(type(record.get(name)) is not type(empty[name]) for name in empty):
+        raise UserError(f"{path} is damaged. {cure}")
+    return {name: record[name] for name in empty}
