@@ -28,7 +28,7 @@ HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` 
 
 _HEADER_BYTES = const(20)
 _ADAPTER_VERSION = const(1)
-_PIECE_BYTES = const(6144)
+_PIECE_BYTES = const(2048)
 
 
 def padded(count: int) -> int:

@@ -45,7 +45,7 @@ def test_the_demo_model(outcome, reference, micropython, monkeypatch):
 
 def test_vectors_in_fragments_and_an_untied_head(outcome, reference, tmp_path):
     model = write_tiny_model(tmp_path, tiny_shape(dim=120, hidden=100, heads=6, kv_heads=3, tied=False))
-    assert outcome(model, Where("5xesp32-s3")) == reference(model)
+    assert outcome(model, Where("3xesp32-c6")) == reference(model)
 
 
 def test_two_plain_boards_on_a_lossy_radio(outcome, reference):

@@ -42,4 +42,4 @@ def test_a_plan_follows_the_wires():
 
 
 def test_a_slow_wire_is_named_as_the_limit():
-    assert "wire" in api.plan("fables", "4xesp32-s3", link="uart", baud=9600)["estimate"]["bottleneck"]
+    assert "wire" in api.plan("fables", "3xesp32-c6", link="uart", baud=9600)["estimate"]["bottleneck"]

@@ -68,7 +68,7 @@ def test_noise_raises_only_value_error(start, noise):
 def test_a_piece_is_whole_panels_and_small_where_it_can_be(columns):
     rows = shard.piece_rows(columns)
     assert rows % 16 == 0
-    assert rows == 16 or 3072 < rows * shard.padded(columns) <= 6144
+    assert rows == 16 or 1024 < rows * shard.padded(columns) <= 2048
 
 
 def test_micropython_accepts_and_rejects_the_same(micropython, tmp_path):

@@ -15,7 +15,7 @@ from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
 
 QUEUED_WINDOWS = 2
-_WORKING_BYTES = 5000  # connections, calls, and garbage between collections
+_WORKING_BYTES = 6500  # connections, calls, and garbage between collections
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
