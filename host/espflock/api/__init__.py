@@ -1,8 +1,20 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
 from espflock.api.boards import Where, discover, virtual_boards
+from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate
 from espflock.api.planning import plan
 from espflock.api.tuning import demo, runs, train
 
-__all__ = ["Where", "demo", "discover", "evaluate", "generate", "plan", "runs", "train", "virtual_boards"]
+__all__ = [
+    "Where",
+    "demo",
+    "discover",
+    "evaluate",
+    "flash",
+    "generate",
+    "plan",
+    "runs",
+    "train",
+    "virtual_boards",
+]

@@ -2,7 +2,7 @@
 
 import click
 
-from espflock.cli import discover, evaluate, generate, plan, runs, sim, train
+from espflock.cli import discover, evaluate, flash, generate, plan, runs, sim, train
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
@@ -12,6 +12,7 @@ _INTERRUPTED = 130
 @click.group(
     commands=[
         train.demo,
+        flash.flash,
         sim.sim,
         discover.discover,
         plan.plan,

@@ -1,0 +1,74 @@
+"""`espflock flash`."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+import click
+
+from espflock.cli import options, output
+from espflock.units import size_text
+
+
+@click.command()
+@click.option(
+    "--port", "ports", metavar="PORT", multiple=True, help="Only the board on this port; repeatable."
+)
+@click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
+@click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")
+@click.option("--channel", type=int, help="The radio's channel, 1 to 11.  [default: 6]")
+@options.link
+@options.baud
+@click.option("--image", "image_files", metavar="FILE", multiple=True, help="MicroPython's .bin; one a chip.")
+@click.option("--profile", metavar="NAME", help="Write this profile's image, as in esp32-psram.")
+@click.option("--erase", is_flag=True, help="Write MicroPython even where a suitable one runs.")
+@click.option("--no-backup", is_flag=True, help="Erase without saving a copy first.")
+@click.option("--transport", type=click.Choice(["mpremote", "ampy"]), default="mpremote", help="For files.")
+@options.as_json
+def flash(as_json: bool, no_backup: bool, **settings: Any) -> None:
+    """Put MicroPython and the firmware on the boards on USB.
+
+    What a board held is saved first. --channel, --link and --baud are remembered for later boards.
+    """
+    from espflock import api
+    from espflock.cli.flash_display import FlashDisplay
+
+    with FlashDisplay() as display:
+        ask = display.ask if sys.stdin and sys.stdin.isatty() else None
+        result = api.flash(backup=not no_backup, ask=ask, observer=display, **settings)
+    if as_json:
+        output.print_json(result)
+    else:
+        _print(result)
+    for board in result["boards"]:
+        if board["error"]:
+            click.echo(output.printable(f"Error: {board['port']}: {board['error']}"), err=True)
+    statuses = {board["status"] for board in result["boards"]}
+    click.get_current_context().exit(1 if "failed" in statuses else 2 if "refused" in statuses else 0)
+
+
+def _print(result: dict[str, Any]) -> None:
+    boards = [board for board in result["boards"] if board["mac"]]
+    rows = [
+        (
+            board["port"],
+            board["mac"],
+            board["profile"] or board["chip"],
+            size_text(board["capacity"]) if board["capacity"] else "",
+            board["status"],
+        )
+        for board in boards
+    ]
+    if rows:
+        output.print_table(output.table(("Port", "Board", "Profile", ">Capacity", "Status"), rows))
+    if copies := [path for board in boards for path in board["copies"]]:
+        output.say("\n  ".join(["Saved:", *copies]))
+    ready = Counter(board["profile"] for board in boards if board["status"] == "ready")
+    if ready and copies:
+        output.say("`espflock flash --restore` puts back what a board held.")
+    if ready and result["link"] == "uart":
+        spec = ",".join(f"{count}x{profile}" for profile, count in ready.items())
+        output.say(f"Linked by UART at {result['baud']} baud.")
+        output.say(f"For the wiring: espflock plan fables-mini --boards {spec} --link uart")
+    elif ready:
+        output.say(f"Linked by radio on channel {result['channel']}. Next: espflock discover")

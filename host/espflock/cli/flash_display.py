@@ -1,0 +1,59 @@
+"""A bar for each board on a terminal, and a line for each step when piped."""
+
+import threading
+from typing import Self
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from espflock.api.flashing import FlashObserver
+from espflock.cli.output import printable
+
+
+class FlashDisplay(FlashObserver):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._steps: dict[str, tuple[str, float | None]] = {}
+        self._live: Live | None = None
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hide()
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(printable(text)), soft_wrap=True)
+
+    def step(self, port: str, text: str, share: float | None) -> None:
+        with self._lock:
+            is_new = port not in self._steps or self._steps[port][0] != text
+            self._steps = self._steps | {port: (text, share)}  # a new one, as another thread draws it
+            if not self._console.is_terminal:
+                if is_new:
+                    self.note(f"{port}: {text}")
+            elif not self._live:
+                self._live = Live(console=self._console, get_renderable=self._render, transient=True)
+                self._live.start()
+
+    def ask(self, question: str) -> bool:
+        self._hide()
+        return click.confirm(printable(question), err=True)
+
+    def _hide(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _render(self) -> Table:
+        rows = Table.grid(padding=(0, 2))
+        for port, (text, share) in sorted(self._steps.items()):
+            bar = ProgressBar(None if share is None else 1, share or 0, width=20)
+            style = "bold yellow" if "RESET" in text else ""
+            rows.add_row(Text(printable(port)), bar, f"{share:4.0%}" if share else " " * 4, Text(text, style))
+        return rows

@@ -1,0 +1,114 @@
+"""Putting files on a board. The order of the steps makes a second run the cure for a cut at any point."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from espflock.devices.flashing.backups import Copy
+from espflock.devices.flashing.filesystem import Filesystem, folders_above, sha256
+from espflock.devices.flashing.ownership import MANIFEST, STAGES, Contents, manifest
+from espflock.devices.flashing.reporting import Report
+from espflock.devices.settings import SETTINGS_PATH
+from espflock.errors import UserError
+from espflock.units import size_text
+
+_MAIN = "/main.py"
+
+
+def _meter(
+    sizes: Mapping[str, int], report: Report, step: str
+) -> Iterator[tuple[str, Callable[[int], None]]]:
+    """Each path, and a function to tell how many of its bytes are done."""
+    total, before = sum(sizes.values()) or 1, 0
+
+    def advance(done: int) -> None:
+        report(step, (before + done) / total)
+
+    for path, size in sizes.items():
+        yield path, advance
+        before += size
+
+
+def read_files(
+    board: Filesystem, contents: Contents, paths: Collection[str], report: Report
+) -> dict[str, bytes]:
+    sizes = {path: contents.files[path] for path in sorted(paths)}
+    return {path: board.read(path, advance) for path, advance in _meter(sizes, report, "Copying your files")}
+
+
+def _write_files(board: Filesystem, files: Mapping[str, bytes], report: Report, step: str) -> None:
+    for path, advance in _meter({path: len(data) for path, data in files.items()}, report, step):
+        board.write(path, files[path], advance)
+
+
+def _clear(
+    board: Filesystem, contents: Contents, paths: set[str], unwanted: set[str], needed: set[str]
+) -> None:
+    """Removes `paths`, then the folders above them and the `unwanted` ones, if empty. Makes those `needed`."""
+    # Nothing starts once main.py has gone, and the manifest is needed for as long as any file of ours is left.
+    for path in sorted(paths, key=lambda path: (path != _MAIN, path == MANIFEST)):
+        board.remove(path)
+    folders = set(contents.folders)
+    files = set(contents.files) - paths
+    for folder in sorted((folders_above(paths) | unwanted) & (folders - needed), reverse=True):
+        if not any(path.startswith(folder + "/") for path in files | folders):
+            board.remove_folder(folder)
+            folders.remove(folder)
+    for folder in sorted(needed - folders):
+        board.make_folder(folder)
+
+
+def _room_to_make(board: Filesystem, contents: Contents, changed: Mapping[str, bytes]) -> set[str]:
+    """Stages can be uploaded again, so they give way when the flash is full."""
+    block, free = board.space()
+    blocks = {path: -(-len(data) // block) for path, data in changed.items()}
+    growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
+    # A file and its replacement exist together for a moment. A folder takes two blocks, as may the manifest.
+    needed = growth + max(blocks.values()) + 2 * len(folders_above(changed) - contents.folders) + 4
+    stages = {path for path in contents.state if path.startswith(STAGES) and needed > free}
+    free += sum(contents.files[path] // block for path in stages)
+    if needed > free:
+        raise UserError(
+            f"The firmware needs {size_text(needed * block)} of flash, and {size_text(free * block)} is free. "
+            "Delete some of your files, or give --erase, which saves them first."
+        )
+    return stages
+
+
+def install(
+    board: Filesystem,
+    contents: Contents,
+    files: Mapping[str, bytes],
+    save: Callable[[set[str], set[str]], None],
+    report: Report,
+) -> None:
+    """`save` is called with the owner's files and folders that must go, before anything changes."""
+    displaced, hiding = contents.in_the_way(files), contents.folders_in_the_way(files)
+    ours = {*contents.installed, *contents.state}
+    changed = {
+        path: data for path, data in files.items() if path not in ours or board.hash(path) != sha256(data)
+    }
+    gone = displaced | set(contents.installed) - set(files)
+    hashes = {path: {sha256(data)} for path, data in files.items() if path != SETTINGS_PATH}
+    if changed or gone or hiding:
+        # main.py goes first and comes last, so that a half-installed firmware never starts.
+        changed = {path: data for path, data in changed.items() if path != _MAIN} | {_MAIN: files[_MAIN]}
+        gone |= _room_to_make(board, contents, changed) | {_MAIN} & set(contents.files)
+        save(displaced, hiding)
+        report("Installing", 0)
+        _clear(board, contents, gone, hiding, folders_above(files))
+        old = {path: {digest, *hashes[path]} for path, digest in contents.installed.items() if path in hashes}
+        board.write(MANIFEST, manifest(hashes | old))
+        _write_files(board, changed, report, "Installing")
+    elif MANIFEST not in contents.files:
+        board.write(MANIFEST, manifest(hashes))
+    if board.hash(MANIFEST) != sha256(manifest(hashes)):
+        board.write(MANIFEST, manifest(hashes))
+
+
+def restore(board: Filesystem, contents: Contents, copy: Copy, report: Report) -> None:
+    """Takes the firmware and the key off the board, and puts the owner's files back."""
+    report("Removing the firmware")
+    needed = folders_above(copy.files) | copy.folders
+    gone = {*contents.installed, *contents.state, *contents.replaced_by(copy.files, copy.folders)}
+    _clear(board, contents, gone, contents.folders - contents.owners_folders | set(copy.files), needed)
+    missing = {path: data for path, data in copy.files.items() if path not in contents.owners - gone}
+    _write_files(board, missing, report, "Putting your files back")

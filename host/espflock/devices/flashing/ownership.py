@@ -1,0 +1,103 @@
+"""Which of a board's files are espflock's, and which of the owner's stand in its way.
+
+A file is ours only by its contents: the manifest on the board holds the hashes of what was installed.
+Whatever the owner has edited is theirs.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from espflock.devices.firmware import sources
+from espflock.devices.flashing.filesystem import PARTIAL, Filesystem, folders_above, sha256
+from espflock.devices.settings import SETTINGS_PATH
+from espflock.errors import UserError
+
+MANIFEST = "/espflock/installed.json"
+STAGES = "/espflock/stages/"
+_VERSION = 1
+_STATE = re.compile(
+    r"/espflock/(settings\.json|installed\.json|(boots|power\.json)(\.new)?|upload|stages/[0-9a-f]+)"
+)
+_STOCK_BOOT_PY = "16f5b4bcb120e9a032242b47967e649a0cc577b41939e81ef7d4b4da181bd17f"  # MicroPython writes it
+
+
+def manifest(hashes: Mapping[str, Collection[str]]) -> bytes:
+    files = {path: sorted(hashes[path]) for path in sorted(hashes)}
+    return json.dumps({"version": _VERSION, "firmware_files": files}, separators=(",", ":")).encode()
+
+
+def _module_of(path: str) -> str | None:
+    return re.sub(r"\.m?py$", "", path) if path.endswith((".py", ".mpy")) else None
+
+
+def _import_names(firmware: Collection[str]) -> set[str]:
+    """`import` looks in / before /lib, and prefers a folder x to x.py, and x.py to x.mpy."""
+    modules = {module for path in firmware if path.startswith("/lib/") and (module := _module_of(path))}
+    return modules | {f"{top}/{module.split('/')[2]}" for module in modules for top in ("", "/lib")}
+
+
+class Contents:
+    """What a board holds now. `firmware` is what this version installs, which needs no manifest to be ours."""
+
+    def __init__(self, board: Filesystem, firmware: Mapping[str, bytes]) -> None:
+        self._board = board
+        listing = board.listing()
+        self.files, self.folders = listing.files, listing.folders
+        record = self._json(MANIFEST)
+        if "firmware_files" in record and record.get("version") != _VERSION:
+            raise UserError("A later espflock set this board up. Upgrade espflock.")
+        hashes = {path: set(each) for path, each in record.get("firmware_files", {}).items()}
+        uncompiled = {f"/lib/{name}": source.read_bytes() for name, source in sources().items()}
+        for path, data in (uncompiled | dict(firmware)).items():
+            hashes.setdefault(path, set()).add(sha256(data))
+        self.installed = {
+            path: board.hash(path)
+            for path in self.files
+            if path in hashes and board.hash(path) in hashes[path]
+        }
+        is_set_up = "firmware_files" in record or "installed" in self._json(SETTINGS_PATH)
+        self.state = {
+            path for path in self.files if path == PARTIAL or (is_set_up and _STATE.fullmatch(path))
+        }
+        self.owners = set(self.files) - set(self.installed) - self.state
+        if "/boot.py" in self.files and board.hash("/boot.py") == _STOCK_BOOT_PY:
+            self.owners.remove("/boot.py")
+        ours = folders_above([*self.installed, *self.state, *[STAGES + "*"] * is_set_up])
+        self.owners_folders = self.folders - ours
+
+    def _json(self, path: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self._board.read(path)) if path in self.files else None
+        except ValueError:
+            value = None
+        return value if isinstance(value, dict) else {}
+
+    def replaced_by(self, files: Mapping[str, bytes], folders: Collection[str] = ()) -> set[str]:
+        """The owner's files that cannot stay if `files` and `folders` are to exist."""
+        needed = folders_above(files) | set(folders)
+        return {
+            path
+            for path in self.owners
+            if path in needed
+            or not folders_above([path]).isdisjoint(files)
+            or (path in files and self._board.hash(path) != sha256(files[path]))
+        }
+
+    def folders_in_the_way(self, firmware: Mapping[str, bytes]) -> set[str]:
+        """Even an empty one hides a module of its name."""
+        names = _import_names(firmware) - folders_above(firmware) | set(firmware)
+        return {folder for folder in self.folders if not names.isdisjoint(folders_above([folder + "/*"]))}
+
+    def in_the_way(self, firmware: Mapping[str, bytes]) -> set[str]:
+        """Also those that would hide a module, and those that the running firmware would take for its own."""
+        names, hiding = _import_names(firmware), self.folders_in_the_way(firmware)
+        return self.replaced_by(firmware) | {
+            path
+            for path in self.owners
+            if _module_of(path) in names
+            or not folders_above([path]).isdisjoint(hiding)
+            or path.startswith(STAGES)
+            or _STATE.fullmatch(path)
+        }

@@ -1,0 +1,139 @@
+"""One board on USB, followed through its resets, its bootloader and its changes of port."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from espflock.devices.flashing.bootloader import Bootloader, BootloaderError
+from espflock.devices.flashing.filesystem import Filesystem, parse
+from espflock.devices.flashing.interpreter import SURVEY, Interpreter
+from espflock.devices.flashing.repl import Repl, ReplError
+from espflock.devices.flashing.reporting import Report
+from espflock.devices.ports import Port, find_again
+from espflock.errors import RunError, UserError
+
+GREETING_S = 5.0  # some boards restart when their port opens, and are deaf for two seconds
+BOOT_S = 10.0  # a first boot also formats the flash
+RESET_BUTTON_S = 30.0
+_USB_S = 3.0  # for a device to go and another to come
+_LOOK_S = 0.2
+_TRIES = 3
+
+
+class Target:
+    """At any time it is at the REPL, in the bootloader, or left to run."""
+
+    def __init__(self, port: Port, transport: str, report: Report) -> None:
+        self.port, self.report = port, report
+        self.mac: str | None = None
+        self.chip: str | None = None
+        self.interpreter: Interpreter | None = None
+        self._transport = transport
+        self._repl: Repl | None = None
+        self._bootloader: Bootloader | None = None
+
+    def greet(self, step: str = "Looking for MicroPython") -> bool:
+        """Whether MicroPython answers, with a filesystem. The board then stays at its REPL."""
+        self.report(step)
+        self._drop_repl()
+        self._repl = repl = Repl(self.port.name, self._transport)
+        answer = None
+        for _ in range(_TRIES):
+            if not repl.enter(GREETING_S, self.report, step):
+                self._drop_repl()
+                return False
+            with contextlib.suppress(ReplError):
+                answer = parse(repl.run(SURVEY))
+                break
+        if isinstance(answer, str):
+            raise UserError(f"This board runs MicroPython for {answer}, and is no ESP32. Leave its port out.")
+        if answer is None:
+            return False
+        interpreter = Interpreter(*answer)
+        self._recognise(interpreter.mac, interpreter.chip)
+        self.interpreter, self._bootloader = interpreter, None
+        return True
+
+    def filesystem(self) -> Filesystem:
+        def reconnect() -> Repl:
+            self.await_micropython()
+            assert self._repl
+            return self._repl
+
+        assert self._repl
+        return Filesystem(self._repl, reconnect)
+
+    def waiting(self, what: str) -> Iterator[str]:
+        """Yields what to report, whenever the board has a port. Asks for RESET when it takes too long."""
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < BOOT_S + RESET_BUTTON_S:
+            step = f"Waiting for {what}" if waited < BOOT_S else "Press RESET on this board"
+            self.report(step)
+            if port := find_again(self.port):
+                self.port = port
+                yield step
+            time.sleep(_LOOK_S)
+
+    def await_micropython(self) -> Interpreter:
+        self._drop_repl()
+        for step in self.waiting("MicroPython"):
+            with contextlib.suppress(UserError):  # a port that is going or coming does not open
+                if self.greet(step):
+                    assert self.interpreter
+                    return self.interpreter
+        raise RunError(
+            "MicroPython does not answer. Press the board's RESET button or plug it in again, "
+            "then run this again."
+        )
+
+    def bootloader(self) -> Bootloader:
+        """Identifies the chip anew each time, since boards can be swapped while a question waits."""
+        if self._repl and self.port.changes_in_bootloader:
+            self._repl.run_last("import machine; machine.bootloader()")
+            self._follow_port()
+        self._drop_repl()
+        try:
+            self._bootloader = Bootloader(self.port.name, self.report)
+        except BootloaderError:
+            # esptool's own reset may have turned the program's USB device into the bootloader's.
+            if not (self.port.changes_in_bootloader and self._follow_port()):
+                raise
+            self._bootloader = Bootloader(self.port.name, self.report)
+        self._recognise(self._bootloader.chip.mac, self._bootloader.chip.name)
+        return self._bootloader
+
+    def overwrite(self, offset: int, data: bytes, what: str) -> None:
+        bootloader, self._bootloader, self.interpreter = self._bootloader, None, None
+        assert bootloader
+        bootloader.erase_and_write(offset, data, what)
+
+    def release(self) -> None:
+        """Lets the board run whatever it holds."""
+        if self._repl:
+            self._repl.restart()
+        elif self._bootloader:
+            with contextlib.suppress(BootloaderError):
+                self._bootloader.leave()
+        self._repl = self._bootloader = None
+
+    def _follow_port(self) -> bool:
+        deadline = time.monotonic() + _USB_S
+        while time.monotonic() < deadline:
+            self.report("Waiting for the bootloader")
+            time.sleep(_LOOK_S)
+            port = find_again(self.port)
+            if port and port != self.port:
+                time.sleep(_LOOK_S)  # its permissions come a moment later
+                self.port = port
+                return True
+        return False
+
+    def _drop_repl(self) -> None:
+        if self._repl:
+            self._repl.close()
+            self._repl = None
+
+    def _recognise(self, mac: str, chip: str) -> None:
+        if self.mac not in (None, mac):
+            raise RunError(f"Another board, {mac}, is on this port now. Run this again.")
+        self.mac, self.chip = mac, chip
