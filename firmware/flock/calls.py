@@ -2,10 +2,10 @@
 
 import gc
 
+from flock import borrow
 from flock.memory import free_bytes
 from flock.pipeline import Shard
 from flock.stages import load as load_stages
-from flock.storage import Storage, path_of
 from flockcore import messages
 
 if False:
@@ -16,23 +16,30 @@ if False:
 _STORAGE_CALLS = ("inventory", "remove", "begin", "commit")
 _BOARD_CALLS = ("describe", "release", "load", "adapter", "statistics", "neighbours")
 _JOBS = ("score", "train", "generate")  # these answer when they finish
+_BORROWED = {"kernels": "checkup", "probe": "checkup", "limit": "power"}  # each one's module
 
 
 class Calls:
     def __init__(self, node: "Node") -> None:
         self.node = node
-        self.storage = Storage()
+        self.storage: Any = None  # only from the first storage call until a shard needs its heap
 
     def run(self, call: "list[Any]") -> None:
         node = self.node
         name = call.pop(0)
         if name in _JOBS:
             getattr(self.current_shard(), name)(*call)
-        elif name in _STORAGE_CALLS or name in _BOARD_CALLS:
-            target = self if name in _BOARD_CALLS else self.storage
-            node.answer(node.caller, messages.REPLY, getattr(target, name)(*call))
+            return
+        if name in _BOARD_CALLS:
+            result = getattr(self, name)(*call)
+        elif name in _STORAGE_CALLS:
+            self.storage = self.storage or borrow("storage").Storage()
+            result = getattr(self.storage, name)(*call)
+        elif name in _BORROWED:
+            result = getattr(borrow(_BORROWED[name]), name)(node, *call)
         else:
             raise ValueError("no such call", name)
+        node.answer(node.caller, messages.REPLY, result)
 
     def current_shard(self) -> Shard:
         node = self.node
@@ -48,7 +55,7 @@ class Calls:
 
     def release(self) -> None:
         node = self.node
-        node.shard = None
+        node.shard = self.storage = None
         node.plan = 0
         for peer in list(node.endpoint.senders):
             if peer != node.caller[0]:
@@ -65,6 +72,7 @@ class Calls:
         node = self.node
         if node.about["failed_kernels"]:
             raise ValueError("kernels failed their check", node.about["failed_kernels"])
+        path_of = borrow("storage").path_of
         files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in held]
         loaded = load_stages(files, context, in_flight, 1, training)
         gc.collect()
@@ -87,5 +95,6 @@ class Calls:
             "busy_ms": node.busy_ms + node.busy_us // 1000,
             "free": free_bytes(),
             "resends": node.endpoint.resends,
+            "strays": node.endpoint.strays,
             "damaged": node.console.damaged + (node.link.damaged if node.link else 0),
         }

@@ -4,7 +4,6 @@ its heap before the weights take it."""
 import json
 import os
 import sys
-from binascii import unhexlify
 
 import esp
 import machine
@@ -14,7 +13,7 @@ import flock.kernels
 import flock.stages.attention
 import flock.stages.feedforward
 import flock.stages.head  # noqa: F401
-from flock import selftest
+from flock import borrow
 from flock.links.console import Console
 from flock.node import Node
 from flockcore.frames import address_of
@@ -24,6 +23,7 @@ if False:
 
 _SETTINGS = "/espflock/settings.json"
 _BOOTS = "/espflock/boots"
+_RESETS = ("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft")  # by machine.reset_cause()
 
 
 def count_boot() -> int:
@@ -38,14 +38,12 @@ def count_boot() -> int:
     return boots
 
 
-def start_link(settings: "dict[str, Any]", mac: bytes) -> "Any":
+def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) -> "Any":
     if settings["installed"]["link"] == "uart":
         from flock.links.wires import Wires
 
         return Wires(address_of(mac), settings["uarts"], settings["installed"]["baud"])
-    from flock.links.radio import Radio
-
-    return Radio(unhexlify(settings["key"]), settings["channel"])
+    return borrow("power").start(about, settings)
 
 
 def prepare() -> Node:
@@ -61,15 +59,18 @@ def prepare() -> Node:
         "micropython": os.uname().release,
         "installed": settings["installed"],
         "boots": count_boot(),
-        "failed_kernels": selftest.failures(),
+        "reset": _RESETS[machine.reset_cause()],
+        "failed_kernels": borrow("selftest").failures(),
         "link_error": None,
     }
+    for name in ("checkup", "storage"):
+        borrow(name)  # a module's names stay in the heap for good, so the capacity must count them
     link = None
     mac = machine.unique_id()
     try:
         if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
             mac = network.WLAN(network.STA_IF).config("mac")
-        link = start_link(settings, mac)
+        link = start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
     return Node(about, mac, Console(), link)

@@ -127,6 +127,7 @@ class Receiver:
             return None
         if connection != self.connection:
             if connection != self.offered:
+                self.endpoint.strays += 1
                 self.answer(frames.OFFER, connection)
                 return None
             self.connection = connection
@@ -164,6 +165,7 @@ class Endpoint:
         self.senders: dict[int, Sender] = {}
         self.receivers: dict[int, Receiver] = {}
         self.resends = 0
+        self.strays = 0  # fragments of no known connection
 
     def random_id(self) -> int:
         return field(self.urandom(3), 0)
@@ -191,9 +193,10 @@ class Endpoint:
         peer = field(frame, frames.SOURCE)
         frame_type = frames.type_of(frame)
         if frame_type < frames.ACK or frame_type == frames.OPEN:
-            if peer not in self.receivers:
-                self.receivers[peer] = Receiver(self, peer)
-            return self.receivers[peer].take(frame_type, frame, now)
+            receiver = self.receivers.get(peer) or Receiver(self, peer)
+            if frame_type == frames.OPEN:  # before that, it has nothing to remember
+                self.receivers[peer] = receiver
+            return receiver.take(frame_type, frame, now)
         if frame_type < frames.CAST and peer in self.senders:
             self.senders[peer].answered(frame_type, frame, now)
         return None

@@ -5,12 +5,14 @@ import os
 import espnow
 import network
 
+from flock import borrow
 from flock.links.cipher import Cipher, passes_check
 from flockcore import const, frames
 
 if False:
     from typing import Any
 
+    from flock.node import Node
     from flockcore.frames import Buffer
 
 _BROADCAST = b"\xff\xff\xff\xff\xff\xff"
@@ -18,17 +20,19 @@ _RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
 _MAX_PEERS = const(16)  # the driver allows 20
 _RATES = ("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M")
 _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
+_QUIET_DBM = const(8)  # boards with a poor antenna are heard at this power
 
 
 class Radio:
-    def __init__(self, key: bytes, channel: int) -> None:
+    def __init__(self, key: bytes, channel: int, power: float) -> None:
         if not passes_check():
             raise RuntimeError("the cipher gave a wrong answer")
         # Wi-Fi keeps its state through a soft reset.
         network.WLAN(network.AP_IF).active(False)
-        station = network.WLAN(network.STA_IF)
+        self.station = station = network.WLAN(network.STA_IF)
         station.active(False)
         station.active(True)
+        station.config(txpower=power)
         station.config(channel=channel)
         station.config(pm=station.PM_NONE)
         self.driver: Any = espnow.ESPNow()
@@ -44,6 +48,17 @@ class Radio:
         self.rate = 0
         self.sends = self.failures = 0
         self.damaged = 0
+        self.quiet = True
+        self.heard = False  # by any other board, since the power was set
+
+    def tend(self, node: "Node") -> None:
+        """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
+        if self.macs and not self.heard:
+            borrow("power").search(node)
+        if not self.heard:
+            power = node.about["power"]
+            self.quiet = not self.quiet
+            self.station.config(txpower=min(power, _QUIET_DBM) if self.quiet else power)
 
     def set_busy(self, busy: bool) -> None:
         """An idle board uses the rate with the longest reach, so that it is found."""
@@ -62,7 +77,8 @@ class Radio:
         self.sends = 0
         self.failures = self.driver.stats()[2]
 
-    def send(self, frame: "Buffer") -> None:
+    def send(self, frame: "Buffer", wait: bool = False) -> bool:
+        """With `wait`, tells whether the other radio acknowledged."""
         mac = self.macs.get(frames.field(frame, frames.DESTINATION) & ~frames.HOST, _BROADCAST)
         try:
             if mac not in self.peers:
@@ -70,9 +86,9 @@ class Radio:
                     self.driver.del_peer(self.peers.pop(0))
                 self.driver.add_peer(mac)
                 self.peers.append(mac)
-            self.driver.send(mac, self.cipher.seal(frame), False)
+            sent: bool = self.driver.send(mac, self.cipher.seal(frame), wait)
         except OSError:
-            pass  # as good as lost in the air: delivery sends it again
+            sent = False  # as good as lost in the air: delivery sends it again
         self.sends += 1
         if self.sends == _RATE_SAMPLE:
             failures = self.driver.stats()[2]
@@ -80,6 +96,7 @@ class Radio:
                 self.set_rate(self.rate - 1)
             self.sends = 0
             self.failures = failures
+        return sent
 
     def receive(self) -> "Buffer | None":
         try:

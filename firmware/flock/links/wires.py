@@ -38,6 +38,9 @@ class Wires:
     def set_busy(self, busy: bool) -> None:
         """Wires have one speed."""
 
+    def tend(self, node: object) -> None:
+        """Wires have one power."""
+
     def neighbours(self) -> "list[int]":
         """The boards whose frames arrive here directly."""
         return [address for address in self.routes if self.routes[address] < 4]

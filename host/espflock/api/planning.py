@@ -6,6 +6,7 @@ from typing import Any
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.session import FilePath, check_range, choose_context
+from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
 from espflock.devices.profiles import parse_boards
 from espflock.models.adapter import MAX_RANK
@@ -44,7 +45,12 @@ def plan(
         workload = generating_workload(context, rank or 0)
     where = Where(boards, link=link, baud=baud, topology=topology)
     profiles, wires = parse_boards(boards), where.wires()
-    offers = [offer_of(profile, where.wired) for profile in profiles]
+    stored = measurements.load()
+    measured = {profile: measurements.typical(profile, link or "espnow", stored) for profile in profiles}
+    offers = [measured[profile] or offer_of(profile, where.wired) for profile in profiles]
     wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
     planned = plan_pipeline(name, shape, offers, wired if where.wired else Radio(profiles), workload)
-    return planned.summary() | {"wiring": [wire._asdict() for wire in wires]}
+    return planned.summary() | {
+        "wiring": [wire._asdict() for wire in wires],
+        "measured": [profile.name for profile, offer in measured.items() if offer],
+    }

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from espflock import defaults
 from espflock.api.boards import Where, connect, source_of
-from espflock.cluster import discovery
+from espflock.cluster import discovery, measurements, restarts
 from espflock.cluster.arrangement import arrange
-from espflock.cluster.planner import Offer
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel, load_model
@@ -106,9 +105,12 @@ def open_session(
     if where.reference:
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
-    with connect(where, observer) as (cluster, found):
+    with connect(where, observer) as (cluster, found), restarts.explained(cluster, found):
         boards, link = arrange(cluster, discovery.usable(cluster, found))
-        offers = [Offer(board.profile, board.capacity) for board in boards]
+        measured = measurements.of_boards(boards)
+        if measured:
+            observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
+        offers, link = measurements.offers(boards, measured), measurements.with_losses(link, boards, measured)
         plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
         source = source_of(boards)
         observer.planned(plan.summary(), source)

@@ -22,10 +22,17 @@ def discover(as_json: bool, **settings: Any) -> None:
         output.print_json(result)
         return
     rows = (
-        (b["mac"], b["chip"], b["profile"], size_text(b["capacity"]), "through " * b["relayed"] + b["port"])
+        (
+            b["mac"],
+            b["chip"],
+            b["profile"],
+            size_text(b["capacity"]),
+            b["reset"],
+            "through " * b["relayed"] + b["port"],
+        )
         for b in result["boards"]
     )
-    output.print_table(output.table(("Board", "Chip", "Profile", ">Capacity", "Port"), rows))
+    output.print_table(output.table(("Board", "Chip", "Profile", ">Capacity", "Last reset", "Port"), rows))
     output.say(f"Source: {result['source']}")
     for board in result["boards"]:
         if board["problem"]:

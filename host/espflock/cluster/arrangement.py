@@ -1,6 +1,7 @@
 """How the boards that were found are linked, from what each of them hears."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -13,8 +14,30 @@ _PATIENCE_MS = 12 * HEARTBEAT_MS
 Hearing = set[tuple[Board, Board]]  # sender, hearer
 
 
+@dataclass(frozen=True)
+class Survey:
+    order: list[Board]  # along the wires, if they have any
+    link: Link
+    hearing: Hearing
+    apart: list[tuple[Board, Board]]  # no frame of the first reaches the second
+
+
 def arrange(cluster: Cluster, boards: Sequence[Board]) -> tuple[list[Board], Link]:
-    """The boards, in their order along the wires if they have any. Refuses boards that are cut off."""
+    """Refuses boards that are cut off."""
+    found = survey(cluster, boards)
+    if found.apart:
+        sender, hearer = found.apart[0]
+        cure = (
+            "Check GND and each wire against `espflock plan --link uart`"
+            if isinstance(found.link, Wires)
+            else "Move them closer together, or run `espflock doctor`"
+        )
+        raise UserError(f"Board {hearer.name} does not hear board {sender.name}. {cure}.")
+    return found.order, found.link
+
+
+def survey(cluster: Cluster, boards: Sequence[Board]) -> Survey:
+    """Waits a while for boards that are cut off: one that nobody hears is trying a lower power."""
     installed = boards[0].about["installed"]
     wired = installed["link"] == "uart"
     deadline = cluster.now + _PATIENCE_MS
@@ -29,15 +52,10 @@ def arrange(cluster: Cluster, boards: Sequence[Board]) -> tuple[list[Board], Lin
             for target, hearer in enumerate(order)
             if source != target and not (wires.path(source, target) if wired else (sender, hearer) in hearing)
         ]
-        if not apart:
-            return order, wires if wired else Radio([board.profile for board in order])
-        if cluster.now > deadline:
-            cure = (
-                "Check GND and each wire against `espflock plan --link uart`"
-                if wired
-                else "Move them closer together, or run `espflock doctor`"
+        if not apart or cluster.now > deadline:
+            return Survey(
+                order, wires if wired else Radio([board.profile for board in order]), hearing, apart
             )
-            raise UserError(f"Board {apart[0][1].name} does not hear board {apart[0][0].name}. {cure}.")
 
 
 def _listen(cluster: Cluster, boards: Sequence[Board]) -> Hearing:

@@ -10,6 +10,18 @@ from flockcore import frames
 
 _CHIP_ARCHITECTURES = (10, 11)  # xtensawin and rv32imc, as .mpy files number them
 
+SUPPLY_CURE = "Use a short, thick cable, and a hub with a supply of its own that gives 0.5 A a board."
+RESET_CURES = {
+    "power-on": f"Its supply or its cable failed, or RESET was pressed. {SUPPLY_CURE}",
+    "brown-out": SUPPLY_CURE,
+    "hard": "A program reset it, or it crashed; `espflock monitor` shows which.",
+    "panic": "It crashed. Please report this, with the output of `espflock doctor`.",
+    "watchdog": "Remove any watchdog that its boot.py starts.",
+    "deep sleep": "Remove the timers that its boot.py starts.",
+    "soft": "Close other programs that use its port.",
+    "unknown": "Close other programs that use its port, and check its supply.",
+}
+
 
 @dataclass(eq=False)
 class Board:
@@ -44,16 +56,31 @@ class Board:
         return max(int(self.about["capacity"]), 0)
 
     @property
-    def problem(self) -> str | None:
+    def runs_our_firmware(self) -> bool:
+        return bool(self.about["installed"]["firmware"] == firmware_id())
+
+    @property
+    def has_radio(self) -> bool:
+        return self.about["installed"]["link"] == "espnow" and not self.about["link_error"]
+
+    @property
+    def defect(self) -> tuple[str, str] | None:
         """Why it cannot serve, and the cure."""
-        if self.about["installed"]["firmware"] != firmware_id():
-            return "its firmware is from another version of espflock; run `espflock flash`"
-        if self.about["failed_kernels"]:
-            kernels = ", ".join(self.about["failed_kernels"])
-            return f"these kernels gave wrong answers at boot: {kernels}; run `espflock flash`"
-        if self.about["link_error"]:
-            return f"its link did not start: {self.about['link_error']}; free its memory of other programs"
+        about = self.about
+        if not self.runs_our_firmware:
+            return "its firmware is from another version of espflock", "Run `espflock flash`."
+        if about["failed_kernels"]:
+            kernels = ", ".join(about["failed_kernels"])
+            return f"these kernels give wrong answers: {kernels}", "Run `espflock flash`."
+        if about["link_error"] and "brown-out" in about["link_error"]:
+            return "its radio browns out even at the lowest power", SUPPLY_CURE
+        if about["link_error"]:
+            return f"its link did not start: {about['link_error']}", "Remove what its boot.py imports."
         return None
+
+    @property
+    def problem(self) -> str | None:
+        return self.defect and ". ".join(self.defect).removesuffix(".")
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -62,6 +89,8 @@ class Board:
             "profile": self.profile.name,
             "capacity": self.capacity,
             "micropython": self.about["micropython"],
+            "reset": self.about.get("reset", "unknown"),  # other firmware may not say
+            "power_dbm": self.about.get("power"),
             "port": self.gateway.console.port,
             "relayed": not self.on_usb,
             "problem": self.problem,

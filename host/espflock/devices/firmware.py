@@ -13,6 +13,8 @@ from espflock.devices.profiles import Profile
 from espflock.errors import RunError
 from espflock.locations import shipped
 
+OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
+
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
 HEAP_BYTES = {32: 45_000, 64: 62_600}
 MACHINE_CODE_BYTES = 12_500

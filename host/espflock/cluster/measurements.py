@@ -1,0 +1,125 @@
+"""What `doctor` measured on real boards, kept by MAC, and what the planner makes of it."""
+
+import dataclasses
+import json
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock.cluster.board import Board
+from espflock.cluster.links import Link, Traffic
+from espflock.cluster.planner import Offer
+from espflock.devices.firmware import firmware_id
+from espflock.devices.profiles import Profile
+from espflock.locations import state_dir
+
+_VERSION = 1
+_NOISE = 0.1  # a board within this share of its kind's speed counts as one of its kind
+_STEP = 0.05  # figures are rounded to this, so that measuring again gives the same plan
+_MAX_LOSS = 0.9
+
+
+@dataclass(frozen=True)
+class Measurement:
+    profile: str
+    link: str
+    capacity: int
+    slowness: float
+    losses: dict[str, float]  # of the frames that it sends, by the hearer's MAC
+
+    def __post_init__(self) -> None:
+        if not (self.capacity >= 0 and self.slowness > 0 and all(0 <= x <= 1 for x in self.losses.values())):
+            raise ValueError("not a measurement")
+
+
+def _path() -> Path:
+    return state_dir() / "measurements.json"
+
+
+def load() -> dict[str, Measurement]:
+    """By MAC. A file that is damaged or from other firmware holds nothing, and `doctor` replaces it."""
+    try:
+        record = json.loads(_path().read_bytes())
+        if (record["version"], record["firmware"]) == (_VERSION, firmware_id()):
+            return {mac: Measurement(**fields) for mac, fields in record["boards"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    return {}
+
+
+def store(measured: Mapping[str, Measurement]) -> None:
+    boards = {mac: dataclasses.asdict(each) for mac, each in (load() | dict(measured)).items()}
+    _path().parent.mkdir(parents=True, exist_ok=True)
+    partial = _path().with_suffix(f".{os.getpid()}.part")
+    partial.write_text(
+        json.dumps({"version": _VERSION, "firmware": firmware_id(), "boards": boards}, indent=2)
+    )
+    partial.replace(_path())
+
+
+def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:
+    """Those that hold for these boards as they are set up now."""
+    stored = load()
+    return {
+        board.name: found
+        for board in boards
+        if board.is_hardware
+        and (found := stored.get(board.name))
+        and (found.profile, found.link) == (board.profile.name, board.about["installed"]["link"])
+    }
+
+
+def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list[Offer]:
+    """A board that was not measured is taken to be as quick as the others of its kind."""
+
+    def slowness(board: Board) -> float:
+        kind = [each.slowness for each in measured.values() if each.profile == board.profile.name]
+        usual = statistics.median(kind or [1.0])
+        own = measured[board.name].slowness if board.name in measured else usual
+        return _rounded(usual if abs(own / usual - 1) < _NOISE else own) or _STEP
+
+    return [Offer(board.profile, board.capacity, slowness(board)) for board in boards]
+
+
+def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) -> Offer | None:
+    """For planning without boards: the least capacity and the usual speed measured on that kind."""
+    kind = [each for each in measured.values() if (each.profile, each.link) == (profile.name, link)]
+    if not kind:
+        return None
+    slowness = _rounded(statistics.median(each.slowness for each in kind)) or _STEP
+    return Offer(profile, min(each.capacity for each in kind), slowness)
+
+
+def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> Link:
+    losses = {
+        (source, target): min(_rounded(measured[sender.name].losses.get(hearer.name, 0)), _MAX_LOSS)
+        for source, sender in enumerate(boards)
+        if sender.name in measured
+        for target, hearer in enumerate(boards)
+    }
+    return _LossyLink(link, losses, link.ordered, link.frame_seconds)
+
+
+def _rounded(value: float) -> float:
+    return round(round(value / _STEP) * _STEP, 2)
+
+
+@dataclass(frozen=True)
+class _LossyLink:
+    """Counts each frame as often as it must be sent. The waits for timeouts are not counted."""
+
+    link: Link
+    losses: Mapping[tuple[int, int], float]
+    ordered: bool
+    frame_seconds: float
+
+    def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
+        once = Traffic()
+        self.link.carry(body, source, target, once)
+        sends = 1 / (1 - self.losses.get((source, target), 0))
+        for board, seconds in once.processors.items():
+            traffic.processors[board] += sends * seconds
+        for medium, seconds in once.media.items():
+            traffic.media[medium] += sends * seconds
