@@ -92,7 +92,7 @@ class _Task:
 
 
 def _await_heartbeat(target: Target) -> Board:
-    said: list[str] = []
+    said = ""
     for _ in target.waiting("its heartbeat"):
         # A port that is going or coming does not open, or is lost at once.
         with contextlib.suppress(UserError), Cluster([target.port.name], Observer()) as cluster:
@@ -101,14 +101,14 @@ def _await_heartbeat(target: Target) -> Board:
                     if board.on_usb and board.name == target.mac:
                         return board
             [gateway] = cluster.gateways.values()
-            said = [line for line in gateway.text if line.strip()]
+            said = gateway.last_words()
             if said and not gateway.lost:
                 break
     if not said:
         raise RunError("The firmware is installed, but the board stays silent. Press its RESET button.")
     raise RunError(
-        "The firmware is installed, but sends no heartbeat. Check that your boot.py ends without an error and "
-        f"that the power supply holds up, or give --erase. It last printed: {' / '.join(said[-8:])}"
+        "The firmware is installed, but sends no heartbeat. Check that your boot.py ends without an error "
+        f"and that the power supply holds up, or give --erase.{said}"
     )
 
 
@@ -139,9 +139,9 @@ def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> li
         )
     if new and not ask:
         options = " ".join(f"--port {port.name}" for port in chosen + new)
+        devices = ", ".join(f"{port.name} ({port.description})" for port in new)
         raise UserError(
-            f"{', '.join(f'{port.name} ({port.description})' for port in new)} may be any device, and there is "
-            f"no terminal to ask on. Name the ESP32 boards: {options}"
+            f"{devices} may be any device, and there is no terminal to ask on. Name the boards: {options}"
         )
     chosen += [port for port in new if ask and ask(f"Is {port.name} ({port.description}) a board to use?")]
     if not chosen:

@@ -37,7 +37,7 @@ def _stock_name(stock: Profile) -> str:
 
 
 def _matches_own_hash(data: bytes, start: int) -> bool:
-    """A bootloader or an application: segments, a checksum that ends a 16-byte row, then the hash of all that."""
+    """A bootloader or application is segments, a checksum that ends a 16-byte row, and their hash."""
     try:
         _, segments, _, hashed = _HEADER.unpack_from(data, start)
         end = start + _HEADER.size
@@ -107,7 +107,7 @@ def profiles_of(chip: str) -> list[Profile]:
 
 
 def stock_choices(chip: Chip, wanted: Profile | None) -> list[Profile]:
-    """Whose images to write. Where there are two, the second is for a board that shows no PSRAM with the first."""
+    """Whose images to write. A second one is for a board that shows no PSRAM with the first."""
     if chip.flash_size < _STOCK_FLASH or (chip.name == "ESP32" and "Single Core" in chip.features):
         raise UserError(
             "The stock image needs 4 MB of flash, and on the first ESP32 two cores. "

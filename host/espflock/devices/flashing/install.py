@@ -42,8 +42,8 @@ def _write_files(board: Filesystem, files: Mapping[str, bytes], report: Report, 
 def _clear(
     board: Filesystem, contents: Contents, paths: set[str], unwanted: set[str], needed: set[str]
 ) -> None:
-    """Removes `paths`, then the folders above them and the `unwanted` ones, if empty. Makes those `needed`."""
-    # Nothing starts once main.py has gone, and the manifest is needed for as long as any file of ours is left.
+    """Removes `paths`, then empty folders that were above them or are `unwanted`. Makes the `needed`."""
+    # Nothing starts once main.py has gone, and the manifest is needed while any file of ours is left.
     for path in sorted(paths, key=lambda path: (path != _MAIN, path == MANIFEST)):
         board.remove(path)
     folders = set(contents.folders)
@@ -61,7 +61,7 @@ def _room_to_make(board: Filesystem, contents: Contents, changed: Mapping[str, b
     block, free = board.space()
     blocks = {path: -(-len(data) // block) for path, data in changed.items()}
     growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
-    # A file and its replacement exist together for a moment. A folder takes two blocks, as may the manifest.
+    # A file and its replacement exist together. A folder takes two blocks, as may the manifest.
     needed = growth + max(blocks.values()) + 2 * len(folders_above(changed) - contents.folders) + 4
     stages = {path for path in contents.state if path.startswith(STAGES) and needed > free}
     free += sum(contents.files[path] // block for path in stages)

@@ -192,7 +192,7 @@ class SetUp(Job):
             if interpreter.has_psram:
                 break
         if interpreter.flaw:
-            raise RunError(f"{image.name} is on the board, but {interpreter.flaw}. Leave out --image.")
+            raise RunError(f"The image is on the board, but {interpreter.flaw}. Leave out --image.")
         self._list()
 
 

@@ -8,12 +8,16 @@ import re
 import time
 from typing import Any
 
-from espflock.devices.console import close_port, open_port
+import serial
+
+from espflock.devices.console import close_port, lower_lines, open_port
 from espflock.devices.flashing.reporting import Report
-from espflock.errors import RunError, UserError
+from espflock.devices.ports import Port
+from espflock.errors import RunError
 
 TRANSPORTS = ("mpremote", "ampy")
 _BANNER = b"raw REPL; CTRL-B to exit\r\n"
+_READ_S = 0.05
 _KNOCK_S = 0.5
 _BOOT_PY_S = 3  # then it gets Ctrl-C
 _SILENCE_S = 3
@@ -27,43 +31,43 @@ class BoardError(RunError):
     """Our code raised on the board."""
 
 
-def _open_mpremote(port: str) -> Any:
-    from mpremote.transport import TransportError
-    from mpremote.transport_serial import SerialTransport
+def _tool(transport: str, connection: serial.Serial) -> Any:
+    """Their constructors would open the port themselves: with no timeout, and ampy's with no lock."""
+    if transport == "ampy":
+        from ampy.pyboard import Pyboard
 
-    try:
-        return SerialTransport(port, timeout=_SILENCE_S)
-    except (TransportError, ValueError):
-        close_port(open_port(port))  # raises with the cause, which mpremote drops
-        raise UserError(f"Cannot open {port}. Close other programs that use it.") from None
+        tool = Pyboard.__new__(Pyboard)
+    else:
+        from mpremote.transport_serial import SerialTransport
 
-
-def _open_ampy(port: str) -> Any:
-    from ampy.pyboard import Pyboard
-
-    # Its constructor opens the port with no lock and no timeout, and takes some names for telnet hosts.
-    board = Pyboard.__new__(Pyboard)
-    board.serial = open_port(port)
-    return board
+        tool = SerialTransport.__new__(SerialTransport)
+        tool.use_raw_paste = True
+        tool.is_pty = True  # so it waits in `read`, and does not poll every 10 ms
+    tool.serial = connection
+    return tool
 
 
 class Repl:
-    def __init__(self, port: str, transport: str) -> None:
+    def __init__(self, port: Port, transport: str) -> None:
         from ampy.pyboard import PyboardError
 
         self._failures = (Exception, PyboardError)  # ampy's is a BaseException
-        self._tool = _open_ampy(port) if transport == "ampy" else _open_mpremote(port)
-        self._serial = self._tool.serial
+        self._serial = open_port(port.name)
+        self._tool = _tool(transport, self._serial)
+        self._may_be_held = not port.is_native  # in reset, as on carriers that wire DTR straight to it
 
     def enter(self, patience_s: float, report: Report, step: str) -> bool:
         """Stops the program and frees its memory. A board may be deaf for seconds after its port opens."""
         deadline = time.monotonic() + patience_s
         try:
-            self._serial.timeout, self._serial.write_timeout = 0.05, _SILENCE_S
+            self._serial.timeout = _READ_S
             while not (self._knock() and self._soft_reset()):
                 report(step)
                 if time.monotonic() > deadline:
-                    return False
+                    if not self._may_be_held:
+                        return False
+                    lower_lines(self._serial)
+                    self._may_be_held, deadline = False, time.monotonic() + patience_s
             self._serial.timeout = _SILENCE_S
         except self._failures:  # the port has gone
             return False
@@ -86,10 +90,11 @@ class Repl:
         deadline, heard = time.monotonic() + seconds, b""
         while heard != ending and time.monotonic() < deadline:
             heard = (heard + self._serial.read(1))[-len(ending) :]
+            self._may_be_held &= not heard
         return heard == ending
 
     def run(self, code: str) -> bytes:
-        """What `code` printed. It may hold the key and a board may echo it, so no error quotes either side."""
+        """What `code` printed. It may hold the key and a board may echo it, so no error quotes it."""
         try:
             output, traceback = self._tool.exec_raw(code.encode())
         except self._failures:

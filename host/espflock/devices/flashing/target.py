@@ -12,7 +12,7 @@ from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port, find_again
 from espflock.errors import RunError, UserError
 
-GREETING_S = 5.0  # some boards restart when their port opens, and are deaf for two seconds
+GREETING_S = 4.0  # some boards restart when their port opens, and are deaf for two seconds
 BOOT_S = 10.0  # a first boot also formats the flash
 RESET_BUTTON_S = 30.0
 _USB_S = 3.0  # for a device to go and another to come
@@ -36,7 +36,7 @@ class Target:
         """Whether MicroPython answers, with a filesystem. The board then stays at its REPL."""
         self.report(step)
         self._drop_repl()
-        self._repl = repl = Repl(self.port.name, self._transport)
+        self._repl = repl = Repl(self.port, self._transport)
         answer = None
         for _ in range(_TRIES):
             if not repl.enter(GREETING_S, self.report, step):
