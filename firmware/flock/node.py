@@ -60,8 +60,9 @@ class Node:
             self.free = max(free_bytes(), 0)
         self.beats += 1
         values = (self.mac, self.about["boots"], self.beats, self.load, self.free, self.tokens)
+        errors = (self.endpoint.resends, self.console.damaged + (self.link.damaged if self.link else 0))
         message = messages.pack(
-            messages.HEARTBEAT, self.plan, 0, struct.pack(messages.HEARTBEAT_LAYOUT, *values)
+            messages.HEARTBEAT, self.plan, 0, struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors))
         )
         return frames.build(frames.CAST, self.address, frames.EVERYONE, message)
 
@@ -125,6 +126,7 @@ class Node:
         self.load = min(255 * busy_ms // elapsed_ms, 255)
         frame = self.beat()
         if self.link:
+            self.link.tend(self)
             self.link.send(frame)
         if self.host_beats:
             self.host_beats -= 1

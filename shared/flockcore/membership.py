@@ -25,6 +25,8 @@ class Heartbeat:
         self.load: int = fields[3]
         self.free: int = fields[4]
         self.tokens: int = fields[5]
+        self.resends: int = fields[6]
+        self.damaged: int = fields[7]
 
 
 def heartbeat_in(frame: "Buffer") -> "Heartbeat | None":
@@ -33,6 +35,10 @@ def heartbeat_in(frame: "Buffer") -> "Heartbeat | None":
     if frames.type_of(frame) == frames.CAST and len(message) == size and message[0] == messages.HEARTBEAT:
         return Heartbeat(message)
     return None
+
+
+def state_after(silence: int) -> str:
+    return ALIVE if silence < SUSPECT_MS else SUSPECT if silence < INACTIVE_MS else INACTIVE
 
 
 class Membership:
@@ -48,5 +54,4 @@ class Membership:
             self.heard_at[heartbeat.mac] = now
 
     def state(self, mac: bytes, now: int) -> str:
-        silence = now - self.heard_at[mac]
-        return ALIVE if silence < SUSPECT_MS else SUSPECT if silence < INACTIVE_MS else INACTIVE
+        return state_after(now - self.heard_at[mac])

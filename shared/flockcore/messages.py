@@ -24,8 +24,8 @@ ACTIVATION = 8  # a vector
 GRADIENT = 9  # a vector
 UPDATE = 10  # follows a window's last gradient; `position` is the rate
 
-# MAC, boot count, beats since boot, load (0-255), free bytes, tokens done
-HEARTBEAT_LAYOUT = "<6sIIBII"
+# MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused
+HEARTBEAT_LAYOUT = "<6sIIBIIII"
 HEARTBEAT_MS = 500
 
 
