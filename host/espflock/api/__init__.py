@@ -1,8 +1,10 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
 from espflock.api.boards import Where, discover, virtual_boards
+from espflock.api.doctor import doctor
 from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate
+from espflock.api.monitor import monitor
 from espflock.api.planning import plan
 from espflock.api.tuning import demo, runs, train
 
@@ -10,9 +12,11 @@ __all__ = [
     "Where",
     "demo",
     "discover",
+    "doctor",
     "evaluate",
     "flash",
     "generate",
+    "monitor",
     "plan",
     "runs",
     "train",

@@ -2,7 +2,7 @@
 
 import click
 
-from espflock.cli import discover, evaluate, flash, generate, plan, runs, sim, train
+from espflock.cli import discover, doctor, evaluate, flash, generate, monitor, plan, runs, sim, train
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
@@ -13,8 +13,10 @@ _INTERRUPTED = 130
     commands=[
         train.demo,
         flash.flash,
+        doctor.doctor,
         sim.sim,
         discover.discover,
+        monitor.monitor,
         plan.plan,
         generate.generate,
         train.train,

@@ -17,6 +17,8 @@ from espflock.progress import BoardStatus, Observer
 from espflock.units import duration_text, size_text
 
 _PLAIN_LINE_S = 5
+_HEADINGS = ("Board", "MAC", "Stages", "State", ">Load", ">Free", ">Tokens")
+_BESIDE_STAGES = 63  # columns
 
 
 class Display(Observer):
@@ -25,6 +27,7 @@ class Display(Observer):
         self._console = Console(stderr=True)
         self._spinner = Spinner("line")
         self._statuses: list[BoardStatus] = []
+        self._numbers: list[int] = []  # the plan's, in the order of the statuses
         self._begin("", None, "")
         self.live = Live(
             console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
@@ -40,6 +43,7 @@ class Display(Observer):
         self._console.print(Text(output.printable(text)), soft_wrap=True)
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
+        self._numbers = [shard["board"] for shard in plan["shards"]]
         self.note(f"Found {len(plan['shards']) + len(plan['left_out'])} {source} board(s).")
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))
@@ -57,6 +61,9 @@ class Display(Observer):
             self.note(f"  {self._figures()}")
 
     def boards(self, statuses: list[BoardStatus]) -> None:
+        if not self._statuses and not self._console.is_terminal:
+            for number, status in zip(self._numbers, statuses, strict=False):
+                self.note(f"Board {number} is {status.name}.")
         self._statuses = statuses
 
     def text(self, piece: str) -> None:
@@ -89,16 +96,17 @@ class Display(Observer):
             return line
         rows = (
             (
+                number,
                 status.name,
-                status.stages,
+                output.shortened(status.stages, max(self._console.width - _BESIDE_STAGES, 6)),
                 status.state,
                 f"{status.load:.0%}",
                 size_text(status.free),
                 status.tokens,
             )
-            for status in self._statuses
+            for number, status in zip(self._numbers, self._statuses, strict=False)
         )
-        return Group(line, output.table(("Board", "Stages", "State", ">Load", ">Free", ">Tokens"), rows))
+        return Group(line, output.table(_HEADINGS, rows))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Results on stdout. Whatever came from a user, a model or a board is shown as text."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ import click
 from espflock.units import duration_text, size_text
 
 if TYPE_CHECKING:
+    from rich.console import Console
     from rich.table import Table
 
 SOURCES = {
@@ -17,7 +20,7 @@ SOURCES = {
     "virtual": "on unpaced virtual boards, so it is this PC's speed",
     "reference": "in the reference on the PC",
 }
-_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_WIDTH = 200
 
 
@@ -26,7 +29,14 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _accept_any_text() -> None:
+    """A pipe on Windows is seldom UTF-8. What it cannot hold is escaped, as on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
 def say(text: str = "", *, nl: bool = True) -> None:
+    _accept_any_text()
     click.echo(printable(text), nl=nl)
 
 
@@ -49,13 +59,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     return built
 
 
-def print_table(built: "Table") -> None:
+def stdout() -> "Console":
     from rich.console import Console
 
+    _accept_any_text()
     console = Console()
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
-    console.print(built)
+    return console
+
+
+def print_table(built: "Table") -> None:
+    stdout().print(built)
+
+
+def shortened(text: str, width: int) -> str:
+    """Keeps both ends."""
+    head = (width - 2) // 2
+    return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
 
 
 def plan_table(plan: dict[str, Any]) -> "Table":

@@ -2,26 +2,26 @@
 
 import contextlib
 import json
-import queue
 import secrets
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
+from espflock.cluster.arrivals import Arrivals
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
-from espflock.devices.console import Arrival, Console
+from espflock.cluster.health import DEAF_MS, Health
+from espflock.devices.console import Console
 from espflock.errors import RunError
 from espflock.progress import BoardStatus, Observer
 from flockcore import frames, membership, messages
 from flockcore.barrier import Barrier
 
-_TURN_S = 0.01
-_LONGEST_TURN_MS = 100
 _STATUS_MS = 250
+_CHECK_MS = 3000  # in which a board that has failed says whether it restarted
+_SUSPICION_MS = 3000  # without progress; then we ask who hears whom
 _STALL_MS = 60_000
 
 
@@ -38,16 +38,19 @@ class Cluster:
     def __init__(self, ports: Sequence[str], observer: Observer) -> None:
         self.observer = observer
         self.boards: list[Board] = []  # those whose silence or restart ends a run
-        self.membership = membership.Membership()
+        self._health = Health()
+        self.membership = self._health.membership
         self.heard_through: dict[bytes, Gateway] = {}
-        self.now = 0  # ms. It stands still while the caller is away, so that no board seems silent then.
+        self.now = 0  # ms
+        self.progress_at = 0  # when a fragment last moved, or a token was done
         # Random, so that what is left of an earlier host's plans and calls matches nothing.
         self.plan = secrets.randbelow(0xFFFF) + 1
         self._ticket = secrets.randbelow(0x10000)
         self._calls: dict[int, _Call] = {}
-        self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
-        self._clock = time.monotonic_ns() // 1_000_000
-        self._status_at = self._progress_at = 0
+        self._checks: dict[Board, tuple[int, int]] = {}  # the ticket, and when it was sent
+        self._failure: tuple[Board | None, str] | None = None
+        self._arrivals = Arrivals()
+        self._status_at = 0
         with contextlib.ExitStack() as stack:
             consoles = [
                 stack.enter_context(contextlib.closing(Console(p, self._arrivals.put))) for p in ports
@@ -64,6 +67,7 @@ class Cluster:
     def next_plan(self) -> None:
         self.plan = self.plan % 0xFFFF + 1
         self._calls.clear()
+        self._checks.clear()
 
     def send(self, board: Board, kind: int, position: int, body: bytes) -> None:
         assert board.gateway.endpoint
@@ -110,85 +114,139 @@ class Cluster:
             yield call.tokens.popleft()
 
     def wait(self, done: Callable[[], bool], grace_ms: int = 0) -> None:
-        """`grace_ms` is how long a board may rightly be silent, as it is while it reads its flash."""
-        self._progress_at = self.now
+        """`grace_ms` is how long a board may rightly be silent, as it is while it reads its flash.
+
+        Time counts from the last fragment that moved, so a long reply on a slow console is never late.
+        """
+        self.progress_at = self.now
         while not done():
             self.pump()
-            for board in self.boards:
-                self._check(board, self.now - grace_ms)
-            if self.now - grace_ms - self._progress_at > _STALL_MS:
-                raise RunError(
-                    f"The boards have made no progress for {_STALL_MS // 1000} s. They answer the PC, "
-                    "so they may not hear one another: move them closer together."
-                )
+            self._watch(self.now - grace_ms)
 
     def pump(self) -> None:
-        for gateway in self.gateways.values():
-            gateway.poll(self.now)
-        arrivals = []
-        with contextlib.suppress(queue.Empty):
-            arrivals.append(self._arrivals.get(timeout=_TURN_S))
-            while True:
-                arrivals.append(self._arrivals.get_nowait())
-        clock = time.monotonic_ns() // 1_000_000
-        self.now += min(clock - self._clock, _LONGEST_TURN_MS)
-        self._clock = clock
-        for arrival in arrivals:
-            gateway = self.gateways[arrival.console]
-            if arrival.frame:
-                self._take(gateway, arrival.frame)
-            elif arrival.text is not None:
-                gateway.text.append(arrival.text)
-            elif arrival.lost:
-                gateway.lost = arrival.lost
+        self._turn()
+        if self._failure:
+            (board, message), self._failure = self._failure, None
+            raise RunError((board and self._loss_behind_failure(board)) or message)
         if self.boards and self.now - self._status_at >= _STATUS_MS:
             self._status_at = self.now
             self.observer.boards([self._status(board) for board in self.boards])
 
-    def _take(self, gateway: Gateway, frame: bytes) -> None:
-        if heartbeat := membership.heartbeat_in(frame):
-            known = self.membership.latest.get(heartbeat.mac)
-            self.membership.hear(heartbeat, self.now)
-            if known and known.tokens != self.membership.latest[heartbeat.mac].tokens:
-                self._progress_at = self.now
-            if frame[frames.HOPS] == 0:
-                gateway.answered(heartbeat.mac)
-                self.heard_through[heartbeat.mac] = gateway
-            elif gateway.mac:
-                self.heard_through.setdefault(heartbeat.mac, gateway)
-        elif gateway.endpoint and frames.field(frame, frames.DESTINATION) == gateway.endpoint.address:
-            message = gateway.endpoint.receive(frame, self.now)
-            if message:
-                self._handle(frames.field(frame, frames.SOURCE), message)
+    def _turn(self) -> None:
+        for gateway in self.gateways.values():
+            gateway.poll(self.now)
+        arrivals = self._arrivals.take()
+        self.now = self._arrivals.now
+        for arrival in arrivals:
+            gateway = self.gateways[arrival.console]
+            gateway.take(arrival)
+            if not arrival.frame:
+                continue
+            if heartbeat := membership.heartbeat_in(arrival.frame):
+                self._hear(gateway, heartbeat, direct=arrival.frame[frames.HOPS] == 0)
+            else:
+                self._receive(gateway, arrival.frame)
+        for board, (ticket, _) in list(self._checks.items()):
+            if (reply := self._calls[ticket].reply) is not None:
+                del self._checks[board], self._calls[ticket]
+                self._health.described(board, json.loads(reply), self.now)
 
-    def _handle(self, source: int, message: bytearray) -> None:
+    def _hear(self, gateway: Gateway, heartbeat: membership.Heartbeat, direct: bool) -> None:
+        mac = heartbeat.mac
+        if direct:
+            gateway.answered(mac)
+            self.heard_through[mac] = gateway
+        elif gateway.mac:
+            if mac != gateway.mac:
+                self._health.heard_others_at[gateway] = self.now
+            if self.heard_through.setdefault(mac, gateway).mac == mac:
+                return  # it has a console of its own
+        known = self.membership.latest.get(mac)
+        self._health.hear(heartbeat, direct, self.now)
+        if known and heartbeat.plan == self.plan and known.tokens < self.membership.latest[mac].tokens:
+            self.progress_at = self.now
+
+    def _receive(self, gateway: Gateway, frame: bytes) -> None:
+        endpoint, source = gateway.endpoint, frames.field(frame, frames.SOURCE)
+        if not endpoint or frames.field(frame, frames.DESTINATION) != endpoint.address:
+            return
+
+        def position() -> tuple[int, int]:
+            receiver = endpoint.receivers.get(source)
+            return endpoint.backlog(source), receiver.sequence if receiver else 0
+
+        before = position()
+        message = endpoint.receive(frame, self.now)
+        board = next((board for board in self.boards if board.address == source), None)
+        if position() != before:  # which no recording brings about
+            if board:
+                self._health.answered(board, self.now)
+            if board not in self._checks:
+                self.progress_at = self.now
+        if message:
+            self._handle(board, source, message)
+
+    def _handle(self, board: Board | None, source: int, message: bytearray) -> None:
         kind, _, plan, _, ticket = messages.header(message)
         body = bytes(message[messages.BODY :])
         if plan != self.plan:
             return
-        self._progress_at = self.now
         if kind == messages.ERROR:
             name = next((mac.hex(":") for mac in self.heard_through if frames.address_of(mac) == source), "?")
-            raise RunError(f"Board {name} failed:\n{body.decode(errors='replace').rstrip()}")
-        if call := self._calls.get(ticket):
+            traceback = body.decode(errors="backslashreplace").rstrip()
+            self._failure = self._failure or (board, f"Board {name} failed:\n{traceback}")
+        elif call := self._calls.get(ticket):
             if kind == messages.TOKEN:
                 call.tokens.append(json.loads(body))
             else:
                 call.reply = body
 
-    def _check(self, board: Board, now: int) -> None:
-        if board.gateway.lost:
-            cause = f"its port {board.gateway.console.port} is gone. Check the cable"
-        elif self.membership.latest[board.mac].boots > board.about["boots"]:
-            cause = "it restarted. Check its power supply"
-        elif self.membership.state(board.mac, now) == membership.INACTIVE:
-            cause = f"no heartbeat for {membership.INACTIVE_MS // 1000} s. Check its power and its link"
-        else:
-            return
-        last_words = "".join(f"\n  {line}" for line in board.gateway.text) if board.on_usb else ""
-        raise RunError(
-            f"Lost board {board.name}: {cause}." + (last_words and f" It last printed:{last_words}")
-        )
+    def _check(self, board: Board) -> None:
+        if check := self._checks.get(board):
+            if self.now - check[1] < DEAF_MS or self.backlog(board):
+                return
+            del self._calls[check[0]]  # it took the call, and restarted before it could answer
+        self._checks[board] = (self.ask(board, "describe"), self.now)
+
+    def _loss_behind_failure(self, board: Board) -> str | None:
+        """A board that has restarted fails the next call, and that traceback would hide the cause."""
+        self._check(board)
+        deadline = self.now + _CHECK_MS
+        while board in self._checks and self.now < deadline:
+            self._turn()
+        self._failure = None
+        return self._health.loss(board, self.now)
+
+    def _watch(self, now: int) -> None:
+        for board in self.boards:
+            if loss := self._health.loss(board, now):
+                raise RunError(loss)
+            if self._health.in_doubt(board, now):
+                self._check(board)
+        suspected_at = self.progress_at + _SUSPICION_MS
+        if now >= suspected_at:
+            self._find_the_deaf(suspected_at, now)
+        if now - self.progress_at > _STALL_MS:
+            raise RunError(
+                f"The boards have made no progress for {_STALL_MS // 1000} s. They answer the PC, "
+                "so they may not hear one another: move them closer together."
+            )
+
+    def _find_the_deaf(self, since: int, now: int) -> None:
+        """A radio without memory still sends heartbeats, and reports no error."""
+        for board in self.boards:
+            board.gateway.relaying = True
+            if not board.on_usb:
+                self._check(board)
+        if any(self._health.in_doubt(board, self.now) for board in self.boards):
+            return  # a board that is gone is heard by nobody
+        asked_at = {board: sent_at for board, (_, sent_at) in self._checks.items()}
+        if names := self._health.deaf(self.boards, asked_at, since, now):
+            raise RunError(
+                f"Board {' and board '.join(names)} {'hears' if len(names) == 1 else 'hear'} no other board. "
+                "A radio that runs out of memory stops receiving: try a smaller --context, or add a board. "
+                "`espflock doctor` tests the links."
+            )
 
     def _status(self, board: Board) -> BoardStatus:
         beat = self.membership.latest[board.mac]

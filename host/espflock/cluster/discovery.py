@@ -1,20 +1,24 @@
 """Finding the boards on the ports, and those that they hear."""
 
 import json
+import re
+from collections import Counter
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
+from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.errors import UserError
-from flockcore import frames, lines, messages
+from flockcore import frames, messages
 from flockcore.barrier import Barrier
 
 _QUIET_MS = 4 * messages.HEARTBEAT_MS  # with nobody new: any of three heartbeats may be lost
 _PATIENCE_MS = 10_000  # some boards restart when their port opens
 _NUDGE_MS = 1500
-_DESCRIBE_MS = 8000
+_DESCRIBE_MS = 8000  # since the last fragment of any answer
 _LEAVE_RAW_REPL = b"\x02"
 _SOFT_RESET = b"\x03\x04"
+_HARD_RESET = b"\x03import machine; machine.reset()\r"
 
 
 def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
@@ -23,13 +27,14 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
     _listen(cluster, expected)
     gateways = cluster.gateways.values()
     if not any(gateway.mac for gateway in gateways):
-        raise UserError(" ".join(_silence(gateway) for gateway in gateways))
+        raise UserError("\n".join(_silence(gateway) for gateway in gateways))
     for gateway in gateways:
         if not gateway.mac:
             cluster.observer.note(_silence(gateway))
     _refuse_clashes(sorted(cluster.heard_through))
     boards = _describe(cluster)
     for gateway in gateways:
+        gateway.text.clear()
         gateway.relaying = any(board.gateway is gateway and not board.on_usb for board in boards)
     return boards
 
@@ -38,11 +43,12 @@ def _listen(cluster: Cluster, expected: int | None) -> None:
     gateways = cluster.gateways.values()
     started = changed_at = nudged_at = cluster.now
     heard = 0
+    restarts: Counter[Gateway] = Counter()
     while True:
         cluster.pump()
         if len(cluster.heard_through) != heard:
             heard, changed_at = len(cluster.heard_through), cluster.now
-        silent = [gateway for gateway in gateways if not gateway.mac and not gateway.lost]
+        silent = [gateway for gateway in gateways if not gateway.mac]
         if silent or heard < (expected or 0):
             if cluster.now - max(started, changed_at) > _PATIENCE_MS:
                 return
@@ -51,21 +57,32 @@ def _listen(cluster: Cluster, expected: int | None) -> None:
         if cluster.now - nudged_at > _NUDGE_MS:
             nudged_at = cluster.now
             for gateway in silent:
-                _nudge(gateway)
+                _nudge(gateway, restarts)
 
 
-def _nudge(gateway: Gateway) -> None:
-    """mpremote and Thonny leave a board at a REPL. One that echoes our greeting runs no program."""
-    at_prompt = bool(gateway.text) and lines.TO_BOARD.decode() in gateway.text[-1]
-    gateway.console.write(_SOFT_RESET if at_prompt else _LEAVE_RAW_REPL)
+def _nudge(gateway: Gateway, restarts: Counter[Gateway]) -> None:
+    """mpremote and Thonny leave a board at a REPL, where no program runs that a restart could harm."""
+    if gateway.lost is not None:
+        gateway.reopen()  # native USB takes its port away during a reset
+    elif not gateway.at_repl:
+        if not gateway.text:  # the raw REPL echoes nothing
+            gateway.console.write(_LEAVE_RAW_REPL)
+    elif not restarts[gateway]:
+        restarts[gateway] += 1
+        gateway.text.clear()
+        gateway.console.write(_SOFT_RESET)
+    elif restarts[gateway] == 1 and any("MemoryError" in line for line in gateway.text):
+        # Wi-Fi outlives a soft reset, and may hold the executable RAM that the kernels need.
+        restarts[gateway] += 1
+        gateway.text.clear()
+        gateway.console.write(_HARD_RESET)
 
 
 def _silence(gateway: Gateway) -> str:
-    said = [line for line in gateway.text if line.strip() and lines.TO_BOARD.decode() not in line]
-    last_words = f" It last printed: {' / '.join(said[-4:])}" if said else ""
-    return (
-        f"No espflock firmware answers on {gateway.console.port}; `espflock flash` installs it.{last_words}"
-    )
+    port = gateway.console.port
+    if gateway.lost is not None:
+        return f"The port {port} went away after it was opened. Check the cable and the board's power."
+    return f"No espflock firmware answers on {port}; `espflock flash` installs it.{gateway.last_words()}"
 
 
 def _refuse_clashes(macs: list[bytes]) -> None:
@@ -83,8 +100,10 @@ def _describe(cluster: Cluster) -> list[Board]:
     """A heartbeat can be a recording; an answer to a call cannot."""
     heard = [Board(mac, gateway, {}) for mac, gateway in sorted(cluster.heard_through.items())]
     barriers = [Barrier([cluster.ask(board, "describe")]) for board in heard]
-    deadline = cluster.now + _DESCRIBE_MS
-    while not all([cluster.collect(barrier) for barrier in barriers]) and cluster.now < deadline:
+    cluster.progress_at = cluster.now
+    while not all([cluster.collect(barrier) for barrier in barriers]):
+        if cluster.now - cluster.progress_at > _DESCRIBE_MS:
+            break
         cluster.pump()
     for board, barrier in zip(heard, barriers, strict=True):
         if barrier.missing:
@@ -94,10 +113,19 @@ def _describe(cluster: Cluster) -> list[Board]:
     return [board for board in heard if board.about]
 
 
+def _too_old(board: Board) -> str | None:
+    release = board.about["micropython"]
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= OLDEST_MICROPYTHON:
+        return None
+    oldest = ".".join(map(str, OLDEST_MICROPYTHON))
+    return f"its MicroPython {release} is older than {oldest}, and may compute wrongly. Run `espflock flash`"
+
+
 def usable(cluster: Cluster, boards: list[Board]) -> list[Board]:
     """Those that can serve together. The user hears of the others."""
-    problems = [f"Board {board.name} cannot serve: {board.problem}." for board in boards if board.problem]
-    good = [board for board in boards if not board.problem]
+    reasons = {board: board.problem or _too_old(board) for board in boards}
+    problems = [f"Board {board.name} cannot serve: {reason}." for board, reason in reasons.items() if reason]
+    good = [board for board in boards if not reasons[board]]
     if not good:
         raise UserError(" ".join(problems) or "No board answers. Check their power, then try again.")
     for problem in problems:

@@ -1,38 +1,105 @@
 """One USB port, as a way to its own board and to those that the board hears."""
 
+import contextlib
 import os
+import re
 from collections import deque
 
-from espflock.devices.console import Console
+from espflock.devices.console import Arrival, Console, is_back
+from espflock.errors import UserError
 from flockcore import frames, messages
 from flockcore.delivery import Endpoint
 
-_GREETING_MS = 1000  # a board falls silent after five seconds without a host
-_FIRST_GREETING_MS = 200
+# Before the next greeting, by the number left unanswered. A board falls silent after five seconds without
+# one. Six fit the input ring of a program that does not read; with more, its Ctrl-C would be stuck behind.
+_GREETING_MS = (1000, 500, 1000, 1500, 2500, 3000)
+_HELD_IN_RESET_MS = 4000  # without a byte; longer than a slow boot
+_TEXT_LINES = 100  # a panic's register dump, and the boot after it
+_PROMPT = ">>> "
+_ECHO = re.compile(r"(?:#>[A-Za-z0-9+/=]{16,})+")
+_ERASED = "\b\x1b[K"  # the REPL's answer to a backspace
+_BOOT = re.compile(r"rst:0x|entry 0x|soft reboot")
 
 
 class Gateway:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, now: int = 0) -> None:
         self.console = console
         self.mac: bytes | None = None  # of the board on this port, once it has answered
         self.endpoint: Endpoint | None = None
         self.relaying = True
-        self.text: deque[str] = deque(maxlen=20)  # the board's latest lines that were not frames
+        self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
-        self._greeted_at = -_GREETING_MS
+        self.at_repl = False
+        self._release_at: int | None = now + _HELD_IN_RESET_MS
+        self._greet_afresh()
+
+    def _greet_afresh(self) -> None:
+        self._greeted_at: int | None = None
+        self._unanswered = 0
 
     def answered(self, mac: bytes) -> None:
         if self.mac is None:
             self.mac = mac
             self.endpoint = Endpoint(frames.address_of(mac) | frames.HOST, self.console.send, os.urandom)
 
+    def reopen(self) -> None:
+        """Does nothing while the port is away."""
+        self.console.close()
+        if is_back(self.console.port, self.console.device):
+            with contextlib.suppress(UserError):
+                self.console.open()
+                self.lost, self.at_repl = None, False
+                self._greet_afresh()
+
+    def take(self, arrival: Arrival) -> str | None:
+        """Follows the board's state. Returns the arrival's text, without the echo of our own lines."""
+        if arrival.lost is not None:
+            self.lost = arrival.lost
+        elif arrival.text is None:
+            self._unanswered, self.at_repl = 0, False
+        elif (text := self._without_echo(arrival.text)) or not arrival.text:
+            self.text.append(text)
+            if text.endswith(_PROMPT):
+                self.at_repl = True
+                self.console.forget_unread()
+            elif _BOOT.search(text):
+                self.at_repl = False
+                self.console.forget_unread()
+                self._greet_afresh()
+            return text
+        return None
+
+    def _without_echo(self, text: str) -> str:
+        if echoed := sum(map(len, _ECHO.findall(text))):
+            self.at_repl = True
+            self.console.forget_unread()
+            self.console.write(b"\b" * echoed)  # leaves the prompt as we found it
+        return _ECHO.sub("", text).replace(_ERASED, "")
+
     def poll(self, now: int) -> None:
+        if self.lost is not None or self.at_repl:
+            return
+        if self._release_at is not None and now >= self._release_at:
+            self._release_at = None
+            if not self.console.bytes_received:
+                self.console.release_reset()
         # While frames wait for the console, a timeout would only queue copies of them.
         if self.console.idle:
-            if now - self._greeted_at >= (_GREETING_MS if self.mac else _FIRST_GREETING_MS):
-                self._greeted_at = now
-                greeting = messages.pack(messages.DISCOVER, 0, int(self.relaying))
-                self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
+            self._greet(now)
             if self.endpoint:
                 self.endpoint.poll(now)
         self.console.flush(now)
+
+    def _greet(self, now: int) -> None:
+        if self._unanswered == len(_GREETING_MS):
+            return
+        if self._greeted_at is None or now - self._greeted_at >= _GREETING_MS[self._unanswered]:
+            self._greeted_at = now
+            self._unanswered += 1
+            greeting = messages.pack(messages.DISCOVER, 0, int(self.relaying))
+            self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
+
+    def last_words(self) -> str:
+        """A sentence to end an error message with, if the board printed anything."""
+        said = "".join(f"\n  {line}" for line in self.text if line.strip() and line != _PROMPT)
+        return said and f" It last printed:{said}"

@@ -1,6 +1,9 @@
 """The host's end of a board's USB console."""
 
 import contextlib
+import os
+import re
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -8,17 +11,25 @@ from dataclasses import dataclass
 
 import serial
 
+from espflock.devices.ports import Port, port_named
 from espflock.errors import UserError
 from flockcore import lines
 
 _PIECES_IN_FLIGHT = 2
 _CREDIT_TIMEOUT_MS = 1500  # longer than a flash erase; after it the credit counts as lost
+_READ_S = 0.05
+_QUIET_READS = 4  # then text without a line end, such as a prompt, is handed on
 _LONGEST_TEXT = 4096
+_SILICON_LABS = 0x10C4
+_CREDIT = lines.CREDIT.rstrip()
+# The firmware's lines. Text may stand before one, and a lost line feed joins two.
+_OURS = re.compile(rb"(#<[A-Za-z0-9+/=]{16,}(?=#[<+]|$)|#\+(?=#[<+]|$))")
+_START_OF_OURS = re.compile(rb"#(\+|<[A-Za-z0-9+/=]*)?$")
 
 
 @dataclass(frozen=True)
 class Arrival:
-    """One of: a frame, a line of the board's own text, or the reason why the port is gone."""
+    """One of: a frame, a line of the board's own text, the reason why the port is gone, or a mere credit."""
 
     console: "Console"
     frame: bytes | None = None
@@ -27,21 +38,49 @@ class Arrival:
 
 
 def open_port(port: str) -> serial.Serial:
-    """DTR and RTS stay asserted: native USB takes a low DTR to mean that nobody is listening."""
+    """DTR and RTS are asserted, as native USB needs. ESPFLOCK_DTR=low keeps a bridge's low."""
+    wanted = os.environ.get("ESPFLOCK_DTR") or "high"
+    if wanted not in ("high", "low"):
+        raise UserError(f"ESPFLOCK_DTR is {wanted!r}. Set it to high or low.")
+    device = port_named(port)
+    stay_low = wanted == "low" and not device.is_native
+    # That driver raises RTS first when it opens a port, and RTS without DTR resets the board.
+    in_order = sys.platform == "win32" and device.usb_id is not None and device.usb_id[0] == _SILICON_LABS
     try:
-        return serial.serial_for_url(port, 115200, timeout=0.05, write_timeout=2, exclusive=True)
-    except (serial.SerialException, ValueError) as error:
+        connection = serial.serial_for_url(
+            port, 115200, timeout=_READ_S, write_timeout=2, exclusive=True, do_not_open=True
+        )
+        if stay_low or in_order:
+            lower_lines(connection)
+        connection.open()
+        if in_order and not stay_low:
+            connection.dtr = True
+            connection.rts = True
+    except Exception as error:  # pyserial lets termios.error through, which Windows could not even name
         raise UserError(
             f"Cannot open {port}: {error}. "
             "Check the cable and the name, and close other programs that use it."
         ) from error
+    return connection
 
 
-def close_port(connection: serial.Serial) -> None:
+def lower_lines(connection: serial.Serial) -> None:
     with contextlib.suppress(OSError):  # a pty or an unplugged port has no such lines
         connection.rts = False  # RTS without DTR would reset the board
         connection.dtr = False
+
+
+def close_port(connection: serial.Serial) -> None:
+    lower_lines(connection)
     connection.close()
+
+
+def is_back(port: str, before: Port) -> bool:
+    """Whether a name that went away means the same device again. The system hands names to newcomers."""
+    now = port_named(port)
+    if before.usb_id is None:  # a pty never returns, but the user may point a link at its successor
+        return "://" in port or (os.path.islink(port) and now.name != before.name)
+    return now.usb_id == before.usb_id and (now.serial or now.socket) == (before.serial or before.socket)
 
 
 class Console:
@@ -51,7 +90,12 @@ class Console:
         self.port = port
         self.bytes_sent = self.bytes_received = self.damaged = 0
         self._deliver = deliver
-        self._serial = open_port(port)
+        self.open()
+
+    def open(self) -> None:
+        """Also after `close`."""
+        self._serial = open_port(self.port)
+        self.device = port_named(self.port)
         self._pieces: deque[bytes] = deque()
         self._written = self._credited = 0  # pieces
         self._written_at = 0
@@ -77,11 +121,21 @@ class Console:
             self._written += 1
             self._written_at = now
 
+    def forget_unread(self) -> None:
+        """For a board that has restarted or stopped, and so owes no credit."""
+        self._pieces.clear()
+        self._written = self._credited
+
     def write(self, data: bytes) -> None:
         # A board that does not read is found by its silence, and a lost port by the reader.
         with contextlib.suppress(OSError):
             self._serial.write(data)
             self.bytes_sent += len(data)
+
+    def release_reset(self) -> None:
+        """Some carriers wire DTR to reset. Native USB takes a low DTR to mean that nobody is listening."""
+        if not self.device.is_native:
+            lower_lines(self._serial)
 
     def close(self) -> None:
         self._closing = True
@@ -89,31 +143,33 @@ class Console:
         close_port(self._serial)
 
     def _read(self) -> None:
-        rest = b""
+        rest, quiet = b"", 0
         try:
             while not self._closing:
                 data = self._serial.read(self._serial.in_waiting or 1)
                 self.bytes_received += len(data)
+                quiet = 0 if data else quiet + 1
                 *complete, rest = (rest + data).split(b"\n")
-                if len(rest) > _LONGEST_TEXT:
+                stalled = quiet == _QUIET_READS and rest.strip() and not _START_OF_OURS.search(rest)
+                if stalled or len(rest) > _LONGEST_TEXT:
                     complete.append(rest)
                     rest = b""
                 for line in complete:
-                    self._take(line.rstrip(b"\r"))
+                    self._take(line.removesuffix(b"\r"))
         except OSError as error:
+            if rest:
+                self._take(rest)
             self._deliver(Arrival(self, lost=str(error)))
 
     def _take(self, line: bytes) -> None:
-        # Text without a line end, such as a prompt, may stand before the firmware's line.
-        at = max(line.rfind(b"#"), 0)
-        frame = lines.decode_line(lines.TO_HOST, line[at:])
-        if frame or line[at:] == lines.CREDIT.rstrip():
-            self._credited += frame is None
-            self._deliver(Arrival(self, frame=bytes(frame) if frame else None))
-            line = line[:at]
-            if not line:
-                return
-        elif line.startswith(lines.TO_HOST):
-            self.damaged += 1
-            return
-        self._deliver(Arrival(self, text=line.decode(errors="replace")))
+        for index, part in enumerate(_OURS.split(line)):
+            if index % 2 == 0:
+                if part or not line:
+                    self._deliver(Arrival(self, text=part.decode(errors="backslashreplace")))
+            elif part == _CREDIT:
+                self._credited += 1
+                self._deliver(Arrival(self))
+            elif frame := lines.decode_line(lines.TO_HOST, part):
+                self._deliver(Arrival(self, frame=bytes(frame)))
+            else:
+                self.damaged += 1

@@ -1,0 +1,85 @@
+"""The monitor's lines and table: live on a terminal, plain when piped."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from espflock.api.monitor import MonitorObserver
+from espflock.cli import output
+from espflock.cluster.monitor import Event, Row
+from espflock.units import size_text
+
+_MARKS = {"text": "|", "frame": ">", "heartbeat": ">", "note": "*"}  # a board cannot print a false note
+_COLOURS = ("cyan", "green", "magenta", "yellow", "blue", "red")
+_HEADINGS = ("Board", "Port", "State", ">Beats", ">Load", ">Free", ">Resent", ">Refused")
+_LABEL = 17  # a MAC
+_BESIDE_PORT = 65  # columns
+
+
+class MonitorView(MonitorObserver):
+    def __init__(self, console: Console, log: TextIO | None) -> None:
+        self._console, self._log = console, log
+        self._colours: dict[str, str] = {}
+        self._lines: list[Text] = []
+        self._rows: list[Row] = []
+        self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def event(self, event: Event) -> None:
+        colour = self._colours.setdefault(event.board, _COLOURS[len(self._colours) % len(_COLOURS)])
+        label, mark = output.printable(event.board), _MARKS[event.kind]
+        for line in output.printable(event.text.replace("\r\n", "\n")).split("\n"):
+            if self._log:
+                print(event.time.isoformat(timespec="milliseconds"), label, mark, line, file=self._log)
+            self._lines.append(
+                Text.assemble(
+                    (f"{event.time:%H:%M:%S} ", "dim"),
+                    (f"{output.shortened(label, _LABEL):{_LABEL}} {mark} ", colour),
+                    (line, "" if event.kind == "text" else "dim"),
+                )
+            )
+
+    def table(self, rows: list[Row]) -> None:
+        self._rows = rows
+        self.print_lines()
+        if self.live.is_started:
+            self.live.update(Group("", self._table(), Text("Ctrl-C stops.", "dim")), refresh=True)
+
+    def print_lines(self) -> None:
+        """In batches, since each print draws the table again."""
+        lines, self._lines = self._lines, []
+        if lines:
+            self._console.print(Text("\n").join(lines), soft_wrap=True)
+
+    def print_table(self) -> None:
+        if self._rows:
+            self._console.print("", self._table())
+
+    def _table(self) -> Table:
+        built = output.table(_HEADINGS, map(self._cells, self._rows))
+        built.padding = (0, 1, 0, 0)
+        return built
+
+    def _cells(self, row: Row) -> tuple[object, ...]:
+        via = "via " * row.relayed
+        room = max(self._console.width - _BESIDE_PORT - len(via), 6)
+        known = (row.mac or "?", via + output.shortened(row.port.removeprefix("/dev/"), room), row.state)
+        if row.load is None or row.free is None:
+            return known
+        return (*known, row.heartbeats, f"{row.load:.0%}", size_text(row.free), row.resends, row.damaged)
+
+
+@contextlib.contextmanager
+def monitor_view(log: TextIO | None, on_stderr: bool) -> Iterator[MonitorView]:
+    console = Console(stderr=True) if on_stderr else output.stdout()
+    view = MonitorView(console, log)
+    try:
+        with view.live if console.is_terminal else contextlib.nullcontext():
+            yield view
+    finally:
+        view.print_lines()
+    view.print_table()

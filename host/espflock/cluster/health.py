@@ -1,0 +1,74 @@
+"""Which board is lost, and why. No I/O: the cluster reports what it hears, and sends the checks.
+
+A heartbeat that came by radio may be a recording, even one with a higher boot count, from before the
+board was erased. So it only raises a doubt, and the board's answer to a call settles that.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from espflock.cluster.board import Board
+from espflock.cluster.gateway import Gateway
+from flockcore import membership
+from flockcore.membership import Heartbeat, Membership
+
+DEAF_MS = 6000  # in which a board should have heard a dozen heartbeats from each other board
+
+
+class Health:
+    def __init__(self) -> None:
+        self.membership = Membership()
+        self.heard_others_at: dict[Gateway, int] = {}
+        self._restarted: set[Board] = set()
+        self._answered_at: dict[Board, int] = {}
+
+    def hear(self, heartbeat: Heartbeat, direct: bool, now: int) -> None:
+        if direct:  # a console carries no recordings
+            self.membership.latest.pop(heartbeat.mac, None)
+        self.membership.hear(heartbeat, now)
+
+    def answered(self, board: Board, now: int) -> None:
+        self._answered_at[board] = now
+
+    def described(self, board: Board, about: dict[str, Any], now: int) -> None:
+        """Takes the answer to a check."""
+        if about["boots"] != board.about["boots"]:
+            self._restarted.add(board)
+            return
+        latest = self.membership.latest[board.mac]
+        latest.boots, latest.beat = about["boots"], 0  # so that a recording hides no real heartbeat
+        self.membership.heard_at[board.mac] = now
+
+    def in_doubt(self, board: Board, now: int) -> bool:
+        other_boot = self.membership.latest[board.mac].boots != board.about["boots"]
+        return bool(other_boot) or self.membership.state(board.mac, now) != membership.ALIVE
+
+    def loss(self, board: Board, now: int) -> str | None:
+        """The message for the user, if the board is lost."""
+        gateway = board.gateway
+        assert gateway.mac
+        latest, heard_at = self.membership.latest[board.mac], self.membership.heard_at[board.mac]
+        silent = now - max(heard_at, self._answered_at.get(board, 0)) >= membership.INACTIVE_MS
+        no_heartbeat = f"no heartbeat for {membership.INACTIVE_MS // 1000} s. Check its power and its link"
+        if gateway.lost is not None:
+            lost, cause = gateway.mac, f"its port {gateway.console.port} is gone. Check the cable"
+        elif gateway.at_repl:
+            lost, cause = gateway.mac, "its firmware stopped"
+        elif board in self._restarted or (board.on_usb and latest.boots != board.about["boots"]):
+            lost, cause = board.mac, "it restarted. Check its power supply"
+        elif silent:
+            relay_lives = self.membership.state(gateway.mac, now) == membership.ALIVE
+            lost, cause = board.mac if relay_lives else gateway.mac, no_heartbeat
+        else:
+            return None
+        relayed = f" Board {gateway.mac.hex(':')} relays for it. On USB, what it prints would be shown here."
+        return (
+            f"Lost board {lost.hex(':')}: {cause}.{gateway.last_words() if lost == gateway.mac else relayed}"
+        )
+
+    def deaf(self, boards: Sequence[Board], asked_at: Mapping[Board, int], since: int, now: int) -> list[str]:
+        """The names of those that have passed on no heartbeat, or answered no check, from `since` on."""
+        relays = dict.fromkeys(board.gateway for board in boards) if len(boards) > 1 else {}
+        last_heard = {gateway.mac: self.heard_others_at.get(gateway, 0) for gateway in relays}
+        last_heard |= {board.mac: at for board, at in asked_at.items() if not board.on_usb}
+        return [mac.hex(":") for mac, at in last_heard.items() if mac and now - max(since, at) >= DEAF_MS]
