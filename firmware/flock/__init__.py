@@ -8,17 +8,19 @@ if False:
 
 
 def borrow(name: str) -> "Any":
-    """A module of this package that stays in the heap only while the caller holds on to it."""
-    __import__("flock." + name)
-    del sys.modules["flock." + name]
-    return globals().pop(name)
+    """A module that stays in the heap only while the caller holds on to it."""
+    gc.collect()  # names that stay would otherwise lie scattered among the garbage
+    __import__(name)
+    package, last = name.rsplit(".", 1)
+    delattr(sys.modules[package], last)
+    return sys.modules.pop(name)
 
 
 def serve() -> None:
     """Makes this board part of its cluster, until Ctrl-C."""
     from flock.memory import free_bytes
 
-    node = borrow("start").prepare()
+    node = borrow("flock.start").prepare()
     gc.collect()
     node.about["capacity"] = free_bytes()
     node.run()

@@ -6,17 +6,17 @@ from flock import borrow
 from flock.memory import free_bytes
 from flock.pipeline import Shard
 from flock.stages import load as load_stages
-from flockcore import messages
+from flockcore import const, messages
 
 if False:
     from typing import Any
 
     from flock.node import Node
 
-_STORAGE_CALLS = ("inventory", "remove", "begin", "commit")
-_BOARD_CALLS = ("describe", "release", "load", "adapter", "statistics", "neighbours")
-_JOBS = ("score", "train", "generate")  # these answer when they finish
-_BORROWED = {"kernels": "checkup", "probe": "checkup", "limit": "power"}  # each one's module
+_STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
+_BOARD_CALLS = const(("describe", "release", "load", "adapter", "statistics", "neighbours"))
+_JOBS = const(("score", "train", "generate"))  # these answer when they finish
+_CHECKUP_CALLS = const(("kernels", "probe"))
 
 
 class Calls:
@@ -33,10 +33,12 @@ class Calls:
         if name in _BOARD_CALLS:
             result = getattr(self, name)(*call)
         elif name in _STORAGE_CALLS:
-            self.storage = self.storage or borrow("storage").Storage()
+            self.storage = self.storage or borrow("flock.storage").Storage()
             result = getattr(self.storage, name)(*call)
-        elif name in _BORROWED:
-            result = getattr(borrow(_BORROWED[name]), name)(node, *call)
+        elif name in _CHECKUP_CALLS:
+            result = getattr(borrow("flock.checkup"), name)(node, *call)
+        elif name == "limit":
+            result = borrow("flock.power").limit(node, *call)
         else:
             raise ValueError("no such call", name)
         node.answer(node.caller, messages.REPLY, result)
@@ -72,9 +74,8 @@ class Calls:
         node = self.node
         if node.about["failed_kernels"]:
             raise ValueError("kernels failed their check", node.about["failed_kernels"])
-        path_of = borrow("storage").path_of
-        files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in held]
-        loaded = load_stages(files, context, in_flight, 1, training)
+        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, 1, training)
+        borrow("flockcore.shard")  # which only the loader needed
         gc.collect()
         if free_bytes() < 0:
             raise MemoryError("the shard leaves the radio too little")

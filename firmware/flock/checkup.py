@@ -24,7 +24,7 @@ def kernels(node: "Node", rows: int, columns: int, calls: int) -> "list[object]"
         for _ in range(calls):
             product(weights, ratios, out, scales, 0, rows, columns)
         times.append(time.ticks_diff(time.ticks_us(), started))
-    node.about["failed_kernels"] = borrow("selftest").failures()
+    node.about["failed_kernels"] = borrow("flock.selftest").failures()
     return [node.about["failed_kernels"], min(times)]
 
 

@@ -1,5 +1,6 @@
-"""The radio's transmit power. A weak supply browns out at full power, and a poor antenna is not heard.
+"""Starts the radio, and chooses its transmit power.
 
+At full power, a weak supply browns out and a poor antenna is not heard.
 The host sets a limit, which stays. The board goes below it on its own evidence, which may mislead: a plug
 pulled at the wrong moment looks like a brown-out. So that lasts for some boots, and then it tries again.
 """
@@ -9,6 +10,10 @@ import os
 import time
 from binascii import unhexlify
 
+import espnow
+import network
+
+from flock.links.cipher import passes_check
 from flock.links.radio import Radio
 from flockcore import const, frames
 
@@ -17,12 +22,13 @@ if False:
 
     from flock.node import Node
 
-_PATH = "/espflock/power.json"
+_PATH = const("/espflock/power.json")
 _VERSION = const(1)
-_LEVELS = (20, 15, 11, 8.5, 5)  # dBm
+_LEVELS = const((20, 15, 11, 8.5, 5))  # dBm
 _BOOTS_LOWERED = const(16)
 _TURN_MS = const(150)
 _TURNS = const(16)  # bounds the wait, during which the console is not read
+_RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
 _TRIES = const(8)
 _MAX_MISSES = const(2)
 
@@ -56,6 +62,24 @@ def lower(power: float) -> "list[float]":
     return [level for level in _LEVELS if level < power]
 
 
+def switch_on(key: bytes, channel: int, power: float) -> Radio:
+    if not passes_check():
+        raise RuntimeError("the cipher gave a wrong answer")
+    # Wi-Fi keeps its state through a soft reset.
+    network.WLAN(network.AP_IF).active(False)
+    station = network.WLAN(network.STA_IF)
+    station.active(False)
+    station.active(True)
+    station.config(txpower=power)
+    station.config(channel=channel)
+    station.config(pm=station.PM_NONE)
+    driver = espnow.ESPNow()
+    driver.active(False)
+    driver.config(rxbuf=_RING_BYTES)
+    driver.active(True)
+    return Radio(station, driver, key)
+
+
 def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:
     """A chip reports a brown-out as a power-on. The evidence is a mark that the last start left on flash."""
     state = read()
@@ -75,7 +99,7 @@ def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:
     state["start"] = True
     try:
         write(state)
-        radio = Radio(unhexlify(settings["key"]), settings["channel"], state["power"])
+        radio = switch_on(unhexlify(settings["key"]), settings["channel"], state["power"])
         # The longest frames, at the slowest rate, draw the most. They are for no other board.
         address = frames.address_of(radio.cipher.mac)
         frame = frames.build(frames.CAST, address, address, bytes(frames.MAX_FRAME - frames.HEADER))

@@ -16,14 +16,15 @@ import flock.stages.head  # noqa: F401
 from flock import borrow
 from flock.links.console import Console
 from flock.node import Node
+from flockcore import const
 from flockcore.frames import address_of
 
 if False:
     from typing import Any
 
-_SETTINGS = "/espflock/settings.json"
-_BOOTS = "/espflock/boots"
-_RESETS = ("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft")  # by machine.reset_cause()
+_SETTINGS = const("/espflock/settings.json")
+_BOOTS = const("/espflock/boots")
+_RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
 
 def count_boot() -> int:
@@ -43,7 +44,7 @@ def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) 
         from flock.links.wires import Wires
 
         return Wires(address_of(mac), settings["uarts"], settings["installed"]["baud"])
-    return borrow("power").start(about, settings)
+    return borrow("flock.power").start(about, settings)
 
 
 def prepare() -> Node:
@@ -60,11 +61,9 @@ def prepare() -> Node:
         "installed": settings["installed"],
         "boots": count_boot(),
         "reset": _RESETS[machine.reset_cause()],
-        "failed_kernels": borrow("selftest").failures(),
+        "failed_kernels": borrow("flock.selftest").failures(),
         "link_error": None,
     }
-    for name in ("checkup", "storage"):
-        borrow(name)  # a module's names stay in the heap for good, so the capacity must count them
     link = None
     mac = machine.unique_id()
     try:
@@ -73,4 +72,7 @@ def prepare() -> Node:
         link = start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
+    # A module's names stay in the heap for good, so the capacity must count them.
+    for name in ("flock.checkup", "flock.storage", "flock.stages.loader", "flockcore.shard"):
+        borrow(name)
     return Node(about, mac, Console(), link)

@@ -4,18 +4,24 @@ import os
 from binascii import hexlify
 from hashlib import sha256
 
+from flockcore import const
+
 if False:
-    from typing import BinaryIO
+    from typing import Any, BinaryIO
 
     from flockcore.frames import Buffer
 
-_FOLDER = "/espflock/stages"
-_PARTIAL = "/espflock/upload"
+_FOLDER = const("/espflock/stages")
+_PARTIAL = const("/espflock/upload")
 
 
 def path_of(key: str) -> str:
     int(key, 16)  # raises for any name that could leave the folder
     return _FOLDER + "/" + key
+
+
+def files_of(held: "list[list[Any]]") -> "list[tuple[str, str | None]]":
+    return [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in held]
 
 
 class Storage:

@@ -1,11 +1,12 @@
 """Frames in a stream of bytes: a mark, the length, its complement, the frame, its CRC-32."""
 
+from flockcore import const
 from flockcore.frames import add_crc, check_crc
 
 if False:
     from flockcore.frames import Buffer
 
-_MARK = b"\xa5"
+_MARK = const(b"\xa5")
 
 
 def wrap(frame: "Buffer") -> bytes:

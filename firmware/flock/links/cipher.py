@@ -10,6 +10,8 @@ from cryptolib import aes
 from flockcore import const
 
 if False:
+    from typing import Any
+
     from flockcore.frames import Buffer
 
 OVERHEAD = 15
@@ -40,7 +42,9 @@ def count_blocks(blocks: ptr32, first: ptr32, count: int):
 
 
 class Cipher:
-    def __init__(self, key: bytes, mac: bytes, counter: bytes) -> None:
+    def __init__(self, key: bytes, mac: bytes, counter: bytes, spare: "Any" = b"") -> None:
+        """It works in `spare`, an aligned memoryview, if that is large enough."""
+        room: memoryview = spare if len(spare) >= 768 else memoryview(bytearray(768))
         self.mac = mac
         self.counter = bytearray(counter)
         self.ecb = aes(key, _ECB)
@@ -48,10 +52,10 @@ class Cipher:
         self.chain = memoryview(bytearray(16))
         self.cbc = aes(key, _CBC, self.chain)
         self.first = memoryview(bytearray(16))  # flags, nonce, length
-        self.work = memoryview(bytearray(256))
+        self.work = room[:256]
         # A block for the tag, then the frame. Two, since a frame is answered while it is being read.
-        self.outgoing = memoryview(bytearray(256))
-        self.incoming = memoryview(bytearray(256))
+        self.outgoing = room[256:512]
+        self.incoming = room[512:768]
 
     def begin(self, mac: bytes, counter: "Buffer", length: int) -> int:
         """Sets the nonce, and returns the bytes in whole blocks."""

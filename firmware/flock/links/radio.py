@@ -1,12 +1,13 @@
 """The ESP-NOW link. Every frame is encrypted and authenticated with the cluster's key."""
 
 import os
+import struct
 
 import espnow
-import network
+import uctypes
 
 from flock import borrow
-from flock.links.cipher import Cipher, passes_check
+from flock.links.cipher import Cipher
 from flockcore import const, frames
 
 if False:
@@ -15,34 +16,25 @@ if False:
     from flock.node import Node
     from flockcore.frames import Buffer
 
-_BROADCAST = b"\xff\xff\xff\xff\xff\xff"
-_RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
+_BROADCAST = const(b"\xff\xff\xff\xff\xff\xff")
 _MAX_PEERS = const(16)  # the driver allows 20
-_RATES = ("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M")
+_RATES = const(("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M"))
 _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
 _QUIET_DBM = const(8)  # boards with a poor antenna are heard at this power
 
 
 class Radio:
-    def __init__(self, key: bytes, channel: int, power: float) -> None:
-        if not passes_check():
-            raise RuntimeError("the cipher gave a wrong answer")
-        # Wi-Fi keeps its state through a soft reset.
-        network.WLAN(network.AP_IF).active(False)
-        self.station = station = network.WLAN(network.STA_IF)
-        station.active(False)
-        station.active(True)
-        station.config(txpower=power)
-        station.config(channel=channel)
-        station.config(pm=station.PM_NONE)
-        self.driver: Any = espnow.ESPNow()
-        self.driver.active(False)
-        self.driver.config(rxbuf=_RING_BYTES)
-        self.driver.active(True)
-        # os.urandom is truly random only once the radio runs.
-        self.cipher = Cipher(key, station.config("mac"), os.urandom(7))
+    """flock.power starts it."""
+
+    def __init__(self, station: "Any", driver: "Any", key: bytes) -> None:
+        self.station = station
+        self.driver = driver
         # The driver's own buffer, which takes the largest packet: a smaller one would empty the ring.
-        self.arrival = self.driver._data
+        self.arrival = driver._data
+        # Only a stranger's packet reaches past 256 bytes, and only when the last frame is done with.
+        spare = memoryview(self.arrival[1])[256:]
+        # os.urandom is truly random only once the radio runs.
+        self.cipher = Cipher(key, station.config("mac"), os.urandom(7), spare)
         self.macs: dict[int, bytes] = {}
         self.peers: list[bytes] = []
         self.rate = 0
@@ -54,7 +46,7 @@ class Radio:
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
         if self.macs and not self.heard:
-            borrow("power").search(node)
+            borrow("flock.power").search(node)
         if not self.heard:
             power = node.about["power"]
             self.quiet = not self.quiet
@@ -111,4 +103,9 @@ class Radio:
             frame[frames.HOPS] += 1
             return frame
         self.damaged += 1
+        # The driver keeps each sender for ever in a read-only dict, so strangers would fill the heap.
+        # Its lock is bit 1 of the dict's second word (`is_fixed` of mp_map_t in py/obj.h).
+        table = self.driver.peers_table
+        uctypes.bytearray_at(id(table) + struct.calcsize("P"), 1)[0] &= ~2
+        del table[mac]
         return None

@@ -3,28 +3,34 @@
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
 from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
-from flock.stages.projection import Learner, Projection, make_room, norm_backward
+from flock.stages.projection import Learner, make_room, norm_backward
 from flockcore import const
 
 if False:
     from flock.stages import Scratch
-    from flockcore.shard import Buffer, Reader
+    from flock.stages.loader import Reader
+    from flockcore.shard import Buffer
 
 _ONE = const(0x1FFFFFFF)
 _LOWEST = const(-0x100000)  # below any exponent
 
 
 class Stage(Learner):
-    def __init__(self, reader: "Reader", scratch: "Scratch", blob: "bytearray | None") -> None:
-        super().__init__(reader, scratch, blob)
-        size, kv_heads = reader.header.head_size, reader.header.kv_heads
+    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
+        super().__init__(reader, scratch)
+        header = reader.header
+        size, kv_heads = header.head_size, header.kv_heads
+        self.head_size = size
+        self.key_exponent = header.key_exponent
+        self.value_exponent = header.value_exponent
+        self.follows_embedding = header.follows_embedding
         self.group = self.inner // size // kv_heads
         self.steps = reader.take(2 * size)
-        self.q = Projection(reader, scratch, self.inner, self.dim)
-        self.k = Projection(reader, scratch, kv_heads * size, self.dim)
-        self.v = Projection(reader, scratch, kv_heads * size, self.dim)
-        self.o = Projection(reader, scratch, self.dim, self.inner)
-        self.adapt(self.q, self.o)
+        self.q = reader.matrix(scratch, self.inner, self.dim)
+        self.k = reader.matrix(scratch, kv_heads * size, self.dim)
+        self.v = reader.matrix(scratch, kv_heads * size, self.dim)
+        self.o = reader.matrix(scratch, self.dim, self.inner)
+        self.adapted = (self.q, self.o)
         size *= 2 * scratch.context
         self.caches: list[list[tuple[bytearray, bytearray]]] = []  # by stream, then by KV head
         for _ in range(scratch.streams):
@@ -33,14 +39,14 @@ class Stage(Learner):
                 self.caches[-1].append((bytearray(size), bytearray(size)))
 
     def forward(self, x: "Buffer", position: int, stream: int):
-        s, header, size = self.scratch, self.header, self.header.head_size
+        s, size = self.scratch, self.head_size
         if position >= s.context:
             raise ValueError("context")
         unit, query, attended = self.saved[position % s.in_flight]
         self.q.prepare(normalise(self.dim, _ONE, x, self.gain, unit, s.input))
         exponent = self.q.forward(s.first) + 1
-        key_shift = header.key_exponent - self.k.forward(s.second) - 1
-        value_shift = header.value_exponent - self.v.forward(s.third)
+        key_shift = self.key_exponent - self.k.forward(s.second) - 1
+        value_shift = self.value_exponent - self.v.forward(s.third)
         rotate(s.first, position, self.steps, size, self.inner)
         rotate(s.second, position, self.steps, size, self.k.rows)
         if s.training:
@@ -53,25 +59,24 @@ class Stage(Learner):
             mix(values, s.input, first * self.group, s.scores, position + 1, size, self.group, False)
             first += size
         if s.training:
-            pack(self.inner, header.value_exponent - 15, s.input, attended, False)
-        self.o.prepare(header.value_exponent - 15)
+            pack(self.inner, self.value_exponent - 15, s.input, attended, False)
+        self.o.prepare(self.value_exponent - 15)
         pack(self.dim, self.o.forward(s.first), s.first, x, True)
 
     def weigh(self, query: bytearray, first: int, exponent: int, keys: bytearray, count: int):
         """Leaves in `scratch.scores` the Q15 shares of each head in the group at `query[first]`."""
-        s, size = self.scratch, self.header.head_size
+        s, size = self.scratch, self.head_size
         exponent += narrow(self.group * size, _LOWEST, query, first, s.ratios, 12, 15)
         dots(keys, s.ratios, s.scores, count, size, self.group)
-        softmax(count, exponent + self.header.key_exponent, s.scores, self.group, s.powers, 15)
+        softmax(count, exponent + self.key_exponent, s.scores, self.group, s.powers, 15)
 
     def backward(self, x: "Buffer", position: int):
-        s, header = self.scratch, self.header
-        size, group = header.head_size, self.group
+        s, size, group = self.scratch, self.head_size, self.group
         if position >= s.context or not s.training:
             raise ValueError("context")
         unit, query, attended = self.saved[position % s.in_flight]
         slope = self.o.backward(unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), position)
-        slope += header.value_exponent + header.key_exponent + 1
+        slope += self.value_exponent + self.key_exponent + 1
         exponent = unpack(self.inner, query, s.third)
         count, total, first = position + 1, _LOWEST, 0
         for keys, values in self.caches[0]:
@@ -83,7 +88,7 @@ class Stage(Learner):
             mix(keys, s.first, first, s.slopes, count, size, group, False)
             first += group * size
         rotate(s.first, -position, self.steps, size, self.inner)
-        onward = not header.follows_embedding
+        onward = not self.follows_embedding
         slope = self.q.backward(total + 1, multiply(self.dim, unit, self.gain, s.input), position, onward)
         if onward:
             pack(self.dim, slope, s.second, s.packed, False)

@@ -3,12 +3,13 @@
 from array import array
 
 from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
-from flock.stages.projection import Learner, Projection, norm_backward
+from flock.stages.projection import Learner, norm_backward
 from flockcore import const
 
 if False:
     from flock.stages import Scratch
-    from flockcore.shard import Buffer, Reader
+    from flock.stages.loader import Reader
+    from flockcore.shard import Buffer
 
 _ONE = const(0x1FFFFFFF)
 
@@ -20,12 +21,12 @@ for i in range(129):
 
 
 class Stage(Learner):
-    def __init__(self, reader: "Reader", scratch: "Scratch", blob: "bytearray | None") -> None:
-        super().__init__(reader, scratch, blob)
-        self.gate = Projection(reader, scratch, self.inner, self.dim)
-        self.up = Projection(reader, scratch, self.inner, self.dim)
-        self.down = Projection(reader, scratch, self.dim, self.inner)
-        self.adapt(self.gate, self.up, self.down)
+    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
+        super().__init__(reader, scratch)
+        self.gate = reader.matrix(scratch, self.inner, self.dim)
+        self.up = reader.matrix(scratch, self.inner, self.dim)
+        self.down = reader.matrix(scratch, self.dim, self.inner)
+        self.adapted = (self.gate, self.up, self.down)
 
     def forward(self, x: "Buffer", position: int, stream: int):
         s = self.scratch

@@ -3,12 +3,14 @@
 from flock.kernels.attention import draw, softmax
 from flock.kernels.products import lookup
 from flock.kernels.vectors import largest, normalise, pack
-from flock.stages.projection import Projection, norm_backward
+from flock.stages.projection import norm_backward
 from flockcore import const
 
 if False:
     from flock.stages import Scratch
-    from flockcore.shard import Buffer, Reader
+    from flock.stages.loader import Reader
+    from flock.stages.projection import Projection
+    from flockcore.shard import Buffer
 
 _ONE = const(0x1FFFFFFF)
 _MAX_GAP = const(0x100000)  # 256 bits, in Q12
@@ -17,9 +19,9 @@ _MAX_GAP = const(0x100000)  # 256 bits, in Q12
 class Embedding:
     adapter = None
 
-    def __init__(self, reader: "Reader", scratch: "Scratch", blob: None) -> None:
+    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.dim = reader.header.dim
-        self.table = scratch.embedding = Projection(reader, scratch, reader.header.inner, self.dim)
+        self.table = scratch.embedding = reader.matrix(scratch, reader.header.inner, self.dim)
 
     def embed(self, x: "Buffer", token: int):
         table, out = self.table, self.table.scratch.first
@@ -34,7 +36,7 @@ class Stage:
 
     adapter = None
 
-    def __init__(self, reader: "Reader", scratch: "Scratch", blob: None) -> None:
+    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
         self.dim = reader.header.dim
         self.gain = reader.take(2 * self.dim + 8)
@@ -42,7 +44,7 @@ class Stage:
         self.top = 0
         self.table: Projection = scratch.embedding
         if not reader.header.follows_embedding:
-            self.table = Projection(reader, scratch, reader.header.inner, self.dim)
+            self.table = reader.matrix(scratch, reader.header.inner, self.dim)
         elif not self.table:
             raise ValueError("no embedding")
         self.table.slope_bits = 14  # the magnitudes sum to at most 256 times the largest

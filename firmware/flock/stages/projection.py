@@ -4,13 +4,16 @@ An adapted projection's output gains B(A(input)). They share a module, as each m
 """
 
 import struct
+from binascii import crc32
 
 from flock.kernels.products import descend, dots, mix, outer, prepare, product, transposed
 from flock.kernels.vectors import multiply, narrow, normalise_backward, pack
-from flockcore import const, shard
+from flockcore import const
 
 if False:
     from flock.stages import Scratch
+    from flock.stages.loader import Reader
+    from flockcore.shard import Buffer
 
 _LOWEST = const(-0x100000)  # below any exponent
 
@@ -22,7 +25,7 @@ def ceil_log2(count: int) -> int:
     return bits
 
 
-def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "shard.Buffer", add: bool):
+def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "Buffer", add: bool):
     """From the gradient of a norm's output, in `s.packed`, to that of its input, in `x` or added to it."""
     pack(dim, multiply(dim, s.packed, gain, s.first), s.first, s.packed, False)
     pack(dim, normalise_backward(dim, gain[-2], s.packed, unit, s.first), s.first, x, add)
@@ -78,21 +81,22 @@ class Factor:
 
 
 class Projection:
-    def __init__(self, reader: shard.Reader, scratch: "Scratch", rows: int, columns: int) -> None:
+    """The loader fills in the matrix."""
+
+    if False:
+        width: int  # the columns with their padding
+        step: int  # rows in a piece
+        pieces: list[bytearray]
+        scales: bytearray
+        exponent: int
+        bits: int  # of an input
+        slope_bits: int
+
+    def __init__(self, scratch: "Scratch", rows: int, columns: int) -> None:
         self.scratch = scratch
         self.rows = rows
         self.columns = columns
-        self.width = shard.padded(columns)
-        self.step = shard.piece_rows(columns)
         self.factors: list[Factor] = []  # A and B
-        # 127 * 2**23 < 2**30, which leaves the top bit for the adapter.
-        self.bits = min(14, 23 - ceil_log2(columns))
-        self.slope_bits = min(14, 23 - ceil_log2(rows))
-        self.exponent: int = struct.unpack("<h", reader.take(2))[0] + 8  # products use scale / 256
-        self.scales = reader.take(rows)
-        self.pieces = []
-        for row in range(0, rows, self.step):
-            self.pieces.append(reader.take(min(self.step, shard.padded(rows) - row) * self.width))
 
     def prepare(self, exponent: int):
         """Readies `scratch.input` for `forward`, of this projection and of any other with as many columns."""
@@ -100,7 +104,7 @@ class Projection:
         s.exponent = exponent
         s.shift = prepare(self.columns, self.bits, s.input, 0, s.ratios)
 
-    def forward(self, out: "shard.Buffer") -> int:
+    def forward(self, out: "Buffer") -> int:
         """Returns the exponent of `out`. An adapter overwrites `scratch.third`."""
         s, row = self.scratch, 0
         for piece in self.pieces:
@@ -112,7 +116,7 @@ class Projection:
             return b.expand(a.middle, s.exponent + a.reduce(s.input, s.third) - 14, out, exponent)
         return exponent
 
-    def transposed(self, slope: "shard.Buffer", exponent: int, ratios: "shard.Buffer") -> int:
+    def transposed(self, slope: "Buffer", exponent: int, ratios: "Buffer") -> int:
         """The base matrix's part of the input's gradient, in `scratch.second`. Returns its exponent."""
         exponent += prepare(self.rows, self.slope_bits, slope, self.scales, ratios)
         row = 0
@@ -143,40 +147,31 @@ class Projection:
 class Learner:
     """What attention and feed-forward stages have in common."""
 
-    def __init__(self, reader: shard.Reader, scratch: "Scratch", blob: "bytearray | None") -> None:
+    if False:
+        adapted: tuple[Projection, ...]  # in the order of the adapter's blob
+
+    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
-        self.blob = blob
-        self.header = reader.header
+        self.blob: bytearray | None = None
         self.dim = dim = reader.header.dim
         self.inner = inner = reader.header.inner
         self.gain = reader.take(2 * dim + 8)
-        self.factors: list[Factor] = []
         # For each token in flight: its `unit`, and two packed vectors of the inner width.
         self.saved = []
         for _ in range(scratch.in_flight):
             self.saved.append((bytearray(2 * dim + 6), bytearray(2 * inner + 2), bytearray(2 * inner + 2)))
 
-    def adapt(self, *projections: Projection):
-        if self.blob is None:
-            return
-        rank = self.header.check(self.blob)
-        masters = memoryview(self.blob)[shard.ADAPTER_START :]
-        for projection in projections:
-            for width in (projection.columns, projection.rows):
-                projection.factors.append(Factor(self.scratch, masters, rank, width))
-                masters = masters[2 * rank * width :]
-            self.factors += projection.factors
-
     @property
     def adapter(self) -> "bytearray | None":
         """The masters live in the blob, so only its checksum can be out of date."""
         if self.blob:
-            self.blob[-4:] = shard.checksum(memoryview(self.blob)[:-4])
+            self.blob[-4:] = struct.pack("<I", crc32(memoryview(self.blob)[:-4]))
         return self.blob
 
     def update(self, rate: int):
-        for factor in self.factors:
-            total, size = factor.gradient, factor.rank * factor.width
-            if total:
-                narrow(size, _LOWEST, total, 0, total, 29, ceil_log2(size) + 10)
-                descend(size, rate, factor.masters, total)
+        for projection in self.adapted:
+            for factor in projection.factors:
+                total, size = factor.gradient, factor.rank * factor.width
+                if total:
+                    narrow(size, _LOWEST, total, 0, total, 29, ceil_log2(size) + 10)
+                    descend(size, rate, factor.masters, total)

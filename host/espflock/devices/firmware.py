@@ -16,7 +16,7 @@ from espflock.locations import shipped
 OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 45_000, 64: 62_600}
+HEAP_BYTES = {32: 41_500, 64: 57_850}
 MACHINE_CODE_BYTES = 12_500
 _WIFI_BYTES = 49_000  # an estimate
 

@@ -1,0 +1,103 @@
+"""Turns files into stages. Only this module knows their format, so neither stays in the heap."""
+
+import gc
+import os
+import struct
+from array import array
+
+from flock.stages import Scratch
+from flock.stages.projection import Factor, Projection, ceil_log2
+from flockcore import shard
+
+if False:
+    from typing import Any
+
+
+class Reader(shard.Reader):
+    def matrix(self, scratch: Scratch, rows: int, columns: int) -> Projection:
+        matrix = Projection(scratch, rows, columns)
+        matrix.width = width = shard.padded(columns)
+        matrix.step = step = shard.piece_rows(columns)
+        # 127 * 2**23 < 2**30, which leaves the top bit for the adapter.
+        matrix.bits = min(14, 23 - ceil_log2(columns))
+        matrix.slope_bits = min(14, 23 - ceil_log2(rows))
+        matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
+        matrix.scales = self.take(rows)
+        matrix.pieces = []
+        for row in range(0, rows, step):
+            matrix.pieces.append(self.take(min(step, shard.padded(rows) - row) * width))
+        return matrix
+
+
+def load(
+    files: "list[tuple[str, str | None]]", context: int, in_flight: int, streams: int, training: bool
+) -> "list[Any]":
+    if context > shard.MAX_CONTEXT:
+        raise ValueError("context")
+    kinds = []
+    width = scores = slopes = 0
+    for path, _ in files:
+        with open(path, "rb") as file:
+            header = Reader(file.readinto).header
+        width = max(width, header.dim)
+        name = header.kind
+        if name in (shard.EMBEDDING, shard.HEAD):
+            name = shard.HEAD
+            scores = shard.padded(header.inner) + 2
+        else:
+            width = max(width, header.inner)
+        if name == shard.ATTENTION:
+            slopes = header.inner // header.head_size // header.kv_heads * context
+        module: Any = __import__("flock.stages." + name, None, None, ["Stage"])
+        kinds.append(module.Embedding if header.kind == shard.EMBEDDING else module.Stage)
+    scratch = allocate(width, max(scores, slopes), slopes if training else 0)
+    scratch.context = context
+    scratch.in_flight = in_flight if training else 1
+    scratch.streams = streams
+    scratch.training = training
+    gc.collect()  # what importing left would split the heap
+    stages = []
+    for path, adapter in files:
+        blob = None
+        if adapter:
+            blob = bytearray(os.stat(adapter)[6])
+            with open(adapter, "rb") as file:
+                file.readinto(blob)
+        with open(path, "rb") as file:
+            reader = Reader(file.readinto)
+            stages.append(kinds.pop(0)(reader, scratch))
+            reader.verify()
+        if blob is not None:
+            adapt(stages[-1], reader.header.check(blob), blob)
+    return stages
+
+
+def allocate(width: int, scores: int, slopes: int) -> Scratch:
+    s = Scratch()
+    size = 4 * shard.padded(width)
+    s.input = bytearray(size)
+    s.ratios = bytearray(size + 8)
+    s.first = bytearray(size)
+    s.second = bytearray(size)
+    s.third = bytearray(size)
+    s.packed = bytearray(2 * width + 2)
+    s.scores = array("i", range(scores))
+    s.slopes = bytearray(4 * slopes)
+    s.weights = bytearray(4 * shard.MAX_RANK)
+    s.embedding = None
+    s.exponent = s.shift = 0
+    s.powers = array("H", range(256))
+    power = 1 << 30
+    for i in range(256):
+        s.powers[i] = power + 16384 >> 15
+        power = power * 1070838486 + (1 << 29) >> 30
+    return s
+
+
+def adapt(stage: "Any", rank: int, blob: bytearray) -> None:
+    stage.blob = blob
+    masters = memoryview(blob)[shard.ADAPTER_START :]
+    for projection in stage.adapted:
+        for width in (projection.columns, projection.rows):
+            projection.factors.append(Factor(stage.scratch, masters, rank, width))
+            masters = masters[2 * rank * width :]
