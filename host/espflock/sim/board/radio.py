@@ -15,6 +15,8 @@ HEADER = const(16)  # length (2), channel, 0x99, destination (6), source (6)
 _LONGEST = const(1470)
 _STATIONS = const(256)
 _LISTENER = const(255)
+_HEARD = const(1)
+_UNHEARD = const(2)
 BROADCAST = b"\xff" * 6
 
 inbox = settings["inbox_fd"]
@@ -39,7 +41,8 @@ payload_in = bytearray(_LONGEST)
 
 
 def tune(channel: int) -> None:
-    """0 switches the radio off."""
+    """0 switches the radio off. Also publishes whether others hear it at its present power."""
+    _table[_own] = _UNHEARD if _unheard_above and registers.tx_power > _unheard_above else _HEARD
     _table[_own + 1] = channel
 
 
@@ -75,7 +78,7 @@ def transmit(length: int) -> bool:
     registers.radio_frames_sent += 1
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
-    if _unheard_above and registers.tx_power > _unheard_above:
+    if _table[_own] == _UNHEARD:
         return acknowledged
     _outgoing[0] = length & 255
     _outgoing[1] = length >> 8
@@ -84,7 +87,8 @@ def transmit(length: int) -> bool:
     while at >= 0:
         if at != _own:
             write(_inbox_of(at >> 3), _outgoing, HEADER + length)
-            acknowledged = acknowledged or _table[at + 1] != _LISTENER
+            # An acknowledgement is sent like any other frame.
+            acknowledged = acknowledged or (_table[at + 1] != _LISTENER and _table[at] == _HEARD)
         at = _next_hearer(_table, at + 8, _outgoing)
     return acknowledged
 

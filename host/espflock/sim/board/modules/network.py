@@ -45,6 +45,7 @@ def _set(name: str, value: float) -> None:
         if not 8 <= int(value * 4) <= 84:  # quarters of a dBm
             raise RuntimeError("Wifi Unknown Error 0x0102")
         _registers.tx_power = min(80, int(value * 4))
+        _retune()
     elif name == "pm":
         _registers.power_saving = value
     else:
