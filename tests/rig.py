@@ -1,0 +1,97 @@
+"""Virtual boards with the real firmware and something wrong, and small jobs to give them."""
+
+import contextlib
+import functools
+import textwrap
+import time
+from unittest import mock
+
+from espflock import api
+from espflock.api import Where
+from espflock.cluster import discovery
+from espflock.devices.settings import board_files
+from espflock.progress import Observer
+
+MODEL = "fables-mini"
+CONTEXT = 128  # at which it needs two plain ESP32s
+
+
+class Script(Observer):
+    """Calls `actions[name]` as each phase begins, and keeps the notes."""
+
+    def __init__(self, actions=None):
+        self.actions, self.notes = actions or {}, []
+
+    def phase(self, name, *_):
+        self.actions.get(name, lambda: None)()
+
+    def note(self, text):
+        self.notes.append(text)
+
+
+def boot_py(source):
+    """A change to a board's files: `source` runs before the firmware."""
+    return lambda files: files | {"/boot.py": textwrap.dedent(source).encode()}
+
+
+def main_py(source):
+    return lambda files: files | {"/main.py": textwrap.dedent(source).encode()}
+
+
+def in_mid_run(action):
+    """Runs one line of code inside the firmware's loop, once the board has sent some vectors."""
+    return boot_py(f"""
+        import espnow, uctypes
+        vectors, send, hoard = 0, espnow.ESPNow.send, None
+        def crash():
+            uctypes.bytearray_at(8, 1)[0] = 0
+        def leak():
+            global hoard
+            while True:
+                hoard = hoard, bytearray(100)
+        def counting(self, mac, packet, wait):
+            global vectors
+            vectors += 90 < len(packet) < 200
+            if vectors == 20:
+                vectors += 1
+                {action}
+            return send(self, mac, packet, wait)
+        espnow.ESPNow.send = counting
+    """)
+
+
+@contextlib.contextmanager
+def boards_with(where, changes=None, expected=None, **options):
+    """`changes` holds a function of its files for some boards. Discovery ends once all boards are heard."""
+
+    def files(profile, network, architecture, turn):
+        return (changes or {}).get(turn, dict)(board_files(profile, network, architecture, turn))
+
+    with contextlib.ExitStack() as stack:
+        with mock.patch("espflock.api.boards.board_files", files):
+            boards = stack.enter_context(api.virtual_boards(where, **options))
+        discover, count = discovery.discover, expected or len(boards.macs)
+        stack.enter_context(mock.patch.object(discovery, "discover", lambda on, **_: discover(on, count)))
+        yield boards
+
+
+def name_of(boards, index):
+    return boards.macs[index].hex(":")
+
+
+def write(ports, observer=None, tokens=30):
+    """A short text, from the boards on `ports` or from the reference."""
+    where = Where(ports=ports, reference=not ports)
+    return api.generate(MODEL, "Once upon", where=where, tokens=tokens, context=CONTEXT, observer=observer)
+
+
+@functools.cache
+def reference_tokens():
+    return write(())["tokens"]
+
+
+def until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
