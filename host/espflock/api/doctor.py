@@ -37,6 +37,10 @@ class _Results:
     def fault(self, subject: str, problem: str, cure: str) -> None:
         self.findings.append(Finding(FAULT, subject, problem, cure))
 
+    def stopped(self, error: Exception) -> None:
+        cure = "Run `espflock doctor` again. If it stops again, send us this output."
+        self.fault("boards", f"The checks stopped. {error}", cure)
+
 
 def doctor(
     where: Where | None = None, *, power: float | None = None, observer: Observer | None = None
@@ -55,7 +59,7 @@ def doctor(
                 with restarts.explained(cluster, results.boards):
                     _measure(cluster, power, results)
             except RunError as error:
-                results.fault("boards", f"The checks stopped. {error}", "Then run `espflock doctor` again.")
+                results.stopped(error)
     for board in results.boards:
         results.findings += findings.of_board(board, _expected_capacity(board))
     results.findings += findings.of_speeds(results.kernels)
@@ -116,10 +120,10 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
     gateways = cluster.gateways.values()
     cluster.observer = last_words = _LastWords(cluster)
     try:
-        results.boards = discovery.discover(cluster, expected)
+        results.boards = discovery.discover(cluster, expected=expected)
     except (UserError, RunError) as error:
         if any(gateway.mac for gateway in gateways):
-            results.fault("boards", f"The checks stopped. {error}", "Then run `espflock doctor` again.")
+            results.stopped(error)
             return
     for gateway in gateways:
         if gateway.lost is not None:

@@ -8,8 +8,8 @@ from espflock.cli import options, output
 from espflock.units import size_text
 
 _SOURCES = {
-    "hardware": "Figures from hardware were measured on the boards.",
-    "virtual": "Figures from virtual boards show this PC's speed, not a chip's, and no plan uses them.",
+    "hardware": "The figures from hardware were measured on the boards.",
+    "virtual": "Virtual boards show this PC's speed, not a chip's. No plan uses their times.",
 }
 
 
