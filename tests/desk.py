@@ -1,4 +1,4 @@
-"""Boards for `flash` to work on, and a PC that sees no others.
+"""Boards for `flash` to work on, and a PC that sees no others. PYTEST_DONT_REWRITE
 
 No virtual board has a ROM bootloader, and the mock bootloader runs no program. A `WholeBoard` joins the two
 behind one local port. Real esptool talks to the mock. A blank virtual board starts only when the mock's flash
@@ -95,6 +95,16 @@ show("/")
     }
 
 
+class _Prompt(socket.socket):
+    """Acknowledges at once. Otherwise each of pyserial's small writes waits 40 ms for the one before."""
+
+    def recv(self, *arguments):
+        data = super().recv(*arguments)
+        if hasattr(socket, "TCP_QUICKACK"):
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return data
+
+
 class WholeBoard:
     def __init__(self, chip, usb_socket):
         self.chip, self.usb_socket = chip, usb_socket
@@ -108,6 +118,7 @@ class WholeBoard:
         self._in_bootloader = False
         self._closing = threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
+        self._old_listeners = []
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -125,13 +136,19 @@ class WholeBoard:
             cluster = virtual(name, [files or {}])
         self._virtual = cluster.__enter__()
 
+    def move(self):
+        """To another port. The old one stays open and dead, so that its number is not given out again."""
+        self._old_listeners.append(self._listener)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+
     def press_reset(self):
         self._in_bootloader = False
 
     def close(self):
         self._closing.set()
         self._thread.join()
-        self._listener.close()
+        for listener in (self._listener, *self._old_listeners):
+            listener.close()
         self._stop()
 
     def _stop(self):
@@ -146,8 +163,11 @@ class WholeBoard:
 
     def _serve(self):
         while not self._closing.is_set():
-            if select.select([self._listener], [], [], 0.05)[0]:
-                with self._listener.accept()[0] as client, contextlib.suppress(OSError):
+            for listener in select.select([self._listener], [], [], 0.05)[0]:
+                with (
+                    _Prompt(fileno=listener.accept()[0].detach()) as client,
+                    contextlib.suppress(OSError),
+                ):
                     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     if client.recv(1, socket.MSG_PEEK) == b"\xc0":
                         self._bootloader(client)
@@ -164,8 +184,7 @@ class WholeBoard:
             return
         self._in_bootloader = self.after_writing == "stays"
         if self.after_writing == "moves":
-            with self._listener:
-                self._listener = socket.create_server(("127.0.0.1", 0))
+            self.move()
         if application.startswith(_MARK) and (name := application.removeprefix(_MARK).decode().strip()):
             self.run_micropython(name)
 

@@ -13,10 +13,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from mpremote.transport_serial import SerialTransport
 
 from espflock import api
 from espflock.api.flashing import FlashObserver
 from espflock.demo import SHIP_LOG
+from espflock.devices.flashing import repl
 from espflock.devices.flashing.network import cluster_key
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import profiles
@@ -47,10 +49,9 @@ def saved_files(path):
         return {name[5:]: archive.read(name) for name in archive.namelist() if name.startswith("files/")}
 
 
-@pytest.mark.parametrize(("transport", "bits"), [("mpremote", 64), ("mpremote", 32), ("ampy", 64)])
-def test_blank_boards_are_discovered_and_train(desk, request, transport, bits):
-    interpreter = probe(request.getfixturevalue(f"micropython{bits}"))
-    boards = desk.virtual("esp32,esp32-c6", interpreter=interpreter)
+@pytest.mark.parametrize("transport", ["mpremote", "ampy"])
+def test_blank_boards_are_discovered_and_train(desk, transport):
+    boards = desk.virtual("esp32,esp32-c6")
     flashed = desk.flash(boards.ports, "--transport", transport)
     assert statuses(flashed) == ["ready", "ready"]
 
@@ -58,14 +59,20 @@ def test_blank_boards_are_discovered_and_train(desk, request, transport, bits):
     assert {b["mac"]: b["profile"] for b in found} == {
         mac.hex(":"): name for mac, name in zip(boards.macs, ("esp32", "esp32-c6"), strict=True)
     }
-    (desk.folder / "log.txt").write_text(SHIP_LOG.read_text()[:1500])
-    train = ("train", "fables-mini", "log.txt", "--tokens", 64, "--json")
+    (desk.folder / "log.txt").write_text(SHIP_LOG.read_text()[:600])
+    train = ("train", "fables-mini", "log.txt", "--tokens", 32, "--context", 16, "--json")
     trained, reference = desk.espflock(*train), desk.espflock(*train, "--reference")  # no --port is needed
     assert json.loads(trained.out)["source"] == "virtual"
     assert json.loads(trained.out)["adapter_sha256"] == json.loads(reference.out)["adapter_sha256"]
 
     records = [path.read_text("latin-1") for path in (desk.folder / "runs").rglob("*.*")]
     assert cluster_key().hex() not in "".join([flashed.out, flashed.err, trained.out, trained.err, *records])
+
+
+def test_the_firmware_is_compiled_for_what_the_board_reports(desk, micropython32):
+    boards = desk.virtual("esp32-s3-psram", interpreter=probe(micropython32))
+    [board] = desk.flash(boards.ports).boards
+    assert (board["status"], board["profile"]) == ("ready", "esp32-s3-psram")
 
 
 def test_an_owners_files_come_back_after_an_erase_and_a_restore(desk):
@@ -88,7 +95,7 @@ def test_an_owners_files_come_back_after_an_erase_and_a_restore(desk):
 
 def test_another_program_is_copied_whole_and_put_back(desk, impatient, small_flash):
     board = desk.whole_board("esp32")
-    board.flash.data[:] = sketch = random.Random(0).randbytes(len(board.flash.data))
+    board.flash.data[:] = sketch = random.Random(0).randbytes(1024) * (len(board.flash.data) // 1024)
     image = desk.image("esp32", "esp32")
 
     class PullTheCable(FlashObserver):
@@ -105,6 +112,22 @@ def test_another_program_is_copied_whole_and_put_back(desk, impatient, small_fla
     assert board.flash.data == sketch
     private = desk.folder / "home" / "private"
     assert not any(path.stat().st_mode & 0o077 for path in [private, *private.rglob("*.*")])
+
+
+def test_a_native_board_is_sent_to_its_bootloader_and_followed(desk):
+    board = desk.whole_board("esp32s3")
+    board.usb_id, board.serial = (0x303A, 0x4001), board.mac.hex() + "0000"
+    board.run_micropython("esp32-s3")
+
+    class Usb(FlashObserver):
+        def step(self, port, text, share):
+            if text == "Waiting for its port":
+                board.usb_id, board.serial = (0x303A, 0x1001), board.mac.hex(":").upper()
+                board.move()
+
+    image = desk.image("esp32s3", "esp32-s3")
+    [result] = api.flash([board.port], image_files=[image], erase=True, yes=True, observer=Usb())["boards"]
+    assert (result["status"], board.erases, known_ports()) == ("ready", 1, [board.port])
 
 
 def test_nothing_is_erased_without_a_copy_unless_told(desk, impatient, small_flash):
@@ -212,7 +235,9 @@ def test_an_install_cut_short_is_cured_and_the_copy_survives(desk):
     assert files_on(boards.ports[0]) == OWNERS | OWNERS_FOLDERS
 
 
-def test_a_board_that_restarts_during_the_install_is_finished(desk):
+def test_a_board_that_restarts_during_the_install_is_finished(desk, monkeypatch):
+    monkeypatch.setattr(SerialTransport.read_until, "__defaults__", (1, None, None))  # 10 s of silence
+    monkeypatch.setattr(repl, "_SILENCE_S", 1)
     boards = desk.virtual("esp32")
 
     class Brownout(FlashObserver):
@@ -286,12 +311,11 @@ def test_a_mistake_is_refused_with_its_cure(desk, options, cure):
 
 
 def test_flashing_needs_nothing_that_only_unix_has(desk):
-    """pyserial and the standard library choose their own back ends, so they are imported first."""
+    """pyserial, mpremote and the standard library choose their own back ends, so they are imported first."""
     script = """
-import os, sys, serial.tools.list_ports, subprocess, tempfile, click, rich.live, concurrent.futures
+import os, sys, serial.tools.list_ports, subprocess, tempfile, click, rich.live, mpremote.transport_serial
 for name in ("fcntl", "termios", "tty", "pty", "pwd", "grp", "resource"):
     sys.modules[name] = None
-sys.modules["msvcrt"] = type(sys)("msvcrt")
 for name in ("fork", "getuid", "killpg", "openpty", "fchmod", "chown", "statvfs"):
     delattr(os, name)
 serial.tools.list_ports.comports = list

@@ -174,7 +174,9 @@ def _refuse_second_ports(boards: Sequence[_Task]) -> None:
 
 def _remember(boards: Sequence[_Task]) -> None:
     """A board that runs its owner's program again must be left alone by other commands."""
-    ours = (board for board in boards if board.status in ("ready", "failed") and board.job.target.mac)
+    ours = (
+        board for board in boards if board.status == "ready" or (board.status == "failed" and board.job.began)
+    )
     update_known(
         add=filter(None, (find_again(board.job.target.port) for board in ours)),
         remove=(board.job.target.port for board in boards if board.status == "restored"),

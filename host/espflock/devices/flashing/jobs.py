@@ -12,6 +12,7 @@ from espflock.devices.flashing.bootloader import Bootloader
 from espflock.devices.flashing.filesystem import Filesystem
 from espflock.devices.flashing.images import Image
 from espflock.devices.flashing.ownership import Contents
+from espflock.devices.flashing.repl import BoardError
 from espflock.devices.flashing.target import Target
 from espflock.devices.profiles import Profile
 from espflock.devices.settings import Network, board_files
@@ -65,8 +66,9 @@ class Job(abc.ABC):
 
     def _look(self) -> Backups:
         if self.target.greet():
-            self._list()
-        else:
+            with contextlib.suppress(BoardError):  # a damaged filesystem is copied as flash
+                self._list()
+        if not self._files:
             self._blank = self.target.bootloader().is_blank()
         assert self.target.mac
         self.backups = Backups(self.target.mac)
@@ -140,6 +142,8 @@ class SetUp(Job):
         interpreter, wanted = self.target.interpreter, self.wishes.profile
         if interpreter is None:
             return "No MicroPython answers"
+        if not self._files:
+            return "Its files cannot be read"
         if interpreter.flaw:
             return interpreter.flaw
         if wanted and wanted.psram and not interpreter.has_psram:

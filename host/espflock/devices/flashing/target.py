@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from espflock.devices.flashing.bootloader import Bootloader, BootloaderError
 from espflock.devices.flashing.filesystem import Filesystem, parse
 from espflock.devices.flashing.interpreter import SURVEY, Interpreter
-from espflock.devices.flashing.repl import Repl, ReplError
+from espflock.devices.flashing.repl import Repl
 from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port, find_again
 from espflock.errors import RunError, UserError
@@ -18,6 +19,7 @@ RESET_BUTTON_S = 30.0
 _USB_S = 3.0  # for a device to go and another to come
 _LOOK_S = 0.2
 _TRIES = 3
+_Connection = TypeVar("_Connection")
 
 
 class Target:
@@ -36,13 +38,13 @@ class Target:
         """Whether MicroPython answers, with a filesystem. The board then stays at its REPL."""
         self.report(step)
         self._drop_repl()
-        self._repl = repl = Repl(self.port, self._transport)
+        self._repl = repl = self._open(lambda: Repl(self.port, self._transport))
         answer = None
         for _ in range(_TRIES):
             if not repl.enter(GREETING_S, self.report, step):
                 self._drop_repl()
                 return False
-            with contextlib.suppress(ReplError):
+            with contextlib.suppress(RunError):
                 answer = parse(repl.run(SURVEY))
                 break
         if isinstance(answer, str):
@@ -92,13 +94,7 @@ class Target:
             self._repl.run_last("import machine; machine.bootloader()")
             self._follow_port()
         self._drop_repl()
-        try:
-            self._bootloader = Bootloader(self.port.name, self.report)
-        except BootloaderError:
-            # esptool's own reset may have turned the program's USB device into the bootloader's.
-            if not (self.port.changes_in_bootloader and self._follow_port()):
-                raise
-            self._bootloader = Bootloader(self.port.name, self.report)
+        self._bootloader = self._open(lambda: Bootloader(self.port.name, self.report))
         self._recognise(self._bootloader.chip.mac, self._bootloader.chip.name)
         return self._bootloader
 
@@ -116,17 +112,24 @@ class Target:
                 self._bootloader.leave()
         self._repl = self._bootloader = None
 
-    def _follow_port(self) -> bool:
+    def _open(self, connect: Callable[[], _Connection]) -> _Connection:
+        """Native USB comes and goes: a blank chip keeps restarting, and a reset changes the device."""
+        for _ in range(_TRIES - 1 if self.port.is_native else 0):
+            with contextlib.suppress(UserError, BootloaderError):
+                return connect()
+            self._follow_port()
+        return connect()
+
+    def _follow_port(self) -> None:
         deadline = time.monotonic() + _USB_S
         while time.monotonic() < deadline:
-            self.report("Waiting for the bootloader")
+            self.report("Waiting for its port")
             time.sleep(_LOOK_S)
             port = find_again(self.port)
             if port and port != self.port:
                 time.sleep(_LOOK_S)  # its permissions come a moment later
                 self.port = port
-                return True
-        return False
+                return
 
     def _drop_repl(self) -> None:
         if self._repl:
