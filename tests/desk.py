@@ -16,6 +16,7 @@ import struct
 import subprocess
 import sys
 import threading
+import types
 from dataclasses import dataclass, replace
 
 import pytest
@@ -23,10 +24,11 @@ from esp32_mock_bootloader import protocol, registers, server
 from esptool.targets import CHIP_DEFS
 from serial.tools import list_ports
 from serial.tools.list_ports_common import ListPortInfo
+from serial.urlhandler import protocol_socket
 
 from espflock.cli import main
 from espflock.devices import firmware
-from espflock.devices.flashing import target
+from espflock.devices.flashing import repl, target
 from espflock.devices.profiles import parse_boards, profiles
 from espflock.sim import hardware
 from espflock.sim.cluster import VirtualCluster
@@ -262,6 +264,8 @@ def desk(monkeypatch, tmp_path, capfd):
         monkeypatch.setitem(profiles(), name, replace(profile, image_url=url))
     # The mock takes a pause of 50 ms in the middle of read-flash for the end of the connection.
     monkeypatch.setattr(server, "_CLIENT_RECV_TIMEOUT", 10)
+    # pyserial sleeps 0.3 s after it closes a socket.
+    monkeypatch.setattr(protocol_socket, "time", types.SimpleNamespace(sleep=lambda seconds: None))
     with contextlib.ExitStack() as cleanup:
         made = Desk(tmp_path, capfd, cleanup)
         monkeypatch.setattr(list_ports, "comports", made.comports)
@@ -272,6 +276,7 @@ def desk(monkeypatch, tmp_path, capfd):
 def impatient(monkeypatch):
     """For boards that answer at once or never."""
     monkeypatch.setattr(target, "GREETING_S", 0.1)
+    monkeypatch.setattr(repl, "_KNOCK_S", 0.2)
 
 
 @pytest.fixture

@@ -272,7 +272,7 @@ def test_a_later_board_joins_the_same_cluster(desk):
 
 def test_no_device_is_written_to_until_it_is_named_or_confirmed(desk):
     boards = desk.virtual("2xesp32")
-    board, printer = boards.ports
+    board = boards.ports[0]
     desk.other_usb += [
         usb_entry(port, (0x1A86, 0x7523), None, f"1-{i}") for i, port in enumerate(boards.ports)
     ]
@@ -284,7 +284,6 @@ def test_no_device_is_written_to_until_it_is_named_or_confirmed(desk):
         board
     ]
     assert known_ports() == [board] and boards.statistics()[1].console_bytes_in == 0
-    assert printer not in known_ports()
 
 
 def test_a_full_flash_is_refused_with_nothing_changed(desk):

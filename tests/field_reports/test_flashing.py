@@ -7,9 +7,9 @@ from esptool.targets import CHIP_DEFS
 
 from espflock import api
 from espflock.api.flashing import FlashObserver
-from espflock.devices.flashing import target
+from espflock.devices.flashing import repl, target
 from espflock.sim.quirks import Quirks
-from tests.desk import CHIPS, make_image
+from tests.desk import CHIPS
 
 pytest_plugins = ["tests.desk"]
 
@@ -20,6 +20,14 @@ def test_report_6_deployment_retries_while_a_board_boots(desk):
     boards = desk.virtual("esp32", [{"/main.py": BUSY}], quirks={0: Quirks(resets_on_open=True)})
     [board] = desk.flash(boards.ports, "--yes").boards
     assert (board["status"], board["erased"]) == ("ready", False)
+
+
+def test_report_6_a_carrier_that_dtr_holds_in_reset_is_let_go(desk, monkeypatch):
+    monkeypatch.setattr(target, "GREETING_S", 1)
+    boards = desk.virtual("esp32")
+    boards.kill(0)
+    monkeypatch.setattr(repl, "lower_lines", lambda connection: boards.reset(0, "power"))  # a pty has none
+    assert desk.flash(boards.ports).boards[0]["status"] == "ready"
 
 
 def test_report_6_a_board_that_never_answers_is_given_up_and_stops_no_other(desk, monkeypatch):
@@ -79,8 +87,7 @@ def test_report_14_a_board_that_stays_in_its_bootloader_asks_for_reset(desk, imp
                 if pressed:
                     board.press_reset()
 
-    image = desk.folder / "s2.bin"
-    image.write_bytes(make_image("esp32s2", "esp32-s2-psram"))
+    image = desk.image("esp32s2", "esp32-s2-psram")
     [result] = api.flash([board.port], image_files=[image], observer=Owner())["boards"]
 
     if pressed:

@@ -67,8 +67,8 @@ def _room_to_make(board: Filesystem, contents: Contents, changed: Mapping[str, b
     free += sum(contents.files[path] // block for path in stages)
     if needed > free:
         raise UserError(
-            f"The firmware needs {size_text(needed * block)} of flash, and {size_text(free * block)} is free. "
-            "Delete some of your files, or give --erase, which saves them first."
+            f"The firmware needs {size_text(needed * block)} of flash, and {size_text(free * block)} is "
+            "free. Delete some of your files, or give --erase, which saves them first."
         )
     return stages
 
