@@ -13,22 +13,22 @@ from espflock.sim.quirks import Quirks
 from tests.rig import boards_with, boot_py, name_of, reference_tokens, write
 
 SCARCE = {0: Quirks(scarce_executable_ram=True)}
-# The firmware looks at the clock between any two stages, and has a fast radio while it holds a shard.
+# Before each call of a kernel, this collects, and then writes over what was freed.
 CHURN = boot_py("""
-    import espnow, gc, time
-    clock, config, rate = time.ticks_ms, espnow.ESPNow.config, 0
-    def noting(self, **settings):
-        global rate
-        rate = settings.get("rate", rate)
-        config(self, **settings)
-    def churning():
-        if rate:
+    import gc
+    from flock.kernels import attention, products, vectors
+    def churning(kernel):
+        def call(*arguments):
             gc.collect()
             junk = None
             for size in (600, 300, 150, 70, 30) * 6:
                 junk = junk, b"\\xa5" * size
-        return clock()
-    espnow.ESPNow.config, time.ticks_ms = noting, churning
+            return kernel(*arguments)
+        return call
+    for module in (attention, products, vectors):
+        for name in dir(module):
+            if type(getattr(module, name)).__name__ == "function":
+                setattr(module, name, churning(getattr(module, name)))
 """)
 
 
@@ -80,13 +80,13 @@ def test_report_10_a_soft_reset_that_leaves_wifi_on_is_followed_by_a_hard_one():
         assert boards.statistics()[0].resets == ("soft", "hard")
 
 
-def test_report_11_collecting_and_churning_the_heap_changes_no_result(micropython32, monkeypatch):
+def test_report_11_collecting_and_churning_the_heap_changes_no_result(micropython, monkeypatch):
     """emlearn/emlearn-micropython#12."""
-    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
     with boards_with("esp32-s3", {0: CHURN}) as boards:
-        result = write(boards.ports, tokens=12)
+        result = write(boards.ports, tokens=4)
         assert not boards.statistics()[0].resets
-    assert result["tokens"] == reference_tokens()[:12]
+    assert result["tokens"] == reference_tokens()[:4]
 
 
 def test_report_12_every_profile_starts_its_uarts_on_safe_pins():

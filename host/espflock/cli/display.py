@@ -1,6 +1,7 @@
 """Progress on stderr: live on a terminal, plain lines when piped."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,11 @@ from espflock.units import duration_text, size_text
 _PLAIN_LINE_S = 5
 _HEADINGS = ("Board", "MAC", "Stages", "State", ">Load", ">Free", ">Tokens")
 _BESIDE_STAGES = 63  # columns
+
+
+def _fitted(stages: str, width: int) -> str:
+    """The plan above has them all."""
+    return stages if len(stages) <= width else re.sub("(, | to ).*", " ..", stages)
 
 
 class Display(Observer):
@@ -98,7 +104,7 @@ class Display(Observer):
             (
                 number,
                 status.name,
-                output.shortened(status.stages, max(self._console.width - _BESIDE_STAGES, 6)),
+                _fitted(status.stages, self._console.width - _BESIDE_STAGES),
                 status.state,
                 f"{status.load:.0%}",
                 size_text(status.free),

@@ -21,6 +21,12 @@ _LABEL = 17  # a MAC
 _BESIDE_PORT = 65  # columns
 
 
+def _shortened(text: str, width: int) -> str:
+    """Keeps both ends."""
+    head = (width - 2) // 2
+    return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
+
+
 class MonitorView(MonitorObserver):
     def __init__(self, console: Console, log: TextIO | None) -> None:
         self._console, self._log = console, log
@@ -38,7 +44,7 @@ class MonitorView(MonitorObserver):
             self._lines.append(
                 Text.assemble(
                     (f"{event.time:%H:%M:%S} ", "dim"),
-                    (f"{output.shortened(label, _LABEL):{_LABEL}} {mark} ", colour),
+                    (f"{_shortened(label, _LABEL):{_LABEL}} {mark} ", colour),
                     (line, "" if event.kind == "text" else "dim"),
                 )
             )
@@ -67,7 +73,7 @@ class MonitorView(MonitorObserver):
     def _cells(self, row: Row) -> tuple[object, ...]:
         via = "via " * row.relayed
         room = max(self._console.width - _BESIDE_PORT - len(via), 6)
-        known = (row.mac or "?", via + output.shortened(row.port.removeprefix("/dev/"), room), row.state)
+        known = (row.mac or "?", via + _shortened(row.port.removeprefix("/dev/"), room), row.state)
         if row.load is None or row.free is None:
             return known
         return (*known, row.heartbeats, f"{row.load:.0%}", size_text(row.free), row.resends, row.damaged)

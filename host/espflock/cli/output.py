@@ -73,12 +73,6 @@ def print_table(built: "Table") -> None:
     stdout().print(built)
 
 
-def shortened(text: str, width: int) -> str:
-    """Keeps both ends."""
-    head = (width - 2) // 2
-    return text if len(text) <= width else f"{text[:head]}..{text[head + 2 - width :]}"
-
-
 def plan_table(plan: dict[str, Any]) -> "Table":
     return table(
         ("Board", "Profile", "Stages", ">Needs", ">Capacity"),
