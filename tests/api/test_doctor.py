@@ -16,6 +16,7 @@ from espflock.cli import main
 from espflock.cluster import board, discovery, measurements
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
+from espflock.devices.settings import SETTINGS_PATH
 from espflock.errors import UserError
 from espflock.sim.quirks import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
@@ -78,6 +79,10 @@ def test_loss_is_that_of_raw_frames_in_each_direction():
 
 def test_each_fault_is_found_beside_the_others_and_no_key_is_shown(capsys, monkeypatch):
     monkeypatch.setattr(discovery, "_PATIENCE_MS", 2500)
+
+    def without_its_psram(files):
+        return files | {SETTINGS_PATH: files[SETTINGS_PATH].replace(b"esp32-s3", b"esp32-s3-psram")}
+
     changes = {
         1: main_py("print(open('/espflock/settings.json').read())\nraise OSError(5)"),
         2: boot_py("""
@@ -87,7 +92,7 @@ def test_each_fault_is_found_beside_the_others_and_no_key_is_shown(capsys, monke
             os.uname = lambda: Old
         """),
         3: boot_py("import flock.kernels.vectors as kernels\nkernels.largest = lambda *_: 0"),
-        4: boot_py("hoard = bytearray(30000)"),
+        4: without_its_psram,
     }
     quirks = {0: Quirks(wifi_error="OSError")}
     with boards_with("5xesp32-s3", changes, expected=4, quirks=quirks, key=KEY) as boards:

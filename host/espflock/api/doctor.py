@@ -137,8 +137,7 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
 
 
 def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
-    beats = [cluster.membership.latest[board.mac] for board in results.boards]
-    if any(beat.plan and beat.load for beat in beats):
+    if checkup.at_work(cluster, results.boards):
         problem = "They are working for another program, so speeds and links were not measured."
         results.fault("boards", problem, "Run `espflock doctor` again once that run has ended.")
         return

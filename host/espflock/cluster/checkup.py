@@ -10,6 +10,7 @@ from espflock.cluster.cluster import Cluster
 from espflock.models.footprint import Work
 from espflock.models.kernel_costs import Call, instructions
 from flockcore import frames
+from flockcore.messages import HEARTBEAT_MS
 
 _ROWS, _COLUMNS = 32, 64  # one piece of a matrix
 _PRODUCTS = 64
@@ -38,6 +39,16 @@ class Probed:
     @property
     def loss(self) -> float:
         return 1 - self.arrived / self.sent
+
+
+def at_work(cluster: Cluster, boards: Sequence[Board]) -> bool:
+    """For another program. A run that has just ended still shows in the next heartbeats."""
+    deadline = cluster.now + 4 * HEARTBEAT_MS
+    while any(cluster.membership.latest[board.mac].load for board in boards):
+        if cluster.now > deadline:
+            return True
+        cluster.pump()
+    return False
 
 
 def time_kernels(cluster: Cluster, board: Board) -> Kernels:
