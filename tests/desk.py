@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 import types
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 from esp32_mock_bootloader import protocol, registers, server
@@ -33,6 +33,7 @@ from espflock.devices.profiles import parse_boards, profiles
 from espflock.sim import hardware
 from espflock.sim.cluster import VirtualCluster
 from espflock.sim.interpreter import find_interpreter
+from tests.cli.conftest import Outcome
 
 CHIPS = ("esp32", "esp32s2", "esp32s3", "esp32c3", "esp32c6")
 _MARK = b"a test image that boots as "
@@ -213,12 +214,7 @@ def usb_entry(name, usb_id, serial=None, location=None):
     return entry
 
 
-@dataclass
-class Outcome:
-    code: int
-    out: str
-    err: str
-
+class BoardsOutcome(Outcome):
     @property
     def boards(self):
         return json.loads(self.out)["boards"]
@@ -248,7 +244,7 @@ class Desk:
         return path
 
     def espflock(self, *arguments):
-        return Outcome(main([str(argument) for argument in arguments]), *self._capfd.readouterr())
+        return BoardsOutcome(main([str(argument) for argument in arguments]), *self._capfd.readouterr())
 
     def flash(self, ports, *options):
         return self.espflock("flash", "--json", *(f"--port={port}" for port in ports), *options)
