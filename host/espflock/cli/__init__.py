@@ -2,7 +2,7 @@
 
 import click
 
-from espflock.cli import discover, doctor, evaluate, flash, generate, monitor, plan, runs, sim, train
+from espflock.cli import bench, discover, doctor, evaluate, flash, generate, monitor, plan, runs, sim, train
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
@@ -22,6 +22,7 @@ _INTERRUPTED = 130
         train.train,
         evaluate.evaluate,
         runs.runs,
+        bench.bench,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
