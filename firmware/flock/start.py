@@ -62,6 +62,8 @@ def prepare() -> Node:
         "boots": count_boot(),
         "reset": _RESETS[machine.reset_cause()],
         "failed_kernels": borrow("flock.selftest").failures(),
+        "tier": "viper",
+        "tier_note": None,
         "link_error": None,
     }
     link = None

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from espflock.bench import elf, qemu
 from espflock.bench.memory import Argument, GuardedMemory
-from espflock.bench.mpyfile import read_module
 from espflock.bench.qemu import EmulationError
 from espflock.bench.runtime import Runtime, describe_refusal
 from espflock.bench.targets import TARGETS
-from espflock.devices.firmware import cross_compile
+from espflock.devices.firmware import compile_tier, sources
+from espflock.devices.native.mpyfile import read_module
 
 ARCHITECTURES = tuple(TARGETS)
 
@@ -26,9 +26,9 @@ class EmulatedModule:
     unaligned one on Xtensa, or a write outside the buffers. A read just outside them is not noticed.
     """
 
-    def __init__(self, source_path: Path | str, architecture: str) -> None:
+    def __init__(self, source_path: Path | str, architecture: str, tier: str = "viper") -> None:
         source = Path(source_path)
-        compiled = read_module(cross_compile(source, architecture))
+        compiled = read_module(compile_tier(source, architecture, tier))
         self.architecture = architecture
         self.names = _viper_names(source)
         if len(set(self.names)) != len(self.names) or len(self.names) != len(compiled.viper_code):
@@ -76,6 +76,17 @@ class EmulatedModule:
         call = target.call(self._code[name].start, registers, result.address)
         entry = driver.append(b"".join([call, *writes, target.exit(0)]))
         return elf.program(target.elf_machine, entry, [self._segment, driver, result, *memory.segments])
+
+
+def emulated_kernels(architecture: str, tier: str) -> dict[str, EmulatedModule]:
+    """The module of each kernel of the model path, by the kernel's name.
+
+    Tiers take the same arguments and give the same bits, except in two buffers that are each tier's own:
+    `t`, which only the same tier's `prepare` can fill, and the `out` of `transposed` before its last piece.
+    """
+    files = [path for name, path in sources().items() if name.startswith("flock/kernels/")]
+    modules = [EmulatedModule(file, architecture, tier) for file in files]
+    return {name: module for module in modules for name in module.names}
 
 
 def _viper_names(source: Path) -> tuple[str, ...]:

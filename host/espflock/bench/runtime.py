@@ -7,8 +7,8 @@ identity, None and False are 0, and True is 1. Division works. Any other call en
 from collections.abc import Sequence
 
 from espflock.bench.elf import Segment
-from espflock.bench.mpyfile import Constant, Opaque
 from espflock.bench.targets import Target
+from espflock.devices.native.mpyfile import Constant, Opaque
 
 # The charge for one `//` or `%` inside the runtime, an estimate: entry and return, the division itself,
 # and the sign tests and correction of py/smallint.c.

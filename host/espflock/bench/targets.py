@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from espflock.bench import rv32 as rv
-from espflock.bench import xtensa as xt
+from espflock.devices.native import rv32 as rv
+from espflock.devices.native import xtensa as xt
 
 _STDOUT = 1
 

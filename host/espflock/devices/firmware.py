@@ -15,10 +15,17 @@ from espflock.locations import shipped
 
 OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 
+TIERS = ("viper", "native")
+
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
 HEAP_BYTES = {32: 41_500, 64: 57_850}
 MACHINE_CODE_BYTES = 12_500
 _WIFI_BYTES = 49_000  # an estimate
+
+
+def tier_of(profile: Profile) -> str:
+    """The kernels that such a chip runs. The S2 has neither MAC16 nor zero-overhead loops."""
+    return "viper" if profile.chip == "ESP32-S2" else "native"
 
 
 def machine_code_in_heap(profile: Profile) -> int:
@@ -60,6 +67,11 @@ def cross_compile(source: Path, architecture: str, name: str | None = None) -> b
         if done.returncode:
             raise RunError(f"mpy-cross cannot compile {source} for {architecture}: {done.stderr.strip()}")
         return output.read_bytes()
+
+
+def compile_tier(source: Path, architecture: str, tier: str) -> bytes:
+    """A module of kernels, as a board of that tier imports it."""
+    return cross_compile(source, architecture)
 
 
 @functools.cache

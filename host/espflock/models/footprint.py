@@ -141,7 +141,7 @@ def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     return size
 
 
-def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str) -> Work:
+def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str, tier: str = "viper") -> Work:
     """For one token at the mean position: forward, and backward too in training."""
     calls = _Calls(shape, workload)
     {
@@ -151,7 +151,7 @@ def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str) -
         HEAD: calls.head,
     }[kind]()
     return Work(
-        round(sum(times * instructions(call, architecture) for call, times in calls.made)),
+        round(sum(times * instructions(call, architecture, tier) for call, times in calls.made)),
         round(sum(times for _, times in calls.made)),
         calls.weight_bytes,
     )

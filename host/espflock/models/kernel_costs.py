@@ -40,6 +40,63 @@ _COSTS: dict[str, tuple[tuple[float, float, float], ...]] = {
 }
 
 
-def instructions(call: Call, architecture: str) -> float:
-    fixed, a_row, an_element = _COSTS[call.kernel][_ARCHITECTURES.index(architecture)]
+# Each kernel's parameters, and its `Call`'s width and rows in terms of them.
+_SIZES = {
+    "descend": ("i, v, masters, gradient", "i", "1"),
+    "dots": ("row, x, out, count, width, vectors", "width", "count * vectors"),
+    "draw": ("i, v, shares, stream, position, otherwise", "(i >> 1)", "1"),  # it stops halfway, on average
+    "largest": ("i, source", "i", "1"),
+    "lookup": ("i, v, w, start, out", "i", "1"),
+    "mix": ("row, out, first, weights, count, width, vectors, add", "width", "count * vectors"),
+    "multiply": ("i, a, b, out", "i", "1"),
+    "narrow": ("i, v, source, first, out, bits, mass", "i", "1"),
+    "normalise": ("i, v, x, gain, unit, out", "i", "1"),
+    "normalise_backward": ("i, v, slope, unit, out", "i", "1"),
+    "outer": ("total, x, weights, count, width", "width", "count"),
+    "pack": ("i, v, source, x, add", "i", "1"),
+    "prepare": ("i, v, source, scales, t", "i", "1"),
+    "product": ("w, t, out, scales, row, last, columns", "columns", "(last - row)"),
+    "remember": ("i, v, source, first, cache, position", "i", "1"),
+    "rotate": ("x, v, steps, head_size, width", "width", "1"),
+    "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
+    "softmax_backward": ("i, v, shares, slopes", "i", "v"),
+    "swiglu": ("i, v, gate, up, out, sigmoids", "i", "1"),
+    "transposed": ("w, t, out, row, last, columns", "columns", "(last - row + 15 >> 4)"),
+    "unpack": ("i, x, out", "i", "1"),
+}
+
+# A kernel with an option: the name that it then goes by, and the test for the option.
+_OPTIONS = {
+    "pack": ("pack_sum", "add"),
+    "prepare": ("prepare_scaled", "not isinstance(scales, int)"),
+    "swiglu": ("swiglu_slopes", "v"),
+}
+
+
+def _costs(kernel: str, architecture: str, tier: str) -> tuple[float, float, float]:
+    return _COSTS[kernel][_ARCHITECTURES.index(architecture)]
+
+
+def instructions(call: Call, architecture: str, tier: str = "viper") -> float:
+    fixed, a_row, an_element = _costs(call.kernel, architecture, tier)
     return fixed + call.rows * (a_row + call.width * an_element)
+
+
+def formulas(architecture: str, tier: str) -> dict[str, str]:
+    """For each kernel, the source of a lambda that takes its arguments and gives its instructions.
+
+    They use only integers, so that MicroPython evaluates them without making garbage.
+    """
+
+    def formula(name: str, width: str, rows: str) -> str:
+        fixed, a_row, an_element = _costs(name, architecture, tier)
+        return f"{round(fixed)} + ({rows} * ({round(a_row * 32)} + {width} * {round(an_element * 32)}) >> 5)"
+
+    lambdas = {}
+    for kernel, (parameters, width, rows) in _SIZES.items():
+        body = formula(kernel, width, rows)
+        if kernel in _OPTIONS:
+            name, test = _OPTIONS[kernel]
+            body = f"{formula(name, width, rows)} if {test} else {body}"
+        lambdas[kernel] = f"lambda {parameters}: {body}"
+    return lambdas

@@ -3,7 +3,7 @@
 A branch takes the distance in bytes from its own first byte to its target.
 """
 
-from espflock.bench.bitfields import signed, unsigned, wrapped
+from espflock.devices.native.bitfields import signed, unsigned, wrapped
 
 A0, A1, A2, A3, A4, A5, A6, A7, A8, A9, A10, A11, A12, A13, A14, A15 = range(16)
 SIZE = 3  # Bytes an instruction; the narrow forms are not used.

@@ -3,7 +3,7 @@
 A branch takes the distance in bytes from its own first byte to its target.
 """
 
-from espflock.bench.bitfields import signed, unsigned, wrapped
+from espflock.devices.native.bitfields import signed, unsigned, wrapped
 
 ZERO, RA, SP = range(3)
 T0, T1, T2 = range(5, 8)
