@@ -55,6 +55,18 @@ def test_a_full_ring_drops_frames_that_the_sender_thinks_delivered(bench, rxbuf,
     assert b.value(f"len({DRAIN})") == held
 
 
+@pytest.mark.parametrize("poor", [0, 1])
+def test_unicast_frames_above_the_highest_rate_of_either_end_fail(bench, poor):
+    cluster, a, b = bench.repls("2xesp32-s3", quirks={poor: Quirks(highest_rate=6)})
+    a.radio_on(cluster.macs[1], BROADCAST)
+    b.radio_on()
+    for rate, carried in (("24M", False), ("6M", True)):
+        a.run(f"e.config(rate=espnow.RATE_{rate}); e.send({BROADCAST!r}, b'all')")
+        assert a.value(f"e.send({cluster.macs[1]!r}, b'one')") == carried
+        assert b.value(DRAIN) == [b"all"] + [b"one"] * carried
+    assert a.value("e.stats()[2]") == 1
+
+
 def test_odd_boards_take_250_bytes_and_even_ones_1470(bench):
     cluster, a, b = bench.repls("2xesp32-s3")
     a.radio_on(cluster.macs[1])

@@ -1,6 +1,7 @@
 import pytest
 
 from espflock.sim.faults import Faults
+from espflock.sim.quirks import Quirks
 
 OPEN = """
 import machine
@@ -50,10 +51,27 @@ def test_different_baud_rates_give_garbage_until_they_agree(bench):
     a.run("uart.write(b'x' * 100)")
     garbage = b"".join(b.value("parts()"))
     assert garbage and garbage.count(b"x") < 10
-    a.run("uart.write(b'discarded')")
     b.run("uart.init(921600, timeout=50)")
     a.run("uart.write(b'line\\n' + b'x' * 400)")
     assert b.value("uart.readline(), uart.read(400)") == (b"line\n", b"x" * 400)
+
+
+def test_a_new_baud_rate_keeps_what_was_received_but_a_new_buffer_does_not(bench):
+    _, a, b = wired(bench)
+    a.run("uart.write(b'old')")
+    b.run("uart.init(baudrate=2000000)")
+    a.run("uart.init(baudrate=2000000); uart.write(b'new')")
+    assert b"".join(b.value("parts()")) == b"oldnew"
+    a.run("uart.write(b'gone')")
+    b.run("uart.init(rxbuf=512)")
+    assert b.value("parts()") == []
+
+
+@pytest.mark.parametrize(("baud", "clean"), [(921600, True), (2_000_000, False)])
+def test_wires_damage_bytes_above_their_highest_baud(bench, baud, clean):
+    _, a, b = wired(bench, bauds=(baud, baud), quirks={1: Quirks(highest_baud=921600)})
+    a.run("uart.write(bytes(range(256)) * 2)")
+    assert (b"".join(b.value("parts()")) == DATA) == clean
 
 
 def test_faults_strike_writes(bench):

@@ -1,9 +1,9 @@
 """The air that virtual radios share.
 
 A medium is a folder. Each station has a named pipe there, its inbox, and 8 bytes in the file `stations`:
-in use (2 while nobody hears it), channel, MAC. A sender writes a frame straight into the inboxes of those
-that hear it. Pipes serve better than datagram sockets, of which Linux may queue only ten: fewer than a ring
-holds.
+in use (2 while nobody hears it) plus 4 times its highest rate in Mbit/s, channel, MAC. A sender writes a
+frame straight into the inboxes of those that hear it. Pipes serve better than datagram sockets, of which
+Linux may queue only ten: fewer than a ring holds.
 """
 
 import contextlib

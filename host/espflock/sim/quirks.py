@@ -18,6 +18,10 @@ class Quirks:
     wifi_error: Literal["OSError", "RuntimeError"] | None = None  # raised by network.WLAN()
     rate_fails: bool = False  # as on every C6
     unheard_above_dbm: float | None = None
+    highest_rate: int | None = None  # Mbit/s, below 64. Faster unicast frames to or from it fail.
+
+    # The wires
+    highest_baud: int | None = None  # above it, one in 16 of the bytes that reach the board is damaged
 
     # Power and memory
     weak_supply: bool = False  # browns out if its radio starts within 100 ms of another board's

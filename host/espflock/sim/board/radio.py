@@ -17,6 +17,7 @@ _STATIONS = const(256)
 _LISTENER = const(255)
 _HEARD = const(1)
 _UNHEARD = const(2)
+_MEGABITS = {0: 1, 1: 2, 2: 5, 3: 11, 11: 6, 10: 12, 9: 24, 12: 54}  # by espnow's RATE_ constant
 BROADCAST = b"\xff" * 6
 
 inbox = settings["inbox_fd"]
@@ -27,6 +28,7 @@ _chance = Chance(0)
 _longest = settings["max_data_len"]
 _brownout_above = quirks["brownout_above_dbm"] and int(4 * quirks["brownout_above_dbm"])
 _unheard_above = quirks["unheard_above_dbm"] and int(4 * quirks["unheard_above_dbm"])
+_highest_rate = quirks["highest_rate"] or 63
 _memory_check_ms = max(20, sum(settings["heap_areas"]) >> 14)  # a check walks the whole heap
 _memory_checked = ticks_ms()
 _starved = False
@@ -42,7 +44,8 @@ payload_in = bytearray(_LONGEST)
 
 def tune(channel: int) -> None:
     """0 switches the radio off. Also publishes whether others hear it at its present power."""
-    _table[_own] = _UNHEARD if _unheard_above and registers.tx_power > _unheard_above else _HEARD
+    unheard = _unheard_above and registers.tx_power > _unheard_above
+    _table[_own] = (_UNHEARD if unheard else _HEARD) | _highest_rate << 2
     _table[_own + 1] = channel
 
 
@@ -78,17 +81,19 @@ def transmit(length: int) -> bool:
     registers.radio_frames_sent += 1
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
-    if _table[_own] == _UNHEARD:
+    rate = 0 if acknowledged else _MEGABITS.get(registers.radio_rate, 1)
+    if _table[_own] & _UNHEARD or rate > _highest_rate:
         return acknowledged
     _outgoing[0] = length & 255
     _outgoing[1] = length >> 8
     _outgoing[2] = _table[_own + 1]
     at = _next_hearer(_table, 0, _outgoing)
     while at >= 0:
-        if at != _own:
+        listens = _table[at + 1] == _LISTENER
+        if at != _own and (listens or rate <= _table[at] >> 2):
             write(_inbox_of(at >> 3), _outgoing, HEADER + length)
             # An acknowledgement is sent like any other frame.
-            acknowledged = acknowledged or (_table[at + 1] != _LISTENER and _table[at] == _HEARD)
+            acknowledged = acknowledged or not (listens or _table[at] & _UNHEARD)
         at = _next_hearer(_table, at + 8, _outgoing)
     return acknowledged
 

@@ -10,7 +10,7 @@ from micropython import RingIO, const
 from . import events, outside
 from .chance import Chance
 from .console import ALL
-from .outside import read, registers, settings, write
+from .outside import quirks, read, registers, settings, write
 
 if False:
     from typing import Any
@@ -23,6 +23,7 @@ _piece = bytearray(4 + _PIECE)
 _piece_data = memoryview(_piece)[4:]
 _faults = Chance(1)
 _timing = Chance(2)
+_highest_baud = quirks["highest_baud"]
 _uarts: "dict[int, UART]" = {}
 
 
@@ -80,12 +81,18 @@ class UART(io.IOBase):
             raise OSError(1, "ESP_FAIL")
         if options["baudrate"] > 5_000_000:
             raise OSError(-258, "ESP_ERR_INVALID_ARG")
+        if self._ring is not None:
+            self._collect()  # at the old rate
+        # A chip keeps its driver, and what that has received, unless a buffer changes size.
+        ring = (
+            self._ring if all(options[name] == self._options[name] for name in ("rxbuf", "txbuf")) else None
+        )
         self.deinit()
         self._options = options
         self._baudrate = options["baudrate"]
         self._outputs, self._inputs = outputs, inputs
         self._transmit_buffer: object = bytearray(txbuf)  # the driver's, and as costly
-        self._ring = RingIO(min(rxbuf, 65534))
+        self._ring = RingIO(min(rxbuf, 65534)) if ring is None else ring
         self._arrived = 0  # of the bytes in the ring, those that the program may see
         self._has_input = self.any
         for wire in inputs:
@@ -106,6 +113,10 @@ class UART(io.IOBase):
                 if abs(baudrate - self._baudrate) > baudrate // 32:  # a receiver bears about 3%
                     for i in range(length):
                         _piece_data[i] = _timing.draw() & 255
+                elif _highest_baud and baudrate > _highest_baud:
+                    for i in range(length):
+                        if not _timing.draw() & 15:
+                            _piece_data[i] ^= 1 << (_timing.draw() & 7)
                 registers.wire_bytes_dropped += length - (self._ring.write(_piece_data, length) or 0)
 
     def any(self) -> int:
