@@ -16,6 +16,13 @@ def missing(what):
     pytest.skip(f"needs {what}")
 
 
+@pytest.fixture(autouse=True)
+def own_state(monkeypatch, tmp_path_factory):
+    """A developer's key, known ports and measurements play no part. The cache is shared."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setattr("platformdirs.user_data_path", lambda _: folder)
+
+
 @pytest.fixture(scope="session")
 def test_data():
     folder = os.environ.get("ESPFLOCK_TEST_DATA")

@@ -3,6 +3,7 @@
 import gc
 
 from flock import borrow
+from flock.jobs import Text, Window
 from flock.memory import free_bytes
 from flock.pipeline import Shard
 from flock.stages import load as load_stages
@@ -28,7 +29,7 @@ class Calls:
         node = self.node
         name = call.pop(0)
         if name in _JOBS:
-            getattr(self.current_shard(), name)(*call)
+            (Text if name == "generate" else Window)(self.current_shard(), *call)
             return
         if name in _BOARD_CALLS:
             result = getattr(self, name)(*call)
@@ -67,23 +68,30 @@ class Calls:
         gc.collect()
 
     def load(
-        self, held: "list[list[Any]]", owners: "list[int]", context: int, in_flight: int, training: bool
+        self,
+        held: "list[list[Any]]",
+        owners: "list[int]",
+        context: int,
+        in_flight: int,
+        streams: int,
+        training: bool,
+        fast: bool,
     ) -> None:
         """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
         self.release()
         node = self.node
         if node.about["failed_kernels"]:
             raise ValueError("kernels failed their check", node.about["failed_kernels"])
-        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, 1, training)
+        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
         borrow("flockcore.shard")  # which only the loader needed
         gc.collect()
         if free_bytes() < 0:
             raise MemoryError("the shard leaves the radio too little")
-        node.shard = Shard(node, dict(zip([entry[0] for entry in held], loaded)), owners, in_flight)
+        node.shard = Shard(node, dict(zip([entry[0] for entry in held], loaded)), owners, in_flight, streams)
         node.plan = node.caller[1]
         node.tokens = node.busy_ms = node.endpoint.resends = 0
         if node.link:
-            node.link.set_busy(True)
+            node.link.set_busy(fast)
 
     def adapter(self, stage: int, start: int, size: int) -> bytes:
         return bytes(memoryview(self.current_shard().stages[stage].adapter)[start : start + size])

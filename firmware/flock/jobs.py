@@ -1,5 +1,7 @@
 """What the board with the embedding and the head does for the host: one window, or one text."""
 
+import time
+
 from flockcore import const, messages
 
 if False:
@@ -7,27 +9,30 @@ if False:
 
     from flock.pipeline import Shard
 
-_MAX_UNREAD_TOKENS = const(8)
+_MAX_UNREAD = const(16)  # frames
+_BATCH_MS = const(200)  # a frame for each token of several streams would fill the console
 
 
 class Job:
-    def __init__(self, shard: "Shard", tokens: "list[int]") -> None:
+    def __init__(self, shard: "Shard", stream: int, tokens: "list[int]") -> None:
         self.shard = shard
+        self.queue = shard.jobs[stream]
+        self.queue.append(self)
         self.caller = shard.node.caller
         self.tokens = tokens
         self.fed = 0  # tokens that have entered the pipeline
         self.done = 0  # and left it
 
     def finish(self, result: object) -> None:
-        self.shard.jobs.pop(0)
+        self.queue.pop(0)
         self.shard.node.answer(self.caller, messages.REPLY, result)
 
 
 class Window(Job):
     """Answers with the summed loss. Without a rate it only scores, and also lists each top id."""
 
-    def __init__(self, shard: "Shard", tokens: "list[int]", rate: "int | None") -> None:
-        super().__init__(shard, tokens)
+    def __init__(self, shard: "Shard", tokens: "list[int]", rate: "int | None" = None) -> None:
+        super().__init__(shard, 0, tokens)
         self.rate = rate
         self.loss = 0
         self.tops: list[int] = []
@@ -42,7 +47,7 @@ class Window(Job):
         is_last = position + 1 == self.ready()
         if rate is not None:
             if is_last:
-                self.shard.post(messages.UPDATE, len(self.shard.owners) - 2, rate, 0)
+                self.shard.post(messages.UPDATE, 0, len(self.shard.owners) - 2, rate, 0)
             return True
         self.done += 1
         self.tops.append(head.top)
@@ -58,12 +63,23 @@ class Window(Job):
 
 
 class Text(Job):
-    """Sends the host each new token, up to `count` or the first of `ends`."""
+    """Writes up to `count` tokens, or until one of `ends`. `number` tells its chance from other texts'."""
 
     def __init__(
-        self, shard: "Shard", prompt: "list[int]", count: int, temperature: int, seed: int, ends: "list[int]"
+        self,
+        shard: "Shard",
+        stream: int,
+        number: int,
+        prompt: "list[int]",
+        count: int,
+        temperature: int,
+        seed: int,
+        ends: "list[int]",
     ) -> None:
-        super().__init__(shard, prompt)
+        super().__init__(shard, stream, prompt)
+        self.number = number
+        self.sent = len(prompt)
+        self.sent_at = time.ticks_ms()
         self.length = len(prompt) + count
         self.temperature = temperature
         self.seed = seed
@@ -72,15 +88,19 @@ class Text(Job):
     def ready(self) -> int:
         # A slow console must not fill the heap with tokens.
         waiting = self.shard.node.endpoint.backlog(self.caller[0])
-        return len(self.tokens) if waiting < _MAX_UNREAD_TOKENS else 0
+        return len(self.tokens) if waiting < _MAX_UNREAD else 0
 
     def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
         self.done += 1
-        if self.done == len(self.tokens):
-            token = head.sample(x, self.temperature, self.seed, 0, position)
+        tokens = self.tokens
+        if self.done == len(tokens):
+            token = head.sample(x, self.temperature, self.seed, self.number, position)
             if token not in self.ends:
-                self.tokens.append(token)
-                self.shard.node.answer(self.caller, messages.TOKEN, token)
-            if token in self.ends or len(self.tokens) == self.length:
-                self.finish(None)
+                tokens.append(token)
+            if token in self.ends or len(tokens) == self.length:
+                self.finish(tokens[self.sent :])
+            elif time.ticks_diff(time.ticks_ms(), self.sent_at) >= _BATCH_MS:
+                self.shard.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
+                self.sent = len(tokens)
+                self.sent_at = time.ticks_ms()
         return False

@@ -78,6 +78,8 @@ class Node:
         elif from_host:
             self.relaying = messages.header(frame[frames.HEADER :])[4] == 1
             self.console.send(self.beat())
+            if self.link:
+                self.link.greeted(frame, self.relaying)
         elif self.relaying and self.host_beats:
             self.console.send(frame)
 

@@ -7,7 +7,6 @@ follows a window's last gradient. Every queue and link keeps order, so timing ch
 import struct
 import time
 
-from flock.jobs import Text, Window
 from flockcore import const, messages
 from flockcore.messages import ACTIVATION, BODY, GRADIENT
 
@@ -20,43 +19,37 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class Shard:
-    def __init__(self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int) -> None:
+    def __init__(
+        self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
+    ) -> None:
         self.node = node
         self.stages = stages
         self.owners = owners  # each stage's board
-        self.in_flight = in_flight
+        self.in_flight = in_flight // streams  # for each stream
         self.inbox: list[bytearray] = []
-        self.jobs: list[Any] = []  # only on the board with the embedding and the head
+        # A queue for each stream, on the board with the embedding and the head.
+        self.jobs: list[list[Any]] = [[] for _ in range(streams if 0 in stages else 0)]
 
-    def score(self, tokens: "list[int]") -> None:
-        self.jobs.append(Window(self, tokens, None))
-
-    def train(self, tokens: "list[int]", rate: int) -> None:
-        self.jobs.append(Window(self, tokens, rate))
-
-    def generate(
-        self, prompt: "list[int]", count: int, temperature: int, seed: int, ends: "list[int]"
-    ) -> None:
-        self.jobs.append(Text(self, prompt, count, temperature, seed, ends))
-
-    def post(self, kind: int, stage: int, position: int, size: int) -> memoryview:
+    def post(self, kind: int, stream: int, stage: int, position: int, size: int) -> memoryview:
         """Queues a new message here, and returns its body."""
         message = bytearray(BODY + size)
-        struct.pack_into(messages.LAYOUT, message, 0, kind, 0, self.node.plan, stage, position)
+        struct.pack_into(messages.LAYOUT, message, 0, kind, stream, self.node.plan, stage, position)
         self.inbox.append(message)
         return memoryview(message)[BODY:]
 
-    def feed(self) -> None:
-        job = self.jobs[0]
-        if job.fed < job.ready() and job.fed - job.done < self.in_flight:
+    def feed(self, stream: int) -> None:
+        job = self.jobs[stream][0]
+        if job.fed - job.done < self.in_flight and job.fed < job.ready():
             embedding = self.stages[0]
-            embedding.embed(self.post(ACTIVATION, 1, job.fed, 2 * embedding.dim + 2), job.tokens[job.fed])
+            x = self.post(ACTIVATION, stream, 1, job.fed, 2 * embedding.dim + 2)
+            embedding.embed(x, job.tokens[job.fed])
             job.fed += 1
 
     def work(self) -> bool:
         """Moves one message on. False if there was nothing to do."""
-        if self.jobs and not self.inbox:
-            self.feed()
+        for stream in range(len(self.jobs)):
+            if self.jobs[stream]:
+                self.feed(stream)
         if not self.inbox:
             return False
         message = self.inbox.pop(0)
@@ -66,11 +59,11 @@ class Shard:
         while index in self.stages and time.ticks_diff(time.ticks_ms(), started) < _SLICE_MS:
             stage = self.stages[index]
             if index == 0:
-                self.jobs[0].returned(kind)
+                self.jobs[0][0].returned(kind)
                 return True
             if index == len(self.owners) - 1:
                 self.node.tokens += 1
-                if not self.jobs[0].at_head(stage, x, position):
+                if not self.jobs[stream][0].at_head(stage, x, position):
                     return True
                 kind = GRADIENT
             elif kind == ACTIVATION:

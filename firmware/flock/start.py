@@ -43,7 +43,7 @@ def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) 
     if settings["installed"]["link"] == "uart":
         from flock.links.wires import Wires
 
-        return Wires(address_of(mac), settings["uarts"], settings["installed"]["baud"])
+        return Wires(address_of(mac), settings["uarts"])
     return borrow("flock.power").start(about, settings)
 
 

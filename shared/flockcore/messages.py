@@ -9,14 +9,14 @@ LAYOUT = "<BBHHH"  # kind, stream, plan, stage, position
 BODY = 8  # keeps a vector aligned for the kernels
 
 # Unacknowledged
-DISCOVER = 1  # answered by a heartbeat; position 1 also asks for the heartbeats that the board hears
+DISCOVER = 1  # answered by a heartbeat; position 1 asks for relaying; stage is the baud rate / 100
 HEARTBEAT = 2
 
 # Between host and board. `position` is the call's ticket.
 CALL = 3  # JSON: [name, arguments...]
 REPLY = 4  # JSON, or bytes of an adapter
 ERROR = 5  # a traceback
-TOKEN = 6  # JSON: one generated id
+TOKENS = 6  # JSON: generated ids; the reply brings the last
 CHUNK = 7  # the next bytes of the file being uploaded; no ticket
 
 # Between boards. `stage` is the one to run next.
@@ -29,8 +29,8 @@ HEARTBEAT_LAYOUT = "<6sIIBIIII"
 HEARTBEAT_MS = 500
 
 
-def pack(kind: int, plan: int, position: int, body: "Buffer" = b"") -> bytes:
-    return struct.pack(LAYOUT, kind, 0, plan, 0, position) + body
+def pack(kind: int, plan: int, position: int, body: "Buffer" = b"", stage: int = 0) -> bytes:
+    return struct.pack(LAYOUT, kind, 0, plan, stage, position) + body
 
 
 def header(message: "Buffer") -> "tuple[int, ...]":

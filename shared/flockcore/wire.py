@@ -6,6 +6,9 @@ from flockcore.frames import add_crc, check_crc
 if False:
     from flockcore.frames import Buffer
 
+IDLE_BAUD = 115_200
+LEASE_MS = 3000  # for which the rate in a greeting holds
+
 _MARK = const(b"\xa5")
 
 

@@ -73,6 +73,22 @@ def test_wires(outcome, reference, where):
     assert outcome(model, where) == reference(model)
 
 
+@pytest.mark.parametrize("boards", ["1xesp32-s3-psram", "3xesp32-s3-psram"])
+def test_streams_side_by_side(boards):
+    prompts = ["Once", "", "The king said", "Once", "A", "When the", "Alice", "x y z"]
+    on_boards, reference = (
+        api.generate("fables", prompts, where=where, tokens=12, seed=5)
+        for where in (Where(boards), Where(reference=True))
+    )
+    assert on_boards["streams"] == reference["streams"]
+    assert on_boards["streams"][0] != on_boards["streams"][3]
+    assert (
+        on_boards["tokens"]
+        == api.generate("fables", "Once", where=Where(reference=True), tokens=12, seed=5)["tokens"]
+    )
+    assert (on_boards["plan"]["workload"]["streams"] > 1) == boards.startswith("3")
+
+
 def test_the_ship_log_is_learned_on_six_boards(stories260k, tmp_path):
     where = Where("6xesp32-s3")
     result = api.train(stories260k, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=8192, runs=tmp_path)

@@ -56,6 +56,9 @@ class Radio:
         """An idle board uses the rate with the longest reach, so that it is found."""
         self.set_rate(len(_RATES) - 1 if busy else 0)
 
+    def greeted(self, frame: "Buffer", pass_on: bool) -> None:
+        """A radio finds its own speed."""
+
     def neighbours(self) -> "list[int]":
         """The boards that have been heard."""
         return list(self.macs)

@@ -3,12 +3,17 @@
 Nothing about the wiring is configured. A frame for a known board leaves by the UART on which that
 board is nearest. Any other goes on by the UART that it did not come from, or by the same one where
 that is the only one in use: a one-way ring. A frame that returns to its sender ends there.
+
+Wires idle at a rate that any cable carries. The host's greeting names a faster one, and travels along them.
+Without that greeting every board soon returns to the idle rate, so boards that disagree meet again.
 """
+
+import time
 
 from machine import UART
 
-from flockcore import const, frames
-from flockcore.wire import Unwrapper, wrap
+from flockcore import const, frames, messages
+from flockcore.wire import IDLE_BAUD, LEASE_MS, Unwrapper, wrap
 
 if False:
     from flockcore.frames import Buffer
@@ -20,26 +25,47 @@ _MAX_HOPS = const(64)
 
 
 class Wires:
-    def __init__(self, address: int, uarts: "list[list[int]]", baud: int) -> None:
+    def __init__(self, address: int, uarts: "list[list[int]]") -> None:
         # The pins go in the constructor: the default ones belong to the flash or PSRAM on many boards.
         self.uarts = [
-            UART(number, baud, tx=tx, rx=rx, rxbuf=_RECEIVE_BYTES, txbuf=_SEND_BYTES)
+            UART(number, IDLE_BAUD, tx=tx, rx=rx, rxbuf=_RECEIVE_BYTES, txbuf=_SEND_BYTES)
             for number, tx, rx in uarts
         ]
         self.streams = [Unwrapper() for _ in uarts]
         self.in_use = 0  # a bit for each UART that has brought a good frame
         self.routes: dict[int, int] = {}  # by address: hops << 1 | the UART's index
         self.address = address
+        self.baud = IDLE_BAUD
+        self.leased_at = 0
 
     @property
     def damaged(self) -> int:
         return sum(stream.damaged for stream in self.streams)
 
     def set_busy(self, busy: bool) -> None:
-        """Wires have one speed."""
+        """The host sets the speed of wires."""
 
     def tend(self, node: object) -> None:
-        """Wires have one power."""
+        if time.ticks_diff(time.ticks_ms(), self.leased_at) > LEASE_MS:
+            self.set_baud(IDLE_BAUD)
+
+    def set_baud(self, baud: int) -> None:
+        if baud != self.baud:
+            self.baud = baud
+            for uart in self.uarts:
+                uart.flush()
+                uart.init(baudrate=baud)
+
+    def greeted(self, frame: "Buffer", pass_on: bool, came_by: int = -1) -> None:
+        baud = 100 * messages.header(frame[frames.HEADER :])[3]
+        if baud:
+            if pass_on:
+                if came_by < 0:
+                    frame = frames.build(frames.CAST, self.address, frames.EVERYONE, frame[frames.HEADER :])
+                for _ in range(1 if baud == self.baud else 3):  # a board that misses a change is cut off
+                    self.send(frame, came_by)
+            self.leased_at = time.ticks_ms()
+            self.set_baud(baud)
 
     def neighbours(self) -> "list[int]":
         """The boards whose frames arrive here directly."""
@@ -77,6 +103,9 @@ class Wires:
         frame[frames.HOPS] += 1
         route = frame[frames.HOPS] << 1 | index
         self.routes[source] = min(route, self.routes.get(source, route))
+        if frames.type_of(frame) == frames.CAST and frame[frames.HEADER] == messages.DISCOVER:
+            self.greeted(frame, True, index)
+            return None
         if frames.field(frame, frames.DESTINATION) & ~frames.HOST != self.address:
             self.send(frame, index)
         return frame

@@ -33,6 +33,7 @@ class Where:
     link: str | None = None  # "espnow" or "uart". Real boards keep the link that they were flashed for.
     baud: int | None = None
     topology: str | None = None  # "ring" or "line"
+    radio_rate: str | None = None  # "24M", from which a board steps down on errors, or "1M"
     faults: str | None = None
 
     def __post_init__(self) -> None:
@@ -42,8 +43,14 @@ class Where:
             raise UserError("--faults works only on virtual boards. Add --sim, such as --sim 6xesp32-s3.")
         if self.link not in (None, "espnow", "uart") or self.topology not in (None, "ring", "line"):
             raise UserError("--link is espnow or uart, and --topology is ring or line.")
+        if self.radio_rate not in (None, "1M", "24M") or (self.radio_rate and self.wired):
+            raise UserError("--radio-rate is 1M or 24M, and is for --link espnow.")
         if (self.baud or self.topology) and not self.wired:
             raise UserError("--baud and --topology are for wires. Add --link uart.")
+
+    @property
+    def fast_radio(self) -> bool:
+        return self.radio_rate != "1M"
 
     @property
     def wired(self) -> bool:
@@ -108,13 +115,12 @@ def connect(where: Where, observer: Observer) -> Iterator[tuple[Cluster, list[Bo
 
 
 def _check_link(where: Where, board: Board) -> None:
-    for option, wanted in (("link", where.link), ("baud", where.baud)):
-        installed = board.about["installed"][option]
-        if wanted not in (None, installed):
-            raise UserError(
-                f"Board {board.name} was set up with --{option} {installed}. "
-                f"Leave the option out, or run `espflock flash --{option} {wanted}`."
-            )
+    installed = board.about["installed"]["link"]
+    if where.link not in (None, installed):
+        raise UserError(
+            f"Board {board.name} was set up with --link {installed}. "
+            f"Leave the option out, or run `espflock flash --link {where.link}`."
+        )
 
 
 def source_of(boards: Sequence[Board]) -> str:

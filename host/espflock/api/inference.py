@@ -1,6 +1,8 @@
 """Generating text, and measuring quality."""
 
 import math
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,7 @@ from espflock.api.session import MAX_SEED, FilePath, Model, check_range, choose_
 from espflock.data.text import read_windows
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
-from espflock.models.reference import temperature_to_fixed
-from espflock.modes.interface import Sampling
+from espflock.modes.interface import Prompt
 from espflock.progress import Observer
 from espflock.training import loop
 
@@ -21,7 +22,7 @@ _MAX_TEMPERATURE = 4
 
 def generate(
     model: FilePath,
-    prompt: str = "",
+    prompt: str | Sequence[str] = "",
     *,
     where: Where,
     tokens: int = defaults.GENERATED_TOKENS,
@@ -32,7 +33,7 @@ def generate(
     tokenizer: FilePath | None = None,
     observer: Observer | None = None,
 ) -> dict[str, Any]:
-    """Up to `tokens` new tokens; fewer if the model ends the text."""
+    """Up to `tokens` new tokens; fewer if the model ends the text. Several prompts run side by side."""
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
     check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
@@ -41,21 +42,21 @@ def generate(
     tuned = opened.read_adapter(adapter)
     shape = opened.quantised.shape
     limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
-    prompt_tokens = opened.encode_prompt(prompt, limit)
-    count = min(tokens, limit - len(prompt_tokens))
-    if count < tokens:
-        observer.note(f"A context of {limit} has room for {count} tokens after this prompt.")
-    workload = generating_workload(context or len(prompt_tokens) + count, tuned.rank if tuned else 0)
-    sampling = Sampling(
-        count, temperature_to_fixed(temperature), seed, tuple(opened.loaded.tokenizer.end_tokens)
-    )
+    texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
+    encoded = [opened.encode_prompt(text, limit) for text in texts]
+    prompts = [Prompt(ids, min(tokens, limit - len(ids))) for ids in encoded]
+    if (fewest := min(each.count for each in prompts)) < tokens:
+        observer.note(f"A context of {limit} has room for {fewest} tokens after the longest prompt.")
+    needed = max(len(each.tokens) + each.count for each in prompts)
+    workload = generating_workload(context or needed, tuned.rank if tuned else 0, len(prompts))
     with open_session(opened, tuned, workload, where, observer) as session:
-        generated = session.write(prompt_tokens, sampling, observer)
+        started = time.perf_counter()
+        streams = session.write(prompts, temperature, seed, observer)
+        seconds = time.perf_counter() - started
         return {
-            "text": generated.text,
-            "prompt_tokens": prompt_tokens,
-            "tokens": generated.tokens,
-            "tokens_per_s": len(generated.tokens) / generated.seconds,
+            **streams[0],
+            "streams": streams,
+            "tokens_per_s": sum(len(stream["tokens"]) for stream in streams) / seconds,
             "source": session.source,
             **session.mode.report(),
         }

@@ -1,10 +1,10 @@
 """A model made ready to run where the user asked."""
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where, connect, source_of
@@ -16,7 +16,8 @@ from espflock.models.catalog import LoadedModel, load_model
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import QuantisedModel, quantise
-from espflock.modes.interface import Mode, Sampling
+from espflock.models.reference import temperature_to_fixed
+from espflock.modes.interface import Mode, Prompt, Sampling
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import plan_pipeline
 from espflock.modes.reference import OnThePC
@@ -57,29 +58,35 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Generated:
-    text: str  # with the prompt
-    tokens: list[int]
-    seconds: float
-
-
-@dataclass(frozen=True)
 class Session:
     model: Model
     mode: Mode
     source: str
 
-    def write(self, prompt: Sequence[int], sampling: Sampling, observer: Observer) -> Generated:
-        decoder = self.model.loaded.tokenizer.decoder()
-        observer.text(decoder.feed(prompt))
-        started = time.perf_counter()
-        tokens = []
-        for token in self.mode.generate(prompt, sampling):
-            tokens.append(token)
-            observer.text(decoder.feed([token]))
-        seconds = time.perf_counter() - started
-        observer.text(decoder.finish())
-        return Generated(self.model.loaded.tokenizer.decode([*prompt, *tokens]), tokens, seconds)
+    def write(
+        self, prompts: Sequence[Prompt], temperature: float, seed: int, observer: Observer
+    ) -> list[dict[str, Any]]:
+        """One text is shown as it grows."""
+        tokenizer = self.model.loaded.tokenizer
+        sampling = Sampling(temperature_to_fixed(temperature), seed, tuple(tokenizer.end_tokens))
+        written: list[list[int]] = [[] for _ in prompts]
+        decoder = tokenizer.decoder() if len(prompts) == 1 else None
+        if decoder:
+            observer.text(decoder.feed(prompts[0].tokens))
+        else:
+            observer.phase("Writing", sum(prompt.count for prompt in prompts))
+        for number, token in self.mode.generate(dict(enumerate(prompts)), sampling):
+            written[number].append(token)
+            if decoder:
+                observer.text(decoder.feed([token]))
+            else:
+                observer.advance(1)
+        if decoder:
+            observer.text(decoder.finish())
+        return [
+            {"text": tokenizer.decode([*prompt.tokens, *new]), "prompt_tokens": prompt.tokens, "tokens": new}
+            for prompt, new in zip(prompts, written, strict=True)
+        ]
 
 
 def check_range(option: str, value: float, lowest: float, highest: float) -> None:
@@ -106,7 +113,7 @@ def open_session(
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
     with connect(where, observer) as (cluster, found), restarts.explained(cluster, found):
-        boards, link = arrange(cluster, discovery.usable(cluster, found))
+        boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
         measured = measurements.of_boards(boards)
         if measured:
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
@@ -114,4 +121,6 @@ def open_session(
         plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
         source = source_of(boards)
         observer.planned(plan.summary(), source)
-        yield Session(model, Pipeline(cluster, boards, plan, model.quantised, adapter), source)
+        yield Session(
+            model, Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio), source
+        )

@@ -14,8 +14,7 @@ from espflock.data.text import read_windows
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.reference import temperature_to_fixed
-from espflock.modes.interface import Sampling, Window
+from espflock.modes.interface import Prompt, Window
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run, list_runs
 from espflock.training import loop, schedule
@@ -51,12 +50,7 @@ def train(
     workload = training_workload(context, rank)
     training, held_out = _windows(opened, data, val, context, seed)
     prompt_tokens = opened.encode_prompt(prompt, context)
-    sampling = Sampling(
-        min(_SAMPLE_TOKENS, context - len(prompt_tokens)),
-        temperature_to_fixed(_SAMPLE_TEMPERATURE),
-        seed,
-        tuple(opened.loaded.tokenizer.end_tokens),
-    )
+    sample = Prompt(prompt_tokens, min(_SAMPLE_TOKENS, context - len(prompt_tokens)))
     settings = {
         "model": str(model),
         "model_sha256": opened.quantised.sha256,
@@ -75,7 +69,7 @@ def train(
         def measure(when: str) -> None:
             loss = loop.score(session.mode, held_out, observer, f"Held-out loss {when}").loss
             observer.phase(f"Writing a sample {when}")
-            text = session.write(prompt_tokens, sampling, Observer()).text
+            text = session.write([sample], _SAMPLE_TEMPERATURE, seed, Observer())[0]["text"]
             run.update(**{f"loss_{when}": loss, f"text_{when}": text})
 
         run.update(source=session.source, recoveries=0, **session.mode.report())

@@ -11,14 +11,14 @@ from espflock.cli.output import SOURCES, print_json, say
 
 @click.command()
 @click.argument("model")
-@click.argument("prompt", default="")
+@click.argument("prompt", nargs=-1)
 @options.where()
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most to write.")
 @click.option("--temperature", default=defaults.TEMPERATURE, help="0 always takes the most likely token.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer, options.as_json)
 def generate(as_json: bool, **settings: Any) -> None:
-    """Continue PROMPT with MODEL."""
+    """Continue each PROMPT with MODEL. Several run side by side, and keep more boards busy."""
     from espflock import api
     from espflock.cli.display import display
 
@@ -27,6 +27,7 @@ def generate(as_json: bool, **settings: Any) -> None:
     if as_json:
         print_json(result)
     else:
-        say()
-        rate = f"{len(result['tokens'])} tokens at {result['tokens_per_s']:.0f} a second"
+        streams = result["streams"]
+        say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
+        rate = f"{sum(len(stream['tokens']) for stream in streams)} tokens at {result['tokens_per_s']:.0f} a second"
         observer.note(f"{rate}, {SOURCES[result['source']]}.")

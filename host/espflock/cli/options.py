@@ -26,10 +26,15 @@ link = click.option(
     "--link", type=click.Choice(["espnow", "uart"]), help="Between boards.  [default: espnow]"
 )
 baud = click.option(
-    "--baud", type=click.IntRange(*defaults.BAUDS), help=f"For UART.  [default: {defaults.BAUD}]"
+    "--baud",
+    type=click.IntRange(*defaults.BAUDS),
+    help=f"For UART.  [default: the fastest that works, up to {defaults.BAUD}]",
 )
 topology = click.option("--topology", type=click.Choice(["ring", "line"]), help="For UART.  [default: ring]")
-linking = (link, baud, topology)
+radio_rate = click.option(
+    "--radio-rate", type=click.Choice(["1M", "24M"]), help="For ESP-NOW; 1M reaches furthest.  [default: 24M]"
+)
+linking = (link, baud, topology, radio_rate)
 
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),

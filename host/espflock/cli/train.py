@@ -1,6 +1,8 @@
 """`espflock train` and `espflock demo`."""
 
+import os
 import shlex
+import subprocess
 from typing import Any
 
 import click
@@ -63,7 +65,8 @@ def _print_result(result: dict[str, Any]) -> None:
     rate = f"{settings['tokens']:,} tokens at {result['tokens_per_s']:.0f} a second"
     say(f"Trained on {rate}, {SOURCES[result['source']]}.")
     say(f"Adapter: {result['adapter']}")
-    say(f"Try it: espflock {shlex.join(_generate_arguments(result))}")
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    say(f"Try it: espflock {join(_generate_arguments(result))}")
 
 
 def _generate_arguments(result: dict[str, Any]) -> list[str]:

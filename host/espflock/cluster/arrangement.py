@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from espflock.cluster.baud import BaudRate
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link, Radio, Wires
 from espflock.errors import UserError
 from flockcore.messages import HEARTBEAT_MS
+from flockcore.wire import IDLE_BAUD
 
 _PATIENCE_MS = 12 * HEARTBEAT_MS
 
@@ -22,9 +24,11 @@ class Survey:
     apart: list[tuple[Board, Board]]  # no frame of the first reaches the second
 
 
-def arrange(cluster: Cluster, boards: Sequence[Board]) -> tuple[list[Board], Link]:
+def arrange(
+    cluster: Cluster, boards: Sequence[Board], baud: int | None, fast_radio: bool
+) -> tuple[list[Board], Link]:
     """Refuses boards that are cut off."""
-    found = survey(cluster, boards)
+    found = survey(cluster, boards, baud, fast_radio)
     if found.apart:
         sender, hearer = found.apart[0]
         cure = (
@@ -36,8 +40,13 @@ def arrange(cluster: Cluster, boards: Sequence[Board]) -> tuple[list[Board], Lin
     return found.order, found.link
 
 
-def survey(cluster: Cluster, boards: Sequence[Board]) -> Survey:
-    """Waits a while for boards that are cut off: one that nobody hears is trying a lower power."""
+def survey(
+    cluster: Cluster, boards: Sequence[Board], baud: int | None = None, fast_radio: bool = True
+) -> Survey:
+    """Waits a while for boards that are cut off: one that nobody hears is trying a lower power.
+
+    Wires are then brought to `baud`, or to the fastest rate that they carry.
+    """
     installed = boards[0].about["installed"]
     wired = installed["link"] == "uart"
     deadline = cluster.now + _PATIENCE_MS
@@ -45,7 +54,7 @@ def survey(cluster: Cluster, boards: Sequence[Board]) -> Survey:
         hearing = _listen(cluster, boards)
         order = _along(boards, hearing) if wired else list(boards)
         pairs = [(order.index(sender), order.index(hearer)) for sender, hearer in hearing]
-        wires = Wires(pairs, installed["baud"])
+        wires = Wires(pairs, IDLE_BAUD)
         apart = [
             (sender, hearer)
             for source, sender in enumerate(order)
@@ -53,9 +62,15 @@ def survey(cluster: Cluster, boards: Sequence[Board]) -> Survey:
             if source != target and not (wires.path(source, target) if wired else (sender, hearer) in hearing)
         ]
         if not apart or cluster.now > deadline:
-            return Survey(
-                order, wires if wired else Radio([board.profile for board in order]), hearing, apart
-            )
+            break
+    if not wired:
+        return Survey(order, Radio([board.profile for board in order], fast_radio), hearing, apart)
+    rate = BaudRate(cluster, order, hearing)
+    if baud:
+        rate.use(baud)
+    elif not apart:
+        rate.find(highest=installed["baud"])
+    return Survey(order, Wires(pairs, rate.baud), hearing, apart)
 
 
 def _listen(cluster: Cluster, boards: Sequence[Board]) -> Hearing:

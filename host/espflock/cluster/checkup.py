@@ -11,6 +11,7 @@ from espflock.models.footprint import Work
 from espflock.models.kernel_costs import Call, instructions
 from flockcore import frames
 from flockcore.messages import HEARTBEAT_MS
+from flockcore.wire import IDLE_BAUD
 
 _ROWS, _COLUMNS = 32, 64  # one piece of a matrix
 _PRODUCTS = 64
@@ -85,7 +86,7 @@ def _timeout_ms(boards: Sequence[Board]) -> int:
         return _TIMEOUT_MS
     # On a one-way ring, the answer goes all the way round.
     bits = speeds.BITS_A_BYTE * (frames.MAX_FRAME + 2 * frames.HEADER * len(boards))
-    return _TIMEOUT_MS + 2 * len(boards) + int(1000 * bits / installed["baud"])
+    return _TIMEOUT_MS + 2 * len(boards) + int(1000 * bits / min(installed["baud"], IDLE_BAUD))
 
 
 def _probe(cluster: Cluster, sender: Board, hearer: Board, count: int, timeout_ms: int) -> list[int | None]:

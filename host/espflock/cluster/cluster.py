@@ -3,8 +3,7 @@
 import contextlib
 import json
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
@@ -28,7 +27,7 @@ _STALL_MS = 60_000
 @dataclass
 class _Call:
     board: Board
-    tokens: deque[int] = field(default_factory=deque)
+    tokens: list[int] = field(default_factory=list)
     reply: bytes | None = None
 
 
@@ -38,6 +37,7 @@ class Cluster:
     def __init__(self, ports: Sequence[str], observer: Observer) -> None:
         self.observer = observer
         self.boards: list[Board] = []  # those whose silence or restart ends a run
+        self.watcher: Callable[[], None] = lambda: None  # called a few times a second during a run
         self._health = Health()
         self.membership = self._health.membership
         self.heard_through: dict[bytes, Gateway] = {}
@@ -100,18 +100,41 @@ class Cluster:
     def answers(self, tickets: Sequence[int], grace_ms: int = 0) -> list[Any]:
         return [json.loads(reply) for reply in self.replies(tickets, grace_ms)]
 
+    def answers_within(self, tickets: Sequence[int], patience_ms: int) -> dict[int, Any]:
+        """By ticket, those that come. Patience begins again whenever a fragment moves."""
+        barriers = {ticket: Barrier([ticket]) for ticket in tickets}
+        self.progress_at = self.now
+        while not all([self.collect(barrier) for barrier in barriers.values()]):
+            if self.now - self.progress_at > patience_ms:
+                break
+            self.pump()
+        return {
+            ticket: json.loads(each.answers()[0]) for ticket, each in barriers.items() if not each.missing
+        }
+
+    def pause(self, duration_ms: int) -> None:
+        until = self.now + duration_ms
+        while self.now < until:
+            self.pump()
+
     def call_all(self, *call: object) -> list[Any]:
         return self.answers([self.ask(board, *call) for board in self.boards])
 
-    def tokens(self, ticket: int) -> Iterator[int]:
-        """The ids that a call sends before its answer."""
-        call = self._calls[ticket]
-        while True:
-            self.wait(lambda: bool(call.tokens) or call.reply is not None)
-            if not call.tokens:
-                del self._calls[ticket]
-                return
-            yield call.tokens.popleft()
+    def tokens(self, tickets: Collection[int]) -> tuple[int, list[int], bool]:
+        """Waits for ids from any of these calls. Gives its ticket, the ids, and whether they are its last."""
+        calls = {ticket: self._calls[ticket] for ticket in tickets}
+
+        def ready() -> list[int]:
+            return [ticket for ticket, call in calls.items() if call.tokens or call.reply is not None]
+
+        self.wait(lambda: bool(ready()))
+        ticket = ready()[0]
+        call = calls[ticket]
+        tokens, call.tokens = call.tokens, []
+        if call.reply is not None:
+            tokens += json.loads(call.reply)
+            del self._calls[ticket]
+        return ticket, tokens, call.reply is not None
 
     def wait(self, done: Callable[[], bool], grace_ms: int = 0) -> None:
         """`grace_ms` is how long a board may rightly be silent, as it is while it reads its flash.
@@ -131,6 +154,7 @@ class Cluster:
         if self.boards and self.now - self._status_at >= _STATUS_MS:
             self._status_at = self.now
             self.observer.boards([self._status(board) for board in self.boards])
+            self.watcher()
 
     def _turn(self) -> None:
         for gateway in self.gateways.values():
@@ -196,8 +220,8 @@ class Cluster:
             traceback = body.decode(errors="backslashreplace").rstrip()
             self._failure = self._failure or (board, f"Board {name} failed:\n{traceback}")
         elif call := self._calls.get(ticket):
-            if kind == messages.TOKEN:
-                call.tokens.append(json.loads(body))
+            if kind == messages.TOKENS:
+                call.tokens += json.loads(body)
             else:
                 call.reply = body
 

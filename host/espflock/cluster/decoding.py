@@ -8,7 +8,7 @@ _TEXT_KINDS = {
     messages.CALL: "call",
     messages.REPLY: "reply",
     messages.ERROR: "error",
-    messages.TOKEN: "token",
+    messages.TOKENS: "tokens",
 }
 
 

@@ -1,6 +1,5 @@
 """Finding the boards on the ports, and those that they hear."""
 
-import json
 import re
 from collections import Counter
 
@@ -10,7 +9,6 @@ from espflock.cluster.gateway import Gateway
 from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.errors import UserError
 from flockcore import frames, messages
-from flockcore.barrier import Barrier
 
 _QUIET_MS = 4 * messages.HEARTBEAT_MS  # with nobody new: any of three heartbeats may be lost
 _PATIENCE_MS = 10_000  # some boards restart when their port opens
@@ -99,17 +97,12 @@ def _refuse_clashes(macs: list[bytes]) -> None:
 def _describe(cluster: Cluster) -> list[Board]:
     """A heartbeat can be a recording; an answer to a call cannot."""
     heard = [Board(mac, gateway, {}) for mac, gateway in sorted(cluster.heard_through.items())]
-    barriers = [Barrier([cluster.ask(board, "describe")]) for board in heard]
-    cluster.progress_at = cluster.now
-    while not all([cluster.collect(barrier) for barrier in barriers]):
-        if cluster.now - cluster.progress_at > _DESCRIBE_MS:
-            break
-        cluster.pump()
-    for board, barrier in zip(heard, barriers, strict=True):
-        if barrier.missing:
+    tickets = [cluster.ask(board, "describe") for board in heard]
+    answers = cluster.answers_within(tickets, _DESCRIBE_MS)
+    for board, ticket in zip(heard, tickets, strict=True):
+        board.about = answers.get(ticket, {})
+        if not board.about:
             cluster.observer.note(f"Board {board.name} was heard, but does not answer.")
-        else:
-            board.about = json.loads(barrier.answers()[0])
     return [board for board in heard if board.about]
 
 

@@ -27,6 +27,7 @@ class Gateway:
         self.mac: bytes | None = None  # of the board on this port, once it has answered
         self.endpoint: Endpoint | None = None
         self.relaying = True
+        self._baud = 0
         self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
         self.at_repl = False
@@ -36,6 +37,11 @@ class Gateway:
     def _greet_afresh(self) -> None:
         self._greeted_at: int | None = None
         self._unanswered = 0
+
+    def ask_for(self, baud: int) -> None:
+        """Of the wires, at once and in each greeting. With 0 they soon return to their idle rate."""
+        self._baud = baud
+        self._greet_afresh()
 
     def answered(self, mac: bytes) -> None:
         if self.mac is None:
@@ -96,7 +102,7 @@ class Gateway:
         if self._greeted_at is None or now - self._greeted_at >= _GREETING_MS[self._unanswered]:
             self._greeted_at = now
             self._unanswered += 1
-            greeting = messages.pack(messages.DISCOVER, 0, int(self.relaying))
+            greeting = messages.pack(messages.DISCOVER, 0, int(self.relaying), stage=self._baud // 100)
             self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
 
     def last_words(self) -> str:

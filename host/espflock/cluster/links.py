@@ -47,13 +47,16 @@ def _size(body: int, wrapping: int) -> float:
 @dataclass(frozen=True)
 class Radio:
     profiles: Sequence[Profile]
+    fast: bool = True  # False: the default rate
     ordered = False
     frame_seconds = speeds.RADIO_FRAME_S
 
     def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
         for board in (source, target):
             traffic.processors[board] += frame_count(body) * self.frame_seconds
-        speed = speeds.radio_bytes_per_s(self.profiles[source])
+        speed = (
+            speeds.radio_bytes_per_s(self.profiles[source]) if self.fast else speeds.RADIO_SLOW_BYTES_PER_S
+        )
         traffic.media["the radio"] += _size(body, wrapping=15) / speed
 
 

@@ -18,7 +18,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 41_500, 64: 57_850}
+HEAP_BYTES = {32: 41_800, 64: 58_900}
 MACHINE_CODE_BYTES = 12_500
 _WIFI_BYTES = 49_000  # an estimate
 

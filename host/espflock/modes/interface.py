@@ -1,6 +1,6 @@
 """What every way of running a model offers. Losses, rates and temperatures are the fixed-point ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,8 +10,13 @@ Window = Sequence[int]  # ids, of which all but the first are targets
 
 
 @dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    count: int  # the most to write after them
+
+
+@dataclass(frozen=True)
 class Sampling:
-    count: int
     temperature: int
     seed: int
     end_tokens: Sequence[int]
@@ -24,8 +29,8 @@ class Mode(Protocol):
     def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
         """One update for each window and rate. Yields the summed loss from before that update."""
 
-    def generate(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        """New ids, without the end token."""
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        """Each new id but an end token, after its prompt's number. The number also sets its chance."""
 
     def adapter(self) -> Adapter:
         """As training has left it."""

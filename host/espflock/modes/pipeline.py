@@ -1,7 +1,7 @@
 """The pipeline on boards. The host sends ids and gets ids and losses; vectors stay among the boards."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from espflock.cluster.board import Board
@@ -9,7 +9,7 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, key_of, upload
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
-from espflock.modes.interface import Sampling, Window
+from espflock.modes.interface import Prompt, Sampling, Window
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
 from espflock.modes.pipeline_plan import Plan
 
@@ -26,6 +26,7 @@ class Pipeline:
         plan: Plan,
         model: QuantisedModel,
         adapter: Adapter | None,
+        fast_radio: bool = True,
     ) -> None:
         self._cluster = cluster
         self._plan = plan
@@ -36,9 +37,9 @@ class Pipeline:
             board.stages = plan.describe(shard)
         cluster.next_plan()
         cluster.call_all("release")
-        self._load(model)
+        self._load(model, fast_radio)
 
-    def _load(self, model: QuantisedModel) -> None:
+    def _load(self, model: QuantisedModel, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload
         held: dict[Board, list[tuple[int, str, str | None]]] = {board: [] for board in cluster.boards}
         files: dict[Board, list[bytes]] = {board: [] for board in cluster.boards}
@@ -51,7 +52,7 @@ class Pipeline:
 
         cluster.observer.phase("Loading shards")
         owners = [board.address for _, board in sorted(self._owners.items())]
-        settings = (owners, workload.context, workload.in_flight, workload.training)
+        settings = (owners, workload.context, workload.in_flight, workload.streams, workload.training, fast)
         largest = max(sum(map(len, blobs)) for blobs in files.values())
         # Replies are the barrier: no vector moves before every board serves the plan.
         tickets = [cluster.ask(board, "load", stages, *settings) for board, stages in held.items()]
@@ -73,9 +74,21 @@ class Pipeline:
     def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
         return self._run(("train", window, rate) for window, rate in steps)
 
-    def generate(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        settings = (sampling.count, sampling.temperature, sampling.seed, list(sampling.end_tokens))
-        return self._cluster.tokens(self._cluster.ask(self._owners[0], "generate", prompt, *settings))
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        """As many at once as the plan has streams."""
+        waiting = deque(prompts.items())
+        free = deque(range(self._plan.workload.streams))
+        running: dict[int, tuple[int, int]] = {}  # by ticket: the stream, and the prompt's number
+        settings = (sampling.temperature, sampling.seed, list(sampling.end_tokens))
+        while waiting or running:
+            while waiting and free:
+                stream, (number, prompt) = free.popleft(), waiting.popleft()
+                call = ("generate", stream, number, prompt.tokens, prompt.count, *settings)
+                running[self._cluster.ask(self._owners[0], *call)] = (stream, number)
+            ticket, tokens, is_last = self._cluster.tokens(running)
+            yield from ((running[ticket][1], token) for token in tokens)
+            if is_last:
+                free.append(running.pop(ticket)[0])
 
     def adapter(self) -> Adapter:
         assert self._adapter

@@ -76,12 +76,12 @@ def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], link: Link, 
     """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer."""
     plans = [
         plan
-        for in_flight in _IN_FLIGHT
+        for in_flight in (_IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1))
         if in_flight <= min(workload.in_flight, 2 * len(offers))
-        for plan in _plans(shape, offers, link, dataclasses.replace(workload, in_flight=in_flight))
+        for plan in _plans(shape, offers, link, _with_in_flight(workload, in_flight))
     ]
     if not plans:
-        raise UserError(_refusal(name, shape, offers, link, dataclasses.replace(workload, in_flight=1)))
+        raise UserError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
     best_rate = max(plan.estimate.tokens_per_s for plan in plans)
 
     def preference(plan: Plan) -> tuple[int, int, float]:
@@ -92,6 +92,11 @@ def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], link: Link, 
     return min(
         (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate), key=preference
     )
+
+
+def _with_in_flight(workload: Workload, in_flight: int) -> Workload:
+    """Streams that are not in flight wait their turn, and take no memory."""
+    return dataclasses.replace(workload, in_flight=in_flight, streams=min(workload.streams, in_flight))
 
 
 def _plans(shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> Iterator[Plan]:

@@ -1,13 +1,12 @@
 """No boards: the integer reference on the PC."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
 from espflock.models.reference import Reference
-from espflock.modes.interface import Sampling, Window
+from espflock.modes.interface import Prompt, Sampling, Window
 
 
 class OnThePC:
@@ -22,9 +21,13 @@ class OnThePC:
     def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
         return (sum(self._reference.train(window, rate)) for window, rate in steps)
 
-    def generate(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        tokens = self._reference.generate(prompt, sampling.count, sampling.temperature, sampling.seed)
-        return itertools.takewhile(lambda token: token not in sampling.end_tokens, tokens)
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        for number, prompt in prompts.items():
+            settings = (prompt.count, sampling.temperature, sampling.seed, number)
+            for token in self._reference.generate(prompt.tokens, *settings):
+                if token in sampling.end_tokens:
+                    break
+                yield number, token
 
     def adapter(self) -> Adapter:
         assert self._reference.adapter

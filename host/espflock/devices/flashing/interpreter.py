@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.flashing.images import profiles_of
 from espflock.devices.profiles import Profile
 from espflock.errors import UserError
 
-_OLDEST = (1, 29)
 _MPY = (6, 3)
 _ARCHITECTURES = {1: "x86", 2: "x64", 10: "xtensawin", 11: "rv32imc"}  # the first two are virtual boards
 _PSRAM_BYTES = 1_000_000  # more than any chip has inside
@@ -75,8 +75,8 @@ class Interpreter:
     @property
     def flaw(self) -> str | None:
         """Why it must be replaced."""
-        if self.version < _OLDEST:
-            return f"MicroPython {self.release} is older than {_OLDEST[0]}.{_OLDEST[1]}"
+        if self.version < OLDEST_MICROPYTHON:
+            return f"MicroPython {self.release} is older than {OLDEST_MICROPYTHON[0]}.{OLDEST_MICROPYTHON[1]}"
         if (self.mpy & 255, self.mpy >> 8 & 3) != _MPY or not self.architecture:
             return f"MicroPython {self.release} cannot load the firmware's machine code"
         if self.missing_modules:
