@@ -18,7 +18,7 @@ from espflock.cli.output import SOURCES, print_json, say
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer, options.as_json)
 def generate(as_json: bool, **settings: Any) -> None:
-    """Continue each PROMPT with MODEL. Several run side by side, and keep more boards busy."""
+    """Continue each PROMPT with MODEL. Several run side by side."""
     from espflock import api
     from espflock.cli.display import display
 
@@ -29,5 +29,6 @@ def generate(as_json: bool, **settings: Any) -> None:
     else:
         streams = result["streams"]
         say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
-        rate = f"{sum(len(stream['tokens']) for stream in streams)} tokens at {result['tokens_per_s']:.0f} a second"
+        count = sum(len(stream["tokens"]) for stream in streams)
+        rate = f"{count} tokens at {result['tokens_per_s']:.0f} a second"
         observer.note(f"{rate}, {SOURCES[result['source']]}.")
