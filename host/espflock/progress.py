@@ -1,5 +1,6 @@
 """How long work tells its caller what is going on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ class Observer:
 
     def note(self, text: str) -> None:
         """Something that the user should read."""
+
+    def clock(self, seconds: Callable[[], float]) -> None:
+        """What to work out rates with from now on. Paced boards have a time of their own."""
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
         """The split, before anything is uploaded."""

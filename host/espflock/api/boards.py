@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -35,12 +35,14 @@ class Where:
     topology: str | None = None  # "ring" or "line"
     radio_rate: str | None = None  # "24M", from which a board steps down on errors, or "1M"
     faults: str | None = None
+    paced: bool = False  # virtual boards and their links take the time that real ones would
 
     def __post_init__(self) -> None:
         if (self.sim is not None) + bool(self.ports) + self.reference > 1:
             raise UserError("--sim, --port and --reference exclude one another. Give one of them.")
-        if self.faults and not self.sim:
-            raise UserError("--faults works only on virtual boards. Add --sim, such as --sim 6xesp32-s3.")
+        if (self.faults or self.paced) and not self.sim:
+            option = "--paced" if self.paced else "--faults"
+            raise UserError(f"{option} works only on virtual boards. Add --sim, such as --sim 6xesp32-s3.")
         if self.link not in (None, "espnow", "uart") or self.topology not in (None, "ring", "line"):
             raise UserError("--link is espnow or uart, and --topology is ring or line.")
         if self.radio_rate not in (None, "1M", "24M") or (self.radio_rate and self.wired):
@@ -63,9 +65,9 @@ class Where:
 
 @contextlib.contextmanager
 def virtual_boards(
-    where: Where | str, key: bytes | None = None, **options: Any
+    where: Where | str, key: bytes | None = None, stored: Mapping[str, bytes] | None = None, **options: Any
 ) -> Iterator["VirtualCluster"]:
-    """Running boards with the firmware installed. `options` go to `VirtualCluster`."""
+    """Running boards with the firmware installed, and the files `stored`. `options` go to `VirtualCluster`."""
     # Imported late: real boards and the reference must work where there are no ptys.
     from espflock.sim.cluster import VirtualCluster
     from espflock.sim.faults import parse_faults
@@ -75,10 +77,12 @@ def virtual_boards(
     profiles = parse_boards(where.sim or "")
     options |= {"wiring": where.wires(), "faults": parse_faults(where.faults) if where.faults else None}
     interpreter = find_interpreter()
+    options["paced"] = where.paced
     network = Network(
         key or secrets.token_bytes(16), link=where.link or "espnow", baud=where.baud or defaults.BAUD
     )
     files = [board_files(each, network, interpreter.architecture, turn) for turn, each in enumerate(profiles)]
+    files = [{**each, **(stored or {})} for each in files]
     # Wider pointers must not cost a virtual board capacity, and its machine code, kept elsewhere, must.
     wider = firmware.HEAP_BYTES[interpreter.bits] - firmware.HEAP_BYTES[32]
     profiles = [dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p)) for p in profiles]
@@ -91,6 +95,8 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
     """The ports that `where` means, with virtual boards behind them if it asks for those."""
     if where.reference:
         raise UserError("--reference uses no boards. Give --port or --sim.")
+    if where.paced:
+        raise UserError("This command works in the PC's time. Leave --paced out.")
     if where.sim is not None:
         observer.phase("Starting virtual boards")
         with virtual_boards(where) as boards:
@@ -106,8 +112,19 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def connect(where: Where, observer: Observer) -> Iterator[tuple[Cluster, list[Board]]]:
-    with open_ports(where, observer) as ports, Cluster(ports, observer) as cluster:
+def connect(
+    where: Where, observer: Observer, stored: Mapping[str, bytes] | None = None
+) -> Iterator[tuple[Cluster, list[Board]]]:
+    """Paced boards start with the files `stored` on their flash."""
+    with contextlib.ExitStack() as stack:
+        if where.paced:
+            observer.phase("Starting virtual boards")
+            paced = stack.enter_context(virtual_boards(where, stored=stored))
+            ports, wait = paced.ports, paced.wait
+        else:
+            ports, wait = stack.enter_context(open_ports(where, observer)), None
+        cluster = stack.enter_context(Cluster(ports, observer, wait))
+        observer.clock(cluster.seconds)
         boards = discovery.discover(cluster, expected=len(ports) if where.sim else None)
         for board in boards:
             _check_link(where, board)
@@ -123,10 +140,12 @@ def _check_link(where: Where, board: Board) -> None:
         )
 
 
-def source_of(boards: Sequence[Board]) -> str:
+def source_of(boards: Sequence[Board], paced: bool = False) -> str:
+    if paced:
+        return "virtual-paced"
     return "hardware" if all(board.is_hardware for board in boards) else "virtual"
 
 
 def discover(where: Where, observer: Observer | None = None) -> dict[str, Any]:
     with connect(where, observer or Observer()) as (_, boards):
-        return {"boards": [board.summary() for board in boards], "source": source_of(boards)}
+        return {"boards": [board.summary() for board in boards], "source": source_of(boards, where.paced)}

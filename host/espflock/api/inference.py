@@ -1,7 +1,6 @@
 """Generating text, and measuring quality."""
 
 import math
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,9 +49,9 @@ def generate(
     needed = max(len(each.tokens) + each.count for each in prompts)
     workload = generating_workload(context or needed, tuned.rank if tuned else 0, len(prompts))
     with open_session(opened, tuned, workload, where, observer) as session:
-        started = time.perf_counter()
+        started = session.seconds()
         streams = session.write(prompts, temperature, seed, observer)
-        seconds = time.perf_counter() - started
+        seconds = session.seconds() - started
         return {
             **streams[0],
             "streams": streams,

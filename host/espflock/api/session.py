@@ -1,7 +1,8 @@
 """A model made ready to run where the user asked."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,7 @@ class Session:
     model: Model
     mode: Mode
     source: str
+    seconds: Callable[[], float] = time.perf_counter  # the clock for rates
 
     def write(
         self, prompts: Sequence[Prompt], temperature: float, seed: int, observer: Observer
@@ -119,8 +121,7 @@ def open_session(
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
         offers, link = measurements.offers(boards, measured), measurements.with_losses(link, boards, measured)
         plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
-        source = source_of(boards)
+        source = source_of(boards, where.paced)
         observer.planned(plan.summary(), source)
-        yield Session(
-            model, Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio), source
-        )
+        pipeline = Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)
+        yield Session(model, pipeline, source, cluster.seconds)

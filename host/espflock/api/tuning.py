@@ -1,7 +1,6 @@
 """Fine-tuning, and the record that it leaves."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -75,10 +74,10 @@ def train(
         run.update(source=session.source, recoveries=0, **session.mode.report())
         measure("before")
         observer.phase("Training", tokens)
-        started = time.perf_counter()
+        started = session.seconds()
         for step in loop.train(session.mode, schedule.steps(training, tokens, rate, seed), observer):
             run.add_step(dataclasses.asdict(step))
-        run.update(tokens_per_s=tokens / (time.perf_counter() - started))
+        run.update(tokens_per_s=tokens / (session.seconds() - started))
         observer.phase("Fetching the adapter")
         adapter = session.mode.adapter()
         adapter.save(run.adapter_path)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -34,6 +34,7 @@ class Display(Observer):
         self._spinner = Spinner("line")
         self._statuses: list[BoardStatus] = []
         self._numbers: list[int] = []  # the plan's, in the order of the statuses
+        self._seconds: Callable[[], float] = time.monotonic
         self._begin("", None, "")
         self.live = Live(
             console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
@@ -44,6 +45,10 @@ class Display(Observer):
         self._done = 0
         self._loss: float | None = None
         self._started = self._printed_at = time.monotonic()
+        self._started_on_boards = self._seconds()
+
+    def clock(self, seconds: Callable[[], float]) -> None:
+        self._seconds = seconds
 
     def note(self, text: str) -> None:
         self._console.print(Text(output.printable(text)), soft_wrap=True)
@@ -79,7 +84,7 @@ class Display(Observer):
 
     def _figures(self) -> str:
         done, total = self._done, self._total or 0
-        rate = done / max(time.monotonic() - self._started, 1e-3)
+        rate = done / max(self._seconds() - self._started_on_boards, 1e-3)
         if self._unit == "bytes":
             parts = [f"{size_text(done)} of {size_text(total)}", f"{size_text(rate)}/s"]
         else:
@@ -87,7 +92,7 @@ class Display(Observer):
         if self._loss is not None:
             parts.insert(1, f"loss {self._loss:.2f}")
         if done:
-            parts.append(f"{duration_text((total - done) / rate)} left")
+            parts.append(f"{duration_text((total - done) / done * (time.monotonic() - self._started))} left")
         return "  ".join(parts)
 
     def _render(self) -> RenderableType:

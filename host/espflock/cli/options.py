@@ -42,6 +42,7 @@ _WHERE = (
         "--port", "ports", metavar="PORT", multiple=True, help="Use the board on this port; repeatable."
     ),
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
+    click.option("--paced", is_flag=True, help="Give virtual boards and links the speed of real ones."),
     *linking,
     faults,
 )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 SOURCES = {
     "hardware": "measured on hardware",
+    "virtual-paced": "on paced virtual boards, in the time that chips are modelled to take",
     "virtual": "on unpaced virtual boards, so it is this PC's speed",
     "reference": "in the reference on the PC",
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
-from espflock.cluster.arrivals import Arrivals
+from espflock.cluster.arrivals import Arrivals, PacedWait
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
@@ -34,7 +34,7 @@ class _Call:
 class Cluster:
     """Nothing moves except inside `pump`, which every waiting method calls."""
 
-    def __init__(self, ports: Sequence[str], observer: Observer) -> None:
+    def __init__(self, ports: Sequence[str], observer: Observer, paced_wait: PacedWait | None = None) -> None:
         self.observer = observer
         self.boards: list[Board] = []  # those whose silence or restart ends a run
         self.watcher: Callable[[], None] = lambda: None  # called a few times a second during a run
@@ -49,7 +49,8 @@ class Cluster:
         self._calls: dict[int, _Call] = {}
         self._checks: dict[Board, tuple[int, int]] = {}  # the ticket, and when it was sent
         self._failure: tuple[Board | None, str] | None = None
-        self._arrivals = Arrivals()
+        self._arrivals = Arrivals(paced_wait)
+        self.seconds = self._arrivals.seconds
         self._status_at = 0
         with contextlib.ExitStack() as stack:
             consoles = [
@@ -159,7 +160,7 @@ class Cluster:
     def _turn(self) -> None:
         for gateway in self.gateways.values():
             gateway.poll(self.now)
-        arrivals = self._arrivals.take()
+        arrivals = self._arrivals.take(self.gateways)
         self.now = self._arrivals.now
         for arrival in arrivals:
             gateway = self.gateways[arrival.console]

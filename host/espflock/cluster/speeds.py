@@ -6,7 +6,11 @@ from espflock.models.footprint import Work
 CYCLES_AN_INSTRUCTION = 1.2
 CALL_S = 10e-6  # one kernel call from Python, at 240 MHz
 PSRAM_BYTES_PER_S = 20e6
-CONSOLE_BYTES_PER_S = 8000
+CONSOLE_BYTES_PER_S = 8000  # of payload, each way
+CONSOLE_DELAY_S = 1e-3  # a USB frame
+FLASH_ERASE_S = 45e-3  # a block of 4 kB
+FLASH_BYTES_PER_S = 256 / 0.7e-3  # written
+WIRE_DELAY_BYTES = 10  # the silence after which a UART's driver hands on what it has
 RADIO_FRAME_S = 0.7e-3  # processor time at each end, with encryption
 RADIO_SLOW_BYTES_PER_S = 25_000  # at the default rate
 RADIO_FAST_BYTES_PER_S = 172 / 0.35e-3  # at RATE_24M
@@ -18,6 +22,21 @@ _CHIPS_WITH_ONE_RATE = ("ESP32-C6",)
 def compute_seconds(work: Work, profile: Profile) -> float:
     processor = work.instructions * CYCLES_AN_INSTRUCTION / 1e6 + work.calls * CALL_S * 240
     return processor / profile.clock_mhz + (work.weight_bytes / PSRAM_BYTES_PER_S if profile.psram else 0)
+
+
+def console_seconds(characters: float) -> float:
+    return characters * 3 / 4 / CONSOLE_BYTES_PER_S  # base64
+
+
+def wire_seconds(size: float, baud: int) -> float:
+    return size * BITS_A_BYTE / baud
+
+
+def air_seconds(size: float, megabits: int) -> float:
+    """At the quick rates, most of a frame's time is its preamble, the gaps and the radio's own answer."""
+    if megabits in (1, 2, 5, 11):
+        return size / RADIO_SLOW_BYTES_PER_S / megabits
+    return 0.35e-3 - 172 * 8 / 24e6 + size * 8 / (megabits * 1e6)
 
 
 def radio_bytes_per_s(sender: Profile) -> float:

@@ -147,7 +147,6 @@ class Console:
         try:
             while not self._closing:
                 data = self._serial.read(self._serial.in_waiting or 1)
-                self.bytes_received += len(data)
                 quiet = 0 if data else quiet + 1
                 *complete, rest = (rest + data).split(b"\n")
                 stalled = quiet == _QUIET_READS and rest.strip() and not _START_OF_OURS.search(rest)
@@ -156,6 +155,7 @@ class Console:
                     rest = b""
                 for line in complete:
                     self._take(line.removesuffix(b"\r"))
+                self.bytes_received += len(data)  # last, since a paced clock waits on it
         except OSError as error:
             if rest:
                 self._take(rest)

@@ -10,14 +10,16 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from espflock.sim import hardware
+from espflock.sim import costs, hardware
 from espflock.sim.console import ConsoleInput, ConsoleOutput
 from espflock.sim.image import create_image
 from espflock.sim.medium import Medium
+from espflock.sim.pacing import Pace, Pacing
 from espflock.sim.port import Port
 from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, Phase, create_registers
 from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
 from espflock.sim.statistics import Statistics
+from espflock.sim.timeline import Event
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72}  # any other end of the process is a panic
 _STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
@@ -34,6 +36,7 @@ class Chip:
         folder: Path,
         medium: Medium,
         on_radio_start: Callable[["Chip"], None],
+        pacing: Pacing | None,
     ) -> None:
         self.board = board
         self.wires_in: list[tuple[int, int]] = []  # pin, descriptor
@@ -42,21 +45,29 @@ class Chip:
         self.failure = ""  # what the interpreter said, if it ended before its first boot
         self._cluster, self._medium = cluster, medium
         self._loop = asyncio.get_running_loop()
+        self._clock = pacing.timeline if pacing else self._loop
         self._image = folder / f"flash-{board.index}"
         create_image(self._image, board, cluster.interpreter)
         self._registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
         self._station = medium.join(board.mac)
         self._inbox = medium.open_inbox(self._station)
         self._chance = random.Random(f"{cluster.seed} {board.index}")
-        self.port = Port(lambda data: self._input.take(data), self._port_opened, self._watch_output)
+        self.pace = Pace(pacing, self._registers) if pacing else None
+        if pacing and self.pace:
+            pacing.receivers[-1 - self._station] = self.pace
+        self.port = Port(self._hear, self._port_opened, self._watch_output)
         kind = board.profile.console
         self._input: ConsoleInput = ConsoleInput(kind, self._registers, self.port, self._send_sigint)
         self._output = ConsoleOutput(
-            kind, board.quirks.console_loss, self._chance.getrandbits(30), lambda: on_radio_start(self)
+            kind,
+            board.quirks.console_loss,
+            self._chance.getrandbits(30),
+            lambda: on_radio_start(self),
+            self.pace,
         )
         self._process: subprocess.Popen[bytes] | None = None
         self._output_fd = -1
-        self._boot_timer: asyncio.TimerHandle | None = None
+        self._boot_timer: asyncio.TimerHandle | Event | None = None
         self._powered_at = 0.0
 
     @property
@@ -92,7 +103,7 @@ class Chip:
             self.port.unplug()
             self.port.plug()
         self._input.ignoring = False  # input waits out so short a boot, so that a busy PC loses none
-        self._boot_timer = self._loop.call_later(_BOOT_S, self._boot, cause)
+        self._boot_timer = self._clock.call_later(_BOOT_S, self._boot, cause)
 
     def statistics(self) -> Statistics:
         return Statistics(
@@ -109,23 +120,38 @@ class Chip:
         if self.board.quirks.resets_on_open and self.has_power:
             self.resets.append("power")
             self.power_off()
-            self._boot_timer = self._loop.call_later(_SLOW_BOOT_S, self._boot, "power")
+            self._boot_timer = self._clock.call_later(_SLOW_BOOT_S, self._boot, "power")
 
     def _boot(self, cause: str) -> None:
         self.power_off()
         if not self.board.quirks.never_answers:
-            self._powered_at = self._loop.time()
+            self._powered_at = self._clock.time()
             self._say(hardware.boot_noise(self.board.profile, cause))
             self._start_process(cause)
 
     def _say(self, data: bytes) -> None:
-        self.port.write(self._output.emit(data))
+        self._write(self._output.emit(data))
+
+    def _write(self, data: bytes) -> None:
+        if not self.pace:
+            self.port.write(data)
+        elif data:
+            self.pace.to_host(data, self.port.write)
+
+    def _hear(self, data: bytes) -> None:
+        if self.pace:
+            self.pace.from_host(data, self._input.take)
+        else:
+            self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
         areas = hardware.heap_areas(self.board.profile, self._cluster.extra_heap)
         heap = (sum(areas) + areas[0] + _STAND_IN_HEAP) * 33 // 32  # see lay_out in board/heap.py
         settings = json.dumps(self._settings(cause, areas))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
+        if self.pace:
+            wires.append(self.pace.turns)
+            self.pace.start()
         self._output_fd, output = os.pipe()
         self._process = subprocess.Popen(
             [self._cluster.interpreter, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
@@ -172,10 +198,13 @@ class Chip:
             "release": hardware.RELEASE,
             "version": hardware.VERSION,
             "reset_cause": hardware.RESETS[cause].number,
-            "ticks_ms": round(1000 * (self._loop.time() - self._powered_at)) - _TICKS_WRAP_MS,
+            "ticks_ms": round(1000 * (self._clock.time() - self._powered_at)) - _TICKS_WRAP_MS,
             "seed": self._chance.getrandbits(29),
             "faults": dataclasses.asdict(self._cluster.faults),
             "quirks": dataclasses.asdict(quirks),
+            "turns_fd": self.pace and self.pace.turns,
+            "costs": self.pace and costs.charges(),
+            "meters": costs.meters(profile) if self.pace else {},
         }
 
     def _watch_output(self) -> None:
@@ -191,7 +220,7 @@ class Chip:
         if data:
             if not self.has_booted:
                 self.failure += data.decode(errors="replace")
-            self.port.write(self._output.decode(data))
+            self._write(self._output.decode(data))
             if self.port.blocked:
                 self._watch_output()
             return
@@ -203,7 +232,7 @@ class Chip:
             self.power_off()
 
     def _send_sigint(self) -> None:
-        if self._process:
+        if self._process and (not self.pace or self.pace.has_turn):
             self._process.send_signal(signal.SIGINT)
 
     def _stop_process(self) -> None:
@@ -216,3 +245,5 @@ class Chip:
             self._process = None
             self._loop.remove_reader(self._output_fd)
             os.close(self._output_fd)
+            if self.pace:
+                self.pace.stop()

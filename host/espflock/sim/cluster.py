@@ -46,6 +46,7 @@ class VirtualCluster:
         seed: int = 0,
         quirks: Mapping[int, Quirks] | None = None,
         medium: Medium | None = None,
+        paced: bool = False,
     ) -> None:
         self.interpreter = interpreter or find_interpreter()
         self.macs = [hardware.mac_address(index, seed) for index in range(len(profiles))]
@@ -66,9 +67,10 @@ class VirtualCluster:
             wiring,
             seed,
             medium.folder if medium else None,
+            paced,
         )
         self._lock = threading.Lock()
-        self._unanswered = 0
+        self._unanswered = False
         self._folder: Path | None = None
         self._cleanup = contextlib.ExitStack()
 
@@ -102,6 +104,16 @@ class VirtualCluster:
     def statistics(self) -> list[Statistics]:
         return list(self._ask(("statistics", ())))
 
+    def wait(self, seconds: float) -> tuple[float, int]:
+        """Lets paced boards run that long, or until a port has output. Gives their time, and those bytes.
+
+        From the first call on, they run only inside it.
+        """
+        if not self._setup.paced:
+            raise UserError("These boards keep the PC's time. Start them with paced=True.")
+        now, count = self._ask(("wait", (seconds,)))
+        return now, count
+
     def reset(self, index: int, cause: str = "hard") -> None:
         """The causes: power, brownout, hard, panic, watchdog and soft. It also revives a killed board."""
         if cause not in hardware.RESETS:
@@ -128,15 +140,19 @@ class VirtualCluster:
     def _ask(self, request: object) -> Any:
         with self._lock:
             try:
+                self._receive()  # what a Ctrl-C left unread
                 self._connection.send(request)
-                self._unanswered += 1
-                while self._unanswered:  # more than one after a Ctrl-C
-                    answer = self._connection.recv()
-                    self._unanswered -= 1
+                self._unanswered = True
+                answer = self._receive()
             except (EOFError, OSError) as error:
                 raise RunError("The virtual boards have stopped.") from error
         if isinstance(answer, Exception):
             raise answer
+        return answer
+
+    def _receive(self) -> Any:
+        answer = self._connection.recv() if self._unanswered else None
+        self._unanswered = False
         return answer
 
     def _stop(self, ours: socket.socket) -> None:

@@ -7,6 +7,7 @@ import random
 import struct
 from collections.abc import Callable
 
+from espflock.sim.pacing import Pace
 from espflock.sim.port import Port
 from espflock.sim.registers import RING_SIZE, Phase, Registers
 from espflock.sim.setup import BOARD_CODE
@@ -110,7 +111,10 @@ class ConsoleInput:
 class ConsoleOutput:
     """Turns what the interpreter writes into what the host reads."""
 
-    def __init__(self, kind: str, loss: float, seed: int, on_radio_start: Callable[[], None]) -> None:
+    def __init__(
+        self, kind: str, loss: float, seed: int, on_radio_start: Callable[[], None], pace: Pace | None
+    ) -> None:
+        self._pace = pace
         self.sent = 0
         self._stalls = kind == "jtag"
         self._loss, self._chance = loss, random.Random(seed)
@@ -144,6 +148,9 @@ class ConsoleOutput:
     def _record(self, kind: int, body: bytes) -> bytes:
         if kind == _RADIO_STARTS:
             self._on_radio_start()
+            return b""
+        if self._pace and kind > _RADIO_STARTS:
+            self._pace.record(kind, body)
             return b""
         if kind == _TRACEBACK:  # a chip's modules are C, and leave no lines in it
             *lines, self._traceback = (self._traceback + body).split(b"\n")

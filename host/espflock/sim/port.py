@@ -88,12 +88,20 @@ class Port:
         if data:
             self._loop.call_soon(self._on_input, data)
 
-    def write(self, data: bytes) -> None:
+    def look(self) -> None:
+        """Takes at once what the host has written."""
+        if self.name and not self._paused:
+            self._read()
+
+    def write(self, data: bytes) -> int:
+        """Returns the bytes that a program will get."""
         if self.name and not self._is_open:
             self._read()
-        if self._is_open and data:
-            self._unsent += data
-            self._flush()
+        if not (self._is_open and data):
+            return 0
+        self._unsent += data
+        self._flush()
+        return len(data)
 
     def _flush(self) -> None:
         try:

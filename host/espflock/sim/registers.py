@@ -42,7 +42,8 @@ COUNTERS = (
     "frames_lost",
     "frames_damaged",
 )
-FIELDS = ("boots", *POWER_ON, *COUNTERS)
+TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
+FIELDS = ("boots", *POWER_ON, *COUNTERS, *TURN)
 
 
 class Registers(ctypes.Structure):

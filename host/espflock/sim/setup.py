@@ -30,3 +30,4 @@ class ClusterSetup:
     wiring: list[Wire]
     seed: int
     medium: Path | None  # None: one of its own
+    paced: bool

@@ -10,6 +10,7 @@ import os
 import selectors
 import signal
 import tempfile
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from espflock.errors import RunError, UserError
 from espflock.sim.chip import Chip
 from espflock.sim.medium import Medium
+from espflock.sim.pacing import Pacing
 from espflock.sim.setup import ClusterSetup
 from espflock.sim.statistics import Statistics
 
@@ -28,18 +30,22 @@ class Supervisor:
         self._setup, self._folder = setup, folder
         self._chips: list[Chip] = []
         self._radio_starts: dict[Chip, float] = {}
+        self._pacing: Pacing | None = None
 
     async def start(self) -> Path:
         """Gives the temporary folder once every board is about to run boot.py."""
         medium = Medium(self._setup.medium or self._folder)
+        pacing = self._pacing = Pacing(medium) if self._setup.paced else None
         for board in self._setup.boards:
-            self._chips.append(Chip(board, self._setup, self._folder, medium, self._radio_started))
+            self._chips.append(Chip(board, self._setup, self._folder, medium, self._radio_started, pacing))
         for sender, tx, receiver, rx in self._setup.wiring:
             output, source = os.pipe()
             os.set_blocking(output, False)
             os.set_blocking(source, False)
             self._chips[sender].wires_out.append((tx, source))
             self._chips[receiver].wires_in.append((rx, output))
+            if pacing and (pace := self._chips[receiver].pace):
+                pacing.receivers[source] = pace
         for chip in self._chips:
             chip.power_on()
         for chip in self._chips:
@@ -55,10 +61,17 @@ class Supervisor:
 
     def _radio_started(self, chip: Chip) -> None:
         loop = asyncio.get_running_loop()
-        now = self._radio_starts[chip] = loop.time()
+        now = self._radio_starts[chip] = (self._pacing.timeline if self._pacing else loop).time()
         surging = sum(now - start < _SURGE_S for start in self._radio_starts.values())
         if chip.board.quirks.weak_supply and surging > 1:
             loop.call_soon(chip.reset, "brownout")
+
+    def wait(self, seconds: float, answer: Callable[[object], None]) -> None:
+        """Lets paced time pass, once all that the host has written is on its way."""
+        assert self._pacing
+        for chip in self._chips:
+            chip.port.look()
+        asyncio.get_running_loop().call_soon(self._pacing.timeline.wait, seconds, answer)
 
     def ports(self) -> list[str]:
         return [chip.port.name or "" for chip in self._chips]
@@ -96,10 +109,17 @@ async def _serve(tool: Connection) -> None:
         loop.default_exception_handler(context)
         ended.set()
 
+    def answer_later(value: object) -> None:
+        with contextlib.suppress(ConnectionError):  # the next read finds that the tool is gone
+            tool.send(value)
+
     def answer() -> None:
         try:
             method, arguments = tool.recv()
-            tool.send(getattr(supervisor, method)(*arguments))
+            if method == "wait":
+                supervisor.wait(arguments[0], answer_later)
+            else:
+                tool.send(getattr(supervisor, method)(*arguments))
         except (EOFError, ConnectionError):
             ended.set()
 

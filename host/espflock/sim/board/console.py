@@ -6,7 +6,7 @@ import sys
 
 from micropython import RingIO, const
 
-from . import events
+from . import clock, events
 from .outside import console_ring, quirks, registers, write
 
 if False:
@@ -19,6 +19,8 @@ TRACEBACK = const(2)
 RADIO_STARTS = const(3)
 ALL = const(1 << 29)  # as a limit
 _PIECE = const(448)  # a multiple of the USB packet that keeps a record within any system's atomic write
+
+_FIFO = const(128)  # a write returns once no more than this waits
 
 _staging: "Any" = RingIO(_PIECE)
 _record = bytearray(b"\xff" * (4 + _PIECE))
@@ -33,6 +35,9 @@ def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL)
         _staging.readinto(_record_data)  # what an interrupted call left
         _staging.write(data, start + sent, min(_PIECE, limit - sent))
         length = _staging.readinto(_record_data) or 0
+        if length > len(b"#+\n"):  # more than a credit
+            clock.charge("wire frame")
+        clock.occupy(clock.CONSOLE, length, 0, _FIFO)
         _record[1] = kind
         _record[2] = length & 255
         _record[3] = length >> 8
@@ -50,6 +55,8 @@ def read_byte() -> int:
             events.wait(1000)
     byte: int = console_ring[tail]
     registers.ring_tail = (tail + 1) % _ring_size
+    if byte == 10:
+        clock.charge("wire frame")
     return byte
 
 
@@ -78,6 +85,7 @@ class Stream(io.IOBase):
     def ioctl(self, request: int, flags: int) -> int:
         if request != 3:  # MP_STREAM_POLL
             return -22
+        clock.catch_up()
         if registers.interrupt:
             events.take_interrupt()
         return flags & (4 if registers.ring_head == registers.ring_tail else 5)

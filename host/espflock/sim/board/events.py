@@ -1,8 +1,10 @@
 """Sleeping until input arrives, and taking Ctrl-C."""
 
 import select
-from time import ticks_add, ticks_diff, ticks_ms
+from time import ticks_add, ticks_diff
 
+from . import clock
+from .clock import ticks_ms
 from .outside import RUNNING, block_signals, on_sigint, read, registers, settings
 
 if False:
@@ -44,10 +46,23 @@ def unwatch(descriptor: int) -> None:
     _poller.unregister(descriptor)
 
 
-def wait(milliseconds: int) -> None:
-    """Returns early when anything new arrives on the console, the radio or a wire."""
+def _handle(milliseconds: int) -> bool:
+    found = False
     for descriptor, _ in _poller.ipoll(milliseconds):
         _handlers[descriptor]()
+        found = True
+    return found
+
+
+def wait(milliseconds: int) -> None:
+    """Returns early when anything new arrives on the console, the radio or a wire."""
+    if not clock.costs:
+        _handle(milliseconds)
+    else:
+        clock.catch_up()
+        if not _handle(0):
+            clock.idle(milliseconds)
+            _handle(0)
     take_interrupt()
 
 

@@ -4,11 +4,22 @@ import os
 
 import vfs
 
+from . import clock
 from .image import Image
 from .outside import quirks, registers, settings
 
 if False:
     from typing import Any
+
+
+class _PacedImage(Image):
+    def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
+        clock.spend(clock.costs["flash byte"] * len(data))
+        super().writeblocks(block, data, offset)
+
+    def erase(self, block: int) -> None:
+        clock.charge("flash erase")
+        super().erase(block)
 
 
 class _ScarceExecutableRam:
@@ -42,7 +53,7 @@ class _ScarceExecutableRam:
 
 
 def mount() -> None:
-    filesystem = vfs.VfsLfs2(Image(settings["image"]))  # type: ignore[abstract, arg-type]
+    filesystem = vfs.VfsLfs2((_PacedImage if clock.costs else Image)(settings["image"]))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")
     os.chdir("/")

@@ -17,11 +17,14 @@ class Image:
         self._file.seek(block * BLOCK + offset)
         self._file.write(data)
 
+    def erase(self, block: int) -> None:
+        Image.writeblocks(self, block, _ERASED)
+
     def ioctl(self, request: int, block: int) -> int:
         if request == 4:
             return self._blocks
         if request == 5:
             return BLOCK
         if request == 6:
-            self.writeblocks(block, _ERASED)
+            self.erase(block)
         return 0

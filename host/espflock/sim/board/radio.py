@@ -7,7 +7,7 @@ import micropython
 import uctypes
 from micropython import const
 
-from . import heap, outside
+from . import clock, heap, outside
 from .chance import Chance
 from .outside import quirks, read, registers, settings, write
 
@@ -74,14 +74,18 @@ def _inbox_of(station: int) -> int:
     return _inboxes[station]
 
 
-def transmit(length: int) -> bool:
+def transmit(length: int, wait: bool) -> bool:
     """Sends `payload_out` to `destination`. True if a radio acknowledged, whatever became of the frame."""
     if _brownout_above and registers.tx_power > _brownout_above:
         outside.reset("brownout")
     registers.radio_frames_sent += 1
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
-    rate = 0 if acknowledged else _MEGABITS.get(registers.radio_rate, 1)
+    rate = _MEGABITS.get(registers.radio_rate, 1)
+    clock.charge("radio frame")
+    clock.occupy(clock.RADIO, length, rate, 0 if wait else -1)
+    if acknowledged:
+        rate = 0  # a broadcast reaches all
     if _table[_own] & _UNHEARD or rate > _highest_rate:
         return acknowledged
     _outgoing[0] = length & 255
@@ -91,7 +95,10 @@ def transmit(length: int) -> bool:
     while at >= 0:
         listens = _table[at + 1] == _LISTENER
         if at != _own and (listens or rate <= _table[at] >> 2):
-            write(_inbox_of(at >> 3), _outgoing, HEADER + length)
+            if clock.costs:
+                clock.deliver(-1 - (at >> 3), _outgoing, HEADER + length)
+            else:
+                write(_inbox_of(at >> 3), _outgoing, HEADER + length)
             # An acknowledgement is sent like any other frame.
             acknowledged = acknowledged or not (listens or _table[at] & _UNHEARD)
         at = _next_hearer(_table, at + 8, _outgoing)
@@ -108,6 +115,7 @@ def _is_deaf() -> bool:
 
 def receive() -> int:
     """Fills `source` and `payload_in` with the next frame that is heard. Its length, or -1."""
+    clock.catch_up()
     while read(inbox, _header, HEADER) > 0:
         length = _header[0] | _header[1] << 8
         if _header[3] != 0x99 or length > _LONGEST or read(inbox, payload_in, length) != length:

@@ -8,7 +8,7 @@ import sys
 
 def main() -> None:
     sys.path[0] = __file__.rsplit("/", 2)[0]
-    from board import console, flash, heap, repl
+    from board import console, flash, heap, metering, repl
 
     names = "esp esp32 espnow gc machine micropython network os select sys time".split()  # noqa: SIM905
     stand_ins = __import__("board.modules", None, None, ("",))
@@ -16,6 +16,7 @@ def main() -> None:
         __import__("board.modules." + name)
     flash.mount()
     console.replace_builtins()
+    metering.install()
 
     # Only now, because the stand-ins themselves import the real modules.
     sys.modules.clear()

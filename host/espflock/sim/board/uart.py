@@ -7,7 +7,7 @@ import io
 
 from micropython import RingIO, const
 
-from . import events, outside
+from . import clock, events, outside
 from .chance import Chance
 from .console import ALL
 from .outside import quirks, read, registers, settings, write
@@ -82,6 +82,7 @@ class UART(io.IOBase):
         if options["baudrate"] > 5_000_000:
             raise OSError(-258, "ESP_ERR_INVALID_ARG")
         if self._ring is not None:
+            self.flush()
             self._collect()  # at the old rate
         # A chip keeps its driver, and what that has received, unless a buffer changes size.
         ring = (
@@ -106,8 +107,10 @@ class UART(io.IOBase):
             self._ring = self._transmit_buffer = None
 
     def _collect(self) -> None:
+        clock.catch_up()
         for wire in self._inputs:
             while read(wire, _piece, 4) == 4:
+                clock.charge("wire frame")
                 length = max(0, read(wire, _piece_data, _piece[3]))
                 baudrate = _piece[0] | _piece[1] << 8 | _piece[2] << 16
                 if abs(baudrate - self._baudrate) > baudrate // 32:  # a receiver bears about 3%
@@ -169,21 +172,29 @@ class UART(io.IOBase):
             length = _piece[3] = _staging.readinto(_piece_data)
             for i in range(3):
                 _piece[i] = self._baudrate >> 8 * i & 255
+            clock.charge("wire frame")
+            self._occupy(length, self._options["txbuf"] + _FIFO)
             if not lost:
                 if not sent:
                     _faults.damage(_piece, 4, length)
                 for wire in self._outputs:
-                    if write(wire, _piece, 4 + length) < 0:
+                    if clock.costs:
+                        clock.deliver(wire, _piece, 4 + length)
+                    elif write(wire, _piece, 4 + length) < 0:
                         registers.wire_bytes_dropped += length
             sent += length
         registers.wire_writes += 1
         registers.wire_bytes_sent += sent
         return sent
 
+    def _occupy(self, length: int, room: int) -> None:
+        clock.occupy(clock.WIRE, length, self._baudrate, room, self._options["tx"])
+
     def flush(self) -> None:
-        pass
+        self._occupy(0, 0)
 
     def txdone(self) -> bool:
+        self.flush()
         return True
 
     def ioctl(self, request: int, flags: int) -> int:

@@ -11,6 +11,7 @@ from micropython import const
 from micropython import schedule as _schedule
 
 from .. import buffers as _buffers
+from .. import clock as _clock
 from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
@@ -109,7 +110,7 @@ class _Driver:
         self.heard[mac][1] = _ticks_ms()
         return mac
 
-    def transmit(self, length: int) -> bool:
+    def transmit(self, length: int, wait: bool) -> bool:
         for mac in self.peers:
             if _radio.destination == mac:
                 break
@@ -120,7 +121,7 @@ class _Driver:
             raise _error("IF")
         if peer[1] and peer[1] != _registers.channel:
             raise _error("CHAN")
-        acknowledged = _radio.transmit(length)
+        acknowledged = _radio.transmit(length, wait)
         self.sent += 1
         self.failed += not acknowledged
         return acknowledged
@@ -198,16 +199,17 @@ class ESPNow(_io.IOBase):
         length = _buffers.copy(_radio.payload_out, _message)
         if not 0 < length <= MAX_DATA_LEN:
             raise _error("ARG")
-        acknowledged = self._send_to_peers(length) if _mac is None else _driver.transmit(length)
-        return acknowledged or not (_sync or _sync is None)
+        wait = bool(_sync or _sync is None)
+        acknowledged = self._send_to_peers(length, wait) if _mac is None else _driver.transmit(length, wait)
+        return acknowledged or not wait
 
-    def _send_to_peers(self, length: int) -> bool:
+    def _send_to_peers(self, length: int, wait: bool) -> bool:
         failed, peers = _driver.failed, self.get_peers()
         if not peers:
             raise _error("NOT_FOUND")
         for peer in peers:
             _buffers.copy(_radio.destination, peer[0])
-            _driver.transmit(length)
+            _driver.transmit(length, wait)
         return _driver.failed == failed
 
     def any(self) -> bool:
@@ -224,6 +226,7 @@ class ESPNow(_io.IOBase):
         ):
             return 0
         ring = _driver.ring
+        _clock.charge("radio frame")
         ring.readinto(_entry)
         length = _entry[0] | _entry[1] << 8
         if length > room:

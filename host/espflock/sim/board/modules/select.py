@@ -3,9 +3,9 @@
 from errno import ENOENT as _ENOENT
 from select import POLLERR, POLLHUP, POLLIN, POLLOUT  # noqa: F401
 from time import ticks_diff as _ticks_diff
-from time import ticks_ms as _ticks_ms
 
 from .. import events as _events
+from ..clock import ticks_ms as _ticks_ms
 
 if False:
     from typing import Any

@@ -3,12 +3,12 @@
 import time as _time
 from time import gmtime, localtime, mktime, time_ns  # noqa: F401
 from time import ticks_add as _add
-from time import ticks_ms as _ms
-from time import ticks_us as _us
 
 from micropython import const
 
 from .. import events as _events
+from ..clock import ticks_ms as _ms
+from ..clock import ticks_us as _us
 from ..outside import settings as _settings
 
 _MASK = const(0x3FFFFFFF)
@@ -48,7 +48,9 @@ def sleep(seconds: float) -> None:
 
 def sleep_us(microseconds: int) -> None:
     _events.sleep(microseconds // 1000)
-    _time.sleep_us(microseconds % 1000)
+    start = ticks_us()
+    while ticks_diff(ticks_us(), start) < microseconds % 1000:
+        pass
 
 
 def time() -> int:

@@ -1,0 +1,38 @@
+"""What a paced board charges itself, in the form that its side of the simulator reads."""
+
+from espflock.cluster import speeds
+from espflock.devices.firmware import tier_of
+from espflock.devices.profiles import Profile
+from espflock.models import kernel_costs
+from espflock.models.footprint import Work
+
+STEP_S = 1e-8  # a board counts its time in these
+
+# The bytes of base weights that a kernel reads, in terms of its arguments.
+_WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
+
+
+def charges() -> dict[str, int]:
+    seconds = {
+        "radio frame": speeds.RADIO_FRAME_S,
+        "wire frame": speeds.WIRE_FRAME_S,
+        "flash erase": speeds.FLASH_ERASE_S,
+        "flash byte": 1 / speeds.FLASH_BYTES_PER_S,
+    }
+    return {name: round(value / STEP_S) for name, value in seconds.items()}
+
+
+def meters(profile: Profile) -> dict[str, str]:
+    """For each kernel, the source of a function that spends its time and then calls it."""
+
+    def steps(work: Work) -> int:
+        return round(speeds.compute_seconds(work, profile) / STEP_S)
+
+    sources = {}
+    for name, formula in kernel_costs.formulas(profile.architecture, tier_of(profile)).items():
+        parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
+        cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {steps(Work(0, 1, 0))}"
+        if name in _WEIGHT_BYTES:
+            cost += f" + {_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 1))}"
+        sources[name] = f"def {name}({parameters}):\n spend({cost})\n return kernels[{name!r}]({parameters})"
+    return sources

@@ -1,0 +1,148 @@
+"""Paced boards as their supervisor sees them: whose turn it is, and when what they send arrives."""
+
+import asyncio
+import contextlib
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from espflock.cluster import speeds
+from espflock.sim.costs import STEP_S
+from espflock.sim.medium import Medium
+from espflock.sim.registers import Registers
+from espflock.sim.timeline import Event, Timeline
+
+# See board/clock.py.
+_PAUSE_RECORD = 4
+_PAUSE = struct.Struct("<I5i")
+_TARGET = struct.Struct("<i")
+_CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
+_TICKS = 2**30 - 1
+_LONGEST_TURN_S = 1.0  # for a board that only polls
+
+
+@dataclass
+class Line:
+    """Carries one thing at a time."""
+
+    free_at: float = 0.0
+
+    def carry(self, now: float, seconds: float) -> float:
+        self.free_at = max(self.free_at, now) + seconds
+        return self.free_at
+
+
+class Pacing:
+    """What a cluster's boards share. A target is a wire's descriptor, or -1 - a station."""
+
+    def __init__(self, medium: Medium) -> None:
+        self.timeline = Timeline()
+        self.air = Line()
+        self.receivers: dict[int, Pace] = {}  # by target
+        self._medium = medium
+        self._inboxes: dict[int, int] = {}
+
+    def deliver(self, target: int, data: bytes) -> None:
+        if target < 0 and target not in self._inboxes:
+            self._inboxes[target] = self._medium.open_inbox(-1 - target)
+        with contextlib.suppress(BlockingIOError):  # nobody has read it for long
+            os.write(self._inboxes.get(target, target), data)
+        if target in self.receivers:
+            self.receivers[target].wake()
+
+
+class Pace:
+    """One board's turns and lines."""
+
+    def __init__(self, pacing: Pacing, registers: Registers) -> None:
+        self.turns, self._give_turn = os.pipe()
+        self._pacing, self._timeline, self._registers = pacing, pacing.timeline, registers
+        self._to_host, self._from_host = Line(), Line()
+        self._wires: dict[int, Line] = defaultdict(Line)
+        self._next_turn = Event(None, ())
+        self._idle_since: float | None = None
+        self._arrival = 0.0  # of what it sent last
+
+    @property
+    def has_turn(self) -> bool:
+        return self._timeline.holder is self
+
+    def start(self) -> None:
+        self._resume(self._timeline.time())
+
+    def stop(self) -> None:
+        self._next_turn.cancel()
+        self._idle_since = None
+        if self.has_turn:
+            for descriptor in (self.turns, self._give_turn):  # the turn may still be in the pipe
+                os.close(descriptor)
+            self.turns, self._give_turn = os.pipe()
+            self._timeline.holder = object()
+            asyncio.get_running_loop().call_soon(self._timeline.release)
+
+    def wake(self) -> None:
+        if self._idle_since is not None:
+            self._resume(self._idle_since)
+
+    def from_host(self, data: bytes, take: Callable[[bytes], None]) -> None:
+        seconds = speeds.console_seconds(len(data))
+        arrival = self._from_host.carry(self._timeline.time(), seconds) + speeds.CONSOLE_DELAY_S
+        self._timeline.call_at(arrival, take, data)
+        self._timeline.call_at(arrival, self.wake)
+
+    def to_host(self, data: bytes, write: Callable[[bytes], int]) -> None:
+        """The board has occupied its console for them, unless the interpreter printed them itself."""
+        arrival = self._to_host.carry(self._timeline.time(), 0) + speeds.CONSOLE_DELAY_S
+        self._timeline.call_at(arrival, lambda: self._timeline.reached_host(write(data)))
+
+    def record(self, kind: int, body: bytes) -> None:
+        timeline = self._timeline
+        if kind != _PAUSE_RECORD:
+            [target] = _TARGET.unpack_from(body)
+            timeline.call_at(self._arrival, self._pacing.deliver, target, body[_TARGET.size :])
+            return
+        spent, reason, amount, *link = _PAUSE.unpack(body)
+        reached = timeline.time() + spent * STEP_S
+        if reason == _BUSY:
+            self._resume(reached)
+        elif reason == _IDLE:
+            self._resume(reached + amount / 1000)
+            self._idle_since = reached
+        else:
+            self._next_turn = timeline.call_at(reached, self._occupy, reason, amount, *link)
+        # Console output that came with this record must be on the timeline first.
+        asyncio.get_running_loop().call_soon(self._end_turn)
+
+    def _end_turn(self) -> None:
+        if self.has_turn:
+            self._timeline.release()
+
+    def _occupy(self, link: int, length: int, rate: int, room: int, pin: int) -> None:
+        now = self._timeline.time()
+        if link == _RADIO:
+            line, seconds, delay = self._pacing.air, speeds.air_seconds(length, rate), 0.0
+        elif link == _WIRE:
+            line, seconds = self._wires[pin], speeds.wire_seconds(length, rate)
+            delay = speeds.wire_seconds(speeds.WIRE_DELAY_BYTES, rate)
+        else:
+            line, seconds, delay = self._to_host, speeds.console_seconds(length), speeds.CONSOLE_DELAY_S
+        self._arrival = line.carry(now, seconds) + delay
+        self._resume(now if room < 0 else line.free_at - room * seconds / max(length, 1))
+
+    def _resume(self, when: float) -> None:
+        self._next_turn.cancel()
+        self._idle_since = None
+        self._next_turn = self._timeline.call_at(when, self._begin_turn)
+
+    def _begin_turn(self) -> None:
+        timeline, registers = self._timeline, self._registers
+        timeline.holder, self._idle_since = self, None
+        now = timeline.time()
+        milliseconds, registers.turn_steps = divmod(round(now / STEP_S), round(1e-3 / STEP_S))
+        registers.turn_ms, registers.turn_us = milliseconds & _TICKS, 1000 * milliseconds & _TICKS
+        # Nothing can reach the board before the next event, or before its own frame has been answered.
+        horizon = min(timeline.next_time(), self._arrival if self._arrival > now else now + _LONGEST_TURN_S)
+        registers.horizon = int(min(horizon - now, _LONGEST_TURN_S) / STEP_S) + 1
+        os.write(self._give_turn, b"!")
