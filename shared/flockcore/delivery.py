@@ -21,8 +21,8 @@ if False:
     from flockcore.frames import Buffer
 
 _WINDOW = const(8)  # frames sent and not yet acknowledged
-_ACK_EVERY = const(4)
-_ACK_DELAY_MS = const(25)
+ACK_EVERY = const(4)
+ACK_DELAY_MS = const(25)
 _MIN_TIMEOUT_MS = const(40)
 _MAX_TIMEOUT_MS = const(2000)
 _SEQUENCES = const(65535)
@@ -141,7 +141,7 @@ class Receiver:
         if not self.owed:
             self.owed_since = now
         self.owed += 1
-        if self.owed == _ACK_EVERY:
+        if self.owed == ACK_EVERY:
             self.acknowledge(frames.ACK)
 
         message = self.partial
@@ -208,5 +208,5 @@ class Endpoint:
                 self.senders[peer].poll(now)
         for peer in self.receivers:
             receiver = self.receivers[peer]
-            if receiver.owed and (now - receiver.owed_since) & _TICKS >= _ACK_DELAY_MS:
+            if receiver.owed and (now - receiver.owed_since) & _TICKS >= ACK_DELAY_MS:
                 receiver.acknowledge(frames.ACK)

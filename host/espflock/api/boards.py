@@ -67,7 +67,7 @@ class Where:
 def virtual_boards(
     where: Where | str, key: bytes | None = None, stored: Mapping[str, bytes] | None = None, **options: Any
 ) -> Iterator["VirtualCluster"]:
-    """Running boards with the firmware installed, and the files `stored`. `options` go to `VirtualCluster`."""
+    """Running boards with the firmware and the files `stored`. `options` go to `VirtualCluster`."""
     # Imported late: real boards and the reference must work where there are no ptys.
     from espflock.sim.cluster import VirtualCluster
     from espflock.sim.faults import parse_faults

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,18 +109,29 @@ def choose_context(name: str, shape: Shape, context: int | None, default: int = 
 
 @contextlib.contextmanager
 def open_session(
-    model: Model, adapter: Adapter | None, workload: Workload, where: Where, observer: Observer
+    model: Model,
+    adapter: Adapter | None,
+    workload: Workload,
+    where: Where,
+    observer: Observer,
+    *,
+    window: int | None = None,
+    every_board: bool = False,
+    stored: Mapping[str, bytes] | None = None,
 ) -> Iterator[Session]:
+    """`window` and `every_board` go to the planner, and `stored` to `connect`."""
     if where.reference:
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
-    with connect(where, observer) as (cluster, found), restarts.explained(cluster, found):
+    with connect(where, observer, stored) as (cluster, found), restarts.explained(cluster, found):
         boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
         measured = measurements.of_boards(boards)
         if measured:
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
         offers, link = measurements.offers(boards, measured), measurements.with_losses(link, boards, measured)
-        plan = plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
+        plan = plan_pipeline(
+            model.loaded.name, model.quantised.shape, offers, link, workload, window, every_board
+        )
         source = source_of(boards, where.paced)
         observer.planned(plan.summary(), source)
         pipeline = Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)

@@ -59,9 +59,10 @@ def train(
         **{"tokens": tokens, "seed": seed, "rank": rank, "rate": rate, "context": context},
         "where": dataclasses.asdict(where),
     }
+    window = round(schedule.targets(training) / len(training))
     fresh = Adapter.fresh(opened.quantised, rank, seed)
     with (
-        open_session(opened, fresh, workload, where, observer) as session,
+        open_session(opened, fresh, workload, where, observer, window=window) as session,
         Run(Path(runs), opened.loaded.name, settings) as run,
     ):
 

@@ -96,4 +96,11 @@ def estimate_text(plan: dict[str, Any]) -> str:
             f"Boards {', '.join(map(str, left_out))} are" if len(left_out) > 1 else f"Board {left_out[0]} is"
         )
         text += f"\n{names} left out: too small for a stage, or no gain in speed."
+    everyone = plan["with_all_boards"] or estimate
+    if everyone["speedup"] < 1:
+        offered = count + len(left_out) if plan["with_all_boards"] else count
+        text += (
+            f"\nOne board with room for the model is faster than {offered}, which would give "
+            f"{everyone['speedup']:.2f} times its speed because of {everyone['bottleneck']}."
+        )
     return text

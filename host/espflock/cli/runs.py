@@ -32,5 +32,5 @@ def _row(run: dict[str, Any]) -> tuple[str, ...]:
         return f"{run[key]:.{digits}f}" if key in run else ""
 
     figures = (number("loss_before", 2), number("loss_after", 2), number("tokens_per_s", 0))
-    data = (Path(settings.get("data", "")).name, settings.get("tokens", ""))
+    data = (Path(settings.get("data", "")).name or settings.get("command", ""), settings.get("tokens", ""))
     return (run["run"], run["status"], *data, *figures, run.get("source", ""))

@@ -9,17 +9,27 @@ from typing import Protocol
 
 from espflock.cluster import speeds
 from espflock.devices.profiles import Profile
-from flockcore import frames, messages
+from flockcore import frames
 
-_ACKS_A_FRAME = 1 / 4
+_RADIO_WRAPPING = 15  # bytes around a frame
+_WIRE_WRAPPING = 7
 
 
 @dataclass
 class Traffic:
-    """Seconds that a token keeps each part of the cluster busy."""
+    """Seconds for which something keeps each part of the cluster busy."""
 
     processors: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # by board
     media: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by name, for people
+
+    def add(self, other: "Traffic", times: float) -> None:
+        for board, seconds in other.processors.items():
+            self.processors[board] += times * seconds
+        for medium, seconds in other.media.items():
+            self.media[medium] += times * seconds
+
+    def by_name(self) -> dict[str, float]:
+        return {f"board {board}'s processor": time for board, time in self.processors.items()} | self.media
 
 
 class Link(Protocol):
@@ -31,17 +41,15 @@ class Link(Protocol):
     def frame_seconds(self) -> float:
         """Processor time at each end."""
 
-    def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
-        """Adds the cost of one message."""
+    def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
+        """Adds the cost of one message. An acknowledgement has the size 0."""
+
+    def broadcast(self, size: int, traffic: Traffic) -> None:
+        """Adds the cost of one short message from every board to all others."""
 
 
-def frame_count(body: int) -> float:
-    """With its share of acknowledgements."""
-    return math.ceil((messages.BODY + body) / (frames.MAX_FRAME - frames.HEADER)) * (1 + _ACKS_A_FRAME)
-
-
-def _size(body: int, wrapping: int) -> float:
-    return messages.BODY + body + frame_count(body) * (frames.HEADER + wrapping)
+def frame_count(size: int) -> int:
+    return max(math.ceil(size / (frames.MAX_FRAME - frames.HEADER)), 1)
 
 
 @dataclass(frozen=True)
@@ -51,13 +59,23 @@ class Radio:
     ordered = False
     frame_seconds = speeds.RADIO_FRAME_S
 
-    def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
-        for board in (source, target):
-            traffic.processors[board] += frame_count(body) * self.frame_seconds
-        speed = (
-            speeds.radio_bytes_per_s(self.profiles[source]) if self.fast else speeds.RADIO_SLOW_BYTES_PER_S
+    def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
+        self._send(size, source, (source, target), traffic)
+
+    def broadcast(self, size: int, traffic: Traffic) -> None:
+        boards = range(len(self.profiles))
+        for source in boards:
+            self._send(size, source, boards, traffic)
+
+    def _send(self, size: int, source: int, busy: Collection[int], traffic: Traffic) -> None:
+        count = frame_count(size)
+        for board in busy:
+            traffic.processors[board] += count * self.frame_seconds
+        rates = [speeds.fastest_rate(profile) if self.fast else 1 for profile in self.profiles]
+        name = "the radio at its default rate" if max(rates) == 1 else "the radio"
+        traffic.media[name] += count * speeds.air_seconds(
+            size / count + frames.HEADER + _RADIO_WRAPPING, rates[source]
         )
-        traffic.media["the radio"] += _size(body, wrapping=15) / speed
 
 
 @dataclass(frozen=True)
@@ -79,11 +97,22 @@ class Wires:
             paths.extend([*path, board] for board in onward)
         return None
 
-    def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
+    def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         path = self.path(source, target)
         assert path
         for start, end in itertools.pairwise(path):
-            for board in (start, end):
-                traffic.processors[board] += frame_count(body) * self.frame_seconds
-            seconds = _size(body, wrapping=7) * speeds.BITS_A_BYTE / self.baud
-            traffic.media[f"the wire from board {start} to {end}"] += seconds
+            self._send(size, start, end, traffic)
+
+    def broadcast(self, size: int, traffic: Traffic) -> None:
+        """Each board passes on what it hears, so every wire carries every board's."""
+        once = Traffic()
+        for start, end in self.connections:
+            self._send(size, start, end, once)
+        traffic.add(once, len(once.processors))
+
+    def _send(self, size: int, start: int, end: int, traffic: Traffic) -> None:
+        count = frame_count(size)
+        for board in (start, end):
+            traffic.processors[board] += count * self.frame_seconds
+        seconds = speeds.wire_seconds(size + count * (frames.HEADER + _WIRE_WRAPPING), self.baud)
+        traffic.media[f"the wire from board {start} to {end}"] += seconds

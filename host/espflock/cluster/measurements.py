@@ -80,7 +80,13 @@ def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list
         own = measured[board.name].slowness if board.name in measured else usual
         return _rounded(usual if abs(own / usual - 1) < _NOISE else own) or _STEP
 
-    return [Offer(board.profile, board.capacity, slowness(board)) for board in boards]
+    # A virtual board runs viper for the PC, and stands in for a chip that runs its best kernels.
+    return [
+        Offer(
+            board.profile, board.capacity, slowness(board), board.about["tier"] if board.is_hardware else None
+        )
+        for board in boards
+    ]
 
 
 def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) -> Offer | None:
@@ -115,11 +121,10 @@ class _LossyLink:
     ordered: bool
     frame_seconds: float
 
-    def carry(self, body: int, source: int, target: int, traffic: Traffic) -> None:
+    def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         once = Traffic()
-        self.link.carry(body, source, target, once)
-        sends = 1 / (1 - self.losses.get((source, target), 0))
-        for board, seconds in once.processors.items():
-            traffic.processors[board] += sends * seconds
-        for medium, seconds in once.media.items():
-            traffic.media[medium] += sends * seconds
+        self.link.carry(size, source, target, once)
+        traffic.add(once, 1 / (1 - self.losses.get((source, target), 0)))
+
+    def broadcast(self, size: int, traffic: Traffic) -> None:
+        self.link.broadcast(size, traffic)

@@ -26,6 +26,7 @@ class Offer:
     profile: Profile
     capacity: int
     slowness: float = 1.0  # its measured time for the kernels, over the estimated
+    tier: str | None = None  # of its kernels; None: the best for its chip
 
 
 class Planner:
@@ -37,6 +38,7 @@ class Planner:
     def __init__(
         self, offers: Sequence[Offer], stages: int, seconds: Callable[[Offer, Stages], float], ordered: bool
     ) -> None:
+        self._seconds = seconds
         self._ordered = ordered
         self._offers = offers
         self._last = last = stages - 1
@@ -68,6 +70,33 @@ class Planner:
             at = bisect.bisect_left(self._limits, True, key=functools.partial(self._enough, count))
             if at < len(self._limits) and (split := self._fewest(self._limits[at])):
                 yield split
+
+    def over_all_boards(self) -> Split | None:
+        """The quickest split, cut further until every board has a stage, even if that gains nothing."""
+        splits = list(self.splits())
+        count = len(self._offers)
+        if not splits or count > self._last:
+            return None
+        lead, runs = splits[-1][0][0], [stages for _, stages in splits[-1]]
+        if len(runs) == count:
+            return splits[-1]
+        boards = [(lead + place) % count for place in range(count)]
+
+        def times(runs: list[Stages]) -> list[float]:
+            offers = (self._offers[board] for board in boards)
+            return sorted(map(self._seconds, offers, runs), reverse=True)
+
+        while len(runs) < count:
+            runs = min(self._cuts(runs), key=times)
+        return tuple(zip(boards, runs, strict=True)) if times(runs)[0] < math.inf else None
+
+    def _cuts(self, runs: list[Stages]) -> Iterator[list[Stages]]:
+        for place, run in enumerate(runs):
+            for at in range(1, len(run)):
+                if 0 not in run[at:]:
+                    yield [*runs[:place], run[:at], run[at:], *runs[place + 1 :]]
+                elif self._last not in run[:at]:  # the lead gives up what comes before the head
+                    yield [run[at:], *runs[1:], run[:at]]
 
     def _enough(self, count: int, limit: float) -> bool:
         return 0 < len(self._fewest(limit) or ()) <= count

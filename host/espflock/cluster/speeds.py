@@ -13,7 +13,7 @@ FLASH_BYTES_PER_S = 256 / 0.7e-3  # written
 WIRE_DELAY_BYTES = 10  # the silence after which a UART's driver hands on what it has
 RADIO_FRAME_S = 0.7e-3  # processor time at each end, with encryption
 RADIO_SLOW_BYTES_PER_S = 25_000  # at the default rate
-RADIO_FAST_BYTES_PER_S = 172 / 0.35e-3  # at RATE_24M
+RADIO_FAST_OVERHEAD_S = 0.35e-3 - 172 * 8 / 24e6  # since 172 bytes take 0.35 ms at RATE_24M
 WIRE_FRAME_S = 0.3e-3
 BITS_A_BYTE = 10  # on a wire, with its start and stop bits
 _CHIPS_WITH_ONE_RATE = ("ESP32-C6",)
@@ -36,8 +36,9 @@ def air_seconds(size: float, megabits: int) -> float:
     """At the quick rates, most of a frame's time is its preamble, the gaps and the radio's own answer."""
     if megabits in (1, 2, 5, 11):
         return size / RADIO_SLOW_BYTES_PER_S / megabits
-    return 0.35e-3 - 172 * 8 / 24e6 + size * 8 / (megabits * 1e6)
+    return RADIO_FAST_OVERHEAD_S + size * 8 / (megabits * 1e6)
 
 
-def radio_bytes_per_s(sender: Profile) -> float:
-    return RADIO_SLOW_BYTES_PER_S if sender.chip in _CHIPS_WITH_ONE_RATE else RADIO_FAST_BYTES_PER_S
+def fastest_rate(sender: Profile) -> int:
+    """In Mbit/s."""
+    return 1 if sender.chip in _CHIPS_WITH_ONE_RATE else 24

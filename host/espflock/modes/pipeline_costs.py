@@ -1,24 +1,34 @@
 """What a pipeline costs in memory and time."""
 
+import dataclasses
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from espflock.cluster import links, speeds
+from espflock.cluster import speeds
+from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
-from espflock.devices.profiles import Profile
+from espflock.devices.firmware import tier_of
 from espflock.models import footprint
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
+from flockcore import delivery, messages
+
+Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = 2
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
+_HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
+_CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
+_CHARACTERS_AN_ID = 6  # as JSON in base64
+_LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,10 @@ class Estimate:
 
 
 class PipelineCosts:
-    def __init__(self, shape: Shape, workload: Workload, link: links.Link) -> None:
+    """`window` is the mean number of tokens in a window or a text, if they do not fill the context."""
+
+    def __init__(self, shape: Shape, workload: Workload, link: Link, window: int | None = None) -> None:
+        self._window = window or workload.context
         self._link = link
         self._shape = shape
         self._workload = workload
@@ -58,35 +71,81 @@ class PipelineCosts:
             return math.inf
         if len(stages) == len(self._kinds):
             return self._computing(offer, stages)
-        frames = 2 * self._passes * links.frame_count(self._vector)
+        frames = 2 * self._passes * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
         return self._computing(offer, stages) + frames * self._link.frame_seconds
 
-    def _time_stage(self, kind: str, profile: Profile) -> float:
-        work = footprint.stage_work(self._shape, kind, self._workload, profile.architecture)
-        return speeds.compute_seconds(work, profile)
+    def _time_stage(self, kind: str, offer: Offer) -> float:
+        profile = offer.profile
+        # Attention looks back over a window's real length, and the update is shared among its tokens.
+        workload = dataclasses.replace(self._workload, context=self._window)
+        work = footprint.stage_work(
+            self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile)
+        )
+        return offer.slowness * speeds.compute_seconds(work, profile)
 
     def _computing(self, offer: Offer, stages: Stages) -> float:
-        return offer.slowness * sum(
-            self._stage_seconds(self._kinds[stage], offer.profile) for stage in stages
-        )
+        return sum(self._stage_seconds(self._kinds[stage], offer) for stage in stages)
 
-    def estimate(self, offers: Sequence[Offer], split: Split) -> Estimate:
-        traffic = links.Traffic()
+    def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
+        """For window after window, or for `texts` written on the workload's streams."""
         ring = [board for board, _ in split]
-        for source, target in itertools.pairwise([*ring, ring[0]] if len(ring) > 1 else ()):
-            self._link.carry(self._vector, source, target, traffic)
-            if self._workload.training:
-                self._link.carry(self._vector, target, source, traffic)
+        onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
+        back = [(target, source) for source, target in onward] if self._workload.training else []
+        token = self._carrying(self._vector, onward + back)
         for board, stages in split:
-            traffic.processors[board] += self._computing(offers[board], stages)
-        limits = {
-            f"board {board}'s processor": time for board, time in traffic.processors.items()
-        } | traffic.media
-        round_trip = sum(limits.values())
-        limits["each token's trip round the boards"] = round_trip / self._workload.in_flight
+            token.processors[board] += self._computing(offers[board], stages)
+        limits, trip = self._limits(token, onward + back, back)
         bottleneck = max(limits, key=limits.__getitem__)
-        # The pipeline empties at the end of each window.
-        window = self._workload.context
-        rate = window / ((window - 1) * limits[bottleneck] + round_trip)
+        slowest = limits[bottleneck]
+
+        def passing(tokens: int, in_flight: int) -> float:
+            """From an empty pipeline to an empty one."""
+            laps, rest = divmod(tokens - 1, in_flight)
+            return trip + laps * max(trip, in_flight * slowest) + rest * slowest
+
+        in_flight, streams, window = self._workload.in_flight, self._workload.streams, self._window
+        if streams == 1:
+            seconds = texts * passing(window, in_flight)
+        else:
+            rounds = [min(streams, texts - first) for first in range(0, texts, streams)]
+            seconds = sum(passing(window * count, count) for count in rounds)
+        if back:  # the update crosses the last link behind the last gradient
+            seconds += sum(self._carrying(0, back[:1]).by_name().values())
+        if in_flight * slowest < trip and len(ring) > 1:
+            bottleneck = "each token's trip round the boards"
+        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
+        if console > seconds:
+            seconds, bottleneck = console, "the console"
+        rate = texts * window / seconds
         alone = min(self._computing(offers[board], tuple(range(len(self._kinds)))) for board in ring)
-        return Estimate(rate, rate * alone, bottleneck)
+        return Estimate(rate, rate * alone if onward else 1.0, bottleneck)
+
+    def _carrying(self, body: int | None, hops: Hops) -> Traffic:
+        """Without a body, of an acknowledgement back along each hop."""
+        traffic = Traffic()
+        for source, target in hops:
+            if body is None:
+                self._link.carry(0, target, source, traffic)
+            else:
+                self._link.carry(messages.BODY + body, source, target, traffic)
+        return traffic
+
+    def _limits(self, token: Traffic, hops: Hops, back: Hops) -> tuple[dict[str, float], float]:
+        """The time that each processor and medium needs for a token, and one token's trip."""
+        beats = Traffic()
+        self._link.broadcast(_HEARTBEAT_BYTES, beats)
+        beating = beats.by_name()
+        trip = sum(token.by_name().values())
+        period = max(*token.by_name().values(), trip / self._workload.in_flight)
+        # A receiver acknowledges after some frames or after some time, whichever comes first.
+        count = frame_count(messages.BODY + self._vector)
+        acks = max(count / delivery.ACK_EVERY, 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period))
+        busy = Traffic()
+        busy.add(token, 1)
+        busy.add(self._carrying(None, hops), acks)
+        busy.add(self._carrying(0, back), 1 / self._window)  # the update
+        limits = {
+            name: seconds / max(1 - beating.get(name, 0) * 1000 / messages.HEARTBEAT_MS, _LEAST_FREE)
+            for name, seconds in busy.by_name().items()
+        }
+        return limits, trip

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from espflock.cluster import speeds
 from espflock.cluster.links import Link
-from espflock.cluster.planner import Offer, Planner, Stages
+from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.devices.firmware import expected_capacity
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
@@ -21,6 +21,10 @@ from espflock.units import size_text
 _IN_FLIGHT = (1, 2, 4, 6, 8, 12, 16)
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
+
+
+class DoesNotFitError(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Plan:
     shards: tuple[Shard, ...]
     estimate: Estimate
     offered: int  # boards, with those left out
+    with_all_boards: Estimate | None = None  # if some are left out that could hold a stage
 
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
@@ -65,6 +70,7 @@ class Plan:
             "shards": shards,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
             "estimate": dataclasses.asdict(self.estimate) | {"upload_s": upload_s, "source": "estimate"},
+            "with_all_boards": self.with_all_boards and dataclasses.asdict(self.with_all_boards),
         }
 
 
@@ -72,16 +78,48 @@ def offer_of(profile: Profile, wired: bool) -> Offer:
     return Offer(profile, expected_capacity(profile, wired))
 
 
-def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> Plan:
-    """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer."""
-    plans = [
-        plan
-        for in_flight in (_IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1))
-        if in_flight <= min(workload.in_flight, 2 * len(offers))
-        for plan in _plans(shape, offers, link, _with_in_flight(workload, in_flight))
-    ]
+def plan_pipeline(
+    name: str,
+    shape: Shape,
+    offers: Sequence[Offer],
+    link: Link,
+    workload: Workload,
+    window: int | None = None,
+    every_board: bool = False,
+) -> Plan:
+    """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer.
+
+    `window` is the mean length of the windows. With `every_board`, none is left out.
+    """
+    names = tuple(name for name, _ in stage_kinds(shape))
+
+    def plan_of(split: Split, costs: PipelineCosts, chosen: Workload) -> Plan:
+        shards = tuple(
+            Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
+            for board, stages in split
+        )
+        return Plan(names, chosen, shards, costs.estimate(offers, split, workload.streams), len(offers))
+
+    plans, with_all = [], []
+    for in_flight in _IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
+        if in_flight <= min(workload.in_flight, 2 * len(offers)):
+            chosen = _with_in_flight(workload, in_flight)
+            costs = PipelineCosts(shape, chosen, link, window)
+            planner = Planner(offers, len(names), costs.seconds, link.ordered)
+            plans += [plan_of(split, costs, chosen) for split in dict.fromkeys(planner.splits())]
+            if split := planner.over_all_boards():
+                with_all.append(plan_of(split, costs, chosen))
     if not plans:
-        raise UserError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
+        raise DoesNotFitError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
+    if every_board and not with_all:
+        raise UserError(f"{name} has too few stages to give each of {len(offers)} boards one. Use fewer.")
+    best = _best(with_all if every_board else plans)
+    if len(best.shards) < len(offers) and with_all:
+        return dataclasses.replace(best, with_all_boards=_best(with_all).estimate)
+    return best
+
+
+def _best(plans: Sequence[Plan]) -> Plan:
     best_rate = max(plan.estimate.tokens_per_s for plan in plans)
 
     def preference(plan: Plan) -> tuple[int, int, float]:
@@ -97,17 +135,6 @@ def plan_pipeline(name: str, shape: Shape, offers: Sequence[Offer], link: Link, 
 def _with_in_flight(workload: Workload, in_flight: int) -> Workload:
     """Streams that are not in flight wait their turn, and take no memory."""
     return dataclasses.replace(workload, in_flight=in_flight, streams=min(workload.streams, in_flight))
-
-
-def _plans(shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> Iterator[Plan]:
-    names = tuple(name for name, _ in stage_kinds(shape))
-    costs = PipelineCosts(shape, workload, link)
-    for split in Planner(offers, len(names), costs.seconds, link.ordered).splits():
-        shards = tuple(
-            Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
-            for board, stages in split
-        )
-        yield Plan(names, workload, shards, costs.estimate(offers, split), len(offers))
 
 
 def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> str:
