@@ -1,0 +1,91 @@
+# mypy: ignore-errors
+"""Runs on a virtual board, from `boot.py`: writes the kernel calls of chosen tokens to a file on the PC.
+
+Each event is a line of JSON. The bytes of the buffer follow a `before` or an `after`.
+"""
+
+import json
+import sys
+
+import uctypes
+import vfs
+
+
+class Recorder:
+    def __init__(self, file: object, tokens: list) -> None:
+        self.file = file
+        self.wanted = tokens
+        self.tokens = 0
+        self.recording = self.updating = False
+        self.seen = {}  # by address and size: the buffer, so that nothing takes its place, and its bytes
+
+    def emit(self, *event: object) -> None:
+        self.file.write(json.dumps(event) + "\n")
+
+    def begin(self, name: str, scratch: object, recording: bool) -> None:
+        self.recording = recording
+        self.updating = name == "update"
+        self.seen = {}
+        if recording:
+            self.emit("step", name, [place for place in map(place_of, scratch.__dict__.values()) if place])
+
+    def look(self, when: str, buffers: list) -> None:
+        for buffer in buffers:
+            contents = bytes(buffer)
+            place = (uctypes.addressof(buffer), len(contents))
+            if place not in self.seen or self.seen[place][1] != contents:
+                self.seen[place] = (buffer, contents)
+                self.emit(when, *place)
+                self.file.write(contents)
+
+    def kernel(self, name: str, function: object) -> object:
+        def recorded(*arguments: object) -> object:
+            if not self.recording:
+                return function(*arguments)
+            buffers = [argument for argument in arguments if not isinstance(argument, (int, bool))]
+            self.look("before", buffers)
+            result = function(*arguments)
+            self.emit("call", name, [place_of(each) or int(each) for each in arguments], result or 0)
+            self.look("after", buffers)
+            return result
+
+        return recorded
+
+    def embed(self, method: object) -> object:
+        def recorded(stage: object, *arguments: object) -> None:
+            self.begin("token", stage.table.scratch, self.tokens in self.wanted)
+            self.tokens += 1
+            method(stage, *arguments)
+
+        return recorded
+
+    def update(self, method: object) -> object:
+        def recorded(stage: object, *arguments: object) -> None:
+            if not self.updating:
+                self.begin("update", stage.scratch, True)
+            method(stage, *arguments)
+
+        return recorded
+
+
+def place_of(value: object) -> "tuple | None":
+    try:
+        return uctypes.addressof(value), len(bytes(value))
+    except TypeError:
+        return None
+
+
+def start(path: str, kernels: list, tokens: list) -> None:
+    """`tokens` are numbered from the boot on."""
+    recorder = Recorder(vfs.VfsPosix().open(path, "wb"), tokens)
+    # The kernels are wrapped before the stages import them by name.
+    __import__("flock.kernels")
+    for name, module in sys.modules.items():
+        for kernel in kernels:
+            if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
+                setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
+    from flock.stages.head import Embedding
+    from flock.stages.projection import Learner
+
+    Embedding.embed = recorder.embed(Embedding.embed)
+    Learner.update = recorder.update(Learner.update)

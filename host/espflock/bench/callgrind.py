@@ -1,0 +1,99 @@
+"""The interpreter's own instructions between a token's kernel calls, counted on the PC by callgrind."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock.bench.recording import BOARD_CODE, TEMPERATURE
+from espflock.devices.firmware import firmware_files
+from espflock.models.adapter import Adapter
+from espflock.models.quantise import QuantisedModel
+from espflock.sim.interpreter import Interpreter, find_interpreter, probe
+
+_TOKENS = 2  # Python does the same work at every position
+_TIME_LIMIT_S = 300
+_NO_FILE = "???"  # callgrind's name for the place of code that was made at run time: the kernels
+
+
+class CallgrindError(Exception):
+    """Why there is no count. The other figures stand without it."""
+
+
+@dataclass(frozen=True)
+class InterpreterWork:
+    architecture: str
+    per_token: dict[str, float]  # by workload
+
+
+def count_interpreter(model: QuantisedModel, adapter: Adapter) -> InterpreterWork:
+    """On the 32-bit interpreter that ESPFLOCK_MICROPYTHON32 names, or else on that of virtual boards."""
+    if not shutil.which("valgrind"):
+        raise CallgrindError("valgrind is not on PATH. On Debian: apt install valgrind")
+    if named := os.environ.get("ESPFLOCK_MICROPYTHON32"):
+        with contextlib.suppress(CallgrindError):  # valgrind 3.19 cannot decode a newer i386 C library
+            return _count(probe(Path(named)), model, adapter)
+    return _count(find_interpreter(), model, adapter)
+
+
+def _count(interpreter: Interpreter, model: QuantisedModel, adapter: Adapter) -> InterpreterWork:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for path, contents in firmware_files(interpreter.architecture).items():
+            (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path[1:]).write_bytes(contents)
+        adapted = _write_stages(folder, model, adapter)
+        runs = [
+            (workload, files, workload == "training", _TOKENS, TEMPERATURE)
+            for workload, files in (
+                ("generating", [(weights, None) for weights, _ in adapted]),
+                ("adapted", adapted),
+                ("training", adapted),
+            )
+        ]
+        (folder / "runs.json").write_text(json.dumps(runs))
+        command = ["valgrind", "-q", "--tool=callgrind", "--trace-children=yes", "--compress-strings=no"]
+        command += ["--dump-before=mkdir", "--callgrind-out-file=count", str(interpreter.path)]
+        command += ["-X", "heapsize=16M", str(BOARD_CODE / "tokens.py")]
+        environment = os.environ | {"MICROPYPATH": str(folder / "lib")}
+        try:
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True, timeout=_TIME_LIMIT_S
+            )
+        except subprocess.TimeoutExpired:
+            raise CallgrindError(f"valgrind did not finish in {_TIME_LIMIT_S} s") from None
+        # Odd dumps hold the loading.
+        dumps = {run[0]: folder / f"count.{2 * turn}" for turn, run in enumerate(runs, 1)}
+        if done.returncode or not all(dump.exists() for dump in dumps.values()):
+            said = " ".join((done.stdout + done.stderr).split())[-200:]
+            raise CallgrindError(f"valgrind cannot follow {interpreter.path}: {said}")
+        per_token = {
+            workload: outside_kernels(dump.read_text()) / _TOKENS for workload, dump in dumps.items()
+        }
+    return InterpreterWork(interpreter.architecture, per_token)
+
+
+def _write_stages(folder: Path, model: QuantisedModel, adapter: Adapter) -> list[tuple[str, str | None]]:
+    files = []
+    for index, stage in enumerate(model.stages):
+        (folder / f"{index}.stage").write_bytes(stage.blob())
+        if masters := adapter.blob(index):
+            (folder / f"{index}.adapter").write_bytes(masters)
+        files.append((f"{index}.stage", f"{index}.adapter" if masters else None))
+    return files
+
+
+def outside_kernels(dump: str) -> int:
+    """A cost line is a position and a count. That after `calls=` repeats what the callee's lines hold."""
+    total, counts, previous = 0, True, ""
+    for line in dump.splitlines():
+        if line.startswith("ob="):
+            counts = line != "ob=" + _NO_FILE
+        elif counts and line[:1] in tuple("0123456789+-*") and not previous.startswith("calls="):
+            total += sum(map(int, line.split()[1:2]))
+        previous = line
+    return total

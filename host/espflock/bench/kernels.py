@@ -1,0 +1,183 @@
+"""`bench kernels`: a token's instructions on each chip and tier, and what they mean for one board."""
+
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
+
+from espflock import defaults
+from espflock.api.session import FilePath, Model, choose_context
+from espflock.bench import baselines
+from espflock.bench.callgrind import CallgrindError, InterpreterWork, count_interpreter
+from espflock.bench.emulator import ARCHITECTURES
+from espflock.bench.recording import Recording, record
+from espflock.bench.replay import Replayer
+from espflock.bench.tally import Tally, base_matrices, sampled_positions, tally
+from espflock.cluster import speeds
+from espflock.devices.firmware import TIERS, tier_of
+from espflock.devices.profiles import profile
+from espflock.models.footprint import Work
+from espflock.progress import Observer
+
+BOARD = "esp32-s3-psram"
+_SAMPLES = (8, 2, 2)  # positions replayed: generating, generating with an adapter, training
+
+Kernels = tuple[str, str]  # an architecture and a tier
+Tallies = Mapping[str, Tally]  # by the fields of a Recording
+
+
+def measure_kernels(
+    model: FilePath = defaults.DEMO_MODEL,
+    *,
+    every_position: bool = False,
+    tokenizer: FilePath | None = None,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """The document that `--json` prints. A wrong result from any tier raises RunError."""
+    observer = observer or Observer()
+    replayers = {kernels: Replayer(*kernels) for kernels in itertools.product(ARCHITECTURES, TIERS)}
+    opened = Model.open(model, tokenizer)
+    context = choose_context(opened.loaded.name, opened.quantised.shape, None)
+    forward, backward = base_matrices(opened.quantised)
+    macs, backward_macs = (sum(each.weights.size for each in matrices) for matrices in (forward, backward))
+    positions = [sampled_positions(context, context if every_position else count) for count in _SAMPLES]
+
+    observer.phase("Recording kernel calls on a virtual board")
+    names = replayers[ARCHITECTURES[0], TIERS[0]].program.kernels
+    recording = record(opened, profile(BOARD), context, positions, names)
+
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        counting = pool.submit(count_interpreter, opened.quantised, recording.adapter)
+        in_viper = {
+            each: pool.submit(baselines.textbook_instructions, forward, each) for each in ARCHITECTURES
+        }
+        compiling = pool.submit(baselines.c_instructions, forward)
+        tallies = _replay(recording, replayers, pool, observer)
+        textbook, in_c = {each: count.result() for each, count in in_viper.items()}, compiling.result()
+        notes = [baselines.NO_COMPILER] if in_c is None else []
+        try:
+            interpreter = counting.result()
+        except CallgrindError as error:
+            interpreter = None
+            notes.append(f"No count of the interpreter: {error}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    def by_kernels(figure: Callable[[Tallies], Any]) -> dict[str, dict[str, Any]]:
+        return {each: {tier: figure(tallies[each, tier]) for tier in TIERS} for each in ARCHITECTURES}
+
+    per_mac = by_kernels(lambda counted: counted["generating"].forward / macs)
+    per_token = by_kernels(lambda counted: round(counted["generating"].total))
+    for each in ARCHITECTURES:
+        viper = tallies[each, "viper"]["generating"]
+        per_mac[each] = {"textbook": textbook[each] / macs} | per_mac[each]
+        per_token[each] = {"textbook": round(viper.total - viper.forward + textbook[each])} | per_token[each]
+    any_tallies = tallies[ARCHITECTURES[0], TIERS[0]]  # all tiers make the same calls
+    calls = {name: sum(any_tallies[name].calls.values()) for name in ("generating", "adapted", "training")}
+    weight_bytes = sum(matrix.panels().size for matrix in forward)
+    return {
+        "model": opened.loaded.name,
+        "context": context,
+        "rank": recording.adapter.rank,
+        "positions": {name: [at + 1 for at in each] for name, each in zip(calls, positions, strict=True)},
+        "macs": macs,
+        "calls": calls,
+        "per_mac": per_mac,
+        "per_mac_c": None if in_c is None else {baselines.C_ARCHITECTURE: in_c / macs},
+        "per_mac_backward": by_kernels(lambda counted: counted["training"].backward / backward_macs),
+        "per_token": per_token,
+        "per_token_adapted": by_kernels(lambda counted: round(counted["adapted"].total)),
+        "per_token_training": by_kernels(
+            lambda counted: round(counted["training"].total + counted["update"].total / context)
+        ),
+        "profile": by_kernels(lambda counted: _profile(counted["generating"])),
+        "profile_training": by_kernels(lambda counted: _profile(counted["training"])),
+        "code_bytes": {
+            each: {tier: replayers[each, tier].program.code_bytes for tier in TIERS} for each in ARCHITECTURES
+        },
+        "interpreter": interpreter and _interpreter(interpreter, calls, per_token),
+        "estimate": _estimate(per_token, round(calls["generating"]), weight_bytes, interpreter),
+        "notes": notes,
+        "source": "emulated",
+    }
+
+
+def _replay(
+    recording: Recording, replayers: Mapping[Kernels, Replayer], pool: Executor, observer: Observer
+) -> dict[Kernels, Tallies]:
+    workloads = {
+        "generating": recording.generating,
+        "adapted": recording.adapted,
+        "training": recording.training,
+        "update": [recording.update],
+    }
+    pending = {
+        (kernels, name): [pool.submit(replayer.count, step) for step in steps]
+        for name, steps in workloads.items()
+        for kernels, replayer in replayers.items()
+    }
+    observer.phase("Replaying them under QEMU", sum(map(len, pending.values())), "steps")
+    for future in itertools.chain(*pending.values()):
+        future.result()
+        observer.advance(1)
+    return {
+        kernels: {
+            name: tally(steps, [future.result() for future in pending[kernels, name]])
+            for name, steps in workloads.items()
+        }
+        for kernels in replayers
+    }
+
+
+def _profile(counted: Tally) -> dict[str, dict[str, float]]:
+    return {
+        kernel: {"calls": counted.calls[kernel], "instructions": round(instructions)}
+        for kernel, instructions in counted.instructions.items()
+    }
+
+
+def _interpreter(
+    work: InterpreterWork, calls: Mapping[str, float], per_token: Mapping[str, Mapping[str, int]]
+) -> dict[str, Any]:
+    own = work.per_token["generating"]
+    return {
+        "architecture": work.architecture,
+        "per_token": {name: round(count) for name, count in work.per_token.items()},
+        "per_call": {name: round(count / calls[name]) for name, count in work.per_token.items()},
+        "share": {
+            each: {tier: own / (own + count) for tier, count in counts.items()}
+            for each, counts in per_token.items()
+        },
+        "source": "estimate",
+    }
+
+
+def _estimate(
+    per_token: Mapping[str, Mapping[str, int]], calls: int, weight_bytes: int, work: InterpreterWork | None
+) -> dict[str, Any]:
+    """One board's rate: with a fixed time a call, and again with the interpreter's counted instructions."""
+    board = profile(BOARD)
+    counts = per_token[board.architecture]
+
+    def rates(more: int, calls: int) -> dict[str, float]:
+        return {
+            tier: 1 / speeds.compute_seconds(Work(count + more, calls, weight_bytes), board)
+            for tier, count in counts.items()
+        }
+
+    tier = tier_of(board)
+    parts = (
+        ("kernels", Work(counts[tier], 0, 0)),
+        ("calls", Work(0, calls, 0)),
+        ("psram", Work(0, 0, weight_bytes)),
+    )
+    return {
+        "profile": BOARD,
+        "tier": tier,
+        "tokens_per_s": rates(0, calls),
+        "tokens_per_s_callgrind": work and rates(round(work.per_token["generating"]), 0),
+        "seconds": {name: speeds.compute_seconds(part, board) for name, part in parts},
+        "source": "estimate",
+    }

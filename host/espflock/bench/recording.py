@@ -1,0 +1,108 @@
+"""Generates and trains on one virtual board, and records the kernel calls that it makes."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock import defaults
+from espflock.api.session import Model
+from espflock.bench.trace import Step, read_steps
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.discovery import discover
+from espflock.cluster.links import Wires
+from espflock.devices.profiles import Profile
+from espflock.devices.settings import Network, board_files
+from espflock.errors import RunError
+from espflock.models.adapter import Adapter
+from espflock.models.footprint import Workload
+from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
+from espflock.modes.interface import Prompt, Sampling
+from espflock.modes.pipeline import Pipeline
+from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
+from espflock.progress import Observer
+
+BOARD_CODE = Path(__file__).parent / "board"
+TEMPERATURE = temperature_to_fixed(defaults.TEMPERATURE)
+_RATE = rate_to_fixed(defaults.RATE)
+
+
+@dataclass(frozen=True)
+class Recording:
+    generating: list[Step]  # a step for each chosen position
+    adapted: list[Step]
+    training: list[Step]
+    update: Step
+    adapter: Adapter
+
+
+def record(
+    model: Model, profile: Profile, context: int, positions: Sequence[Sequence[int]], kernels: Sequence[str]
+) -> Recording:
+    """`positions` count from 0: for generating, for generating with an adapter, and for training."""
+    # Imported late: it needs ptys.
+    from espflock.sim.cluster import VirtualCluster
+    from espflock.sim.interpreter import find_interpreter
+
+    workloads = ((0, False), (defaults.RANK, False), (defaults.RANK, True))
+    plans = [_plan(model, profile, context, rank, training) for rank, training in workloads]
+    interpreter = find_interpreter()
+    tokens = [turn * context + position for turn, chosen in enumerate(positions) for position in chosen]
+    files = board_files(profile, Network(bytes(16), link="uart"), interpreter.architecture, 0)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "calls")
+        boot = f"import recorder\nrecorder.start{(str(path), list(kernels), tokens)!r}\n"
+        files |= {"/boot.py": boot.encode(), "/lib/recorder.py": (BOARD_CODE / "recorder.py").read_bytes()}
+        with (
+            # The recorder keeps a copy of every buffer.
+            VirtualCluster([profile], [files], interpreter=interpreter, extra_heap=profile.heap) as boards,
+            Cluster(boards.ports, Observer()) as cluster,
+        ):
+            adapter = _work(cluster, model, plans)
+        with path.open("rb") as file:
+            steps = list(read_steps(file))
+    if [step.name for step in steps] != ["token"] * len(tokens) + ["update"]:
+        raise RunError(f"The virtual board recorded {len(steps)} steps, and {len(tokens) + 1} were due.")
+    remaining = iter(steps)
+    generating, adapted, training = ([next(remaining) for _ in chosen] for chosen in positions)
+    return Recording(generating, adapted, training, steps[-1], adapter)
+
+
+def _plan(model: Model, profile: Profile, context: int, rank: int, training: bool) -> Plan:
+    """One token is in flight, so that the calls of two do not mingle."""
+    workload = Workload(context, in_flight=1, streams=1, rank=rank, training=training)
+    offers, link = [offer_of(profile, wired=True)], Wires([], defaults.BAUD)
+    return plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
+
+
+def _work(cluster: Cluster, model: Model, plans: Sequence[Plan]) -> Adapter:
+    """A window of tokens for each plan, checked against the reference. Gives the adapter that they use."""
+    plain, adapted, training = plans
+    base, prompt, context = model.quantised, [model.loaded.tokenizer.start], plain.workload.context
+    boards = discover(cluster, expected=1)
+
+    def generate(plan: Plan, adapter: Adapter | None) -> list[int]:
+        pipeline = Pipeline(cluster, boards, plan, base, adapter)
+        written = pipeline.generate({0: Prompt(prompt, context)}, Sampling(TEMPERATURE, 0, ()))
+        text = [token for _, token in written]
+        _check("text", text, list(Reference(base, adapter).generate(prompt, context, TEMPERATURE, 0)))
+        return text
+
+    window = prompt + generate(plain, None)
+    # A fresh adapter is half zeros, which would hide a wrong kernel.
+    learner = Reference(base, Adapter.fresh(base, defaults.RANK, 0))
+    learner.train(window, _RATE)
+    adapter = learner.adapter
+    assert adapter
+    generate(adapted, adapter)
+
+    pipeline = Pipeline(cluster, boards, training, base, adapter)
+    _check("loss", list(pipeline.train([(window, _RATE)])), [sum(learner.train(window, _RATE))])
+    assert learner.adapter
+    _check("adapter", pipeline.adapter().sha256, learner.adapter.sha256)
+    return adapter
+
+
+def _check(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise RunError(f"The viper tier is wrong on the virtual board: its {what} is not the reference's.")

@@ -1,0 +1,194 @@
+import dataclasses
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from espflock.api.session import Model
+from espflock.bench import baselines, callgrind, kernels
+from espflock.bench.emulator import ARCHITECTURES, emulated_kernels
+from espflock.bench.program import Pointer
+from espflock.bench.qemu import EmulationError
+from espflock.bench.recording import record
+from espflock.bench.replay import Replayer
+from espflock.bench.tally import base_matrices, sampled_positions
+from espflock.bench.targets import TARGETS
+from espflock.cli import main
+from espflock.devices.firmware import TIERS
+from espflock.devices.profiles import profile
+from espflock.models.reference import Reference
+from tests.conftest import missing
+from tests.tiny import tiny_shape, write_tiny_model
+
+pytestmark = pytest.mark.usefixtures("qemu")
+SMALL = tiny_shape(dim=16, hidden=24, layers=1, heads=2, kv_heads=1, vocabulary=272, max_context=64)
+
+
+def test_a_model_of_stories260ks_shape_meets_the_targets(capsys):
+    assert main(["bench", "kernels", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["macs"], result["context"], result["source"]) == (259_328, 64, "emulated")
+    for architecture, native in (("xtensawin", 2.6), ("rv32imc", 3.8)):
+        per_mac, per_token = result["per_mac"][architecture], result["per_token"][architecture]
+        assert 6 < per_mac["viper"] <= 8.5
+        assert 1 < per_mac["native"] <= native
+        assert 50 < per_mac["textbook"] < 80
+        assert per_token["textbook"] > per_mac["textbook"] * result["macs"]
+        for tier in TIERS:
+            assert 1 < result["per_mac_backward"][architecture][tier] <= 9.5
+            tokens = [result[key][architecture][tier] for key in ("per_token_adapted", "per_token_training")]
+            assert per_mac[tier] * result["macs"] < per_token[tier] < tokens[0] < tokens[1]
+    assert result["per_token"]["xtensawin"]["viper"] <= 3_600_000
+    assert result["per_token"]["xtensawin"]["native"] <= 1_600_000
+    assert result["estimate"]["tokens_per_s"]["native"] > 38
+    if result["notes"]:
+        missing(result["notes"])
+    assert 6.5 < result["per_mac_c"]["rv32imc"] < 7.5
+    assert 500 < result["interpreter"]["per_call"]["generating"] < 10_000
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("small"), SMALL)
+
+
+@pytest.fixture(scope="module")
+def recording(small):
+    names = Replayer("rv32imc", "viper").program.kernels
+    return record(Model.open(small, None), profile(kernels.BOARD), 64, [range(64), [21, 42], [21, 42]], names)
+
+
+@pytest.fixture
+def recorded(monkeypatch, recording):
+    """The command takes its sample from the one recording."""
+
+    def sample(model, profile, context, positions, names):
+        return dataclasses.replace(recording, generating=[recording.generating[at] for at in positions[0]])
+
+    monkeypatch.setattr(kernels, "record", sample)
+
+
+def test_the_sample_of_positions_has_the_mean_of_all(recording):
+    replayer = Replayer("xtensawin", "native")
+    with ThreadPoolExecutor(2) as pool:
+        totals = [sum(counts) for counts in pool.map(replayer.count, recording.generating)]
+    assert totals[-1] > 1.05 * totals[0]
+    assert np.mean([totals[at] for at in sampled_positions(64, 8)]) == pytest.approx(
+        np.mean(totals), rel=0.02
+    )
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_any_context_is_sampled_about_its_middle(count):
+    for context in range(2, 65):
+        positions = sampled_positions(context, count)
+        assert set(positions) <= set(range(context))
+        assert np.mean(positions) == (context - 1) / 2
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_replay_counts_what_calls_one_by_one_count(recording, architecture):
+    step, modules = recording.generating[5], emulated_kernels(architecture, "native")
+    memory = step.before.copy()
+    counts = [
+        modules[call.kernel].count(
+            call.kernel,
+            *(memory[each.offset :] if isinstance(each, Pointer) else each for each in call.arguments),
+        )[1]
+        for call in step.calls
+    ]
+    assert Replayer(architecture, "native").count(step) == counts
+
+
+def spoil(monkeypatch, kernel, architecture, tier):
+    """In that build, the kernel returns at once."""
+    start = Replayer.__init__
+
+    def spoiled(replayer, *build):
+        start(replayer, *build)
+        if build == (architecture, tier):
+            replayer.program.add_code({kernel: TARGETS[architecture].identity()})
+
+    monkeypatch.setattr(Replayer, "__init__", spoiled)
+
+
+def test_each_kernel_is_missed_if_it_does_nothing(recording):
+    steps = [recording.generating[9], recording.training[0], recording.update]
+    names = Replayer("rv32imc", "native").program.kernels
+    assert {call.kernel for step in steps for call in step.calls} == set(names)
+    for name in names:
+        replayer = Replayer("rv32imc", "native")
+        replayer.program.add_code({name: TARGETS["rv32imc"].identity()})
+        with pytest.raises(EmulationError, match="The native tier on rv32imc"):
+            for step in steps:
+                if any(call.kernel == name for call in step.calls):
+                    replayer.count(step)
+
+
+def test_one_wrong_bit_in_a_result_is_noticed(recording):
+    step = recording.generating[9]
+    after = step.after.copy()
+    after[np.flatnonzero((step.before != after) & ~step.scratch)[-1]] ^= 1
+    with pytest.raises(EmulationError, match="1 bytes differ"):
+        Replayer("xtensawin", "viper").count(dataclasses.replace(step, after=after))
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_wrong_kernel_fails_the_command(monkeypatch, capsys, small, recorded, tier):
+    spoil(monkeypatch, "product", "xtensawin", tier)
+    assert main(["bench", "kernels", str(small), "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert f"The {tier} tier on xtensawin is wrong" in err
+
+
+def test_a_board_that_differs_from_the_reference_fails_the_command(monkeypatch, capsys, small):
+    monkeypatch.setattr(Reference, "generate", lambda *arguments: iter([0] * 64))
+    assert main(["bench", "kernels", str(small)]) == 1
+    assert "its text is not the reference's" in capsys.readouterr().err
+
+
+def test_a_wrong_baseline_is_noticed(monkeypatch, tmp_path, small):
+    source = (baselines.BOARD_CODE / "textbook.py").read_text()
+    (tmp_path / "textbook.py").write_text(source.replace("weight -= 256", "weight -= 255"))
+    monkeypatch.setattr(baselines, "BOARD_CODE", tmp_path)
+    with pytest.raises(EmulationError, match="textbook product on rv32imc is wrong"):
+        baselines.textbook_instructions(base_matrices(Model.open(small, None).quantised)[0], "rv32imc")
+
+
+def hide(monkeypatch, *parts):
+    which = shutil.which
+    monkeypatch.setattr(
+        shutil, "which", lambda name: None if any(p in str(name) for p in parts) else which(name)
+    )
+
+
+def test_without_gcc_and_valgrind_the_rest_is_printed(monkeypatch, capsys, small, recorded):
+    hide(monkeypatch, "gcc", "valgrind")
+    assert main(["bench", "kernels", str(small)]) == 0
+    out = capsys.readouterr().out
+    for text in (
+        "A training token",
+        "tokens/s",
+        "apt install gcc-riscv64-unknown-elf",
+        "apt install valgrind",
+    ):
+        assert text in out
+
+
+def test_without_qemu_the_command_says_how_to_install_it(monkeypatch, capsys, small):
+    hide(monkeypatch, "qemu")
+    assert main(["bench", "kernels", str(small)]) == 2
+    assert "apt install qemu-user" in capsys.readouterr().err
+
+
+def test_a_missing_model_is_named(capsys, tmp_path):
+    assert main(["bench", "kernels", str(tmp_path / "absent.bin")]) == 2
+    assert "absent.bin" in capsys.readouterr().err
+
+
+def test_callgrinds_count_leaves_out_kernels_and_repeats():
+    interpreter = "ob=/bin/micropython\nfn=run\n0 10\n+2 5\ncob=???\ncalls=1 0\n0 900\n"
+    assert callgrind.outside_kernels(interpreter + "ob=???\nfn=0x1\n0 900\ntotals: 915\n") == 15
