@@ -2,6 +2,8 @@
 
 import gc
 
+import machine
+
 from flock import borrow
 from flock.jobs import Text, Window
 from flock.memory import free_bytes
@@ -15,7 +17,7 @@ if False:
     from flock.node import Node
 
 _STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
-_BOARD_CALLS = const(("describe", "release", "load", "adapter", "statistics", "neighbours"))
+_BOARD_CALLS = const(("describe", "release", "load", "adapter", "statistics", "neighbours", "restart"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
 _CHECKUP_CALLS = const(("kernels", "probe"))
 
@@ -53,16 +55,21 @@ class Calls:
     def describe(self) -> "dict[str, Any]":
         return self.node.about
 
-    def neighbours(self) -> "list[int]":
-        return list(self.node.link.neighbours())
+    def neighbours(self, forget: bool = False) -> "list[int]":
+        return list(self.node.link.neighbours(forget))
+
+    def restart(self) -> None:
+        machine.reset()
 
     def release(self) -> None:
         node = self.node
         node.shard = self.storage = None
         node.plan = 0
-        for peer in list(node.endpoint.senders):
-            if peer != node.caller[0]:
-                del node.endpoint.senders[peer]
+        # No late frame of an older plan is then delivered, even one that came by another relay.
+        for connections in (node.endpoint.senders, node.endpoint.receivers):
+            for peer in list(connections):
+                if peer != node.caller[0]:
+                    del connections[peer]
         if node.link:
             node.link.set_busy(False)
         gc.collect()
@@ -82,7 +89,13 @@ class Calls:
         node = self.node
         if node.about["failed_kernels"]:
             raise ValueError("kernels failed their check", node.about["failed_kernels"])
-        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
+        try:
+            loaded = load_stages(
+                borrow("flock.storage").files_of(held), context, in_flight, streams, training
+            )
+        except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
+            borrow("flock.storage").discard(held)
+            raise
         borrow("flockcore.shard")  # which only the loader needed
         gc.collect()
         if free_bytes() < 0:
@@ -93,8 +106,14 @@ class Calls:
         if node.link:
             node.link.set_busy(fast)
 
-    def adapter(self, stage: int, start: int, size: int) -> bytes:
-        return bytes(memoryview(self.current_shard().stages[stage].adapter)[start : start + size])
+    def adapter(self, stage: int, start: int, size: int, saved: bool) -> bytes:
+        shard = self.current_shard()
+        if not saved:
+            return bytes(memoryview(shard.stages[stage].adapter)[start : start + size])
+        shard.save()
+        with open(shard.path_of(stage), "rb") as file:
+            file.seek(start)
+            return file.read(size)
 
     def statistics(self) -> "dict[str, int]":
         node = self.node

@@ -31,9 +31,10 @@ class Job:
 class Window(Job):
     """Answers with the summed loss. Without a rate it only scores, and also lists each top id."""
 
-    def __init__(self, shard: "Shard", tokens: "list[int]", rate: "int | None" = None) -> None:
+    def __init__(self, shard: "Shard", tokens: "list[int]", rate: "int | None" = None, save: int = 0) -> None:
         super().__init__(shard, 0, tokens)
         self.rate = rate
+        self.save = save
         self.loss = 0
         self.tops: list[int] = []
 
@@ -47,7 +48,7 @@ class Window(Job):
         is_last = position + 1 == self.ready()
         if rate is not None:
             if is_last:
-                self.shard.post(messages.UPDATE, 0, len(self.shard.owners) - 2, rate, 0)
+                self.shard.post(messages.UPDATE, self.save, len(self.shard.owners) - 2, rate, 0)
             return True
         self.done += 1
         self.tops.append(head.top)

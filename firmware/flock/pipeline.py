@@ -4,6 +4,7 @@ Activations climb from stage 0, the embedding, to the head. Gradients come back 
 follows a window's last gradient. Every queue and link keeps order, so timing changes no result.
 """
 
+import os
 import struct
 import time
 
@@ -15,6 +16,7 @@ if False:
 
     from flock.node import Node
 
+_CHECKPOINT = const("/espflock/checkpoint")
 _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
@@ -27,6 +29,7 @@ class Shard:
         self.owners = owners  # each stage's board
         self.in_flight = in_flight // streams  # for each stream
         self.inbox: list[bytearray] = []
+        self.unsaved: list[int] = []  # stages whose adapter is due on flash
         # A queue for each stream, on the board with the embedding and the head.
         self.jobs: list[list[Any]] = [[] for _ in range(streams if 0 in stages else 0)]
 
@@ -36,6 +39,17 @@ class Shard:
         struct.pack_into(messages.LAYOUT, message, 0, kind, stream, self.node.plan, stage, position)
         self.inbox.append(message)
         return memoryview(message)[BODY:]
+
+    def path_of(self, stage: int) -> str:
+        return _CHECKPOINT + str(sorted(self.stages).index(stage))
+
+    def save(self) -> None:
+        """A power cut leaves the old file or the new one."""
+        while self.unsaved:
+            stage = self.unsaved.pop()
+            with open(_CHECKPOINT, "wb") as file:
+                file.write(self.stages[stage].adapter)
+            os.rename(_CHECKPOINT, self.path_of(stage))
 
     def feed(self, stream: int) -> None:
         job = self.jobs[stream][0]
@@ -47,6 +61,8 @@ class Shard:
 
     def work(self) -> bool:
         """Moves one message on. False if there was nothing to do."""
+        if self.unsaved:  # the update has gone on by now, so all boards write at once
+            self.save()
         for stream in range(len(self.jobs)):
             if self.jobs[stream]:
                 self.feed(stream)
@@ -72,6 +88,8 @@ class Shard:
                 stage.backward(x, position)
             else:
                 stage.update(position)
+                if stream:
+                    self.unsaved.append(index)
             index += 1 if kind == ACTIVATION else -1
         struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)
         if index in self.stages:

@@ -24,6 +24,13 @@ def files_of(held: "list[list[Any]]") -> "list[tuple[str, str | None]]":
     return [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in held]
 
 
+def discard(held: "list[list[Any]]") -> None:
+    for pair in files_of(held):
+        for path in pair:
+            if path:
+                os.remove(path)
+
+
 class Storage:
     def __init__(self) -> None:
         self.upload: BinaryIO | None = None

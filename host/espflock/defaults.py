@@ -9,5 +9,7 @@ GENERATED_TOKENS = 64
 TEMPERATURE = 0.8
 BAUD = 2_000_000
 BAUDS = (9600, 5_000_000)  # the least and the most
+RETRIES = 8
+WAIT_S = 60.0
 DEMO_MODEL = "fables"
 DEMO_BOARDS = "6xesp32-s3"

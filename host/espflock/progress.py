@@ -1,6 +1,7 @@
 """How long work tells its caller what is going on."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,13 @@ class Observer:
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
         """The split, before anything is uploaded."""
+
+    def replanned(self, plan: dict[str, Any]) -> None:
+        """The split after a failure, or after a board has joined."""
+
+    def interlude(self) -> AbstractContextManager[None]:
+        """Phases inside it are those of a recovery. The phase before it then goes on."""
+        return nullcontext()
 
     def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
         """A new part of the work begins."""

@@ -1,4 +1,13 @@
-"""Sizes and durations for people."""
+"""Sizes, durations and commands for people."""
+
+import os
+import shlex
+import subprocess
+
+
+def command_text(*arguments: str) -> str:
+    """Quoted for this system's shell."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(["espflock", *arguments])
 
 
 def size_text(size: float) -> str:

@@ -11,8 +11,8 @@ ALIVE = "alive"
 SUSPECT = "suspect"
 INACTIVE = "inactive"
 
-SUSPECT_MS = 3 * messages.HEARTBEAT_MS
-INACTIVE_MS = 20 * messages.HEARTBEAT_MS
+SUSPECT_MS = 1200  # two heartbeats missed; the host then asks the board directly
+INACTIVE_MS = 2600  # five
 
 
 class Heartbeat:

@@ -22,7 +22,7 @@ CHUNK = 7  # the next bytes of the file being uploaded; no ticket
 # Between boards. `stage` is the one to run next.
 ACTIVATION = 8  # a vector
 GRADIENT = 9  # a vector
-UPDATE = 10  # follows a window's last gradient; `position` is the rate
+UPDATE = 10  # follows a window's last gradient; `position` is the rate, and stream 1 asks for a checkpoint
 
 # MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused
 HEARTBEAT_LAYOUT = "<6sIIBIIII"

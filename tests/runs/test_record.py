@@ -6,7 +6,7 @@ from espflock.runs.record import Run, list_runs
 
 def test_runs_in_the_same_second_keep_their_own_folders(tmp_path):
     for number in range(3):
-        with Run(tmp_path, "../a model", {"number": number}):
+        with Run.create(tmp_path, "../a model", {"number": number}):
             pass
     listed = list_runs(tmp_path)
     assert [(run["settings"]["number"], run["status"]) for run in listed] == [
@@ -18,7 +18,7 @@ def test_runs_in_the_same_second_keep_their_own_folders(tmp_path):
     ("error", "status"), [(RunError("lost"), "failed"), (KeyboardInterrupt(), "interrupted")]
 )
 def test_a_run_that_stops_keeps_its_steps(tmp_path, error, status):
-    with pytest.raises(type(error)), Run(tmp_path, "m", {}) as run:
+    with pytest.raises(type(error)), Run.create(tmp_path, "m", {}) as run:
         run.add_step({"step": 1})
         raise error
     assert list_runs(tmp_path)[0]["status"] == status
@@ -38,4 +38,4 @@ def test_an_unreadable_record_is_listed_with_the_reason(tmp_path, contents, stat
 def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "runs").touch()
     with pytest.raises(UserError, match="Cannot make a folder"):
-        Run(tmp_path / "runs", "m", {})
+        Run.create(tmp_path / "runs", "m", {})

@@ -59,8 +59,10 @@ class Radio:
     def greeted(self, frame: "Buffer", pass_on: bool) -> None:
         """A radio finds its own speed."""
 
-    def neighbours(self) -> "list[int]":
+    def neighbours(self, forget: bool = False) -> "list[int]":
         """The boards that have been heard."""
+        if forget:
+            self.macs.clear()
         return list(self.macs)
 
     def set_rate(self, rate: int) -> None:

@@ -16,6 +16,7 @@ from flockcore import const, frames, messages
 from flockcore.wire import IDLE_BAUD, LEASE_MS, Unwrapper, wrap
 
 if False:
+    from flock.node import Node
     from flockcore.frames import Buffer
 
 _RECEIVE_BYTES = const(2048)  # a connection's whole window
@@ -34,6 +35,7 @@ class Wires:
         self.streams = [Unwrapper() for _ in uarts]
         self.in_use = 0  # a bit for each UART that has brought a good frame
         self.routes: dict[int, int] = {}  # by address: hops << 1 | the UART's index
+        self.lately: dict[int, int] = {}  # the routes that have shown themselves since the last forgetting
         self.address = address
         self.baud = IDLE_BAUD
         self.leased_at = 0
@@ -45,7 +47,12 @@ class Wires:
     def set_busy(self, busy: bool) -> None:
         """The host sets the speed of wires."""
 
-    def tend(self, node: object) -> None:
+    def tend(self, node: "Node") -> None:
+        if not node.beats & 3:  # so that frames find the other way round a ring that has broken
+            self.routes, self.lately = self.lately, {}
+            self.in_use = 0
+            for route in self.routes.values():
+                self.in_use |= 1 << (route & 1)
         if time.ticks_diff(time.ticks_ms(), self.leased_at) > LEASE_MS:
             self.set_baud(IDLE_BAUD)
 
@@ -67,8 +74,8 @@ class Wires:
             self.leased_at = time.ticks_ms()
             self.set_baud(baud)
 
-    def neighbours(self) -> "list[int]":
-        """The boards whose frames arrive here directly."""
+    def neighbours(self, forget: bool = False) -> "list[int]":
+        """The boards whose frames arrive here directly. Wires forget by themselves."""
         return [address for address in self.routes if self.routes[address] < 4]
 
     def send(self, frame: "Buffer", came_by: int = -1) -> None:
@@ -103,6 +110,7 @@ class Wires:
         frame[frames.HOPS] += 1
         route = frame[frames.HOPS] << 1 | index
         self.routes[source] = min(route, self.routes.get(source, route))
+        self.lately[source] = min(route, self.lately.get(source, route))
         if frames.type_of(frame) == frames.CAST and frame[frames.HEADER] == messages.DISCOVER:
             self.greeted(frame, True, index)
             return None

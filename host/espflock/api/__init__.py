@@ -6,7 +6,7 @@ from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate
 from espflock.api.monitor import monitor
 from espflock.api.planning import plan
-from espflock.api.tuning import demo, runs, train
+from espflock.api.tuning import demo, resume, runs, train
 
 __all__ = [
     "Where",
@@ -18,6 +18,7 @@ __all__ = [
     "generate",
     "monitor",
     "plan",
+    "resume",
     "runs",
     "train",
     "virtual_boards",

@@ -36,8 +36,12 @@ class Where:
     radio_rate: str | None = None  # "24M", from which a board steps down on errors, or "1M"
     faults: str | None = None
     paced: bool = False  # virtual boards and their links take the time that real ones would
+    retries: int = defaults.RETRIES  # failures in a row to recover from
+    wait: float = defaults.WAIT_S  # for boards to return, when those alive cannot hold the model
 
     def __post_init__(self) -> None:
+        if not (self.retries >= 0 and self.wait >= 0):
+            raise UserError("--retries and --wait cannot be negative.")
         if (self.sim is not None) + bool(self.ports) + self.reference > 1:
             raise UserError("--sim, --port and --reference exclude one another. Give one of them.")
         if (self.faults or self.paced) and not self.sim:
@@ -117,13 +121,17 @@ def connect(
 ) -> Iterator[tuple[Cluster, list[Board]]]:
     """Paced boards start with the files `stored` on their flash."""
     with contextlib.ExitStack() as stack:
-        if where.paced:
+        if where.sim is not None:
             observer.phase("Starting virtual boards")
-            paced = stack.enter_context(virtual_boards(where, stored=stored))
-            ports, wait = paced.ports, paced.wait
+            virtual = stack.enter_context(virtual_boards(where, stored=stored))
+            ports = virtual.ports
+            cluster = stack.enter_context(Cluster(ports, observer, virtual.wait if where.paced else None))
+            cluster.find_ports = lambda: [port for port in virtual.ports if port]
         else:
-            ports, wait = stack.enter_context(open_ports(where, observer)), None
-        cluster = stack.enter_context(Cluster(ports, observer, wait))
+            ports = stack.enter_context(open_ports(where, observer))
+            cluster = stack.enter_context(Cluster(ports, observer))
+            if not where.ports:
+                cluster.find_ports = known_ports
         observer.clock(cluster.seconds)
         boards = discovery.discover(cluster, expected=len(ports) if where.sim else None)
         for board in boards:

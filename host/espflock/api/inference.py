@@ -58,6 +58,7 @@ def generate(
             "tokens_per_s": sum(len(stream["tokens"]) for stream in streams) / seconds,
             "source": session.source,
             **session.mode.report(),
+            **session.tally(),
         }
 
 

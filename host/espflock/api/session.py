@@ -11,6 +11,9 @@ from espflock import defaults
 from espflock.api.boards import Where, connect, source_of
 from espflock.cluster import discovery, measurements, restarts
 from espflock.cluster.arrangement import arrange
+from espflock.cluster.board import Board
+from espflock.cluster.links import Link
+from espflock.cluster.planner import Offer
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel, load_model
@@ -20,8 +23,10 @@ from espflock.models.quantise import QuantisedModel, quantise
 from espflock.models.reference import temperature_to_fixed
 from espflock.modes.interface import Mode, Prompt, Sampling
 from espflock.modes.pipeline import Pipeline
-from espflock.modes.pipeline_plan import plan_pipeline
+from espflock.modes.pipeline_plan import Plan, plan_pipeline
+from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
+from espflock.modes.supervision import Supervision, Terms
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE
 
@@ -64,6 +69,7 @@ class Session:
     mode: Mode
     source: str
     seconds: Callable[[], float] = time.perf_counter  # the clock for rates
+    tally: Callable[[], dict[str, Any]] = lambda: {"recoveries": 0}  # asks no board, so it cannot fail
 
     def write(
         self, prompts: Sequence[Prompt], temperature: float, seed: int, observer: Observer
@@ -123,16 +129,22 @@ def open_session(
     if where.reference:
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
-    with connect(where, observer, stored) as (cluster, found), restarts.explained(cluster, found):
-        boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
-        measured = measurements.of_boards(boards)
-        if measured:
+    with connect(where, observer, stored) as (cluster, found):
+        with restarts.explained(cluster, found):
+            boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
+        if measured := measurements.of_boards(boards):
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
-        offers, link = measurements.offers(boards, measured), measurements.with_losses(link, boards, measured)
-        plan = plan_pipeline(
-            model.loaded.name, model.quantised.shape, offers, link, workload, window, every_board
-        )
+
+        def plan(offers: Sequence[Offer], link: Link) -> Plan:
+            return plan_pipeline(
+                model.loaded.name, model.quantised.shape, offers, link, workload, window, every_board
+            )
+
+        def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
+            return Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)
+
+        terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
+        supervision = Supervision(cluster, boards, link, plan, load, terms)
         source = source_of(boards, where.paced)
-        observer.planned(plan.summary(), source)
-        pipeline = Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)
-        yield Session(model, pipeline, source, cluster.seconds)
+        observer.planned(supervision.plan.summary(), source)
+        yield Session(model, Recovering(supervision, adapter), source, cluster.seconds, supervision.tally)

@@ -39,7 +39,7 @@ class _Work:
         ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
         windows = [ids[first : first + context + 1] for first in range(0, len(ids) - context, context)]
         steps = schedule.steps(windows, self._tokens, defaults.RATE, 0)
-        return self._tokens, [step.loss for step in loop.train(session.mode, steps, Observer())]
+        return self._tokens, [step.loss for step in loop.train(session.mode, steps, None, Observer())]
 
     def generate(self, session: Session, streams: int = 1) -> tuple[int, object]:
         """At temperature 0, to the end of the context whatever the model writes."""
@@ -123,7 +123,7 @@ def scaling(
     settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
     work = _Work(opened, context, tokens)
     rows: list[dict[str, Any]] = []
-    with Run(Path(runs), f"scaling-{name}", settings) as run:
+    with Run.create(Path(runs), f"scaling-{name}", settings) as run:
         for workload in WORKLOADS:
             rows += _rows(work, workload, wheres, observer)
             run.update(source="virtual-paced", rows=rows)

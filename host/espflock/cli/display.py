@@ -54,8 +54,20 @@ class Display(Observer):
         self._console.print(Text(output.printable(text)), soft_wrap=True)
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
-        self._numbers = [shard["board"] for shard in plan["shards"]]
         self.note(f"Found {len(plan['shards']) + len(plan['left_out'])} {source} board(s).")
+        self.replanned(plan)
+
+    @contextlib.contextmanager
+    def interlude(self) -> Iterator[None]:
+        before = (self._name, self._total, self._unit, self._done, self._started, self._started_on_boards)
+        try:
+            yield
+        finally:
+            self._name, self._total, self._unit, self._done, self._started, self._started_on_boards = before
+
+    def replanned(self, plan: dict[str, Any]) -> None:
+        self._numbers = [shard["board"] for shard in plan["shards"]]
+        self._statuses = []
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))
 

@@ -45,6 +45,10 @@ _WHERE = (
     click.option("--paced", is_flag=True, help="Give virtual boards and links the speed of real ones."),
     *linking,
     faults,
+    click.option(
+        "--retries", default=defaults.RETRIES, help="Failures in a row to recover from; 0 for none."
+    ),
+    click.option("--wait", default=defaults.WAIT_S, help="Seconds to wait when too few boards are left."),
 )
 
 

@@ -1,8 +1,6 @@
 """`espflock train` and `espflock demo`."""
 
-import os
-import shlex
-import subprocess
+import functools
 from typing import Any
 
 import click
@@ -10,12 +8,18 @@ import click
 from espflock import defaults
 from espflock.cli import options
 from espflock.cli.output import SOURCES, print_json, say
+from espflock.units import command_text
+
+_MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer")
 
 _training = options.stack(
     click.option("--tokens", default=defaults.TRAINING_TOKENS, help="How many tokens to train on."),
     click.option("--rank", default=defaults.RANK, help="The adapter's rank."),
     click.option("--rate", default=defaults.RATE, help="The learning rate at first; it falls to zero."),
     click.option("--prompt", default="", help="Begins the samples written before and after."),
+    click.option(
+        "--checkpoint-seconds", type=float, help="Between checkpoints.  [default: as often as costs under 5%]"
+    ),
     options.context,
     options.seed,
     options.tokenizer,
@@ -24,12 +28,15 @@ _training = options.stack(
 
 
 @click.command()
-@click.argument("model")
-@click.argument("data")
+@click.argument("model", required=False)
+@click.argument("data", required=False)
+@click.option(
+    "--resume", metavar="RUN", help="Go on from this run's last checkpoint. MODEL and DATA may be left out."
+)
 @click.option("--val", metavar="FILE", help="Held-out text.  [default: a tenth of DATA's lines]")
 @options.where()
 @_training
-def train(as_json: bool, **settings: Any) -> None:
+def train(as_json: bool, resume: str | None, **settings: Any) -> None:
     """Fine-tune MODEL on the text file DATA.
 
     MODEL is a llama2.c .bin file, its folder, or one of: fables, fables-mini, stories260K.
@@ -37,8 +44,17 @@ def train(as_json: bool, **settings: Any) -> None:
     from espflock import api
     from espflock.cli.display import display
 
+    if resume is not None:
+        source = click.get_current_context().get_parameter_source
+        for name in settings.keys() - _MAY_CHANGE_ON_RESUME:
+            del settings[name]
+            if source(name) != click.core.ParameterSource.DEFAULT:
+                raise click.UsageError(f"A resumed run keeps its own --{name}. Leave it out.")
+    elif settings["data"] is None:
+        raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
     with display() as observer:
-        result = api.train(observer=observer, **settings)
+        tune = api.train if resume is None else functools.partial(api.resume, resume)
+        result = tune(observer=observer, **settings)
     (print_json if as_json else _print_result)(result)
 
 
@@ -64,9 +80,10 @@ def _print_result(result: dict[str, Any]) -> None:
         say("The adapter is no better than none. Try more text, fewer --tokens or a lower --rate.")
     rate = f"{settings['tokens']:,} tokens at {result['tokens_per_s']:.0f} a second"
     say(f"Trained on {rate}, {SOURCES[result['source']]}.")
+    if result["recoveries"]:
+        say(f"Recoveries: {result['recoveries']}. The adapter is that of a run without faults.")
     say(f"Adapter: {result['adapter']}")
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    say(f"Try it: espflock {join(_generate_arguments(result))}")
+    say(f"Try it: {command_text(*_generate_arguments(result))}")
 
 
 def _generate_arguments(result: dict[str, Any]) -> list[str]:

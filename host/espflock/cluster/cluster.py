@@ -12,8 +12,9 @@ from espflock.cluster.arrivals import Arrivals, PacedWait
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
+from espflock.cluster.recovery import Failure, Kind
 from espflock.devices.console import Console
-from espflock.errors import RunError
+from espflock.errors import UserError
 from espflock.progress import BoardStatus, Observer
 from flockcore import frames, membership, messages
 from flockcore.barrier import Barrier
@@ -21,7 +22,7 @@ from flockcore.barrier import Barrier
 _STATUS_MS = 250
 _CHECK_MS = 3000  # in which a board that has failed says whether it restarted
 _SUSPICION_MS = 3000  # without progress; then we ask who hears whom
-_STALL_MS = 60_000
+_STALL_MS = 12_000
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Cluster:
         self.observer = observer
         self.boards: list[Board] = []  # those whose silence or restart ends a run
         self.watcher: Callable[[], None] = lambda: None  # called a few times a second during a run
+        self.find_ports: Callable[[], Sequence[str]] = list  # a board may return under another name
+        self.grace_ms = 0  # for which a board may be silent in one long kernel
         self._health = Health()
         self.membership = self._health.membership
         self.heard_through: dict[bytes, Gateway] = {}
@@ -48,7 +51,7 @@ class Cluster:
         self._ticket = secrets.randbelow(0x10000)
         self._calls: dict[int, _Call] = {}
         self._checks: dict[Board, tuple[int, int]] = {}  # the ticket, and when it was sent
-        self._failure: tuple[Board | None, str] | None = None
+        self._failure: tuple[Board | None, Failure] | None = None
         self._arrivals = Arrivals(paced_wait)
         self.seconds = self._arrivals.seconds
         self._status_at = 0
@@ -69,6 +72,23 @@ class Cluster:
         self.plan = self.plan % 0xFFFF + 1
         self._calls.clear()
         self._checks.clear()
+        self._failure = None
+
+    def start_afresh(self) -> None:
+        """Forgets every board and connection, and opens the ports that have appeared."""
+        self.next_plan()
+        self.boards, self.watcher, self.grace_ms = [], lambda: None, 0
+        self._health = Health()
+        self.membership = self._health.membership
+        self.heard_through.clear()
+        for gateway in self.gateways.values():
+            gateway.start_afresh()
+        for port in self.find_ports():
+            if not any(gateway.console.port == port for gateway in self.gateways.values()):
+                with contextlib.suppress(UserError):  # the next look may find it ready
+                    console = Console(port, self._arrivals.put)
+                    self._open_consoles.callback(console.close)
+                    self.gateways[console] = Gateway(console, self.now)
 
     def send(self, board: Board, kind: int, position: int, body: bytes) -> None:
         assert board.gateway.endpoint
@@ -145,13 +165,13 @@ class Cluster:
         self.progress_at = self.now
         while not done():
             self.pump()
-            self._watch(self.now - grace_ms)
+            self._watch(self.now - grace_ms - self.grace_ms)
 
     def pump(self) -> None:
         self._turn()
         if self._failure:
-            (board, message), self._failure = self._failure, None
-            raise RunError((board and self._loss_behind_failure(board)) or message)
+            (board, failure), self._failure = self._failure, None
+            raise (board and self._loss_behind_failure(board)) or failure
         if self.boards and self.now - self._status_at >= _STATUS_MS:
             self._status_at = self.now
             self.observer.boards([self._status(board) for board in self.boards])
@@ -217,9 +237,11 @@ class Cluster:
         if plan != self.plan:
             return
         if kind == messages.ERROR:
-            name = next((mac.hex(":") for mac in self.heard_through if frames.address_of(mac) == source), "?")
+            mac = next((mac for mac in self.heard_through if frames.address_of(mac) == source), b"")
             traceback = body.decode(errors="backslashreplace").rstrip()
-            self._failure = self._failure or (board, f"Board {name} failed:\n{traceback}")
+            cause = Kind.MEMORY if "\nMemoryError" in traceback else Kind.COMPUTATION
+            failure = Failure(cause, f"Board {mac.hex(':')} failed:\n{traceback}", mac)
+            self._failure = self._failure or (board, failure)
         elif call := self._calls.get(ticket):
             if kind == messages.TOKENS:
                 call.tokens += json.loads(body)
@@ -233,7 +255,7 @@ class Cluster:
             del self._calls[check[0]]  # it took the call, and restarted before it could answer
         self._checks[board] = (self.ask(board, "describe"), self.now)
 
-    def _loss_behind_failure(self, board: Board) -> str | None:
+    def _loss_behind_failure(self, board: Board) -> Failure | None:
         """A board that has restarted fails the next call, and that traceback would hide the cause."""
         self._check(board)
         deadline = self.now + _CHECK_MS
@@ -245,16 +267,17 @@ class Cluster:
     def _watch(self, now: int) -> None:
         for board in self.boards:
             if loss := self._health.loss(board, now):
-                raise RunError(loss)
+                raise loss
             if self._health.in_doubt(board, now):
                 self._check(board)
         suspected_at = self.progress_at + _SUSPICION_MS
         if now >= suspected_at:
             self._find_the_deaf(suspected_at, now)
         if now - self.progress_at > _STALL_MS:
-            raise RunError(
+            raise Failure(
+                Kind.TIMEOUT,
                 f"The boards have made no progress for {_STALL_MS // 1000} s. They answer the PC, "
-                "so they may not hear one another: move them closer together."
+                "so they may not hear one another: move them closer together.",
             )
 
     def _find_the_deaf(self, since: int, now: int) -> None:
@@ -266,11 +289,14 @@ class Cluster:
         if any(self._health.in_doubt(board, self.now) for board in self.boards):
             return  # a board that is gone is heard by nobody
         asked_at = {board: sent_at for board, (_, sent_at) in self._checks.items()}
-        if names := self._health.deaf(self.boards, asked_at, since, now):
-            raise RunError(
+        if macs := self._health.deaf(self.boards, asked_at, since, now):
+            names = [mac.hex(":") for mac in macs]
+            raise Failure(
+                Kind.LINK,
                 f"Board {' and board '.join(names)} {'hears' if len(names) == 1 else 'hear'} no other board. "
                 "A radio that runs out of memory stops receiving: try a smaller --context, or add a board. "
-                "`espflock doctor` tests the links."
+                "`espflock doctor` tests the links.",
+                *macs,
             )
 
     def _status(self, board: Board) -> BoardStatus:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -12,6 +13,7 @@ from flockcore import frames, messages
 
 _QUIET_MS = 4 * messages.HEARTBEAT_MS  # with nobody new: any of three heartbeats may be lost
 _PATIENCE_MS = 10_000  # some boards restart when their port opens
+_RETURN_MS = 5000  # for a board to restart
 _NUDGE_MS = 1500
 _DESCRIBE_MS = 8000  # since the last fragment of any answer
 _LEAVE_RAW_REPL = b"\x02"
@@ -30,14 +32,25 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
         if not gateway.mac:
             cluster.observer.note(_silence(gateway))
     _refuse_clashes(sorted(cluster.heard_through))
-    boards = _describe(cluster)
-    for gateway in gateways:
+    return _meet(cluster)
+
+
+def discover_again(cluster: Cluster, expected: int) -> list[Board]:
+    """After a failure, when a port may well stay silent."""
+    _listen(cluster, expected, every_port=False)
+    return _meet(cluster)
+
+
+def _meet(cluster: Cluster) -> list[Board]:
+    boards = describe(cluster, cluster.heard_through)
+    for gateway in cluster.gateways.values():
         gateway.text.clear()
         gateway.relaying = any(board.gateway is gateway and not board.on_usb for board in boards)
+        gateway.scouting = bool(boards) and gateway is boards[-1].gateway
     return boards
 
 
-def _listen(cluster: Cluster, expected: int | None) -> None:
+def _listen(cluster: Cluster, expected: int | None, every_port: bool = True) -> None:
     gateways = cluster.gateways.values()
     started = changed_at = nudged_at = cluster.now
     heard = 0
@@ -47,8 +60,8 @@ def _listen(cluster: Cluster, expected: int | None) -> None:
         if len(cluster.heard_through) != heard:
             heard, changed_at = len(cluster.heard_through), cluster.now
         silent = [gateway for gateway in gateways if not gateway.mac]
-        if silent or heard < (expected or 0):
-            if cluster.now - max(started, changed_at) > _PATIENCE_MS:
+        if (silent and every_port) or heard < (expected or 0):
+            if cluster.now - max(started, changed_at) > (_PATIENCE_MS if every_port else _RETURN_MS):
                 return
         elif expected or cluster.now - changed_at > _QUIET_MS:
             return
@@ -94,9 +107,9 @@ def _refuse_clashes(macs: list[bytes]) -> None:
             )
 
 
-def _describe(cluster: Cluster) -> list[Board]:
+def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
     """A heartbeat can be a recording; an answer to a call cannot."""
-    heard = [Board(mac, gateway, {}) for mac, gateway in sorted(cluster.heard_through.items())]
+    heard = [Board(mac, cluster.heard_through[mac], {}) for mac in sorted(macs)]
     tickets = [cluster.ask(board, "describe") for board in heard]
     answers = cluster.answers_within(tickets, _DESCRIBE_MS)
     for board, ticket in zip(heard, tickets, strict=True):
@@ -106,7 +119,10 @@ def _describe(cluster: Cluster) -> list[Board]:
     return [board for board in heard if board.about]
 
 
-def _too_old(board: Board) -> str | None:
+def unfit(board: Board) -> str | None:
+    """Why it cannot serve."""
+    if board.problem:
+        return board.problem
     release = board.about["micropython"]
     if tuple(map(int, re.findall(r"\d+", release)[:2])) >= OLDEST_MICROPYTHON:
         return None
@@ -116,7 +132,7 @@ def _too_old(board: Board) -> str | None:
 
 def usable(cluster: Cluster, boards: list[Board]) -> list[Board]:
     """Those that can serve together. The user hears of the others."""
-    reasons = {board: board.problem or _too_old(board) for board in boards}
+    reasons = {board: unfit(board) for board in boards}
     problems = [f"Board {board.name} cannot serve: {reason}." for board, reason in reasons.items() if reason]
     good = [board for board in boards if not reasons[board]]
     if not good:

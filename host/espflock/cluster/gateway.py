@@ -13,6 +13,7 @@ from flockcore.delivery import Endpoint
 # Before the next greeting, by the number left unanswered. A board falls silent after five seconds without
 # one. Six fit the input ring of a program that does not read; with more, its Ctrl-C would be stuck behind.
 _GREETING_MS = (1000, 500, 1000, 1500, 2500, 3000)
+_SCOUTING_EVERY = 5  # greetings
 _HELD_IN_RESET_MS = 4000  # without a byte; longer than a slow boot
 _TEXT_LINES = 100  # a panic's register dump, and the boot after it
 _PROMPT = ">>> "
@@ -27,6 +28,8 @@ class Gateway:
         self.mac: bytes | None = None  # of the board on this port, once it has answered
         self.endpoint: Endpoint | None = None
         self.relaying = True
+        self.scouting = False  # relays now and then, so that a new board is heard
+        self._greetings = 0
         self._baud = 0
         self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
@@ -37,6 +40,12 @@ class Gateway:
     def _greet_afresh(self) -> None:
         self._greeted_at: int | None = None
         self._unanswered = 0
+
+    def start_afresh(self) -> None:
+        """What was queued for its boards is dropped, and they are found anew."""
+        self.mac = self.endpoint = None
+        self.relaying = True
+        self.ask_for(0)
 
     def ask_for(self, baud: int) -> None:
         """Of the wires, at once and in each greeting. With 0 they soon return to their idle rate."""
@@ -102,7 +111,9 @@ class Gateway:
         if self._greeted_at is None or now - self._greeted_at >= _GREETING_MS[self._unanswered]:
             self._greeted_at = now
             self._unanswered += 1
-            greeting = messages.pack(messages.DISCOVER, 0, int(self.relaying), stage=self._baud // 100)
+            self._greetings += 1
+            relay = self.relaying or (self.scouting and self._greetings % _SCOUTING_EVERY == 0)
+            greeting = messages.pack(messages.DISCOVER, 0, int(relay), stage=self._baud // 100)
             self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
 
     def last_words(self) -> str:

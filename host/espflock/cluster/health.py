@@ -9,6 +9,7 @@ from typing import Any
 
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
+from espflock.cluster.recovery import Failure, Kind
 from flockcore import membership
 from flockcore.membership import Heartbeat, Membership
 
@@ -43,32 +44,36 @@ class Health:
         other_boot = self.membership.latest[board.mac].boots != board.about["boots"]
         return bool(other_boot) or self.membership.state(board.mac, now) != membership.ALIVE
 
-    def loss(self, board: Board, now: int) -> str | None:
-        """The message for the user, if the board is lost."""
+    def loss(self, board: Board, now: int) -> Failure | None:
         gateway = board.gateway
         assert gateway.mac
         latest, heard_at = self.membership.latest[board.mac], self.membership.heard_at[board.mac]
         silent = now - max(heard_at, self._answered_at.get(board, 0)) >= membership.INACTIVE_MS
-        no_heartbeat = f"no heartbeat for {membership.INACTIVE_MS // 1000} s. Check its power and its link"
+        no_heartbeat = f"no heartbeat for {membership.INACTIVE_MS / 1000:g} s. Check its power and its link"
         if gateway.lost is not None:
-            lost, cause = gateway.mac, f"its port {gateway.console.port} is gone. Check the cable"
+            kind, lost, cause = (
+                Kind.LINK,
+                gateway.mac,
+                f"its port {gateway.console.port} is gone. Check the cable",
+            )
         elif gateway.at_repl:
-            lost, cause = gateway.mac, "its firmware stopped"
+            kind, lost, cause = Kind.COMPUTATION, gateway.mac, "its firmware stopped"
         elif board in self._restarted or (board.on_usb and latest.boots != board.about["boots"]):
-            lost, cause = board.mac, "it restarted. Check its power supply"
+            kind, lost, cause = Kind.RESTART, board.mac, "it restarted. Check its power supply"
         elif silent:
             relay_lives = self.membership.state(gateway.mac, now) == membership.ALIVE
-            lost, cause = board.mac if relay_lives else gateway.mac, no_heartbeat
+            kind, lost, cause = Kind.DEVICE, board.mac if relay_lives else gateway.mac, no_heartbeat
         else:
             return None
         relayed = f" Board {gateway.mac.hex(':')} relays for it. On USB, what it prints would be shown here."
-        return (
-            f"Lost board {lost.hex(':')}: {cause}.{gateway.last_words() if lost == gateway.mac else relayed}"
-        )
+        more = gateway.last_words() if lost == gateway.mac else relayed
+        return Failure(kind, f"Lost board {lost.hex(':')}: {cause}.{more}", lost)
 
-    def deaf(self, boards: Sequence[Board], asked_at: Mapping[Board, int], since: int, now: int) -> list[str]:
-        """The names of those that have passed on no heartbeat, or answered no check, from `since` on."""
+    def deaf(
+        self, boards: Sequence[Board], asked_at: Mapping[Board, int], since: int, now: int
+    ) -> list[bytes]:
+        """The MACs of those that have passed on no heartbeat, or answered no check, from `since` on."""
         relays = dict.fromkeys(board.gateway for board in boards) if len(boards) > 1 else {}
         last_heard = {gateway.mac: self.heard_others_at.get(gateway, 0) for gateway in relays}
         last_heard |= {board.mac: at for board, at in asked_at.items() if not board.on_usb}
-        return [mac.hex(":") for mac, at in last_heard.items() if mac and now - max(since, at) >= DEAF_MS]
+        return [mac for mac, at in last_heard.items() if mac and now - max(since, at) >= DEAF_MS]

@@ -96,7 +96,7 @@ class Monitor:
         for mac, seen in self._seen.items():
             if not seen.inactive and self._state(seen) == membership.INACTIVE:
                 seen.inactive = True
-                self.note(mac.hex(":"), f"no heartbeat for {membership.INACTIVE_MS // 1000} s")
+                self.note(mac.hex(":"), f"no heartbeat for {membership.INACTIVE_MS / 1000:g} s")
 
     def rows(self) -> list[Row]:
         rows = [self._row(seen) for _, seen in sorted(self._seen.items())]

@@ -1,36 +1,36 @@
 """Why a board restarted in the middle of some work, and the cure."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from espflock.cluster.board import RESET_CURES, Board
 from espflock.cluster.cluster import Cluster
-from espflock.errors import RunError
+from espflock.cluster.recovery import Failure, Kind
 from flockcore import membership
-from flockcore.barrier import Barrier
 
 BROWN_OUT_TEXT = "Brownout"  # the chip prints it, then reports a plain power-on
 _PANIC_TEXT = "Guru Meditation"  # and after this, a hard reset
 _PATIENCE_MS = 3000
 
 
+def explain(cluster: Cluster, boards: Sequence[Board], failure: Failure) -> Failure:
+    """A failure that follows from a restart names its cause. A brown-out lowers that board's power."""
+    cluster.next_plan()  # so that further errors of the failed work are ignored
+    causes = {}
+    for board, about in _ask_each(cluster, boards, "describe").items():
+        if board.runs_our_firmware and about["boots"] > board.about["boots"]:
+            board.about = about
+            causes[board.mac] = _cause(cluster, board)
+    return Failure(Kind.RESTART, "\n".join(causes.values()), *causes) if causes else failure
+
+
 @contextlib.contextmanager
 def explained(cluster: Cluster, boards: Sequence[Board]) -> Iterator[None]:
-    """A failure that follows from a restart names its cause. A brown-out lowers that board's power."""
     try:
         yield
-    except RunError as error:
-        cluster.next_plan()  # so that further errors of the failed work are ignored
-        causes = []
-        for board, about in _ask_each(cluster, boards, "describe").items():
-            if board.runs_our_firmware and about["boots"] > board.about["boots"]:
-                board.about = about
-                causes.append(_cause(cluster, board))
-        if causes:
-            raise RunError("\n".join(causes)) from error
-        raise
+    except Failure as failure:
+        raise explain(cluster, boards, failure) from None
 
 
 def _cause(cluster: Cluster, board: Board) -> str:
@@ -44,20 +44,20 @@ def _cause(cluster: Cluster, board: Board) -> str:
         about["reset"] = "panic"
     text = f"Lost board {board.name}: it restarted ({about['reset']}). {RESET_CURES[about['reset']]}"
     if about["reset"] == "brown-out" and board.has_radio:
-        return f"{text} It now sends at {about['power']:g} dBm, which may be enough: try again."
+        return f"{text} It now sends at {about['power']:g} dBm, which may be enough."
     return text + said
 
 
 def _ask_each(cluster: Cluster, boards: Sequence[Board], *call: object) -> dict[Board, Any]:
     """The answers of those that still give one."""
-    barriers = {
-        board: Barrier([cluster.ask(board, *call)])
+    tickets = {
+        board: cluster.ask(board, *call)
         for board in boards
         if board.gateway.lost is None
+        and not board.gateway.at_repl
         and cluster.membership.state(board.mac, cluster.now) != membership.INACTIVE
     }
-    deadline = cluster.now + _PATIENCE_MS
-    with contextlib.suppress(RunError):
-        while not all([cluster.collect(each) for each in barriers.values()]) and cluster.now < deadline:
-            cluster.pump()
-    return {board: json.loads(each.answers()[0]) for board, each in barriers.items() if not each.missing}
+    answers = {}
+    with contextlib.suppress(Failure):
+        answers = cluster.answers_within(list(tickets.values()), _PATIENCE_MS)
+    return {board: answers[ticket] for board, ticket in tickets.items() if ticket in answers}

@@ -54,13 +54,18 @@ def plan_transfer(name: str, wanted: list[bytes], block: int, free: int, stored:
     return Transfer(evict + unused[: max(len(unused) - _MAX_UNUSED_FILES, 0)], send)
 
 
-def upload(cluster: Cluster, wanted: Mapping[Board, list[bytes]]) -> dict[Board, int]:
-    """Checks every board's flash before it changes any. Returns the bytes sent to each."""
+def upload(
+    cluster: Cluster, wanted: Mapping[Board, list[bytes]], room: Mapping[Board, list[int]]
+) -> dict[Board, int]:
+    """Checks every board's flash before it changes any. Returns the bytes sent to each.
+
+    `room` lists the sizes of files that each board will write itself.
+    """
     inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
-    transfers = {
-        board: plan_transfer(board.name, blobs, *inventory)
-        for (board, blobs), inventory in zip(wanted.items(), inventories, strict=True)
-    }
+    transfers = {}
+    for (board, blobs), (block, free, stored) in zip(wanted.items(), inventories, strict=True):
+        free -= block * sum(flash_blocks(size, block) for size in room[board])
+        transfers[board] = plan_transfer(board.name, blobs, block, free, stored)
     if total := sum(transfer.size for transfer in transfers.values()):
         cluster.observer.phase("Uploading", total, "bytes")
     tickets: list[int] = []

@@ -1,10 +1,12 @@
 """What every way of running a model offers. Losses, rates and temperatures are the fixed-point ones."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from espflock.models.adapter import Adapter
+
+CHECKPOINT_S = 10  # the shortest pause between checkpoints, unless the user names one
 
 Window = Sequence[int]  # ids, of which all but the first are targets
 
@@ -22,11 +24,18 @@ class Sampling:
     end_tokens: Sequence[int]
 
 
+@dataclass(frozen=True)
+class Checkpoints:
+    save: Callable[[int, Adapter], None]  # takes the adapter after so many of the steps, once it is whole
+    tokens: int  # in all the steps
+    every_s: float | None  # None: as often as costs little
+
+
 class Mode(Protocol):
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
         """Each window's summed loss, and the most likely id at each position."""
 
-    def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
+    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
         """One update for each window and rate. Yields the summed loss from before that update."""
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

@@ -1,7 +1,8 @@
 """The pipeline on boards. The host sends ids and gets ids and losses; vectors stay among the boards."""
 
+import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from espflock.cluster.board import Board
@@ -9,11 +10,13 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, key_of, upload
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
-from espflock.modes.interface import Prompt, Sampling, Window
+from espflock.modes.adapter_copy import AdapterCopy, Checkpointing
+from espflock.modes.interface import Checkpoints, Prompt, Sampling, Window
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
 from espflock.modes.pipeline_plan import Plan
+from flockcore.barrier import Barrier
 
-_ADAPTER_PIECE = 800  # bytes read in one call
+_LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
 
 
 class Pipeline:
@@ -36,6 +39,7 @@ class Pipeline:
         for board, shard in zip(cluster.boards, plan.shards, strict=True):
             board.stages = plan.describe(shard)
         cluster.next_plan()
+        cluster.grace_ms = int(1000 * _LONG_KERNEL / plan.estimate.tokens_per_s)
         cluster.call_all("release")
         self._load(model, fast_radio)
 
@@ -43,12 +47,14 @@ class Pipeline:
         cluster, workload = self._cluster, self._plan.workload
         held: dict[Board, list[tuple[int, str, str | None]]] = {board: [] for board in cluster.boards}
         files: dict[Board, list[bytes]] = {board: [] for board in cluster.boards}
+        room: dict[Board, list[int]] = {board: [] for board in cluster.boards}  # for checkpoints
         for index, board in sorted(self._owners.items()):
             weights = model.stages[index].blob()
             adapter = self._adapter.blob(index) if self._adapter else None
             held[board].append((index, key_of(weights), key_of(adapter) if adapter else None))
             files[board] += [weights, adapter] if adapter else [weights]
-        self._uploaded = upload(cluster, files)
+            room[board] += [len(adapter)] if adapter and workload.training else []
+        self._uploaded = upload(cluster, files, room)
 
         cluster.observer.phase("Loading shards")
         owners = [board.address for _, board in sorted(self._owners.items())]
@@ -58,21 +64,39 @@ class Pipeline:
         tickets = [cluster.ask(board, "load", stages, *settings) for board, stages in held.items()]
         cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
 
-    def _run(self, calls: Iterable[tuple[object, ...]]) -> Iterator[Any]:
+    def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
         """The next call is on its way while the boards work, so that they never wait for the console."""
-        tickets: deque[int] = deque()
+        cluster = self._cluster
+        barriers: deque[Barrier] = deque()
+
+        def answered() -> bool:
+            beside()
+            return cluster.collect(barriers[0])
+
+        def answer() -> Any:
+            cluster.wait(answered)
+            return json.loads(barriers.popleft().answers()[0])
+
         for call in calls:
-            tickets.append(self._cluster.ask(self._owners[0], *call))
-            if len(tickets) == QUEUED_WINDOWS:
-                yield from self._cluster.answers([tickets.popleft()])
-        while tickets:
-            yield from self._cluster.answers([tickets.popleft()])
+            barriers.append(Barrier([cluster.ask(self._owners[0], *call)]))
+            if len(barriers) == QUEUED_WINDOWS:
+                yield answer()
+        while barriers:
+            yield answer()
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
-        return ((loss, tops) for loss, tops in self._run(("score", window) for window in windows))
+        answers = self._run((("score", window) for window in windows), beside=lambda: None)
+        return ((loss, tops) for loss, tops in answers)
 
-    def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
-        return self._run(("train", window, rate) for window, rate in steps)
+    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
+        assert self._adapter
+        copier = Checkpointing(self._cluster, self._owners, self._adapter, checkpoints)
+        calls = (
+            ("train", window, rate, copier.wanted(number)) for number, (window, rate) in enumerate(steps, 1)
+        )
+        for number, loss in enumerate(self._run(calls, beside=copier.advance), 1):
+            yield loss
+            copier.finished(number)
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         """As many at once as the plan has streams."""
@@ -92,14 +116,9 @@ class Pipeline:
 
     def adapter(self) -> Adapter:
         assert self._adapter
-        blobs = {}
-        for index, board in self._owners.items():
-            if first := self._adapter.blob(index):
-                blobs[index] = b"".join(
-                    self._cluster.replies([self._cluster.ask(board, "adapter", index, at, _ADAPTER_PIECE)])[0]
-                    for at in range(0, len(first), _ADAPTER_PIECE)
-                )
-        return self._adapter.with_blobs(blobs)
+        copy = AdapterCopy(self._cluster, self._owners, self._adapter, saved=False)
+        self._cluster.wait(copy.advance)
+        return copy.adapter()
 
     def report(self) -> dict[str, Any]:
         boards = self._cluster.boards

@@ -1,12 +1,13 @@
 """No boards: the integer reference on the PC."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
 from espflock.models.reference import Reference
-from espflock.modes.interface import Prompt, Sampling, Window
+from espflock.modes.interface import CHECKPOINT_S, Checkpoints, Prompt, Sampling, Window
 
 
 class OnThePC:
@@ -18,8 +19,14 @@ class OnThePC:
             losses, tops = self._reference.score(window)
             yield sum(losses), tops
 
-    def train(self, steps: Iterable[tuple[Window, int]]) -> Iterator[int]:
-        return (sum(self._reference.train(window, rate)) for window, rate in steps)
+    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
+        every_s = CHECKPOINT_S if checkpoints.every_s is None else checkpoints.every_s
+        saved_at = time.monotonic()
+        for done, (window, rate) in enumerate(steps, 1):
+            yield sum(self._reference.train(window, rate))
+            if time.monotonic() - saved_at >= every_s:
+                checkpoints.save(done, self.adapter())
+                saved_at = time.monotonic()
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         for number, prompt in prompts.items():

@@ -1,8 +1,16 @@
-"""A run's folder: `run.json`, `steps.jsonl` with a line a window, and the adapter."""
+"""A run's folder: `run.json`, `steps.jsonl` with a line a window, checkpoints, and the adapter.
 
+Whatever stops the tool, the folder can be resumed: a file is replaced only by a whole one, and a checkpoint
+is written only after the steps that led to it are on disk.
+"""
+
+import contextlib
 import itertools
 import json
+import os
 import re
+import shutil
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
@@ -14,41 +22,110 @@ RUNS = Path("runs")
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter.safetensors"
 _RECORD = "run.json"
+_CHECKPOINTS_KEPT = 2
+_OF_ONE_SITTING = ("status", "error", "recovery", "traffic")  # a resume moves these into `resumed`
 
 
 class Run:
     """As a context, it records how the run ended."""
 
-    def __init__(self, runs: Path, name: str, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
+        self.folder = folder
+        self.record = record
+        self.adapter_path = folder / ADAPTER_FILE
+        self.last_step: dict[str, Any] | None = None
+        self._steps = folder / "steps.jsonl"
+        self._checkpoints = folder / "checkpoints"
+        self._earlier_recoveries = record.get("recoveries", 0)
+
+    @classmethod
+    def create(cls, runs: Path, name: str, settings: dict[str, Any]) -> Self:
         started = datetime.now().astimezone()
-        self.folder = _new_folder(
-            runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}"
-        )
-        self.adapter_path = self.folder / ADAPTER_FILE
-        self.record: dict[str, Any] = {}
-        self.update(
-            version=FORMAT_VERSION, status="unfinished", started=started.isoformat(), settings=settings
-        )
-        self._steps = (self.folder / "steps.jsonl").open("w", encoding="utf-8", buffering=1)
+        folder = _new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}")
+        run = cls(folder, {"version": FORMAT_VERSION, "status": "unfinished", "started": started.isoformat()})
+        run.update(settings=settings)
+        return run
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not (folder / _RECORD).is_file():
+            raise UserError(f"{folder} is not the folder of a run. `espflock runs` lists them.")
+        record = _read(folder / _RECORD)
+        if "settings" not in record:
+            raise UserError(f"The record in {folder} is {record['status']}, so the run cannot be resumed.")
+        return cls(folder, record)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._steps.close()
-        if isinstance(error, Exception):
-            self.update(status="failed", error=str(error))
-        else:
-            self.update(status="interrupted" if error else "finished")
+        if not error:
+            self.update(status="finished")
+            shutil.rmtree(self._checkpoints, ignore_errors=True)
+            return
+        with contextlib.suppress(OSError):  # a full disk may be the very cause
+            if isinstance(error, Exception):
+                self.update(status="failed", error=str(error))
+            else:
+                self.update(status="interrupted")
+
+    def result(self) -> dict[str, Any]:
+        return {"run": str(self.folder), "adapter": str(self.adapter_path), **self.record}
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
         partial = self.folder / f"{_RECORD}.partial"
-        partial.write_text(json.dumps(self.record, indent=2) + "\n", encoding="utf-8")
+        with partial.open("w", encoding="utf-8") as file:
+            print(json.dumps(self.record, indent=2), file=file, flush=True)
+            os.fsync(file.fileno())
         partial.replace(self.folder / _RECORD)
 
+    def tally(self, counts: dict[str, Any]) -> None:
+        """Since the start or the last resume. It reaches the disk with the next update."""
+        self.record |= counts | {"recoveries": self._earlier_recoveries + counts["recoveries"]}
+
     def add_step(self, step: dict[str, Any]) -> None:
-        print(json.dumps(step), file=self._steps)
+        with self._steps.open("ab") as file:
+            file.write(json.dumps(step).encode() + b"\n")
+        self.last_step = step
+
+    def add_checkpoint(self, step: int, write: Callable[[Path], None]) -> None:
+        """`write` must be atomic."""
+        with self._steps.open("ab") as file:
+            os.fsync(file.fileno())
+        self._checkpoints.mkdir(exist_ok=True)
+        write(self._checkpoints / f"{step}.safetensors")
+        for _, path in self._saved()[_CHECKPOINTS_KEPT:]:
+            path.unlink()
+
+    def checkpoints(self) -> list[tuple[int, Path]]:
+        """Those whose steps are on disk, the newest first."""
+        with self._steps.open("a+b") as file:
+            file.seek(0)
+            count = sum(line.endswith(b"\n") for line in file)
+        return [(step, path) for step, path in self._saved() if step <= count]
+
+    def resume(self, step: int, settings: dict[str, Any]) -> None:
+        """Drops what came after that step, since it is done again."""
+        for later, path in self._saved():
+            if later > step:
+                path.unlink()
+        with self._steps.open("r+b") as file:
+            line = b""
+            for _ in range(step):
+                line = file.readline()
+            file.truncate(file.tell())
+        self.last_step = json.loads(line) if line else None
+        ended = {key: self.record.pop(key) for key in _OF_ONE_SITTING if key in self.record}
+        self.update(
+            status="unfinished",
+            settings=settings,
+            resumed=[*self.record.get("resumed", []), ended | {"step": step}],
+        )
+
+    def _saved(self) -> list[tuple[int, Path]]:
+        files = self._checkpoints.glob("*.safetensors")
+        return sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True)
 
 
 def _new_folder(runs: Path, name: str) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.models.reference import LOSS_ONE, rate_to_fixed
-from espflock.modes.interface import Mode, Window
+from espflock.modes.interface import Checkpoints, Mode, Window
 from espflock.progress import Observer
 from espflock.training.schedule import Step, targets
 
@@ -27,11 +27,16 @@ class Score:
     tops: list[int]  # the most likely id at each position
 
 
-def train(mode: Mode, steps: Iterable[Step], observer: Observer) -> Iterator[StepResult]:
+START = StepResult(0, 0, 0, 0, 0)
+
+
+def train(
+    mode: Mode, steps: Iterable[Step], checkpoints: Checkpoints, observer: Observer, after: StepResult = START
+) -> Iterator[StepResult]:
     sent, answered = itertools.tee(steps)
-    losses = mode.train((step.window, rate_to_fixed(step.rate)) for step in sent)
-    done, smoothed = 0, 0.0
-    for number, (summed, step) in enumerate(zip(losses, answered, strict=True), 1):
+    losses = mode.train(((step.window, rate_to_fixed(step.rate)) for step in sent), checkpoints)
+    done, smoothed = after.tokens, after.smoothed_loss
+    for number, (summed, step) in enumerate(zip(losses, answered, strict=True), after.step + 1):
         count = len(step.window) - 1
         done += count
         loss = summed / LOSS_ONE / count

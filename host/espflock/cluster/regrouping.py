@@ -1,0 +1,48 @@
+"""After a failure: which boards are there now, and which of them hear one another."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from espflock.cluster import discovery
+from espflock.cluster.arrangement import survey
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.links import Link
+from flockcore.messages import HEARTBEAT_MS
+from flockcore.wire import LEASE_MS
+
+
+def regroup(
+    cluster: Cluster,
+    before: Collection[Board],
+    expected: int,
+    left_out: Collection[bytes],
+    baud: int | None,
+    fast_radio: bool,
+) -> tuple[list[Board], Link] | None:
+    """`before` are the boards of the last attempt. Listening ends early once `expected` boards are heard."""
+    installed = next(iter(before)).about["installed"]
+    cluster.start_afresh()
+    if installed["link"] == "uart":  # a board that has restarted listens at the idle rate
+        cluster.pause(LEASE_MS + 2 * HEARTBEAT_MS)
+    boards = [
+        board
+        for board in discovery.discover_again(cluster, expected)
+        if board.mac not in left_out
+        and not discovery.unfit(board)
+        and board.about["installed"]["network"] == installed["network"]
+    ]
+    while boards:
+        cluster.boards = boards  # so that one that fails now is noticed
+        cluster.call_all("release")
+        cluster.call_all("neighbours", True)  # whom it heard before the failure says nothing now
+        found = survey(cluster, boards, baud, fast_radio)
+        if not found.apart:
+            return found.order, found.link
+        apart = found.apart
+        while apart:  # what remains is the larger side of a partition
+            troubles = Counter(board for pair in apart for board in pair)
+            worst = max(troubles, key=lambda board: (troubles[board], -board.capacity, board.mac))
+            boards = [board for board in boards if board is not worst]
+            apart = [pair for pair in apart if worst not in pair]
+    return None

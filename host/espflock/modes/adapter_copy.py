@@ -1,0 +1,91 @@
+"""Reading adapters from boards a piece at a time, beside other work."""
+
+from collections.abc import Mapping
+
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.recovery import Failure, Kind
+from espflock.models.adapter import Adapter
+from espflock.modes.interface import CHECKPOINT_S, Checkpoints
+from flockcore.barrier import Barrier
+
+_PIECE = 655  # bytes read in one call: three full frames
+_PAUSE_TO_COPYING = 30  # a board stands still while it writes to its console, so copying must be rare
+
+
+class AdapterCopy:
+    """Of the checkpoint on the boards' flash if `saved`, and otherwise of the adapter in their memory."""
+
+    def __init__(self, cluster: Cluster, owners: Mapping[int, Board], like: Adapter, saved: bool) -> None:
+        self._cluster, self._owners, self._like, self._saved = cluster, owners, like, saved
+        self._sizes = {stage: len(blob) for stage in owners if (blob := like.blob(stage))}
+        self._blobs = dict.fromkeys(self._sizes, b"")
+        self._asked: dict[
+            Board, tuple[int, Barrier]
+        ] = {}  # one piece a board, which has little room for more
+        self.started_at = cluster.now
+
+    def advance(self) -> bool:
+        """True once every stage's part is here."""
+        for board, (stage, barrier) in list(self._asked.items()):
+            if self._cluster.collect(barrier):
+                del self._asked[board]
+                (piece,) = barrier.answers()
+                self._blobs[stage] += piece
+                if not piece:
+                    raise self._damaged(stage)
+        for stage, blob in self._blobs.items():
+            board = self._owners[stage]
+            if len(blob) < self._sizes[stage] and board not in self._asked:
+                ticket = self._cluster.ask(board, "adapter", stage, len(blob), _PIECE, self._saved)
+                self._asked[board] = (stage, Barrier([ticket]))
+        return not self._asked
+
+    def adapter(self) -> Adapter:
+        adapter = self._like
+        for stage, blob in self._blobs.items():
+            try:
+                adapter = adapter.with_blobs({stage: blob})
+            except ValueError:
+                raise self._damaged(stage) from None
+        return adapter
+
+    def _damaged(self, stage: int) -> Failure:
+        board = self._owners[stage]
+        return Failure(Kind.COMPUTATION, f"Board {board.name} handed back a damaged adapter.", board.mac)
+
+
+class Checkpointing:
+    """One at a time: boards write their adapters to flash, and the host copies them beside training."""
+
+    def __init__(
+        self, cluster: Cluster, owners: Mapping[int, Board], like: Adapter, checkpoints: Checkpoints
+    ) -> None:
+        self._cluster, self._checkpoints = cluster, checkpoints
+        self._owners, self._like = owners, like
+        self._step: int | None = None
+        self._copy: AdapterCopy | None = None
+        self._pause(0)
+
+    def _pause(self, copying_ms: int) -> None:
+        every_s = self._checkpoints.every_s
+        pause_ms = (
+            max(1000 * CHECKPOINT_S, _PAUSE_TO_COPYING * copying_ms) if every_s is None else 1000 * every_s
+        )
+        self._due_at = self._cluster.now + pause_ms
+
+    def wanted(self, step: int) -> int:
+        """1 if this step, about to be sent, is to end in a checkpoint."""
+        if self._step is None and self._cluster.now >= self._due_at:
+            self._step = step
+        return int(self._step == step)
+
+    def finished(self, step: int) -> None:
+        if step == self._step:
+            self._copy = AdapterCopy(self._cluster, self._owners, self._like, saved=True)
+
+    def advance(self) -> None:
+        if self._copy and self._step and self._copy.advance():
+            self._checkpoints.save(self._step, self._copy.adapter())
+            self._pause(self._cluster.now - self._copy.started_at)
+            self._step = self._copy = None

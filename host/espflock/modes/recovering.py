@@ -1,0 +1,127 @@
+"""Any mode on boards, made to outlast their failures.
+
+The model path is integer, and a window's data and rate follow from its number. So a replay from the last
+checkpoint, on whatever boards are left, ends with the same bits.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from espflock.cluster.recovery import Failure
+from espflock.models.adapter import Adapter
+from espflock.modes.interface import Checkpoints, Mode, Prompt, Sampling, Window
+from espflock.modes.supervision import Supervision
+
+Result = TypeVar("Result")
+
+
+class Recovering:
+    def __init__(self, supervision: Supervision, adapter: Adapter | None) -> None:
+        self._supervision = supervision
+        self._adapter = adapter  # as of the last checkpoint
+        self._mode: Mode | None = None
+        list(self._attempt(lambda _: ()))  # loads the plan
+
+    def _attempt(self, work: Callable[[Mode], Iterable[Result]]) -> Iterator[Result]:
+        """`work` is called again after each failure, and must go on from where it was."""
+        while True:
+            try:
+                self._mode = self._mode or self._supervision.start(self._adapter)
+                yield from work(self._mode)
+                return
+            except Failure as failure:
+                self._mode = None
+                self._supervision.recover(failure)
+
+    def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
+        unanswered: deque[Window] = deque()
+        fresh = _noted(windows, unanswered)
+
+        def work(mode: Mode) -> Iterator[tuple[int, list[int]]]:
+            for result in mode.score(itertools.chain(list(unanswered), fresh)):
+                unanswered.popleft()
+                self._supervision.worked(is_new=True)
+                yield result
+
+        return self._attempt(work)
+
+    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
+        unsaved: deque[tuple[Window, int]] = deque()
+        fresh = _noted(steps, unsaved)
+        saved = reported = 0  # steps
+        tokens_left = checkpoints.tokens
+        finished = False
+
+        def feed() -> Iterator[tuple[Window, int]]:
+            """Ends early when a better plan is to be had."""
+            nonlocal finished
+            yield from list(unsaved)
+            for step in fresh:
+                yield step
+                if self._supervision.should_regroup(tokens_left):
+                    return
+            finished = True
+
+        def work(mode: Mode) -> Iterator[int]:
+            nonlocal reported, tokens_left, finished
+            first, finished = saved, False
+
+            def save(count: int, adapter: Adapter) -> None:
+                nonlocal saved
+                while saved < first + count:
+                    unsaved.popleft()
+                    saved += 1
+                self._adapter = adapter
+                checkpoints.save(saved, adapter)
+
+            done = first
+            for loss in mode.train(feed(), Checkpoints(save, checkpoints.tokens, checkpoints.every_s)):
+                done += 1
+                self._supervision.worked(is_new=done > reported)
+                if done > reported:
+                    reported = done
+                    tokens_left -= len(unsaved[done - saved - 1][0]) - 1
+                    yield loss
+            save(done - first, mode.adapter())
+
+        while True:
+            yield from self._attempt(work)
+            if finished:
+                return
+            self._mode = None
+
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        written: dict[int, list[int]] = {number: [] for number in prompts}
+
+        def work(mode: Mode) -> Iterator[tuple[int, int]]:
+            rest = {
+                number: Prompt([*prompt.tokens, *written[number]], prompt.count - len(written[number]))
+                for number, prompt in prompts.items()
+                if len(written[number]) < prompt.count
+            }
+            for number, token in mode.generate(rest, sampling):
+                written[number].append(token)
+                self._supervision.worked(is_new=True)
+                yield number, token
+
+        return self._attempt(work)
+
+    def adapter(self) -> Adapter:
+        assert self._adapter
+        return self._adapter
+
+    def report(self) -> dict[str, Any]:
+        (report,) = self._attempt(lambda mode: [mode.report()])
+        return report
+
+
+def _noted(items: Iterable[Result], taken: deque[Result]) -> Iterator[Result]:
+    """Unlike a generator, it outlives a consumer that is dropped half-way."""
+
+    def note(item: Result) -> Result:
+        taken.append(item)
+        return item
+
+    return map(note, items)

@@ -1,0 +1,218 @@
+"""Keeping a plan on boards that come and go: it carries out what the recovery policy decides."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from espflock.cluster import discovery, measurements, restarts
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.links import Link, Radio
+from espflock.cluster.planner import Offer
+from espflock.cluster.recovery import Action, Failure, Kind, Recovery
+from espflock.cluster.regrouping import regroup
+from espflock.errors import RunError, UserError
+from espflock.models.adapter import Adapter
+from espflock.modes.interface import Mode
+from espflock.modes.pipeline_plan import Plan
+
+_SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
+_RESET_MS = 1000  # for the call to arrive
+_LOOK_AGAIN_MS = 1000
+_REGROUPING_S = 5  # beside the upload
+_WORTH_JOINING = 1.05  # in rate
+
+
+@dataclass(frozen=True)
+class Terms:
+    retries: int
+    wait_s: float  # for boards to return, when those alive cannot hold the model
+    baud: int | None
+    fast_radio: bool
+
+
+class Supervision:
+    """`plan` raises UserError when the model does not fit. `load` puts a plan on its boards."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        boards: list[Board],
+        link: Link,
+        plan: Callable[[Sequence[Offer], Link], Plan],
+        load: Callable[[Sequence[Board], Plan, Adapter | None], Mode],
+        terms: Terms,
+    ) -> None:
+        self._cluster, self._make_plan, self._load, self._terms = cluster, plan, load, terms
+        self.recovery = Recovery(terms.retries)
+        self._capacities: dict[bytes, int] = {}  # where a board has less than it said
+        self._shrunk: set[bytes] = set()  # and is yet to be asked how much
+        self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
+        self._boards = boards
+        self._expected = len(boards)
+        self._considered = set(cluster.heard_through)
+        self.plan = self._plan(boards, link)
+        self._stale = False
+
+    def start(self, adapter: Adapter | None) -> Mode:
+        again, self._stale = self._stale, True
+        with self._cluster.observer.interlude() if again else contextlib.nullcontext():
+            if again:
+                self._regroup()
+            mode = self._load(self._boards, self.plan, adapter)
+        for shard in self.plan.shards:
+            self._held.setdefault(self._boards[shard.board].mac, set()).update(shard.stages)
+        return mode
+
+    def worked(self, is_new: bool) -> None:
+        self.recovery.moving(self._cluster.now)
+        if is_new:
+            self.recovery.advanced()
+
+    def recover(self, failure: Failure) -> None:
+        """Raises if the policy gives up."""
+        cluster, noticed_at = self._cluster, self._cluster.now
+        at_fault = [board for board in self._boards if board.mac in failure.macs]
+        if failure.kind != Kind.DEVICE or not self._terms.retries:
+            failure = restarts.explain(cluster, at_fault or cluster.boards, failure)
+        decision = self.recovery.decide(failure, noticed_at)
+        if decision.action == Action.GIVE_UP:
+            tried = f"\nGave up after {self._terms.retries} recoveries in a row." * bool(self._terms.retries)
+            raise RunError(f"{failure}{tried}") from failure
+        cluster.observer.note(f"{failure}\nRecovering: {decision.action}.")
+        cluster.boards = []
+        cluster.next_plan()
+        pause_ms = decision.pause_ms
+        for board in at_fault:
+            if decision.action == Action.RESET and not board.gateway.at_repl:
+                cluster.ask(board, "restart")
+                pause_ms = max(pause_ms, _RESET_MS)
+            elif decision.action == Action.SHRINK:
+                self._shrink(board)
+        self._expected = len(self._boards) - (len(failure.macs) if failure.kind == Kind.DEVICE else 0)
+        cluster.pause(pause_ms)
+
+    def should_regroup(self, tokens_left: int) -> bool:
+        """True if boards that have appeared since the plan would save more time than they cost."""
+        cluster = self._cluster
+        new = cluster.heard_through.keys() - self._considered - self.recovery.left_out
+        if not new or not self._terms.retries:
+            return False
+        self._considered.update(new)
+        network = self._boards[0].about["installed"]["network"]
+        boards = self._boards + [
+            board
+            for board in discovery.describe(cluster, new)
+            if not discovery.unfit(board) and board.about["installed"]["network"] == network
+        ]
+        if len(boards) == len(self._boards):
+            return False
+        self._expected = len(boards)
+        if not boards[0].has_radio:  # only a survey tells where it is on the wires
+            return True
+        better = self._make_plan(
+            self._offers(boards), Radio([b.profile for b in boards], self._terms.fast_radio)
+        )
+        before, after = self.plan.estimate.tokens_per_s, better.estimate.tokens_per_s
+        cost_s = better.summary()["estimate"]["upload_s"] + _REGROUPING_S
+        if after < _WORTH_JOINING * before or tokens_left * (1 / before - 1 / after) < cost_s:
+            return False
+        cluster.observer.note(f"{', '.join(board.name for board in boards[len(self._boards) :])} can join.")
+        return True
+
+    def tally(self) -> dict[str, Any]:
+        return {"recoveries": self.recovery.attempted, "recovery": self.recovery.summary()}
+
+    def _shrink(self, board: Board) -> None:
+        for shard in self.plan.shards:
+            if self._boards[shard.board] is board:
+                self._capacities[board.mac] = int(_SHRINK * shard.heap_bytes)
+                self._shrunk.add(board.mac)
+
+    def _regroup(self) -> None:
+        cluster, terms = self._cluster, self._terms
+        deadline = None
+        while True:
+            cluster.observer.phase("Finding the boards again")
+            found = regroup(
+                cluster, self._boards, self._expected, self.recovery.left_out, terms.baud, terms.fast_radio
+            )
+            try:
+                if not found:
+                    raise UserError("No board answers.")
+                self._measure_shrunk(found[0])
+                self.plan = self._plan(*found)
+                break
+            except UserError as refusal:
+                missing = self._missing(found[0] if found else [], refusal)
+            if deadline is None:
+                deadline = cluster.now + 1000 * terms.wait_s
+                cluster.observer.note(
+                    f"{missing}\nWaiting {terms.wait_s:g} s for boards to return or be added."
+                )
+            if cluster.now >= deadline:
+                raise RunError(missing)
+            cluster.pause(_LOOK_AGAIN_MS)
+        self._boards = found[0]
+        self._considered = set(cluster.heard_through)
+        cluster.observer.replanned(self.plan.summary())
+
+    def _missing(self, present: Sequence[Board], refusal: UserError) -> str:
+        gone = sorted({board.name for board in self._boards} - {board.name for board in present})
+        return f"The run cannot go on{' without ' + ', '.join(gone) if gone else ''}: {refusal}"
+
+    def _measure_shrunk(self, boards: Sequence[Board]) -> None:
+        for board in boards:
+            if board.mac in self._shrunk:
+                calls = [self._cluster.ask(board, name) for name in ("release", "statistics")]
+                free = self._cluster.answers(calls)[1]["free"]
+                self._capacities[board.mac] = max(min(self._capacities[board.mac], free), 0)
+                self._shrunk.remove(board.mac)
+
+    def _offers(self, boards: Sequence[Board]) -> list[Offer]:
+        offers = measurements.offers(boards, measurements.of_boards(boards))
+        return [
+            dataclasses.replace(
+                offer, capacity=min(offer.capacity, self._capacities.get(board.mac, offer.capacity))
+            )
+            for board, offer in zip(boards, offers, strict=True)
+        ]
+
+    def _plan(self, boards: Sequence[Board], link: Link) -> Plan:
+        offers = self._offers(boards)
+        plan = self._make_plan(offers, measurements.with_losses(link, boards, measurements.of_boards(boards)))
+        held = [self._held.get(board.mac, set()) for board in boards]
+        return plan if link.ordered else _with_least_upload(plan, offers, held)
+
+
+def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[int]]) -> Plan:
+    """Boards of one kind change places, so that most keep the stages that they have."""
+    places = {shard.board: shard for shard in plan.shards}
+
+    def kept(board: int, place: int) -> float:
+        if place not in places:
+            return 0
+        shard, offer = places[place], offers[board]
+        alike = (offer.profile, offer.slowness) == (shard.offer.profile, shard.offer.slowness)
+        return (
+            len(held[board].intersection(shard.stages))
+            if alike and shard.heap_bytes <= offer.capacity
+            else -1e9
+        )
+
+    at = list(range(len(offers)))  # the board in each place
+    swapped = True
+    while swapped:
+        swapped = False
+        for one, other in itertools.combinations(range(len(at)), 2):
+            if kept(at[one], other) + kept(at[other], one) > kept(at[one], one) + kept(at[other], other):
+                at[one], at[other] = at[other], at[one]
+                swapped = True
+    shards = (
+        dataclasses.replace(shard, board=at[shard.board], offer=offers[at[shard.board]])
+        for shard in plan.shards
+    )
+    return dataclasses.replace(plan, shards=tuple(shards))
