@@ -79,9 +79,9 @@ def name_of(boards, index):
     return boards.macs[index].hex(":")
 
 
-def write(ports, observer=None, tokens=30):
+def write(ports, observer=None, tokens=30, retries=0):
     """A short text, from the boards on `ports` or from the reference."""
-    where = Where(ports=ports, reference=not ports)
+    where = Where(ports=ports, reference=not ports, retries=retries)
     return api.generate(MODEL, "Once upon", where=where, tokens=tokens, context=CONTEXT, observer=observer)
 
 

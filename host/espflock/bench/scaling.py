@@ -1,5 +1,6 @@
 """What more boards gain, measured on paced virtual boards, beside the planner's estimate."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
-from espflock.modes.interface import Prompt, Sampling
+from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.pipeline_plan import DoesNotFitError
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
@@ -39,7 +40,13 @@ class _Work:
         ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
         windows = [ids[first : first + context + 1] for first in range(0, len(ids) - context, context)]
         steps = schedule.steps(windows, self._tokens, defaults.RATE, 0)
-        return self._tokens, [step.loss for step in loop.train(session.mode, steps, None, Observer())]
+        never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
+        losses = []
+        for step in loop.train(session.mode, steps, never, Observer()):
+            losses.append(step.loss)
+            if step.tokens == self._tokens:
+                break  # fetching the adapter is no part of the rate
+        return self._tokens, losses
 
     def generate(self, session: Session, streams: int = 1) -> tuple[int, object]:
         """At temperature 0, to the end of the context whatever the model writes."""

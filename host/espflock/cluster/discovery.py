@@ -22,7 +22,7 @@ _HARD_RESET = b"\x03import machine; machine.reset()\r"
 
 
 def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
-    """Boards in the order of their MACs. Listening ends early once `expected` boards are heard."""
+    """Boards in the order of their ports, then the others. Listening ends early once `expected` boards are heard."""
     cluster.observer.phase("Looking for boards")
     _listen(cluster, expected)
     gateways = cluster.gateways.values()
@@ -109,7 +109,9 @@ def _refuse_clashes(macs: list[bytes]) -> None:
 
 def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
     """A heartbeat can be a recording; an answer to a call cannot."""
-    heard = [Board(mac, cluster.heard_through[mac], {}) for mac in sorted(macs)]
+    ports = list(cluster.gateways.values())
+    heard = [Board(mac, cluster.heard_through[mac], {}) for mac in macs]
+    heard.sort(key=lambda board: (ports.index(board.gateway) if board.on_usb else len(ports), board.mac))
     tickets = [cluster.ask(board, "describe") for board in heard]
     answers = cluster.answers_within(tickets, _DESCRIBE_MS)
     for board, ticket in zip(heard, tickets, strict=True):
