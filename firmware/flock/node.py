@@ -26,6 +26,7 @@ if False:
 
 _QUIET_AFTER_BEATS = const(10)  # without a host: a write that nobody reads blocks on native USB
 _BEATS_A_COLLECTION = const(8)  # free memory means nothing without one, and it takes milliseconds
+_SMALL = const(0x1FFFFFFF)  # a larger counter would be an object on the heap
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
@@ -44,6 +45,7 @@ class Node:
         self.relaying = False
         self.host_beats = 0  # for which the console still counts as read
         self.beats = self.tokens = self.free = 0
+        self.traffic = [0, 0, 0, 0]
         self.beat_at = time.ticks_ms()
         self.busy_us = self.busy_ms = self.load = 0
 
@@ -51,8 +53,13 @@ class Node:
         if frames.field(frame, frames.DESTINATION) != self.address | frames.HOST:
             if self.link:
                 self.link.send(frame)
+                self.count(0, frame)
         elif self.host_beats:
             self.console.send(frame)
+
+    def count(self, way: int, frame: "Buffer") -> None:
+        self.traffic[way] = self.traffic[way] + 1 & _SMALL
+        self.traffic[way + 1] = self.traffic[way + 1] + len(frame) & _SMALL
 
     def beat(self) -> bytearray:
         if not self.beats % _BEATS_A_COLLECTION:
@@ -62,7 +69,10 @@ class Node:
         values = (self.mac, self.about["boots"], self.beats, self.load, self.free, self.tokens)
         errors = (self.endpoint.resends, self.console.damaged + (self.link.damaged if self.link else 0))
         message = messages.pack(
-            messages.HEARTBEAT, self.plan, 0, struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors))
+            messages.HEARTBEAT,
+            self.plan,
+            0,
+            struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors + tuple(self.traffic))),
         )
         return frames.build(frames.CAST, self.address, frames.EVERYONE, message)
 
@@ -109,6 +119,7 @@ class Node:
             if not frame:
                 break
             active = True
+            self.count(2, frame)
             self.route(frame, False)
         started = time.ticks_us()
         if self.shard and self.shard.work():
@@ -129,7 +140,7 @@ class Node:
         frame = self.beat()
         if self.link:
             self.link.tend(self)
-            self.link.send(frame)
+            self.transmit(frame)
         if self.host_beats:
             self.host_beats -= 1
             self.console.send(frame)

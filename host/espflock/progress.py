@@ -44,5 +44,8 @@ class Observer:
     def boards(self, statuses: list[BoardStatus]) -> None:
         """The boards' latest heartbeats, a few times a second."""
 
+    def statistics(self, tally: dict[str, Any]) -> None:
+        """After `boards`: the `recovery` and `links` of a run record, so far."""
+
     def text(self, piece: str) -> None:
         """The next piece of generated text."""

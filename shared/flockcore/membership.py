@@ -27,6 +27,7 @@ class Heartbeat:
         self.tokens: int = fields[5]
         self.resends: int = fields[6]
         self.damaged: int = fields[7]
+        self.frames_sent, self.bytes_sent, self.frames_received, self.bytes_received = fields[8:]
 
 
 def heartbeat_in(frame: "Buffer") -> "Heartbeat | None":

@@ -24,8 +24,9 @@ ACTIVATION = 8  # a vector
 GRADIENT = 9  # a vector
 UPDATE = 10  # follows a window's last gradient; `position` is the rate, and stream 1 asks for a checkpoint
 
-# MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused
-HEARTBEAT_LAYOUT = "<6sIIBIIII"
+# MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused;
+# then on the link to other boards, frames and bytes sent, and frames and bytes received
+HEARTBEAT_LAYOUT = "<6sIIBIIIIIIII"
 HEARTBEAT_MS = 500
 
 

@@ -220,7 +220,7 @@ def check_a_wrapped_sequence_agrees_a_new_connection():
 
 
 def heartbeat(boots, beat):
-    body = struct.pack(messages.HEARTBEAT_LAYOUT, b"abcdef", boots, beat, 128, 5000, 64, 0, 0)
+    body = struct.pack(messages.HEARTBEAT_LAYOUT, b"abcdef", boots, beat, 128, 5000, 64, *[0] * 6)
     return frames.build(frames.CAST, 1, frames.EVERYONE, messages.pack(messages.HEARTBEAT, 7, 0, body))
 
 

@@ -38,6 +38,7 @@ class Where:
     paced: bool = False  # virtual boards and their links take the time that real ones would
     retries: int = defaults.RETRIES  # failures in a row to recover from
     wait: float = defaults.WAIT_S  # for boards to return, when those alive cannot hold the model
+    samples: bool = True  # of each board's load and memory, once a second
 
     def __post_init__(self) -> None:
         if not (self.retries >= 0 and self.wait >= 0):

@@ -70,6 +70,7 @@ class Session:
     source: str
     seconds: Callable[[], float] = time.perf_counter  # the clock for rates
     tally: Callable[[], dict[str, Any]] = lambda: {"recoveries": 0}  # asks no board, so it cannot fail
+    samples: Sequence[dict[str, Any]] = ()
 
     def write(
         self, prompts: Sequence[Prompt], temperature: float, seed: int, observer: Observer
@@ -143,8 +144,16 @@ def open_session(
         def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
             return Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)
 
+        cluster.statistics.sampling = where.samples
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
         supervision = Supervision(cluster, boards, link, plan, load, terms)
         source = source_of(boards, where.paced)
         observer.planned(supervision.plan.summary(), source)
-        yield Session(model, Recovering(supervision, adapter), source, cluster.seconds, supervision.tally)
+        yield Session(
+            model,
+            Recovering(supervision, adapter),
+            source,
+            cluster.seconds,
+            supervision.tally,
+            cluster.statistics.samples,
+        )

@@ -95,7 +95,7 @@ def resume(
     settings = dataclasses.replace(settings, **_located(**moved))
     where = where or Where()
     if where.sim is None and not where.ports and not where.reference:
-        kept = {name: getattr(where, name) for name in ("faults", "retries", "wait")}
+        kept = {name: getattr(where, name) for name in ("faults", "retries", "wait", "samples")}
         where = Where(**stored["where"] | kept)
     tuning = _Tuning(settings, where, checkpoint_seconds)
     for key, what in (("model_sha256", "model"), ("windows_sha256", "text or the tokenizer")):
@@ -179,6 +179,7 @@ class _Tuning:
                 run.update(**session.mode.report())
             finally:
                 run.tally(session.tally())
+                run.save_samples(session.samples)
         return run.result()
 
     def _measure(self, when: str, run: Run, session: Session, observer: Observer) -> None:

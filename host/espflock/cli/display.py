@@ -16,6 +16,7 @@ from rich.text import Text
 from espflock.cli import output
 from espflock.progress import BoardStatus, Observer
 from espflock.units import duration_text, size_text
+from flockcore.membership import ALIVE
 
 _PLAIN_LINE_S = 5
 _HEADINGS = ("Board", "MAC", "Stages", "State", ">Load", ">Free", ">Tokens")
@@ -35,6 +36,8 @@ class Display(Observer):
         self._statuses: list[BoardStatus] = []
         self._numbers: list[int] = []  # the plan's, in the order of the statuses
         self._seconds: Callable[[], float] = time.monotonic
+        self._speedup, self._has_chip_speed = 1.0, False
+        self._footer = ""
         self._begin("", None, "")
         self.live = Live(
             console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
@@ -55,6 +58,7 @@ class Display(Observer):
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
         self.note(f"Found {len(plan['shards']) + len(plan['left_out'])} {source} board(s).")
+        self._has_chip_speed = source != "virtual"
         self.replanned(plan)
 
     @contextlib.contextmanager
@@ -68,6 +72,7 @@ class Display(Observer):
     def replanned(self, plan: dict[str, Any]) -> None:
         self._numbers = [shard["board"] for shard in plan["shards"]]
         self._statuses = []
+        self._speedup = plan["estimate"]["speedup"]
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))
 
@@ -88,6 +93,13 @@ class Display(Observer):
             for number, status in zip(self._numbers, statuses, strict=False):
                 self.note(f"Board {number} is {status.name}.")
         self._statuses = statuses
+
+    def statistics(self, tally: dict[str, Any]) -> None:
+        alive = [status for status in self._statuses if status.state == ALIVE]
+        speedup = f"speedup {self._speedup:.2f} estimated"
+        if self._has_chip_speed:  # boards that compute side by side, on average
+            speedup += f", {sum(status.load for status in alive):.2f} now"
+        self._footer = f"{len(alive)} of {len(self._statuses)} alive; {speedup}\n{output.tally_text(tally)}"
 
     def text(self, piece: str) -> None:
         if self._stream_text:
@@ -129,7 +141,7 @@ class Display(Observer):
             )
             for number, status in zip(self._numbers, self._statuses, strict=False)
         )
-        return Group(line, output.table(_HEADINGS, rows))
+        return Group(line, output.table(_HEADINGS, rows), Text(self._footer))
 
 
 @contextlib.contextmanager

@@ -49,6 +49,9 @@ _WHERE = (
         "--retries", default=defaults.RETRIES, help="Failures in a row to recover from; 0 for none."
     ),
     click.option("--wait", default=defaults.WAIT_S, help="Seconds to wait when too few boards are left."),
+    click.option(
+        "--samples/--no-samples", default=True, help="Record each board's load and memory by the second."
+    ),
 )
 
 

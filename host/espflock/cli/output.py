@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -104,3 +105,26 @@ def estimate_text(plan: dict[str, Any]) -> str:
             f"{everyone['speedup']:.2f} times its speed because of {everyone['bottleneck']}."
         )
     return text
+
+
+def tally_text(tally: dict[str, Any]) -> str:
+    lines = []
+    for link, name in (("boards", "Between boards"), ("console", "USB")):
+        total = Counter[str]()
+        for row in tally["links"]:
+            total.update(
+                {key: value for key, value in row.items() if row["link"] == link and isinstance(value, int)}
+            )
+        ways = [
+            f"{total[f'frames_{way}']:,} ({size_text(total[f'bytes_{way}'])})" for way in ("sent", "received")
+        ]
+        lines.append(
+            f"{name}: {ways[0]} out, {ways[1]} in, {total['resends']:,} resent, {total['damaged']:,} bad"
+        )
+    recovery = tally["recovery"]
+    if errors := [f"{count} {kind}" for kind, count in recovery["errors"].items() if count]:
+        lines.append(
+            f"Errors: {', '.join(errors)} in {recovery['operations']:,} operations; "
+            f"{recovery['worked']} of {recovery['attempted']} recoveries worked, in {recovery['seconds']:.1f} s"
+        )
+    return "\n".join(lines)

@@ -13,6 +13,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
 from espflock.cluster.recovery import Failure, Kind
+from espflock.cluster.statistics import Statistics
 from espflock.devices.console import Console
 from espflock.errors import UserError
 from espflock.progress import BoardStatus, Observer
@@ -40,6 +41,8 @@ class Cluster:
         self.boards: list[Board] = []  # those whose silence or restart ends a run
         self.watcher: Callable[[], None] = lambda: None  # called a few times a second during a run
         self.find_ports: Callable[[], Sequence[str]] = list  # a board may return under another name
+        self.statistics = Statistics()
+        self.on_status: Callable[[], None] = lambda: None
         self.grace_ms = 0  # for which a board may be silent in one long kernel
         self._health = Health()
         self.membership = self._health.membership
@@ -175,6 +178,8 @@ class Cluster:
         if self.boards and self.now - self._status_at >= _STATUS_MS:
             self._status_at = self.now
             self.observer.boards([self._status(board) for board in self.boards])
+            self.statistics.sample(self.now, [self.membership.latest[board.mac] for board in self.boards])
+            self.on_status()
             self.watcher()
 
     def _turn(self) -> None:
@@ -208,6 +213,8 @@ class Cluster:
                 return  # it has a console of its own
         known = self.membership.latest.get(mac)
         self._health.hear(heartbeat, direct, self.now)
+        if self.membership.latest[mac] is heartbeat:
+            self.statistics.hear(heartbeat)
         if known and heartbeat.plan == self.plan and known.tokens < self.membership.latest[mac].tokens:
             self.progress_at = self.now
 

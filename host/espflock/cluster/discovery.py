@@ -22,7 +22,7 @@ _HARD_RESET = b"\x03import machine; machine.reset()\r"
 
 
 def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
-    """Boards in the order of their ports, then the others. Listening ends early once `expected` boards are heard."""
+    """In the order of their ports, then the rest. Listening ends early once `expected` are heard."""
     cluster.observer.phase("Looking for boards")
     _listen(cluster, expected)
     gateways = cluster.gateways.values()

@@ -103,6 +103,8 @@ class Gateway:
             self._greet(now)
             if self.endpoint:
                 self.endpoint.poll(now)
+                self.console.resends += self.endpoint.resends
+                self.endpoint.resends = 0
         self.console.flush(now)
 
     def _greet(self, now: int) -> None:

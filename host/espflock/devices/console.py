@@ -88,7 +88,8 @@ class Console:
 
     def __init__(self, port: str, deliver: Callable[[Arrival], None]) -> None:
         self.port = port
-        self.bytes_sent = self.bytes_received = self.damaged = 0
+        self.bytes_sent = self.bytes_received = self.frames_sent = self.frames_received = 0
+        self.resends = self.damaged = 0
         self._deliver = deliver
         self.open()
 
@@ -108,6 +109,7 @@ class Console:
         return not self._pieces
 
     def send(self, frame: bytes | bytearray) -> None:
+        self.frames_sent += 1
         line = lines.encode_line(lines.TO_BOARD, frame)
         self._pieces.extend(line[at : at + lines.PIECE] for at in range(0, len(line), lines.PIECE))
 
@@ -170,6 +172,7 @@ class Console:
                 self._credited += 1
                 self._deliver(Arrival(self))
             elif frame := lines.decode_line(lines.TO_HOST, part):
+                self.frames_received += 1
                 self._deliver(Arrival(self, frame=bytes(frame)))
             else:
                 self.damaged += 1

@@ -56,6 +56,7 @@ class Supervision:
         self._considered = set(cluster.heard_through)
         self.plan = self._plan(boards, link)
         self._stale = False
+        cluster.on_status = lambda: cluster.observer.statistics(self.tally())
 
     def start(self, adapter: Adapter | None) -> Mode:
         again, self._stale = self._stale, True
@@ -124,7 +125,8 @@ class Supervision:
         return True
 
     def tally(self) -> dict[str, Any]:
-        return {"recoveries": self.recovery.attempted, "recovery": self.recovery.summary()}
+        links = self._cluster.statistics.links(self._cluster.gateways)
+        return {"recoveries": self.recovery.attempted, "recovery": self.recovery.summary(), "links": links}
 
     def _shrink(self, board: Board) -> None:
         for shard in self.plan.shards:

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter.safetensors"
 _RECORD = "run.json"
 _CHECKPOINTS_KEPT = 2
-_OF_ONE_SITTING = ("status", "error", "recovery", "traffic")  # a resume moves these into `resumed`
+_OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`
 
 
 class Run:
@@ -74,15 +74,22 @@ class Run:
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
-        partial = self.folder / f"{_RECORD}.partial"
+        self._replace(_RECORD, json.dumps(self.record, indent=2))
+
+    def _replace(self, name: str, text: str) -> None:
+        partial = self.folder / f"{name}.partial"
         with partial.open("w", encoding="utf-8") as file:
-            print(json.dumps(self.record, indent=2), file=file, flush=True)
+            print(text, file=file, flush=True)
             os.fsync(file.fileno())
-        partial.replace(self.folder / _RECORD)
+        partial.replace(self.folder / name)
 
     def tally(self, counts: dict[str, Any]) -> None:
         """Since the start or the last resume. It reaches the disk with the next update."""
         self.record |= counts | {"recoveries": self._earlier_recoveries + counts["recoveries"]}
+
+    def save_samples(self, samples: Sequence[dict[str, Any]]) -> None:
+        if samples:
+            self._replace("samples.jsonl", "\n".join(map(json.dumps, samples)))
 
     def add_step(self, step: dict[str, Any]) -> None:
         with self._steps.open("ab") as file:
