@@ -125,6 +125,7 @@ def tally_text(tally: dict[str, Any]) -> str:
     if errors := [f"{count} {kind}" for kind, count in recovery["errors"].items() if count]:
         lines.append(
             f"Errors: {', '.join(errors)} in {recovery['operations']:,} operations; "
-            f"{recovery['worked']} of {recovery['attempted']} recoveries worked, in {recovery['seconds']:.1f} s"
+            f"{recovery['worked']} of {recovery['attempted']} recoveries worked, "
+            f"in {recovery['seconds']:.1f} s"
         )
     return "\n".join(lines)
