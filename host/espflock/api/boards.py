@@ -105,7 +105,7 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
     if where.sim is not None:
         observer.phase("Starting virtual boards")
         with virtual_boards(where) as boards:
-            yield boards.ports
+            yield [port for port in boards.ports if port]
         return
     ports = list(dict.fromkeys(where.ports)) or known_ports()
     if not ports:
@@ -125,19 +125,39 @@ def connect(
         if where.sim is not None:
             observer.phase("Starting virtual boards")
             virtual = stack.enter_context(virtual_boards(where, stored=stored))
-            ports = virtual.ports
+
+            def find_ports() -> list[str]:
+                return [port for port in virtual.ports if port]
+
+            if not (ports := find_ports()):
+                raise UserError(
+                    "--faults unplugs every board from the start. Name a later token, as in @500."
+                )
             cluster = stack.enter_context(Cluster(ports, observer, virtual.wait if where.paced else None))
-            cluster.find_ports = lambda: [port for port in virtual.ports if port]
+            cluster.find_ports = find_ports
         else:
             ports = stack.enter_context(open_ports(where, observer))
             cluster = stack.enter_context(Cluster(ports, observer))
             if not where.ports:
                 cluster.find_ports = known_ports
         observer.clock(cluster.seconds)
-        boards = discovery.discover(cluster, expected=len(ports) if where.sim else None)
+        boards = discovery.discover(cluster, expected=len(virtual.macs) if where.sim else None)
         for board in boards:
             _check_link(where, board)
         yield cluster, boards
+        if where.sim:
+            _note_unstruck(virtual, observer)
+
+
+def _note_unstruck(virtual: "VirtualCluster", observer: Observer) -> None:
+    """A run that a fault has missed proves nothing about it."""
+    struck = dict(virtual.struck())
+    for mishap in virtual.faults.mishaps:
+        if mishap.text not in struck:
+            cause = "the run ended before that token"
+            if mishap.kind == "powercut":
+                cause = "no flash write came after that token. Try @0, or --checkpoint-seconds 0"
+            observer.note(f"The fault {mishap.text} never struck: {cause}.")
 
 
 def _check_link(where: Where, board: Board) -> None:

@@ -12,16 +12,18 @@ from pathlib import Path
 
 from espflock.sim import costs, hardware
 from espflock.sim.console import ConsoleInput, ConsoleOutput
+from espflock.sim.courier import Courier
 from espflock.sim.image import create_image
 from espflock.sim.medium import Medium
 from espflock.sim.pacing import Pace, Pacing
 from espflock.sim.port import Port
-from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, Phase, create_registers
+from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, TARGETS, Phase, create_registers
 from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
 from espflock.sim.statistics import Statistics
 from espflock.sim.timeline import Event
 
-_EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72}  # any other end of the process is a panic
+_EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
+_TOKEN_RECORD = 6  # see board/taps.py
 _STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
@@ -37,33 +39,39 @@ class Chip:
         medium: Medium,
         on_radio_start: Callable[["Chip"], None],
         pacing: Pacing | None,
+        courier: Courier,
     ) -> None:
         self.board = board
         self.wires_in: list[tuple[int, int]] = []  # pin, descriptor
         self.wires_out: list[tuple[int, int]] = []
+        self.wire_ends: list[int] = []  # the descriptors that others write to
         self.resets: list[str] = []
         self.failure = ""  # what the interpreter said, if it ended before its first boot
-        self._cluster, self._medium = cluster, medium
+        self.on_token: Callable[[Chip, bytes], None] = lambda chip, mark: None
+        self.on_power_cut: Callable[[Chip], None] = lambda chip: None
+        self._cluster, self._medium, self._courier = cluster, medium, courier
         self._loop = asyncio.get_running_loop()
         self._clock = pacing.timeline if pacing else self._loop
         self._image = folder / f"flash-{board.index}"
         create_image(self._image, board, cluster.interpreter)
-        self._registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
+        self.registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
         self._station = medium.join(board.mac)
         self._inbox = medium.open_inbox(self._station)
-        self._chance = random.Random(f"{cluster.seed} {board.index}")
-        self.pace = Pace(pacing, self._registers) if pacing else None
+        self._chance = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
+        self.pace = Pace(pacing, self.registers) if pacing else None
         if pacing and self.pace:
             pacing.receivers[-1 - self._station] = self.pace
         self.port = Port(self._hear, self._port_opened, self._watch_output)
+        if any(each.kind == "unplug" and board.index in each.boards for each in cluster.faults.mishaps):
+            self.port.link = folder / f"port-{board.index}"
         kind = board.profile.console
-        self._input: ConsoleInput = ConsoleInput(kind, self._registers, self.port, self._send_sigint)
+        self._input: ConsoleInput = ConsoleInput(kind, self.registers, self.port, self._send_sigint)
         self._output = ConsoleOutput(
             kind,
             board.quirks.console_loss,
             self._chance.getrandbits(30),
             lambda: on_radio_start(self),
-            self.pace,
+            self._take_record,
         )
         self._process: subprocess.Popen[bytes] | None = None
         self._output_fd = -1
@@ -72,28 +80,39 @@ class Chip:
 
     @property
     def has_booted(self) -> bool:
-        return self._registers.boots > 0 or self.board.quirks.never_answers
+        return self.registers.boots > 0 or self.board.quirks.never_answers
 
     @property
     def has_power(self) -> bool:
         return bool(self._process or self._boot_timer)
 
+    @property
+    def targets(self) -> list[int]:
+        """What other boards send to, to reach this one."""
+        return [-1 - self._station, *self.wire_ends]
+
     def power_on(self) -> None:
         self.port.plug()
         self._boot("power")
 
+    def plug(self) -> None:
+        self.port.plug()
+        if not self.has_power:
+            self.resets.append("power")
+            self.power_on()
+
     def power_off(self) -> None:
         self._stop_process()
         self._medium.switch_off(self._station)
-        self._registers.power_on()
+        self.registers.power_on()
         self._input.ignoring = True
 
     def reset(self, cause: str) -> None:
         self.resets.append(cause)
         if cause == "soft":
             self._stop_process()
-            self._registers.phase = Phase.BOOTING
-            self._registers.interrupt = 0
+            self.registers.phase = Phase.BOOTING
+            self.registers.interrupt = 0
             self._start_process(cause)
             return
         self.power_off()
@@ -111,10 +130,18 @@ class Chip:
             console_bytes_out=self._output.sent,
             console_bytes_dropped=self._input.dropped,
             resets=tuple(self.resets),
-            tx_power_dbm=self._registers.tx_power / 4,
-            radio_rate=self._registers.radio_rate,
-            **{name: getattr(self._registers, name) & 0xFFFFFFFF for name in COUNTERS},
+            tx_power_dbm=self.registers.tx_power / 4,
+            radio_rate=self.registers.radio_rate,
+            **{name: getattr(self.registers, name) & 0xFFFFFFFF for name in COUNTERS},
         )
+
+    def _take_record(self, kind: int, body: bytes) -> None:
+        if kind == _TOKEN_RECORD:
+            self.on_token(self, body)
+        elif self.pace:
+            self.pace.record(kind, body)
+        else:
+            self._courier.post(body)
 
     def _port_opened(self) -> None:
         if self.board.quirks.resets_on_open and self.has_power:
@@ -168,11 +195,12 @@ class Chip:
 
     def _settings(self, cause: str, heap_areas: list[int]) -> dict[str, object]:
         """What board/outside.py reads."""
-        profile, quirks = self.board.profile, self.board.quirks
+        profile, quirks, faults = self.board.profile, self.board.quirks, self._cluster.faults
         return {
             "registers": FIELDS,
             "registers_fd": self._registers_fd,
             "console_ring": RING_SIZE,
+            "targets": TARGETS,
             "bell_fd": self._input.bell,
             "exit_codes": _EXIT_CODES,
             "image": str(self._image),
@@ -200,7 +228,12 @@ class Chip:
             "reset_cause": hardware.RESETS[cause].number,
             "ticks_ms": round(1000 * (self._clock.time() - self._powered_at)) - _TICKS_WRAP_MS,
             "seed": self._chance.getrandbits(29),
-            "faults": dataclasses.asdict(self._cluster.faults),
+            "faults": {
+                "loss": faults.loss,
+                "corrupt": faults.corrupt,
+                "disturbs_timing": faults.disturbs_timing,
+                "has_mishaps": bool(faults.mishaps),
+            },
             "quirks": dataclasses.asdict(quirks),
             "turns_fd": self.pace and self.pace.turns,
             "costs": self.pace and costs.charges(),
@@ -225,6 +258,8 @@ class Chip:
                 self._watch_output()
             return
         code = self._process.wait()
+        if code == _EXIT_CODES["power"]:
+            self.on_power_cut(self)
         if self.has_booted:
             self.reset(next((cause for cause in _EXIT_CODES if _EXIT_CODES[cause] == code), "panic"))
         else:

@@ -53,6 +53,8 @@ class VirtualCluster:
         quirks, wiring = quirks or {}, list(wiring or ())
         for index in (*quirks, *(wire[end] for wire in wiring for end in (0, 2))):
             self._check(index)
+        self.faults = faults or Faults()
+        self.faults.check(len(profiles))
         if len({wire[2:] for wire in wiring}) < len(wiring):
             raise UserError("Two wires end at the same rx pin. Give each wire its own.")
         boards = [
@@ -63,7 +65,7 @@ class VirtualCluster:
             boards,
             self.interpreter.path,
             extra_heap,
-            faults or Faults(),
+            self.faults,
             wiring,
             seed,
             medium.folder if medium else None,
@@ -98,11 +100,15 @@ class VirtualCluster:
 
     @property
     def ports(self) -> list[str]:
-        """Each board's pty; empty while it is unplugged."""
+        """The pty of each board that has a cable; empty while it is unplugged."""
         return list(self._ask(("ports", ())))
 
     def statistics(self) -> list[Statistics]:
         return list(self._ask(("statistics", ())))
+
+    def struck(self) -> list[tuple[str, float]]:
+        """The mishaps so far, each with its time: that of `wait` if paced, or else the monotonic clock's."""
+        return list(self._ask(("struck", ())))
 
     def wait(self, seconds: float) -> tuple[float, int]:
         """Lets paced boards run that long, or until a port has output. Gives their time, and those bytes.

@@ -7,7 +7,6 @@ import random
 import struct
 from collections.abc import Callable
 
-from espflock.sim.pacing import Pace
 from espflock.sim.port import Port
 from espflock.sim.registers import RING_SIZE, Phase, Registers
 from espflock.sim.setup import BOARD_CODE
@@ -112,9 +111,14 @@ class ConsoleOutput:
     """Turns what the interpreter writes into what the host reads."""
 
     def __init__(
-        self, kind: str, loss: float, seed: int, on_radio_start: Callable[[], None], pace: Pace | None
+        self,
+        kind: str,
+        loss: float,
+        seed: int,
+        on_radio_start: Callable[[], None],
+        on_other_record: Callable[[int, bytes], None],
     ) -> None:
-        self._pace = pace
+        self._on_other_record = on_other_record
         self.sent = 0
         self._stalls = kind == "jtag"
         self._loss, self._chance = loss, random.Random(seed)
@@ -149,8 +153,8 @@ class ConsoleOutput:
         if kind == _RADIO_STARTS:
             self._on_radio_start()
             return b""
-        if self._pace and kind > _RADIO_STARTS:
-            self._pace.record(kind, body)
+        if kind > _RADIO_STARTS:
+            self._on_other_record(kind, body)
             return b""
         if kind == _TRACEBACK:  # a chip's modules are C, and leave no lines in it
             *lines, self._traceback = (self._traceback + body).split(b"\n")

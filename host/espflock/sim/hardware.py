@@ -45,8 +45,11 @@ RESETS = {
 
 
 def mac_address(index: int, seed: int) -> bytes:
-    """A locally administered address. Like a chip's, it leaves the next three free for other interfaces."""
-    return b"\x02" + hashlib.sha256(f"{seed} {index}".encode()).digest()[:4] + bytes([4 * index & 255])
+    """A locally administered address. Like a chip's, it leaves the next three free for other interfaces.
+
+    They rise with the index, since the host lists boards without a port by MAC.
+    """
+    return bytes([2, index]) + hashlib.sha256(f"{seed} {index}".encode()).digest()[1:4] + bytes([4 * index & 255])
 
 
 def _variant(profile: Profile) -> bool:

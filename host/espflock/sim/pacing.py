@@ -1,7 +1,6 @@
 """Paced boards as their supervisor sees them: whose turn it is, and when what they send arrives."""
 
 import asyncio
-import contextlib
 import os
 import struct
 from collections import defaultdict
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 
 from espflock.cluster import speeds
 from espflock.sim.costs import STEP_S
+from espflock.sim.courier import Courier
+from espflock.sim.faults import Faults
 from espflock.sim.medium import Medium
 from espflock.sim.registers import Registers
 from espflock.sim.timeline import Event, Timeline
@@ -17,7 +18,6 @@ from espflock.sim.timeline import Event, Timeline
 # See board/clock.py.
 _PAUSE_RECORD = 4
 _PAUSE = struct.Struct("<I5i")
-_TARGET = struct.Struct("<i")
 _CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
 _TICKS = 2**30 - 1
 _LONGEST_TURN_S = 1.0  # for a board that only polls
@@ -37,18 +37,14 @@ class Line:
 class Pacing:
     """What a cluster's boards share. A target is a wire's descriptor, or -1 - a station."""
 
-    def __init__(self, medium: Medium) -> None:
+    def __init__(self, medium: Medium, faults: Faults) -> None:
         self.timeline = Timeline()
         self.air = Line()
         self.receivers: dict[int, Pace] = {}  # by target
-        self._medium = medium
-        self._inboxes: dict[int, int] = {}
+        self.courier = Courier(medium, faults, self.timeline)
+        self.courier.on_arrival = self._wake
 
-    def deliver(self, target: int, data: bytes) -> None:
-        if target < 0 and target not in self._inboxes:
-            self._inboxes[target] = self._medium.open_inbox(-1 - target)
-        with contextlib.suppress(BlockingIOError):  # nobody has read it for long
-            os.write(self._inboxes.get(target, target), data)
+    def _wake(self, target: int) -> None:
         if target in self.receivers:
             self.receivers[target].wake()
 
@@ -100,8 +96,7 @@ class Pace:
     def record(self, kind: int, body: bytes) -> None:
         timeline = self._timeline
         if kind != _PAUSE_RECORD:
-            [target] = _TARGET.unpack_from(body)
-            timeline.call_at(self._arrival, self._pacing.deliver, target, body[_TARGET.size :])
+            timeline.call_at(self._arrival, self._pacing.courier.post, body)
             return
         spent, reason, amount, *link = _PAUSE.unpack(body)
         reached = timeline.time() + spent * STEP_S

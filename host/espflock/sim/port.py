@@ -4,6 +4,7 @@ import asyncio
 import os
 import tty
 from collections.abc import Callable
+from pathlib import Path
 
 _LOOK_FOR_HOST_S = 0.02
 _PATIENCE_S = 0.5  # output that the host leaves unread for this long is lost
@@ -16,6 +17,7 @@ class Port:
         self, on_input: Callable[[bytes], None], on_open: Callable[[], None], on_ready: Callable[[], None]
     ) -> None:
         self.name: str | None = None
+        self.link: Path | None = None  # a name that stays the same, as a real port's does
         self._on_input, self._on_open, self._on_ready = on_input, on_open, on_ready
         self._loop = asyncio.get_running_loop()
         self._last_name = ""
@@ -40,6 +42,8 @@ class Port:
         self._master, slave = ptys[0]
         self.name = self._last_name = os.ttyname(slave)
         tty.setraw(slave)
+        if self.link:
+            self.link.symlink_to(self.name)
         os.close(slave)  # so that reading fails while no program has the port open
         os.set_blocking(self._master, False)
         self._read()
@@ -47,6 +51,8 @@ class Port:
     def unplug(self) -> None:
         if self.name:
             self.name = None
+            if self.link:
+                self.link.unlink()
             self._lose_host()
             os.close(self._master)
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 RING_SIZE = 260  # one byte stays empty
+TARGETS = 2048  # wires by descriptor from the start, and stations from the end
 
 
 class Phase(enum.IntEnum):
@@ -30,6 +31,7 @@ POWER_ON = {
     "tx_power": 80,  # quarters of a dBm
     "power_saving": 1,
     "radio_rate": 0,
+    "held": 0,  # the board waits while the supervisor counts its token
 }
 COUNTERS = (
     "radio_frames_sent",
@@ -43,11 +45,16 @@ COUNTERS = (
     "frames_damaged",
 )
 TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
-FIELDS = ("boots", *POWER_ON, *COUNTERS, *TURN)
+MISHAPS = ("counting", "slowness", "cut_after")  # the last in bytes written to flash; see mishaps.py
+FIELDS = ("boots", *POWER_ON, *COUNTERS, *MISHAPS, *TURN)
 
 
 class Registers(ctypes.Structure):
-    _fields_ = [*((name, ctypes.c_int32) for name in FIELDS), ("ring", ctypes.c_uint8 * RING_SIZE)]
+    _fields_ = [
+        *((name, ctypes.c_int32) for name in FIELDS),
+        ("ring", ctypes.c_uint8 * RING_SIZE),
+        ("severed", ctypes.c_uint8 * TARGETS),  # by a partition
+    ]
 
     def power_on(self) -> None:
         for name, value in POWER_ON.items():
@@ -58,4 +65,6 @@ def create_registers(path: Path) -> tuple[Registers, int]:
     """Also gives the descriptor that the board maps."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     os.ftruncate(descriptor, 4096)
-    return Registers.from_buffer(mmap.mmap(descriptor, 4096)), descriptor
+    registers = Registers.from_buffer(mmap.mmap(descriptor, 4096))
+    registers.slowness = 1
+    return registers, descriptor

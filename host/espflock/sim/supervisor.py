@@ -17,7 +17,9 @@ from typing import Any
 
 from espflock.errors import RunError, UserError
 from espflock.sim.chip import Chip
+from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
+from espflock.sim.mishaps import Mishaps
 from espflock.sim.pacing import Pacing
 from espflock.sim.setup import ClusterSetup
 from espflock.sim.statistics import Statistics
@@ -26,6 +28,8 @@ _SURGE_S = 0.1  # how long a starting radio loads the supply
 
 
 class Supervisor:
+    _mishaps: Mishaps
+
     def __init__(self, setup: ClusterSetup, folder: Path) -> None:
         self._setup, self._folder = setup, folder
         self._chips: list[Chip] = []
@@ -35,17 +39,23 @@ class Supervisor:
     async def start(self) -> Path:
         """Gives the temporary folder once every board is about to run boot.py."""
         medium = Medium(self._setup.medium or self._folder)
-        pacing = self._pacing = Pacing(medium) if self._setup.paced else None
+        faults, loop = self._setup.faults, asyncio.get_running_loop()
+        pacing = self._pacing = Pacing(medium, faults) if self._setup.paced else None
+        courier = pacing.courier if pacing else Courier(medium, faults, loop)
         for board in self._setup.boards:
-            self._chips.append(Chip(board, self._setup, self._folder, medium, self._radio_started, pacing))
+            self._chips.append(
+                Chip(board, self._setup, self._folder, medium, self._radio_started, pacing, courier)
+            )
         for sender, tx, receiver, rx in self._setup.wiring:
             output, source = os.pipe()
             os.set_blocking(output, False)
             os.set_blocking(source, False)
             self._chips[sender].wires_out.append((tx, source))
             self._chips[receiver].wires_in.append((rx, output))
+            self._chips[receiver].wire_ends.append(source)
             if pacing and (pace := self._chips[receiver].pace):
                 pacing.receivers[source] = pace
+        self._mishaps = Mishaps(faults, self._chips, pacing.timeline if pacing else loop)
         for chip in self._chips:
             chip.power_on()
         for chip in self._chips:
@@ -53,6 +63,7 @@ class Supervisor:
                 if not chip.has_power:
                     raise RunError(f"Virtual board {chip.board.index} did not start: {chip.failure}")
                 await asyncio.sleep(0.002)
+        self._mishaps.strike_due()
         return self._folder
 
     def stop(self) -> None:
@@ -74,7 +85,11 @@ class Supervisor:
         asyncio.get_running_loop().call_soon(self._pacing.timeline.wait, seconds, answer)
 
     def ports(self) -> list[str]:
-        return [chip.port.name or "" for chip in self._chips]
+        ports = [chip.port for chip in self._chips[: self._setup.faults.usb]]
+        return [str(port.link or port.name) if port.name else "" for port in ports]
+
+    def struck(self) -> list[tuple[str, float]]:
+        return self._mishaps.struck
 
     def statistics(self) -> list[Statistics]:
         return [chip.statistics() for chip in self._chips]
@@ -91,11 +106,7 @@ class Supervisor:
             self._chips[index].power_off()
 
     def plug(self, index: int) -> None:
-        chip = self._chips[index]
-        chip.port.plug()
-        if not chip.has_power:
-            chip.resets.append("power")
-            chip.power_on()
+        self._chips[index].plug()
 
 
 async def _serve(tool: Connection) -> None:

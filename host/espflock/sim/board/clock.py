@@ -22,6 +22,7 @@ _DELIVERY_RECORD = const(5)
 _STEPS_A_US = const(100)
 
 costs = settings["costs"]  # None unless paced
+by_courier = bool(costs) or settings["faults"]["disturbs_timing"]  # frames go through `deliver`
 _turns = settings["turns_fd"]
 _record = bytearray(32)
 _spent = 0
@@ -29,7 +30,7 @@ _spent = 0
 
 def spend(steps: int) -> None:
     global _spent
-    _spent += steps
+    _spent += steps * registers.slowness
 
 
 def charge(what: str) -> None:

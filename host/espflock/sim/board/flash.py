@@ -4,7 +4,7 @@ import os
 
 import vfs
 
-from . import clock
+from . import clock, outside, taps
 from .image import Image
 from .outside import quirks, registers, settings
 
@@ -12,7 +12,22 @@ if False:
     from typing import Any
 
 
-class _PacedImage(Image):
+class _TearingImage(Image):
+    """A power cut ends a write part-way, with its last byte half programmed."""
+
+    def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
+        left = registers.cut_after if taps.attached else 0
+        if 0 < left <= len(data):
+            length = min(left, len(data) - 1)
+            super().writeblocks(block, bytes(data[: length - 1]) + bytes([data[length - 1] | 0xF0]), offset)
+            registers.cut_after = 0
+            outside.reset("power")
+        if left:
+            registers.cut_after = left - len(data)
+        super().writeblocks(block, data, offset)
+
+
+class _PacedImage(_TearingImage):
     def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
         clock.spend(clock.costs["flash byte"] * len(data))
         super().writeblocks(block, data, offset)
@@ -53,7 +68,8 @@ class _ScarceExecutableRam:
 
 
 def mount() -> None:
-    filesystem = vfs.VfsLfs2((_PacedImage if clock.costs else Image)(settings["image"]))  # type: ignore[abstract, arg-type]
+    image = _PacedImage if clock.costs else _TearingImage if settings["faults"]["has_mishaps"] else Image
+    filesystem = vfs.VfsLfs2(image(settings["image"]))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")
     os.chdir("/")

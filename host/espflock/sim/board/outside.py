@@ -20,6 +20,7 @@ write = _libc.func("i", "write", "iPL")
 open_file = _libc.func("i", "open", "si")
 _signal = _libc.func("v", "signal", "iC")
 block_signals = _libc.func("i", "sigsetmask", "i")
+processor_us = _libc.func("i", "clock", "")
 _exit = _libc.func("v", "_exit", "i")
 _mmap = _libc.func("p", "mmap", "pLiiil")
 
@@ -37,6 +38,7 @@ _fields = settings.pop("registers")
 _address = shared(settings["registers_fd"], 4096)
 registers: "Any" = uctypes.struct(_address, {name: uctypes.INT32 | 4 * i for i, name in enumerate(_fields)})
 console_ring = uctypes.bytearray_at(_address + 4 * len(_fields), settings["console_ring"])
+severed = uctypes.bytearray_at(_address + 4 * len(_fields) + len(console_ring), settings["targets"])
 
 BOOTING, AT_PROMPT, RUNNING = range(3)
 

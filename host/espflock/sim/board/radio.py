@@ -9,7 +9,7 @@ from micropython import const
 
 from . import clock, heap, outside
 from .chance import Chance
-from .outside import quirks, read, registers, settings, write
+from .outside import quirks, read, registers, settings, severed, write
 
 HEADER = const(16)  # length (2), channel, 0x99, destination (6), source (6)
 _LONGEST = const(1470)
@@ -94,8 +94,8 @@ def transmit(length: int, wait: bool) -> bool:
     at = _next_hearer(_table, 0, _outgoing)
     while at >= 0:
         listens = _table[at + 1] == _LISTENER
-        if at != _own and (listens or rate <= _table[at] >> 2):
-            if clock.costs:
+        if at != _own and not severed[-1 - (at >> 3)] and (listens or rate <= _table[at] >> 2):
+            if clock.by_courier:
                 clock.deliver(-1 - (at >> 3), _outgoing, HEADER + length)
             else:
                 write(_inbox_of(at >> 3), _outgoing, HEADER + length)

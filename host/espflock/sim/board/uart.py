@@ -10,7 +10,7 @@ from micropython import RingIO, const
 from . import clock, events, outside
 from .chance import Chance
 from .console import ALL
-from .outside import quirks, read, registers, settings, write
+from .outside import quirks, read, registers, settings, severed, write
 
 if False:
     from typing import Any
@@ -178,7 +178,9 @@ class UART(io.IOBase):
                 if not sent:
                     _faults.damage(_piece, 4, length)
                 for wire in self._outputs:
-                    if clock.costs:
+                    if severed[wire]:
+                        continue
+                    if clock.by_courier:
                         clock.deliver(wire, _piece, 4 + length)
                     elif write(wire, _piece, 4 + length) < 0:
                         registers.wire_bytes_dropped += length

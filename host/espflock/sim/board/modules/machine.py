@@ -3,6 +3,7 @@
 from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
+from .. import taps as _taps
 from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
@@ -39,4 +40,5 @@ def reset_cause() -> int:
 
 def idle() -> None:
     """A chip only yields here. Sleeping until input comes keeps idle boards cheap."""
+    _taps.attach()
     _events.wait(_IDLE_MS)

@@ -1,0 +1,76 @@
+"""Counts the firmware's tokens and slows its work, for mishaps. The firmware knows nothing of this."""
+
+import struct
+import sys
+import time
+
+from micropython import const
+
+from . import clock
+from .outside import processor_us, registers, settings, write
+
+if False:
+    from typing import Any
+
+_TOKEN_RECORD = const(6)
+_MASK = const(0x3FFFFFFF)
+
+attached = False  # the firmware has finished starting
+_wanted = settings["faults"]["has_mishaps"]
+_record = bytearray(20)
+_plain: "Any" = [None] * 4
+_training = False
+
+
+def _report(job: "Any", kind: int, position: int, state: int) -> None:
+    """The mark is the same when a token is done again after a failure, on whichever board."""
+    if registers.counting:
+        struct.pack_into("<BBH", _record, 0, 255, _TOKEN_RECORD, 16)
+        struct.pack_into("<4i", _record, 4, kind, position, state & _MASK, sum(job.tokens))
+        registers.held = 1
+        write(1, _record, 20)
+        while registers.held:
+            time.sleep_us(50)
+
+
+def _load_stages(files: object, context: int, in_flight: int, streams: int, training: bool) -> object:
+    global _training
+    _training = training
+    return _plain[0](files, context, in_flight, streams, training)
+
+
+def _window_at_head(job: "Any", head: object, x: object, position: int) -> object:
+    result = _plain[1](job, head, x, position)
+    if job.rate is not None or not _training:
+        _report(job, job.rate or 0, position, job.loss)
+    return result
+
+
+def _text_at_head(job: "Any", head: object, x: object, position: int) -> object:
+    length = len(job.tokens)
+    result = _plain[2](job, head, x, position)
+    if len(job.tokens) > length and not _training:
+        _report(job, -1 - job.number, position, job.seed)
+    return result
+
+
+def _work(shard: object) -> object:
+    if registers.slowness == 1 or clock.costs:  # a paced clock slows the board itself
+        return _plain[3](shard)
+    started = processor_us()
+    result = _plain[3](shard)
+    time.sleep_us((processor_us() - started & _MASK) * (registers.slowness - 1))
+    return result
+
+
+def attach() -> None:
+    """Whenever the board idles, which the firmware does before any work."""
+    global attached
+    if _wanted and not attached and "flock.calls" in sys.modules:
+        attached = True
+        calls: Any = sys.modules["flock.calls"]
+        _plain[:] = [calls.load_stages, calls.Window.at_head, calls.Text.at_head, calls.Shard.work]
+        calls.load_stages = _load_stages
+        calls.Window.at_head = _window_at_head
+        calls.Text.at_head = _text_at_head
+        calls.Shard.work = _work

@@ -1,0 +1,46 @@
+"""Frames that pass through the supervisor: those of paced boards, and any that may come late or twice."""
+
+import asyncio
+import contextlib
+import os
+import random
+import struct
+from collections.abc import Callable
+
+from espflock.sim.faults import Faults
+from espflock.sim.medium import Medium
+from espflock.sim.timeline import Timeline
+
+Clock = Timeline | asyncio.AbstractEventLoop
+
+_TARGET = struct.Struct("<i")  # a wire's descriptor, or -1 - a station
+_STRAGGLING_S = 0.05  # the most by which a copy or a reordered frame is late
+
+
+class Courier:
+    def __init__(self, medium: Medium, faults: Faults, clock: Clock) -> None:
+        self.on_arrival: Callable[[int], None] = lambda target: None
+        self._medium, self._faults, self._clock = medium, faults, clock
+        self._inboxes: dict[int, int] = {}
+        self._chance = random.Random(faults.seed)
+
+    def post(self, record: bytes) -> None:
+        """Takes the body of a delivery record; see board/clock.py."""
+        [target], data = _TARGET.unpack_from(record), record[_TARGET.size :]
+        faults, chance = self._faults, self._chance
+        delay = faults.delay / 1000
+        delays = [delay + chance.uniform(0, _STRAGGLING_S) * (chance.random() < faults.reorder)]
+        if chance.random() < faults.duplicate:
+            delays.append(delay + chance.uniform(0, _STRAGGLING_S))
+        for seconds in delays:
+            if seconds:
+                self._clock.call_later(seconds, self._deliver, target, data)
+            else:
+                self._deliver(target, data)
+
+    def _deliver(self, target: int, data: bytes) -> None:
+        if target < 0 and target not in self._inboxes:
+            self._inboxes[target] = self._medium.open_inbox(-1 - target)
+        with contextlib.suppress(BlockingIOError):  # nobody has read it for long
+            os.write(self._inboxes.get(target, target), data)
+        self.on_arrival(target)
