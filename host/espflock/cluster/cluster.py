@@ -29,8 +29,23 @@ _STALL_MS = 12_000
 @dataclass
 class _Call:
     board: Board
+    name: object
     tokens: list[int] = field(default_factory=list)
     reply: bytes | None = None
+
+    def takes(self, kind: int, body: bytes) -> bool:
+        """False for what only a board with damaged memory would answer."""
+        if kind != messages.REPLY and (kind, self.name) != (messages.TOKENS, "generate"):
+            return False
+        if self.name == "adapter":  # bytes, with a checksum of their own
+            return True
+        try:
+            answer = json.loads(body)
+        except ValueError:
+            return False
+        if self.name == "generate":
+            return isinstance(answer, list) and all(isinstance(token, int) for token in answer)
+        return self.name != "describe" or (isinstance(answer, dict) and "boots" in answer)
 
 
 class Cluster:
@@ -104,7 +119,7 @@ class Cluster:
     def ask(self, board: Board, *call: object) -> int:
         """Sends a call, and returns the ticket that its answer will carry."""
         self._ticket = (self._ticket + 1) & 0xFFFF
-        self._calls[self._ticket] = _Call(board)
+        self._calls[self._ticket] = _Call(board, call[0])
         self.send(board, messages.CALL, self._ticket, json.dumps(call, separators=(",", ":")).encode())
         return self._ticket
 
@@ -235,7 +250,7 @@ class Cluster:
                 self._health.answered(board, self.now)
             if board not in self._checks:
                 self.progress_at = self.now
-        if message:
+        if message and len(message) >= messages.BODY:
             self._handle(board, source, message)
 
     def _handle(self, board: Board | None, source: int, message: bytearray) -> None:
@@ -249,8 +264,11 @@ class Cluster:
             cause = Kind.MEMORY if "\nMemoryError" in traceback else Kind.COMPUTATION
             failure = Failure(cause, f"Board {mac.hex(':')} failed:\n{traceback}", mac)
             self._failure = self._failure or (board, failure)
-        elif call := self._calls.get(ticket):
-            if kind == messages.TOKENS:
+        elif (call := self._calls.get(ticket)) and call.board.address == source:
+            if not call.takes(kind, body):
+                text = f"Board {call.board.name} failed: its answer to `{call.name}` makes no sense."
+                self._failure = self._failure or (board, Failure(Kind.COMPUTATION, text, call.board.mac))
+            elif kind == messages.TOKENS:
                 call.tokens += json.loads(body)
             else:
                 call.reply = body
