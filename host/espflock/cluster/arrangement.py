@@ -12,6 +12,7 @@ from flockcore.messages import HEARTBEAT_MS
 from flockcore.wire import IDLE_BAUD
 
 _PATIENCE_MS = 12 * HEARTBEAT_MS
+_ASK_AGAIN_MS = HEARTBEAT_MS // 2  # only heartbeats change the answers
 
 Hearing = set[tuple[Board, Board]]  # sender, hearer
 
@@ -63,6 +64,7 @@ def survey(
         ]
         if not apart or cluster.now > deadline:
             break
+        cluster.pause(_ASK_AGAIN_MS)
     if not wired:
         return Survey(order, Radio([board.profile for board in order], fast_radio), hearing, apart)
     rate = BaudRate(cluster, order, hearing)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -35,9 +35,9 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
     return _meet(cluster)
 
 
-def discover_again(cluster: Cluster, expected: int) -> list[Board]:
-    """After a failure, when a port may well stay silent."""
-    _listen(cluster, expected, every_port=False)
+def discover_again(cluster: Cluster, expected: int, left_out: Collection[bytes]) -> list[Board]:
+    """After a failure, when a port may well stay silent. Boards left out are not among the `expected`."""
+    _listen(cluster, expected, every_port=False, left_out=left_out)
     return _meet(cluster)
 
 
@@ -50,15 +50,17 @@ def _meet(cluster: Cluster) -> list[Board]:
     return boards
 
 
-def _listen(cluster: Cluster, expected: int | None, every_port: bool = True) -> None:
+def _listen(
+    cluster: Cluster, expected: int | None, every_port: bool = True, left_out: Collection[bytes] = ()
+) -> None:
     gateways = cluster.gateways.values()
     started = changed_at = nudged_at = cluster.now
     heard = 0
     restarts: Counter[Gateway] = Counter()
     while True:
         cluster.pump()
-        if len(cluster.heard_through) != heard:
-            heard, changed_at = len(cluster.heard_through), cluster.now
+        if (count := len(cluster.heard_through.keys() - left_out)) != heard:
+            heard, changed_at = count, cluster.now
         silent = [gateway for gateway in gateways if not gateway.mac]
         if (silent and every_port) or heard < (expected or 0):
             if cluster.now - max(started, changed_at) > (_PATIENCE_MS if every_port else _RETURN_MS):

@@ -27,7 +27,7 @@ def regroup(
         cluster.pause(LEASE_MS + 2 * HEARTBEAT_MS)
     boards = [
         board
-        for board in discovery.discover_again(cluster, expected)
+        for board in discovery.discover_again(cluster, expected, left_out)
         if board.mac not in left_out
         and not discovery.unfit(board)
         and board.about["installed"]["network"] == installed["network"]

@@ -50,6 +50,8 @@ class Supervision:
         self.recovery = Recovery(terms.retries)
         self._capacities: dict[bytes, int] = {}  # where a board has less than it said
         self._shrunk: set[bytes] = set()  # and is yet to be asked how much
+        self._said_free: dict[bytes, int] = {}  # after a memory error
+        self._believed: set[bytes] = set()  # once
         self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
         self._boards = boards
         self._expected = len(boards)
@@ -146,7 +148,7 @@ class Supervision:
                 if not found:
                     raise UserError("No board answers.")
                 self._measure_shrunk(found[0])
-                self.plan = self._plan(*found)
+                self.plan = self._plan_or_believe(*found)
                 break
             except UserError as refusal:
                 missing = self._missing(found[0] if found else [], refusal)
@@ -157,6 +159,7 @@ class Supervision:
                 )
             if cluster.now >= deadline:
                 raise RunError(missing)
+            self._expected = len(found[0] if found else ()) + 1
             cluster.pause(_LOOK_AGAIN_MS)
         self._boards = found[0]
         self._considered = set(cluster.heard_through)
@@ -171,8 +174,27 @@ class Supervision:
             if board.mac in self._shrunk:
                 calls = [self._cluster.ask(board, name) for name in ("release", "statistics")]
                 free = self._cluster.answers(calls)[1]["free"]
-                self._capacities[board.mac] = max(min(self._capacities[board.mac], free), 0)
+                self._said_free[board.mac] = max(free, 0)
+                self._capacities[board.mac] = min(self._capacities[board.mac], self._said_free[board.mac])
                 self._shrunk.remove(board.mac)
+
+    def _plan_or_believe(self, boards: Sequence[Board], link: Link) -> Plan:
+        """One failed allocation must not end a run: if nothing else fits, boards are taken at their word."""
+        cautious = self._capacities
+        try:
+            return self._plan(boards, link)
+        except UserError:
+            doubted = (self._said_free.keys() & {board.mac for board in boards}) - self._believed
+            if not doubted:
+                raise
+        self._capacities = cautious | {mac: self._said_free[mac] for mac in doubted}
+        try:
+            plan = self._plan(boards, link)
+        except UserError:
+            self._capacities = cautious
+            raise
+        self._believed |= doubted
+        return plan
 
     def _offers(self, boards: Sequence[Board]) -> list[Offer]:
         offers = measurements.offers(boards, measurements.of_boards(boards))
