@@ -1,0 +1,35 @@
+"""The real host and firmware under drawn faults. docs/development.md tells how to replay a seed."""
+
+import os
+from collections import Counter
+
+from espflock.cluster.recovery import POLICY, Action
+from tests.simulation.schedule import KINDS, MOMENTS
+from tests.simulation.trial import SEED_VARIABLE, simulate
+
+SCHEDULES = 1000
+
+
+def test_drawn_schedules():
+    if chosen := os.environ.get(SEED_VARIABLE):
+        first, _, last = chosen.partition("-")
+        for seed in range(int(first), int(last or first) + 1):
+            outcome = simulate(seed)
+        print(*outcome.story, sep="\n")
+        return
+    seen = Counter()
+    for seed in range(SCHEDULES):
+        outcome = simulate(seed)
+        seen.update([outcome.end, *(action for _, action in outcome.decisions)])
+        if outcome.end == "finished":
+            seen.update(outcome.decisions)
+            seen.update(name for fault in outcome.struck for name in (fault.kind, fault.moment))
+            seen["joined"] += any(line.endswith("can join.") for line in outcome.story)
+    rules = [(kind, rule.action) for kind, rule in POLICY.items()]
+    wanted = [*rules, *Action, *KINDS, *MOMENTS, "joined", "cannot go on", "gave up"]
+    assert [each for each in wanted if not seen[each]] == []
+    assert seen["finished"] > 0.8 * SCHEDULES
+
+
+def test_a_seed_repeats_itself():
+    assert [simulate(seed) for seed in range(5)] == [simulate(seed) for seed in range(5)]
