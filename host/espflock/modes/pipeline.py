@@ -63,6 +63,8 @@ class Pipeline:
         # Replies are the barrier: no vector moves before every board serves the plan.
         tickets = [cluster.ask(board, "load", stages, *settings) for board, stages in held.items()]
         cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
+        # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
+        cluster.wait(lambda: not any(map(cluster.backlog, held)))
 
     def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
         """The next call is on its way while the boards work, so that they never wait for the console."""
