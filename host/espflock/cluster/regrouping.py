@@ -1,7 +1,7 @@
 """After a failure: which boards are there now, and which of them hear one another."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from espflock.cluster import discovery
 from espflock.cluster.arrangement import survey
@@ -12,27 +12,37 @@ from flockcore.messages import HEARTBEAT_MS
 from flockcore.wire import LEASE_MS
 
 
-def regroup(
-    cluster: Cluster,
-    before: Collection[Board],
-    expected: int,
-    left_out: Collection[bytes],
-    baud: int | None,
-    fast_radio: bool,
-) -> tuple[list[Board], Link] | None:
+def find_again(
+    cluster: Cluster, before: Collection[Board], expected: int, left_out: Collection[bytes]
+) -> list[Board]:
     """`before` are the boards of the last attempt. Listening ends early once `expected` boards are heard."""
     installed = next(iter(before)).about["installed"]
     cluster.start_afresh()
     if installed["link"] == "uart":  # a board that has restarted listens at the idle rate
         cluster.pause(LEASE_MS + 2 * HEARTBEAT_MS)
-    boards = [
+    return [
         board
         for board in discovery.discover_again(cluster, expected, left_out)
         if board.mac not in left_out
         and not discovery.unfit(board)
         and board.about["installed"]["network"] == installed["network"]
     ]
+
+
+def sides(
+    cluster: Cluster, boards: list[Board], baud: int | None, fast_radio: bool
+) -> Iterator[tuple[list[Board], Link]]:
+    """Groups that hear one another, the larger side of a partition first."""
     while boards:
+        side, link = _larger_side(cluster, boards, baud, fast_radio)
+        yield side, link
+        boards = [board for board in boards if board not in side]
+
+
+def _larger_side(
+    cluster: Cluster, boards: list[Board], baud: int | None, fast_radio: bool
+) -> tuple[list[Board], Link]:
+    while True:
         cluster.boards = boards  # so that one that fails now is noticed
         cluster.call_all("release")
         cluster.call_all("neighbours", True)  # whom it heard before the failure says nothing now
@@ -40,9 +50,8 @@ def regroup(
         if not found.apart:
             return found.order, found.link
         apart = found.apart
-        while apart:  # what remains is the larger side of a partition
+        while apart:
             troubles = Counter(board for pair in apart for board in pair)
             worst = max(troubles, key=lambda board: (troubles[board], -board.capacity, board.mac))
             boards = [board for board in boards if board is not worst]
             apart = [pair for pair in apart if worst not in pair]
-    return None

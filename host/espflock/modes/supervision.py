@@ -13,7 +13,7 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link, Radio
 from espflock.cluster.planner import Offer
 from espflock.cluster.recovery import Action, Failure, Kind, Recovery
-from espflock.cluster.regrouping import regroup
+from espflock.cluster.regrouping import find_again, sides
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Mode
@@ -55,7 +55,7 @@ class Supervision:
         self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
         self._boards = boards
         self._expected = len(boards)
-        self._considered = set(cluster.heard_through)
+        self._considered = {board.mac for board in boards}
         self.plan = self._plan(boards, link)
         self._stale = False
         cluster.on_status = lambda: cluster.observer.statistics(self.tally())
@@ -141,17 +141,12 @@ class Supervision:
         deadline = None
         while True:
             cluster.observer.phase("Finding the boards again")
-            found = regroup(
-                cluster, self._boards, self._expected, self.recovery.left_out, terms.baud, terms.fast_radio
-            )
-            try:
-                if not found:
-                    raise UserError("No board answers.")
-                self._measure_shrunk(found[0])
-                self.plan = self._plan_or_believe(*found)
-                break
-            except UserError as refusal:
-                missing = self._missing(found[0] if found else [], refusal)
+            found = find_again(cluster, self._boards, self._expected, self.recovery.left_out)
+            self._considered = {board.mac for board in found}
+            missing = self._settle(found)
+            if not missing:
+                cluster.observer.replanned(self.plan.summary())
+                return
             if deadline is None:
                 deadline = cluster.now + 1000 * terms.wait_s
                 cluster.observer.note(
@@ -159,13 +154,22 @@ class Supervision:
                 )
             if cluster.now >= deadline:
                 raise RunError(missing)
-            self._expected = len(found[0] if found else ()) + 1
+            self._expected = len(found) + 1
             cluster.pause(_LOOK_AGAIN_MS)
-        self._boards = found[0]
-        self._considered = set(cluster.heard_through)
-        cluster.observer.replanned(self.plan.summary())
 
-    def _missing(self, present: Sequence[Board], refusal: UserError) -> str:
+    def _settle(self, found: list[Board]) -> str | None:
+        """Plans for the first side that can hold the model, or says what the largest lacks."""
+        missing = None
+        for boards, link in sides(self._cluster, found, self._terms.baud, self._terms.fast_radio):
+            self._measure_shrunk(boards)
+            try:
+                self._boards, self.plan = boards, self._plan_or_believe(boards, link)
+                return None
+            except UserError as refusal:
+                missing = missing or self._missing(boards, str(refusal))
+        return missing or self._missing([], "No board answers.")
+
+    def _missing(self, present: Sequence[Board], refusal: str) -> str:
         gone = sorted({board.name for board in self._boards} - {board.name for board in present})
         return f"The run cannot go on{' without ' + ', '.join(gone) if gone else ''}: {refusal}"
 
