@@ -3,6 +3,7 @@
 from tests.simulation.flash import PowerCut
 
 _LONGEST_SLOWNESS_MS = 6000
+_LONGEST_ABSENCE_MS = 15_000
 
 
 class Faults:
@@ -12,12 +13,15 @@ class Faults:
         self.over_at = 0  # when the last passing one ends
         self._waiting = {}
         self._counts = {}
+        self._stragglers = []
         for fault in world.schedule.faults:
             self._waiting.setdefault((fault.moment, fault.count), []).append(fault)
 
     def reach(self, moment, board=None):
         world = self.world
         count = self._counts[moment] = self._counts.get(moment, 0) + 1
+        while moment == "reload" and self._stragglers:
+            self._stragglers.pop()()
         cut = False
         for fault in self._waiting.get((moment, count), ()):
             if fault.kind == "power_cut":
@@ -74,6 +78,17 @@ class Faults:
         for each in self.world.boards:
             if each is board or self.world.random.random() < 0.2:
                 self._raise_for(not fault.lasting and fault.duration_ms, each, "side", side)
+
+    def straggler(self, board, fault):
+        """Out of range until the others load a new plan. It then goes on with the old one."""
+        side = 1 << len(self.struck)
+        board.side |= side
+
+        def come_back():
+            board.side &= ~side
+
+        self._stragglers.append(come_back)
+        self._undo(_LONGEST_ABSENCE_MS, come_back)
 
     def deafness(self, board, fault):
         self._raise_for(not fault.lasting and fault.duration_ms, board, "deaf")

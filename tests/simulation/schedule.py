@@ -7,7 +7,8 @@ from tests.simulation.slots import can_hold
 
 WAIT_S = 25  # longer than any passing fault
 _DURATIONS_MS = (50, 400, 1500, 3000, 6000, 15_000)
-MOMENTS = ("upload", "load", "work", "checkpoint", "copy", "recovery", "search")
+_IN_RECOVERY = ["recovery", "search", "reload"]
+MOMENTS = ["upload", "load", "work", "checkpoint", "copy", *_IN_RECOVERY]
 
 # How often each is drawn. faults.py has a method for each.
 KINDS = {
@@ -17,6 +18,7 @@ KINDS = {
     "power_cut": 3,
     "pulled_cable": 3,
     "partition": 3,
+    "straggler": 2,
     "deafness": 1,
     "slowness": 1,
     "delay": 2,
@@ -95,23 +97,24 @@ def draw(seed):
     moments = ["work", "work", "work", "upload", "load"] + ["checkpoint", "copy"] * (task == "train")
     faults = []
     for kind in chance.choices(list(KINDS), list(KINDS.values()), k=pick([0, 1, 1, 1, 2, 2, 2, 3, 4])):
-        moment = pick(moments + ["recovery", "search"] * 3 * bool(faults))
+        moment = pick(moments + _IN_RECOVERY * 2 * bool(faults))
         if kind == "power_cut":
             moment = pick(["upload", "checkpoint" if task == "train" else "upload"])
-        count = 1 if moment in ("recovery", "search") else chance.randint(1, counts.get(moment, 4))
-        after_ms = chance.randrange(pick([1, 30, 300, 3000] if moment in ("recovery", "search") else [1, 30]))
+        count = 1 if moment in _IN_RECOVERY else chance.randint(1, counts.get(moment, 4))
+        after_ms = chance.randrange(pick([1, 30, 600, 600, 3000] if moment in _IN_RECOVERY else [1, 30]))
         board = pick([None, chance.randrange(len(boards))])
         faults.append(Fault(kind, moment, count, after_ms, board, pick(_DURATIONS_MS), chance.random() < 0.3))
     if boards[-1].late:
         faults.append(Fault("newcomer", pick(["load", "load", "recovery"]), 1, 0, len(boards) - 1, 0, True))
+    lingers = any(fault.kind in ("newcomer", "straggler") for fault in faults)  # these need time to show
     levels = [(0.05, 0.2), (0.02,), (0.1,), (0.2,), (0.05,), (0.02,)]
     return Schedule(
         seed=seed,
         task=task,
         stages=stages,
         dim=pick([3, 3, 3, 3, 120]),  # the larger vector takes two frames
-        file_bytes=pick([12, 12, 12, 12, 700]),  # and the larger adapter two calls
-        stage_ms=pick([0, 0, 2, 25]) if not boards[-1].late else 60,
+        file_bytes=pick([12, 12, 12, 300, 700]),  # and the largest adapter two calls
+        stage_ms=60 if lingers else pick([0, 0, 2, 25]),
         operations=operations,
         in_flight=pick([1, 2, 4]),
         streams=pick([1, 2]) if task == "generate" else 1,

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 from espflock.cluster.recovery import POLICY, Action
-from tests.simulation.schedule import KINDS, MOMENTS
+from tests.simulation.schedule import KINDS, MOMENTS, draw
 from tests.simulation.trial import SEED_VARIABLE, simulate
 
 SCHEDULES = 1000
@@ -14,12 +14,12 @@ def test_drawn_schedules():
     if chosen := os.environ.get(SEED_VARIABLE):
         first, _, last = chosen.partition("-")
         for seed in range(int(first), int(last or first) + 1):
-            outcome = simulate(seed)
+            outcome = simulate(draw(seed))
         print(*outcome.story, sep="\n")
         return
     seen = Counter()
     for seed in range(SCHEDULES):
-        outcome = simulate(seed)
+        outcome = simulate(draw(seed))
         seen.update([outcome.end, *(action for _, action in outcome.decisions)])
         if outcome.end == "finished":
             seen.update(outcome.decisions)
@@ -32,4 +32,4 @@ def test_drawn_schedules():
 
 
 def test_a_seed_repeats_itself():
-    assert [simulate(seed) for seed in range(5)] == [simulate(seed) for seed in range(5)]
+    assert [simulate(draw(seed)) for seed in range(5)] == [simulate(draw(seed)) for seed in range(5)]

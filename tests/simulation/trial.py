@@ -17,7 +17,7 @@ from espflock.progress import Observer
 from tests.simulation import slots, verdict
 from tests.simulation.firmware import Firmware
 from tests.simulation.links import Console
-from tests.simulation.schedule import WAIT_S, draw
+from tests.simulation.schedule import WAIT_S
 from tests.simulation.tasks import Task
 from tests.simulation.world import Arrivals, Hang, HostDeath, World
 
@@ -51,6 +51,8 @@ class Trial(Observer):
         self.world.log(name)
         if name == "Finding the boards again":
             self.world.reach("search")
+        elif name == "Loading shards" and self.decisions:
+            self.world.reach("reload")
 
     def planned(self, plan, source):
         self.began = True
@@ -92,8 +94,9 @@ class Trial(Observer):
     def host(self):
         """From the command to its end."""
         schedule, task = self.schedule, self.task
+        self.world.named_ports = list(self.world.ports()) if schedule.named_ports else ()
         where = Where(
-            ports=list(self.world.ports()) if schedule.named_ports else (),
+            ports=self.world.named_ports,
             link="uart" if schedule.wired else None,
             baud=schedule.baud,
             retries=schedule.retries,
@@ -138,9 +141,9 @@ class Trial(Observer):
         return "gave up"
 
 
-def simulate(seed):
+def simulate(schedule):
     """Raises AssertionError, with the whole story, if anything is wrong."""
-    trial = Trial(draw(seed), _firmware())
+    trial = Trial(schedule, _firmware())
     try:
         with contextlib.ExitStack() as stack:
             for name, stand_in in trial.stand_ins().items():
@@ -150,8 +153,8 @@ def simulate(seed):
     except (Exception, Hang) as error:
         story = "\n".join(trial.world.story[:150])
         raise AssertionError(
-            f"Seed {seed}: {traceback.format_exception_only(error)[0].strip()}\n"
+            f"Seed {schedule.seed}: {traceback.format_exception_only(error)[0].strip()}\n"
             f"{pprint.pformat(trial.schedule, width=150)}\n{story}\n"
-            f"Replay it: {SEED_VARIABLE}={seed} ./test.sh -n0 -s tests/simulation -k drawn"
+            f"Replay it: {SEED_VARIABLE}={schedule.seed} ./test.sh -n0 -s tests/simulation -k drawn"
         ) from error
     return Outcome(end, trial.decisions, [fault for fault, _ in trial.world.faults.struck], trial.world.story)

@@ -46,7 +46,10 @@ def can_go_on(world):
             left = [other for other in left if other not in near]
         groups.append(group)
     return any(
-        any(board.cable.present for board in group)
+        any(
+            board.cable.present and board.cable.port in (world.named_ports or world.ports())
+            for board in group
+        )
         and can_hold([_slots(world, board) for board in group], world.schedule.stages)
         for group in groups
     )

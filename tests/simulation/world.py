@@ -29,6 +29,7 @@ class World:
         self.story = []
         self.held_until = self.host_away_until = 0
         self.host_dies = False
+        self.named_ports = ()  # if there are any, the host opens no other
         self._events = []
         self._order = itertools.count()
         self.faults = Faults(self)
