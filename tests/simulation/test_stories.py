@@ -73,6 +73,15 @@ def test_a_board_that_restarts_just_after_loading_does_not_rejoin_the_plan(file_
     assert train(boards, fault("reboot", 1, count=7), stage_ms=0, file_bytes=file_bytes).end == "finished"
 
 
+@pytest.mark.parametrize("relay", [0, 1])
+def test_a_board_restarts_while_it_is_found_through_another_relay(relay):
+    behind_a_bridge = Outfit(2, on_port=True, native=False, late=False)  # its port outlives it
+    boards = [behind_a_bridge, behind_a_bridge, board(2, on_port=False), board(1)]
+    long_survey = fault("deafness", 3)
+    outcome = train(boards, fault("kill", relay), long_survey, fault("reboot", 2, "search", 1, after_ms=1000))
+    assert (outcome.end, outcome.decisions[-1]) == ("finished", (Kind.RESTART, Action.RETRY))
+
+
 def test_a_run_that_cannot_go_on_names_the_board_and_waits():
     outcome = train([board(2), board(2)], fault("kill", 1))
     assert outcome.end == "cannot go on"

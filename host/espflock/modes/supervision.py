@@ -53,7 +53,8 @@ class Supervision:
         self._said_free: dict[bytes, int] = {}  # after a memory error
         self._believed: set[bytes] = set()  # once
         self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
-        self._boards = boards
+        self._boards = boards  # those of the plan, and its spares
+        self._found = boards  # by the latest search, which may have reached them through other ports
         self._expected = len(boards)
         self._considered = {board.mac for board in boards}
         self.plan = self._plan(boards, link)
@@ -78,7 +79,7 @@ class Supervision:
     def recover(self, failure: Failure) -> None:
         """Raises if the policy gives up."""
         cluster, noticed_at = self._cluster, self._cluster.now
-        at_fault = [board for board in self._boards if board.mac in failure.macs]
+        at_fault = [board for board in self._found if board.mac in failure.macs]
         if failure.kind != Kind.DEVICE or not self._terms.retries:
             failure = restarts.explain(cluster, at_fault or cluster.boards, failure)
         decision = self.recovery.decide(failure, noticed_at)
@@ -95,7 +96,8 @@ class Supervision:
                 pause_ms = max(pause_ms, _RESET_MS)
             elif decision.action == Action.SHRINK:
                 self._shrink(board)
-        self._expected = len(self._boards) - (len(failure.macs) if failure.kind == Kind.DEVICE else 0)
+        gone = self.recovery.left_out.union(failure.macs if failure.kind == Kind.DEVICE else ())
+        self._expected = sum(board.mac not in gone for board in self._boards)
         cluster.pause(pause_ms)
 
     def should_regroup(self, tokens_left: int) -> bool:
@@ -141,7 +143,8 @@ class Supervision:
         deadline = None
         while True:
             cluster.observer.phase("Finding the boards again")
-            found = find_again(cluster, self._boards, self._expected, self.recovery.left_out)
+            self._found = []  # a search forgets every connection
+            self._found = found = find_again(cluster, self._boards, self._expected, self.recovery.left_out)
             self._considered = {board.mac for board in found}
             missing = self._settle(found)
             if not missing:
