@@ -5,7 +5,8 @@ Each direction between two addresses is a connection of its own:
 1. The sender sends OPEN with a random challenge. The receiver's OFFER echoes it and names a random
    connection id. Both ends chose something fresh, so a recorded frame opens nothing.
 2. Fragments carry that id and a sequence number from 0. The receiver takes only the next one.
-3. An ACK names the next number wanted. After a GAP or a timeout the sender goes back to it.
+3. An ACK names the next number wanted. After a GAP or a timeout the sender goes back to it. Where that
+   happens often it sends each frame twice, since one lost frame holds up a whole pipeline.
 4. A fragment with an unknown id gets an empty OFFER: the receiver has restarted. The sender opens
    again, as it does when its sequence numbers run out.
 
@@ -25,6 +26,9 @@ ACK_EVERY = const(4)
 ACK_DELAY_MS = const(25)
 _MIN_TIMEOUT_MS = const(40)
 _MAX_TIMEOUT_MS = const(2000)
+_TROUBLE = const(16)  # added by a loss; each acknowledged frame takes 1 away
+_LOSSY = const(32)  # so from about one loss in 16 frames
+_MAX_TROUBLE = const(96)
 _SEQUENCES = const(65535)
 _TICKS = const(0x3FFFFFFF)
 
@@ -37,6 +41,7 @@ class Sender:
         self.waiting_since = 0
         self.usual_wait = 50
         self.timeout = 200
+        self.trouble = 0
         self.reopen()
 
     def reopen(self) -> None:
@@ -59,11 +64,16 @@ class Sender:
             if not self.is_open:
                 frame = frames.build(frames.OPEN, endpoint.address, self.peer)
             endpoint.transmit(frames.stamp(frame, self.connection, self.sequence + self.sent))
+            if self.trouble > _LOSSY:
+                endpoint.transmit(frame)
+                endpoint.resends += 1
             self.sent += 1
 
     def go_back(self) -> None:
         self.endpoint.resends += self.sent
         self.sent = 0
+        if not self.went_back:  # a long silence is one loss
+            self.trouble = min(self.trouble + _TROUBLE, _MAX_TROUBLE)
         self.went_back = True
 
     def answered(self, frame_type: int, frame: "Buffer", now: int) -> None:
@@ -84,6 +94,7 @@ class Sender:
         if count:
             del self.queue[:count]
             self.sequence += count
+            self.trouble = max(self.trouble - count, 0)
             self.sent = max(self.sent - count, 0)
             self.progressed(now)
         if self.sequence == _SEQUENCES:

@@ -162,6 +162,21 @@ def check_a_clean_link_needs_no_resend_and_few_acknowledgements():
     assert len(network.recording) == 2 + 100 + 25
 
 
+def check_frames_go_twice_only_while_many_are_lost():
+    network = Network(loss=20)
+    for number in range(200):
+        network.ends[1].send(2, bytes([number]))
+        network.settle()
+    assert network.elapsed < 200 * 40  # with single frames, timeouts alone take longer
+    network.loss = 0
+    for _ in range(2):
+        resends = network.ends[1].resends
+        for _ in range(100):
+            network.ends[1].send(2, b"x")
+        network.settle()
+    assert network.ends[1].resends == resends
+
+
 def check_a_restarted_receiver_gets_what_was_not_acknowledged():
     network = Network()
     network.ends[1].send(2, b"before")
