@@ -1,9 +1,12 @@
 """Reading adapters from boards a piece at a time, beside other work."""
 
+from collections import Counter
 from collections.abc import Mapping
 
+from espflock.cluster import speeds
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints
@@ -20,25 +23,24 @@ class AdapterCopy:
         self._cluster, self._owners, self._like, self._saved = cluster, owners, like, saved
         self._sizes = {stage: len(blob) for stage in owners if (blob := like.blob(stage))}
         self._blobs = dict.fromkeys(self._sizes, b"")
-        self._asked: dict[
-            Board, tuple[int, Barrier]
-        ] = {}  # one piece a board, which has little room for more
+        # One piece a console: more would wait at a relay until their senders repeat them.
+        self._asked: dict[Gateway, tuple[int, Barrier]] = {}
         self.started_at = cluster.now
 
     def advance(self) -> bool:
         """True once every stage's part is here."""
-        for board, (stage, barrier) in list(self._asked.items()):
+        for gateway, (stage, barrier) in list(self._asked.items()):
             if self._cluster.collect(barrier):
-                del self._asked[board]
+                del self._asked[gateway]
                 (piece,) = barrier.answers()
                 self._blobs[stage] += piece
                 if not piece:
                     raise self._damaged(stage)
         for stage, blob in self._blobs.items():
             board = self._owners[stage]
-            if len(blob) < self._sizes[stage] and board not in self._asked:
+            if len(blob) < self._sizes[stage] and board.gateway not in self._asked:
                 ticket = self._cluster.ask(board, "adapter", stage, len(blob), _PIECE, self._saved)
-                self._asked[board] = (stage, Barrier([ticket]))
+                self._asked[board.gateway] = (stage, Barrier([ticket]))
         return not self._asked
 
     def adapter(self) -> Adapter:
@@ -65,7 +67,10 @@ class Checkpointing:
         self._owners, self._like = owners, like
         self._step: int | None = None
         self._copy: AdapterCopy | None = None
-        self._pause(0)
+        sizes: Counter[Gateway] = Counter()
+        for stage, board in owners.items():
+            sizes[board.gateway] += len(like.blob(stage) or b"")
+        self._pause(1000 * max(sizes.values()) // speeds.CONSOLE_BYTES_PER_S)
 
     def _pause(self, copying_ms: int) -> None:
         every_s = self._checkpoints.every_s
