@@ -108,7 +108,9 @@ class Radio:
         self.damaged += 1
         # The driver keeps each sender for ever in a read-only dict, so strangers would fill the heap.
         # Its lock is bit 1 of the dict's second word (`is_fixed` of mp_map_t in py/obj.h).
+        # `id` is no address from 2**30 on, where the C6 has its RAM.
         table = self.driver.peers_table
-        uctypes.bytearray_at(id(table) + struct.calcsize("P"), 1)[0] &= ~2
+        at = struct.pack("O", table)
+        uctypes.bytearray_at(struct.unpack("P", at)[0] + len(at), 1)[0] &= ~2
         del table[mac]
         return None
