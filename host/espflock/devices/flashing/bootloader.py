@@ -124,7 +124,9 @@ class Bootloader:
 def _failure(said: str) -> str:
     reason = re.search(r"error occurred: (.*?)(?:\. |\.?$)", said, re.MULTILINE)
     cause = reason[1] if reason else said.strip().rpartition("\n")[2]
-    if "Connected to" not in said:
+    if "Wrong boot mode" in said:  # each call of esptool resets it, which undoes an earlier press of BOOT
+        cure = "Run this again, and hold BOOT down until it says Writing. Do so again if it writes twice."
+    elif "Connected to" not in said:
         cure = "If this is an ESP32 board, hold BOOT, press RESET, let go of BOOT, and run this again."
     elif re.search("secur|encrypt", cause, re.IGNORECASE):
         cure = "A chip with secure boot or flash encryption cannot run stock MicroPython. Use another board."
