@@ -14,5 +14,15 @@ def free_bytes() -> int:
     spare = sum(area[1] for area in areas) - _DRIVER_RESERVE
     if spare < 0:  # what is free inside Python's heap is of no use to the radio
         return spare
-    # The heap grows into the system's areas, and mem_free counts the largest block of those already.
-    return spare + gc.mem_free() - max(area[2] for area in areas)
+    blocks = [area[2] for area in areas]
+    free = gc.mem_free() - max(blocks)  # mem_free counts the system's largest block too
+    used = gc.mem_alloc()
+    # The heap doubles, or else takes a whole block (py/gc.c). A step that would eat the reserve is no room.
+    while True:
+        blocks.sort()
+        step = min(blocks[-1], used + free)
+        if not 0 < step <= spare:
+            return free
+        blocks[-1] -= step
+        spare -= step
+        free += step

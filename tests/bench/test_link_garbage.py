@@ -47,6 +47,7 @@ class Air:
         self.size[0] = len(packet)
         self.outgoing.write(self.size)
         self.outgoing.write(packet)
+    def any(self): return self.incoming.any()
     def recvinto(self, into, timeout):
         if not self.incoming.readinto(self.size):
             return 0

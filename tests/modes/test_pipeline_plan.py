@@ -3,7 +3,14 @@ import re
 import pytest
 
 from espflock import api
+from espflock.api.planning import training_workload
+from espflock.cli.output import estimate_text
+from espflock.cluster.links import Radio
+from espflock.cluster.planner import Offer
+from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
+from espflock.models.catalog import read_shape
+from espflock.modes.pipeline_plan import offer_of, plan_pipeline
 
 
 def shards(boards, **options):
@@ -38,8 +45,35 @@ def test_each_cure_for_a_model_that_does_not_fit_works(boards, options):
     for cure in cures:
         if setting := re.match(r"--(\w+) (\d+)", cure):
             assert shards(boards, **options | {setting[1]: int(setting[2])})
+        elif cure.startswith("--link uart"):
+            assert shards(boards, link="uart", **options)
         else:
             count, name = re.match(r"(\d+) more (\S+)", cure).groups()
             assert shards(f"{boards},{count}x{name}", **options)
             with pytest.raises(UserError):
                 shards(boards + f",{name}" * (int(count) - 1), **options)
+
+
+@pytest.mark.parametrize("boards", ["6xesp32-s3-psram", "6xesp32-s3"])
+def test_at_the_default_radio_rate_one_board_is_said_to_beat_six(boards):
+    slow = estimate_text(api.plan("fables", boards, radio_rate="1M"))
+    assert re.search("One board .* is faster than [3-6].* the radio at its default rate", slow)
+    assert "is faster than" not in estimate_text(api.plan("fables", boards))
+
+
+def test_short_windows_gain_less_from_more_boards():
+    profiles = parse_boards("6xesp32-s3-psram")
+    offers = [offer_of(profile, wired=False) for profile in profiles]
+    arguments = ("fables", read_shape("fables"), offers, Radio(profiles), training_workload(64, 2))
+    short, full = (plan_pipeline(*arguments, window).estimate.speedup for window in (8, 64))
+    assert short < 0.8 * full
+
+
+def test_a_board_that_fell_back_to_viper_is_planned_as_such():
+    [profile] = parse_boards("esp32-s3-psram")
+    rest = (Radio([profile]), training_workload(64, 2))
+    viper, best = (
+        plan_pipeline("fables", read_shape("fables"), [Offer(profile, 10**7, tier=tier)], *rest).estimate
+        for tier in ("viper", None)
+    )
+    assert viper.tokens_per_s < best.tokens_per_s

@@ -95,7 +95,9 @@ class Radio:
 
     def receive(self) -> "Buffer | None":
         try:
-            if not self.driver.recvinto(self.arrival, 0):
+            # The other core stores a packet in parts, and a read between them empties the ring. Asking first
+            # gives it time to finish.
+            if not (self.driver.any() and self.driver.recvinto(self.arrival, 0)):
                 return None
         except ValueError:  # a packet read while the other core was still storing it
             return None

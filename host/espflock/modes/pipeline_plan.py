@@ -162,6 +162,8 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
     ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
     if rank := next((rank for rank in ranks if fits(offers, rank=rank)), None):
         cures.append(f"--rank {rank}")
+    if not link.ordered and fits([offer_of(offer.profile, wired=True) for offer in offers]):
+        cures.append("--link uart (which leaves Wi-Fi's memory free)")
     commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
     for profile in dict.fromkeys([commonest, profiles()["esp32-s3-psram"]]):
         room = [offer_of(profile, wired=link.ordered)] * (MAX_BOARDS - len(offers))

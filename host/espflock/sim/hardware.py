@@ -79,7 +79,11 @@ def boot_noise(profile: Profile, cause: str) -> bytes:
 def heap_areas(profile: Profile, extra_heap: int) -> list[int]:
     """Python's first area, then the system's. The second has room for Wi-Fi; the last two are the reserve."""
     first = min(56 * 1024 if profile.chip == "ESP32" else 64 * 1024, profile.heap)
+    if profile.heap - first < DRIVER_RESERVE:  # so small a remainder would lie behind the reserve's areas
+        first = profile.heap
     rest = profile.heap - first + WIFI_BYTES
     whole, part = divmod(rest, rest if profile.psram else _LARGEST_AREA)
     middle = [(rest - part) // whole] * whole if whole else []
+    if middle and 0 < part < DRIVER_RESERVE:  # or the heap would take the reserve's areas before it
+        middle[-1], part = middle[-1] + part - DRIVER_RESERVE, DRIVER_RESERVE
     return [first + extra_heap, *middle, *[part] * bool(part), DRIVER_RESERVE - 8_000, 8_000]
