@@ -30,20 +30,22 @@ def _packed(*tail: int) -> "array[int]":
 
 
 def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
-    """A module, a kernel's name, the CRC-32 of its result and its buffers afterwards, and its arguments."""
-    ratios, panels, scales = _wide(34), _noise("B", 1024, 8), _noise("B", 21, 8)
+    """A module, a kernel's name, the CRC-32 of its result and its arrays afterwards, and its arguments."""
+    ratios = bytearray(4 * 34)  # each tier fills it in its own way, so only the products can tell
+    panels, scales = _noise("B", 1024, 8), _noise("B", 21, 8)
     masters = _noise("H", 21, 16)
     rising, falling = array("H", range(0, 16385, 128)), array("H", range(32768, 16384, -64))
-    yield products, "prepare", 0xF3943FD3, (21, 14, _wide(), scales, ratios)
-    yield products, "product", 0x70CD7D5C, (panels, ratios, _wide(), scales, 0, 21, 32)
-    yield products, "transposed", 0xA94D5BAF, (panels, ratios, _wide(32), 0, 21, 32)
+    yield products, "prepare", 0xE5ED278E, (21, 14, _wide(21, 9), 0, ratios)
+    yield products, "product", 0x007317D3, (panels, ratios, _wide(), scales, 0, 21, 32)
+    yield products, "prepare", 0xE33C4402, (21, 14, _wide(), scales, ratios)
+    yield products, "transposed", 0x6AF7C7FD, (panels, ratios, _wide(32), 0, 21, 32)
     yield products, "lookup", 0x5674B7D6, (21, 201, panels, 515, _wide())
     yield vectors, "pack", 0xD1DBEC33, (21, -26, _wide(), _packed(-12), 1)
     yield vectors, "unpack", 0x8A8A285B, (21, _packed(-12), _wide())
     yield vectors, "multiply", 0xC012BE85, (21, _packed(-12), _packed(3, 0), _wide())
     yield vectors, "narrow", 0xBEAEB302, (21, -99, _wide(), 2, _wide(), 12, 15)
     yield vectors, "largest", 0xE9FC6F2E, (21, _wide())
-    yield products, "dots", 0xDF0B05F3, (masters, _wide(14, 12), _wide(), 3, 7, 2)
+    yield products, "dots", 0x01C559CB, (masters, _wide(18, 12), _wide(), 2, 9, 2)
     yield products, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
     yield products, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
     yield products, "descend", 0xCAD55768, (21, 2621, masters, _wide(21, 11))
@@ -61,14 +63,14 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
     crc: int = crc32(struct.pack("<i", kernel(*arguments) or 0))
     for argument in arguments:
-        if not isinstance(argument, int):
+        if isinstance(argument, array):
             crc = crc32(argument, crc)
     return crc
 
 
 def failures() -> "list[str]":
-    return [
-        name
-        for module, name, known, arguments in cases()
-        if answer(getattr(module, name), arguments) != known
-    ]
+    failed = []
+    for module, name, known, arguments in cases():
+        if answer(getattr(module, name), arguments) != known and name not in failed:
+            failed.append(name)
+    return failed

@@ -1,6 +1,7 @@
 """Start-up. Its order matters: kernels need executable RAM before Wi-Fi takes it, and Wi-Fi needs
 its heap before the weights take it."""
 
+import gc
 import json
 import os
 import sys
@@ -9,12 +10,9 @@ import esp
 import machine
 import network
 
-import flock.kernels
-import flock.stages.attention
-import flock.stages.feedforward
-import flock.stages.head  # noqa: F401
-from flock import borrow
+from flock import borrow, stages
 from flock.links.console import Console
+from flock.memory import free_bytes
 from flock.node import Node
 from flockcore import const
 from flockcore.frames import address_of
@@ -24,6 +22,7 @@ if False:
 
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
+_PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
 
@@ -61,11 +60,13 @@ def prepare() -> Node:
         "installed": settings["installed"],
         "boots": count_boot(),
         "reset": _RESETS[machine.reset_cause()],
-        "failed_kernels": borrow("flock.selftest").failures(),
-        "tier": "viper",
-        "tier_note": None,
         "link_error": None,
     }
+    about.update(borrow("flock.tier").choose())
+    gc.collect()
+    for name in ("flock.stages.attention", "flock.stages.feedforward", "flock.stages.head"):
+        __import__(name)
+    stages.roomy = free_bytes() > _PSRAM_BYTES
     link = None
     mac = machine.unique_id()
     try:

@@ -51,6 +51,8 @@ def prepare():
     for fill, (count, bits, size) in itertools.product(FILLS, [(1, 14, 3), (37, 10, 30)]):
         yield count, bits, values(count, size, fill), 0, room(50)
     for fill in FILLS:
+        yield 21, 14, (in_place := values(34, 30, fill)), 0, in_place
+    for fill in FILLS:
         yield 16, 14, (in_place := values(18, 31, fill)), scales(16), in_place
 
 
@@ -73,7 +75,7 @@ def lookup():
 
 
 def dots():
-    for fill, (width, bits) in itertools.product(FILLS, [(2, 12), (8, 12), (63, 9)]):
+    for fill, (width, bits) in itertools.product(FILLS, [(2, 12), (8, 12), (16, 11), (63, 9)]):
         yield rows(3 * width, fill), values(2 * width, bits, fill), room(6), 3, width, 2
 
 

@@ -1,4 +1,4 @@
-"""Every viper kernel, as Xtensa and RV32 machine code under QEMU, against numpy."""
+"""Every kernel of both tiers, as Xtensa and RV32 machine code under QEMU, against numpy."""
 
 import functools
 import json
@@ -6,8 +6,8 @@ import json
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES
-from espflock.devices.firmware import sources
-from tests.firmware import kernel_cases, twins
+from espflock.devices.firmware import MACHINE_CODE_BYTES, TIERS, sources
+from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
 from tests.micropython import run_with_firmware
 
@@ -27,11 +27,15 @@ def cases(name):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("name", NAMES)
-def test_machine_code_equals_numpy(qemu, name, architecture):
-    emulated = functools.partial(kernels(architecture)[name][1].call, name)
+def test_machine_code_equals_numpy(qemu, name, tier, architecture):
+    emulated = functools.partial(kernels(architecture, tier)[name][1].call, name)
+    twin = getattr(native_twins if tier == "native" and hasattr(native_twins, name) else twins, name)
     for number, arguments in enumerate(cases(name)):
-        assert outcome(emulated, arguments) == outcome(getattr(twins, name), arguments), f"case {number}"
+        if tier == "native" and name in ("product", "transposed"):
+            arguments = (arguments[0], native_twins.from_ratios(arguments[1]), *arguments[2:])
+        assert outcome(emulated, arguments) == outcome(twin, arguments), f"case {number}"
 
 
 def test_the_interpreters_equal_numpy(micropython, tmp_path):
@@ -76,11 +80,12 @@ def test_the_boot_checks_answers_are_those_of_numpy():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_boot_check_passes_on_the_chips_code(qemu, architecture):
+@pytest.mark.parametrize("tier", TIERS)
+def test_the_boot_check_passes_on_the_chips_code(qemu, tier, architecture):
     def emulated(name):
         def call(*arguments):
             views = [a if isinstance(a, int) else memoryview(a).cast("B") for a in arguments]
-            return kernels(architecture)[name][1].call(name, *views)
+            return kernels(architecture, tier)[name][1].call(name, *views)
 
         return call
 
@@ -96,6 +101,8 @@ def test_the_boot_check_names_a_kernel_that_is_wrong(broken):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_machine_code_stays_small(architecture):
-    modules = {module for _, module in kernels(architecture).values()}
-    assert sum(module.code_bytes for module in modules) <= 12_500
+@pytest.mark.parametrize("tier", TIERS)
+def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architecture):
+    modules = {module for _, module in kernels(architecture, tier).values()}
+    allowed = MACHINE_CODE_BYTES[architecture][tier]
+    assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed <= 12_500

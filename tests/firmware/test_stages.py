@@ -100,6 +100,22 @@ def test_every_shape_gives_the_bits_of_the_reference(micropython, tmp_path, name
     assert tuned.sha256 != adapter.sha256
 
 
+@pytest.mark.parametrize("name", ["ragged", "wide", "wordy"])
+def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
+    model = quantise(random_llama(SHAPES[name][0]))
+    tokens = [model.shape.vocabulary - 1, 0, 37, 5]
+    script = f"""
+stages.roomy = True
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True)
+report([score({tokens}, 999)[0] for _ in range(2)])
+report(head.table.step * head.table.width)
+"""
+    reference = Reference(model, Adapter.fresh(model, 2, 0))
+    losses, piece_bytes = run(micropython, tmp_path, script)
+    assert losses == [reference.train(tokens, 999) for _ in range(2)]
+    assert piece_bytes >= 16384
+
+
 @pytest.mark.parametrize("masters", ["fresh", "largest", "signs"])
 @pytest.mark.parametrize("weights", EXTREMES)
 def test_extreme_weights_give_the_bits_of_the_reference(micropython, tmp_path, weights, masters):

@@ -19,10 +19,10 @@ from espflock.models.reference.arithmetic import Vector
 WORD = 1 << 32
 
 
-def emulated_kernels(architecture):
+def emulated_kernels(architecture, tier="viper"):
     """Every viper function in the folder, by name, with its module's name and its machine code."""
     files = sorted((shipped("firmware") / "flock" / "kernels").glob("*.py"))
-    modules = {file.stem: EmulatedModule(file, architecture) for file in files}
+    modules = {file.stem: EmulatedModule(file, architecture, tier) for file in files}
     return {name: (stem, module) for stem, module in modules.items() for name in module.names}
 
 

@@ -4,15 +4,18 @@ from dataclasses import replace
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES
+from espflock.devices.firmware import TIERS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload, file_bytes, heap_bytes, stage_work
+from espflock.models.kernel_costs import formulas, instructions
 from espflock.models.quantise import quantise, stage_kinds
 from espflock.sim.interpreter import probe
-from tests.firmware import twins
+from tests.firmware import kernel_cases, twins
 from tests.firmware.recording import recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
 from tests.micropython import run_with_firmware
+from tests.models.fit_kernel_costs import call_of, count_calls, program_of
 from tests.tiny import random_llama, tiny_shape
 
 TRAINING = Workload(context=64, in_flight=12, streams=1, rank=2, training=True)
@@ -100,17 +103,19 @@ def test_file_bytes_are_exact(shape, rank):
         assert file_bytes(shape, stage.kind, rank) == len(stage.blob()) + len(masters)
 
 
-def count_a_token(folder, shape, workload, architecture):
+def count_a_token(folder, shape, workload, architecture, tier, psram):
     """Each kind's instructions and calls in a real run, at the mean position. The update is shared out."""
     kernels, counts = twins.emulated_kernels(architecture), {}
+    program = program_of(architecture, tier)
     with recorded_firmware(kernels) as (stages, calls):
 
         def charge(kind, share=1):
-            counted = sum(kernels[name][1].count(name, *arguments)[1] for name, arguments in calls)
+            counted = sum(count_calls(program, calls))
             before = counts.get(kind, (0, 0))
             counts[kind] = before[0] + counted * share, before[1] + len(calls) * share
             calls.clear()
 
+        stages.roomy = psram
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
         embedding, attention, feedforward, head = stages.load(files, *load_arguments(workload))
         x, middle = bytearray(2 * shape.dim + 2), {"attention": attention, "feedforward": feedforward}
@@ -138,23 +143,44 @@ def count_a_token(folder, shape, workload, architecture):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
-    ("shape", "workload"),
-    [(STORIES, GENERATING), (STORIES, TRAINING), (RAGGED, replace(TRAINING, context=21, rank=4))],
+    ("shape", "workload", "tier", "psram"),
+    [
+        (STORIES, GENERATING, "viper", False),
+        (STORIES, GENERATING, "native", True),
+        (STORIES, TRAINING, "viper", True),
+        (STORIES, TRAINING, "native", False),
+        (RAGGED, replace(TRAINING, context=21, rank=4), "viper", False),
+        (RAGGED, replace(TRAINING, context=21, rank=4), "native", True),
+    ],
 )
-def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture):
-    counts = count_a_token(tmp_path, shape, workload, architecture)
+def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture, tier, psram):
+    counts = count_a_token(tmp_path, shape, workload, architecture, tier, psram)
     assert len(counts) == 4
-    for kind, (instructions, calls) in counts.items():
-        work = stage_work(shape, kind, workload, architecture)
-        assert work.instructions == pytest.approx(instructions, rel=0.05 if shape is STORIES else 0.1), kind
+    for kind, (counted, calls) in counts.items():
+        work = stage_work(shape, kind, workload, architecture, tier, psram)
+        assert work.instructions == pytest.approx(counted, rel=0.05 if shape is STORIES else 0.1), kind
         assert work.calls == pytest.approx(calls, abs=4 * workload.training), kind
     if workload is GENERATING:
-        assert sum(counts[kind][0] for _, kind in stage_kinds(shape)) <= 3_600_000
+        assert (
+            sum(counts[kind][0] for _, kind in stage_kinds(shape))
+            <= {"viper": 3_600_000, "native": 1_300_000}[tier]
+        )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("tier", TIERS)
+def test_formulas_take_each_kernels_arguments_and_agree_with_the_planner(architecture, tier):
+    sources = formulas(architecture, tier)
+    assert sources.keys() == twins.emulated_kernels(architecture).keys()
+    for name in sources.keys() - {"draw"}:  # whose formula cannot know where it stops
+        for arguments in getattr(kernel_cases, name)():
+            expected = instructions(call_of(name, arguments), architecture, tier)
+            assert eval(sources[name])(*arguments) == pytest.approx(expected, rel=0.005, abs=3), name
 
 
 def test_a_token_reads_each_weight_once_in_each_direction():
     def read(workload):
-        return stage_work(STORIES, "feedforward", workload, "rv32imc").weight_bytes
+        return stage_work(STORIES, "feedforward", workload, "rv32imc", "native").weight_bytes
 
     assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 6 * 64 * 176)
 

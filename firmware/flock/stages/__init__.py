@@ -6,6 +6,8 @@ if False:
     from array import array
     from typing import Any
 
+roomy = False  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
+
 
 def load(
     files: "list[tuple[str, str | None]]", context: int, in_flight: int, streams: int, training: bool

@@ -5,19 +5,21 @@ import os
 import struct
 from array import array
 
-from flock.stages import Scratch
+from flock.stages import Scratch, roomy
 from flock.stages.projection import Factor, Projection, ceil_log2
-from flockcore import shard
+from flockcore import const, shard
 
 if False:
     from typing import Any
+
+_ROOMY_PIECES = const(8)  # of the usual size, as one
 
 
 class Reader(shard.Reader):
     def matrix(self, scratch: Scratch, rows: int, columns: int) -> Projection:
         matrix = Projection(scratch, rows, columns)
         matrix.width = width = shard.padded(columns)
-        matrix.step = step = shard.piece_rows(columns)
+        matrix.step = step = shard.piece_rows(columns) * (_ROOMY_PIECES if roomy else 1)
         # 127 * 2**23 < 2**30, which leaves the top bit for the adapter.
         matrix.bits = min(14, 23 - ceil_log2(columns))
         matrix.slope_bits = min(14, 23 - ceil_log2(rows))

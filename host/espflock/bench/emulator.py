@@ -1,6 +1,5 @@
 """Executes a firmware module's viper functions as Xtensa or RV32 machine code under qemu-user."""
 
-import ast
 from pathlib import Path
 
 from espflock.bench import elf, qemu
@@ -9,6 +8,7 @@ from espflock.bench.qemu import EmulationError
 from espflock.bench.runtime import Runtime, describe_refusal
 from espflock.bench.targets import TARGETS
 from espflock.devices.firmware import compile_tier, sources
+from espflock.devices.native import viper_definitions
 from espflock.devices.native.mpyfile import read_module
 
 ARCHITECTURES = tuple(TARGETS)
@@ -30,7 +30,7 @@ class EmulatedModule:
         source = Path(source_path)
         compiled = read_module(compile_tier(source, architecture, tier))
         self.architecture = architecture
-        self.names = _viper_names(source)
+        self.names = tuple(function.name for function in viper_definitions(source.read_bytes()))
         if len(set(self.names)) != len(self.names) or len(self.names) != len(compiled.viper_code):
             raise EmulationError(f"{source} defines a viper function twice, or in code that cannot run")
         self.code_bytes = sum(map(len, compiled.viper_code))  # Of all viper functions together.
@@ -87,13 +87,3 @@ def emulated_kernels(architecture: str, tier: str) -> dict[str, EmulatedModule]:
     files = [path for name, path in sources().items() if name.startswith("flock/kernels/")]
     modules = [EmulatedModule(file, architecture, tier) for file in files]
     return {name: module for module in modules for name in module.names}
-
-
-def _viper_names(source: Path) -> tuple[str, ...]:
-    """In source order. A `.mpy` file keeps that order, but no name beside the code."""
-    functions = [
-        node
-        for node in ast.walk(ast.parse(source.read_bytes()))
-        if isinstance(node, ast.FunctionDef) and "micropython.viper" in map(ast.unparse, node.decorator_list)
-    ]
-    return tuple(function.name for function in sorted(functions, key=lambda function: function.lineno))

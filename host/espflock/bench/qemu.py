@@ -1,5 +1,6 @@
 """Runs a program under qemu-user, and counts instructions from its log of executed blocks."""
 
+import os
 import re
 import shutil
 import signal
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from espflock.devices.native import xtensa
 from espflock.errors import RunError, UserError
 
 TIME_LIMIT_S = 60.0
@@ -19,6 +21,11 @@ _FAULTS = {
     "SIGBUS": "made an unaligned access",
     "SIGILL": "reached an illegal instruction",
 }
+
+# QEMU keeps two copies of MAC16's m registers, and within a block a multiply may see the stale one. So code
+# that loads them runs an instruction a block, which is slower. The option has a new name from QEMU 8.1 on.
+_M_LOADS = [xtensa.ldinc(pointer, 0) + xtensa.ldinc(pointer, 1) for pointer in range(16)]
+_STEPPING = {"QEMU_SINGLESTEP": "1", "QEMU_ONE_INSN_PER_TB": "1"}
 
 
 class EmulationError(RunError):
@@ -46,13 +53,14 @@ def run(command: Sequence[str], program: bytes, meter: Meter | None) -> Outcome:
     if meter:
         ranges = [f"{meter.code.start:#x}+{len(meter.code):#x}", *(f"{at:#x}+1" for at in meter.charges)]
         options += ["-d", "in_asm,exec,nochain", "-dfilter", ",".join(ranges)]
+    environment = os.environ | _STEPPING if any(loads in program for loads in _M_LOADS) else None
     # A crash may leave a core file in the working directory.
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         path = Path(folder, "program")
         path.write_bytes(program)
         path.chmod(0o700)
         process = subprocess.Popen(
-            [*command, *options, path], cwd=folder, stdout=output, stderr=subprocess.PIPE
+            [*command, *options, path], cwd=folder, env=environment, stdout=output, stderr=subprocess.PIPE
         )
         timer = threading.Timer(TIME_LIMIT_S, process.kill)
         with process:

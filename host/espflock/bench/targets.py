@@ -1,11 +1,18 @@
 """For each architecture: its QEMU, and the few routines that stand in for MicroPython around a kernel."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from espflock.devices.native import rv32 as rv
 from espflock.devices.native import xtensa as xt
 
 _STDOUT = 1
+
+
+def _skip(branch: Callable[[int], bytes], *steps: bytes) -> bytes:
+    body = b"".join(steps)
+    return branch(len(branch(0)) + len(body)) + body
 
 
 class Target(Protocol):
@@ -56,11 +63,12 @@ class Xtensa:
         return self._division(
             on_zero,
             xt.xor(xt.A4, xt.A2, xt.A3),
-            xt.bgez(xt.A4, 5 * xt.SIZE),
-            xt.sub(xt.A2, xt.A2, xt.A3),
-            xt.addi(xt.A2, xt.A2, -1),
-            xt.bltz(xt.A3, 2 * xt.SIZE),
-            xt.addi(xt.A2, xt.A2, 2),
+            _skip(
+                partial(xt.bgez, xt.A4),
+                xt.sub(xt.A2, xt.A2, xt.A3),
+                xt.addi(xt.A2, xt.A2, -1),
+                _skip(partial(xt.bltz, xt.A3), xt.addi(xt.A2, xt.A2, 2)),
+            ),
             xt.quos(xt.A2, xt.A2, xt.A3),
         )
 
@@ -68,10 +76,11 @@ class Xtensa:
         return self._division(
             on_zero,
             xt.rems(xt.A2, xt.A2, xt.A3),
-            xt.beqz(xt.A2, 4 * xt.SIZE),
-            xt.xor(xt.A4, xt.A2, xt.A3),
-            xt.bgez(xt.A4, 2 * xt.SIZE),
-            xt.add(xt.A2, xt.A2, xt.A3),
+            _skip(
+                partial(xt.beqz, xt.A2),
+                xt.xor(xt.A4, xt.A2, xt.A3),
+                _skip(partial(xt.bgez, xt.A4), xt.add(xt.A2, xt.A2, xt.A3)),
+            ),
         )
 
     def _division(self, on_zero: bytes, *steps: bytes) -> bytes:
@@ -108,11 +117,12 @@ class RV32:
         return self._division(
             on_zero,
             rv.xor(rv.T0, rv.A0, rv.A1),
-            rv.bge(rv.T0, rv.ZERO, 5 * rv.SIZE),
-            rv.sub(rv.A0, rv.A0, rv.A1),
-            rv.addi(rv.A0, rv.A0, -1),
-            rv.blt(rv.A1, rv.ZERO, 2 * rv.SIZE),
-            rv.addi(rv.A0, rv.A0, 2),
+            _skip(
+                partial(rv.bge, rv.T0, rv.ZERO),
+                rv.sub(rv.A0, rv.A0, rv.A1),
+                rv.addi(rv.A0, rv.A0, -1),
+                _skip(partial(rv.blt, rv.A1, rv.ZERO), rv.addi(rv.A0, rv.A0, 2)),
+            ),
             rv.div(rv.A0, rv.A0, rv.A1),
         )
 
@@ -120,10 +130,11 @@ class RV32:
         return self._division(
             on_zero,
             rv.rem(rv.A0, rv.A0, rv.A1),
-            rv.beq(rv.A0, rv.ZERO, 4 * rv.SIZE),
-            rv.xor(rv.T0, rv.A0, rv.A1),
-            rv.bge(rv.T0, rv.ZERO, 2 * rv.SIZE),
-            rv.add(rv.A0, rv.A0, rv.A1),
+            _skip(
+                partial(rv.beq, rv.A0, rv.ZERO),
+                rv.xor(rv.T0, rv.A0, rv.A1),
+                _skip(partial(rv.bge, rv.T0, rv.ZERO), rv.add(rv.A0, rv.A0, rv.A1)),
+            ),
         )
 
     def _division(self, on_zero: bytes, *steps: bytes) -> bytes:

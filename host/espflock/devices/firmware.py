@@ -9,6 +9,7 @@ from pathlib import Path
 import mpy_cross
 
 import flockcore
+from espflock.devices import native
 from espflock.devices.profiles import Profile
 from espflock.errors import RunError
 from espflock.locations import shipped
@@ -18,8 +19,13 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 41_800, 64: 58_900}
-MACHINE_CODE_BYTES = 12_500
+HEAP_BYTES = {32: 42_100, 64: 59_100}
+# Of the kernels, by architecture and tier. A test holds them to the truth.
+MACHINE_CODE_BYTES = {
+    "xtensawin": {"viper": 12_200, "native": 5_700},
+    "rv32imc": {"viper": 12_500, "native": 7_900},
+}
+TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 49_000  # an estimate
 
 
@@ -30,7 +36,7 @@ def tier_of(profile: Profile) -> str:
 
 def machine_code_in_heap(profile: Profile) -> int:
     """Only the first ESP32 has executable RAM that the heap could not use anyway."""
-    return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES
+    return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES[profile.architecture][tier_of(profile)]
 
 
 def expected_capacity(profile: Profile, wired: bool) -> int:
@@ -53,7 +59,8 @@ def sources() -> dict[str, Path]:
 def firmware_id() -> str:
     """Changes with any source file: host and board must agree on the protocol and on every bit."""
     digest = hashlib.sha256()
-    for name, source in sorted(sources().items()):
+    generator = {file.name: file for file in Path(native.__file__).parent.glob("*.py")}
+    for name, source in sorted((sources() | generator).items()):
         digest.update(f"{name}\0{source.read_text('utf-8')}\0".encode())
     return digest.hexdigest()[:12]
 
@@ -71,7 +78,8 @@ def cross_compile(source: Path, architecture: str, name: str | None = None) -> b
 
 def compile_tier(source: Path, architecture: str, tier: str) -> bytes:
     """A module of kernels, as a board of that tier imports it."""
-    return cross_compile(source, architecture)
+    mpy = cross_compile(source, architecture)
+    return native.native_module(source.read_bytes(), mpy, architecture) if tier == "native" else mpy
 
 
 @functools.cache
@@ -81,4 +89,10 @@ def firmware_files(architecture: str) -> dict[str, bytes]:
         f"/lib/{name.removesuffix('.py')}.mpy": cross_compile(source, architecture, name)
         for name, source in sources().items()
     }
+    if architecture in native.FUNCTIONS:  # a PC's interpreter has only viper
+        for name, source in sources().items():
+            if name.startswith("flock/kernels/"):
+                mpy = files[f"/lib/flock/kernels/{source.stem}.mpy"]
+                path = f"/lib/flock/native/kernels/{source.stem}.mpy"
+                files[path] = native.native_module(source.read_bytes(), mpy, architecture)
     return files | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}

@@ -22,6 +22,8 @@ _STAGE_OBJECTS = {EMBEDDING: 64, ATTENTION: 544, FEEDFORWARD: 448, HEAD: 128}
 _PROJECTION_OBJECTS = 288
 _FACTOR_OBJECTS = 224
 
+_ROOMY_PIECES = 8  # of the usual size, that a board with PSRAM holds as one
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -70,8 +72,8 @@ def _adapter_bytes(shape: Shape, kind: str, rank: int) -> int:
     return shard.Header(kind, False, shape.dim, _inner(shape, kind)).adapter_bytes(rank)
 
 
-def _pieces(rows: int, columns: int) -> list[int]:
-    step = piece_rows(columns)
+def _pieces(rows: int, columns: int, psram: bool = False) -> list[int]:
+    step = piece_rows(columns) * (_ROOMY_PIECES if psram else 1)
     return [min(step, rows - row) for row in range(0, rows, step)]
 
 
@@ -141,9 +143,11 @@ def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     return size
 
 
-def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str, tier: str = "viper") -> Work:
+def stage_work(
+    shape: Shape, kind: str, workload: Workload, architecture: str, tier: str, psram: bool = False
+) -> Work:
     """For one token at the mean position: forward, and backward too in training."""
-    calls = _Calls(shape, workload)
+    calls = _Calls(shape, workload, psram)
     {
         EMBEDDING: calls.embedding,
         ATTENTION: calls.attention,
@@ -160,17 +164,17 @@ def stage_work(shape: Shape, kind: str, workload: Workload, architecture: str, t
 class _Calls:
     """Lists a stage's kernel calls, each with how often a token makes it."""
 
-    def __init__(self, shape: Shape, workload: Workload) -> None:
+    def __init__(self, shape: Shape, workload: Workload, psram: bool) -> None:
         self.shape, self.rank, self.training = shape, workload.rank, workload.training
-        self.context = workload.context
+        self.context, self.psram = workload.context, psram
         self.made: list[tuple[Call, float]] = []
         self.weight_bytes = 0
 
-    def call(self, kernels: str, width: float, rows: float = 1, times: float = 1) -> None:
-        self.made += [(Call(kernel, width, rows), times) for kernel in kernels.split()]
+    def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:
+        self.made += [(Call(kernel, width, rows, runs), times) for kernel in kernels.split()]
 
     def forward(self, rows: int, columns: int, adapted: bool = False) -> None:
-        for count in _pieces(rows, columns):
+        for count in _pieces(rows, columns, self.psram):
             self.call("product", padded(columns), count)
         self.weight_bytes += padded(rows) * padded(columns)
         if adapted and self.rank:
@@ -184,7 +188,7 @@ class _Calls:
 
     def backward(self, rows: int, columns: int, adapted: bool = True) -> None:
         self.call("prepare_scaled", rows)
-        for count in _pieces(rows, columns):
+        for count in _pieces(rows, columns, self.psram):
             self.call("transposed", padded(columns), padded(count) // 16)
         self.weight_bytes += padded(rows) * padded(columns)
         if adapted and self.rank:
@@ -213,13 +217,13 @@ class _Calls:
         self.call("remember", size, times=2 * shape.kv_heads)
         passes = shape.kv_heads * (1 + self.training)
         self.call("narrow", group * size, times=passes)
-        self.call("dots mix", size, group * positions, times=passes)
+        self.call("dots mix", size, positions, group, times=passes)
         self.call("softmax", positions, group, times=passes)
         if self.training:
             self.call("pack pack unpack unpack rotate", inner)
             self.call("narrow", inner / 2)
             self.call("narrow", group * size, times=shape.kv_heads)
-            self.call("dots", size, group * positions, times=shape.kv_heads)
+            self.call("dots", size, positions, group, times=shape.kv_heads)
             self.call("softmax_backward", positions, group, times=shape.kv_heads)
             self.call("narrow", group * positions, times=shape.kv_heads)
             self.backward(dim, inner)

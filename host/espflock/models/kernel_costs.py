@@ -1,4 +1,4 @@
-"""The instructions that each viper kernel executes, fitted to counts under QEMU."""
+"""The instructions that each kernel executes, fitted under QEMU by tests/models/fit_kernel_costs.py."""
 
 from typing import NamedTuple
 
@@ -7,62 +7,62 @@ class Call(NamedTuple):
     kernel: str  # `pack_sum`, `prepare_scaled` and `swiglu_slopes` are kernels with their option set
     width: float
     rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; otherwise 1
+    runs: int = 1  # vectors that `dots` or `mix` takes through the rows
 
 
-_ARCHITECTURES = ("xtensawin", "rv32imc")
+_COLUMNS = (("xtensawin", "viper"), ("xtensawin", "native"), ("rv32imc", "viper"), ("rv32imc", "native"))
 
-# For each architecture: instructions a call, a row, and an element of a row.
-_COSTS: dict[str, tuple[tuple[float, float, float], ...]] = {
-    "descend": ((118, 0, 106.0), (130, 0, 96.0)),
-    "dots": ((98, 36, 14.5), (112, 37, 14.3)),
-    "draw": ((242, 0, 29.0), (264, 0, 28.0)),
-    "largest": ((183, 0, 22.0), (170, 0, 19.0)),
-    "lookup": ((47, 0, 24.0), (60, 0, 25.0)),
-    "mix": ((101, 36, 15.3), (117, 38, 14.3)),
-    "multiply": ((66, 0, 29.0), (82, 0, 34.0)),
-    "narrow": ((518, 0, 75.9), (494, 0, 70.0)),
-    "normalise": ((623, 0, 64.8), (576, 0, 69.9)),
-    "normalise_backward": ((130, 0, 71.0), (137, 0, 76.0)),
-    "outer": ((56, 25, 25.0), (70, 28, 24.0)),
-    "pack": ((370, 0, 55.4), (361, 0, 53.4)),
-    "pack_sum": ((325, 0, 94.6), (321, 0, 90.7)),
-    "prepare": ((215, 0, 90.2), (219, 0, 90.2)),
-    "prepare_scaled": ((194, 0, 108.4), (200, 0, 106.4)),
-    "product": ((135, 50, 6.9), (144, 49, 6.9)),
-    "remember": ((99, 0, 35.0), (106, 0, 34.0)),
-    "rotate": ((527, 0, 76.8), (519, 0, 65.5)),
-    "softmax": ((86, 153, 117.2), (95, 141, 113.2)),
-    "softmax_backward": ((65, 38, 108.0), (77, 39, 101.0)),
-    "swiglu": ((108, 0, 121.0), (124, 0, 115.0)),
-    "swiglu_slopes": ((129, 0, 164.0), (142, 0, 155.0)),
-    "transposed": ((0, 0, 122.8), (0, 0, 123.1)),
-    "unpack": ((51, 0, 20.0), (66, 0, 22.0)),
-}
+# For each column: instructions a call; and in each run, a column, a row, and an element of a row.
+_COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
+    "descend": ((118, 0, 0, 106), (58, 0, 0, 22), (130, 0, 0, 96), (65, 0, 0, 27)),
+    "dots": ((113, 0, 36, 14.46), (68, 3.1, 2, 3.8), (127, 0, 37, 14.21), (76, 3.4, 3, 3.79)),
+    "draw": ((271, 0, 0, 29), (129, 0, 0, 6), (292, 0, 0, 28), (126, 0, 0, 7)),
+    "largest": ((114, 0, 0, 22.06), (41, 0, 0, 5.01), (113, 0, 0, 19.05), (49, 0, 0, 6.01)),
+    "lookup": ((47, 0, 0, 24), (39, 0, 0, 9), (60, 0, 0, 25), (47, 0, 0, 11)),
+    "mix": ((176, 0, 37, 15.1), (115, 5.3, 3, 3.8), (191, 0, 39, 14.1), (128, 5, 4, 4.07)),
+    "multiply": ((66, 0, 0, 29), (52, 0, 0, 8), (82, 0, 0, 34), (57, 0, 0, 11)),
+    "narrow": ((511, 0, 0, 76.01), (193, 0, 0, 21.91), (488, 0, 0, 70.01), (181, 0, 0, 27.93)),
+    "normalise": ((597, 0, 0, 65.33), (196, 0, 0, 19.09), (556, 0, 0, 70.31), (196, 0, 0, 24.09)),
+    "normalise_backward": ((130, 0, 0, 71), (77, 0, 0, 19), (137, 0, 0, 76), (77, 0, 0, 24)),
+    "outer": ((56, 0, 25, 25), (38, 0, 12, 5.5), (70, 0, 28, 24), (47, 0, 13, 5.75)),
+    "pack": ((366, 0, 0, 55.38), (169, 0, 0, 18.75), (356, 0, 0, 53.43), (151, 0, 0, 23.79)),
+    "pack_sum": ((309, 0, 0, 94.87), (137, 0, 0, 30.95), (306, 0, 0, 90.89), (128, 0, 0, 36.96)),
+    "prepare": ((216, 0, 0, 90.19), (79, 0, 0, 15.03), (220, 0, 0, 90.2), (85, 0, 0, 17.04)),
+    "prepare_scaled": ((222, 0, 0, 108.16), (82, 0, 0, 21.02), (228, 0, 0, 106.15), (88, 0, 0, 23.02)),
+    "product": ((112, 0, 51, 6.94), (55, 0, 15, 2.06), (123, 0, 49, 6.87), (82, 0, 7, 3.25)),
+    "remember": ((99, 0, 0, 35), (57, 0, 0, 11), (106, 0, 0, 34), (62, 0, 0, 13)),
+    "rotate": ((774, 0, 0, 74.04), (296, 0, 0, 15.23), (751, 0, 0, 62.97), (292, 0, 0, 15.06)),
+    "softmax": ((139, 0, 112, 117.27), (68, 0, 44, 30.06), (142, 0, 105, 113.24), (72, 0, 40, 35.09)),
+    "softmax_backward": ((65, 0, 38, 108), (35, 0, 15, 30), (77, 0, 39, 101), (44, 0, 17, 34)),
+    "swiglu": ((108, 0, 0, 121), (72, 0, 0, 36), (124, 0, 0, 115), (78, 0, 0, 34)),
+    "swiglu_slopes": ((129, 0, 0, 164), (75, 0, 0, 49), (142, 0, 0, 155), (81, 0, 0, 47)),
+    "transposed": ((0, 14.9, 0, 119.49), (0, 1.8, 27, 39.49), (0, 15.8, 0, 119.52), (0, 2.7, 5, 54.68)),
+    "unpack": ((51, 0, 0, 20), (42, 0, 0, 6), (66, 0, 0, 22), (49, 0, 0, 9)),
+}  # fmt: skip
 
-
-# Each kernel's parameters, and its `Call`'s width and rows in terms of them.
-_SIZES = {
-    "descend": ("i, v, masters, gradient", "i", "1"),
-    "dots": ("row, x, out, count, width, vectors", "width", "count * vectors"),
-    "draw": ("i, v, shares, stream, position, otherwise", "(i >> 1)", "1"),  # it stops halfway, on average
-    "largest": ("i, source", "i", "1"),
-    "lookup": ("i, v, w, start, out", "i", "1"),
-    "mix": ("row, out, first, weights, count, width, vectors, add", "width", "count * vectors"),
-    "multiply": ("i, a, b, out", "i", "1"),
-    "narrow": ("i, v, source, first, out, bits, mass", "i", "1"),
-    "normalise": ("i, v, x, gain, unit, out", "i", "1"),
-    "normalise_backward": ("i, v, slope, unit, out", "i", "1"),
+# Each kernel's parameters, and its `Call`'s width, rows and runs in terms of them.
+_SIZES: dict[str, tuple[str, ...]] = {
+    "descend": ("i, v, masters, gradient", "i"),
+    "dots": ("row, x, out, count, width, vectors", "width", "count", "vectors"),
+    "draw": ("i, v, shares, stream, position, otherwise", "(i >> 1)"),  # it stops halfway, on average
+    "largest": ("i, source", "i"),
+    "lookup": ("i, v, w, start, out", "i"),
+    "mix": ("row, out, first, weights, count, width, vectors, add", "width", "count", "vectors"),
+    "multiply": ("i, a, b, out", "i"),
+    "narrow": ("i, v, source, first, out, bits, mass", "i"),
+    "normalise": ("i, v, x, gain, unit, out", "i"),
+    "normalise_backward": ("i, v, slope, unit, out", "i"),
     "outer": ("total, x, weights, count, width", "width", "count"),
-    "pack": ("i, v, source, x, add", "i", "1"),
-    "prepare": ("i, v, source, scales, t", "i", "1"),
+    "pack": ("i, v, source, x, add", "i"),
+    "prepare": ("i, v, source, scales, t", "i"),
     "product": ("w, t, out, scales, row, last, columns", "columns", "(last - row)"),
-    "remember": ("i, v, source, first, cache, position", "i", "1"),
-    "rotate": ("x, v, steps, head_size, width", "width", "1"),
+    "remember": ("i, v, source, first, cache, position", "i"),
+    "rotate": ("x, v, steps, head_size, width", "width"),
     "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
     "softmax_backward": ("i, v, shares, slopes", "i", "v"),
-    "swiglu": ("i, v, gate, up, out, sigmoids", "i", "1"),
+    "swiglu": ("i, v, gate, up, out, sigmoids", "i"),
     "transposed": ("w, t, out, row, last, columns", "columns", "(last - row + 15 >> 4)"),
-    "unpack": ("i, x, out", "i", "1"),
+    "unpack": ("i, x, out", "i"),
 }
 
 # A kernel with an option: the name that it then goes by, and the test for the option.
@@ -73,13 +73,15 @@ _OPTIONS = {
 }
 
 
-def _costs(kernel: str, architecture: str, tier: str) -> tuple[float, float, float]:
-    return _COSTS[kernel][_ARCHITECTURES.index(architecture)]
+def _pads_rows(kernel: str, architecture: str, tier: str) -> bool:
+    """RV32's native product works on all 16 rows of a panel at once."""
+    return (kernel, architecture, tier) == ("product", "rv32imc", "native")
 
 
 def instructions(call: Call, architecture: str, tier: str = "viper") -> float:
-    fixed, a_row, an_element = _costs(call.kernel, architecture, tier)
-    return fixed + call.rows * (a_row + call.width * an_element)
+    fixed, a_column, a_row, an_element = _COSTS[call.kernel][_COLUMNS.index((architecture, tier))]
+    rows = call.rows + -call.rows % 16 * _pads_rows(call.kernel, architecture, tier)
+    return fixed + call.runs * (call.width * a_column + rows * (a_row + call.width * an_element))
 
 
 def formulas(architecture: str, tier: str) -> dict[str, str]:
@@ -88,15 +90,19 @@ def formulas(architecture: str, tier: str) -> dict[str, str]:
     They use only integers, so that MicroPython evaluates them without making garbage.
     """
 
-    def formula(name: str, width: str, rows: str) -> str:
-        fixed, a_row, an_element = _costs(name, architecture, tier)
-        return f"{round(fixed)} + ({rows} * ({round(a_row * 32)} + {width} * {round(an_element * 32)}) >> 5)"
+    def formula(name: str, width: str, rows: str = "1", runs: str = "1") -> str:
+        fixed, *rest = _COSTS[name][_COLUMNS.index((architecture, tier))]
+        a_column, a_row, an_element = (round(cost * 128) for cost in rest)
+        if _pads_rows(name, architecture, tier):
+            rows = f"({rows} + 15 & -16)"
+        a_run = f"{width} * {a_column} + {rows} * ({a_row} + {width} * {an_element}) >> 7"
+        return f"{round(fixed)} + {runs} * ({a_run})"
 
     lambdas = {}
-    for kernel, (parameters, width, rows) in _SIZES.items():
-        body = formula(kernel, width, rows)
+    for kernel, (parameters, *sizes) in _SIZES.items():
+        body = formula(kernel, *sizes)
         if kernel in _OPTIONS:
             name, test = _OPTIONS[kernel]
-            body = f"{formula(name, width, rows)} if {test} else {body}"
+            body = f"{formula(name, *sizes)} if {test} else {body}"
         lambdas[kernel] = f"lambda {parameters}: {body}"
     return lambdas

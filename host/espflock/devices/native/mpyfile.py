@@ -1,7 +1,7 @@
-"""Reads the constants and the viper machine code out of a `.mpy` file (format 6)."""
+"""Reads the constants and the viper machine code of a `.mpy` file (format 6), and replaces that code."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 
@@ -43,8 +43,30 @@ class CompiledModule:
     viper_code: list[bytes]  # One a function, in source order.
 
 
+@dataclass(frozen=True)
+class _Record:
+    start: int  # In the file: of the number that holds the length, the kind and whether it has children.
+    end: int  # Of the code.
+    code: bytes
+
+
 def read_module(mpy: bytes) -> CompiledModule:
     stream = io.BytesIO(mpy)
+    return CompiledModule(_constants(stream), [record.code for record in _viper_records(stream)])
+
+
+def splice(mpy: bytes, viper_code: Sequence[bytes]) -> bytes:
+    """The same module with other code in its viper functions. MicroPython's loader does not inspect that."""
+    stream = io.BytesIO(mpy)
+    _constants(stream)
+    spliced, done = b"", 0
+    for record, code in zip(_viper_records(stream), viper_code, strict=True):
+        spliced += mpy[done : record.start] + _encoded(len(code) << 3 | _Kind.VIPER) + code
+        done = record.end
+    return spliced + mpy[done:]
+
+
+def _constants(stream: io.BytesIO) -> list[Constant]:
     header = stream.read(4)
     if not header.startswith(_MAGIC):
         raise ValueError("not a .mpy file of format 6")
@@ -55,7 +77,7 @@ def read_module(mpy: bytes) -> CompiledModule:
         length, built_in = divmod(_number(stream), 2)
         if not built_in:
             stream.read(length + 1)
-    return CompiledModule([_constant(stream) for _ in range(constants)], list(_viper_code(stream)))
+    return [_constant(stream) for _ in range(constants)]
 
 
 def _number(stream: io.BytesIO) -> int:
@@ -65,6 +87,10 @@ def _number(stream: io.BytesIO) -> int:
         (byte,) = stream.read(1)
         value = value << 7 | byte & 0x7F
     return value
+
+
+def _encoded(number: int, more: int = 0) -> bytes:
+    return (_encoded(number >> 7, 0x80) if number >> 7 else b"") + bytes([number & 0x7F | more])
 
 
 def _constant(stream: io.BytesIO) -> Constant:
@@ -83,13 +109,15 @@ def _constant(stream: io.BytesIO) -> Constant:
     return int(data) if tag == _Tag.INTEGER else Opaque.OBJECT
 
 
-def _viper_code(stream: io.BytesIO) -> Iterator[bytes]:
+def _viper_records(stream: io.BytesIO) -> Iterator[_Record]:
+    start = stream.tell()
     head = _number(stream)
     length, has_children, kind = head >> 3, head & 4, _Kind(head & 3)
     code = stream.read(length)
+    end = stream.tell()
     for _ in range(_NUMBERS_AFTER_CODE[kind]):
         _number(stream)
     if kind == _Kind.VIPER:
-        yield code
+        yield _Record(start, end, code)
     for _ in range(_number(stream) if has_children else 0):
-        yield from _viper_code(stream)
+        yield from _viper_records(stream)

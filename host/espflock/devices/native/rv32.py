@@ -1,18 +1,25 @@
-"""RV32IM instructions as bytes, with operands in the assembler's order.
+"""RV32IMC instructions as bytes, with operands in the assembler's order.
 
-A branch takes the distance in bytes from its own first byte to its target.
+A branch takes the distance in bytes from its own first byte to its target. The commonest instructions
+take their compressed form where the operands allow.
 """
 
 from espflock.devices.native.bitfields import signed, unsigned, wrapped
 
 ZERO, RA, SP = range(3)
-T0, T1, T2 = range(5, 8)
+T0, T1, T2, S0, S1 = range(5, 10)
 A0, A1, A2, A3, A4, A5, A6, A7 = range(10, 18)
-SIZE = 4  # Bytes an instruction; the compressed forms are not used.
+SIZE = 4  # Bytes an instruction, unless it is compressed.
 
 
 def _word(bits: int) -> bytes:
     return bits.to_bytes(SIZE, "little")
+
+
+def _compressed(funct3: int, register: int, field: int, quadrant: int) -> bytes:
+    """The formats CI and CR: bit 5 of `field` lies apart from the rest."""
+    bits = funct3 << 13 | field >> 5 << 12 | register << 7 | (field & 31) << 2 | quadrant
+    return bits.to_bytes(2, "little")
 
 
 def _r_type(funct7: int, funct3: int, rd: int, rs1: int, rs2: int) -> bytes:
@@ -36,6 +43,8 @@ def _b_type(funct3: int, rs1: int, rs2: int, distance: int) -> bytes:
 
 
 def add(target: int, left: int, right: int) -> bytes:
+    if target in (left, right) and left and right:
+        return _compressed(0b100, target, 32 | (right if target == left else left), 0b10)
     return _r_type(0, 0b000, target, left, right)
 
 
@@ -47,6 +56,30 @@ def xor(target: int, left: int, right: int) -> bytes:
     return _r_type(0, 0b100, target, left, right)
 
 
+def and_(target: int, left: int, right: int) -> bytes:
+    return _r_type(0, 0b111, target, left, right)
+
+
+def or_(target: int, left: int, right: int) -> bytes:
+    return _r_type(0, 0b110, target, left, right)
+
+
+def sll(target: int, left: int, right: int) -> bytes:
+    return _r_type(0, 0b001, target, left, right)
+
+
+def srl(target: int, left: int, right: int) -> bytes:
+    return _r_type(0, 0b101, target, left, right)
+
+
+def sra(target: int, left: int, right: int) -> bytes:
+    return _r_type(0b0100000, 0b101, target, left, right)
+
+
+def mul(target: int, left: int, right: int) -> bytes:
+    return _r_type(1, 0b000, target, left, right)
+
+
 def div(target: int, left: int, right: int) -> bytes:
     return _r_type(1, 0b100, target, left, right)
 
@@ -56,14 +89,73 @@ def rem(target: int, left: int, right: int) -> bytes:
 
 
 def addi(target: int, source: int, value: int) -> bytes:
+    if target and value == wrapped(value, 6):
+        if source == ZERO:
+            return _compressed(0b010, target, signed(value, 6), 0b01)
+        if not value:
+            return _compressed(0b100, target, source, 0b10)
+        if source == target:
+            return _compressed(0b000, target, signed(value, 6), 0b01)
     return _i_type(0b0010011, 0b000, target, source, value)
+
+
+def mv(target: int, source: int) -> bytes:
+    return addi(target, source, 0)
+
+
+def andi(target: int, source: int, value: int) -> bytes:
+    return _i_type(0b0010011, 0b111, target, source, value)
+
+
+def ori(target: int, source: int, value: int) -> bytes:
+    return _i_type(0b0010011, 0b110, target, source, value)
+
+
+def xori(target: int, source: int, value: int) -> bytes:
+    return _i_type(0b0010011, 0b100, target, source, value)
+
+
+def slli(target: int, source: int, shift: int) -> bytes:
+    return _i_type(0b0010011, 0b001, target, source, unsigned(shift, 5))
+
+
+def srai(target: int, source: int, shift: int) -> bytes:
+    return _i_type(0b0010011, 0b101, target, source, 0x400 | unsigned(shift, 5))
 
 
 def lui(target: int, upper: int) -> bytes:
     return _word(unsigned(upper, 20) << 12 | target << 7 | 0b0110111)
 
 
+def lbu(target: int, base: int, offset: int) -> bytes:
+    return _i_type(0b0000011, 0b100, target, base, offset)
+
+
+def lhu(target: int, base: int, offset: int) -> bytes:
+    return _i_type(0b0000011, 0b101, target, base, offset)
+
+
+def lh(target: int, base: int, offset: int) -> bytes:
+    return _i_type(0b0000011, 0b001, target, base, offset)
+
+
+def lw(target: int, base: int, offset: int) -> bytes:
+    if base == SP and offset in range(0, 256, 4):
+        return _compressed(0b010, target, offset & 0x3C | offset >> 6, 0b10)
+    return _i_type(0b0000011, 0b010, target, base, offset)
+
+
+def sb(source: int, base: int, offset: int) -> bytes:
+    return _s_type(0b000, base, source, offset)
+
+
+def sh(source: int, base: int, offset: int) -> bytes:
+    return _s_type(0b001, base, source, offset)
+
+
 def sw(source: int, base: int, offset: int) -> bytes:
+    if base == SP and offset in range(0, 256, 4):
+        return _compressed(0b110, offset & 0x1C | offset >> 6, offset & 32 | source, 0b10)
     return _s_type(0b010, base, source, offset)
 
 
@@ -79,8 +171,26 @@ def bge(left: int, right: int, distance: int) -> bytes:
     return _b_type(0b101, left, right, distance)
 
 
+def bne(left: int, right: int, distance: int) -> bytes:
+    return _b_type(0b001, left, right, distance)
+
+
+def bltu(left: int, right: int, distance: int) -> bytes:
+    return _b_type(0b110, left, right, distance)
+
+
+def bgeu(left: int, right: int, distance: int) -> bytes:
+    return _b_type(0b111, left, right, distance)
+
+
+def j(distance: int) -> bytes:
+    """Within 4 kB, which is more than any kernel."""
+    return beq(ZERO, ZERO, distance)
+
+
 def jalr(link: int, base: int) -> bytes:
-    return _i_type(0b1100111, 0b000, link, base, 0)
+    """`link` is RA or ZERO."""
+    return _compressed(0b100, base, unsigned(link, 1) << 5, 0b10)
 
 
 def ret() -> bytes:
@@ -96,4 +206,4 @@ def load_constant(target: int, value: int) -> bytes:
     low = wrapped(value, 12)
     if value == low:
         return addi(target, ZERO, value)
-    return lui(target, (value - low) % 2**32 >> 12) + addi(target, target, low)
+    return lui(target, (value - low) % 2**32 >> 12) + (addi(target, target, low) if low else b"")

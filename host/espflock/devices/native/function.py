@@ -1,0 +1,288 @@
+"""Builds one function from expressions, branches and loops. A subclass picks a chip's instructions.
+
+Constants are folded, an expression met twice is computed once, and what an innermost loop does not
+change is computed before it.
+"""
+
+import contextlib
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from espflock.devices.native import registers
+from espflock.devices.native.bitfields import wrapped
+from espflock.devices.native.instructions import Encoder, Instruction, Register, assemble
+
+# Slots of mp_fun_table, from py/nativeglue.h, as offsets in bytes.
+NONE, FROM_OBJECT, TO_OBJECT, WRONG_ARGUMENT_COUNT = 0, 4 * 3, 4 * 4, 4 * 44
+TYPE_CODES = {"int": 2, "ptr8": 5, "ptr16": 6, "ptr32": 7}
+# From a function object to its module's context, and from there to the module's constants.
+TO_CONSTANTS = (4, 12)
+
+ELEMENT_BYTES = {"ptr8": 1, "ptr16": 2, "signed16": 2, "ptr32": 4}
+OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", "<u": ">=u", ">=u": "<u"}
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    ">>u": lambda value, shift: value % 2**32 >> shift,
+}
+
+
+def _operator(symbol: str) -> "Callable[[Value, Operand], Value]":
+    return lambda left, right: left.function.held(left.function.binary(symbol, left, right))
+
+
+class Value(Register):
+    """Python's operators on it emit instructions."""
+
+    def __init__(self, function: "Function", variable: bool = False) -> None:
+        self.function = function
+        self.variable = variable
+
+    __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+
+    def set(self, value: "Operand") -> None:
+        self.function.assign(self, value)
+
+
+Operand = Value | int
+
+
+class Test(NamedTuple):
+    left: Operand
+    relation: str  # A key of OPPOSITES.
+    right: Operand
+
+    def opposite(self) -> "Test":
+        return Test(self.left, OPPOSITES[self.relation], self.right)
+
+
+class Function(ABC):
+    """It is called as viper functions are: f(function object, positional count, keyword count, arguments).
+
+    Word 0 of its frame holds the address of mp_fun_table. The converted arguments follow, and then spills.
+    """
+
+    CHOICES: ClassVar[Sequence[int]]  # The registers to give out, the best first.
+    STACK_POINTER: ClassVar[int]
+    OPERATIONS: ClassVar[Mapping[str, Encoder]]  # Between two registers.
+    BRANCHES: ClassVar[Mapping[str, Encoder]]
+    LOADS: ClassVar[Mapping[str, Encoder]]
+    STORES: ClassVar[Mapping[str, Encoder]]
+    MOVE: ClassVar[Encoder]
+    CONSTANT: ClassVar[Encoder]
+    JUMP: ClassVar[Encoder]
+
+    def __init__(self, types: Sequence[str], returns: bool, table_index: int) -> None:
+        self.types, self.returns, self.table_index = types, returns, table_index
+        self.code: list[Instruction] = []
+        self._depth = 0
+        self._computed: dict[tuple[Encoder, tuple[Register, ...], tuple[int, ...]], Value] = {}
+        self._stack = Value(self)
+        self.fixed: dict[Register, int] = {self._stack: self.STACK_POINTER}
+        self.parameters = [Value(self, variable=True) for _ in types]
+        self._slots: dict[Register, int] = {each: 4 + 4 * i for i, each in enumerate(self.parameters)}
+        for each in self.parameters:
+            self.code.append(
+                Instruction(self.LOADS["ptr32"], each, (self._stack,), (self._slots[each],), True)
+            )
+        self._result, self._exit = Value(self, variable=True), Instruction()
+
+    # Values
+
+    def emit(self, encode: Encoder, *operands: Operand, result: Value | None = None) -> None:
+        """An instruction that stays where it is. Registers come before numbers."""
+        self.code.append(Instruction(encode, result, *_split(operands), depth=self._depth))
+
+    def compute(self, encode: Encoder, *operands: Operand) -> Value:
+        key = (encode, *_split(operands))
+        if key not in self._computed:
+            self._computed[key] = result = Value(self)
+            self.code.append(Instruction(encode, result, *key[1:], pure=True, depth=self._depth))
+        return self._computed[key]
+
+    def held(self, value: Operand) -> Value:
+        return value if isinstance(value, Value) else self.compute(self.CONSTANT, value)
+
+    def variable(self, value: Operand) -> Value:
+        variable = Value(self, variable=True)
+        variable.set(value)
+        return variable
+
+    def assign(self, variable: Value, value: Operand) -> None:
+        encode = self.MOVE if isinstance(value, Value) else self.CONSTANT
+        self.code.append(Instruction(encode, variable, *_split([value]), pure=True, depth=self._depth))
+        self._computed = {key: known for key, known in self._computed.items() if variable not in key[1]}
+
+    def binary(self, symbol: str, left: Operand, right: Operand) -> Operand:
+        if symbol == "//":
+            return self._floor_divide(self.held(left), self.held(right))
+        if isinstance(left, int):
+            if isinstance(right, int):
+                return wrapped(_FOLDS[symbol](left, right), 32)
+            if symbol in "+*&|^":
+                left, right = right, left
+        if isinstance(left, Value) and isinstance(right, int):
+            if symbol == "-":
+                symbol, right = "+", -right
+            if symbol == "*" and right > 0 and right.bit_count() == 1:
+                symbol, right = "<<", right.bit_length() - 1
+            if not right and symbol not in "*&":
+                return left
+            if result := self.immediate(symbol, left, right):
+                return result
+        return self.compute(self.OPERATIONS[symbol], self.held(left), self.held(right))
+
+    def _floor_divide(self, left: Value, right: Value) -> Value:
+        quotient, rest = Value(self, variable=True), Value(self)
+        self.emit(self.OPERATIONS["/"], left, right, result=quotient)
+        self.emit(self.OPERATIONS["%"], left, right, result=rest)
+        with self.when(Test(rest ^ right, "<", 0)), self.when(Test(rest, "!=", 0)):
+            quotient.set(quotient - 1)
+        return quotient
+
+    def limit(self, variable: Value, bound: Operand, above: bool) -> None:
+        """Brings `variable` back to `bound` if it is above that, or else if it is below."""
+        with self.when(Test(bound, "<", variable) if above else Test(variable, "<", bound)):
+            variable.set(bound)
+
+    def load(self, kind: str, pointer: Value, index: Operand = 0) -> Value:
+        result = Value(self)
+        self.emit(self.LOADS[kind], *self._address(kind, pointer, index), result=result)
+        return result
+
+    def store(self, kind: str, pointer: Value, index: Operand, value: Operand) -> None:
+        self.emit(self.STORES[kind], self.held(value), *self._address(kind, pointer, index))
+
+    def _address(self, kind: str, pointer: Value, index: Operand) -> tuple[Value, int]:
+        if isinstance(index, int):
+            return pointer, index * ELEMENT_BYTES[kind]
+        return self.element(pointer, index, ELEMENT_BYTES[kind]), 0
+
+    def element(self, pointer: Value, index: Value, size: int) -> Value:
+        return pointer + index * size
+
+    # Control
+
+    def branch(self, test: Test, target: Instruction) -> None:
+        sources = (self.held(test.left), self.held(test.right))
+        self._branch(self.BRANCHES, test.relation, sources, target)
+
+    def _branch(
+        self, encoders: Mapping[str, Encoder], relation: str, sources: tuple[Value, ...], target: Instruction
+    ) -> None:
+        taken, opposite = encoders[relation], encoders[OPPOSITES[relation]]
+        self.code.append(
+            Instruction(taken, None, sources, target=target, opposite=opposite, depth=self._depth)
+        )
+
+    def leave(self, result: Operand) -> None:
+        self._result.set(result)
+        self.code.append(Instruction(self.JUMP, target=self._exit, falls_through=False))
+
+    def leave_if(self, test: Test) -> None:
+        """For a function that returns nothing."""
+        self.branch(test, self._exit)
+
+    @contextlib.contextmanager
+    def when(self, test: Test) -> Iterator[None]:
+        end = Instruction()
+        self.branch(test.opposite(), end)
+        before = set(self._computed.values())
+        yield
+        self.code.append(end)
+        self._computed = {key: known for key, known in self._computed.items() if known in before}
+
+    @contextlib.contextmanager
+    def loop(self, test: Callable[[], Test], trips: Value | None = None) -> Iterator[None]:
+        """Runs while the test holds. An innermost loop may tell its `trips`, for a chip that counts them."""
+        top, end = Instruction(), Instruction()
+        self.branch(test().opposite(), end)
+        with self.body([top]):
+            yield
+            self.branch(test(), top)
+        self.code.append(end)
+
+    @contextlib.contextmanager
+    def sweep(self, pointer: Value, step: int, trips: Value) -> Iterator[None]:
+        """An innermost loop, after each trip of which `pointer` moves on by `step`."""
+        end = pointer + trips * step
+        with self.loop(lambda: Test(pointer, "!=", end), trips):
+            yield
+            pointer.set(pointer + step)
+
+    @contextlib.contextmanager
+    def body(self, opening: list[Instruction]) -> Iterator[None]:
+        outer, self.code, self._computed = self.code, [], {}
+        self._depth += 1
+        yield
+        self._depth -= 1
+        body, before = self.code, []
+        if all(each.depth <= self._depth + 1 for each in body):
+            before = self.hoist(body)
+        for each in before:
+            each.depth = self._depth
+        self.code, self._computed = outer + before + opening + body, {}
+
+    def hoist(self, body: list[Instruction]) -> list[Instruction]:
+        """Takes out of an innermost loop what gives the same result on every trip."""
+        changing, hoisted = {each.result for each in body}, []
+        for each in list(body):
+            if each.pure and each.result and not each.result.variable and changing.isdisjoint(each.sources):
+                changing.remove(each.result)
+                body.remove(each)
+                hoisted.append(each)
+        return hoisted
+
+    # Machine code
+
+    def machine_code(self) -> bytes:
+        if self.code[-1].target is self._exit and not self.code[-1].falls_through:
+            self.code.pop()
+        self.code.append(self._exit)
+        if self.returns:
+            self.emit(self.hand_over, self._result)
+        code = registers.tidied(self.code, self.MOVE)
+        code, places = registers.allocate(code, self.CHOICES, self.fixed, self.MOVE, self._slot_access)
+        prologue, epilogue = self.frame(4 + 4 * len(self._slots), set(places.values()))
+        return prologue + assemble(code, places, len(prologue), self.JUMP, self.padding) + epilogue
+
+    def _slot_access(self, register: Register) -> tuple[Instruction, Instruction]:
+        slot = (self._stack,), (self._slots.setdefault(register, 4 + 4 * len(self._slots)),)
+        return Instruction(self.LOADS["ptr32"], None, *slot), Instruction(self.STORES["ptr32"], None, *slot)
+
+    @property
+    def signature(self) -> int:
+        """The least and the most arguments, as the runtime's error about them wants it."""
+        return len(self.types) << 17 | len(self.types) << 1
+
+    def padding(self, instruction: Instruction, address: int) -> bytes:
+        return b""
+
+    @abstractmethod
+    def immediate(self, symbol: str, left: Value, right: int) -> Value | None:
+        """The result, if an instruction can hold the constant."""
+
+    @abstractmethod
+    def hand_over(self, result: int) -> bytes:
+        """Moves the result to where the epilogue expects it."""
+
+    @abstractmethod
+    def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
+        """The prologue, which checks and converts the arguments, and the epilogue."""
+
+
+def _split(operands: Sequence[Operand]) -> tuple[tuple[Register, ...], tuple[int, ...]]:
+    return tuple(o for o in operands if isinstance(o, Value)), tuple(
+        o for o in operands if isinstance(o, int)
+    )

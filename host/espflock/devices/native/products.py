@@ -1,0 +1,265 @@
+"""The products, scheduled by hand. flock/kernels/products.py describes their arguments.
+
+There are no ratios here. `prepare` leaves in `t` the odd inputs as int16, padded with ones, and then a word
+that cancels the weights' 128s. Between pieces, the `out` of `transposed` holds plain sums.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from espflock.devices.native import xtensa as xt
+from espflock.devices.native.function import Function, Test, Value
+from espflock.devices.native.xtensa_function import XtensaFunction
+
+_PANEL = 16  # Rows.
+_LOW = 0  # The half of a register that MAC16 multiplies.
+
+
+def _ahead(values: Iterable[Value], distance: int) -> Iterator[Value]:
+    """Emits each value's instructions `distance` values before its use, so that the chip need not wait."""
+    waiting: deque[Value] = deque()
+    for value in values:
+        waiting.append(value)
+        if len(waiting) > distance:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def _loads(f: Function, kind: str, pointer: Value, indices: Iterable[int]) -> Iterator[Value]:
+    return (f.load(kind, pointer, index) for index in indices)
+
+
+def _total(values: Iterable[Value]) -> Value:
+    rest = iter(values)
+    total = next(rest)
+    for value in rest:
+        total += value
+    return total
+
+
+def _clear(f: Function, out: Value, count: Value) -> None:
+    word = f.variable(out)
+    with f.sweep(word, 4, count):
+        f.store("ptr32", word, 0, 0)
+
+
+def _accumulated(f: Function) -> Value:
+    result = Value(f)
+    f.emit(xt.read_accumulator, result=result)
+    return result
+
+
+def _products(loads: Iterable[Value], factors: Iterable[Value]) -> Iterator[Value]:
+    return _ahead((load * factor for load, factor in zip(_ahead(loads, 1), factors, strict=True)), 1)
+
+
+def prepare(f: Function) -> None:
+    count, bits, source, scales, t = f.parameters
+    peak, word = f.variable(1), f.variable(source)
+    with f.when(Test(scales, "==", 0)), f.sweep(word, 4, count):
+        value = f.load("ptr32", word)
+        peak.set(value + value ^ value | peak)
+    with f.when(Test(scales, "!=", 0)):
+        source.set(t)
+        scaled = f.variable(t)
+        with f.sweep(word, 4, count):
+            value, scale = f.load("ptr32", word), f.load("ptr8", scales)
+            scales.set(scales + 1)
+            value = (value >> 8) * scale
+            f.store("ptr32", scaled, 0, value)
+            scaled.set(scaled + 4)
+            peak.set(value + value ^ value | peak)
+    shift = f.variable(f.held(31) - bits)
+    with f.loop(lambda: Test(peak, ">=", 0)):
+        peak.set(peak + peak)
+        shift.set(shift - 1)
+    up, down = f.variable(shift * -1), f.variable(shift)
+    f.limit(up, 0, above=False)
+    f.limit(down, 0, above=False)
+    padding = f.variable(count * -1 & _PANEL - 1)
+    total, odd_place = f.variable(padding), f.variable(0)
+    with f.sweep(source, 4, count):
+        value = (f.load("ptr32", source) << up) - odd_place >> down | 1
+        f.store("ptr16", t, 0, value)
+        t.set(t + 2)
+        total.set(total + value)
+        odd_place.set(odd_place ^ 1)
+    with f.sweep(t, 2, padding):
+        f.store("ptr16", t, 0, 1)
+    f.store("ptr32", t, 0, total * -128)
+    f.leave(shift)
+
+
+def _begin_product(f: Function) -> Value:
+    """Moves `out` and `scales` to the first row and `last` to the end of the scales. Gives a sum's start."""
+    _, t, out, scales, row, last, columns = f.parameters
+    out.set(f.element(out, row, 4))
+    last.set(scales + last)
+    scales.set(scales + row)
+    return f.load("ptr32", f.element(t, columns, 2))
+
+
+def product_mac16(f: Function) -> None:
+    """A row at a time. A term is a load and a multiply-accumulate, which also fetches the inputs."""
+    w, t, out, scales, _, last, columns = f.parameters
+    start, tiles, back = _begin_product(f), columns >> 4, columns * _PANEL - 1
+    with f.loop(lambda: Test(scales, "!=", last)):
+        stop = f.variable(scales + _PANEL)
+        f.limit(stop, last, above=True)
+        with f.loop(lambda: Test(scales, "!=", stop)):
+            inputs = f.variable(t - 4)
+            for m in (0, 1):
+                f.emit(lambda _, pointer, m: xt.ldinc(pointer, m), inputs, m, result=inputs)
+            f.emit(xt.write_accumulator, start)
+            with f.sweep(w, 16 * _PANEL, tiles):
+                for column, weight in enumerate(_ahead(_loads(f, "ptr8", w, range(0, 256, _PANEL)), 2)):
+                    m, half = column // 2 % 2, column % 2
+                    if half == _LOW:
+                        f.emit(xt.mula_da, weight, m, half)
+                    else:
+                        f.emit(
+                            lambda _, *rest: xt.mula_da_ldinc(*rest), inputs, weight, m, half, result=inputs
+                        )
+            scale = f.load("ptr8", scales)
+            w.set(w - back)
+            scales.set(scales + 1)
+            f.store("ptr32", out, 0, (_accumulated(f) >> 8) * scale)
+            out.set(out + 4)
+        w.set(w + back - (_PANEL - 1))
+
+
+def product_blocked(f: Function) -> None:
+    """A panel at a time, with its 16 sums in registers. A term is a load, a multiply and an add."""
+    w, t, out, scales, _, last, columns = f.parameters
+    start = _begin_product(f)
+    with f.loop(lambda: Test(scales, "!=", last)):
+        sums, inputs = [f.variable(start) for _ in range(_PANEL)], f.variable(t)
+        with f.sweep(w, _PANEL, columns):
+            x = f.load("signed16", inputs)
+            inputs.set(inputs + 2)
+            for total, term in zip(
+                sums, _products(_loads(f, "ptr8", w, range(_PANEL)), [x] * _PANEL), strict=True
+            ):
+                total.set(total + term)
+        for row, total in enumerate(sums):
+            scale = f.load("ptr8", scales)
+            scales.set(scales + 1)
+            f.store("ptr32", out, row, (total >> 8) * scale)
+            f.leave_if(Test(scales, "==", last))
+        out.set(out + 4 * _PANEL)
+
+
+def transposed(f: Function) -> None:
+    """A panel at a time, with its 16 inputs in registers: two to a register for MAC16."""
+    w, t, out, row, last, columns = f.parameters
+    with f.when(Test(row, "==", 0)):
+        _clear(f, out, columns)
+    with f.loop(lambda: Test(row, "<", last)):
+        first, word = f.element(t, row, 2), f.variable(out)
+        if isinstance(f, XtensaFunction):
+            excess = _total(_ahead(_loads(f, "signed16", first, range(_PANEL)), 1)) << 7
+            inputs = list(_loads(f, "ptr32", first, range(_PANEL // 2)))
+        else:
+            inputs = list(_loads(f, "signed16", first, range(_PANEL)))
+            excess = _total(inputs) << 7
+        with f.sweep(w, _PANEL, columns):
+            total, weights = f.load("ptr32", word) - excess, _loads(f, "ptr8", w, range(_PANEL))
+            if isinstance(f, XtensaFunction):
+                f.emit(xt.write_accumulator, total)
+                for index, weight in enumerate(_ahead(weights, 2)):
+                    f.emit(xt.mula_aa, inputs[index // 2], weight, index % 2)
+                total = _accumulated(f)
+            else:
+                for term in _products(weights, inputs):
+                    total += term
+            f.store("ptr32", word, 0, total)
+            word.set(word + 4)
+        row.set(row + _PANEL)
+
+
+def _blocks(f: Function, width: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
+    """Loops over the columns, in the largest blocks that fit. Gives a block's first column and its size."""
+    column = f.variable(0)
+    for size in sizes:
+        with f.loop(lambda: Test(width, ">=", column + size)):  # noqa: B023
+            yield column, size
+            column.set(column + size)
+
+
+def dots(f: Function) -> None:
+    """A block of `x`, which is narrowed and so fits 16 bits, stays in registers while the rows go by."""
+    rows, x, out, count, width, vectors = f.parameters
+    _clear(f, out, count * vectors)
+    stride = width * 2
+    with f.loop(lambda: Test(vectors, "!=", 0)):
+        for column, size in _blocks(f, width, (8, 1)):
+            row, word = f.variable(f.element(rows, column, 2)), f.variable(out)
+            inputs = list(_loads(f, "ptr32", x, range(size)))
+            with f.sweep(word, 4, count):
+                total, values = f.load("ptr32", word), _loads(f, "ptr16", row, range(size))
+                if isinstance(f, XtensaFunction):
+                    f.emit(xt.write_accumulator, total)
+                    for value, factor in zip(_ahead(values, 1), inputs, strict=True):
+                        f.emit(xt.mula_aa, factor, value - 32768, _LOW)
+                    total = _accumulated(f)
+                else:
+                    total -= _total(inputs) << 15
+                    for term in _products(values, inputs):
+                        total += term
+                f.store("ptr32", word, 0, total)
+                row.set(row + stride)
+            x.set(x + 4 * size)
+        out.set(f.element(out, count, 4))
+        vectors.set(vectors - 1)
+
+
+def mix(f: Function) -> None:
+    """A block of `out` stays in registers while the rows go by. A share can be 32768, too much for MAC16."""
+    rows, out, first, weights, count, width, vectors, add = f.parameters
+    out.set(f.element(out, first, 4))
+    with f.when(Test(add, "==", 0)):
+        _clear(f, out, width * vectors)
+    stride = width * 2
+    with f.loop(lambda: Test(vectors, "!=", 0)):
+        excess, word = f.variable(0), f.variable(weights)
+        with f.sweep(word, 4, count):
+            excess.set(excess + f.load("ptr32", word))
+        excess.set(excess << 15)
+        for column, size in _blocks(f, width, (4, 1)):
+            row = f.variable(f.element(rows, column, 2))
+            word.set(weights)
+            sums = [f.variable(value - excess) for value in _ahead(_loads(f, "ptr32", out, range(size)), 1)]
+            with f.sweep(word, 4, count):
+                terms = _products(_loads(f, "ptr16", row, range(size)), [f.load("ptr32", word)] * size)
+                for total, term in zip(sums, terms, strict=True):
+                    total.set(total + term)
+                row.set(row + stride)
+            for index, total in enumerate(sums):
+                f.store("ptr32", out, index, total)
+            out.set(out + 4 * size)
+        weights.set(f.element(weights, count, 4))
+        vectors.set(vectors - 1)
+
+
+def outer(f: Function) -> None:
+    total, x, weights, count, width = f.parameters
+    with f.loop(lambda: Test(count, "!=", 0)):
+        weight, word = f.load("ptr32", weights), f.variable(x)
+        for size, trips in ((4, width >> 2), (1, width & 3)):
+            with f.sweep(word, 4 * size, trips):
+                for index, term in enumerate(
+                    _products(_loads(f, "ptr32", word, range(size)), [weight] * size)
+                ):
+                    f.store("ptr32", total, index, f.load("ptr32", total, index) + term)
+                total.set(total + 4 * size)
+        weights.set(weights + 4)
+        count.set(count - 1)
+
+
+def product(f: Function) -> None:
+    (product_mac16 if isinstance(f, XtensaFunction) else product_blocked)(f)
+
+
+GENERATORS: dict[str, Callable[[Function], None]] = {
+    each.__name__: each for each in (prepare, product, transposed, dots, mix, outer)
+}

@@ -1,0 +1,156 @@
+"""Translates a viper function's source, so that one text serves both tiers.
+
+It takes the part of viper that the kernels use, with a board's 32-bit words, and refuses the rest.
+"""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from espflock.devices.native.function import ELEMENT_BYTES, Function, Operand, Test, Value
+
+_SYMBOLS: dict[type[ast.operator], str] = {
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//",
+    ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.LShift: "<<", ast.RShift: ">>",
+}  # fmt: skip
+# Each comparison's relation, and whether its sides change places.
+_RELATIONS: dict[type[ast.cmpop], tuple[str, bool]] = {
+    ast.Eq: ("==", False), ast.NotEq: ("!=", False),
+    ast.Lt: ("<", False), ast.Gt: ("<", True), ast.GtE: (">=", False), ast.LtE: (">=", True),
+}  # fmt: skip
+_CASTS = ("int", "uint", "ptr8", "ptr16", "ptr32")
+
+
+def translate(definition: ast.FunctionDef, function: Function) -> None:
+    _Translator(definition, function).run(definition.body)
+
+
+def _refusal(node: ast.stmt | ast.expr) -> NotImplementedError:
+    return NotImplementedError(f"line {node.lineno}: the native tier cannot translate {ast.unparse(node)!r}")
+
+
+def _assigned(statements: Iterable[ast.stmt]) -> set[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+class _Translator:
+    def __init__(self, definition: ast.FunctionDef, function: Function) -> None:
+        names = [argument.arg for argument in definition.args.args]
+        self.f = function
+        self.variables = defaultdict(
+            lambda: Value(function, variable=True), zip(names, function.parameters, strict=True)
+        )
+        self.types = dict(zip(names, function.types, strict=True))
+        self.constants: dict[str, int] = {}  # The variables whose value is known at this point.
+
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            match statement:
+                case ast.Expr(ast.Constant(str())):
+                    pass
+                case ast.Assign([target], value):
+                    self.assign(target, value)
+                case ast.AugAssign(target, operator, value):
+                    self.assign(target, ast.copy_location(ast.BinOp(target, operator, value), statement))
+                case ast.If(test, body, []):
+                    self.conditional(test, body)
+                case ast.While(test, body, []):
+                    self.loop(test, body)
+                case ast.Return(ast.expr() as value):
+                    self.f.leave(self.value(value))
+                case _:
+                    raise _refusal(statement)
+
+    def assign(self, target: ast.expr, source: ast.expr) -> None:
+        value = self.value(source)
+        match target:
+            case ast.Name(name):
+                self.types.setdefault(name, self.type_of(source))
+                self.variables[name].set(value)
+                self.constants.pop(name, None)
+                if isinstance(value, int):
+                    self.constants[name] = value
+            case ast.Subscript(pointer, index) if self.type_of(pointer) in ELEMENT_BYTES:
+                self.f.store(
+                    self.type_of(pointer), self.f.held(self.value(pointer)), self.value(index), value
+                )
+            case _:
+                raise _refusal(target)
+
+    def conditional(self, condition: ast.expr, body: Sequence[ast.stmt]) -> None:
+        test = self.test(condition)
+        match body:
+            case [ast.Assign([ast.Name(name)], ast.Name() | ast.Constant() as bound)] if test.relation == "<":
+                sides = self.variables[name], self.value(bound)
+                if (test.left, test.right) in (sides, sides[::-1]):
+                    self.f.limit(*sides, above=test.right is sides[0])
+                    return
+        with self.f.when(test):
+            self.run(body)
+        self.forget(body)
+
+    def loop(self, condition: ast.expr, body: Sequence[ast.stmt]) -> None:
+        trips = None
+        match condition, body:
+            case ast.Name(name), [ast.AugAssign(ast.Name(counter), ast.Sub(), ast.Constant(1)), *rest]:
+                inner = (node for statement in rest for node in ast.walk(statement))
+                plain = not any(isinstance(node, ast.While | ast.Return) for node in inner)
+                if plain and name == counter and name not in _assigned(rest):
+                    trips = self.variables[name]
+        self.forget(body)
+        with self.f.loop(lambda: self.test(condition), trips):
+            self.run(body)
+        self.forget(body)
+
+    def forget(self, body: Sequence[ast.stmt]) -> None:
+        for name in _assigned(body):
+            self.constants.pop(name, None)
+
+    def test(self, node: ast.expr) -> Test:
+        match node:
+            case ast.UnaryOp(ast.Not(), operand):
+                return self.test(operand).opposite()
+            case ast.BinOp(left, ast.BitXor(), right):
+                return Test(self.value(left), "!=", self.value(right))
+            case ast.Compare(left, [comparison], [right]) if type(comparison) in _RELATIONS:
+                relation, swapped = _RELATIONS[type(comparison)]
+                relation += "u" * (relation in ("<", ">=") and self.type_of(left) == "uint")
+                left, right = (right, left) if swapped else (left, right)
+                return Test(self.value(left), relation, self.value(right))
+        return Test(self.value(node), "!=", 0)
+
+    def type_of(self, node: ast.expr) -> str:
+        match node:
+            case ast.Name(name) if name in self.types:
+                return self.types[name]
+            case ast.Call(ast.Name(cast)):
+                return cast
+            case ast.BinOp(left):
+                return self.type_of(left)
+        return "int"
+
+    def value(self, node: ast.expr) -> Operand:
+        f = self.f
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.Name(name) if name in self.types:
+                return self.constants.get(name, self.variables[name])
+            case ast.Call(ast.Name(cast), [argument], []) if cast in _CASTS:
+                return self.value(argument)
+            case ast.UnaryOp(ast.USub(), operand):
+                return f.binary("*", self.value(operand), -1)
+            case ast.BinOp(
+                ast.BinOp(ast.Subscript(pointer, index), ast.BitXor(), ast.Constant(32768)),
+                ast.Sub(),
+                ast.Constant(32768),
+            ) if self.type_of(pointer) == "ptr16":  # Viper's way to load a signed number.
+                return f.load("signed16", f.held(self.value(pointer)), self.value(index))
+            case ast.Subscript(pointer, index) if self.type_of(pointer) in ELEMENT_BYTES:
+                return f.load(self.type_of(pointer), f.held(self.value(pointer)), self.value(index))
+            case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:
+                symbol = _SYMBOLS[type(operator)]
+                symbol += "u" * (symbol == ">>" and self.type_of(left) == "uint")
+                return f.binary(symbol, self.value(left), self.value(right))
+        raise _refusal(node)

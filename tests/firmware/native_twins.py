@@ -1,0 +1,42 @@
+"""Twins of the native kernels that use `t`: odd int16 inputs, and then -128 times their sum."""
+
+import numpy as np
+
+from espflock.models.quantise import Matrix
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Vector
+from flockcore.shard import padded
+from tests.firmware import twins
+from tests.firmware.twins import read, write
+
+
+def _fill(t, inputs):
+    write(t, inputs, kind="<i2")
+    write(t, [-128 * inputs.sum()], len(inputs) // 2)
+
+
+def from_ratios(ratios):
+    t = np.zeros_like(ratios)
+    _fill(t, twins.inputs_of(ratios))
+    return t
+
+
+def prepare(count, bits, source, scales, t):
+    ratios = bytearray(4 * padded(count) + 8)
+    shift = twins.prepare(count, bits, source, scales, ratios)
+    if not isinstance(scales, int):
+        write(t, (read(source, count) >> 8) * read(scales, count, kind="u1"))
+    _fill(t, twins.inputs_of(ratios))
+    return shift
+
+
+def product(w, t, out, scales, row, last, columns):
+    weights = twins.weights_of(w, last - row, columns)[: last - row]
+    matrix = Matrix(weights, read(scales, last - row, row, "u1"), 0)
+    write(out, ar.product(matrix, Vector(read(t, columns, kind="<i2"), 0)).values, row)
+
+
+def transposed(w, t, out, row, last, columns):
+    weights = twins.weights_of(w, last - row, columns)
+    sums = read(t, len(weights), row, "<i2") @ weights + read(out, columns) * bool(row)
+    write(out, sums % twins.WORD, kind="<u4")

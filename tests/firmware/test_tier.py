@@ -1,0 +1,107 @@
+"""How a board chooses its kernels. The PC's viper code stands in the native tier's folder."""
+
+import pytest
+
+from espflock.api import Where
+from espflock.api.boards import connect
+from espflock.devices.firmware import TIER_MARKER, cross_compile, sources, tier_of
+from espflock.devices.profiles import profiles
+from espflock.progress import Observer
+from espflock.sim.interpreter import find_interpreter
+from tests.rig import boards_with, reference_tokens, until, write
+
+STOPPED = "the board stopped while it checked the native kernels"
+
+
+@pytest.fixture
+def native(tmp_path):
+    """A change to a board's files: a native tier, with `line` at the end of the kernel `largest`."""
+
+    def change(line="pass", marker=None, ending=""):
+        def changed(files):
+            source = sources()["flock/kernels/vectors.py"].read_text()
+            (tmp_path / "v.py").write_text(
+                source.replace("    return best", f"    {line}\n    return best") + ending
+            )
+            added = {
+                path.replace("/flock/", "/flock/native/"): data
+                for path, data in files.items()
+                if "/kernels/" in path
+            }
+            added["/lib/flock/native/kernels/vectors.mpy"] = cross_compile(
+                tmp_path / "v.py", find_interpreter().architecture
+            )
+            return files | added | ({TIER_MARKER: marker} if marker else {})
+
+        return changed
+
+    return change
+
+
+def tiers(boards):
+    with connect(Where(ports=boards.ports), Observer()) as (_, found):
+        about = {board.mac: board.about for board in found}
+    assert not any(each["failed_kernels"] for each in about.values())
+    return [(about[mac]["tier"], about[mac]["tier_note"]) for mac in boards.macs]
+
+
+def restart(boards, cause, resets):
+    boards.reset(0, cause)
+    until(lambda: len(boards.statistics()[0].resets) >= resets)
+
+
+def test_each_chip_runs_the_tier_that_the_planner_expects(native):
+    with boards_with(",".join(profiles()), dict.fromkeys(range(len(profiles())), native())) as boards:
+        assert tiers(boards) == [(tier_of(profile), None) for profile in profiles().values()]
+
+
+def test_a_board_that_passes_serves_and_leaves_no_marker(native):
+    with boards_with("esp32-s3", {0: native()}) as boards:
+        assert write(boards.ports)["tokens"] == reference_tokens()
+        restart(boards, "panic", 1)
+        assert tiers(boards) == [("native", None)]
+
+
+def test_a_virtual_board_has_only_viper():
+    with boards_with("esp32-s3") as boards:
+        assert tiers(boards) == [("viper", None)]
+
+
+def test_a_crash_brings_viper_and_three_end_the_tries(native):
+    with boards_with("esp32-s3", {0: native("source = ptr32(8); source[0] = 0")}) as boards:
+        assert tiers(boards) == [("viper", STOPPED)]
+        assert write(boards.ports)["tokens"] == reference_tokens()
+        for resets in (3, 5, 6):
+            restart(boards, "power", resets)
+            assert tiers(boards) == [("viper", STOPPED)]
+        assert boards.statistics()[0].resets == ("panic", "power") * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "note"),
+    [
+        ({"line": "best += 1"}, "native kernels gave wrong answers: largest"),
+        ({"ending": "raise ValueError(7)\n"}, "the native kernels raised ValueError(7,)"),
+    ],
+)
+def test_a_failed_check_brings_viper_for_good(native, fault, note):
+    with boards_with("esp32-s3", {0: native(**fault)}) as boards:
+        assert tiers(boards) == [("viper", note)]
+        restart(boards, "power", 2)
+        assert write(boards.ports)["tokens"] == reference_tokens()
+        assert tiers(boards) == [("viper", note)]
+        assert boards.statistics()[0].resets == ("hard", "power")
+
+
+def test_two_power_cuts_during_the_check_cost_nothing(native):
+    with boards_with("esp32-s3", {0: native(marker=b"..")}) as boards:
+        assert tiers(boards) == [("native", None)]
+        restart(boards, "hard", 1)
+        assert tiers(boards) == [("native", None)]
+
+
+def test_ctrl_c_during_the_check_costs_nothing(native):
+    once = "import machine\nif machine.reset_cause() == machine.PWRON_RESET:\n    raise KeyboardInterrupt\n"
+    with boards_with("esp32-s3", {0: native(ending=once)}) as boards:
+        assert tiers(boards) == [("native", None)]  # the host finds it at the REPL, and restarts it
+        assert boards.statistics()[0].resets
