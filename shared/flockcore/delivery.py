@@ -93,8 +93,13 @@ class Sender:
 
     def progressed(self, now: int) -> None:
         waited = min((now - self.waiting_since) & _TICKS, _MAX_TIMEOUT_MS)
-        self.usual_wait += (waited - self.usual_wait) >> 2
-        self.timeout = min(3 * self.usual_wait + _MIN_TIMEOUT_MS, _MAX_TIMEOUT_MS)
+        # A crowded radio delays frames in bursts, so the usual wait rises at once and falls slowly.
+        # After going back, a short wait may be the answer to the first copy.
+        if waited > self.usual_wait:
+            self.usual_wait = waited
+        elif not self.went_back:
+            self.usual_wait += (waited - self.usual_wait) >> 3
+        self.timeout = min(2 * self.usual_wait + _MIN_TIMEOUT_MS, _MAX_TIMEOUT_MS)
         self.waiting_since = now
         self.went_back = False
 

@@ -20,6 +20,7 @@ def stored_file(monkeypatch, tmp_path):
 
 def chips(count, profile="esp32-s3", link="espnow"):
     about = {"architecture": 10, "capacity": 90_000, "installed": {"profile": profile, "link": link}}
+    about["tier"] = "viper"
     return [Board(bytes([index] * 6), None, about) for index in range(count)]
 
 

@@ -54,3 +54,16 @@ def test_the_split_is_the_best_there_is(offers, layers, ordered):
         assert not ordered or goes_round([board for board, _ in split], len(offers))
     slowest = [max(seconds(offers[board], stages) for board, stages in split) for split in splits]
     assert min(slowest, default=math.inf) == best_by_brute_force(offers, count, seconds, ordered)
+
+
+@given(st.integers(1, 9), st.integers(1, 4), st.booleans())
+def test_a_split_over_all_boards_gives_each_a_run_of_the_ring(boards, layers, ordered):
+    count, seconds = costs(layers)
+    split = Planner([Offer(PROFILES[0], 100)] * boards, count, seconds, ordered).over_all_boards()
+    if boards >= count:
+        assert split is None
+        return
+    ring = [stage for _, stages in split for stage in stages]
+    assert len(ring) == count and {0, count - 1} <= set(split[0][1])
+    assert all((after - before) % count == 1 for before, after in itertools.pairwise(ring))
+    assert sorted(board for board, stages in split if stages) == list(range(boards))

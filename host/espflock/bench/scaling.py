@@ -22,6 +22,7 @@ from espflock.runs.record import RUNS, Run
 from espflock.training import loop, schedule
 
 WORKLOADS = ("train", "generate", "streams")
+_COUNTS = (1, 2, 4, 6)
 _STREAMS = 6
 _STAGES = "/espflock/stages/"
 _BLOCK = 4096
@@ -92,7 +93,7 @@ def scaling(
     model: FilePath,
     *,
     profile: str,
-    counts: Sequence[int],
+    counts: Sequence[int] = (),
     mode: str = "pipeline",
     tokens: int = defaults.BENCH_TOKENS,
     context: int | None = None,
@@ -112,14 +113,14 @@ def scaling(
     opened = Model.open(model, tokenizer)
     name = opened.loaded.name
     context = choose_context(name, opened.quantised.shape, context)
+    most = min(len(opened.quantised.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages
+    counts = counts or [count for count in _COUNTS if count <= most]
     for count in counts:
-        check_range(
-            "A count in --counts", count, 1, min(len(opened.quantised.stages) - 1, profiles.MAX_BOARDS)
-        )
+        check_range("A count in --counts", count, 1, most)
     kind = profiles.profile(profile).name
     wheres = {count: Where(f"{count}x{kind}", paced=True, **linking) for count in sorted({1, *counts})}
     plan(model, f"{max(wheres)}x{kind}", training=False, context=context, **linking)  # refuses at once
-    settings = {"command": "bench scaling", "model": str(model), "profile": kind, "mode": mode}
+    settings: dict[str, Any] = {"command": "bench scaling", "model": str(model), "profile": kind, "mode": mode}
     settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
     work = _Work(opened, context, tokens)
     rows: list[dict[str, Any]] = []

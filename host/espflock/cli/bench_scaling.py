@@ -10,9 +10,9 @@ from espflock.cli import options, output
 _HEADINGS = ("Work", ">Boards", ">Speedup", ">Estimate", ">Tokens/s", ">Estimate", "Limit")
 
 
-def _counts(_: click.Context, __: click.Parameter, text: str) -> list[int]:
+def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
     try:
-        return [int(part) for part in text.split(",")]
+        return [int(part) for part in text.split(",")] if text is not None else []
     except ValueError:
         raise click.BadParameter("give numbers of boards with commas between, as in 1,2,6.") from None
 
@@ -20,7 +20,7 @@ def _counts(_: click.Context, __: click.Parameter, text: str) -> list[int]:
 @click.command()
 @click.argument("model")
 @click.option("--profile", default="esp32-s3-psram", help="The kind of board.")
-@click.option("--counts", default="1,2,4,6", callback=_counts, help="Numbers of boards.")
+@click.option("--counts", callback=_counts, help="Numbers of boards.  [default: 1,2,4,6]")
 @click.option(
     "--mode", type=click.Choice(["pipeline"]), default="pipeline", help="How boards share the work."
 )

@@ -113,6 +113,8 @@ class PipelineCosts:
             seconds += sum(self._carrying(0, back[:1]).by_name().values())
         if in_flight * slowest < trip and len(ring) > 1:
             bottleneck = "each token's trip round the boards"
+        if in_flight == streams and not self._workload.training:  # no text is queued behind another
+            seconds += (texts + 1) * speeds.console_seconds(_CALL_CHARACTERS)
         console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
         if console > seconds:
             seconds, bottleneck = console, "the console"
@@ -148,4 +150,8 @@ class PipelineCosts:
             name: seconds / max(1 - beating.get(name, 0) * 1000 / messages.HEARTBEAT_MS, _LEAST_FREE)
             for name, seconds in busy.by_name().items()
         }
-        return limits, trip
+        # That extra work holds a token up as often as the token finds its board or medium busy.
+        period = max(period, *limits.values())
+        return limits, trip + sum(
+            (limits[name] - own) * limits[name] / period for name, own in token.by_name().items()
+        )

@@ -37,7 +37,8 @@ def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL)
         length = _staging.readinto(_record_data) or 0
         if length > len(b"#+\n"):  # more than a credit
             clock.charge("wire frame")
-        clock.occupy(clock.CONSOLE, length, 0, _FIFO)
+        if length:
+            clock.occupy(clock.CONSOLE, length, 0, _FIFO)
         _record[1] = kind
         _record[2] = length & 255
         _record[3] = length >> 8
