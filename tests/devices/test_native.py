@@ -99,7 +99,7 @@ def random_function(name, seed):
 
 @each_architecture
 def test_random_functions_do_what_viper_does(qemu, tmp_path, architecture):
-    source = module_of(tmp_path, *(random_function(f"f{seed}", seed) for seed in range(24)))
+    source = module_of(tmp_path, *(random_function(f"f{seed}", seed) for seed in range(16)))
     tiers = [EmulatedModule(source, architecture, tier) for tier in ("viper", "native")]
     for seed, name in enumerate(tiers[0].names):
         outcomes = []

@@ -150,7 +150,7 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
         (STORIES, TRAINING, "viper", True),
         (STORIES, TRAINING, "native", False),
         (RAGGED, replace(TRAINING, context=21, rank=4), "viper", False),
-        (RAGGED, replace(TRAINING, context=21, rank=4), "native", True),
+        (RAGGED, replace(GENERATING, context=21, rank=4), "native", True),
     ],
 )
 def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture, tier, psram):

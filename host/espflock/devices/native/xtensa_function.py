@@ -85,8 +85,9 @@ class XtensaFunction(Function):
         top, end = Instruction(), Instruction()
         with self.body([Instruction(xt.loopnez, None, (trips,), target=end, depth=self._depth), top]):
             yield
-            if any(each.target for each in self.code):
-                self.emit(xt.nop)  # A branch to the very end would leave the loop.
+            # A branch to the very end would leave the loop; and a loop cannot be empty.
+            if any(each.target for each in self.code) or all(each.pure for each in self.code):
+                self.emit(xt.nop)
             stores = any(each.encode in self.STORES.values() for each in self.code)
             self.code.append(Instruction(nothing, target=top))
         self.code.append(end)
