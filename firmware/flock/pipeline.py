@@ -7,6 +7,8 @@ follows a window's last gradient. Every queue and link keeps order, so timing ch
 import struct
 import time
 
+from micropython import heap_lock, heap_unlock
+
 from flockcore import const, messages
 from flockcore.messages import ACTIVATION, BODY, GRADIENT
 
@@ -66,12 +68,19 @@ class Shard:
                 if not self.jobs[stream][0].at_head(stage, x, position):
                     return True
                 kind = GRADIENT
-            elif kind == ACTIVATION:
-                stage.forward(x, position, stream)
-            elif kind == GRADIENT:
-                stage.backward(x, position)
             else:
-                stage.update(position)
+                # A stage's frames then go on the stack. Finding each a place in the heap is slower
+                # than the kernels, since the search passes over all the weights.
+                heap_lock()
+                try:
+                    if kind == ACTIVATION:
+                        stage.forward(x, position, stream)
+                    elif kind == GRADIENT:
+                        stage.backward(x, position)
+                    else:
+                        stage.update(position)
+                finally:
+                    heap_unlock()
             index += 1 if kind == ACTIVATION else -1
         struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)
         if index in self.stages:

@@ -338,3 +338,12 @@ def test_flash_sh_runs_the_command_from_any_folder(tmp_path):
     (checkout / "flash.sh").chmod(script.stat().st_mode)
     (checkout / "run.sh").write_text('printf "%s|" "$@"')
     assert subprocess.check_output([checkout / "flash.sh", "--image", "a b"]) == b"flash|--image|a b|"
+
+
+def test_flashing_again_gives_the_native_kernels_a_fresh_start(desk):
+    (port,) = desk.virtual("esp32-s3").ports
+    desk.flash([port])
+    on_board(port, "with open('/espflock/tier', 'w') as f: f.write('...')")
+    assert "/espflock/tier" in files_on(port)
+    assert statuses(desk.flash([port])) == ["ready"]
+    assert "/espflock/tier" not in files_on(port)

@@ -66,10 +66,13 @@ def test_figures_hold_only_for_that_firmware_profile_and_link(stored_file):
 
 @pytest.mark.usefixtures("qemu")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_chip_runs_as_many_instructions_as_its_time_is_compared_with(architecture):
+@pytest.mark.parametrize("tier", ["viper", "native"])
+def test_a_chip_runs_as_many_instructions_as_its_time_is_compared_with(architecture, tier):
     rows, columns = checkup._ROWS, checkup._COLUMNS
-    module = EmulatedModule(sources()["flock/kernels/products.py"], architecture)
+    module = EmulatedModule(sources()["flock/kernels/products.py"], architecture, tier)
     ratios, out = np.zeros(columns + 2, np.int32), np.zeros(rows, np.int32)
     module.call("prepare", columns, 14, ratios, 0, ratios)
     counted = module.count("product", bytes(rows * columns), ratios, out, bytes(rows), 0, rows, columns)[1]
-    assert counted == pytest.approx(instructions(Call("product", columns, rows), architecture), rel=0.03)
+    assert counted == pytest.approx(
+        instructions(Call("product", columns, rows), architecture, tier), rel=0.03
+    )

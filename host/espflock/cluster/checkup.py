@@ -56,7 +56,7 @@ def time_kernels(cluster: Cluster, board: Board) -> Kernels:
     failed, microseconds = cluster.answers([cluster.ask(board, "kernels", _ROWS, _COLUMNS, _PRODUCTS)])[0]
     board.about["failed_kernels"] = failed
     seconds = max(microseconds, 1) / 1e6 / _PRODUCTS
-    counted = instructions(Call("product", _COLUMNS, _ROWS), board.profile.architecture)
+    counted = instructions(Call("product", _COLUMNS, _ROWS), board.profile.architecture, board.about["tier"])
     # So small a matrix stays in the cache, also on a board with PSRAM.
     estimate = speeds.compute_seconds(Work(round(counted), calls=1, weight_bytes=0), board.profile)
     return Kernels(failed, _ROWS * _COLUMNS / seconds, seconds / estimate if board.is_hardware else None)

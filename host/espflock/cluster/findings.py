@@ -65,6 +65,9 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
     if defect := board.defect:
         yield Finding(FAULT, board.name, f"It cannot serve: {defect[0]}.", defect[1])
         return
+    if about["tier_note"]:
+        problem = f"It runs the slower viper kernels, since {about['tier_note']}."
+        yield Finding(WARNING, board.name, problem, "Run `espflock flash` to try the native ones again.")
     if about["reset"] in ("brown-out", "watchdog"):
         level = FAULT if about["reset"] == "brown-out" else WARNING
         yield Finding(

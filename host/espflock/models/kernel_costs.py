@@ -78,7 +78,7 @@ def _pads_rows(kernel: str, architecture: str, tier: str) -> bool:
     return (kernel, architecture, tier) == ("product", "rv32imc", "native")
 
 
-def instructions(call: Call, architecture: str, tier: str = "viper") -> float:
+def instructions(call: Call, architecture: str, tier: str) -> float:
     fixed, a_column, a_row, an_element = _COSTS[call.kernel][_COLUMNS.index((architecture, tier))]
     rows = call.rows + -call.rows % 16 * _pads_rows(call.kernel, architecture, tier)
     return fixed + call.runs * (call.width * a_column + rows * (a_row + call.width * an_element))

@@ -79,7 +79,7 @@ class PipelineCosts:
         # Attention looks back over a window's real length, and the update is shared among its tokens.
         workload = dataclasses.replace(self._workload, context=self._window)
         work = footprint.stage_work(
-            self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile)
+            self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile), profile.psram
         )
         return offer.slowness * speeds.compute_seconds(work, profile)
 

@@ -84,8 +84,10 @@ def start(path: str, kernels: list, tokens: list) -> None:
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
+    from flock import pipeline
     from flock.stages.head import Embedding
     from flock.stages.projection import Learner
 
+    pipeline.heap_lock = pipeline.heap_unlock = lambda: None  # recording allocates
     Embedding.embed = recorder.embed(Embedding.embed)
     Learner.update = recorder.update(Learner.update)

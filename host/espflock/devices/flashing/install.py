@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.backups import Copy
 from espflock.devices.flashing.filesystem import Filesystem, folders_above, sha256
 from espflock.devices.flashing.ownership import MANIFEST, STAGES, Contents, manifest
@@ -87,6 +88,7 @@ def install(
         path: data for path, data in files.items() if path not in ours or board.hash(path) != sha256(data)
     }
     gone = displaced | set(contents.installed) - set(files)
+    gone |= {TIER_MARKER} & contents.state
     hashes = {path: {sha256(data)} for path, data in files.items() if path != SETTINGS_PATH}
     if changed or gone or hiding:
         # main.py goes first and comes last, so that a half-installed firmware never starts.

@@ -18,7 +18,7 @@ MANIFEST = "/espflock/installed.json"
 STAGES = "/espflock/stages/"
 _VERSION = 1
 _STATE = re.compile(
-    r"/espflock/(settings\.json|installed\.json|power\.json|boots(\.new)?|upload|stages/[0-9a-f]+)"
+    r"/espflock/(settings\.json|installed\.json|power\.json|boots(\.new)?|tier|upload|stages/[0-9a-f]+)"
 )
 _STOCK_BOOT_PY = "16f5b4bcb120e9a032242b47967e649a0cc577b41939e81ef7d4b4da181bd17f"  # MicroPython writes it
 
