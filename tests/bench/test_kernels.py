@@ -71,7 +71,7 @@ def recorded(monkeypatch, recording):
 
 
 def test_the_sample_of_positions_has_the_mean_of_all(recording):
-    replayer = Replayer("xtensawin", "native")
+    replayer = Replayer("rv32imc", "native")
     with ThreadPoolExecutor(2) as pool:
         totals = [sum(counts) for counts in pool.map(replayer.count, recording.generating)]
     assert totals[-1] > 1.05 * totals[0]
@@ -182,6 +182,12 @@ def test_without_qemu_the_command_says_how_to_install_it(monkeypatch, capsys, sm
     hide(monkeypatch, "qemu")
     assert main(["bench", "kernels", str(small)]) == 2
     assert "apt install qemu-user" in capsys.readouterr().err
+
+
+def test_a_model_too_large_for_one_board_is_refused(capsys, tmp_path):
+    model = write_tiny_model(tmp_path, tiny_shape(dim=512, hidden=4096, layers=1))
+    assert main(["bench", "kernels", str(model)]) == 2
+    assert "Give a smaller model" in capsys.readouterr().err
 
 
 def test_a_missing_model_is_named(capsys, tmp_path):

@@ -13,7 +13,7 @@ from espflock.cluster.discovery import discover
 from espflock.cluster.links import Wires
 from espflock.devices.profiles import Profile
 from espflock.devices.settings import Network, board_files
-from espflock.errors import RunError
+from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
@@ -72,7 +72,11 @@ def _plan(model: Model, profile: Profile, context: int, rank: int, training: boo
     """One token is in flight, so that the calls of two do not mingle."""
     workload = Workload(context, in_flight=1, streams=1, rank=rank, training=training)
     offers, link = [offer_of(profile, wired=True)], Wires([], defaults.BAUD)
-    return plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
+    try:
+        return plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
+    except UserError as error:  # its cure is more boards
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{cause}\nThe bench runs on one {profile.name}. Give a smaller model.") from None
 
 
 def _work(cluster: Cluster, model: Model, plans: Sequence[Plan]) -> Adapter:

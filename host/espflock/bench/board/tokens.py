@@ -26,6 +26,7 @@ def run(name: str, files: list, training: bool, tokens: int, temperature: int) -
     os.mkdir(name + " ends")
 
 
+stages.roomy = True  # as on a board with PSRAM
 with open("runs.json") as file:
     for arguments in json.load(file):
         run(*arguments)
