@@ -18,7 +18,7 @@ from espflock.models.quantise import stage_kinds
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.units import size_text
 
-_IN_FLIGHT = (1, 2, 4, 6, 8, 12, 16)
+_IN_FLIGHT = (1, 2, 4, 6, 8, 10, 12, 14, 16)
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 
@@ -122,10 +122,11 @@ def plan_pipeline(
 def _best(plans: Sequence[Plan]) -> Plan:
     best_rate = max(plan.estimate.tokens_per_s for plan in plans)
 
-    def preference(plan: Plan) -> tuple[int, int, float]:
+    def preference(plan: Plan) -> tuple[int, bool, int, float]:
         # Two tokens a board ride out the delays that the estimate does not see.
         ample = 2 * len(plan.shards) if len(plan.shards) > 1 else 1
-        return len(plan.shards), abs(plan.workload.in_flight - ample), -plan.estimate.tokens_per_s
+        spare = plan.workload.in_flight - ample
+        return len(plan.shards), spare < 0, abs(spare), -plan.estimate.tokens_per_s
 
     return min(
         (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate), key=preference
