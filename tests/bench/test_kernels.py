@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import json
 import shutil
@@ -68,6 +69,7 @@ def recorded(monkeypatch, recording):
         return dataclasses.replace(recording, generating=[recording.generating[at] for at in positions[0]])
 
     monkeypatch.setattr(kernels, "record", sample)
+    monkeypatch.setattr(kernels, "_SAMPLES", (2, 2, 2))
 
 
 def test_the_sample_of_positions_has_the_mean_of_all(recording):
@@ -116,10 +118,11 @@ def spoil(monkeypatch, kernel, architecture, tier):
 
 def test_each_kernel_is_missed_if_it_does_nothing(recording):
     steps = [recording.generating[9], recording.training[0], recording.update]
-    names = Replayer("rv32imc", "native").program.kernels
+    sound = Replayer("rv32imc", "native")
+    names = sound.program.kernels
     assert {call.kernel for step in steps for call in step.calls} == set(names)
     for name in names:
-        replayer = Replayer("rv32imc", "native")
+        replayer = copy.deepcopy(sound)
         replayer.program.add_code({name: TARGETS["rv32imc"].identity()})
         with pytest.raises(EmulationError, match="The native tier on rv32imc"):
             for step in steps:
@@ -137,6 +140,7 @@ def test_one_wrong_bit_in_a_result_is_noticed(recording):
 
 @pytest.mark.parametrize("tier", TIERS)
 def test_a_wrong_kernel_fails_the_command(monkeypatch, capsys, small, recorded, tier):
+    hide(monkeypatch, "gcc", "valgrind")
     spoil(monkeypatch, "product", "xtensawin", tier)
     assert main(["bench", "kernels", str(small), "--json"]) == 1
     out, err = capsys.readouterr()
