@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Runs on a virtual board, from `boot.py`: writes the kernel calls of chosen tokens to a file on the PC.
 
 Each event is a line of JSON. The bytes of the buffer follow a `before` or an `after`.
@@ -10,26 +9,30 @@ import sys
 import uctypes
 import vfs
 
+if False:
+    from typing import Any
+
 
 class Recorder:
-    def __init__(self, file: object, tokens: list) -> None:
+    def __init__(self, file: "Any", tokens: "list[int]") -> None:
         self.file = file
         self.wanted = tokens
         self.tokens = 0
         self.recording = self.updating = False
-        self.seen = {}  # by address and size: the buffer, so that nothing takes its place, and its bytes
+        # By address and size: the buffer, so that nothing takes its place, and its bytes.
+        self.seen: dict[tuple[int, int], tuple[Any, bytes]] = {}
 
-    def emit(self, *event: object) -> None:
+    def emit(self, *event: "Any") -> None:
         self.file.write(json.dumps(event) + "\n")
 
-    def begin(self, name: str, scratch: object, recording: bool) -> None:
+    def begin(self, name: str, scratch: "Any", recording: bool) -> None:
         self.recording = recording
         self.updating = name == "update"
         self.seen = {}
         if recording:
             self.emit("step", name, [place for place in map(place_of, scratch.__dict__.values()) if place])
 
-    def look(self, when: str, buffers: list) -> None:
+    def look(self, when: str, buffers: "list[Any]") -> None:
         for buffer in buffers:
             contents = bytes(buffer)
             place = (uctypes.addressof(buffer), len(contents))
@@ -38,8 +41,8 @@ class Recorder:
                 self.emit(when, *place)
                 self.file.write(contents)
 
-    def kernel(self, name: str, function: object) -> object:
-        def recorded(*arguments: object) -> object:
+    def kernel(self, name: str, function: "Any") -> "Any":
+        def recorded(*arguments: "Any") -> "Any":
             if not self.recording:
                 return function(*arguments)
             buffers = [argument for argument in arguments if not isinstance(argument, (int, bool))]
@@ -51,16 +54,16 @@ class Recorder:
 
         return recorded
 
-    def embed(self, method: object) -> object:
-        def recorded(stage: object, *arguments: object) -> None:
+    def embed(self, method: "Any") -> "Any":
+        def recorded(stage: "Any", *arguments: "Any") -> None:
             self.begin("token", stage.table.scratch, self.tokens in self.wanted)
             self.tokens += 1
             method(stage, *arguments)
 
         return recorded
 
-    def update(self, method: object) -> object:
-        def recorded(stage: object, *arguments: object) -> None:
+    def update(self, method: "Any") -> "Any":
+        def recorded(stage: "Any", *arguments: "Any") -> None:
             if not self.updating:
                 self.begin("update", stage.scratch, True)
             method(stage, *arguments)
@@ -68,26 +71,26 @@ class Recorder:
         return recorded
 
 
-def place_of(value: object) -> "tuple | None":
+def place_of(value: "Any") -> "tuple[int, int] | None":
     try:
         return uctypes.addressof(value), len(bytes(value))
     except TypeError:
         return None
 
 
-def start(path: str, kernels: list, tokens: list) -> None:
+def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
     """`tokens` are numbered from the boot on."""
-    recorder = Recorder(vfs.VfsPosix().open(path, "wb"), tokens)
+    recorder = Recorder(vfs.VfsPosix().open(path, "wb"), tokens)  # type: ignore[attr-defined]
     # The kernels are wrapped before the stages import them by name.
     __import__("flock.kernels")
     for name, module in sys.modules.items():
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
-    from flock import pipeline
+    pipeline: Any = __import__("flock.pipeline").pipeline
     from flock.stages.head import Embedding
     from flock.stages.projection import Learner
 
     pipeline.heap_lock = pipeline.heap_unlock = lambda: None  # recording allocates
-    Embedding.embed = recorder.embed(Embedding.embed)
-    Learner.update = recorder.update(Learner.update)
+    Embedding.embed = recorder.embed(Embedding.embed)  # type: ignore[method-assign]
+    Learner.update = recorder.update(Learner.update)  # type: ignore[method-assign]

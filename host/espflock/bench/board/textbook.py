@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The baseline: a matrix product as one would first write it in viper, whose loads have no sign."""
 
 import micropython

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Runs on a bare interpreter under callgrind, which closes a count at each `mkdir`."""
 
 import json
@@ -7,7 +6,9 @@ import os
 from flock import stages
 
 
-def run(name: str, files: list, training: bool, tokens: int, temperature: int) -> None:
+def run(
+    name: str, files: "list[tuple[str, str | None]]", training: bool, tokens: int, temperature: int
+) -> None:
     loaded = stages.load(files, tokens, 1, 1, training)
     embedding, middle, head = loaded[0], loaded[1:-1], loaded[-1]
     backwards = middle[::-1]
