@@ -1,7 +1,10 @@
 """Frames in a stream of bytes: a mark, the length, its complement, the frame, its CRC-32."""
 
+import struct
+from binascii import crc32
+
 from flockcore import const
-from flockcore.frames import add_crc, check_crc
+from flockcore.frames import check_crc
 
 if False:
     from flockcore.frames import Buffer
@@ -12,8 +15,13 @@ LEASE_MS = 3000  # for which the rate in a greeting holds
 _MARK = const(b"\xa5")
 
 
-def wrap(frame: "Buffer") -> bytes:
-    return _MARK + bytes((len(frame), len(frame) ^ 255)) + add_crc(frame)
+def wrap(frame: "Buffer") -> bytearray:
+    size = len(frame)
+    data = bytearray(size + 7)
+    data[0], data[1], data[2] = _MARK[0], size, size ^ 255
+    data[3:-4] = frame
+    struct.pack_into("<I", data, size + 3, crc32(frame))
+    return data
 
 
 class Unwrapper:

@@ -5,7 +5,7 @@ import pytest
 from tests.micropython import run_with_firmware
 
 VECTOR_BYTES = 2 * 64 + 2  # that of stories260K
-BOUNDS = {"radio": 1500, "wires": 2100}
+BOUNDS = {"radio": 1500, "wires": 1300}
 
 # Two real nodes pass a vector to and fro. The drivers' stand-ins allocate only what the real ones do.
 SCRIPT = """

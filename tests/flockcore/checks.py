@@ -121,7 +121,7 @@ def check_a_wire_resynchronises_after_noise_and_lost_bytes():
     stream, intact = b"", []
     for _ in range(150):
         frame = bytes(frames.build(frames.CAST, 1, 2, b"\xa5\x05\xfa" + chance.bytes(chance.below(200))))
-        data = wire.wrap(frame)
+        data = bytes(wire.wrap(frame))
         harm = chance.below(4)
         if harm == 0:
             data = data[: chance.below(len(data))]

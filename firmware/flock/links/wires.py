@@ -92,20 +92,22 @@ class Wires:
                 if not stream.pending:
                     break  # noise from a loose wire must not hold the board
             if frame:
-                return self.arrived(bytearray(frame), index)
+                return self.arrived(frame, index)
         return None
 
-    def arrived(self, frame: bytearray, index: int) -> "Buffer | None":
+    def arrived(self, frame: "Buffer", index: int) -> "Buffer | None":
         self.in_use |= 1 << index
         source = frames.field(frame, frames.SOURCE) & ~frames.HOST
         if source == self.address or frame[frames.HOPS] >= _MAX_HOPS:
             return None
-        frame[frames.HOPS] += 1
-        route = frame[frames.HOPS] << 1 | index
+        route = frame[frames.HOPS] + 1 << 1 | index
         self.routes[source] = min(route, self.routes.get(source, route))
+        if frames.field(frame, frames.DESTINATION) & ~frames.HOST == self.address:
+            return frame
+        frame = bytearray(frame)
+        frame[frames.HOPS] += 1
         if frames.type_of(frame) == frames.CAST and frame[frames.HEADER] == messages.DISCOVER:
             self.greeted(frame, True, index)
             return None
-        if frames.field(frame, frames.DESTINATION) & ~frames.HOST != self.address:
-            self.send(frame, index)
+        self.send(frame, index)
         return frame
