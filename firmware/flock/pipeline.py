@@ -8,6 +8,8 @@ import os
 import struct
 import time
 
+from micropython import heap_lock, heap_unlock
+
 from flockcore import const, messages
 from flockcore.messages import ACTIVATION, BODY, GRADIENT
 
@@ -82,13 +84,20 @@ class Shard:
                 if not self.jobs[stream][0].at_head(stage, x, position):
                     return True
                 kind = GRADIENT
-            elif kind == ACTIVATION:
-                stage.forward(x, position, stream)
-            elif kind == GRADIENT:
-                stage.backward(x, position)
             else:
-                stage.update(position)
-                if stream:
+                # A stage's frames then go on the stack. Finding each a place in the heap is slower
+                # than the kernels, since the search passes over all the weights.
+                heap_lock()
+                try:
+                    if kind == ACTIVATION:
+                        stage.forward(x, position, stream)
+                    elif kind == GRADIENT:
+                        stage.backward(x, position)
+                    else:
+                        stage.update(position)
+                finally:
+                    heap_unlock()
+                if stream and kind == messages.UPDATE:
                     self.unsaved.append(index)
             index += 1 if kind == ACTIVATION else -1
         struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)

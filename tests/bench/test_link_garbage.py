@@ -5,7 +5,7 @@ import pytest
 from tests.micropython import run_with_firmware
 
 VECTOR_BYTES = 2 * 64 + 2  # that of stories260K
-BOUNDS = {"radio": 1500, "wires": 2100}
+BOUNDS = {"radio": 1500, "wires": 1300}
 
 # Two real nodes pass a vector to and fro. The drivers' stand-ins allocate only what the real ones do.
 SCRIPT = """
@@ -47,6 +47,7 @@ class Air:
         self.size[0] = len(packet)
         self.outgoing.write(self.size)
         self.outgoing.write(packet)
+    def any(self): return self.incoming.any()
     def recvinto(self, into, timeout):
         if not self.incoming.readinto(self.size):
             return 0

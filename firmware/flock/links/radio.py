@@ -97,7 +97,9 @@ class Radio:
 
     def receive(self) -> "Buffer | None":
         try:
-            if not self.driver.recvinto(self.arrival, 0):
+            # The other core stores a packet in parts, and a read between them empties the ring. Asking first
+            # gives it time to finish.
+            if not (self.driver.any() and self.driver.recvinto(self.arrival, 0)):
                 return None
         except ValueError:  # a packet read while the other core was still storing it
             return None
@@ -110,7 +112,9 @@ class Radio:
         self.damaged += 1
         # The driver keeps each sender for ever in a read-only dict, so strangers would fill the heap.
         # Its lock is bit 1 of the dict's second word (`is_fixed` of mp_map_t in py/obj.h).
+        # `id` is no address from 2**30 on, where the C6 has its RAM.
         table = self.driver.peers_table
-        uctypes.bytearray_at(id(table) + struct.calcsize("P"), 1)[0] &= ~2
+        at = struct.pack("O", table)
+        uctypes.bytearray_at(struct.unpack("P", at)[0] + len(at), 1)[0] &= ~2
         del table[mac]
         return None
