@@ -46,6 +46,7 @@ class Firmware:
             "machine": SimpleNamespace(
                 idle=_rest, reset=_reset, UART=lambda number, baud, **_: self.board.uarts[number].start(baud)
             ),
+            "micropython": SimpleNamespace(heap_lock=lambda: None, heap_unlock=lambda: None),
             "os": SimpleNamespace(
                 urandom=lambda count: self.board.world.random.randbytes(count),
                 mkdir=lambda _: None,
