@@ -120,7 +120,12 @@ def scaling(
     kind = profiles.profile(profile).name
     wheres = {count: Where(f"{count}x{kind}", paced=True, **linking) for count in sorted({1, *counts})}
     plan(model, f"{max(wheres)}x{kind}", training=False, context=context, **linking)  # refuses at once
-    settings: dict[str, Any] = {"command": "bench scaling", "model": str(model), "profile": kind, "mode": mode}
+    settings: dict[str, Any] = {
+        "command": "bench scaling",
+        "model": str(model),
+        "profile": kind,
+        "mode": mode,
+    }
     settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
     work = _Work(opened, context, tokens)
     rows: list[dict[str, Any]] = []
