@@ -82,6 +82,11 @@ def test_a_board_restarts_while_it_is_found_through_another_relay(relay):
     assert (outcome.end, outcome.decisions[-1]) == ("finished", (Kind.RESTART, Action.RETRY))
 
 
+def test_a_port_that_returns_is_used_though_a_relay_hears_its_board():
+    faults = fault("pulled_cable", 0, duration_ms=1500), fault("deafness", 0, "recovery", 1)
+    assert train([board(4), board(3)], *faults, named_ports=True).end == "finished"
+
+
 def test_a_run_that_cannot_go_on_names_the_board_and_waits():
     outcome = train([board(2), board(2)], fault("kill", 1))
     assert outcome.end == "cannot go on"

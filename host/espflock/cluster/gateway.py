@@ -46,6 +46,8 @@ class Gateway:
         self.mac = self.endpoint = None
         self.relaying = True
         self.ask_for(0)
+        if self.lost is not None:  # a search may end at once, if a relay hears this board
+            self.reopen()
 
     def ask_for(self, baud: int) -> None:
         """Of the wires, at once and in each greeting. With 0 they soon return to their idle rate."""
