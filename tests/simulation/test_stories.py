@@ -87,6 +87,11 @@ def test_a_port_that_returns_is_used_though_a_relay_hears_its_board():
     assert train([board(4), board(3)], *faults, named_ports=True).end == "finished"
 
 
+def test_a_board_that_is_left_out_still_joins_two_parts_of_a_line():
+    outcome = train([board(2), board(4), board(2)], fault("broken_board", 1), wired="line")
+    assert (outcome.end, outcome.decisions[-1]) == ("finished", (Kind.COMPUTATION, Action.LEAVE_OUT))
+
+
 def test_a_run_that_cannot_go_on_names_the_board_and_waits():
     outcome = train([board(2), board(2)], fault("kill", 1))
     assert outcome.end == "cannot go on"

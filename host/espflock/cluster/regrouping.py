@@ -15,7 +15,7 @@ from flockcore.wire import LEASE_MS
 def find_again(
     cluster: Cluster, before: Collection[Board], expected: int, left_out: Collection[bytes]
 ) -> list[Board]:
-    """`before` are the boards of the last attempt. Listening ends early once `expected` boards are heard."""
+    """Listening ends early once `expected` are heard that are not left out. `before` served last."""
     installed = next(iter(before)).about["installed"]
     cluster.start_afresh()
     if installed["link"] == "uart":  # a board that has restarted listens at the idle rate
@@ -23,9 +23,7 @@ def find_again(
     return [
         board
         for board in discovery.discover_again(cluster, expected, left_out)
-        if board.mac not in left_out
-        and not discovery.unfit(board)
-        and board.about["installed"]["network"] == installed["network"]
+        if not discovery.unfit(board) and board.about["installed"]["network"] == installed["network"]
     ]
 
 

@@ -146,7 +146,10 @@ class Supervision:
             self._found = []  # a search forgets every connection
             self._found = found = find_again(cluster, self._boards, self._expected, self.recovery.left_out)
             self._considered = {board.mac for board in found}
-            missing = self._settle(found)
+            serving = [board for board in found if board.mac not in self.recovery.left_out]
+            missing = self._settle(serving)
+            if missing and serving != found and not found[0].has_radio:
+                missing = self._settle(found) and missing  # one that is left out still passes frames on
             if not missing:
                 cluster.observer.replanned(self.plan.summary())
                 return
@@ -157,7 +160,7 @@ class Supervision:
                 )
             if cluster.now >= deadline:
                 raise RunError(missing)
-            self._expected = len(found) + 1
+            self._expected = len(serving) + 1
             cluster.pause(_LOOK_AGAIN_MS)
 
     def _settle(self, found: list[Board]) -> str | None:
@@ -205,10 +208,9 @@ class Supervision:
 
     def _offers(self, boards: Sequence[Board]) -> list[Offer]:
         offers = measurements.offers(boards, measurements.of_boards(boards))
+        limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
         return [
-            dataclasses.replace(
-                offer, capacity=min(offer.capacity, self._capacities.get(board.mac, offer.capacity))
-            )
+            dataclasses.replace(offer, capacity=min(offer.capacity, limits.get(board.mac, offer.capacity)))
             for board, offer in zip(boards, offers, strict=True)
         ]
 
