@@ -13,6 +13,7 @@ from espflock.modes.interface import CHECKPOINT_S, Checkpoints
 from flockcore.barrier import Barrier
 
 _PIECE = 655  # bytes read in one call: three full frames
+_ROUND_TRIPS = 1.5  # by which asking for each piece lengthens a copy
 _PAUSE_TO_COPYING = 30  # a board stands still while it writes to its console, so copying must be rare
 
 
@@ -70,7 +71,8 @@ class Checkpointing:
         sizes: Counter[Gateway] = Counter()
         for stage, board in owners.items():
             sizes[board.gateway] += len(like.blob(stage) or b"")
-        self._pause(1000 * max(sizes.values()) // speeds.CONSOLE_BYTES_PER_S)
+        expected_ms = int(1000 * _ROUND_TRIPS * max(sizes.values()) / speeds.CONSOLE_BYTES_PER_S)
+        self._pause(0 if checkpoints.after_failure else expected_ms)
 
     def _pause(self, copying_ms: int) -> None:
         every_s = self._checkpoints.every_s

@@ -29,6 +29,7 @@ class Checkpoints:
     save: Callable[[int, Adapter], None]  # takes the adapter after so many of the steps, once it is whole
     tokens: int  # in all the steps
     every_s: float | None  # None: as often as costs little
+    after_failure: bool = False  # the first then comes soon, since another failure may
 
 
 class Mode(Protocol):

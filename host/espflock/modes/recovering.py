@@ -4,6 +4,7 @@ The model path is integer, and a window's data and rate follow from its number. 
 checkpoint, on whatever boards are left, ends with the same bits.
 """
 
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -77,7 +78,10 @@ class Recovering:
                 checkpoints.save(saved, adapter)
 
             done = first
-            for loss in mode.train(feed(), Checkpoints(save, checkpoints.tokens, checkpoints.every_s)):
+            troubled = self._supervision.recovery.attempted > 0
+            for loss in mode.train(
+                feed(), dataclasses.replace(checkpoints, save=save, after_failure=troubled)
+            ):
                 done += 1
                 self._supervision.worked(is_new=done > reported)
                 if done > reported:

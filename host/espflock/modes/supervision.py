@@ -20,6 +20,8 @@ from espflock.modes.interface import Mode
 from espflock.modes.pipeline_plan import Plan
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
+_BYTES_A_NEIGHBOUR = 150  # to remember it; a relay, which also sends to it, needs twice that
+_NEIGHBOURS_PLANNED_FOR = 8  # within a shard's working memory
 _RESET_MS = 1000  # for the call to arrive
 _LOOK_AGAIN_MS = 1000
 _REGROUPING_S = 5  # beside the upload
@@ -208,6 +210,7 @@ class Supervision:
 
     def _offers(self, boards: Sequence[Board]) -> list[Offer]:
         offers = measurements.offers(boards, measurements.of_boards(boards))
+        offers = [_less_neighbours(offer, board, boards) for board, offer in zip(boards, offers, strict=True)]
         limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
         return [
             dataclasses.replace(offer, capacity=min(offer.capacity, limits.get(board.mac, offer.capacity)))
@@ -219,6 +222,13 @@ class Supervision:
         plan = self._make_plan(offers, measurements.with_losses(link, boards, measurements.of_boards(boards)))
         held = [self._held.get(board.mac, set()) for board in boards]
         return plan if link.ordered else _with_least_upload(plan, offers, held)
+
+
+def _less_neighbours(offer: Offer, board: Board, boards: Sequence[Board]) -> Offer:
+    """A board states its capacity before it has heard the others."""
+    relays = board.on_usb and any(other.gateway is board.gateway for other in boards if other is not board)
+    taken = max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
+    return dataclasses.replace(offer, capacity=max(offer.capacity - taken, 0))
 
 
 def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[int]]) -> Plan:
