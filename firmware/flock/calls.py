@@ -113,7 +113,8 @@ class Calls:
         shard.save()
         with open(shard.path_of(stage), "rb") as file:
             file.seek(start)
-            return file.read(size)
+            piece: bytes = file.read(size)
+            return piece
 
     def statistics(self) -> "dict[str, int]":
         node = self.node

@@ -24,7 +24,7 @@ _TRIES = const(3)
 def _read() -> str:
     try:
         with open(_MARKER) as file:
-            return file.read()
+            return str(file.read())
     except OSError:
         return ""
 

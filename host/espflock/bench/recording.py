@@ -1,5 +1,6 @@
 """Generates and trains on one virtual board, and records the kernel calls that it makes."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
-from espflock.modes.interface import Prompt, Sampling
+from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
 from espflock.progress import Observer
@@ -101,7 +102,8 @@ def _work(cluster: Cluster, model: Model, plans: Sequence[Plan]) -> Adapter:
     generate(adapted, adapter)
 
     pipeline = Pipeline(cluster, boards, training, base, adapter)
-    _check("loss", list(pipeline.train([(window, _RATE)])), [sum(learner.train(window, _RATE))])
+    losses = pipeline.train([(window, _RATE)], Checkpoints(lambda *_: None, context, every_s=math.inf))
+    _check("loss", list(losses), [sum(learner.train(window, _RATE))])
     assert learner.adapter
     _check("adapter", pipeline.adapter().sha256, learner.adapter.sha256)
     return adapter

@@ -49,7 +49,11 @@ def mac_address(index: int, seed: int) -> bytes:
 
     They rise with the index, since the host lists boards without a port by MAC.
     """
-    return bytes([2, index]) + hashlib.sha256(f"{seed} {index}".encode()).digest()[1:4] + bytes([4 * index & 255])
+    return (
+        bytes([2, index])
+        + hashlib.sha256(f"{seed} {index}".encode()).digest()[1:4]
+        + bytes([4 * index & 255])
+    )
 
 
 def _variant(profile: Profile) -> bool:
