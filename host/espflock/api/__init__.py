@@ -2,11 +2,13 @@
 
 from espflock.api.boards import Where, discover, virtual_boards
 from espflock.api.doctor import doctor
+from espflock.api.exporting import export
 from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate
 from espflock.api.monitor import monitor
 from espflock.api.planning import plan
-from espflock.api.tuning import demo, resume, runs, train
+from espflock.api.results import report, runs
+from espflock.api.tuning import demo, resume, train
 
 __all__ = [
     "Where",
@@ -14,10 +16,12 @@ __all__ = [
     "discover",
     "doctor",
     "evaluate",
+    "export",
     "flash",
     "generate",
     "monitor",
     "plan",
+    "report",
     "resume",
     "runs",
     "train",

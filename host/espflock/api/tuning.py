@@ -21,7 +21,7 @@ from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Checkpoints, Prompt, Window
 from espflock.progress import Observer
-from espflock.runs.record import RUNS, Run, list_runs
+from espflock.runs.record import RUNS, Run
 from espflock.training import loop, schedule
 from espflock.units import command_text
 
@@ -235,7 +235,3 @@ def demo(
     return train(
         model, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where or Where(defaults.DEMO_BOARDS), **options
     )
-
-
-def runs(folder: FilePath = RUNS) -> dict[str, Any]:
-    return {"runs": list_runs(Path(folder))}

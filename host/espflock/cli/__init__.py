@@ -2,7 +2,21 @@
 
 import click
 
-from espflock.cli import bench, discover, doctor, evaluate, flash, generate, monitor, plan, runs, sim, train
+from espflock.cli import (
+    bench,
+    discover,
+    doctor,
+    evaluate,
+    export,
+    flash,
+    generate,
+    monitor,
+    plan,
+    report,
+    runs,
+    sim,
+    train,
+)
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
@@ -21,7 +35,9 @@ _INTERRUPTED = 130
         generate.generate,
         train.train,
         evaluate.evaluate,
+        export.export,
         runs.runs,
+        report.report,
         bench.bench,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},

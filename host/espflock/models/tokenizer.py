@@ -25,6 +25,7 @@ class Tokenizer:
         self.size = len(self.pieces)
         self.start = 1
         # llama2.c's models end a text by starting the next one.
+        self.end = 1
         self.end_tokens = frozenset({1, 2})
         # No reserved piece is in here, so text that spells one stays text.
         self._ids = {self.pieces[token]: token for token in range(len(RESERVED_PIECES), self.size)}

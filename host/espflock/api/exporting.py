@@ -1,0 +1,5 @@
+"""Taking an adapter elsewhere."""
+
+
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,8 @@
+"""`espflock export`."""
+
+import click
+
+
+@click.command()
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,8 @@
+"""`espflock report`."""
+
+import click
+
+
+@click.command()
+def report() -> None:
+    raise NotImplementedError
