@@ -1,21 +1,15 @@
 import gzip
+import textwrap
 import unicodedata
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from espflock.data.text import MAX_TEXT_BYTES, read_lines, read_windows
+from espflock.data import files
+from espflock.data.text import read_lines
+from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
 
 CLEAN = "Day one.\n  Zoë's café.\n"
-
-
-class CodePoints:
-    start = 1
-
-    def encode(self, text):
-        return [self.start, *map(ord, text)]
 
 
 @pytest.fixture(scope="module")
@@ -27,27 +21,6 @@ def saved(tmp_path_factory):
         return path
 
     return save
-
-
-def test_each_line_begins_a_window_and_a_long_one_goes_on(saved):
-    a, b, c, d = b"abcd"
-    assert read_windows(saved(b"a\nab\nabc\nabcd"), CodePoints(), 3) == [
-        [1, a, 1],
-        [1, a, b, 1],
-        [1, a, b, c],
-        [c, 1],
-        [1, a, b, c],
-        [c, d, 1],
-    ]
-
-
-@given(st.lists(st.text("abc", min_size=1, max_size=30), min_size=1), st.integers(1, 12))
-def test_every_token_is_a_target_exactly_once(saved, lines, context):
-    windows = read_windows(saved("\n".join(lines).encode()), CodePoints(), context)
-    assert all(2 <= len(window) <= context + 1 for window in windows)
-    targets = [token for window in windows for token in window[1:]]
-    assert targets == [token for line in lines for token in [*line.encode(), 1]]
-    assert [token for window in windows for token in window[:-1]] == [1, *targets[:-1]]
 
 
 VARIANTS = {
@@ -62,6 +35,8 @@ VARIANTS = {
     "trailing white space": CLEAN.replace("\n", " \t\n"),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "separate accents": unicodedata.normalize("NFD", CLEAN),
+    "DOS end mark": CLEAN + "\x1a",
+    "story separators": CLEAN.replace("\n", "\n<|endoftext|>\n"),
     "colour codes": "\x1b[0;32m" + CLEAN.replace("\n", " \x1b[0m\n"),
 }
 
@@ -79,8 +54,6 @@ def test_symbols_are_kept(saved):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "holds no text"),
-        ("\ufeff \r\n\t\n".encode(), "holds no text"),
         (CLEAN.encode("cp1252"), "not UTF-8: it has the byte 0xEB on line 2"),
         (b"one\r\n\xc9t\xe9", "not UTF-8: it has the byte 0xC9 on line 2"),
         (CLEAN.encode("utf-16"), "is UTF-16"),
@@ -89,7 +62,7 @@ def test_symbols_are_kept(saved):
         (gzip.compress(CLEAN.encode()), "a binary file"),
         (b"%PDF-1.7\n", "a PDF document"),
         (b"{\\rtf1\\ansi Day one.}", "an RTF document"),
-        (b"PK\x03\x04\x14\0", "a Word or zip file"),
+        (b"PK\x03\x04\x14\0", "a Word, Excel or zip file"),
     ],
 )
 def test_what_is_not_utf8_text_is_refused_with_the_cause(saved, data, cause):
@@ -97,19 +70,88 @@ def test_what_is_not_utf8_text_is_refused_with_the_cause(saved, data, cause):
         read_lines(saved(data))
 
 
-def test_a_missing_file_and_a_folder_are_refused(tmp_path):
+def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"gone\.txt: No such file"):
         read_lines(tmp_path / "gone.txt")
-    with pytest.raises(UserError, match="is a folder"):
+
+
+PARAGRAPHS = [
+    f"It was day {day}. the wind rose, and the crew took in sail. Nobody on board slept much that night. " * 6
+    + "All is well."
+    for day in range(5)
+]
+
+
+def wrapped(width, between, indent=""):
+    lines = (textwrap.fill(paragraph, width, subsequent_indent=indent) for paragraph in PARAGRAPHS)
+    return between.join(lines)
+
+
+@pytest.mark.parametrize(("width", "indent"), [(60, ""), (72, "  "), (80, ""), (120, "")])
+def test_wrapped_prose_gives_its_paragraphs(saved, width, indent):
+    assert read_lines(saved(wrapped(width, "\n\n", indent).replace("\n", "\r\n").encode())) == PARAGRAPHS
+
+
+@pytest.mark.parametrize("text", [wrapped(72, "\n"), wrapped(72, "\n").replace("\n", "\n\n")])
+def test_wrapped_prose_with_no_sign_of_its_paragraphs_is_refused(saved, text):
+    with pytest.raises(UserError, match=r"log\.txt, line \d+: this is prose wrapped at about 7\d columns"):
+        read_lines(saved(text.encode()))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        SHIP_LOG.read_text().splitlines(),
+        [f"sensor {n} reads warm and damp in the north room, and the fan is on" for n in range(40)],
+        [f"The tide came in. It went out again on day {n}, as it always does." for n in range(40)],
+    ],
+)
+def test_lines_of_one_length_stay_apart(saved, lines):
+    assert read_lines(saved("\n".join(lines).replace("\n", "\n\n", 2).encode())) == lines
+
+
+def test_a_folder_is_read_in_one_order_without_what_is_not_its_text(tmp_path):
+    wanted = ["B.txt", "a/z.md", "a.txt", "code.py", "f.txt", "notes", "e\u0301.txt"]
+    others = [
+        ".hidden.txt",
+        ".git/config",
+        "a.txt~",
+        "~$a.docx",
+        "README.md",
+        "desktop.ini",
+        "__MACOSX/a.txt",
+    ]
+    for name in sorted(wanted + others, reverse=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(str(wanted.index(name)) if name in wanted else name)
+    (tmp_path / "cover.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "a" / "up").symlink_to(tmp_path / "a")
+    (tmp_path / "link.txt").symlink_to(tmp_path / "f.txt")
+    assert read_lines(tmp_path) == list("0123456")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [("b.pdf", b"%PDF-1.7\0", "a PDF"), ("b.txt", b"a\0b\0", "UTF-16"), ("b", b"caf\xe9", "not UTF-8")],
+)
+def test_text_in_a_folder_is_never_passed_over_in_silence(tmp_path, name, data, cause):
+    (tmp_path / "a.txt").write_text("Fine.")
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(UserError, match=f"{name} is .*{cause}"):
         read_lines(tmp_path)
 
 
-def test_the_size_limit_is_exact(saved):
-    assert len(read_lines(saved(b"a" * MAX_TEXT_BYTES))) == 1
-    with pytest.raises(UserError, match="limit of 20 MB"):
-        read_lines(saved(b"a" * (MAX_TEXT_BYTES + 1)))
+def test_the_size_limit_is_exact_and_covers_a_folder_before_any_of_it_is_read(tmp_path):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(files.MAX_TEXT_BYTES)
+    assert files.text_files(tmp_path) == [tmp_path / "a.txt"]
+    (tmp_path / "b.txt").write_text("b")
+    with pytest.raises(UserError, match="limit of 50 MB"):
+        read_lines(tmp_path)
 
 
-def test_a_context_must_hold_a_token(saved):
-    with pytest.raises(UserError, match="context of 0"):
-        read_windows(saved(b"a"), CodePoints(), 0)
+def test_what_tells_no_size_is_counted_as_it_comes(saved, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 10)
+    with pytest.raises(UserError, match="over the limit"):
+        list(files.numbered_lines(saved(b"line\n" * 3)))

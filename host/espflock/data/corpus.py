@@ -2,33 +2,29 @@
 
 import functools
 import hashlib
+import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, overload
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.data.encoding import Encoder, encode_after
+from espflock.data.examples import Example, read_examples
 from espflock.data.shuffling import shuffled
-from espflock.data.text import read_lines
 from espflock.errors import UserError
+
+MAX_EXAMPLES = 2_000_000
 
 _HELD_OUT_SHARE = 10  # one example in this many
 _MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored several times on the boards
-# A window: where its ids begin, how many there are, and its example, which equal examples share a mark of.
-_ROW = np.dtype(
-    [("first", "<u4"), ("length", "<u4"), ("unscored", "<u4"), ("weight", "<f8"), ("example", "<u4")]
-)
-
-
-class Encoder(Protocol):
-    @property
-    def end(self) -> int: ...
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, after the start token."""
+# A window. `first` is its place among the ids, and `mark` a hash of its example's ids.
+_FIELDS = {"first": "I", "length": "I", "unscored": "I", "example": "I", "weight": "d", "mark": "Q"}
+_PACKED = struct.Struct("<" + "".join(_FIELDS.values()))
+_ROW = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
 
 
 @dataclass(frozen=True)
@@ -59,8 +55,8 @@ class Corpus(Sequence[Window]):
     def __getitem__(self, index: slice) -> "Corpus": ...
     def __getitem__(self, index: int | slice) -> "Window | Corpus":
         if isinstance(index, slice):
-            return Corpus(self._name, self._ids, self._rows[index])
-        first, length, unscored, weight, _ = self._rows[index].item()
+            return self._part(index)
+        first, length, unscored, _, weight, _ = self._rows[index].item()
         return Window(self._ids[first : first + length].tolist(), unscored, weight)
 
     @functools.cached_property
@@ -70,39 +66,104 @@ class Corpus(Sequence[Window]):
         for field in ("length", "unscored", "weight"):
             digest.update(self._rows[field].tobytes())
         for first, length in zip(self._rows["first"], self._rows["length"], strict=True):
-            digest.update(self._ids[first : first + length].astype("<u4").tobytes())
+            digest.update(self._ids[first : first + length].astype("<u4", copy=False).tobytes())
         return digest.hexdigest()
 
     def hold_out(self, seed: int) -> tuple["Corpus", "Corpus"]:
-        """Training and held-out windows. Examples stay whole, unless the text has only one."""
-        if len(self) == 1:
+        """Training and held-out windows. Examples stay whole, unless the text has only one.
+
+        Nothing that is held out has a copy in training, so examples that occur once are taken first.
+        """
+        examples, marks = self._rows["example"], self._rows["mark"]
+        starts = np.unique(examples, return_index=True)[1]
+        _, originals, copies = np.unique(marks[starts], return_index=True, return_counts=True)
+        bounds = np.append(starts, len(self))
+        if len(originals) > 1:
+            order = np.array(shuffled(len(starts), "held out", seed))
+            groups = (originals[copies == 1], originals[copies > 1])
+            order = np.concatenate([order[np.isin(order, group)] for group in groups])
+        elif bounds[1] > 1:
+            order = np.array(shuffled(bounds[1], "held out", seed))
+            bounds = np.arange(bounds[1] + 1)
+        else:
             raise UserError(
-                f"{self._name} is one short line, so none of it can be held out to measure the loss.\n"
-                "Add more lines, or give --val FILE."
+                f"{self._name} is one short example{', repeated' * (len(self) > 1)}, so none of it can be "
+                "held out to measure the loss.\nAdd more lines, or give --val FILE."
             )
-        starts = np.unique(self._rows["example"], return_index=True)[1]
-        bounds = np.append(starts, len(self)) if len(starts) > 1 else np.arange(len(self) + 1)
-        count = len(bounds) - 1
         held = np.zeros(len(self), bool)
         room = _MAX_HELD_OUT_TOKENS
-        for example in shuffled(count, "held out", seed)[: max(count // _HELD_OUT_SHARE, 1)]:
-            for index in range(bounds[example], bounds[example + 1]):
+        for unit in order[: min(max(len(order) // _HELD_OUT_SHARE, 1), room)]:
+            for index in range(bounds[unit], bounds[unit + 1]):
                 if room > 0:
                     held[index] = True
                     room -= self[index].targets
-        return Corpus(self._name, self._ids, self._rows[~held]), Corpus(
-            self._name, self._ids, self._rows[held]
-        )
+        is_copy = np.isin(marks, marks[held]) & ~np.isin(examples, examples[held])
+        return self._part(~held & ~is_copy), self._part(held)
+
+    def without(self, held_out: "Corpus") -> "Corpus":
+        """Less the examples that `held_out` has too, as when its file lies in the training folder."""
+        rest = self._part(~np.isin(self._rows["mark"], held_out._rows["mark"]))
+        if not rest:
+            raise UserError(
+                f"All of {self._name} is also in {held_out._name}, so the held-out loss would mean nothing.\n"
+                "Give --val other text, or leave it out."
+            )
+        return rest
+
+    def _part(self, chosen: slice | NDArray[np.bool_]) -> "Corpus":
+        return Corpus(self._name, self._ids, self._rows[chosen])
 
 
 def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
     """An example runs from the start token to the end token, in windows that overlap by one id."""
     if context < 1:
         raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
-    ids, rows = array("I"), []
-    for number, line in enumerate(read_lines(Path(path))):
+    ids, rows = array("I"), bytearray()
+    too_long = _LongPrompts(context)
+    for number, example in enumerate(read_examples(Path(path))):
+        if number == MAX_EXAMPLES:
+            raise UserError(f"{path} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
         begin = len(ids)
-        ids.extend([*tokenizer.encode(line), tokenizer.end])
+        ids.extend(tokenizer.encode(example.prompt))  # by itself, as `generate` encodes it
+        unscored = len(ids) - begin - 1
+        too_long.note(example, unscored + 1)
+        for piece in encode_after(tokenizer, example.prompt, example.text):
+            ids.extend(piece)
+        ids.append(tokenizer.end)
+        mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
         for first in range(begin, len(ids) - 1, context):
-            rows.append((first, min(context + 1, len(ids) - first), 0, 1.0, number))
-    return Corpus(str(path), np.frombuffer(ids, np.uint32), np.array(rows, _ROW))
+            rows += _PACKED.pack(
+                first, min(context + 1, len(ids) - first), unscored, number, example.weight, mark
+            )
+            unscored = 0
+    too_long.refuse()
+    if not rows:
+        raise UserError(
+            f"{path} holds no text to learn from.\n"
+            "Give a file with one example on each line, or JSONL with a `weight` above 0."
+        )
+    return Corpus(str(path), np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
+
+
+class _LongPrompts:
+    """Cutting one would teach an answer to a question that the model never saw. One message covers all."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._count = 0
+        self._longest = (0, "")
+
+    def note(self, example: Example, tokens: int) -> None:
+        if example.prompt and tokens >= self._context:
+            self._count += 1
+            if tokens > self._longest[0]:
+                self._longest = (tokens, f"{example.file}, line {example.line}")
+
+    def refuse(self) -> None:
+        if self._count:
+            tokens, place = self._longest
+            others = f" It is the longest of {self._count:,} that do not fit." * (self._count > 1)
+            raise UserError(
+                f"{place}: the prompt has {tokens:,} tokens, and leaves no room in a context of "
+                f"{self._context}.{others}\nShorten it, or raise --context above {tokens:,}."
+            )

@@ -1,23 +1,26 @@
-"""A text file into windows of token ids."""
+"""Plain text: an example is a line, or a paragraph of hard-wrapped prose."""
 
-import codecs
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from espflock.data.files import numbered_lines, text_files
 from espflock.errors import UserError
 
-# Some ten million tokens: weeks of work for a cluster, and 100 MB of the PC's memory.
-MAX_TEXT_BYTES = 20_000_000
-
-_SAVE_AS_UTF8 = "Save it as plain text with the encoding UTF-8."
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_DOCUMENTS = {b"%PDF-": "a PDF document", b"{\\rtf": "an RTF document", b"PK\x03\x04": "a Word or zip file"}
-_BINARY = re.compile(rb"[\0-\x06]")
 # Files joined end to end have a byte-order mark at the start of each; a saved serial log has colour codes.
-_INVISIBLE = re.compile(r"\ufeff|\x1b\[[0-9;]*m")
+_INVISIBLE = re.compile(r"[\ufeff\x1a]|\x1b\[[0-9;]*m")
 _NO_BREAK_SPACE = re.compile(r"[\xa0\u202f]")
+_LINE_END = re.compile(r"\r+\n?")
+_SEPARATOR = "<|endoftext|>"  # a line between the stories of TinyStories and its like
+
+_SAMPLE_LINES = 400
+_FEWEST_BREAKS = 8
+_WRAP_WIDTHS = range(50, 133)
+_RAGGED = 8  # columns; fmt and typists break a line before they must
+_SENTENCE_END = re.compile(r"[a-z][.!?]\W? +\W?[A-Z]")
 
 
 class Encoder(Protocol):
@@ -36,52 +39,66 @@ def read_windows(path: str | Path, tokenizer: Encoder, context: int) -> list[lis
     if context < 1:
         raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
     windows = []
-    for line in read_lines(Path(path)):
+    lines = read_lines(Path(path))
+    if not lines:
+        raise UserError(f"{path} holds no text.\nGive a file with one example on each line.")
+    for line in lines:
         tokens = [*tokenizer.encode(line), tokenizer.start]
         windows += [tokens[first : first + context + 1] for first in range(0, len(tokens) - 1, context)]
     return windows
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that hold text, as they look in an editor: the same however the file was saved."""
-    text = _INVISIBLE.sub("", _decode(path, _read(path)))
-    text = unicodedata.normalize("NFC", _NO_BREAK_SPACE.sub(" ", text))
-    lines = [line for line in map(str.rstrip, text.splitlines()) if line]
-    if not lines:
-        raise UserError(f"{path} holds no text.\nGive a file with one example on each line.")
-    return lines
+    """The examples of a plain file or a folder of them."""
+    return [text for file in text_files(path) for _, text in paragraphs(file, numbered_lines(file))]
 
 
-def _read(path: Path) -> bytes:
-    try:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder.\nGive one text file, with one example on each line.")
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the text {path}: {error.strerror}.\nCheck the path.") from error
-    if len(data) > MAX_TEXT_BYTES:
-        raise UserError(
-            f"{path} is over the limit of {MAX_TEXT_BYTES // 10**6} MB of text.\nGive a part of it."
-        )
-    return data
+def clean(text: str) -> str:
+    """As it looks in an editor: the same however it was saved."""
+    text = _NO_BREAK_SPACE.sub(" ", _INVISIBLE.sub("", text))
+    return unicodedata.normalize("NFC", _LINE_END.sub("\n", text))
 
 
-def _decode(path: Path, data: bytes) -> str:
-    if data.startswith(_WIDE_MARKS):
-        raise UserError(f"{path} is UTF-16 or UTF-32 text.\n{_SAVE_AS_UTF8}")
-    for opening, kind in _DOCUMENTS.items():
-        if data.startswith(opening):
-            raise UserError(f"{path} is {kind}, not plain text.\n{_SAVE_AS_UTF8}")
-    if control := _BINARY.search(data):
-        place = _byte_and_line(data, control.start())
-        raise UserError(f"{path} is a binary file or UTF-16 text: it has {place}.\n{_SAVE_AS_UTF8}")
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        place = _byte_and_line(data, error.start)
-        raise UserError(f"{path} is not UTF-8: it has {place}.\n{_SAVE_AS_UTF8}") from error
+def paragraphs(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Each with the number of its first line."""
+    tidy = (
+        (number, "" if part == _SEPARATOR else part)
+        for number, line in lines
+        for part in map(str.rstrip, clean(line).splitlines())
+    )
+    sample = list(itertools.islice(tidy, _SAMPLE_LINES))
+    wrapped = _is_wrapped(path, sample)
+    for has_text, group in itertools.groupby(itertools.chain(sample, tidy), lambda line: bool(line[1])):
+        if has_text and wrapped:
+            number, first = next(group)
+            yield number, " ".join([first, *(line.lstrip() for _, line in group)])
+        elif has_text:
+            yield from group
 
 
-def _byte_and_line(data: bytes, offset: int) -> str:
-    return f"the byte 0x{data[offset]:02X} on line {len(data[: offset + 1].splitlines())}"
+def _is_wrapped(path: Path, sample: Sequence[tuple[int, str]]) -> bool:
+    """True of lines that fill one width, hold sentences, and stop in the middle of them."""
+    filled = [(index, line) for index, (_, line) in enumerate(sample) if line]
+    if len(filled) <= _FEWEST_BREAKS:
+        return False
+    width = sorted(len(line) for _, line in filled)[len(filled) * 9 // 10]
+    if width not in _WRAP_WIDTHS:
+        return False
+    breaks = [
+        (index, following)
+        for (index, line), (following, rest) in itertools.pairwise(filled)
+        if (line[-1].isalpha() or line[-1] in ",;")
+        and (word := rest.split()[0])[0].islower()
+        and len(line) + len(word) >= width - _RAGGED
+    ]
+    sentences = sum(bool(_SENTENCE_END.search(line)) for _, line in filled)
+    if len(breaks) < max(_FEWEST_BREAKS, len(filled) / 4) or sentences < len(filled) / 20:
+        return False
+    has_gaps = filled[-1][0] - filled[0][0] >= len(filled)
+    if has_gaps and 2 * sum(following == index + 1 for index, following in breaks) > len(breaks):
+        return True
+    raise UserError(
+        f"{path}, line {sample[breaks[0][0]][0]}: this is prose wrapped at about {width} columns, "
+        "and blank lines do not show where its paragraphs end.\n"
+        "Put a blank line between paragraphs and nowhere else, or each example on one line."
+    )

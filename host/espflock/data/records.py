@@ -1,0 +1,103 @@
+"""The records of a JSON or CSV file, one at a time, each with the number of its first line."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from espflock.errors import UserError
+
+# Python refuses an integer of many digits, and has no such limit for a float.
+_DECODER = json.JSONDecoder(parse_int=float)
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_EXCERPT = 30
+_JSON_CURE = 'Write one record on each line, as in {"text": "One line.\\nAnother."}'
+
+
+def json_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, object]]:
+    """Values one after another, however they lie on lines. An array stands for its items."""
+    text, at, number = "", 0, 1  # `number` is the line of text[at]
+    open_since = None
+
+    def advance(to: int) -> None:
+        nonlocal at, number
+        at, number = to, number + text.count("\n", at, to)
+
+    def read_more() -> bool:
+        """Doubles what is unread, so that a record of many lines is parsed only a few times."""
+        nonlocal text, at
+        parts, size = [text[at:]], 0
+        for _, line in lines:
+            parts.append(line)
+            size += len(line)
+            if size > len(parts[0]):
+                break
+        if size:
+            text, at = "".join(filter(None, parts)), 0
+        return size > 0
+
+    while True:
+        gap = _BETWEEN.match(text, at)
+        advance(gap.end() if gap else at)
+        if at == len(text):
+            if read_more():
+                continue
+            break
+        if text[at] == ("]" if open_since else "["):
+            open_since = None if open_since else number
+            advance(at + 1)
+            continue
+        try:
+            record, end = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            if error.pos == len(text) and read_more():
+                continue
+            raise UserError(
+                f"{path}, line {number}: {_json_fault(error, at, number)}.\n{_JSON_CURE}"
+            ) from None
+        except RecursionError:
+            raise UserError(f"{path}, line {number}: the JSON is nested too deeply.\n{_JSON_CURE}") from None
+        yield number, record
+        advance(end)
+    if open_since:
+        raise UserError(
+            f"{path}, line {open_since}: the array is never closed.\nCheck whether the file was cut short."
+        )
+
+
+def _json_fault(error: json.JSONDecodeError, at: int, number: int) -> str:
+    rest = error.doc[error.pos : error.pos + _EXCERPT]
+    if not rest or error.msg.startswith("Unterminated"):
+        return "the file ends inside this JSON record"
+    if error.msg.startswith("Invalid control"):
+        return "a JSON string is not closed, or holds a raw line end or tab"
+    line = number + error.doc.count("\n", at, error.pos)
+    place = f" on line {line}" if line != number else ""
+    return f"this is not valid JSON. {error.msg.removesuffix(' at')} at `{rest.splitlines()[0]}`{place}"
+
+
+def table_records(
+    path: Path, lines: Iterator[tuple[int, str]], delimiter: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """The first row names the columns."""
+    rows = csv.reader((line for _, line in lines), delimiter=delimiter, strict=True)
+    cure = "Put a cell in double quotes if it holds the separator or a line end, and double each quote in it."
+    header: list[str] = []
+    number = 1
+    try:
+        for row in rows:
+            if not any(cell.strip() for cell in row):
+                pass
+            elif not header:
+                header = row
+                if twice := next((name for name in header if name and header.count(name) > 1), None):
+                    raise UserError(f"{path}, line {number}: two columns are named {twice}.\nRename one.")
+            elif len(row) != len(header):
+                cells = f"the row has {len(row)} cell(s), and the header {len(header)}"
+                raise UserError(f"{path}, line {number}: {cells}.\n{cure}")
+            elif row != header:  # files joined end to end
+                yield number, dict(zip(header, row, strict=True))
+            number = rows.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {number}: this is not valid CSV: {error}.\n{cure}") from None
