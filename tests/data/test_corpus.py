@@ -1,7 +1,9 @@
 import hashlib
 import json
 import random
+import re
 import tracemalloc
+import zlib
 
 import pytest
 from hypothesis import given, settings
@@ -98,6 +100,18 @@ def test_a_long_line_read_in_pieces_has_the_ids_of_the_whole(read, tokenizer, mo
     monkeypatch.setattr(encoding, "_PIECE", 200)
     line = space.join(SHIP_LOG.read_text().split()[:600])
     assert joined(read([line], tokenizer=tokenizer)) == [*tokenizer.encode(line), tokenizer.end]
+
+
+def test_pieces_end_where_tokens_do_when_a_token_ends_in_its_space(read, monkeypatch):
+    class Words:
+        end = END
+
+        def encode(self, text):
+            return [START, *(zlib.crc32(word.encode()) for word in re.findall("[^ ]* |[^ ]+", text))]
+
+    monkeypatch.setattr(encoding, "_PIECE", 200)
+    line = " ".join(["a", "be", "sea"] * 300)
+    assert joined(read([line], tokenizer=Words())) == [*Words().encode(line), END]
 
 
 @pytest.mark.parametrize("between", [" ", "\n"])

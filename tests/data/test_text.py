@@ -110,6 +110,12 @@ def test_lines_of_one_length_stay_apart(saved, lines):
     assert read_lines(saved("\n".join(lines).replace("\n", "\n\n", 2).encode())) == lines
 
 
+def test_a_log_that_looks_like_wrapped_prose_is_never_joined(saved):
+    lines = [f"sensor {n} is warm. Fan started in the north room, and the door is shut" for n in range(40)]
+    with pytest.raises(UserError, match="use JSONL"):
+        read_lines(saved("\n".join(lines).replace("\n", "\n\n", 1).encode()))
+
+
 def test_a_folder_is_read_in_one_order_without_what_is_not_its_text(tmp_path):
     wanted = ["B.txt", "a/z.md", "a.txt", "code.py", "f.txt", "notes", "e\u0301.txt"]
     others = [

@@ -1,5 +1,6 @@
 """`espflock runs`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -7,30 +8,87 @@ import click
 
 from espflock.cli import options, output
 
-_HEADINGS = ("Run", "Status", "Data", ">Tokens", ">Loss before", ">After", ">Tokens/s", "Source")
+_LISTED = ("Run", "Status", "Data", ">Tokens", ">Loss before", ">After", ">Tokens/s", "Source")
+_RESULTS = {
+    "loss_before": ("Held-out loss before", ".3f"),
+    "loss_after": ("Held-out loss after", ".3f"),
+    "tokens_trained": ("Tokens trained", ","),
+    "best_step": ("Step kept", ","),
+    "tokens_per_s": ("Tokens/s", ",.1f"),
+    "recoveries": ("Recoveries", ","),
+}
+_HASH_DIGITS = 12
 
 
 @click.command()
+@click.argument("chosen", metavar="[RUN]...", nargs=-1)
 @options.as_json
-def runs(as_json: bool) -> None:
-    """List the runs under ./runs."""
+def runs(chosen: tuple[str, ...], as_json: bool) -> None:
+    """List the runs under ./runs, or compare those named."""
     from espflock import api
 
-    result = api.runs()
+    result = api.runs(*chosen)
     if as_json:
         output.print_json(result)
+    elif chosen:
+        _compare(result["runs"], result["differing"])
     elif result["runs"]:
-        output.print_table(output.table(_HEADINGS, map(_row, result["runs"])))
+        _print(_LISTED, map(_listed, result["runs"]))
     else:
         output.say("There are no runs under ./runs. `espflock demo` makes one.")
 
 
-def _row(run: dict[str, Any]) -> tuple[str, ...]:
-    settings = run.get("settings", {})
+def _listed(run: dict[str, Any]) -> tuple[object, ...]:
+    settings = run["settings"] if isinstance(run.get("settings"), dict) else {}
+    data = Path(str(settings.get("data") or "")).name or settings.get("command")
+    figures = (
+        _figure(run, "loss_before", ".2f"),
+        _figure(run, "loss_after", ".2f"),
+        _figure(run, "tokens_per_s", ".0f"),
+    )
+    tokens = run.get("tokens_trained", settings.get("tokens"))
+    return (run["run"], run.get("status"), data, tokens, *figures, run.get("source"))
 
-    def number(key: str, digits: int) -> str:
-        return f"{run[key]:.{digits}f}" if key in run else ""
 
-    figures = (number("loss_before", 2), number("loss_after", 2), number("tokens_per_s", 0))
-    data = (Path(settings.get("data", "")).name or settings.get("command", ""), settings.get("tokens", ""))
-    return (run["run"], run["status"], *data, *figures, run.get("source", ""))
+def _compare(compared: list[dict[str, Any]], differing: dict[str, list[Any]]) -> None:
+    numbers = [str(number) for number in range(1, len(compared) + 1)]
+    for number, run in zip(numbers, compared, strict=True):
+        output.say(f"{number}: {_one_line(run['run'])}")
+    rows: list[list[object]] = [["Status", *(run.get("status") for run in compared)]]
+    rows += [[name, *(_figure(run, key, form) for run in compared)] for key, (name, form) in _RESULTS.items()]
+    rows += [["Source", *(run.get("source") for run in compared)]]
+    rows += [["Adapter", *(_shortened("sha256", run.get("adapter_sha256")) for run in compared)]]
+    rows = [row for row in rows if any(row[1:])]
+    if differing:
+        rows += [[], ["Settings that differ"]]
+        rows += [[key, *(_shortened(key, value) for value in values)] for key, values in differing.items()]
+    output.say()
+    _print(("Result", *numbers), rows)
+    if len(compared) > 1 and not differing:
+        output.say("\nThe settings are the same.")
+    if len({run["loss_before"] for run in compared if isinstance(run.get("loss_before"), float)}) > 1:
+        output.say(
+            "\nThe losses before differ, so these runs did not start alike or held out different text."
+        )
+    if len({str(run["source"]) for run in compared if run.get("tokens_per_s") and "source" in run}) > 1:
+        output.say(
+            "\nThe rates have different sources. Those of `virtual` and `reference` are the PC's speed."
+        )
+
+
+def _figure(run: dict[str, Any], key: str, form: str) -> str:
+    return format(run[key], form) if isinstance(run.get(key), int | float) else ""
+
+
+def _shortened(key: str, value: object) -> object:
+    return value[:_HASH_DIGITS] if key.endswith("sha256") and isinstance(value, str) else value
+
+
+def _one_line(value: object) -> str:
+    from espflock.runs.history import setting_text
+
+    return setting_text(value).replace("\n", "\\n")
+
+
+def _print(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> None:
+    output.print_table(output.table(headings, (list(map(_one_line, row)) for row in rows)))

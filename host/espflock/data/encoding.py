@@ -1,6 +1,5 @@
 """Ids for text that follows other text, with any tokenizer."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -8,7 +7,6 @@ from espflock.errors import UserError
 
 _PIECE = 1 << 14  # characters; a tokenizer takes tens of bytes for each
 _NEARBY = 128  # characters on either side that can decide whether a token ends at a place
-_CUTS_TRIED = 32
 # Few tokens go on after one of these.
 _ANCHORS = ("\n", "\ue000", "0", ".", "a")
 
@@ -49,11 +47,11 @@ def _unmerged(tokenizer: Encoder, before: str, text: str) -> list[int]:
 
 
 def _cut(tokenizer: Encoder, text: str, near: int) -> int:
-    """A place where a token of the whole text ends, before a space if there is one."""
+    """A place where a token of the whole text ends, beside a space if there is one."""
     if near + 2 * _NEARBY >= len(text):
         return len(text)
-    places = sorted(range(near, near + _NEARBY), key=lambda at: text[at] != " " or text[at - 1] == " ")
-    for at in itertools.islice(places, _CUTS_TRIED):
+    places = sorted(range(near, near + _NEARBY), key=lambda at: text[at - 1 : at + 1].count(" ") != 1)
+    for at in places:
         if _unmerged(tokenizer, text[at - _NEARBY : at], text[at : at + _NEARBY]):
             return at
     return near

@@ -17,7 +17,7 @@ _LINE_END = re.compile(r"\r+\n?")
 _SEPARATOR = "<|endoftext|>"  # a line between the stories of TinyStories and its like
 
 _SAMPLE_LINES = 400
-_FEWEST_BREAKS = 8
+_FEWEST_BREAKS = 5
 _WRAP_WIDTHS = range(50, 133)
 _RAGGED = 8  # columns; fmt and typists break a line before they must
 _SENTENCE_END = re.compile(r"[a-z][.!?]\W? +\W?[A-Z]")
@@ -81,7 +81,7 @@ def _is_wrapped(path: Path, sample: Sequence[tuple[int, str]]) -> bool:
     filled = [(index, line) for index, (_, line) in enumerate(sample) if line]
     if len(filled) <= _FEWEST_BREAKS:
         return False
-    width = sorted(len(line) for _, line in filled)[len(filled) * 9 // 10]
+    width = sorted(len(line) for _, line in filled)[len(filled) * 19 // 20]
     if width not in _WRAP_WIDTHS:
         return False
     breaks = [
@@ -92,13 +92,15 @@ def _is_wrapped(path: Path, sample: Sequence[tuple[int, str]]) -> bool:
         and len(line) + len(word) >= width - _RAGGED
     ]
     sentences = sum(bool(_SENTENCE_END.search(line)) for _, line in filled)
-    if len(breaks) < max(_FEWEST_BREAKS, len(filled) / 4) or sentences < len(filled) / 20:
+    full = sum(len(line) >= width - 2 * _RAGGED for _, line in filled)
+    if len(breaks) < max(_FEWEST_BREAKS, full / 4) or sentences < full / 20:
         return False
-    has_gaps = filled[-1][0] - filled[0][0] >= len(filled)
-    if has_gaps and 2 * sum(following == index + 1 for index, following in breaks) > len(breaks):
+    before_gaps = [line for (index, line), (after, _) in itertools.pairwise(filled) if after > index + 1]
+    gaps_end_sentences = 3 * sum(not line[-1].isalnum() for line in before_gaps) > len(before_gaps)
+    if gaps_end_sentences and 2 * sum(following == index + 1 for index, following in breaks) > len(breaks):
         return True
     raise UserError(
         f"{path}, line {sample[breaks[0][0]][0]}: this is prose wrapped at about {width} columns, "
         "and blank lines do not show where its paragraphs end.\n"
-        "Put a blank line between paragraphs and nowhere else, or each example on one line."
+        "Put a blank line between paragraphs and nowhere else. If each line is an example, use JSONL."
     )

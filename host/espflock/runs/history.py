@@ -1,0 +1,109 @@
+"""What a run's folder holds, read for showing. The run may have stopped anywhere, or still be going."""
+
+import contextlib
+import functools
+import json
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.errors import UserError
+from espflock.runs.record import Run
+
+_RECORD = "run.json"
+
+
+@dataclass(frozen=True)
+class History:
+    folder: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def find(cls, run: str | Path, runs: Path) -> "History":
+        """`run` is a run's folder, a file in it, or its name under `runs`."""
+        path = Path(run)
+        places = (path.parent if path.is_file() else path, runs / path)
+        folder = next((place for place in places if (place / _RECORD).is_file()), None)
+        if folder is None:
+            raise UserError(f"{run} is not the folder of a run. `espflock runs` lists them.")
+        try:
+            return cls(folder, Run.open(folder).record)
+        except (UserError, KeyError):
+            raise UserError(_unreadable(folder)) from None
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return flat_settings(self.record)
+
+    def lines(self, name: str) -> Iterator[dict[str, Any]]:
+        """Of a JSONL file, less any that a crash left half written."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+
+    def column(self, key: str) -> NDArray[np.float64]:
+        """One value a step, and NaN where a step lacks it."""
+        return np.array(self._steps.get(key, [np.nan] * len(self._steps["step"])))
+
+    def last(self, key: str) -> float | None:
+        known = self.column(key)[np.isfinite(self.column(key))]
+        return float(known[-1]) if len(known) else None
+
+    @functools.cached_property
+    def _steps(self) -> "dict[str, array[float]]":
+        """By column, since a long run has a million."""
+        columns = {"step": array("d")}
+        for count, step in enumerate(self.lines("steps.jsonl")):
+            for key in step.keys() - columns.keys():
+                columns[key] = array("d", [np.nan]) * count
+            for key, column in columns.items():
+                value = step.get(key)
+                column.append(value if isinstance(value, int | float) else np.nan)
+        return columns
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Any key may be missing, but one that holds the wrong kind of value is damage."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise UserError(f"{_unreadable(self.folder)} ({error})") from error
+
+
+def flat_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """Groups such as `where` are opened up, as in `where.sim`."""
+    flat = {}
+    for key, value in record.get("settings", {}).items():
+        flat |= (
+            {f"{key}.{name}": inner for name, inner in value.items()}
+            if isinstance(value, dict)
+            else {key: value}
+        )
+    return flat
+
+
+def setting_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(setting_text, value))
+    return "" if value is None else str(value)
+
+
+def last_part(path: str) -> str:
+    """Of a path from any system."""
+    return PureWindowsPath(path).name
+
+
+def _unreadable(folder: Path) -> str:
+    return f"The record in {folder} is damaged, or from a newer espflock."

@@ -1,0 +1,96 @@
+"""A report's sections on what was learned. A section that yields nothing is left out."""
+
+from collections.abc import Iterator
+
+from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages
+from espflock.runs.chart import Chart, Line, Point, points
+from espflock.runs.history import History, setting_text
+
+_CURVES = ("loss", "smoothed_loss", "rate", "gradient_norm")
+_ENDINGS = {
+    "failed": "The run failed.",
+    "interrupted": "The run was interrupted.",
+    "unfinished": "The run is still going, or was stopped with no time to say so.",
+}
+
+
+def summary(history: History) -> Iterator[Block]:
+    record = history.record
+    if ending := _ENDINGS.get(record.get("status", "")):
+        yield Note(
+            f"{ending} This page shows how far it came.\n{record.get('error') or ''}".strip(), warning=True
+        )
+    before, after = record.get("loss_before"), record.get("loss_after")
+    figures = []
+    if before is not None:
+        figures.append(Figure("Held-out loss before", f"{before:.3f}", "nats a token"))
+    if after is not None:
+        change = "" if before is None else f", {after - before:+.3f}"
+        figures.append(Figure("Held-out loss after", f"{after:.3f}", f"nats a token{change}"))
+    if tokens := record.get("tokens_trained") or history.last("tokens"):
+        steps = history.last("step")
+        figures.append(Figure("Tokens trained", f"{tokens:,.0f}", f"in {steps:,.0f} steps" if steps else ""))
+    if boards := len((record.get("plan") or {}).get("shards", ())):
+        figures.append(Figure("Boards", str(boards), f"recoveries: {record.get('recoveries', 0)}"))
+    if figures:
+        yield Figures(figures)
+
+
+def loss(history: History) -> Iterator[Block]:
+    record = history.record
+    steps, tokens = history.column("step"), history.column("tokens")
+    curves = {key: points(tokens, history.column(key)) for key in _CURVES}
+    lines = [
+        Line("Training", curves["loss"], style="faint"),
+        Line("Training, smoothed", curves["smoothed_loss"]),
+        Line(
+            "Held out",
+            _held_out(history),
+            colour=1,
+            style="dotted" if record.get("validations") else "scattered",
+        ),
+    ]
+    if not any(line.points for line in lines):
+        return
+    best = record.get("best_step")
+    moments = [(sitting.get("step"), "Resumed") for sitting in record.get("resumed") or ()]
+    marks = [
+        (at, name)
+        for step, name in (*moments, (best, "Adapter kept"))
+        for at in ([0] if step == 0 else tokens[(steps == step) & (tokens >= 0)].tolist())
+    ]
+    yield Chart("Nats a token", "Tokens trained", [line for line in lines if line.points], marks)
+    if record.get("stopped_early"):
+        yield Note("Training stopped early, since the held-out loss no longer fell.")
+    if best == 0:
+        yield Note(
+            "No step lowered the held-out loss, so the adapter is the one that the run began with.", True
+        )
+    elif best is not None:
+        yield Note(f"The adapter that was kept is that of step {best:,}.")
+    for key, title in (("rate", "Learning rate"), ("gradient_norm", "Gradient norm")):
+        if curves[key]:
+            yield Chart(
+                title, "Tokens trained", [Line(title, curves[key], colour=2)], includes=[0], small=True
+            )
+
+
+def _held_out(history: History) -> list[Point]:
+    record = history.record
+    if validations := record.get("validations"):
+        return points(*([each.get(key) for each in validations] for key in ("tokens", "loss")))
+    return points([0, history.last("tokens")], [record.get("loss_before"), record.get("loss_after")])
+
+
+def samples(history: History) -> Iterator[Block]:
+    texts = {when.title(): history.record.get(f"text_{when}") for when in ("before", "after")}
+    if written := {when: text for when, text in texts.items() if text is not None}:
+        if prompt := history.settings.get("prompt"):
+            yield Facts({"Prompt": prompt})
+        yield Passages(written)
+
+
+def settings(history: History) -> Iterator[Block]:
+    shown = history.settings | {"adapter_sha256": history.record.get("adapter_sha256")}
+    if facts := {key: text for key, value in shown.items() if (text := setting_text(value))}:
+        yield Facts(facts)

@@ -1,0 +1,58 @@
+"""A run as one HTML page, which loads nothing and runs no script."""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+
+import jinja2
+
+from espflock.runs import cluster_sections, learning_sections
+from espflock.runs.blocks import Block
+from espflock.runs.history import History, last_part
+
+_SECTIONS: dict[str, Callable[[History], Iterable[Block]]] = {
+    "": learning_sections.summary,
+    "Loss": learning_sections.loss,
+    "Samples": learning_sections.samples,
+    "Speed": cluster_sections.speed,
+    "Scaling": cluster_sections.scaling,
+    "Split": cluster_sections.split,
+    "Busy time": cluster_sections.busy_time,
+    "Link traffic": cluster_sections.links,
+    "Recoveries": cluster_sections.recoveries,
+    "Settings": learning_sections.settings,
+}
+_TURNS_TEXT = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+
+
+def render(history: History) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("espflock.runs"),
+        autoescape=True,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["kind"] = lambda block: type(block).__name__.lower()
+    with history.reading():
+        record, settings = history.record, history.settings
+        model, data = (last_part(settings.get(key) or "") for key in ("model", "data"))
+        return environment.get_template("page.html").render(
+            title=f"{model} on {data}" if data else f"{settings.get('command', 'Run')}: {model}",
+            name=history.name,
+            started=record.get("started", "")[:16].replace("T", " "),
+            status=record.get("status", ""),
+            source=record.get("source") and cluster_sections.source_text(record["source"]),
+            sections={title: blocks for title, make in _SECTIONS.items() if (blocks := list(make(history)))},
+        )
+
+
+def _visible(value: object) -> object:
+    """A character that would act, or that UTF-8 cannot hold, is shown as its escape. Markup is a subclass."""
+    if type(value) is not str or value.isprintable():
+        return value
+    return "".join(ascii(each)[1:-1] if _acts(each) else each for each in value)
+
+
+def _acts(character: str) -> bool:
+    is_control = unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t"
+    return is_control or unicodedata.bidirectional(character) in _TURNS_TEXT
