@@ -82,7 +82,7 @@ class History:
 
 def flat_settings(record: dict[str, Any]) -> dict[str, Any]:
     """Groups such as `where` are opened up, as in `where.sim`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.get("settings", {}).items():
         flat |= (
             {f"{key}.{name}": inner for name, inner in value.items()}
