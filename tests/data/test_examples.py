@@ -79,6 +79,7 @@ FAULTS = {
     '{"text": "a", "weight": 1e999}': "`weight` is inf",
     '{"text": "a", "weight": "high"}': '`weight` is "high"',
     '{"text": "a", "weight": true}': "`weight` is true",
+    '{"text": "a\\u0000"}': "padding",
     '{"text": null}': "`text` is null",
     '{"text": ["a"]}': "not a string",
     '{"prompt": "2+2", "completion": 4}': "`completion` is 4, not a string",

@@ -25,7 +25,7 @@ _WEB_PAGE = re.compile(r"\s*<(!doctype html|html|\?xml|svg)\b", re.I)
 _LFS_POINTER = "version https://git-lfs"
 _OPENING = 2000  # characters
 _COLUMN_NAME = re.compile(r"(\w[\w.-]*)?")
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _KEYS_CURE = "Give each record `text`, or `prompt` and `completion`."
 _OTHER_LAYOUTS = {
     ("messages", "conversations"): (
@@ -164,8 +164,8 @@ def _string(fields: dict[str, object], key: str) -> str:
         raise _RecordError(
             f"`{key}` is {_quoted(value)}, not a string.\nWrite it as one text in double quotes."
         )
-    if half := _HALF_A_CHARACTER.search(value):
-        raise _RecordError(f"`{key}` holds {half[0]!a}, which is half a character.\nRemove it.")
+    if found := _NOT_TEXT.search(value):
+        raise _RecordError(f"`{key}` holds {found[0]!a}, which is padding or half a character.\nRemove it.")
     return clean(value)
 
 

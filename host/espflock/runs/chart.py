@@ -65,7 +65,12 @@ class Chart:
     small: bool = False
 
     def axes(self) -> tuple[Axis, Axis]:
-        xs, ys = zip(*(point for line in self.lines for point in line.points), strict=True)
+        """A faint line's outliers leave the chart, so that they do not flatten the other lines."""
+        xs = [x for line in self.lines for x, _ in line.points]
+        ys: list[float] = []
+        for line in self.lines:
+            values = [y for _, y in line.points]
+            ys += np.percentile(values, (10, 90)).tolist() if line.style == "faint" else values
         across = Axis.spanning([self.begins, *xs, *(x for x, _ in self.marks)], whole=True, widen=False)
         return across, Axis.spanning([*ys, *self.includes])
 

@@ -37,7 +37,7 @@ def speed(history: History) -> Iterator[Block]:
     estimate = (record.get("plan") or {}).get("estimate") or {}
     figures = []
     if expected := estimate.get("tokens_per_s"):
-        figures.append(Figure("Estimated", f"{expected:,.1f}", "tokens/s on real boards, by the planner"))
+        figures.append(Figure("Estimated", f"{expected:,.1f}", "tokens/s that the planner expects of chips"))
     if measured:
         figures.append(Figure("Measured", f"{measured:,.1f}", f"tokens/s on {source_text(source)}"))
     if measured and expected and source in _CHIP_SPEED:

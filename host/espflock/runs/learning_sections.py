@@ -23,10 +23,10 @@ def summary(history: History) -> Iterator[Block]:
     before, after = record.get("loss_before"), record.get("loss_after")
     figures = []
     if before is not None:
-        figures.append(Figure("Held-out loss before", f"{before:.3f}", "nats a token"))
+        figures.append(Figure("Loss before", f"{before:.3f}", "nats a held-out token"))
     if after is not None:
-        change = "" if before is None else f", {after - before:+.3f}"
-        figures.append(Figure("Held-out loss after", f"{after:.3f}", f"nats a token{change}"))
+        remark = "nats a held-out token" if before is None else f"a change of {after - before:+.3f}"
+        figures.append(Figure("Loss after", f"{after:.3f}", remark))
     if tokens := record.get("tokens_trained") or history.last("tokens"):
         steps = history.last("step")
         figures.append(Figure("Tokens trained", f"{tokens:,.0f}", f"in {steps:,.0f} steps" if steps else ""))
