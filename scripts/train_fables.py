@@ -18,10 +18,11 @@ from torch.nn import functional
 
 from espflock import demo
 from espflock.data.text import read_lines
-from espflock.models import llama2c
 from espflock.models.float_reference import FloatReference
+from espflock.models.formats import llama2c
+from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Block, Floats, Llama, Shape
-from espflock.models.tokenizer import RESERVED_PIECES, Tokenizer
+from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
 
 SEED = 0
 VOCABULARY = 512
@@ -58,7 +59,7 @@ def split_books(folder: Path) -> tuple[list[str], list[str]]:
     return training, held_out
 
 
-def train_tokenizer(lines: list[str]) -> Tokenizer:
+def train_tokenizer(lines: list[str]) -> ScoredTokenizer:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
@@ -78,7 +79,9 @@ def train_tokenizer(lines: list[str]) -> Tokenizer:
     learned = [
         trained.id_to_piece(token).replace("▁", " ") for token in range(len(RESERVED_PIECES), VOCABULARY)
     ]
-    return Tokenizer([*RESERVED_PIECES, *learned], [trained.get_score(token) for token in range(VOCABULARY)])
+    return ScoredTokenizer(
+        [*RESERVED_PIECES, *learned], [trained.get_score(token) for token in range(VOCABULARY)]
+    )
 
 
 def random_matrix(outputs: int, inputs: int, scale: float = 1.0) -> nn.Parameter:
@@ -198,7 +201,7 @@ def train(recipe: Recipe, tokens: list[int], start: int) -> Llama:
     return model.to_llama()
 
 
-def bits_per_byte(llama: Llama, tokenizer: Tokenizer, lines: list[str]) -> float:
+def bits_per_byte(llama: Llama, tokenizer: ScoredTokenizer, lines: list[str]) -> float:
     """Over the paragraphs end to end, in full windows. A paragraph's end counts as one byte."""
     tokens = [*join_lines(lines, tokenizer), tokenizer.start]
     reference = FloatReference(llama)
@@ -207,7 +210,7 @@ def bits_per_byte(llama: Llama, tokenizer: Tokenizer, lines: list[str]) -> float
     return nats / math.log(2) / sum(len(line.encode()) + 1 for line in lines)
 
 
-def join_lines(lines: list[str], tokenizer: Tokenizer) -> list[int]:
+def join_lines(lines: list[str], tokenizer: ScoredTokenizer) -> list[int]:
     return [token for line in lines for token in tokenizer.encode(line)]
 
 
@@ -222,7 +225,7 @@ def main() -> None:
     torch.set_num_threads(1)
     arguments.output.mkdir(parents=True, exist_ok=True)
     tokenizer = train_tokenizer(training)
-    llama2c.write_tokenizer(arguments.output / demo.FABLES_TOKENIZER.name, tokenizer)
+    write_llama2c_tokenizer(arguments.output / demo.FABLES_TOKENIZER.name, tokenizer)
     tokens = join_lines(training, tokenizer)
     print(f"{len(tokens):,} training tokens")
     for name, recipe in RECIPES.items():

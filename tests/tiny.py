@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from espflock.models import llama2c
+from espflock.models.formats import llama2c
+from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Block, Llama, Shape
-from espflock.models.tokenizer import RESERVED_PIECES, Tokenizer
+from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
 
 SHAPE = Shape(
     dim=32, hidden=48, layers=2, heads=4, kv_heads=2, head_size=8, vocabulary=320, max_context=128, tied=True
@@ -62,12 +63,12 @@ def tiny_tokenizer(size=SHAPE.vocabulary):
         for run in itertools.product(" " + letters, *[letters] * more)
     )
     pieces = [*RESERVED_PIECES, *itertools.islice(runs, size - len(RESERVED_PIECES))]
-    return Tokenizer(pieces, [-float(token) for token in range(size)])
+    return ScoredTokenizer(pieces, [-float(token) for token in range(size)])
 
 
 def write_tiny_model(folder, shape=SHAPE, seed=0):
     """Writes tiny.bin and its tokenizer.bin into `folder`, and returns the path of the model."""
     folder.mkdir(parents=True, exist_ok=True)
     llama2c.write_model(folder / "tiny.bin", random_llama(shape, seed))
-    llama2c.write_tokenizer(folder / "tokenizer.bin", tiny_tokenizer(shape.vocabulary))
+    write_llama2c_tokenizer(folder / "tokenizer.bin", tiny_tokenizer(shape.vocabulary))
     return folder / "tiny.bin"

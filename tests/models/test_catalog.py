@@ -7,9 +7,12 @@ import threading
 import pytest
 
 from espflock.errors import UserError
-from espflock.models import catalog, llama2c
-from espflock.models.catalog import HubFile, load_model, read_shape
-from espflock.models.tokenizer import Tokenizer
+from espflock.models import hub as hub_module
+from espflock.models.catalog import KNOWN_MODELS, load_model, read_shape
+from espflock.models.formats import llama2c
+from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
+from espflock.models.hub import HubFile
+from espflock.models.tokenizer import ScoredTokenizer
 from tests.tiny import SHAPE, tiny_tokenizer, write_tiny_model
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
@@ -32,7 +35,7 @@ def test_other_files_in_the_folder_do_not_matter(model):
     model.with_name("firmware.bin").write_bytes(b"\xe9" * 10**6)
     model.with_name("tiny.pt").write_bytes(b"PK\x03\x04")
     model.with_name("folder.bin").mkdir()
-    llama2c.write_tokenizer(model.with_name("tok300.bin"), tiny_tokenizer(300))
+    write_llama2c_tokenizer(model.with_name("tok300.bin"), tiny_tokenizer(300))
     loaded = load_model(model.parent)
     assert (loaded.name, loaded.tokenizer.size) == ("tiny", SHAPE.vocabulary)
 
@@ -67,18 +70,14 @@ def test_a_folder_cloned_without_lfs_is_named(model):
         load_model(model.parent)
 
 
-@pytest.mark.parametrize(
-    ("folder", "kind"),
-    [("stories260K-gguf", "GGUF"), ("stories3M-q80", "version 2"), ("tinystories-656K", "safetensors")],
-)
-def test_published_models_in_other_formats_are_named(test_data, folder, kind):
-    with pytest.raises(UserError, match=kind):
-        load_model(test_data / "test-only" / folder)
+@pytest.mark.parametrize("name", ["fables", "fables-mini"])
+def test_a_known_models_shape_is_that_of_its_file(name):
+    assert read_shape(name) == llama2c.read_shape(KNOWN_MODELS[name].weights())
 
 
 def test_a_tokenizer_of_another_size_is_refused(model):
     tokenizer = model.with_name("tokenizer.bin")
-    llama2c.write_tokenizer(tokenizer, tiny_tokenizer(400))
+    write_llama2c_tokenizer(tokenizer, tiny_tokenizer(400))
     for given in (tokenizer, None):
         with pytest.raises(UserError, match=r"has 400 tokens, but tiny\.bin has 320"):
             load_model(model, given)
@@ -90,15 +89,15 @@ def test_a_missing_or_unreadable_tokenizer_is_explained(model):
     with pytest.raises(UserError, match=r"tokenizer\.bin is a Git LFS pointer"):
         load_model(model)
     tokenizer.unlink()
-    with pytest.raises(UserError, match=r"(?s)no llama2\.c tokenizer of 320 tokens.*--tokenizer"):
+    with pytest.raises(UserError, match=r"(?s)no tokenizer of 320 tokens.*--tokenizer"):
         load_model(model)
     with pytest.raises(UserError, match="No such file"):
         load_model(model, tokenizer)
 
 
 def test_the_user_chooses_between_tokenizers_that_fit(model):
-    other = Tokenizer([*tiny_tokenizer().pieces[:-1], "other"], tiny_tokenizer().scores)
-    llama2c.write_tokenizer(model.with_name("other.bin"), other)
+    other = ScoredTokenizer([*tiny_tokenizer().pieces[:-1], "other"], tiny_tokenizer().scores)
+    write_llama2c_tokenizer(model.with_name("other.bin"), other)
     with pytest.raises(UserError, match=r"Several tokenizers .*: other\.bin, tokenizer\.bin"):
         load_model(model)
     assert load_model(model, model.with_name("other.bin")).tokenizer.pieces == other.pieces
@@ -151,6 +150,7 @@ def test_stories260k_is_downloaded_once(hub, stories260k, capfd):
     for name in ("stories260K.bin", "tok512.bin"):
         address = f"/karpathy/tinyllamas/resolve/main/stories260K/{name}"
         hub.files[address] = stories260k.with_name(name).read_bytes()
+    assert (read_shape("stories260K"), hub.requests) == (read_shape(stories260k), [])
     for _ in range(2):
         loaded = load_model("stories260K")
         assert (loaded.name, loaded.llama.shape) == ("stories260K", read_shape(stories260k))
@@ -192,7 +192,7 @@ def test_a_failed_download_leaves_nothing_and_can_be_tried_again(hub, tmp_path, 
 
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_missing_or_silent_server_is_named(hub, monkeypatch, listening):
-    monkeypatch.setattr(catalog, "_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(hub_module, "_TIMEOUT_S", 0.1)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listening:

@@ -8,9 +8,11 @@ import pytest
 import safetensors.numpy
 
 from espflock.errors import UserError
-from espflock.models import llama2c
+from espflock.models.catalog import load_model
+from espflock.models.formats import llama2c
+from espflock.models.formats.tokenizer_files import read_tokenizer, write_llama2c_tokenizer
 from espflock.models.llama import Shape
-from espflock.models.tokenizer import RESERVED_PIECES, Tokenizer
+from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
 from tests.tiny import random_llama, tiny_shape, tiny_tokenizer, write_tiny_model
 
 
@@ -55,16 +57,18 @@ def test_a_shape_that_the_header_cannot_hold_is_not_written(tmp_path):
 
 BAD_MODELS = {
     "is empty": b"",
-    "a GGUF model": b"GGUF\x03\0\0\0" + bytes(99),
-    "version 1": b"24ka\x01\0\0\0" + header() + bytes(999),
-    "version 2": b"24ka\x02\0\0\0" + header() + bytes(999),
+    "old GGML format": b"tjgg\x03\0\0\0" + bytes(99),
+    "version 3": b"24ka\x03\0\0\0" + header() + bytes(999),
+    "groups of 0": b"24ka\x02\0\0\0" + header() + bytes(999),
+    "groups of 7": b"24ka\x02\0\0\0" + header() + b"\1\7" + bytes(999),
+    "is truncated: it has 1,035 bytes": b"24ka\x01\0\0\0" + header() + bytes(999),
     "a safetensors file": safetensors.numpy.save({"weight": np.zeros(9)}),
     "a zip archive or a PyTorch checkpoint": b"PK\x03\x04" + bytes(99),
     "a Python pickle": pickle.dumps({"weight": [0.5] * 9}, protocol=2),
     "a gzip archive": gzip.compress(header()),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
     "a web page": b"\n<!DOCTYPE html>\n<html><body>Not found</body></html>",
-    "a SentencePiece tokenizer": b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02" + bytes(99),
+    "a tokenizer, not a model": b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02" + bytes(99),
     "it holds text": b"Ship log, day one. We left Mars at dawn.\n",
     "ends after 10 bytes": header()[:10],
     "width 0": bytes(999),
@@ -83,7 +87,7 @@ def test_a_bad_model_is_named_with_a_cure(tmp_path, cause):
     path = tmp_path / "model.bin"
     path.write_bytes(BAD_MODELS[cause])
     with pytest.raises(UserError, match=cause) as refusal:
-        llama2c.read_model(path)
+        load_model(path)
     first_line, cure = str(refusal.value).splitlines()
     assert str(path) in first_line
     assert cure
@@ -107,25 +111,25 @@ def test_weights_must_be_finite(model, value):
     llama = random_llama()
     llama.blocks[1].down[3, 4] = value
     llama2c.write_model(model, llama)
-    with pytest.raises(UserError, match="NaN or infinite values in its `down` weights"):
+    with pytest.raises(UserError, match=r"NaN or infinite values in its `layers.1.down` weights"):
         llama2c.read_model(model)
 
 
 def test_swapped_files_are_named(model, tokenizer):
     with pytest.raises(UserError, match="is a tokenizer, not a model"):
-        llama2c.read_model(tokenizer)
-    with pytest.raises(UserError, match=r"is not a llama2\.c tokenizer"):
-        llama2c.read_tokenizer(model)
+        load_model(tokenizer)
+    with pytest.raises(UserError, match="is not a tokenizer"):
+        read_tokenizer(model)
 
 
 def test_a_tokenizer_comes_back(tokenizer):
-    read, written = llama2c.read_tokenizer(tokenizer), tiny_tokenizer()
+    read, written = read_tokenizer(tokenizer), tiny_tokenizer()
     assert (read.pieces, read.scores) == (written.pieces, written.scores)
 
 
 def test_a_published_tokenizer_is_written_back_byte_for_byte(stories260k, tmp_path):
     published = stories260k.with_name("tok512.bin")
-    llama2c.write_tokenizer(tmp_path / "t.bin", llama2c.read_tokenizer(published))
+    write_llama2c_tokenizer(tmp_path / "t.bin", read_tokenizer(published))
     assert (tmp_path / "t.bin").read_bytes() == published.read_bytes()
 
 
@@ -143,11 +147,33 @@ def test_a_published_tokenizer_is_written_back_byte_for_byte(stories260k, tmp_pa
 def test_a_damaged_tokenizer_is_refused(tokenizer, damage):
     tokenizer.write_bytes(damage(tokenizer.read_bytes()))
     with pytest.raises(UserError, match="truncated or damaged"):
-        llama2c.read_tokenizer(tokenizer)
+        read_tokenizer(tokenizer)
 
 
-def test_a_tokenizer_without_byte_pieces_is_refused(tokenizer):
-    pieces = [*RESERVED_PIECES[:3], *(f"w{number}" for number in range(317))]
-    llama2c.write_tokenizer(tokenizer, Tokenizer(pieces, [0.0] * 320))
-    with pytest.raises(UserError, match="lacks the byte pieces"):
-        llama2c.read_tokenizer(tokenizer)
+def test_without_byte_pieces_a_run_of_strange_characters_is_one_unknown(tokenizer):
+    write_llama2c_tokenizer(tokenizer, ScoredTokenizer([*RESERVED_PIECES[:3], " ", "a"], [0.0] * 5))
+    assert read_tokenizer(tokenizer).encode("a日本a") == [1, 3, 4, 0, 4]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("version", [1, 2])
+def test_versions_1_and_2(tmp_path, version, tied):
+    """Laid out as llama2.c's export.py does it. Rows of 44 do not end where a group does."""
+    llama = random_llama(tiny_shape(tied=tied, hidden=44))
+
+    def of_all_layers(*names):
+        return [getattr(block, name) for name in names for block in llama.blocks]
+
+    data = b"24ka" + struct.pack("<i", version) + header(hidden=44) + bytes([tied])
+    data = (data + struct.pack("<i", 16) * (version == 2)).ljust(256, b"\0")
+    data += np.concatenate([*of_all_layers("attention_gain", "feedforward_gain"), llama.final_gain]).tobytes()
+    matrices = [llama.embedding, *of_all_layers("q", "k", "v", "o", "gate", "down", "up")]
+    for matrix in matrices + [llama.classifier] * (not tied):
+        groups = matrix.reshape(-1, 16)
+        if version == 2:
+            scales = np.abs(groups).max(axis=1, keepdims=True) / np.float32(127)
+            whole = np.rint(groups / scales).astype(np.int8)
+            groups[...] = whole * scales
+        data += whole.tobytes() + scales.tobytes() if version == 2 else groups.tobytes()
+    (tmp_path / "m.bin").write_bytes(data)
+    np.testing.assert_equal(astuple(llama2c.read_model(tmp_path / "m.bin")), astuple(llama))

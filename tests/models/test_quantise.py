@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from espflock.errors import UserError
-from espflock.models.quantise import quantise, quantise_matrix, stage_kinds
+from espflock.models.quantise import check_shape, quantise, quantise_matrix, stage_kinds
 from tests.tiny import SHAPE, random_llama
 
 LLAMA = random_llama()
@@ -78,4 +78,4 @@ def test_a_matrix_of_the_wrong_size_is_named():
 )
 def test_a_shape_that_does_not_fit_is_refused_without_its_weights(change, cause):
     with pytest.raises(UserError, match=cause):
-        stage_kinds(replace(SHAPE, **change))
+        check_shape(replace(SHAPE, **change))

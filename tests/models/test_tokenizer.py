@@ -2,15 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from espflock.models import llama2c
-from espflock.models.tokenizer import RESERVED_PIECES, Tokenizer
+from espflock.models.formats.tokenizer_files import read_tokenizer
+from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
 from tests.tiny import tiny_tokenizer
 
 TINY = tiny_tokenizer(1100)
 
 
 def tokenizer_of(pieces, scores):
-    return Tokenizer([*RESERVED_PIECES, *pieces], [0.0] * len(RESERVED_PIECES) + list(scores))
+    return ScoredTokenizer([*RESERVED_PIECES, *pieces], [0.0] * len(RESERVED_PIECES) + list(scores))
 
 
 def encode_by_definition(tokenizer, text):
@@ -49,7 +49,7 @@ def test_merges_follow_scores_and_ties_go_left(merges, spans_words, text):
     ],
 )
 def test_ids_equal_those_of_llama2c(stories260k, text, from_run_c):
-    assert llama2c.read_tokenizer(stories260k.with_name("tok512.bin")).encode(text) == from_run_c
+    assert read_tokenizer(stories260k.with_name("tok512.bin")).encode(text) == from_run_c
 
 
 @given(st.text())

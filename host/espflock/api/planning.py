@@ -1,6 +1,6 @@
 """Planning with no boards at hand."""
 
-from pathlib import Path
+import dataclasses
 from typing import Any
 
 from espflock import defaults
@@ -8,11 +8,15 @@ from espflock.api.boards import Where
 from espflock.api.session import FilePath, check_range, choose_context
 from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
-from espflock.devices.profiles import parse_boards
+from espflock.cluster.planner import Offer
+from espflock.devices.profiles import Profile, parse_boards, profiles
 from espflock.models.adapter import MAX_RANK
-from espflock.models.catalog import read_shape
+from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
-from espflock.modes.pipeline_plan import offer_of, plan_pipeline
+from espflock.models.llama import parameter_count
+from espflock.models.quantise import shape_problems
+from espflock.modes.pipeline_needs import Needs, needs_of
+from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, offer_of, plan_pipeline
 
 _MAX_PROMPTS = 1000
 
@@ -31,7 +35,7 @@ def generating_workload(context: int, rank: int, streams: int) -> Workload:
 
 def plan(
     model: FilePath,
-    boards: str,
+    boards: str | None = None,
     *,
     training: bool = True,
     context: int | None = None,
@@ -42,22 +46,61 @@ def plan(
     topology: str | None = None,
     radio_rate: str | None = None,
 ) -> dict[str, Any]:
-    name, shape = Path(model).stem, read_shape(model)
+    """Without `boards`: what it takes of each kind under `options`, and the plan for the fewest boards.
+
+    If no cluster can run the model, `fits` is then false and there are no shards.
+    """
+    checkpoint = open_checkpoint(model)
+    name, shape = checkpoint.name, checkpoint.shape
     context = choose_context(name, shape, context)
     if training and streams == 1:
         workload = training_workload(context, defaults.RANK if rank is None else rank)
     else:
         workload = generating_workload(context, rank or 0, streams)
     where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate)
-    profiles, wires = parse_boards(boards), where.wires()
     stored = measurements.load()
-    measured = {profile: measurements.typical(profile, link or "espnow", stored) for profile in profiles}
-    offers = [measured[profile] or offer_of(profile, where.wired) for profile in profiles]
-    wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
-    planned = plan_pipeline(
-        name, shape, offers, wired if where.wired else Radio(profiles, where.fast_radio), workload
-    )
-    return planned.summary() | {
-        "wiring": [wire._asdict() for wire in wires],
-        "measured": [profile.name for profile, offer in measured.items() if offer],
+
+    def measured(profile: Profile) -> Offer | None:
+        return measurements.typical(profile, link or "espnow", stored)
+
+    def offer(profile: Profile) -> Offer:
+        return measured(profile) or offer_of(profile, where.wired)
+
+    def plan_for(spec: str) -> dict[str, Any]:
+        chosen, wires = parse_boards(spec), dataclasses.replace(where, sim=spec).wires()
+        wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
+        between = wired if where.wired else Radio(chosen, where.fast_radio)
+        return plan_pipeline(name, shape, [*map(offer, chosen)], between, workload).summary() | {
+            "boards": spec,
+            "wiring": [wire._asdict() for wire in wires],
+            "measured": [profile.name for profile in dict.fromkeys(chosen) if measured(profile)],
+        }
+
+    def needs(profile: Profile) -> Needs:
+        return needs_of(
+            shape, offer(profile), Radio([profile]), workload
+        )  # memory does not depend on the link
+
+    about = {"model": name, "parameters": parameter_count(shape), "fits": True}
+    roomiest = needs(profiles()[ROOMIEST])
+    if boards is not None:
+        if shape_problems(shape):
+            raise DoesNotFitError(f"{name} does not fit. {roomiest.text()}\nChoose a smaller model.")
+        return about | plan_for(boards)
+    options, plans = [], []
+    for each in map(needs, profiles().values()):
+        options.append(each.summary() | {"tokens_per_s": None})
+        if each.possible and not (topology == "line" and each.boards > 2 and len(each.profile.uarts) < 2):
+            plans.append(plan_for(f"{each.boards}x{each.profile.name}"))
+            options[-1] |= {key: plans[-1]["estimate"][key] for key in ("tokens_per_s", "upload_s")}
+    if plans:
+        best = min(plans, key=lambda each: (len(each["shards"]), -each["estimate"]["tokens_per_s"]))
+        return about | best | {"options": options}
+    return about | {
+        "fits": False,
+        "workload": dataclasses.asdict(workload),
+        "shards": [],
+        "estimate": roomiest.summary(),
+        "verdict": roomiest.text(),
+        "options": options,
     }

@@ -64,6 +64,9 @@ class Planner:
         self._limits = sorted({time for times in tables for time in times})
         self._fewest = functools.cache(self._fewest_boards)
 
+    def can_split(self) -> bool:
+        return bool(self._limits and self._fewest(self._limits[-1]))
+
     def splits(self) -> Iterator[Split]:
         """For each number of boards, the split whose slowest board is quickest."""
         for count in range(1, len(self._offers) + 1):

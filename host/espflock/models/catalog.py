@@ -1,19 +1,28 @@
-"""From what a user calls MODEL (a file, a folder or a known name) to its weights and tokenizer."""
+"""From what a user calls MODEL (a file, a folder, a known or a hub name) to its weights and tokenizer."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from espflock import demo, locations
+from espflock import demo
 from espflock.errors import UserError
-from espflock.models import llama2c
-from espflock.models.llama import Llama, Shape
+from espflock.models import hub, pairing
+from espflock.models.formats import files, hugging_face, llama2c
+from espflock.models.formats.checkpoint import Checkpoint
+from espflock.models.formats.files import Kind
+from espflock.models.formats.tokenizer_files import seems_tokenizer
+from espflock.models.hub import HubFile
+from espflock.models.llama import Llama, Shape, parameter_count
+from espflock.models.quantise import check_shape
 from espflock.models.tokenizer import Tokenizer
+from espflock.units import command_text
+
+# Over twice what the largest cluster holds, and 2 GB of the PC's memory as float32.
+MAX_PARAMETERS = 500_000_000
 
 # With other formats in this list, a folder that holds one is refused by that format's name.
 _MODEL_SUFFIXES = (".bin", ".gguf", ".safetensors", ".pt", ".pth")
-_TIMEOUT_S = 20
 
 
 @dataclass(frozen=True)
@@ -21,45 +30,27 @@ class LoadedModel:
     name: str
     llama: Llama
     tokenizer: Tokenizer
-
-
-@dataclass(frozen=True)
-class HubFile:
-    """A file on Hugging Face, kept in the cache after its first use."""
-
-    repository: str
-    path: str
-    sha256: str
-
-    def fetch(self) -> Path:
-        import pooch
-
-        endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        url = f"{endpoint}/{self.repository}/resolve/main/{self.path}"
-        target = locations.cache_dir() / "models" / self.path
-        pooch.get_logger().setLevel("WARNING")
-        downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_S)
-        try:
-            pooch.retrieve(url, f"sha256:{self.sha256}", target.name, target.parent, downloader=downloader)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Could not download {url}: {_download_failure(error)}.\n"
-                f"Try again, set HF_ENDPOINT to a mirror, or save the file yourself as {target}. "
-                "The model `fables` needs no download."
-            ) from error
-        return target
+    hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
 
 
 @dataclass(frozen=True)
 class KnownModel:
+    shape: Shape
     weights: Callable[[], Path]
     tokenizer: Callable[[], Path]
 
 
 KNOWN_MODELS = {
-    "fables": KnownModel(lambda: demo.FABLES, lambda: demo.FABLES_TOKENIZER),
-    "fables-mini": KnownModel(lambda: demo.FABLES_MINI, lambda: demo.FABLES_TOKENIZER),
+    "fables": KnownModel(
+        Shape(64, 172, 5, 8, 4, 8, 512, 256, tied=True), lambda: demo.FABLES, lambda: demo.FABLES_TOKENIZER
+    ),
+    "fables-mini": KnownModel(
+        Shape(32, 96, 1, 4, 2, 8, 512, 256, tied=True),
+        lambda: demo.FABLES_MINI,
+        lambda: demo.FABLES_TOKENIZER,
+    ),
     "stories260K": KnownModel(
+        Shape(64, 172, 5, 8, 4, 8, 512, 512, tied=True),
         HubFile(
             "karpathy/tinyllamas",
             "stories260K/stories260K.bin",
@@ -74,23 +65,51 @@ KNOWN_MODELS = {
 }
 
 
-def load_model(name_or_path: str | Path, tokenizer: str | Path | None = None) -> LoadedModel:
-    known = _known_model(name_or_path)
-    path = known.weights() if known else _model_file(name_or_path)
-    vocabulary = llama2c.read_shape(path).vocabulary
-    if tokenizer is None and known:
-        tokenizer = known.tokenizer()
-    if tokenizer is None:
-        matching = _tokenizer_beside(path, vocabulary)
-    else:
-        matching = _given_tokenizer(Path(tokenizer), path, vocabulary)
-    return LoadedModel(path.stem, llama2c.read_model(path), matching)
+def load_model(
+    name_or_path: str | Path, tokenizer: str | Path | None = None, trust_tokenizer: bool = False
+) -> LoadedModel:
+    """`trust_tokenizer` accepts a tokenizer that seems to belong to another model."""
+    checkpoint = open_checkpoint(name_or_path)
+    check_shape(checkpoint.shape)
+    if (count := parameter_count(checkpoint.shape)) > MAX_PARAMETERS:
+        raise UserError(
+            f"{checkpoint.name} has {count:,} parameters, and espflock loads at most {MAX_PARAMETERS:,}.\n"
+            f"Choose a smaller model. What this one would take: {command_text('plan', str(name_or_path))}"
+        )
+    llama = checkpoint.read()
+    matching = checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
+    if not trust_tokenizer and (tokenizer is not None or not _known_model(name_or_path)):
+        pairing.check(checkpoint.name, llama, matching)
+    matching.end = pairing.closing_token(llama, matching)
+    return LoadedModel(checkpoint.name, llama, matching, checkpoint.hugging_face)
 
 
 def read_shape(name_or_path: str | Path) -> Shape:
-    """Reads no weights and needs no tokenizer."""
-    known = _known_model(name_or_path)
-    return llama2c.read_shape(known.weights() if known else _model_file(name_or_path))
+    return open_checkpoint(name_or_path).shape
+
+
+def open_checkpoint(name_or_path: str | Path) -> Checkpoint:
+    """Neither reads nor downloads the weights, and needs no tokenizer."""
+    if known := _known_model(name_or_path):
+        return Checkpoint(
+            str(name_or_path),
+            known.shape,
+            lambda: llama2c.read_model(known.weights()),
+            lambda given: llama2c.open_checkpoint(known.weights()).tokenizer(given or known.tokenizer()),
+        )
+    if repository := hub.repository_of(name_or_path):
+        return hub.open_checkpoint(repository)
+    path = _model_path(name_or_path)
+    kind = None if path.is_dir() else files.kind_of(path)
+    if kind in (Kind.LLAMA2C_TOKENIZER, Kind.SENTENCEPIECE) or path.name == "tokenizer.json":
+        raise UserError(f"{path} is a tokenizer, not a model.\nGive the model's file, or its folder.")
+    if path.is_dir() or kind in (Kind.SAFETENSORS, Kind.JSON):
+        return hugging_face.open_checkpoint(path)
+    if kind is Kind.GGUF:
+        from espflock.models.formats import gguf_model
+
+        return gguf_model.open_checkpoint(path)
+    return llama2c.open_checkpoint(path)
 
 
 def _known_model(name_or_path: str | Path) -> KnownModel | None:
@@ -101,87 +120,34 @@ def _known_model(name_or_path: str | Path) -> KnownModel | None:
     return known
 
 
-def _model_file(name_or_path: str | Path) -> Path:
+def _model_path(name_or_path: str | Path) -> Path:
+    """A file, or a Hugging Face folder."""
     path = Path(name_or_path)
     if os.path.isfile(path):
         return path
     if not os.path.isdir(name_or_path):
         raise UserError(
             f"There is no model file or folder named '{name_or_path}'.\n"
-            f"Give the path of a llama2.c .bin file, or one of: {', '.join(KNOWN_MODELS)}."
+            f"Give the path of a model, a Hugging Face name as {hub.PREFIX}OWNER/NAME, "
+            f"or one of: {', '.join(KNOWN_MODELS)}."
         )
     models = _models_in(path)
     if len(models) > 1:
-        raise UserError(f"The folder {path} holds several models: {_names(models)}.\nGive the path of one.")
-    candidates = models or [file for file in _files_in(path, *_MODEL_SUFFIXES) if not _seems_tokenizer(file)]
-    if not candidates:
-        raise UserError(f"The folder {path} holds no model.\nGive a llama2.c .bin file, or its folder.")
-    return max(candidates, key=os.path.getsize)
+        names = ", ".join(model.name for model in models)
+        raise UserError(f"The folder {path} holds several models: {names}.\nGive the path of one.")
+    if models:
+        return models[0]
+    if (path / hugging_face.CONFIG).is_file():  # enough for a plan
+        return path
+    if others := [file for file in files.files_in(path, *_MODEL_SUFFIXES) if not seems_tokenizer(file)]:
+        return max(others, key=os.path.getsize)
+    raise UserError(
+        f"The folder {path} holds no model.\nGive a llama2.c .bin file, a GGUF file or a Hugging Face folder."
+    )
 
 
 def _models_in(folder: Path) -> list[Path]:
-    return [path for path in _files_in(folder, ".bin") if llama2c.is_model(path)]
-
-
-def _seems_tokenizer(path: Path) -> bool:
-    """The name counts too, so that a tokenizer that cannot be read is reported as such."""
-    return llama2c.is_tokenizer(path) or (path.name.startswith("tok") and not llama2c.is_model(path))
-
-
-def _files_in(folder: Path, *suffixes: str) -> list[Path]:
-    # Hidden files are left out: on a memory card, macOS puts ._NAME beside every file.
-    return [
-        path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.suffix.lower() in suffixes and os.path.isfile(path) and os.access(path, os.R_OK)
-    ]
-
-
-def _given_tokenizer(path: Path, model: Path, vocabulary: int) -> Tokenizer:
-    tokenizer = llama2c.read_tokenizer(path)
-    if tokenizer.size != vocabulary:
-        raise UserError(
-            f"The tokenizer {path} has {tokenizer.size:,} tokens, but {model.name} has {vocabulary:,}.\n"
-            "Give --tokenizer the one that the model was trained with."
-        )
-    return tokenizer
-
-
-def _tokenizer_beside(model: Path, vocabulary: int) -> Tokenizer:
-    fitting: dict[Path, Tokenizer] = {}
-    rejections = []
-    for path in filter(_seems_tokenizer, _files_in(model.parent, ".bin", ".model")):
-        try:
-            fitting[path] = _given_tokenizer(path, model, vocabulary)
-        except UserError as error:
-            rejections.append(str(error).replace("\n", " "))
-    if not fitting:
-        cause = f"Found no llama2.c tokenizer of {vocabulary:,} tokens beside {model}."
-        cure = "Put the model's own tokenizer .bin in that folder, or give --tokenizer FILE."
-        raise UserError("\n".join([cause, *rejections, cure]))
-    if len({(tokenizer.pieces, tokenizer.scores) for tokenizer in fitting.values()}) > 1:
-        raise UserError(
-            f"Several tokenizers beside {model} have {vocabulary:,} tokens: {_names(list(fitting))}.\n"
-            "Give --tokenizer the one that the model was trained with."
-        )
-    return next(iter(fitting.values()))
-
-
-def _names(paths: list[Path]) -> str:
-    return ", ".join(path.name for path in paths)
-
-
-def _download_failure(error: OSError | ValueError) -> str:
-    import requests
-
-    if isinstance(error, requests.HTTPError) and error.response is not None:
-        return f"the server answered {error.response.status_code}"
-    if isinstance(error, requests.exceptions.ChunkedEncodingError):
-        return "the download was cut off"
-    if isinstance(error, requests.exceptions.SSLError):
-        return "no secure connection could be made"
-    if isinstance(error, requests.ConnectionError | requests.Timeout):
-        return "the server does not answer"
-    if isinstance(error, OSError):  # a malformed address, or a cache that cannot be written
-        return str(error).rstrip(".")
-    return "the file that arrived has the wrong SHA-256 hash"
+    if os.path.isfile(folder / hugging_face.CONFIG) and files.files_in(folder, ".safetensors"):
+        return [folder]
+    candidates = files.files_in(folder, ".bin", ".gguf")
+    return [path for path in candidates if files.kind_of(path) is Kind.GGUF or llama2c.is_model(path)]

@@ -19,19 +19,19 @@ class FloatReference:
 
     def score(self, tokens: Sequence[int]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """For each of the targets tokens[1:], its loss in nats and the id that the model ranks first."""
-        logits = self.logits(tokens[:-1]).astype(np.float64)
-        logits -= logits.max(axis=1, keepdims=True)
-        losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), list(tokens[1:])]
-        return losses, logits.argmax(axis=1)
+        chances = log_chances(self.logits(tokens[:-1]))
+        return -chances[np.arange(len(chances)), list(tokens[1:])], chances.argmax(axis=1)
 
-    def generate(self, prompt: Sequence[int], count: int) -> list[int]:
-        """The `count` greedy ids after `prompt`. An end token does not stop it."""
+    def generate(self, prompt: Sequence[int], count: int, temperature: float = 0, seed: int = 0) -> list[int]:
+        """The `count` ids after `prompt`. An end token does not stop it, and its draws are not a board's."""
+        chance = np.random.default_rng(seed)
         cache = self._empty_cache(len(prompt) + count)
         tokens, cached = list(prompt), 0
         for _ in range(count):
             logits = self._forward(tokens[cached:], cached, cache)
             cached = len(tokens)
-            tokens.append(int(logits[-1].argmax()))
+            noise = temperature * chance.gumbel(size=logits.shape[1]) if temperature else 0
+            tokens.append(int((logits[-1] + noise).argmax()))
         return tokens[len(prompt) :]
 
     def _empty_cache(self, context: int) -> Floats:
@@ -74,6 +74,12 @@ class FloatReference:
     def _rms_norm(self, x: Floats, gain: Floats) -> Floats:
         normed: Floats = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._shape.norm_epsilon)
         return normed * gain
+
+
+def log_chances(logits: Floats) -> NDArray[np.float64]:
+    gaps = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    chances: NDArray[np.float64] = gaps - np.log(np.exp(gaps).sum(axis=1, keepdims=True))
+    return chances
 
 
 def _feedforward(block: Block, x: Floats) -> Floats:

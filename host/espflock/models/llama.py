@@ -1,5 +1,6 @@
 """A Llama-style model in float, as every importer delivers it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,3 +46,25 @@ class Llama:
     blocks: tuple[Block, ...]
     final_gain: Floats
     classifier: Floats  # the same array as `embedding` when tied
+
+
+def block_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """Of each field of a Block."""
+    dim, hidden = shape.dim, shape.hidden
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    return {
+        "attention_gain": (dim,),
+        "q": (queries, dim),
+        "k": (keys, dim),
+        "v": (keys, dim),
+        "o": (dim, queries),
+        "feedforward_gain": (dim,),
+        "gate": (hidden, dim),
+        "up": (hidden, dim),
+        "down": (dim, hidden),
+    }
+
+
+def parameter_count(shape: Shape) -> int:
+    block = sum(map(math.prod, block_sizes(shape).values()))
+    return shape.layers * block + shape.dim + (1 if shape.tied else 2) * shape.vocabulary * shape.dim

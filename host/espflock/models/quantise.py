@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
-from espflock.models.llama import Block, Floats, Llama, Shape
+from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from flockcore import shard
 from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD
 
@@ -137,7 +137,6 @@ class QuantisedModel:
 
 def stage_kinds(shape: Shape) -> list[tuple[str, str]]:
     """Each stage's name and kind."""
-    check_shape(shape)
     blocks = [
         stage
         for layer in range(shape.layers)
@@ -147,6 +146,11 @@ def stage_kinds(shape: Shape) -> list[tuple[str, str]]:
 
 
 def check_shape(shape: Shape) -> None:
+    if problems := shape_problems(shape):
+        raise UserError(f"This model cannot run in 32-bit integers: {problems[0]}. Use another model.")
+
+
+def shape_problems(shape: Shape) -> list[str]:
     limits = {
         "width": (shape.dim, MAX_WIDTH),
         "hidden size": (shape.hidden, MAX_WIDTH),
@@ -170,12 +174,12 @@ def check_shape(shape: Shape) -> None:
         problems.append(f"its RoPE base is {shape.rope_base}, and must be 1 or more")
     if not 0 <= shape.norm_epsilon <= 1:
         problems.append(f"its norm epsilon is {shape.norm_epsilon}, and must be 0 to 1")
-    if problems:
-        raise UserError(f"This model cannot run in 32-bit integers: {problems[0]}. Use another model.")
+    return problems
 
 
 def quantise(llama: Llama) -> QuantisedModel:
     shape = llama.shape
+    check_shape(shape)
     names = (name for name, _ in stage_kinds(shape))
     sha256 = _identity(llama)
     header = shard.Header(EMBEDDING, False, shape.dim, shape.vocabulary)
@@ -247,19 +251,7 @@ def _cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
 def _identity(llama: Llama) -> str:
     """Also checks every weight. The context is left out: formats disagree on it, and no result does."""
     shape = llama.shape
-    dim, hidden, vocabulary = shape.dim, shape.hidden, shape.vocabulary
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    sizes = {
-        "attention_gain": (dim,),
-        "q": (queries, dim),
-        "k": (keys, dim),
-        "v": (keys, dim),
-        "o": (dim, queries),
-        "feedforward_gain": (dim,),
-        "gate": (hidden, dim),
-        "up": (hidden, dim),
-        "down": (dim, hidden),
-    }
+    dim, hidden, vocabulary, sizes = shape.dim, shape.hidden, shape.vocabulary, block_sizes(shape)
     tensors: list[tuple[str, Floats, tuple[int, ...]]] = [("embedding", llama.embedding, (vocabulary, dim))]
     for layer, block in zip(range(shape.layers), llama.blocks, strict=True):
         tensors += [(f"{name} of layer {layer}", getattr(block, name), size) for name, size in sizes.items()]

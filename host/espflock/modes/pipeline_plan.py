@@ -1,8 +1,9 @@
 """Choosing the quickest pipeline that fits, or saying what would fit."""
 
+import bisect
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,12 @@ from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
-from espflock.models.quantise import stage_kinds
+from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
+from espflock.modes.pipeline_needs import needs_of
 from espflock.units import size_text
+
+ROOMIEST = "esp32-s3-psram"
 
 _IN_FLIGHT = (1, 2, 4, 6, 8, 10, 12, 14, 16)
 _SHORTEST_USEFUL_CONTEXT = 16
@@ -63,13 +67,14 @@ class Plan:
             }
             for shard in self.shards
         ]
-        upload_s = max(shard.file_bytes for shard in self.shards) / speeds.CONSOLE_BYTES_PER_S
+        uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
+        upload = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads)}
         return {
             "mode": "pipeline",
             "workload": dataclasses.asdict(self.workload),
             "shards": shards,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
-            "estimate": dataclasses.asdict(self.estimate) | {"upload_s": upload_s, "source": "estimate"},
+            "estimate": dataclasses.asdict(self.estimate) | upload | {"source": "estimate"},
             "with_all_boards": self.with_all_boards and dataclasses.asdict(self.with_all_boards),
         }
 
@@ -91,6 +96,7 @@ def plan_pipeline(
 
     `window` is the mean length of the windows. With `every_board`, none is left out.
     """
+    check_shape(shape)
     names = tuple(name for name, _ in stage_kinds(shape))
 
     def plan_of(split: Split, costs: PipelineCosts, chosen: Workload) -> Plan:
@@ -141,7 +147,7 @@ def _with_in_flight(workload: Workload, in_flight: int) -> Workload:
 def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> str:
     def fits(offers: Sequence[Offer], **changes: Any) -> bool:
         changed = PipelineCosts(shape, dataclasses.replace(workload, **changes), link)
-        return any(Planner(offers, last + 1, changed.seconds, link.ordered).splits())
+        return Planner(offers, last + 1, changed.seconds, link.ordered).can_split()
 
     costs = PipelineCosts(shape, workload, link)
     last = len(stage_kinds(shape)) - 1
@@ -157,20 +163,27 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
         cause += f", at most {size_text(max(offer.capacity for offer in offers))} on one"
 
     cures = []
-    contexts = (context for context in range(workload.context - 1, 0, -1) if context % 8 == 0)
-    if fits(offers, context=_SHORTEST_USEFUL_CONTEXT):
-        cures.append(f"--context {next(context for context in contexts if fits(offers, context=context))}")
+    contexts = range(_SHORTEST_USEFUL_CONTEXT, workload.context, 8)
+    if fitting := bisect.bisect_left(contexts, True, key=lambda context: not fits(offers, context=context)):
+        cures.append(f"--context {contexts[fitting - 1]}")
     ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
     if rank := next((rank for rank in ranks if fits(offers, rank=rank)), None):
         cures.append(f"--rank {rank}")
     if not link.ordered and fits([offer_of(offer.profile, wired=True) for offer in offers]):
         cures.append("--link uart (which leaves Wi-Fi's memory free)")
     commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
-    for profile in dict.fromkeys([commonest, profiles()["esp32-s3-psram"]]):
+    for profile in dict.fromkeys([commonest, profiles()[ROOMIEST]]):
         room = [offer_of(profile, wired=link.ordered)] * (MAX_BOARDS - len(offers))
         if fits([*offers, *room]):
-            extra = next(count for count in range(1, len(room) + 1) if fits([*offers, *room[:count]]))
+            extra = _fewest(offers, room, fits)
             cures.append(f"{extra} more {profile.name} board{'s' * (extra > 1)}")
     if not cures:
-        return f"{cause}.\nNo {MAX_BOARDS} boards hold it. Choose a smaller model, or --reference."
+        needs = needs_of(shape, offer_of(profiles()[ROOMIEST], link.ordered), link, workload)
+        if needs.possible:  # these boards take up too many of the places
+            return f"{cause}.\nIt fits on {needs.boards} x {ROOMIEST} in their place."
+        return f"{cause}.\n{needs.text()}\nChoose a smaller model, or use --reference."
     return f"{cause}.\nIt fits with {', or '.join(cures)}."
+
+
+def _fewest(offers: Sequence[Offer], room: Sequence[Offer], fits: Callable[[Sequence[Offer]], bool]) -> int:
+    return bisect.bisect_left(range(len(room)), True, lo=1, key=lambda count: fits([*offers, *room[:count]]))

@@ -1,0 +1,1 @@
+"""Other people's model and tokenizer files, in and out. Nothing here unpickles a file or runs its code."""

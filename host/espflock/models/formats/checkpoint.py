@@ -1,0 +1,145 @@
+"""What every importer delivers, and the checks that they share."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from espflock.errors import UserError
+from espflock.models.formats.files import AGAIN
+from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
+from espflock.models.tokenizer import Marks, Tokenizer
+
+# Far past any published Llama. Four printable characters, read as a number, are larger still.
+MAX_DIMENSION = 1 << 24
+MAX_LAYERS = 1 << 10
+
+# A format's name for each field of Llama and Block; the latter have {} for the layer.
+Naming = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model whose weights have not been read yet."""
+
+    name: str
+    shape: Shape
+    read: Callable[[], Llama]
+    tokenizer: Callable[[Path | None], Tokenizer]  # from the file given, or else the model's own
+    hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
+
+
+def unsupported(path: Path | str, what: str) -> UserError:
+    return UserError(
+        f"{path} has {what}, which espflock does not implement.\n"
+        "Use a plain Llama model: RMSNorm, SwiGLU, unscaled RoPE, full attention and no biases."
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A file's keys and values. A value of None counts as absent."""
+
+    path: Path | str
+    values: Mapping[str, Any]
+
+    def count(self, key: str, default: int | None = None, most: int = MAX_DIMENSION) -> int:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 1 <= value <= most or value % 1:
+            raise self._refusal(key, f"a whole number from 1 to {most:,}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < 1e30:
+            raise self._refusal(key, "a number, and not negative")
+        return float(str(np.float32(value)))  # so that 1e-5 is the same whether a file has 32 bits or 64
+
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(value := self._get(key, default), bool):
+            raise self._refusal(key, "true or false")
+        return value
+
+    def marks(self, start: str, *ends: str) -> Marks:
+        def ids(key: str) -> list[int]:
+            value = self.values.get(key)
+            return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
+
+        return Marks(next(iter(ids(start)), None), tuple(token for key in ends for token in ids(key)))
+
+    def require(self, key: str, feature: str, *plain: Any) -> None:
+        """Refuses `feature` by name unless the key is absent, or has one of the `plain` values."""
+        if self.values.get(key) not in (None, *plain):
+            raise unsupported(self.path, f"{feature} (`{key}` is {self._shown(key)})")
+
+    def require_full_attention(self, key: str, context: int) -> None:
+        if self.values.get(key) and self.count(key) < context:
+            self.require(key, "sliding-window attention")
+
+    def _get(self, key: str, default: Any) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def _shown(self, key: str) -> str:
+        shown = json.dumps(self.values[key], default=str)
+        return shown if len(shown) <= 120 else f"{shown[:120]}..."
+
+    def _refusal(self, key: str, wanted: str) -> UserError:
+        found = f"has {self._shown(key)} for" if key in self.values else "lacks"
+        return UserError(f"{self.path} {found} `{key}`, which must be {wanted}.\n{AGAIN}")
+
+
+def tensor_sizes(shape: Shape, naming: Naming) -> dict[str, tuple[int, ...]]:
+    table = (shape.vocabulary, shape.dim)
+    sizes = {naming["embedding"]: table, naming["final_gain"]: (shape.dim,)}
+    for field, size in block_sizes(shape).items():
+        sizes |= {naming[field].format(layer): size for layer in range(shape.layers)}
+    return sizes if shape.tied else sizes | {naming["classifier"]: table}
+
+
+def check_tensors(path: Path, shape: Shape, naming: Naming, found: Mapping[str, tuple[int, ...]]) -> None:
+    """`found` has the size of each tensor in the file. One that would go unused is a feature that we lack."""
+    known = tensor_sizes(replace(shape, tied=False), naming)
+    for name, size in found.items():
+        if name not in known:
+            raise unsupported(
+                path, f"{'a bias' if name.endswith('bias') else 'an unknown tensor'} (`{name}`)"
+            )
+        if size != known[name]:
+            raise UserError(
+                f"{path} has a tensor `{name}` of size {size}, where its settings call for {known[name]}.\n"
+                "The settings and the weights do not belong together. Download the model again."
+            )
+    if missing := [name for name in tensor_sizes(shape, naming) if name not in found]:
+        raise UserError(f"{path} lacks the tensor `{missing[0]}`.\n{AGAIN}")
+
+
+def assemble(path: Path, shape: Shape, naming: Naming, tensors: Mapping[str, Floats]) -> Llama:
+    """The head is tied if it equals the embedding, however the file stores it."""
+    for name, tensor in tensors.items():
+        if not math.isfinite(np.abs(tensor).max()):
+            raise UserError(
+                f"{path} has NaN or infinite values in its `{name}` weights.\n"
+                "The file is damaged, or its training diverged. "
+                "Download it again, or export an earlier checkpoint."
+            )
+    blocks = tuple(
+        Block(**{field: tensors[naming[field].format(layer)] for field in block_sizes(shape)})
+        for layer in range(shape.layers)
+    )
+    embedding = tensors[naming["embedding"]]
+    classifier = tensors.get(naming["classifier"], embedding)
+    tied = np.array_equal(classifier, embedding)
+    final_gain = tensors[naming["final_gain"]]
+    return Llama(replace(shape, tied=tied), embedding, blocks, final_gain, embedding if tied else classifier)
+
+
+def named_tensors(llama: Llama, naming: Naming) -> dict[str, Floats]:
+    """The reverse of `assemble`."""
+    tensors = {naming["embedding"]: llama.embedding, naming["final_gain"]: llama.final_gain}
+    for layer, block in enumerate(llama.blocks):
+        tensors |= {naming[field].format(layer): tensor for field, tensor in vars(block).items()}
+    return tensors if llama.shape.tied else tensors | {naming["classifier"]: llama.classifier}

@@ -1,0 +1,225 @@
+"""Hugging Face Llama folders: config.json and safetensors."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from espflock.errors import UserError
+from espflock.models.formats import files
+from espflock.models.formats.checkpoint import (
+    MAX_LAYERS,
+    Checkpoint,
+    Settings,
+    assemble,
+    check_tensors,
+    named_tensors,
+)
+from espflock.models.formats.tokenizer_files import find_tokenizer
+from espflock.models.llama import Floats, Llama, Shape
+from espflock.models.tokenizer import Marks, Tokenizer
+
+CONFIG = "config.json"
+NAMING = {
+    "embedding": "model.embed_tokens.weight",
+    "attention_gain": "model.layers.{}.input_layernorm.weight",
+    **{name: f"model.layers.{{}}.self_attn.{name}_proj.weight" for name in "qkvo"},
+    "feedforward_gain": "model.layers.{}.post_attention_layernorm.weight",
+    **{name: f"model.layers.{{}}.mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
+    "final_gain": "model.norm.weight",
+    "classifier": "lm_head.weight",
+}
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+# A key, the feature that it turns on, and the values that leave it off.
+_FEATURES: tuple[tuple[Any, ...], ...] = (
+    ("model_type", "another architecture", "llama"),
+    ("architectures", "another architecture", [], ["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
+    ("auto_map", "code of its own", {}),
+    ("quantization_config", "weights packed by a quantising library", {}),
+    ("hidden_act", "another activation", "silu", "swish"),
+    ("attention_bias", "biases", False),
+    ("mlp_bias", "biases", False),
+    ("num_local_experts", "a mixture of experts", 0),
+    ("num_experts", "a mixture of experts", 0),
+    ("partial_rotary_factor", "RoPE on part of each head", 1),
+    ("rope_interleaved", "a RoPE layout on which libraries disagree", False),
+)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is the folder, its config.json or one of its safetensors files."""
+    folder = path if path.is_dir() else path.parent
+    config = path if path.suffix.lower() == ".json" and path.name != _INDEX else folder / CONFIG
+    if not config.is_file():
+        raise UserError(
+            f"{path} is a safetensors file with no {CONFIG} beside it.\n"
+            f"Put the model's {CONFIG} and tokenizer in its folder. An adapter goes after --adapter."
+        )
+    chosen = path if path.suffix.lower() == ".safetensors" else None
+    name = Path(os.path.abspath(folder)).name
+    checkpoint = open_config(name, Settings(config, files.read_json(config)), lambda: folder, chosen)
+    standard = config.name == CONFIG and (folder / _INDEX).exists() != (folder / _WEIGHTS).exists()
+    standard &= chosen is None or chosen.name == _WEIGHTS
+    return replace(checkpoint, hugging_face=os.path.abspath(folder) if standard else None)
+
+
+def open_config(
+    name: str, config: Settings, folder: Callable[[], Path], chosen: Path | None = None
+) -> Checkpoint:
+    """`folder` is called only when more than the shape is needed, so it may download."""
+    shape = _shape(config)
+
+    def tokenizer(given: Path | None) -> Tokenizer:
+        path = folder() / "generation_config.json"
+        own, generating = (
+            settings.marks("bos_token_id", "eos_token_id")
+            for settings in (config, Settings(path, files.read_optional_json(path)))
+        )
+        marks = Marks(generating.start if own.start is None else own.start, own.ends + generating.ends)
+        return find_tokenizer(given, folder(), shape.vocabulary, marks, padded=True)
+
+    return Checkpoint(name, shape, lambda: _read_model(folder(), shape, chosen), tokenizer)
+
+
+def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
+    shape = llama.shape
+    ends = [tokenizer.end, *sorted(tokenizer.end_tokens - {tokenizer.end})]
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": shape.dim,
+        "intermediate_size": shape.hidden,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "vocab_size": shape.vocabulary,
+        "max_position_embeddings": shape.max_context,
+        "tie_word_embeddings": shape.tied,
+        "rope_theta": shape.rope_base,
+        "rms_norm_eps": shape.norm_epsilon,
+        "hidden_act": "silu",
+        "torch_dtype": "float32",
+        "bos_token_id": tokenizer.start,
+        "eos_token_id": ends,
+    }
+    files.write_json(folder / CONFIG, config)
+    write_tensors(folder / _WEIGHTS, named_tensors(_reordered(llama, pairs_to_halves), NAMING))
+
+
+def write_tensors(path: Path, tensors: dict[str, Floats]) -> None:
+    dense = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
+    path.write_bytes(safetensors.numpy.save(dense, {"format": "pt"}))
+
+
+def pairs_to_halves(rows: Floats, head_size: int) -> Floats:
+    """Our RoPE turns a head's rows 2i and 2i + 1 together; Hugging Face's turns rows i and i + size / 2."""
+    return rows.reshape(-1, head_size // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _halves_to_pairs(rows: Floats, head_size: int) -> Floats:
+    return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _reordered(llama: Llama, order: Callable[[Floats, int], Floats]) -> Llama:
+    size = llama.shape.head_size
+    blocks = tuple(replace(block, q=order(block.q, size), k=order(block.k, size)) for block in llama.blocks)
+    return replace(llama, blocks=blocks)
+
+
+def _shape(config: Settings) -> Shape:
+    """The defaults are those of `transformers`."""
+    if "peft_type" in config.values:
+        raise UserError(
+            f"{config.path} describes an adapter, not a model.\nGive the model that it was made for."
+        )
+    if "model_type" not in config.values:
+        raise UserError(
+            f"{config.path} is not a model's {CONFIG}: it has no `model_type`.\nGive the model's folder."
+        )
+    for key, feature, *plain in _FEATURES:
+        config.require(key, feature, *plain)
+    dim, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    context = config.count("max_position_embeddings", 2048)
+    config.require_full_attention("sliding_window", context)
+    return Shape(
+        dim=dim,
+        hidden=config.count("intermediate_size"),
+        layers=config.count("num_hidden_layers", most=MAX_LAYERS),
+        heads=heads,
+        kv_heads=config.count("num_key_value_heads", heads),
+        head_size=config.count("head_dim", dim // heads),
+        vocabulary=config.count("vocab_size"),
+        max_context=context,
+        tied=config.flag("tie_word_embeddings", False),
+        rope_base=_rope_base(config),
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+    )
+
+
+def _rope_base(config: Settings) -> float:
+    """Version 5 of `transformers` gathers `rope_theta` and `rope_scaling` in `rope_parameters`."""
+    base = config.number("rope_theta", 10000)
+    for key in ("rope_parameters", "rope_scaling"):
+        rope = config.values.get(key) or {}
+        plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1, "factor": 1}
+        if not isinstance(rope, dict) or any(plain.get(k) != v for k, v in rope.items() if k != "rope_theta"):
+            config.require(key, "scaled or partial RoPE")
+        base = Settings(config.path, rope).number("rope_theta", base)
+    return base
+
+
+def _read_model(folder: Path, shape: Shape, chosen: Path | None) -> Llama:
+    tensors: dict[str, Floats] = {}
+    for path in _weight_files(folder, chosen):
+        files.refuse_unusable(path)
+        try:
+            stored = safetensors.deserialize(files.read_bytes(path))  # type: ignore[no-untyped-call]
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is truncated or damaged ({error}).\n{files.AGAIN}") from error
+        for name, tensor in sorted(stored):
+            if not name.endswith("rotary_emb.inv_freq"):  # older versions saved it, and none reads it
+                tensors[name] = _floats(path, name, tensor)
+    if shape.tied and NAMING["classifier"] in tensors:  # either name may be the one that was kept
+        tensors.setdefault(NAMING["embedding"], tensors[NAMING["classifier"]])
+    check_tensors(folder, shape, NAMING, {name: tensor.shape for name, tensor in tensors.items()})
+    return _reordered(assemble(folder, shape, NAMING, tensors), _halves_to_pairs)
+
+
+def _weight_files(folder: Path, chosen: Path | None) -> list[Path]:
+    index = files.read_optional_json(folder / _INDEX).get("weight_map")
+    # Only the name counts, so that an index cannot point outside its folder.
+    names = {Path(str(name)).name for name in index.values()} if isinstance(index, dict) else set()
+    if chosen and chosen.name not in names:
+        return [chosen]
+    if not chosen and (folder / _WEIGHTS).exists():
+        return [folder / _WEIGHTS]
+    if found := [folder / name for name in sorted(names)] or files.files_in(folder, ".safetensors"):
+        if names or len(found) == 1:
+            return found
+        raise UserError(f"{folder} has several safetensors files and no {_INDEX}.\nGive the path of one.")
+    raise UserError(
+        f"{folder} has no {_WEIGHTS}, and espflock never opens a PyTorch file, which could run code.\n"
+        "Download the safetensors weights, or write them with `save_pretrained` in `transformers`."
+    )
+
+
+def _floats(path: Path, name: str, tensor: dict[str, Any]) -> Floats:
+    if tensor["dtype"] not in _FLOATS:
+        raise UserError(
+            f"{path} stores `{name}` as {tensor['dtype']}.\n"
+ "Use the model's float32, float16 or bfloat16 weights."
+        )
+    values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).reshape(tensor["shape"])
+    if tensor["dtype"] == "BF16":  # the upper half of a float32
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)

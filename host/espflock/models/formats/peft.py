@@ -1,0 +1,75 @@
+"""An adapter as a folder that PEFT loads, with the tokenizer and, if need be, the base model."""
+
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from espflock.errors import UserError
+from espflock.models.adapter import MASTER_ONE, Adapter
+from espflock.models.catalog import LoadedModel
+from espflock.models.formats import files, hugging_face
+from espflock.models.tokenizer import conversion
+from espflock.models.tokenizer.hugging_face import JsonTokenizer
+
+BASE_FOLDER = "base"
+
+
+def write(folder: Path, model: LoadedModel, adapter: Adapter, base: str) -> list[str]:
+    """`base` is where the base model will be found. Returns what the user should know."""
+    tokenizer = conversion.as_json(model.tokenizer)
+    if tokenizer is None:
+        raise UserError(
+            f"The tokenizer of {model.name} cannot be written as a tokenizer.json that gives the same ids.\n"
+            "Give --tokenizer the model's own tokenizer.json."
+        )
+    tensors, targets = {}, set()
+    for name, masters in adapter.masters.items():
+        _, layer, matrix, factor = name.split(".")
+        values = (masters / MASTER_ONE).astype(np.float32)
+        if (matrix, factor) == ("q", "B"):
+            values = hugging_face.pairs_to_halves(values, model.llama.shape.head_size)
+        module = hugging_face.NAMING[matrix].format(layer).removesuffix(".weight")
+        tensors[f"base_model.model.{module}.lora_{factor}.weight"] = values
+        targets.add(module.rpartition(".")[2])
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": adapter.rank,
+        "lora_alpha": adapter.rank,  # PEFT scales by alpha / r, and we do not scale
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted(targets),
+        "inference_mode": True,
+    }
+    files.write_json(folder / "adapter_config.json", config)
+    hugging_face.write_tensors(folder / "adapter_model.safetensors", tensors)
+    _write_tokenizer(folder, tokenizer)
+    if model.hugging_face is None:
+        (folder / BASE_FOLDER).mkdir()
+        hugging_face.write_model(folder / BASE_FOLDER, model.llama, model.tokenizer)
+        _write_tokenizer(folder / BASE_FOLDER, tokenizer)
+    if conversion.agree_on_untidy_text(model.tokenizer, tokenizer, range(tokenizer.size)):
+        return []
+    return ["The exported tokenizer treats runs of spaces, tabs and unusual characters unlike the original."]
+
+
+def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer) -> None:
+    """It puts the start token first, as in training, whether or not the original does."""
+    library = tokenizers.Tokenizer.from_str(tokenizer.library.to_str())
+    start, end = (library.id_to_token(token) for token in (tokenizer.start, tokenizer.end))
+    library.post_processor = tokenizers.processors.TemplateProcessing(
+        single=["start", "$A"],
+        pair=["start", "$A", "start:1", "$B:1"],
+        special_tokens=[{"id": "start", "ids": [tokenizer.start], "tokens": [start]}],
+    )
+    (folder / "tokenizer.json").write_text(library.to_str(), "utf-8")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the one that takes tokenizer.json as it stands
+        "bos_token": start,
+        "eos_token": end,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    files.write_json(folder / "tokenizer_config.json", config)

@@ -1,0 +1,131 @@
+"""Models from Hugging Face: whole repositories by name, and single files by hash."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from espflock import locations
+from espflock.errors import UserError
+from espflock.models.formats import files, hugging_face
+from espflock.models.formats.checkpoint import Checkpoint, Settings
+
+PREFIX = "hf:"  # makes a name a hub name, whatever folders there are
+
+_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_FILE_SUFFIXES = (".bin", ".gguf", ".safetensors", ".json", ".model", ".pt", ".pth", ".txt")
+_WANTED = [
+    *("config.json", "generation_config.json", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+]
+_TIMEOUT_S = 20
+
+
+def repository_of(name: str | Path) -> str | None:
+    """None for what is more likely a mistyped path: a file's name, or something in a folder that exists."""
+    if isinstance(name, Path) or os.path.exists(name):
+        return None
+    if name.startswith(PREFIX):
+        return name.removeprefix(PREFIX) if _NAME.fullmatch(name, len(PREFIX)) else None
+    local = name.lower().endswith(_FILE_SUFFIXES) or os.path.exists(os.path.dirname(name))
+    return name if _NAME.fullmatch(name) and not local else None
+
+
+def open_checkpoint(repository: str) -> Checkpoint:
+    """Fetches only config.json until the weights or the tokenizer are asked for."""
+    import huggingface_hub
+
+    @functools.cache
+    def folder() -> Path:
+        with _explained(repository):
+            return Path(
+                huggingface_hub.snapshot_download(repository, allow_patterns=_WANTED, endpoint=_endpoint())
+            )
+
+    with _explained(repository):
+        path = Path(huggingface_hub.hf_hub_download(repository, hugging_face.CONFIG, endpoint=_endpoint()))
+    config = Settings(repository, files.read_json(path))
+    return replace(
+        hugging_face.open_config(repository.partition("/")[2], config, folder), hugging_face=repository
+    )
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    check = "Check the path or the name."
+    try:
+        yield
+    except Exception as error:  # which HTTP library raises it depends on the client's version
+        if isinstance(error, errors.GatedRepoError):
+            cause, cure = (
+                "gives it only to those who accept its licence",
+                "Accept it, and run `hf auth login`.",
+            )
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            cause, cure = (
+                "has no public model of that name",
+                f"{check} A private model needs `hf auth login`.",
+            )
+        elif isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            cause, cure = "has no config.json for it", f"{check} Download a GGUF or llama2.c file yourself."
+        else:
+            first = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+            reason = str(first).strip().partition("\n")[0].rstrip(".")
+            if isinstance(first, errors.HfHubHTTPError):
+                reason = f"the server answered {first.response.status_code}"
+            cause, cure = f"did not deliver it ({reason})", f"{check} Check the network, or set HF_ENDPOINT."
+        raise UserError(
+            f"There is no file or folder '{repository}' here, and Hugging Face {cause}.\n{cure}"
+        ) from error
+
+
+def _endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file on Hugging Face, kept in the cache after its first use."""
+
+    repository: str
+    path: str
+    sha256: str
+
+    def fetch(self) -> Path:
+        import pooch
+
+        url = f"{_endpoint()}/{self.repository}/resolve/main/{self.path}"
+        target = locations.cache_dir() / "models" / self.path
+        pooch.get_logger().setLevel("WARNING")
+        downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_S)
+        try:
+            pooch.retrieve(url, f"sha256:{self.sha256}", target.name, target.parent, downloader=downloader)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Could not download {url}: {_download_failure(error)}.\n"
+                f"Try again, set HF_ENDPOINT to a mirror, or save the file yourself as {target}. "
+                "The model `fables` needs no download."
+            ) from error
+        return target
+
+
+def _download_failure(error: OSError | ValueError) -> str:
+    import requests
+
+    if isinstance(error, requests.HTTPError) and error.response is not None:
+        return f"the server answered {error.response.status_code}"
+    if isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return "the download was cut off"
+    if isinstance(error, requests.exceptions.SSLError):
+        return "no secure connection could be made"
+    if isinstance(error, requests.ConnectionError | requests.Timeout):
+        return "the server does not answer"
+    if isinstance(error, OSError):  # a malformed address, or a cache that cannot be written
+        return str(error).rstrip(".")
+    return "the file that arrived has the wrong SHA-256 hash"
