@@ -42,7 +42,7 @@ def check(name: str, llama: Llama, tokenizer: Tokenizer) -> None:
         raise UserError(
             f"The tokenizer has the right size for {name}, but seems to belong to another model, so the text "
             f"would be gibberish: plain English has a loss of {own:.1f}, "
- f"and {shuffled:.1f} with its ids shuffled.\n"
+            f"and {shuffled:.1f} with its ids shuffled.\n"
             "Give --tokenizer the one that the model was trained with. "
             "If this is that one, and the model knows no English, add --trust-tokenizer."
         )

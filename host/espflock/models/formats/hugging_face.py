@@ -217,7 +217,7 @@ def _floats(path: Path, name: str, tensor: dict[str, Any]) -> Floats:
     if tensor["dtype"] not in _FLOATS:
         raise UserError(
             f"{path} stores `{name}` as {tensor['dtype']}.\n"
- "Use the model's float32, float16 or bfloat16 weights."
+            "Use the model's float32, float16 or bfloat16 weights."
         )
     values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).reshape(tensor["shape"])
     if tensor["dtype"] == "BF16":  # the upper half of a float32
