@@ -93,7 +93,7 @@ def test_the_page_of_a_real_run_has_its_figures_and_needs_nothing_else(tmp_path)
         result["text_after"].strip(),
     ):
         assert figure in page.words
-    assert "the reference on the PC" in page.text and "Split" not in page.words
+    assert "on the PC, in the reference" in page.text and "Split" not in page.words
     assert not any(tag == "script" or {"src", "href"} & set(attributes) for tag, attributes in page.tags)
 
 

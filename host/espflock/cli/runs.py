@@ -81,6 +81,8 @@ def _figure(run: dict[str, Any], key: str, form: str) -> str:
 
 
 def _shortened(key: str, value: object) -> object:
+    if isinstance(value, list):
+        return [_shortened(key, each) for each in value]
     return value[:_HASH_DIGITS] if key.endswith("sha256") and isinstance(value, str) else value
 
 

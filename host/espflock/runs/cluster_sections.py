@@ -13,7 +13,7 @@ SOURCES = {
     "hardware": "real boards",
     "virtual-paced": "paced virtual boards",
     "virtual": "unpaced virtual boards",
-    "reference": "the reference on the PC",
+    "reference": "the PC, in the reference",
     "estimate": "an estimate",
 }
 _CAVEATS = {
