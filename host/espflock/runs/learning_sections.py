@@ -68,7 +68,10 @@ def loss(history: History) -> Iterator[Block]:
         )
     elif best is not None:
         yield Note(f"The adapter that was kept is that of step {best:,}.")
-    for key, title in (("rate", "Learning rate, less for a short window"), ("gradient_norm", "Gradient norm")):
+    for key, title in (
+        ("rate", "Learning rate, less for a short window"),
+        ("gradient_norm", "Gradient norm"),
+    ):
         if curves[key]:
             yield Chart(
                 title, "Tokens trained", [Line(title, curves[key], colour=2)], includes=[0], small=True
