@@ -106,10 +106,11 @@ class Calls:
         if node.link:
             node.link.set_busy(fast)
 
-    def adapter(self, stage: int, start: int, size: int, saved: bool) -> bytes:
+    def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> bytes:
+        """A piece of one of the stage's blobs, or with None, of its checkpoint."""
         shard = self.current_shard()
-        if not saved:
-            return bytes(memoryview(shard.stages[stage].adapter)[start : start + size])
+        if blob is not None:
+            return bytes(memoryview(shard.stages[stage].sealed(blob))[start : start + size])
         shard.save()
         with open(shard.path_of(stage), "rb") as file:
             file.seek(start)

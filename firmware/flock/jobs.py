@@ -1,5 +1,6 @@
 """What the board with the embedding and the head does for the host: one window, or one text."""
 
+import struct
 import time
 
 from flockcore import const, messages
@@ -29,11 +30,24 @@ class Job:
 
 
 class Window(Job):
-    """Answers with the summed loss. Without a rate it only scores, and also lists each top id."""
+    """Answers with the summed loss, then with each top id, or after an `update` with its first two fields.
 
-    def __init__(self, shard: "Shard", tokens: "list[int]", rate: "int | None" = None, save: int = 0) -> None:
+    The first predictions are `unscored`. With a `weight`, the others' gradients join the stages' sums.
+    """
+
+    def __init__(
+        self,
+        shard: "Shard",
+        tokens: "list[int]",
+        unscored: int,
+        weight: int = 0,
+        update: "list[int] | None" = None,
+        save: int = 0,
+    ) -> None:
         super().__init__(shard, 0, tokens)
-        self.rate = rate
+        self.unscored = unscored
+        self.weight = weight
+        self.update = update
         self.save = save
         self.loss = 0
         self.tops: list[int] = []
@@ -43,24 +57,26 @@ class Window(Job):
 
     def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
         """True if `x` now holds a gradient."""
-        rate = self.rate
-        self.loss += head.score(x, self.tokens[position + 1], rate is not None)
-        is_last = position + 1 == self.ready()
-        if rate is not None:
-            if is_last:
-                self.shard.post(messages.UPDATE, self.save, len(self.shard.owners) - 2, rate, 0)
-            return True
-        self.done += 1
-        self.tops.append(head.top)
-        if is_last:
-            self.finish([self.loss, self.tops])
+        if position >= self.unscored:
+            self.loss += head.score(x, self.tokens[position + 1], self.weight)
+            if self.weight:
+                if self.update and position + 1 == self.ready():
+                    body = struct.pack(messages.UPDATE_LAYOUT, 0, -32768, *self.update)
+                    self.shard.post(messages.UPDATE, self.save, len(self.shard.owners) - 2, 0, len(body))[
+                        :
+                    ] = body
+                return True
+            self.tops.append(head.top)
+        self.returned(messages.ACTIVATION, x)
         return False
 
-    def returned(self, kind: int) -> None:
-        """A gradient, or the update that ends the window, is back at the embedding."""
+    def returned(self, kind: int, body: memoryview) -> None:
+        """A token, or the update behind the last, has left the pipeline."""
         self.done += 1
         if kind == messages.UPDATE:
-            self.finish(self.loss)
+            self.finish([self.loss, struct.unpack_from("<hh", body)])
+        elif self.done == self.ready() and not self.update:
+            self.finish([self.loss, self.tops])
 
 
 class Text(Job):
@@ -75,6 +91,8 @@ class Text(Job):
         count: int,
         temperature: int,
         seed: int,
+        top_k: int,
+        top_p: int,
         ends: "list[int]",
     ) -> None:
         super().__init__(shard, stream, prompt)
@@ -84,6 +102,8 @@ class Text(Job):
         self.length = len(prompt) + count
         self.temperature = temperature
         self.seed = seed
+        self.top_k = top_k
+        self.top_p = top_p
         self.ends = ends
 
     def ready(self) -> int:
@@ -95,7 +115,7 @@ class Text(Job):
         self.done += 1
         tokens = self.tokens
         if self.done == len(tokens):
-            token = head.sample(x, self.temperature, self.seed, self.number, position)
+            token = head.sample(x, self.temperature, self.seed, self.number, position, self.top_k, self.top_p)
             if token not in self.ends:
                 tokens.append(token)
             if token in self.ends or len(tokens) == self.length:

@@ -1,7 +1,7 @@
 """A board's part in a pipeline: run its stages on each vector that arrives, and pass it on.
 
 Activations climb from stage 0, the embedding, to the head. Gradients come back down, and an update
-follows a window's last gradient. Every queue and link keeps order, so timing changes no result.
+follows a batch's last gradient. Every queue and link keeps order, so timing changes no result.
 """
 
 import os
@@ -50,7 +50,7 @@ class Shard:
         while self.unsaved:
             stage = self.unsaved.pop()
             with open(_CHECKPOINT, "wb") as file:
-                file.write(self.stages[stage].adapter)
+                file.write(self.stages[stage].sealed())
             os.rename(_CHECKPOINT, self.path_of(stage))
 
     def feed(self, stream: int) -> None:
@@ -77,7 +77,7 @@ class Shard:
         while index in self.stages and time.ticks_diff(time.ticks_ms(), started) < _SLICE_MS:
             stage = self.stages[index]
             if index == 0:
-                self.jobs[0][0].returned(kind)
+                self.jobs[0][0].returned(kind, x)
                 return True
             if index == len(self.owners) - 1:
                 self.node.tokens += 1
@@ -94,10 +94,10 @@ class Shard:
                     elif kind == GRADIENT:
                         stage.backward(x, position)
                     else:
-                        stage.update(position)
+                        stage.update(x)
                 finally:
                     heap_unlock()
-                if stream and kind == messages.UPDATE:
+                if stream and kind == messages.UPDATE and stage.blobs:
                     self.unsaved.append(index)
             index += 1 if kind == ACTIVATION else -1
         struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)
@@ -107,5 +107,5 @@ class Shard:
         if kind == ACTIVATION and 0 not in self.stages:
             self.node.tokens += 1
         # The embedding does not learn, so it is told only that the token is done.
-        self.node.endpoint.send(self.owners[index], message if index else message[:BODY])
+        self.node.endpoint.send(self.owners[index], message if index or kind != GRADIENT else message[:BODY])
         return True

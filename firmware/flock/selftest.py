@@ -4,7 +4,7 @@ import struct
 from array import array
 from binascii import crc32
 
-from flock.kernels import attention, products, vectors
+from flock.kernels import attention, products, updates, vectors
 
 if False:
     from collections.abc import Iterator
@@ -48,12 +48,17 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
     yield products, "dots", 0x01C559CB, (masters, _wide(18, 12), _wide(), 2, 9, 2)
     yield products, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
     yield products, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
-    yield products, "descend", 0xCAD55768, (21, 2621, masters, _wide(21, 11))
+    yield updates, "scale", 0xE102175C, (21, 2621, _wide(21, 11), 1, 2, _wide())
+    for pull, known in ((-1, 0xFBBE78E9), (99, 0x5EA9EF6C)):
+        importance = array("H", range(32768, 65000, 1500))
+        yield updates, "consolidate", known, (21, pull, masters, _wide(21, 22), rising, importance)
+    yield updates, "descend", 0x34A93F2E, (21, 2621, masters, _wide())
     yield attention, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
-    yield attention, "remember", 0x53251AB2, (7, 12, _wide(), 3, masters, 2)
+    yield attention, "remember", 0xDBB3CF19, (7, 12, _wide(), 3, masters, 2)
     yield attention, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15)
     yield attention, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
-    yield attention, "draw", 0xD7DC5BD2, (64, 12345, _noise("I", 64, 24), 1, 9, -1)
+    yield attention, "keep", 0x7D85B74C, (21, 99, _noise("I", 21, 4), 1)
+    yield attention, "draw", 0x2A72FB9C, (64, 12345, _noise("I", 64, 24), 0x12345678, 1, 9, -1)
     gain, unit = _packed(-14, 21475, -46, 5), _packed(0, 0, 0)
     yield vectors, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
     yield vectors, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())

@@ -1,9 +1,28 @@
 """Default settings, where the command line can show them without importing anything heavy."""
 
+from typing import Any
+
 CONTEXT = 64
+MAX_SEED = 2**30 - 1  # a board's small integer
 RANK = 2
+TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192
+SCHEDULES = ("linear", "constant", "cosine", "warmup", "adaptive")
+PATIENCE = 3
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {"tokens": 2048, "schedule": "constant"},
+    "deep": {
+        "tokens": 32768,
+        "schedule": "warmup",
+        "rank": 4,
+        "batch": 2,
+        "weight_decay": 0.1,
+        "patience": 5,
+    },
+    "continual": {"ewc": 4},
+    "federated": {"rate": 0.005},
+}
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
 TEMPERATURE = 0.8

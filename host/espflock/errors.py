@@ -7,3 +7,8 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that began and failed. Exit code 1."""
+
+
+def check_range(option: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:
+        raise UserError(f"{option} is {value}. Give a value from {lowest:,} to {highest:,}.")

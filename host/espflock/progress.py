@@ -32,7 +32,7 @@ class Observer:
         """The split after a failure, or after a board has joined."""
 
     def interlude(self) -> AbstractContextManager[None]:
-        """Phases inside it are those of a recovery. The phase before it then goes on."""
+        """Phases inside it are those of a recovery or a validation. The phase before it then goes on."""
         return nullcontext()
 
     def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
@@ -40,6 +40,9 @@ class Observer:
 
     def advance(self, count: int, loss: float | None = None) -> None:
         """`count` more units of this phase are done."""
+
+    def validated(self, validation: dict[str, Any]) -> None:
+        """The held-out `loss` after a `step`, with its `epoch` and `tokens`."""
 
     def boards(self, statuses: list[BoardStatus]) -> None:
         """The boards' latest heartbeats, a few times a second."""

@@ -22,7 +22,10 @@ CHUNK = 7  # the next bytes of the file being uploaded; no ticket
 # Between boards. `stage` is the one to run next.
 ACTIVATION = 8  # a vector
 GRADIENT = 9  # a vector
-UPDATE = 10  # follows a window's last gradient; `position` is the rate, and stream 1 asks for a checkpoint
+UPDATE = 10  # follows a batch's last gradient; stream 1 asks for a checkpoint
+
+# The gradient's squared length so far and its exponent; rate, decay, pull, clip, and 1 to measure importance
+UPDATE_LAYOUT = "<hhHHHBB"
 
 # MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused;
 # then on the link to other boards, frames and bytes sent, and frames and bytes received

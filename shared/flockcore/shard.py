@@ -70,21 +70,21 @@ class Header:
         self.key_exponent = key_exponent
         self.value_exponent = value_exponent
 
-    def adapter_bytes(self, rank: int) -> int:
-        """Every adapted matrix joins `dim` to `inner`: q and o, or gate, up and down."""
-        matrices = 2 if self.kind == ATTENTION else 3
+    def adapter_bytes(self, rank: int, omitted: int = 0) -> int:
+        """Each of q and o, or of gate, up and down, joins `dim` to `inner`, and has a bit in `omitted`."""
+        matrices = bin(~omitted & (3 if self.kind == ATTENTION else 7)).count("1")
         return ADAPTER_START + 2 * matrices * rank * (self.dim + self.inner) + 4
 
-    def pack_adapter(self, rank: int) -> bytes:
-        return struct.pack("<4sBBH", b"FLKA", _ADAPTER_VERSION, KINDS.index(self.kind), rank)
+    def pack_adapter(self, rank: int, omitted: int = 0) -> bytes:
+        return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, KINDS.index(self.kind), rank, omitted)
 
     def check(self, blob: "bytes | bytearray") -> int:
         """Returns the rank of `blob`, if that is a whole adapter for such a stage."""
         rank = blob[6] if len(blob) > ADAPTER_START else 0
         if (
             not 0 < rank <= MAX_RANK
-            or blob[:ADAPTER_START] != self.pack_adapter(rank)
-            or len(blob) != self.adapter_bytes(rank)
+            or blob[:ADAPTER_START] != self.pack_adapter(rank, blob[7])
+            or len(blob) != self.adapter_bytes(rank, blob[7])
             or blob[-4:] != checksum(memoryview(blob)[:-4])
         ):
             raise ValueError("damaged or foreign adapter")

@@ -165,8 +165,7 @@ def test_nothing_held_out_has_a_copy_in_training(read, seed):
 def test_given_held_out_text_is_taken_from_training(read):
     windows = read(["a", "b", "a", "c"])
     assert texts(windows.without(read(["a", "z"]))) == ["b", "c"]
-    with pytest.raises(UserError, match="is also in"):
-        windows.without(windows)
+    assert not windows.without(windows)
 
 
 @pytest.mark.parametrize("lines", [["a"], ["a"] * 20])

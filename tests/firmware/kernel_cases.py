@@ -90,11 +90,26 @@ def outer():
         yield values(15, 30, fill), values(5, 12, fill), values(3, 12, fill), 3, 5
 
 
+def masters(count, fill):
+    return np.clip(rows(count, fill), 256, 65280)
+
+
+def scale():
+    for fill, (rate, clip) in itertools.product(FILLS, [(1, 1), (65535, 16)]):
+        yield 33, rate, values(33, 10, fill), clip, 2, room(1)
+    yield 64, 65535, np.array([32768, -32768] + [0] * 62, "<i4"), 16, 2, room(1)
+
+
+def consolidate():
+    for fill, pull in itertools.product(FILLS, (-1, 0, 9, 65535)):
+        importance = np.maximum(masters(33, fill), 32768).astype("<u2")
+        steps = values(33, 22 if pull < 0 else 30, fill)
+        yield 33, pull, masters(33, fill), steps, masters(33, "ends"), importance
+
+
 def descend():
-    for fill, rate in itertools.product(FILLS, (1, 65535)):
-        yield 33, rate, np.clip(rows(33, fill), 256, 65280), values(33, 10, "ends" if rate > 1 else fill)
-    yield 64, 65535, rows(64, "zero"), np.array([32000, -32000] + [0] * 62, "<i4")
-    yield 4, 2621, rows(4, "zero"), values(4, 10, "zero")
+    for fill, decay in itertools.product(FILLS, (0, 65535)):
+        yield 33, decay, masters(33, fill), values(33, 30, "ends" if decay else fill)
 
 
 def pack():
@@ -171,7 +186,17 @@ def softmax_backward():
         yield 4, 2, shares, values(8, 30, fill, high=2**30)
 
 
+def keep():
+    ties, spread = np.array([5, 9, 5, 0, 5, 9], "<i4"), np.abs(values(40, 24))
+    for shares, wanted in itertools.product((ties, spread), (1, 3, 19, 99)):
+        yield len(shares), wanted, shares, False
+    for shares, wanted in [(ties, 18), (ties, 19), (spread, 1 << 27), (spread, (1 << 29) + 1)]:
+        yield len(shares), wanted, shares, True
+    yield 2, 1, np.array([0, 1 << 29], "<i4"), True
+
+
 def draw():
     for seed, stream, position in [(0, 0, 0), (2**30 - 1, 255, 8191), (12345, 1, 2)]:
-        yield 512, seed, np.full(512, 1 << 20, "<i4"), stream, position, -1
-    yield 3, 7, values(3, 0, "zero"), 0, 0, 2
+        for share in (1 << 20, 77777, 1):
+            yield 512, seed, np.full(512, share, "<i4"), 512 * share, stream, position, -1
+    yield 3, 7, values(3, 0, "zero"), 1 << 29, 0, 0, 2

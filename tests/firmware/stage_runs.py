@@ -14,7 +14,7 @@ def write_files(folder, model, adapter, indices=None):
     for index in range(len(model.stages)) if indices is None else indices:
         weights, masters = folder / f"{index}.stage", folder / f"{index}.adapter"
         weights.write_bytes(model.stages[index].blob())
-        blob = adapter and adapter.blob(index)
+        blob = adapter and adapter.board_file(index)
         if blob:
             masters.write_bytes(blob)
         files.append((str(weights), str(masters) if blob else None))
@@ -23,7 +23,7 @@ def write_files(folder, model, adapter, indices=None):
 
 # A pipeline in one process. Tokens go forward until `in_flight` are out, and then one comes back.
 DRIVER = """
-import binascii, gc, json, micropython
+import binascii, gc, json, micropython, struct
 import flock.kernels
 from flock import stages
 
@@ -41,36 +41,39 @@ def forward(token, position, stream):
         stage.forward(x, position, stream)
     return x
 
-def window(tokens, rate, losses, tops):
+def update_of(rate, decay=0, pull=0, clip=16, measures=False):
+    return bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, decay, pull, clip, measures))
+
+def window(tokens, weight, update, losses, tops):
     for step in range(len(tokens) + len(vectors) - 2):
         if step < len(tokens) - 1:
-            losses[step] = head.score(forward(tokens[step], step, 0), tokens[step + 1], rate is not None)
+            losses[step] = head.score(forward(tokens[step], step, 0), tokens[step + 1], weight)
             tops[step] = head.top
         position = step - len(vectors) + 1
-        if position >= 0 and rate is not None:
+        if position >= 0 and weight:
             for stage in back:
                 stage.backward(vectors[position % len(vectors)], position)
-    if rate is not None:
+    if update:
         for stage in back:
-            stage.update(rate)
+            stage.update(update)
 
 def score(tokens, rate=None):
     losses, tops = tokens[1:], tokens[1:]
-    window(tokens, rate, losses, tops)
+    window(tokens, 256 if rate else 0, rate and update_of(rate), losses, tops)
     return losses, tops
 
-def generate(prompts, count, temperature, seed):
+def generate(prompts, count, temperature, seed, *limits):
     texts = [list(prompt) for prompt in prompts]
     for position in range(max(map(len, prompts)) + count - 1):
         for stream, text in enumerate(texts):
             if position < len(prompts[stream]) + count - 1:
                 x = forward(text[position], position, stream)
                 if position == len(text) - 1:
-                    text.append(head.sample(x, temperature, seed, stream, position))
+                    text.append(head.sample(x, temperature, seed, stream, position, *limits))
     return [text[-count:] for text in texts]
 
-def blobs():
-    return [binascii.hexlify(stage.adapter).decode() for stage in middle]
+def blobs(which=0):
+    return [binascii.hexlify(stage.sealed(which)).decode() for stage in middle if stage.blobs]
 
 def report(value):
     print(json.dumps(value))

@@ -7,8 +7,9 @@ import pytest
 
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.quantise import MAX_WEIGHT, quantise
-from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference import Reference, Update, rate_to_fixed, temperature_to_fixed
 from espflock.models.reference.arithmetic import POWERS, SIGMOIDS, Vector
+from espflock.models.reference.fixed import MEASURE, Limits
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape
 
@@ -158,12 +159,13 @@ def each(step, *rest):
 for stage in middle:
     each(stage.forward, 0)
     each(stage.backward)
-    stage.update(9999)
-each(head.score, True)
+    stage.update(update_of(9999))
+each(head.score, 256)
 report(blobs())
 """
     expected = [step for stage in trained.stages for step in (stage.forward(x, {}), stage.backward(x))]
-    trained.update(9999)
+    trained.gather()
+    trained.update(Update(9999))
     trained.head.score(x, range(5))
     expected = [*map(on_the_link, [*expected, trained.head.backward()])]
     assert run(micropython, tmp_path, script) == [
@@ -175,27 +177,48 @@ report(blobs())
 def test_a_model_without_an_adapter(micropython, tmp_path, model):
     tokens = list(range(0, 320, 29))
     script = f"load({write_files(tmp_path, model, None)}, 16, 3, 1, True)\nreport(score({tokens}, 99))\n"
-    scored, adapters = run(
-        micropython, tmp_path, script + "report([s.adapter for s in [embedding, head] + middle])"
-    )
+    scored, adapters = run(micropython, tmp_path, script + "report([s.blobs for s in middle])")
     assert tuple(scored) == Reference(model).score(tokens)
-    assert set(adapters) == {None}
+    assert adapters == [[]] * 4
 
 
-def test_an_abandoned_window_leaves_no_trace(micropython, tmp_path, model):
-    adapter = Adapter.fresh(model, 2, 0)
+@pytest.mark.parametrize("targets", [("q", "o", "gate", "up", "down"), ("o", "gate", "down"), ("up",)])
+def test_batches_and_every_kind_of_update_give_the_bits_of_the_reference(
+    micropython, tmp_path, model, targets
+):
+    learner = Reference(model, Adapter.fresh(model, 3, 0, targets))
+    learner.train(range(20), 9999)
+    adapter = learner.adapter.anchored(learner.adapter)
+    batch = [(list(range(0, 320, 7)), 256), ([4, 5], 1), (list(range(99, 170)), 100)]
+    updates = [MEASURE, Update(2621, 3000, 0, 2), Update(65535, 65535, 65535), Update(2621, 0, 5000)]
     script = f"""
-load({write_files(tmp_path, model, adapter)}, 16, 1, 1, True)
-x = forward(7, 0, 0)
-head.score(x, 8, True)
-for stage in back:
-    stage.backward(x, 0)
-score([1, 2, 3, 4], 999)
-report(blobs())
+load({write_files(tmp_path, model, adapter)}, 70, 3, 1, True)
+for fields in {[tuple(update) for update in updates]}:
+    update = update_of(*fields)
+    for tokens, weight in {batch}:
+        window(tokens, weight, update if weight == 100 else None, tokens[:], tokens[:])
+    report([struct.unpack_from("<hh", update), blobs(), blobs(2)])
 """
-    reference = Reference(model, adapter)
-    reference.train([1, 2, 3, 4], 999)
-    assert run(micropython, tmp_path, script) == [[reference.adapter.blob(i).hex() for i in range(1, 5)]]
+    reference, expected = Reference(model, adapter), []
+    for update in updates:
+        for tokens, weight in batch:
+            reference.learn(tokens, 0, weight)
+        squares = reference.update(update)
+        held = (reference.adapter, reference.adapter.anchor.importance)
+        expected.append([list(squares), *([b.hex() for i in range(6) if (b := a.blob(i))] for a in held)])
+    assert run(micropython, tmp_path, script) == expected
+    assert expected[0][1] == [blob.hex() for i in range(6) if (blob := adapter.blob(i))]
+
+
+def test_top_k_and_top_p_give_the_tokens_of_the_reference(micropython, tmp_path, model):
+    limits = [(0, 0), (2, 0), (0, 9000), (40, 30000), (999, 32767), (0, 1)]
+    script = f"""
+load({write_files(tmp_path, model, None)}, 16, 1, 1, False)
+report([generate([[1]], 12, 8192, 5, *each)[0] for each in {limits}])
+"""
+    expected = [list(Reference(model).generate([1], 12, 8192, 5, 0, Limits(*each))) for each in limits]
+    assert run(micropython, tmp_path, script) == [expected]
+    assert len(set(map(tuple, expected))) >= 5
 
 
 def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
@@ -207,15 +230,16 @@ report([list(head.scratch.powers), list(stages.feedforward.SIGMOIDS)])
 
 
 def test_a_token_makes_no_garbage(micropython32, tmp_path, model):
+    adapter = Adapter.fresh(model, 2, 0)
     script = f"""
-load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 80, 3, 1, True)
+load({write_files(tmp_path, model, adapter.anchored(adapter))}, 80, 3, 1, True)
 tokens = list(range(0, 320, 4))
-losses, tops = tokens[:], tokens[:]
+losses, tops, update = tokens[:], tokens[:], update_of(2621, 99, 99)
 def work():
     micropython.heap_lock()  # any allocation now raises MemoryError
-    window(tokens, 2621, losses, tops)
-    window(tokens, 2621, losses, tops)
-    head.sample(forward(5, 0, 0), 3277, 0x3FFFFFFF, 0, 0)
+    window(tokens, 256, update, losses, tops)
+    window(tokens, 77, update, losses, tops)
+    head.sample(forward(5, 0, 0), 3277, 0x3FFFFFFF, 0, 0, 40, 32767)
     micropython.heap_unlock()
 work()
 report(min(losses[:-1]))
@@ -229,7 +253,7 @@ report(min(losses[:-1]))
         ("forward(1, 4, 0)", "ValueError"),
         ("forward(320, 0, 0)", "IndexError"),
         ("forward(1, 0, 1)", "IndexError"),
-        ("head.score(forward(1, 0, 0), 320, True)", "IndexError"),
+        ("head.score(forward(1, 0, 0), 320, 256)", "IndexError"),
         ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
         ("load(files, 8193, 1, 1, False)", "ValueError"),
         ("load([(files[1][0], files[2][1])], 4, 1, 1, False)", "ValueError"),

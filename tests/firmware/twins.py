@@ -160,9 +160,22 @@ def outer(total, x, weights, count, width):
     write(total, read(total, count * width) + np.outer(read(weights, count), read(x, width)).ravel())
 
 
-def descend(count, rate, masters, gradient):
-    write(masters, ar.descend(rows_of(masters, 1, count), read(gradient, count), rate) + 32768, kind="<u2")
-    write(gradient, [0] * count)
+def scale(count, rate, gradient, clip, down, out):
+    values = read(gradient, count)
+    write(out, ar.total(values**2 >> down))
+    write(gradient, ar.scale(values, rate, clip))
+
+
+def consolidate(count, pull, masters, steps, anchor, importance):
+    now, then, weights = (rows_of(buffer, 1, count)[0] for buffer in (masters, anchor, importance))
+    if pull < 0:
+        write(importance, ar.gain_importance(weights, read(steps, count)) + 32768, kind="<u2")
+    write(steps, ar.pull_back(read(steps, count), now - then, weights, pull) * (pull >= 0))
+
+
+def descend(count, decay, masters, steps):
+    write(masters, ar.descend(rows_of(masters, 1, count), read(steps, count), decay) + 32768, kind="<u2")
+    write(steps, [0] * count)
 
 
 def rotate(x, position, steps, head_size, width):
@@ -187,8 +200,13 @@ def softmax_backward(count, vectors, shares, slopes):
     write(slopes, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
 
 
-def draw(count, seed, shares, stream, position, otherwise):
-    return ar.draw(read(shares, count), seed, stream, position, otherwise)
+def keep(count, wanted, shares, by_mass):
+    write(shares, ar.keep(read(shares, count), wanted, by_mass))
+    return int(read(shares, count).sum())
+
+
+def draw(count, seed, shares, mass, stream, position, otherwise):
+    return ar.draw(read(shares, count), mass, seed, stream, position, otherwise)
 
 
 def normalise(count, factor, x, gain, unit, out):

@@ -1,5 +1,7 @@
 """Prints the table of `kernel_costs`, fitted under QEMU. Run `python -m tests.models.fit_kernel_costs`."""
 
+import struct
+import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -11,6 +13,8 @@ from espflock.devices.firmware import sources
 from espflock.models import kernel_costs
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
+from espflock.models.reference import Update
+from flockcore import messages
 from tests.firmware import twins
 from tests.firmware.recording import recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
@@ -53,23 +57,23 @@ def real_calls():
             recorded_firmware(twins.emulated_kernels("rv32imc")) as (stages, calls),
             tempfile.TemporaryDirectory() as folder,
         ):
-            stages.roomy = roomy
-            files = write_files(Path(folder), model, Adapter.fresh(model, rank, 0), [0, 3, 4, -1])
+            stages.roomy, adapter = roomy, Adapter.fresh(model, rank, 0)
+            files = write_files(Path(folder), model, adapter.anchored(adapter), [0, 3, 4, -1])
             embedding, *middle, head = stages.load(files, 64, 1, 1, True)
             x = bytearray(2 * shape.dim + 2)
             for position in [0, 1, *range(max(POSITIONS) + 1)]:
                 embedding.embed(x, position)
                 for stage in middle:
                     stage.forward(x, position, 0)
-                head.sample(x, 4096, 0, 0, position)
-                head.score(x, position, True)
+                head.sample(x, 4096, 0, 0, position, 40)
+                head.score(x, position, 256)
                 for stage in reversed(middle):
                     stage.backward(x, position)
                 if position not in POSITIONS:
                     calls.clear()
                 if position in (1, max(POSITIONS)):  # the first leaves no factor at zero
                     for stage in middle:
-                        stage.update(2621)
+                        stage.update(bytearray(struct.pack(messages.UPDATE_LAYOUT, 0, 0, *Update(2621))))
                 yield from calls
 
 
@@ -106,7 +110,7 @@ def main():
     for kernel, arguments in real_calls():
         samples[call_of(kernel, arguments)].append((kernel, arguments))
     programs = [program_of(*column) for column in kernel_costs._COLUMNS]
-    for name in sorted({call.kernel for call in samples}):
+    for name in sys.argv[1:] or sorted({call.kernel for call in samples}):
         chosen = [
             (call, each)
             for call, found in samples.items()

@@ -1,4 +1,5 @@
 import functools
+import struct
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,9 @@ from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload, file_bytes, heap_bytes, stage_work
 from espflock.models.kernel_costs import formulas, instructions
 from espflock.models.quantise import quantise, stage_kinds
+from espflock.models.reference import Update
 from espflock.sim.interpreter import probe
+from flockcore import messages
 from tests.firmware import kernel_cases, twins
 from tests.firmware.recording import recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
@@ -38,9 +41,8 @@ def model_of(shape):
 
 def files_for(folder, shape, workload, indices=None):
     model = model_of(shape)
-    return write_files(
-        folder, model, Adapter.fresh(model, workload.rank, 0) if workload.rank else None, indices
-    )
+    adapter = Adapter.fresh(model, workload.rank, 0, workload.targets) if workload.rank else None
+    return write_files(folder, model, adapter.anchored(adapter) if workload.anchored else adapter, indices)
 
 
 def load_arguments(workload):
@@ -52,6 +54,7 @@ def load_arguments(workload):
     ("shape", "workload"),
     [
         (STORIES, TRAINING),
+        (STORIES, replace(TRAINING, targets=("gate", "down"), anchored=True)),
         (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False)),
         (RAGGED, Workload(context=33, in_flight=33, streams=1, rank=5, training=True)),
         (RAGGED, Workload(context=9, in_flight=1, streams=1, rank=1, training=False)),
@@ -100,7 +103,7 @@ def test_file_bytes_are_exact(shape, rank):
     adapter = Adapter.fresh(model, rank or 1, 0)
     for index, stage in enumerate(model.stages):
         masters = (rank and adapter.blob(index)) or b""
-        assert file_bytes(shape, stage.kind, rank) == len(stage.blob()) + len(masters)
+        assert file_bytes(shape, stage.kind, replace(TRAINING, rank=rank)) == len(stage.blob()) + len(masters)
 
 
 def count_a_token(folder, shape, workload, architecture, tier, psram):
@@ -130,13 +133,13 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
                 head.sample(x, 4096, 0, 0, position)
                 done("head")
                 continue
-            head.score(x, 1, True)
+            head.score(x, 1, 256)
             done("head")
             for kind, stage in reversed(middle.items()):
                 stage.backward(x, position)
                 done(kind)
-        for kind, stage in middle.items():
-            stage.update(100)
+        for kind, stage in middle.items() if workload.training else ():
+            stage.update(bytearray(struct.pack(messages.UPDATE_LAYOUT, 0, 0, *Update(100))))
             charge(kind, 1 / workload.context)
     return counts
 

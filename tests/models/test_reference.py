@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from espflock.data.text import read_windows
+from espflock.data.corpus import read_corpus
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
@@ -14,6 +14,7 @@ from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Block, Llama
 from espflock.models.quantise import quantise
 from espflock.models.reference import LOSS_ONE, Reference, arithmetic, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference.fixed import Limits, Update, gradient_length
 from tests.tiny import SHAPE, random_llama, tiny_shape
 
 LLAMA = random_llama()
@@ -118,7 +119,10 @@ def test_steps_point_down_the_float_models_slope(name, factor):
 
     slope = np.array([loss(i, 400) - loss(i, -400) for i in range(adapter.masters[name].size)])
     reference = Reference(MODEL, adapter)
-    reference.train(TOKENS, rate_to_fixed(0.01))
+    reference.learn(TOKENS)
+    squares = reference._factors[name].update(Update(rate_to_fixed(0.01)))
+    length = gradient_length(squares.values.item(), squares.exponent.item())
+    assert length == pytest.approx(np.linalg.norm(slope) / 800 * 2**14, rel=0.05)
     step = (reference.adapter.masters[name] - adapter.masters[name]).ravel() / 2**14
     assert -step @ slope / np.linalg.norm(step) / np.linalg.norm(slope) > 0.995
     assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
@@ -163,10 +167,33 @@ def test_draws_follow_the_float_models_chances(temperature):
     assert np.bincount(draws, minlength=8) / 1500 == pytest.approx(chances / chances.sum(), abs=0.035)
 
 
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [
+        (Limits(3, 0), 3),
+        (Limits(0, 22000), 3),
+        (Limits(0, 16000), 2),
+        (Limits(2, 16000), 1),
+        (Limits(9, 0), 5),
+    ],
+)
+def test_top_k_and_then_top_p_keep_the_likeliest_in_proportion(limits, kept, monkeypatch):
+    chances = np.array([0.1, 0.35, 0.12, 0.25, 0.18])
+    head = Reference(MODEL).head
+    logits = arithmetic.Vector(np.rint(np.log2(chances) * 2**20).astype(np.int64)[None], np.array([[-20]]))
+    monkeypatch.setattr(head, "logits", lambda *_: logits)
+    draws = [head.sample(None, 4096, seed, 0, 0, limits) for seed in range(1000)]
+    chances[np.argsort(-chances)[kept:]] = 0
+    assert set(draws) == set(np.flatnonzero(chances))
+    assert np.bincount(draws, minlength=5) / 1000 == pytest.approx(chances / chances.sum(), abs=0.04)
+
+
 @pytest.mark.parametrize("axis", range(3), ids=["seed", "stream", "position"])
 def test_neighbouring_draws_are_unrelated(axis):
     shares = np.full(8, 1 << 26)
-    draws = np.array([arithmetic.draw(shares, *(n * (i == axis) for i in range(3)), -1) for n in range(6401)])
+    draws = np.array(
+        [arithmetic.draw(shares, 1 << 29, *(n * (i == axis) for i in range(3)), -1) for n in range(6401)]
+    )
     pairs = np.bincount(draws[1:] * 8 + draws[:-1], minlength=64)
     assert ((pairs - 100) ** 2 / 100).sum() < 110  # chi-squared, 63 degrees of freedom
 
@@ -194,7 +221,7 @@ def test_an_adapter_of_another_model_is_refused():
 def test_stories260k_keeps_its_quality(test_data, stories260k, tmp_path, context):
     model, text = load_model(str(stories260k)), tmp_path / "start.txt"
     text.write_bytes((test_data / "test-only/tinystories-text/tinystories_val.txt").read_bytes()[:20_000])
-    windows = read_windows(text, model.tokenizer, context)
+    windows = [window.tokens for window in read_corpus(text, model.tokenizer, context)]
     losses, tops = np.hstack([*map(Reference(quantise(model.llama)).score, windows)])
     float_losses, float_tops = np.hstack([*map(FloatReference(model.llama).score, windows)])
     ratio, agreement = np.exp(losses.mean() / LOSS_ONE - float_losses.mean()), (tops == float_tops).mean()
@@ -206,7 +233,7 @@ def test_stories260k_keeps_its_quality(test_data, stories260k, tmp_path, context
 def test_stories260k_learns_the_ship_log(test_data, stories260k):
     model = load_model(str(stories260k))
     train, held_out = (
-        read_windows(test_data / "may-ship/ship-log" / name, model.tokenizer, 64)
+        [window.tokens for window in read_corpus(test_data / "may-ship/ship-log" / name, model.tokenizer, 64)]
         for name in ("train.txt", "held-out.txt")
     )
     quantised = quantise(model.llama)

@@ -1,9 +1,11 @@
 """A model made of hash chains: anything repeated, skipped, stale or out of order changes all later bits."""
 
+import struct
 from dataclasses import dataclass
 from hashlib import shake_128
 from types import SimpleNamespace
 
+from flockcore.messages import UPDATE_LAYOUT
 from flockcore.shard import checksum
 
 VOCABULARY = 23
@@ -30,6 +32,7 @@ class Stage:
     def __init__(self, weights, adapter, in_flight, spend=lambda: None):
         self.dim, self.weights = unsealed(weights)[0], weights[-4:]
         self.adapter = adapter and sealed(unsealed(adapter))
+        self.blobs = bool(adapter)
         self.spend = spend
         self.cache = {}
         self.saved = [None] * in_flight
@@ -50,18 +53,23 @@ class Stage:
     def backward(self, x, position):
         self.slope = mix(8, self.slope, self.chain(x, self.saved[position % len(self.saved)]))
 
-    def update(self, rate):
+    def sealed(self, index=0):
+        return self.adapter
+
+    def update(self, body):
         self.spend()
+        rate = bytes(body[4:])
+        body[:4] = mix(4, bytes(body), self.slope)
         self.adapter = sealed(mix(len(self.adapter) - 4, self.adapter[-4:], self.slope, rate))
         self.slope = b""
 
-    def score(self, x, target, learn):
-        link = self.chain(x, target)
+    def score(self, x, target, weight):
+        link = self.chain(x, target, weight)
         self.top = link[3] % VOCABULARY
         return int.from_bytes(link[:3], "little")
 
-    def sample(self, x, temperature, seed, number, position):
-        return self.chain(x, temperature, seed, number, position)[0] % VOCABULARY
+    def sample(self, x, temperature, seed, number, position, *limits):
+        return self.chain(x, temperature, seed, number, position, limits)[0] % VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class Adapter:
 
     def blob(self, stage):
         return self.blobs.get(stage)
+
+    board_file = blob
 
     def with_blobs(self, blobs):
         return Adapter(self.blobs | {stage: sealed(unsealed(blob)) for stage, blob in blobs.items()})
@@ -97,30 +107,33 @@ class Reference:
             block.forward(x, position, 0)
         return x
 
-    def score(self, window):
+    def score(self, window, weight=0):
         loss, tops = 0, []
-        for position, target in enumerate(window[1:]):
-            loss += self.head.score(self.climb(window[position], position), target, False)
-            tops.append(self.head.top)
+        for position, target in enumerate(window.tokens[1:]):
+            x = self.climb(window.tokens[position], position)
+            if position >= window.unscored:
+                loss += self.head.score(x, target, weight)
+                tops.append(self.head.top)
+                for block in reversed(self.blocks) if weight else ():
+                    block.backward(x, position)
         return loss, tops
 
-    def train(self, window, rate):
-        loss = 0
-        for position, target in enumerate(window[1:]):
-            x = self.climb(window[position], position)
-            loss += self.head.score(x, target, True)
-            for block in reversed(self.blocks):
-                block.backward(x, position)
-        for block in self.blocks:
-            block.update(rate)
-        return loss, Adapter({index: block.adapter for index, block in enumerate(self.blocks, 1)})
+    def train(self, step):
+        loss = sum(self.score(*pair)[0] for pair in zip(step.windows, step.weights, strict=True))
+        body = bytearray(struct.pack(UPDATE_LAYOUT, 0, -32768, *step.update))
+        for block in reversed(self.blocks):
+            block.update(body)
+        adapter = Adapter({index: block.adapter for index, block in enumerate(self.blocks, 1)})
+        return (loss, struct.unpack_from("<hh", body)), adapter
 
     def generate(self, number, prompt, sampling):
         tokens = list(prompt.tokens)
         for position in range(len(tokens) + prompt.count - 1):
             x = self.climb(tokens[position], position)
             if position + 1 == len(tokens):
-                token = self.head.sample(x, sampling.temperature, sampling.seed, number, position)
+                token = self.head.sample(
+                    x, sampling.temperature, sampling.seed, number, position, *sampling.limits
+                )
                 if token == END:
                     break
                 tokens.append(token)

@@ -2,7 +2,9 @@
 
 import random
 
-from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.data.corpus import Window
+from espflock.models.reference import Update
+from espflock.modes.interface import Checkpoints, Prompt, Sampling, Step
 from tests.simulation.chains import END, VOCABULARY, Model, Reference
 
 _MANY_TOKENS = 10**6  # as in a run long enough for a new board to be worth its upload
@@ -17,13 +19,19 @@ class Task:
         self.adapter, self.saved = self.model.adapter, 0
         chance = random.Random(schedule.seed)
         self.windows = [
-            chance.choices(range(1, VOCABULARY), k=chance.randint(2, 4)) for _ in range(schedule.operations)
+            Window(
+                tokens := chance.choices(range(1, VOCABULARY), k=chance.randint(2, 4)), int(len(tokens) == 4)
+            )
+            for _ in range(schedule.operations)
         ]
 
     def train(self, mode):
-        steps = [(window, 100 + number) for number, window in enumerate(self.windows)]
+        batches = [
+            self.windows[number : number + 1 + (number % 4 == 1)] for number in range(len(self.windows))
+        ]
+        steps = [Step(batch, [256, 9][: len(batch)], Update(100 + n)) for n, batch in enumerate(batches)]
         reference = Reference(self.model)
-        losses, adapters = zip(*(reference.train(*step) for step in steps), strict=True)
+        losses, adapters = zip(*map(reference.train, steps), strict=True)
         adapters, first = (self.model.adapter, *adapters), self.saved
 
         def save(count, adapter):
@@ -42,7 +50,9 @@ class Task:
 
     def generate(self, mode):
         sampling = Sampling(4096, self.schedule.seed, (END,))
-        prompts = {n: Prompt(window, self.schedule.operations) for n, window in enumerate(self.windows[:3])}
+        prompts = {
+            n: Prompt(window.tokens, self.schedule.operations) for n, window in enumerate(self.windows[:3])
+        }
         left = {n: Reference(self.model).generate(n, prompt, sampling) for n, prompt in prompts.items()}
         for number, token in mode.generate(prompts, sampling):
             assert left[number] and token == left[number].pop(0), f"a wrong token in text {number}"

@@ -1,52 +1,97 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from espflock.training import schedule
-
-START = 1
-
-
-def lines(count, windows_a_line=1):
-    return [
-        [START if part == 0 else 2, 1000 * line + part + 3, *[2] * 63]
-        for line in range(count)
-        for part in range(windows_a_line)
-    ]
+from espflock.data.corpus import Window
+from espflock.training import schedule, stopping
+from espflock.training.rates import Rates
+from espflock.training.recipe import Recipe
 
 
-@given(st.integers(64, 2000), st.integers(0, 99))
-def test_the_budget_is_met_exactly_at_a_falling_rate(tokens, seed):
-    steps = list(schedule.steps(lines(7), tokens, 0.01, seed))
-    assert schedule.targets([step.window for step in steps]) == tokens
-    rates = [step.rate for step in steps]
+def lines(count):
+    return [Window([1, line + 3, *[2] * 63]) for line in range(count)]
+
+
+def steps(windows, tokens, **options):
+    recipe = Recipe(**options)
+    return list(schedule.steps(windows, tokens, recipe, Rates(recipe.schedule)))
+
+
+@given(st.integers(64, 2000), st.integers(0, 99), st.integers(1, 9))
+def test_the_budget_is_met_exactly_at_a_falling_rate(tokens, seed, batch):
+    planned = steps([*lines(6), Window([1] * 99, unscored=34)], tokens, seed=seed, batch=batch)
+    assert sum(window.targets for each in planned for window in each.step.windows) == tokens
+    rates = [each.rate for each in planned]
     assert rates[0] == 0.01 and rates == sorted(set(rates), reverse=True) and rates[-1] > 0
 
 
 def test_a_short_window_takes_a_shorter_step():
-    assert next(schedule.steps([[START] * 17], 1000, 0.01, seed=0)).rate == 0.005
+    assert steps([Window([1] * 17)], 1000)[0].rate == 0.005
 
 
 def test_each_pass_takes_every_window_once_in_an_order_of_its_own():
     def order(seed):
-        return [step.window[1] for step in schedule.steps(lines(20), 2 * 20 * 64, 0.01, seed)]
+        return [each.step.windows[0].tokens[1] for each in steps(lines(20), 2 * 20 * 64, seed=seed)]
 
     first, second = order(0)[:20], order(0)[20:]
-    assert sorted(first) == sorted(second) == [window[1] for window in lines(20)]
+    assert sorted(first) == sorted(second) == list(range(3, 23))
     assert first != second and order(0) != order(1)
 
 
-def test_a_tenth_of_the_lines_is_held_out_whole():
-    windows = lines(40, windows_a_line=3)
-    training, held_out = schedule.hold_out(windows, START, seed=0)
-    assert sorted(training + held_out) == sorted(windows)
-    held_lines = {window[1] // 1000 for window in held_out}
-    assert len(held_lines) == 4 and len(held_out) == 12
+def test_only_a_whole_pass_ends_an_epoch():
+    planned = steps(lines(3), 6 * 64 - 1, batch=2)
+    assert [(each.epoch, each.ends_epoch) for each in planned] == [
+        (1, False),
+        (1, True),
+        (2, False),
+        (2, False),
+    ]
 
 
-def test_one_long_line_gives_up_windows():
-    training, held_out = schedule.hold_out(lines(1, windows_a_line=5), START, seed=0)
-    assert (len(training), len(held_out)) == (4, 1)
+@pytest.mark.parametrize(("weights", "rate"), [((1, 0.5), 0.0075), ((0.5, 0.25), 0.00375), ((8, 4), 0.0075)])
+def test_weights_share_out_the_gradient_and_their_mean_scales_the_step(weights, rate):
+    (planned,) = steps([Window([1] * 65, weight=weight) for weight in weights], 128, batch=2)
+    assert sorted(planned.step.weights) == [128, 256]
+    assert planned.rate == pytest.approx(rate)
 
 
-def test_a_large_text_holds_out_a_bounded_part():
-    assert schedule.targets(schedule.hold_out(lines(2000), START, seed=0)[1]) == 2048
+@pytest.mark.parametrize(
+    ("name", "shares"),
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.9, 0.45, 0]),
+        ("cosine", [1, 0.9755, 0.4218, 0]),
+        ("warmup", [0.1, 1, 0.5, 0]),
+    ],
+)
+def test_schedules(name, shares):
+    assert [Rates(name).share(1, at) for at in (0, 0.1, 0.55, 1)] == pytest.approx(shares, abs=1e-4)
+
+
+def test_the_adaptive_rate_follows_the_loss_however_far_boards_read_ahead():
+    losses = [3] * 120 + [2 - step / 100 for step in range(40)]
+    prompt, late = Rates("adaptive"), Rates("adaptive")
+    shares = []
+    for step, loss in enumerate(losses, 1):
+        shares.append(prompt.share(step, 0))
+        prompt.observe(loss)
+        assert late.share(step, 0) == shares[-1]
+        if step > 1:
+            late.observe(losses[step - 2])
+    assert (shares[0], shares[120]) == (0.75, 1 / 16) and shares[-1] > 1.5 / 16
+
+
+@pytest.mark.parametrize(
+    ("epoch", "losses", "patience", "stops"),
+    [
+        (2, [4, 2, 2.1, 2.2], 2, True),
+        (2, [4, 2, 2.1, 2.2], 3, False),
+        (2, [4, 2, 2.1, 2.2], 0, False),
+        (2, [4, 2, 2.1, 1.9, 2], 2, False),
+        (1, [4, 2, 2.1, 2.2], 2, False),
+        (1, [4, 5, 6], 2, True),
+    ],
+)
+def test_patience(epoch, losses, patience, stops):
+    validations = [{"step": step, "epoch": epoch, "loss": loss} for step, loss in enumerate(losses)]
+    assert stopping.is_exhausted(validations, patience) == stops

@@ -143,8 +143,49 @@ def softmax_backward(i: int, v: int, shares: ptr32, slopes: ptr32):
 
 
 @micropython.viper
-def draw(i: int, v: int, shares: ptr32, stream: int, position: int, otherwise: int) -> int:
-    """Picks one of `i` shares of 2**29 by a hash of the seed `v`, the stream and the position."""
+def keep(i: int, v: int, shares: ptr32, by_mass: int) -> int:
+    """Keeps the largest of `i` shares, the first of equals, until their number or their sum reaches `v`.
+
+    The others become 0. Returns the sum of those kept.
+    """
+    count = i
+    wanted = v
+    mask = 0 - by_mass  # so that `share & mask | one` is what a share counts for
+    one = 1 - by_mass
+    least = 0  # of the shares kept, found bit by bit
+    above = 0
+    bit = 0x20000000
+    while bit:
+        least += bit
+        total = 0
+        i = count
+        while i:
+            i -= 1
+            v = shares[i]
+            if v >= least:
+                total = (v & mask | one) + total
+        if total < wanted:
+            least -= bit
+            above = total
+        bit >>= 1
+    total = 0
+    while i ^ count:
+        v = shares[i]
+        if v == least:
+            if above >= wanted:
+                v = 0
+            above = (v & mask | one) + above
+        if v < least:
+            v = 0
+        shares[i] = v
+        total += v
+        i += 1
+    return total
+
+
+@micropython.viper
+def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, otherwise: int) -> int:
+    """Picks one of `i` shares of `mass` by a hash of the seed `v`, the stream and the position."""
     salt = stream + 0x1E3779B9
     rounds = 6
     while rounds:
@@ -152,7 +193,8 @@ def draw(i: int, v: int, shares: ptr32, stream: int, position: int, otherwise: i
         v = (v >> 15 ^ v) * 0x2C1B3C6D + salt & 0x3FFFFFFF
         if rounds == 4:
             salt = position + 0x297A2D39
-    v >>= 1
+    high = v >> 15
+    v = (((v & 32767) >> 1) * (mass >> 15) >> 14) + ((mass & 32767) * high >> 15) + (mass >> 15) * high
     index = 0
     while index ^ i:
         v -= shares[index]

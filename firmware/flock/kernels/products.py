@@ -211,36 +211,3 @@ def outer(total: ptr32, x: ptr32, weights: ptr32, count: int, width: int):
             total[0] = (x[0] | 0) * weight + total[0]
             total = ptr32(int(total) + 4)
             x = ptr32(int(x) + 4)
-
-
-@micropython.viper
-def descend(i: int, v: int, masters: ptr16, gradient: ptr32):
-    """Steps against the gradient, by the rate `v` for each mean magnitude of it, and clears it."""
-    count = i
-    rate = v
-    spare = 65536
-    spare = spare * spare >> 27
-    total = 0
-    while i:
-        i -= 1
-        v = gradient[i] << spare >> spare
-        total = (v >> 31 | 1) * v + total
-    mean = total // count + 1
-    rate = (rate << 10) // mean
-    high = mean * 16
-    low = mean * -16
-    i = count
-    while i:
-        i -= 1
-        v = gradient[i] << spare >> spare
-        gradient[i] = 0
-        if v > high:
-            v = high
-        if v < low:
-            v = low
-        v = masters[i] - (v * rate + 8192 >> 14)
-        if v > 65280:
-            v = 65280
-        if v < 256:
-            v = 256
-        masters[i] = v

@@ -75,7 +75,9 @@ class Stage(Learner):
         if position >= s.context or not s.training:
             raise ValueError("context")
         unit, query, attended = self.saved[position % s.in_flight]
-        slope = self.o.backward(unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), position)
+        slope = self.o.backward(
+            unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), self.terms
+        )
         slope += self.value_exponent + self.key_exponent + 1
         exponent = unpack(self.inner, query, s.third)
         count, total, first = position + 1, _LOWEST, 0
@@ -89,7 +91,8 @@ class Stage(Learner):
             first += group * size
         rotate(s.first, -position, self.steps, size, self.inner)
         onward = not self.follows_embedding
-        slope = self.q.backward(total + 1, multiply(self.dim, unit, self.gain, s.input), position, onward)
+        slope = self.q.backward(total + 1, multiply(self.dim, unit, self.gain, s.input), self.terms, onward)
+        self.terms += 1
         if onward:
             pack(self.dim, slope, s.second, s.packed, False)
             norm_backward(s, self.dim, self.gain, unit, x, True)

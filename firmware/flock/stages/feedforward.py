@@ -43,11 +43,12 @@ class Stage(Learner):
             raise ValueError("training")
         unit, by_up, by_gate = self.saved[position % s.in_flight]
         exponent = swiglu(self.inner, True, by_up, by_gate, s.input, SIGMOIDS)
-        exponent = self.down.backward(unpack(self.dim, x, s.first), exponent, position)
+        exponent = self.down.backward(unpack(self.dim, x, s.first), exponent, self.terms)
         pack(self.inner, exponent, s.second, s.packed, False)
         normed = multiply(self.dim, unit, self.gain, s.input)
-        exponent = self.gate.backward(multiply(self.inner, s.packed, by_gate, s.first), normed, position)
+        exponent = self.gate.backward(multiply(self.inner, s.packed, by_gate, s.first), normed, self.terms)
         slope = multiply(self.inner, s.packed, by_up, s.first)
         pack(self.dim, exponent, s.second, s.packed, False)
-        pack(self.dim, self.up.backward(slope, normed, position), s.second, s.packed, True)
+        pack(self.dim, self.up.backward(slope, normed, self.terms), s.second, s.packed, True)
+        self.terms += 1
         norm_backward(s, self.dim, self.gain, unit, x, True)

@@ -1,6 +1,6 @@
 """The embedding and the head, which are always on one board."""
 
-from flock.kernels.attention import draw, softmax
+from flock.kernels.attention import draw, keep, softmax
 from flock.kernels.products import lookup
 from flock.kernels.vectors import largest, normalise, pack
 from flock.stages.projection import norm_backward
@@ -17,8 +17,6 @@ _MAX_GAP = const(0x100000)  # 256 bits, in Q12
 
 
 class Embedding:
-    adapter = None
-
     def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.dim = reader.header.dim
         self.table = scratch.embedding = reader.matrix(scratch, reader.header.inner, self.dim)
@@ -33,8 +31,6 @@ class Embedding:
 
 class Stage:
     """Its gain carries log2(e), so logits are base 2."""
-
-    adapter = None
 
     def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
@@ -57,8 +53,8 @@ class Stage:
         self.top = largest(self.table.rows, s.scores)
         return exponent
 
-    def score(self, x: "Buffer", target: int, learn: bool) -> int:
-        """The loss in Q12 nats."""
+    def score(self, x: "Buffer", target: int, weight: int) -> int:
+        """The loss in Q12 nats. Unless the Q8 `weight` is 0, `x` becomes the gradient times that."""
         s, scores = self.scratch, self.scratch.scores
         if target >= self.table.rows:
             raise IndexError
@@ -67,10 +63,14 @@ class Stage:
         shift = -13 - exponent
         bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
         total: int = softmax(self.table.rows, exponent, scores, 1, s.powers, 29)
-        if learn:
+        if weight:
+            unit = self.unit  # its factor scales the gradient
+            weight = (unit[-3] << 8 | unit[-4]) * weight >> 8
+            unit[-4] = weight & 255
+            unit[-3] = weight >> 8
             scores[target] -= 0x20000000
             pack(self.dim, self.table.transposed(scores, -29, scores), s.second, s.packed, False)
-            norm_backward(s, self.dim, self.gain, self.unit, x, False)
+            norm_backward(s, self.dim, self.gain, unit, x, False)
         # Add log2(total): its whole part, then a polynomial for the rest.
         while total >> 15:
             total >>= 1
@@ -82,8 +82,17 @@ class Stage:
         bits += series * total + 32768 >> 16
         return bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
 
-    def sample(self, x: "Buffer", temperature: int, seed: int, stream: int, position: int) -> int:
-        """`temperature` is Q12."""
+    def sample(
+        self,
+        x: "Buffer",
+        temperature: int,
+        seed: int,
+        stream: int,
+        position: int,
+        top_k: int = 0,
+        top_p: int = 0,
+    ) -> int:
+        """`temperature` is Q12, and `top_p` Q15. A limit of 0 is none."""
         if not temperature:
             self.logits(x, _ONE)
             return self.top
@@ -92,4 +101,9 @@ class Stage:
             temperature <<= 1
             shift += 1
         softmax(self.table.rows, self.logits(x, _ONE // temperature << 15) + shift, s.scores, 1, s.powers, 29)
-        return draw(self.table.rows, seed, s.scores, stream, position, self.top)
+        mass = keep(self.table.rows, top_k, s.scores, False) if top_k else 0x20000000
+        if top_p:
+            mass = keep(
+                self.table.rows, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, s.scores, True
+            )
+        return draw(self.table.rows, seed, s.scores, mass, stream, position, self.top)

@@ -60,18 +60,28 @@ def load(
     gc.collect()  # what importing left would split the heap
     stages = []
     for path, adapter in files:
-        blob = None
-        if adapter:
-            blob = bytearray(os.stat(adapter)[6])
-            with open(adapter, "rb") as file:
-                file.readinto(blob)
         with open(path, "rb") as file:
             reader = Reader(file.readinto)
+            blobs = read_blobs(adapter, reader.header) if adapter else None
             stages.append(kinds.pop(0)(reader, scratch))
             reader.verify()
-        if blob is not None:
-            adapt(stages[-1], reader.header.check(blob), blob)
+        if blobs:
+            adapt(stages[-1], blobs)
     return stages
+
+
+def read_blobs(path: str, header: shard.Header) -> "list[bytearray]":
+    """An adapter, alone or followed by an anchor and its importance."""
+    blobs = []
+    with open(path, "rb") as file:
+        start = file.read(shard.ADAPTER_START)
+        size = header.adapter_bytes(start[6], start[7]) if len(start) == shard.ADAPTER_START else 0
+        file.seek(0)
+        for _ in range(3 if os.stat(path)[6] == 3 * size else 1):
+            blobs.append(bytearray(min(size, os.stat(path)[6])))
+            file.readinto(blobs[-1])
+            header.check(blobs[-1])
+    return blobs
 
 
 def allocate(width: int, scores: int, slopes: int) -> Scratch:
@@ -96,10 +106,15 @@ def allocate(width: int, scores: int, slopes: int) -> Scratch:
     return s
 
 
-def adapt(stage: "Any", rank: int, blob: bytearray) -> None:
-    stage.blob = blob
-    masters = memoryview(blob)[shard.ADAPTER_START :]
+def adapt(stage: "Any", blobs: "list[bytearray]") -> None:
+    stage.blobs = blobs
+    rank, omitted = blobs[0][6], blobs[0][7]
+    start = shard.ADAPTER_START
     for projection in stage.adapted:
-        for width in (projection.columns, projection.rows):
-            projection.factors.append(Factor(stage.scratch, masters, rank, width))
-            masters = masters[2 * rank * width :]
+        for width in () if omitted & 1 else (projection.columns, projection.rows):
+            factor = Factor(stage.scratch, memoryview(blobs[0])[start:], rank, width)
+            if len(blobs) > 1:
+                factor.anchor = [memoryview(blob)[start:] for blob in blobs[1:]]
+            projection.factors.append(factor)
+            start += 2 * rank * width
+        omitted >>= 1

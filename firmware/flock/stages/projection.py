@@ -6,7 +6,8 @@ An adapted projection's output gains B(A(input)). They share a module, as each m
 import struct
 from binascii import crc32
 
-from flock.kernels.products import descend, dots, mix, outer, prepare, product, transposed
+from flock.kernels.products import dots, mix, outer, prepare, product, transposed
+from flock.kernels.updates import consolidate, descend, scale
 from flock.kernels.vectors import multiply, narrow, normalise_backward, pack
 from flockcore import const
 
@@ -48,6 +49,8 @@ def make_room(
 class Factor:
     """A, or the transpose of B: `rank` rows of Q14 masters."""
 
+    anchor: "list[memoryview] | None" = None  # earlier masters, and their importance
+
     def __init__(self, scratch: "Scratch", masters: memoryview, rank: int, width: int) -> None:
         self.weights = scratch.weights
         self.masters = masters
@@ -69,15 +72,28 @@ class Factor:
         mix(self.masters, out, 0, self.weights, self.rank, self.width, 1, True)
         return exponent
 
-    def gather(self, weights: bytearray, vector: bytearray, offered: int, position: int):
-        """Adds their outer product to the gradient."""
+    def gather(self, weights: bytearray, vector: bytearray, offered: int, terms: int):
+        """Adds their outer product to the gradient, which holds so many `terms`."""
         total, size = self.gradient, self.rank * self.width
-        if not position:
+        if not terms:
             self.exponent = _LOWEST  # so any old sum is shifted out
-        elif not position & 63:  # 64 terms of 24 bits fit above a sum of 29
+        elif not terms & 63:  # 64 terms of 24 bits fit above a sum of 29
             self.exponent += narrow(size, 0, total, 0, total, 29, 60)
         self.exponent = make_room(total, size, self.exponent, weights, self.rank, offered, self.weights)
         outer(total, vector, self.weights, self.rank, self.width)
+
+    def update(self, body: "Buffer"):
+        """`body` is that of an update message. Its first field gains the gradient's squared length."""
+        total, size = self.gradient, self.rank * self.width
+        bits = ceil_log2(size)
+        down = max(bits - 4, 0)  # the squares sum to at most the largest magnitude times the sum of all
+        exponent = self.exponent + narrow(size, _LOWEST, total, 0, total, 15, bits + 10)
+        scale(size, body[4] | body[5] << 8, total, body[10], down, self.weights)
+        pack(1, 2 * exponent + down, self.weights, body, True)
+        if self.anchor:
+            pull = -1 if body[11] else body[8] | body[9] << 8
+            consolidate(size, pull, self.masters, total, self.anchor[0], self.anchor[1])
+        descend(size, body[6] | body[7] << 8, self.masters, total)
 
 
 class Projection:
@@ -125,7 +141,7 @@ class Projection:
             row += self.step
         return exponent + self.exponent
 
-    def backward(self, slope: int, exponent: int, position: int, onward: bool = True) -> int:
+    def backward(self, slope: int, exponent: int, terms: int, onward: bool = True) -> int:
         """From the output's gradient in `scratch.first`, which is lost, to the input's in `scratch.second`.
 
         `scratch.input` must hold the input again. Takes the exponents of `first` and `input`, and returns
@@ -137,8 +153,8 @@ class Projection:
             a, b = self.factors
             slope += b.reduce(s.first, s.first) - 14
             exponent += a.reduce(s.input, s.third) + slope
-            b.gather(a.middle, s.first, exponent, position)
-            a.gather(b.middle, s.third, exponent, position)
+            b.gather(a.middle, s.first, exponent, terms)
+            a.gather(b.middle, s.third, exponent, terms)
             if onward:
                 return a.expand(b.middle, slope, s.second, result)
         return result
@@ -152,7 +168,8 @@ class Learner:
 
     def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
-        self.blob: bytearray | None = None
+        self.blobs: list[bytearray] = []  # the adapter; with an anchor, also that and its importance
+        self.terms = 0  # gradients summed since the last update
         self.dim = dim = reader.header.dim
         self.inner = inner = reader.header.inner
         self.gain = reader.take(2 * dim + 8)
@@ -161,17 +178,14 @@ class Learner:
         for _ in range(scratch.in_flight):
             self.saved.append((bytearray(2 * dim + 6), bytearray(2 * inner + 2), bytearray(2 * inner + 2)))
 
-    @property
-    def adapter(self) -> "bytearray | None":
-        """The masters live in the blob, so only its checksum can be out of date."""
-        if self.blob:
-            self.blob[-4:] = struct.pack("<I", crc32(memoryview(self.blob)[:-4]))
-        return self.blob
+    def sealed(self, index: int = 0) -> bytearray:
+        """The values live in the blob, so only its checksum can be out of date."""
+        blob = self.blobs[index]
+        blob[-4:] = struct.pack("<I", crc32(memoryview(blob)[:-4]))
+        return blob
 
-    def update(self, rate: int):
+    def update(self, body: "Buffer"):
+        self.terms = 0
         for projection in self.adapted:
-            for factor in projection.factors:
-                total, size = factor.gradient, factor.rank * factor.width
-                if total:
-                    narrow(size, _LOWEST, total, 0, total, 29, ceil_log2(size) + 10)
-                    descend(size, rate, factor.masters, total)
+            for factor in projection.factors if self.scratch.training else ():
+                factor.update(body)

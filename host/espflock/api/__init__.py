@@ -4,7 +4,7 @@ from espflock.api.boards import Where, discover, virtual_boards
 from espflock.api.doctor import doctor
 from espflock.api.exporting import export
 from espflock.api.flashing import flash
-from espflock.api.inference import evaluate, generate
+from espflock.api.inference import evaluate, generate, writer
 from espflock.api.monitor import monitor
 from espflock.api.planning import plan
 from espflock.api.results import report, runs
@@ -26,4 +26,5 @@ __all__ = [
     "runs",
     "train",
     "virtual_boards",
+    "writer",
 ]

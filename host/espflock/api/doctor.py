@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from espflock.api.boards import Where, open_ports, source_of
-from espflock.api.session import check_range
 from espflock.cluster import checkup, discovery, findings, measurements, port_checks, restarts
 from espflock.cluster.arrangement import survey
 from espflock.cluster.board import SUPPLY_CURE, Board
@@ -20,7 +19,7 @@ from espflock.cluster.gateway import Gateway
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
 from espflock.devices.ports import candidate_ports
-from espflock.errors import RunError, UserError
+from espflock.errors import RunError, UserError, check_range
 from espflock.progress import Observer
 
 _POWERS_DBM = (2, 20)  # what the chips take

@@ -1,56 +1,47 @@
 """Generating text, and measuring quality."""
 
+import contextlib
+import dataclasses
 import math
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.planning import generating_workload
-from espflock.api.session import MAX_SEED, FilePath, Model, check_range, choose_context, open_session
-from espflock.data.text import read_windows
+from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
+from espflock.data.corpus import read_corpus
+from espflock.errors import check_range
+from espflock.models.adapter import Adapter
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
-from espflock.modes.interface import Prompt
+from espflock.modes.interface import Prompt, Sampling
 from espflock.progress import Observer
 from espflock.training import loop
 
-_MAX_TEMPERATURE = 4
+_CONVERSATION_PROMPT = 64  # tokens that the boards keep room for, when the prompts are not yet known
 
 
-def generate(
-    model: FilePath,
-    prompt: str | Sequence[str] = "",
-    *,
-    where: Where,
-    tokens: int = defaults.GENERATED_TOKENS,
-    temperature: float = defaults.TEMPERATURE,
-    seed: int = 0,
-    adapter: FilePath | None = None,
-    context: int | None = None,
-    tokenizer: FilePath | None = None,
-    observer: Observer | None = None,
-) -> dict[str, Any]:
-    """Up to `tokens` new tokens; fewer if the model ends the text. Several prompts run side by side."""
-    observer = observer or Observer()
-    check_range("--tokens", tokens, 1, 10**9)
-    check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
-    check_range("--seed", seed, 0, MAX_SEED)
-    opened = Model.open(model, tokenizer)
-    tuned = opened.read_adapter(adapter)
-    shape = opened.quantised.shape
-    limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
-    texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
-    encoded = [opened.encode_prompt(text, limit) for text in texts]
-    prompts = [Prompt(ids, min(tokens, limit - len(ids))) for ids in encoded]
-    if (fewest := min(each.count for each in prompts)) < tokens:
-        observer.note(f"A context of {limit} has room for {fewest} tokens after the longest prompt.")
-    needed = max(len(each.tokens) + each.count for each in prompts)
-    workload = generating_workload(context or needed, tuned.rank if tuned else 0, len(prompts))
-    with open_session(opened, tuned, workload, where, observer) as session:
+class Writer:
+    """A model that stays on its boards between prompts."""
+
+    def __init__(
+        self, session: Session, context: int, tokens: int, sampling: Sampling, observer: Observer
+    ) -> None:
+        self._session, self._context, self._tokens = session, context, tokens
+        self._sampling, self._observer = sampling, observer
+
+    def write(self, prompt: str | Sequence[str] = "") -> dict[str, Any]:
+        """Each call draws with the next seed, so a repeated prompt gets a new text."""
+        session, sampling = self._session, self._sampling
+        prompts = _prompts(session.model, prompt, self._tokens, self._context)
+        if (fewest := min(each.count for each in prompts)) < self._tokens:
+            self._observer.note(
+                f"A context of {self._context} has room for {fewest} tokens after the prompt."
+            )
+        self._sampling = dataclasses.replace(sampling, seed=(sampling.seed + 1) & defaults.MAX_SEED)
         started = session.seconds()
-        streams = session.write(prompts, temperature, seed, observer)
+        streams = session.write(prompts, sampling, self._observer)
         seconds = session.seconds() - started
         return {
             **streams[0],
@@ -62,6 +53,55 @@ def generate(
         }
 
 
+def _prompts(model: Model, prompt: str | Sequence[str], tokens: int, context: int) -> list[Prompt]:
+    texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
+    encoded = [model.encode_prompt(text, context) for text in texts]
+    return [Prompt(ids, min(tokens, context - len(ids))) for ids in encoded]
+
+
+@contextlib.contextmanager
+def writer(
+    model: FilePath,
+    prompts: str | Sequence[str] | None = None,
+    *,
+    where: Where,
+    tokens: int = defaults.GENERATED_TOKENS,
+    temperature: float = defaults.TEMPERATURE,
+    top_k: int = 0,
+    top_p: float = 1,
+    seed: int = 0,
+    adapter: FilePath | None = None,
+    context: int | None = None,
+    tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
+    observer: Observer | None = None,
+) -> Iterator[Writer]:
+    """Loads the model, with room for `prompts` if they are known. A text has up to `tokens` new tokens."""
+    observer = observer or Observer()
+    check_range("--tokens", tokens, 1, 10**9)
+    opened = Model.open(model, tokenizer, trust_tokenizer)
+    sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
+    tuned = opened.read_adapter(adapter)
+    shape = opened.quantised.shape
+    limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
+    known = [] if prompts is None else _prompts(opened, prompts, tokens, limit)
+    longest = max((len(each.tokens) for each in known), default=_CONVERSATION_PROMPT)
+    context = context or min(longest + tokens, limit)
+    workload = _with_adapter(generating_workload(context, 0, len(known) or 1), tuned)
+    with open_session(opened, tuned, workload, where, observer) as session:
+        yield Writer(session, context, tokens, sampling, observer)
+
+
+def generate(model: FilePath, prompt: str | Sequence[str] = "", **options: Any) -> dict[str, Any]:
+    """Several prompts run side by side. `options` are those of `writer`."""
+    with writer(model, prompt, **options) as loaded:
+        return loaded.write(prompt)
+
+
+def _with_adapter(workload: Workload, adapter: Adapter | None) -> Workload:
+    return dataclasses.replace(workload, rank=adapter.rank, targets=adapter.targets) if adapter else workload
+
+
 def evaluate(
     model: FilePath,
     data: FilePath,
@@ -70,16 +110,16 @@ def evaluate(
     adapter: FilePath | None = None,
     context: int | None = None,
     tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
     observer: Observer | None = None,
 ) -> dict[str, Any]:
     """The integer model's loss, beside the float model's with the same adapter."""
     observer = observer or Observer()
-    opened = Model.open(model, tokenizer)
+    opened = Model.open(model, tokenizer, trust_tokenizer)
     tuned = opened.read_adapter(adapter)
     context = choose_context(opened.loaded.name, opened.quantised.shape, context)
-    windows = read_windows(Path(data), opened.loaded.tokenizer, context)
-    rank = tuned.rank if tuned else 0
-    workload = Workload(context=context, in_flight=context, streams=1, rank=rank, training=False)
+    windows = read_corpus(data, opened.loaded.tokenizer, context)
+    workload = _with_adapter(Workload(context, in_flight=context, streams=1, rank=0, training=False), tuned)
     with open_session(opened, tuned, workload, where, observer) as session:
         score = loop.score(session.mode, windows, observer, "Scoring")
 
@@ -88,7 +128,7 @@ def evaluate(
     float_total = 0.0
     float_tops: list[int] = []
     for window in windows:
-        losses, tops = in_float.score(window)
+        losses, tops = (values[window.unscored :] for values in in_float.score(window.tokens))
         float_total += float(losses.sum())
         float_tops += tops.tolist()
         observer.advance(len(tops), float_total / len(float_tops))

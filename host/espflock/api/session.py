@@ -14,14 +14,15 @@ from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
-from espflock.errors import UserError
+from espflock.data.text import clean
+from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel, load_model
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import QuantisedModel, quantise
-from espflock.models.reference import temperature_to_fixed
-from espflock.modes.interface import Mode, Prompt, Sampling
+from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
+from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, plan_pipeline
 from espflock.modes.recovering import Recovering
@@ -31,7 +32,7 @@ from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE
 
 FilePath = str | Path
-MAX_SEED = 2**30 - 1  # a board's small integer
+_MAX_TEMPERATURE = 4
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Model:
     quantised: QuantisedModel
 
     @classmethod
-    def open(cls, model: FilePath, tokenizer: FilePath | None) -> "Model":
-        loaded = load_model(model, tokenizer)
+    def open(cls, model: FilePath, tokenizer: FilePath | None, trust_tokenizer: bool = False) -> "Model":
+        loaded = load_model(model, tokenizer, trust_tokenizer)
         return cls(loaded, quantise(loaded.llama))
 
     def read_adapter(self, path: FilePath | None) -> Adapter | None:
@@ -52,7 +53,7 @@ class Model:
         return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, self.quantised)
 
     def encode_prompt(self, prompt: str, context: int) -> list[int]:
-        tokens = self.loaded.tokenizer.encode(prompt)
+        tokens = self.loaded.tokenizer.encode(clean(prompt))
         if len(tokens) >= context:
             longest = self.quantised.shape.max_context
             cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
@@ -66,18 +67,17 @@ class Model:
 @dataclass(frozen=True)
 class Session:
     model: Model
-    mode: Mode
+    mode: Restorable
     source: str
     seconds: Callable[[], float] = time.perf_counter  # the clock for rates
     tally: Callable[[], dict[str, Any]] = lambda: {"recoveries": 0}  # asks no board, so it cannot fail
     samples: Sequence[dict[str, Any]] = ()
 
     def write(
-        self, prompts: Sequence[Prompt], temperature: float, seed: int, observer: Observer
+        self, prompts: Sequence[Prompt], sampling: Sampling, observer: Observer
     ) -> list[dict[str, Any]]:
         """One text is shown as it grows."""
         tokenizer = self.model.loaded.tokenizer
-        sampling = Sampling(temperature_to_fixed(temperature), seed, tuple(tokenizer.end_tokens))
         written: list[list[int]] = [[] for _ in prompts]
         decoder = tokenizer.decoder() if len(prompts) == 1 else None
         if decoder:
@@ -98,9 +98,17 @@ class Session:
         ]
 
 
-def check_range(option: str, value: float, lowest: float, highest: float) -> None:
-    if not lowest <= value <= highest:
-        raise UserError(f"{option} is {value}. Give a value from {lowest:,} to {highest:,}.")
+def choose_sampling(
+    model: Model, temperature: float, seed: int, top_k: int = 0, top_p: float = 1
+) -> Sampling:
+    check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
+    check_range("--seed", seed, 0, defaults.MAX_SEED)
+    check_range("--top-k", top_k, 0, 10**6)
+    check_range("--top-p", top_p, 0, 1)
+    if top_k == 1 or top_p == 0:  # shares are rounded, so only the logits tell which token is first
+        temperature = 0
+    limits = Limits(top_k, to_16_bits(top_p, 1 << 15) if top_p < 1 else 0)
+    return Sampling(temperature_to_fixed(temperature), seed, tuple(model.loaded.tokenizer.end_tokens), limits)
 
 
 def choose_context(name: str, shape: Shape, context: int | None, default: int = defaults.CONTEXT) -> int:

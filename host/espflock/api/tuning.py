@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import itertools
-import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,36 +11,40 @@ from typing import Any
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.planning import training_workload
-from espflock.api.session import MAX_SEED, FilePath, Model, Session, check_range, choose_context, open_session
-from espflock.data.text import read_windows
+from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
+from espflock.data.corpus import read_corpus
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
-from espflock.errors import RunError, UserError
+from espflock.errors import RunError, UserError, check_range
 from espflock.models.adapter import Adapter
-from espflock.modes.interface import Checkpoints, Prompt, Window
+from espflock.modes.interface import Prompt
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
-from espflock.training import loop, schedule
+from espflock.training import stopping
+from espflock.training.consolidation import consolidate
+from espflock.training.recipe import Recipe, choose_recipe
+from espflock.training.trainer import Callback, Hooks, Lesson, Trainer
 from espflock.units import command_text
 
 _SAMPLE_TOKENS = 60
 _SAMPLE_TEMPERATURE = 0.5  # small models loop at 0
-_RATES = (0.0001, 0.25)
+_FINGERPRINTS = {
+    "model_sha256": "model",
+    "windows_sha256": "text or the tokenizer",
+    "start_sha256": "earlier adapter",
+}
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that the adapter and the samples depend on."""
-
-    tokens: int
-    seed: int
-    rank: int
-    rate: float
-    context: int | None
-    prompt: str
+class Inputs:
     model: str
     data: str
     tokenizer: str | None = None
     val: str | None = None
+    adapter: str | None = None
+    trust_tokenizer: bool = False
+    context: int | None = None
+    prompt: str = ""
+    preset: str | None = None
 
 
 def train(
@@ -52,25 +53,30 @@ def train(
     *,
     where: Where,
     val: FilePath | None = None,
-    tokens: int = defaults.TRAINING_TOKENS,
-    seed: int = 0,
-    rank: int = defaults.RANK,
-    rate: float = defaults.RATE,
+    adapter: FilePath | None = None,
+    preset: str | None = None,
     context: int | None = None,
     prompt: str = "",
     tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
     checkpoint_seconds: float | None = None,
     runs: FilePath = RUNS,
     observer: Observer | None = None,
+    on_step: Callback | None = None,
+    on_epoch: Callback | None = None,
+    **recipe: Any,
 ) -> dict[str, Any]:
-    """Scores held-out text and writes a sample from `prompt`, before and after."""
-    files = _located(model=model, tokenizer=tokenizer, data=data, val=val)
-    settings = Settings(tokens, seed, rank, rate, context, prompt, **files)
-    tuning = _Tuning(settings, where, checkpoint_seconds)
-    observer = observer or Observer()
-    with tuning.session(tuning.fresh_adapter(), observer) as session:
+    """Hands back the adapter that scored best on held-out text. `recipe` holds fields of `Recipe`.
+
+    `on_step` gets each line of steps.jsonl, and `on_epoch` the last of each whole pass over the text.
+    """
+    files = _located(model=model, tokenizer=tokenizer, data=data, val=val, adapter=adapter)
+    inputs = Inputs(**files, trust_tokenizer=trust_tokenizer, context=context, prompt=prompt, preset=preset)
+    hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
+    tuning = _Tuning(inputs, recipe, where, hooks)
+    with tuning.session(tuning.lesson.start) as session:
         run = Run.create(Path(runs), tuning.model.loaded.name, tuning.record())
-        return tuning.carry_on(run, 0, session, observer)
+        return tuning.carry_on(run, session)
 
 
 def resume(
@@ -79,40 +85,38 @@ def resume(
     where: Where | None = None,
     checkpoint_seconds: float | None = None,
     observer: Observer | None = None,
+    on_step: Callback | None = None,
+    on_epoch: Callback | None = None,
     **moved: FilePath | None,
 ) -> dict[str, Any]:
-    """Goes on from the run's last checkpoint; on the same boards, unless `where` names others.
+    """Goes on from a run's last checkpoint; or from the checkpoint file that `run` names, as a new run.
 
-    `model`, `tokenizer`, `data` and `val` give the new place of a file that has moved.
+    It uses the same boards, unless `where` names others. `model`, `tokenizer`, `data`, `val` and `adapter`
+    give the new place of a file that has moved.
     """
-    opened = Run.open(Path(run))
+    opened, chosen = Run.holding(Path(run))
     stored = opened.record["settings"]
     if "windows_sha256" not in stored:
         raise UserError(f"{run} is not a run of `train`, so it cannot be resumed.")
-    if opened.record["status"] == "finished":
+    if opened.record["status"] == "finished" and chosen is None:
         return opened.result()
-    settings = Settings(**{field.name: stored[field.name] for field in dataclasses.fields(Settings)})
-    settings = dataclasses.replace(settings, **_located(**moved))
     where = where or Where()
     if where.sim is None and not where.ports and not where.reference:
         kept = {name: getattr(where, name) for name in ("faults", "retries", "wait", "samples")}
         where = Where(**stored["where"] | kept)
-    tuning = _Tuning(settings, where, checkpoint_seconds)
-    for key, what in (("model_sha256", "model"), ("windows_sha256", "text or the tokenizer")):
+    inputs, recipe = ({f.name: stored[f.name] for f in dataclasses.fields(kind)} for kind in (Inputs, Recipe))
+    hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
+    tuning = _Tuning(Inputs(**inputs | _located(**moved)), recipe, where, hooks)
+    for key, what in _FINGERPRINTS.items():
         if tuning.record()[key] != stored[key]:
             raise UserError(f"The {what} has changed since {run} began. Put the old one back, or train anew.")
 
-    observer = observer or Observer()
-    step, adapter = 0, tuning.fresh_adapter()
-    for number, path in opened.checkpoints():
-        try:
-            step, adapter = number, Adapter.load(path, tuning.model.quantised)
-            break
-        except UserError as error:
-            observer.note(f"{error}\nGoing back to the checkpoint before it.")
-    with tuning.session(adapter, observer) as session:
+    step, adapter = tuning.latest(opened) if chosen is None else (chosen, tuning.restored(opened, chosen))
+    with tuning.session(adapter) as session:
+        if chosen is not None:
+            opened = opened.fork(tuning.model.loaded.name)
         opened.resume(step, tuning.record())
-        return tuning.carry_on(opened, step, session, observer)
+        return tuning.carry_on(opened, session)
 
 
 def _located(**files: FilePath | None) -> dict[str, Any]:
@@ -125,95 +129,104 @@ def _located(**files: FilePath | None) -> dict[str, Any]:
 
 
 class _Tuning:
-    def __init__(self, settings: Settings, where: Where, checkpoint_seconds: float | None) -> None:
-        check_range("--tokens", settings.tokens, 1, 10**9)
-        check_range("--seed", settings.seed, 0, MAX_SEED)
-        check_range("--rate", settings.rate, *_RATES)
-        check_range("--checkpoint-seconds", checkpoint_seconds or 0, 0, 10**6)
-        self.model = model = Model.open(settings.model, settings.tokenizer)
-        context = choose_context(model.loaded.name, model.quantised.shape, settings.context)
-        self._settings = dataclasses.replace(settings, context=context)
-        self._where, self._checkpoint_seconds = where, checkpoint_seconds
-        self._workload = training_workload(context, settings.rank)
-        self._training, self._held_out = self._windows(context)
-        prompt = model.encode_prompt(settings.prompt, context)
+    def __init__(self, inputs: Inputs, options: dict[str, Any], where: Where, hooks: Hooks) -> None:
+        check_range("--checkpoint-seconds", hooks.checkpoint_seconds or 0, 0, 10**6)
+        self.model = model = Model.open(inputs.model, inputs.tokenizer, inputs.trust_tokenizer)
+        earlier = model.read_adapter(inputs.adapter)
+        recipe = choose_recipe(inputs.preset, options, earlier)
+        self._context = context = choose_context(model.loaded.name, model.quantised.shape, inputs.context)
+        self._inputs = dataclasses.replace(inputs, context=context)
+        self._where, self._hooks = where, hooks
+        text = read_corpus(inputs.data, model.loaded.tokenizer, context)
+        if inputs.val is None:
+            training, held_out = text.hold_out(recipe.seed)
+        else:
+            held_out = read_corpus(inputs.val, model.loaded.tokenizer, context)
+            training = text.without(held_out) or text
+            if training is text:
+                hooks.observer.note(
+                    "All the training text is in --val too, so that loss only shows what is memorised."
+                )
+            elif len(training) < len(text):
+                hooks.observer.note("Examples that are in --val too are left out of training.")
+        start = earlier or Adapter.fresh(model.quantised, recipe.rank, recipe.seed, recipe.targets)
+        self.lesson = Lesson(start.anchored(start) if recipe.ewc else start, training, held_out, recipe)
+        prompt = model.encode_prompt(inputs.prompt, context)
         self._sample = Prompt(prompt, min(_SAMPLE_TOKENS, context - len(prompt)))
 
-    def _windows(self, context: int) -> tuple[Sequence[Window], Sequence[Window]]:
-        settings, tokenizer = self._settings, self.model.loaded.tokenizer
-        windows = read_windows(settings.data, tokenizer, context)
-        if settings.val is not None:
-            return windows, read_windows(settings.val, tokenizer, context)
-        if len(windows) == 1:
-            raise UserError(
-                f"{settings.data} is one short line, so none of it can be held out to measure the loss.\n"
-                "Add more lines, or give --val FILE."
-            )
-        return schedule.hold_out(windows, tokenizer.start, settings.seed)
-
     def record(self) -> dict[str, Any]:
-        return dataclasses.asdict(self._settings) | {
+        lesson = self.lesson
+        return {
+            **dataclasses.asdict(self._inputs),
+            **dataclasses.asdict(lesson.recipe),
             "model_sha256": self.model.quantised.sha256,
-            "windows_sha256": hashlib.sha256(
-                json.dumps([self._training, self._held_out]).encode()
-            ).hexdigest(),
+            "windows_sha256": [lesson.training.sha256, lesson.held_out.sha256],
+            "start_sha256": lesson.start.sha256,
             "where": dataclasses.asdict(self._where),
         }
 
-    def fresh_adapter(self) -> Adapter:
-        return Adapter.fresh(self.model.quantised, self._settings.rank, self._settings.seed)
+    def restored(self, run: Run, step: int) -> Adapter:
+        """The adapter after that step. Raises UserError unless all that the run needs from then is whole."""
+        model = self.model.quantised
+        adapter = Adapter.load(run.checkpoint(step), model)
+        if best := stopping.best([each for each in run.record["validations"] if each["step"] <= step])[
+            "step"
+        ]:
+            Adapter.load(run.checkpoint(best), model)
+        if anchor := self.lesson.start.anchor:
+            return adapter.anchored(anchor.adapter, Adapter.load(run.importance_path, model))
+        return adapter
 
-    def session(self, adapter: Adapter, observer: Observer) -> contextlib.AbstractContextManager[Session]:
-        window = round(schedule.targets(self._training) / len(self._training))
-        return open_session(self.model, adapter, self._workload, self._where, observer, window=window)
+    def latest(self, run: Run) -> tuple[int, Adapter]:
+        for step in run.checkpoints():
+            try:
+                return step, self.restored(run, step)
+            except UserError as error:
+                self._hooks.observer.note(f"{error}\nGoing back to the checkpoint before it.")
+        return 0, self.lesson.start
 
-    def carry_on(self, run: Run, first_step: int, session: Session, observer: Observer) -> dict[str, Any]:
-        """`session` holds the adapter after `first_step` steps."""
+    def session(self, adapter: Adapter) -> contextlib.AbstractContextManager[Session]:
+        training = self.lesson.training
+        workload = dataclasses.replace(
+            training_workload(self._context, adapter.rank),
+            targets=adapter.targets,
+            anchored=adapter.anchor is not None,
+        )
+        window = round(training.positions / len(training))
+        return open_session(self.model, adapter, workload, self._where, self._hooks.observer, window=window)
+
+    def carry_on(self, run: Run, session: Session) -> dict[str, Any]:
+        """`session` holds the adapter after the steps that `run` has recorded."""
+        observer, mode = self._hooks.observer, session.mode
+
+        def tally() -> None:
+            run.tally(session.tally())
+
         with _resumable(run, observer), run:
             try:
-                run.update(source=session.source, **session.mode.report())
-                if "loss_before" not in run.record:
-                    self._measure("before", run, session, observer)
-                self._train(run, first_step, session, observer)
-                self._measure("after", run, session, observer)
-                run.update(**session.mode.report())
+                run.update(source=session.source, **mode.report())
+                trainer = Trainer(self.lesson, run, mode, self._hooks, session.seconds, tally)
+                trainer.score_start()
+                if "text_before" not in run.record:
+                    self._write_sample("before", run, session)
+                if self.lesson.start.anchor and not any(run.steps()):
+                    tokenizer, seed = self.model.loaded.tokenizer, self.lesson.recipe.seed
+                    anchor = consolidate(mode, tokenizer, self._context, seed, observer).anchor
+                    assert anchor
+                    anchor.importance.save(run.importance_path)
+                trainer.train()
+                self._write_sample("after", run, session)
+                run.update(**mode.report())
             finally:
-                run.tally(session.tally())
+                tally()
                 run.save_samples(session.samples)
         return run.result()
 
-    def _measure(self, when: str, run: Run, session: Session, observer: Observer) -> None:
-        loss = loop.score(session.mode, self._held_out, observer, f"Held-out loss {when}").loss
-        observer.phase(f"Writing a sample {when}")
-        (sample,) = session.write([self._sample], _SAMPLE_TEMPERATURE, self._settings.seed, Observer())
-        run.update(**{f"loss_{when}": loss, f"text_{when}": sample["text"]})
-
-    def _train(self, run: Run, first_step: int, session: Session, observer: Observer) -> None:
-        settings = self._settings
-        last = loop.StepResult(**run.last_step) if run.last_step else loop.START
-        tokens = settings.tokens - last.tokens
-
-        started = session.seconds()
-        rate = run.record.get("tokens_per_s")
-
-        def save(count: int, adapter: Adapter) -> None:
-            run.tally(session.tally())
-            run.update(tokens_per_s=rate)
-            run.add_checkpoint(first_step + count, adapter.save)
-
-        if tokens:
-            observer.phase("Training", tokens)
-            steps = schedule.steps(self._training, settings.tokens, settings.rate, settings.seed)
-            checkpoints = Checkpoints(save, tokens, self._checkpoint_seconds)
-            for step in loop.train(
-                session.mode, itertools.islice(steps, first_step, None), checkpoints, observer, last
-            ):
-                run.add_step(dataclasses.asdict(step))
-                rate = (step.tokens - last.tokens) / (session.seconds() - started)
-        observer.phase("Fetching the adapter")
-        adapter = session.mode.adapter()
-        adapter.save(run.adapter_path)
-        run.update(adapter_sha256=adapter.sha256, tokens_per_s=rate)
+    def _write_sample(self, when: str, run: Run, session: Session) -> None:
+        self._hooks.observer.phase(f"Writing a sample {when}")
+        sampling = choose_sampling(self.model, _SAMPLE_TEMPERATURE, self.lesson.recipe.seed)
+        (sample,) = session.write([self._sample], sampling, Observer())
+        run.update(**{f"text_{when}": sample["text"]})
 
 
 @contextlib.contextmanager

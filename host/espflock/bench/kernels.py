@@ -32,12 +32,13 @@ def measure_kernels(
     *,
     every_position: bool = False,
     tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
     observer: Observer | None = None,
 ) -> dict[str, Any]:
     """The document that `--json` prints. A wrong result from any tier raises RunError."""
     observer = observer or Observer()
     replayers = {kernels: Replayer(*kernels) for kernels in itertools.product(ARCHITECTURES, TIERS)}
-    opened = Model.open(model, tokenizer)
+    opened = Model.open(model, tokenizer, trust_tokenizer)
     context = choose_context(opened.loaded.name, opened.quantised.shape, None)
     forward, backward = base_matrices(opened.quantised)
     macs, backward_macs = (sum(each.weights.size for each in matrices) for matrices in (forward, backward))

@@ -12,12 +12,14 @@ from espflock.bench.trace import Step, read_steps
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.discovery import discover
 from espflock.cluster.links import Wires
+from espflock.data.corpus import Window
 from espflock.devices.profiles import Profile
 from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference.fixed import WEIGHT_ONE, Update
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
@@ -102,8 +104,11 @@ def _work(cluster: Cluster, model: Model, plans: Sequence[Plan]) -> Adapter:
     generate(adapted, adapter)
 
     pipeline = Pipeline(cluster, boards, training, base, adapter)
-    losses = pipeline.train([(window, _RATE)], Checkpoints(lambda *_: None, context, every_s=math.inf))
-    _check("loss", list(losses), [sum(learner.train(window, _RATE))])
+    losses = pipeline.train(
+        [Batch([Window(window)], [WEIGHT_ONE], Update(_RATE))],
+        Checkpoints(lambda *_: None, context, every_s=math.inf),
+    )
+    _check("loss", [each.loss for each in losses], [sum(learner.train(window, _RATE))])
     assert learner.adapter
     _check("adapter", pipeline.adapter().sha256, learner.adapter.sha256)
     return adapter

@@ -8,19 +8,21 @@ from typing import Any
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.planning import generating_workload, plan, training_workload
-from espflock.api.session import FilePath, Model, Session, check_range, choose_context, open_session
+from espflock.api.session import FilePath, Model, Session, choose_context, open_session
 from espflock.bench import scaling_plot
 from espflock.cluster.upload import flash_blocks, key_of
+from espflock.data.corpus import Window
 from espflock.data.text import read_lines
 from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
-from espflock.errors import RunError, UserError
+from espflock.errors import RunError, UserError, check_range
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.pipeline_plan import DoesNotFitError
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
-from espflock.training import loop, schedule
+from espflock.training.loop import Course
+from espflock.training.recipe import Recipe
 
 WORKLOADS = ("train", "generate", "streams")
 _COUNTS = (1, 2, 4, 6)
@@ -39,11 +41,13 @@ class _Work:
         """On full windows."""
         tokenizer, context = self._model.loaded.tokenizer, self._context
         ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
-        windows = [ids[first : first + context + 1] for first in range(0, len(ids) - context, context)]
-        steps = schedule.steps(windows, self._tokens, defaults.RATE, 0)
+        windows = [
+            Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
+        ]
+        course = Course(windows, self._tokens, Recipe())
         never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
         losses = []
-        for step in loop.train(session.mode, steps, never, Observer()):
+        for step in course.train(session.mode, self._tokens, never, Observer()):
             losses.append(step.loss)
             if step.tokens == self._tokens:
                 break  # fetching the adapter is no part of the rate
@@ -105,6 +109,7 @@ def scaling(
     tokens: int = defaults.BENCH_TOKENS,
     context: int | None = None,
     tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
     runs: FilePath = RUNS,
     observer: Observer | None = None,
     **linking: Any,
@@ -117,7 +122,7 @@ def scaling(
     check_range("--tokens", tokens, 1, 10**9)
     if mode != "pipeline":
         raise UserError(f"There is no mode {mode!r}. Choose pipeline.")
-    opened = Model.open(model, tokenizer)
+    opened = Model.open(model, tokenizer, trust_tokenizer)
     name = opened.loaded.name
     context = choose_context(name, opened.quantised.shape, context)
     most = min(len(opened.quantised.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages

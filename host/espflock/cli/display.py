@@ -88,6 +88,9 @@ class Display(Observer):
             self._printed_at = time.monotonic()
             self.note(f"  {self._figures()}")
 
+    def validated(self, validation: dict[str, Any]) -> None:
+        self.note(f"Held-out loss {validation['loss']:.3f} after {validation['tokens']:,} tokens.")
+
     def boards(self, statuses: list[BoardStatus]) -> None:
         if not self._statuses and not self._console.is_terminal:
             for number, status in zip(self._numbers, statuses, strict=False):
@@ -141,7 +144,7 @@ class Display(Observer):
             )
             for number, status in zip(self._numbers, self._statuses, strict=False)
         )
-        return Group(line, output.table(_HEADINGS, rows), Text(self._footer))
+        return Group(line, output.table(_HEADINGS, rows), *[Text(self._footer)] * bool(self._footer))
 
 
 @contextlib.contextmanager

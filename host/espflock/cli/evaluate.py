@@ -14,7 +14,7 @@ from espflock.cli.output import print_json, say
 @options.where()
 @options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:
-    """Measure MODEL on the text file DATA, beside the float model."""
+    """Measure MODEL on the text in DATA, beside the float model."""
     from espflock import api
     from espflock.cli.display import display
 

@@ -1,5 +1,7 @@
 """`espflock generate`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -7,6 +9,8 @@ import click
 from espflock import defaults
 from espflock.cli import options
 from espflock.cli.output import SOURCES, print_json, say
+from espflock.errors import UserError
+from espflock.progress import Observer
 
 
 @click.command()
@@ -15,20 +19,44 @@ from espflock.cli.output import SOURCES, print_json, say
 @options.where()
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most to write.")
 @click.option("--temperature", default=defaults.TEMPERATURE, help="0 always takes the most likely token.")
+@click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")
+@click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")
+@click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer, options.as_json)
-def generate(as_json: bool, **settings: Any) -> None:
+def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settings: Any) -> None:
     """Continue each PROMPT with MODEL. Several run side by side."""
     from espflock import api
     from espflock.cli.display import display
 
+    if interactive and (as_json or prompt):
+        raise click.UsageError("--interactive reads its prompts from you. Leave out PROMPT and --json.")
     with display(stream_text=not as_json) as observer:
-        result = api.generate(observer=observer, **settings)
+        if interactive:
+            with api.writer(observer=observer, **settings) as writer:
+                observer.live.stop()
+                observer.note("Type the start of a text, and press Enter. Ctrl-D or Ctrl-C ends.")
+                for line in _lines():
+                    try:
+                        _print_result(writer.write(line), observer)
+                    except UserError as error:
+                        observer.note(str(error))
+            return
+        result = api.generate(prompt=prompt, observer=observer, **settings)
     if as_json:
         print_json(result)
     else:
-        streams = result["streams"]
-        say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
-        count = sum(len(stream["tokens"]) for stream in streams)
-        rate = f"{count} tokens at {result['tokens_per_s']:.0f} a second"
-        observer.note(f"{rate}, {SOURCES[result['source']]}.")
+        _print_result(result, observer)
+
+
+def _lines() -> Iterator[str]:
+    with contextlib.suppress(click.Abort):
+        while True:
+            yield click.prompt("", "", prompt_suffix="> ", show_default=False, err=True)
+
+
+def _print_result(result: dict[str, Any], observer: Observer) -> None:
+    streams = result["streams"]
+    say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
+    count = sum(len(stream["tokens"]) for stream in streams)
+    observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")

@@ -14,7 +14,6 @@ Command = Callable[..., None]
 as_json = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document; progress goes to stderr."
 )
-tokenizer = click.option("--tokenizer", metavar="FILE", help="Needed only if none lies beside the model.")
 adapter = click.option("--adapter", metavar="FILE", help="An adapter from `train`, or the folder of its run.")
 seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
 context = click.option("--context", type=int, help=f"Tokens in a window.  [default: {defaults.CONTEXT}]")
@@ -57,6 +56,12 @@ _WHERE = (
 
 def stack(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+tokenizer = stack(
+    click.option("--tokenizer", metavar="FILE", help="Needed only if none lies beside the model."),
+    click.option("--trust-tokenizer", is_flag=True, help="Go on although it seems to be another model's."),
+)
 
 
 def where(default_sim: str | None = None) -> Callable[[Command], Command]:

@@ -10,16 +10,35 @@ from espflock.cli import options
 from espflock.cli.output import SOURCES, print_json, say
 from espflock.units import command_text
 
-_MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer")
+_MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer", "adapter")
+
+
+def _setting(name: str, kind: Any, meaning: str, default: object = None) -> Any:
+    """None stands for the preset's value, or else the default."""
+    return click.option(
+        name, type=kind, help=meaning if default is None else f"{meaning}  [default: {default}]"
+    )
+
 
 _training = options.stack(
-    click.option("--tokens", default=defaults.TRAINING_TOKENS, help="How many tokens to train on."),
-    click.option("--rank", default=defaults.RANK, help="The adapter's rank."),
-    click.option("--rate", default=defaults.RATE, help="The learning rate at first; it falls to zero."),
-    click.option("--prompt", default="", help="Begins the samples written before and after."),
-    click.option(
-        "--checkpoint-seconds", type=float, help="Between checkpoints.  [default: as often as costs under 5%]"
+    _setting("--preset", click.Choice(list(defaults.PRESETS)), "Sets several of the options below."),
+    _setting("--tokens", int, "How many tokens to train on.", defaults.TRAINING_TOKENS),
+    _setting("--epochs", float, "Passes over the text, in place of --tokens."),
+    _setting("--rank", int, "The adapter's rank.", defaults.RANK),
+    _setting("--targets", str, "The projections to adapt.", ",".join(defaults.TARGETS)),
+    _setting("--rate", float, "The highest learning rate.", defaults.RATE),
+    _setting("--schedule", click.Choice(defaults.SCHEDULES), "How it changes.", defaults.SCHEDULES[0]),
+    _setting("--batch", int, "Windows behind one update.", 1),
+    _setting("--weight-decay", float, "Each update shrinks the adapter by this times the rate.", 0),
+    _setting("--clip", int, "The largest gradient, as a multiple of its tensor's mean.", 16),
+    _setting("--val-every", int, "Tokens between validations, each of which keeps a checkpoint."),
+    _setting(
+        "--patience", int, "Stop after so many validations without gain; 0 for never.", defaults.PATIENCE
     ),
+    click.option("--adapter", metavar="FILE", help="Train on from this adapter, or from that of this run."),
+    _setting("--ewc", float, "How firmly to hold on to what that adapter has learned.", 0),
+    click.option("--prompt", default="", help="Begins the samples written before and after."),
+    _setting("--checkpoint-seconds", float, "Between checkpoints.", "as often as costs under 5%"),
     options.context,
     options.seed,
     options.tokenizer,
@@ -31,15 +50,18 @@ _training = options.stack(
 @click.argument("model", required=False)
 @click.argument("data", required=False)
 @click.option(
-    "--resume", metavar="RUN", help="Go on from this run's last checkpoint. MODEL and DATA may be left out."
+    "--resume",
+    metavar="RUN",
+    help="Go on from a run's folder, or from one of its checkpoints. MODEL and DATA may be left out.",
 )
-@click.option("--val", metavar="FILE", help="Held-out text.  [default: a tenth of DATA's lines]")
+@click.option("--val", metavar="FILE", help="Held-out text.  [default: a tenth of DATA]")
 @options.where()
 @_training
 def train(as_json: bool, resume: str | None, **settings: Any) -> None:
-    """Fine-tune MODEL on the text file DATA.
+    """Fine-tune MODEL on DATA: a text file, a JSONL file, or a folder of them.
 
-    MODEL is a llama2.c .bin file, its folder, or one of: fables, fables-mini, stories260K.
+    MODEL is a llama2.c or GGUF file, a Hugging Face folder or name, or one of:
+    fables, fables-mini, stories260K.
     """
     from espflock import api
     from espflock.cli.display import display
@@ -49,7 +71,9 @@ def train(as_json: bool, resume: str | None, **settings: Any) -> None:
         for name in settings.keys() - _MAY_CHANGE_ON_RESUME:
             del settings[name]
             if source(name) != click.core.ParameterSource.DEFAULT:
-                raise click.UsageError(f"A resumed run keeps its own --{name}. Leave it out.")
+                raise click.UsageError(
+                    f"A resumed run keeps its own --{name.replace('_', '-')}. Leave it out."
+                )
     elif settings["data"] is None:
         raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
     with display() as observer:
@@ -73,16 +97,20 @@ def demo(as_json: bool, **settings: Any) -> None:
 
 
 def _print_result(result: dict[str, Any]) -> None:
-    settings = result["settings"]
     say(f"\nBefore: {result['text_before']}\n\nAfter:  {result['text_after']}\n")
     say(f"Held-out loss: {result['loss_before']:.2f} before, {result['loss_after']:.2f} after (nats a token)")
-    if result["loss_after"] >= result["loss_before"]:
-        say("The adapter is no better than none. Try more text, fewer --tokens or a lower --rate.")
-    rate = f"{settings['tokens']:,} tokens at {result['tokens_per_s']:.0f} a second"
+    best = next(each for each in result["validations"] if each["step"] == result["best_step"])
+    if not best["step"]:
+        say("Training only did harm, so the adapter is as it began. Try more text or a lower --rate.")
+    elif best["tokens"] < result["tokens_trained"]:
+        stopped = ", so training stopped early" * result["stopped_early"]
+        say(f"The adapter is that after {best['tokens']:,} tokens. Later ones did no better{stopped}.")
+    rate = f"{result['tokens_trained']:,} tokens at {result['tokens_per_s']:.0f} a second"
     say(f"Trained on {rate}, {SOURCES[result['source']]}.")
     if result["recoveries"]:
         say(f"Recoveries: {result['recoveries']}. The adapter is that of a run without faults.")
     say(f"Adapter: {result['adapter']}")
+    say(f"Report: {command_text('report', result['run'])}")
     say(f"Try it: {command_text(*_generate_arguments(result))}")
 
 
@@ -91,6 +119,7 @@ def _generate_arguments(result: dict[str, Any]) -> list[str]:
     where = settings["where"]
     arguments = ["generate", settings["model"], "--adapter", result["run"]]
     arguments += ["--tokenizer", settings["tokenizer"]] if settings["tokenizer"] else []
+    arguments += ["--trust-tokenizer"] * settings["trust_tokenizer"]
     arguments += ["--sim", where["sim"]] if where["sim"] else []
     arguments += [word for port in where["ports"] for word in ("--port", port)]
     for option in ("link", "baud", "topology"):

@@ -102,13 +102,7 @@ class Corpus(Sequence[Window]):
 
     def without(self, held_out: "Corpus") -> "Corpus":
         """Less the examples that `held_out` has too, as when its file lies in the training folder."""
-        rest = self._part(~np.isin(self._rows["mark"], held_out._rows["mark"]))
-        if not rest:
-            raise UserError(
-                f"All of {self._name} is also in {held_out._name}, so the held-out loss would mean nothing.\n"
-                "Give --val other text, or leave it out."
-            )
-        return rest
+        return self._part(~np.isin(self._rows["mark"], held_out._rows["mark"]))
 
     def _part(self, chosen: slice | NDArray[np.bool_]) -> "Corpus":
         return Corpus(self._name, self._ids, self._rows[chosen])

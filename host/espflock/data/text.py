@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from espflock.data.files import numbered_lines, text_files
 from espflock.errors import UserError
@@ -21,31 +20,6 @@ _FEWEST_BREAKS = 5
 _WRAP_WIDTHS = range(50, 133)
 _RAGGED = 8  # columns; fmt and typists break a line before they must
 _SENTENCE_END = re.compile(r"[a-z][.!?]\W? +\W?[A-Z]")
-
-
-class Encoder(Protocol):
-    @property
-    def start(self) -> int: ...
-
-    def encode(self, text: str) -> list[int]:
-        """The start token, then the ids of `text`."""
-
-
-def read_windows(path: str | Path, tokenizer: Encoder, context: int) -> list[list[int]]:
-    """Windows of 2 to context + 1 ids, of which all but the first are targets.
-
-    A line runs from the start token to the start token. A long one goes on in windows that overlap by one id.
-    """
-    if context < 1:
-        raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
-    windows = []
-    lines = read_lines(Path(path))
-    if not lines:
-        raise UserError(f"{path} holds no text.\nGive a file with one example on each line.")
-    for line in lines:
-        tokens = [*tokenizer.encode(line), tokenizer.start]
-        windows += [tokens[first : first + context + 1] for first in range(0, len(tokens) - 1, context)]
-    return windows
 
 
 def read_lines(path: Path) -> list[str]:

@@ -22,8 +22,8 @@ TIERS = ("viper", "native")
 HEAP_BYTES = {32: 42_100, 64: 59_100}
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 12_200, "native": 5_700},
-    "rv32imc": {"viper": 12_500, "native": 7_900},
+    "xtensawin": {"viper": 13_700, "native": 6_300},
+    "rv32imc": {"viper": 14_000, "native": 8_700},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 49_000  # an estimate

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from espflock.defaults import TARGETS
 from espflock.errors import UserError
 from espflock.models.llama import Llama
 from espflock.models.quantise import QuantisedModel, Stage
@@ -32,25 +33,59 @@ def check_rank(rank: int) -> None:
         raise UserError(f"The rank is {rank}. Choose one from 1 to {MAX_RANK}.")
 
 
+def check_targets(targets: Iterable[str]) -> tuple[str, ...]:
+    """In their usual order. PEFT's names are understood too."""
+    chosen = {name.strip().lower().removesuffix("_proj") for name in targets}
+    cure = f"Choose from {', '.join(TARGETS)}."
+    if chosen & {"k", "v"}:
+        raise UserError(
+            "--targets cannot hold k or v: boards back-propagate each token alone, "
+            f"and that gives those two a wrong gradient. {cure}"
+        )
+    if not chosen or chosen - set(TARGETS):
+        raise UserError(f"--targets is '{','.join(sorted(chosen))}'. {cure}")
+    return tuple(name for name in TARGETS if name in chosen)
+
+
+def omitted_bits(matrices: Iterable[str], targets: Collection[str]) -> int:
+    return sum(1 << bit for bit, matrix in enumerate(matrices) if matrix not in targets)
+
+
 def tensor_names(index: int, matrix: str) -> tuple[str, str]:
     """Of A, which is (rank, inputs), and of B, which is (outputs, rank), for a matrix of stage `index`."""
     prefix = f"layers.{(index - 1) // 2}.{matrix}"
     return f"{prefix}.A", f"{prefix}.B"
 
 
-def _stage_shapes(index: int, stage: Stage, rank: int) -> dict[str, tuple[int, int]]:
+def _stage_shapes(
+    index: int, stage: Stage, rank: int, targets: Collection[str]
+) -> dict[str, tuple[int, int]]:
     """In the blob's order."""
     shapes: dict[str, tuple[int, int]] = {}
-    for matrix in stage.adapted:
+    for matrix in (matrix for matrix in stage.adapted if matrix in targets):
         rows, columns = getattr(stage, matrix).weights.shape
         a, b = tensor_names(index, matrix)
         shapes |= {a: (rank, columns), b: (rows, rank)}
     return shapes
 
 
-def _shapes(model: QuantisedModel, rank: int) -> dict[str, tuple[int, int]]:
+def _shapes(model: QuantisedModel, rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
     stages = enumerate(model.stages)
-    return {name: shape for i, stage in stages for name, shape in _stage_shapes(i, stage, rank).items()}
+    return {
+        name: shape for i, stage in stages for name, shape in _stage_shapes(i, stage, rank, targets).items()
+    }
+
+
+def _targets_in(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(matrix for matrix in TARGETS if tensor_names(1, matrix)[0] in names)
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What elastic weight consolidation pulls masters back to, and how much each of them matters."""
+
+    adapter: "Adapter"
+    importance: "Adapter"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +93,7 @@ class Adapter:
     model: QuantisedModel = field(repr=False)
     rank: int
     masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `tensor_names`.
+    anchor: Anchor | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
 
     def __post_init__(self) -> None:
         copies = {name: np.array(values, np.int16, order="C") for name, values in self.masters.items()}
@@ -66,15 +102,26 @@ class Adapter:
         object.__setattr__(self, "masters", MappingProxyType(copies))
 
     @classmethod
-    def fresh(cls, model: QuantisedModel, rank: int, seed: int) -> "Adapter":
+    def fresh(
+        cls, model: QuantisedModel, rank: int, seed: int, targets: Iterable[str] = TARGETS
+    ) -> "Adapter":
         """A is uniform within 1/8, drawn from a hash so that no library's generator matters. B is zero."""
         check_rank(rank)
         masters = {}
-        for name, shape in _shapes(model, rank).items():
+        for name, shape in _shapes(model, rank, check_targets(targets)).items():
             noise = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * shape[0] * shape[1])
             values = np.frombuffer(noise, "<i2").reshape(shape) >> 4
             masters[name] = values if name.endswith("A") else np.zeros_like(values)
         return cls(model, rank, masters)
+
+    def anchored(self, to: "Adapter", importance: "Adapter | None" = None) -> "Adapter":
+        """Without `importance`, none is measured yet."""
+        zeros = {name: np.zeros_like(values) for name, values in self.masters.items()}
+        return replace(self, anchor=Anchor(to, importance or Adapter(self.model, self.rank, zeros)))
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return _targets_in(self.masters)
 
     @property
     def base_sha256(self) -> str:
@@ -90,25 +137,36 @@ class Adapter:
 
     def blob(self, stage_index: int) -> bytes | None:
         stage = self.model.stages[stage_index]
-        if not stage.adapted:
+        if not (names := _stage_shapes(stage_index, stage, self.rank, self.targets)):
             return None
-        data = stage.header.pack_adapter(self.rank)
-        for name in _stage_shapes(stage_index, stage, self.rank):
+        data = self._blob_header(stage)
+        for name in names:
             rows = self.masters[name] if name.endswith("A") else self.masters[name].T
             data += (rows.astype(np.int32) + 32768).astype("<u2").tobytes()
         return data + shard.checksum(data)
+
+    def _blob_header(self, stage: Stage) -> bytes:
+        return stage.header.pack_adapter(self.rank, omitted_bits(stage.adapted, self.targets))
+
+    def board_file(self, stage_index: int) -> bytes | None:
+        parts = (self, self.anchor.adapter, self.anchor.importance) if self.anchor else (self,)
+        return b"".join(part.blob(stage_index) or b"" for part in parts) or None
 
     def with_blobs(self, blobs: Mapping[int, bytes]) -> "Adapter":
         """Raises ValueError for a blob that is damaged, or not of its stage's kind and this rank."""
         masters = dict(self.masters)
         for index, blob in blobs.items():
             stage = self.model.stages[index]
-            if not stage.adapted or stage.header.check(blob) != self.rank:
+            if (
+                not stage.adapted
+                or not stage.header.check(blob)
+                or not blob.startswith(self._blob_header(stage))
+            ):
                 raise ValueError(f"not an adapter of rank {self.rank} for {stage.name}")
             rest = np.frombuffer(blob[shard.ADAPTER_START : -4], "<u2").astype(np.int32) - 32768
             if np.abs(rest).max() > MASTER_LIMIT:
                 raise ValueError(f"the adapter for {stage.name} holds a value out of range")
-            for name, shape in _stage_shapes(index, stage, self.rank).items():
+            for name, shape in _stage_shapes(index, stage, self.rank, self.targets).items():
                 values, rest = np.split(rest, [shape[0] * shape[1]])
                 rows = values.astype(np.int16).reshape(self.rank, -1)
                 masters[name] = rows if name.endswith("A") else rows.T
@@ -118,7 +176,7 @@ class Adapter:
         """The float model with B A added to each adapted matrix."""
         blocks = list(llama.blocks)
         for index, stage in enumerate(self.model.stages):
-            for matrix in stage.adapted:
+            for matrix in set(stage.adapted).intersection(self.targets):
                 a, b = (self.masters[name] / MASTER_ONE for name in tensor_names(index, matrix))
                 layer = (index - 1) // 2
                 tuned = (getattr(blocks[layer], matrix) + b @ a).astype(np.float32)
@@ -172,7 +230,8 @@ class Adapter:
         )
         if (
             1 <= rank <= MAX_RANK
-            and {name: values.shape for name, values in masters.items()} == _shapes(model, rank)
+            and {name: values.shape for name, values in masters.items()}
+            == _shapes(model, rank, _targets_in(masters))
             and all(
                 v.dtype == np.int16 and np.abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()
             )

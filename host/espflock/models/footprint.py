@@ -3,15 +3,16 @@
 The functions follow the firmware's allocations and kernel calls, and tests compare them with the real ones.
 """
 
-import itertools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from espflock.defaults import TARGETS
 from espflock.errors import UserError
-from espflock.models.adapter import check_rank
+from espflock.models.adapter import check_rank, omitted_bits
 from espflock.models.kernel_costs import Call, instructions
 from espflock.models.llama import Shape
+from espflock.models.quantise import Attention, FeedForward
 from flockcore import shard
 from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
 
@@ -21,6 +22,9 @@ _SCRATCH_OBJECTS = 1088
 _STAGE_OBJECTS = {EMBEDDING: 64, ATTENTION: 544, FEEDFORWARD: 448, HEAD: 128}
 _PROJECTION_OBJECTS = 288
 _FACTOR_OBJECTS = 224
+_ANCHOR_OBJECTS = 192  # for each factor
+
+_ADAPTABLE = {ATTENTION: Attention.adapted, FEEDFORWARD: FeedForward.adapted}
 
 _ROOMY_PIECES = 8  # of the usual size, that a board with PSRAM holds as one
 
@@ -32,6 +36,8 @@ class Workload:
     streams: int
     rank: int  # 0 for no adapter
     training: bool
+    targets: tuple[str, ...] = TARGETS
+    anchored: bool = False  # the adapter comes with an anchor and its importance
 
     def __post_init__(self) -> None:
         if not 1 <= self.context <= shard.MAX_CONTEXT:
@@ -61,15 +67,17 @@ def _matrices(shape: Shape, kind: str) -> list[tuple[int, int]]:
     return [] if kind == HEAD and shape.tied else [outward]
 
 
-def _adapted(shape: Shape, kind: str) -> list[tuple[int, int]]:
-    every = _matrices(shape, kind)
-    return {ATTENTION: every[::3], FEEDFORWARD: every}.get(kind, [])
+def _adapted(kind: str, workload: Workload) -> int:
+    """How many matrices have an adapter."""
+    return sum(matrix in workload.targets for matrix in _ADAPTABLE.get(kind, ())) if workload.rank else 0
 
 
-def _adapter_bytes(shape: Shape, kind: str, rank: int) -> int:
-    if not (rank and _adapted(shape, kind)):
-        return 0
-    return shard.Header(kind, False, shape.dim, _inner(shape, kind)).adapter_bytes(rank)
+def _adapter_blobs(shape: Shape, kind: str, workload: Workload) -> list[int]:
+    if not _adapted(kind, workload):
+        return []
+    header = shard.Header(kind, False, shape.dim, _inner(shape, kind))
+    size = header.adapter_bytes(workload.rank, omitted_bits(_ADAPTABLE[kind], workload.targets))
+    return [size] * (3 if workload.anchored else 1)
 
 
 def _pieces(rows: int, columns: int, psram: bool = False) -> list[int]:
@@ -77,12 +85,12 @@ def _pieces(rows: int, columns: int, psram: bool = False) -> list[int]:
     return [min(step, rows - row) for row in range(0, rows, step)]
 
 
-def file_bytes(shape: Shape, kind: str, rank: int) -> int:
+def file_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     """The stage's file and its adapter's together."""
     size = struct.calcsize(shard.HEADER) + 8
     size += (kind != EMBEDDING) * (2 * shape.dim + 8) + (kind == ATTENTION) * 2 * shape.head_size
     size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in _matrices(shape, kind))
-    return size + _adapter_bytes(shape, kind, rank)
+    return size + sum(_adapter_blobs(shape, kind, workload))
 
 
 def _blocks(size: int) -> int:
@@ -130,12 +138,10 @@ def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
         return size + unit
     slots = workload.in_flight if workload.training else 1
     size += _list(slots) + slots * (2 * _BLOCK + unit + 2 * _buffers(2 * _inner(shape, kind) + 2))
-    if workload.rank:
-        size += _buffers(_adapter_bytes(shape, kind, workload.rank))
-        for width in itertools.chain(*_adapted(shape, kind)):
-            size += _FACTOR_OBJECTS + _buffers(
-                4 * workload.rank, 4 * workload.rank * width * workload.training
-            )
+    size += _list(1) + _buffers(*_adapter_blobs(shape, kind, workload))
+    for width in (shape.dim, _inner(shape, kind)) * _adapted(kind, workload):
+        size += _FACTOR_OBJECTS + _ANCHOR_OBJECTS * workload.anchored
+        size += _buffers(4 * workload.rank, 4 * workload.rank * width * workload.training)
     if kind == ATTENTION:
         cache = _BLOCK + 2 * _buffers(2 * shape.head_size * workload.context)
         size += _buffers(2 * shape.head_size) + _list(workload.streams)
@@ -167,17 +173,18 @@ class _Calls:
     def __init__(self, shape: Shape, workload: Workload, psram: bool) -> None:
         self.shape, self.rank, self.training = shape, workload.rank, workload.training
         self.context, self.psram = workload.context, psram
+        self.targets = workload.targets if workload.rank else ()
         self.made: list[tuple[Call, float]] = []
         self.weight_bytes = 0
 
     def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:
         self.made += [(Call(kernel, width, rows, runs), times) for kernel in kernels.split()]
 
-    def forward(self, rows: int, columns: int, adapted: bool = False) -> None:
+    def forward(self, rows: int, columns: int, name: str) -> None:
         for count in _pieces(rows, columns, self.psram):
             self.call("product", padded(columns), count)
         self.weight_bytes += padded(rows) * padded(columns)
-        if adapted and self.rank:
+        if name in self.targets:
             self.reduce(columns)
             self.call("narrow", self.rank)
             self.call("mix", rows, self.rank)
@@ -186,18 +193,19 @@ class _Calls:
         self.call("narrow", width)
         self.call("dots", width, self.rank)
 
-    def backward(self, rows: int, columns: int, adapted: bool = True) -> None:
+    def backward(self, rows: int, columns: int, name: str) -> None:
         self.call("prepare_scaled", rows)
         for count in _pieces(rows, columns, self.psram):
             self.call("transposed", padded(columns), padded(count) // 16)
         self.weight_bytes += padded(rows) * padded(columns)
-        if adapted and self.rank:
+        if name in self.targets:
             for width in (rows, columns):
                 self.reduce(width)
                 self.call("outer", width, self.rank)
                 # In a window, a gradient's exponent rises about three times before the update narrows it.
                 self.call("narrow", width * self.rank, times=(min(3, self.context) + 1) / self.context)
-                self.call("descend", width * self.rank, times=1 / self.context)
+                self.call("scale descend", width * self.rank, times=1 / self.context)
+                self.call("pack_sum", 1, times=1 / self.context)
             self.call("narrow", self.rank, times=3)
             self.call("mix", columns, self.rank)
 
@@ -212,8 +220,8 @@ class _Calls:
         self.call("normalise prepare pack_sum", dim)
         self.call("prepare rotate", inner)
         self.call("rotate", keys)
-        for index, (rows, columns) in enumerate(_matrices(shape, ATTENTION)):
-            self.forward(rows, columns, adapted=index in (0, 3))
+        for name, (rows, columns) in zip("qkvo", _matrices(shape, ATTENTION), strict=True):
+            self.forward(rows, columns, name)
         self.call("remember", size, times=2 * shape.kv_heads)
         passes = shape.kv_heads * (1 + self.training)
         self.call("narrow", group * size, times=passes)
@@ -226,18 +234,20 @@ class _Calls:
             self.call("dots", size, positions, group, times=shape.kv_heads)
             self.call("softmax_backward", positions, group, times=shape.kv_heads)
             self.call("narrow", group * positions, times=shape.kv_heads)
-            self.backward(dim, inner)
-            self.backward(inner, dim)
+            self.backward(dim, inner, "o")
+            self.backward(inner, dim, "q")
             self.call("unpack multiply pack multiply pack normalise_backward pack_sum", dim)
 
     def feedforward(self) -> None:
         dim, hidden = self.shape.dim, self.shape.hidden
         self.call("normalise prepare pack_sum", dim)
         self.call("pack pack swiglu prepare", hidden)
-        for rows, columns in _matrices(self.shape, FEEDFORWARD):
-            self.forward(rows, columns, adapted=True)
+        for name, (rows, columns) in zip(
+            FeedForward.adapted, _matrices(self.shape, FEEDFORWARD), strict=True
+        ):
+            self.forward(rows, columns, name)
             if self.training:
-                self.backward(rows, columns)
+                self.backward(rows, columns, name)
         if self.training:
             self.call("swiglu_slopes pack multiply multiply", hidden)
             self.call("unpack multiply pack pack_sum multiply pack normalise_backward pack_sum", dim)
@@ -245,10 +255,10 @@ class _Calls:
     def head(self) -> None:
         dim, vocabulary = self.shape.dim, self.shape.vocabulary
         self.call("normalise prepare", dim)
-        self.forward(vocabulary, dim)
+        self.forward(vocabulary, dim, "classifier")
         self.call("largest softmax", vocabulary)
         if self.training:
-            self.backward(vocabulary, dim, adapted=False)
+            self.backward(vocabulary, dim, "classifier")
             self.call("pack multiply pack normalise_backward pack", dim)
         else:
             self.call("draw", vocabulary / 2)

@@ -14,9 +14,11 @@ _COLUMNS = (("xtensawin", "viper"), ("xtensawin", "native"), ("rv32imc", "viper"
 
 # For each column: instructions a call; and in each run, a column, a row, and an element of a row.
 _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
-    "descend": ((118, 0, 0, 106), (58, 0, 0, 22), (130, 0, 0, 96), (65, 0, 0, 27)),
+    "consolidate": ((67, 0, 0, 62), (51, 0, 0, 13), (78, 0, 0, 58), (58, 0, 0, 15)),
+    "descend": ((57, 0, 0, 70), (40, 0, 0, 17), (68, 0, 0, 71), (48, 0, 0, 20)),
     "dots": ((113, 0, 36, 14.46), (68, 3.1, 2, 3.8), (127, 0, 37, 14.21), (76, 3.4, 3, 3.79)),
-    "draw": ((271, 0, 0, 29), (129, 0, 0, 6), (292, 0, 0, 28), (126, 0, 0, 7)),
+    "draw": ((322, 0, 0, 29), (145, 0, 0, 6), (338, 0, 0, 28), (144, 0, 0, 7)),
+    "keep": ((11442, 0, 0, 574.78), (3329, 0, 0, 158.34), (8329, 0, 0, 605.45), (3306, 0, 0, 189.34)),
     "largest": ((114, 0, 0, 22.06), (41, 0, 0, 5.01), (113, 0, 0, 19.05), (49, 0, 0, 6.01)),
     "lookup": ((47, 0, 0, 24), (39, 0, 0, 9), (60, 0, 0, 25), (47, 0, 0, 11)),
     "mix": ((176, 0, 37, 15.1), (115, 5.3, 3, 3.8), (191, 0, 39, 14.1), (128, 5, 4, 4.07)),
@@ -32,6 +34,7 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
     "product": ((112, 0, 51, 6.94), (55, 0, 15, 2.06), (123, 0, 49, 6.87), (82, 0, 7, 3.25)),
     "remember": ((99, 0, 0, 35), (57, 0, 0, 11), (106, 0, 0, 34), (62, 0, 0, 13)),
     "rotate": ((774, 0, 0, 74.04), (296, 0, 0, 15.23), (751, 0, 0, 62.97), (292, 0, 0, 15.06)),
+    "scale": ((137, 0, 0, 87), (66, 0, 0, 17), (147, 0, 0, 73), (72, 0, 0, 21)),
     "softmax": ((139, 0, 112, 117.27), (68, 0, 44, 30.06), (142, 0, 105, 113.24), (72, 0, 40, 35.09)),
     "softmax_backward": ((65, 0, 38, 108), (35, 0, 15, 30), (77, 0, 39, 101), (44, 0, 17, 34)),
     "swiglu": ((108, 0, 0, 121), (72, 0, 0, 36), (124, 0, 0, 115), (78, 0, 0, 34)),
@@ -42,9 +45,11 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
 
 # Each kernel's parameters, and its `Call`'s width, rows and runs in terms of them.
 _SIZES: dict[str, tuple[str, ...]] = {
-    "descend": ("i, v, masters, gradient", "i"),
+    "consolidate": ("i, v, masters, steps, anchor, importance", "i"),
+    "descend": ("i, v, masters, steps", "i"),
     "dots": ("row, x, out, count, width, vectors", "width", "count", "vectors"),
-    "draw": ("i, v, shares, stream, position, otherwise", "(i >> 1)"),  # it stops halfway, on average
+    "draw": ("i, v, shares, mass, stream, position, otherwise", "(i >> 1)"),  # it stops halfway, on average
+    "keep": ("i, v, shares, by_mass", "i"),
     "largest": ("i, source", "i"),
     "lookup": ("i, v, w, start, out", "i"),
     "mix": ("row, out, first, weights, count, width, vectors, add", "width", "count", "vectors"),
@@ -58,6 +63,7 @@ _SIZES: dict[str, tuple[str, ...]] = {
     "product": ("w, t, out, scales, row, last, columns", "columns", "(last - row)"),
     "remember": ("i, v, source, first, cache, position", "i"),
     "rotate": ("x, v, steps, head_size, width", "width"),
+    "scale": ("i, v, gradient, clip, down, out", "i"),
     "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
     "softmax_backward": ("i, v, shares, slopes", "i", "v"),
     "swiglu": ("i, v, gate, up, out, sigmoids", "i"),

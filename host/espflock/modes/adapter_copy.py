@@ -12,16 +12,18 @@ from espflock.models.adapter import Adapter
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints
 from flockcore.barrier import Barrier
 
+MASTERS, IMPORTANCE, SAVED = 0, 2, None  # two blobs in a board's memory, and the checkpoint on its flash
+
 _PIECE = 655  # bytes read in one call: three full frames
 _ROUND_TRIPS = 1.5  # by which asking for each piece lengthens a copy
 _PAUSE_TO_COPYING = 30  # a board stands still while it writes to its console, so copying must be rare
 
 
 class AdapterCopy:
-    """Of the checkpoint on the boards' flash if `saved`, and otherwise of the adapter in their memory."""
-
-    def __init__(self, cluster: Cluster, owners: Mapping[int, Board], like: Adapter, saved: bool) -> None:
-        self._cluster, self._owners, self._like, self._saved = cluster, owners, like, saved
+    def __init__(
+        self, cluster: Cluster, owners: Mapping[int, Board], like: Adapter, source: int | None
+    ) -> None:
+        self._cluster, self._owners, self._like, self._source = cluster, owners, like, source
         self._sizes = {stage: len(blob) for stage in owners if (blob := like.blob(stage))}
         self._blobs = dict.fromkeys(self._sizes, b"")
         # One piece a console: more would wait at a relay until their senders repeat them.
@@ -40,7 +42,7 @@ class AdapterCopy:
         for stage, blob in self._blobs.items():
             board = self._owners[stage]
             if len(blob) < self._sizes[stage] and board.gateway not in self._asked:
-                ticket = self._cluster.ask(board, "adapter", stage, len(blob), _PIECE, self._saved)
+                ticket = self._cluster.ask(board, "adapter", stage, len(blob), _PIECE, self._source)
                 self._asked[board.gateway] = (stage, Barrier([ticket]))
         return not self._asked
 
@@ -89,7 +91,7 @@ class Checkpointing:
 
     def finished(self, step: int) -> None:
         if step == self._step:
-            self._copy = AdapterCopy(self._cluster, self._owners, self._like, saved=True)
+            self._copy = AdapterCopy(self._cluster, self._owners, self._like, SAVED)
 
     def advance(self) -> None:
         if self._copy and self._step and self._copy.advance():

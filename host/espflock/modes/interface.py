@@ -2,13 +2,32 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
+from espflock.models.reference.fixed import NO_LIMITS, Limits, Update
 
 CHECKPOINT_S = 10  # the shortest pause between checkpoints, unless the user names one
+READ_AHEAD = 2  # a mode has reported a step before it asks for the one so many later
 
-Window = Sequence[int]  # ids, of which all but the first are targets
+
+@dataclass(frozen=True)
+class Step:
+    """One update, from the gradients of a batch of windows."""
+
+    windows: Sequence[Window]
+    weights: Sequence[int]  # Q8, for each window
+    update: Update
+
+    @property
+    def positions(self) -> int:
+        return sum(len(window.tokens) - 1 for window in self.windows)
+
+
+class Learned(NamedTuple):
+    loss: int  # summed over the step's targets, before its update
+    squares: tuple[int, int]  # the gradient's squared length, and its exponent
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,7 @@ class Sampling:
     temperature: int
     seed: int
     end_tokens: Sequence[int]
+    limits: Limits = NO_LIMITS
 
 
 @dataclass(frozen=True)
@@ -34,10 +54,12 @@ class Checkpoints:
 
 class Mode(Protocol):
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
-        """Each window's summed loss, and the most likely id at each position."""
+        """Each window's summed loss, and the most likely id for each target."""
 
-    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
-        """One update for each window and rate. Yields the summed loss from before that update."""
+    def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]: ...
+
+    def consolidate(self, steps: Sequence[Step]) -> Adapter:
+        """The anchored adapter, with the importance that these steps add. They move no master."""
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         """Each new id but an end token, after its prompt's number. The number also sets its chance."""
@@ -47,3 +69,8 @@ class Mode(Protocol):
 
     def report(self) -> dict[str, Any]:
         """The plan and each board's statistics, for the run's record."""
+
+
+class Restorable(Mode, Protocol):
+    def restore(self, adapter: Adapter) -> None:
+        """Goes on with this adapter in place of its own."""

@@ -8,10 +8,11 @@ from typing import Any
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, key_of, upload
+from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
-from espflock.modes.adapter_copy import AdapterCopy, Checkpointing
-from espflock.modes.interface import Checkpoints, Prompt, Sampling, Window
+from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
+from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Step
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
 from espflock.modes.pipeline_plan import Plan
 from flockcore.barrier import Barrier
@@ -50,7 +51,7 @@ class Pipeline:
         room: dict[Board, list[int]] = {board: [] for board in cluster.boards}  # for checkpoints
         for index, board in sorted(self._owners.items()):
             weights = model.stages[index].blob()
-            adapter = self._adapter.blob(index) if self._adapter else None
+            adapter = self._adapter.board_file(index) if self._adapter else None
             held[board].append((index, key_of(weights), key_of(adapter) if adapter else None))
             files[board] += [weights, adapter] if adapter else [weights]
             room[board] += [len(adapter)] if adapter and workload.training else []
@@ -87,25 +88,52 @@ class Pipeline:
             yield answer()
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
-        answers = self._run((("score", window) for window in windows), beside=lambda: None)
+        answers = self._run(
+            (("score", window.tokens, window.unscored) for window in windows), beside=lambda: None
+        )
         return ((loss, tops) for loss, tops in answers)
 
-    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
+    def _learn(
+        self, steps: Iterable[Step], saves: Callable[[int], int], beside: Callable[[], object]
+    ) -> Iterator[Learned]:
+        """`saves` tells from a step's number whether it is to end in a checkpoint."""
+        updating: deque[bool] = deque()
+
+        def calls() -> Iterator[tuple[object, ...]]:
+            for number, step in enumerate(steps, 1):
+                for place, (window, weight) in enumerate(zip(step.windows, step.weights, strict=True), 1):
+                    updating.append(place == len(step.windows))
+                    ending = ([*map(int, step.update)], saves(number)) if updating[-1] else ()
+                    yield ("train", window.tokens, window.unscored, weight, *ending)
+
+        summed = 0
+        for loss, squares in self._run(calls(), beside):
+            summed += loss
+            if updating.popleft():
+                yield Learned(summed, tuple(squares))
+                summed = 0
+
+    def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]:
         assert self._adapter
         copier = Checkpointing(self._cluster, self._owners, self._adapter, checkpoints)
-        calls = (
-            ("train", window, rate, copier.wanted(number)) for number, (window, rate) in enumerate(steps, 1)
-        )
-        for number, loss in enumerate(self._run(calls, beside=copier.advance), 1):
-            yield loss
+        for number, learned in enumerate(self._learn(steps, copier.wanted, copier.advance), 1):
+            yield learned
             copier.finished(number)
+
+    def consolidate(self, steps: Sequence[Step]) -> Adapter:
+        assert self._adapter and self._adapter.anchor
+        anchor = self._adapter.anchor
+        for _ in self._learn(steps, saves=lambda _: 0, beside=lambda: None):
+            pass
+        self._adapter = self._adapter.anchored(anchor.adapter, self._copy(anchor.importance, IMPORTANCE))
+        return self._adapter
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         """As many at once as the plan has streams."""
         waiting = deque(prompts.items())
         free = deque(range(self._plan.workload.streams))
         running: dict[int, tuple[int, int]] = {}  # by ticket: the stream, and the prompt's number
-        settings = (sampling.temperature, sampling.seed, list(sampling.end_tokens))
+        settings = (sampling.temperature, sampling.seed, *sampling.limits, list(sampling.end_tokens))
         while waiting or running:
             while waiting and free:
                 stream, (number, prompt) = free.popleft(), waiting.popleft()
@@ -118,7 +146,10 @@ class Pipeline:
 
     def adapter(self) -> Adapter:
         assert self._adapter
-        copy = AdapterCopy(self._cluster, self._owners, self._adapter, saved=False)
+        return self._copy(self._adapter, MASTERS)
+
+    def _copy(self, like: Adapter, source: int) -> Adapter:
+        copy = AdapterCopy(self._cluster, self._owners, like, source)
         self._cluster.wait(copy.advance)
         return copy.adapter()
 

@@ -16,16 +16,18 @@ from espflock.models import footprint
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
+from espflock.modes.interface import READ_AHEAD
 from flockcore import delivery, messages
 
 Hops = list[tuple[int, int]]  # from board, to board
 
-QUEUED_WINDOWS = 2
+QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
+_UPDATE_BYTES = struct.calcsize(messages.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
@@ -51,9 +53,7 @@ class PipelineCosts:
         self._passes = 2 if workload.training else 1
         self._stage_seconds = functools.cache(self._time_stage)
         self._stage_bytes = functools.cache(lambda kinds: footprint.heap_bytes(shape, kinds, workload))
-        self._file_bytes = {
-            kind: footprint.file_bytes(shape, kind, workload.rank) for kind in set(self._kinds)
-        }
+        self._file_bytes = {kind: footprint.file_bytes(shape, kind, workload) for kind in set(self._kinds)}
 
     def heap_bytes(self, stages: Stages) -> int:
         queues = self._workload.in_flight * (self._vector + _MESSAGE_BYTES)
@@ -110,7 +110,7 @@ class PipelineCosts:
             rounds = [min(streams, texts - first) for first in range(0, texts, streams)]
             seconds = sum(passing(window * count, count) for count in rounds)
         if back:  # the update crosses the last link behind the last gradient
-            seconds += sum(self._carrying(0, back[:1]).by_name().values())
+            seconds += sum(self._carrying(_UPDATE_BYTES, back[:1]).by_name().values())
         if in_flight * slowest < trip and len(ring) > 1:
             bottleneck = "each token's trip round the boards"
         if in_flight == streams and not self._workload.training:  # no text is queued behind another
@@ -145,7 +145,7 @@ class PipelineCosts:
         busy = Traffic()
         busy.add(token, 1)
         busy.add(self._carrying(None, hops), acks)
-        busy.add(self._carrying(0, back), 1 / self._window)  # the update
+        busy.add(self._carrying(_UPDATE_BYTES, back), 1 / self._window)  # the update
         limits = {
             name: seconds / max(1 - beating.get(name, 0) * 1000 / messages.HEARTBEAT_MS, _LEAST_FREE)
             for name, seconds in busy.by_name().items()

@@ -1,18 +1,19 @@
 """Any mode on boards, made to outlast their failures.
 
-The model path is integer, and a window's data and rate follow from its number. So a replay from the last
+The model path is integer, and a step's data and rate follow from its number. So a replay from the last
 checkpoint, on whatever boards are left, ends with the same bits.
 """
 
 import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from espflock.cluster.recovery import Failure
+from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
-from espflock.modes.interface import Checkpoints, Mode, Prompt, Sampling, Window
+from espflock.modes.interface import Checkpoints, Learned, Mode, Prompt, Sampling, Step
 from espflock.modes.supervision import Supervision
 
 Result = TypeVar("Result")
@@ -48,14 +49,14 @@ class Recovering:
 
         return self._attempt(work)
 
-    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
-        unsaved: deque[tuple[Window, int]] = deque()
+    def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]:
+        unsaved: deque[Step] = deque()
         fresh = _noted(steps, unsaved)
         saved = reported = 0  # steps
         tokens_left = checkpoints.tokens
         finished = False
 
-        def feed() -> Iterator[tuple[Window, int]]:
+        def feed() -> Iterator[Step]:
             """Ends early when a better plan is to be had."""
             nonlocal finished
             yield from list(unsaved)
@@ -65,7 +66,7 @@ class Recovering:
                     return
             finished = True
 
-        def work(mode: Mode) -> Iterator[int]:
+        def work(mode: Mode) -> Iterator[Learned]:
             nonlocal reported, tokens_left, finished
             first, finished = saved, False
 
@@ -79,15 +80,15 @@ class Recovering:
 
             done = first
             troubled = self._supervision.recovery.attempted > 0
-            for loss in mode.train(
+            for learned in mode.train(
                 feed(), dataclasses.replace(checkpoints, save=save, after_failure=troubled)
             ):
                 done += 1
                 self._supervision.worked(is_new=done > reported)
                 if done > reported:
                     reported = done
-                    tokens_left -= len(unsaved[done - saved - 1][0]) - 1
-                    yield loss
+                    tokens_left -= unsaved[done - saved - 1].positions
+                    yield learned
             save(done - first, mode.adapter())
 
         while True:
@@ -95,6 +96,14 @@ class Recovering:
             if finished:
                 return
             self._mode = None
+
+    def consolidate(self, steps: Sequence[Step]) -> Adapter:
+        (self._adapter,) = self._attempt(lambda mode: [mode.consolidate(steps)])
+        self._supervision.worked(is_new=True)
+        return self._adapter
+
+    def restore(self, adapter: Adapter) -> None:
+        self._adapter, self._mode = adapter, None
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         written: dict[int, list[int]] = {number: [] for number in prompts}

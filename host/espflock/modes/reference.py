@@ -1,13 +1,14 @@
 """No boards: the integer reference on the PC."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
 from espflock.models.reference import Reference
-from espflock.modes.interface import CHECKPOINT_S, Checkpoints, Prompt, Sampling, Window
+from espflock.modes.interface import CHECKPOINT_S, Checkpoints, Learned, Prompt, Sampling, Step
 
 
 class OnThePC:
@@ -16,21 +17,34 @@ class OnThePC:
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
         for window in windows:
-            losses, tops = self._reference.score(window)
-            yield sum(losses), tops
+            losses, tops = self._reference.score(window.tokens)
+            yield sum(losses[window.unscored :]), tops[window.unscored :]
 
-    def train(self, steps: Iterable[tuple[Window, int]], checkpoints: Checkpoints) -> Iterator[int]:
+    def _take(self, step: Step) -> Learned:
+        pairs = zip(step.windows, step.weights, strict=True)
+        loss = sum(sum(self._reference.learn(each.tokens, each.unscored, weight)) for each, weight in pairs)
+        return Learned(loss, self._reference.update(step.update))
+
+    def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]:
         every_s = CHECKPOINT_S if checkpoints.every_s is None else checkpoints.every_s
         saved_at = time.monotonic()
-        for done, (window, rate) in enumerate(steps, 1):
-            yield sum(self._reference.train(window, rate))
+        for done, step in enumerate(steps, 1):
+            yield self._take(step)
             if time.monotonic() - saved_at >= every_s:
                 checkpoints.save(done, self.adapter())
                 saved_at = time.monotonic()
 
+    def consolidate(self, steps: Sequence[Step]) -> Adapter:
+        for step in steps:
+            self._take(step)
+        return self.adapter()
+
+    def restore(self, adapter: Adapter) -> None:
+        self._reference = Reference(adapter.model, adapter)
+
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         for number, prompt in prompts.items():
-            settings = (prompt.count, sampling.temperature, sampling.seed, number)
+            settings = (prompt.count, sampling.temperature, sampling.seed, number, sampling.limits)
             for token in self._reference.generate(prompt.tokens, *settings):
                 if token in sampling.end_tokens:
                     break

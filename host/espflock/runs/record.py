@@ -1,4 +1,4 @@
-"""A run's folder: `run.json`, `steps.jsonl` with a line a window, checkpoints, and the adapter.
+"""A run's folder: `run.json`, `steps.jsonl` with a line an update, checkpoints, and the adapter.
 
 Whatever stops the tool, the folder can be resumed: a file is replaced only by a whole one, and a checkpoint
 is written only after the steps that led to it are on disk.
@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
@@ -22,7 +22,9 @@ RUNS = Path("runs")
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter.safetensors"
 _RECORD = "run.json"
-_CHECKPOINTS_KEPT = 2
+_CHECKPOINTS = "checkpoints"
+_LATEST_KEPT = 2  # beside those that were validated
+_OF_THE_END = ("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early")
 _OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`
 
 
@@ -33,9 +35,9 @@ class Run:
         self.folder = folder
         self.record = record
         self.adapter_path = folder / ADAPTER_FILE
-        self.last_step: dict[str, Any] | None = None
+        self.importance_path = folder / "importance.safetensors"
         self._steps = folder / "steps.jsonl"
-        self._checkpoints = folder / "checkpoints"
+        self._checkpoints = folder / _CHECKPOINTS
         self._earlier_recoveries = record.get("recoveries", 0)
 
     @classmethod
@@ -55,13 +57,31 @@ class Run:
             raise UserError(f"The record in {folder} is {record['status']}, so the run cannot be resumed.")
         return cls(folder, record)
 
+    @classmethod
+    def holding(cls, path: Path) -> tuple[Self, int | None]:
+        """`path` is a run's folder, or one of its checkpoints, whose step then comes too."""
+        if path.absolute().parent.name != _CHECKPOINTS:
+            return cls.open(path), None
+        run = cls.open(Path(os.path.normpath(path / ".." / "..")))
+        steps = sorted(run.checkpoints())
+        if not path.stem.isdecimal() or int(path.stem) not in steps:
+            raise UserError(f"There is no checkpoint {path}. The run has those of steps {steps}.")
+        return run, int(path.stem)
+
+    def fork(self, name: str) -> Self:
+        """A copy to resume, so that this run loses nothing."""
+        copy = self.create(self.folder.absolute().parent, name, self.record["settings"])
+        skipped = shutil.ignore_patterns(_RECORD, ADAPTER_FILE, "*.html")
+        shutil.copytree(self.folder, copy.folder, ignore=skipped, dirs_exist_ok=True)
+        return type(self)(copy.folder, self.record | copy.record | {"forked_from": str(self.folder)})
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if not error:
             self.update(status="finished")
-            shutil.rmtree(self._checkpoints, ignore_errors=True)
+            self._prune(0)
             return
         with contextlib.suppress(OSError):  # a full disk may be the very cause
             if isinstance(error, Exception):
@@ -94,41 +114,53 @@ class Run:
     def add_step(self, step: dict[str, Any]) -> None:
         with self._steps.open("ab") as file:
             file.write(json.dumps(step).encode() + b"\n")
-        self.last_step = step
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        with self._steps.open("a+b") as file:
+            file.seek(0)
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"{step}.safetensors"
 
     def add_checkpoint(self, step: int, write: Callable[[Path], None]) -> None:
         """`write` must be atomic."""
         with self._steps.open("ab") as file:
             os.fsync(file.fileno())
         self._checkpoints.mkdir(exist_ok=True)
-        write(self._checkpoints / f"{step}.safetensors")
-        for _, path in self._saved()[_CHECKPOINTS_KEPT:]:
-            path.unlink()
+        write(self.checkpoint(step))
+        self._prune(_LATEST_KEPT)
 
-    def checkpoints(self) -> list[tuple[int, Path]]:
-        """Those whose steps are on disk, the newest first."""
+    def _prune(self, latest: int) -> None:
+        validated = {validation["step"] for validation in self.record.get("validations", [])}
+        for step, path in self._saved()[latest:]:
+            if step not in validated:
+                path.unlink()
+
+    def checkpoints(self) -> list[int]:
+        """The steps of those whose lines are on disk, the newest first."""
         with self._steps.open("a+b") as file:
             file.seek(0)
             count = sum(line.endswith(b"\n") for line in file)
-        return [(step, path) for step, path in self._saved() if step <= count]
+        return [step for step, _ in self._saved() if step <= count]
 
     def resume(self, step: int, settings: dict[str, Any]) -> None:
         """Drops what came after that step, since it is done again."""
+        ended = {key: self.record.pop(key) for key in _OF_ONE_SITTING if key in self.record}
+        self.record = {key: value for key, value in self.record.items() if key not in _OF_THE_END}
+        self.update(
+            status="unfinished",
+            settings=settings,
+            validations=[each for each in self.record.get("validations", []) if each["step"] <= step],
+            resumed=[*self.record.get("resumed", []), ended | {"step": step}],
+        )
         for later, path in self._saved():
             if later > step:
                 path.unlink()
         with self._steps.open("r+b") as file:
-            line = b""
             for _ in range(step):
-                line = file.readline()
+                file.readline()
             file.truncate(file.tell())
-        self.last_step = json.loads(line) if line else None
-        ended = {key: self.record.pop(key) for key in _OF_ONE_SITTING if key in self.record}
-        self.update(
-            status="unfinished",
-            settings=settings,
-            resumed=[*self.record.get("resumed", []), ended | {"step": step}],
-        )
 
     def _saved(self) -> list[tuple[int, Path]]:
         files = self._checkpoints.glob("*.safetensors")

@@ -1,62 +1,63 @@
-"""Which window is trained on when, and at what rate. Both follow from the seed alone."""
+"""Which windows are trained on when, and how far each update goes."""
 
-import hashlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from espflock.modes.interface import Window
+from espflock.data.corpus import Window
+from espflock.data.shuffling import shuffled
+from espflock.models.reference.fixed import WEIGHT_ONE, Update, rate_to_fixed, to_16_bits
+from espflock.modes.interface import Step
+from espflock.training.consolidation import pull
+from espflock.training.rates import Rates
+from espflock.training.recipe import Recipe
 
 _FULL_WINDOW = 64
-_HELD_OUT_SHARE = 10  # one line in this many
-_MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored twice on the boards
 
 
 @dataclass(frozen=True)
-class Step:
-    window: Window
+class Planned:
+    step: Step
+    number: int  # from 1
+    epoch: int  # from 1
+    ends_epoch: bool
+    targets: int
+    tokens: int  # targets so far, with these
     rate: float
 
 
-def targets(windows: Sequence[Window]) -> int:
-    return sum(len(window) - 1 for window in windows)
-
-
-def shuffled(count: int, *seed: object) -> list[int]:
-    """By hash, since no library promises the same order in its next release."""
-    return sorted(range(count), key=lambda index: hashlib.sha256(repr((*seed, index)).encode()).digest())
-
-
-def hold_out(windows: Sequence[Window], start: int, seed: int) -> tuple[list[Window], list[Window]]:
-    """Training and held-out windows. Lines stay whole, unless the text has only one."""
-    lines: list[list[int]] = []
-    for index, window in enumerate(windows):
-        if window[0] == start:
-            lines.append([])
-        lines[-1].append(index)
-    if len(lines) == 1:
-        lines = [[index] for index in lines[0]]
-    count = max(len(lines) // _HELD_OUT_SHARE, 1) if len(lines) > 1 else 0
-    held: list[int] = []
-    room = _MAX_HELD_OUT_TOKENS
-    for index in (index for line in shuffled(len(lines), "held out", seed)[:count] for index in lines[line]):
-        if room > 0:
-            held.append(index)
-            room -= len(windows[index]) - 1
-    kept = sorted(set(range(len(windows))) - set(held))
-    return [windows[index] for index in kept], [windows[index] for index in sorted(held)]
-
-
-def steps(windows: Sequence[Window], tokens: int, rate: float, seed: int) -> Iterator[Step]:
-    """Shuffled passes until exactly `tokens` targets are done. The rate falls in a line to zero."""
-    done = 0
+def steps(windows: Sequence[Window], tokens: int, recipe: Recipe, rates: Rates) -> Iterator[Planned]:
+    """Shuffled passes until exactly `tokens` targets are done."""
+    done, numbers = 0, itertools.count(1)
+    heaviest = max(1.0, max(window.weight for window in windows))  # so that no weight raises the rate
     for epoch in itertools.count():
-        for index in shuffled(len(windows), "epoch", epoch, seed):
-            window = windows[index][: tokens - done + 1]
-            # An update has the same size however few tokens are behind it, so a short window steps less far.
-            weight = math.sqrt(min(len(window) - 1, _FULL_WINDOW) / _FULL_WINDOW)
-            yield Step(window, rate * weight * (1 - done / tokens))
-            done += len(window) - 1
+        order = shuffled(len(windows), "epoch", epoch, recipe.seed)
+        for first in range(0, len(order), recipe.batch):
+            whole = [windows[index] for index in order[first : first + recipe.batch]]
+            batch = list(_cut(whole, tokens - done))
+            targets, number = sum(window.targets for window in batch), next(numbers)
+            # An update has the same size whatever is behind it, so few or poor tokens must step less far.
+            size = math.sqrt(min(targets, _FULL_WINDOW) / _FULL_WINDOW)
+            size *= math.fsum(window.weight * window.targets for window in batch) / targets / heaviest
+            rate = recipe.rate * size * rates.share(number, done / tokens)
+            done += targets
+            ends_epoch = first + recipe.batch >= len(order) and batch == whole
+            yield Planned(_step(batch, rate, recipe), number, epoch + 1, ends_epoch, targets, done, rate)
             if done == tokens:
                 return
+
+
+def _cut(windows: Sequence[Window], targets: int) -> Iterator[Window]:
+    for window in windows:
+        if targets > 0:
+            yield dataclasses.replace(window, tokens=window.tokens[: window.unscored + targets + 1])
+        targets -= window.targets
+
+
+def _step(batch: Sequence[Window], rate: float, recipe: Recipe) -> Step:
+    heaviest = max(window.weight for window in batch)
+    weights = [to_16_bits(window.weight / heaviest, WEIGHT_ONE) for window in batch]
+    decay = to_16_bits(rate * recipe.weight_decay, 1 << 20)
+    return Step(batch, weights, Update(rate_to_fixed(rate), decay, pull(rate * recipe.ewc), recipe.clip))

@@ -19,7 +19,7 @@ def run(
         for stage in middle:
             stage.forward(x, position, 0)
         if training:
-            head.score(x, position, True)
+            head.score(x, position, 256)
             for stage in backwards:
                 stage.backward(x, position)
         else:

@@ -1,36 +1,28 @@
 """The integer model in numpy. It is the specification: boards must give its bits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from espflock.errors import UserError
 from espflock.models import quantise
-from espflock.models.adapter import Adapter, tensor_names
-from espflock.models.reference.arithmetic import Vector
+from espflock.models.adapter import Adapter, Anchor, tensor_names
+from espflock.models.reference.arithmetic import Ints, Vector, pack
+from espflock.models.reference.fixed import (
+    LOSS_ONE,
+    NO_LIMITS,
+    WEIGHT_ONE,
+    Limits,
+    Update,
+    rate_to_fixed,
+    temperature_to_fixed,
+)
 from espflock.models.reference.projection import Factor, Projection
 from espflock.models.reference.stages import Attention, Cache, Embedding, FeedForward, Head
 from flockcore.shard import MAX_CONTEXT
 
-__all__ = ["LOSS_ONE", "Reference", "rate_to_fixed", "temperature_to_fixed"]
-
-LOSS_ONE = 1 << 12
-
-
-def _to_16_bits(name: str, value: float, one: int) -> int:
-    """Only zero becomes zero."""
-    if not 0 <= value <= 65536 / one:
-        raise UserError(f"The {name} is {value}. Choose one from 0 to {65536 / one:g}.")
-    return min(max(round(value * one), int(value > 0)), 65535)
-
-
-def rate_to_fixed(rate: float) -> int:
-    return _to_16_bits("learning rate", rate, 1 << 18)
-
-
-def temperature_to_fixed(temperature: float) -> int:
-    return _to_16_bits("temperature", temperature, 1 << 12)
+__all__ = ["LOSS_ONE", "Reference", "Update", "rate_to_fixed", "temperature_to_fixed"]
 
 
 class Reference:
@@ -43,54 +35,84 @@ class Reference:
         embedding, *middle, head = model.stages
         assert isinstance(embedding, quantise.Embedding) and isinstance(head, quantise.Head)
         self.embedding = Embedding(embedding.table)
+        self._by_stage: list[list[Factor]] = []
         self.stages = [self._stage(index, stage) for index, stage in enumerate(middle, 1)]
         self.head = Head(head.norm, head.classifier or embedding.table)
 
     def _stage(self, index: int, stage: quantise.Stage) -> Attention | FeedForward:
         adapted = {name: Projection(getattr(stage, name)) for name in stage.adapted}
-        if self._start is not None:
-            for name, projection in adapted.items():
-                a, b = tensor_names(index, name)
-                self._factors[a] = Factor(self._start.masters[a].astype(np.int64))
-                self._factors[b] = Factor(self._start.masters[b].T.astype(np.int64))
-                projection.lora = self._factors[a], self._factors[b]
+        for name, projection in adapted.items():
+            if self._start is not None and name in self._start.targets:
+                a, b = (self._factor(self._start, tensor) for tensor in tensor_names(index, name))
+                projection.lora = a, b
+        self._by_stage.append([factor for each in adapted.values() for factor in each.lora or ()])
         if isinstance(stage, quantise.Attention):
             return Attention(stage, adapted)
         assert isinstance(stage, quantise.FeedForward)
         return FeedForward(stage, adapted)
 
+    def _factor(self, adapter: Adapter, name: str) -> Factor:
+        def rows(holder: Adapter) -> Ints:
+            return _turned(name, holder.masters[name].astype(np.int64))
+
+        factor = self._factors[name] = Factor(rows(adapter))
+        if adapter.anchor:
+            factor.anchor, factor.importance = rows(adapter.anchor.adapter), rows(adapter.anchor.importance)
+        return factor
+
     @property
     def adapter(self) -> Adapter | None:
         """As it stands after the updates so far."""
-        if self._start is None:
+        if (start := self._start) is None:
             return None
-        masters = {
-            name: f.masters if name.endswith("A") else f.masters.T for name, f in self._factors.items()
-        }
-        return replace(
-            self._start, masters={name: values.astype(np.int16) for name, values in masters.items()}
-        )
+
+        def holding(values: Callable[[Factor], Ints]) -> Adapter:
+            masters = {name: _turned(name, values(f)).astype(np.int16) for name, f in self._factors.items()}
+            return replace(start, masters=masters, anchor=None)
+
+        anchor = start.anchor and Anchor(start.anchor.adapter, holding(lambda factor: factor.importance))
+        return replace(holding(lambda factor: factor.masters), anchor=anchor)
 
     def score(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
         """For each of the targets tokens[1:], its loss and the id that the model ranks first."""
         self._check(tokens, len(tokens) - 1)
         return self.head.score(self._forward(tokens[:-1], {}), tokens[1:])
 
-    def train(self, tokens: Sequence[int], rate: int) -> list[int]:
-        """One window and one update. Returns the losses from before it."""
+    def learn(self, tokens: Sequence[int], unscored: int = 0, weight: int = WEIGHT_ONE) -> list[int]:
+        """Adds a window's gradient to the sums, and returns its losses; both from after the `unscored`."""
         losses, _ = self.score(tokens)
-        x = self.head.backward()
+        x = self.head.backward(weight)
         for stage in reversed(self.stages):
             x = stage.backward(x)
-        self.update(rate)
+        self.gather(unscored)
+        return losses[unscored:]
+
+    def gather(self, unscored: int = 0) -> None:
+        for factor in self._factors.values():
+            factor.gather(unscored)
+
+    def update(self, update: Update) -> tuple[int, int]:
+        """Returns the gradient's squared length and its exponent, summed in the order that boards keep."""
+        squares = Vector(np.array([0]), np.array([-32768]))
+        for factors in reversed(self._by_stage):
+            for factor in factors:
+                squares = pack(factor.update(update), onto=squares)
+        return squares.values.item(), squares.exponent.item()
+
+    def train(self, tokens: Sequence[int], rate: int) -> list[int]:
+        """One window and one plain update. Returns the losses from before it."""
+        losses = self.learn(tokens)
+        self.update(Update(rate))
         return losses
 
-    def update(self, rate: int) -> None:
-        for factor in self._factors.values():
-            factor.update(rate)
-
     def generate(
-        self, prompt: Sequence[int], count: int, temperature: int, seed: int, stream: int = 0
+        self,
+        prompt: Sequence[int],
+        count: int,
+        temperature: int,
+        seed: int,
+        stream: int = 0,
+        limits: Limits = NO_LIMITS,
     ) -> Iterator[int]:
         """The `count` ids after `prompt`; an end token does not stop it.
 
@@ -102,7 +124,9 @@ class Reference:
         for position in range(len(prompt) - 1, len(prompt) - 1 + count):
             x = self._forward(tokens, cache)
             tokens = [
-                self.head.sample(Vector(x.values[-1:], x.exponent[-1:]), temperature, seed, stream, position)
+                self.head.sample(
+                    Vector(x.values[-1:], x.exponent[-1:]), temperature, seed, stream, position, limits
+                )
             ]
             yield tokens[0]
 
@@ -121,3 +145,8 @@ class Reference:
             raise UserError(
                 f"A token lies outside the model's {self._vocabulary} ids. Use the model's own tokenizer."
             )
+
+
+def _turned(name: str, values: Ints) -> Ints:
+    """Between an adapter's tensor and a factor's rows."""
+    return values if name.endswith("A") else values.T

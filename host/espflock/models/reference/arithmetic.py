@@ -213,16 +213,39 @@ def softmax_backward(shares: Ints, slopes: Vector) -> Vector:
     return Vector(_split_product((halved - mean, by_base_2)), slopes.exponent + 1)
 
 
-def draw(shares: Ints, seed: int, stream: int, position: int, otherwise: int) -> int:
+def keep(shares: Ints, wanted: int, by_mass: bool) -> Ints:
+    """Only the largest shares, the first of equals, until their number or their sum reaches `wanted`."""
+    order = np.argsort(-shares, kind="stable")
+    counted = shares[order] if by_mass else np.ones_like(shares)
+    kept = shares.copy()
+    kept[order[np.cumsum(counted) - counted >= wanted]] = 0
+    return kept
+
+
+def draw(shares: Ints, mass: int, seed: int, stream: int, position: int, otherwise: int) -> int:
     state = seed
     for salt in [stream + 0x1E3779B9] * 2 + [position + 0x297A2D39] * 4:
         state = ((state ^ state >> 15) * 0x2C1B3C6D + salt) % (1 << 30)
-    index = int(np.searchsorted(np.cumsum(shares), state >> 1, side="right"))
+    high, low = divmod(state >> 1, 1 << 14)
+    point = (high * mass >> 15) + (low * (mass >> 15) >> 14)
+    index = int(np.searchsorted(np.cumsum(shares), point, side="right"))
     return index if index < len(shares) else otherwise
 
 
-def descend(masters: Ints, gradient: Ints, rate: int) -> Ints:
-    """A gradient of mean magnitude moves its master by the rate. None moves by more than 16 times that."""
-    mean = int(word(np.abs(gradient).sum(keepdims=True)).item()) // gradient.size + 1
-    step = word(np.clip(gradient, -16 * mean, 16 * mean) * ((rate << 10) // mean) + 8192) >> 14
-    return np.clip(masters - step, -MASTER_LIMIT, MASTER_LIMIT)
+def scale(gradient: Ints, rate: int, clip: int) -> Ints:
+    """Q14 steps: the rate for a gradient of mean magnitude, and at most `clip` times that."""
+    mean = total(np.abs(gradient).ravel()).item() // gradient.size + 1
+    return word(np.clip(gradient, -clip * mean, clip * mean) * ((rate << 10) // mean))
+
+
+def gain_importance(importance: Ints, steps: Ints) -> Ints:
+    return np.minimum(importance + (word(rounded(steps, 14) ** 2) + 32 >> 6), MASTER_LIMIT)
+
+
+def pull_back(steps: Ints, moved: Ints, importance: Ints, pull: int) -> Ints:
+    return word(steps + moved * np.clip(word(importance * pull) >> 8, 0, 8192))
+
+
+def descend(masters: Ints, steps: Ints, decay: int) -> Ints:
+    change = word(steps + (word(masters * decay) >> 6) + 8192) >> 14
+    return np.clip(masters - change, -MASTER_LIMIT, MASTER_LIMIT)

@@ -7,6 +7,7 @@ import numpy as np
 from espflock.models.quantise import Matrix, ceil_log2, input_bits
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
+from espflock.models.reference.fixed import Update
 
 _BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 29 bits.
 
@@ -16,7 +17,13 @@ class Factor:
 
     def __init__(self, masters: Ints) -> None:
         self.masters = masters
-        self.gradient = np.zeros_like(masters)
+        self.anchor: Ints | None = None
+        self.importance = np.zeros_like(masters)
+        self.offered: tuple[Vector, Vector]  # by the latest backward pass
+        self._clear()
+
+    def _clear(self) -> None:
+        self.gradient, self.exponent, self.terms = np.zeros_like(self.masters), LOWEST, 0
 
     def reduce(self, narrowed: Vector) -> Vector:
         return Vector(ar.exact_product(narrowed.values, self.masters.T), narrowed.exponent - 14)
@@ -25,28 +32,40 @@ class Factor:
         sums, narrowed = ar.make_room(onto, Vector(weights.values, weights.exponent - 14))
         return Vector(ar.word(sums.values + ar.exact_product(narrowed, self.masters)), sums.exponent)
 
-    def gather(self, weights: Vector, vectors: Vector) -> None:
-        """Sums a window's outer products, first token first, under an exponent that only rises."""
+    def gather(self, first: int) -> None:
+        """Sums the outer products `offered`, from token `first` on, under an exponent that only rises."""
+        weights, vectors = self.offered
         offered = weights.exponent + vectors.exponent
         needed = (offered + ar.narrowing(weights.values))[:, 0]
-        sums, exponent = np.zeros_like(self.masters), LOWEST
-        for block in range(0, len(needed), _BLOCK):
-            if block:
+        sums, exponent = self.gradient, self.exponent
+        while first < len(needed):
+            if self.terms and not self.terms % _BLOCK:
                 shift = max(ar.narrowing(sums.ravel(), 29, 60).item(), 0)
                 sums, exponent = ar.rounded(sums, shift), exponent + shift
-            running = np.maximum.accumulate(np.maximum(needed[block : block + _BLOCK], exponent))
-            start = block
-            for raised, run in itertools.groupby(running.tolist()):
-                tokens = slice(start, start := start + len(list(run)))
+            block = needed[first : first + _BLOCK - self.terms % _BLOCK]
+            self.terms += len(block)
+            for raised, run in itertools.groupby(np.maximum.accumulate(np.maximum(block, exponent)).tolist()):
+                tokens = slice(first, first := first + len(list(run)))
                 if raised > exponent:
                     sums, exponent = ar.rounded(sums, raised - exponent), raised
                 narrowed = ar.rounded(weights.values[tokens], exponent - offered[tokens])
                 sums = ar.word(sums + ar.exact_product(narrowed.T, vectors.values[tokens]))
-        self.gradient = sums
+        self.gradient, self.exponent = sums, exponent
 
-    def update(self, rate: int) -> None:
-        shift = ar.narrowing(self.gradient.ravel(), 29, ceil_log2(self.gradient.size) + 10)
-        self.masters = ar.descend(self.masters, ar.rounded(self.gradient, shift), rate)
+    def update(self, update: Update) -> Vector:
+        """Returns the gradient's squared length."""
+        bits = ceil_log2(self.gradient.size)
+        shift, down = ar.narrowing(self.gradient.ravel(), 15, bits + 10), max(bits - 4, 0)
+        gradient = ar.rounded(self.gradient, shift)
+        squares = Vector(ar.total(ar.word(gradient**2).ravel() >> down), 2 * (self.exponent + shift) + down)
+        steps = ar.scale(gradient, update.rate, update.clip)
+        if self.anchor is not None and update.measures:
+            self.importance, steps = ar.gain_importance(self.importance, steps), 0 * steps
+        elif self.anchor is not None:
+            steps = ar.pull_back(steps, self.masters - self.anchor, self.importance, update.pull)
+        self.masters = ar.descend(self.masters, steps, update.decay)
+        self._clear()
+        return squares
 
 
 class Projection:
@@ -71,6 +90,5 @@ class Projection:
         a, b = self.lora
         inputs, slope = ar.narrow(inputs), ar.narrow(slope)
         middle, middle_slope = a.reduce(inputs), b.reduce(slope)
-        b.gather(middle, slope)
-        a.gather(middle_slope, inputs)
+        a.offered, b.offered = (middle_slope, inputs), (middle, slope)
         return a.expand(middle_slope, out)

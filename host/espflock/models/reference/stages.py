@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from espflock.models import quantise
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
+from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits
 from espflock.models.reference.projection import Projection
 
 _MAX_GAP = 256 << 12
@@ -146,20 +147,28 @@ class Head:
         losses = ar.word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9  # times ln 2
         return losses.tolist(), logits.values.argmax(axis=1).tolist()
 
-    def backward(self) -> Vector:
+    def backward(self, weight: int = WEIGHT_ONE) -> Vector:
         """The gradient of the last `score`'s losses, counted in bits."""
+        self.norm.inverse = Vector(self.norm.inverse.values * weight >> 8, self.norm.inverse.exponent)
         self.shares[self.targets] -= 1 << 29
         slope = ar.transposed(self.classifier.matrix, Vector(self.shares, np.array([-29])), 14)
         return ar.pack(self.norm.backward(ar.pack(slope)))
 
-    def sample(self, x: Vector, temperature: int, seed: int, stream: int, position: int) -> int:
+    def sample(
+        self, x: Vector, temperature: int, seed: int, stream: int, position: int, limits: Limits = NO_LIMITS
+    ) -> int:
         """`x` holds one token."""
         if not temperature:
             return int(self.logits(x).values.argmax())
         shift = 16 - temperature.bit_length()
         logits = self.logits(x, ar.ONE // (temperature << shift) << 15)
-        shares, _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
-        return ar.draw(shares[0], seed, stream, position, int(logits.values.argmax()))
+        (shares,), _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
+        mass = 1 << 29
+        if limits.top_k:
+            mass = int((shares := ar.keep(shares, limits.top_k, by_mass=False)).sum())
+        if limits.top_p:
+            mass = int((shares := ar.keep(shares, (mass * limits.top_p >> 15) + 1, by_mass=True)).sum())
+        return ar.draw(shares, mass, seed, stream, position, int(logits.values.argmax()))
 
 
 def _log2(values: Ints) -> Ints:

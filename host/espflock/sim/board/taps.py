@@ -41,8 +41,8 @@ def _load_stages(files: object, context: int, in_flight: int, streams: int, trai
 
 def _window_at_head(job: "Any", head: object, x: object, position: int) -> object:
     result = _plain[1](job, head, x, position)
-    if job.rate is not None or not _training:
-        _report(job, job.rate or 0, position, job.loss)
+    if job.weight or not _training:
+        _report(job, job.update[0] if job.update else 0, position, job.loss)
     return result
 
 
