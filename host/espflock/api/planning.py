@@ -5,11 +5,12 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where
-from espflock.api.session import FilePath, check_range, choose_context
+from espflock.api.session import FilePath, choose_context
 from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import Profile, parse_boards, profiles
+from espflock.errors import check_range
 from espflock.models.adapter import MAX_RANK
 from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload

@@ -144,9 +144,7 @@ class _Tuning:
             held_out = read_corpus(inputs.val, model.loaded.tokenizer, context)
             training = text.without(held_out) or text
             if training is text:
-                hooks.observer.note(
-                    "All the training text is in --val too, so that loss only shows what is memorised."
-                )
+                hooks.observer.note("--val holds all the training text, so its loss shows only memory.")
             elif len(training) < len(text):
                 hooks.observer.note("Examples that are in --val too are left out of training.")
         start = earlier or Adapter.fresh(model.quantised, recipe.rank, recipe.seed, recipe.targets)

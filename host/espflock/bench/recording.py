@@ -21,6 +21,7 @@ from espflock.models.footprint import Workload
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
 from espflock.models.reference.fixed import WEIGHT_ONE, Update
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.modes.interface import Step as Batch
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
 from espflock.progress import Observer

@@ -60,7 +60,7 @@ def choose_recipe(preset: str | None, options: Mapping[str, Any], earlier: Adapt
     given = {name: value for name, value in options.items() if value is not None}
     if "epochs" in given and given.setdefault("tokens", None):
         raise UserError("Both --epochs and --tokens say how long to train. Give one of them.")
-    fixed = {"rank": earlier.rank, "targets": earlier.targets} if earlier else {}
+    fixed: dict[str, Any] = {"rank": earlier.rank, "targets": earlier.targets} if earlier else {}
     recipe = Recipe(**defaults.PRESETS.get(preset or "", {}) | fixed | given)
     if earlier and (recipe.rank, recipe.targets) != (earlier.rank, earlier.targets):
         raise UserError(
