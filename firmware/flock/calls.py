@@ -30,6 +30,9 @@ class Calls:
     def run(self, call: "list[Any]") -> None:
         node = self.node
         name = call.pop(0)
+        if node.shard and name in node.shard.CALLS:
+            getattr(self.current_shard(), name)(*call)
+            return
         if name in _JOBS:
             (Text if name == "generate" else Window)(self.current_shard(), *call)
             return
@@ -83,12 +86,15 @@ class Calls:
         streams: int,
         training: bool,
         fast: bool,
+        mode: str = "",
+        *settings: object,
     ) -> None:
         """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
         self.release()
         node = self.node
         if node.about["failed_kernels"]:
             raise ValueError("kernels failed their check", node.about["failed_kernels"])
+        kind = borrow("flock.modes." + mode).Shard if mode else Shard
         try:
             loaded = load_stages(
                 borrow("flock.storage").files_of(held), context, in_flight, streams, training
@@ -100,7 +106,8 @@ class Calls:
         gc.collect()
         if free_bytes() < 0:
             raise MemoryError("the shard leaves the radio too little")
-        node.shard = Shard(node, dict(zip([entry[0] for entry in held], loaded)), owners, in_flight, streams)
+        stages = dict(zip([entry[0] for entry in held], loaded))
+        node.shard = kind(node, stages, owners, in_flight, streams, *settings)
         node.plan = node.caller[1]
         node.tokens = node.busy_ms = node.endpoint.resends = 0
         if node.link:

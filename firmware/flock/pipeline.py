@@ -23,6 +23,8 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class Shard:
+    CALLS: "tuple[str, ...]" = ()
+
     def __init__(
         self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
     ) -> None:

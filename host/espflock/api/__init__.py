@@ -1,26 +1,34 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
 from espflock.api.boards import Where, discover, virtual_boards
+from espflock.api.deploying import deploy, pull
 from espflock.api.doctor import doctor
 from espflock.api.exporting import export
+from espflock.api.federating import federate
 from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate, writer
 from espflock.api.monitor import monitor
 from espflock.api.planning import plan
+from espflock.api.pretraining import import_classifier, pretrain
 from espflock.api.results import report, runs
 from espflock.api.tuning import demo, resume, train
 
 __all__ = [
     "Where",
     "demo",
+    "deploy",
     "discover",
     "doctor",
     "evaluate",
     "export",
+    "federate",
     "flash",
     "generate",
+    "import_classifier",
     "monitor",
     "plan",
+    "pretrain",
+    "pull",
     "report",
     "resume",
     "runs",

@@ -4,6 +4,7 @@ import click
 
 from espflock.cli import (
     bench,
+    deploy,
     discover,
     doctor,
     evaluate,
@@ -12,6 +13,7 @@ from espflock.cli import (
     generate,
     monitor,
     plan,
+    pretrain,
     report,
     runs,
     sim,
@@ -35,6 +37,9 @@ _INTERRUPTED = 130
         generate.generate,
         train.train,
         evaluate.evaluate,
+        pretrain.pretrain,
+        deploy.deploy,
+        deploy.pull,
         export.export,
         runs.runs,
         report.report,

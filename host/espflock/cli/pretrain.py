@@ -1,0 +1,8 @@
+"""`espflock pretrain`."""
+
+import click
+
+
+@click.command()
+def pretrain() -> None:
+    raise NotImplementedError
