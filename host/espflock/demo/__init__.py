@@ -1,4 +1,4 @@
-"""The models and text that the demo ships. CREDITS.md says where they come from."""
+"""The models and data that the demo ships. CREDITS.md says where they come from."""
 
 from pathlib import Path
 
@@ -9,3 +9,4 @@ FABLES_MINI = _FOLDER / "fables-mini.bin"
 FABLES_TOKENIZER = _FOLDER / "fables-tokenizer.bin"
 SHIP_LOG = _FOLDER / "ship-log" / "train.txt"
 SHIP_LOG_HELD_OUT = _FOLDER / "ship-log" / "held-out.txt"
+WATCH_EXERCISES = _FOLDER / "watch-exercises" / "features.csv.gz"

@@ -1,0 +1,1 @@
+"""Multilayer perceptrons that tell classes of sensor data apart."""
