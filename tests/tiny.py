@@ -72,3 +72,48 @@ def write_tiny_model(folder, shape=SHAPE, seed=0):
     llama2c.write_model(folder / "tiny.bin", random_llama(shape, seed))
     write_llama2c_tokenizer(folder / "tokenizer.bin", tiny_tokenizer(shape.vocabulary))
     return folder / "tiny.bin"
+
+
+def write_gguf(path, llama, tokenizer=None, kind="F32", settings=None, tensors=None):
+    """`tokenizer` is a ScoredTokenizer. `settings` and `tensors` add or replace entries; None removes one."""
+    import gguf
+
+    from espflock.models.formats.checkpoint import named_tensors
+    from espflock.models.formats.gguf_model import NAMING
+
+    shape = llama.shape
+    values = {
+        "llama.context_length": shape.max_context,
+        "llama.embedding_length": shape.dim,
+        "llama.feed_forward_length": shape.hidden,
+        "llama.block_count": shape.layers,
+        "llama.attention.head_count": shape.heads,
+        "llama.attention.head_count_kv": shape.kv_heads,
+        "llama.attention.key_length": shape.head_size,
+        "llama.attention.value_length": shape.head_size,
+        "llama.attention.layer_norm_rms_epsilon": shape.norm_epsilon,
+        "llama.rope.freq_base": shape.rope_base,
+    }
+    if tokenizer:
+        values |= {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": [piece.replace(" ", "\u2581") for piece in tokenizer.pieces],
+            "tokenizer.ggml.scores": list(tokenizer.scores),
+            "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (tokenizer.size - 259),
+        }
+    values |= settings or {}
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture", "llama"))
+    for key, value in values.items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in (named_tensors(llama, NAMING) | (tensors or {})).items():
+        if tensor is not None:
+            stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
+            writer.add_tensor(name, gguf.quantize(tensor, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

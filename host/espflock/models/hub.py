@@ -1,7 +1,9 @@
 """Models from Hugging Face: whole repositories by name, and single files by hash."""
 
 import contextlib
+import difflib
 import functools
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -26,13 +28,16 @@ _TIMEOUT_S = 20
 
 
 def repository_of(name: str | Path) -> str | None:
-    """None for what is more likely a mistyped path: a file's name, or something in a folder that exists."""
+    """None for what is more likely a mistyped path: a file's name, or one in or very like a folder here."""
     if isinstance(name, Path) or os.path.exists(name):
         return None
     if name.startswith(PREFIX):
         return name.removeprefix(PREFIX) if _NAME.fullmatch(name, len(PREFIX)) else None
-    local = name.lower().endswith(_FILE_SUFFIXES) or os.path.exists(os.path.dirname(name))
-    return name if _NAME.fullmatch(name) and not local else None
+    if not _NAME.fullmatch(name) or name.lower().endswith(_FILE_SUFFIXES):
+        return None
+    owner, model = name.split("/")
+    alike = difflib.get_close_matches(owner, glob.glob("*"), cutoff=0.8)
+    return None if os.path.exists(owner) or any(os.path.exists(Path(each, model)) for each in alike) else name
 
 
 def open_checkpoint(repository: str) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Asking a model whether a tokenizer is its own, and how it ends a text. No file says either reliably."""
 
 import difflib
+import itertools
 import math
 import random
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ _WINDOW = 128
 _FEWEST_MERGED = 16
 _MIN_STRUCTURE = 1.25  # random weights give 1
 _MAX_ENTROPY = 0.8  # of that of a blind guess
-_OWN_TOKENS, _OWN_WORK = 512, 2e9  # the most tokens, and parameters times tokens, that the model writes
+_OWN_TOKENS, _OWN_WORK = 1024, 2e9  # the most tokens, and parameters times tokens, that the model writes
 _FEWEST_MISFITS = 16
 
 
@@ -93,16 +94,22 @@ def _writes_as_tokenised(llama: Llama, tokenizer: Tokenizer, swaps: Mapping[int,
     length = min(llama.shape.max_context, _WINDOW // 2)
     count = int(min(_OWN_TOKENS, _OWN_WORK / parameter_count(llama.shape))) // length
     model = FloatReference(llama)
-    texts = [model.generate([tokenizer.start], length, temperature=0.8, seed=seed) for seed in range(count)]
+    drawn = (model.generate([tokenizer.start], length, temperature=0.8, seed=seed) for seed in range(count))
+    texts = [
+        list(text)
+        for tokens in drawn
+        for special, text in itertools.groupby(tokens, tokenizer.special.__contains__)
+        if not special
+    ]
 
     def misfits(changes: Mapping[int, int]) -> int:
+        """A text's first token is left out, since it alone may gain or lose a space."""
         total = 0
         for text in texts:
             written = [changes.get(token, token) for token in text]
-            del written[next((at for at, token in enumerate(text) if token in tokenizer.special), length) :]
             again = tokenizer.encode(tokenizer.decode([tokenizer.start, *written]))[1:]
-            matches = difflib.SequenceMatcher(None, written, again, autojunk=False).get_matching_blocks()
-            total += len(written) - sum(match.size for match in matches)
+            matches = difflib.SequenceMatcher(None, written[1:], again, autojunk=False).get_matching_blocks()
+            total += len(written) - 1 - sum(match.size for match in matches)
         return total
 
     return misfits(swaps) >= max(_FEWEST_MISFITS, 8 * misfits({}))

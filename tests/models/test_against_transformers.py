@@ -1,0 +1,90 @@
+"""Opt-in: these need torch, transformers and peft, and the last one downloads 270 MB."""
+
+import os
+
+import numpy as np
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
+from espflock.models.adapter import Adapter
+from espflock.models.catalog import load_model
+from espflock.models.float_reference import FloatReference
+from espflock.models.quantise import quantise
+from espflock.models.reference import LOSS_ONE, Reference
+
+if not os.environ.get("ESPFLOCK_TEST_TRANSFORMERS"):
+    pytest.skip("needs ESPFLOCK_TEST_TRANSFORMERS=1", allow_module_level=True)
+
+import peft
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def logits_of(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_folder_as_transformers_saves_it(tmp_path, dtype):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 70, "head_dim": 20, "vocab_size": 512}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **counts, rope_theta=321.0, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path, max_shard_size="60KB")
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ours, tokens = load_model(tmp_path, SHIP_LOG.parents[1] / "fables-tokenizer.bin"), [*range(1, 500, 9)]
+    np.testing.assert_allclose(FloatReference(ours.llama).logits(tokens), logits_of(theirs, tokens), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fables", "stories260K", "stories260K-gguf", "stories3M-q80", "tinystories-656K"])
+def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_path, name):
+    path = name if name == "fables" else test_data / "test-only" / name
+    where = Where(reference=True)
+    trained = api.train(path, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=2048, runs=tmp_path)
+    api.export(path, tmp_path / "out", format="peft", adapter=trained["adapter"])
+    api.export(path, tmp_path / "merged.bin", format="llama2c", adapter=trained["adapter"])
+    merged = api.evaluate(tmp_path / "merged.bin", SHIP_LOG_HELD_OUT, where=where)["loss"]
+
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    losses = []
+    for line in SHIP_LOG_HELD_OUT.read_text().splitlines():
+        tokens = [*tokenizer(line).input_ids, tokenizer.eos_token_id]
+        for window in (tokens[at : at + 65] for at in range(0, len(tokens) - 1, 64)):
+            chances = torch.tensor(logits_of(model, window[:-1])).log_softmax(1)
+            losses += (-chances[range(len(window) - 1), window[1:]]).tolist()
+    before, after = trained["loss_before"], trained["loss_after"]
+    print(f"{name}: {before:.4f} untuned, {after:.4f} tuned, {np.mean(losses):.4f} PEFT, {merged:.4f} merged")
+    assert after < before - 0.5
+    assert [np.mean(losses), merged] == pytest.approx([after] * 2, abs=0.02)
+
+
+def test_smollm2(test_data, tmp_path):
+    ours = load_model(SMOL)
+    text = (test_data / "test-only/tinystories-text/tinystories_val.txt").read_text("utf-8")[:10_000]
+    tokens = ours.tokenizer.encode(text)
+    assert tokens[1:] == transformers.AutoTokenizer.from_pretrained(SMOL)(text).input_ids
+    in_float = FloatReference(ours.llama)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    gap = np.abs(in_float.logits(tokens[:256]) - logits_of(theirs, tokens[:256])).max()
+    print(f"logits differ by at most {gap:.1e}")
+    assert gap < 5e-3
+
+    quantised = quantise(ours.llama)
+    reference = Reference(quantised)
+    for context, count in ((64, 16), (256, 6)):
+        windows = [[tokens[0], *tokens[1 + at * context :][:context]] for at in range(count)]
+        integer = np.mean([reference.score(window)[0] for window in windows]) / LOSS_ONE
+        ratio = np.exp(integer - np.mean([in_float.score(window)[0] for window in windows]))
+        print(f"perplexity ratio {ratio:.4f} at context {context}")
+        assert 0.98 < ratio < 1.02
+
+    Adapter.fresh(quantised, 2, 0).save(tmp_path / "adapter")
+    assert api.export(SMOL, tmp_path / "out", format="peft", adapter=tmp_path / "adapter")["base"] == SMOL
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids == tokens
+    assert not api.plan(SMOL)["fits"]

@@ -1,0 +1,66 @@
+"""The published models under ESPFLOCK_TEST_DATA."""
+
+import numpy as np
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from espflock.demo import SHIP_LOG
+from espflock.models.catalog import load_model, read_shape
+from espflock.models.float_reference import FloatReference
+from espflock.models.quantise import quantise
+
+# A prompt, and what the float model makes of it.
+GREEDY = {
+    "tinystories-656K": ("Once upon a time, ", "there was a little girl named Lily. She loved to eat yummy food."),
+    "stories3M-q80": (
+        "",
+        "Once upon a time, there was a little girl named Lily. She loved to play outside in the sunshine. "
+        "One day, she went to the park with her mom.",
+    ),
+}
+
+
+def test_stories260k_is_the_same_model_as_gguf(test_data, stories260k):
+    paths = stories260k, test_data / "test-only/stories260K-gguf"
+    original, converted = map(load_model, paths)
+    assert quantise(original.llama).sha256 == quantise(converted.llama).sha256
+    assert read_shape(paths[1]).tied and converted.llama.shape.tied
+    text = (test_data / "test-only/tinystories-text/tinystories_val.txt").read_text("utf-8")[:50_000]
+    assert original.tokenizer.encode(text) == converted.tokenizer.encode(text)
+    assert (converted.tokenizer.end, converted.tokenizer.end_tokens) == (1, {1, 2})
+    one, other = (api.generate(path, "One day", where=Where(reference=True), tokens=30) for path in paths)
+    assert one["streams"] == other["streams"]
+
+
+@pytest.mark.parametrize("name", GREEDY)
+def test_the_float_text(test_data, name):
+    model = load_model(test_data / "test-only" / name)
+    prompt = model.tokenizer.encode(GREEDY[name][0])
+    written = model.tokenizer.decode(prompt + FloatReference(model.llama).generate(prompt, 40))
+    assert written.startswith("".join(GREEDY[name]))
+    assert model.tokenizer.end == (2 if name == "tinystories-656K" else 1)
+
+
+@pytest.mark.parametrize("name", GREEDY)
+def test_perplexity_is_within_1_percent_of_float(test_data, tmp_path, name):
+    text = (test_data / "test-only/tinystories-text/tinystories_val.txt").read_bytes()[:5000]
+    (tmp_path / "start.txt").write_bytes(text)
+    result = api.evaluate(test_data / "test-only" / name, tmp_path / "start.txt", where=Where(reference=True))
+    print(f"{name}: perplexity ratio {result['perplexity_ratio']:.4f} on {result['tokens']} tokens")
+    assert np.isclose(result["perplexity_ratio"], 1, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "boards"), [("tinystories-656K", "2xesp32-s3-psram"), ("stories3M-q80", "3xesp32-s3-psram-quad")]
+)
+def test_boards_generate_and_train_with_the_references_bits(test_data, tmp_path, name, boards):
+    model, val = test_data / "test-only" / name, tmp_path / "val.txt"
+    val.write_text("Ship log, day 9.")
+
+    def outcome(where):
+        trained = api.train(model, SHIP_LOG, val=val, where=where, tokens=32, context=16, runs=tmp_path)
+        assert trained["loss_after"] < trained["loss_before"] and trained["text_before"]
+        return [trained[key] for key in ("adapter_sha256", "loss_after", "text_before", "text_after")]
+
+    assert outcome(Where(boards)) == outcome(Where(reference=True))
