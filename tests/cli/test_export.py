@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from espflock.defaults import TARGETS
 from espflock.demo import SHIP_LOG_HELD_OUT
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
@@ -16,10 +17,10 @@ from tests.tiny import random_llama, tiny_shape, tiny_tokenizer, write_gguf, wri
 TEXT = SHIP_LOG_HELD_OUT.read_text().splitlines()[0][:100] + " (é)"
 
 
-def tuned(model):
-    """Saves an adapter that changes every matrix, and returns the merged float model."""
+def tuned(model, targets=TARGETS):
+    """Saves an adapter that changes its targets, and returns the merged float model."""
     llama, rng = load_model(model).llama, np.random.default_rng(0)
-    fresh = Adapter.fresh(quantise(llama), 3, 0)
+    fresh = Adapter.fresh(quantise(llama), 3, 0, targets)
     masters = {name: rng.integers(-1500, 1500, values.shape) for name, values in fresh.masters.items()}
     adapter = replace(fresh, masters=masters)
     adapter.save("adapter")
@@ -34,8 +35,9 @@ def export(espflock, model, format, output, *more):
     return espflock("export", model, "--adapter", "adapter", "--format", format, "-o", output, *more)
 
 
-def test_peft_gets_an_adapter_a_tokenizer_and_a_base(espflock):
-    merged = tuned("fables-mini")
+@pytest.mark.parametrize("targets", [TARGETS, ("q", "up")])
+def test_peft_gets_an_adapter_a_tokenizer_and_a_base(espflock, targets):
+    merged = tuned("fables-mini", targets)
     assert "AutoPeftModelForCausalLM" in export(espflock, "fables-mini", "peft", "new/out").out
     config = json.loads(Path("new/out/adapter_config.json").read_text())
     base = Path(config["base_model_name_or_path"])
@@ -58,6 +60,7 @@ def test_a_hugging_face_base_is_not_copied(espflock, test_data):
     tuned(model := test_data / "test-only/tinystories-656K")
     assert export(espflock, model, "peft", "out", "--json").json["base"] == str(model)
     assert not Path("out/base").exists()
+    assert json.loads(Path("out/tokenizer_config.json").read_text())["eos_token"] == "<|end_story|>"
 
 
 @pytest.mark.parametrize("source", ["llama2.c", "another epsilon and end", "tinystories-656K"])
@@ -85,7 +88,11 @@ def test_exporting_beside_another_model_leaves_it_usable(espflock):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"rope_base": 1e5}, "RoPE base is 100000"), ({"head_size": 4}, "add up"), ({"norm_epsilon": 0.0}, "epsilon")],
+    [
+        ({"rope_base": 1e5}, "RoPE base is 100000"),
+        ({"head_size": 4}, "add up"),
+        ({"norm_epsilon": 0.0}, "epsilon"),
+    ],
 )
 def test_what_llama2c_cannot_hold_is_refused(espflock, changes, cause):
     tuned(write_gguf(Path("m.gguf"), random_llama(tiny_shape(**changes)), tiny_tokenizer()))
@@ -96,7 +103,11 @@ def test_what_llama2c_cannot_hold_is_refused(espflock, changes, cause):
 
 @pytest.mark.parametrize(
     ("format", "output", "mine"),
-    [("peft", "out", "out/tokenizer.json"), ("llama2c", "m.bin", "m-tokenizer.bin"), ("llama2c", "out", "out/model.bin")],
+    [
+        ("peft", "out", "out/tokenizer.json"),
+        ("llama2c", "m.bin", "m-tokenizer.bin"),
+        ("llama2c", "out", "out/model.bin"),
+    ],
 )
 def test_only_force_replaces_a_file(espflock, format, output, mine):
     tuned("fables-mini")

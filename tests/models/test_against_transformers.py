@@ -38,10 +38,14 @@ def test_a_folder_as_transformers_saves_it(tmp_path, dtype):
     transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path, max_shard_size="60KB")
     theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     ours, tokens = load_model(tmp_path, SHIP_LOG.parents[1] / "fables-tokenizer.bin"), [*range(1, 500, 9)]
-    np.testing.assert_allclose(FloatReference(ours.llama).logits(tokens), logits_of(theirs, tokens), atol=1e-3)
+    np.testing.assert_allclose(
+        FloatReference(ours.llama).logits(tokens), logits_of(theirs, tokens), atol=1e-3
+    )
 
 
-@pytest.mark.parametrize("name", ["fables", "stories260K", "stories260K-gguf", "stories3M-q80", "tinystories-656K"])
+@pytest.mark.parametrize(
+    "name", ["fables", "stories260K", "stories260K-gguf", "stories3M-q80", "tinystories-656K"]
+)
 def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_path, name):
     path = name if name == "fables" else test_data / "test-only" / name
     where = Where(reference=True)

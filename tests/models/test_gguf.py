@@ -58,7 +58,9 @@ REFUSED = {
     "of size .64,.": {"tensors": {"output_norm.weight": ROW}},
     "NaN": {"tensors": {"output_norm.weight": ROW[:32] * np.nan}},
     "lacks `llama.block_count`": {"settings": {"llama.block_count": None}},
-    r"has \[2, 1\] for `llama.attention.head_count_kv`": {"settings": {"llama.attention.head_count_kv": [2, 1]}},
+    r"has \[2, 1\] for `llama.attention.head_count_kv`": {
+        "settings": {"llama.attention.head_count_kv": [2, 1]}
+    },
     "split model": {"settings": {"split.count": 3}},
     "`tokenizer.ggml.model` is bert": {"settings": {"tokenizer.ggml.model": "bert"}},
     "`tokenizer.ggml.pre` is missing": {"settings": {"tokenizer.ggml.model": "gpt2"}},

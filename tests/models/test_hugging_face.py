@@ -88,7 +88,9 @@ def test_16_bit_weights(folder, kind):
 def test_a_tied_head_under_either_name(tmp_path, kept):
     tensors = take_tensors(write_folder(tmp_path, tied := random_llama()))
     table = tensors.pop("model.embed_tokens.weight")
-    safetensors.numpy.save_file(tensors | {f"{name}.weight": table for name in kept}, tmp_path / "model.safetensors")
+    safetensors.numpy.save_file(
+        tensors | {f"{name}.weight": table for name in kept}, tmp_path / "model.safetensors"
+    )
     assert_same(load_model(tmp_path).llama, tied)
 
 
@@ -118,7 +120,10 @@ def test_json_as_windows_saves_it(folder, encoding):
         ({"sliding_window": 64}, "sliding-window"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "scaled or partial RoPE .*linear"),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5}}, "llama3"),
-        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        (
+            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
         ({"hidden_size": "32"}, 'has "32" for `hidden_size`'),
         ({"tie_word_embeddings": "no"}, "true or false"),
         ({"num_hidden_layers": 10**9}, "1 to 1,024"),
@@ -197,7 +202,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
         else:
             status, body, headers = 404, b"", {"X-Error-Code": "EntryNotFound"}
         self.send_response(status)
-        headers |= {"X-Repo-Commit": "c" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        headers |= {
+            "X-Repo-Commit": "c" * 40,
+            "ETag": hashlib.sha1(body).hexdigest(),
+            "Content-Length": len(body),
+        }
         for key, value in headers.items():
             self.send_header(key, str(value))
         self.end_headers()
@@ -234,11 +243,21 @@ def test_a_hub_name_fetches_only_what_is_needed(hub, folder):
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(hub, tmp_path):
-    with pytest.raises(UserError, match="no file or folder 'modles/tiny' here, and Hugging Face has no public"):
+    with pytest.raises(
+        UserError, match="no file or folder 'modles/tiny' here, and Hugging Face has no public"
+    ):
         load_model("modles/tiny")
     (tmp_path / "owner").mkdir()
     (tmp_path / "models/tiny").mkdir(parents=True)
-    for name in ("owner/tiny", "modles/tiny", "other/tiny.gguf", "./other/tiny", "a/b/c", "../tiny", "~/tiny"):
+    for name in (
+        "owner/tiny",
+        "modles/tiny",
+        "other/tiny.gguf",
+        "./other/tiny",
+        "a/b/c",
+        "../tiny",
+        "~/tiny",
+    ):
         with pytest.raises(UserError, match="There is no model file or folder named"):
             load_model(name)
     assert not hub.fetched

@@ -1,14 +1,13 @@
-import codecs
 from dataclasses import replace
 
 import pytest
 
-from espflock.demo import FABLES, FABLES_MINI, FABLES_TOKENIZER
+from espflock import api
+from espflock.demo import FABLES, FABLES_MINI, FABLES_TOKENIZER, SHIP_LOG
 from espflock.errors import UserError
 from espflock.models import pairing
 from espflock.models.catalog import load_model
 from espflock.models.formats.tokenizer_files import read_tokenizer, write_llama2c_tokenizer
-from espflock.models.tokenizer import ScoredTokenizer
 from tests.tiny import random_llama, tiny_shape, tiny_tokenizer, write_gguf
 
 WRONG = r"(?s)belong to another model.*--tokenizer.*--trust-tokenizer"
@@ -27,16 +26,17 @@ def test_a_wrong_tokenizer_is_caught_beside_the_model_and_when_given(tmp_path):
 
 
 def test_two_real_tokenizers_are_told_apart(stories260k):
-    for model, tokenizer in ((FABLES, stories260k.with_name("tok512.bin")), (stories260k, FABLES_TOKENIZER)):
+    tok512 = stories260k.with_name("tok512.bin")
+    for model, tokenizer in ((FABLES, tok512), (FABLES_MINI, tok512), (stories260k, FABLES_TOKENIZER)):
         with pytest.raises(UserError, match=WRONG):
             load_model(model, tokenizer)
 
 
-def test_a_model_of_another_language_is_accepted(tmp_path):
-    """With every letter replaced in its tokenizer, the model writes a language of its own."""
-    pieces = [*OWN.pieces[:259], *(codecs.encode(piece, "rot13") for piece in OWN.pieces[259:])]
-    write_llama2c_tokenizer(tmp_path / "t.bin", ScoredTokenizer(pieces, OWN.scores))
-    assert load_model(FABLES_MINI, tmp_path / "t.bin").tokenizer.pieces == tuple(pieces)
+def test_a_model_tuned_hard_on_other_text_is_accepted(tmp_path):
+    settings = {"tokens": 4096, "rank": 8, "rate": 0.03, "runs": tmp_path}
+    adapter = api.train("fables-mini", SHIP_LOG, where=api.Where(reference=True), **settings)["adapter"]
+    api.export("fables-mini", tmp_path / "merged.bin", format="llama2c", adapter=adapter)
+    assert load_model(tmp_path / "merged.bin").tokenizer.pieces == OWN.pieces
 
 
 @pytest.mark.parametrize("sharpness", [0, 1, 30])

@@ -5,14 +5,18 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.demo import SHIP_LOG
+from espflock.bench.scaling import _STAGES
+from espflock.cluster.upload import key_of
 from espflock.models.catalog import load_model, read_shape
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
 
 # A prompt, and what the float model makes of it.
 GREEDY = {
-    "tinystories-656K": ("Once upon a time, ", "there was a little girl named Lily. She loved to eat yummy food."),
+    "tinystories-656K": (
+        "Once upon a time, ",
+        "there was a little girl named Lily. She loved to eat yummy food.",
+    ),
     "stories3M-q80": (
         "",
         "Once upon a time, there was a little girl named Lily. She loved to play outside in the sunshine. "
@@ -51,16 +55,20 @@ def test_perplexity_is_within_1_percent_of_float(test_data, tmp_path, name):
     assert np.isclose(result["perplexity_ratio"], 1, atol=0.01)
 
 
-@pytest.mark.parametrize(
-    ("name", "boards"), [("tinystories-656K", "2xesp32-s3-psram"), ("stories3M-q80", "3xesp32-s3-psram-quad")]
-)
-def test_boards_generate_and_train_with_the_references_bits(test_data, tmp_path, name, boards):
-    model, val = test_data / "test-only" / name, tmp_path / "val.txt"
-    val.write_text("Ship log, day 9.")
+@pytest.mark.parametrize("name", GREEDY)
+def test_boards_generate_and_train_with_the_references_bits(test_data, tmp_path, name):
+    """The boards start with the weights on their flash, since uploading them would take a minute."""
+    model, text = test_data / "test-only" / name, tmp_path / "text.txt"
+    text.write_text("Ship log, day 9. We left Mars.")
+    blobs = [stage.blob() for stage in quantise(load_model(model).llama).stages]
 
     def outcome(where):
-        trained = api.train(model, SHIP_LOG, val=val, where=where, tokens=32, context=16, runs=tmp_path)
+        settings = {"tokens": 48, "rate": 0.002, "context": 16, "runs": tmp_path}
+        trained = api.train(model, text, val=text, where=where, **settings)
         assert trained["loss_after"] < trained["loss_before"] and trained["text_before"]
         return [trained[key] for key in ("adapter_sha256", "loss_after", "text_before", "text_after")]
 
-    assert outcome(Where(boards)) == outcome(Where(reference=True))
+    with api.virtual_boards(
+        "2xesp32-s3-psram", stored={_STAGES + key_of(blob): blob for blob in blobs}
+    ) as boards:
+        assert outcome(Where(ports=boards.ports)) == outcome(Where(reference=True))

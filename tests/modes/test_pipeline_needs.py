@@ -26,7 +26,9 @@ def test_each_count_is_the_fewest_that_fit():
     options = {option["profile"]: option for option in result["options"]}
     for name in ("esp32-s3", "esp32-c6"):
         count = options[name]["boards"]
-        assert api.plan("fables", f"{count}x{name}")["estimate"]["tokens_per_s"] == options[name]["tokens_per_s"]
+        assert (
+            api.plan("fables", f"{count}x{name}")["estimate"]["tokens_per_s"] == options[name]["tokens_per_s"]
+        )
         with pytest.raises(UserError, match="does not fit"):
             api.plan("fables", f"{count - 1}x{name}")
     assert options["esp32"]["oversized"] and options["esp32"]["tokens_per_s"] is None
@@ -52,7 +54,10 @@ def test_a_stage_that_no_board_holds(config, capsys):
 @pytest.mark.parametrize(
     ("changes", "answer"),
     [
-        ({"vocab_size": 512, "num_hidden_layers": 40}, r"(?s)at most 32 boards.* take 40 x esp32-s3-psram\. "),
+        (
+            {"vocab_size": 512, "num_hidden_layers": 40},
+            r"(?s)at most 32 boards.* take 40 x esp32-s3-psram\. ",
+        ),
         ({"hidden_size": 18432, "vocab_size": 128256}, r"(?s)its width is 18432.* take about [\d,]+ x"),
     ],
 )

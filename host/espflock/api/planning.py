@@ -1,6 +1,7 @@
 """Planning with no boards at hand."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from espflock import defaults
@@ -11,7 +12,7 @@ from espflock.cluster.links import Radio, Wires
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import Profile, parse_boards, profiles
 from espflock.errors import check_range
-from espflock.models.adapter import MAX_RANK
+from espflock.models.adapter import MAX_RANK, check_targets
 from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
@@ -41,6 +42,7 @@ def plan(
     training: bool = True,
     context: int | None = None,
     rank: int | None = None,
+    targets: str | Sequence[str] = defaults.TARGETS,
     streams: int = 1,
     link: str | None = None,
     baud: int | None = None,
@@ -58,6 +60,8 @@ def plan(
         workload = training_workload(context, defaults.RANK if rank is None else rank)
     else:
         workload = generating_workload(context, rank or 0, streams)
+    names = targets.split(",") if isinstance(targets, str) else targets
+    workload = dataclasses.replace(workload, targets=check_targets(names))
     where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate)
     stored = measurements.load()
 

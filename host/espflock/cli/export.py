@@ -17,7 +17,6 @@ from espflock.cli import options, output
 )
 @click.option("-o", "--output", required=True, metavar="PATH", help="The folder or the .bin file to write.")
 @click.option("--force", is_flag=True, help="Replace files of the same names.")
-@click.option("--trust-tokenizer", is_flag=True, help="Accept a tokenizer that seems to be another model's.")
 @options.stack(options.adapter, options.tokenizer, options.as_json)
 def export(as_json: bool, **settings: Any) -> None:
     """Write MODEL's adapter, or MODEL merged with it, for other programs."""

@@ -16,6 +16,7 @@ from espflock.units import duration_text
 )
 @click.option("--train/--generate", "training", default=True, help="The work to plan for.")
 @click.option("--rank", type=int, help=f"The adapter's rank.  [default: {defaults.RANK}; none to generate]")
+@click.option("--targets", default=",".join(defaults.TARGETS), help="The matrices that have an adapter.")
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
 @options.stack(options.context, *options.linking, options.as_json)
 def plan(as_json: bool, **settings: Any) -> None:

@@ -22,16 +22,14 @@ class FloatReference:
         chances = log_chances(self.logits(tokens[:-1]))
         return -chances[np.arange(len(chances)), list(tokens[1:])], chances.argmax(axis=1)
 
-    def generate(self, prompt: Sequence[int], count: int, temperature: float = 0, seed: int = 0) -> list[int]:
-        """The `count` ids after `prompt`. An end token does not stop it, and its draws are not a board's."""
-        chance = np.random.default_rng(seed)
+    def generate(self, prompt: Sequence[int], count: int) -> list[int]:
+        """The `count` greedy ids after `prompt`. An end token does not stop it."""
         cache = self._empty_cache(len(prompt) + count)
         tokens, cached = list(prompt), 0
         for _ in range(count):
             logits = self._forward(tokens[cached:], cached, cache)
             cached = len(tokens)
-            noise = temperature * chance.gumbel(size=logits.shape[1]) if temperature else 0
-            tokens.append(int((logits[-1] + noise).argmax()))
+            tokens.append(int(logits[-1].argmax()))
         return tokens[len(prompt) :]
 
     def _empty_cache(self, context: int) -> Floats:

@@ -1,7 +1,5 @@
 """Asking a model whether a tokenizer is its own, and how it ends a text. No file says either reliably."""
 
-import difflib
-import itertools
 import math
 import random
 from collections.abc import Mapping
@@ -10,7 +8,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models.float_reference import FloatReference, log_chances
-from espflock.models.llama import Floats, Llama, parameter_count
+from espflock.models.llama import Floats, Llama
 from espflock.models.tokenizer import Tokenizer
 from espflock.models.tokenizer.sample import STORY
 
@@ -20,8 +18,6 @@ _WINDOW = 128
 _FEWEST_MERGED = 16
 _MIN_STRUCTURE = 1.25  # random weights give 1
 _MAX_ENTROPY = 0.8  # of that of a blind guess
-_OWN_TOKENS, _OWN_WORK = 1024, 2e9  # the most tokens, and parameters times tokens, that the model writes
-_FEWEST_MISFITS = 16
 
 
 def check(name: str, llama: Llama, tokenizer: Tokenizer) -> None:
@@ -30,16 +26,15 @@ def check(name: str, llama: Llama, tokenizer: Tokenizer) -> None:
     No fixed loss would do, since a model trained on other text also scores badly.
     """
     windows = _windows(llama, tokenizer)
-    swaps = _swaps(tokenizer)
     model = FloatReference(llama)
 
     def loss(changes: Mapping[int, int]) -> float:
         scores = [model.score([changes.get(token, token) for token in window])[0] for window in windows]
         return float(np.concatenate(scores).mean())
 
-    if not windows or (own := loss({})) <= _MAX_LOSS_RATIO * (shuffled := loss(swaps)):
+    if not windows or (own := loss({})) <= _MAX_LOSS_RATIO * (shuffled := loss(_swaps(tokenizer))):
         return
-    if _is_trained(llama, windows[0]) and not _writes_as_tokenised(llama, tokenizer, swaps):
+    if _is_trained(llama, windows[0]):
         raise UserError(
             f"The tokenizer has the right size for {name}, but seems to belong to another model, so the text "
             f"would be gibberish: plain English has a loss of {own:.1f}, "
@@ -87,29 +82,3 @@ def _structure(matrix: Floats) -> float:
     """How unevenly the rows spread over directions, against rows drawn at random."""
     gram = (matrix.T @ matrix).astype(np.float64)
     return float((gram**2).sum() / np.trace(gram) ** 2 / sum(1 / size for size in matrix.shape))
-
-
-def _writes_as_tokenised(llama: Llama, tokenizer: Tokenizer, swaps: Mapping[int, int]) -> bool:
-    """In any language, a model cuts its own text as its tokenizer would, and shuffled ids do not."""
-    length = min(llama.shape.max_context, _WINDOW // 2)
-    count = int(min(_OWN_TOKENS, _OWN_WORK / parameter_count(llama.shape))) // length
-    model = FloatReference(llama)
-    drawn = (model.generate([tokenizer.start], length, temperature=0.8, seed=seed) for seed in range(count))
-    texts = [
-        list(text)
-        for tokens in drawn
-        for special, text in itertools.groupby(tokens, tokenizer.special.__contains__)
-        if not special
-    ]
-
-    def misfits(changes: Mapping[int, int]) -> int:
-        """A text's first token is left out, since it alone may gain or lose a space."""
-        total = 0
-        for text in texts:
-            written = [changes.get(token, token) for token in text]
-            again = tokenizer.encode(tokenizer.decode([tokenizer.start, *written]))[1:]
-            matches = difflib.SequenceMatcher(None, written[1:], again, autojunk=False).get_matching_blocks()
-            total += len(written) - 1 - sum(match.size for match in matches)
-        return total
-
-    return misfits(swaps) >= max(_FEWEST_MISFITS, 8 * misfits({}))

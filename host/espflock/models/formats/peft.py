@@ -58,7 +58,7 @@ def write(folder: Path, model: LoadedModel, adapter: Adapter, base: str) -> list
 def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer) -> None:
     """It puts the start token first, as in training, whether or not the original does."""
     library = tokenizers.Tokenizer.from_str(tokenizer.library.to_str())
-    start, end = (library.id_to_token(token) for token in (tokenizer.start, tokenizer.end))
+    start, end = tokenizer.piece(tokenizer.start), tokenizer.piece(tokenizer.end)
     library.post_processor = tokenizers.processors.TemplateProcessing(
         single=["start", "$A"],
         pair=["start", "$A", "start:1", "$B:1"],

@@ -60,7 +60,7 @@ def _pieces_and_scores(tokenizer: Tokenizer) -> tuple[Sequence[str], Sequence[fl
     if isinstance(tokenizer, ScoredTokenizer | SentencePieceTokenizer):
         return tokenizer.pieces, tokenizer.scores
     assert isinstance(tokenizer, JsonTokenizer)
-    pieces = [tokenizer.library.id_to_token(token) or "" for token in range(tokenizer.size)]
+    pieces = [tokenizer.piece(token) for token in range(tokenizer.size)]
     merges = list(enumerate(tokenizer.settings["model"].get("merges", ())))
     ranks = {"".join(pair): -float(rank) for rank, pair in reversed(merges)}
     return [piece.replace(SPACE_MARK, " ") for piece in pieces], [ranks.get(p, _NEVER) for p in pieces]

@@ -32,13 +32,19 @@ class JsonTokenizer(Tokenizer):
         size = max(library.get_vocab().values(), default=-1) + 1
         super().__init__(size, marks, special if unknown is None else [unknown, *special], unknown)
 
+    def piece(self, token: int) -> str:
+        """As the file has it. The library gives an added token with its normaliser's changes."""
+        return str(
+            self._added[token].content if token in self._added else self.library.id_to_token(token) or ""
+        )
+
     def _encode(self, text: str) -> list[int]:
         tokens = []
         for token in self.library.encode(without_surrogates(text), add_special_tokens=False).ids:
             if (
                 token in self.special and token != self.unknown
             ):  # some kinds of model find it among their words
-                spelled = self.library.id_to_token(token) or ""
+                spelled = self.piece(token)
                 tokens += [part.id for letter in spelled for part in self.library.model.tokenize(letter)]
             else:
                 tokens.append(token)
