@@ -18,7 +18,8 @@ EMBEDDING = "embedding"
 ATTENTION = "attention"
 FEEDFORWARD = "feedforward"
 HEAD = "head"
-KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD)
+DENSE = "dense"
+KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD, DENSE)
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
@@ -45,7 +46,7 @@ def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:
 
 
 class Header:
-    """`inner` is the vocabulary, the hidden size or the width of all query heads, by kind.
+    """`inner` is the vocabulary, the hidden size, the width of all query heads or the outputs, by kind.
 
     `follows_embedding` marks the first attention stage, and a head that uses the embedding's matrix.
     """
@@ -71,8 +72,8 @@ class Header:
         self.value_exponent = value_exponent
 
     def adapter_bytes(self, rank: int, omitted: int = 0) -> int:
-        """Each of q and o, or of gate, up and down, joins `dim` to `inner`, and has a bit in `omitted`."""
-        matrices = bin(~omitted & (3 if self.kind == ATTENTION else 7)).count("1")
+        """Each adapted matrix joins `dim` to `inner`, and has a bit in `omitted`."""
+        matrices = bin(~omitted & {ATTENTION: 3, DENSE: 1}.get(self.kind, 7)).count("1")
         return ADAPTER_START + 2 * matrices * rank * (self.dim + self.inner) + 4
 
     def pack_adapter(self, rank: int, omitted: int = 0) -> bytes:

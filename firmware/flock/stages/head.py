@@ -3,7 +3,7 @@
 from flock.kernels.attention import draw, keep, softmax
 from flock.kernels.products import lookup
 from flock.kernels.vectors import largest, normalise, pack
-from flock.stages.projection import norm_backward
+from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
@@ -13,7 +13,6 @@ if False:
     from flockcore.shard import Buffer
 
 _ONE = const(0x1FFFFFFF)
-_MAX_GAP = const(0x100000)  # 256 bits, in Q12
 
 
 class Embedding:
@@ -59,10 +58,7 @@ class Stage:
         if target >= self.table.rows:
             raise IndexError
         exponent = self.logits(x, _ONE)
-        bits = (scores[self.top] >> 1) - (scores[target] >> 1)
-        shift = -13 - exponent
-        bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
-        total: int = softmax(self.table.rows, exponent, scores, 1, s.powers, 29)
+        loss = cross_entropy(s, self.table.rows, exponent, self.top, target)
         if weight:
             unit = self.unit  # its factor scales the gradient
             weight = (unit[-3] << 8 | unit[-4]) * weight >> 8
@@ -71,16 +67,7 @@ class Stage:
             scores[target] -= 0x20000000
             pack(self.dim, self.table.transposed(scores, -29, scores), s.second, s.packed, False)
             norm_backward(s, self.dim, self.gain, unit, x, False)
-        # Add log2(total): its whole part, then a polynomial for the rest.
-        while total >> 15:
-            total >>= 1
-            bits += 4096
-        total -= 16384
-        series = 1389
-        for coefficient in (5335, 11141, 23577):
-            series = coefficient - (series * total >> 14)
-        bits += series * total + 32768 >> 16
-        return bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
+        return loss
 
     def sample(
         self,

@@ -6,6 +6,7 @@ An adapted projection's output gains B(A(input)). They share a module, as each m
 import struct
 from binascii import crc32
 
+from flock.kernels.attention import softmax
 from flock.kernels.products import dots, mix, outer, prepare, product, transposed
 from flock.kernels.updates import consolidate, descend, scale
 from flock.kernels.vectors import multiply, narrow, normalise_backward, pack
@@ -17,6 +18,7 @@ if False:
     from flockcore.shard import Buffer
 
 _LOWEST = const(-0x100000)  # below any exponent
+_MAX_GAP = const(0x100000)  # 256 bits, in Q12
 
 
 def ceil_log2(count: int) -> int:
@@ -30,6 +32,24 @@ def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "
     """From the gradient of a norm's output, in `s.packed`, to that of its input, in `x` or added to it."""
     pack(dim, multiply(dim, s.packed, gain, s.first), s.first, s.packed, False)
     pack(dim, normalise_backward(dim, gain[-2], s.packed, unit, s.first), s.first, x, add)
+
+
+def cross_entropy(s: "Scratch", count: int, exponent: int, top: int, target: int) -> int:
+    """The loss in Q12 nats. The base-2 logits in `s.scores` become shares in Q29."""
+    bits = (s.scores[top] >> 1) - (s.scores[target] >> 1)
+    shift = -13 - exponent
+    bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
+    total: int = softmax(count, exponent, s.scores, 1, s.powers, 29)
+    # Add log2(total): its whole part, then a polynomial for the rest.
+    while total >> 15:
+        total >>= 1
+        bits += 4096
+    total -= 16384
+    series = 1389
+    for coefficient in (5335, 11141, 23577):
+        series = coefficient - (series * total >> 14)
+    bits += series * total + 32768 >> 16
+    return bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
 
 
 def make_room(

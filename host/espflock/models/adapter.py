@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from espflock.defaults import TARGETS
 from espflock.errors import UserError
 from espflock.models.llama import Llama
-from espflock.models.quantise import QuantisedModel, Stage
+from espflock.models.quantise import Stage
 from flockcore import shard
 
 MAX_RANK = shard.MAX_RANK
@@ -26,6 +27,16 @@ _FORMAT = "espflock-adapter"
 _VERSION = "1"
 
 Masters = NDArray[np.int16]
+
+
+class Staged(Protocol):
+    """A quantised language model or classifier."""
+
+    @property
+    def sha256(self) -> str: ...
+
+    @property
+    def stages(self) -> tuple[Stage, ...]: ...
 
 
 def check_rank(rank: int) -> None:
@@ -53,7 +64,8 @@ def omitted_bits(matrices: Iterable[str], targets: Collection[str]) -> int:
 
 def tensor_names(index: int, matrix: str) -> tuple[str, str]:
     """Of A, which is (rank, inputs), and of B, which is (outputs, rank), for a matrix of stage `index`."""
-    prefix = f"layers.{(index - 1) // 2}.{matrix}"
+    layer = index if matrix == shard.DENSE else (index - 1) // 2
+    prefix = f"layers.{layer}.{matrix}"
     return f"{prefix}.A", f"{prefix}.B"
 
 
@@ -69,7 +81,7 @@ def _stage_shapes(
     return shapes
 
 
-def _shapes(model: QuantisedModel, rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
+def _shapes(model: Staged, rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
     stages = enumerate(model.stages)
     return {
         name: shape for i, stage in stages for name, shape in _stage_shapes(i, stage, rank, targets).items()
@@ -77,7 +89,7 @@ def _shapes(model: QuantisedModel, rank: int, targets: Collection[str]) -> dict[
 
 
 def _targets_in(names: Collection[str]) -> tuple[str, ...]:
-    return tuple(matrix for matrix in TARGETS if tensor_names(1, matrix)[0] in names)
+    return tuple(matrix for matrix in (*TARGETS, shard.DENSE) if f"layers.0.{matrix}.A" in names)
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Anchor:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    model: QuantisedModel = field(repr=False)
+    model: Staged = field(repr=False)
     rank: int
     masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `tensor_names`.
     anchor: Anchor | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
@@ -102,13 +114,14 @@ class Adapter:
         object.__setattr__(self, "masters", MappingProxyType(copies))
 
     @classmethod
-    def fresh(
-        cls, model: QuantisedModel, rank: int, seed: int, targets: Iterable[str] = TARGETS
-    ) -> "Adapter":
-        """A is uniform within 1/8, drawn from a hash so that no library's generator matters. B is zero."""
+    def fresh(cls, model: Staged, rank: int, seed: int, targets: Iterable[str] = TARGETS) -> "Adapter":
+        """A is uniform within 1/8, drawn from a hash so that no library's generator matters. B is zero.
+
+        `targets` are those of a language model. Every layer of a classifier is adapted.
+        """
         check_rank(rank)
         masters = {}
-        for name, shape in _shapes(model, rank, check_targets(targets)).items():
+        for name, shape in _shapes(model, rank, (*check_targets(targets), shard.DENSE)).items():
             noise = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * shape[0] * shape[1])
             values = np.frombuffer(noise, "<i2").reshape(shape) >> 4
             masters[name] = values if name.endswith("A") else np.zeros_like(values)
@@ -205,7 +218,7 @@ class Adapter:
             ) from None
 
     @classmethod
-    def load(cls, path: Path | str, model: QuantisedModel) -> "Adapter":
+    def load(cls, path: Path | str, model: Staged) -> "Adapter":
         cure = "Give the adapter file that `espflock train` wrote."
         if not Path(path).is_file():
             raise UserError(f"There is no file {path}. {cure}")

@@ -40,6 +40,7 @@ class OnThePC:
         return self.adapter()
 
     def restore(self, adapter: Adapter) -> None:
+        assert isinstance(adapter.model, QuantisedModel)
         self._reference = Reference(adapter.model, adapter)
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

@@ -139,12 +139,7 @@ class Head:
         """Each token's loss in Q12 nats, and its most likely id."""
         logits = self.logits(x)
         self.targets = np.arange(len(targets)), list(targets)
-        gap = (logits.values.max(axis=1) >> 1) - (logits.values[self.targets] >> 1)
-        shift = -13 - logits.exponent[:, 0]
-        gap = np.minimum(ar.down(gap, np.maximum(shift, 0)) << np.clip(-shift, 0, 9), _MAX_GAP)
-        self.shares, mass = ar.softmax(logits, 29)
-        bits = gap + _log2(mass[:, 0])
-        losses = ar.word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9  # times ln 2
+        losses, self.shares = cross_entropy(logits, np.array(targets))
         return losses.tolist(), logits.values.argmax(axis=1).tolist()
 
     def backward(self, weight: int = WEIGHT_ONE) -> Vector:
@@ -169,6 +164,16 @@ class Head:
         if limits.top_p:
             mass = int((shares := ar.keep(shares, (mass * limits.top_p >> 15) + 1, by_mass=True)).sum())
         return ar.draw(shares, mass, seed, stream, position, int(logits.values.argmax()))
+
+
+def cross_entropy(logits: Vector, targets: Ints) -> tuple[Ints, Ints]:
+    """Each row's loss in Q12 nats, and its shares in Q29. The logits are base 2."""
+    gap = (logits.values.max(axis=1) >> 1) - (logits.values[np.arange(len(targets)), targets] >> 1)
+    shift = -13 - logits.exponent[:, 0]
+    gap = np.minimum(ar.down(gap, np.maximum(shift, 0)) << np.clip(-shift, 0, 9), _MAX_GAP)
+    shares, mass = ar.softmax(logits, 29)
+    bits = gap + _log2(mass[:, 0])
+    return ar.word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9, shares  # times ln 2
 
 
 def _log2(values: Ints) -> Ints:

@@ -1,0 +1,187 @@
+"""A classifier that learns from rows on flash. espflock.models.classifier.reference gives the same bits.
+
+    network = Network([(stage_path, adapter_path), ...])
+    learner = Learner(network, RowsFile(rows_path), stand_ins_path_or_None)
+    loss = learner.step(seed, number, rate)
+    loss, right = learner.score()
+    network.replace(0, bytes(network.blob(0)))
+
+A loss is Q12 nats, summed over rows, and a rate is Q18. A damaged file raises ValueError.
+"""
+
+import struct
+from array import array
+from binascii import crc32
+from hashlib import sha256
+
+from flock import stages
+from flock.kernels.products import mix
+from flock.kernels.vectors import largest, pack, unpack
+from flock.stages.projection import cross_entropy
+from flockcore import const
+
+if False:
+    from collections.abc import Iterator
+    from typing import Protocol
+
+    from flockcore.shard import Buffer
+
+    class Rows(Protocol):
+        counts: list[int]  # by class
+
+        def read(self, label: int, index: int, into: Buffer) -> None: ...
+
+
+_BATCH = const(16)
+_ROW_EXPONENT = const(-8)
+_DIRECTIONS = const(16)  # in which a class's stand-in rows vary
+_ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
+_HEADER = const(8)
+_MEAN_WEIGHT = const(128)
+_STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
+
+
+class Network:
+    """Dense stages with a ReLU between them. `files` holds each one's path, and its adapter's or None."""
+
+    def __init__(self, files: "list[tuple[str, str | None]]") -> None:
+        self.stages = stages.load(files, 1, 1, 1, True)
+        self.scratch = s = self.stages[0].scratch
+        s.first = s.scores = array("i", s.first)
+        ones = array("H", b"\0\x40" * max(len(s.first) + 1, 129))
+        for stage in self.stages:
+            stage.ones = ones
+        self.features: int = self.stages[0].dim
+        self.classes: int = self.stages[-1].inner
+        self.row = array("h", bytes(2 * self.features + 2))  # packed
+        self.top = 0
+
+    def input_of(self, index: int) -> int:
+        """Fills `scratch.input`, and returns its exponent."""
+        s = self.scratch
+        return int(self.stages[index - 1].rectify() if index else unpack(self.features, self.row, s.input))
+
+    def score(self, label: int) -> int:
+        """The loss of `row`. `top` becomes the likeliest class, and `scratch.scores` the shares in Q29."""
+        s = self.scratch
+        for index in range(len(self.stages)):
+            self.stages[index].forward(self.input_of(index))
+        exponent = unpack(self.classes, self.stages[-1].out, s.scores)
+        self.top = largest(self.classes, s.scores)
+        return cross_entropy(s, self.classes, exponent, self.top, label)
+
+    def backward(self, label: int):
+        """Adds the gradient of the last `score` to the sums."""
+        self.scratch.scores[label] -= 0x20000000
+        slope = -29
+        for index in range(len(self.stages) - 1, -1, -1):
+            stage = self.stages[index]
+            slope = stage.dense.backward(slope, self.input_of(index), stage.terms, index > 0)
+            stage.terms += 1
+            if index:
+                slope = self.stages[index - 1].rectify_backward(slope)
+
+    def update(self, rate: int):
+        body = bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, 0, 0, 16, 0))  # of an update message
+        for stage in self.stages:
+            stage.update(body)
+
+    def blob(self, index: int) -> bytearray:
+        """A stage's adapter itself, not a copy."""
+        blob: bytearray = self.stages[index].sealed()
+        return blob
+
+    def replace(self, index: int, blob: "Buffer"):
+        own, new = self.stages[index].blobs[0], memoryview(blob)
+        # The CRC-32 of anything that ends in its own CRC-32 is this constant.
+        if len(new) != len(own) or own[:_HEADER] != new[:_HEADER] or crc32(new) != 0x2144DF1C:
+            raise ValueError("damaged or foreign adapter")
+        memoryview(own)[:] = new
+
+
+class RowsFile:
+    """Rows as `encode_rows` writes them on the PC. They stay on flash."""
+
+    def __init__(self, path: str) -> None:
+        self.file = file = open(path, "rb")  # noqa: SIM115
+        header = file.read(_HEADER)
+        if len(header) != _HEADER or header[:5] != b"FLKR\x01":
+            raise ValueError("damaged or foreign rows")
+        classes, features = struct.unpack_from("<BH", header, 5)
+        self.counts = list(array("I", file.read(4 * classes)))
+        self.size = 2 * features
+        self.start = _HEADER + 4 * classes
+        if file.seek(0, 2) != self.start + self.size * sum(self.counts):
+            raise ValueError("damaged or foreign rows")
+
+    def read(self, label: int, index: int, into: "Buffer") -> None:
+        self.file.seek(self.start + self.size * (sum(self.counts[:label]) + index))
+        self.file.readinto(into)
+
+
+class Learner:
+    """With the path of `stand_ins`, classes that have few rows or none get rows drawn from their spread."""
+
+    def __init__(self, network: Network, rows: "Rows", stand_ins: "str | None" = None) -> None:
+        self.network = network
+        self.rows = rows
+        self.values = memoryview(network.row)[:-1]
+        self.stand_ins = stand_ins and RowsFile(stand_ins)
+        self.weight = array("i", (0,))
+
+    def read(self, rows: "Rows", label: int, index: int):
+        rows.read(label, index, self.values)
+        self.network.row[-1] = _ROW_EXPONENT
+
+    def draw(self, spreads: RowsFile, label: int, chance: bytes):
+        """Each class has its mean, and then the directions, as rows for `mix`."""
+        n, weight = self.network, self.weight
+        for index in range(_DIRECTIONS + 1):
+            spreads.read(label, index, self.values)
+            weight[0] = 2 * chance[index + 3] - 255 if index else _MEAN_WEIGHT
+            mix(n.row, n.scratch.input, 0, weight, 1, n.features, 1, index)
+        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, False)
+
+    def batch(self, seed: int, number: int) -> "Iterator[int]":
+        """Puts each row of a batch in the network's `row`, and yields its class.
+
+        The classes lie end to end, each with its rows and its stand-ins, and each slot draws from its own
+        sixteenth of them.
+        """
+        counts = self.rows.counts
+        level = sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
+        sizes = [count + level * max(_ENOUGH - count, 0) // _ENOUGH for count in counts]
+        total = sum(sizes)
+        for slot in range(_BATCH if total else 0):
+            chance = sha256(struct.pack("<IIB", seed, number, slot)).digest()
+            index = (slot * total + (chance[0] | chance[1] << 8 | chance[2] << 16) % total) // _BATCH
+            label = 0
+            while index >= sizes[label]:
+                index -= sizes[label]
+                label += 1
+            if index < counts[label]:
+                self.read(self.rows, label, index)
+            elif self.stand_ins:
+                self.draw(self.stand_ins, label, chance)
+            yield label
+
+    def step(self, seed: int, number: int, rate: int) -> int:
+        """One batch and one update. Returns the batch's loss from before it. With no rows, nothing moves."""
+        network, loss = self.network, 0
+        for label in self.batch(seed, number):
+            loss += network.score(label)
+            network.backward(label)
+        if network.stages[0].terms:
+            network.update(rate)
+        return loss
+
+    def score(self, rows: "Rows | None" = None) -> "tuple[int, int]":
+        """The loss of these rows or its own, and the number that it gets right."""
+        rows = rows or self.rows
+        loss = right = 0
+        for label, count in enumerate(rows.counts):
+            for index in range(count):
+                self.read(rows, label, index)
+                loss += self.network.score(label)
+                right += self.network.top == label
+        return loss, right

@@ -1,0 +1,150 @@
+"""The integer classifier in numpy. It is the specification: `flock.learner` must give its bits.
+
+    learner = Learner(model, adapter, model.encode(values, labels), stand_ins=True)
+    loss = learner.step(seed, number, rate_to_fixed(0.01))
+    loss, right = learner.score(other_rows)
+    learner.adapter = average_of(learner.adapter, ...)
+
+A loss is Q12 nats, summed over rows. A step takes BATCH rows.
+"""
+
+import hashlib
+import struct
+from dataclasses import replace
+
+import numpy as np
+
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter, tensor_names
+from espflock.models.classifier.quantised import (
+    DIRECTIONS,
+    MEAN_WEIGHT,
+    ROW_EXPONENT,
+    IntegerRows,
+    QuantisedClassifier,
+)
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Ints, Vector
+from espflock.models.reference.fixed import Update
+from espflock.models.reference.projection import Factor, Projection
+from espflock.models.reference.stages import cross_entropy
+from flockcore.shard import DENSE
+
+BATCH = 16
+ENOUGH = 8  # rows of a class, for it to need no stand-ins
+
+
+class Network:
+    def __init__(self, model: QuantisedClassifier, adapter: Adapter | None = None) -> None:
+        if adapter is not None and adapter.base_sha256 != model.sha256:
+            raise UserError("The adapter was trained on another base model. Use that model, or train again.")
+        self.model = model
+        self.projections = [Projection(stage.dense) for stage in model.stages]
+        for index, projection in enumerate(self.projections if adapter else ()):
+            assert adapter
+            a, b = (adapter.masters[name].astype(np.int64) for name in tensor_names(index, DENSE))
+            projection.lora = Factor(a), Factor(b.T)
+
+    def logits(self, rows: Vector) -> Vector:
+        self._inputs: list[Vector] = []
+        self._outputs: list[Vector] = []
+        x = ar.unpack(rows)
+        for stage, projection in zip(self.model.stages, self.projections, strict=True):
+            bias = Vector(stage.bias.values.astype(np.int64), np.array([stage.bias.exponent]))
+            out = ar.pack(projection.forward(x, projection.prepare(x)), onto=bias)
+            self._inputs.append(x)
+            self._outputs.append(out)
+            x = Vector(np.maximum(out.values, 0) << 14, out.exponent - 14)
+        return ar.unpack(out)
+
+    def score(self, rows: Vector, labels: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each row: its loss, its likeliest class, and every class's share in Q29."""
+        logits = self.logits(rows)
+        losses, shares = cross_entropy(logits, labels)
+        return losses, logits.values.argmax(axis=1), shares
+
+    def predict(self, values: Ints) -> tuple[Ints, Ints]:
+        """For each row of `model.scaling.apply`: its class, and the confidence in Q29."""
+        _, tops, shares = self.score(_packed(values), np.zeros(len(values), np.int64))
+        return tops, shares[np.arange(len(tops)), tops]
+
+    def total(self, rows: IntegerRows) -> tuple[int, int]:
+        """The summed loss, and the number right."""
+        losses, tops, _ = self.score(_packed(rows.values), rows.labels)
+        return int(losses.sum()), int((tops == rows.labels).sum())
+
+    def train(self, rows: Vector, labels: Ints, rate: int) -> int:
+        losses, _, shares = self.score(rows, labels)
+        shares[np.arange(len(labels)), labels] -= 1 << 29
+        slope = Vector(shares, np.full((len(labels), 1), -29))
+        for index, projection in reversed(list(enumerate(self.projections))):
+            slope = ar.pack(projection.backward(slope, self._inputs[index]))
+            if index:
+                passed = np.where(self._outputs[index - 1].values < 0, 0, slope.values + 1 >> 1)
+                slope = ar.unpack(Vector(passed, slope.exponent + 1))
+            for factor in projection.lora or ():
+                factor.gather(0)
+                factor.update(Update(rate))
+        return int(losses.sum())
+
+
+class Learner:
+    """With `stand_ins`, classes that have few rows or none get rows drawn from their spread."""
+
+    def __init__(
+        self, model: QuantisedClassifier, adapter: Adapter, rows: IntegerRows, stand_ins: bool = False
+    ) -> None:
+        self.model = model
+        self.rows = rows
+        self.spreads = model.spreads if stand_ins else None
+        self.adapter = adapter
+
+    @property
+    def adapter(self) -> Adapter:
+        """As it stands after the steps so far. It may be assigned."""
+        masters = {}
+        for index, projection in enumerate(self.network.projections):
+            assert projection.lora
+            a, b = projection.lora
+            masters |= dict(zip(tensor_names(index, DENSE), (a.masters, b.masters.T), strict=True))
+        return replace(self._start, masters={name: each.astype(np.int16) for name, each in masters.items()})
+
+    @adapter.setter
+    def adapter(self, adapter: Adapter) -> None:
+        self._start = adapter
+        self.network = Network(self.model, adapter)
+
+    def batch(self, seed: int, number: int) -> tuple[Vector, Ints]:
+        """The classes lie end to end, each with its rows and its stand-ins.
+
+        Each slot draws from its own sixteenth of them, so every batch has the mix of the whole.
+        """
+        counts = np.array(self.rows.counts)
+        level = 0 if self.spreads is None else counts.sum() // np.count_nonzero(counts)
+        sizes = counts + level * np.maximum(ENOUGH - counts, 0) // ENOUGH
+        digests = (hashlib.sha256(struct.pack("<IIB", seed, number, slot)).digest() for slot in range(BATCH))
+        chance = np.array([list(digest) for digest in digests])
+        total = sizes.sum()
+        places = (np.arange(BATCH) * total + chance[:, :3] @ [1, 1 << 8, 1 << 16] % total) // BATCH
+        labels = np.searchsorted(sizes.cumsum(), places, side="right")
+        indices = places - (sizes.cumsum() - sizes)[labels]
+        own = indices < counts[labels]
+        rows = _packed(self.rows.values[np.where(own, (counts.cumsum() - counts)[labels] + indices, 0)])
+        if self.spreads is not None:
+            weights = np.insert(2 * chance[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
+            mixed = ar.word((weights[:, :, None] * self.spreads[labels]).sum(axis=1))
+            drawn = ar.pack(Vector(mixed, rows.exponent - 7))
+            rows.values[~own], rows.exponent[~own] = drawn.values[~own], drawn.exponent[~own]
+        return rows, labels
+
+    def step(self, seed: int, number: int, rate: int) -> int:
+        """One batch and one update. Returns the batch's loss from before it. With no rows, nothing moves."""
+        return self.network.train(*self.batch(seed, number), rate) if len(self.rows) else 0
+
+    def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
+        """The loss of these rows or its own, and the number that it gets right."""
+        return self.network.total(self.rows if rows is None else rows)
+
+
+def _packed(values: Ints) -> Vector:
+    return Vector(values, np.full((len(values), 1), ROW_EXPONENT))

@@ -1,0 +1,72 @@
+"""The firmware's classifier, on both interpreters, against the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from espflock.models.adapter import Adapter
+from espflock.models.classifier import costs
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.reference import Learner
+from espflock.models.reference import rate_to_fixed
+from tests.firmware.stage_runs import run, write_files
+from tests.sensors import random_classifier, random_rows
+
+# Sizes, rank, and a factor for every weight and bias.
+CASES = {
+    "usual": ((24, 32, 7), 4, 1),
+    "no hidden layer": ((1, 2), 1, 1),
+    "deep and ragged": ((37, 150, 5, 19, 3), 3, 1),
+    "wide": ((300, 40, 20), 16, 1),
+    "huge weights": ((6, 9, 4), 2, 20000),
+    "tiny weights": ((6, 9, 4), 2, 1e-20),
+    "zero weights": ((6, 9, 4), 2, 0),
+}
+SEED = 2**30 - 1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, tmp_path, name):
+    sizes, rank, factor = CASES[name]
+    source = random_classifier(sizes)
+    parts = {part: [each * factor for each in getattr(source, part)] for part in ("weights", "biases")}
+    model = quantise_classifier(replace(source, **parts))
+    labels = [1] * 12 + [0] * 3
+    values = random_rows(source, labels)
+    values[0], values[1], values[2] = source.mean, 1e30, -np.inf
+    rows, adapter = model.encode(values, labels), Adapter.fresh(model, rank, seed=1)
+    (tmp_path / "rows").write_bytes(rows.blob())
+    (tmp_path / "stand-ins").write_bytes(model.stand_ins_blob())
+    rates = [rate_to_fixed(rate) for rate in (0.01, 0.25, 0.25, 0.002)]
+    heap, *results = run(
+        micropython,
+        tmp_path,
+        f"""
+import flock.stages.projection
+flock.borrow("flock.stages.loader")
+gc.collect()
+before = gc.mem_alloc()
+from flock.learner import Learner, Network, RowsFile
+network = Network({write_files(tmp_path, model, adapter)})
+learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
+gc.collect()
+report(gc.mem_alloc() - before)
+first = [bytes(network.blob(i)) for i in range({len(model.stages)})]
+for learner in learners:
+    report([learner.step({SEED}, number, rate) for number, rate in enumerate({rates})])
+    report([binascii.hexlify(network.blob(i)).decode() for i in range(len(first))])
+    report(learner.score())
+    for i, blob in enumerate(first):
+        network.replace(i, blob)
+""",
+    )
+    expected = []
+    for stand_ins in (False, True):
+        learner = Learner(model, adapter, rows, stand_ins)
+        expected.append([learner.step(SEED, number, rate) for number, rate in enumerate(rates)])
+        expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
+        expected.append(list(learner.score()))
+    assert results == expected
+    assert expected[1] != expected[4] or not factor
+    assert heap <= costs.heap_bytes(sizes, rank) < 2.5 * heap
