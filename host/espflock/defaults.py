@@ -20,7 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.1,
         "patience": 5,
     },
-    "continual": {"ewc": 4},
+    "continual": {"ewc": 3},
     "federated": {"rate": 0.005},
 }
 BENCH_TOKENS = 256
