@@ -1,13 +1,34 @@
 """Making a base classifier on the PC."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from espflock.data.rows import natural
-from espflock.data.tables import Rows, read_rows
-from espflock.models.classifier.fitting import fit
-from espflock.models.classifier.model import Classifier
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from espflock import defaults
+from espflock.api import cross_validation
+from espflock.data.sheet import listed, quoted
+from espflock.data.survey import survey
+from espflock.data.tables import Rows, read_rows, rows_of
+from espflock.errors import UserError, check_range
+from espflock.models.classifier import fitting
+from espflock.models.classifier.importing import from_scikit_learn, rescaled
+from espflock.models.classifier.model import Classifier, is_classifier
+from espflock.models.classifier.quantised import MAX_CLASSES, quantise_classifier
+from espflock.models.classifier.scoring import answers
+from espflock.models.classifier.windowing import MAX_LENGTH, Windowing
+from espflock.progress import Observer
+
+HIDDEN = (32,)
+FOLDS = 5
+MAX_FEATURES = 512
+MAX_HIDDEN = 512
+MAX_LAYERS = 4
+_MAX_STATISTICS = 1 << 24  # values of the classes' covariances; 64 MB
 
 
 def rows_for(classifier: Classifier, path: str | Path, group: str | None = None) -> Rows:
@@ -28,24 +49,184 @@ def pretrain(
     *,
     label: str = "label",
     group: str | None = None,
-    ignore: Sequence[str] = (),
-    hidden: Sequence[int] = (32,),
+    ignore: str | Sequence[str] = (),
+    keep: str | Sequence[str] = (),
+    window: int | None = None,
+    hop: int | None = None,
+    hidden: Sequence[int] = HIDDEN,
+    folds: int = FOLDS,
     seed: int = 0,
     force: bool = False,
+    observer: Observer | None = None,
 ) -> dict[str, Any]:
-    import pandas as pd  # type: ignore
+    """The model learns from every row. Its accuracy is that of models which saw no row of the tested group.
 
-    frame = pd.read_csv(table, dtype=str, keep_default_na=False)
-    features = tuple(name for name in frame if name not in (label, group, *ignore))
-    labels = tuple(sorted(set(frame[label]), key=natural))
-    rows = read_rows(table, features=features, labels=labels, label_column=label, group_column=group)
-    parts = fit(rows.values, rows.labels, hidden, seed)
-    model = Classifier(
-        Path(output).stem, features=features, labels=labels, label_column=label, group_column=group, **parts
+    With `window`, `table` holds raw recordings. `folds=0` skips the validation.
+    """
+    observer = observer or Observer()
+    _check_options(window, hop, hidden, folds, seed)
+    _check_output(output, force)
+    samples = survey(table, label, group, _names(ignore), _names(keep))
+    windowing = None
+    if window:
+        windowing = Windowing.fitting(tuple(samples.columns), window, hop or window // 2, samples.rows.values)
+    features, labels = windowing.features if windowing else samples.columns, samples.labels
+    _check_shape(table, len(features), labels, label)
+    rows = rows_of(samples, windowing)
+    _check_rows(table, rows, labels)
+
+    splits, notes = cross_validation.split(rows, labels, folds, seed)
+    phases = (f"Validating, fold {number} of {len(splits)}" for number in range(1, len(splits) + 1))
+
+    def fit(part: Rows) -> Classifier:
+        observer.phase(next(phases, "Training on all rows"))
+        return fitting.fit(part.values, part.labels, features, labels, hidden, seed)
+
+    scores = cross_validation.validate(splits, labels, fit)
+    model = replace(fit(rows), label_column=label, group_column=group, window=windowing)
+    result = _save(model, rows, output, force, notes)
+    return (
+        result
+        | {"rows": len(rows), "groups": len(rows.places()), "folds": len(splits), "seed": seed}
+        | scores
     )
+
+
+def import_classifier(
+    estimator: Any,
+    output: str | Path,
+    *,
+    rows: ArrayLike | None = None,
+    features: Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    label: str = "label",
+    group: str | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Saves a fitted `MLPClassifier`, or a `Pipeline` of scalers and one. `labels` renames its `classes_`.
+
+    `rows` are those that it was fitted on. They give the scaling and the classes' statistics.
+    """
+    _check_output(output, force)
+    model, is_scaled = from_scikit_learn(estimator, features, labels)
+    model = replace(model, label_column=label, group_column=group)
+    if rows is None:
+        if not is_scaled:
+            raise UserError(
+                "Without a scaler, nothing tells what range the board's integers must cover.\n"
+                "Pass the rows that it was fitted on, as in import_classifier(model, path, rows=X)."
+            )
+        note = "Without `rows` the file has no class statistics, so tuning on a few labels may harm the rest."
+        return _save(model, None, output, force, [note])
+    values = _values(rows, model)
+    model = rescaled(model, *fitting.scaling_of(values))
+    floats, integers = answers(model, values).T
+    result = _save(model, Rows(values, floats, np.full(len(values), "")), output, force, [])
+    return result | {"integer_agreement": float(np.mean(floats == integers))}
+
+
+def _values(rows: Any, model: Classifier) -> NDArray[np.float64]:
+    if set(model.features) <= set(getattr(rows, "columns", ())):
+        rows = rows[list(model.features)]
+    try:
+        values = np.asarray(rows, np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if (
+        values.shape[1:] != (len(model.features),)
+        or not np.isfinite(values).all()
+        or fitting.distinct(values) < fitting.FEWEST_ROWS
+    ):
+        raise UserError(
+            f"`rows` is not {fitting.FEWEST_ROWS} or more different rows of {len(model.features)} finite "
+            "numbers.\nPass what fit() was given."
+        )
+    return values
+
+
+def _names(given: str | Sequence[str]) -> list[str]:
+    return [name.strip() for name in (given.split(",") if isinstance(given, str) else given) if name.strip()]
+
+
+def _check_options(window: int | None, hop: int | None, hidden: Sequence[int], folds: int, seed: int) -> None:
+    check_range("--seed", seed, 0, defaults.MAX_SEED)
+    if folds:
+        check_range("--folds", folds, 2, 100)
+    check_range("The number of layers in --hidden", len(hidden), 1, MAX_LAYERS)
+    for size in hidden:
+        check_range("--hidden", size, 1, MAX_HIDDEN)
+    if window is not None:
+        check_range("--window", window, 2, MAX_LENGTH)
+    if hop is not None:
+        if window is None:
+            raise UserError("--hop is the step between windows of raw recordings.\nGive --window too.")
+        check_range("--hop", hop, 1, MAX_LENGTH)
+
+
+def _check_output(output: str | Path, force: bool) -> None:
+    path = Path(output)
+    if path.is_dir() or str(output).endswith(("/", os.sep)):
+        raise UserError(f"{path} is a folder.\nGive -o the name of a file.")
+    if not path.parent.is_dir():
+        raise UserError(f"There is no folder {path.parent}.\nMake it, or give -o another place.")
+    if os.path.lexists(path) and not is_classifier(path):
+        raise UserError(f"{path} exists and is no classifier, so it is left alone.\nGive -o another name.")
+    if os.path.lexists(path) and not force:
+        raise UserError(
+            f"{path} exists already, and adapters may depend on it.\n"
+            "Give -o another name, or add --force to replace it."
+        )
+
+
+def _check_shape(table: str | Path, features: int, labels: Sequence[str], column: str) -> None:
+    if not 2 <= len(labels) <= MAX_CLASSES:
+        raise UserError(
+            f"Column {quoted(column)} of {table} has {len(labels):,} label(s): {listed(labels)}.\n"
+            f"A classifier needs 2 to {MAX_CLASSES}. Give --label the column that names each row's class."
+        )
+    if features > MAX_FEATURES or len(labels) * features**2 > _MAX_STATISTICS:
+        most = min(MAX_FEATURES, int((_MAX_STATISTICS / len(labels)) ** 0.5))
+        raise UserError(
+            f"{table} gives {features:,} features, over the limit of {most}.\nLeave some out with --ignore."
+        )
+
+
+def _check_rows(table: str | Path, rows: Rows, labels: Sequence[str]) -> None:
+    if absent := [labels[index] for index in np.setdiff1d(range(len(labels)), rows.labels)]:
+        raise UserError(
+            f"No recording of {listed(absent)} in {table} fills a window.\n"
+            "Record for longer, remove those rows, or give a shorter --window."
+        )
+    if (count := fitting.distinct(rows.values)) < fitting.FEWEST_ROWS:
+        raise UserError(
+            f"{table} gives only {count} different row(s), which the model's file would give away.\n"
+            f"Give at least {fitting.FEWEST_ROWS}."
+        )
+
+
+def _save(
+    model: Classifier, rows: Rows | None, output: str | Path, force: bool, notes: list[str]
+) -> dict[str, Any]:
+    model = replace(model, name=Path(output).stem)
+    if rows is not None:
+        model, scarce = fitting.with_class_statistics(model, rows.values, rows.labels)
+        if scarce:
+            notes = [
+                *notes,
+                f"Fewer than {fitting.FEWEST_ROWS} different rows have {listed(scarce)}. "
+                "Class statistics would give them away, so the file has none, "
+                "and tuning on a few labels may harm the rest.",
+            ]
+    quantise_classifier(model)  # refuses what no board could run
+    _check_output(output, force)  # again, since training takes a while
     model.save(output)
-    return {"model": str(output), "sha256": model.sha256}
-
-
-def import_classifier() -> None:
-    raise NotImplementedError
+    window = model.window
+    return {
+        "model": str(output),
+        "sha256": model.sha256,
+        "sizes": list(model.sizes),
+        "features": list(model.features),
+        "labels": list(model.labels),
+        "window": window and {"channels": list(window.channels), "length": window.length, "hop": window.hop},
+        "notes": notes,
+    }

@@ -1,1 +1,1 @@
-"""Text into training windows."""
+"""Text into training windows, and tables into rows."""

@@ -2,9 +2,11 @@
 
 import codecs
 import contextlib
+import gzip
 import re
 import unicodedata
-from collections.abc import Generator, Iterator
+import zlib
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from espflock.errors import UserError
@@ -32,34 +34,43 @@ _PASSED_OVER = re.compile(
 
 
 def text_files(path: Path) -> list[Path]:
+    return chosen_files(path, _holds_text)
+
+
+def chosen_files(path: Path, wanted: Callable[[Path], bool]) -> list[Path]:
     """The file itself, or a folder's files in the same order on every system."""
     files, size = [], 0
     with _reading(path):
-        for file in _walk(path, set()) if path.is_dir() else [path]:
+        for file in _walk(path, wanted, set()) if path.is_dir() else [path]:
             files.append(file)
             size += file.stat().st_size
             _check_size(path, size)
     return files
 
 
-def numbered_lines(path: Path) -> Generator[tuple[int, str], None, None]:
+def numbered_lines(
+    path: Path, cure: str = _SAVE_AS_UTF8, packed: bool = False
+) -> Generator[tuple[int, str], None, None]:
     """Counted from 1. Each but the last ends in a line feed, whatever the file has."""
-    with _reading(path), path.open(encoding="utf-8", errors="surrogateescape") as file:
+    with (
+        _reading(path),
+        (gzip.open if packed else open)(path, "rt", encoding="utf-8", errors="surrogateescape") as file,
+    ):
         if kind := _document(file.buffer.peek(_HEAD)):  # type: ignore[attr-defined]
-            raise UserError(f"{path} is {kind}.\n{_SAVE_AS_UTF8}")
+            raise UserError(f"{path} is {kind}.\n{cure}")
         size = 0
         for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_BYTES + 1), ""), 1):
             if found := _NOT_TEXT.search(line):
                 byte = ord(found[0]) & 0xFF
                 cause = "not UTF-8" if byte >= 0x80 else "a binary file or UTF-16 text"
                 place = f"the byte 0x{byte:02X} on line {number}"
-                raise UserError(f"{path} is {cause}: it has {place}.\n{_SAVE_AS_UTF8}")
+                raise UserError(f"{path} is {cause}: it has {place}.\n{cure}")
             size += len(line)
             _check_size(path, size)  # a pipe tells no size beforehand
             yield number, line.lstrip("\ufeff")
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, wanted: Callable[[Path], bool], seen: set[Path]) -> Iterator[Path]:
     """macOS stores accents apart from their letters, and paths compare without case on Windows."""
     for entry in sorted(folder.iterdir(), key=lambda entry: unicodedata.normalize("NFC", entry.name)):
         if _PASSED_OVER.fullmatch(entry.name):
@@ -69,8 +80,8 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             continue
         seen.add(entry.resolve())
         if entry.is_dir():
-            yield from _walk(entry, seen)
-        elif entry.is_file() and _holds_text(entry):
+            yield from _walk(entry, wanted, seen)
+        elif entry.is_file() and wanted(entry):
             yield entry
 
 
@@ -100,6 +111,8 @@ def _check_size(path: Path, size: int) -> None:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is cut short, or was not packed with gzip.\nCopy it again.") from error
     except OSError as error:
         name = error.filename or path
-        raise UserError(f"Cannot read the text {name}: {error.strerror}.\nCheck the path.") from error
+        raise UserError(f"Cannot read {name}: {error.strerror}.\nCheck the path.") from error

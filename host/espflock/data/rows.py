@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
 
+TABLE_OVERLAP = 3  # a table does not say; this covers windows that overlap by 75%
+
 _HELD_OUT_SHARE = 4  # one row in this many
-_TABLE_OVERLAP = 3  # later rows that may share samples with a row of a table: windows that overlap by 75%
+_KEPT_SHARE = 3  # at least one row in this many of each label is left for training
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +25,21 @@ class Rows:
     values: NDArray[np.float64]  # (n, features), unscaled
     labels: NDArray[np.int64]  # indices into the model's labels
     groups: NDArray[np.str_]
-    # How many later rows share samples with a row. None for a table, which does not say.
-    overlap: int | None = None
+    # Two rows of a group may share samples if their moments differ by `overlap` or less.
+    moments: NDArray[np.int64] | None = None  # by default, the rows' order
+    overlap: int = TABLE_OVERLAP
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, chosen: slice | Sequence[int] | NDArray[np.bool_] | NDArray[np.int64]) -> "Rows":
-        return Rows(self.values[chosen], self.labels[chosen], self.groups[chosen], self.overlap)
+        parts = (self.values, self.labels, self.groups, self._moments)
+        values, labels, groups, moments = (part[chosen] for part in parts)
+        return Rows(values, labels, groups, moments, self.overlap)
+
+    @functools.cached_property
+    def _moments(self) -> NDArray[np.int64]:
+        return np.arange(len(self)) if self.moments is None else self.moments
 
     @functools.cached_property
     def sha256(self) -> str:
@@ -39,35 +48,64 @@ class Rows:
         return digest.hexdigest()
 
     def by_group(self) -> dict[str, "Rows"]:
+        return {group: self[places] for group, places in self.places().items()}
+
+    def places(self) -> dict[str, NDArray[np.int64]]:
+        """Of each group's rows, in the natural order of the names."""
         places = defaultdict(list)
         for place, group in enumerate(self.groups.tolist()):
             places[group].append(place)
-        return {group: self[places[group]] for group in sorted(places, key=natural)}
+        return {group: np.array(places[group]) for group in sorted(places, key=natural)}
 
     def hold_out(self, seed: int) -> tuple["Rows", "Rows"]:
-        """Training and held-out rows. Of each group's rows of a label, a quarter at one end is held out.
+        """Training and held-out rows. Of a group's rows of a label, up to a quarter at one end is held out.
 
-        The rows between the two parts, whose windows overlap both, go to neither, and nor do copies.
+        A row whose window may overlap a held-out one goes to neither part, and no held-out row has a copy.
         """
-        places = defaultdict(list)
-        for place, key in enumerate(zip(self.groups.tolist(), self.labels.tolist(), strict=True)):
-            places[key].append(place)
-        training, held = np.ones(len(self), bool), np.zeros(len(self), bool)
-        gap = _TABLE_OVERLAP if self.overlap is None else self.overlap
-        for key, own in places.items():
-            count = max((len(own) - gap) // _HELD_OUT_SHARE, 1)
-            if len(own) - gap - count >= 2 * count:
-                own = own if shuffled(2, "held out", seed, *key)[0] else own[::-1]
-                held[own[:count]] = True
-                training[own[: count + gap]] = False
+        training, held = np.zeros(len(self), bool), np.zeros(len(self), bool)
+        for group, places in self.places().items():
+            direction = 1 if shuffled(2, "held out", seed, group)[0] else -1
+            training[places], held[places] = _split(
+                self.labels[places], direction * self._moments[places], self.overlap
+            )
         kinds = np.unique(self.values + 0.0, axis=0, return_inverse=True)[1].ravel()
         held &= ~np.isin(kinds, kinds[training])
         if not held.any():
             raise UserError(
-                f"No group has {gap + 3} different rows of one label, so none can be held out to measure "
-                "the accuracy.\nAdd rows, or give --val TABLE."
+                "There are too few different rows of each label to hold some out for testing.\n"
+                "Add rows, or give --val TABLE."
             )
         return self[training], self[held]
+
+
+def folds(rows: Rows, count: int, seed: int) -> list[NDArray[np.bool_]]:
+    """Up to `count` parts, each of whole groups. Groups with the same labels are spread over the parts."""
+    places = list(rows.places().values())
+    order = sorted(
+        shuffled(len(places), "folds", seed), key=lambda group: np.unique(rows.labels[places[group]]).tolist()
+    )
+    parts = np.empty(len(rows), np.int64)
+    for turn, group in enumerate(order):
+        parts[places[group]] = turn % count
+    return [parts == part for part in range(min(count, len(places)))]
+
+
+def _split(
+    labels: NDArray[np.int64], moments: NDArray[np.int64], overlap: int
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    training, held = np.ones(len(labels), bool), np.zeros(len(labels), bool)
+    fewest = np.bincount(labels) / _KEPT_SHARE
+    for label in np.unique(labels):
+        own = np.flatnonzero(labels == label)
+        own = own[np.argsort(moments[own], kind="stable")]
+        first = own[: max((len(own) - overlap) // _HELD_OUT_SHARE, 1)]
+        edges = moments[first]
+        near = np.searchsorted(edges, moments - overlap) < np.searchsorted(edges, moments + overlap, "right")
+        near[own[: len(first) + overlap]] = True  # in case rows of other labels lie between its windows
+        if (np.bincount(labels[training & ~near], minlength=len(fewest)) >= fewest).all():
+            training &= ~near
+            held[first] = True
+    return training, held
 
 
 def natural(text: str) -> tuple[list[tuple[int, str]], str]:

@@ -1,31 +1,74 @@
-"""Training a classifier on the PC, and taking one over from scikit-learn."""
+"""Training a classifier on the PC, with scikit-learn."""
 
+import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-FEWEST_ROWS = 10  # different ones of each class, for its mean to stand for none of them
+from espflock.models.classifier.importing import layers_of
+from espflock.models.classifier.model import Classifier
+
+FEWEST_ROWS = 10  # different ones, for their mean to give none of them away
+
+_BATCH = 200
+_STEPS = 2400  # so a small table gets more epochs
+_FEWEST_EPOCHS = 10
 
 
 def fit(
-    values: NDArray[np.float64], labels: NDArray[np.int64], hidden: Sequence[int], seed: int
-) -> dict[str, Any]:
-    from sklearn.neural_network import MLPClassifier  # type: ignore
+    values: NDArray[np.float64],
+    targets: NDArray[np.int64],
+    features: Sequence[str],
+    labels: Sequence[str],
+    hidden: Sequence[int],
+    seed: int,
+) -> Classifier:
+    """`targets` are indices into `labels`. The model has those labels that occur."""
+    from sklearn.neural_network import MLPClassifier
 
-    mean, deviation = values.mean(axis=0), values.std(axis=0)
-    deviation[deviation == 0] = 1
-    scaled = (values - mean) / deviation
-    with warnings.catch_warnings(action="ignore"):
-        network = MLPClassifier(hidden, random_state=seed, max_iter=100).fit(scaled, labels)
-    classes = [scaled[labels == label] for label in network.classes_]
-    return {
-        "weights": tuple(each.T for each in network.coefs_),
-        "biases": tuple(network.intercepts_),
-        "mean": mean,
-        "deviation": deviation,
-        "class_means": [rows.mean(axis=0) for rows in classes],
-        "class_covariances": [np.cov(rows.T) for rows in classes],
-    }
+    mean, deviation = scaling_of(values)
+    batch = min(_BATCH, len(values))
+    epochs = max(math.ceil(_STEPS / math.ceil(len(values) / batch)), _FEWEST_EPOCHS)
+    network = MLPClassifier(hidden, batch_size=batch, max_iter=epochs, random_state=seed)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        network.fit((values - mean) / deviation, targets)
+    if any("interrupted" in str(warning.message) for warning in caught):
+        raise KeyboardInterrupt  # which scikit-learn swallows
+    weights, biases = layers_of(network)
+    weights[0] = weights[0] * (np.ptp(values, axis=0) > 0)  # a constant's weights were never trained
+    present = tuple(labels[index] for index in network.classes_)
+    return Classifier("", tuple(weights), tuple(biases), mean, deviation, tuple(features), present)
+
+
+def scaling_of(values: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    deviation = values.std(axis=0)
+    return values.mean(axis=0), np.where((np.ptp(values, axis=0) > 0) & (deviation > 1e-30), deviation, 1)
+
+
+def distinct(values: NDArray[np.float64]) -> int:
+    return len(np.unique(values + 0.0, axis=0))
+
+
+def with_class_statistics(
+    model: Classifier, values: NDArray[np.float64], targets: NDArray[np.int64]
+) -> tuple[Classifier, list[str]]:
+    """Also the labels with too few rows. If there is one, the model is left without statistics.
+
+    Those of the other classes would not do either: with the mean of all rows they tell the rest.
+    """
+    classes = [model.scaled(values[targets == index]) for index in range(len(model.labels))]
+    counts = list(map(distinct, classes))
+    if scarce := [label for label, count in zip(model.labels, counts, strict=True) if count < FEWEST_ROWS]:
+        return model, scarce
+    # A full covariance of few rows would show the plane that they lie in.
+    covariances = [
+        np.atleast_2d(np.cov(rows.T))
+        if count > 2 * len(model.features)
+        else np.diag(rows.var(axis=0, ddof=1))
+        for rows, count in zip(classes, counts, strict=True)
+    ]
+    means = np.array([rows.mean(axis=0) for rows in classes], np.float32)
+    return replace(model, class_means=means, class_covariances=np.array(covariances, np.float32)), []
