@@ -26,6 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
 TEMPERATURE = 0.8
+GENERATING_MODES = ("pipeline", "speculative")
 BAUD = 2_000_000
 BAUDS = (9600, 5_000_000)  # the least and the most
 RETRIES = 8

@@ -80,7 +80,7 @@ class Trial(Observer):
 
         return {
             "espflock.api.boards.known_ports": lambda: list(world.ports()),
-            "espflock.api.session.plan_pipeline": plan,
+            "espflock.modes.pipeline.plan_pipeline": plan,
             "espflock.cluster.cluster.Arrivals": lambda _: Arrivals(world),
             "espflock.cluster.cluster.Console": functools.partial(Console, world),
             "espflock.cluster.cluster.secrets": SimpleNamespace(randbelow=soon_to_wrap),

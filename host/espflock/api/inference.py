@@ -15,6 +15,7 @@ from espflock.errors import check_range
 from espflock.models.adapter import Adapter
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
+from espflock.modes.choice import AUTO, check_mode
 from espflock.modes.interface import Prompt, Sampling
 from espflock.progress import Observer
 from espflock.training import loop
@@ -65,6 +66,7 @@ def writer(
     prompts: str | Sequence[str] | None = None,
     *,
     where: Where,
+    mode: str = AUTO,
     tokens: int = defaults.GENERATED_TOKENS,
     temperature: float = defaults.TEMPERATURE,
     top_k: int = 0,
@@ -79,6 +81,7 @@ def writer(
     """Loads the model, with room for `prompts` if they are known. A text has up to `tokens` new tokens."""
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
+    check_mode(mode)
     opened = Model.open(model, tokenizer, trust_tokenizer)
     sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
     tuned = opened.read_adapter(adapter)
@@ -88,7 +91,11 @@ def writer(
     longest = max((len(each.tokens) for each in known), default=_CONVERSATION_PROMPT)
     context = context or min(longest + tokens, limit)
     workload = _with_adapter(generating_workload(context, 0, len(known) or 1), tuned)
-    with open_session(opened, tuned, workload, where, observer) as session:
+    hints: dict[str, Any] = {"temperature": temperature, "weights": opened.weights(tuned, observer)}
+    if known:
+        given = round(sum(len(each.tokens) for each in known) / len(known))
+        hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
+    with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
         yield Writer(session, context, tokens, sampling, observer)
 
 

@@ -22,9 +22,10 @@ from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import QuantisedModel, quantise
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
+from espflock.modes import choice
 from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
-from espflock.modes.pipeline import Pipeline
-from espflock.modes.pipeline_plan import Plan, plan_pipeline
+from espflock.modes.job import Job, Weights
+from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.modes.supervision import Supervision, Terms
@@ -51,6 +52,11 @@ class Model:
             return None
         path = Path(path)
         return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, self.quantised)
+
+    def weights(self, adapter: Adapter | None, observer: Observer) -> Weights:
+        llama, tokenizer = self.loaded.llama, self.loaded.tokenizer
+        ends = frozenset(tokenizer.end_tokens)
+        return Weights(llama, self.quantised.sha256, adapter, tokenizer.start, ends, observer)
 
     def encode_prompt(self, prompt: str, context: int) -> list[int]:
         tokens = self.loaded.tokenizer.encode(clean(prompt))
@@ -130,11 +136,11 @@ def open_session(
     where: Where,
     observer: Observer,
     *,
-    window: int | None = None,
-    every_board: bool = False,
+    mode: str = "pipeline",
     stored: Mapping[str, bytes] | None = None,
+    **hints: Any,
 ) -> Iterator[Session]:
-    """`window` and `every_board` go to the planner, and `stored` to `connect`."""
+    """`hints` are fields of the planner's `Job`, and `stored` to `connect`."""
     if where.reference:
         yield Session(model, OnThePC(model.quantised, adapter), "reference")
         return
@@ -144,13 +150,20 @@ def open_session(
         if measured := measurements.of_boards(boards):
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
 
+        job = Job(model.loaded.name, model.quantised.shape, workload, **hints)
+
         def plan(offers: Sequence[Offer], link: Link) -> Plan:
-            return plan_pipeline(
-                model.loaded.name, model.quantised.shape, offers, link, workload, window, every_board
-            )
+            try:
+                return choice.choose(mode, job, offers, link)
+            except UserError:
+                if len(offers) >= len(boards) or mode not in defaults.GENERATING_MODES:
+                    raise
+                return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 
         def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
-            return Pipeline(cluster, boards, plan, model.quantised, adapter, where.fast_radio)
+            settings = (model.quantised, adapter, where.fast_radio)
+            loaded: Mode = choice.module_of(plan.mode).load(cluster, boards, plan, *settings)
+            return loaded
 
         cluster.statistics.sampling = where.samples
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)

@@ -17,6 +17,12 @@ from espflock.progress import Observer
 @click.argument("model")
 @click.argument("prompt", nargs=-1)
 @options.where()
+@click.option(
+    "--mode",
+    type=click.Choice(["auto", *defaults.GENERATING_MODES]),
+    default="auto",
+    help="How boards share the work.",
+)
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most to write.")
 @click.option("--temperature", default=defaults.TEMPERATURE, help="0 always takes the most likely token.")
 @click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")

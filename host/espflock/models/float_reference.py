@@ -1,6 +1,7 @@
 """The model as its authors trained it, in float32: the yardstick for the integer model's quality."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,35 +33,43 @@ class FloatReference:
             tokens.append(int(logits[-1].argmax()))
         return tokens[len(prompt) :]
 
-    def _empty_cache(self, context: int) -> Floats:
-        shape = self._shape
-        return np.zeros((shape.layers, 2, shape.kv_heads, 1, context, shape.head_size), np.float32)
+    def side_by_side(self, texts: int, context: int) -> Callable[[NDArray[np.int64], int], Floats]:
+        """A function from each text's token at the next position to each text's logits."""
+        cache = self._empty_cache(context, texts)
+        return lambda tokens, position: self._forward(tokens[:, None], position, cache)[:, 0]
 
-    def _forward(self, tokens: Sequence[int], first: int, cache: Floats) -> Floats:
+    def _empty_cache(self, context: int, *texts: int) -> Floats:
+        shape = self._shape
+        return np.zeros((shape.layers, 2, *texts, shape.kv_heads, 1, context, shape.head_size), np.float32)
+
+    def _forward(self, tokens: Sequence[int] | NDArray[np.int64], first: int, cache: Floats) -> Floats:
         """`tokens` stand at positions `first` onwards; `cache` holds the keys and values before them."""
         llama = self._llama
-        x: Floats = llama.embedding[list(tokens)]  # (tokens, dim)
+        x: Floats = llama.embedding[np.asarray(tokens)].reshape(np.size(tokens), -1)  # (tokens, dim)
         for block, block_cache in zip(llama.blocks, cache, strict=True):
             x = x + self._attention(block, self._rms_norm(x, block.attention_gain), first, block_cache)
             x = x + _feedforward(block, self._rms_norm(x, block.feedforward_gain))
-        return self._rms_norm(x, llama.final_gain) @ llama.classifier.T
+        return (self._rms_norm(x, llama.final_gain) @ llama.classifier.T).reshape(*np.shape(tokens), -1)
 
     def _attention(self, block: Block, x: Floats, first: int, cache: Floats) -> Floats:
-        shape, end = self._shape, first + len(x)
+        shape, texts = self._shape, cache.shape[1:-4]
+        end = first + len(x) // math.prod(texts)
         positions = np.arange(first, end)
 
         def by_head(matrix: Floats) -> Floats:
             """(KV heads, heads that share one, tokens, head size)"""
-            return (x @ matrix.T).reshape(len(x), shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
+            return np.moveaxis(
+                (x @ matrix.T).reshape(*texts, end - first, shape.kv_heads, -1, shape.head_size), -4, -2
+            )
 
         keys, values = cache[..., :end, :]
-        keys[:, :, first:] = self._rope(by_head(block.k), positions)
-        values[:, :, first:] = by_head(block.v)
-        scores = self._rope(by_head(block.q), positions) @ keys.swapaxes(2, 3) * shape.head_size**-0.5
+        keys[..., first:, :] = self._rope(by_head(block.k), positions)
+        values[..., first:, :] = by_head(block.v)
+        scores = self._rope(by_head(block.q), positions) @ keys.swapaxes(-1, -2) * shape.head_size**-0.5
         scores = np.where(np.arange(end) <= positions[:, None], scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)
-        return mixed.transpose(2, 0, 1, 3).reshape(len(x), -1) @ block.o.T
+        return np.moveaxis(mixed, -2, -4).reshape(len(x), -1) @ block.o.T
 
     def _rope(self, x: Floats, positions: NDArray[np.int_]) -> Floats:
         size = self._shape.head_size

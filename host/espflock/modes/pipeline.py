@@ -7,17 +7,24 @@ from typing import Any
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.links import Link
+from espflock.cluster.planner import Offer
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, key_of, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
 from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
 from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Step
+from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
-from espflock.modes.pipeline_plan import Plan
+from espflock.modes.pipeline_plan import Plan, plan_pipeline
 from flockcore.barrier import Barrier
 
 _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
+
+
+def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    return plan_pipeline(job.name, job.shape, offers, link, job.workload, job.window, job.every_board)
 
 
 class Pipeline:
@@ -44,10 +51,15 @@ class Pipeline:
         cluster.call_all("release")
         self._load(model, fast_radio)
 
+    def _extras(self, board: Board) -> tuple[list[bytes], list[object]]:
+        """For a mode that builds on this one: more files, and the board's module with its settings."""
+        return [], []
+
     def _load(self, model: QuantisedModel, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload
         held: dict[Board, list[tuple[int, str, str | None]]] = {board: [] for board in cluster.boards}
-        files: dict[Board, list[bytes]] = {board: [] for board in cluster.boards}
+        extras = {board: self._extras(board) for board in cluster.boards}
+        files = {board: more for board, (more, _) in extras.items()}
         room: dict[Board, list[int]] = {board: [] for board in cluster.boards}  # for checkpoints
         for index, board in sorted(self._owners.items()):
             weights = model.stages[index].blob()
@@ -62,7 +74,9 @@ class Pipeline:
         settings = (owners, workload.context, workload.in_flight, workload.streams, workload.training, fast)
         largest = max(sum(map(len, blobs)) for blobs in files.values())
         # Replies are the barrier: no vector moves before every board serves the plan.
-        tickets = [cluster.ask(board, "load", stages, *settings) for board, stages in held.items()]
+        tickets = [
+            cluster.ask(board, "load", stages, *settings, *extras[board][1]) for board, stages in held.items()
+        ]
         cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
         # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
         cluster.wait(lambda: not any(map(cluster.backlog, held)))
@@ -165,3 +179,6 @@ class Pipeline:
         for shard, board in zip(plan["shards"], boards, strict=True):
             shard["mac"] = board.name
         return {"plan": plan, "boards": rows}
+
+
+load = Pipeline

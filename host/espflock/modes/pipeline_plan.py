@@ -48,6 +48,9 @@ class Plan:
     estimate: Estimate
     offered: int  # boards, with those left out
     with_all_boards: Estimate | None = None  # if some are left out that could hold a stage
+    mode: str = "pipeline"
+    topology: str = "ring"
+    details: Any = None  # what the mode needs to load it
 
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
@@ -70,7 +73,8 @@ class Plan:
         uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
         upload = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads)}
         return {
-            "mode": "pipeline",
+            "mode": self.mode,
+            "topology": self.topology if len(self.shards) > 1 else "one board",
             "workload": dataclasses.asdict(self.workload),
             "shards": shards,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),

@@ -1,0 +1,122 @@
+"""The lead of a speculative pipeline. It feeds guessed tokens behind the known ones.
+
+Nothing undoes a wrong guess on the other boards: its keys and values lie beyond the position that attention
+reads up to, until the right token's take their place.
+"""
+
+import os
+
+from flock import borrow, pipeline
+from flock.jobs import Text
+from flockcore import const, messages
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+_HISTORY = const(6)
+_PIECE_ENTRIES = const(512)
+_ONE = const(256)  # a share
+_LEAST_CHANCE = const(24)  # that a guess and all before it are right, for it to be worth feeding
+
+
+class Drafted(Text):
+    def __init__(self, shard: "Shard", *settings: "Any") -> None:
+        super().__init__(shard, *settings)
+        self.lead = shard
+        self.drafts: list[int] = []  # fed after `tokens`
+
+    def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
+        lead, tokens, drafts = self.lead, self.tokens, self.drafts
+        known = len(tokens)
+        if position + 1 < known:
+            return super().at_head(head, x, position)
+        guess = drafts.pop(0) if drafts else lead.guess(tokens)
+        super().at_head(head, x, position)
+        right = len(tokens) > known and tokens[known] == guess
+        lead.checked += 1
+        lead.right += right
+        lead.acceptance += _ONE * right - lead.acceptance >> 4
+        if not right:
+            lead.stale += self.fed - self.done
+            self.fed = self.done
+            drafts.clear()
+        return False
+
+
+class Shard(pipeline.Shard):
+    CALLS = ("generate", "guesses")
+
+    def __init__(
+        self,
+        node: "Node",
+        stages: "dict[int, Any]",
+        owners: "list[int]",
+        in_flight: int,
+        streams: int,
+        key: str,
+    ) -> None:
+        super().__init__(node, stages, owners, in_flight, streams)
+        self.vocabulary = stages[0].table.rows
+        self.tail = len(owners) - 1  # the stage at which a vector comes back
+        while self.tail - 1 in stages:
+            self.tail -= 1
+        self.stale = 0  # vectors of wrong guesses that are still on their way
+        self.acceptance = _ONE * 3 // 4
+        self.checked = self.right = self.drafted = 0
+        path = borrow("flock.storage").path_of(key)
+        self.entries = os.stat(path)[6] // 3
+        self.table = []
+        with open(path, "rb") as file:
+            while piece := file.read(3 * _PIECE_ENTRIES):
+                self.table.append(piece)
+
+    def generate(self, *settings: "Any") -> None:
+        Drafted(self, *settings)
+
+    def guesses(self) -> None:
+        self.node.answer(self.node.caller, messages.REPLY, [self.checked, self.right, self.drafted])
+
+    def guess(self, tokens: "list[int]") -> int:
+        """The host's `speculative/table.py` describes the table. -1 if it has no entry."""
+        place = check = found = 0
+        for back in range(1, _HISTORY + 1):
+            token = tokens[-back] + 1 if back <= len(tokens) else 0
+            place = (place * 1021 + token) % 1048573
+            check = (check * 251 + token) % 65521
+            at = place % self.entries
+            piece = self.table[at // _PIECE_ENTRIES]
+            at = at % _PIECE_ENTRIES * 3
+            if piece[at] == check & 255:
+                found = piece[at + 1] | piece[at + 2] << 8 or found
+        return found - 1 if found <= self.vocabulary else -1
+
+    def feed(self, stream: int) -> None:
+        """Only when nothing waits here, since a vector that has come back may prove the guess wrong."""
+        job = self.jobs[0][0]
+        live = job.fed - job.done
+        if self.inbox or not job.ready() or (live and live + self.stale >= self.in_flight):
+            return
+        if job.fed < len(job.tokens):
+            token = job.tokens[job.fed]
+        else:
+            chance = self.acceptance
+            for _ in job.drafts:
+                chance = chance * self.acceptance >> 8
+            if chance < _LEAST_CHANCE or job.fed + 1 >= job.length:
+                return
+            token = self.guess(job.tokens[-_HISTORY:] + job.drafts)
+            if token < 0:
+                return
+            job.drafts.append(token)
+            self.drafted += 1
+        embedding = self.stages[0]
+        embedding.embed(self.post(messages.ACTIVATION, 0, 1, job.fed, 2 * embedding.dim + 2), token)
+        job.fed += 1
+
+    def work(self) -> bool:
+        while self.stale and self.inbox and messages.header(self.inbox[0])[3] >= self.tail:
+            self.inbox.pop(0)
+            self.stale -= 1
+        return super().work()

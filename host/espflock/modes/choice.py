@@ -1,0 +1,64 @@
+"""The modes by name, and the choice among them.
+
+A mode is a module with `plan(job, offers, link)`, which raises UserError if it cannot do the job, and
+`load(cluster, boards, plan, model, adapter, fast_radio)`, which puts that plan on the boards as a `Mode`.
+"""
+
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from espflock import defaults
+from espflock.cluster.links import Link
+from espflock.cluster.planner import Offer
+from espflock.errors import UserError
+from espflock.modes.job import Job
+from espflock.modes.pipeline_plan import Plan
+
+AUTO = "auto"
+_WORTH_LEAVING_THE_PIPELINE = 1.05  # in rate: about what an estimate can tell
+
+
+def module_of(mode: str) -> Any:
+    return importlib.import_module(f"espflock.modes.{mode}")
+
+
+def check_mode(mode: str) -> None:
+    if mode not in (AUTO, *defaults.GENERATING_MODES):
+        raise UserError(f"--mode is '{mode}'. Choose from {AUTO}, {', '.join(defaults.GENERATING_MODES)}.")
+
+
+def survey(job: Job, offers: Sequence[Offer], link: Link) -> dict[str, Plan | UserError]:
+    """Each mode's plan, or why it has none."""
+    found: dict[str, Plan | UserError] = {}
+    for mode in defaults.GENERATING_MODES[: 1 if job.workload.training else None]:
+        try:
+            found[mode] = module_of(mode).plan(job, offers, link)
+        except UserError as refusal:
+            found[mode] = refusal
+    return found
+
+
+def fastest(found: dict[str, Plan | UserError]) -> Plan:
+    """Raises the pipeline's refusal, which names the cures, if no mode has a plan."""
+    plans = [plan for plan in found.values() if isinstance(plan, Plan)]
+    if not plans:
+        raise next(refusal for refusal in found.values() if isinstance(refusal, UserError))
+
+    def merit(plan: Plan) -> float:
+        return plan.estimate.tokens_per_s * (_WORTH_LEAVING_THE_PIPELINE if plan.mode == "pipeline" else 1)
+
+    return max(plans, key=merit)
+
+
+def choose(mode: str, job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    if mode != AUTO:
+        chosen: Plan = module_of(mode).plan(job, offers, link)
+        return chosen
+    # Looking at the weights takes seconds, so it is done only for a mode that might win.
+    found = survey(dataclasses.replace(job, weights=None), offers, link)
+    best = fastest(found).mode
+    if best != "pipeline" and job.weights:
+        found[best] = choose(best, job, offers, link)
+    return fastest(found)

@@ -1,0 +1,32 @@
+"""What a mode is asked to plan for."""
+
+from dataclasses import dataclass
+
+from espflock.models.adapter import Adapter
+from espflock.models.footprint import Workload
+from espflock.models.llama import Llama, Shape
+from espflock.progress import Observer
+
+
+@dataclass(frozen=True)
+class Weights:
+    """For a mode whose speed depends on what the model writes."""
+
+    llama: Llama
+    sha256: str
+    adapter: Adapter | None
+    start: int
+    end_tokens: frozenset[int]
+    observer: Observer
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    shape: Shape
+    workload: Workload  # its `in_flight` is the most that a plain pipeline could have
+    window: int | None = None  # the mean number of tokens in a window or a text, if not the context
+    every_board: bool = False  # none may be left out
+    prompt: int = 1  # the mean number of a text's tokens that are given
+    temperature: float = 0
+    weights: Weights | None = None
