@@ -8,13 +8,16 @@ import click
 
 from espflock.cli import options, output
 
-_LISTED = ("Run", "Status", "Data", ">Tokens", ">Loss before", ">After", ">Tokens/s", "Source")
+_LISTED = ("Run", "Status", "Mode", "Data", ">Trained on", ">Loss or accuracy", ">A second", "Source")
 _RESULTS = {
+    "accuracy_before": ("Held-out accuracy before", ".1%"),
+    "accuracy_after": ("Held-out accuracy after", ".1%"),
     "loss_before": ("Held-out loss before", ".3f"),
     "loss_after": ("Held-out loss after", ".3f"),
-    "tokens_trained": ("Tokens trained", ","),
-    "best_step": ("Step kept", ","),
-    "tokens_per_s": ("Tokens/s", ",.1f"),
+    "tokens_trained": ("{unit} trained", ","),
+    "rounds": ("Rounds", ","),
+    "best_step": ("{step} kept", ","),
+    "tokens_per_s": ("{unit}/s", ",.1f"),
     "recoveries": ("Recoveries", ","),
 }
 _HASH_DIGITS = 12
@@ -41,13 +44,25 @@ def runs(chosen: tuple[str, ...], as_json: bool) -> None:
 def _listed(run: dict[str, Any]) -> tuple[object, ...]:
     settings = run["settings"] if isinstance(run.get("settings"), dict) else {}
     data = Path(str(settings.get("data") or "")).name or settings.get("command")
-    figures = (
-        _figure(run, "loss_before", ".2f"),
-        _figure(run, "loss_after", ".2f"),
-        _figure(run, "tokens_per_s", ".0f"),
+    key, form = ("loss", ".2f") if run.get("accuracy_before") is None else ("accuracy", ".1%")
+    change = " to ".join(filter(None, (_figure(run, f"{key}_{when}", form) for when in ("before", "after"))))
+    count = _figure({"tokens_trained": settings.get("tokens")} | run, "tokens_trained", ",")
+    trained = count and f"{count} {_unit(run)}"
+    speed = _figure(run, "tokens_per_s", ",.0f")
+    return (
+        run["run"],
+        run.get("status"),
+        settings.get("mode"),
+        data,
+        trained,
+        change,
+        speed,
+        run.get("source"),
     )
-    tokens = run.get("tokens_trained", settings.get("tokens"))
-    return (run["run"], run.get("status"), data, tokens, *figures, run.get("source"))
+
+
+def _unit(run: dict[str, Any]) -> str:
+    return "rows" if run.get("unit") == "rows" else "tokens"
 
 
 def _compare(compared: list[dict[str, Any]], differing: dict[str, list[Any]]) -> None:
@@ -55,7 +70,16 @@ def _compare(compared: list[dict[str, Any]], differing: dict[str, list[Any]]) ->
     for number, run in zip(numbers, compared, strict=True):
         output.say(f"{number}: {_one_line(run['run'])}")
     rows: list[list[object]] = [["Status", *(run.get("status") for run in compared)]]
-    rows += [[name, *(_figure(run, key, form) for run in compared)] for key, (name, form) in _RESULTS.items()]
+    words = {
+        "unit": " or ".join(sorted(set(map(_unit, compared)))).capitalize(),
+        "step": " or ".join(
+            sorted({"round" if "clients" in run else "step" for run in compared})
+        ).capitalize(),
+    }
+    rows += [
+        [name.format(**words), *(_figure(run, key, form) for run in compared)]
+        for key, (name, form) in _RESULTS.items()
+    ]
     rows += [["Source", *(run.get("source") for run in compared)]]
     rows += [["Adapter", *(_shortened("sha256", run.get("adapter_sha256")) for run in compared)]]
     rows = [row for row in rows if any(row[1:])]
@@ -68,7 +92,7 @@ def _compare(compared: list[dict[str, Any]], differing: dict[str, list[Any]]) ->
         output.say("\nThe settings are the same.")
     if len({run["loss_before"] for run in compared if isinstance(run.get("loss_before"), float)}) > 1:
         output.say(
-            "\nThe losses before differ, so these runs did not start alike or held out different text."
+            "\nThe losses before differ, so these runs did not start alike or held out different data."
         )
     if len({str(run["source"]) for run in compared if run.get("tokens_per_s") and "source" in run}) > 1:
         output.say(

@@ -19,7 +19,7 @@ SOURCES = {
 _CAVEATS = {
     "virtual-paced": "No chip ran this. Paced virtual boards count the time that chips are modelled to take.",
     "virtual": "Unpaced virtual boards run at the PC's speed, which says nothing about a chip. "
-    "For a rate to set against the estimate, add --paced.",
+    "For a chip's rate, add --paced.",
     "reference": "No board took part. This is the PC's speed, which says nothing about a chip.",
 }
 _CHIP_SPEED = ("hardware", "virtual-paced")
@@ -39,7 +39,7 @@ def speed(history: History) -> Iterator[Block]:
     if expected := estimate.get("tokens_per_s"):
         figures.append(Figure("Estimated", f"{expected:,.1f}", "tokens/s that the planner expects of chips"))
     if measured:
-        figures.append(Figure("Measured", f"{measured:,.1f}", f"tokens/s on {source_text(source)}"))
+        figures.append(Figure("Measured", f"{measured:,.1f}", f"{history.unit}/s on {source_text(source)}"))
     if measured and expected and source in _CHIP_SPEED:
         figures.append(
             Figure("Measured against estimated", f"{measured / expected:.0%}", "with any time lost to faults")
@@ -135,7 +135,7 @@ def busy_time(history: History) -> Iterator[Block]:
             ]
             for board in boards
         ]
-        yield Table(("Board", "Busy", ">Tokens", ">Free memory"), rows)
+        yield Table(("Board", "Busy", f">{history.unit.title()}", ">Free memory"), rows)
         since = (
             ", since the last recovery or resume" if record.get("recoveries") or record.get("resumed") else ""
         )

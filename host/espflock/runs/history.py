@@ -44,6 +44,23 @@ class History:
     def settings(self) -> dict[str, Any]:
         return flat_settings(self.record)
 
+    @property
+    def mode(self) -> object:
+        return self.settings.get("mode")
+
+    @property
+    def in_rounds(self) -> bool:
+        return self.mode in ("federated", "local")
+
+    @property
+    def unit(self) -> str:
+        """What `tokens_trained` and `tokens_per_s` count."""
+        return "rows" if self.record.get("unit") == "rows" else "tokens"
+
+    @functools.cached_property
+    def rounds(self) -> list[dict[str, Any]]:
+        return list(self.lines("rounds.jsonl"))
+
     def lines(self, name: str) -> Iterator[dict[str, Any]]:
         """Of a JSONL file, less any that a crash left half written."""
         with contextlib.suppress(FileNotFoundError), (self.folder / name).open("rb") as file:

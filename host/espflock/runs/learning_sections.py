@@ -14,12 +14,17 @@ _ENDINGS = {
 }
 
 
+def ending(history: History) -> Iterator[Block]:
+    record = history.record
+    if how := _ENDINGS.get(record.get("status", "")):
+        yield Note(
+            f"{how} This page shows how far it came.\n{record.get('error') or ''}".strip(), warning=True
+        )
+
+
 def summary(history: History) -> Iterator[Block]:
     record = history.record
-    if ending := _ENDINGS.get(record.get("status", "")):
-        yield Note(
-            f"{ending} This page shows how far it came.\n{record.get('error') or ''}".strip(), warning=True
-        )
+    yield from ending(history)
     before, after = record.get("loss_before"), record.get("loss_after")
     figures = []
     if before is not None:

@@ -5,13 +5,19 @@ from collections.abc import Callable, Iterable
 
 import jinja2
 
-from espflock.runs import cluster_sections, learning_sections
+from espflock.runs import cluster_sections, learning_sections, round_sections
 from espflock.runs.blocks import Block
 from espflock.runs.history import History, last_part
 
-_SECTIONS: dict[str, Callable[[History], Iterable[Block]]] = {
-    "": learning_sections.summary,
-    "Loss": learning_sections.loss,
+_Sections = dict[str, Callable[[History], Iterable[Block]]]
+
+_OF_STEPS: _Sections = {"": learning_sections.summary, "Loss": learning_sections.loss}
+_OF_ROUNDS: _Sections = {
+    "": round_sections.summary,
+    "By round": round_sections.by_round,
+    "By board": round_sections.by_board,
+}
+_SECTIONS: _Sections = {
     "Samples": learning_sections.samples,
     "Speed": cluster_sections.speed,
     "Scaling": cluster_sections.scaling,
@@ -36,13 +42,14 @@ def render(history: History) -> str:
     with history.reading():
         record, settings = history.record, history.settings
         model, data = (last_part(settings.get(key) or "") for key in ("model", "data"))
+        sections = (_OF_ROUNDS if history.in_rounds else _OF_STEPS) | _SECTIONS
         return environment.get_template("page.html").render(
             title=f"{model} on {data}" if data else f"{settings.get('command', 'Run')}: {model}",
             name=history.name,
             started=record.get("started", "")[:16].replace("T", " "),
             status=record.get("status", ""),
             source=record.get("source") and cluster_sections.source_text(record["source"]),
-            sections={title: blocks for title, make in _SECTIONS.items() if (blocks := list(make(history)))},
+            sections={title: blocks for title, make in sections.items() if (blocks := list(make(history)))},
         )
 
 

@@ -1,0 +1,132 @@
+"""A report's sections on a federated or local run. A section that yields nothing is left out."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from espflock.runs.blocks import Bar, Block, Figure, Figures, Note, Table
+from espflock.runs.chart import Chart, Line, Point, points
+from espflock.runs.history import History
+from espflock.runs.learning_sections import ending
+
+_MOST_LINES = 12  # six colours, solid and dashed
+
+
+def summary(history: History) -> Iterator[Block]:
+    record = history.record
+    yield from ending(history)
+    figures = []
+    key = "loss" if record.get("accuracy_before") is None else "accuracy"
+    before, after = record.get(f"{key}_before"), record.get(f"{key}_after")
+    if before is not None:
+        figures.append(Figure(f"{key.title()} before", _value(key, before), f"on held-out {history.unit}"))
+    if after is not None:
+        figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
+    if clients := record.get("clients"):
+        manner = "each learning alone" if history.mode == "local" else f"in {len(history.rounds):,} rounds"
+        figures.append(Figure("Clients", str(len(clients)), manner))
+        boards = {each.get("board") for each in clients} - {None}
+        if boards and record.get("source") != "reference":
+            figures.append(Figure("Boards", str(len(boards)), f"recoveries: {record.get('recoveries', 0)}"))
+    if figures:
+        yield Figures(figures)
+
+
+def by_round(history: History) -> Iterator[Block]:
+    record, rounds = history.record, history.rounds
+    if history.mode == "local" or not rounds:
+        return
+    best = record.get("best_step")
+    marks = [] if best is None else [(best, "Adapter kept")]
+    marks += [(sitting.get("step", 0), "Resumed") for sitting in record.get("resumed") or ()]
+    numbers = [0, *(line.get("round") for line in rounds)]
+
+    def curve(first: float | None, later: list[float | None], scale: int = 1) -> list[Point]:
+        return [(x, y * scale) for x, y in points(numbers, [first, *later])]
+
+    def overall(first: str, key: str, scale: int = 1) -> list[Point]:
+        return curve(record.get(first), [line.get(key) for line in rounds], scale)
+
+    if accuracy := overall("accuracy_before", "accuracy", 100):
+        yield Chart("Held-out accuracy, in percent", "Rounds", [Line("All", accuracy, 0, "dotted")], marks)
+    clients = []
+    for client in record.get("clients") or ():
+        own = [(line.get("by_client") or {}).get(client["name"]) for line in rounds]
+        if drawn := curve(client.get("accuracy_before"), own, 100):
+            clients.append((client["name"], drawn))
+    if len(clients) > 1:
+        shown = sorted(clients, key=lambda each: each[1][-1][1])[:_MOST_LINES]
+        lines = [
+            Line(name, drawn, number, "solid" if 2 * number < _MOST_LINES else "dashed")
+            for number, (name, drawn) in enumerate(each for each in clients if each in shown)
+        ]
+        which = "each client" if len(shown) == len(clients) else f"the {len(shown)} clients that end lowest"
+        yield Chart(f"Held-out accuracy of {which}, in percent", "Rounds", lines)
+    losses = [
+        Line("Training", curve(None, [line.get("loss") for line in rounds])),
+        Line("Held out", overall("loss_before", "held_out_loss"), 1, "dotted"),
+    ]
+    if lines := [line for line in losses if line.points]:
+        title = f"Loss, in nats a {history.unit.removesuffix('s')}"
+        yield Chart(title, "Rounds", lines, () if accuracy else marks, small=bool(accuracy))
+    if batches := curve(None, [sum((line.get("batches") or {}).values()) for line in rounds]):
+        title = "Batches a round, on all boards"
+        yield Chart(title, "Rounds", [Line(title, batches, 2)], includes=[0], small=True)
+    if record.get("stopped_early"):
+        yield Note("Training stopped early, since the held-out loss no longer fell.")
+    if best == 0:
+        yield Note(
+            "No round did better on held-out data, so the adapter is the one that the run began with.", True
+        )
+    elif best is not None:
+        yield Note(
+            f"The adapter of round {best:,} was kept, as the best on the held-out data. "
+            "Having been chosen on that data, it may do slightly worse on new data."
+        )
+
+
+def by_board(history: History) -> Iterator[Block]:
+    clients = history.record.get("clients")
+    if not clients:
+        return
+    batches = Counter[str]()
+    for line in history.rounds:
+        batches.update(line.get("batches") or {})
+    key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
+    rows = [_client_row(client, batches[client["name"]], key) for client in clients]
+    align = ">" * (key == "loss")
+    count = ">Rows" if history.unit == "rows" else ">Examples"
+    headings = (
+        "Client",
+        "Board",
+        count,
+        ">Batches",
+        f"{align}{key.title()} before",
+        f"{align}After",
+        ">Change",
+    )
+    yield Table(headings, rows)
+    if unchanged := [client["name"] for client in clients if client.get("kept") is False]:
+        yield Note(f"Tuning did no better on held-out data, and was dropped, for: {', '.join(unchanged)}.")
+    if any(client.get(f"{key}_before") is None for client in clients):
+        yield Note("A client has figures only if held-out data has its name.")
+
+
+def _client_row(client: dict[str, Any], batches: int, key: str) -> list[str | Bar]:
+    before, after = client.get(f"{key}_before"), client.get(f"{key}_after")
+    cells: list[str | Bar] = [
+        "" if value is None else Bar(value, _value(key, value)) if key == "accuracy" else _value(key, value)
+        for value in (before, after)
+    ]
+    counts = ("" if count is None else f"{count:,}" for count in (client.get("rows"), batches))
+    return [client["name"], client.get("board") or "", *counts, *cells, _change(key, before, after)]
+
+
+def _value(key: str, value: float) -> str:
+    return f"{value:.1%}" if key == "accuracy" else f"{value:.3f}"
+
+
+def _change(key: str, before: float | None, after: float | None) -> str:
+    if before is None or after is None:
+        return ""
+    return f"{100 * (after - before):+.1f}\xa0points" if key == "accuracy" else f"{after - before:+.3f}"
