@@ -11,14 +11,16 @@ from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import Profile, parse_boards, profiles
-from espflock.errors import check_range
+from espflock.errors import UserError, check_range
 from espflock.models.adapter import MAX_RANK, check_targets
 from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import shape_problems
+from espflock.modes.choice import AUTO, check_mode, fastest, survey
+from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
-from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, offer_of, plan_pipeline
+from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, offer_of
 
 _MAX_PROMPTS = 1000
 
@@ -44,6 +46,8 @@ def plan(
     rank: int | None = None,
     targets: str | Sequence[str] = defaults.TARGETS,
     streams: int = 1,
+    mode: str | None = None,
+    temperature: float = defaults.TEMPERATURE,
     link: str | None = None,
     baud: int | None = None,
     topology: str | None = None,
@@ -51,12 +55,14 @@ def plan(
 ) -> dict[str, Any]:
     """Without `boards`: what it takes of each kind under `options`, and the plan for the fewest boards.
 
+    A `mode` other than the pipeline implies generating; `modes` then has the plan of each, or its refusal.
     If no cluster can run the model, `fits` is then false and there are no shards.
     """
     checkpoint = open_checkpoint(model)
     name, shape = checkpoint.name, checkpoint.shape
     context = choose_context(name, shape, context)
-    if training and streams == 1:
+    check_mode(mode or AUTO)
+    if training and streams == 1 and mode in (None, "pipeline"):
         workload = training_workload(context, defaults.RANK if rank is None else rank)
     else:
         workload = generating_workload(context, rank or 0, streams)
@@ -75,7 +81,14 @@ def plan(
         chosen, wires = parse_boards(spec), dataclasses.replace(where, sim=spec).wires()
         wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
         between = wired if where.wired else Radio(chosen, where.fast_radio)
-        return plan_pipeline(name, shape, [*map(offer, chosen)], between, workload).summary() | {
+        job, offers = Job(name, shape, workload, temperature=temperature), [*map(offer, chosen)]
+        found = survey(job, offers, between)
+        best = fastest({mode: found[mode]} if mode and mode != AUTO else found)
+        return best.summary() | {
+            "modes": {
+                each: {"mode": each, "refusal": str(made)} if isinstance(made, UserError) else made.summary()
+                for each, made in found.items()
+            },
             "boards": spec,
             "wiring": [wire._asdict() for wire in wires],
             "measured": [profile.name for profile in dict.fromkeys(chosen) if measured(profile)],

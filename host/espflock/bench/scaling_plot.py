@@ -17,7 +17,9 @@ def draw(rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path) -
             [row[key] for row in rows if row["workload"] == workload]
             for key in ("boards", "measured", "estimated")
         )
-        axes.plot(boards, measured, "o-", color=f"C{index}", label=name)
+        if not boards:
+            continue
+        axes.plot(boards, measured, "o-", color=f"C{index}", label=f"{name}, {settings['mode']}")
         axes.plot(boards, estimated, "x--", color=f"C{index}", alpha=0.6)
     axes.plot([], [], "x--", color="grey", label="Estimates")
     if settings.get("link") == "uart":

@@ -73,6 +73,8 @@ class Display(Observer):
         self._numbers = [shard["board"] for shard in plan["shards"]]
         self._statuses = []
         self._speedup = plan["estimate"]["speedup"]
+        if plan["mode"] != "pipeline":
+            self.note(f"Mode: {plan['mode']}.")
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))
 

@@ -1,12 +1,13 @@
 """`espflock plan`."""
 
+from collections.abc import Collection
 from typing import Any
 
 import click
 
 from espflock import defaults
 from espflock.cli import options, output
-from espflock.units import duration_text
+from espflock.units import duration_text, size_text
 
 
 @click.command()
@@ -18,6 +19,12 @@ from espflock.units import duration_text
 @click.option("--rank", type=int, help=f"The adapter's rank.  [default: {defaults.RANK}; none to generate]")
 @click.option("--targets", default=",".join(defaults.TARGETS), help="The matrices that have an adapter.")
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
+@click.option(
+    "--mode",
+    type=click.Choice(["auto", *defaults.GENERATING_MODES]),
+    help="Any but the pipeline implies --generate.  [default: auto]",
+)
+@click.option("--temperature", default=defaults.TEMPERATURE, help="Speculative mode is quicker at a low one.")
 @options.stack(options.context, *options.linking, options.as_json)
 def plan(as_json: bool, **settings: Any) -> None:
     """Show what boards MODEL takes, its split, and its estimated speed. Needs no boards and no weights."""
@@ -40,6 +47,9 @@ def plan(as_json: bool, **settings: Any) -> None:
             output.say(f"\n{result['verdict']}")
             return
         output.say(f"\nWith --boards {result['boards']}:")
+    if not workload["training"]:
+        _print_modes(result["modes"].values())
+        work = f"\nGenerating in {result['mode']} mode, with a context of {workload['context']}"
     output.say(f"{work} and {workload['in_flight']} in flight:")
     output.print_table(output.plan_table(result))
     output.say(output.estimate_text(result))
@@ -52,6 +62,27 @@ def plan(as_json: bool, **settings: Any) -> None:
         output.say("\nJoin all boards' GND pins, and wire:")
         rows = ((w["source"], f"GPIO {w['tx']}", w["target"], f"GPIO {w['rx']}") for w in result["wiring"])
         output.print_table(output.table(("From board", "Pin (TX)", "To board", "Pin (RX)"), rows))
+
+
+def _print_modes(plans: Collection[dict[str, Any]]) -> None:
+    fitting = [plan for plan in plans if "refusal" not in plan]
+    headings = ("Mode", "Topology", ">Boards", ">Memory", ">Tokens/s", ">Speedup", "Limit")
+    output.print_table(output.table(headings, map(_mode_row, fitting)))
+    for plan in plans:
+        if "refusal" in plan:
+            output.say(f"Not in {plan['mode']} mode: {plan['refusal'].splitlines()[0]}")
+        elif plan["estimate"]["speedup"] < 1:
+            several = f"{len(plan['shards'])} in {plan['mode']} mode"
+            output.say(f"One board with room for the model is faster than {several}.")
+    if any(plan["mode"] == "speculative" for plan in fitting):
+        output.say("The speculative rate assumes that guesses are right as often as for stories260K.")
+
+
+def _mode_row(plan: dict[str, Any]) -> tuple[object, ...]:
+    estimate, shards = plan["estimate"], plan["shards"]
+    rates = (f"{estimate['tokens_per_s']:.1f}", f"{estimate['speedup']:.2f}")
+    memory = size_text(sum(shard["bytes"] for shard in shards))
+    return plan["mode"], plan["topology"], len(shards), memory, *rates, estimate["bottleneck"]
 
 
 def _option_row(option: dict[str, Any]) -> tuple[object, ...]:

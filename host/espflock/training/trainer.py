@@ -75,7 +75,7 @@ class Trainer:
                 observer.phase("Fetching the adapter")
             run.add_checkpoint(course.last.step, self._mode.adapter().save)
             with observer.interlude():
-                self._validate("Held-out loss")
+                self._validate("Validating")
             observer.validated(dict(self._validations[-1]))
         best = stopping.best(self._validations)
         adapter = self._mode.adapter()

@@ -18,8 +18,9 @@ _VERSION = 1
 _WARM = 0.8  # the temperature of the second acceptance rate
 _TEXTS_AT_ONCE = 128
 _LENGTH = 64
-_OPENING = 12  # tokens that are drawn even in a greedy text, as a prompt would be given
-_BATCHES = range(2, 25)
+_OPENING = 15  # tokens that stand for a prompt
+_HOT = 1.5  # their temperature, since people write what the model would not
+_BATCHES = range(2, 13)
 _PRODUCTS = 5e10  # weights times tokens: some seconds
 
 
@@ -34,7 +35,7 @@ class Drafter:
         return float(self.cold * (self.warm / self.cold) ** (temperature / _WARM) ** 1.5)
 
 
-TYPICAL = (Drafter(36_000, 0.76, 0.56), Drafter(9_000, 0.68, 0.5), Drafter(1_500, 0.5, 0.36))
+TYPICAL = (Drafter(36_000, 0.8, 0.52), Drafter(9_000, 0.77, 0.47), Drafter(1_500, 0.68, 0.34))
 
 
 def drafters(weights: Weights) -> list[Drafter]:
@@ -86,7 +87,9 @@ def _write(llama: Llama, weights: Weights, seed: int) -> tuple[Ints, Ints]:
     for position in range(length):
         logits = step(texts[:, position], position)
         likeliest[:, position] = logits.argmax(axis=1)
-        masses = np.exp((logits - logits.max(axis=1, keepdims=True)) / _WARM).cumsum(axis=1)
+        masses = np.exp(
+            (logits - logits.max(axis=1, keepdims=True)) / (_WARM if position >= _OPENING else _HOT)
+        ).cumsum(axis=1)
         texts[:, position + 1] = (masses < masses[:, -1:] * chance.random((len(texts), 1), np.float32)).sum(
             axis=1
         )

@@ -1,0 +1,137 @@
+"""The work that the scaling benchmark times."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from espflock import defaults
+from espflock.api.boards import Where
+from espflock.api.planning import generating_workload, training_workload
+from espflock.api.session import Model, Session, choose_sampling, open_session
+from espflock.bench.prompts import PROMPTS
+from espflock.cluster.upload import flash_blocks, key_of
+from espflock.data.corpus import Window
+from espflock.data.text import read_lines
+from espflock.demo import SHIP_LOG
+from espflock.devices import profiles
+from espflock.models.adapter import Adapter
+from espflock.models.footprint import Workload
+from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.progress import Observer
+from espflock.training.loop import Course
+from espflock.training.recipe import Recipe
+
+_STREAMS = 6
+_STAGES = "/espflock/stages/"
+_BLOCK = 4096
+
+Measured = tuple[dict[str, Any], object]  # a row, and what was computed
+
+
+class Work:
+    """Each workload gives the number of its tokens, and what it computed."""
+
+    def __init__(self, model: Model, context: int, tokens: int) -> None:
+        self._model, self._context, self._tokens = model, context, tokens
+
+    def train(self, session: Session) -> tuple[int, object]:
+        """On full windows."""
+        tokenizer, context = self._model.loaded.tokenizer, self._context
+        ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
+        windows = [
+            Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
+        ]
+        course = Course(windows, self._tokens, Recipe())
+        never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
+        losses = []
+        for step in course.train(session.mode, self._tokens, never, Observer()):
+            losses.append(step.loss)
+            if step.tokens == self._tokens:
+                break  # fetching the adapter is no part of the rate
+        return self._tokens, losses
+
+    def generate(self, session: Session, streams: int = 1) -> tuple[int, object]:
+        """At temperature 0, to the end of the context whatever the model writes."""
+        prompt = Prompt([self._model.loaded.tokenizer.start], min(self._tokens, self._context - 1))
+        written = session.mode.generate(dict.fromkeys(range(streams), prompt), Sampling(0, 0, ()))
+        return streams * prompt.count, sorted(written, key=lambda pair: pair[0])
+
+    def streams(self, session: Session) -> tuple[int, object]:
+        return self.generate(session, _STREAMS)
+
+    def measure(self, name: str, where: Where) -> Measured:
+        """Of the pipeline, on every board."""
+        model, context = self._model, self._context
+        if name == "train":
+            adapter = Adapter.fresh(model.quantised, defaults.RANK, 0)
+            workload, window = training_workload(context, defaults.RANK), min(self._tokens, context)
+        else:
+            adapter, window = None, min(self._tokens, context - 1)
+            workload = generating_workload(context, 0, _STREAMS if name == "streams" else 1)
+        return self._timed(
+            getattr(self, name), name, where, adapter, workload, window=window, every_board=True
+        )
+
+    def measure_prompts(
+        self, mode: str, where: Where, prompts: int, temperature: float, every_board: bool
+    ) -> Measured:
+        """One text after another, each until it ends or fills the context."""
+        model, context = self._model, self._context
+        encoded = [model.encode_prompt(text, context) for text in PROMPTS[:prompts]]
+        asked = {n: Prompt(ids, min(self._tokens, context - len(ids))) for n, ids in enumerate(encoded)}
+        given = sum(map(len, encoded))
+
+        def write(session: Session) -> tuple[int, object]:
+            written = list(session.mode.generate(asked, choose_sampling(model, temperature, 0)))
+            return len(written) + given - len(asked), written
+
+        hints: dict[str, Any] = {
+            "prompt": round(given / len(asked)),
+            "window": round((given + sum(each.count for each in asked.values())) / len(asked)) - 1,
+            "temperature": temperature,
+            "weights": model.weights(None, Observer()),
+        }
+        workload = generating_workload(context, 0, 1)
+        return self._timed(
+            write, "generate", where, None, workload, mode=mode, every_board=every_board, **hints
+        )
+
+    def _timed(
+        self,
+        work: Callable[[Session], tuple[int, object]],
+        name: str,
+        where: Where,
+        adapter: Adapter | None,
+        workload: Workload,
+        **hints: Any,
+    ) -> Measured:
+        stored = self._files(adapter, profiles.parse_boards(where.sim or "")[0])
+        with open_session(
+            self._model, adapter, workload, where, Observer(), stored=stored, **hints
+        ) as session:
+            started = session.seconds()
+            tokens, computed = work(session)
+            rate = tokens / (session.seconds() - started)
+            report = session.mode.report()
+        estimate = report["plan"]["estimate"]
+        return {
+            "boards": len(profiles.parse_boards(where.sim or "")),
+            "used": len(report["plan"]["shards"]),
+            "mode": report["plan"]["mode"],
+            "workload": name,
+            "tokens_per_s": rate,
+            "estimated_tokens_per_s": estimate["tokens_per_s"],
+            "estimated": estimate["speedup"],
+            "bottleneck": estimate["bottleneck"],
+            "resends": sum(board["resends"] for board in report["boards"]),
+            "source": session.source,
+            **{key: report[key] for key in ("speculation",) if key in report},
+        }, computed
+
+    def _files(self, adapter: Adapter | None, profile: profiles.Profile) -> dict[str, bytes]:
+        """The flash as an earlier run leaves it, which spares the upload. Empty if they take over half."""
+        stages = self._model.quantised.stages
+        blobs = [stage.blob() for stage in stages]
+        blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
+        size = _BLOCK * sum(flash_blocks(len(blob), _BLOCK) for blob in blobs)
+        return {_STAGES + key_of(blob): blob for blob in blobs} if size < profile.filesystem / 2 else {}
