@@ -65,7 +65,7 @@ def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> I
         return Estimate(rate, waiting.speedup * rate * trip, bottleneck)
 
     planner = Planner(offers, len(names), seconds, link.ordered)
-    for split in dict.fromkeys([planner.over_all_boards()] if job.every_board else planner.splits()):
+    for split in dict.fromkeys([planner.over_all_boards(), *(() if job.every_board else planner.splits())]):
         if split and len(split) > 1:
             shards = tuple(
                 Shard(
