@@ -115,6 +115,7 @@ def test_a_workbook_and_a_packed_table_give_the_clean_rows(saved, tmp_path):
         ("who,label,a_x,b,b\ns1,NA,1,2,3\n", "row 1: two columns are named `b`"),
         ("1,1,2,3\n" + CLEAN, "row 1: this looks like data"),
         (HEADER, "a header and no rows"),
+        ("1,2,3\n4,5,6\n", "no row names the columns"),
         ("", "is empty"),
         (CLEAN.encode("utf-16"), "CSV UTF-8"),
     ],

@@ -11,7 +11,7 @@ _LISTED_FEATURES = 40
 
 
 def _sizes(context: click.Context, option: click.Parameter, text: str) -> list[int]:
-    return [click.INT.convert(size, option, context) for size in text.split(",")]
+    return [click.INT(size, option, context) for size in text.split(",")]
 
 
 def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import itertools
 import re
-import unicodedata
 import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from espflock.data.files import chosen_files, numbered_lines
+from espflock.data.text import clean
 from espflock.errors import UserError
 
 Row = tuple[int, list[str]]  # counted from 1
@@ -26,7 +26,7 @@ _HEADER_WITHIN = 100  # rows
 _LONGEST_HEADER = 100_000  # characters
 _SAVE_AS = 'Save it as "CSV UTF-8" or as .xlsx.'
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
-_INVISIBLE = re.compile("[\u200b\u2060\ufeff\x1a]")
+_NO_WIDTH = re.compile("[\u200b\u2060]")
 
 
 def table_files(path: Path) -> list[Path]:
@@ -38,12 +38,17 @@ def table_files(path: Path) -> list[Path]:
 
 def tidy(cell: str) -> str:
     """As it looks in a spreadsheet."""
-    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", cell).split()))
+    return " ".join(clean(_NO_WIDTH.sub("", cell)).split())
+
+
+def column_name(cell: str) -> str:
+    """numpy writes a `#` before its header."""
+    return re.sub(r"^# ?(?=.)", "", tidy(cell))
 
 
 def name_key(name: str) -> str:
-    """The same for `AX mean` and `ax_mean`. numpy writes a `#` before its header."""
-    return re.sub(r"^# ?(?=.)", "", tidy(name)).casefold().replace(" ", "_")
+    """The same for `AX mean` and `ax_mean`."""
+    return column_name(name).casefold().replace(" ", "_")
 
 
 def read_grid(path: Path, names: Collection[str]) -> tuple[str | None, Iterator[Row]]:
@@ -80,6 +85,8 @@ def _header(path: Path, head: list[Row], keys: set[str]) -> int:
     number, header = head[first]
     if len(header) > MAX_COLUMNS:
         raise UserError(f"{path} is over the limit of {MAX_COLUMNS:,} columns.\nGive a part of it.")
+    if all(_NUMBER.fullmatch(cell) for cell in header if cell.strip()):
+        raise UserError(f"{path}, row {number}: no row names the columns.\nAdd one above the data.")
     for above, cells in head[:first]:
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
         if len(cells) == len(header) and 2 * numbers > len(cells):
@@ -149,7 +156,7 @@ def _sheets(path: Path) -> dict[str, list[Row]]:
 
 
 def _cells(path: Path, results: bool) -> dict[tuple[str, int], list[str]]:
-    import openpyxl
+    import openpyxl  # type: ignore[import-untyped]
 
     cells, count = {}, 0
     with (

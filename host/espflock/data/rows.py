@@ -33,9 +33,8 @@ class Rows:
         return len(self.labels)
 
     def __getitem__(self, chosen: slice | Sequence[int] | NDArray[np.bool_] | NDArray[np.int64]) -> "Rows":
-        parts = (self.values, self.labels, self.groups, self._moments)
-        values, labels, groups, moments = (part[chosen] for part in parts)
-        return Rows(values, labels, groups, moments, self.overlap)
+        moments = self._moments[chosen]
+        return Rows(self.values[chosen], self.labels[chosen], self.groups[chosen], moments, self.overlap)
 
     @functools.cached_property
     def _moments(self) -> NDArray[np.int64]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from espflock.data import numbers
 from espflock.data.files import MAX_TEXT_BYTES
-from espflock.data.grids import Row, name_key, read_grid, table_files, tidy
+from espflock.data.grids import Row, column_name, name_key, read_grid, table_files, tidy
 from espflock.data.numbers import SEPARATOR
 from espflock.errors import UserError
 
@@ -32,7 +32,7 @@ class Sheet:
         self._header_row, header = next(rows)
         while header and not tidy(header[-1]):
             header.pop()
-        self.names = [re.sub(r"^# ?(?=.)", "", tidy(name)) for name in header]
+        self.names = list(map(column_name, header))
         self._keys = list(map(name_key, self.names))
         self._row_numbers = array("I")
         self.restarts: list[int] = []  # rows that follow a repeated header, as in files joined end to end

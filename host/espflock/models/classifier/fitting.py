@@ -27,7 +27,7 @@ def fit(
     seed: int,
 ) -> Classifier:
     """`targets` are indices into `labels`. The model has those labels that occur."""
-    from sklearn.neural_network import MLPClassifier
+    from sklearn.neural_network import MLPClassifier  # type: ignore[import-untyped]
 
     mean, deviation = scaling_of(values)
     batch = min(_BATCH, len(values))

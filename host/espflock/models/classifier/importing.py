@@ -17,7 +17,7 @@ def from_scikit_learn(
     estimator: Any, features: Sequence[str] | None, labels: Sequence[str] | None
 ) -> tuple[Classifier, bool]:
     """Also whether a scaler tells how large its inputs are."""
-    from sklearn.pipeline import Pipeline
+    from sklearn.pipeline import Pipeline  # type: ignore[import-untyped]
 
     steps = [step for _, step in estimator.steps] if isinstance(estimator, Pipeline) else [estimator]
     *scalers, network = [step for step in steps if step not in (None, "passthrough")] or [None]
@@ -52,8 +52,8 @@ def layers_of(network: Any) -> tuple[list[Any], list[Any]]:
 
 def rescaled(model: Classifier, mean: Values, deviation: Values) -> Classifier:
     """The same function, with another scaling of its inputs."""
-    first = model.weights[0] * (deviation / model.deviation)
-    bias = model.biases[0] + model.weights[0] @ model.scaled(mean)
+    first: NDArray[Any] = model.weights[0] * (deviation / model.deviation)
+    bias: NDArray[Any] = model.biases[0] + model.weights[0] @ model.scaled(mean)
     return replace(
         model,
         weights=(first, *model.weights[1:]),
@@ -64,7 +64,7 @@ def rescaled(model: Classifier, mean: Values, deviation: Values) -> Classifier:
 
 
 def _check(network: Any) -> None:
-    from sklearn.neural_network import MLPClassifier
+    from sklearn.neural_network import MLPClassifier  # type: ignore[import-untyped]
 
     if not isinstance(network, MLPClassifier):
         raise UserError(
@@ -87,7 +87,12 @@ def _check(network: Any) -> None:
 
 def _scaling(scaler: Any) -> tuple[Values | None, Values | None]:
     """What it subtracts, and what it then divides by."""
-    from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
+    from sklearn.preprocessing import (  # type: ignore[import-untyped]
+        MaxAbsScaler,
+        MinMaxScaler,
+        RobustScaler,
+        StandardScaler,
+    )
 
     name = type(scaler).__name__
     if not isinstance(scaler, StandardScaler | RobustScaler | MinMaxScaler | MaxAbsScaler):

@@ -90,7 +90,7 @@ class Classifier:
 
     def logits(self, rows: ArrayLike) -> NDArray[np.float64]:
         """(n, labels), for unscaled values of shape (n, features)."""
-        values = self.scaled(rows)
+        values: NDArray[Any] = self.scaled(rows)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = (np.maximum(values, 0) if layer else values) @ weight.T + bias
         return values
