@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -9,11 +10,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that was imported
+
+
 def missing(what):
     """CI installs every tool, so there a missing one is a failure."""
     if os.environ.get("ESPFLOCK_TEST_ALL_TOOLS"):
         pytest.fail(f"needs {what}")
     pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def full_size():
+    if not os.environ.get("ESPFLOCK_TEST_FULL"):
+        pytest.skip("needs ESPFLOCK_TEST_FULL")
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +66,13 @@ def micropython32():
 @pytest.fixture(scope="session", params=["micropython64", "micropython32"])
 def micropython(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def micropythons(request, micropython64):
+    """Both where there are both, for a test whose expected result is costly."""
+    wanted = os.environ.get("ESPFLOCK_MICROPYTHON32") or os.environ.get("ESPFLOCK_TEST_ALL_TOOLS")
+    return [micropython64, request.getfixturevalue("micropython32")] if wanted else [micropython64]
 
 
 @pytest.fixture(scope="session")

@@ -59,20 +59,23 @@ def make_image(chip, boots_as=""):
 def virtual(spec, files=None, interpreter=None, **options):
     """Boards with MicroPython and, unless `files` has some for each, nothing else."""
     kinds, interpreter = parse_boards(spec), interpreter or find_interpreter()
-    wider = firmware.HEAP_BYTES[interpreter.bits] - firmware.HEAP_BYTES[32]
+    extra = firmware.extra_virtual_heap(interpreter.bits)
     return VirtualCluster(
-        kinds, files or [{}] * len(kinds), interpreter=interpreter, extra_heap=wider, **options
+        kinds, files or [{}] * len(kinds), interpreter=interpreter, extra_heap=extra, **options
     )
 
 
 def on_board(port, code):
     """Through mpremote's own command line, so that nothing of ours stands between."""
     command = [sys.executable, "-m", "mpremote", "connect", port, "exec", code]
-    return subprocess.run(command, capture_output=True, check=True, timeout=30).stdout.decode()
+    return subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
 
 
 def files_on(port):
-    """Contents by path, and None for a folder. MicroPython's own boot.py is left out."""
+    """Contents by path, and None for a folder. MicroPython's own boot.py is left out.
+
+    Compiled modules seem empty: mpremote reads slowly, and a board drops output that waits too long.
+    """
     printed = on_board(
         port,
         """
@@ -85,7 +88,7 @@ def show(folder):
             show(folder + name + "/")
         else:
             with open(folder + name, "rb") as file:
-                while data := file.read(512):
+                while not name.endswith(".mpy") and (data := file.read(512)):
                     print(binascii.hexlify(data).decode(), end="")
             print()
 show("/")

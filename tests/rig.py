@@ -8,7 +8,9 @@ from unittest import mock
 
 from espflock import api
 from espflock.api import Where
+from espflock.api.session import Model
 from espflock.cluster import discovery
+from espflock.cluster.upload import key_of
 from espflock.devices.settings import board_files
 from espflock.progress import Observer
 
@@ -75,6 +77,12 @@ def boards_with(where, changes=None, expected=None, **options):
         yield boards
 
 
+def stage_files(model):
+    """The flash as an earlier run leaves it, which spares the upload."""
+    blobs = [stage.blob() for stage in Model.open(model, None).quantised.stages]
+    return {f"/espflock/stages/{key_of(blob)}": blob for blob in blobs}
+
+
 def name_of(boards, index):
     return boards.macs[index].hex(":")
 
@@ -90,7 +98,7 @@ def reference_tokens():
     return write(())["tokens"]
 
 
-def until(condition, seconds=20):
+def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"

@@ -68,10 +68,11 @@ def test_wheel_holds_what_the_demo_needs(packaged, pattern):
 
 
 def test_wheel_holds_no_data_but_the_profiles_and_the_demo(packaged):
-    data = {name for name in packaged if not name.endswith(".py")}
+    data = {name for name in packaged if not name.endswith((".py", ".c"))}
     assert not {name for name in data if not name.startswith(("espflock/boards/", "espflock/demo/"))}
 
 
+@pytest.mark.long
 @pytest.mark.install
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
 def test_demo_learns_when_installed_outside_the_checkout(origin, request, tmp_path):

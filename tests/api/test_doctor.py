@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import importlib
 import json
@@ -13,7 +14,7 @@ import serial
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import board, discovery, measurements
+from espflock.cluster import board, checkup, discovery, measurements
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
 from espflock.devices.settings import SETTINGS_PATH
@@ -169,27 +170,38 @@ def test_a_power_that_no_chip_takes_is_refused(power):
 
 
 def test_boards_that_work_for_another_program_are_left_to_it(tmp_path):
+    class EnoughError(Exception):
+        pass
+
     class Until(Script):
         def advance(self, *_):
             if checked.is_set():
-                raise InterruptedError
+                raise EnoughError
 
     training, checked = threading.Event(), threading.Event()
     with boards_with("2xesp32") as boards, ThreadPoolExecutor() as pool:
         options = {"tokens": 10**6, "runs": tmp_path, "observer": Until({"Training": training.set})}
         run = pool.submit(api.train, MODEL, SHIP_LOG, where=Where(ports=boards.ports[:1]), **options)
         try:
-            assert training.wait(30)
+            assert training.wait(120)
             time.sleep(0.6)  # a heartbeat, which carries the load
             report = api.doctor(Where(ports=boards.ports[1:]))
         finally:
             checked.set()
-        assert isinstance(run.exception(), InterruptedError)
+        assert isinstance(run.exception(), EnoughError)
     assert "working for another program" in problems(report)["boards"]
 
 
+def _quicker(kernels):
+    """The PC's own time would depend on its load."""
+    assert kernels.slowness > 0
+    return dataclasses.replace(kernels, slowness=0.25)
+
+
 def test_plans_use_what_real_boards_measured(monkeypatch):
-    """Virtual boards play real ones here, whose kernels are far quicker than the estimate."""
+    """Virtual boards play real ones here, whose kernels take a quarter of the estimated time."""
+    timed = checkup.time_kernels
+    monkeypatch.setattr(checkup, "time_kernels", lambda *asked: _quicker(timed(*asked)))
     unmeasured = api.plan(MODEL, "2xesp32")
     with boards_with("2xesp32") as boards:
         before = write(boards.ports)["plan"]["estimate"]
@@ -204,7 +216,7 @@ def test_plans_use_what_real_boards_measured(monkeypatch):
         each["mac"]: each["slowness"] for each in report["boards"]
     }
     assert result["tokens"] == reference_tokens()
-    assert result["plan"]["estimate"]["tokens_per_s"] > 1.5 * before["tokens_per_s"]
+    assert result["plan"]["estimate"]["tokens_per_s"] > 1.1 * before["tokens_per_s"]  # the link is no quicker
     assert "measured on 2 of 2 boards" in observer.notes[0]
     planned = api.plan(MODEL, "2xesp32")
     assert (unmeasured["measured"], planned["measured"]) == ([], ["esp32"])

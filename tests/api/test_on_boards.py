@@ -1,6 +1,10 @@
 """What crosses the console, and what happens when a board fails."""
 
+import re
+import time
+
 import pytest
+import serial
 
 from espflock import api
 from espflock.api import Where
@@ -10,6 +14,9 @@ from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 from espflock.runs.record import list_runs
+from tests.rig import boards_with, main_py, stage_files
+
+IDLE_CONSOLE_BYTES_PER_S = 350  # three heartbeats and a greeting
 
 
 class At(Observer):
@@ -20,17 +27,23 @@ class At(Observer):
 
 
 def test_no_activation_passes_through_the_host(tmp_path):
-    tokens, vector = 1024, 2 * 64 + 2
-    with api.virtual_boards("6xesp32-s3") as boards:
-        counts = {}
-        observer = At(lambda phase: counts.update({phase: boards.statistics()}))
+    tokens, vector = 512, 2 * 64 + 2
+    (tmp_path / "val.txt").write_text("Ship log.")
+    with boards_with("6xesp32-s3", stored=stage_files("fables")) as boards:
+        counts, times = {}, {}
+
+        def look(phase):
+            counts[phase], times[phase] = boards.statistics(), time.monotonic()
+
         api.train(
             "fables",
             SHIP_LOG,
             where=Where(ports=boards.ports),
+            val=tmp_path / "val.txt",
             tokens=tokens,
+            checkpoint_seconds=10**6,
             runs=tmp_path,
-            observer=observer,
+            observer=At(look),
         )
 
     def during_training(*names):
@@ -39,11 +52,12 @@ def test_no_activation_passes_through_the_host(tmp_path):
 
     # Each token's vector crosses eleven links. All consoles together carry less than one crossing.
     assert during_training("radio_bytes_sent") > 11 * vector * tokens
-    assert during_training("console_bytes_in", "console_bytes_out") < vector * tokens / 2
+    idle = 6 * IDLE_CONSOLE_BYTES_PER_S * (times["Fetching the adapter"] - times["Training"])
+    assert during_training("console_bytes_in", "console_bytes_out") - idle < vector * tokens / 2
 
 
 def test_a_second_run_uploads_nothing():
-    with api.virtual_boards("2xesp32") as boards:
+    with boards_with("2xesp32") as boards:
         first, second = (
             api.generate("fables-mini", where=Where(ports=boards.ports), tokens=5) for _ in range(2)
         )
@@ -53,11 +67,17 @@ def test_a_second_run_uploads_nothing():
 
 
 def test_a_board_that_restarts_is_named(tmp_path):
-    with api.virtual_boards("2xesp32") as boards:
+    (tmp_path / "val.txt").write_text("Ship log.")
+    with boards_with("2xesp32") as boards:
         observer = At(lambda phase: phase == "Training" and boards.reset(1))
         with pytest.raises(RunError, match=f"{boards.macs[1].hex(':')}: it restarted"):
             api.train(
-                "fables-mini", SHIP_LOG, where=Where(ports=boards.ports), runs=tmp_path, observer=observer
+                "fables-mini",
+                SHIP_LOG,
+                val=tmp_path / "val.txt",
+                where=Where(ports=boards.ports, retries=0),
+                runs=tmp_path,
+                observer=observer,
             )
     assert list_runs(tmp_path)[0]["status"] == "failed"
 
@@ -76,10 +96,38 @@ def test_boards_report_the_capacity_that_plan_expects(micropython, monkeypatch, 
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
     spec = "esp32,esp32-c3,esp32-s3,esp32-c6"
     found = {board["profile"]: board["capacity"] for board in api.discover(Where(spec, link=link))["boards"]}
+    slack = 5000 if link == "uart" else 1500  # wires need less than the radio, and some chips have only one
     for profile in parse_boards(spec):
-        assert 0 <= found[profile.name] - firmware.expected_capacity(profile, link == "uart") < 6000, found
+        assert 0 <= found[profile.name] - firmware.expected_capacity(profile, link == "uart") < slack, found
 
 
 def test_the_firmware_takes_at_most_45_kb():
     """The test above shows that this is what it takes."""
     assert firmware.HEAP_BYTES[32] <= 45_000
+
+
+def test_the_firmwares_names_fit_what_is_counted_for_them(micropython32, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    listing = main_py("""
+        import micropython
+        micropython.qstr_info(1)
+        print("<started>")
+        import flock
+        flock.borrow("flock.start").prepare()
+        micropython.qstr_info(1)
+        print("<end>")
+    """)
+    with boards_with("esp32", {0: listing}) as boards, serial.Serial(boards.ports[0], timeout=20) as port:
+        boards.reset(0)
+        port.read_until(b"entry 0x")
+        before, after = (
+            set(re.findall(rb"Q\((.*)\)\r", port.read_until(end))) for end in (b"\n<started>", b"\n<end>")
+        )
+    modules = [data for path, data in firmware.firmware_files("x86").items() if path.encode() in after]
+    shared = {
+        name
+        for name in before
+        if any(bytes([2 * len(name)]) + name + b"\0" in mpy for mpy in modules if len(name) < 64)
+    }
+    assert 300 < len(after - before) + len(shared) <= firmware.MAX_NAMES
+    assert 7 * firmware.MAX_NAMES + sum(len(name) + 1 for name in shared) <= firmware.NAME_BYTES

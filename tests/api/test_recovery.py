@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import time
 from pathlib import Path
 
@@ -19,8 +20,23 @@ from tests import rig
 from tests.rig import CONTEXT, MODEL, boards_with, boot_py, in_mid_run
 
 BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
+WIRED_BOARDS = "4xesp32-c6"  # the same on wires, where one plain ESP32 alone would be quickest
 TOKENS = 256
-COMBINED = "loss=0.2,corrupt=0.02,kill=2@500,reboot=1@900"
+EVERY_FAULT = [
+    "loss=0.2",
+    "corrupt=0.02",
+    "duplicate=0.2",
+    "reorder=0.2",
+    "delay=20",
+    "partition=1@70",
+    "kill=2@70",
+    "reboot=1@70",
+    "powercut=1@0",
+    "slow=1x10@70",
+    "unplug=2@70",
+    "usb=1,unplug=0@70:2",
+    "loss=0.2,corrupt=0.02,kill=2@500,reboot=1@900",
+]
 
 
 class Witness(rig.Script):
@@ -119,7 +135,7 @@ def struck_at(monkeypatch):
 )
 def test_training_outlasts(train, link, faults, expected):
     witness = Witness()
-    result = train(Where(BOARDS, link=link, faults=faults), witness)
+    result = train(Where(WIRED_BOARDS if link == "uart" else BOARDS, link=link, faults=faults), witness)
     assert list(witness.plans[0]) == [0, 1, 2]
     if expected is None:
         assert {event[2:] for event in events(result)} == {(name(1),)}
@@ -136,18 +152,33 @@ def test_training_outlasts(train, link, faults, expected):
     ],
 )
 def test_generating_outlasts(link, faults, struck):
-    witness, where = Witness(), Where("3xesp32", link=link, faults=faults)  # it needs two
+    # It needs two boards. Unpaced, a busy PC could let one fault strike during the recovery from another.
+    witness, where = Witness(), Where("3xesp32", link=link, faults=faults, paced=len(struck) > 1)
     result = api.generate(MODEL, "Once upon", where=where, tokens=30, context=CONTEXT, observer=witness)
     assert result["tokens"] == rig.reference_tokens()
     assert {board for event in events(result) for board in event[2:]} == set(map(name, struck))
     assert not any("never struck" in note for note in witness.notes)
 
 
-def test_stories260k_outlasts_loss_damage_a_kill_and_a_reboot(train, stories260k):
-    witness, where = Witness(), Where("8xesp32-s3", faults=COMBINED)
-    result = train(where, witness, stories260k, checkpoint_seconds=1, tokens=920, context=64)
-    assert list(witness.plans[0]) == [0, 1, 2, 3, 4, 5]
+def test_training_outlasts_loss_damage_a_kill_and_a_reboot(train):
+    result = train(Where(BOARDS, faults="loss=0.2,corrupt=0.02,kill=2@100,reboot=1@200"))
     assert {("device", "move", name(2)), ("restart", "retry", name(1))} <= set(events(result))
+
+
+@pytest.mark.parametrize("faults", EVERY_FAULT)
+def test_stories260k_outlasts(full_size, train, stories260k, faults):
+    last = max(map(int, re.findall(r"@(\d+)", faults)), default=20)
+    where, witnesses = Where("8xesp32-s3", faults=faults), (Witness(), Witness())
+    train(where, witnesses[0], stories260k, tokens=last + 150, context=64)
+    prompts = [""] * (2 + last // 25)  # a text may end early
+    written, expected = (
+        api.generate(stories260k, prompts, where=place, tokens=40, context=64, observer=observer)["streams"]
+        for place, observer in ((where, witnesses[1]), (Where(reference=True), None))
+    )
+    assert written == expected
+    for witness in witnesses:
+        assert not any("never struck" in note for note in witness.notes)
+        assert set(witness.plans[0]) >= {0, 1, 2}
 
 
 def test_a_fault_that_misses_the_run_is_reported():

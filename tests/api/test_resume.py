@@ -196,6 +196,7 @@ def own_home(tmp_path, monkeypatch, micropython64):
     monkeypatch.setenv("ESPFLOCK_HOME", str(tmp_path / "home"))
 
 
+@pytest.mark.long
 def test_twenty_kills_while_the_boards_stay_running(own_home):
     with subprocess.Popen([*TOOL, "sim", "2xesp32"], stdout=subprocess.PIPE, text=True) as boards:
         try:
@@ -203,6 +204,10 @@ def test_twenty_kills_while_the_boards_stay_running(own_home):
             kill_and_resume("fables-mini", ports, kills=20, tokens=3000, context=128)
         finally:
             boards.terminate()
+
+
+def test_twenty_kills_of_stories260k(full_size, own_home, stories260k):
+    kill_and_resume(str(stories260k), ["--sim=8xesp32-s3"], kills=20, tokens=2500, context=64)
 
 
 def test_kills_that_take_the_boards_along(own_home):

@@ -1,16 +1,29 @@
 """Every split, on either interpreter, gives the reference's tokens and adapter."""
 
+import contextlib
 import functools
+from dataclasses import replace
 
 import pytest
 
 from espflock import api
 from espflock.api import Where
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
+from tests.rig import boards_with, stage_files
 from tests.tiny import tiny_shape, write_tiny_model
 
 CLUSTERS = ["1xesp32-s3-psram", "6xesp32-s3", "3xesp32-s3,2xesp32-c6,1xesp32-c3"]
 RESULTS = ("adapter_sha256", "loss_before", "loss_after", "text_before", "text_after")
+
+
+@contextlib.contextmanager
+def holding(model, where):
+    """Boards that have the stages already. Those on ports get them by upload."""
+    if not where.sim:
+        yield where
+        return
+    with boards_with(where, stored=stage_files(model)) as boards:
+        yield replace(where, sim=None, faults=None, ports=[port for port in boards.ports if port])
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +33,9 @@ def outcome(tmp_path_factory):
     val.write_text(SHIP_LOG_HELD_OUT.read_text().splitlines()[0])
 
     def run(model, where):
-        trained = api.train(model, SHIP_LOG, val=val, where=where, tokens=300, seed=3, runs=folder)
-        greedy = api.generate(model, "Once upon", where=where, tokens=24, temperature=0)
+        with holding(model, where) as where:
+            trained = api.train(model, SHIP_LOG, val=val, where=where, tokens=200, seed=3, runs=folder)
+            greedy = api.generate(model, "Once upon", where=where, tokens=24, temperature=0)
         return [trained[key] for key in RESULTS], greedy["tokens"]
 
     return run
@@ -32,14 +46,14 @@ def reference(outcome):
     return functools.cache(lambda model: outcome(model, Where(reference=True)))
 
 
-@pytest.mark.parametrize("boards", CLUSTERS)
-def test_stories260k(outcome, reference, stories260k, boards, micropython, monkeypatch):
-    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
+@pytest.mark.parametrize("boards, bits", [*((boards, 64) for boards in CLUSTERS), (CLUSTERS[-1], 32)])
+def test_stories260k(outcome, reference, stories260k, boards, bits, request, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(request.getfixturevalue(f"micropython{bits}")))
     assert outcome(stories260k, Where(boards)) == reference(stories260k)
 
 
-def test_the_demo_model(outcome, reference, micropython, monkeypatch):
-    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
+def test_the_demo_model_on_32_bits(outcome, reference, micropython32, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
     assert outcome("fables", Where("6xesp32-s3")) == reference("fables")
 
 
@@ -55,7 +69,7 @@ def test_two_plain_boards_on_a_lossy_radio(outcome, reference):
 
 @pytest.mark.parametrize("link", ["espnow", "uart"])
 def test_one_of_six_boards_on_a_port(outcome, reference, link):
-    with api.virtual_boards(Where("6xesp32-s3", link=link)) as boards:
+    with boards_with(Where("6xesp32-s3", link=link)) as boards:
         assert outcome("fables", Where(ports=boards.ports[2:3])) == reference("fables")
 
 
@@ -73,14 +87,17 @@ def test_wires(outcome, reference, where):
     assert outcome(model, where) == reference(model)
 
 
+@functools.cache
+def reference_streams(prompts):
+    return api.generate("fables", list(prompts), where=Where(reference=True), tokens=12, seed=5)["streams"]
+
+
 @pytest.mark.parametrize("boards", ["1xesp32-s3-psram", "3xesp32-s3-psram"])
 def test_streams_side_by_side(boards):
     prompts = ["Once", "", "The king said", "Once", "A", "When the", "Alice", "x y z"]
-    on_boards, reference = (
-        api.generate("fables", prompts, where=where, tokens=12, seed=5)
-        for where in (Where(boards), Where(reference=True))
-    )
-    assert on_boards["streams"] == reference["streams"]
+    with holding("fables", Where(boards)) as where:
+        on_boards = api.generate("fables", prompts, where=where, tokens=12, seed=5)
+    assert on_boards["streams"] == reference_streams(tuple(prompts))
     assert on_boards["streams"][0] != on_boards["streams"][3]
     assert (
         on_boards["tokens"]
@@ -89,10 +106,18 @@ def test_streams_side_by_side(boards):
     assert (on_boards["plan"]["workload"]["streams"] > 1) == boards.startswith("3")
 
 
-def test_the_ship_log_is_learned_on_six_boards(stories260k, tmp_path):
-    where = Where("6xesp32-s3")
-    result = api.train(stories260k, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=8192, runs=tmp_path)
+def learns_the_ship_log(model, where, folder):
+    result = api.train(model, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=8192, runs=folder)
     assert result["loss_before"] == pytest.approx(3.8, abs=0.15)
     assert result["loss_after"] <= 1.40
-    written = api.generate(stories260k, where=where, adapter=result["adapter"], temperature=0)
+    written = api.generate(model, where=where, adapter=result["adapter"], temperature=0)
     assert written["text"].startswith("Ship log, ")
+
+
+@pytest.mark.long
+def test_the_ship_log_is_learned(stories260k, tmp_path):
+    learns_the_ship_log(stories260k, Where(reference=True), tmp_path)
+
+
+def test_the_ship_log_is_learned_on_six_boards(full_size, stories260k, tmp_path):
+    learns_the_ship_log(stories260k, Where("6xesp32-s3"), tmp_path)

@@ -1,13 +1,10 @@
-"""A long run, which takes minutes: `ESPFLOCK_SOAK=1 ./test.sh -s -n0 tests/api/test_soak.py`."""
+"""A long run, which takes minutes: `ESPFLOCK_TEST_FULL=1 ./test.sh -s -n0 tests/api/test_soak.py`."""
 
 import gc
 import json
-import os
 import statistics
 import sys
 from pathlib import Path
-
-import pytest
 
 from espflock import api
 from espflock.api import Where
@@ -28,8 +25,7 @@ class HostMemory(Observer):
             self.blocks.append(sys.getallocatedblocks())
 
 
-@pytest.mark.skipif(not os.environ.get("ESPFLOCK_SOAK"), reason="needs ESPFLOCK_SOAK")
-def test_memory_stays_flat_while_counters_wrap(micropython32, monkeypatch, tmp_path):
+def test_memory_stays_flat_while_counters_wrap(full_size, micropython32, monkeypatch, tmp_path):
     """A virtual board's ticks wrap 3 s after it starts, and a connection's numbers after 65,535 frames."""
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
     host = HostMemory()

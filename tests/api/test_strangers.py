@@ -95,9 +95,11 @@ def junk(chance, members, recordings):
 
 @contextlib.contextmanager
 def neighbours_training(medium, folder):
-    with api.virtual_boards(BOARDS, medium=medium, seed=7) as others:
+    with api.virtual_boards(Where(BOARDS, faults="slow=0+1x5"), medium=medium, seed=7) as others:
         ports = [word for port in others.ports for word in ("--port", port)]
-        command = [sys.executable, "-m", "espflock", "train", MODEL, SHIP_LOG, "--tokens", "1000000", *ports]
+        (folder / "val.txt").write_text("Ship log.")
+        options = ["--tokens=1000000", "--val=val.txt", "--patience=0", *ports]
+        command = [sys.executable, "-m", "espflock", "train", MODEL, SHIP_LOG, *options]
         with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as run:
             try:
                 assert "Training\n" in run.stderr
@@ -107,9 +109,9 @@ def neighbours_training(medium, folder):
                 run.kill()
 
 
-@pytest.fixture(scope="module")
-def room(tmp_path_factory):
-    with shared_medium() as medium, neighbours_training(medium, tmp_path_factory.mktemp("next")) as others:
+@pytest.fixture
+def room(tmp_path):
+    with shared_medium() as medium, neighbours_training(medium, tmp_path) as others:
         yield medium, others
 
 

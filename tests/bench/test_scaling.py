@@ -32,7 +32,7 @@ def test_rows_hold_exactly_the_boards_asked_for_and_the_record_keeps_them(capsys
 
 def test_one_paced_board_takes_the_estimated_time_and_needs_no_matplotlib(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert main(["bench", "scaling", "fables-mini", "--counts", "1", "--tokens", "128", "--json"]) == 0
+    assert main(["bench", "scaling", "fables-mini", "--counts", "1", "--tokens", "512", "--json"]) == 0
     printed = capsys.readouterr()
     result = json.loads(printed.out)
     assert result["plot"] is None and "espflock[plots]" in printed.err

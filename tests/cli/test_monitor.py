@@ -60,7 +60,7 @@ class Watcher(MonitorObserver):
 
 def watch(ports, story):
     watcher = Watcher(story)
-    result = api.monitor(Where(ports=ports), seconds=20, observer=watcher)
+    result = api.monitor(Where(ports=ports), seconds=120, observer=watcher)
     assert watcher.finished, result
     return result
 

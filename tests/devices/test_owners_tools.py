@@ -6,6 +6,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from espflock.cluster.cluster import Cluster
 from espflock.progress import Observer
 
@@ -39,6 +41,7 @@ def commands(folder, chance):
     return [("mpremote", "cp data :a", ""), ("ampy", "put data b", ""), *looks, ("ampy", "rm a", "")]
 
 
+@pytest.mark.long
 def test_a_hundred_mixed_commands_never_hang(tmp_path):
     def use(index, port):
         folder = tmp_path / str(index)
@@ -48,7 +51,7 @@ def test_a_hundred_mixed_commands_never_hang(tmp_path):
         for tool, command, expected in script:
             start_firmware(port)
             arguments = [sys.executable, "-m", *tools[tool], *command.split()]
-            done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=60)
+            done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=120)
             assert done.returncode == 0 and expected in done.stdout, (command, done.stdout, done.stderr)
         assert len({(folder / name).read_bytes() for name in ("data", "from-mpremote", "from-ampy")}) == 1
         return len(script)

@@ -176,6 +176,7 @@ def test_report_08_a_long_reply_on_a_slow_console_is_not_late(monkeypatch):
     """micropython/micropython#18369. Each reply takes twice as long as the time limits set here."""
     monkeypatch.setattr(discovery, "_DESCRIBE_MS", 1000)
     monkeypatch.setattr(cluster, "_STALL_MS", 1000)
+    paced = Where("esp32-s3-psram", paced=True)  # so that a busy PC adds no time
 
     def with_a_long_description(files):
         settings = json.loads(files[SETTINGS_PATH])
@@ -183,10 +184,8 @@ def test_report_08_a_long_reply_on_a_slow_console_is_not_late(monkeypatch):
         return files | {SETTINGS_PATH: json.dumps(settings).encode()}
 
     with (
-        boards_with(
-            "esp32-s3-psram", {0: with_a_long_description}, quirks={0: Quirks(slow_console=True)}
-        ) as on,
-        cluster.Cluster(on.ports, Observer()) as opened,
+        boards_with(paced, {0: with_a_long_description}, quirks={0: Quirks(slow_console=True)}) as on,
+        cluster.Cluster(on.ports, Observer(), on.wait) as opened,
     ):
         (board,) = opened.boards = discovery.discover(opened)
         assert opened.call_all("describe") == [board.about]

@@ -11,7 +11,7 @@ from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
 from tests.micropython import run_with_firmware
 
-kernels = functools.cache(twins.emulated_kernels)
+kernels = twins.emulated_kernels
 NAMES = list(kernels("rv32imc"))  # found in the source, so a kernel without cases or a twin fails below
 
 

@@ -6,6 +6,7 @@ import struct, sys, uctypes
 class Driver:
     _data = [b"others", bytearray(1470)]
     peers_table = {_data[0]: [-50, 0]}
+    any = lambda: True
     recvinto = lambda into, timeout: 1470
     config = lambda name: bytes(6)
 word = struct.calcsize("P")

@@ -56,17 +56,14 @@ EXTREMES = {
 }
 
 
-def check_against_reference(interpreter, folder, model, adapter, context, in_flight, rate):
+def check_against_reference(interpreters, folder, model, adapter, context, in_flight, rate):
     rng = np.random.default_rng(0)
     lengths = (context + 1, 2, min(context, 7), min(context + 1, 70))
     windows = [rng.integers(0, model.shape.vocabulary, length).tolist() for length in lengths]
     prompts, count = [windows[0][:1], windows[0][1:3]], min(context - 1, 8)
     temperatures = [temperature_to_fixed(t) for t in (0, 1e-4, 0.8, 16)]
     files = write_files(folder, model, adapter)
-    results = run(
-        interpreter,
-        folder,
-        f"""
+    script = f"""
 load({files}, {context + 3}, 1, 2, False)
 report([generate({prompts}, {count}, temperature, 2**30 - 1) for temperature in {temperatures}])
 del embedding, middle, back, head
@@ -74,8 +71,9 @@ load({files}, {context}, {in_flight}, 1, True)
 report([score(tokens, {rate})[0] for tokens in {windows}])
 report(blobs())
 report(score({windows[0]}))
-""",
-    )
+"""
+    results, *others = (run(interpreter, folder, script) for interpreter in interpreters)
+    assert all(other == results for other in others)
     reference = Reference(model, adapter)
     assert results[0] == [
         [
@@ -91,12 +89,12 @@ report(score({windows[0]}))
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_every_shape_gives_the_bits_of_the_reference(micropython, tmp_path, name):
+def test_every_shape_gives_the_bits_of_the_reference(micropythons, tmp_path, name):
     shape, rank, context, in_flight = SHAPES[name]
     model = quantise(random_llama(shape))
     adapter = Adapter.fresh(model, rank, seed=1)
     tuned = check_against_reference(
-        micropython, tmp_path, model, adapter, context, in_flight, rate_to_fixed(0.01)
+        micropythons, tmp_path, model, adapter, context, in_flight, rate_to_fixed(0.01)
     )
     assert tuned.sha256 != adapter.sha256
 
@@ -119,7 +117,7 @@ report(head.table.step * head.table.width)
 
 @pytest.mark.parametrize("masters", ["fresh", "largest", "signs"])
 @pytest.mark.parametrize("weights", EXTREMES)
-def test_extreme_weights_give_the_bits_of_the_reference(micropython, tmp_path, weights, masters):
+def test_extreme_weights_give_the_bits_of_the_reference(micropythons, tmp_path, weights, masters):
     shape = tiny_shape(hidden=512, vocabulary=64, layers=2)
     model = quantise(each_matrix(random_llama(shape), EXTREMES[weights]))
     adapter = Adapter.fresh(model, 16, seed=0)
@@ -128,7 +126,7 @@ def test_extreme_weights_give_the_bits_of_the_reference(micropython, tmp_path, w
         adapter = replace(
             adapter, masters={n: rng.choice(choices, v.shape) for n, v in adapter.masters.items()}
         )
-    check_against_reference(micropython, tmp_path, model, adapter, 9, 4, rate=65535)
+    check_against_reference(micropythons, tmp_path, model, adapter, 9, 4, rate=65535)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ With these in place of the viper modules, the firmware's Python runs on CPython.
 """
 
 import contextlib
+import functools
 import sys
 import types
 from unittest import mock
@@ -19,6 +20,7 @@ from espflock.models.reference.arithmetic import Vector
 WORD = 1 << 32
 
 
+@functools.cache
 def emulated_kernels(architecture, tier="viper"):
     """Every viper function in the folder, by name, with its module's name and its machine code."""
     files = sorted((shipped("firmware") / "flock" / "kernels").glob("*.py"))

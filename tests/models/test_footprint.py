@@ -122,10 +122,14 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
         embedding, attention, feedforward, head = stages.load(files, *load_arguments(workload))
         x, middle = bytearray(2 * shape.dim + 2), {"attention": attention, "feedforward": feedforward}
-        for position in range(workload.context // 2 + 1):
-            done = charge if position == workload.context // 2 else lambda kind: calls.clear()
+        last = workload.context // 2
+        for position in range(last + 1):
+            done = charge if position == last else lambda kind: calls.clear()
             embedding.embed(x, position)
             done("embedding")
+            if position < last - 6:  # only its keys and values matter; later ones settle the sums' exponents
+                attention.forward(x, position, 0)
+                continue
             for kind, stage in middle.items():
                 stage.forward(x, position, 0)
                 done(kind)

@@ -1,6 +1,5 @@
 import hashlib
 import itertools
-import random
 from dataclasses import replace
 
 import numpy as np
@@ -228,21 +227,3 @@ def test_stories260k_keeps_its_quality(test_data, stories260k, tmp_path, context
     print(f"perplexity ratio {ratio:.4f}, top-1 agreement {agreement:.3f}")
     assert 0.99 < ratio < 1.01
     assert agreement >= 0.97
-
-
-def test_stories260k_learns_the_ship_log(test_data, stories260k):
-    model = load_model(str(stories260k))
-    train, held_out = (
-        [window.tokens for window in read_corpus(test_data / "may-ship/ship-log" / name, model.tokenizer, 64)]
-        for name in ("train.txt", "held-out.txt")
-    )
-    quantised = quantise(model.llama)
-    reference, order, seen = Reference(quantised, Adapter.fresh(quantised, 2, 0)), random.Random(0), 0
-    windows = (window for _ in itertools.count() for window in order.sample(train, len(train)))
-    while seen < 8192:
-        window = next(windows)
-        rate = 0.01 * (1 - seen / 8192) * ((len(window) - 1) / 64) ** 0.5  # docs/numerics.md says why
-        seen += len(reference.train(window, rate_to_fixed(rate)))
-    loss = np.hstack([reference.score(window)[0] for window in held_out]).mean() / LOSS_ONE
-    print(f"held-out loss {loss:.3f}")
-    assert loss <= 1.40

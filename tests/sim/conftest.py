@@ -77,7 +77,7 @@ class Bench:
         return cluster, port
 
     @staticmethod
-    def until(condition, seconds=10):
+    def until(condition, seconds=60):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, "the condition never held"

@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 
+import pytest
+
 from espflock.cluster.recovery import POLICY, Action
 from tests.simulation.schedule import KINDS, MOMENTS, draw
 from tests.simulation.trial import SEED_VARIABLE, simulate
@@ -10,6 +12,7 @@ from tests.simulation.trial import SEED_VARIABLE, simulate
 SCHEDULES = 1000
 
 
+@pytest.mark.long
 def test_drawn_schedules():
     if chosen := os.environ.get(SEED_VARIABLE):
         first, _, last = chosen.partition("-")

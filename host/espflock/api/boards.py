@@ -88,10 +88,10 @@ def virtual_boards(
     )
     files = [board_files(each, network, interpreter.architecture, turn) for turn, each in enumerate(profiles)]
     files = [{**each, **(stored or {})} for each in files]
-    # Wider pointers must not cost a virtual board capacity, and its machine code, kept elsewhere, must.
-    wider = firmware.HEAP_BYTES[interpreter.bits] - firmware.HEAP_BYTES[32]
+    # A virtual board keeps its machine code outside the heap.
     profiles = [dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p)) for p in profiles]
-    with VirtualCluster(profiles, files, interpreter=interpreter, extra_heap=wider, **options) as boards:
+    options["extra_heap"] = firmware.extra_virtual_heap(interpreter.bits)
+    with VirtualCluster(profiles, files, interpreter=interpreter, **options) as boards:
         yield boards
 
 

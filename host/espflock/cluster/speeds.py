@@ -1,7 +1,11 @@
 """How long chips and links take. Each constant is an estimate; docs/planning.md gives its source."""
 
+from typing import TYPE_CHECKING
+
 from espflock.devices.profiles import Profile
-from espflock.models.footprint import Work
+
+if TYPE_CHECKING:  # virtual boards start sooner without numpy
+    from espflock.models.footprint import Work
 
 CYCLES_AN_INSTRUCTION = 1.2
 CALL_S = 10e-6  # one kernel call from Python, at 240 MHz
@@ -19,7 +23,7 @@ BITS_A_BYTE = 10  # on a wire, with its start and stop bits
 _CHIPS_WITH_ONE_RATE = ("ESP32-C6",)
 
 
-def compute_seconds(work: Work, profile: Profile) -> float:
+def compute_seconds(work: "Work", profile: Profile) -> float:
     processor = work.instructions * CYCLES_AN_INSTRUCTION / 1e6 + work.calls * CALL_S * 240
     return processor / profile.clock_mhz + (work.weight_bytes / PSRAM_BYTES_PER_S if profile.psram else 0)
 

@@ -19,7 +19,11 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 42_100, 64: 59_100}
+HEAP_BYTES = {32: 44_500, 64: 58_700}
+# Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
+# the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
+MAX_NAMES = 620
+NAME_BYTES = 5_200
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
     "xtensawin": {"viper": 13_700, "native": 6_300},
@@ -37,6 +41,11 @@ def tier_of(profile: Profile) -> str:
 def machine_code_in_heap(profile: Profile) -> int:
     """Only the first ESP32 has executable RAM that the heap could not use anyway."""
     return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES[profile.architecture][tier_of(profile)]
+
+
+def extra_virtual_heap(bits: int) -> int:
+    """Wider pointers must not cost a virtual board capacity, and names, kept elsewhere, must."""
+    return HEAP_BYTES[bits] - HEAP_BYTES[32] - NAME_BYTES
 
 
 def expected_capacity(profile: Profile, wired: bool) -> int:
@@ -82,11 +91,16 @@ def compile_tier(source: Path, architecture: str, tier: str) -> bytes:
     return native.native_module(source.read_bytes(), mpy, architecture) if tier == "native" else mpy
 
 
+def _module_name(path: str) -> str:
+    """For tracebacks: the board holds this text anyway, and a file's name would take more heap."""
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
 @functools.cache
 def firmware_files(architecture: str) -> dict[str, bytes]:
     """Contents by absolute path on the board."""
     files = {
-        f"/lib/{name.removesuffix('.py')}.mpy": cross_compile(source, architecture, name)
+        f"/lib/{name.removesuffix('.py')}.mpy": cross_compile(source, architecture, _module_name(name))
         for name, source in sources().items()
     }
     if architecture in native.FUNCTIONS:  # a PC's interpreter has only viper

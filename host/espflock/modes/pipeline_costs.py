@@ -88,6 +88,16 @@ class PipelineCosts:
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
         """For window after window, or for `texts` written on the workload's streams."""
+        rate, bottleneck = self._rate(offers, split, texts)
+        every_stage = tuple(range(len(self._kinds)))
+        quickest = min(
+            (board for board, _ in split), key=lambda board: self._computing(offers[board], every_stage)
+        )
+        alone, _ = self._rate(offers, ((quickest, every_stage),), texts)
+        return Estimate(rate, rate / alone if len(split) > 1 else 1.0, bottleneck)
+
+    def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
+        """Tokens a second, and what limits them."""
         ring = [board for board, _ in split]
         onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
         back = [(target, source) for source, target in onward] if self._workload.training else []
@@ -118,9 +128,7 @@ class PipelineCosts:
         console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
         if console > seconds:
             seconds, bottleneck = console, "the console"
-        rate = texts * window / seconds
-        alone = min(self._computing(offers[board], tuple(range(len(self._kinds)))) for board in ring)
-        return Estimate(rate, rate * alone if onward else 1.0, bottleneck)
+        return texts * window / seconds, bottleneck
 
     def _carrying(self, body: int | None, hops: Hops) -> Traffic:
         """Without a body, of an acknowledgement back along each hop."""

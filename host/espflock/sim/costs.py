@@ -1,10 +1,8 @@
 """What a paced board charges itself, in the form that its side of the simulator reads."""
 
 from espflock.cluster import speeds
-from espflock.devices.firmware import tier_of
 from espflock.devices.profiles import Profile
 from espflock.models import kernel_costs
-from espflock.models.footprint import Work
 
 STEP_S = 1e-8  # a board counts its time in these
 
@@ -24,6 +22,9 @@ def charges() -> dict[str, int]:
 
 def meters(profile: Profile) -> dict[str, str]:
     """For each kernel, the source of a function that spends its time and then calls it."""
+    # Imported late: plain boards start sooner without numpy.
+    from espflock.devices.firmware import tier_of
+    from espflock.models.footprint import Work
 
     def steps(work: Work) -> int:
         return round(speeds.compute_seconds(work, profile) / STEP_S)

@@ -1,6 +1,7 @@
 """The native tier: machine code for the kernels, generated on the PC. See docs/native.md."""
 
 import ast
+import functools
 
 from espflock.devices.native import mpyfile, viper
 from espflock.devices.native.function import Function
@@ -21,6 +22,7 @@ def viper_definitions(source: bytes) -> list[ast.FunctionDef]:
     return sorted(functions, key=lambda function: function.lineno)
 
 
+@functools.cache
 def native_module(source: bytes, mpy: bytes, architecture: str) -> bytes:
     """`mpy`, which mpy-cross made of `source`, with our code in place of each viper function's."""
     constants = mpyfile.read_module(mpy).constants

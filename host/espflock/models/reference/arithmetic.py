@@ -31,7 +31,9 @@ class Vector(NamedTuple):
 
 
 def word(values: Ints, bits: int = 31) -> Ints:
-    assert values.size == 0 or (values.min() >= -(1 << bits) and values.max() < 1 << bits), "overflow"
+    if values.size:  # on short arrays, argmin takes a fraction of the time of min
+        lowest, highest = values.item(values.argmin()), values.item(values.argmax())
+        assert -(1 << bits) <= lowest and highest < 1 << bits, "overflow"
     return values
 
 

@@ -27,6 +27,7 @@ _record = bytearray(b"\xff" * (4 + _PIECE))
 _record_data = memoryview(_record)[4:]
 _ring_size = len(console_ring)
 _slow = quirks["slow_console"]
+_paced = bool(clock.costs)
 
 
 def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL) -> int:
@@ -86,13 +87,21 @@ class Stream(io.IOBase):
     def ioctl(self, request: int, flags: int) -> int:
         if request != 3:  # MP_STREAM_POLL
             return -22
-        clock.catch_up()
+        if _paced:
+            clock.catch_up()
         if registers.interrupt:
             events.take_interrupt()
         return flags & (4 if registers.ring_head == registers.ring_tail else 5)
 
     def readinto(self, buffer: bytearray, limit: int = -1) -> int:
         """Blocks until every byte is there."""
+        if len(buffer) == 1 and limit and not self._kind:  # an upload's every byte, so kept quick
+            buffer[0] = read_byte()
+            registers.reading = 0
+            return 1
+        return self._fill(buffer, limit)
+
+    def _fill(self, buffer: bytearray, limit: int) -> int:
         length = limit if 0 <= limit < len(buffer) else len(buffer)
         for i in range(length):
             byte = read_byte()

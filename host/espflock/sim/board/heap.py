@@ -16,6 +16,7 @@ _AREAS: "list[int]" = settings["heap_areas"]
 _TOTAL = sum(_AREAS)
 _RESERVE: int = settings["driver_reserve"]
 _WIFI_PIECE = 2048
+_SPARE_NAMES = 800  # with the stand-ins' own, enough to open the table of 1,280
 _wifi: "list[bytearray | None]" = [None] * (settings["wifi_bytes"] // _WIFI_PIECE)
 _lowest_free = list(_AREAS[1:])
 _grown_to = _AREAS[0]
@@ -35,6 +36,10 @@ def _fill() -> None:
 
 def lay_out() -> None:
     global _ballast, _second_area
+    # Tables of names double in size (py/qstr.c), so the stand-ins' names would decide what a program's cost.
+    # The next table is opened here instead, outside the areas. See NAME_BYTES in espflock.devices.firmware.
+    for number in range(_SPARE_NAMES):
+        hasattr(None, str(number))
     gc.collect()
     gc.disable()
     # A cleared list gives back all but its first block at once, and that block parts it from the area before.

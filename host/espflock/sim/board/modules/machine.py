@@ -1,5 +1,6 @@
 """Stands in for `machine`."""
 
+from .. import clock as _clock
 from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
@@ -8,7 +9,7 @@ from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
 
-_IDLE_MS = 5
+_IDLE_MS = 5 if _clock.costs else 15  # waking is most of what an idle board costs the PC
 
 
 def unique_id() -> bytes:

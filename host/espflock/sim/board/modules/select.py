@@ -16,17 +16,23 @@ class _Ready(list):  # type: ignore[type-arg]
         return True  # like the iterator that a chip gives
 
 
+_NOTHING = _Ready()
+
+
 class poll:
     def __init__(self) -> None:
         self._entries: "list[list[Any]]" = []  # stream, the events wanted, [stream, the events found]
         self._ready = _Ready()
+        self._all = _Ready()  # every stream: the answer when there is but one, and it is ready
 
     def register(self, stream: "Any", wanted: int = POLLIN | POLLOUT) -> None:
         self.unregister(stream)
         self._entries.append([stream, wanted, [stream, 0]])
+        self._all.append(self._entries[-1][2])
 
     def unregister(self, stream: object) -> None:
         self._entries = [entry for entry in self._entries if entry[0] is not stream]
+        self._all = _Ready([entry[2] for entry in self._entries])
 
     def modify(self, stream: object, wanted: int) -> None:
         for entry in self._entries:
@@ -36,6 +42,13 @@ class poll:
         raise OSError(_ENOENT)
 
     def ipoll(self, timeout: "int | None" = -1, one_shot: int = 0) -> _Ready:
+        if timeout != 0 or one_shot or len(self._entries) != 1:
+            return self._wait(timeout, one_shot)
+        entry = self._entries[0]  # a program looks like this before each byte of its console
+        entry[2][1] = entry[0].ioctl(3, entry[1])
+        return self._all if entry[2][1] else _NOTHING
+
+    def _wait(self, timeout: "int | None", one_shot: int) -> _Ready:
         ready = self._ready
         ready.clear()
         start = _ticks_ms() if timeout else 0
