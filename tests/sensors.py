@@ -1,10 +1,18 @@
 """Small random classifiers, and rows for them."""
 
+import contextlib
 from itertools import pairwise
 
 import numpy as np
 
+from espflock.devices.flashing.deployment import Parcel
+from espflock.devices.flashing.target import Target
+from espflock.devices.ports import port_named
+from espflock.models.adapter import Adapter
+from espflock.models.classifier import deployed
 from espflock.models.classifier.model import Classifier
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.reference import RANK, Network, tune
 
 
 def random_classifier(sizes=(24, 32, 7), seed=0, **changes):
@@ -30,3 +38,33 @@ def random_rows(classifier, labels, seed=0):
     """Unscaled values near each label's mean."""
     noise = np.random.default_rng(seed).normal(size=(len(labels), len(classifier.features)))
     return (classifier.class_means[list(labels)] + noise / 2) * classifier.deviation + classifier.mean
+
+
+def deployed_files(classifier, adapter=None):
+    """What `deploy` puts on a board, for boards that start with it."""
+    parcel = Parcel(*deployed.contents(quantise_classifier(classifier), adapter), 0)
+    return parcel.on_board() | {parcel.described()["learned"] + "/partial": b""}
+
+
+def tuned_on(classifier, values, labels, start=None):
+    """The adapter that a deployed board must make of these rows."""
+    model = quantise_classifier(classifier)
+    start = start or Adapter.fresh(model, RANK, deployed.SEED)
+    return tune(model, model.encode(values, labels), start, deployed.SEED)
+
+
+def predictions(classifier, adapter, values):
+    model = quantise_classifier(classifier)
+    tops, shares = Network(model, adapter).predict(model.scaling.apply(values))
+    return [(classifier.labels[top], min(share / 2**29, 1)) for top, share in zip(tops, shares, strict=True)]
+
+
+@contextlib.contextmanager
+def at_the_prompt(port):
+    """The board's `Filesystem`, whose `evaluate` runs code. The board restarts afterwards."""
+    target = Target(port_named(port), "mpremote", lambda *_: None)
+    try:
+        assert target.greet()
+        yield target.filesystem()
+    finally:
+        target.release()

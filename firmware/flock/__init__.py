@@ -1,6 +1,7 @@
 """The espflock firmware."""
 
 import gc
+import os
 import sys
 
 if False:
@@ -17,7 +18,15 @@ def borrow(name: str) -> "Any":
 
 
 def serve() -> None:
-    """Makes this board part of its cluster, until Ctrl-C."""
+    """Makes this board part of its cluster, until Ctrl-C. With a deployed model, it only joins rounds."""
+    try:
+        os.stat("/espflock/model/model.json")
+    except OSError:
+        pass
+    else:
+        from flock.rounds import stand_by
+
+        stand_by()
     from flock.memory import free_bytes
 
     node = borrow("flock.start").prepare()

@@ -1,10 +1,11 @@
-"""What the host can ask of a board. A call is data: a name from these tables, and arguments."""
+"""What the host can ask of a board that serves."""
 
 import gc
 
 import machine
 
 from flock import borrow
+from flock.answers import Answers
 from flock.jobs import Text, Window
 from flock.memory import free_bytes
 from flock.pipeline import Shard
@@ -14,68 +15,28 @@ from flockcore import const, messages
 if False:
     from typing import Any
 
-    from flock.node import Node
-
-_STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
-_BOARD_CALLS = const(("describe", "release", "load", "adapter", "statistics", "neighbours", "restart"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
 _CHECKUP_CALLS = const(("kernels", "probe"))
 
 
-class Calls:
-    def __init__(self, node: "Node") -> None:
-        self.node = node
-        self.storage: Any = None  # only from the first storage call until a shard needs its heap
+class Calls(Answers):
+    CALLS = Answers.CALLS + ("adapter", "restart")
 
-    def run(self, call: "list[Any]") -> None:
+    def run_other(self, name: str, arguments: "list[Any]") -> None:
         node = self.node
-        name = call.pop(0)
-        if node.shard and name in node.shard.CALLS:
-            getattr(self.current_shard(), name)(*call)
-            return
         if name in _JOBS:
-            (Text if name == "generate" else Window)(self.current_shard(), *call)
+            (Text if name == "generate" else Window)(self.current_shard(), *arguments)
             return
-        if name in _BOARD_CALLS:
-            result = getattr(self, name)(*call)
-        elif name in _STORAGE_CALLS:
-            self.storage = self.storage or borrow("flock.storage").Storage()
-            result = getattr(self.storage, name)(*call)
-        elif name in _CHECKUP_CALLS:
-            result = getattr(borrow("flock.checkup"), name)(node, *call)
+        if name in _CHECKUP_CALLS:
+            result = getattr(borrow("flock.checkup"), name)(node, *arguments)
         elif name == "limit":
-            result = borrow("flock.power").limit(node, *call)
+            result = borrow("flock.power").limit(node, *arguments)
         else:
             raise ValueError("no such call", name)
         node.answer(node.caller, messages.REPLY, result)
 
-    def current_shard(self) -> Shard:
-        node = self.node
-        if not node.shard or node.caller[1] != node.plan:
-            raise ValueError("this board does not serve plan", node.caller[1])
-        return node.shard
-
-    def describe(self) -> "dict[str, Any]":
-        return self.node.about
-
-    def neighbours(self, forget: bool = False) -> "list[int]":
-        return list(self.node.link.neighbours(forget))
-
     def restart(self) -> None:
         machine.reset()
-
-    def release(self) -> None:
-        node = self.node
-        node.shard = self.storage = None
-        node.plan = 0
-        # No late frame of an older plan is then delivered, even one that came by another relay.
-        for connections in (node.endpoint.senders, node.endpoint.receivers):
-            for peer in list(connections):
-                if peer != node.caller[0]:
-                    del connections[peer]
-        if node.link:
-            node.link.set_busy(False)
-        gc.collect()
 
     def load(
         self,
@@ -107,11 +68,7 @@ class Calls:
         if free_bytes() < 0:
             raise MemoryError("the shard leaves the radio too little")
         stages = dict(zip([entry[0] for entry in held], loaded))
-        node.shard = kind(node, stages, owners, in_flight, streams, *settings)
-        node.plan = node.caller[1]
-        node.tokens = node.busy_ms = node.endpoint.resends = 0
-        if node.link:
-            node.link.set_busy(fast)
+        self.serve(kind(node, stages, owners, in_flight, streams, *settings), fast)
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> bytes:
         """A piece of one of the stage's blobs, or with None, of its checkpoint."""
@@ -123,15 +80,3 @@ class Calls:
             file.seek(start)
             piece: bytes = file.read(size)
             return piece
-
-    def statistics(self) -> "dict[str, int]":
-        node = self.node
-        gc.collect()
-        return {
-            "tokens": node.tokens,
-            "busy_ms": node.busy_ms + node.busy_us // 1000,
-            "free": free_bytes(),
-            "resends": node.endpoint.resends,
-            "strays": node.endpoint.strays,
-            "damaged": node.console.damaged + (node.link.damaged if node.link else 0),
-        }

@@ -14,7 +14,7 @@ from array import array
 from binascii import crc32
 from hashlib import sha256
 
-from flock import stages
+from flock import borrow, stages
 from flock.kernels.products import mix
 from flock.kernels.vectors import largest, pack, unpack
 from flock.stages.projection import cross_entropy
@@ -41,11 +41,17 @@ _MEAN_WEIGHT = const(128)
 _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
 
 
+def is_like(blob: "Buffer", own: bytearray) -> bool:
+    """Whether it is a sound adapter for the same stage. A blob ends in its CRC-32, so the whole has this one."""
+    return len(blob) == len(own) and own[:_HEADER] == blob[:_HEADER] and crc32(blob) == 0x2144DF1C
+
+
 class Network:
     """Dense stages with a ReLU between them. `files` holds each one's path, and its adapter's or None."""
 
     def __init__(self, files: "list[tuple[str, str | None]]") -> None:
         self.stages = stages.load(files, 1, 1, 1, True)
+        borrow("flockcore.shard")  # which only the loader needed
         self.scratch = s = self.stages[0].scratch
         s.first = s.scores = array("i", s.first)
         ones = array("H", b"\0\x40" * max(len(s.first) + 1, 129))
@@ -92,11 +98,10 @@ class Network:
         return blob
 
     def replace(self, index: int, blob: "Buffer"):
-        own, new = self.stages[index].blobs[0], memoryview(blob)
-        # The CRC-32 of anything that ends in its own CRC-32 is this constant.
-        if len(new) != len(own) or own[:_HEADER] != new[:_HEADER] or crc32(new) != 0x2144DF1C:
+        own = self.stages[index].blobs[0]
+        if not is_like(blob, own):
             raise ValueError("damaged or foreign adapter")
-        memoryview(own)[:] = new
+        own[:] = blob
 
 
 class RowsFile:
@@ -149,7 +154,7 @@ class Learner:
         sixteenth of them.
         """
         counts = self.rows.counts
-        level = sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
+        level = 2 * sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
         sizes = [count + level * max(_ENOUGH - count, 0) // _ENOUGH for count in counts]
         total = sum(sizes)
         for slot in range(_BATCH if total else 0):

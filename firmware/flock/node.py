@@ -10,7 +10,6 @@ import time
 
 import machine
 
-from flock.calls import Calls
 from flock.memory import free_bytes
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
@@ -31,14 +30,23 @@ _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
 class Node:
-    def __init__(self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any") -> None:
+    if False:
+        learner: Any  # of a deployed board
+
+    def __init__(
+        self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any", calls: "Any" = None
+    ) -> None:
+        if not calls:  # imported late, since a deployed board has no use for the pipeline
+            from flock.calls import Calls
+
+            calls = Calls
         self.about = about
         self.mac = mac
         self.address = frames.address_of(mac)
         self.console = console
         self.link = link  # to other boards; None if it would not start
         self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
-        self.calls = Calls(self)
+        self.calls = calls(self)
         self.shard: Shard | None = None
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call
@@ -145,17 +153,22 @@ class Node:
             self.host_beats -= 1
             self.console.send(frame)
 
+    def safe_turn(self) -> bool:
+        """An error ends the plan, and goes to the host."""
+        try:
+            return self.turn()
+        except Exception as error:
+            self.calls.release()
+            text = io.BytesIO()
+            sys.print_exception(error, text)
+            sys.print_exception(error)
+            if self.caller[0]:
+                self.answer(self.caller, messages.ERROR, text.getvalue())
+            return True
+
     def run(self) -> None:
         """Only Ctrl-C ends it."""
         while True:
-            try:
-                # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
-                if not self.turn():
-                    machine.idle()
-            except Exception as error:
-                self.calls.release()
-                text = io.BytesIO()
-                sys.print_exception(error, text)
-                sys.print_exception(error)
-                if self.caller[0]:
-                    self.answer(self.caller, messages.ERROR, text.getvalue())
+            # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
+            if not self.safe_turn():
+                machine.idle()

@@ -77,7 +77,9 @@ def switch_on(key: bytes, channel: int, power: float) -> Radio:
     driver.active(False)
     driver.config(rxbuf=_RING_BYTES)
     driver.active(True)
-    return Radio(station, driver, key)
+    radio = Radio(station, driver, key)
+    radio.home = channel
+    return radio
 
 
 def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:

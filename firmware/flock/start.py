@@ -46,12 +46,8 @@ def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) 
     return borrow("flock.power").start(about, settings)
 
 
-def prepare() -> Node:
-    esp.osdebug(None)
-    try:
-        machine.freq(240_000_000)
-    except ValueError:
-        pass  # the RISC-V chips already run at their top speed
+def introduce() -> "tuple[dict[str, Any], dict[str, Any]]":
+    """The settings, and what the board tells the host of itself."""
     with open(_SETTINGS) as file:
         settings = json.load(file)
     about = {
@@ -62,6 +58,23 @@ def prepare() -> Node:
         "reset": _RESETS[machine.reset_cause()],
         "link_error": None,
     }
+    return settings, about
+
+
+def own_mac() -> bytes:
+    if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
+        return bytes(network.WLAN(network.STA_IF).config("mac"))
+    return machine.unique_id()
+
+
+def prepare() -> Node:
+    esp.osdebug(None)
+    try:
+        machine.freq(240_000_000)
+    except ValueError:
+        pass  # the RISC-V chips already run at their top speed
+    settings, about = introduce()
+    __import__("flock.calls")
     about.update(borrow("flock.tier").choose())
     gc.collect()
     for name in ("flock.stages.attention", "flock.stages.feedforward", "flock.stages.head"):
@@ -70,8 +83,7 @@ def prepare() -> Node:
     link = None
     mac = machine.unique_id()
     try:
-        if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
-            mac = network.WLAN(network.STA_IF).config("mac")
+        mac = own_mac()
         link = start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why

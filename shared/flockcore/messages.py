@@ -11,6 +11,7 @@ BODY = 8  # keeps a vector aligned for the kernels
 # Unacknowledged
 DISCOVER = 1  # answered by a heartbeat; position 1 asks for relaying; stage is the baud rate / 100
 HEARTBEAT = 2
+BEACON = 20  # the MAC of a board that an access point holds; `position` is its channel
 
 # Between host and board. `position` is the call's ticket.
 CALL = 3  # JSON: [name, arguments...]

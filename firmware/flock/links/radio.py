@@ -20,6 +20,7 @@ _BROADCAST = const(b"\xff\xff\xff\xff\xff\xff")
 _MAX_PEERS = const(16)  # the driver allows 20
 _RATES = const(("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M"))
 _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
+_BEACON_BYTES = const(27)  # no other broadcast has this length
 _QUIET_DBM = const(8)  # boards with a poor antenna are heard at this power
 
 
@@ -42,9 +43,23 @@ class Radio:
         self.damaged = 0
         self.quiet = True
         self.heard = False  # by any other board, since the power was set
+        self.home = 0  # the cluster's own channel
+        self.beacon: bytes | None = None  # the latest, until the guide takes it
+        self.guide: Any = None
+
+    def guided(self, node: "Node") -> "Any":
+        """Few clusters have a board on an access point, so the others do not pay for the guide."""
+        if not self.guide:
+            self.guide = borrow("flock.channels").Guide(node, self)
+        return self.guide
+
+    def seek(self, node: "Node", channels: "tuple[int, ...]") -> int:
+        return int(self.guided(node).seek(channels))
 
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
+        if (self.guide or self.beacon) and self.guided(node).tend():
+            return
         if self.macs and not self.heard:
             borrow("flock.power").search(node)
         if not self.heard:
@@ -108,6 +123,9 @@ class Radio:
         if frame and frames.is_frame(frame):
             self.macs[frames.address_of(mac)] = mac
             frame[frames.HOPS] += 1
+            if len(frame) == _BEACON_BYTES and frame[0] & 15 == frames.CAST:
+                self.beacon = bytes(frame)
+                return None
             return frame
         self.damaged += 1
         # The driver keeps each sender for ever in a read-only dict, so strangers would fill the heap.

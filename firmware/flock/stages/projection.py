@@ -28,6 +28,11 @@ def ceil_log2(count: int) -> int:
     return bits
 
 
+def seal(blob: bytearray) -> bytearray:
+    blob[-4:] = struct.pack("<I", crc32(memoryview(blob)[:-4]))
+    return blob
+
+
 def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "Buffer", add: bool):
     """From the gradient of a norm's output, in `s.packed`, to that of its input, in `x` or added to it."""
     pack(dim, multiply(dim, s.packed, gain, s.first), s.first, s.packed, False)
@@ -200,9 +205,7 @@ class Learner:
 
     def sealed(self, index: int = 0) -> bytearray:
         """The values live in the blob, so only its checksum can be out of date."""
-        blob = self.blobs[index]
-        blob[-4:] = struct.pack("<I", crc32(memoryview(blob)[:-4]))
-        return blob
+        return seal(self.blobs[index])
 
     def update(self, body: "Buffer"):
         self.terms = 0

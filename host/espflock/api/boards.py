@@ -108,6 +108,11 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
             yield [port for port in boards.ports if port]
         return
     ports = list(dict.fromkeys(where.ports)) or known_ports()
+    if not ports and (deployed := known_ports(deployed=True)):
+        raise UserError(
+            "Every board on USB runs a deployed model, and is left alone. "
+            f"`espflock flash --port {deployed[0]}` makes one serve again. Or give --sim or --reference."
+        )
     if not ports:
         raise UserError(
             "No board that this PC has set up is on USB. Run `espflock flash`, or give --port. "

@@ -72,18 +72,21 @@ def _ports(where: Where, observer: Observer, results: _Results) -> Iterator[list
             yield ports
         return
     try:
-        ports = known_ports()
+        ports, deployed = known_ports(), known_ports(deployed=True)
     except UserError as error:
-        ports = []
+        ports, deployed = [], []
         results.fault("PC", "The list of boards that are set up cannot be read.", str(error))
-    strangers = [port for port in candidate_ports() if port not in ports]
+    strangers = [port for port in candidate_ports() if port not in ports + deployed]
+    for port in deployed:
+        cure = f"`espflock doctor --port {port}` asks how it is, if its main.py takes part in rounds."
+        results.findings.append(Finding(WARNING, port, "It runs a deployed model. It was not opened.", cure))
     for port in strangers:
         problem = "This may be an ESP32 that `flash` has not set up. It was not opened."
         cure = f"If it is one, run `espflock flash`, or check it with `espflock doctor --port {port}`."
         results.findings.append(Finding(WARNING if ports else FAULT, port, problem, cure))
         if finding := port_checks.inspect(port):
             results.findings.append(dataclasses.replace(finding, level=WARNING))
-    if not ports and not strangers:
+    if not ports and not strangers and not deployed:
         cure = (
             "Plug one in, with a cable that carries data. Windows and macOS may need the driver for its "
             "CP210x or CH340 chip. With no board, try `espflock doctor --sim 2xesp32-s3`."
@@ -136,11 +139,11 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
 
 
 def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
-    if checkup.at_work(cluster, results.boards):
+    if checkup.at_work(cluster, [board for board in results.boards if not board.deployed]):
         problem = "They are working for another program, so speeds and links were not measured."
         results.fault("boards", problem, "Run `espflock doctor` again once that run has ended.")
         return
-    cluster.boards = [board for board in results.boards if board.runs_our_firmware]
+    cluster.boards = [board for board in results.boards if board.runs_our_firmware and not board.deployed]
     cluster.call_all("release")
     if power is not None:
         cluster.replies([cluster.ask(board, "limit", power) for board in cluster.boards if board.has_radio])

@@ -131,7 +131,13 @@ def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> li
     if named:
         return list(dict.fromkeys(map(port_named, named)))
     chosen = [port_named(name) for name in known_ports()]
-    new = [port for port in map(port_named, candidate_ports()) if port not in chosen]
+    deployed = [port_named(name) for name in known_ports(deployed=True)]
+    new = [port for port in map(port_named, candidate_ports()) if port not in chosen + deployed]
+    if deployed and not chosen and not new:
+        raise UserError(
+            "Every board on USB runs a deployed model. `espflock deploy` updates its firmware, and "
+            f"`espflock flash --port {deployed[0].name}` makes it serve again."
+        )
     if not chosen and not new:
         raise UserError(
             "No ESP32 board is on USB. Use a cable that carries data, and on Windows install the CP210x or "

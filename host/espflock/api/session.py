@@ -16,7 +16,7 @@ from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.data.text import clean
 from espflock.errors import UserError, check_range
-from espflock.models.adapter import Adapter
+from espflock.models.adapter import Adapter, Staged
 from espflock.models.catalog import LoadedModel, load_model
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
@@ -36,6 +36,14 @@ FilePath = str | Path
 _MAX_TEMPERATURE = 4
 
 
+def read_adapter(path: FilePath | None, model: Staged) -> Adapter | None:
+    """`path` is an adapter file, or the folder of the run that made it."""
+    if path is None:
+        return None
+    path = Path(path)
+    return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, model)
+
+
 @dataclass(frozen=True)
 class Model:
     loaded: LoadedModel
@@ -47,11 +55,7 @@ class Model:
         return cls(loaded, quantise(loaded.llama))
 
     def read_adapter(self, path: FilePath | None) -> Adapter | None:
-        """`path` is an adapter file, or the folder of the run that made it."""
-        if path is None:
-            return None
-        path = Path(path)
-        return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, self.quantised)
+        return read_adapter(path, self.quantised)
 
     def weights(self, adapter: Adapter | None, observer: Observer) -> Weights:
         llama, tokenizer = self.loaded.llama, self.loaded.tokenizer

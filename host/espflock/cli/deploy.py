@@ -1,13 +1,100 @@
-"""`espflock deploy`."""
+"""`espflock deploy` and `espflock pull`."""
+
+import sys
+from typing import Any
 
 import click
 
+from espflock.cli import options, output
+
+_ports = click.option(
+    "--port", "ports", metavar="PORT", multiple=True, help="Only the board on this port; repeatable."
+)
+_folder = click.option(
+    "--output", "-o", default="learned", metavar="FOLDER", help="For the adapters that boards have learned."
+)
+_FIRST_LINES = """Use it from your own main.py (`mpremote cp main.py :`):
+  from flock.sensor import Model
+  model = Model()
+  label, confidence = model.predict(sample)"""
+
 
 @click.command()
-def deploy() -> None:
-    raise NotImplementedError
+@click.argument("model")
+@options.adapter
+@_ports
+@click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
+@_folder
+@click.option("--yes", "-y", is_flag=True, help="Agree to replace files that would hide the firmware.")
+@options.as_json
+def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: Any) -> None:
+    """Leave the classifier MODEL on boards, for use without a PC.
+
+    main.py and boot.py stay as they are. What a board has learned is first saved on the PC. It keeps its
+    rows, and its adapter too unless you give --adapter.
+    """
+    from espflock import api
+    from espflock.cli.flash_display import FlashDisplay
+
+    with FlashDisplay() as display:
+        ask = display.ask if sys.stdin and sys.stdin.isatty() else None
+        result = api.deploy(where=api.Where(sim, ports), ask=ask, observer=display, **settings)
+    _show(result, as_json)
+    done = [board for board in result["boards"] if board["status"] == "deployed"]
+    if done and not as_json:
+        output.say(f"A sample holds, in this order: {', '.join(result['inputs'])}")
+        output.say(f"Labels: {', '.join(result['labels'])}")
+        if not all(board["own_main"] for board in done):
+            output.say(_FIRST_LINES)
+        output.say("Other commands now leave such a board alone. `espflock flash --port PORT` takes it back.")
+    _end(result)
 
 
 @click.command()
-def pull() -> None:
-    raise NotImplementedError
+@_ports
+@_folder
+@options.as_json
+def pull(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
+    """Save the adapters that deployed boards have learned. Their rows stay on them."""
+    from espflock import api
+    from espflock.cli.flash_display import FlashDisplay
+
+    with FlashDisplay() as display:
+        result = api.pull(where=api.Where(ports=ports), observer=display, **settings)
+    _show(result, as_json)
+    if not as_json and any(board["adapter"] for board in result["boards"]):
+        output.say("To measure one: espflock eval MODEL TABLE --adapter FILE --reference")
+    _end(result)
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        output.print_json(result)
+        return
+    boards = [board for board in result["boards"] if not board["error"]]
+    rows = [
+        (
+            board["port"],
+            board["mac"],
+            "" if board["rows"] is None else sum(board["rows"].values()),
+            board["status"],
+        )
+        for board in boards
+    ]
+    if rows:
+        output.print_table(output.table(("Port", "Board", ">Rows", "Status"), rows))
+    for board in result["boards"]:
+        if board["adapter"]:
+            output.say(f"Saved what {board['mac']} has learned on {board['adapter_of']}: {board['adapter']}")
+        elif board["status"] == "pulled":
+            output.say(f"Board {board['mac']} has learned nothing yet.")
+        for path in board["copies"]:
+            output.say(f"Saved: {path}")
+
+
+def _end(result: dict[str, Any]) -> None:
+    for board in result["boards"]:
+        if board["error"]:
+            click.echo(output.printable(f"Error: {board['port']}: {board['error']}"), err=True)
+    statuses = {board["status"] for board in result["boards"]}
+    click.get_current_context().exit(1 if "failed" in statuses else 2 if "refused" in statuses else 0)

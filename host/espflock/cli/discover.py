@@ -35,5 +35,9 @@ def discover(as_json: bool, **settings: Any) -> None:
     output.print_table(output.table(("Board", "Chip", "Profile", ">Capacity", "Last reset", "Port"), rows))
     output.say(f"Source: {result['source']}")
     for board in result["boards"]:
+        if deployed := board["deployed"]:
+            output.say(
+                f"Board {board['mac']} runs a deployed model, and has learned {deployed['rows']} rows."
+            )
         if board["problem"]:
             output.say(f"Board {board['mac']} cannot serve: {board['problem']}.")

@@ -60,6 +60,11 @@ class Board:
         return bool(self.about["installed"]["firmware"] == firmware_id())
 
     @property
+    def deployed(self) -> dict[str, Any] | None:
+        """Its model's hash as `model`, its adapter's `rank`, and the number of `rows` that it has learned."""
+        return self.about.get("deployed")
+
+    @property
     def has_radio(self) -> bool:
         return self.about["installed"]["link"] == "espnow" and not self.about["link_error"]
 
@@ -68,7 +73,8 @@ class Board:
         """Why it cannot serve, and the cure."""
         about = self.about
         if not self.runs_our_firmware:
-            return "its firmware is from another version of espflock", "Run `espflock flash`."
+            command = "deploy" if self.deployed else "flash"
+            return "its firmware is from another version of espflock", f"Run `espflock {command}`."
         if about["failed_kernels"]:
             kernels = ", ".join(about["failed_kernels"])
             return f"these kernels give wrong answers: {kernels}", "Run `espflock flash`."
@@ -93,5 +99,6 @@ class Board:
             "power_dbm": self.about.get("power"),
             "port": self.gateway.console.port,
             "relayed": not self.on_usb,
+            "deployed": self.deployed,
             "problem": self.problem,
         }

@@ -8,6 +8,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
 from espflock.devices.firmware import OLDEST_MICROPYTHON
+from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from flockcore import frames, messages
 
@@ -77,6 +78,8 @@ def _nudge(gateway: Gateway, restarts: Counter[Gateway]) -> None:
     """mpremote and Thonny leave a board at a REPL, where no program runs that a restart could harm."""
     if gateway.lost is not None:
         gateway.reopen()  # native USB takes its port away during a reset
+    elif gateway.console.port in known_ports(deployed=True):
+        pass  # its owner's timers may run behind that prompt
     elif not gateway.at_repl:
         if not gateway.text:  # the raw REPL echoes nothing
             gateway.console.write(_LEAVE_RAW_REPL)
@@ -95,6 +98,11 @@ def _silence(gateway: Gateway) -> str:
     port = gateway.console.port
     if gateway.lost is not None:
         return f"The port {port} went away after it was opened. Check the cable and the board's power."
+    if port in known_ports(deployed=True):
+        return (
+            f"The board on {port} runs a deployed model, and does not answer. To take part in rounds, its "
+            f"main.py must call `poll` of `flock.rounds.Model`.{gateway.last_words()}"
+        )
     return f"No espflock firmware answers on {port}; `espflock flash` installs it.{gateway.last_words()}"
 
 
@@ -123,8 +131,10 @@ def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
     return [board for board in heard if board.about]
 
 
-def unfit(board: Board) -> str | None:
-    """Why it cannot serve."""
+def unfit(board: Board, deployed: bool = False) -> str | None:
+    """Why it cannot serve. A deployed board takes part only in work that is for `deployed` ones."""
+    if board.deployed and not deployed:
+        return "it runs a deployed model. `espflock flash --port PORT` makes it serve again"
     if board.problem:
         return board.problem
     release = board.about["micropython"]
@@ -134,9 +144,9 @@ def unfit(board: Board) -> str | None:
     return f"its MicroPython {release} is older than {oldest}, and may compute wrongly. Run `espflock flash`"
 
 
-def usable(cluster: Cluster, boards: list[Board]) -> list[Board]:
+def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> list[Board]:
     """Those that can serve together. The user hears of the others."""
-    reasons = {board: unfit(board) for board in boards}
+    reasons = {board: unfit(board, deployed) for board in boards}
     problems = [f"Board {board.name} cannot serve: {reason}." for board, reason in reasons.items() if reason]
     good = [board for board in boards if not reasons[board]]
     if not good:

@@ -65,6 +65,10 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
     if defect := board.defect:
         yield Finding(FAULT, board.name, f"It cannot serve: {defect[0]}.", defect[1])
         return
+    if board.deployed:
+        cure = "`espflock flash --port PORT` makes it serve again."
+        yield Finding(WARNING, board.name, "It runs a deployed model, so it was not measured.", cure)
+        return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."
         yield Finding(WARNING, board.name, problem, "Run `espflock flash` to try the native ones again.")

@@ -2,6 +2,8 @@
 
 A device with a serial number of its own is known wherever it is plugged in. A CH340 or CP2102 has none, and
 the one in a board looks like the one in a 3D printer. So it is known only until it is unplugged.
+
+Deployed boards are on a list of their own: opening a port resets some boards, so no command opens theirs unasked.
 """
 
 import os
@@ -16,13 +18,13 @@ from espflock.devices.private import private_dir, read_record, write_record
 _VERSION = 1
 
 
-def _path() -> Path:
-    return private_dir() / "devices.json"
+def _path(deployed: bool) -> Path:
+    return private_dir() / ("deployed.json" if deployed else "devices.json")
 
 
-def _load() -> tuple[set[str], dict[str, str]]:
+def _load(deployed: bool) -> tuple[set[str], dict[str, str]]:
     cure = "Delete it, and run `espflock flash` again."
-    record = read_record(_path(), _VERSION, {"serials": [], "plugged": {}}, cure)
+    record = read_record(_path(deployed), _VERSION, {"serials": [], "plugged": {}}, cure)
     return set(record["serials"]), record["plugged"]
 
 
@@ -49,14 +51,22 @@ def _stay(port: Port) -> str | None:
         return None
 
 
-def known_ports() -> list[str]:
-    serials, plugged = _load()
+def known_ports(deployed: bool = False) -> list[str]:
+    serials, plugged = _load(deployed)
     by_serial = {port.name for port in usb_ports() if port.serial in serials}
     return sorted(by_serial | {name for name, stay in plugged.items() if stay == _stay(port_named(name))})
 
 
-def update_known(add: Iterable[Port] = (), remove: Iterable[Port] = ()) -> None:
-    serials, plugged = _load()
+def update_known(add: Iterable[Port] = (), remove: Iterable[Port] = (), deployed: bool = False) -> None:
+    """A device is on one list at most."""
+    add, remove = list(add), list(remove)
+    if _path(not deployed).exists():
+        _update(not deployed, (), add + remove)
+    _update(deployed, add, remove)
+
+
+def _update(deployed: bool, add: Iterable[Port], remove: Iterable[Port]) -> None:
+    serials, plugged = _load(deployed)
     for port in remove:
         serials.discard(port.serial)
         plugged.pop(port.name, None)
@@ -65,4 +75,4 @@ def update_known(add: Iterable[Port] = (), remove: Iterable[Port] = ()) -> None:
             serials.add(port.serial)
         elif stay := _stay(port):
             plugged[port.name] = stay
-    write_record(_path(), _VERSION, {"serials": sorted(serials), "plugged": plugged})
+    write_record(_path(deployed), _VERSION, {"serials": sorted(serials), "plugged": plugged})

@@ -130,6 +130,14 @@ class VirtualCluster:
         """The board stops for good. Its port stays, silent."""
         self._ask(("kill", (self._check(index),)))
 
+    def access_point(self, channel: int) -> None:
+        """Starts or moves the access point that any `connect` reaches. 0 switches it off."""
+        self._ask(("access_point", (channel,)))
+
+    def cut_power(self, index: int, writes: int) -> None:
+        """Halfway through that write or erase of its flash from now, counted from 1. It then restarts."""
+        self._ask(("cut_power", (self._check(index), writes)))
+
     def unplug(self, index: int, *, keeps_power: bool = False) -> None:
         self._ask(("unplug", (self._check(index), keeps_power)))
 

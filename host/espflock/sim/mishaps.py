@@ -70,7 +70,8 @@ class Mishaps:
             chip.registers.cut_after = self._chance.randrange(*_CUT_AFTER_BYTES)
 
     def _power_was_cut(self, chip: Chip) -> None:
-        self.struck.append((self._cuts[chip].popleft().text, self._clock.time()))
+        if self._cuts[chip]:
+            self.struck.append((self._cuts[chip].popleft().text, self._clock.time()))
         self._arm_cut(chip)
 
     def _heal(self, mishap: Mishap) -> None:

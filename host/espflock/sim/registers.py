@@ -27,6 +27,9 @@ POWER_ON = {
     "clock_mhz": 160,
     "wifi_loaded": 0,
     "wifi_interfaces": 0,  # a bit for each active one
+    "wifi_named": 0,  # the station has been given a network's name
+    "wifi_wanted": 0,  # and is to be connected
+    "wifi_connected": 0,
     "channel": 1,
     "tx_power": 80,  # quarters of a dBm
     "power_saving": 1,
@@ -46,7 +49,8 @@ COUNTERS = (
 )
 TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
 MISHAPS = ("counting", "slowness", "cut_after")  # the last in bytes written to flash; see mishaps.py
-FIELDS = ("boots", *POWER_ON, *COUNTERS, *MISHAPS, *TURN)
+ROOM = ("access_point", "cut_at_write")  # its channel, or 0; writes and erases until the power goes
+FIELDS = ("boots", *POWER_ON, *COUNTERS, *MISHAPS, *ROOM, *TURN)
 
 
 class Registers(ctypes.Structure):

@@ -100,6 +100,13 @@ class Supervisor:
     def kill(self, index: int) -> None:
         self._chips[index].power_off()
 
+    def access_point(self, channel: int) -> None:
+        for chip in self._chips:
+            chip.registers.access_point = channel
+
+    def cut_power(self, index: int, writes: int) -> None:
+        self._chips[index].registers.cut_at_write = writes
+
     def unplug(self, index: int, keeps_power: bool) -> None:
         self._chips[index].port.unplug()
         if not keeps_power:

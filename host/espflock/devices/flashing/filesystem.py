@@ -98,6 +98,11 @@ class Filesystem:
     def _value(self, expression: str) -> Any:
         return parse(self._repl.run(f"print(repr({expression}))"))
 
+    def evaluate(self, code: str, expression: str) -> Any:
+        """The value of `expression` after `code`, which may be run twice and may print only spaces."""
+        self._hashes.clear()
+        return self._retry(lambda: parse(self._repl.run(f"{code}\nprint(repr({expression}))")))
+
     def listing(self) -> Listing:
         def attempt() -> Listing:
             printed = self._repl.run("walk()")

@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.backups import Copy
 from espflock.devices.flashing.filesystem import Filesystem, folders_above, sha256
-from espflock.devices.flashing.ownership import MANIFEST, STAGES, Contents, manifest
+from espflock.devices.flashing.ownership import MAIN, MANIFEST, MODEL_FOLDER, STAGES, Contents, manifest
 from espflock.devices.flashing.reporting import Report
 from espflock.devices.settings import SETTINGS_PATH
 from espflock.errors import UserError
 from espflock.units import size_text
-
-_MAIN = "/main.py"
 
 
 def _meter(
@@ -45,7 +43,7 @@ def _clear(
 ) -> None:
     """Removes `paths`, then empty folders that were above them or are `unwanted`. Makes the `needed`."""
     # Nothing starts once main.py has gone, and the manifest is needed while any file of ours is left.
-    for path in sorted(paths, key=lambda path: (path != _MAIN, path == MANIFEST)):
+    for path in sorted(paths, key=lambda path: (path != MAIN, path == MANIFEST)):
         board.remove(path)
     folders = set(contents.folders)
     files = set(contents.files) - paths
@@ -63,7 +61,7 @@ def _room_to_make(board: Filesystem, contents: Contents, changed: Mapping[str, b
     blocks = {path: -(-len(data) // block) for path, data in changed.items()}
     growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
     # A file and its replacement exist together. A folder takes two blocks, as may the manifest.
-    needed = growth + max(blocks.values()) + 2 * len(folders_above(changed) - contents.folders) + 4
+    needed = growth + max(blocks.values(), default=0) + 2 * len(folders_above(changed) - contents.folders) + 4
     stages = {path for path in contents.state if path.startswith(STAGES) and needed > free}
     free += sum(contents.files[path] // block for path in stages)
     if needed > free:
@@ -81,19 +79,26 @@ def install(
     save: Callable[[set[str], set[str]], None],
     report: Report,
 ) -> None:
-    """`save` is called with the owner's files and folders that must go, before anything changes."""
+    """`save` is called with the owner's files and folders that must go, before anything changes.
+
+    With main.py among `files`, the board is to serve, and a deployed model goes. Without, both stay.
+    """
     displaced, hiding = contents.in_the_way(files), contents.folders_in_the_way(files)
     ours = {*contents.installed, *contents.state}
     changed = {
         path: data for path, data in files.items() if path not in ours or board.hash(path) != sha256(data)
     }
-    gone = displaced | set(contents.installed) - set(files)
+    main = {MAIN: files[MAIN]} if MAIN in files else {}
+    gone = displaced | set(contents.installed) - {MAIN, *files}
+    gone |= {path for path in contents.state if main and path.startswith(MODEL_FOLDER)}
     gone |= {TIER_MARKER} & contents.state
     hashes = {path: {sha256(data)} for path, data in files.items() if path != SETTINGS_PATH}
+    if MAIN in contents.installed and not main:
+        hashes[MAIN] = {contents.installed[MAIN]}
     if changed or gone or hiding:
         # main.py goes first and comes last, so that a half-installed firmware never starts.
-        changed = {path: data for path, data in changed.items() if path != _MAIN} | {_MAIN: files[_MAIN]}
-        gone |= _room_to_make(board, contents, changed) | {_MAIN} & set(contents.files)
+        changed = {path: data for path, data in changed.items() if path != MAIN} | main
+        gone |= _room_to_make(board, contents, changed) | set(main) & set(contents.files)
         save(displaced, hiding)
         report("Installing", 0)
         _clear(board, contents, gone, hiding, folders_above(files))
@@ -104,6 +109,27 @@ def install(
         board.write(MANIFEST, manifest(hashes))
     if board.hash(MANIFEST) != sha256(manifest(hashes)):
         board.write(MANIFEST, manifest(hashes))
+
+
+def add(
+    board: Filesystem,
+    contents: Contents,
+    files: Mapping[str, bytes],
+    folders: set[str],
+    stale: set[str],
+    report: Report,
+) -> None:
+    """Writes `files` in their order, and only then removes the `stale`. None of these is the owner's."""
+    changed = {
+        path: data
+        for path, data in files.items()
+        if path not in contents.files or board.hash(path) != sha256(data)
+    }
+    needed = folders_above([*files, *(folder + "/*" for folder in folders)])
+    _clear(board, contents, _room_to_make(board, contents, changed), set(), needed | contents.folders)
+    _write_files(board, changed, report, "Copying the model")
+    for path in sorted(stale):
+        board.remove(path)
 
 
 def restore(board: Filesystem, contents: Contents, copy: Copy, report: Report) -> None:

@@ -11,7 +11,7 @@ from espflock.devices.flashing.backups import Backups, Copy
 from espflock.devices.flashing.bootloader import Bootloader
 from espflock.devices.flashing.filesystem import Filesystem
 from espflock.devices.flashing.images import Image
-from espflock.devices.flashing.ownership import Contents
+from espflock.devices.flashing.ownership import DEPLOYED, Contents
 from espflock.devices.flashing.repl import BoardError
 from espflock.devices.flashing.target import Target
 from espflock.devices.profiles import Profile
@@ -81,9 +81,17 @@ class Job(abc.ABC):
         board = self.target.filesystem()
         self._files = board, Contents(board, firmware_files(architecture) if architecture else {})
 
+    @property
+    def _deployed(self) -> str:
+        """A sentence to begin a question with, if the board has a model."""
+        if not self._files or DEPLOYED not in self._files[1].state:
+            return ""
+        return "It runs a deployed model, which would go. "
+
     def _erase_question(self, reason: str) -> str | None:
         if self._blank:
             return None
+        reason = self._deployed + reason
         if not self.wishes.backup:
             return f"{reason}. Erase it, with NO copy of what it holds?"
         if not self._files:
@@ -135,8 +143,8 @@ class SetUp(Job):
         assert self._files
         displaced = self._files[1].in_the_way(self._board_files(turn=0))
         if not displaced:
-            return None
-        return f"The firmware takes the place of your {_some(displaced)}. Save a copy, then replace?"
+            return f"{self._deployed}What it has learned stays on it. Go on?" if self._deployed else None
+        return f"{self._deployed}The firmware takes the place of your {_some(displaced)}. Save a copy, then replace?"
 
     def _reason_to_erase(self) -> str | None:
         interpreter, wanted = self.target.interpreter, self.wishes.profile
@@ -216,8 +224,9 @@ class Restore(Job):
                 "Use the PC and the account that flashed this board."
             )
         if newer := self._files[1].replaced_by(copy.files, copy.folders):
-            return f"Your {_some(newer)} changed since the copy. Save that too, then put the old one back?"
-        return None
+            changed = f"Your {_some(newer)} changed since the copy."
+            return f"{self._deployed}{changed} Save that too, then put the old one back?"
+        return f"{self._deployed}What it has learned stays on it. Go on?" if self._deployed else None
 
     def run(self) -> None:
         assert self.backups

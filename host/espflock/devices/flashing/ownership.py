@@ -16,10 +16,13 @@ from espflock.errors import UserError
 
 MANIFEST = "/espflock/installed.json"
 STAGES = "/espflock/stages/"
+MAIN = "/main.py"
+MODEL_FOLDER = "/espflock/model/"  # what a board has learned lies elsewhere, and is its owner's
+DEPLOYED = MODEL_FOLDER + "model.json"
 _VERSION = 1
 _STATE = re.compile(
     r"/espflock/(settings\.json|installed\.json|power\.json|boots(\.new)?|tier|upload"
-    r"|checkpoint[0-9]*|stages/[0-9a-f]+)"
+    r"|checkpoint[0-9]*|(stages|model)/[0-9a-f]+|model/model\.json)"
 )
 _STOCK_BOOT_PY = "16f5b4bcb120e9a032242b47967e649a0cc577b41939e81ef7d4b4da181bd17f"  # MicroPython writes it
 
@@ -46,7 +49,7 @@ class Contents:
         self._board = board
         listing = board.listing()
         self.files, self.folders = listing.files, listing.folders
-        record = self._json(MANIFEST)
+        record = self.json(MANIFEST)
         if "firmware_files" in record and record.get("version") != _VERSION:
             raise UserError("A later espflock set this board up. Upgrade espflock.")
         hashes = {path: set(each) for path, each in record.get("firmware_files", {}).items()}
@@ -58,7 +61,7 @@ class Contents:
             for path in self.files
             if path in hashes and board.hash(path) in hashes[path]
         }
-        is_set_up = "firmware_files" in record or "installed" in self._json(SETTINGS_PATH)
+        is_set_up = "firmware_files" in record or "installed" in self.json(SETTINGS_PATH)
         self.state = {
             path for path in self.files if path == PARTIAL or (is_set_up and _STATE.fullmatch(path))
         }
@@ -68,7 +71,8 @@ class Contents:
         ours = folders_above([*self.installed, *self.state, *[STAGES + "*"] * is_set_up])
         self.owners_folders = self.folders - ours
 
-    def _json(self, path: str) -> dict[str, Any]:
+    def json(self, path: str) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
         try:
             value = json.loads(self._board.read(path)) if path in self.files else None
         except ValueError:

@@ -25,10 +25,15 @@ from espflock.models.classifier.quantised import (
 )
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
-from espflock.models.reference.fixed import Update
+from espflock.models.reference.fixed import Update, rate_to_fixed
 from espflock.models.reference.projection import Factor, Projection
 from espflock.models.reference.stages import cross_entropy
 from flockcore.shard import DENSE
+
+# How a board tunes on its own: the rate falls evenly to 0.
+RANK = 4
+RATE = 0.01
+BATCHES = 60
 
 BATCH = 16
 ENOUGH = 8  # rows of a class, for it to need no stand-ins
@@ -117,10 +122,11 @@ class Learner:
     def batch(self, seed: int, number: int) -> tuple[Vector, Ints]:
         """The classes lie end to end, each with its rows and its stand-ins.
 
+        A class with no rows gets twice as many stand-ins as the others have rows, on average.
         Each slot draws from its own sixteenth of them, so every batch has the mix of the whole.
         """
         counts = np.array(self.rows.counts)
-        level = 0 if self.spreads is None else counts.sum() // np.count_nonzero(counts)
+        level = 0 if self.spreads is None else 2 * counts.sum() // np.count_nonzero(counts)
         sizes = counts + level * np.maximum(ENOUGH - counts, 0) // ENOUGH
         digests = (hashlib.sha256(struct.pack("<IIB", seed, number, slot)).digest() for slot in range(BATCH))
         chance = np.array([list(digest) for digest in digests])
@@ -144,6 +150,14 @@ class Learner:
     def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
         """The loss of these rows or its own, and the number that it gets right."""
         return self.network.total(self.rows if rows is None else rows)
+
+
+def tune(model: QuantisedClassifier, rows: IntegerRows, start: Adapter, seed: int) -> Adapter:
+    """What a deployed board makes of its rows."""
+    learner = Learner(model, start, rows, stand_ins=True)
+    for number in range(BATCHES):
+        learner.step(seed, number, rate_to_fixed(RATE) * (BATCHES - number) // BATCHES)
+    return learner.adapter
 
 
 def _packed(values: Ints) -> Vector:

@@ -5,7 +5,7 @@ import os
 import vfs
 
 from . import clock, outside, taps
-from .image import Image
+from .image import BLOCK, Image
 from .outside import quirks, registers, settings
 
 if False:
@@ -15,8 +15,20 @@ if False:
 class _TearingImage(Image):
     """A power cut ends a write part-way, with its last byte half programmed."""
 
+    def _is_cut(self) -> bool:
+        if not registers.cut_at_write:
+            return False
+        registers.cut_at_write -= 1
+        return not registers.cut_at_write
+
+    def erase(self, block: int) -> None:
+        if self._is_cut():
+            Image.writeblocks(self, block, b"\xff" * (BLOCK // 2))
+            outside.reset("power")
+        super().erase(block)
+
     def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
-        left = registers.cut_after if taps.attached else 0
+        left = len(data) // 2 if self._is_cut() else registers.cut_after if taps.attached else 0
         if 0 < left <= len(data):
             length = min(left, len(data) - 1)
             super().writeblocks(block, bytes(data[: length - 1]) + bytes([data[length - 1] | 0xF0]), offset)
@@ -68,7 +80,7 @@ class _ScarceExecutableRam:
 
 
 def mount() -> None:
-    image = _PacedImage if clock.costs else _TearingImage if settings["faults"]["has_mishaps"] else Image
+    image = _PacedImage if clock.costs else _TearingImage
     filesystem = vfs.VfsLfs2(image(settings["image"]))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")

@@ -11,6 +11,9 @@ from . import clock, heap, outside
 from .chance import Chance
 from .outside import quirks, read, registers, settings, severed, write
 
+if False:
+    from typing import Callable
+
 HEADER = const(16)  # length (2), channel, 0x99, destination (6), source (6)
 _LONGEST = const(1470)
 _STATIONS = const(256)
@@ -32,6 +35,7 @@ _highest_rate = quirks["highest_rate"] or 63
 _memory_check_ms = max(20, sum(settings["heap_areas"]) >> 14)  # a check walks the whole heap
 _memory_checked = ticks_ms()
 _starved = False
+advance_association: "Callable[[], bool]" = bool  # `association` sets it
 
 mac = bytes(_table[_own + 2 : _own + 8])
 _outgoing = bytearray(b"\0\0\0\x99" + BROADCAST + mac + bytes(_LONGEST + 1))
@@ -78,6 +82,8 @@ def transmit(length: int, wait: bool) -> bool:
     """Sends `payload_out` to `destination`. True if a radio acknowledged, whatever became of the frame."""
     if _brownout_above and registers.tx_power > _brownout_above:
         outside.reset("brownout")
+    if registers.wifi_wanted:
+        advance_association()
     registers.radio_frames_sent += 1
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
@@ -90,7 +96,7 @@ def transmit(length: int, wait: bool) -> bool:
         return acknowledged
     _outgoing[0] = length & 255
     _outgoing[1] = length >> 8
-    _outgoing[2] = _table[_own + 1]
+    _outgoing[2] = registers.channel
     at = _next_hearer(_table, 0, _outgoing)
     while at >= 0:
         listens = _table[at + 1] == _LISTENER
@@ -116,11 +122,12 @@ def _is_deaf() -> bool:
 def receive() -> int:
     """Fills `source` and `payload_in` with the next frame that is heard. Its length, or -1."""
     clock.catch_up()
+    asleep = registers.wifi_wanted and not advance_association()
     while read(inbox, _header, HEADER) > 0:
         length = _header[0] | _header[1] << 8
         if _header[3] != 0x99 or length > _LONGEST or read(inbox, payload_in, length) != length:
             outside.discard(inbox, payload_in)  # Ctrl-C came in the middle of a frame
-        elif length > _longest or _is_deaf():
+        elif asleep or length > _longest or _is_deaf():
             registers.radio_frames_dropped += 1
         elif not _chance.loses():
             _chance.damage(payload_in, 0, length)

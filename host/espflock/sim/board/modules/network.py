@@ -1,5 +1,6 @@
-"""Stands in for `network`, as far as ESP-NOW needs it. Its state survives a soft reset."""
+"""Stands in for `network`, as far as ESP-NOW and a connected station need it. Its state survives a soft reset."""
 
+from .. import association as _association
 from .. import console as _console
 from .. import events as _events
 from .. import heap as _heap
@@ -12,6 +13,9 @@ if False:
 
 STA_IF = 0
 AP_IF = 1
+STAT_IDLE = 1000
+STAT_CONNECTING = 1001
+STAT_GOT_IP = 1010
 
 _SURGE_MS = 20
 
@@ -29,23 +33,23 @@ def _require_started() -> None:
         raise OSError("Wifi Not Started")
 
 
-def _retune() -> None:
-    _radio.tune(_registers.channel if _registers.wifi_interfaces else 0)
-
-
 def _set(name: str, value: float) -> None:
+    _association.advance()
+    if _registers.wifi_wanted and (name == "channel" or not _registers.wifi_connected):
+        _association.drop()
+        raise OSError("Wifi Internal State Error")
     if name == "channel":
         _require_started()
         if not 1 <= value <= 13:
             raise RuntimeError("Wifi Unknown Error 0x0102")
         _registers.channel = value
-        _retune()
+        _association.advance()
     elif name == "txpower":
         _require_started()
         if not 8 <= int(value * 4) <= 84:  # quarters of a dBm
             raise RuntimeError("Wifi Unknown Error 0x0102")
         _registers.tx_power = min(80, int(value * 4))
-        _retune()
+        _association.advance()
     elif name == "pm":
         _registers.power_saving = value
     else:
@@ -74,7 +78,9 @@ class WLAN:
                 if _quirks["weak_supply"]:
                     _events.sleep(_SURGE_MS)  # time for the supervisor to cut the power
             _registers.wifi_interfaces = _registers.wifi_interfaces & ~bit | (bit if on else 0)
-            _retune()
+            if not _registers.wifi_interfaces & 1:
+                _registers.wifi_wanted = _registers.wifi_connected = 0
+            _association.advance()
         return bool(_registers.wifi_interfaces & bit)
 
     def config(self, *names: str, **values: float) -> "Any":
@@ -91,7 +97,10 @@ class WLAN:
     def _get(self, name: str) -> "Any":
         if name == "mac":
             return _radio.mac[:5] + bytes((_radio.mac[5] + self._interface,))
+        if name == "ssid":
+            return "the access point" if _registers.wifi_named else ""
         if name == "channel":
+            _association.advance()
             return _registers.channel
         if name == "txpower":
             _require_started()
@@ -100,8 +109,19 @@ class WLAN:
             return _registers.power_saving
         raise ValueError("unknown config param")
 
+    def connect(self, ssid: str = "", key: str = "") -> None:
+        _require_started()
+        _registers.wifi_named = _registers.wifi_wanted = 1
+        _association.drop()
+
     def isconnected(self) -> bool:
-        return False
+        _association.advance()
+        return self._interface == STA_IF and bool(_registers.wifi_connected)
+
+    def status(self) -> int:
+        return STAT_GOT_IP if self.isconnected() else STAT_CONNECTING if _registers.wifi_wanted else STAT_IDLE
 
     def disconnect(self) -> None:
         _require_started()
+        _registers.wifi_wanted = _registers.wifi_connected = 0
+        _association.advance()

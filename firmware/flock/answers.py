@@ -1,0 +1,90 @@
+"""What the host can ask of every board. A call is data: a name from a table, and arguments."""
+
+import gc
+
+from flock import borrow
+from flock.memory import free_bytes
+from flockcore import const, messages
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+_STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
+
+
+class Answers:
+    CALLS: "tuple[str, ...]" = ("describe", "release", "load", "statistics", "neighbours", "seek")
+
+    def __init__(self, node: "Node") -> None:
+        self.node = node
+        self.storage: Any = None  # only from the first storage call until a shard needs its heap
+
+    def run(self, call: "list[Any]") -> None:
+        node = self.node
+        name = call.pop(0)
+        if node.shard and name in node.shard.CALLS:
+            getattr(self.current_shard(), name)(*call)
+            return
+        if name in self.CALLS:
+            result = getattr(self, name)(*call)
+        elif name in _STORAGE_CALLS:
+            self.storage = self.storage or borrow("flock.storage").Storage()
+            result = getattr(self.storage, name)(*call)
+        else:
+            self.run_other(name, call)
+            return
+        node.answer(node.caller, messages.REPLY, result)
+
+    def run_other(self, name: str, arguments: "list[Any]") -> None:
+        raise ValueError("no such call", name)
+
+    def current_shard(self) -> "Any":
+        node = self.node
+        if not node.shard or node.caller[1] != node.plan:
+            raise ValueError("this board does not serve plan", node.caller[1])
+        return node.shard
+
+    def describe(self) -> "dict[str, Any]":
+        return self.node.about
+
+    def neighbours(self, forget: bool = False) -> "list[int]":
+        return list(self.node.link.neighbours(forget))
+
+    def seek(self, *channels: int) -> int:
+        """Looks on those channels for a board that an access point holds. Gives the channel of one, or 0."""
+        return int(self.node.link.seek(self.node, channels))
+
+    def release(self) -> None:
+        node = self.node
+        node.shard = self.storage = None
+        node.plan = 0
+        # No late frame of an older plan is then delivered, even one that came by another relay.
+        for connections in (node.endpoint.senders, node.endpoint.receivers):
+            for peer in list(connections):
+                if peer != node.caller[0]:
+                    del connections[peer]
+        if node.link:
+            node.link.set_busy(False)
+        gc.collect()
+
+    def serve(self, shard: "Any", fast: bool) -> None:
+        node = self.node
+        node.shard = shard
+        node.plan = node.caller[1]
+        node.tokens = node.busy_ms = node.endpoint.resends = 0
+        if node.link:
+            node.link.set_busy(fast)
+
+    def statistics(self) -> "dict[str, int]":
+        node = self.node
+        gc.collect()
+        return {
+            "tokens": node.tokens,
+            "busy_ms": node.busy_ms + node.busy_us // 1000,
+            "free": free_bytes(),
+            "resends": node.endpoint.resends,
+            "strays": node.endpoint.strays,
+            "damaged": node.console.damaged + (node.link.damaged if node.link else 0),
+        }

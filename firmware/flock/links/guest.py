@@ -1,0 +1,106 @@
+"""The radio of a deployed board, which is its owner's first.
+
+Once the owner has named a network or started an access point, the board is an anchor: nothing here switches
+Wi-Fi on or off, or sets its channel or its power. It only keeps power saving off, under which ESP-NOW hears
+almost nothing. Until then, the board follows like any other.
+"""
+
+import time
+from binascii import unhexlify
+
+import espnow
+import network
+
+from flock import borrow
+from flock.links.cipher import passes_check
+from flock.links.radio import Radio
+from flockcore import const, frames, messages
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+_BEACON_MS = const(150)  # so that a visit of one beat hears several
+_RING_BYTES = const(2200)  # eight of our frames
+_CHANNELS = const(11)
+_BEATS_AFTER_A_CALL = const(40)
+
+
+def _is_owned(station: "Any") -> bool:
+    """`status` is idle for a while in a connection that follows a `disconnect`, so it cannot tell."""
+    return bool(network.WLAN(network.AP_IF).active() or (station.active() and station.config("ssid")))
+
+
+class Guest:
+    """It starts at the first poll, so the owner may connect before or after loading the model."""
+
+    def __init__(self, node: "Node", settings: "dict[str, Any]") -> None:
+        self.node = node
+        self.key: bytes = unhexlify(settings["key"])
+        self.home: int = settings["channel"]
+        self.tried = False
+        self.beacon_at = time.ticks_ms()
+
+    def start(self) -> None:
+        station, driver = network.WLAN(network.STA_IF), espnow.ESPNow()
+        if driver.active():
+            raise OSError("main.py uses ESP-NOW itself")
+        if not passes_check():
+            raise RuntimeError("the cipher gave a wrong answer")
+        if not station.active():
+            station.active(True)  # ESP-NOW sends from this interface
+        if not _is_owned(station):
+            station.config(txpower=borrow("flock.power").read()["power"], channel=self.home)
+            station.config(pm=station.PM_NONE)
+        driver.config(rxbuf=_RING_BYTES)
+        driver.active(True)
+        self.node.link = radio = GuestRadio(station, driver, self.key)
+        radio.home = self.home
+
+    def poll(self) -> None:
+        node = self.node
+        if not self.tried:
+            self.tried = True
+            try:
+                self.start()
+            except (OSError, RuntimeError, MemoryError) as error:
+                node.about["link_error"] = repr(error)
+        if not node.link or 0 <= time.ticks_diff(time.ticks_ms(), self.beacon_at) < _BEACON_MS:
+            return
+        self.beacon_at = time.ticks_ms()
+        station = node.link.station
+        if station.isconnected() and station.config("pm") != station.PM_NONE:
+            try:
+                station.config(pm=station.PM_NONE)
+            except (OSError, RuntimeError):
+                pass  # the connection has just dropped, and a station that connects takes no settings
+        # While it looks for its access point, it passes through every channel.
+        is_held = station.isconnected() or network.WLAN(network.AP_IF).active()
+        is_held = station.active() and (is_held or station.status() == network.STAT_IDLE)
+        node.link.held_on = channel = station.config("channel") if is_held and _is_owned(station) else 0
+        if channel:
+            message = messages.pack(messages.BEACON, 0, channel, node.mac)
+            node.link.send(frames.build(frames.CAST, node.address, frames.EVERYONE, message))
+
+
+class GuestRadio(Radio):
+    held_on = 0  # the channel, if it is an anchor
+    caller: object = None
+    quiet_beats = 0
+
+    def seek(self, node: "Node", channels: "tuple[int, ...]") -> int:
+        return self.held_on if _is_owned(self.station) else super().seek(node, channels)
+
+    def tend(self, node: "Node") -> None:
+        if _is_owned(self.station) or not self.station.active():
+            self.guide = self.beacon = None
+            return
+        guide = self.guided(node)
+        if node.host_beats or node.shard or node.caller is not self.caller:
+            self.caller, self.quiet_beats = node.caller, _BEATS_AFTER_A_CALL * bool(node.caller[0])
+        # With no board on USB to lead the way, it must find an anchor itself: it is away every other beat.
+        self.quiet_beats = max(self.quiet_beats - 1, 0)
+        if not (guide.anchor or self.quiet_beats or node.host_beats or node.beats & 1):
+            guide.seek(((node.beats >> 1) % _CHANNELS + 1,))
+        guide.tend()

@@ -1,0 +1,100 @@
+"""`flock.sensor.Model`, for a board that also takes part in federated rounds.
+
+    from flock.rounds import Model  # before Wi-Fi starts
+
+Its `poll` also gives the node a turn, so it reads the console and ESP-NOW. The node answers only the calls
+of a round: none restarts the board, loads another model, or reads a row.
+
+For flock.modes, `node.about["deployed"]` has the base's hash as `model`, the adapter's `rank`, and the
+number of `rows`. `node.learner` is the `Learner` over those rows. Its network holds the owner's adapter
+between turns, and `node.learner.adopt(masters)` replaces that for good.
+"""
+
+import gc
+import time
+
+import machine
+
+from flock import borrow, sensor
+from flock.answers import Answers
+from flock.links.console import Console
+from flock.links.guest import Guest
+from flock.memory import free_bytes
+from flock.node import Node
+from flockcore import const
+
+if False:
+    from typing import Any
+
+    from flockcore.shard import Buffer
+
+_SLICE_MS = const(4)
+
+
+class Calls(Answers):
+    def describe(self) -> "dict[str, Any]":
+        node = self.node
+        gc.collect()
+        node.about["capacity"] = free_bytes()
+        node.about["deployed"]["rows"] = sum(node.learner.rows.counts)
+        return node.about
+
+    def load(self, held: object, *plan: "Any") -> None:
+        owners, _, in_flight, streams, _, fast, *mode = plan
+        if held or mode[:1] != ["federated"]:
+            raise ValueError("a deployed board only takes part in rounds")
+        self.release()
+        shard = borrow("flock.modes.federated").Shard
+        self.node.learner.interrupt()
+        self.serve(shard(self.node, {}, owners, in_flight, streams, *mode[1:]), fast)
+
+
+class Model(sensor.Model):
+    def __init__(self) -> None:
+        super().__init__()
+        start = borrow("flock.start")
+        settings, about = start.introduce()
+        about.update(sensor.KERNELS)
+        about["capacity"] = 0
+        about["deployed"] = {"model": self.sha256, "rank": self._blobs[0][6], "rows": 0}
+        self._node = node = Node(about, start.own_mac(), Console(), None, Calls)
+        self._guest = None
+        if settings["installed"]["link"] == "uart":
+            node.link = start.start_link(about, settings, node.mac)
+        else:
+            self._guest = Guest(node, settings)
+        node.learner = self._learner
+        node.learner.adopt, node.learner.interrupt = self._adopt, self._interrupt
+
+    def poll(self) -> bool:
+        """Call it at least every 200 ms. True while there is more to do at once."""
+        node = self._node
+        if self._guest:
+            self._guest.poll()
+        # A round's batches use the same sums, so they may come only between two of its own.
+        busy = self._tune(-1 if node.shard else _SLICE_MS)
+        started = time.ticks_ms()
+        while node.safe_turn():
+            if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
+                return True
+        return busy
+
+    def _interrupt(self) -> None:
+        self._tuning = None
+        for stage in self._network.stages:
+            stage.terms = 0
+
+    def _adopt(self, masters: "list[Buffer]") -> None:
+        """For each stage, its blob without the header and the checksum. Later tuning starts from them."""
+        for spare, live, values in zip(self._spare, self._blobs, masters):
+            spare[:] = live
+            memoryview(spare)[8:-4] = values
+        self._begin_with_spare(sum(self._store.given))
+
+
+def stand_by() -> None:
+    """For a deployed board whose main.py is still espflock's."""
+    model = Model()
+    while True:
+        if not model.poll():
+            machine.idle()

@@ -1,0 +1,250 @@
+"""The classifier that `espflock deploy` left on this board, for the owner's own main.py.
+
+    from flock.sensor import Model  # before Wi-Fi starts
+
+    model = Model()
+    label, confidence = model.predict(sample)
+    model.learn(sample, "walking")
+    model.poll()  # in the main loop; or `model.save()`, which waits
+
+The adapter is always made anew from one start and all the stored rows, so the order in which classes
+arrive does not matter, and tuning that a power cut ended is simply done again. See docs/sensors.md.
+"""
+
+import json
+import math
+import struct
+import time
+from array import array
+
+from flock import borrow
+from flockcore import const
+
+try:
+    KERNELS = borrow("flock.tier").choose()
+except MemoryError:
+    raise MemoryError("no room for the kernels: import flock before Wi-Fi starts, and press RESET") from None
+
+from flock.learned import Store, replace
+from flock.learner import Learner, Network, is_like
+from flock.stages.projection import seal
+
+if False:
+    from collections.abc import Iterator, Sequence
+    from typing import Any
+
+_FOLDER = const("/espflock/model/")
+_VERSION = const(1)
+_STATE = const("<4sii")  # the magic, the edition of the deployment, and the rows given when it was tuned
+_MAGIC = const(b"FLT\x01")
+_STATE_BYTES = const(12)
+_RESETTING = const(-1)  # in place of the rows given: they are being removed
+_REACH = const(0x40000)  # of a shifted value from its offset
+_SLICE_MS = const(4)
+
+
+def _about() -> "Any":
+    try:
+        with open(_FOLDER + "model.json") as file:
+            return json.load(file)
+    except OSError:
+        raise OSError("no model is on this board; run `espflock deploy MODEL`") from None
+
+
+class Model:
+    """`labels` names the classes, and `sha256` is the hash of the base model."""
+
+    def __init__(self) -> None:
+        if KERNELS["failed_kernels"]:
+            raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
+        about = _about()
+        if about["version"] != _VERSION or about["kind"] != "classifier":
+            raise ValueError("this is another kind of model; run `espflock deploy MODEL`")
+        self.labels: list[str] = about["labels"]
+        self._inputs = len(about.pop("inputs"))
+        self.sha256: str = about["sha256"]
+        self._scaling, self._window, self._recipe = about["scaling"], about["window"], about["recipe"]
+        self._edition = about["edition"]
+        self._network = network = Network(
+            [(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]]
+        )
+        self._store = Store(about["learned"], network.classes, network.features, about["room"])
+        self._learner = Learner(network, self._store, about["stand_ins"] and _FOLDER + about["stand_ins"])
+        self._path: str = about["learned"] + "/adapter"
+        self._single = array("f", (0,))
+        self._blobs: list[bytearray] = [stage.blobs[0] for stage in network.stages]
+        self._spare = [bytearray(blob) for blob in self._blobs]  # the adapter that is being tuned
+        self._tuning: Iterator[bool] | None = None
+        self._tuned = self._tuning_for = 0  # rows given
+        # For `predict` and for `learn`: the windows, and the samples that only the other has had since.
+        self._features: list[Any] = [None, None]
+        self._missed = [0, 0]
+        self._learning = -1
+        self._open()
+
+    def predict(self, sample: "Sequence[float]") -> "tuple[str | None, float]":
+        """A label, and a confidence from 0 to 1. A raw sample that ends no window gives (None, 0.0)."""
+        if not self._take(sample, 0):
+            return None, 0.0
+        network = self._network
+        network.score(0)
+        return self.labels[network.top], min(network.scratch.scores[network.top] / 0x20000000, 1.0)
+
+    def learn(self, sample: "Sequence[float]", label: "str | int") -> bool:
+        """Puts a row on flash, for `poll` or `save` to tune on. False for a raw sample that ends no window."""
+        if str(label) not in self.labels:
+            raise ValueError("no label %r; the model has %s" % (label, ", ".join(self.labels)))
+        index = self.labels.index(str(label))
+        if index != self._learning:
+            self._learning, self._missed[1] = index, 2
+        if not self._take(sample, 1):
+            return False
+        self._store.add(index, self._learner.values)
+        return True
+
+    def pause(self) -> None:
+        """After a gap in the raw samples, so that no window spans it."""
+        self._missed = [2, 2]
+
+    def inputs(self) -> "list[str]":
+        """The names of a sample's values, in their order."""
+        return list(_about()["inputs"])
+
+    def rows(self) -> "dict[str, int]":
+        """How many are stored, by label."""
+        return dict(zip(self.labels, self._store.counts))
+
+    def poll(self) -> bool:
+        """Tunes for a few milliseconds. True while there is more to do."""
+        return self._tune(_SLICE_MS)
+
+    def save(self) -> None:
+        """Returns once `predict` and the flash have an adapter that is tuned on every row."""
+        if self._tuning_for != sum(self._store.given):
+            self._tuning = None
+        while self._tune(_SLICE_MS):
+            pass
+
+    def reset(self) -> None:
+        """Back to the base model: drops every row and the adapter."""
+        for stage, blob in zip(self._network.stages, self._spare):
+            blob[:] = stage.blobs[0]
+            start = 8 + 2 * blob[6] * stage.dim
+            blob[start:-4] = b"\0\x80" * (blob[6] * stage.inner)  # B, as zeros
+        self._begin_with_spare(_RESETTING)
+        self._finish_reset()
+
+    def _take(self, sample: "Sequence[float]", use: int) -> bool:
+        """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
+        if len(sample) != self._inputs:
+            raise ValueError("a sample has %d values: %s" % (self._inputs, ", ".join(self.inputs())))
+        if self._window:
+            if not self._features[use]:
+                from flock.features import Features
+
+                self._features[use] = Features(self._window)
+            if self._missed[use] > 1:
+                self._features[use].reset()
+            self._missed[use] = 0
+            self._missed[1 - use] = min(self._missed[1 - use] + 1, 2)
+            sample = self._features[use].add(sample)
+            if sample is None:
+                return False
+        row, single = self._network.row, self._single
+        shifts, offsets, factors = self._scaling
+        for index, value in enumerate(sample):
+            single[0] = value
+            if not math.isfinite(single[0]):
+                raise ValueError(self.inputs()[index] + " is not a finite number")
+            single[0] = max(-1e38, min(math.ldexp(single[0], shifts[index]), 1e38))
+            centred = max(-_REACH, min(int(single[0]) - offsets[index], _REACH))
+            row[index] = max(-32767, min(centred * factors[index] + 4096 >> 13, 32767))
+        row[-1] = -8
+        return True
+
+    def _tune(self, slice_ms: int) -> bool:
+        """With a negative slice, to the end of a batch."""
+        if not self._tuning:
+            self._tuning_for = sum(self._store.given)
+            if self._tuning_for == self._tuned:
+                return False
+            self._read(self._spare, 1)
+            self._tuning = self._batches()
+        tuning, self._tuning = self._tuning, None  # after an error, it begins again
+        started = time.ticks_ms()
+        self._swap()
+        try:
+            for ends_batch in tuning:
+                if ends_batch if slice_ms < 0 else time.ticks_diff(time.ticks_ms(), started) >= slice_ms:
+                    self._tuning = tuning
+                    return True
+        finally:
+            self._swap()
+        starts = [bytearray(blob) for blob in self._blobs]
+        self._read(starts, 1)
+        self._write(self._tuning_for, starts)
+        return self._tuned != sum(self._store.given)
+
+    def _batches(self) -> "Iterator[bool]":
+        """After each row, yields whether that was the end of a batch."""
+        network = self._network
+        seed, count, rate = self._recipe
+        for stage in network.stages:
+            stage.terms = 0
+        for number in range(count):
+            for label in self._learner.batch(seed, number):
+                network.score(label)
+                network.backward(label)
+                yield False
+            network.update(rate * (count - number) // count)
+            yield True
+
+    def _swap(self) -> None:
+        for live, spare in zip(self._blobs, self._spare):
+            aside = bytes(live)
+            live[:] = spare
+            spare[:] = aside
+
+    def _read(self, blobs: "list[bytearray]", which: int) -> None:
+        """Of the two adapters in the file: 0 is in use, and 1 is where tuning starts."""
+        with open(self._path, "rb") as file:
+            file.seek(_STATE_BYTES + which * sum(map(len, blobs)))
+            for blob in blobs:
+                file.readinto(blob)
+
+    def _write(self, tuned: int, starts: "list[bytearray]") -> None:
+        """The spare adapter goes to flash, and only then into use."""
+        for blob in self._spare:
+            seal(blob)
+        replace(self._path, [struct.pack(_STATE, _MAGIC, self._edition, tuned)] + self._spare + starts)
+        self._swap()
+        self._tuned = tuned
+
+    def _begin_with_spare(self, tuned: int) -> None:
+        self._tuning = None
+        self._write(tuned, self._spare)
+
+    def _finish_reset(self) -> None:
+        self._store.clear()
+        self._read(self._spare, 1)
+        self._begin_with_spare(0)
+
+    def _open(self) -> None:
+        try:
+            with open(self._path, "rb") as file:
+                header = file.read(_STATE_BYTES)
+                blobs = [file.read(len(blob)) for blob in self._blobs * 2]
+        except OSError as error:
+            if error.args[0] != 2:  # ENOENT
+                raise
+            header, blobs = b"", []
+        # A deployment without an adapter, whose edition is 0, takes over from any other.
+        ours = header.startswith(struct.pack(_STATE, _MAGIC, self._edition, 0)[: 8 if self._edition else 4])
+        if not (ours and all(map(is_like, blobs, self._blobs * 2))):
+            # A new deployment, or a file that has gone bad. An adapter from the PC holds until the next row.
+            self._begin_with_spare(sum(self._store.given) if self._edition and not ours else 0)
+            return
+        self._read(self._blobs, 0)
+        self._tuned = struct.unpack(_STATE, header)[2]
+        if self._tuned == _RESETTING:
+            self._finish_reset()
