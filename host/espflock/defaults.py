@@ -23,6 +23,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "continual": {"ewc": 3},
     "federated": {"rate": 0.005},
 }
+MODES = ("pipeline", "federated", "local")
+CADENCES = ("profile", "measured", "equal")
+ANCHOR = 10
+MAX_ANCHOR = 30
+EVEN_CLIENTS = 4  # of data without groups, unless there are more boards
+CLASSIFIER_RANK = 4
+CLASSIFIER_ROUNDS = 20
+CLASSIFIER_RATES = {"local": 0.01, "federated": 0.02}
+LOCAL_BATCHES = 100
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
 TEMPERATURE = 0.8
@@ -33,3 +42,4 @@ RETRIES = 8
 WAIT_S = 60.0
 DEMO_MODEL = "fables"
 DEMO_BOARDS = "6xesp32-s3"
+SENSOR_BOARDS = "8xesp32-c3"

@@ -4,18 +4,20 @@ from espflock.api.boards import Where, discover, virtual_boards
 from espflock.api.deploying import deploy, pull
 from espflock.api.doctor import doctor
 from espflock.api.exporting import export
-from espflock.api.federating import federate
+from espflock.api.federating import federate, replay
 from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate, writer
 from espflock.api.monitor import monitor
 from espflock.api.planning import plan
 from espflock.api.pretraining import import_classifier, pretrain
 from espflock.api.results import report, runs
+from espflock.api.sensors_demo import demo_sensors
 from espflock.api.tuning import demo, resume, train
 
 __all__ = [
     "Where",
     "demo",
+    "demo_sensors",
     "deploy",
     "discover",
     "doctor",
@@ -29,6 +31,7 @@ __all__ = [
     "plan",
     "pretrain",
     "pull",
+    "replay",
     "report",
     "resume",
     "runs",

@@ -1,5 +1,239 @@
-"""Tuning with one group of the data to a board."""
+"""Tuning with one group of the data to a board: federated, or each alone."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.api.boards import Where
+from espflock.api.federations import Assembly, assemble
+from espflock.api.resuming import located, resumable, same_boards
+from espflock.api.session import FilePath
+from espflock.api.studies import Inputs, Shares, open_study
+from espflock.errors import UserError
+from espflock.modes.federated.interface import Masters
+from espflock.progress import Observer
+from espflock.runs.record import RUNS, Run
+from espflock.training.aggregation import Aggregator
+from espflock.training.cadence import Timetable
+from espflock.training.federated import FederatedTrainer
+from espflock.training.local import LocalTrainer
+from espflock.training.recipe import Recipe
+from espflock.training.rounds import Line, Syllabus, persist
+
+Callback = Callable[[Line], object]
+
+_FILES = ("model", "data", "val", "adapter", "tokenizer")
+_FINGERPRINTS = {
+    "model_sha256": "model",
+    "start_sha256": "earlier adapter",
+    "aggregate_sha256": "file of --aggregate",
+    "data_sha256": "data",
+}
+_NOT_WHEN_ALONE = ("rounds", "fraction", "cadence", "anchor", "max_anchor", "meta_controller", "aggregate")
 
 
-def federate() -> None:
-    raise NotImplementedError
+def federate(
+    model: FilePath,
+    data: FilePath | None = None,
+    *,
+    where: Where,
+    mode: str = "federated",
+    clients: int | None = None,
+    runs: FilePath = RUNS,
+    observer: Observer | None = None,
+    on_round: Callback | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Hands back the adapter that scored best on held-out data; in the mode `local`, one for each client.
+
+    `options` are fields of `Inputs`, `Timetable` and `Recipe`. Without `data`, deployed boards train on the
+    rows that `learn` gave them. `on_round` gets each line of rounds.jsonl.
+    """
+    settings = {name: value for name, value in options.items() if value is not None}
+    if mode not in ("federated", "local"):
+        raise UserError(f"The mode is '{mode}'. Choose federated or local.")
+    if settings.get("boards") and not where.reference:
+        raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
+    if len(lengths := [f"--{name}" for name in ("rounds", "tokens", "epochs") if name in settings]) > 1:
+        raise UserError(f"Both {lengths[0]} and {lengths[1]} say how long to train. Give one of them.")
+    for name in _NOT_WHEN_ALONE if mode == "local" else ():
+        if name in settings:
+            raise UserError(f"--{name.replace('_', '-')} is for --mode federated. Leave it out.")
+    settings |= {"model": model, "data": data, "mode": mode, "client_count": clients}
+    settings |= located(**{name: settings.get(name) for name in _FILES})
+    return Federating(settings, where, observer, on_round).begin(Path(runs))
+
+
+def replay(
+    run: FilePath,
+    *,
+    where: Where | None = None,
+    observer: Observer | None = None,
+    on_round: Callback | None = None,
+    **moved: FilePath | None,
+) -> dict[str, Any]:
+    """Repeats a run's rounds with the batch counts that it recorded, as a new run beside it.
+
+    It uses the same boards, unless `where` names others. `moved` gives the new place of a file.
+    """
+    earlier = Run.open(Path(run))
+    if not earlier.in_rounds:
+        raise UserError(f"{run} has no rounds. Its command and seed are enough to repeat it exactly.")
+    settings = earlier.record["settings"] | located(replay=run, **moved)
+    federating = Federating(settings, same_boards(settings, where), observer, on_round)
+    return federating.begin(
+        earlier.folder.absolute().parent if Path(run).name in ("", "..") else Path(run).parent
+    )
+
+
+def resume_rounds(
+    run: Run,
+    step: int | None,
+    where: Where | None,
+    observer: Observer | None,
+    on_round: Callback | None,
+    **moved: FilePath | None,
+) -> dict[str, Any]:
+    """From the last checkpoint; or from that after round `step`, as a new run."""
+    if run.record["status"] == "finished" and step is None:
+        return run.result()
+    settings = run.record["settings"] | located(**moved)
+    return Federating(settings, same_boards(settings, where), observer, on_round).resume(run, step)
+
+
+class Federating:
+    """Fingerprints among the `settings` are those of an earlier run, and must still hold."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        where: Where,
+        observer: Observer | None,
+        on_round: Callback | None = None,
+    ) -> None:
+        self._settings, self._where = settings, where
+        self._observer, self._on_round = observer or Observer(), on_round
+        inputs, timetable, recipe = (_fields(kind, settings) for kind in (Inputs, Timetable, Recipe))
+        if "where" not in settings and (unknown := settings.keys() - {*inputs, *timetable, *recipe}):
+            raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+        self._timetable = Timetable(**timetable)
+        self._aggregator = Aggregator(inputs["aggregate"]) if inputs.get("aggregate") else None
+        inputs["aggregate"] = self._aggregator and self._aggregator.spec
+        self.study = study = open_study(Inputs(**inputs), recipe, self._observer)
+        self._is_local = study.inputs.mode == "local"
+        if self._is_local and study.recipe.schedule not in ("linear", "constant"):
+            raise UserError("In --mode local, --schedule is linear or constant.")
+        if not (self._is_local or self._timetable.rounds or study.recipe.tokens or study.recipe.epochs):
+            self._timetable = dataclasses.replace(self._timetable, rounds=defaults.CLASSIFIER_ROUNDS)
+        self._script = _script(Path(settings["replay"])) if settings.get("replay") else None
+        start = study.model.adapter(study.model.start)
+        self._fingerprints = {"model_sha256": start.base_sha256, "start_sha256": start.sha256}
+        self._fingerprints["aggregate_sha256"] = self._aggregator.sha256 if self._aggregator else ""
+        self._check()
+
+    def begin(self, runs: Path) -> dict[str, Any]:
+        with assemble(self.study, self._where, self._observer) as assembly:
+            run = Run.create(runs, self.study.model.name, self._record(assembly))
+            return self._carry_on(run, assembly, self.study.model.start)
+
+    def resume(self, run: Run, chosen: int | None) -> dict[str, Any]:
+        step, masters = self._latest(run) if chosen is None else (chosen, self._restored(run, chosen))
+        with assemble(self.study, self._where, self._observer) as assembly:
+            record = self._record(assembly)
+            run = run if chosen is None else run.fork(self.study.model.name)
+            run.resume(step, record)
+            return self._carry_on(run, assembly, masters)
+
+    def syllabus(self, assembly: Assembly) -> Syllabus:
+        study, data = self.study, (assembly.clients, assembly.held_out)
+        return Syllabus(study.model, *data, study.recipe, self._timetable, self._aggregator, self._script)
+
+    def _check(self) -> None:
+        for key, value in self._fingerprints.items():
+            if self._settings.get(key, value) != value:
+                raise UserError(
+                    f"The {_FINGERPRINTS[key]} has changed since that run. Put it back, or train anew."
+                )
+
+    def _record(self, assembly: Assembly) -> dict[str, Any]:
+        self._fingerprints["data_sha256"] = _digest(assembly.clients, assembly.held_out)
+        self._check()
+        study = self.study
+        return {
+            **dataclasses.asdict(study.inputs),
+            **dataclasses.asdict(study.recipe),
+            **({} if self._is_local else dataclasses.asdict(self._timetable)),
+            **self._fingerprints,
+            "client_count": len(assembly.clients),
+            "replay": self._settings.get("replay"),
+            "where": dataclasses.asdict(self._where),
+        }
+
+    def _restored(self, run: Run, step: int) -> Masters:
+        """Raises UserError unless every checkpoint that could still be the best is whole."""
+        for validation in run.record.get("validations", []):
+            if 0 < validation["step"] < step:
+                self.study.model.read(run.checkpoint(validation["step"]))
+        return self.study.model.read(run.checkpoint(step))
+
+    def _latest(self, run: Run) -> tuple[int, Masters]:
+        for step in run.checkpoints():
+            try:
+                return step, self._restored(run, step)
+            except UserError as error:
+                self._observer.note(f"{error}\nGoing back to the checkpoint before it.")
+        return 0, self.study.model.start
+
+    def _carry_on(self, run: Run, assembly: Assembly, masters: Masters) -> dict[str, Any]:
+        federation, syllabus, observer = assembly.federation, self.syllabus(assembly), self._observer
+        with resumable(run, observer), run:
+            try:
+                run.update(source=assembly.source, unit=syllabus.model.unit)
+                if self._is_local:
+                    LocalTrainer(syllabus, federation, run, self._local_batches(syllabus), observer).train()
+                else:
+                    masters = FederatedTrainer(
+                        syllabus, federation, run, masters, observer, self._on_round
+                    ).train()
+                run.update(**persist(federation, masters, federation.report))
+            finally:
+                run.tally(federation.tally())
+                run.save_samples(assembly.samples)
+        return run.result()
+
+    def _local_batches(self, syllabus: Syllabus) -> dict[str, int]:
+        """--tokens and --epochs count for each client."""
+        recipe, model = syllabus.recipe, syllabus.model
+        if not (recipe.tokens or recipe.epochs):
+            return dict.fromkeys(syllabus.clients, defaults.LOCAL_BATCHES)
+        return {
+            name: math.ceil(recipe.budget(share.units) / model.batch_units(share))
+            for name, share in syllabus.clients.items()
+        }
+
+
+def _fields(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+
+
+def _digest(*divisions: Shares) -> str:
+    keys = [[(name, share.key) for name, share in shares.items()] for shares in divisions]
+    return hashlib.sha256(ascii(keys).encode()).hexdigest()
+
+
+def _script(folder: Path) -> Sequence[Line]:
+    run = Run.open(folder)
+    try:
+        lines = list(run.steps())
+        whole = [line["round"] for line in lines] == list(range(1, run.record.get("rounds", len(lines)) + 1))
+    except (ValueError, KeyError, TypeError):
+        whole = False
+    if not (whole and lines):
+        raise UserError(
+            f"The list of rounds in {folder} is empty or damaged, so that run cannot be replayed."
+        )
+    return lines

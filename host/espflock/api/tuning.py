@@ -2,19 +2,19 @@
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where
+from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
+from espflock.api.resuming import located, resumable, same_boards
 from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
 from espflock.data.corpus import read_corpus
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
-from espflock.errors import RunError, UserError, check_range
+from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Prompt
 from espflock.progress import Observer
@@ -23,7 +23,6 @@ from espflock.training import stopping
 from espflock.training.consolidation import consolidate
 from espflock.training.recipe import Recipe, choose_recipe
 from espflock.training.trainer import Callback, Hooks, Lesson, Trainer
-from espflock.units import command_text
 
 _SAMPLE_TOKENS = 60
 _SAMPLE_TEMPERATURE = 0.5  # small models loop at 0
@@ -70,7 +69,7 @@ def train(
 
     `on_step` gets each line of steps.jsonl, and `on_epoch` the last of each whole pass over the text.
     """
-    files = _located(model=model, tokenizer=tokenizer, data=data, val=val, adapter=adapter)
+    files = located(model=model, tokenizer=tokenizer, data=data, val=val, adapter=adapter)
     inputs = Inputs(**files, trust_tokenizer=trust_tokenizer, context=context, prompt=prompt, preset=preset)
     hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
     tuning = _Tuning(inputs, recipe, where, hooks)
@@ -96,17 +95,16 @@ def resume(
     """
     opened, chosen = Run.holding(Path(run))
     stored = opened.record["settings"]
+    if opened.in_rounds:
+        return resume_rounds(opened, chosen, where, observer, on_step, **moved)
     if "windows_sha256" not in stored:
         raise UserError(f"{run} is not a run of `train`, so it cannot be resumed.")
     if opened.record["status"] == "finished" and chosen is None:
         return opened.result()
-    where = where or Where()
-    if where.sim is None and not where.ports and not where.reference:
-        kept = {name: getattr(where, name) for name in ("faults", "retries", "wait", "samples")}
-        where = Where(**stored["where"] | kept)
+    where = same_boards(stored, where)
     inputs, recipe = ({f.name: stored[f.name] for f in dataclasses.fields(kind)} for kind in (Inputs, Recipe))
     hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
-    tuning = _Tuning(Inputs(**inputs | _located(**moved)), recipe, where, hooks)
+    tuning = _Tuning(Inputs(**inputs | located(**moved)), recipe, where, hooks)
     for key, what in _FINGERPRINTS.items():
         if tuning.record()[key] != stored[key]:
             raise UserError(f"The {what} has changed since {run} began. Put the old one back, or train anew.")
@@ -117,15 +115,6 @@ def resume(
             opened = opened.fork(tuning.model.loaded.name)
         opened.resume(step, tuning.record())
         return tuning.carry_on(opened, session)
-
-
-def _located(**files: FilePath | None) -> dict[str, Any]:
-    """Those given, so that a run resumes from any folder. A model may be a name."""
-    return {
-        key: os.path.abspath(path) if os.path.exists(path) else str(path)
-        for key, path in files.items()
-        if path is not None
-    }
 
 
 class _Tuning:
@@ -200,7 +189,7 @@ class _Tuning:
         def tally() -> None:
             run.tally(session.tally())
 
-        with _resumable(run, observer), run:
+        with resumable(run, observer), run:
             try:
                 run.update(source=session.source, **mode.report())
                 trainer = Trainer(self.lesson, run, mode, self._hooks, session.seconds, tally)
@@ -225,18 +214,6 @@ class _Tuning:
         sampling = choose_sampling(self.model, _SAMPLE_TEMPERATURE, self.lesson.recipe.seed)
         (sample,) = session.write([self._sample], sampling, Observer())
         run.update(**{f"text_{when}": sample["text"]})
-
-
-@contextlib.contextmanager
-def _resumable(run: Run, observer: Observer) -> Iterator[None]:
-    advice = f"To go on from the last checkpoint: {command_text('train', '--resume', str(run.folder))}"
-    try:
-        yield
-    except KeyboardInterrupt:
-        observer.note(advice)
-        raise
-    except (RunError, UserError, OSError) as error:
-        raise RunError(f"{error}\n{advice}") from error
 
 
 def demo(

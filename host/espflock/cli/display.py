@@ -36,7 +36,7 @@ class Display(Observer):
         self._statuses: list[BoardStatus] = []
         self._numbers: list[int] = []  # the plan's, in the order of the statuses
         self._seconds: Callable[[], float] = time.monotonic
-        self._speedup, self._has_chip_speed = 1.0, False
+        self._speedup, self._has_chip_speed, self._planned = 1.0, False, False
         self._footer = ""
         self._begin("", None, "")
         self.live = Live(
@@ -71,7 +71,7 @@ class Display(Observer):
 
     def replanned(self, plan: dict[str, Any]) -> None:
         self._numbers = [shard["board"] for shard in plan["shards"]]
-        self._statuses = []
+        self._statuses, self._planned = [], True
         self._speedup = plan["estimate"]["speedup"]
         if plan["mode"] != "pipeline":
             self.note(f"Mode: {plan['mode']}.")
@@ -91,9 +91,14 @@ class Display(Observer):
             self.note(f"  {self._figures()}")
 
     def validated(self, validation: dict[str, Any]) -> None:
-        self.note(f"Held-out loss {validation['loss']:.3f} after {validation['tokens']:,} tokens.")
+        if validation.get("accuracy") is None:
+            self.note(f"Held-out loss {validation['loss']:.3f} after {validation['tokens']:,} tokens.")
+        else:
+            self.note(f"Held-out accuracy {validation['accuracy']:.1%} after {validation['step']} round(s).")
 
     def boards(self, statuses: list[BoardStatus]) -> None:
+        if not self._planned:  # in rounds, every board serves
+            self._numbers = list(range(len(statuses)))
         if not self._statuses and not self._console.is_terminal:
             for number, status in zip(self._numbers, statuses, strict=False):
                 self.note(f"Board {number} is {status.name}.")
@@ -101,10 +106,10 @@ class Display(Observer):
 
     def statistics(self, tally: dict[str, Any]) -> None:
         alive = [status for status in self._statuses if status.state == ALIVE]
-        speedup = f"speedup {self._speedup:.2f} estimated"
+        speedup = f"; speedup {self._speedup:.2f} estimated" if self._planned else ""
         if self._has_chip_speed:  # boards that compute side by side, on average
             speedup += f", {sum(status.load for status in alive):.2f} now"
-        self._footer = f"{len(alive)} of {len(self._statuses)} alive; {speedup}\n{output.tally_text(tally)}"
+        self._footer = f"{len(alive)} of {len(self._statuses)} alive{speedup}\n{output.tally_text(tally)}"
 
     def text(self, piece: str) -> None:
         if self._stream_text:

@@ -1,12 +1,14 @@
 """`espflock train` and `espflock demo`."""
 
+import dataclasses
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
 from espflock import defaults
-from espflock.cli import options
+from espflock.cli import options, train_rounds
 from espflock.cli.output import SOURCES, print_json, say
 from espflock.units import command_text
 
@@ -54,46 +56,106 @@ _training = options.stack(
     metavar="RUN",
     help="Go on from a run's folder, or from one of its checkpoints. MODEL and DATA may be left out.",
 )
-@click.option("--val", metavar="FILE", help="Held-out text.  [default: a tenth of DATA]")
+@click.option("--replay", metavar="RUN", help="Repeat a federated run exactly, as a new run.")
+@click.option(
+    "--mode",
+    type=click.Choice(defaults.MODES),
+    help="Split the model; or give each board a group of the data, and average their adapters or not.  "
+    "[default: pipeline, and local for a classifier]",
+)
+@click.option("--val", metavar="FILE", help="Held-out data.  [default: a part of DATA]")
 @options.where()
 @_training
-def train(as_json: bool, resume: str | None, **settings: Any) -> None:
-    """Fine-tune MODEL on DATA: a text file, a JSONL file, or a folder of them.
+@train_rounds.grouping
+@train_rounds.rounds
+def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any) -> None:
+    """Fine-tune MODEL on DATA: a text file, a JSONL file, a folder of them, or a classifier's table.
 
-    MODEL is a llama2.c or GGUF file, a Hugging Face folder or name, or one of:
-    fables, fables-mini, stories260K.
+    MODEL is a llama2.c or GGUF file, a Hugging Face folder or name, a classifier from `pretrain`, or one of:
+    fables, fables-mini, stories260K. Without DATA, deployed boards train on the rows that they have learned.
     """
     from espflock import api
-    from espflock.cli.display import display
 
+    tune: Callable[..., dict[str, Any]]
+    if resume is not None and replay is not None:
+        raise click.UsageError("Give either --resume or --replay.")
     if resume is not None:
-        source = click.get_current_context().get_parameter_source
-        for name in settings.keys() - _MAY_CHANGE_ON_RESUME:
-            del settings[name]
-            if source(name) != click.core.ParameterSource.DEFAULT:
-                raise click.UsageError(
-                    f"A resumed run keeps its own --{name.replace('_', '-')}. Leave it out."
-                )
-    elif settings["data"] is None:
-        raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
-    with display() as observer:
-        tune = api.train if resume is None else functools.partial(api.resume, resume)
-        result = tune(observer=observer, **settings)
-    (print_json if as_json else _print_result)(result)
+        _refuse(settings, settings.keys() - _MAY_CHANGE_ON_RESUME, "A resumed run keeps its own {}.")
+        tune = functools.partial(api.resume, resume)
+    elif replay is not None:
+        _refuse(settings, settings.keys() - _MAY_CHANGE_ON_RESUME, "A replay keeps the run's own {}.")
+        del settings["checkpoint_seconds"]
+        tune = functools.partial(api.replay, replay)
+    else:
+        tune = _in_mode(settings)
+    _show(tune, settings, as_json)
 
 
 @click.command()
+@click.argument("which", type=click.Choice(["text", "sensors"]), default="text")
 @click.option("--model", default=defaults.DEMO_MODEL, help="As for `train`.")
 @options.where(default_sim=defaults.DEMO_BOARDS)
 @_training
-def demo(as_json: bool, **settings: Any) -> None:
-    """Teach a story model to keep a ship's log, on six virtual boards."""
+@train_rounds.rounds
+def demo(which: str, as_json: bool, **settings: Any) -> None:
+    """Teach a story model to keep a ship's log, on six virtual boards.
+
+    With `sensors`: teach a smartwatch classifier eight new people, on eight boards, alone and together.
+    """
     from espflock import api
+
+    if which == "text":
+        _refuse(settings, settings.keys() & train_rounds.ROUND_OPTIONS, "{} is for `demo sensors`.")
+        _show(api.demo, settings, as_json)
+        return
+    _refuse(settings, ("model", "prompt", "checkpoint_seconds"), "`demo sensors` takes no {}.")
+    if settings["where"].sim and not _is_given("sim"):
+        settings["where"] = dataclasses.replace(settings["where"], sim=defaults.SENSOR_BOARDS)
+    _show(api.demo_sensors, settings, as_json)
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
+
+
+def _refuse(settings: dict[str, Any], names: Iterable[str], reason: str) -> None:
+    for name in sorted(names):
+        del settings[name]
+        if _is_given(name):
+            raise click.UsageError(f"{reason.format('--' + name.replace('_', '-'))} Leave it out.")
+
+
+def _in_mode(settings: dict[str, Any]) -> Callable[..., dict[str, Any]]:
+    """Takes from the settings those that the mode has no use for."""
+    from espflock import api
+    from espflock.models.classifier.model import is_classifier
+
+    classifies = settings["model"] is not None and is_classifier(settings["model"])
+    if settings["data"] is None and not classifies:
+        raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
+    usual = "pipeline" if not classifies else "local" if settings["data"] else "federated"
+    mode = settings.pop("mode") or usual
+    if mode != "pipeline":
+        _refuse(settings, ["prompt"], "{} is for --mode pipeline.")
+        del settings["checkpoint_seconds"]  # every round ends in one
+        return functools.partial(api.federate, mode=mode)
+    if classifies:
+        raise click.UsageError("A classifier fits one board. Choose --mode local or --mode federated.")
+    _refuse(settings, train_rounds.ROUND_OPTIONS, "{} is for --mode federated.")
+    return api.train
+
+
+def _show(tune: Callable[..., dict[str, Any]], settings: dict[str, Any], as_json: bool) -> None:
     from espflock.cli.display import display
 
     with display() as observer:
-        result = api.demo(observer=observer, **settings)
-    (print_json if as_json else _print_result)(result)
+        result = tune(observer=observer, **settings)
+    if as_json:
+        print_json(result)
+    elif "local" in result:
+        train_rounds.print_demo(result)
+    else:
+        (train_rounds.print_result if "clients" in result else _print_result)(result)
 
 
 def _print_result(result: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -109,12 +109,16 @@ class Corpus(Sequence[Window]):
 
 
 def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
+    return corpus_of(str(path), read_examples(Path(path)), tokenizer, context)
+
+
+def corpus_of(path: str, examples: Iterable[Example], tokenizer: Encoder, context: int) -> Corpus:
     """An example runs from the start token to the end token, in windows that overlap by one id."""
     if context < 1:
         raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
     ids, rows = array("I"), bytearray()
     too_long = _LongPrompts(context)
-    for number, example in enumerate(read_examples(Path(path))):
+    for number, example in enumerate(examples):
         if number == MAX_EXAMPLES:
             raise UserError(f"{path} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
         begin = len(ids)
@@ -136,7 +140,7 @@ def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
             f"{path} holds no text to learn from.\n"
             "Give a file with one example on each line, or JSONL with a `weight` above 0."
         )
-    return Corpus(str(path), np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
+    return Corpus(path, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
 
 
 class _LongPrompts:

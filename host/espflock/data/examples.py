@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from espflock.data.files import numbered_lines, text_files
@@ -46,6 +46,7 @@ class Example:
     text: str  # what is learned
     prompt: str = ""
     weight: float = 1.0
+    fields: Mapping[str, object] = field(default_factory=dict, compare=False)  # all of its record
 
 
 class _RecordError(Exception):
@@ -143,7 +144,7 @@ def _of_record(file: Path, number: int, record: object) -> Example | None:
         raise _RecordError(
             "`completion` is empty, so there is nothing to learn.\nFill it, or remove the record."
         )
-    return Example(file, number, text, prompt, weight) if weight and text.strip() else None
+    return Example(file, number, text, prompt, weight, fields) if weight and text.strip() else None
 
 
 def _layout_fault(record: dict[str, object], fields: dict[str, object]) -> str:

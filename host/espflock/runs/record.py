@@ -1,5 +1,7 @@
 """A run's folder: `run.json`, `steps.jsonl` with a line an update, checkpoints, and the adapter.
 
+In a federated or local run, a step is a round, and its line is in `rounds.jsonl`.
+
 Whatever stops the tool, the folder can be resumed: a file is replaced only by a whole one, and a checkpoint
 is written only after the steps that led to it are on disk.
 """
@@ -23,6 +25,7 @@ FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter.safetensors"
 _RECORD = "run.json"
 _CHECKPOINTS = "checkpoints"
+_MODES_OF_ROUNDS = ("federated", "local")
 _LATEST_KEPT = 2  # beside those that were validated
 _OF_THE_END = ("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early")
 _OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`
@@ -36,14 +39,21 @@ class Run:
         self.record = record
         self.adapter_path = folder / ADAPTER_FILE
         self.importance_path = folder / "importance.safetensors"
-        self._steps = folder / "steps.jsonl"
         self._checkpoints = folder / _CHECKPOINTS
         self._earlier_recoveries = record.get("recoveries", 0)
+
+    @property
+    def in_rounds(self) -> bool:
+        return self.record["settings"].get("mode") in _MODES_OF_ROUNDS
+
+    @property
+    def _steps(self) -> Path:
+        return self.folder / ("rounds.jsonl" if self.in_rounds else "steps.jsonl")
 
     @classmethod
     def create(cls, runs: Path, name: str, settings: dict[str, Any]) -> Self:
         started = datetime.now().astimezone()
-        folder = _new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}")
+        folder = new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}")
         run = cls(folder, {"version": FORMAT_VERSION, "status": "unfinished", "started": started.isoformat()})
         run.update(settings=settings)
         return run
@@ -90,7 +100,9 @@ class Run:
                 self.update(status="interrupted")
 
     def result(self) -> dict[str, Any]:
-        return {"run": str(self.folder), "adapter": str(self.adapter_path), **self.record}
+        """Where each client has an adapter of its own, `adapter` is their folder."""
+        adapter = self.folder / self.record.get("adapters", ADAPTER_FILE)
+        return {"run": str(self.folder), "adapter": str(adapter), **self.record}
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
@@ -167,7 +179,7 @@ class Run:
         return sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True)
 
 
-def _new_folder(runs: Path, name: str) -> Path:
+def new_folder(runs: Path, name: str) -> Path:
     try:
         runs.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):

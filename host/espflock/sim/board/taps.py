@@ -13,20 +13,21 @@ if False:
     from typing import Any
 
 _TOKEN_RECORD = const(6)
+_ROWS_A_STEP = const(16)
 _MASK = const(0x3FFFFFFF)
 
 attached = False  # the firmware has finished starting
 _wanted = settings["faults"]["has_mishaps"]
 _record = bytearray(20)
-_plain: "Any" = [None] * 4
+_plain: "Any" = [None] * 6
 _training = False
 
 
-def _report(job: "Any", kind: int, position: int, state: int) -> None:
+def _report(content: int, kind: int, position: int, state: int) -> None:
     """The mark is the same when a token is done again after a failure, on whichever board."""
     if registers.counting:
         struct.pack_into("<BBH", _record, 0, 255, _TOKEN_RECORD, 16)
-        struct.pack_into("<4i", _record, 4, kind, position, state & _MASK, sum(job.tokens))
+        struct.pack_into("<4i", _record, 4, kind, position, state & _MASK, content)
         registers.held = 1
         write(1, _record, 20)
         while registers.held:
@@ -42,7 +43,7 @@ def _load_stages(files: object, context: int, in_flight: int, streams: int, trai
 def _window_at_head(job: "Any", head: object, x: object, position: int) -> object:
     result = _plain[1](job, head, x, position)
     if job.weight or not _training:
-        _report(job, job.update[0] if job.update else 0, position, job.loss)
+        _report(sum(job.tokens), job.update[0] if job.update else 0, position, job.loss)
     return result
 
 
@@ -50,17 +51,36 @@ def _text_at_head(job: "Any", head: object, x: object, position: int) -> object:
     length = len(job.tokens)
     result = _plain[2](job, head, x, position)
     if len(job.tokens) > length and not _training:
-        _report(job, -1 - job.number, position, job.seed)
+        _report(sum(job.tokens), -1 - job.number, position, job.seed)
+    return result
+
+
+def _slowly(work: "Any", *arguments: object) -> "Any":
+    if registers.slowness == 1 or clock.costs:  # a paced clock slows the board itself
+        return work(*arguments)
+    started = processor_us()
+    result = work(*arguments)
+    time.sleep_us((processor_us() - started & _MASK) * (registers.slowness - 1))
     return result
 
 
 def _work(shard: object) -> object:
-    if registers.slowness == 1 or clock.costs:  # a paced clock slows the board itself
-        return _plain[3](shard)
-    started = processor_us()
-    result = _plain[3](shard)
-    time.sleep_us((processor_us() - started & _MASK) * (registers.slowness - 1))
-    return result
+    return _slowly(_plain[3], shard)
+
+
+def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
+    loss = _slowly(_plain[5], learner, seed, number, rate)
+    for row in range(_ROWS_A_STEP):
+        _report(seed, row, number, loss)
+    return loss
+
+
+def _load(calls: object, *arguments: object) -> None:
+    """A classifier's learner is imported only with a shard that needs it."""
+    _plain[4](calls, *arguments)
+    module: Any = sys.modules.get("flock.learner")
+    if module and module.Learner.step is not _learner_step:
+        _plain[5], module.Learner.step = module.Learner.step, _learner_step
 
 
 def attach() -> None:
@@ -69,7 +89,8 @@ def attach() -> None:
     if _wanted and not attached and "flock.calls" in sys.modules:
         attached = True
         calls: Any = sys.modules["flock.calls"]
-        _plain[:] = [calls.load_stages, calls.Window.at_head, calls.Text.at_head, calls.Shard.work]
+        _plain[:4] = [calls.load_stages, calls.Window.at_head, calls.Text.at_head, calls.Shard.work]
+        _plain[4], calls.Calls.load = calls.Calls.load, _load
         calls.load_stages = _load_stages
         calls.Window.at_head = _window_at_head
         calls.Text.at_head = _text_at_head

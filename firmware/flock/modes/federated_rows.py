@@ -1,0 +1,101 @@
+"""A classifier in rounds: one loaded for them, or a deployed one with the rows that `learn` gave it."""
+
+import sys
+
+from flock import borrow
+from flock.learner import Learner, Network, RowsFile
+from flockcore import const
+
+if False:
+    from collections.abc import Generator
+    from typing import Any
+
+
+_FOLDER = const("/espflock/stages/")
+_BATCH = const(16)
+
+
+class _Part:
+    """Of a deployed board's rows: for each class, the first one's place and their number."""
+
+    def __init__(self, rows: "Any", firsts: "list[int]", counts: "list[int]") -> None:
+        self.rows = rows
+        self.firsts = firsts
+        self.counts = [max(min(n, stored - at), 0) for at, n, stored in zip(firsts, counts, rows.counts)]
+
+    def read(self, label: int, index: int, into: "Any") -> None:
+        self.rows.read(label, self.firsts[label] + index, into)
+
+
+class Trainee:
+    """A deployed network has the round's masters only during a batch, so its owner never sees them."""
+
+    def __init__(self, node: "Any", stages: object, held: "Any", stand_ins: "str | None") -> None:
+        self.node = node
+        self.deployed = not held
+        if held:
+            # A small board needs their room. The loader imports them again for a language model.
+            for name in ("attention", "feedforward", "head"):
+                if "flock.stages." + name in sys.modules:
+                    borrow("flock.stages." + name)
+            try:
+                network = Network(borrow("flock.storage").files_of(held))
+            except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
+                borrow("flock.storage").discard(held)
+                raise
+        else:
+            network = node.learner.network
+        self.learner = Learner(network, None, stand_ins and _FOLDER + stand_ins)  # type: ignore[arg-type]
+        self.masters = self.live = [memoryview(stage.blobs[0])[8:-4] for stage in network.stages]
+        if self.deployed:
+            self.learner.stand_ins = node.learner.stand_ins
+            self.masters = [memoryview(bytearray(view)) for view in self.live]
+
+    def swap(self) -> None:
+        for own, live in zip(self.masters, self.live) if self.deployed else ():
+            aside = bytes(live)
+            live[:] = own
+            own[:] = aside
+
+    def open(self, key: "Any") -> None:
+        if isinstance(self.learner.rows, RowsFile):
+            self.learner.rows.file.close()
+        if isinstance(key, list):
+            self.learner.rows = _Part(self.node.learner.rows, *key)
+        else:
+            int(key, 16)  # raises for any name that could leave the folder
+            self.learner.rows = RowsFile(_FOLDER + key)
+
+    def counts(self) -> "list[int]":
+        return list(self.node.learner.rows.counts)
+
+    def adopt(self) -> None:
+        self.node.learner.adopt(self.masters)
+
+    def step(self, seed: int, number: int, rate: int) -> "Generator[bool, None, tuple[int, int]]":
+        self.swap()
+        try:
+            loss = self.learner.step(seed, number, rate)
+        finally:
+            self.swap()
+        self.node.tokens += _BATCH
+        yield True
+        return loss, _BATCH
+
+    def score(self) -> "Generator[bool, None, list[int]]":
+        """The summed loss, the rows that it gets right, and all rows."""
+        learner = self.learner
+        loss = right = 0
+        for label, count in enumerate(learner.rows.counts):
+            for first in range(0, count, _BATCH):
+                self.swap()
+                try:
+                    for index in range(first, min(first + _BATCH, count)):
+                        learner.read(learner.rows, label, index)
+                        loss += learner.network.score(label)
+                        right += learner.network.top == label
+                        self.node.tokens += 1
+                finally:
+                    self.swap()
+                yield True
+        return [loss, right, sum(learner.rows.counts)]

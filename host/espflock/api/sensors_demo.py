@@ -1,0 +1,69 @@
+"""Learning from sensors in one go: pretrain on two people, then tune on eight others, alone and together."""
+
+import csv
+import gzip
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.api.boards import Where
+from espflock.api.federating import federate
+from espflock.api.pretraining import pretrain
+from espflock.api.results import report
+from espflock.api.session import FilePath
+from espflock.demo import WATCH_EXERCISES
+from espflock.progress import Observer
+from espflock.runs.record import RUNS, new_folder
+
+GROUP = "subject"
+_KNOWN = ("1", "2")
+# Windows of a recording. Those in between overlap both.
+_TUNING = range(5)
+_FIRST_HELD_OUT = 7
+_SHARED_OPTIONS = ("seed", "rank", "boards")
+
+
+def prepare_watch_exercises(folder: Path, known: Collection[str], seed: int) -> dict[str, Any]:
+    """Pretrains on the `known` subjects. Each other has 70 early rows, and late ones that are held out."""
+    with gzip.open(WATCH_EXERCISES, "rt", newline="") as file:
+        rows = list(csv.DictReader(file))
+    others = [row for row in rows if row[GROUP] not in known]
+    tables = {
+        "pretraining": [row for row in rows if row[GROUP] in known],
+        "tuning": [row for row in others if int(row["window"]) in _TUNING],
+        "held-out": [row for row in others if int(row["window"]) >= _FIRST_HELD_OUT],
+    }
+    for name, table in tables.items():
+        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, rows[0].keys())
+            writer.writeheader()
+            writer.writerows(table)
+    model = folder / "watch.safetensors"
+    pretrained = pretrain(
+        folder / "pretraining.csv", model, group=GROUP, ignore=("side", "window"), seed=seed
+    )
+    return {
+        "model": model,
+        "data": folder / "tuning.csv",
+        "val": folder / "held-out.csv",
+        "pretrain": pretrained,
+    }
+
+
+def demo_sensors(
+    *, where: Where | None = None, runs: FilePath = RUNS, observer: Observer | None = None, **options: Any
+) -> dict[str, Any]:
+    """The federated run's result, with `pretrain`, `local` and `report`. The `options` are for that run."""
+    observer, where = observer or Observer(), where or Where(defaults.SENSOR_BOARDS)
+    observer.phase("Pretraining on two people's smartwatch exercises")
+    files = prepare_watch_exercises(
+        new_folder(Path(runs), "watch-exercises"), _KNOWN, options.get("seed") or 0
+    )
+    pretrained = files.pop("pretrain")
+    common = {"where": where, "group": GROUP, "runs": runs, "observer": observer, **files}
+    observer.note("Eight other people have 70 rows each. First their boards learn together.")
+    together = federate(**common, **options)
+    observer.note("Now each learns alone.")
+    alone = federate(**common, mode="local", **{name: options.get(name) for name in _SHARED_OPTIONS})
+    return together | {"pretrain": pretrained, "local": alone, "report": report(together["run"])["report"]}

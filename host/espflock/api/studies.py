@@ -1,0 +1,195 @@
+"""A model and its data, opened for rounds and divided among clients."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.api.pretraining import rows_for
+from espflock.api.session import Model, choose_context
+from espflock.data.corpus import Corpus, read_corpus
+from espflock.data.rows import Rows
+from espflock.data.shuffling import shuffled
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.classifier.model import Classifier, is_classifier
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.modes.federated.interface import Share
+from espflock.modes.federated.roster import MOST_FILES_OF_DATA
+from espflock.modes.federated.rows import RowsModel
+from espflock.modes.federated.text import TextModel, share_of
+from espflock.modes.federated.trainable import Trainable
+from espflock.progress import Observer
+from espflock.runs.record import ADAPTER_FILE
+from espflock.training import text_groups
+from espflock.training.recipe import Recipe, choose_recipe
+
+Shares = dict[str, Share]
+
+_ALL = "all"
+_MOST_CLIENTS = 4096  # each must have a weight in 14 bits
+_MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
+_ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: str
+    data: str | None = None  # None: the rows that `learn` gave deployed boards
+    mode: str = "federated"
+    group: str | None = None
+    client_count: int | None = None  # for data without groups
+    val: str | None = None
+    adapter: str | None = None
+    tokenizer: str | None = None
+    trust_tokenizer: bool = False
+    context: int | None = None
+    preset: str | None = None
+    aggregate: str | None = None
+    boards: str | None = None  # that --reference stands for
+    checkpoint_board: str | None = None
+    evaluation_board: str | None = None
+
+
+class Study(abc.ABC):
+    """All that is read and checked before a board is asked."""
+
+    model: Trainable
+    recipe: Recipe
+
+    def __init__(self, inputs: Inputs, observer: Observer) -> None:
+        self.inputs, self._observer = inputs, observer
+
+    @abc.abstractmethod
+    def divide(self, boards: int) -> tuple[Shares, Shares]:
+        """Each client's data, and the held-out parts. Only an even split depends on the boards."""
+
+    def _even_count(self, groups: Mapping[str, Sized], boards: int) -> int | None:
+        """The number of clients to deal the data out to, if it has no groups."""
+        asked = self.inputs.client_count
+        if len(groups) > _MOST_CLIENTS:
+            raise UserError(
+                f"There are {len(groups):,} groups, and the limit is {_MOST_CLIENTS:,}. Merge some."
+            )
+        if empty := [name for name, own in groups.items() if not len(own)]:
+            raise UserError(f"All the data of group {empty[0]} is held out too. Give it some of its own.")
+        if len(groups) > 1 or self.inputs.group or self.inputs.mode == "local":
+            if asked not in (None, len(groups)):
+                raise UserError(f"--clients is {asked}, but the data has {len(groups)} groups. Leave it out.")
+            return None
+        size = sum(map(len, groups.values()))
+        count = min(max(boards, defaults.EVEN_CLIENTS), size) if asked is None else asked
+        if not 1 <= count <= min(size, _MOST_CLIENTS):
+            raise UserError(f"--clients is {count}. Give a value from 1 to {min(size, _MOST_CLIENTS):,}.")
+        self._observer.note(f"With no --group, the data is dealt out evenly to {count} clients.")
+        return count
+
+    def _own_parts(self, clients: Sequence[str], held_out: Shares, whole: Share) -> Shares:
+        """A client that tunes alone is judged on its own part, or else on all."""
+        if self.inputs.mode == "local":
+            return {name: held_out.get(name, whole) for name in clients}
+        return held_out if 0 < len(held_out) <= MOST_FILES_OF_DATA else {_ALL: whole}
+
+
+def open_study(inputs: Inputs, options: Mapping[str, Any], observer: Observer) -> Study:
+    """`options` are fields of `Recipe`. One that is None has its default."""
+    return (RowsStudy if is_classifier(inputs.model) else TextStudy)(inputs, options, observer)
+
+
+class TextStudy(Study):
+    def __init__(self, inputs: Inputs, options: Mapping[str, Any], observer: Observer) -> None:
+        if inputs.data is None:
+            raise UserError("A language model needs text to learn from. Give MODEL and DATA.")
+        if options.get("ewc") or inputs.preset == "continual":
+            raise UserError(f"EWC is not available in --mode {inputs.mode}. Use --mode pipeline.")
+        opened = Model.open(inputs.model, inputs.tokenizer, inputs.trust_tokenizer)
+        name, tokenizer, quantised = opened.loaded.name, opened.loaded.tokenizer, opened.quantised
+        context = choose_context(name, quantised.shape, inputs.context)
+        super().__init__(dataclasses.replace(inputs, context=context), observer)
+        earlier = opened.read_adapter(inputs.adapter)
+        self.recipe = recipe = choose_recipe(inputs.preset, options, earlier)
+        start = earlier or Adapter.fresh(quantised, recipe.rank, recipe.seed, recipe.targets)
+        self.model = TextModel(
+            name, quantised, start, context, recipe.batch, recipe.weight_decay, recipe.clip
+        )
+        groups = text_groups.read_groups(Path(inputs.data), inputs.group, tokenizer, context)
+        if inputs.val is None:
+            self._groups, self._held_out = text_groups.hold_out(groups, recipe.seed)
+        else:
+            self._held_out = {_ALL: (val := read_corpus(inputs.val, tokenizer, context))}
+            self._groups = {name: rest for name, each in groups.items() if (rest := each.without(val))}
+            if not self._groups:
+                observer.note("--val holds all the training text, so its loss shows only memory.")
+                self._groups = groups
+
+    def divide(self, boards: int) -> tuple[Shares, Shares]:
+        groups = self._groups
+        if count := self._even_count(groups, boards):
+            (corpus,) = groups.values()
+            groups = {str(number + 1): corpus[number::count] for number in range(count)}
+        chosen = {name: [each[at] for at in self._kept(name, each)] for name, each in groups.items()}
+        heaviest = max(1.0, *(window.weight for windows in chosen.values() for window in windows))
+        clients = {name: share_of(windows, heaviest) for name, windows in chosen.items()}
+        held_out = {name: share_of(each) for name, each in self._held_out.items()}
+        whole = share_of([window for each in self._held_out.values() for window in each])
+        return clients, self._own_parts(list(clients), held_out, whole)
+
+    def _kept(self, name: str, corpus: Corpus) -> Sequence[int]:
+        """Of a long text, a sample."""
+        count = math.ceil(len(corpus) * _MOST_TOKENS / corpus.positions)
+        if count >= len(corpus):
+            return range(len(corpus))
+        self._observer.note(f"Client {name} gets a sample of its text: about {_MOST_TOKENS:,} tokens.")
+        return shuffled(len(corpus), "sample", self.recipe.seed)[:count]
+
+
+class RowsStudy(Study):
+    model: RowsModel
+
+    def __init__(self, inputs: Inputs, options: Mapping[str, Any], observer: Observer) -> None:
+        super().__init__(inputs, observer)
+        classifier = Classifier.load(inputs.model)
+        self.quantised = quantised = quantise_classifier(classifier)
+        given = {name: value for name, value in options.items() if value is not None}
+        for name in _ONLY_FOR_TEXT:
+            value = given.get(name, getattr(inputs, name, None))
+            if (tuple(value) if isinstance(value, list) else value) not in (
+                None,
+                getattr(Recipe, name, None),
+            ):
+                raise UserError(f"--{name.replace('_', '-')} is for language models. Leave it out.")
+        path = inputs.adapter and Path(inputs.adapter)
+        earlier = Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, quantised) if path else None
+        rank = earlier.rank if earlier else defaults.CLASSIFIER_RANK
+        usual = {"tokens": None, "rank": rank, "rate": defaults.CLASSIFIER_RATES[inputs.mode], "patience": 0}
+        self.recipe = recipe = Recipe(**usual | given)  # type: ignore[arg-type]
+        if earlier and recipe.rank != rank:
+            raise UserError(f"The earlier adapter has rank {rank}, and keeps it. Leave out --rank.")
+        start = earlier or Adapter.fresh(quantised, recipe.rank, recipe.seed)
+        self.model = RowsModel(quantised, start, deployed=inputs.data is None)
+        self.held_out = None if inputs.val is None else rows_for(classifier, inputs.val, self._val_group())
+        self._groups: dict[str, Rows] = {}
+        if inputs.data is not None:
+            rows = rows_for(classifier, inputs.data, inputs.group)
+            if self.held_out is None:
+                rows, self.held_out = rows.hold_out(recipe.seed)
+            self._groups = rows.by_group()
+
+    def _val_group(self) -> str | None:
+        return self.inputs.group
+
+    def divide(self, boards: int) -> tuple[Shares, Shares]:
+        assert self.held_out is not None
+        groups = self._groups
+        if count := self._even_count(groups, boards):
+            (rows,) = groups.values()
+            order = shuffled(len(rows), "clients", self.recipe.seed)
+            groups = {str(number + 1): rows[sorted(order[number::count])] for number in range(count)}
+        clients = {name or _ALL: self.model.share_of(rows) for name, rows in groups.items()}
+        parts = self.held_out.by_group() if self.inputs.group else {}
+        held_out = {name: self.model.share_of(rows) for name, rows in parts.items()}
+        return clients, self._own_parts(list(clients), held_out, self.model.share_of(self.held_out))

@@ -1,0 +1,109 @@
+"""What `train` and `demo sensors` take and show in the modes `federated` and `local`."""
+
+from typing import Any
+
+import click
+
+from espflock import defaults
+from espflock.cli import options
+from espflock.cli.output import SOURCES, print_table, say, table
+from espflock.units import command_text
+
+_MOST_LISTED = 40
+
+ROUND_OPTIONS = (
+    *("group", "clients", "rounds", "fraction", "cadence", "anchor", "max_anchor", "meta_controller"),
+    *("aggregate", "checkpoint_board", "evaluation_board", "boards"),
+)
+
+grouping = options.stack(
+    click.option("--group", metavar="COLUMN", help="Names each row's or record's client."),
+    click.option(
+        "--clients",
+        type=int,
+        help=f"For data without groups.  [default: one a board, and at least {defaults.EVEN_CLIENTS}]",
+    ),
+)
+rounds = options.stack(
+    click.option(
+        "--rounds",
+        type=int,
+        help=f"In place of --tokens.  [default: {defaults.CLASSIFIER_ROUNDS} for a classifier]",
+    ),
+    click.option("--fraction", type=float, help="The share of clients in each round.  [default: 1]"),
+    click.option(
+        "--cadence",
+        type=click.Choice(defaults.CADENCES),
+        help="Faster boards do more batches, by their profiles or their timings; or all do as many.  "
+        f"[default: {defaults.CADENCES[0]}]",
+    ),
+    click.option(
+        "--anchor", type=int, help=f"The slowest board's batches at first.  [default: {defaults.ANCHOR}]"
+    ),
+    click.option(
+        "--max-anchor", type=int, help=f"The most that this grows to.  [default: {defaults.MAX_ANCHOR}]"
+    ),
+    click.option(
+        "--meta-controller/--no-meta-controller",
+        default=None,
+        help="Shorten rounds when the rate drops or the clients drift apart.  [default: on]",
+    ),
+    click.option(
+        "--aggregate", metavar="FILE:FUNCTION", help="Combine updates on the PC, with your own rule."
+    ),
+    click.option("--checkpoint-board", metavar="BOARD", help="A MAC or a number.  [default: the fastest]"),
+    click.option("--evaluation-board", metavar="BOARD", help="A MAC or a number.  [default: the fastest]"),
+    click.option(
+        "--boards", metavar="BOARDS", help="Those that --reference stands for.  [default: all alike]"
+    ),
+)
+
+
+def print_result(result: dict[str, Any]) -> None:
+    settings, clients, unit = result["settings"], result["clients"], result["unit"]
+    say()
+    if len(clients) <= _MOST_LISTED:
+        rows = [(each["name"], each["board"] or "", each["rows"], *_change(each, unit)) for each in clients]
+        headings = ("Client", "Board", ">Rows" if unit == "rows" else ">Windows", ">Before", ">After")
+        shown = len(headings) if any(row[-1] for row in rows) else 3
+        print_table(table(headings[:shown], (row[:shown] for row in rows)))
+    if unit == "rows":
+        say("Held-out accuracy: {} before, {} after".format(*_change(result, unit)))
+    say("Held-out loss: {} before, {} after".format(*_change(result, "tokens")))
+    if settings["mode"] == "local":
+        if harmed := [each["name"] for each in clients if not each["kept"]]:
+            say(f"Training did not help {', '.join(harmed)}, whose adapter is as it began.")
+    elif not result["best_step"]:
+        say("Training only did harm, so the adapter is as it began. Try more data or a lower --rate.")
+    elif result["best_step"] < result["rounds"]:
+        say(f"The adapter is that after round {result['best_step']}. Later ones did no better.")
+    length = f" in {result['rounds']} rounds" if "rounds" in result else ""
+    rate = f"{result['tokens_trained']:,} {unit}{length}, at {result['tokens_per_s']:.0f} a second"
+    say(f"Trained on {rate}, {SOURCES[result['source']]}.")
+    if result["recoveries"]:
+        say(f"Recoveries: {result['recoveries']}.")
+    if result.get("adopted"):
+        say(f"{len(result['adopted'])} board(s) now use it. What they had is in {result['earlier']}.")
+    say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
+    say(f"Report: {command_text('report', result['run'])}")
+    if settings["mode"] == "federated":
+        say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
+
+
+def print_demo(result: dict[str, Any]) -> None:
+    alone, settings = result["local"], result["settings"]
+    pairs = [*zip(result["clients"], alone["clients"], strict=True), (result | {"name": "All"}, alone)]
+    rows = [(each["name"], *_change(own, "rows"), _change(each, "rows")[1]) for each, own in pairs]
+    say("\nAccuracy on each person's later windows:")
+    print_table(table(("Person", ">Pretrained", ">Alone", ">Together"), rows))
+    say(f"\nSource: {result['source']}. Only adapters went from board to board.")
+    say(f"Report: {result['report']}")
+    data = (settings["model"], settings["data"], "--group", settings["group"], "--val", settings["val"])
+    where = ("--sim", settings["where"]["sim"] or defaults.SENSOR_BOARDS)
+    say(f"Try it: {command_text('train', *data, '--mode', 'federated', *where)}")
+
+
+def _change(figures: dict[str, Any], unit: str) -> list[str]:
+    name, form = ("accuracy", ".1%") if unit == "rows" else ("loss", ".2f")
+    values = (figures[f"{name}_{when}"] for when in ("before", "after"))
+    return ["" if value is None else format(value, form) for value in values]

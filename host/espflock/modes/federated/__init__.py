@@ -1,0 +1,1 @@
+"""Each board holds the whole model and its own clients' data. Only adapters travel."""

@@ -1,0 +1,71 @@
+"""A classifier, which learns from a file of rows or from those that `learn` gave a deployed board."""
+
+import numpy as np
+
+from espflock.cluster import speeds
+from espflock.cluster.upload import key_of
+from espflock.data.rows import Rows
+from espflock.devices.firmware import tier_of
+from espflock.devices.profiles import Profile
+from espflock.models.adapter import Adapter
+from espflock.models.classifier import costs
+from espflock.models.classifier.quantised import IntegerRows, QuantisedClassifier
+from espflock.models.classifier.reference import BATCH, Learner
+from espflock.modes.federated.interface import Masters, Score, Share
+from espflock.modes.federated.trainable import Loading, Trainable
+
+_TEXT_CODE_BYTES = 8000  # of the stages of a language model, which a board drops for a classifier
+
+
+class RowsModel(Trainable):
+    """A `deployed` board has the model already."""
+
+    unit = "rows"
+
+    def __init__(self, model: QuantisedClassifier, start: Adapter, deployed: bool = False) -> None:
+        super().__init__(model.source.name, start, BATCH)
+        self._model, self._deployed = model, deployed
+        self._rows: dict[str, IntegerRows] = {}  # by key
+
+    def share_of(self, rows: Rows) -> Share:
+        encoded = self._model.encode(rows.values, rows.labels)
+        file = encoded.blob()
+        self._rows[key_of(file)] = encoded
+        return Share(len(rows), len(rows), file, key_of(file))
+
+    def trainee(self, masters: Masters, share: Share) -> "_Trainee":
+        return _Trainee(
+            self, Learner(self._model, self.adapter(masters), self._rows[share.key], stand_ins=True)
+        )
+
+    def unit_seconds(self, profile: Profile) -> float:
+        work = costs.step_work(
+            self._model.source.sizes, self._start.rank, profile.architecture, tier_of(profile)
+        )
+        return speeds.compute_seconds(work, profile) / BATCH
+
+    def heap_bytes(self) -> int:
+        if self._deployed:  # the round's masters, and room to set the owner's aside
+            return 2 * np.dtype(np.int16).itemsize * sum(self.parts)
+        return costs.heap_bytes(self._model.source.sizes, self._start.rank) - _TEXT_CODE_BYTES
+
+    def loading(self) -> Loading:
+        if self._deployed:
+            return Loading([], [], 1, ["rows", None, None])
+        stand_ins = self._model.stand_ins_blob()
+        files = self.stage_files() + ([stand_ins] if stand_ins else [])
+        return Loading(files, [], 1, ["rows", self.held(), key_of(stand_ins) if stand_ins else None])
+
+
+class _Trainee:
+    def __init__(self, model: RowsModel, learner: Learner) -> None:
+        self._model, self._learner = model, learner
+
+    def step(self, seed: int, number: int, rate: int) -> tuple[int, int]:
+        return self._learner.step(seed, number, rate), BATCH
+
+    def score(self) -> Score:
+        return Score(*self._learner.score(), len(self._learner.rows))
+
+    def masters(self) -> Masters:
+        return self._model.masters(self._learner.adapter)

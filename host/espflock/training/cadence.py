@@ -1,0 +1,109 @@
+"""How many batches each client does in a round. It decides, with no I/O and no clock.
+
+The slowest board does `anchor` batches, and the others more. All state follows from the recorded rounds.
+"""
+
+import math
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from espflock import defaults
+from espflock.cluster import speeds
+from espflock.data.shuffling import shuffled
+from espflock.errors import UserError, check_range
+from espflock.modes.federated.averaging import pieces
+from espflock.modes.federated.interface import Seat
+
+_TIMINGS = 5  # the latest of a board, whose mean is its speed
+_LONGEST_LEAD = 4  # times the anchor; a board slower than that does less, so that it does not stretch a round
+_COSTLY, _CHEAP = 0.10, 0.05  # shares of a round that go to syncing
+_GROWTH = 1.25
+_DRIFTING = 0.01
+_WARNINGS = 2  # in a row, after which the meta-controller shortens rounds
+_RATE_CLIFF = 0.7
+_CALL_CHARACTERS = 200  # a call and its answer
+_FRAMES_A_PIECE = 3
+
+
+@dataclass(frozen=True)
+class Timetable:
+    rounds: int | None = None  # in place of a number of tokens or epochs
+    fraction: float = 1.0
+    cadence: str = defaults.CADENCES[0]
+    anchor: int = defaults.ANCHOR
+    max_anchor: int = defaults.MAX_ANCHOR
+    meta_controller: bool = True
+
+    def __post_init__(self) -> None:
+        check_range("--rounds", 1 if self.rounds is None else self.rounds, 1, 10**6)
+        check_range("--fraction", self.fraction, 0.001, 1)
+        check_range("--anchor", self.anchor, 1, 10**4)
+        check_range("--max-anchor", self.max_anchor, 1, 10**4)
+        if self.cadence not in defaults.CADENCES:
+            raise UserError(f"--cadence is '{self.cadence}'. Choose from {', '.join(defaults.CADENCES)}.")
+
+    def chosen(self, clients: Sequence[str], seed: int, number: int) -> list[str]:
+        """Those that take part in that round."""
+        count = max(round(self.fraction * len(clients)), 1)
+        return [clients[at] for at in sorted(shuffled(len(clients), "clients", seed, number)[:count])]
+
+
+def estimated_sync_seconds(parts: Sequence[int], clients: int) -> float:
+    """With a board for each client: three calls, the average along the chain and back, and the checkpoint."""
+    frames = _FRAMES_A_PIECE * (len(list(pieces(parts))) + clients - 1)
+    console = speeds.console_seconds(3 * _CALL_CHARACTERS) + 2 * sum(parts) / speeds.CONSOLE_BYTES_PER_S
+    return console + 2 * frames * speeds.RADIO_FRAME_S
+
+
+class Cadence:
+    def __init__(self, timetable: Timetable) -> None:
+        self._timetable = timetable
+        self.measures = timetable.cadence == "measured"  # also once a board has belied its profile
+        self._anchor = min(timetable.anchor, timetable.max_anchor)
+        self._rate = 0.0
+        self._drifts: deque[float] = deque(maxlen=3)
+        self._warnings = 0
+        self._timings: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+
+    def anchor(self, rate: float) -> int:
+        """For the next round, if it has this rate."""
+        cliff = self._timetable.meta_controller and rate < _RATE_CLIFF * self._rate
+        return max(self._anchor // 2, 1) if cliff else self._anchor
+
+    def batches(self, anchor: int, seats: Mapping[str, Seat]) -> dict[str, int]:
+        if self._timetable.cadence == "equal":
+            return dict.fromkeys(seats, anchor)
+        times = self._times({seat.board: seat.unit_s for seat in seats.values()})
+        pace = min(max(times.values()), _LONGEST_LEAD * min(times.values()))
+        return {name: max(round(anchor * pace / times[seat.board]), 1) for name, seat in seats.items()}
+
+    def _times(self, by_profile: dict[str, float]) -> dict[str, float]:
+        """A board that has no timing yet is taken to differ from its profile as the others do."""
+        timed = {board: statistics.fmean(own) for board in by_profile if (own := self._timings.get(board))}
+        if not (self.measures and timed):
+            return by_profile
+        factor = statistics.median(time / by_profile[board] for board, time in timed.items())
+        return {board: timed.get(board, factor * time) for board, time in by_profile.items()}
+
+    def observe(self, line: Mapping[str, Any]) -> None:
+        """Takes a line of rounds.jsonl."""
+        for board, milliseconds in line["batch_ms"].items():
+            self._timings[board].append(milliseconds)
+        for board in line["late"]:
+            self.measures = self._timetable.cadence != "equal"
+            self._timings[board] = deque(list(self._timings[board])[-1:], _TIMINGS)
+        drifts = self._drifts
+        drifts.append(line["drift"])
+        drifting = len(drifts) == 3 and drifts[0] < drifts[1] < drifts[2] and drifts[2] > _DRIFTING
+        self._warnings = self._warnings + 1 if drifting else 0
+        anchor = line["anchor"]
+        if self._timetable.meta_controller and self._warnings >= _WARNINGS:
+            anchor = math.floor(anchor / _GROWTH)
+        elif line["sync_share"] > _COSTLY and not drifting:
+            anchor = math.ceil(anchor * _GROWTH)
+        elif line["sync_share"] < _CHEAP:
+            anchor -= 1
+        self._anchor, self._rate = min(max(anchor, 1), self._timetable.max_anchor), line["rate"]

@@ -1,0 +1,153 @@
+"""Taking a federated run from its last checkpoint to its best adapter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from espflock.modes.federated.interface import Federation, Masters, Score
+from espflock.modes.federated.trainable import Trainable
+from espflock.progress import Observer
+from espflock.runs.record import Run
+from espflock.training import stopping
+from espflock.training.rounds import Line, Rounds, Syllabus, figures, persist
+
+_TRAINED_TO_SCORED = 2  # tokens or rows
+
+
+def merit(model: Trainable, scores: Sequence[Score]) -> tuple[float, float]:
+    """Higher is better. For a classifier accuracy comes first, since that is what its owner sees."""
+    loss, accuracy = figures(model, scores)
+    return accuracy or 0, -loss
+
+
+def comparison(model: Trainable, before: Sequence[Score], after: Sequence[Score]) -> dict[str, float | None]:
+    found = (figures(model, scores) if scores else (None, None) for scores in (before, after))
+    (loss_before, accuracy_before), (loss_after, accuracy_after) = found
+    return {
+        "loss_before": loss_before,
+        "loss_after": loss_after,
+        "accuracy_before": accuracy_before,
+        "accuracy_after": accuracy_after,
+    }
+
+
+def client_records(
+    syllabus: Syllabus, boards: Mapping[str, str], before: Mapping[str, Score], after: Mapping[str, Score]
+) -> list[dict[str, Any]]:
+    """A client has figures if a held-out part has its name."""
+    return [
+        {"name": name, "board": boards.get(name), "rows": share.examples}
+        | comparison(
+            syllabus.model, *([scores[name]] if name in scores else [] for scores in (before, after))
+        )
+        for name, share in syllabus.clients.items()
+    ]
+
+
+class FederatedTrainer:
+    """`masters` are those after the rounds that `run` has recorded."""
+
+    def __init__(
+        self,
+        syllabus: Syllabus,
+        federation: Federation,
+        run: Run,
+        masters: Masters,
+        observer: Observer,
+        on_round: Callable[[Line], object] | None = None,
+    ) -> None:
+        self._syllabus, self._federation, self._run = syllabus, federation, run
+        self._observer, self._on_round = observer, on_round
+        self._rounds = Rounds(syllabus, federation, masters, run.steps())
+        self._validations: list[Any] = list(run.record.get("validations", []))
+        held_out = sum(share.units for share in syllabus.held_out.values())
+        self._every = syllabus.recipe.val_every or _TRAINED_TO_SCORED * held_out
+
+    def train(self) -> Masters:
+        """Returns the best, which it leaves in the run's folder."""
+        syllabus, rounds, run, observer = self._syllabus, self._rounds, self._run, self._observer
+        if not self._validations:
+            self._validate()
+        if syllabus.rounds is None:
+            observer.phase("Training", syllabus.budget - rounds.units, syllabus.model.unit)
+        else:
+            observer.phase("Training", syllabus.rounds - rounds.number, "rounds")
+        while not self._is_over():
+            before = rounds.units
+            line = rounds.advance()
+            line.update(accuracy=None, held_out_loss=None, by_client={})
+            for board in line["late"]:
+                observer.note(f"Board {board} was late, so round {rounds.number} took what it had done.")
+            if self._is_due():
+                line |= self._validate()
+            run.add_step(line)
+            run.add_checkpoint(rounds.number, syllabus.model.adapter(rounds.masters).save)
+            observer.advance(rounds.units - before if syllabus.rounds is None else 1, line["loss"])
+            if self._on_round:
+                self._on_round(line)
+        return self._conclude()
+
+    def _is_over(self) -> bool:
+        patience = 0 if self._syllabus.script is not None else self._syllabus.recipe.patience
+        return self._rounds.progress >= 1 or stopping.is_exhausted(self._validations, patience)
+
+    def _is_due(self) -> bool:
+        rounds, script = self._rounds, self._syllabus.script
+        if rounds.progress >= 1:
+            return True
+        if script is not None:
+            return script[rounds.number - 1]["held_out_loss"] is not None
+        return bool(rounds.units - self._validations[-1]["tokens"] >= self._every)
+
+    def _validate(self) -> Line:
+        syllabus, federation, rounds = self._syllabus, self._federation, self._rounds
+        scores = persist(federation, rounds.masters, lambda: federation.score(list(syllabus.held_out)))
+        if not scores:  # the boards that hold such rows are gone
+            return {}
+        loss, accuracy = figures(syllabus.model, scores.values())
+        epoch = max(rounds.units - 1, 0) // syllabus.an_epoch + 1
+        validation: Line = {"step": rounds.number, "epoch": epoch, "tokens": rounds.units}
+        validation |= {"loss": loss, "accuracy": accuracy, "scores": scores}
+        self._validations.append(validation)
+        self._run.tally(federation.tally())
+        self._run.update(validations=list(self._validations), **self._figures(self._validations[0], None))
+        self._observer.validated(validation)
+        own = {
+            name: figures(syllabus.model, [scores[name]])[1] for name in syllabus.clients if name in scores
+        }
+        return {"accuracy": accuracy, "held_out_loss": loss, "by_client": own}
+
+    def _scores(self, validation: Mapping[str, Any] | None) -> dict[str, Score]:
+        """Of the parts that every validation had: those on a deployed board are lost with it."""
+        return {
+            name: Score(*score)
+            for name, score in (validation["scores"].items() if validation else ())
+            if all(name in other["scores"] for other in self._validations)
+        }
+
+    def _figures(self, first: Mapping[str, Any], best: Mapping[str, Any] | None) -> dict[str, Any]:
+        before, after = self._scores(first), self._scores(best)
+        boards = {name: seat.board for name, seat in self._federation.seats().items()}
+        overall = comparison(self._syllabus.model, list(before.values()), list(after.values()))
+        return overall | {"clients": client_records(self._syllabus, boards, before, after)}
+
+    def _conclude(self) -> Masters:
+        model, run, first = self._syllabus.model, self._run, self._validations[0]
+        comparable = self._validations if self._scores(first) else []
+        best = max(
+            comparable, key=lambda each: merit(model, list(self._scores(each).values())), default=first
+        )
+        masters = model.read(run.checkpoint(best["step"])) if best["step"] else model.start
+        adapter = model.adapter(masters)
+        adapter.save(run.adapter_path)
+        seconds = sum(line["seconds"] for line in run.steps())
+        run.update(
+            **self._figures(first, best),
+            adapter_sha256=adapter.sha256,
+            best_step=best["step"],
+            rounds=self._rounds.number,
+            tokens_trained=self._rounds.units,
+            tokens_per_s=self._rounds.units / seconds,
+            stopped_early=self._rounds.progress < 1,
+            roles=self._federation.roles(),
+        )
+        return masters

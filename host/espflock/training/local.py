@@ -1,0 +1,122 @@
+"""Each client tunes an adapter of its own, and none is averaged."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
+from espflock.modes.federated.interface import Federation, Masters, Score, Turn
+from espflock.progress import Observer
+from espflock.runs.record import Run
+from espflock.training.federated import client_records, comparison, merit
+from espflock.training.rounds import Line, Syllabus, figures, persist
+
+_ADAPTERS = "adapters"
+
+
+class LocalTrainer:
+    """A client's result does not depend on its board, so after a failure it is simply done again."""
+
+    def __init__(
+        self,
+        syllabus: Syllabus,
+        federation: Federation,
+        run: Run,
+        batches: Mapping[str, int],
+        observer: Observer,
+    ) -> None:
+        self._syllabus, self._federation, self._run = syllabus, federation, run
+        self._batches, self._observer = batches, observer
+        self._done: dict[str, Any] = {
+            name: each for name, each in run.record.get("tuned", {}).items() if self._path(name).is_file()
+        }
+
+    def train(self) -> None:
+        syllabus, federation, run = self._syllabus, self._federation, self._run
+        (run.folder / _ADAPTERS).mkdir(exist_ok=True)
+        persist(federation, syllabus.model.start, lambda: None)
+        self._observer.phase("Training", len(syllabus.clients) - len(self._done), "groups")
+        while len(self._done) < len(syllabus.clients):
+            wave = persist(federation, syllabus.model.start, self._wave)
+            for name, (masters, record) in wave.items():
+                adapter = syllabus.model.adapter(masters)
+                adapter.save(self._path(name))
+                self._done[name] = record | {"adapter_sha256": adapter.sha256}
+            run.tally(federation.tally())
+            run.update(tuned=dict(self._done))
+            self._observer.advance(len(wave))
+        self._conclude()
+
+    def _wave(self) -> dict[str, tuple[Masters, dict[str, Any]]]:
+        """One client on each board. It keeps its first masters unless training has bettered them."""
+        model, recipe, federation = self._syllabus.model, self._syllabus.recipe, self._federation
+        boards: dict[str, str] = {}
+        for name, seat in federation.seats().items():
+            if name not in self._done and seat.board not in boards.values():
+                boards[name] = seat.board
+        before = federation.score(list(boards))
+        turns = {name: Turn(recipe.seed, 0, self._batches[name]) for name in boards}
+        started = federation.seconds()
+        falls = recipe.schedule == "linear"
+        outcomes = federation.train(turns, rate_to_fixed(recipe.rate), falls=falls, waits=True)
+        seconds = (federation.seconds() - started) / len(boards)
+        after = federation.score(list(boards))
+        wave = {}
+        for name, board in boards.items():
+            gained = merit(model, [after[name]]) > merit(model, [before[name]])
+            record: Line = {
+                "board": board,
+                "before": before[name],
+                "after": (after if gained else before)[name],
+            }
+            record |= outcomes[name]._asdict() | {"seconds": seconds, "kept": gained}
+            wave[name] = (federation.trained(name) if gained else model.start, record)
+        return wave
+
+    def _path(self, name: str) -> Path:
+        """Numbered, since names may differ only in what a file's name cannot hold."""
+        number = list(self._syllabus.clients).index(name)
+        return (
+            self._run.folder
+            / _ADAPTERS
+            / f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}.safetensors"
+        )
+
+    def _conclude(self) -> None:
+        syllabus, model, run = self._syllabus, self._syllabus.model, self._run
+
+        @functools.cache
+        def each(key: str) -> dict[str, Any]:
+            return {name: self._done[name][key] for name in syllabus.clients}
+
+        before, after = ({name: Score(*s) for name, s in each(key).items()} for key in ("before", "after"))
+        overall = comparison(model, list(before.values()), list(after.values()))
+        units, seconds = sum(each("units").values()), sum(each("seconds").values())
+        line = {"round": 1, "seconds": seconds, "batches": each("batches"), "boards": each("board")}
+        line |= {"loss": sum(each("loss").values()) / LOSS_ONE / units, "tokens": units}
+        line |= {"accuracy": overall["accuracy_after"], "held_out_loss": overall["loss_after"]}
+        run.add_step(line | {"by_client": {name: figures(model, [s])[1] for name, s in after.items()}})
+        clients = [
+            record | {"adapter": str(self._path(name)), "adapter_sha256": sha256, "kept": each("kept")[name]}
+            for record, (name, sha256) in zip(
+                client_records(syllabus, each("board"), before, after),
+                each("adapter_sha256").items(),
+                strict=True,
+            )
+        ]
+        sha256, *others = each("adapter_sha256").values()
+        if others:
+            sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()
+            run.update(adapters=_ADAPTERS)
+        else:
+            model.adapter(model.read(self._path(clients[0]["name"]))).save(run.adapter_path)
+        run.update(
+            **overall,
+            clients=clients,
+            adapter_sha256=sha256,
+            tokens_trained=units,
+            tokens_per_s=units / seconds,
+        )
