@@ -72,7 +72,7 @@ def seconds_to(loss: float, before: float, lines: list[dict[str, Any]]) -> float
 @click.option("--seeds", default=3)
 @click.option("--rounds", default=8)
 def cadence(model: str, seeds: int, rounds: int) -> None:
-    """The time that each cadence takes to the held-out loss at which equal rounds end. Scoring is left out."""
+    """Each cadence's time to the best held-out loss of equal rounds. Scoring is left out."""
     ratios = []
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder:

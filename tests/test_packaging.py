@@ -67,9 +67,10 @@ def test_wheel_holds_what_the_demo_needs(packaged, pattern):
     assert any(Path(name).match(pattern) for name in packaged)
 
 
-def test_wheel_holds_no_data_but_the_profiles_and_the_demo(packaged):
+def test_wheel_holds_no_data_but_the_profiles_the_demo_and_the_reports_templates(packaged):
     data = {name for name in packaged if not name.endswith((".py", ".c"))}
-    assert not {name for name in data if not name.startswith(("espflock/boards/", "espflock/demo/"))}
+    folders = ("espflock/boards/", "espflock/demo/", "espflock/runs/templates/")
+    assert not {name for name in data if not name.startswith(folders)}
 
 
 @pytest.mark.long

@@ -1,7 +1,6 @@
 """The espflock firmware."""
 
 import gc
-import os
 import sys
 
 if False:
@@ -18,15 +17,7 @@ def borrow(name: str) -> "Any":
 
 
 def serve() -> None:
-    """Makes this board part of its cluster, until Ctrl-C. With a deployed model, it only joins rounds."""
-    try:
-        os.stat("/espflock/model/model.json")
-    except OSError:
-        pass
-    else:
-        from flock.rounds import stand_by
-
-        stand_by()
+    """Makes this board part of its cluster, until Ctrl-C."""
     from flock.memory import free_bytes
 
     node = borrow("flock.start").prepare()

@@ -1,30 +1,51 @@
-"""What the host can ask of a board that serves."""
+"""What the host can ask of a board. A call is data: a name from a table, and arguments."""
 
 import gc
 
 import machine
 
 from flock import borrow
-from flock.answers import Answers
-from flock.jobs import Text, Window
 from flock.memory import free_bytes
-from flock.pipeline import Shard
-from flock.stages import load as load_stages
 from flockcore import const, messages
 
 if False:
     from typing import Any
 
+    from flock.node import Node
+
+_STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
 _CHECKUP_CALLS = const(("kernels", "probe"))
 
 
-class Calls(Answers):
-    CALLS = Answers.CALLS + ("adapter", "restart")
+class Calls:
+    CALLS: "Any" = ("describe", "release", "load", "statistics", "neighbours", "seek", "adapter", "restart")
+
+    def __init__(self, node: "Node") -> None:
+        self.node = node
+        self.storage: Any = None  # only from the first storage call until a shard needs its heap
+
+    def run(self, call: "list[Any]") -> None:
+        node = self.node
+        name = call.pop(0)
+        if node.shard and name in node.shard.CALLS:
+            getattr(self.current_shard(), name)(*call)
+            return
+        if name in self.CALLS:
+            result = getattr(self, name)(*call)
+        elif name in _STORAGE_CALLS:
+            self.storage = self.storage or borrow("flock.storage").Storage()
+            result = getattr(self.storage, name)(*call)
+        else:
+            self.run_other(name, call)
+            return
+        node.answer(node.caller, messages.REPLY, result)
 
     def run_other(self, name: str, arguments: "list[Any]") -> None:
         node = self.node
         if name in _JOBS:
+            from flock.jobs import Text, Window  # which a deployed classifier never needs
+
             (Text if name == "generate" else Window)(self.current_shard(), *arguments)
             return
         if name in _CHECKUP_CALLS:
@@ -35,40 +56,64 @@ class Calls(Answers):
             raise ValueError("no such call", name)
         node.answer(node.caller, messages.REPLY, result)
 
+    def current_shard(self) -> "Any":
+        node = self.node
+        if not node.shard or node.caller[1] != node.plan:
+            raise ValueError("this board does not serve plan", node.caller[1])
+        return node.shard
+
+    def describe(self) -> "dict[str, Any]":
+        return self.node.about
+
+    def neighbours(self, forget: bool = False) -> "list[int]":
+        return list(self.node.link.neighbours(forget))
+
+    def seek(self, *channels: int) -> int:
+        """Looks on those channels for a board that an access point holds. Gives the channel of one, or 0."""
+        return int(self.node.link.seek(self.node, channels))
+
+    def release(self) -> None:
+        node = self.node
+        node.shard = self.storage = None
+        node.plan = 0
+        # No late frame of an older plan is then delivered, even one that came by another relay.
+        for connections in (node.endpoint.senders, node.endpoint.receivers):
+            for peer in list(connections):
+                if peer != node.caller[0]:
+                    del connections[peer]
+        if node.link:
+            node.link.set_busy(False)
+        gc.collect()
+
+    def serve(self, shard: "Any", fast: bool) -> None:
+        node = self.node
+        node.shard = shard
+        node.plan = node.caller[1]
+        node.tokens = node.busy_ms = node.endpoint.resends = 0
+        if node.link:
+            node.link.set_busy(fast)
+
+    def statistics(self) -> "dict[str, int]":
+        node = self.node
+        gc.collect()
+        return {
+            "tokens": node.tokens,
+            "busy_ms": node.busy_ms + node.busy_us // 1000,
+            "free": free_bytes(),
+            "resends": node.endpoint.resends,
+            "strays": node.endpoint.strays,
+            "damaged": node.console.damaged + (node.link.damaged if node.link else 0),
+        }
+
     def restart(self) -> None:
         machine.reset()
 
-    def load(
-        self,
-        held: "list[list[Any]]",
-        owners: "list[int]",
-        context: int,
-        in_flight: int,
-        streams: int,
-        training: bool,
-        fast: bool,
-        mode: str = "",
-        *settings: object,
-    ) -> None:
-        """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
+    def load(self, *plan: object) -> None:
         self.release()
-        node = self.node
-        if node.about["failed_kernels"]:
-            raise ValueError("kernels failed their check", node.about["failed_kernels"])
-        kind = borrow("flock.modes." + mode).Shard if mode else Shard
-        try:
-            loaded = load_stages(
-                borrow("flock.storage").files_of(held), context, in_flight, streams, training
-            )
-        except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
-            borrow("flock.storage").discard(held)
-            raise
-        borrow("flockcore.shard")  # which only the loader needed
+        borrow("flock.loading").load(self.node, *plan)
         gc.collect()
         if free_bytes() < 0:
             raise MemoryError("the shard leaves the radio too little")
-        stages = dict(zip([entry[0] for entry in held], loaded))
-        self.serve(kind(node, stages, owners, in_flight, streams, *settings), fast)
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> bytes:
         """A piece of one of the stage's blobs, or with None, of its checkpoint."""

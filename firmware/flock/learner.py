@@ -42,7 +42,7 @@ _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
 
 
 def is_like(blob: "Buffer", own: bytearray) -> bool:
-    """Whether it is a sound adapter for the same stage. A blob ends in its CRC-32, so the whole has this one."""
+    """Whether it is a sound adapter for the same stage. All that ends in its own CRC-32 has this one."""
     return len(blob) == len(own) and own[:_HEADER] == blob[:_HEADER] and crc32(blob) == 0x2144DF1C
 
 

@@ -10,6 +10,7 @@ import time
 
 import machine
 
+from flock.calls import Calls
 from flock.memory import free_bytes
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
@@ -33,20 +34,14 @@ class Node:
     if False:
         learner: Any  # of a deployed board
 
-    def __init__(
-        self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any", calls: "Any" = None
-    ) -> None:
-        if not calls:  # imported late, since a deployed board has no use for the pipeline
-            from flock.calls import Calls
-
-            calls = Calls
+    def __init__(self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any") -> None:
         self.about = about
         self.mac = mac
         self.address = frames.address_of(mac)
         self.console = console
         self.link = link  # to other boards; None if it would not start
         self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
-        self.calls = calls(self)
+        self.calls = Calls(self)
         self.shard: Shard | None = None
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call

@@ -6,7 +6,7 @@ Its `poll` also gives the node a turn, so it reads the console and ESP-NOW. The 
 of a round: none restarts the board, loads another model, or reads a row.
 
 For flock.modes, `node.about["deployed"]` has the base's hash as `model`, the adapter's `rank`, and the
-number of `rows`. `node.learner` is the `Learner` over those rows. Its network holds the owner's adapter
+`rows` of each class. `node.learner` is the `Learner` over those rows. Its network holds the owner's adapter
 between turns, and `node.learner.adopt(masters)` replaces that for good.
 """
 
@@ -15,8 +15,7 @@ import time
 
 import machine
 
-from flock import borrow, sensor
-from flock.answers import Answers
+from flock import borrow, calls, sensor
 from flock.links.console import Console
 from flock.links.guest import Guest
 from flock.memory import free_bytes
@@ -31,16 +30,21 @@ if False:
 _SLICE_MS = const(4)
 
 
-class Calls(Answers):
+class Calls(calls.Calls):
+    CALLS = ("describe", "release", "load", "statistics", "neighbours", "seek")
+
+    def run_other(self, name: str, arguments: "list[Any]") -> None:
+        raise ValueError("no such call", name)
+
     def describe(self) -> "dict[str, Any]":
         node = self.node
         gc.collect()
         node.about["capacity"] = free_bytes()
-        node.about["deployed"]["rows"] = sum(node.learner.rows.counts)
+        node.about["deployed"]["rows"] = node.learner.rows.counts
         return node.about
 
-    def load(self, held: object, *plan: "Any") -> None:
-        owners, _, in_flight, streams, _, fast, *mode = plan
+    def load(self, *plan: "Any") -> None:
+        held, owners, _, in_flight, streams, _, fast, *mode = plan
         if held or mode[:1] != ["federated"]:
             raise ValueError("a deployed board only takes part in rounds")
         self.release()
@@ -56,8 +60,9 @@ class Model(sensor.Model):
         settings, about = start.introduce()
         about.update(sensor.KERNELS)
         about["capacity"] = 0
-        about["deployed"] = {"model": self.sha256, "rank": self._blobs[0][6], "rows": 0}
-        self._node = node = Node(about, start.own_mac(), Console(), None, Calls)
+        about["deployed"] = {"model": self.sha256, "rank": self._blobs[0][6], "rows": []}
+        self._node = node = Node(about, start.own_mac(), Console(), None)
+        node.calls = Calls(node)
         self._guest = None
         if settings["installed"]["link"] == "uart":
             node.link = start.start_link(about, settings, node.mac)
@@ -85,11 +90,11 @@ class Model(sensor.Model):
             stage.terms = 0
 
     def _adopt(self, masters: "list[Buffer]") -> None:
-        """For each stage, its blob without the header and the checksum. Later tuning starts from them."""
+        """For each stage, its blob without the header and the checksum. The board tunes on from them."""
         for spare, live, values in zip(self._spare, self._blobs, masters):
             spare[:] = live
             memoryview(spare)[8:-4] = values
-        self._begin_with_spare(sum(self._store.given))
+        self._begin_with_spare(0)
 
 
 def stand_by() -> None:

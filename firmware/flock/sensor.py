@@ -91,7 +91,7 @@ class Model:
         return self.labels[network.top], min(network.scratch.scores[network.top] / 0x20000000, 1.0)
 
     def learn(self, sample: "Sequence[float]", label: "str | int") -> bool:
-        """Puts a row on flash, for `poll` or `save` to tune on. False for a raw sample that ends no window."""
+        """Stores a row, for `poll` or `save` to tune on. False for a raw sample that ends no window."""
         if str(label) not in self.labels:
             raise ValueError("no label %r; the model has %s" % (label, ", ".join(self.labels)))
         index = self.labels.index(str(label))
@@ -127,8 +127,9 @@ class Model:
 
     def reset(self) -> None:
         """Back to the base model: drops every row and the adapter."""
-        for stage, blob in zip(self._network.stages, self._spare):
-            blob[:] = stage.blobs[0]
+        for stage, blob, files in zip(self._network.stages, self._spare, _about()["stages"]):
+            with open(_FOLDER + files[1], "rb") as file:
+                file.readinto(blob)
             start = 8 + 2 * blob[6] * stage.dim
             blob[start:-4] = b"\0\x80" * (blob[6] * stage.inner)  # B, as zeros
         self._begin_with_spare(_RESETTING)

@@ -22,6 +22,10 @@ if False:
 
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
+_DEPLOYED = const("/espflock/model/model.json")
+_BORROWED = const(
+    ("flock.checkup", "flock.loading", "flock.storage", "flock.stages.loader", "flockcore.shard")
+)
 _PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
@@ -67,14 +71,30 @@ def own_mac() -> bytes:
     return machine.unique_id()
 
 
-def prepare() -> Node:
+def deployment() -> "dict[str, Any]":
+    try:
+        with open(_DEPLOYED) as file:
+            return dict(json.load(file))
+    except OSError:
+        return {}
+
+
+def prepare(kind: "Any" = Node) -> "Any":
+    """Gives a node of that kind. A board with a deployed classifier only joins rounds, and never returns."""
+    deployed = deployment()
+    if deployed.get("kind") == "classifier":
+        del deployed
+        borrow("flock.rounds").stand_by()
     esp.osdebug(None)
     try:
         machine.freq(240_000_000)
     except ValueError:
         pass  # the RISC-V chips already run at their top speed
     settings, about = introduce()
-    __import__("flock.calls")
+    if deployed:
+        about["deployed"] = {"model": deployed["sha256"]}
+    __import__("flock.jobs")
+    __import__("flock.pipeline")
     about.update(borrow("flock.tier").choose())
     gc.collect()
     for name in ("flock.stages.attention", "flock.stages.feedforward", "flock.stages.head"):
@@ -88,6 +108,6 @@ def prepare() -> Node:
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
     # A module's names stay in the heap for good, so the capacity must count them.
-    for name in ("flock.checkup", "flock.storage", "flock.stages.loader", "flockcore.shard"):
+    for name in _BORROWED:
         borrow(name)
-    return Node(about, mac, Console(), link)
+    return kind(about, mac, Console(), link)

@@ -1,9 +1,10 @@
 """`deploy` and `pull`, and the other commands that meet a deployed board."""
 
+import contextlib
+import io
 import json
 
 import pytest
-from click.testing import CliRunner
 
 from espflock import api
 from espflock.api import Where
@@ -24,8 +25,10 @@ SOURCE = random_classifier((5, 8, 3))
 
 
 def run(*arguments):
-    result = CliRunner().invoke(main, [*map(str, arguments), "--json"], catch_exceptions=False)
-    return result.exit_code, json.loads(result.stdout)["boards"][0]
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as out:
+        code = main([*map(str, arguments), "--json"])
+    out.seek(0)
+    return code, json.load(out)["boards"][0]
 
 
 def test_deploying_to_an_owners_board_loses_nothing(tmp_path, monkeypatch):
@@ -86,7 +89,7 @@ def test_no_other_command_takes_a_deployed_board_unasked():
         found = api.discover(Where())["boards"]
         assert [board["deployed"] for board in found] == [
             None,
-            {"model": SOURCE.sha256, "rank": 4, "rows": 0},
+            {"model": SOURCE.sha256, "rank": 4, "rows": [0, 0, 0]},
         ]
         result = api.generate("fables-mini", where=Where(), tokens=2, observer=observer)
         assert len(result["tokens"]) and "it runs a deployed model" in " ".join(observer.notes)

@@ -42,6 +42,7 @@ def test_no_activation_passes_through_the_host(tmp_path):
             val=tmp_path / "val.txt",
             tokens=tokens,
             checkpoint_seconds=10**6,
+            val_every=10**6,  # a validation copies the adapter
             runs=tmp_path,
             observer=At(look),
         )

@@ -123,7 +123,11 @@ def spoil(monkeypatch, kernel, architecture, tier):
 def test_each_kernel_is_missed_if_it_does_nothing(recording):
     steps = [recording.generating[9], recording.training[0], recording.update]
     sound = Replayer("rv32imc", "native")
-    names = set(sound.program.kernels) - {"keep", "consolidate"}  # only options call for those
+    names = set(sound.program.kernels) - {
+        "tally",
+        "rescale",
+        "consolidate",
+    }  # only options call for those
     assert {call.kernel for step in steps for call in step.calls} == names
     for name in names:
         replayer = copy.deepcopy(sound)

@@ -88,6 +88,8 @@ def mix():
 def outer():
     for fill in FILLS:
         yield values(15, 30, fill), values(5, 12, fill), values(3, 12, fill), 3, 5
+        yield values(5, 29, fill), values(5, 29, fill), np.array([1], "<i4"), 1, 5  # a sum of parts
+    yield (own := np.array([32768, 1, 0, 777, 32768], "<i4")), own, np.array([16383], "<i4"), 1, 5
 
 
 def masters(count, fill):
@@ -175,7 +177,7 @@ def remember():
 
 
 def softmax():
-    settings = [(1, -20, 15), (9, 20, 15), (9, -99, 15), (700, -26, 29)]
+    settings = [(1, -20, 15), (9, 20, 15), (9, -99, 15), (700, -26, 29), (90, -26, 0)]
     for fill, (count, exponent, bits) in itertools.product(FILLS, settings):
         yield count, exponent, values(2 * count, 30, fill, high=2**30), 2, POWERS.astype("<u2"), bits
 
@@ -186,17 +188,23 @@ def softmax_backward():
         yield 4, 2, shares, values(8, 30, fill, high=2**30)
 
 
-def keep():
-    ties, spread = np.array([5, 9, 5, 0, 5, 9], "<i4"), np.abs(values(40, 24))
-    for shares, wanted in itertools.product((ties, spread), (1, 3, 19, 99)):
-        yield len(shares), wanted, shares, False
-    for shares, wanted in [(ties, 18), (ties, 19), (spread, 1 << 27), (spread, (1 << 29) + 1)]:
-        yield len(shares), wanted, shares, True
-    yield 2, 1, np.array([0, 1 << 29], "<i4"), True
+def tally():
+    for fill, by_mass in itertools.product(FILLS, (False, True)):
+        yield 9, 18, values(9, 31, fill), 0, by_mass
+        yield 9, 0, values(9, 26, fill), 1 << 25, by_mass
+
+
+def rescale():
+    for fill in FILLS:
+        yield 9, values(9, 30, fill), scales(9)
 
 
 def draw():
+    free = np.zeros(3, "<i4")
     for seed, stream, position in [(0, 0, 0), (2**30 - 1, 255, 8191), (12345, 1, 2)]:
         for share in (1 << 20, 77777, 1):
-            yield 512, seed, np.full(512, share, "<i4"), 512 * share, stream, position, -1
-    yield 3, 7, values(3, 0, "zero"), 1 << 29, 0, 0, 2
+            yield 512, seed, np.full(512, share, "<i4"), 512 * share, stream, position, free
+    yield 3, 7, values(3, 0, "zero"), 1 << 29, 0, 0, free
+    shares = np.array([5, 9, 5, 0, 5, 9], "<i4") << 20
+    for seed, (before, least, ties) in itertools.product(range(4), [(0, 5, 1), (9, 5, 2), (0, 9, 0)]):
+        yield 6, seed, shares, 30 << 20, 0, 0, np.array([before << 20, least << 20, ties], "<i4")

@@ -155,7 +155,8 @@ def test_importing_after_wifi_says_what_to_do_where_executable_ram_is_scarce():
     wifi = "import network\nnetwork.WLAN().active(True)"
     with board_with(source, spec="esp32-s3", quirks={0: Quirks(scarce_executable_ram=True)}) as boards:
         with at_the_prompt(boards.ports[0]) as board:
-            code = f"from flock.rounds import Model\n{wifi}\nmodel = Model()\nmodel.poll()\nmodel.learn([1, 2, 3], 'class 0')"
+            code = f"from flock.rounds import Model\n{wifi}\nmodel = Model()\nmodel.poll()\n"
+            code += "model.learn([1, 2, 3], 'class 0')"
             assert board.evaluate(code + "\nmodel.save()", "model._node.about['link_error']") is None
         with at_the_prompt(boards.ports[0]) as board:
             code = f"{wifi}\ntry:\n import flock.sensor\nexcept MemoryError as e:\n said = str(e)"
@@ -204,7 +205,8 @@ def test_the_example_learns_two_movements_from_a_stand_in_sensor():
     files = {f"/{path.name}": path.read_bytes() for path in EXAMPLE.glob("*.py")}
     files["/stand_in.py"] = f"LESSON, LAST = {2 * half}, {2 * half + 16}{STAND_IN}".encode()
     files["/example.py"] = files.pop("/main.py")
-    run = "import builtins, stand_in\nsaid, show = [], print\nbuiltins.print = lambda *words, **_: said.append(words)\n"
+    run = "import builtins, stand_in\nsaid, show = [], print\n"
+    run += "builtins.print = lambda *words, **_: said.append(words)\n"
     run += "try:\n import {}\nexcept KeyboardInterrupt:\n builtins.print = show"
     with board_with(source, files=files) as boards, at_the_prompt(boards.ports[0]) as board:
         said = board.evaluate(run.format("example"), "said")

@@ -192,6 +192,10 @@ def remember(count, shift, source, first, cache, position):
 
 def softmax(count, exponent, scores, vectors, powers, bits):
     with mock.patch.object(ar, "POWERS", read(powers, 256, kind="<u2")):
+        if not bits:
+            whole = ar.powers_of(Vector(read(scores, count), exponent))
+            write(scores, whole >> 15)
+            return (whole & 32767).sum().item()
         shares, mass = ar.softmax(Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits)
     write(scores, shares)
     return mass[-1].item()
@@ -202,13 +206,19 @@ def softmax_backward(count, vectors, shares, slopes):
     write(slopes, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
 
 
-def keep(count, wanted, shares, by_mass):
-    write(shares, ar.keep(read(shares, count), wanted, by_mass))
-    return int(read(shares, count).sum())
+def tally(count, shift, source, least, by_mass):
+    sizes = ar.magnitude(read(source, count)) >> shift
+    return int(ar.total(np.where(sizes >= least, sizes if by_mass else 1, 0)).item())
 
 
-def draw(count, seed, shares, mass, stream, position, otherwise):
-    return ar.draw(read(shares, count), mass, seed, stream, position, otherwise)
+def rescale(count, sums, scales):
+    write(sums, (read(sums, count) >> 8) * read(scales, count, kind="u1"))
+
+
+def draw(count, seed, shares, mass, stream, position, limits):
+    values, (before, least, ties) = read(shares, count), read(limits, 3)
+    counted = (values > least) | (values == least) & (np.cumsum(values == least) <= ties)
+    return ar.draw(np.append(before, values * counted), mass, seed, stream, position, 0) - 1
 
 
 def normalise(count, factor, x, gain, unit, out):

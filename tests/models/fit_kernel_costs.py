@@ -75,6 +75,7 @@ def real_calls():
                     for stage in middle:
                         stage.update(bytearray(struct.pack(messages.UPDATE_LAYOUT, 0, 0, *Update(2621))))
                 yield from calls
+        yield "rescale", (shape.dim, bytearray(4 * shape.dim), bytearray(shape.dim))  # of tensor mode
 
 
 def call_of(kernel, arguments):

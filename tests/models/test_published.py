@@ -5,8 +5,8 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.bench.scaling import _STAGES
 from espflock.cluster.upload import key_of
+from espflock.devices.flashing.ownership import STAGES
 from espflock.models.catalog import load_model, read_shape
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
@@ -69,6 +69,6 @@ def test_boards_generate_and_train_with_the_references_bits(test_data, tmp_path,
         return [trained[key] for key in ("adapter_sha256", "loss_after", "text_before", "text_after")]
 
     with api.virtual_boards(
-        "2xesp32-s3-psram", stored={_STAGES + key_of(blob): blob for blob in blobs}
+        "2xesp32-s3-psram", stored={STAGES + key_of(blob): blob for blob in blobs}
     ) as boards:
         assert outcome(Where(ports=boards.ports)) == outcome(Where(reference=True))

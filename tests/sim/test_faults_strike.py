@@ -8,9 +8,9 @@ SENT = list(range(40))
 IDLING = """
     import machine, sys
     class Firmware:
-        at_head = work = load_stages = None
-    Firmware.Window = Firmware.Text = Firmware.Shard = Firmware
-    sys.modules["flock.calls"] = Firmware
+        at_head = work = load = None
+    Firmware.Window = Firmware.Text = Firmware.Shard = Firmware.Calls = Firmware
+    sys.modules["flock.calls"] = sys.modules["flock.jobs"] = sys.modules["flock.pipeline"] = Firmware
     machine.idle()
 """
 

@@ -10,8 +10,7 @@ def rotate(x: ptr32, v: int, steps: ptr32, head_size: int, width: int):
     `steps` gives each pair's angle a position, in 2**-30 turns.
     """
     position = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     pair = int(x)
     last = head_size * 4 + pair
     end = width * 4 + pair
@@ -45,8 +44,7 @@ def rotate(x: ptr32, v: int, steps: ptr32, head_size: int, width: int):
 @micropython.viper
 def remember(i: int, v: int, source: ptr32, first: int, cache: ptr16, position: int):
     """Rounds `i` elements from `source[first]` on, by a shift `v` of 1 or more, into a row of the cache."""
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     if v > 32:
         v = 32
     down = v - 1 + spare
@@ -65,17 +63,16 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
     """Turns runs of `i` base-2 scores, whose exponent is `v`, into shares of 2**bits.
 
     Returns the last run's sum of 2**(score - top score), in Q14.
+    With no `bits`, a run becomes those powers in Q15, and it returns the sum of what they lack, in Q30.
     """
     count = i
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     v = -8 - v
     if v < 1:
         v = 1
     if v > 31:
         v = 31
     down = v + spare
-    total = 0
     while vectors:
         vectors -= 1
         top = scores[0] << spare
@@ -85,7 +82,7 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
             v = scores[i] << spare
             if top < v:
                 top = v
-        top += 1 << down - 1
+        top = (1 << down - 1) + top
         total = 0
         tail = 0  # what lies below 2**-15 matters in a large vocabulary
         i = count
@@ -99,8 +96,10 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
             v >>= 15
             total += v
             scores[i] = v
-        total += tail >> 15
-        v = total
+        if not bits:
+            return tail
+        v = (tail >> 15) + total
+        total = v
         drop = 29 - bits
         while v > 65536:
             v = v + 1 >> 1
@@ -120,8 +119,7 @@ def softmax_backward(i: int, v: int, shares: ptr32, slopes: ptr32):
     """Turns `v` runs of `i` gradients of Q15 shares into those of base-2 scores. The exponent rises by 1."""
     count = i
     vectors = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     down = spare + 1
     while vectors:
         vectors -= 1
@@ -143,49 +141,11 @@ def softmax_backward(i: int, v: int, shares: ptr32, slopes: ptr32):
 
 
 @micropython.viper
-def keep(i: int, v: int, shares: ptr32, by_mass: int) -> int:
-    """Keeps the largest of `i` shares, the first of equals, until their number or their sum reaches `v`.
+def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, limits: ptr32) -> int:
+    """Picks one of `i` shares of `mass` by a hash of the seed `v`, the stream and the position; or else -1.
 
-    The others become 0. Returns the sum of those kept.
+    `limits` are the mass that lies before these, the least share that counts, and how many of that size do.
     """
-    count = i
-    wanted = v
-    mask = 0 - by_mass  # so that `share & mask | one` is what a share counts for
-    one = 1 - by_mass
-    least = 0  # of the shares kept, found bit by bit
-    above = 0
-    bit = 0x20000000
-    while bit:
-        least += bit
-        total = 0
-        i = count
-        while i:
-            i -= 1
-            v = shares[i]
-            if v >= least:
-                total = (v & mask | one) + total
-        if total < wanted:
-            least -= bit
-            above = total
-        bit >>= 1
-    total = 0
-    while i ^ count:
-        v = shares[i]
-        if v == least:
-            if above >= wanted:
-                v = 0
-            above = (v & mask | one) + above
-        if v < least:
-            v = 0
-        shares[i] = v
-        total += v
-        i += 1
-    return total
-
-
-@micropython.viper
-def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, otherwise: int) -> int:
-    """Picks one of `i` shares of `mass` by a hash of the seed `v`, the stream and the position."""
     salt = stream + 0x1E3779B9
     rounds = 6
     while rounds:
@@ -194,11 +154,22 @@ def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, o
         if rounds == 4:
             salt = position + 0x297A2D39
     high = v >> 15
-    v = (((v & 32767) >> 1) * (mass >> 15) >> 14) + ((mass & 32767) * high >> 15) + (mass >> 15) * high
-    index = 0
-    while index ^ i:
-        v -= shares[index]
-        if v < 0:
-            return index
+    v = (
+        (((v & 32767) >> 1) * (mass >> 15) >> 14)
+        + ((mass & 32767) * high >> 15)
+        + (mass >> 15) * high
+        - limits[0]
+    )
+    least = limits[1]
+    ties = limits[2]
+    index = -1
+    while v >= 0:
         index += 1
-    return otherwise  # rounding leaves the shares a little short of the whole
+        if index == i:
+            return -1  # rounding leaves the shares a little short of the whole
+        share = shares[index]
+        if share == least:
+            ties -= 1
+        if share + (ties >> 31) >= least:
+            v -= share
+    return index

@@ -17,8 +17,7 @@ def prepare(i: int, v: int, source: ptr32, scales: ptr8, t: ptr32) -> int:
     """
     count = i
     shift = 31 - v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     top = 31
     peak = 1
     if int(scales):

@@ -11,8 +11,7 @@ def scale(i: int, v: int, gradient: ptr32, clip: int, down: int, out: ptr32):
     """
     count = i
     rate = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     total = 0
     squares = 0
     while i:
@@ -43,8 +42,7 @@ def consolidate(i: int, v: int, masters: ptr16, steps: ptr32, anchor: ptr16, imp
     With `v` below 0, adds the square of each step to its importance, and cancels the step.
     """
     pull = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     while i:
         i -= 1
         step = steps[i] << spare >> spare
@@ -67,8 +65,7 @@ def consolidate(i: int, v: int, masters: ptr16, steps: ptr32, anchor: ptr16, imp
 def descend(i: int, v: int, masters: ptr16, steps: ptr32):
     """Takes from each master its step, and `v` / 2**20 of itself."""
     decay = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     while i:
         i -= 1
         v = ((masters[i] - 32768) * decay >> 6) + (steps[i] << spare >> spare)

@@ -8,8 +8,7 @@ def pack(i: int, v: int, source: ptr32, x: ptr16, add: int):
     """Rounds `source`, whose exponent is `v`, into `x`. With `add`, both first become their sum."""
     count = i
     exponent = v
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     if add:
         own = (x[i] ^ 32768) - 32783
         exponent += 1
@@ -35,9 +34,9 @@ def pack(i: int, v: int, source: ptr32, x: ptr16, add: int):
     i = 31
     while not peak >> i & 1:
         i -= 1
-    x[count] = exponent + i - 15
+    x[count] = i + exponent - 15
     up = spare
-    down = spare + i - 16
+    down = i + spare - 16
     if i < 16:
         up = spare + 16 - i
         down = spare
@@ -77,8 +76,7 @@ def narrow(i: int, v: int, source: ptr32, first: int, out: ptr32, bits: int, mas
     count = i
     shift = v
     source = ptr32(first * 4 + int(source))
-    spare = 65536
-    spare = spare * spare >> 27
+    spare = int(uint(-1) >> 27) & 32
     total = 1
     while i:
         i -= 1
@@ -124,16 +122,39 @@ def narrow(i: int, v: int, source: ptr32, first: int, out: ptr32, bits: int, mas
 @micropython.viper
 def largest(i: int, source: ptr32) -> int:
     """The index of the largest element, the lowest of equals."""
-    spare = 65536
-    spare = spare * spare >> 27
-    best = i - 1
-    top = source[best] << spare
+    spare = int(uint(-1) >> 27) & 32
+    best = 0
+    top = source[0] << spare
     while i:
         i -= 1
-        if source[i] << spare >= top:
+        v = source[i] << spare
+        if v >= top:
             best = i
-            top = source[i] << spare
+            top = v
     return best
+
+
+@micropython.viper
+def tally(i: int, v: int, source: ptr32, least: int, by_mass: int) -> int:
+    """Of the magnitudes, shifted down by `v`, that reach `least`: their sum, or their number."""
+    spare = int(uint(-1) >> 27) & 32
+    down = v + spare
+    total = 0
+    while i:
+        i -= 1
+        v = source[i] << spare >> down
+        v = v >> 31 ^ v
+        if v >= least:
+            total = (v - 1) * by_mass + 1 + total
+    return total
+
+
+@micropython.viper
+def rescale(i: int, sums: ptr32, scales: ptr8):
+    """Ends a product whose sums came in parts: each becomes itself times its scale / 256."""
+    while i:
+        i -= 1
+        sums[i] = (((sums[i] >> 8) + 0x400000 & 0x7FFFFF) - 0x400000) * scales[i]
 
 
 @micropython.viper
@@ -162,7 +183,7 @@ def normalise(i: int, v: int, x: ptr16, gain: ptr16, unit: ptr16, out: ptr32) ->
         v >>= 2
         lift += 1
     if i < 31:
-        v += settings[1] << 15 >> i
+        v = (settings[1] << 15 >> i) + v
     v = v >> 2 | 1
     while not v >> 28:
         v <<= 2
@@ -200,7 +221,7 @@ def normalise_backward(i: int, v: int, slope: ptr16, unit: ptr16, out: ptr32) ->
     v = 0
     while i:
         i -= 1
-        v += ((slope[i] ^ 32768) - 32768) * ((unit[i] ^ 32768) - 32768) >> down
+        v = (((slope[i] ^ 32768) - 32768) * ((unit[i] ^ 32768) - 32768) >> down) + v
     down = 65536 - notes[0]  # the exponent of `unit` is always negative
     if down > 31:
         down = 31
@@ -225,7 +246,7 @@ def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) 
         down = 0
     if down > 31:
         down = 31
-    exponent += (up[i] ^ 32768) - 32768
+    exponent = (up[i] ^ 32768) - 32768 + exponent
     if slopes:
         up[i] += 1
     while i:

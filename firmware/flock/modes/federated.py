@@ -34,7 +34,7 @@ _SPILLED = const("/espflock/turns")
 
 
 class Shard:
-    CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "counts")
+    CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "own")
 
     def __init__(
         self,
@@ -100,9 +100,11 @@ class Shard:
         """A deployed board makes the masters its own."""
         self.reply(self.trainee.adopt())
 
-    def counts(self) -> None:
-        """Of a deployed board's rows, by class."""
-        self.reply(self.trainee.counts())
+    def own(self) -> None:
+        """The masters become those that a deployed board predicts with."""
+        for masters, live in zip(self.masters, self.trainee.live):
+            masters[:] = live
+        self.reply()
 
     def training(self, turns: "list[list[Any]]", rate: int, falls: bool) -> "Task":
         """For each turn: the batches done, their summed loss, their tokens or rows, and the milliseconds."""

@@ -66,9 +66,6 @@ class Trainee:
             int(key, 16)  # raises for any name that could leave the folder
             self.learner.rows = RowsFile(_FOLDER + key)
 
-    def counts(self) -> "list[int]":
-        return list(self.node.learner.rows.counts)
-
     def adopt(self) -> None:
         self.node.learner.adopt(self.masters)
 

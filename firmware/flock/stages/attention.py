@@ -39,6 +39,12 @@ class Stage(Learner):
                 self.caches[-1].append((bytearray(size), bytearray(size)))
 
     def forward(self, x: "Buffer", position: int, stream: int):
+        self.attend(x, position, stream)
+        self.o.prepare(self.value_exponent - 15)
+        pack(self.dim, self.o.forward(self.scratch.first), self.scratch.first, x, True)
+
+    def attend(self, x: "Buffer", position: int, stream: int):
+        """Leaves each head's mix of values in `scratch.input`."""
         s, size = self.scratch, self.head_size
         if position >= s.context:
             raise ValueError("context")
@@ -60,8 +66,6 @@ class Stage(Learner):
             first += size
         if s.training:
             pack(self.inner, self.value_exponent - 15, s.input, attended, False)
-        self.o.prepare(self.value_exponent - 15)
-        pack(self.dim, self.o.forward(s.first), s.first, x, True)
 
     def weigh(self, query: bytearray, first: int, exponent: int, keys: bytearray, count: int):
         """Leaves in `scratch.scores` the Q15 shares of each head in the group at `query[first]`."""

@@ -1,9 +1,11 @@
 """The embedding and the head, which are always on one board."""
 
-from flock.kernels.attention import draw, keep, softmax
+from array import array
+
+from flock.kernels.attention import draw, softmax
 from flock.kernels.products import lookup
-from flock.kernels.vectors import largest, normalise, pack
-from flock.stages.projection import cross_entropy, norm_backward
+from flock.kernels.vectors import largest, normalise, pack, tally
+from flock.stages.projection import ceil_log2, cross_entropy, norm_backward
 from flockcore import const
 
 if False:
@@ -37,6 +39,7 @@ class Stage:
         self.gain = reader.take(2 * self.dim + 8)
         self.unit = bytearray(2 * self.dim + 6)
         self.top = 0
+        self.limits = array("i", (0, 0, 0))  # for `draw`
         self.table: Projection = scratch.embedding
         if not reader.header.follows_embedding:
             self.table = reader.matrix(scratch, reader.header.inner, self.dim)
@@ -44,20 +47,23 @@ class Stage:
             raise ValueError("no embedding")
         self.table.slope_bits = 14  # the magnitudes sum to at most 256 times the largest
 
-    def logits(self, x: "Buffer", factor: int) -> int:
-        """Fills `scratch.scores`, and returns their exponent."""
-        s = self.scratch
+    def logits(self, x: "Buffer", temperature: int) -> int:
+        """Fills `scratch.scores`, over the Q12 temperature unless that is 0, and returns their exponent."""
+        s, factor, shift = self.scratch, _ONE, 0
+        if temperature:
+            shift = 13 - ceil_log2(temperature + 1)
+            factor = _ONE // (temperature << shift + 3) << 15
         self.table.prepare(normalise(self.dim, factor, x, self.gain, self.unit, s.input))
         exponent = self.table.forward(s.scores)
         self.top = largest(self.table.rows, s.scores)
-        return exponent
+        return exponent + shift
 
     def score(self, x: "Buffer", target: int, weight: int) -> int:
         """The loss in Q12 nats. Unless the Q8 `weight` is 0, `x` becomes the gradient times that."""
         s, scores = self.scratch, self.scratch.scores
         if target >= self.table.rows:
             raise IndexError
-        exponent = self.logits(x, _ONE)
+        exponent = self.logits(x, 0)
         loss = cross_entropy(s, self.table.rows, exponent, self.top, target)
         if weight:
             unit = self.unit  # its factor scales the gradient
@@ -80,17 +86,28 @@ class Stage:
         top_p: int = 0,
     ) -> int:
         """`temperature` is Q12, and `top_p` Q15. A limit of 0 is none."""
+        s, rows = self.scratch, self.table.rows
+        exponent = self.logits(x, temperature)
         if not temperature:
-            self.logits(x, _ONE)
             return self.top
-        s, shift = self.scratch, -3
-        while temperature < 32768:
-            temperature <<= 1
-            shift += 1
-        softmax(self.table.rows, self.logits(x, _ONE // temperature << 15) + shift, s.scores, 1, s.powers, 29)
-        mass = keep(self.table.rows, top_k, s.scores, False) if top_k else 0x20000000
+        softmax(rows, exponent, s.scores, 1, s.powers, 29)
+        mass, limits = 0x20000000, self.limits
+        limits[1] = 0
+        if top_k:
+            mass = self.limit(top_k, False)
         if top_p:
-            mass = keep(
-                self.table.rows, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, s.scores, True
-            )
-        return draw(self.table.rows, seed, s.scores, mass, stream, position, self.top)
+            mass = self.limit((mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
+        token: int = draw(rows, seed, s.scores, mass, stream, position, limits)
+        return self.top if token < 0 else token
+
+    def limit(self, wanted: int, by_mass: bool) -> int:
+        """To the largest shares, the first of equals, until their number or sum is `wanted`. Gives the sum."""
+        rows, shares = self.table.rows, self.scratch.scores
+        least = 0
+        for bit in range(29, -1, -1):
+            if tally(rows, 0, shares, least | 1 << bit, by_mass) >= wanted:
+                least |= 1 << bit
+        ties = wanted - tally(rows, 0, shares, least + 1, by_mass)
+        self.limits[1] = least
+        self.limits[2] = ties = (ties - 1) // (least if by_mass and least else 1) + 1
+        return int(tally(rows, 0, shares, least + 1, True) + ties * least)

@@ -44,7 +44,8 @@ def deploy(
 
     def work(target: Target, visit: Visit, summary: Summary) -> str:
         if displaced := visit.check(parcel):
-            question = f"The firmware takes the place of your {', '.join(sorted(displaced))}. Save a copy, then replace?"
+            files = ", ".join(sorted(displaced))
+            question = f"The firmware takes the place of your {files}. Save a copy, then replace?"
             if not (yes or ask):
                 raise UserError(f"{question} There is no terminal to ask on. Give --yes.")
             if not (yes or (ask and ask(f"{target.port.name}: {question}"))):

@@ -13,8 +13,10 @@ from espflock.api.federations import Assembly, assemble
 from espflock.api.resuming import located, resumable, same_boards
 from espflock.api.session import FilePath
 from espflock.api.studies import Inputs, Shares, open_study
+from espflock.cluster.recovery import Failure
 from espflock.errors import UserError
-from espflock.modes.federated.interface import Masters
+from espflock.modes.federated.boards import OnBoards
+from espflock.modes.federated.interface import Federation, Masters
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
 from espflock.training.aggregation import Aggregator
@@ -26,6 +28,7 @@ from espflock.training.rounds import Line, Syllabus, persist
 
 Callback = Callable[[Line], object]
 
+_EARLIER = "earlier"
 _FILES = ("model", "data", "val", "adapter", "tokenizer")
 _FINGERPRINTS = {
     "model_sha256": "model",
@@ -199,11 +202,28 @@ class Federating:
                     masters = FederatedTrainer(
                         syllabus, federation, run, masters, observer, self._on_round
                     ).train()
+                if self.study.inputs.data is None and run.record["best_step"]:
+                    self._hand_over(run, federation, masters)
                 run.update(**persist(federation, masters, federation.report))
             finally:
                 run.tally(federation.tally())
                 run.save_samples(assembly.samples)
         return run.result()
+
+    def _hand_over(self, run: Run, boards: Federation, masters: Masters) -> None:
+        """Deployed boards tune on from the result, once what they had is on the PC."""
+        assert isinstance(boards, OnBoards)
+        (folder := run.folder / _EARLIER).mkdir(exist_ok=True)
+        while True:
+            for name, own in persist(boards, masters, boards.own).items():
+                if not (path := folder / f"{name.replace(':', '-')}.safetensors").exists():
+                    self.study.model.adapter(own).save(path)
+            try:
+                boards.prepare(masters)
+                run.update(adopted=boards.adopt(), earlier=str(folder))
+                return
+            except Failure as failure:
+                boards.recover(failure)
 
     def _local_batches(self, syllabus: Syllabus) -> dict[str, int]:
         """--tokens and --epochs count for each client."""

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from espflock.api.boards import Where, connect, source_of
-from espflock.api.studies import Shares, Study
+from espflock.api.deploying import including_deployed
+from espflock.api.studies import RowsStudy, Shares, Study
 from espflock.cluster import discovery, restarts
+from espflock.cluster.anchors import find_deployed
 from espflock.cluster.arrangement import arrange
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.federated.boards import OnBoards
@@ -38,15 +42,19 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
         yield _on_the_pc(study)
         return
     model, inputs = study.model, study.inputs
-    with connect(where, observer) as (cluster, found):
-        boards = fitting(model, discovery.usable(cluster, found), observer.note)
+    on_own_rows = inputs.data is None
+    with connect(including_deployed(where) if on_own_rows else where, observer) as (cluster, found):
+        usable = _deployed(study, cluster, found) if on_own_rows else discovery.usable(cluster, found)
+        boards = fitting(model, usable, observer.note)
         with restarts.explained(cluster, found):
             linked = arrange(cluster, boards, where.baud, where.fast_radio)[0]
-        clients, held_out = study.divide(len(boards))
+        if on_own_rows and isinstance(study, RowsStudy):
+            clients, held_out = study.divide_learned({b.name: b.about["deployed"]["rows"] for b in boards})
+        else:
+            clients, held_out = study.divide(len(boards))
         named = {CHECKPOINT: inputs.checkpoint_board, EVALUATION: inputs.evaluation_board}
-        seating = Seating(
-            {board.name: model.unit_seconds(board.profile) for board in boards}, [*clients], named
-        )
+        speeds = {board.name: model.unit_seconds(board.profile) for board in boards}
+        seating = Seating(speeds, [*clients], named, fixed=on_own_rows)
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
         roster = Roster(cluster, linked, model, (clients, held_out), seating, inputs.mode == "local", terms)
         source = source_of(boards, where.paced)
@@ -54,6 +62,27 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
         cluster.statistics.sampling = where.samples
         federation = OnBoards(roster, model, _SLACK_MS_ON_A_PC if source == "virtual" else _SLACK_MS)
         yield Assembly(federation, clients, held_out, source, cluster.statistics.samples)
+
+
+def _deployed(study: Study, cluster: Cluster, found: Sequence[Board]) -> list[Board]:
+    """Those that run the study's model."""
+    start, boards = study.model.adapter(study.model.start), []
+    for board in find_deployed(cluster, found):
+        if board.deployed and board.deployed["model"] == start.base_sha256:
+            boards.append(board)
+            if (rank := board.deployed["rank"]) != start.rank:
+                raise UserError(
+                    f"Board {board.name} has an adapter of rank {rank}, and this run's is {start.rank}. "
+                    f"Give --rank {rank}, or deploy the model to it again."
+                )
+        elif board.deployed:
+            cluster.observer.note(f"Board {board.name} is left out: it runs another model.")
+    if not boards:
+        raise UserError(
+            f"No board that runs {study.model.name} answers. Deploy it, and call `poll` of "
+            "`flock.rounds.Model` in main.py. Or give a table to train on."
+        )
+    return discovery.usable(cluster, boards, deployed=True)
 
 
 def _on_the_pc(study: Study) -> Assembly:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from espflock import defaults
+from espflock.api.accuracy import evaluate_rows
 from espflock.api.boards import Where
 from espflock.api.planning import generating_workload
 from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
 from espflock.data.corpus import read_corpus
-from espflock.errors import check_range
+from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
+from espflock.models.classifier.model import is_classifier
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
 from espflock.modes.choice import AUTO, check_mode
@@ -122,6 +124,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """The integer model's loss, beside the float model's with the same adapter."""
     observer = observer or Observer()
+    if is_classifier(model):
+        if context or tokenizer:
+            raise UserError("--context and --tokenizer are for language models. Leave them out.")
+        return evaluate_rows(model, data, adapter, where, observer)
     opened = Model.open(model, tokenizer, trust_tokenizer)
     tuned = opened.read_adapter(adapter)
     context = choose_context(opened.loaded.name, opened.quantised.shape, context)

@@ -117,7 +117,7 @@ def choose_sampling(
     check_range("--top-p", top_p, 0, 1)
     if top_k == 1 or top_p == 0:  # shares are rounded, so only the logits tell which token is first
         temperature = 0
-    limits = Limits(top_k, to_16_bits(top_p, 1 << 15) if top_p < 1 else 0)
+    limits = Limits(top_k, min(to_16_bits(top_p, 1 << 15), 32767) if top_p < 1 else 0)
     return Sampling(temperature_to_fixed(temperature), seed, tuple(model.loaded.tokenizer.end_tokens), limits)
 
 
@@ -160,7 +160,7 @@ def open_session(
             try:
                 return choice.choose(mode, job, offers, link)
             except UserError:
-                if len(offers) >= len(boards) or mode not in defaults.GENERATING_MODES:
+                if len(offers) >= len(boards) or mode not in ("speculative", "tensor"):
                     raise
                 return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 

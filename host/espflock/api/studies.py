@@ -1,6 +1,7 @@
 """A model and its data, opened for rounds and divided among clients."""
 
 import abc
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence, Sized
@@ -10,9 +11,10 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.pretraining import rows_for
-from espflock.api.session import Model, choose_context
+from espflock.api.session import Model, choose_context, read_adapter
 from espflock.data.corpus import Corpus, read_corpus
-from espflock.data.rows import Rows
+from espflock.data.rows import TABLE_OVERLAP, Rows
+from espflock.data.sheet import MissingColumnError
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
@@ -24,13 +26,13 @@ from espflock.modes.federated.rows import RowsModel
 from espflock.modes.federated.text import TextModel, share_of
 from espflock.modes.federated.trainable import Trainable
 from espflock.progress import Observer
-from espflock.runs.record import ADAPTER_FILE
 from espflock.training import text_groups
 from espflock.training.recipe import Recipe, choose_recipe
 
 Shares = dict[str, Share]
 
 _ALL = "all"
+_HELD_OUT_SHARE = 4  # one row in this many
 _MOST_CLIENTS = 4096  # each must have a weight in 14 bits
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
 _ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
@@ -162,8 +164,9 @@ class RowsStudy(Study):
                 getattr(Recipe, name, None),
             ):
                 raise UserError(f"--{name.replace('_', '-')} is for language models. Leave it out.")
-        path = inputs.adapter and Path(inputs.adapter)
-        earlier = Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, quantised) if path else None
+        if inputs.data is None and (inputs.mode == "local" or inputs.group or inputs.client_count):
+            raise UserError("--mode local, --group and --clients are for a table. Give one after MODEL.")
+        earlier = read_adapter(inputs.adapter, quantised)
         rank = earlier.rank if earlier else defaults.CLASSIFIER_RANK
         usual = {"tokens": None, "rank": rank, "rate": defaults.CLASSIFIER_RATES[inputs.mode], "patience": 0}
         self.recipe = recipe = Recipe(**usual | given)  # type: ignore[arg-type]
@@ -171,7 +174,7 @@ class RowsStudy(Study):
             raise UserError(f"The earlier adapter has rank {rank}, and keeps it. Leave out --rank.")
         start = earlier or Adapter.fresh(quantised, recipe.rank, recipe.seed)
         self.model = RowsModel(quantised, start, deployed=inputs.data is None)
-        self.held_out = None if inputs.val is None else rows_for(classifier, inputs.val, self._val_group())
+        self.held_out = None if inputs.val is None else self._read_held_out(inputs.val)
         self._groups: dict[str, Rows] = {}
         if inputs.data is not None:
             rows = rows_for(classifier, inputs.data, inputs.group)
@@ -179,8 +182,33 @@ class RowsStudy(Study):
                 rows, self.held_out = rows.hold_out(recipe.seed)
             self._groups = rows.by_group()
 
-    def _val_group(self) -> str | None:
-        return self.inputs.group
+    def _read_held_out(self, path: str) -> Rows:
+        """It needs no groups."""
+        with contextlib.suppress(MissingColumnError):
+            return rows_for(self.quantised.source, path, self.inputs.group)
+        return rows_for(self.quantised.source, path)
+
+    def divide_learned(self, counts: Mapping[str, Sequence[int]]) -> tuple[Shares, Shares]:
+        """From each deployed board's rows by class. Without --val, the latest of each class are held out."""
+        window = self.quantised.source.window
+        overlap = (window.length - 1) // window.hop if window else TABLE_OVERLAP
+        clients, held_out = {}, {}
+        for name, stored in counts.items():
+            held = [0 if self.held_out else max(count - overlap, 0) // _HELD_OUT_SHARE for count in stored]
+            kept = [count - (part and part + overlap) for count, part in zip(stored, held, strict=True)]
+            firsts = [count - part for count, part in zip(stored, held, strict=True)]
+            if any(kept):
+                clients[name] = Share(sum(kept), sum(kept), None, [[0] * len(kept), kept])
+            if any(held):
+                held_out[name] = Share(sum(held), sum(held), None, [firsts, held])
+        if self.held_out:
+            held_out[_ALL] = self.model.share_of(self.held_out)
+        if not (clients and held_out):
+            raise UserError(
+                f"The boards have learned {sum(map(sum, counts.values()))} rows, which is too few to train "
+                f"on and to test. Give `learn` at least {overlap + _HELD_OUT_SHARE} of a label."
+            )
+        return clients, held_out
 
     def divide(self, boards: int) -> tuple[Shares, Shares]:
         assert self.held_out is not None

@@ -14,6 +14,7 @@ from espflock.data.corpus import Window
 from espflock.data.text import read_lines
 from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
+from espflock.devices.flashing.ownership import STAGES
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
@@ -22,7 +23,6 @@ from espflock.training.loop import Course
 from espflock.training.recipe import Recipe
 
 _STREAMS = 6
-_STAGES = "/espflock/stages/"
 _BLOCK = 4096
 
 Measured = tuple[dict[str, Any], object]  # a row, and what was computed
@@ -134,4 +134,4 @@ class Work:
         blobs = [stage.blob() for stage in stages]
         blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
         size = _BLOCK * sum(flash_blocks(len(blob), _BLOCK) for blob in blobs)
-        return {_STAGES + key_of(blob): blob for blob in blobs} if size < profile.filesystem / 2 else {}
+        return {STAGES + key_of(blob): blob for blob in blobs} if size < profile.filesystem / 2 else {}

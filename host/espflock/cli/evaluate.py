@@ -14,7 +14,7 @@ from espflock.cli.output import print_json, say
 @options.where()
 @options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:
-    """Measure MODEL on the text in DATA, beside the float model."""
+    """Measure MODEL on the text or the table in DATA, beside the float model."""
     from espflock import api
     from espflock.cli.display import display
 
@@ -22,6 +22,12 @@ def evaluate(as_json: bool, **settings: Any) -> None:
         result = api.evaluate(observer=observer, **settings)
     if as_json:
         print_json(result)
+        return
+    if "accuracy" in result:
+        say(f"Over {result['rows']:,} rows:")
+        say(f"  {result['accuracy']:.1%} right in integers (source: {result['source']})")
+        say(f"  {result['float_accuracy']:.1%} right in float, on the PC")
+        say(f"Their answers agree {result['top1_agreement']:.1%} of the time.")
         return
     say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
     say(f"  {result['loss']:.4f} in integers (source: {result['source']})")

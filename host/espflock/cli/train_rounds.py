@@ -83,7 +83,7 @@ def print_result(result: dict[str, Any]) -> None:
     if result["recoveries"]:
         say(f"Recoveries: {result['recoveries']}.")
     if result.get("adopted"):
-        say(f"{len(result['adopted'])} board(s) now use it. What they had is in {result['earlier']}.")
+        say(f"{len(result['adopted'])} board(s) tune on from it. What they had is in {result['earlier']}.")
     say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
     say(f"Report: {command_text('report', result['run'])}")
     if settings["mode"] == "federated":

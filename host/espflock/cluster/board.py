@@ -61,7 +61,7 @@ class Board:
 
     @property
     def deployed(self) -> dict[str, Any] | None:
-        """Its model's hash as `model`, its adapter's `rank`, and the number of `rows` that it has learned."""
+        """Its model's hash as `model`. A classifier adds its adapter's `rank`, and its `rows` by class."""
         return self.about.get("deployed")
 
     @property

@@ -23,6 +23,10 @@ _LISTED = 12
 _QUOTED = 40  # characters
 
 
+class MissingColumnError(UserError):
+    pass
+
+
 class Sheet:
     """Beside its own columns it has `file` and `folder`, which hold those names in every row."""
 
@@ -91,7 +95,7 @@ class Sheet:
             raise self._missing(absent)
 
     def _missing(self, names: list[str]) -> UserError:
-        return UserError(
+        return MissingColumnError(
             f"{self.path}, row {self._header_row}: no column is named {listed(names)}.\n"
             f"The columns are {listed(self.names)}. Rename or add one, or check the options."
         )

@@ -19,15 +19,15 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 44_500, 64: 58_700}
+HEAP_BYTES = {32: 45_000, 64: 59_400}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
 NAME_BYTES = 5_200
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 13_700, "native": 6_300},
-    "rv32imc": {"viper": 14_000, "native": 8_700},
+    "xtensawin": {"viper": 13_500, "native": 6_400},
+    "rv32imc": {"viper": 14_000, "native": 8_900},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 49_000  # an estimate

@@ -3,7 +3,7 @@
 A device with a serial number of its own is known wherever it is plugged in. A CH340 or CP2102 has none, and
 the one in a board looks like the one in a 3D printer. So it is known only until it is unplugged.
 
-Deployed boards are on a list of their own: opening a port resets some boards, so no command opens theirs unasked.
+Deployed boards are on a list of their own: opening a port may reset a board, so none is opened unasked.
 """
 
 import os

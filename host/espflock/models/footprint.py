@@ -125,11 +125,13 @@ def _scratch_bytes(shape: Shape, kinds: set[str], workload: Workload) -> int:
     )
 
 
+def matrix_bytes(rows: int, columns: int) -> int:
+    pieces = [padded(count) * padded(columns) for count in _pieces(rows, columns)]
+    return _PROJECTION_OBJECTS + _list(len(pieces)) + _buffers(rows, *pieces)
+
+
 def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
-    size = _STAGE_OBJECTS[kind]
-    for rows, columns in _matrices(shape, kind):
-        pieces = [padded(count) * padded(columns) for count in _pieces(rows, columns)]
-        size += _PROJECTION_OBJECTS + _list(len(pieces)) + _buffers(rows, *pieces)
+    size = _STAGE_OBJECTS[kind] + sum(matrix_bytes(*each) for each in _matrices(shape, kind))
     if kind == EMBEDDING:
         return size
     size += _buffers(2 * shape.dim + 8)
@@ -153,21 +155,17 @@ def stage_work(
     shape: Shape, kind: str, workload: Workload, architecture: str, tier: str, psram: bool = False
 ) -> Work:
     """For one token at the mean position: forward, and backward too in training."""
-    calls = _Calls(shape, workload, psram)
+    calls = Calls(shape, workload, psram)
     {
         EMBEDDING: calls.embedding,
         ATTENTION: calls.attention,
         FEEDFORWARD: calls.feedforward,
         HEAD: calls.head,
     }[kind]()
-    return Work(
-        round(sum(times * instructions(call, architecture, tier) for call, times in calls.made)),
-        round(sum(times for _, times in calls.made)),
-        calls.weight_bytes,
-    )
+    return calls.work(architecture, tier)
 
 
-class _Calls:
+class Calls:
     """Lists a stage's kernel calls, each with how often a token makes it."""
 
     def __init__(self, shape: Shape, workload: Workload, psram: bool) -> None:
@@ -176,6 +174,13 @@ class _Calls:
         self.targets = workload.targets if workload.rank else ()
         self.made: list[tuple[Call, float]] = []
         self.weight_bytes = 0
+
+    def work(self, architecture: str, tier: str) -> Work:
+        return Work(
+            round(sum(times * instructions(call, architecture, tier) for call, times in self.made)),
+            round(sum(times for _, times in self.made)),
+            self.weight_bytes,
+        )
 
     def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:
         self.made += [(Call(kernel, width, rows, runs), times) for kernel in kernels.split()]
@@ -213,21 +218,32 @@ class _Calls:
         self.call("lookup pack", self.shape.dim)
         self.weight_bytes += self.shape.dim
 
+    def attend(self) -> None:
+        """All of attention's forward pass that comes before its output."""
+        shape, size = self.shape, self.shape.head_size
+        self.call("normalise prepare", shape.dim)
+        for name, (rows, columns) in zip("qkv", _matrices(shape, ATTENTION), strict=False):
+            self.forward(rows, columns, name)
+        self.call("rotate", shape.heads * size)
+        self.call("rotate", shape.kv_heads * size)
+        self.call("remember", size, times=2 * shape.kv_heads)
+        self.weigh()
+
+    def weigh(self) -> None:
+        shape, group, positions = self.shape, self.shape.heads // self.shape.kv_heads, (self.context + 1) / 2
+        self.call("narrow", group * shape.head_size, times=shape.kv_heads)
+        self.call("dots mix", shape.head_size, positions, group, times=shape.kv_heads)
+        self.call("softmax", positions, group, times=shape.kv_heads)
+
     def attention(self) -> None:
         shape, dim, size = self.shape, self.shape.dim, self.shape.head_size
-        inner, keys, group = shape.heads * size, shape.kv_heads * size, shape.heads // shape.kv_heads
-        positions = (self.context + 1) / 2
-        self.call("normalise prepare pack_sum", dim)
-        self.call("prepare rotate", inner)
-        self.call("rotate", keys)
-        for name, (rows, columns) in zip("qkvo", _matrices(shape, ATTENTION), strict=True):
-            self.forward(rows, columns, name)
-        self.call("remember", size, times=2 * shape.kv_heads)
-        passes = shape.kv_heads * (1 + self.training)
-        self.call("narrow", group * size, times=passes)
-        self.call("dots mix", size, positions, group, times=passes)
-        self.call("softmax", positions, group, times=passes)
+        inner, group, positions = shape.heads * size, shape.heads // shape.kv_heads, (self.context + 1) / 2
+        self.attend()
+        self.call("prepare", inner)
+        self.forward(dim, inner, "o")
+        self.call("pack_sum", dim)
         if self.training:
+            self.weigh()
             self.call("pack pack unpack unpack rotate", inner)
             self.call("narrow", inner / 2)
             self.call("narrow", group * size, times=shape.kv_heads)

@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from espflock.cluster.board import Board
@@ -25,6 +26,34 @@ _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silen
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     return plan_pipeline(job.name, job.shape, offers, link, job.workload, job.window, job.every_board)
+
+
+@dataclass
+class Loading:
+    """What one board is sent, and then told to load."""
+
+    files: list[bytes]
+    held: list[tuple[int, str, str | None]]  # each stage's number, and the keys of its weights and adapter
+    owners: list[int]
+    mode: list[object] = field(default_factory=list)  # the firmware's module, and its settings
+    adapter_sizes: list[int] = field(default_factory=list)
+
+
+def loading_of(
+    model: QuantisedModel, adapter: Adapter | None, stages: Iterable[int], owners: list[int]
+) -> Loading:
+    loading = Loading([], [], owners)
+    for index in sorted(stages):
+        weights, tuned = model.stages[index].blob(), adapter.board_file(index) if adapter else None
+        loading.held.append((index, key_of(weights), key_of(tuned) if tuned else None))
+        loading.files += [weights, tuned] if tuned else [weights]
+        loading.adapter_sizes += [len(tuned)] if tuned else []
+    return loading
+
+
+def generate_call(stream: int, number: int, prompt: Prompt, sampling: Sampling) -> tuple[object, ...]:
+    settings = (sampling.temperature, sampling.seed, *sampling.limits, list(sampling.end_tokens))
+    return ("generate", stream, number, prompt.tokens, prompt.count, *settings)
 
 
 class Pipeline:
@@ -51,35 +80,30 @@ class Pipeline:
         cluster.call_all("release")
         self._load(model, fast_radio)
 
-    def _extras(self, board: Board) -> tuple[list[bytes], list[object]]:
-        """For a mode that builds on this one: more files, and the board's module with its settings."""
-        return [], []
+    def _loadings(self, model: QuantisedModel) -> list[Loading]:
+        """For each of the plan's boards. A mode that builds on this one adds its own."""
+        owners = [board.address for _, board in sorted(self._owners.items())]
+        return [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
 
     def _load(self, model: QuantisedModel, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload
-        held: dict[Board, list[tuple[int, str, str | None]]] = {board: [] for board in cluster.boards}
-        extras = {board: self._extras(board) for board in cluster.boards}
-        files = {board: more for board, (more, _) in extras.items()}
-        room: dict[Board, list[int]] = {board: [] for board in cluster.boards}  # for checkpoints
-        for index, board in sorted(self._owners.items()):
-            weights = model.stages[index].blob()
-            adapter = self._adapter.board_file(index) if self._adapter else None
-            held[board].append((index, key_of(weights), key_of(adapter) if adapter else None))
-            files[board] += [weights, adapter] if adapter else [weights]
-            room[board] += [len(adapter)] if adapter and workload.training else []
-        self._uploaded = upload(cluster, files, room)
+        loadings = dict(zip(cluster.boards, self._loadings(model), strict=True))
+        room = {
+            board: each.adapter_sizes * workload.training for board, each in loadings.items()
+        }  # checkpoints
+        self._uploaded = upload(cluster, {board: each.files for board, each in loadings.items()}, room)
 
         cluster.observer.phase("Loading shards")
-        owners = [board.address for _, board in sorted(self._owners.items())]
-        settings = (owners, workload.context, workload.in_flight, workload.streams, workload.training, fast)
-        largest = max(sum(map(len, blobs)) for blobs in files.values())
+        settings = (workload.context, workload.in_flight, workload.streams, workload.training, fast)
+        largest = max(sum(map(len, each.files)) for each in loadings.values())
         # Replies are the barrier: no vector moves before every board serves the plan.
         tickets = [
-            cluster.ask(board, "load", stages, *settings, *extras[board][1]) for board, stages in held.items()
+            cluster.ask(board, "load", each.held, each.owners, *settings, *each.mode)
+            for board, each in loadings.items()
         ]
         cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
         # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
-        cluster.wait(lambda: not any(map(cluster.backlog, held)))
+        cluster.wait(lambda: not any(map(cluster.backlog, loadings)))
 
     def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
         """The next call is on its way while the boards work, so that they never wait for the console."""
@@ -147,11 +171,10 @@ class Pipeline:
         waiting = deque(prompts.items())
         free = deque(range(self._plan.workload.streams))
         running: dict[int, tuple[int, int]] = {}  # by ticket: the stream, and the prompt's number
-        settings = (sampling.temperature, sampling.seed, *sampling.limits, list(sampling.end_tokens))
         while waiting or running:
             while waiting and free:
                 stream, (number, prompt) = free.popleft(), waiting.popleft()
-                call = ("generate", stream, number, prompt.tokens, prompt.count, *settings)
+                call = generate_call(stream, number, prompt, sampling)
                 running[self._cluster.ask(self._owners[0], *call)] = (stream, number)
             ticket, tokens, is_last = self._cluster.tokens(running)
             yield from ((running[ticket][1], token) for token in tokens)

@@ -25,11 +25,12 @@ QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
-_FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
+FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _UPDATE_BYTES = struct.calcsize(messages.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
 _CHARACTERS_AN_ID = 6  # as JSON in base64
+_BATCH_S = 0.2  # for which a board gathers generated ids
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
 
@@ -38,6 +39,12 @@ class Estimate:
     tokens_per_s: float
     speedup: float  # against one board of the quickest kind used, were its memory no limit
     bottleneck: str
+
+
+def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
+    """For texts that take so long side by side: with their calls, and the ids that are sent at the end."""
+    unsent = tokens if seconds < _BATCH_S else tokens * _BATCH_S / 2 / seconds
+    return seconds + speeds.console_seconds((texts + 1) * _CALL_CHARACTERS + unsent * _CHARACTERS_AN_ID)
 
 
 class PipelineCosts:
@@ -66,7 +73,7 @@ class PipelineCosts:
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
         """A board's time a token, or infinity if the stages do not fit it."""
-        flash = offer.profile.filesystem - _FLASH_FOR_THE_REST
+        flash = offer.profile.filesystem - FLASH_FOR_THE_REST
         if self.heap_bytes(stages) > offer.capacity or self.file_bytes(stages) > flash:
             return math.inf
         if len(stages) == len(self._kinds):
@@ -124,7 +131,8 @@ class PipelineCosts:
         if in_flight * slowest < trip and len(ring) > 1:
             bottleneck = "each token's trip round the boards"
         if in_flight == streams and not self._workload.training:  # no text is queued behind another
-            seconds += (texts + 1) * speeds.console_seconds(_CALL_CHARACTERS)
+            laps = math.ceil(texts / streams)
+            seconds = laps * text_seconds(window, seconds / laps, min(texts, streams))
         console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
         if console > seconds:
             seconds, bottleneck = console, "the console"

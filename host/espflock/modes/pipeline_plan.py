@@ -129,6 +129,13 @@ def plan_pipeline(
     return best
 
 
+def leanest(plans: Sequence[Plan]) -> Plan:
+    """The one with the fewest boards, of those that are about as quick as any."""
+    best_rate = max(plan.estimate.tokens_per_s for plan in plans)
+    good = (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate)
+    return min(good, key=lambda plan: (len(plan.shards), -plan.estimate.tokens_per_s))
+
+
 def _best(plans: Sequence[Plan]) -> Plan:
     best_rate = max(plan.estimate.tokens_per_s for plan in plans)
 

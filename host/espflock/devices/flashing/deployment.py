@@ -87,8 +87,8 @@ class Visit:
         room = profile.heap - firmware.machine_code_in_heap(profile)
         if parcel.heap_bytes > room:
             raise UserError(
-                f"{parcel.about['name']} needs {size_text(parcel.heap_bytes)} of memory, and an {profile.name} "
-                f"has {size_text(room)}. Pretrain a smaller model, or use a board with PSRAM."
+                f"{parcel.about['name']} needs {size_text(parcel.heap_bytes)} of memory, and an "
+                f"{profile.name} has {size_text(room)}. Pretrain a smaller model, or use a board with PSRAM."
             )
         return self._contents.in_the_way(self._firmware(lambda: 0))
 

@@ -144,7 +144,8 @@ class SetUp(Job):
         displaced = self._files[1].in_the_way(self._board_files(turn=0))
         if not displaced:
             return f"{self._deployed}What it has learned stays on it. Go on?" if self._deployed else None
-        return f"{self._deployed}The firmware takes the place of your {_some(displaced)}. Save a copy, then replace?"
+        question = f"The firmware takes the place of your {_some(displaced)}. Save a copy, then replace?"
+        return self._deployed + question
 
     def _reason_to_erase(self) -> str | None:
         interpreter, wanted = self.target.interpreter, self.wishes.profile

@@ -194,13 +194,18 @@ def remember(wide: Vector, exponent: int) -> Ints:
     return np.clip(rounded(wide.values, shift), -32768, 32767)
 
 
-def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:
-    """Shares of 2**bits among the scores that are `seen`, and the sum of 2**(score - top score) in Q14."""
+def powers_of(scores: Vector, seen: NDArray[np.bool_] | bool = True) -> Ints:
+    """2**(score - top score) in Q30."""
     shift = np.clip(-8 - scores.exponent, 1, 31)
     top = np.where(seen, scores.values, -(1 << 31)).max(axis=-1, keepdims=True)
     gap = np.minimum(word(top - scores.values + (1 << shift - 1), 32) >> shift, 8191)  # Q8
     gap = np.where(seen, gap, 8191)
-    powers = POWERS[gap & 255] << 15 >> (gap >> 8)
+    return POWERS[gap & 255] << 15 >> (gap >> 8)
+
+
+def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:
+    """Shares of 2**bits among the scores that are `seen`, and the sum of 2**(score - top score) in Q14."""
+    powers = powers_of(scores, seen)
     mass = word(powers.sum(axis=-1, keepdims=True) >> 15)
     halvings = np.maximum(bit_length(mass - 1) - 16, 0)
     inverse = (1 << 29) // -(-mass >> halvings)

@@ -135,6 +135,12 @@ class OnBoards:
         }
         return {part: scores[part] for part in parts if part in scores}
 
+    def own(self) -> dict[str, Masters]:
+        """What each deployed board predicts with."""
+        self._shared = None
+        self._cluster.call_all("own")
+        return {board.name: self._fetch(board, -1) for board in self._roster.boards}
+
     def adopt(self) -> list[str]:
         """Deployed boards make the masters that they hold their own. Returns those that did."""
         self._cluster.call_all("adopt")

@@ -19,7 +19,7 @@ class Share:
     examples: int  # rows, or windows
     units: int  # rows, or tokens
     file: bytes | None  # None: it lies on a deployed board, and the PC never sees it
-    key: str  # by which a board knows it
+    key: Any  # a file's name; or of a board's own rows, each class's first and their numbers
 
 
 class Turn(NamedTuple):

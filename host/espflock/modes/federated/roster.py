@@ -41,6 +41,10 @@ def fitting(model: Trainable, boards: Sequence[Board], note: Callable[[str], Non
     return [board for board in boards if board not in small]
 
 
+def _model_on(board: Board) -> object:
+    return board.deployed and board.deployed["model"]
+
+
 class Roster:
     """With `at_home`, a held-out part lies on the board of the client of its name."""
 
@@ -77,7 +81,8 @@ class Roster:
         return next(board for board in self.boards if board.name == name)
 
     def board_of_part(self, part: str) -> str | None:
-        return self.seating.boards.get(part) if self._at_home else self.seating.roles[EVALUATION]
+        at_home = self._at_home or self.held_out[part].file is None
+        return self.seating.boards.get(part) if at_home else self.seating.roles[EVALUATION]
 
     def settle(self) -> bool:
         """After a loss, or once another board is heard. True if the boards were loaded afresh."""
@@ -133,7 +138,7 @@ class Roster:
             raise RunError(f"{failure}{tried}") from failure
         self.cluster.observer.note(f"{failure}\n{sequel}")
         if decision.action == Action.RESET:  # a deployed board runs its owner's program, which must go on
-            self._to_reset += [board for board in at_fault if not board.about.get("deployed")]
+            self._to_reset += [board for board in at_fault if not board.deployed]
         gone = self.recovery.left_out.union(failure.macs if failure.kind == Kind.DEVICE else ())
         self._expected = sum(board.mac not in gone for board in self.boards)
         self._settled, self._retry_at = False, math.inf
@@ -170,12 +175,12 @@ class Roster:
         """A newcomer may take clients over, but not if they are deployed boards or it is one."""
         known = [board.mac for board in self._first]
         needed = self._model.heap_bytes() + ROUND_BYTES
-        deployed = self._first[0].about.get("deployed")
+        deployed = _model_on(self._first[0])
         boards = [
             board
             for board in found
             if board.mac not in self.recovery.left_out
-            and board.about.get("deployed") == deployed
+            and _model_on(board) == deployed
             and (board.mac in known or (not deployed and board.capacity >= needed))
         ]
         return sorted(boards, key=lambda board: known.index(board.mac) if board.mac in known else len(known))

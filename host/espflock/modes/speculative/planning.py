@@ -9,13 +9,12 @@ from espflock.errors import UserError
 from espflock.models.quantise import stage_kinds
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
-from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, plan_pipeline
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest, plan_pipeline
 from espflock.modes.speculative.drafters import TYPICAL, Drafter, drafters
 
 _CODE_BYTES = 3000  # the lead's module and its names
 _PIECE_OVERHEAD = 1.03
 _DEEPEST = 8
-_WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _LATE = 0.5  # of a beat: how long the right token waits behind the wrong ones
 
 
@@ -33,9 +32,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         raise DoesNotFitError(
             f"{job.name} leaves these boards no room for a drafter. Add a board, or use --mode pipeline."
         )
-    best_rate = max(each.estimate.tokens_per_s for each in plans)
-    good = (each for each in plans if each.estimate.tokens_per_s >= _WORTHWHILE * best_rate)
-    return min(good, key=lambda each: (len(each.shards), -each.estimate.tokens_per_s))
+    return leanest(plans)
 
 
 def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Plan]:

@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from espflock.cluster.board import Board
 from espflock.cluster.upload import key_of
-from espflock.modes.pipeline import Pipeline
+from espflock.models.quantise import QuantisedModel
+from espflock.modes.pipeline import Loading, Pipeline
 
 
 class Speculative(Pipeline):
-    def _extras(self, board: Board) -> tuple[list[bytes], list[object]]:
-        table: bytes = self._plan.details.table
-        return ([table], ["speculative", key_of(table)]) if board is self._owners[0] else ([], [])
+    def _loadings(self, model: QuantisedModel) -> list[Loading]:
+        lead, *others = super()._loadings(model)
+        lead.files.append(table := self._plan.details.table)
+        lead.mode = ["speculative", key_of(table)]
+        return [lead, *others]
 
     def report(self) -> dict[str, Any]:
         (counts,) = self._cluster.answers([self._cluster.ask(self._owners[0], "guesses")])

@@ -19,7 +19,7 @@ _MASK = const(0x3FFFFFFF)
 attached = False  # the firmware has finished starting
 _wanted = settings["faults"]["has_mishaps"]
 _record = bytearray(20)
-_plain: "Any" = [None] * 6
+_plain: "Any" = [None] * 5
 _training = False
 
 
@@ -32,12 +32,6 @@ def _report(content: int, kind: int, position: int, state: int) -> None:
         write(1, _record, 20)
         while registers.held:
             time.sleep_us(50)
-
-
-def _load_stages(files: object, context: int, in_flight: int, streams: int, training: bool) -> object:
-    global _training
-    _training = training
-    return _plain[0](files, context, in_flight, streams, training)
 
 
 def _window_at_head(job: "Any", head: object, x: object, position: int) -> object:
@@ -69,7 +63,7 @@ def _work(shard: object) -> object:
 
 
 def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
-    loss = _slowly(_plain[5], learner, seed, number, rate)
+    loss = _slowly(_plain[4], learner, seed, number, rate)
     for row in range(_ROWS_A_STEP):
         _report(seed, row, number, loss)
     return loss
@@ -77,21 +71,23 @@ def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
 
 def _load(calls: object, *arguments: object) -> None:
     """A classifier's learner is imported only with a shard that needs it."""
-    _plain[4](calls, *arguments)
+    global _training
+    _training = bool(arguments[5])
+    _plain[0](calls, *arguments)
     module: Any = sys.modules.get("flock.learner")
     if module and module.Learner.step is not _learner_step:
-        _plain[5], module.Learner.step = module.Learner.step, _learner_step
+        _plain[4], module.Learner.step = module.Learner.step, _learner_step
 
 
 def attach() -> None:
     """Whenever the board idles, which the firmware does before any work."""
     global attached
-    if _wanted and not attached and "flock.calls" in sys.modules:
+    if _wanted and not attached and "flock.pipeline" in sys.modules:
         attached = True
-        calls: Any = sys.modules["flock.calls"]
-        _plain[:4] = [calls.load_stages, calls.Window.at_head, calls.Text.at_head, calls.Shard.work]
-        _plain[4], calls.Calls.load = calls.Calls.load, _load
-        calls.load_stages = _load_stages
-        calls.Window.at_head = _window_at_head
-        calls.Text.at_head = _text_at_head
-        calls.Shard.work = _work
+        modules: Any = sys.modules
+        calls, jobs, pipeline = modules["flock.calls"], modules["flock.jobs"], modules["flock.pipeline"]
+        _plain[:4] = [calls.Calls.load, jobs.Window.at_head, jobs.Text.at_head, pipeline.Shard.work]
+        calls.Calls.load = _load
+        jobs.Window.at_head = _window_at_head
+        jobs.Text.at_head = _text_at_head
+        pipeline.Shard.work = _work

@@ -1,4 +1,4 @@
-"""Stands in for `network`, as far as ESP-NOW and a connected station need it. Its state survives a soft reset."""
+"""Stands in for `network`, as far as ESP-NOW and a station need it. Its state survives a soft reset."""
 
 from .. import association as _association
 from .. import console as _console

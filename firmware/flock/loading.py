@@ -1,0 +1,35 @@
+"""Takes up a plan. It is borrowed, since a shard has better use for its heap."""
+
+from flock import borrow, stages
+from flock.pipeline import Shard
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+
+def load(
+    node: "Node",
+    held: "list[list[Any]]",
+    owners: "list[int]",
+    context: int,
+    in_flight: int,
+    streams: int,
+    training: bool,
+    fast: bool,
+    mode: str = "",
+    *settings: object,
+) -> None:
+    """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
+    if node.about["failed_kernels"]:
+        raise ValueError("kernels failed their check", node.about["failed_kernels"])
+    kind = borrow("flock.modes." + mode).Shard if mode else Shard
+    try:
+        loaded = stages.load(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
+    except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
+        borrow("flock.storage").discard(held)
+        raise
+    borrow("flockcore.shard")  # which only the loader needed
+    by_number = dict(zip([entry[0] for entry in held], loaded))
+    node.calls.serve(kind(node, by_number, owners, in_flight, streams, *settings), fast)
