@@ -40,7 +40,11 @@ def accuracy(sim: str | None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             common = watch(Path(folder), known, seed)
             together = api.federate(**common, where=api.Where(sim, reference=not sim), group=GROUP)
-            length = {"rounds": POOLED_BATCHES // 10, "max_anchor": 10, "meta_controller": False}
+            length: dict[str, Any] = {
+                "rounds": POOLED_BATCHES // 10,
+                "max_anchor": 10,
+                "meta_controller": False,
+            }
             pooled = api.federate(**common, where=api.Where(reference=True), clients=1, **length)
         last = (run["validations"][-1]["accuracy"] for run in (together, pooled))
         rows.append((together["accuracy_before"], *last))
@@ -74,6 +78,7 @@ def seconds_to(loss: float, before: float, lines: list[dict[str, Any]]) -> float
 def cadence(model: str, seeds: int, rounds: int) -> None:
     """Each cadence's time to the best held-out loss of equal rounds. Scoring is left out."""
     ratios = []
+    common: dict[str, Any]
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder:
             if model == "watch":

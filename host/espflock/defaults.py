@@ -23,7 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "continual": {"ewc": 3},
     "federated": {"rate": 0.005},
 }
-MODES = ("pipeline", "federated", "local")
+MODES = ("pipeline", "federated", "local", "experts")
+MODES_ALONE = ("local", "experts")  # in which each client keeps an adapter of its own
 CADENCES = ("profile", "measured", "equal")
 ANCHOR = 10
 MAX_ANCHOR = 30
@@ -35,7 +36,7 @@ LOCAL_BATCHES = 100
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
 TEMPERATURE = 0.8
-GENERATING_MODES = ("pipeline", "speculative", "tensor")
+GENERATING_MODES = ("pipeline", "speculative", "tensor")  # which all write the same text
 BAUD = 2_000_000
 BAUDS = (9600, 5_000_000)  # the least and the most
 RETRIES = 8

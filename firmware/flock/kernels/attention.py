@@ -147,11 +147,12 @@ def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, l
     `limits` are the mass that lies before these, the least share that counts, and how many of that size do.
     """
     salt = stream + 0x1E3779B9
-    rounds = 6
-    while rounds:
-        rounds -= 1
+    count = i
+    i = 6
+    while i:
+        i -= 1
         v = (v >> 15 ^ v) * 0x2C1B3C6D + salt & 0x3FFFFFFF
-        if rounds == 4:
+        if i == 4:
             salt = position + 0x297A2D39
     high = v >> 15
     v = (
@@ -162,14 +163,14 @@ def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, l
     )
     least = limits[1]
     ties = limits[2]
-    index = -1
+    i = -1
     while v >= 0:
-        index += 1
-        if index == i:
+        i += 1
+        if i == count:
             return -1  # rounding leaves the shares a little short of the whole
-        share = shares[index]
+        share = shares[i]
         if share == least:
             ties -= 1
         if share + (ties >> 31) >= least:
             v -= share
-    return index
+    return i

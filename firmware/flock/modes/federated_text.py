@@ -74,7 +74,7 @@ class Trainee:
             while b:
                 a, b = b, a % b
             if a == 1:
-                return (offset + place * stride) % self.count
+                return int(offset + place * stride) % self.count
 
     def step(self, seed: int, number: int, rate: int) -> "Generator[bool, None, tuple[int, int]]":
         entries = [self.entry(self.drawn(seed, number * self.batch + i)) for i in range(self.batch)]

@@ -74,7 +74,7 @@ class FeedForward(Learner):
         self.packed = (bytearray(2 * self.inner + 4), bytearray(2 * self.inner + 4))
 
     def activate(self, exponents: "tuple[int, int]", agreed: "list[int] | None") -> int:
-        """Fills `scratch.input`, and returns its exponent. One more element imposes the `agreed` exponents."""
+        """Fills `scratch.input`, and returns its exponent. A last element imposes `agreed` exponents."""
         s, count = self.scratch, self.inner
         for at, wide in enumerate((s.first, s.second)):
             peak = agreed[at] - exponents[at] + 15 if agreed else 0

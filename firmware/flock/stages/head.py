@@ -101,7 +101,7 @@ class Stage:
         return self.top if token < 0 else token
 
     def limit(self, wanted: int, by_mass: bool) -> int:
-        """To the largest shares, the first of equals, until their number or sum is `wanted`. Gives the sum."""
+        """To the largest shares, the first of equals, up to the `wanted` number or sum. Gives the sum."""
         rows, shares = self.table.rows, self.scratch.scores
         least = 0
         for bit in range(29, -1, -1):

@@ -2,20 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from espflock.api import shelving
 from espflock.api.boards import Where, open_ports
 from espflock.api.flashing import FlashObserver
-from espflock.api.session import FilePath, read_adapter
-from espflock.devices.flashing.deployment import Parcel, Visit
+from espflock.api.session import FilePath, Model, read_adapter
+from espflock.devices.flashing.deployment import Outline, Parcel, Visit
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again, port_named
 from espflock.errors import RunError, UserError
 from espflock.models.classifier import deployed
-from espflock.models.classifier.model import Classifier
+from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 
 LEARNED_FOLDER = "learned"
@@ -28,47 +30,87 @@ def deploy(
     *,
     where: Where | None = None,
     adapter: FilePath | None = None,
+    context: int | None = None,
+    tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
     output: FilePath = LEARNED_FOLDER,
     yes: bool = False,
     ask: Callable[[str], bool] | None = None,
     observer: FlashObserver | None = None,
 ) -> dict[str, Any]:
-    """Also brings the firmware up to date. What each board has learned is first saved under `output`.
+    """Each board gets a classifier whole, or its part of a language model, and the current firmware.
 
-    One board's failure raises nothing: see each board's `status` and `error`.
+    What a board has learned is first saved under `output`. One board's failure to take its files raises
+    nothing: see each board's `status` and `error`.
     """
     where, observer = including_deployed(where or Where()), observer or FlashObserver()
-    quantised = quantise_classifier(Classifier.load(model))
-    start = read_adapter(adapter, quantised)
-    parcel = Parcel(*deployed.contents(quantised, start), deployed.heap_bytes(quantised, start))
+    courier = _Courier(Path(output), yes, ask, observer, remembers=not where.sim)
+    if is_classifier(model):
+        if context or tokenizer:
+            raise UserError("--context and --tokenizer are for language models. Leave them out.")
+        quantised = quantise_classifier(Classifier.load(model))
+        start = read_adapter(adapter, quantised)
+        parcel = Parcel(*deployed.contents(quantised, start), deployed.heap_bytes(quantised, start))
+        boards = _visit_each(where, observer, functools.partial(courier.deliver, parcel))
+        inputs, labels = parcel.about["inputs"], parcel.about["labels"]
+        return {"model": quantised.sha256, "inputs": list(inputs), "labels": list(labels), "boards": boards}
 
-    def work(target: Target, visit: Visit, summary: Summary) -> str:
-        if displaced := visit.check(parcel):
+    opened = Model.open(model, tokenizer, trust_tokenizer)
+    tuned = opened.read_adapter(adapter)
+    with open_ports(where, observer) as ports:
+        parcels, plan = shelving.pack(opened, tuned, context, {p: _outline(p, observer) for p in ports})
+        boards = [
+            summary | {"holds": shard["holds"]}
+            for (port, parcel), shard in zip(parcels.items(), plan["shards"], strict=True)
+            for summary in _visit_each(
+                Where(ports=[port]), observer, functools.partial(courier.deliver, parcel)
+            )
+        ]
+    spare = [port for port in ports if port not in parcels]
+    about = {"model": opened.quantised.sha256, "lead": next(iter(parcels)), "spare": spare}
+    return about | {"plan": plan, "boards": boards}
+
+
+def _outline(port: str, observer: FlashObserver) -> Outline:
+    try:
+        with _stopped(port, observer) as target:
+            return Visit(target).outline()
+    except UserError as error:
+        raise UserError(f"{port}: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Courier:
+    output: Path
+    yes: bool
+    ask: Callable[[str], bool] | None
+    observer: FlashObserver
+    remembers: bool  # the boards as deployed ones
+
+    def deliver(self, parcel: Parcel, target: Target, visit: Visit, summary: Summary) -> str:
+        if (displaced := visit.check(parcel)) and not self.yes:
             files = ", ".join(sorted(displaced))
             question = f"The firmware takes the place of your {files}. Save a copy, then replace?"
-            if not (yes or ask):
+            if not self.ask:
                 raise UserError(f"{question} There is no terminal to ask on. Give --yes.")
-            if not (yes or (ask and ask(f"{target.port.name}: {question}"))):
+            if not self.ask(f"{target.port.name}: {question}"):
                 return "skipped"
-        if visit.about:
-            _pull(visit, summary, Path(output), observer)
-        if visit.about.get("sha256") != quantised.sha256:  # it may have had this model earlier
-            earlier = _save(visit, parcel.described(), Path(output), observer)
+        if visit.about.get("kind") == deployed.KIND:
+            _pull(visit, summary, self.output, self.observer)
+        learns = parcel.about["kind"] == deployed.KIND
+        if learns and visit.about.get("sha256") != parcel.about["sha256"]:  # it may have had this one earlier
+            earlier = _save(visit, parcel.described(), self.output, self.observer)
             summary["copies"] += [earlier["adapter"]] if earlier else []
         visit.deploy(parcel)
-        if not where.sim and (port := find_again(target.port)):
+        if self.remembers and (port := find_again(target.port)):
             update_known(add=[port], deployed=True)
         summary["copies"] += [str(path) for path in visit.backups.saved]
-        summary["rows"] = rows = visit.exercise()
-        if isinstance(rows, str):
-            summary["rows"] = None
-            if "before Wi-Fi" not in rows:  # which outlasts our soft reset, but not the hard one to come
-                raise RunError(f"The model is on the board, but does not load: {rows}")
+        rows = visit.exercise() if learns else None
+        summary["rows"] = None if isinstance(rows, str) else rows
+        # Wi-Fi outlasts our soft reset, but not the hard one to come.
+        if isinstance(rows, str) and "before Wi-Fi" not in rows:
+            raise RunError(f"The model is on the board, but does not load: {rows}")
         return "deployed"
-
-    boards = _visit_each(where, observer, work)
-    inputs, labels = parcel.about["inputs"], parcel.about["labels"]
-    return {"model": quantised.sha256, "inputs": list(inputs), "labels": list(labels), "boards": boards}
 
 
 def pull(
@@ -84,7 +126,8 @@ def pull(
     def work(target: Target, visit: Visit, summary: Summary) -> str:
         if not visit.about:
             raise UserError("No model is deployed on this board. `espflock deploy MODEL` leaves one on it.")
-        _pull(visit, summary, Path(output), observer)
+        if visit.about["kind"] == deployed.KIND:  # a language model learns nothing there
+            _pull(visit, summary, Path(output), observer)
         return "pulled"
 
     return {"boards": _visit_each(where, observer, work)}

@@ -12,9 +12,10 @@ from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
 from espflock.api.resuming import located, resumable, same_boards
 from espflock.api.session import FilePath
-from espflock.api.studies import Inputs, Shares, open_study
+from espflock.api.studies import Inputs, Shares, TextStudy, open_study
 from espflock.cluster.recovery import Failure
 from espflock.errors import UserError
+from espflock.models.panel import Panel
 from espflock.modes.federated.boards import OnBoards
 from espflock.modes.federated.interface import Federation, Masters
 from espflock.progress import Observer
@@ -42,7 +43,7 @@ _NOT_WHEN_ALONE = ("rounds", "fraction", "cadence", "anchor", "max_anchor", "met
 def federate(
     model: FilePath,
     data: FilePath | None = None,
-    *,
+    *more_data: FilePath,
     where: Where,
     mode: str = "federated",
     clients: int | None = None,
@@ -51,23 +52,24 @@ def federate(
     on_round: Callback | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Hands back the adapter that scored best on held-out data; in the mode `local`, one for each client.
+    """Hands back the adapter that scored best on held-out data; in `local` and `experts`, one a client.
 
     `options` are fields of `Inputs`, `Timetable` and `Recipe`. Without `data`, deployed boards train on the
     rows that `learn` gave them. `on_round` gets each line of rounds.jsonl.
     """
     settings = {name: value for name, value in options.items() if value is not None}
-    if mode not in ("federated", "local"):
-        raise UserError(f"The mode is '{mode}'. Choose federated or local.")
+    if mode not in ("federated", *defaults.MODES_ALONE):
+        raise UserError(f"The mode is '{mode}'. Choose federated, local or experts.")
     if settings.get("boards") and not where.reference:
         raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
     if len(lengths := [f"--{name}" for name in ("rounds", "tokens", "epochs") if name in settings]) > 1:
         raise UserError(f"Both {lengths[0]} and {lengths[1]} say how long to train. Give one of them.")
-    for name in _NOT_WHEN_ALONE if mode == "local" else ():
+    for name in _NOT_WHEN_ALONE if mode in defaults.MODES_ALONE else ():
         if name in settings:
             raise UserError(f"--{name.replace('_', '-')} is for --mode federated. Leave it out.")
     settings |= {"model": model, "data": data, "mode": mode, "client_count": clients}
     settings |= located(**{name: settings.get(name) for name in _FILES})
+    settings["more_data"] = [located(data=each)["data"] for each in more_data]
     return Federating(settings, where, observer, on_round).begin(Path(runs))
 
 
@@ -127,9 +129,9 @@ class Federating:
         self._aggregator = Aggregator(inputs["aggregate"]) if inputs.get("aggregate") else None
         inputs["aggregate"] = self._aggregator and self._aggregator.spec
         self.study = study = open_study(Inputs(**inputs), recipe, self._observer)
-        self._is_local = study.inputs.mode == "local"
+        self._is_local = study.inputs.is_alone
         if self._is_local and study.recipe.schedule not in ("linear", "constant"):
-            raise UserError("In --mode local, --schedule is linear or constant.")
+            raise UserError(f"In --mode {study.inputs.mode}, --schedule is linear or constant.")
         if not (self._is_local or self._timetable.rounds or study.recipe.tokens or study.recipe.epochs):
             self._timetable = dataclasses.replace(self._timetable, rounds=defaults.CLASSIFIER_ROUNDS)
         self._script = _script(Path(settings["replay"])) if settings.get("replay") else None
@@ -202,6 +204,8 @@ class Federating:
                     masters = FederatedTrainer(
                         syllabus, federation, run, masters, observer, self._on_round
                     ).train()
+                if isinstance(self.study, TextStudy) and self.study.inputs.mode == "experts":
+                    self._save_panel(run, self.study)
                 if self.study.inputs.data is None and run.record["best_step"]:
                     self._hand_over(run, federation, masters)
                 run.update(**persist(federation, masters, federation.report))
@@ -209,6 +213,11 @@ class Federating:
                 run.tally(federation.tally())
                 run.save_samples(assembly.samples)
         return run.result()
+
+    def _save_panel(self, run: Run, study: TextStudy) -> None:
+        files = {client["name"]: Path(client["adapter"]) for client in run.record["clients"]}
+        experts = {name: study.model.adapter(study.model.read(path)) for name, path in files.items()}
+        Panel(experts, study.router()).save(run.folder, files)
 
     def _hand_over(self, run: Run, boards: Federation, masters: Masters) -> None:
         """Deployed boards tune on from the result, once what they had is on the PC."""

@@ -56,7 +56,7 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
         speeds = {board.name: model.unit_seconds(board.profile) for board in boards}
         seating = Seating(speeds, [*clients], named, fixed=on_own_rows)
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        roster = Roster(cluster, linked, model, (clients, held_out), seating, inputs.mode == "local", terms)
+        roster = Roster(cluster, linked, model, (clients, held_out), seating, inputs.is_alone, terms)
         source = source_of(boards, where.paced)
         observer.note(f"Found {len(boards)} {source} board(s) for {len(clients)} client(s).")
         cluster.statistics.sampling = where.samples
@@ -96,5 +96,5 @@ def _on_the_pc(study: Study) -> Assembly:
     clients, held_out = study.divide(len(profiles))
     speeds = [model.unit_seconds(profile) for profile in profiles] or [1.0] * len(clients)
     seating = Seating({f"reference {number}": each for number, each in enumerate(speeds)}, [*clients], {})
-    federation = OnThePC(model, clients, held_out, seating, inputs.mode == "local")
+    federation = OnThePC(model, clients, held_out, seating, inputs.is_alone)
     return Assembly(federation, clients, held_out, "reference")

@@ -43,8 +43,8 @@ def _train(message: Message, context: Context) -> Message:
         while rounds.progress < 1:
             lines.append(rounds.advance())
     metrics: dict[str, Any] = {"num-examples": syllabus.an_epoch, "train_loss": lines[-1]["loss"]}
-    content = {"arrays": _arrays(syllabus.model.adapter(rounds.masters)), "metrics": MetricRecord(metrics)}
-    return Message(RecordDict(content), reply_to=message)
+    arrays = _arrays(syllabus.model.adapter(rounds.masters))
+    return Message(RecordDict({"arrays": arrays, "metrics": MetricRecord(metrics)}), reply_to=message)
 
 
 def _evaluate(message: Message, context: Context) -> Message:

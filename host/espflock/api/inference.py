@@ -17,7 +17,8 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import is_classifier
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
-from espflock.modes.choice import AUTO, check_mode
+from espflock.models.panel import Panel
+from espflock.modes.choice import AUTO, EXPERTS, check_mode
 from espflock.modes.interface import Prompt, Sampling
 from espflock.progress import Observer
 from espflock.training import loop
@@ -29,8 +30,15 @@ class Writer:
     """A model that stays on its boards between prompts."""
 
     def __init__(
-        self, session: Session, context: int, tokens: int, sampling: Sampling, observer: Observer
+        self,
+        session: Session,
+        context: int,
+        tokens: int,
+        sampling: Sampling,
+        observer: Observer,
+        panel: Panel | None,
     ) -> None:
+        self._panel = panel
         self._session, self._context, self._tokens = session, context, tokens
         self._sampling, self._observer = sampling, observer
 
@@ -46,6 +54,8 @@ class Writer:
         started = session.seconds()
         streams = session.write(prompts, sampling, self._observer)
         seconds = session.seconds() - started
+        if self._panel:
+            streams = [stream | {"expert": self._panel.chosen[at]} for at, stream in enumerate(streams)]
         return {
             **streams[0],
             "streams": streams,
@@ -86,7 +96,13 @@ def writer(
     check_mode(mode)
     opened = Model.open(model, tokenizer, trust_tokenizer)
     sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
-    tuned = opened.read_adapter(adapter)
+    panel = Panel.find(adapter, opened.quantised)
+    if mode != AUTO and bool(panel) != (mode == EXPERTS):
+        raise UserError(
+            "--mode experts goes with --adapter RUN, the folder of a run of `train --mode experts`. "
+            "For another mode, give the file of one adapter."
+        )
+    mode, tuned = (EXPERTS, panel.adapters[0]) if panel else (mode, opened.read_adapter(adapter))
     shape = opened.quantised.shape
     limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
     known = [] if prompts is None else _prompts(opened, prompts, tokens, limit)
@@ -94,11 +110,12 @@ def writer(
     context = context or min(longest + tokens, limit)
     workload = _with_adapter(generating_workload(context, 0, len(known) or 1), tuned)
     hints: dict[str, Any] = {"temperature": temperature, "weights": opened.weights(tuned, observer)}
+    hints["panel"] = panel
     if known:
         given = round(sum(len(each.tokens) for each in known) / len(known))
         hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
     with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
-        yield Writer(session, context, tokens, sampling, observer)
+        yield Writer(session, context, tokens, sampling, observer, panel)
 
 
 def generate(model: FilePath, prompt: str | Sequence[str] = "", **options: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import shape_problems
-from espflock.modes.choice import AUTO, check_mode, fastest, survey
+from espflock.modes.choice import AUTO, EXPERTS, check_mode, fastest, survey
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, offer_of
@@ -82,8 +82,9 @@ def plan(
         wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
         between = wired if where.wired else Radio(chosen, where.fast_radio)
         job, offers = Job(name, shape, workload, temperature=temperature), [*map(offer, chosen)]
-        found = survey(job, offers, between)
-        best = fastest({mode: found[mode]} if mode and mode != AUTO else found)
+        found = survey(job, offers, between, (*defaults.GENERATING_MODES, EXPERTS))
+        wanted = [mode] if mode and mode != AUTO else defaults.GENERATING_MODES
+        best = fastest({each: made for each, made in found.items() if each in wanted})
         return best.summary() | {
             "modes": {
                 each: {"mode": each, "refusal": str(made)} if isinstance(made, UserError) else made.summary()

@@ -61,9 +61,9 @@ def demo_sensors(
         new_folder(Path(runs), "watch-exercises"), _KNOWN, options.get("seed") or 0
     )
     pretrained = files.pop("pretrain")
-    common = {"where": where, "group": GROUP, "runs": runs, "observer": observer, **files}
+    common: dict[str, Any] = {"where": where, "group": GROUP, "runs": runs, "observer": observer, **files}
     observer.note("Eight other people have 70 rows each. First their boards learn together.")
     together = federate(**common, **options)
     observer.note("Now each learns alone.")
-    alone = federate(**common, mode="local", **{name: options.get(name) for name in _SHARED_OPTIONS})
+    alone = federate(**common | {name: options.get(name) for name in _SHARED_OPTIONS}, mode="local")
     return together | {"pretrain": pretrained, "local": alone, "report": report(together["run"])["report"]}

@@ -23,6 +23,7 @@ from espflock.models.llama import Shape
 from espflock.models.quantise import QuantisedModel, quantise
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
 from espflock.modes import choice
+from espflock.modes.experts.running import PanelOnThePC
 from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
 from espflock.modes.job import Job, Weights
 from espflock.modes.pipeline_plan import Plan
@@ -30,7 +31,7 @@ from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.modes.supervision import Supervision, Terms
 from espflock.progress import Observer
-from espflock.runs.record import ADAPTER_FILE
+from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
 
 FilePath = str | Path
 _MAX_TEMPERATURE = 4
@@ -41,6 +42,10 @@ def read_adapter(path: FilePath | None, model: Staged) -> Adapter | None:
     if path is None:
         return None
     path = Path(path)
+    if (path / ADAPTERS_FOLDER).is_dir() and not (path / ADAPTER_FILE).exists():
+        raise UserError(
+            f"{path} has an adapter for each client or expert. Give one of those in {path / ADAPTERS_FOLDER}."
+        )
     return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, model)
 
 
@@ -146,7 +151,9 @@ def open_session(
 ) -> Iterator[Session]:
     """`hints` are fields of the planner's `Job`, and `stored` to `connect`."""
     if where.reference:
-        yield Session(model, OnThePC(model.quantised, adapter), "reference")
+        panel = hints.get("panel")
+        on_the_pc = PanelOnThePC(model.quantised, panel) if panel else OnThePC(model.quantised, adapter)
+        yield Session(model, on_the_pc, "reference")
         return
     with connect(where, observer, stored) as (cluster, found):
         with restarts.explained(cluster, found):

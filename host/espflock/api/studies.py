@@ -17,9 +17,11 @@ from espflock.data.rows import TABLE_OVERLAP, Rows
 from espflock.data.sheet import MissingColumnError
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
+from espflock.models import router
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.panel import MOST_EXPERTS
 from espflock.modes.federated.interface import Share
 from espflock.modes.federated.roster import MOST_FILES_OF_DATA
 from espflock.modes.federated.rows import RowsModel
@@ -55,6 +57,11 @@ class Inputs:
     boards: str | None = None  # that --reference stands for
     checkpoint_board: str | None = None
     evaluation_board: str | None = None
+    more_data: Sequence[str] = ()  # further texts, each a group like the first
+
+    @property
+    def is_alone(self) -> bool:
+        return self.mode in defaults.MODES_ALONE
 
 
 class Study(abc.ABC):
@@ -79,7 +86,7 @@ class Study(abc.ABC):
             )
         if empty := [name for name, own in groups.items() if not len(own)]:
             raise UserError(f"All the data of group {empty[0]} is held out too. Give it some of its own.")
-        if len(groups) > 1 or self.inputs.group or self.inputs.mode == "local":
+        if len(groups) > 1 or self.inputs.group or self.inputs.is_alone:
             if asked not in (None, len(groups)):
                 raise UserError(f"--clients is {asked}, but the data has {len(groups)} groups. Leave it out.")
             return None
@@ -92,7 +99,7 @@ class Study(abc.ABC):
 
     def _own_parts(self, clients: Sequence[str], held_out: Shares, whole: Share) -> Shares:
         """A client that tunes alone is judged on its own part, or else on all."""
-        if self.inputs.mode == "local":
+        if self.inputs.is_alone:
             return {name: held_out.get(name, whole) for name in clients}
         return held_out if 0 < len(held_out) <= MOST_FILES_OF_DATA else {_ALL: whole}
 
@@ -118,7 +125,16 @@ class TextStudy(Study):
         self.model = TextModel(
             name, quantised, start, context, recipe.batch, recipe.weight_decay, recipe.clip
         )
-        groups = text_groups.read_groups(Path(inputs.data), inputs.group, tokenizer, context)
+        paths = [Path(path) for path in (inputs.data, *inputs.more_data)]
+        if len(paths) > 1 and inputs.group:
+            raise UserError("Each of several texts is a group. Leave out --group.")
+        groups = (
+            text_groups.read_each(paths, tokenizer, context)
+            if inputs.more_data
+            else text_groups.read_groups(paths[0], inputs.group, tokenizer, context)
+        )
+        if inputs.mode == "experts":
+            _check_experts(len(groups), inputs)
         if inputs.val is None:
             self._groups, self._held_out = text_groups.hold_out(groups, recipe.seed)
         else:
@@ -140,13 +156,31 @@ class TextStudy(Study):
         whole = share_of([window for each in self._held_out.values() for window in each])
         return clients, self._own_parts(list(clients), held_out, whole)
 
+    def router(self) -> router.Table:
+        windows = (
+            (each[at].tokens for at in _sample(each, self.recipe.seed)) for each in self._groups.values()
+        )
+        return router.build(list(windows))
+
     def _kept(self, name: str, corpus: Corpus) -> Sequence[int]:
-        """Of a long text, a sample."""
-        count = math.ceil(len(corpus) * _MOST_TOKENS / corpus.positions)
-        if count >= len(corpus):
-            return range(len(corpus))
-        self._observer.note(f"Client {name} gets a sample of its text: about {_MOST_TOKENS:,} tokens.")
-        return shuffled(len(corpus), "sample", self.recipe.seed)[:count]
+        if len(places := _sample(corpus, self.recipe.seed)) < len(corpus):
+            self._observer.note(f"Client {name} gets a sample of its text: about {_MOST_TOKENS:,} tokens.")
+        return places
+
+
+def _sample(corpus: Corpus, seed: int) -> Sequence[int]:
+    count = math.ceil(len(corpus) * _MOST_TOKENS / corpus.positions)
+    return range(len(corpus)) if count >= len(corpus) else shuffled(len(corpus), "sample", seed)[:count]
+
+
+def _check_experts(count: int, inputs: Inputs) -> None:
+    if not 2 <= count <= MOST_EXPERTS:
+        raise UserError(
+            f"--mode experts takes 2 to {MOST_EXPERTS} texts, one for each expert, and there are {count}. "
+            "Give several files, a folder of them, or --group."
+        )
+    if inputs.val is not None:
+        raise UserError("Each expert is judged on a part of its own text. Leave out --val.")
 
 
 class RowsStudy(Study):
@@ -164,6 +198,8 @@ class RowsStudy(Study):
                 getattr(Recipe, name, None),
             ):
                 raise UserError(f"--{name.replace('_', '-')} is for language models. Leave it out.")
+        if inputs.mode == "experts" or inputs.more_data:
+            raise UserError("A classifier takes one table or folder, with --mode local or --mode federated.")
         if inputs.data is None and (inputs.mode == "local" or inputs.group or inputs.client_count):
             raise UserError("--mode local, --group and --clients are for a table. Give one after MODEL.")
         earlier = read_adapter(inputs.adapter, quantised)

@@ -15,7 +15,7 @@ from espflock.bench.prompts import PROMPTS
 from espflock.bench.workloads import Measured, Work
 from espflock.devices import profiles
 from espflock.errors import RunError, UserError, check_range
-from espflock.modes.choice import AUTO, check_mode
+from espflock.modes.choice import AUTO, EXPERTS, check_mode
 from espflock.modes.pipeline_plan import DoesNotFitError
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
@@ -84,7 +84,7 @@ def scaling(
 
 def _generating(work: Work, mode: str, prompts: int, temperature: float, where: Where) -> Measured:
     """One board runs the pipeline. `auto` is free to leave boards out, and its row has each mode's rate."""
-    if len(profiles.parse_boards(where.sim or "")) == 1:
+    if len(profiles.parse_boards(where.sim or "")) == 1 and mode != EXPERTS:
         return work.measure_prompts("pipeline", where, prompts, temperature, every_board=True)
     row, computed = work.measure_prompts(mode, where, prompts, temperature, every_board=mode != AUTO)
     if mode == AUTO:

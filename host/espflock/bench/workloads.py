@@ -15,9 +15,13 @@ from espflock.data.text import read_lines
 from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
 from espflock.devices.flashing.ownership import STAGES
+from espflock.models import router
 from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
+from espflock.models.panel import Panel
+from espflock.modes.choice import EXPERTS
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
 from espflock.training.loop import Course
 from espflock.training.recipe import Recipe
@@ -83,6 +87,7 @@ class Work:
 
         def write(session: Session) -> tuple[int, object]:
             written = list(session.mode.generate(asked, choose_sampling(model, temperature, 0)))
+            written.sort(key=lambda pair: pair[0])
             return len(written) + given - len(asked), written
 
         hints: dict[str, Any] = {
@@ -92,6 +97,13 @@ class Work:
             "weights": model.weights(None, Observer()),
         }
         workload = generating_workload(context, 0, 1)
+        if mode == EXPERTS:  # one for each board, whose text is its share of the prompts
+            count = len(profiles.parse_boards(where.sim or ""))
+            experts = {str(at): Adapter.fresh(model.quantised, defaults.RANK, at) for at in range(count)}
+            hints["panel"] = Panel(
+                experts, router.build([encoded[at::count] or encoded for at in range(count)])
+            )
+            workload = generating_workload(context, defaults.RANK, len(asked))
         return self._timed(
             write, "generate", where, None, workload, mode=mode, every_board=every_board, **hints
         )
@@ -105,7 +117,7 @@ class Work:
         workload: Workload,
         **hints: Any,
     ) -> Measured:
-        stored = self._files(adapter, profiles.parse_boards(where.sim or "")[0])
+        stored = self._files(adapter, profiles.parse_boards(where.sim or ""), hints.get("mode"))
         with open_session(
             self._model, adapter, workload, where, Observer(), stored=stored, **hints
         ) as session:
@@ -128,10 +140,17 @@ class Work:
             **{key: report[key] for key in ("speculation",) if key in report},
         }, computed
 
-    def _files(self, adapter: Adapter | None, profile: profiles.Profile) -> dict[str, bytes]:
-        """The flash as an earlier run leaves it, which spares the upload. Empty if they take over half."""
+    def _files(
+        self, adapter: Adapter | None, boards: list[profiles.Profile], mode: str | None
+    ) -> dict[str, bytes]:
+        """The flash as an earlier run leaves it, which spares the upload. Empty if it would be crowded."""
         stages = self._model.quantised.stages
         blobs = [stage.blob() for stage in stages]
         blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
+        if mode == "tensor":
+            slices = tensor_slices.divide(self._model.quantised.shape, [1] * len(boards))
+            blobs = [
+                blob for own in slices for blob, _ in tensor_slices.files(self._model.quantised, None, own)
+            ]
         size = _BLOCK * sum(flash_blocks(len(blob), _BLOCK) for blob in blobs)
-        return {STAGES + key_of(blob): blob for blob in blobs} if size < profile.filesystem / 2 else {}
+        return {STAGES + key_of(blob): blob for blob in blobs} if size < boards[0].filesystem * 2 / 3 else {}

@@ -23,7 +23,7 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
 @click.option("--counts", callback=_counts, help="Numbers of boards.  [default: 1,2,4,6]")
 @click.option(
     "--mode",
-    type=click.Choice([*defaults.GENERATING_MODES, "auto"]),
+    type=click.Choice([*defaults.GENERATING_MODES, "experts", "auto"]),
     default="pipeline",
     help="How boards share the work.",
 )

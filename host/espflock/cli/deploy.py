@@ -17,18 +17,24 @@ _FIRST_LINES = """Use it from your own main.py (`mpremote cp main.py :`):
   from flock.sensor import Model
   model = Model()
   label, confidence = model.predict(sample)"""
+_LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
+  from flock.writer import Model
+  for piece in Model().generate("Once upon a time"):
+      print(piece, end="")"""
 
 
 @click.command()
 @click.argument("model")
 @options.adapter
+@click.option("--context", type=int, help="Of a language model.  [default: the most that fits, up to 128]")
+@options.tokenizer
 @_ports
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
 @click.option("--yes", "-y", is_flag=True, help="Agree to replace files that would hide the firmware.")
 @options.as_json
 def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: Any) -> None:
-    """Leave the classifier MODEL on boards, for use without a PC.
+    """Leave MODEL on boards, for use without a PC: a classifier on each, a language model among them.
 
     main.py and boot.py stay as they are. What a board has learned is first saved on the PC. It keeps its
     rows, and its adapter too unless you give --adapter.
@@ -41,7 +47,9 @@ def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: A
         result = api.deploy(where=api.Where(sim, ports), ask=ask, observer=display, **settings)
     _show(result, as_json)
     done = [board for board in result["boards"] if board["status"] == "deployed"]
-    if done and not as_json:
+    if "lead" in result and not as_json:
+        _show_plan(result, is_whole=len(done) == len(result["boards"]))
+    elif done and not as_json:
         output.say(f"A sample holds, in this order: {', '.join(result['inputs'])}")
         output.say(f"Labels: {', '.join(result['labels'])}")
         if not all(board["own_main"] for board in done):
@@ -76,13 +84,15 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
         (
             board["port"],
             board["mac"],
-            "" if board["rows"] is None else sum(board["rows"].values()),
+            board.get("holds") or ("" if board["rows"] is None else sum(board["rows"].values())),
             board["status"],
         )
         for board in boards
     ]
     if rows:
-        output.print_table(output.table(("Port", "Board", ">Rows", "Status"), rows))
+        output.print_table(
+            output.table(("Port", "Board", "Stages" if "lead" in result else ">Rows", "Status"), rows)
+        )
     for board in result["boards"]:
         if board["adapter"]:
             output.say(f"Saved what {board['mac']} has learned on {board['adapter_of']}: {board['adapter']}")
@@ -90,6 +100,18 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
             output.say(f"Board {board['mac']} has learned nothing yet.")
         for path in board["copies"]:
             output.say(f"Saved: {path}")
+
+
+def _show_plan(result: dict[str, Any], is_whole: bool) -> None:
+    if not is_whole:
+        output.say("The model cannot run until every one of these boards has its part. Deploy it again.")
+        return
+    plan = result["plan"]
+    rate, context = plan["estimate"]["tokens_per_s"], plan["workload"]["context"]
+    output.say(f"The context is {context} tokens. Estimate for real boards: {rate:.0f} tokens/s.")
+    if result["spare"]:
+        output.say(f"Not needed, and left as they were: {', '.join(result['spare'])}")
+    output.say(f"The board on {result['lead']} leads. {_LEADING}")
 
 
 def _end(result: dict[str, Any]) -> None:

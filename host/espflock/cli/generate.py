@@ -19,7 +19,7 @@ from espflock.progress import Observer
 @options.where()
 @click.option(
     "--mode",
-    type=click.Choice(["auto", *defaults.GENERATING_MODES]),
+    type=click.Choice(["auto", *defaults.GENERATING_MODES, "experts"]),
     default="auto",
     help="How boards share the work.",
 )
@@ -64,5 +64,7 @@ def _lines() -> Iterator[str]:
 def _print_result(result: dict[str, Any], observer: Observer) -> None:
     streams = result["streams"]
     say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
+    if "expert" in result:
+        observer.note(f"Written by: {', '.join(stream['expert'] for stream in streams)}.")
     count = sum(len(stream["tokens"]) for stream in streams)
     observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")

@@ -21,7 +21,7 @@ from espflock.units import duration_text, size_text
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
 @click.option(
     "--mode",
-    type=click.Choice(["auto", *defaults.GENERATING_MODES]),
+    type=click.Choice(["auto", *defaults.GENERATING_MODES, "experts"]),
     help="Any but the pipeline implies --generate.  [default: auto]",
 )
 @click.option("--temperature", default=defaults.TEMPERATURE, help="Speculative mode is quicker at a low one.")

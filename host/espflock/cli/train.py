@@ -50,7 +50,7 @@ _training = options.stack(
 
 @click.command()
 @click.argument("model", required=False)
-@click.argument("data", required=False)
+@click.argument("data", nargs=-1)
 @click.option(
     "--resume",
     metavar="RUN",
@@ -60,7 +60,8 @@ _training = options.stack(
 @click.option(
     "--mode",
     type=click.Choice(defaults.MODES),
-    help="Split the model; or give each board a group of the data, and average their adapters or not.  "
+    help="Split the model; or give each board a group of the data, and average their adapters, keep them "
+    "apart, or add a router.  "
     "[default: pipeline, and local for a classifier]",
 )
 @click.option("--val", metavar="FILE", help="Held-out data.  [default: a part of DATA]")
@@ -73,10 +74,16 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
 
     MODEL is a llama2.c or GGUF file, a Hugging Face folder or name, a classifier from `pretrain`, or one of:
     fables, fables-mini, stories260K. Without DATA, deployed boards train on the rows that they have learned.
+    With --mode experts, each DATA is the text of one expert.
     """
     from espflock import api
 
     tune: Callable[..., dict[str, Any]]
+    settings["data"], *more_data = settings["data"] or [None]
+    if more_data and (resume or replay or settings["mode"] in (None, "pipeline")):
+        raise click.UsageError(
+            "Several texts are for --mode experts, federated or local. Or give their folder."
+        )
     if resume is not None and replay is not None:
         raise click.UsageError("Give either --resume or --replay.")
     if resume is not None:
@@ -87,7 +94,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
         del settings["checkpoint_seconds"]
         tune = functools.partial(api.replay, replay)
     else:
-        tune = _in_mode(settings)
+        tune = functools.partial(_in_mode(settings), settings.pop("model"), settings.pop("data"), *more_data)
     _show(tune, settings, as_json)
 
 

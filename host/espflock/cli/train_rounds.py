@@ -70,7 +70,7 @@ def print_result(result: dict[str, Any]) -> None:
     if unit == "rows":
         say("Held-out accuracy: {} before, {} after".format(*_change(result, unit)))
     say("Held-out loss: {} before, {} after".format(*_change(result, "tokens")))
-    if settings["mode"] == "local":
+    if settings["mode"] != "federated":
         if harmed := [each["name"] for each in clients if not each["kept"]]:
             say(f"Training did not help {', '.join(harmed)}, whose adapter is as it began.")
     elif not result["best_step"]:
@@ -88,6 +88,11 @@ def print_result(result: dict[str, Any]) -> None:
     say(f"Report: {command_text('report', result['run'])}")
     if settings["mode"] == "federated":
         say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
+    if settings["mode"] == "experts":
+        where = settings["where"]
+        place = ["--sim", where["sim"]] if where["sim"] else ["--reference"] * where["reference"]
+        command = command_text("generate", settings["model"], "PROMPT", "--adapter", result["run"], *place)
+        say(f"Try it: {command}")
 
 
 def print_demo(result: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
 
 AUTO = "auto"
+EXPERTS = "experts"
 _WORTH_LEAVING_THE_PIPELINE = 1.05  # in rate: about what an estimate can tell
 
 
@@ -25,14 +26,16 @@ def module_of(mode: str) -> Any:
 
 
 def check_mode(mode: str) -> None:
-    if mode not in (AUTO, *defaults.GENERATING_MODES):
-        raise UserError(f"--mode is '{mode}'. Choose from {AUTO}, {', '.join(defaults.GENERATING_MODES)}.")
+    if mode not in (names := (AUTO, *defaults.GENERATING_MODES, EXPERTS)):
+        raise UserError(f"--mode is '{mode}'. Choose from {', '.join(names)}.")
 
 
-def survey(job: Job, offers: Sequence[Offer], link: Link) -> dict[str, Plan | UserError]:
+def survey(
+    job: Job, offers: Sequence[Offer], link: Link, modes: Sequence[str] = defaults.GENERATING_MODES
+) -> dict[str, Plan | UserError]:
     """Each mode's plan, or why it has none."""
     found: dict[str, Plan | UserError] = {}
-    for mode in defaults.GENERATING_MODES[: 1 if job.workload.training else None]:
+    for mode in modes[: 1 if job.workload.training else None]:
         try:
             found[mode] = module_of(mode).plan(job, offers, link)
         except UserError as refusal:

@@ -34,6 +34,11 @@ class Learned(NamedTuple):
 class Prompt:
     tokens: Sequence[int]
     count: int  # the most to write after them
+    written: int = 0  # of those tokens, by the model before a failure
+
+    @property
+    def given(self) -> Sequence[int]:
+        return self.tokens[: len(self.tokens) - self.written]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,9 @@ _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silen
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    return plan_pipeline(job.name, job.shape, offers, link, job.workload, job.window, job.every_board)
+    return plan_pipeline(
+        job.name, job.shape, offers, link, job.workload, job.window, job.every_board, job.prompt
+    )
 
 
 @dataclass

@@ -18,6 +18,7 @@ from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
 from espflock.modes.interface import READ_AHEAD
 from flockcore import delivery, messages
+from flockcore.shard import HEAD
 
 Hops = list[tuple[int, int]]  # from board, to board
 
@@ -48,10 +49,16 @@ def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
 
 
 class PipelineCosts:
-    """`window` is the mean number of tokens in a window or a text, if they do not fill the context."""
+    """`window` is the mean number of tokens in a window or a text, if they do not fill the context.
 
-    def __init__(self, shape: Shape, workload: Workload, link: Link, window: int | None = None) -> None:
+    Of those, the first `prompt` are given, so the head has no token to draw after any but the last of them.
+    """
+
+    def __init__(
+        self, shape: Shape, workload: Workload, link: Link, window: int | None = None, prompt: int = 1
+    ) -> None:
         self._window = window or workload.context
+        self._drawn = max(1 - (prompt - 1) / self._window, 0)
         self._link = link
         self._shape = shape
         self._workload = workload
@@ -88,7 +95,7 @@ class PipelineCosts:
         work = footprint.stage_work(
             self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile), profile.psram
         )
-        return offer.slowness * speeds.compute_seconds(work, profile)
+        return offer.slowness * speeds.compute_seconds(work, profile) * (self._drawn if kind == HEAD else 1)
 
     def _computing(self, offer: Offer, stages: Stages) -> float:
         return sum(self._stage_seconds(self._kinds[stage], offer) for stage in stages)

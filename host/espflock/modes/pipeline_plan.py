@@ -95,6 +95,7 @@ def plan_pipeline(
     workload: Workload,
     window: int | None = None,
     every_board: bool = False,
+    prompt: int = 1,
 ) -> Plan:
     """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer.
 
@@ -114,7 +115,7 @@ def plan_pipeline(
     for in_flight in _IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
         if in_flight <= min(workload.in_flight, 2 * len(offers)):
             chosen = _with_in_flight(workload, in_flight)
-            costs = PipelineCosts(shape, chosen, link, window)
+            costs = PipelineCosts(shape, chosen, link, window, prompt)
             planner = Planner(offers, len(names), costs.seconds, link.ordered)
             plans += [plan_of(split, costs, chosen) for split in dict.fromkeys(planner.splits())]
             if split := planner.over_all_boards():

@@ -110,9 +110,9 @@ class Recovering:
 
         def work(mode: Mode) -> Iterator[tuple[int, int]]:
             rest = {
-                number: Prompt([*prompt.tokens, *written[number]], prompt.count - len(written[number]))
+                number: Prompt([*prompt.tokens, *own], prompt.count - len(own), len(own))
                 for number, prompt in prompts.items()
-                if len(written[number]) < prompt.count
+                if len(own := written[number]) < prompt.count
             }
             for number, token in mode.generate(rest, sampling):
                 written[number].append(token)

@@ -50,7 +50,7 @@ class History:
 
     @property
     def in_rounds(self) -> bool:
-        return self.mode in ("federated", "local")
+        return self.mode in ("federated", "local", "experts")
 
     @property
     def unit(self) -> str:

@@ -18,14 +18,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from espflock.defaults import MODES_ALONE
 from espflock.errors import UserError
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
 ADAPTER_FILE = "adapter.safetensors"
+ADAPTERS_FOLDER = "adapters"  # where each client has its own
 _RECORD = "run.json"
 _CHECKPOINTS = "checkpoints"
-_MODES_OF_ROUNDS = ("federated", "local")
+_MODES_OF_ROUNDS = ("federated", *MODES_ALONE)
 _LATEST_KEPT = 2  # beside those that were validated
 _OF_THE_END = ("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early")
 _OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`

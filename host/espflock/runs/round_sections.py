@@ -23,7 +23,9 @@ def summary(history: History) -> Iterator[Block]:
     if after is not None:
         figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
     if clients := record.get("clients"):
-        manner = "each learning alone" if history.mode == "local" else f"in {len(history.rounds):,} rounds"
+        manner = (
+            "each learning alone" if history.mode != "federated" else f"in {len(history.rounds):,} rounds"
+        )
         figures.append(Figure("Clients", str(len(clients)), manner))
         boards = {each.get("board") for each in clients} - {None}
         if boards and record.get("source") != "reference":
@@ -34,7 +36,7 @@ def summary(history: History) -> Iterator[Block]:
 
 def by_round(history: History) -> Iterator[Block]:
     record, rounds = history.record, history.rounds
-    if history.mode == "local" or not rounds:
+    if history.mode != "federated" or not rounds:
         return
     best = record.get("best_step")
     marks = [] if best is None else [(best, "Adapter kept")]

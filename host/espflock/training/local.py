@@ -10,11 +10,9 @@ from typing import Any
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated.interface import Federation, Masters, Score, Turn
 from espflock.progress import Observer
-from espflock.runs.record import Run
+from espflock.runs.record import ADAPTERS_FOLDER, Run
 from espflock.training.federated import client_records, comparison, merit
 from espflock.training.rounds import Line, Syllabus, figures, persist
-
-_ADAPTERS = "adapters"
 
 
 class LocalTrainer:
@@ -36,7 +34,7 @@ class LocalTrainer:
 
     def train(self) -> None:
         syllabus, federation, run = self._syllabus, self._federation, self._run
-        (run.folder / _ADAPTERS).mkdir(exist_ok=True)
+        (run.folder / ADAPTERS_FOLDER).mkdir(exist_ok=True)
         persist(federation, syllabus.model.start, lambda: None)
         self._observer.phase("Training", len(syllabus.clients) - len(self._done), "groups")
         while len(self._done) < len(syllabus.clients):
@@ -81,7 +79,7 @@ class LocalTrainer:
         number = list(self._syllabus.clients).index(name)
         return (
             self._run.folder
-            / _ADAPTERS
+            / ADAPTERS_FOLDER
             / f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}.safetensors"
         )
 
@@ -110,7 +108,7 @@ class LocalTrainer:
         sha256, *others = each("adapter_sha256").values()
         if others:
             sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()
-            run.update(adapters=_ADAPTERS)
+            run.update(adapters=ADAPTERS_FOLDER)
         else:
             model.adapter(model.read(self._path(clients[0]["name"]))).save(run.adapter_path)
         run.update(

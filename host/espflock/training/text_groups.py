@@ -1,10 +1,10 @@
 """Text as clients' corpora: by a field of its records, by its files, or dealt out evenly."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from espflock.data.corpus import Corpus, corpus_of
+from espflock.data.corpus import Corpus, corpus_of, read_corpus
 from espflock.data.encoding import Encoder
 from espflock.data.examples import Example, read_examples
 from espflock.data.rows import natural
@@ -24,6 +24,16 @@ def read_groups(path: Path, field: str | None, tokenizer: Encoder, context: int)
     return {
         name: corpus_of(str(path), groups[name], tokenizer, context) for name in sorted(groups, key=natural)
     }
+
+
+def read_each(paths: Sequence[Path], tokenizer: Encoder, context: int) -> dict[str, Corpus]:
+    """A group for each file or folder, named as briefly as tells them apart."""
+    names = [path.stem for path in paths]
+    if len(set(names)) < len(names):
+        names = [path.as_posix() for path in paths]
+    if len(set(names)) < len(names):
+        raise UserError("The same text is given twice. Give each once.")
+    return {name: read_corpus(path, tokenizer, context) for name, path in zip(names, paths, strict=True)}
 
 
 def _group_of(example: Example, field: str) -> str:

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from espflock.devices import firmware
 from espflock.devices.flashing import install, network
 from espflock.devices.flashing.backups import Backups, Copy
 from espflock.devices.flashing.filesystem import Filesystem
-from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, Contents
+from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, STAGES, Contents
 from espflock.devices.flashing.target import Target
+from espflock.devices.profiles import Profile
 from espflock.devices.settings import SETTINGS_PATH, SETTINGS_VERSION, board_files
 from espflock.errors import RunError, UserError
 from espflock.units import size_text
@@ -37,14 +38,29 @@ class Parcel:
     about: dict[str, Any]  # with at least `kind`, `name` and `sha256`
     files: Mapping[str, bytes]  # each named by a hash of its contents
     heap_bytes: int
+    stages: Mapping[str, bytes] = field(
+        default_factory=dict
+    )  # by key, for a board that loads them as a shard
 
     def on_board(self) -> dict[str, bytes]:
         """By path. The description comes last, and switches the board to this model."""
         about = json.dumps(self.described(), separators=(",", ":"), ensure_ascii=False).encode()
-        return {MODEL_FOLDER + name: data for name, data in self.files.items()} | {DEPLOYED: about}
+        files = {STAGES + key: data for key, data in self.stages.items()}
+        return files | {MODEL_FOLDER + name: data for name, data in self.files.items()} | {DEPLOYED: about}
 
     def described(self) -> dict[str, Any]:
         return self.about | {"version": _VERSION, "learned": _LEARNED + self.about["sha256"][:16]}
+
+
+@dataclass(frozen=True)
+class Outline:
+    """As much of a board as a plan needs."""
+
+    mac: str
+    profile: Profile
+    link: str
+    network: str
+    main: str | None  # "own" or "ours"
 
 
 class Visit:
@@ -68,6 +84,16 @@ class Visit:
     def has_own_main(self) -> bool:
         return MAIN in self._contents.owners
 
+    def outline(self) -> Outline:
+        self._check_interpreter()
+        installed = json.loads(self._firmware(lambda: 0)[SETTINGS_PATH])["installed"]
+        main = "own" if self.has_own_main else "ours" if MAIN in self._contents.installed else None
+        return Outline(self.mac, self._interpreter.profile, installed["link"], installed["network"], main)
+
+    def _check_interpreter(self) -> None:
+        if flaw := self._interpreter.flaw:
+            raise UserError(f"{flaw}. Run `espflock flash` on this board first.")
+
     def exercise(self) -> dict[str, int] | str:
         """The rows that the board holds by label, or what it raised."""
         self._target.report("Loading the model")
@@ -81,8 +107,7 @@ class Visit:
 
     def check(self, parcel: Parcel) -> set[str]:
         """Changes nothing. Gives the owner's files that the firmware would displace."""
-        if flaw := self._interpreter.flaw:
-            raise UserError(f"{flaw}. Run `espflock flash` on this board first.")
+        self._check_interpreter()
         profile = self._interpreter.profile
         room = profile.heap - firmware.machine_code_in_heap(profile)
         if parcel.heap_bytes > room:
@@ -117,7 +142,8 @@ class Visit:
         install.install(board, contents, self._firmware(turn), save, report)
         files = parcel.on_board()
         stale = {path for path in contents.state if path.startswith(MODEL_FOLDER)} - set(files)
-        install.add(board, Contents(board, {}), files, {parcel.described()["learned"]}, stale, report)
+        folders = set() if parcel.stages else {parcel.described()["learned"]}
+        install.add(board, Contents(board, {}), files, folders, stale, report)
         self._board = self._restarted()
 
     def _restarted(self) -> Filesystem:

@@ -55,14 +55,16 @@ def _clear(
         board.make_folder(folder)
 
 
-def _room_to_make(board: Filesystem, contents: Contents, changed: Mapping[str, bytes]) -> set[str]:
+def _room_to_make(
+    board: Filesystem, contents: Contents, changed: Mapping[str, bytes], kept: Collection[str] = ()
+) -> set[str]:
     """Stages can be uploaded again, so they give way when the flash is full."""
     block, free = board.space()
     blocks = {path: -(-len(data) // block) for path, data in changed.items()}
     growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
     # A file and its replacement exist together. A folder takes two blocks, as may the manifest.
     needed = growth + max(blocks.values(), default=0) + 2 * len(folders_above(changed) - contents.folders) + 4
-    stages = {path for path in contents.state if path.startswith(STAGES) and needed > free}
+    stages = {path for path in contents.state.difference(kept) if path.startswith(STAGES) and needed > free}
     free += sum(contents.files[path] // block for path in stages)
     if needed > free:
         raise UserError(
@@ -126,7 +128,7 @@ def add(
         if path not in contents.files or board.hash(path) != sha256(data)
     }
     needed = folders_above([*files, *(folder + "/*" for folder in folders)])
-    _clear(board, contents, _room_to_make(board, contents, changed), set(), needed | contents.folders)
+    _clear(board, contents, _room_to_make(board, contents, changed, files), set(), needed | contents.folders)
     _write_files(board, changed, report, "Copying the model")
     for path in sorted(stale):
         board.remove(path)

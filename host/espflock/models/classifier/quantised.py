@@ -154,7 +154,7 @@ def _spreads(model: Classifier) -> Ints | None:
         [mean, *_directions(covariance.astype(np.float64)) * (MEAN_WEIGHT / _WEIGHT_DEVIATION)]
         for mean, covariance in zip(model.class_means, model.class_covariances, strict=True)
     ]
-    return np.clip(np.rint(np.ldexp(np.array(spreads), -ROW_EXPONENT)), -32767, 32767).astype(np.int64)
+    return np.asarray(np.rint(np.ldexp(np.array(spreads), -ROW_EXPONENT)).clip(-32767, 32767), np.int64)
 
 
 def _directions(covariance: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -107,7 +107,7 @@ class Learner:
     @property
     def adapter(self) -> Adapter:
         """As it stands after the steps so far. It may be assigned."""
-        masters = {}
+        masters: dict[str, Ints] = {}
         for index, projection in enumerate(self.network.projections):
             assert projection.lora
             a, b = projection.lora

@@ -200,7 +200,8 @@ def powers_of(scores: Vector, seen: NDArray[np.bool_] | bool = True) -> Ints:
     top = np.where(seen, scores.values, -(1 << 31)).max(axis=-1, keepdims=True)
     gap = np.minimum(word(top - scores.values + (1 << shift - 1), 32) >> shift, 8191)  # Q8
     gap = np.where(seen, gap, 8191)
-    return POWERS[gap & 255] << 15 >> (gap >> 8)
+    powers: Ints = POWERS[gap & 255] << 15 >> (gap >> 8)
+    return powers
 
 
 def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:

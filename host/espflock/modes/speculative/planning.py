@@ -39,7 +39,7 @@ def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> I
     names = tuple(name for name, _ in stage_kinds(job.shape))
     workload = dataclasses.replace(job.workload, in_flight=min(len(offers) + 1, _DEEPEST), streams=1)
     deep, single = (
-        PipelineCosts(job.shape, dataclasses.replace(workload, in_flight=depth), link, job.window)
+        PipelineCosts(job.shape, dataclasses.replace(workload, in_flight=depth), link, job.window, job.prompt)
         for depth in (workload.in_flight, 1)
     )
 

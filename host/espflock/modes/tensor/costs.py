@@ -28,7 +28,7 @@ class TensorCosts:
         self._inner = job.shape.heads * job.shape.head_size
 
     def _as_model(self, own: Slice) -> Shape:
-        """One that takes as much as the slice, but for attention's output. A slice without heads counts one."""
+        """One that takes as much as the slice, but for attention's output. No heads count as one group."""
         shape, groups = self._shape, max(len(own.groups), 1)
         sizes = {"hidden": len(own.hidden), "vocabulary": len(own.tokens), "kv_heads": groups}
         return dataclasses.replace(shape, heads=shape.heads // shape.kv_heads * groups, **sizes)  # type: ignore[arg-type]

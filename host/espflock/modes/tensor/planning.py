@@ -38,7 +38,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     if len(offers) == 1:
         raise UserError("Tensor mode divides each stage among boards, and there is one. Use --mode pipeline.")
     workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
-    whole = PipelineCosts(job.shape, workload, link, job.window)
+    whole = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
     stages = tuple(range(len(stage_kinds(job.shape))))
     alone = {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
     usable = [board for board, offer in enumerate(offers) if offer.capacity]
@@ -51,8 +51,8 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         plans += found
     if not plans:
         raise DoesNotFitError(
-            f"Even divided, {job.name} does not fit: it needs over {size_text(whole.heap_bytes(stages))}, and "
-            f"these {len(offers)} boards have {size_text(sum(offer.capacity for offer in offers))}.\n"
+            f"Even divided, {job.name} does not fit: it needs over {size_text(whole.heap_bytes(stages))}, "
+            f"and these {len(offers)} boards have {size_text(sum(offer.capacity for offer in offers))}.\n"
             "Add boards, or lower --context."
         )
     return leanest(plans)

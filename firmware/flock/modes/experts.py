@@ -1,0 +1,48 @@
+"""A whole model on one board, with the adapter of one expert at a time, and perhaps the router."""
+
+from binascii import crc32
+
+from flock import borrow, pipeline
+from flockcore import const, messages
+
+if False:
+    from typing import Any
+
+    from flock.node import Node
+
+_HISTORY = const(3)
+_BUCKETS = const(8191)
+
+
+class Shard(pipeline.Shard):
+    CALLS = ("route", "wear")
+
+    def __init__(
+        self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
+    ) -> None:
+        super().__init__(node, stages, owners, in_flight, streams)
+        self.storage = borrow("flock.storage")
+
+    def route(self, key: str, experts: int, tokens: "list[int]") -> None:
+        """Answers with the expert whose text the tokens are most like. The table stays on flash."""
+        penalties = [0] * experts
+        with open(self.storage.path_of(key), "rb") as file:
+            for end in range(1, len(tokens)):
+                place = 0
+                for back in range(min(_HISTORY, end + 1)):
+                    place = (place * 1021 + tokens[end - back] + 1) % 1048573
+                    file.seek(place % _BUCKETS * experts)
+                    for expert, penalty in enumerate(file.read(experts)):
+                        penalties[expert] += penalty
+        self.node.answer(self.node.caller, messages.REPLY, penalties.index(min(penalties)))
+
+    def wear(self, held: "list[list[Any]]") -> None:
+        """Reads another expert's adapter over the one in place."""
+        for stage, _, key in held:
+            for blob in self.stages[stage].blobs:
+                with open(self.storage.path_of(key), "rb") as file:
+                    is_whole = file.readinto(blob) == len(blob)
+                if not is_whole or crc32(blob) != 0x2144DF1C:  # that of all that ends in its own
+                    self.storage.discard(held)  # once it is gone, the host sends it again
+                    raise ValueError("damaged or foreign adapter")
+        self.node.answer(self.node.caller, messages.REPLY, None)

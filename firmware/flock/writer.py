@@ -1,0 +1,175 @@
+"""The language model that `espflock deploy` left on the boards, for the main.py of the one that leads.
+
+    from flock.writer import Model
+
+    for piece in Model().generate("Once upon a time"):
+        print(piece, end="")
+
+The lead does what the host otherwise would. It tells the others what to load, and does so again whenever
+one restarts. The text so far is then fed again, so a failure changes no token. See docs/standalone.md.
+"""
+
+import json
+import os
+import struct
+import time
+
+import machine
+
+from flock import borrow
+from flock.jobs import Text
+from flock.node import Node
+from flockcore import const, frames, messages
+
+if False:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from flockcore.frames import Buffer
+
+_VERSION = const(1)
+_OWN = const(0)  # the address of a caller that is this board
+_STALL_MS = const(15000)
+_ERRORS = const(3)  # in a row
+
+
+class _Lead(Node):
+    if False:
+        boots: dict[int, int]  # of each other board of the plan, by address; 0 until it is heard
+        loading: list[int]
+        trouble: str
+
+    def route(self, frame: "Buffer", from_host: bool) -> None:
+        source = frames.field(frame, frames.SOURCE)
+        is_cast = frames.type_of(frame) == frames.CAST and len(frame) > frames.HEADER + messages.BODY + 10
+        if is_cast and source in self.boots and frame[frames.HEADER] == messages.HEARTBEAT:
+            boots = struct.unpack_from("<I", frame, frames.HEADER + messages.BODY + 6)[0]
+            if 0 < self.boots[source] < boots:
+                self.trouble = "restart"
+            self.boots[source] = max(self.boots[source], boots)  # a lower count is a recording
+        super().route(frame, from_host)
+
+    def handle(self, source: int, message: bytearray) -> None:
+        kind, _, plan, _, _ = messages.header(message)
+        if kind not in (messages.REPLY, messages.ERROR):
+            super().handle(source, message)
+        elif plan == self.plan and kind == messages.ERROR:
+            self.trouble = bytes(message[messages.BODY :]).decode()
+        elif plan == self.plan and source in self.loading:
+            self.loading.remove(source)
+
+    def answer(self, caller: "tuple[int, int, int]", kind: int, result: object) -> None:
+        if caller[0] != _OWN:
+            super().answer(caller, kind, result)
+
+
+class Model:
+    """`generate` raises OSError once a board has been missing for `patience` seconds. None waits for ever."""
+
+    def __init__(self, patience: "float | None" = None) -> None:
+        start = borrow("flock.start")
+        self._plan = plan = start.deployment()
+        if plan.get("version") != _VERSION or "boards" not in plan:
+            raise OSError(
+                "this board leads no language model; `espflock deploy MODEL` names the one that does"
+            )
+        if start.is_connected():
+            raise OSError("the cluster needs this board's radio; leave Wi-Fi off, or flash with --link uart")
+        self._node = node = start.prepare(_Lead)
+        if not node.link:
+            raise OSError("the link did not start: " + node.about["link_error"])
+        node.about["capacity"] = 0
+        node.boots = {each[0]: 0 for each in plan["boards"][1:]}
+        node.loading, node.trouble = [], ""
+        self._vocabulary = borrow("flock.vocabulary").Vocabulary("/espflock/model/" + plan["tokenizer"])
+        self._patience = patience
+        self.context: int = plan["context"]
+
+    def generate(
+        self,
+        prompt: str = "",
+        tokens: int = 64,
+        temperature: float = 0.8,
+        seed: int = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        go_on: bool = False,
+    ) -> "Iterator[str]":
+        """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends."""
+        if not (0 <= temperature <= 4 and 0 <= top_p <= 1 and top_k >= 0 and 0 <= seed <= 0x3FFFFFFF):
+            raise ValueError("temperature is 0 to 4, top_p 0 to 1, seed 0 to 2**30 - 1, and top_k 0 or more")
+        vocabulary, start = self._vocabulary, [self._plan["start"]]
+        known = start + vocabulary.encode(prompt)
+        if len(known) >= self.context:
+            raise ValueError("the prompt has %d tokens, and the context %d" % (len(known), self.context))
+        heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
+        share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
+        vocabulary.pending = b""
+        number, is_first = 0, not prompt
+        while tokens > 0:
+            length = min(len(known) + tokens, self.context)
+            for token in self._continued(known, length, number, (heat, seed, top_k, share)):
+                tokens -= 1
+                yield vocabulary.decode(token, is_first)
+                is_first = False
+            number += 1  # so that the same positions draw anew
+            if len(known) == length:
+                known = start + known[-(self.context // 2) :]
+            elif go_on:
+                known, is_first, tokens = start[:], True, tokens - 1
+                yield "\n"
+            else:
+                return
+
+    def _continued(self, known: "list[int]", length: int, number: int, sampling: "Any") -> "Iterator[int]":
+        """Adds to `known` until it has that length, or the text ends."""
+        node, job, errors, done = self._node, None, 0, 0
+        moved_at = time.ticks_ms()
+        while True:
+            if node.trouble or not node.shard or time.ticks_diff(time.ticks_ms(), moved_at) > _STALL_MS:
+                errors += "Traceback" in node.trouble
+                if errors == _ERRORS:
+                    raise OSError("a board fails; run `espflock deploy` again\n" + node.trouble)
+                job = None
+                self._gather()
+                moved_at = time.ticks_ms()
+                continue
+            if not job:
+                for abandoned in node.shard.jobs[0]:
+                    abandoned.length = len(abandoned.tokens) + 1
+                node.caller = (_OWN, node.plan, 0)
+                settings = sampling + (self._plan["ends"],)
+                job = Text(node.shard, 0, number, known[:], length - len(known), *settings)
+            if len(known) < len(job.tokens):
+                known.append(job.tokens[len(known)])
+                yield known[-1]
+                moved_at, errors = time.ticks_ms(), 0
+            elif job not in job.queue:
+                return
+            elif not node.turn():
+                machine.idle()
+            if job.done != done:
+                moved_at, done = time.ticks_ms(), job.done
+
+    def _gather(self) -> None:
+        """Returns once every board serves a new plan, or with new trouble."""
+        node, plan = self._node, self._plan
+        node.trouble = ""
+        node.caller = (_OWN, (node.plan or struct.unpack("<H", os.urandom(2))[0]) % 0xFFFF + 1, 0)
+        settings = [plan["owners"], self.context, plan["in_flight"], 1, False, True]
+        node.calls.load(plan["boards"][0][2], *settings)
+        node.loading = list(node.boots)
+        unasked, waited_ms = plan["boards"][1:], 0
+        while node.loading and not node.trouble:
+            started = time.ticks_ms()
+            for board in [board for board in unasked if node.boots[board[0]]]:
+                unasked.remove(board)
+                call = json.dumps(["load", board[2]] + settings).encode()
+                node.endpoint.send(board[0], messages.pack(messages.CALL, node.plan, 0, call))
+            if not node.turn():
+                machine.idle()
+            waited_ms += time.ticks_diff(time.ticks_ms(), started)
+            if self._patience is not None and waited_ms > 1000 * self._patience:
+                node.calls.release()
+                missing = [board[1] for board in plan["boards"] if board[0] in node.loading]
+                raise OSError("no answer from " + ", ".join(missing))

@@ -1,0 +1,62 @@
+"""Which boards hold which experts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from espflock.cluster.links import Link
+from espflock.cluster.planner import Offer
+from espflock.models.panel import Panel
+from espflock.models.quantise import check_shape, stage_kinds
+from espflock.modes.job import Job
+from espflock.modes.pipeline_costs import Estimate, PipelineCosts
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
+from espflock.units import size_text
+
+_CODE_BYTES = 3500  # the mode's module, and the call that changes its adapter
+
+
+@dataclass(frozen=True)
+class Seats:
+    panel: Panel | None  # None when only the speed is asked for
+    experts: Sequence[Sequence[int]]  # for each of the plan's shards
+
+
+class ExpertsPlan(Plan):
+    def describe(self, shard: Shard) -> str:
+        seats = self.details
+        own = seats.experts[self.shards.index(shard)]
+        return f"all, for {', '.join(list(seats.panel.experts)[at] for at in own)}" if seats.panel else "all"
+
+
+def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    """With more prompts than experts, further boards repeat them. Without a panel, each board is one."""
+    check_shape(job.shape)
+    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
+    costs = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
+    names = tuple(name for name, _ in stage_kinds(job.shape))
+    stages, texts = tuple(range(len(names))), job.workload.streams
+    needed = costs.heap_bytes(stages) + _CODE_BYTES
+    rates = {
+        board: costs.estimate(offers, ((board, stages),)).tokens_per_s
+        for board, offer in enumerate(offers)
+        if needed <= offer.capacity and costs.seconds(offer, stages) < math.inf
+    }
+    if not rates:
+        raise DoesNotFitError(
+            f"Each expert's board holds the whole model. {job.name} needs {size_text(needed)}, and the "
+            f"largest board has {size_text(max(offer.capacity for offer in offers))}.\n"
+            "Use boards with PSRAM, or give --adapter the file of one expert."
+        )
+    experts = len(job.panel.experts) if job.panel else len(rates)
+    boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])
+    count = len(boards)
+    seats = [list(range(place % experts, experts, count)) for place in range(count)]
+    shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
+    rate = min(rates[board] for board in boards) * texts / math.ceil(texts / count)
+    limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
+    estimate = Estimate(rate, rate / max(rates.values()), limit)
+    return ExpertsPlan(
+        names, workload, shards, estimate, len(offers), None, "experts", "mesh", Seats(job.panel, seats)
+    )

@@ -1,0 +1,102 @@
+"""Rounds on the rows that `learn` gave boards, which go on with their owners' programs."""
+
+import time
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESCCM
+
+from espflock import api
+from espflock.api import Where
+from espflock.cluster.cluster import Cluster
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.modes.federated import averaging
+from espflock.sim.medium import shared_medium
+from tests.rig import Script, boards_with, main_py
+from tests.sensors import deployed_files, random_classifier, random_rows, tuned_on
+
+KEY = bytes(range(16))
+SOURCE = random_classifier((12, 8, 3))
+LABELS = [0, 1, 2] * 8
+ROWS = [random_rows(SOURCE, LABELS, seed) for seed in (1, 2)]
+OWNER = """
+from flock.rounds import Model
+import machine, network, struct, time
+model, station = Model(), network.WLAN(network.STA_IF)
+if {connects}:
+    station.active(True)
+    station.connect("home", "secret")
+with open("/rows", "rb") as file:
+    for label in {labels}[sum(model.rows().values()):]:
+        model.learn(struct.unpack("<12f", file.read(48)), "class %d" % label)
+model.save()
+while True:
+    model.predict([0] * 12)
+    if not model.poll():
+        time.sleep_ms(10)
+"""
+
+
+def owner(index):
+    main = main_py(OWNER.format(connects=index == 1, labels=LABELS))
+    return lambda files: main(files) | deployed_files(SOURCE) | {"/rows": ROWS[index].astype("<f4").tobytes()}
+
+
+def opened(frame):
+    """ESP-NOW's packet holds a counter, the tag, and then the encrypted frame."""
+    counter, tag, text = frame.payload[:7], frame.payload[7:15], frame.payload[15:]
+    return AESCCM(KEY, 8).decrypt(frame.source + counter, text + tag, None)
+
+
+@pytest.mark.long
+def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monkeypatch, micropython32):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    SOURCE.save(model := tmp_path / "model")
+    console, receive = [], Cluster._receive
+    monkeypatch.setattr(Cluster, "_receive", lambda *all: (console.append(all[2]), receive(*all)))
+    with (
+        shared_medium() as medium,
+        medium.listen() as air,
+        boards_with("2xesp32-c3", {0: owner(0), 1: owner(1)}, key=KEY, medium=medium) as boards,
+    ):
+        boards.access_point(9)
+        time.sleep(2)
+        observer = Script()
+        run = api.federate(
+            model,
+            where=Where(ports=boards.ports),
+            rounds=3,
+            anchor=4,
+            runs=tmp_path,
+            observer=observer,
+            on_round=lambda line: line["round"] == 1 and boards.access_point(4),
+        )
+        assert [each.resets for each in boards.statistics()] == [(), ()]
+        pulled = api.pull(where=Where(ports=boards.ports[:1]), output=tmp_path)["boards"][0]
+    assert {4, 9} <= {frame.channel for frame in air if len(frame.payload) > 200}, observer.notes
+    assert run["loss_after"] < run["loss_before"] and len(run["adopted"]) == 2
+    assert [client["rows"] for client in run["clients"]] == [12, 12]
+
+    quantised = quantise_classifier(SOURCE)
+    together = Adapter.load(run["adapter"], quantised)
+    earlier = Adapter.load(sorted(Path(run["earlier"]).iterdir())[0], quantised)
+    assert earlier.sha256 == tuned_on(SOURCE, ROWS[0], LABELS).sha256
+    assert pulled["adapter_sha256"] == tuned_on(SOURCE, ROWS[0], LABELS, together).sha256
+
+    for link in (b"".join(console), b"".join(map(opened, air))):
+        assert averaging.to_bytes(together.masters["layers.0.dense.A"][0, :4]) in link  # so a row would show
+        for values in ROWS:
+            stored = quantised.scaling.apply(values)
+            for form in (values.astype("<f4"), stored.astype("<i2"), (stored + 32768).astype("<u2")):
+                assert not any(row[at : at + 3].tobytes() in link for row in form for at in range(0, 12, 3))
+
+
+def test_boards_without_rows_or_with_another_model_are_named(tmp_path):
+    SOURCE.save(tmp_path / "model")
+    random_classifier((12, 8, 3), seed=1).save(tmp_path / "other")
+    with boards_with("esp32-s3", stored=deployed_files(SOURCE)) as boards:
+        for name, words in (("model", "learned 0 rows"), ("other", "No board that runs other")):
+            with pytest.raises(UserError, match=words):
+                api.federate(tmp_path / name, where=Where(ports=boards.ports), runs=tmp_path)

@@ -1,0 +1,116 @@
+"""A language model that runs with no PC."""
+
+import random
+import threading
+from pathlib import Path
+
+import pytest
+import serial
+
+from espflock import api
+from espflock.api import Where
+from espflock.api.session import Model
+from espflock.demo import SHIP_LOG
+from espflock.errors import UserError
+from espflock.models.reference import Reference
+from espflock.models.tokenizer.board_file import board_file
+from tests.micropython import run_with_firmware
+from tests.rig import boards_with, main_py
+from tests.sensors import at_the_prompt
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "storyteller" / "main.py"
+PROMPT = "Once upon a time"
+
+
+def test_a_board_tokenizes_as_the_pc_does(micropython32, tmp_path):
+    tokenizer = Model.open("fables", None).loaded.tokenizer
+    (tmp_path / "tables").write_bytes(board_file(tokenizer, tokenizer.size + 2))
+    texts = ["", " ", "a", '  the  the\n<s> thé 🦊 "said"', *SHIP_LOG.read_text().splitlines()[:5]]
+    ids = random.Random(0).choices(range(3, tokenizer.size + 2), k=300) + tokenizer.encode("é🦊 a")[1:]
+    script = f"""
+from flock.vocabulary import Vocabulary
+vocabulary = Vocabulary("tables")
+print([vocabulary.encode(text) for text in {texts}])
+print(list(map(ord, "".join(vocabulary.decode(token, not at) for at, token in enumerate({ids})))))
+"""
+    encoded, decoded = map(eval, run_with_firmware(micropython32, tmp_path, script).splitlines())
+    assert encoded == [tokenizer.encode(text)[1:] for text in texts]
+    # Only the number of marks for bytes that are no text may differ.
+    ours, theirs = "".join(map(chr, decoded)), tokenizer.decode([tokenizer.start, *ids])
+    assert ours.replace("\ufffd", "") == theirs.replace("\ufffd", "") and ours.endswith("é🦊 a")
+
+
+def tell(boards, model, adapter, tmp_path, mishap=None):
+    """What the example prints after a power cycle, and the deployment."""
+    deployed = api.deploy(model, where=Where(ports=boards.ports), adapter=adapter, output=tmp_path)
+    assert {board["status"] for board in deployed["boards"]} == {"deployed"} and len(deployed["boards"]) > 1
+    with at_the_prompt(deployed["lead"]) as board:
+        board.write("/main.py", EXAMPLE.read_bytes())
+    with serial.Serial(deployed["lead"], timeout=300) as port:
+        for index in range(len(boards.ports)):
+            boards.reset(index, "power")
+        port.read_until(b"POWERON")
+        text = port.read_until(PROMPT.encode())[-len(PROMPT) :] + port.read(100)
+        if mishap:
+            threading.Thread(target=mishap).start()
+        text += port.read_until(b"\nThe end.")
+    return text.decode().replace("\r\n", "\n"), deployed
+
+
+def rolled(model, adapter, context):
+    """The example's 1,000 tokens, from the reference."""
+
+    opened = Model.open(model, None)
+    tokenizer, reference = opened.loaded.tokenizer, Reference(opened.quantised, opened.read_adapter(adapter))
+    known = tokenizer.encode(PROMPT)
+    shown, left, number = list(known), 1000, 0
+    while left:
+        for token in reference.generate(known, min(left, context - len(known)), 3277, 0, number):
+            left -= 1
+            if token in tokenizer.end_tokens:
+                known, shown = [tokenizer.start], [*shown, tokenizer.start]
+                break
+            known, shown = [*known, token], [*shown, token]
+        else:
+            known = [tokenizer.start, *known[-context // 2 :]]
+        number += 1
+    return tokenizer.decode(shown)
+
+
+def check_the_example(model, spec, tmp_path, restarted):
+    adapter = api.train(model, SHIP_LOG, where=Where(reference=True), tokens=200, runs=tmp_path)["adapter"]
+    with boards_with(spec) as boards:
+        text, deployed = tell(boards, model, adapter, tmp_path, lambda: boards.reset(restarted, "power"))
+        assert boards.statistics()[restarted].resets.count("power") == 2
+        with pytest.raises(UserError, match="deployed model"):
+            api.generate(model, where=Where(ports=boards.ports[1 : len(deployed["boards"])]), tokens=1)
+    assert text.startswith(api.generate(model, PROMPT, where=Where(reference=True), adapter=adapter)["text"])
+    expected = rolled(model, adapter, deployed["plan"]["workload"]["context"])
+    assert text.removesuffix("\nThe end.").rstrip("\n") == expected
+
+
+@pytest.mark.long
+def test_the_example_goes_on_through_a_restart(micropython32, monkeypatch, tmp_path):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    check_the_example("fables-mini", "2xesp32", tmp_path, 1)
+
+
+def test_the_example_with_stories260k(full_size, stories260k, tmp_path):
+    check_the_example(stories260k, "6xesp32-s3", tmp_path, 2)
+
+
+def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path):
+    with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py("mine = 1")}) as boards:
+        deployed = api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
+        assert deployed["lead"] == boards.ports[1] and len(deployed["boards"]) == 2
+        assert api.pull(where=Where(ports=boards.ports[:1]))["boards"][0]["adapter"] is None
+        with at_the_prompt(boards.ports[1]) as board:
+            assert board.read("/main.py") == b"mine = 1"
+            board.evaluate("from flock.writer import Model\nmodel = Model(8)\nnext(model.generate())", "None")
+            text = board.evaluate("", "''.join(model.generate('The', 9, 1.5, 4, 30, 0.9))")
+            boards.kill(0)
+            code = "model._patience, model._node.trouble = 0.5, 'x'\n"
+            code += "try:\n next(model.generate())\nexcept OSError as error:\n said = str(error)"
+            assert board.evaluate(code, "said") == f"no answer from {boards.macs[0].hex(':')}"
+    options = {"tokens": 9, "temperature": 1.5, "seed": 4, "top_k": 30, "top_p": 0.9}
+    assert "The" + text == api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
