@@ -14,6 +14,11 @@ if False:
 
     from flockcore.shard import Buffer
 
+STATE = (
+    "<4sii"  # begins the adapter's file: the magic, the deployment's edition, the rows given at its tuning
+)
+MAGIC = b"FLT\x01"
+
 _HEADER = const(8)
 _MAGIC = const(b"FLL\x01")
 _PIECE = const(256)

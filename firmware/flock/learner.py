@@ -3,15 +3,12 @@
     network = Network([(stage_path, adapter_path), ...])
     learner = Learner(network, RowsFile(rows_path), stand_ins_path_or_None)
     loss = learner.step(seed, number, rate)
-    loss, right = learner.score()
-    network.replace(0, bytes(network.blob(0)))
 
 A loss is Q12 nats, summed over rows, and a rate is Q18. A damaged file raises ValueError.
 """
 
 import struct
 from array import array
-from binascii import crc32
 from hashlib import sha256
 
 from flock import borrow, stages
@@ -39,11 +36,6 @@ _ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
 _HEADER = const(8)
 _MEAN_WEIGHT = const(128)
 _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
-
-
-def is_like(blob: "Buffer", own: bytearray) -> bool:
-    """Whether it is a sound adapter for the same stage. All that ends in its own CRC-32 has this one."""
-    return len(blob) == len(own) and own[:_HEADER] == blob[:_HEADER] and crc32(blob) == 0x2144DF1C
 
 
 class Network:
@@ -91,17 +83,6 @@ class Network:
         body = bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, 0, 0, 16, 0))  # of an update message
         for stage in self.stages:
             stage.update(body)
-
-    def blob(self, index: int) -> bytearray:
-        """A stage's adapter itself, not a copy."""
-        blob: bytearray = self.stages[index].sealed()
-        return blob
-
-    def replace(self, index: int, blob: "Buffer"):
-        own = self.stages[index].blobs[0]
-        if not is_like(blob, own):
-            raise ValueError("damaged or foreign adapter")
-        own[:] = blob
 
 
 class RowsFile:
@@ -179,14 +160,3 @@ class Learner:
         if network.stages[0].terms:
             network.update(rate)
         return loss
-
-    def score(self, rows: "Rows | None" = None) -> "tuple[int, int]":
-        """The loss of these rows or its own, and the number that it gets right."""
-        rows = rows or self.rows
-        loss = right = 0
-        for label, count in enumerate(rows.counts):
-            for index in range(count):
-                self.read(rows, label, index)
-                loss += self.network.score(label)
-                right += self.network.top == label
-        return loss, right

@@ -1,7 +1,6 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
 from flock import borrow, stages
-from flock.pipeline import Shard
 
 if False:
     from typing import Any
@@ -24,7 +23,12 @@ def load(
     """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
-    kind = borrow("flock.modes." + mode).Shard if mode else Shard
+    if mode:
+        kind = borrow("flock.modes." + mode).Shard
+    else:
+        from flock import pipeline
+
+        kind = pipeline.Shard
     try:
         loaded = stages.load(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again

@@ -10,16 +10,22 @@ For flock.modes, `node.about["deployed"]` has the base's hash as `model`, the ad
 between turns, and `node.learner.adopt(masters)` replaces that for good.
 """
 
+# ruff: noqa: E402
 import gc
 import time
 
 import machine
+import network
 
-from flock import borrow, calls, sensor
-from flock.links.console import Console
-from flock.links.guest import Guest
+from flock import borrow, sensor
+from flock.links import cipher  # noqa: F401  # its kernels must come before Wi-Fi too
+
+# The driver takes its memory now, before the heap grows into it. This starts no radio.
+network.WLAN(network.STA_IF)
+
+from flock import calls
 from flock.memory import free_bytes
-from flock.node import Node
+from flock.stages import projection
 from flockcore import const
 
 if False:
@@ -28,6 +34,10 @@ if False:
     from flockcore.shard import Buffer
 
 _SLICE_MS = const(4)
+
+# These serve language models, and an ESP32-C3 needs their heap.
+calls.Calls.load = calls.Calls.adapter = calls.Calls.run_other = None  # type: ignore[assignment, method-assign]
+projection.norm_backward = projection.Learner.__init__ = None  # type: ignore[assignment, method-assign]
 
 
 class Calls(calls.Calls):
@@ -54,22 +64,13 @@ class Calls(calls.Calls):
 
 
 class Model(sensor.Model):
+    if False:
+        _node: Any
+
     def __init__(self) -> None:
         super().__init__()
-        start = borrow("flock.start")
-        settings, about = start.introduce()
-        about.update(sensor.KERNELS)
-        about["capacity"] = 0
-        about["deployed"] = {"model": self.sha256, "rank": self._blobs[0][6], "rows": []}
-        self._node = node = Node(about, start.own_mac(), Console(), None)
-        node.calls = Calls(node)
-        self._guest = None
-        if settings["installed"]["link"] == "uart":
-            node.link = start.start_link(about, settings, node.mac)
-        else:
-            self._guest = Guest(node, settings)
-        node.learner = self._learner
-        node.learner.adopt, node.learner.interrupt = self._adopt, self._interrupt
+        self._guest: Any = None
+        borrow("flock.opening").join(self, sensor.KERNELS, Calls)
 
     def poll(self) -> bool:
         """Call it at least every 200 ms. True while there is more to do at once."""

@@ -2,7 +2,7 @@
 
     from flock.sensor import Model  # before Wi-Fi starts
 
-    model = Model()
+    model = Model()  # after it
     label, confidence = model.predict(sample)
     model.learn(sample, "walking")
     model.poll()  # in the main loop; or `model.save()`, which waits
@@ -15,7 +15,6 @@ import json
 import math
 import struct
 import time
-from array import array
 
 from flock import borrow
 from flockcore import const
@@ -25,18 +24,18 @@ try:
 except MemoryError:
     raise MemoryError("no room for the kernels: import flock before Wi-Fi starts, and press RESET") from None
 
-from flock.learned import Store, replace
-from flock.learner import Learner, Network, is_like
+from flock.learned import MAGIC, STATE, replace
 from flock.stages.projection import seal
 
 if False:
+    from array import array
     from collections.abc import Iterator, Sequence
     from typing import Any
 
+    from flock.learned import Store
+    from flock.learner import Learner, Network
+
 _FOLDER = const("/espflock/model/")
-_VERSION = const(1)
-_STATE = const("<4sii")  # the magic, the edition of the deployment, and the rows given when it was tuned
-_MAGIC = const(b"FLT\x01")
 _STATE_BYTES = const(12)
 _RESETTING = const(-1)  # in place of the rows given: they are being removed
 _REACH = const(0x40000)  # of a shifted value from its offset
@@ -54,33 +53,32 @@ def _about() -> "Any":
 class Model:
     """`labels` names the classes, and `sha256` is the hash of the base model."""
 
+    if False:
+        labels: list[str]
+        sha256: str
+        _inputs: int
+        _scaling: Any
+        _window: Any
+        _recipe: list[int]
+        _edition: int
+        _network: Network
+        _store: Store
+        _learner: Learner
+        _path: str
+        _single: array[float]
+        _blobs: list[bytearray]
+        _spare: list[bytearray]  # the adapter that is being tuned
+        # For `predict` and for `learn`: the windows, and the samples that only the other has had since.
+        _features: list[Any]
+        _missed: list[int]
+
     def __init__(self) -> None:
         if KERNELS["failed_kernels"]:
             raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
-        about = _about()
-        if about["version"] != _VERSION or about["kind"] != "classifier":
-            raise ValueError("this is another kind of model; run `espflock deploy MODEL`")
-        self.labels: list[str] = about["labels"]
-        self._inputs = len(about.pop("inputs"))
-        self.sha256: str = about["sha256"]
-        self._scaling, self._window, self._recipe = about["scaling"], about["window"], about["recipe"]
-        self._edition = about["edition"]
-        self._network = network = Network(
-            [(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]]
-        )
-        self._store = Store(about["learned"], network.classes, network.features, about["room"])
-        self._learner = Learner(network, self._store, about["stand_ins"] and _FOLDER + about["stand_ins"])
-        self._path: str = about["learned"] + "/adapter"
-        self._single = array("f", (0,))
-        self._blobs: list[bytearray] = [stage.blobs[0] for stage in network.stages]
-        self._spare = [bytearray(blob) for blob in self._blobs]  # the adapter that is being tuned
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
-        # For `predict` and for `learn`: the windows, and the samples that only the other has had since.
-        self._features: list[Any] = [None, None]
-        self._missed = [0, 0]
         self._learning = -1
-        self._open()
+        borrow("flock.opening").load(self, _about())
 
     def predict(self, sample: "Sequence[float]") -> "tuple[str | None, float]":
         """A label, and a confidence from 0 to 1. A raw sample that ends no window gives (None, 0.0)."""
@@ -217,7 +215,7 @@ class Model:
         """The spare adapter goes to flash, and only then into use."""
         for blob in self._spare:
             seal(blob)
-        replace(self._path, [struct.pack(_STATE, _MAGIC, self._edition, tuned)] + self._spare + starts)
+        replace(self._path, [struct.pack(STATE, MAGIC, self._edition, tuned)] + self._spare + starts)
         self._swap()
         self._tuned = tuned
 
@@ -229,23 +227,3 @@ class Model:
         self._store.clear()
         self._read(self._spare, 1)
         self._begin_with_spare(0)
-
-    def _open(self) -> None:
-        try:
-            with open(self._path, "rb") as file:
-                header = file.read(_STATE_BYTES)
-                blobs = [file.read(len(blob)) for blob in self._blobs * 2]
-        except OSError as error:
-            if error.args[0] != 2:  # ENOENT
-                raise
-            header, blobs = b"", []
-        # A deployment without an adapter, whose edition is 0, takes over from any other.
-        ours = header.startswith(struct.pack(_STATE, _MAGIC, self._edition, 0)[: 8 if self._edition else 4])
-        if not (ours and all(map(is_like, blobs, self._blobs * 2))):
-            # A new deployment, or a file that has gone bad. An adapter from the PC holds until the next row.
-            self._begin_with_spare(sum(self._store.given) if self._edition and not ours else 0)
-            return
-        self._read(self._blobs, 0)
-        self._tuned = struct.unpack(_STATE, header)[2]
-        if self._tuned == _RESETTING:
-            self._finish_reset()

@@ -1,6 +1,5 @@
 """Rounds on the rows that `learn` gave boards, which go on with their owners' programs."""
 
-import time
 from pathlib import Path
 
 import pytest
@@ -14,26 +13,27 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.federated import averaging
 from espflock.sim.medium import shared_medium
-from tests.rig import Script, boards_with, main_py
+from tests.rig import boards_with, main_py, until
 from tests.sensors import deployed_files, random_classifier, random_rows, tuned_on
 
 KEY = bytes(range(16))
-SOURCE = random_classifier((12, 8, 3))
+SOURCE = random_classifier((24, 32, 7))
 LABELS = [0, 1, 2] * 8
 ROWS = [random_rows(SOURCE, LABELS, seed) for seed in (1, 2)]
 OWNER = """
 from flock.rounds import Model
 import machine, network, struct, time
-model, station = Model(), network.WLAN(network.STA_IF)
+station = network.WLAN(network.STA_IF)
 if {connects}:
     station.active(True)
     station.connect("home", "secret")
+model = Model()
 with open("/rows", "rb") as file:
     for label in {labels}[sum(model.rows().values()):]:
-        model.learn(struct.unpack("<12f", file.read(48)), "class %d" % label)
+        model.learn(struct.unpack("<24f", file.read(96)), "class %d" % label)
 model.save()
 while True:
-    model.predict([0] * 12)
+    model.predict([0] * 24)
     if not model.poll():
         time.sleep_ms(10)
 """
@@ -59,23 +59,21 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
     with (
         shared_medium() as medium,
         medium.listen() as air,
-        boards_with("2xesp32-c3", {0: owner(0), 1: owner(1)}, key=KEY, medium=medium) as boards,
+        boards_with("esp32-s3,esp32-c3", {0: owner(0), 1: owner(1)}, key=KEY, medium=medium) as boards,
     ):
         boards.access_point(9)
-        time.sleep(2)
-        observer = Script()
+        until(lambda: any(frame.channel == 9 for frame in air[-5:]) and len(air) > 20)
         run = api.federate(
             model,
             where=Where(ports=boards.ports),
             rounds=3,
             anchor=4,
             runs=tmp_path,
-            observer=observer,
             on_round=lambda line: line["round"] == 1 and boards.access_point(4),
         )
         assert [each.resets for each in boards.statistics()] == [(), ()]
         pulled = api.pull(where=Where(ports=boards.ports[:1]), output=tmp_path)["boards"][0]
-    assert {4, 9} <= {frame.channel for frame in air if len(frame.payload) > 200}, observer.notes
+    assert {4, 9} <= {frame.channel for frame in air if len(frame.payload) > 200}
     assert run["loss_after"] < run["loss_before"] and len(run["adopted"]) == 2
     assert [client["rows"] for client in run["clients"]] == [12, 12]
 
@@ -90,7 +88,7 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
         for values in ROWS:
             stored = quantised.scaling.apply(values)
             for form in (values.astype("<f4"), stored.astype("<i2"), (stored + 32768).astype("<u2")):
-                assert not any(row[at : at + 3].tobytes() in link for row in form for at in range(0, 12, 3))
+                assert not any(row[at : at + 3].tobytes() in link for row in form for at in range(0, 24, 3))
 
 
 def test_boards_without_rows_or_with_another_model_are_named(tmp_path):

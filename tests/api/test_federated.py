@@ -87,11 +87,11 @@ def test_killing_the_holder_of_the_roles_loses_no_checkpoint_and_replays(watch):
 
 
 def test_a_late_board_does_not_stall_a_round(watch):
-    observer, where = Script(), Where("3xesp32-c3", paced=True, faults="slow=2x100")
-    run = federate(watch, where, group=None, clients=3, rounds=2, anchor=6, observer=observer)
+    observer, where = Script(), Where("3xesp32-c3", paced=True, faults="slow=2x10")
+    run = federate(watch, where, group=None, clients=3, rounds=2, anchor=24, observer=observer)
     first, second = rounds(run)
-    assert first["late"] == [mac_address(2, 0).hex(":")] and first["batches"]["3"] < 6
-    assert second["batches"]["3"] == 1 and "was late" in " ".join(observer.notes)
+    assert first["late"] == [mac_address(2, 0).hex(":")] and first["batches"]["3"] < 24
+    assert second["batches"]["3"] < second["batches"]["1"] / 2 and "was late" in " ".join(observer.notes)
 
 
 def test_an_interrupted_run_resumes_to_the_same_adapter(watch, tmp_path):

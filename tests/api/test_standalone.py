@@ -1,5 +1,6 @@
 """A language model that runs with no PC."""
 
+import ast
 import random
 import threading
 from pathlib import Path
@@ -84,8 +85,10 @@ def check_the_example(model, spec, tmp_path, restarted):
         assert boards.statistics()[restarted].resets.count("power") == 2
         with pytest.raises(UserError, match="deployed model"):
             api.generate(model, where=Where(ports=boards.ports[1 : len(deployed["boards"])]), tokens=1)
-    assert text.startswith(api.generate(model, PROMPT, where=Where(reference=True), adapter=adapter)["text"])
-    expected = rolled(model, adapter, deployed["plan"]["workload"]["context"])
+    context = deployed["plan"]["workload"]["context"]
+    generated = api.generate(model, PROMPT, where=Where(reference=True), adapter=adapter, context=context)
+    assert text.startswith(generated["text"])
+    expected = rolled(model, adapter, context)
     assert text.removesuffix("\nThe end.").rstrip("\n") == expected
 
 
@@ -99,18 +102,30 @@ def test_the_example_with_stories260k(full_size, stories260k, tmp_path):
     check_the_example(stories260k, "6xesp32-s3", tmp_path, 2)
 
 
+LEADING = """
+    from flock.writer import Model
+    import sys
+    model = Model()
+    next(model.generate())  # and the rest of that text is abandoned
+    print(repr("".join(model.generate("The", 9, 1.5, 4, 30, 0.9))))
+    sys.stdin.readline()
+    model._patience, model._node.trouble = 0.5, "restart"
+    next(model.generate())
+"""
+
+
 def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path):
-    with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py("mine = 1")}) as boards:
+    with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py(LEADING)}) as boards:
         deployed = api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
         assert deployed["lead"] == boards.ports[1] and len(deployed["boards"]) == 2
         assert api.pull(where=Where(ports=boards.ports[:1]))["boards"][0]["adapter"] is None
-        with at_the_prompt(boards.ports[1]) as board:
-            assert board.read("/main.py") == b"mine = 1"
-            board.evaluate("from flock.writer import Model\nmodel = Model(8)\nnext(model.generate())", "None")
-            text = board.evaluate("", "''.join(model.generate('The', 9, 1.5, 4, 30, 0.9))")
+        options = {"tokens": 9, "temperature": 1.5, "seed": 4, "top_k": 30, "top_p": 0.9}
+        text = api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
+        with serial.Serial(boards.ports[1], timeout=60) as port:
+            boards.reset(1)
+            port.read_until(b"entry 0x")
+            port.readline()
+            assert "The" + ast.literal_eval(port.readline().decode()) == text
             boards.kill(0)
-            code = "model._patience, model._node.trouble = 0.5, 'x'\n"
-            code += "try:\n next(model.generate())\nexcept OSError as error:\n said = str(error)"
-            assert board.evaluate(code, "said") == f"no answer from {boards.macs[0].hex(':')}"
-    options = {"tokens": 9, "temperature": 1.5, "seed": 4, "top_k": 30, "top_p": 0.9}
-    assert "The" + text == api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
+            port.write(b"\r")
+            assert f"OSError: no answer from {boards.macs[0].hex(':')}" in port.read_until(b">>>").decode()

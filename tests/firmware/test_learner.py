@@ -52,13 +52,18 @@ network = Network({write_files(tmp_path, model, adapter)})
 learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
 gc.collect()
 report(gc.mem_alloc() - before)
-first = [bytes(network.blob(i)) for i in range({len(model.stages)})]
+first = [bytes(stage.sealed()) for stage in network.stages]
 for learner in learners:
     report([learner.step({SEED}, number, rate) for number, rate in enumerate({rates})])
-    report([binascii.hexlify(network.blob(i)).decode() for i in range(len(first))])
-    report(learner.score())
-    for i, blob in enumerate(first):
-        network.replace(i, blob)
+    report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
+    scores = []
+    for label, count in enumerate(learner.rows.counts):
+        for index in range(count):
+            learner.read(learner.rows, label, index)
+            scores.append((network.score(label), network.top == label))
+    report([sum(each) for each in zip(*scores)])
+    for stage, blob in zip(network.stages, first):
+        stage.blobs[0][:] = blob
 """,
     )
     expected = []

@@ -6,13 +6,10 @@ almost nothing. Until then, the board follows like any other.
 """
 
 import time
-from binascii import unhexlify
 
-import espnow
 import network
 
 from flock import borrow
-from flock.links.cipher import passes_check
 from flock.links.radio import Radio
 from flockcore import const, frames, messages
 
@@ -22,12 +19,11 @@ if False:
     from flock.node import Node
 
 _BEACON_MS = const(150)  # so that a visit of one beat hears several
-_RING_BYTES = const(2200)  # eight of our frames
 _CHANNELS = const(11)
 _BEATS_AFTER_A_CALL = const(40)
 
 
-def _is_owned(station: "Any") -> bool:
+def is_owned(station: "Any") -> bool:
     """`status` is idle for a while in a connection that follows a `disconnect`, so it cannot tell."""
     return bool(network.WLAN(network.AP_IF).active() or (station.active() and station.config("ssid")))
 
@@ -35,37 +31,16 @@ def _is_owned(station: "Any") -> bool:
 class Guest:
     """It starts at the first poll, so the owner may connect before or after loading the model."""
 
-    def __init__(self, node: "Node", settings: "dict[str, Any]") -> None:
-        self.node = node
-        self.key: bytes = unhexlify(settings["key"])
-        self.home: int = settings["channel"]
-        self.tried = False
-        self.beacon_at = time.ticks_ms()
-
-    def start(self) -> None:
-        station, driver = network.WLAN(network.STA_IF), espnow.ESPNow()
-        if driver.active():
-            raise OSError("main.py uses ESP-NOW itself")
-        if not passes_check():
-            raise RuntimeError("the cipher gave a wrong answer")
-        if not station.active():
-            station.active(True)  # ESP-NOW sends from this interface
-        if not _is_owned(station):
-            station.config(txpower=borrow("flock.power").read()["power"], channel=self.home)
-            station.config(pm=station.PM_NONE)
-        driver.config(rxbuf=_RING_BYTES)
-        driver.active(True)
-        self.node.link = radio = GuestRadio(station, driver, self.key)
-        radio.home = self.home
+    if False:
+        node: Node
+        settings: Any  # the key and the home channel, until it has started
+        beacon_at: int
 
     def poll(self) -> None:
         node = self.node
-        if not self.tried:
-            self.tried = True
-            try:
-                self.start()
-            except (OSError, RuntimeError, MemoryError) as error:
-                node.about["link_error"] = repr(error)
+        if self.settings:
+            settings, self.settings = self.settings, None
+            borrow("flock.opening").start_radio(node, *settings)
         if not node.link or 0 <= time.ticks_diff(time.ticks_ms(), self.beacon_at) < _BEACON_MS:
             return
         self.beacon_at = time.ticks_ms()
@@ -78,7 +53,7 @@ class Guest:
         # While it looks for its access point, it passes through every channel.
         is_held = station.isconnected() or network.WLAN(network.AP_IF).active()
         is_held = station.active() and (is_held or station.status() == network.STAT_IDLE)
-        node.link.held_on = channel = station.config("channel") if is_held and _is_owned(station) else 0
+        node.link.held_on = channel = station.config("channel") if is_held and is_owned(station) else 0
         if channel:
             message = messages.pack(messages.BEACON, 0, channel, node.mac)
             node.link.send(frames.build(frames.CAST, node.address, frames.EVERYONE, message))
@@ -90,10 +65,10 @@ class GuestRadio(Radio):
     quiet_beats = 0
 
     def seek(self, node: "Node", channels: "tuple[int, ...]") -> int:
-        return self.held_on if _is_owned(self.station) else super().seek(node, channels)
+        return self.held_on if is_owned(self.station) else super().seek(node, channels)
 
     def tend(self, node: "Node") -> None:
-        if _is_owned(self.station) or not self.station.active():
+        if is_owned(self.station) or not self.station.active():
             self.guide = self.beacon = None
             return
         guide = self.guided(node)

@@ -39,7 +39,7 @@ class Shard(pipeline.Shard):
     def wear(self, held: "list[list[Any]]") -> None:
         """Reads another expert's adapter over the one in place."""
         for stage, _, key in held:
-            for blob in self.stages[stage].blobs:
+            for blob in self.stages[stage].blobs if key else ():
                 with open(self.storage.path_of(key), "rb") as file:
                     is_whole = file.readinto(blob) == len(blob)
                 if not is_whole or crc32(blob) != 0x2144DF1C:  # that of all that ends in its own

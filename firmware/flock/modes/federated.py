@@ -5,7 +5,6 @@ at a time. The last board rounds the sum, and the mean goes back the same way. S
 a few pieces, however many take part.
 """
 
-import io
 import struct
 import time
 from binascii import a2b_base64
@@ -29,8 +28,6 @@ if False:
 _SUM = const(11)  # kinds of message; `position` is the piece
 _MEAN = const(12)
 _PIECE = const(212)  # bytes of masters: a mean fills one frame, and a sum two
-_AHEAD = const(4)  # pieces under way, whose frames must fit the radio's ring
-_SPILLED = const("/espflock/turns")
 
 
 class Shard:
@@ -51,11 +48,9 @@ class Shard:
         self.inbox: list[bytearray] = []
         self.trainee = borrow("flock.modes.federated_" + kind).Trainee(node, stages, *settings)
         self.masters: list[memoryview] = self.trainee.masters
-        self.size = sum(map(len, self.masters))
         self.spills = spills
-        # With several turns: the round's first masters, then each turn's but the last, which stay in place.
-        self.earlier: Any = None
-        self.turns = 1
+        self.ahead = 4 if kind == "text" else 1  # pieces under way; a classifier's board may have little heap
+        self.earlier: Any = None  # with several turns
         self.limit_ms = -1
         self.tasks: list[tuple[Any, Task]] = []
 
@@ -110,16 +105,16 @@ class Shard:
         """For each turn: the batches done, their summed loss, their tokens or rows, and the milliseconds."""
         started = time.ticks_ms()
         if self.earlier:
-            self.earlier.close()
+            self.earlier.file.close()
         self.earlier = None
-        self.turns = len(turns)
-        if self.turns > 1:
-            # MicroPython's BytesIO takes a size to reserve.
-            size: Any = self.size * self.turns
-            self.earlier = open(_SPILLED, "w+b") if self.spills else io.BytesIO(size)  # noqa: SIM115
+        if len(turns) > 1:
+            self.earlier = borrow("flock.modes.federated_turns").Earlier(
+                self.masters, len(turns), self.spills
+            )
         results: list[list[int]] = []
         for key, seed, first, count in turns:
-            self.begin_turn(len(results))
+            if self.earlier:
+                self.earlier.begin(len(results))
             self.trainee.open(key)
             since = time.ticks_ms()
             done = loss = units = 0
@@ -131,15 +126,6 @@ class Shard:
                 units += scored
             results.append([done, loss, units, time.ticks_diff(time.ticks_ms(), since)])
         return results
-
-    def begin_turn(self, turn: int) -> None:
-        if self.earlier:
-            self.earlier.seek(turn * self.size)
-            for view in self.masters:
-                self.earlier.write(view)
-            self.earlier.seek(0)
-            for view in self.masters:
-                self.earlier.readinto(view)
 
     def scoring(self, keys: "list[str]") -> "Task":
         results = []
@@ -154,10 +140,7 @@ class Shard:
         for view in self.masters:
             if index * _PIECE < len(view):
                 view = view[index * _PIECE : (index + 1) * _PIECE]
-                if not 0 <= turn < self.turns - 1:
-                    return view
-                self.earlier.seek((turn + 1) * self.size + offset + index * _PIECE)
-                return self.earlier.read(len(view))
+                return self.earlier.piece(turn, offset + index * _PIECE, view) if self.earlier else view
             index -= (len(view) + _PIECE - 1) // _PIECE
             offset += len(view)
         return b""
@@ -170,7 +153,7 @@ class Shard:
         while len(self.piece(done)):
             if self.inbox:
                 message = self.inbox.pop(0)
-            elif before < 0 and begun < done + _AHEAD and len(self.piece(begun)):
+            elif before < 0 and begun < done + self.ahead and len(self.piece(begun)):
                 message = bytearray(messages.pack(_SUM, node.plan, begun, bytes(2 * len(self.piece(begun)))))
                 begun += 1
             else:

@@ -1,9 +1,7 @@
 """A classifier in rounds: one loaded for them, or a deployed one with the rows that `learn` gave it."""
 
-import sys
-
 from flock import borrow
-from flock.learner import Learner, Network, RowsFile
+from flock.learner import Learner, RowsFile
 from flockcore import const
 
 if False:
@@ -33,18 +31,7 @@ class Trainee:
     def __init__(self, node: "Any", stages: object, held: "Any", stand_ins: "str | None") -> None:
         self.node = node
         self.deployed = not held
-        if held:
-            # A small board needs their room. The loader imports them again for a language model.
-            for name in ("attention", "feedforward", "head"):
-                if "flock.stages." + name in sys.modules:
-                    borrow("flock.stages." + name)
-            try:
-                network = Network(borrow("flock.storage").files_of(held))
-            except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
-                borrow("flock.storage").discard(held)
-                raise
-        else:
-            network = node.learner.network
+        network = borrow("flock.modes.federated_network").load(held) if held else node.learner.network
         self.learner = Learner(network, None, stand_ins and _FOLDER + stand_ins)  # type: ignore[arg-type]
         self.masters = self.live = [memoryview(stage.blobs[0])[8:-4] for stage in network.stages]
         if self.deployed:

@@ -157,10 +157,8 @@ class TextStudy(Study):
         return clients, self._own_parts(list(clients), held_out, whole)
 
     def router(self) -> router.Table:
-        windows = (
-            (each[at].tokens for at in _sample(each, self.recipe.seed)) for each in self._groups.values()
-        )
-        return router.build(list(windows))
+        seed, texts = self.recipe.seed, self._groups.values()
+        return router.build([[each[at].tokens for at in _sample(each, seed)] for each in texts])
 
     def _kept(self, name: str, corpus: Corpus) -> Sequence[int]:
         if len(places := _sample(corpus, self.recipe.seed)) < len(corpus):

@@ -16,14 +16,16 @@ def find_again(
     cluster: Cluster, before: Collection[Board], expected: int, left_out: Collection[bytes]
 ) -> list[Board]:
     """Listening ends early once `expected` are heard that are not left out. `before` served last."""
-    installed = next(iter(before)).about["installed"]
+    first = next(iter(before))
+    installed = first.about["installed"]
     cluster.start_afresh()
     if installed["link"] == "uart":  # a board that has restarted listens at the idle rate
         cluster.pause(LEASE_MS + 2 * HEARTBEAT_MS)
     return [
         board
         for board in discovery.discover_again(cluster, expected, left_out)
-        if not discovery.unfit(board) and board.about["installed"]["network"] == installed["network"]
+        if not discovery.unfit(board, bool(first.deployed))
+        and board.about["installed"]["network"] == installed["network"]
     ]
 
 

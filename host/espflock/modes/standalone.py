@@ -15,7 +15,7 @@ from espflock.units import size_text
 
 IN_FLIGHT = 4  # of a prompt's tokens, or of those that are fed again
 _LEAD_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
-OWNERS_BYTES = 12_000  # left on the lead for its main.py
+OWNERS_BYTES = 7_000  # left on the lead for its main.py
 
 
 def plan(name: str, shape: Shape, workload: Workload, offers: Sequence[Offer], link: Link) -> Plan:

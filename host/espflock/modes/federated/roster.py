@@ -19,7 +19,6 @@ from espflock.modes.supervision import Terms
 from espflock.units import size_text
 
 MOST_FILES_OF_DATA = 40  # of each kind on a board, since their list must fit its heap
-ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
 _LARGEST_BLOCK = 8192  # that a heap is sure to have in one stretch
 _RESET_MS = 1000  # for the call to arrive
 _LOOK_AGAIN_MS = 1000
@@ -27,7 +26,7 @@ _RETRY_MS = 10_000  # for boards that are heard and did not serve; it doubles ea
 
 
 def fitting(model: Trainable, boards: Sequence[Board], note: Callable[[str], None]) -> list[Board]:
-    needed = model.heap_bytes() + ROUND_BYTES
+    needed = model.heap_bytes()
     small = [board for board in boards if board.capacity < needed]
     if len(small) == len(boards):
         raise UserError(
@@ -174,7 +173,7 @@ class Roster:
     def _serving(self, found: Iterable[Board]) -> list[Board]:
         """A newcomer may take clients over, but not if they are deployed boards or it is one."""
         known = [board.mac for board in self._first]
-        needed = self._model.heap_bytes() + ROUND_BYTES
+        needed = self._model.heap_bytes()
         deployed = _model_on(self._first[0])
         boards = [
             board
@@ -201,7 +200,7 @@ class Roster:
             ]
             files[board] = loading.files + [share.file for share in shares if share.file]
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
-            spare = (board.capacity - self._model.heap_bytes() - ROUND_BYTES) // 2
+            spare = (board.capacity - self._model.heap_bytes()) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
         for board, size in upload(cluster, {b: each for b, each in files.items() if each}, room).items():
             self.uploaded[board.name] = self.uploaded.get(board.name, 0) + size

@@ -12,9 +12,12 @@ from espflock.models.classifier import costs
 from espflock.models.classifier.quantised import IntegerRows, QuantisedClassifier
 from espflock.models.classifier.reference import BATCH, Learner
 from espflock.modes.federated.interface import Masters, Score, Share
-from espflock.modes.federated.trainable import Loading, Trainable
+from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 
-_TEXT_CODE_BYTES = 8000  # of the stages of a language model, which a board drops for a classifier
+_DEPLOYED_ROUND_BYTES = 6000  # on 32 bits, where the learner is loaded already
+_TEXT_CODE_BYTES = (
+    12_000  # of the stages and the pipeline of a language model, which a board drops for a classifier
+)
 
 
 class RowsModel(Trainable):
@@ -46,8 +49,8 @@ class RowsModel(Trainable):
 
     def heap_bytes(self) -> int:
         if self._deployed:  # the round's masters, and room to set the owner's aside
-            return 2 * np.dtype(np.int16).itemsize * sum(self.parts)
-        return costs.heap_bytes(self._model.source.sizes, self._start.rank) - _TEXT_CODE_BYTES
+            return 2 * np.dtype(np.int16).itemsize * sum(self.parts) + _DEPLOYED_ROUND_BYTES
+        return costs.heap_bytes(self._model.source.sizes, self._start.rank) + ROUND_BYTES - _TEXT_CODE_BYTES
 
     def loading(self) -> Loading:
         if self._deployed:

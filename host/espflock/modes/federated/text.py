@@ -21,7 +21,7 @@ from espflock.models.quantise import QuantisedModel, stage_kinds
 from espflock.models.reference import Reference
 from espflock.models.reference.fixed import WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.federated.interface import Masters, Score, Share
-from espflock.modes.federated.trainable import Loading, Trainable
+from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 from espflock.modes.pipeline_costs import PipelineCosts
 
 _MAGIC = b"FLKW\x01"  # with the version
@@ -77,7 +77,7 @@ class TextModel(Trainable):
 
     def heap_bytes(self) -> int:
         costs = PipelineCosts(self._shape, self._workload, Radio([]))
-        return costs.heap_bytes(tuple(range(len(self._model.stages))))
+        return costs.heap_bytes(tuple(range(len(self._model.stages)))) + ROUND_BYTES
 
     def loading(self) -> Loading:
         settings = ["text", self.batch, self._decay, self._clip]

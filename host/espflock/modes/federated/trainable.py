@@ -14,6 +14,7 @@ from espflock.modes.federated.interface import Masters, Score, Share
 from flockcore import shard
 
 Held = list[tuple[int, str, str | None]]  # each stage's number, and the keys of its weights and its adapter
+ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
 _MASTERS = slice(shard.ADAPTER_START, -4)  # of a blob
 
 

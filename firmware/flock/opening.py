@@ -1,0 +1,126 @@
+"""Sets up a deployed classifier, and its part in rounds. It is borrowed: an ESP32-C3 has no heap to spare."""
+
+import json
+import struct
+import time
+from array import array
+from binascii import crc32, unhexlify
+
+from flock import borrow
+from flock.learned import MAGIC, STATE, Store
+from flock.learner import Learner, Network
+from flockcore import const
+
+if False:
+    from typing import Any
+
+_FOLDER = const("/espflock/model/")
+_VERSION = const(1)
+_STATE_BYTES = const(12)
+_RESETTING = const(-1)
+_FULL_DBM = const(20)
+_RING_BYTES = const(1400)  # five of our frames
+
+
+def load(model: "Any", about: "Any") -> None:
+    """Fills in a `flock.sensor.Model`."""
+    if about["version"] != _VERSION or about["kind"] != "classifier":
+        raise ValueError("this is another kind of model; run `espflock deploy MODEL`")
+    model.labels, model.sha256 = about["labels"], about["sha256"]
+    model._inputs = len(about.pop("inputs"))
+    model._scaling, model._window, model._recipe = about["scaling"], about["window"], about["recipe"]
+    model._edition = about["edition"]
+    model._network = network = Network([(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]])
+    model._store = Store(about["learned"], network.classes, network.features, about["room"])
+    model._learner = Learner(network, model._store, about["stand_ins"] and _FOLDER + about["stand_ins"])
+    model._path = about["learned"] + "/adapter"
+    model._single = array("f", (0,))
+    model._blobs = [stage.blobs[0] for stage in network.stages]
+    model._spare = [bytearray(blob) for blob in model._blobs]
+    model._features, model._missed = [None, None], [0, 0]
+    _restore(model)
+
+
+def _is_like(blob: bytes, own: bytearray) -> bool:
+    """Whether it is a sound adapter for the same stage. All that ends in its own CRC-32 has this one."""
+    return len(blob) == len(own) and own[:8] == blob[:8] and crc32(blob) == 0x2144DF1C
+
+
+def _restore(model: "Any") -> None:
+    try:
+        with open(model._path, "rb") as file:
+            header = file.read(_STATE_BYTES)
+            blobs = [file.read(len(blob)) for blob in model._blobs * 2]
+    except OSError as error:
+        if error.args[0] != 2:  # ENOENT
+            raise
+        header, blobs = b"", []
+    # A deployment without an adapter, whose edition is 0, takes over from any other.
+    ours = header.startswith(struct.pack(STATE, MAGIC, model._edition, 0)[: 8 if model._edition else 4])
+    if not (ours and all(map(_is_like, blobs, model._blobs * 2))):
+        # A new deployment, or a file that has gone bad. An adapter from the PC holds until the next row.
+        model._begin_with_spare(sum(model._store.given) if model._edition and not ours else 0)
+        return
+    model._read(model._blobs, 0)
+    model._tuned = struct.unpack(STATE, header)[2]
+    if model._tuned == _RESETTING:
+        model._finish_reset()
+
+
+def join(model: "Any", kernels: "Any", calls: "Any") -> None:
+    """Gives a `flock.rounds.Model` its node."""
+    from flock.links.console import Console
+    from flock.links.guest import Guest
+    from flock.node import Node
+
+    start = borrow("flock.start")
+    settings, about = start.introduce()
+    about.update(kernels)
+    about["capacity"] = 0
+    about["deployed"] = {"model": model.sha256, "rank": model._blobs[0][6], "rows": []}
+    model._node = node = Node(about, start.own_mac(), Console(), None)
+    node.calls = calls(node)
+    if settings["installed"]["link"] == "uart":
+        node.link = start.start_link(about, settings, node.mac)
+    else:
+        model._guest = guest = Guest()
+        guest.node, guest.beacon_at = node, time.ticks_ms()
+        guest.settings = unhexlify(settings["key"]), settings["channel"]
+    node.learner = model._learner
+    node.learner.adopt, node.learner.interrupt = model._adopt, model._interrupt
+
+
+def _power() -> float:
+    """As flock.power last chose it. That module's names would stay in the heap."""
+    try:
+        with open("/espflock/power.json") as file:
+            return float(json.load(file)["power"])
+    except (OSError, ValueError, KeyError):
+        return _FULL_DBM
+
+
+def start_radio(node: "Any", key: bytes, home: int) -> None:
+    """Leaves Wi-Fi as it is, if the owner uses it."""
+    import espnow
+    import network
+
+    from flock.links.cipher import passes_check
+    from flock.links.guest import GuestRadio, is_owned
+
+    try:
+        station, driver = network.WLAN(network.STA_IF), espnow.ESPNow()
+        if driver.active():
+            raise OSError("main.py uses ESP-NOW itself")
+        if not passes_check():
+            raise RuntimeError("the cipher gave a wrong answer")
+        if not station.active():
+            station.active(True)  # ESP-NOW sends from this interface
+        if not is_owned(station):
+            station.config(txpower=_power(), channel=home)
+            station.config(pm=station.PM_NONE)
+        driver.config(rxbuf=_RING_BYTES)
+        driver.active(True)
+        node.link = GuestRadio(station, driver, key)
+        node.link.home = home
+    except (OSError, RuntimeError, MemoryError) as error:
+        node.about["link_error"] = repr(error)
