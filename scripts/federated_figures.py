@@ -76,7 +76,7 @@ def seconds_to(loss: float, before: float, lines: list[dict[str, Any]]) -> float
 @click.option("--seeds", default=3)
 @click.option("--rounds", default=8)
 def cadence(model: str, seeds: int, rounds: int) -> None:
-    """Each cadence's time to the best held-out loss of equal rounds. Scoring is left out."""
+    """Each cadence's time to nine tenths of the fall in loss that equal rounds reach."""
     ratios = []
     common: dict[str, Any]
     for seed in range(seeds):
@@ -88,11 +88,12 @@ def cadence(model: str, seeds: int, rounds: int) -> None:
             else:
                 common = {"model": model, "data": SHIP_LOG, "val": SHIP_LOG_HELD_OUT, "runs": folder}
                 common |= {"seed": seed, "anchor": 2, "max_anchor": 2, "rate": 0.003}
-            common = {"max_anchor": 10, "rounds": rounds, "schedule": "constant", "val_every": 1} | common
+            common = {"anchor": 10, "rounds": rounds, "schedule": "constant", "val_every": 1} | common
             lines: dict[str, list[dict[str, Any]]] = {"equal": [], "measured": []}
             for name, own in lines.items():
                 run = api.federate(**common, where=UNEQUAL, cadence=name, on_round=own.append, patience=0)
-        goal = min(line["held_out_loss"] for line in lines["equal"])
+        best = min(line["held_out_loss"] for line in lines["equal"])
+        goal = best + (run["loss_before"] - best) / 10  # at the very best, noise would decide
         equal, measured = (seconds_to(goal, run["loss_before"], own) for own in lines.values())
         ratios.append(measured / equal)
         print(

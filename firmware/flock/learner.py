@@ -135,7 +135,7 @@ class Learner:
         sixteenth of them.
         """
         counts = self.rows.counts
-        level = 2 * sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
+        level = sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
         sizes = [count + level * max(_ENOUGH - count, 0) // _ENOUGH for count in counts]
         total = sum(sizes)
         for slot in range(_BATCH if total else 0):

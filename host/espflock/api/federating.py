@@ -125,10 +125,11 @@ class Federating:
         inputs, timetable, recipe = (_fields(kind, settings) for kind in (Inputs, Timetable, Recipe))
         if "where" not in settings and (unknown := settings.keys() - {*inputs, *timetable, *recipe}):
             raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
-        self._timetable = Timetable(**timetable)
         self._aggregator = Aggregator(inputs["aggregate"]) if inputs.get("aggregate") else None
         inputs["aggregate"] = self._aggregator and self._aggregator.spec
         self.study = study = open_study(Inputs(**inputs), recipe, self._observer)
+        usual: dict[str, Any] = defaults.CLASSIFIER_ANCHORS if study.model.unit == "rows" else {}
+        self._timetable = Timetable(**usual | timetable)
         self._is_local = study.inputs.is_alone
         if self._is_local and study.recipe.schedule not in ("linear", "constant"):
             raise UserError(f"In --mode {study.inputs.mode}, --schedule is linear or constant.")

@@ -16,6 +16,11 @@ ROUND_OPTIONS = (
     *("aggregate", "checkpoint_board", "evaluation_board", "boards"),
 )
 
+
+def _default(name: str, for_text: int) -> str:
+    return f"[default: {for_text}, and {defaults.CLASSIFIER_ANCHORS[name]} for a classifier]"
+
+
 grouping = options.stack(
     click.option("--group", metavar="COLUMN", help="Names each row's or record's client."),
     click.option(
@@ -38,10 +43,14 @@ rounds = options.stack(
         f"[default: {defaults.CADENCES[0]}]",
     ),
     click.option(
-        "--anchor", type=int, help=f"The slowest board's batches at first.  [default: {defaults.ANCHOR}]"
+        "--anchor",
+        type=int,
+        help=f"The slowest board's batches at first.  {_default('anchor', defaults.ANCHOR)}",
     ),
     click.option(
-        "--max-anchor", type=int, help=f"The most that this grows to.  [default: {defaults.MAX_ANCHOR}]"
+        "--max-anchor",
+        type=int,
+        help=f"The most that this grows to.  {_default('max_anchor', defaults.MAX_ANCHOR)}",
     ),
     click.option(
         "--meta-controller/--no-meta-controller",

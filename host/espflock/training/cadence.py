@@ -62,7 +62,8 @@ class Cadence:
     def __init__(self, timetable: Timetable) -> None:
         self._timetable = timetable
         self.measures = timetable.cadence == "measured"  # also once a board has belied its profile
-        self._anchor = min(timetable.anchor, timetable.max_anchor)
+        self._anchor = timetable.anchor
+        self._longest = max(timetable.anchor, timetable.max_anchor)
         self._rate = 0.0
         self._drifts: deque[float] = deque(maxlen=3)
         self._warnings = 0
@@ -106,4 +107,4 @@ class Cadence:
             anchor = math.ceil(anchor * _GROWTH)
         elif line["sync_share"] < _CHEAP:
             anchor -= 1
-        self._anchor, self._rate = min(max(anchor, 1), self._timetable.max_anchor), line["rate"]
+        self._anchor, self._rate = min(max(anchor, 1), self._longest), line["rate"]

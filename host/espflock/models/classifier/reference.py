@@ -122,11 +122,11 @@ class Learner:
     def batch(self, seed: int, number: int) -> tuple[Vector, Ints]:
         """The classes lie end to end, each with its rows and its stand-ins.
 
-        A class with no rows gets twice as many stand-ins as the others have rows, on average.
+        A class with no rows gets as many stand-ins as the others have rows, on average.
         Each slot draws from its own sixteenth of them, so every batch has the mix of the whole.
         """
         counts = np.array(self.rows.counts)
-        level = 0 if self.spreads is None else 2 * counts.sum() // np.count_nonzero(counts)
+        level = 0 if self.spreads is None else counts.sum() // np.count_nonzero(counts)
         sizes = counts + level * np.maximum(ENOUGH - counts, 0) // ENOUGH
         digests = (hashlib.sha256(struct.pack("<IIB", seed, number, slot)).digest() for slot in range(BATCH))
         chance = np.array([list(digest) for digest in digests])
