@@ -42,7 +42,7 @@ def accuracy(sim: str | None) -> None:
             together = api.federate(**common, where=api.Where(sim, reference=not sim), group=GROUP)
             length: dict[str, Any] = {
                 "rounds": POOLED_BATCHES // 10,
-                "max_anchor": 10,
+                "anchor": 10,
                 "meta_controller": False,
             }
             pooled = api.federate(**common, where=api.Where(reference=True), clients=1, **length)

@@ -77,7 +77,7 @@ def test_a_language_model_gives_the_references_bits_on_wires(tmp_path):
 def test_killing_the_holder_of_the_roles_loses_no_checkpoint_and_replays(watch):
     holder = mac_address(1, 0).hex(":")
     roles = {"checkpoint_board": "1", "evaluation_board": holder, "val_every": 1, "cadence": "measured"}
-    run = federate(watch, Where("3xesp32-c3", faults="kill=1@420"), **roles)
+    run = federate(watch, Where("3xesp32-c3", faults="kill=1@300"), **roles)
     first, second, third = rounds(run)
     assert first["roles"]["checkpoint"] == holder and second["lost"] == [holder]
     assert holder not in third["roles"].values() and len(third["batches"]) == 8

@@ -18,6 +18,7 @@ from espflock.modes.federated.averaging import pieces
 from espflock.modes.federated.interface import Seat
 
 _TIMINGS = 5  # the latest of a board, whose mean is its speed
+_TIMING_BATCHES = 2  # in the first round, which only tells how fast each board is
 _LONGEST_LEAD = 4  # times the anchor; a board slower than that does less, so that it does not stretch a round
 _COSTLY, _CHEAP = 0.10, 0.05  # shares of a round that go to syncing
 _GROWTH = 1.25
@@ -64,6 +65,7 @@ class Cadence:
         self.measures = timetable.cadence == "measured"  # also once a board has belied its profile
         self._anchor = timetable.anchor
         self._longest = max(timetable.anchor, timetable.max_anchor)
+        self._is_timing = self.measures
         self._rate = 0.0
         self._drifts: deque[float] = deque(maxlen=3)
         self._warnings = 0
@@ -71,6 +73,8 @@ class Cadence:
 
     def anchor(self, rate: float) -> int:
         """For the next round, if it has this rate."""
+        if self._is_timing:
+            return min(self._anchor, _TIMING_BATCHES)
         cliff = self._timetable.meta_controller and rate < _RATE_CLIFF * self._rate
         return max(self._anchor // 2, 1) if cliff else self._anchor
 
@@ -96,6 +100,9 @@ class Cadence:
         for board in line["late"]:
             self.measures = self._timetable.cadence != "equal"
             self._timings[board] = deque(list(self._timings[board])[-1:], _TIMINGS)
+        if self._is_timing:
+            self._is_timing = False
+            return
         drifts = self._drifts
         drifts.append(line["drift"])
         drifting = len(drifts) == 3 and drifts[0] < drifts[1] < drifts[2] and drifts[2] > _DRIFTING
