@@ -45,7 +45,7 @@ class Node:
         self.shard: Shard | None = None
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call
-        self.relaying = False
+        self.relaying = 0  # 1 for every broadcast; 2 for those of boards outside its plan
         self.host_beats = 0  # for which the console still counts as read
         self.beats = self.tokens = self.free = 0
         self.traffic = [0, 0, 0, 0]
@@ -89,12 +89,14 @@ class Node:
             if from_host or destination == self.address | frames.HOST:
                 self.transmit(frame)
         elif from_host:
-            self.relaying = messages.header(frame[frames.HEADER :])[4] == 1
+            self.relaying = messages.header(frame[frames.HEADER :])[4]
             self.console.send(self.beat())
             if self.link:
                 self.link.greeted(frame, self.relaying)
         elif self.relaying and self.host_beats:
-            self.console.send(frame)
+            # A line holds the board up for 10 ms, and with it the whole pipeline.
+            if self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan:
+                self.console.send(frame)
 
     def handle(self, source: int, message: bytearray) -> None:
         kind, _, plan, _, position = messages.header(message)

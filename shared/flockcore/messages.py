@@ -9,7 +9,7 @@ LAYOUT = "<BBHHH"  # kind, stream, plan, stage, position
 BODY = 8  # keeps a vector aligned for the kernels
 
 # Unacknowledged
-DISCOVER = 1  # answered by a heartbeat; position 1 asks for relaying; stage is the baud rate / 100
+DISCOVER = 1  # answered by a heartbeat; position is `Node.relaying`; stage is the baud rate / 100
 HEARTBEAT = 2
 BEACON = 20  # the MAC of a board that an access point holds; `position` is its channel
 

@@ -1,5 +1,6 @@
 """Planning with no boards at hand."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from espflock.api.session import FilePath, choose_context
 from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.planner import Offer
-from espflock.devices.profiles import Profile, parse_boards, profiles
+from espflock.devices.profiles import MAX_BOARDS, Profile, parse_boards, profiles
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import MAX_RANK, check_targets
 from espflock.models.catalog import open_checkpoint
@@ -112,6 +113,11 @@ def plan(
         if each.possible and not (topology == "line" and each.boards > 2 and len(each.profile.uarts) < 2):
             plans.append(plan_for(f"{each.boards}x{each.profile.name}"))
             options[-1] |= {key: plans[-1]["estimate"][key] for key in ("tokens_per_s", "upload_s")}
+    if not (plans or workload.training or roomiest.problems):  # tensor mode divides a stage that is too large
+        for count in range(max(roomiest.boards, 2), MAX_BOARDS + 1):
+            with contextlib.suppress(DoesNotFitError):
+                plans.append(plan_for(f"{count}x{ROOMIEST}"))
+                break
     if plans:
         best = min(plans, key=lambda each: (len(each["shards"]), -each["estimate"]["tokens_per_s"]))
         return about | best | {"options": options}

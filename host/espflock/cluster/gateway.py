@@ -14,6 +14,7 @@ from flockcore.delivery import Endpoint
 # one. Six fit the input ring of a program that does not read; with more, its Ctrl-C would be stuck behind.
 _GREETING_MS = (1000, 500, 1000, 1500, 2500, 3000)
 _SCOUTING_EVERY = 5  # greetings
+_EVERYONE, _NEWCOMERS = 1, 2  # whose heartbeats a board is to pass on
 _HELD_IN_RESET_MS = 4000  # without a byte; longer than a slow boot
 _TEXT_LINES = 100  # a panic's register dump, and the boot after it
 _PROMPT = ">>> "
@@ -116,8 +117,9 @@ class Gateway:
             self._greeted_at = now
             self._unanswered += 1
             self._greetings += 1
-            relay = self.relaying or (self.scouting and self._greetings % _SCOUTING_EVERY == 0)
-            greeting = messages.pack(messages.DISCOVER, 0, int(relay), stage=self._baud // 100)
+            scouts = self.scouting and self._greetings % _SCOUTING_EVERY == 0
+            relay = _EVERYONE if self.relaying else _NEWCOMERS * scouts
+            greeting = messages.pack(messages.DISCOVER, 0, relay, stage=self._baud // 100)
             self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
 
     def last_words(self) -> str:

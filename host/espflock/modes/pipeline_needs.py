@@ -58,12 +58,15 @@ class Needs:
             )
         if self.boards > MAX_BOARDS:
             causes.append(f"a cluster has at most {MAX_BOARDS} boards")
+        divisible = bool(self.oversized) and not self.problems and self.boards <= MAX_BOARDS
         return (
-            f"No cluster can run it: {'; '.join(causes)}.\n"
+            f"No {'pipeline' if divisible else 'cluster'} can run it: {'; '.join(causes)}.\n"
             f"It would take {'about ' * bool(self.oversized)}{self.boards:,} x {name}"
             f"{', if a stage could be divided' * bool(self.oversized)}. "
             f"Uploading its {size_text(self.file_bytes)} would take {duration_text(summary['upload_s'])} "
             f"with every board on USB, or {duration_text(summary['upload_one_port_s'])} through one port."
+            + "\nTo generate, `plan --mode tensor` divides the stages."
+            * divisible
         )
 
 
