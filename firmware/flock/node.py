@@ -93,10 +93,12 @@ class Node:
             self.console.send(self.beat())
             if self.link:
                 self.link.greeted(frame, self.relaying)
-        elif self.relaying and self.host_beats:
-            # A line holds the board up for 10 ms, and with it the whole pipeline.
-            if self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan:
-                self.console.send(frame)
+        elif (
+            self.host_beats
+            and self.relaying
+            and (self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan)
+        ):
+            self.console.send(frame)  # which holds the board up for 10 ms, and with it the whole pipeline
 
     def handle(self, source: int, message: bytearray) -> None:
         kind, _, plan, _, position = messages.header(message)
