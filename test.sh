@@ -7,4 +7,4 @@ use_venv dev
 cd "$root"
 unset PYTHONDONTWRITEBYTECODE # Hundreds of processes would each compile the package again.
 export OMP_NUM_THREADS=1 # The workers and their virtual boards already fill the cores.
-exec python -m pytest --numprocesses 3 "$@"
+exec python -m pytest --numprocesses 3 --dist worksteal "$@"

@@ -70,7 +70,7 @@ class Calls:
 
     def seek(self, *channels: int) -> int:
         """Looks on those channels for a board that an access point holds. Gives the channel of one, or 0."""
-        return int(self.node.link.seek(self.node, channels))
+        return int(self.node.link.guided(self.node).seek(channels))
 
     def release(self) -> None:
         node = self.node
@@ -84,14 +84,6 @@ class Calls:
         if node.link:
             node.link.set_busy(False)
         gc.collect()
-
-    def serve(self, shard: "Any", fast: bool) -> None:
-        node = self.node
-        node.shard = shard
-        node.plan = node.caller[1]
-        node.tokens = node.busy_ms = node.endpoint.resends = 0
-        if node.link:
-            node.link.set_busy(fast)
 
     def statistics(self) -> "dict[str, int]":
         node = self.node

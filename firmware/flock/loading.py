@@ -1,6 +1,7 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
-from flock import borrow, stages
+from flock import borrow
+from flock.stages import load as load_stages
 
 if False:
     from typing import Any
@@ -26,14 +27,22 @@ def load(
     if mode:
         kind = borrow("flock.modes." + mode).Shard
     else:
-        from flock import pipeline
+        from flock.pipeline import Shard
 
-        kind = pipeline.Shard
+        kind = Shard
     try:
-        loaded = stages.load(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
+        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         borrow("flock.storage").discard(held)
         raise
     borrow("flockcore.shard")  # which only the loader needed
     by_number = dict(zip([entry[0] for entry in held], loaded))
-    node.calls.serve(kind(node, by_number, owners, in_flight, streams, *settings), fast)
+    serve(node, kind(node, by_number, owners, in_flight, streams, *settings), fast)
+
+
+def serve(node: "Node", shard: "Any", fast: bool) -> None:
+    node.shard = shard
+    node.plan = node.caller[1]
+    node.tokens = node.busy_ms = node.endpoint.resends = 0
+    if node.link:
+        node.link.set_busy(fast)

@@ -106,7 +106,8 @@ class Node:
             self.caller = (source, plan, position)
             self.calls.run(json.loads(bytes(message[messages.BODY :])))
         elif kind == messages.CHUNK:
-            self.calls.storage.write(memoryview(message)[messages.BODY :])
+            if self.calls.storage:  # not after a restart; the call that ends the file then fails
+                self.calls.storage.write(memoryview(message)[messages.BODY :])
         elif self.shard and plan == self.plan:
             self.shard.inbox.append(message)
 

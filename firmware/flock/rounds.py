@@ -24,6 +24,7 @@ from flock.links import cipher  # noqa: F401  # its kernels must come before Wi-
 network.WLAN(network.STA_IF)
 
 from flock import calls
+from flock.links.guest import is_owned
 from flock.memory import free_bytes
 from flock.stages import projection
 from flockcore import const
@@ -46,6 +47,10 @@ class Calls(calls.Calls):
     def run_other(self, name: str, arguments: "list[Any]") -> None:
         raise ValueError("no such call", name)
 
+    def seek(self, *channels: int) -> int:
+        link = self.node.link
+        return int(link.held_on) if is_owned(link.station) else super().seek(*channels)
+
     def describe(self) -> "dict[str, Any]":
         node = self.node
         gc.collect()
@@ -60,7 +65,8 @@ class Calls(calls.Calls):
         self.release()
         shard = borrow("flock.modes.federated").Shard
         self.node.learner.interrupt()
-        self.serve(shard(self.node, {}, owners, in_flight, streams, *mode[1:]), fast)
+        serving = shard(self.node, {}, owners, in_flight, streams, *mode[1:])
+        borrow("flock.loading").serve(self.node, serving, fast)
 
 
 class Model(sensor.Model):

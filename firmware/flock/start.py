@@ -65,13 +65,6 @@ def introduce() -> "tuple[dict[str, Any], dict[str, Any]]":
     return settings, about
 
 
-def is_connected() -> bool:
-    """To Wi-Fi, on a board whose link is the radio."""
-    with open(_SETTINGS) as file:
-        is_wired = json.load(file)["installed"]["link"] == "uart"
-    return not is_wired and network.WLAN(network.STA_IF).isconnected()
-
-
 def own_mac() -> bytes:
     if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
         return bytes(network.WLAN(network.STA_IF).config("mac"))

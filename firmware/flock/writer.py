@@ -15,6 +15,7 @@ import struct
 import time
 
 import machine
+import network
 
 from flock import borrow
 from flock.jobs import Text
@@ -73,7 +74,9 @@ class Model:
             raise OSError(
                 "this board leads no language model; `espflock deploy MODEL` names the one that does"
             )
-        if start.is_connected():
+        with open("/espflock/settings.json") as file:
+            is_wired = json.load(file)["installed"]["link"] == "uart"
+        if not is_wired and network.WLAN(network.STA_IF).isconnected():
             raise OSError("the cluster needs this board's radio; leave Wi-Fi off, or flash with --link uart")
         self._node = node = start.prepare(_Lead)
         if not node.link:

@@ -192,16 +192,16 @@ def test_boards_that_work_for_another_program_are_left_to_it(tmp_path):
     assert "working for another program" in problems(report)["boards"]
 
 
-def _quicker(kernels):
+def _slower(kernels):
     """The PC's own time would depend on its load."""
     assert kernels.slowness > 0
-    return dataclasses.replace(kernels, slowness=0.25)
+    return dataclasses.replace(kernels, slowness=4)
 
 
 def test_plans_use_what_real_boards_measured(monkeypatch):
-    """Virtual boards play real ones here, whose kernels take a quarter of the estimated time."""
+    """Virtual boards play real ones here, whose kernels take four times the estimated time."""
     timed = checkup.time_kernels
-    monkeypatch.setattr(checkup, "time_kernels", lambda *asked: _quicker(timed(*asked)))
+    monkeypatch.setattr(checkup, "time_kernels", lambda *asked: _slower(timed(*asked)))
     unmeasured = api.plan(MODEL, "2xesp32")
     with boards_with("2xesp32") as boards:
         before = write(boards.ports)["plan"]["estimate"]
@@ -216,7 +216,7 @@ def test_plans_use_what_real_boards_measured(monkeypatch):
         each["mac"]: each["slowness"] for each in report["boards"]
     }
     assert result["tokens"] == reference_tokens()
-    assert result["plan"]["estimate"]["tokens_per_s"] > 1.1 * before["tokens_per_s"]  # the link is no quicker
+    assert result["plan"]["estimate"]["tokens_per_s"] < before["tokens_per_s"] / 1.5
     assert "measured on 2 of 2 boards" in observer.notes[0]
     planned = api.plan(MODEL, "2xesp32")
     assert (unmeasured["measured"], planned["measured"]) == ([], ["esp32"])

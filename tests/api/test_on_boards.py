@@ -45,15 +45,16 @@ def test_no_activation_passes_through_the_host(tmp_path):
             val_every=10**6,  # a validation copies the adapter
             runs=tmp_path,
             observer=At(look),
+            on_step=lambda _: look("The last step"),
         )
 
     def during_training(*names):
-        pairs = zip(counts["Training"], counts["Fetching the adapter"], strict=True)
+        pairs = zip(counts["Training"], counts["The last step"], strict=True)
         return sum(getattr(after, name) - getattr(before, name) for before, after in pairs for name in names)
 
     # Each token's vector crosses eleven links. All consoles together carry less than one crossing.
     assert during_training("radio_bytes_sent") > 11 * vector * tokens
-    idle = 6 * IDLE_CONSOLE_BYTES_PER_S * (times["Fetching the adapter"] - times["Training"])
+    idle = 6 * IDLE_CONSOLE_BYTES_PER_S * (times["The last step"] - times["Training"])
     assert during_training("console_bytes_in", "console_bytes_out") - idle < vector * tokens / 2
 
 

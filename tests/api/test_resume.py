@@ -31,7 +31,7 @@ class CtrlC(Observer):
 
     def advance(self, count, loss=None):
         self.left -= loss is not None
-        if not self.left:
+        if self.left <= 0 and any(Path("runs").glob("*/checkpoints/*.safetensors")):
             raise KeyboardInterrupt
 
     def note(self, text):

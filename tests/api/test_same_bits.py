@@ -103,7 +103,7 @@ def test_streams_side_by_side(boards):
         on_boards["tokens"]
         == api.generate("fables", "Once", where=Where(reference=True), tokens=12, seed=5)["tokens"]
     )
-    assert (on_boards["plan"]["workload"]["streams"] > 1) == boards.startswith("3")
+    assert on_boards["plan"]["workload"]["streams"] >= len(on_boards["plan"]["shards"]) == int(boards[0])
 
 
 def learns_the_ship_log(model, where, folder):

@@ -76,7 +76,7 @@ def test_one_board_is_refused():
 def test_auto_takes_the_quickest_mode(options, chosen):
     planned = api.plan("fables", "4xesp32-s3-psram", training=False, **options)
     rates = {
-        name: each["estimate"]["tokens_per_s"] for name, each in planned["modes"].items() if "shards" in each
+        name: each["estimate"]["tokens_per_s"] for name, each in planned["modes"].items() if name != "experts"
     }
     assert planned["mode"] == chosen == max(rates, key=rates.get)
 

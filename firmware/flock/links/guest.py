@@ -64,9 +64,6 @@ class GuestRadio(Radio):
     caller: object = None
     quiet_beats = 0
 
-    def seek(self, node: "Node", channels: "tuple[int, ...]") -> int:
-        return self.held_on if is_owned(self.station) else super().seek(node, channels)
-
     def tend(self, node: "Node") -> None:
         if is_owned(self.station) or not self.station.active():
             self.guide = self.beacon = None

@@ -53,9 +53,6 @@ class Radio:
             self.guide = borrow("flock.channels").Guide(node, self)
         return self.guide
 
-    def seek(self, node: "Node", channels: "tuple[int, ...]") -> int:
-        return int(self.guided(node).seek(channels))
-
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
         if (self.guide or self.beacon) and self.guided(node).tend():

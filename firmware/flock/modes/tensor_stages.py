@@ -170,7 +170,7 @@ class Head(head.Stage):
         return likeliest if max(tokens) < 0 else max(tokens)
 
     def limiting(self, wanted: int, by_mass: bool) -> "Task":
-        """As `limit`, for two bits in each exchange. Gives each board's sum."""
+        """As `flock.stages.limits`, for two bits in each exchange. Gives each board's sum."""
         shard, rows, shares, least = self.shard, self.table.rows, self.scratch.scores, 0
         for bit in range(28, -1, -2):
             own = [tally(rows, 0, shares, least | step << bit, by_mass) for step in (1, 2, 3)]

@@ -4,7 +4,7 @@ from array import array
 
 from flock.kernels.attention import draw, softmax
 from flock.kernels.products import lookup
-from flock.kernels.vectors import largest, normalise, pack, tally
+from flock.kernels.vectors import largest, normalise, pack
 from flock.stages.projection import ceil_log2, cross_entropy, norm_backward
 from flockcore import const
 
@@ -91,23 +91,11 @@ class Stage:
         if not temperature:
             return self.top
         softmax(rows, exponent, s.scores, 1, s.powers, 29)
-        mass, limits = 0x20000000, self.limits
-        limits[1] = 0
-        if top_k:
-            mass = self.limit(top_k, False)
-        if top_p:
-            mass = self.limit((mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
-        token: int = draw(rows, seed, s.scores, mass, stream, position, limits)
-        return self.top if token < 0 else token
+        mass = 0x20000000
+        self.limits[1] = 0
+        if top_k or top_p:
+            from flock.stages.limits import limit
 
-    def limit(self, wanted: int, by_mass: bool) -> int:
-        """To the largest shares, the first of equals, up to the `wanted` number or sum. Gives the sum."""
-        rows, shares = self.table.rows, self.scratch.scores
-        least = 0
-        for bit in range(29, -1, -1):
-            if tally(rows, 0, shares, least | 1 << bit, by_mass) >= wanted:
-                least |= 1 << bit
-        ties = wanted - tally(rows, 0, shares, least + 1, by_mass)
-        self.limits[1] = least
-        self.limits[2] = ties = (ties - 1) // (least if by_mass and least else 1) + 1
-        return int(tally(rows, 0, shares, least + 1, True) + ties * least)
+            mass = limit(self, top_k, top_p)
+        token: int = draw(rows, seed, s.scores, mass, stream, position, self.limits)
+        return self.top if token < 0 else token
