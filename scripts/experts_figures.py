@@ -35,7 +35,8 @@ def main(model: str, texts: tuple[Path, ...], sim: str | None) -> None:
             (folder / "held-out" / text.name).write_text("\n\n".join(held), "utf-8")
             prompts[text.name] = [" ".join(line.split()[:_PROMPT_WORDS]) for line in held]
             # Equal shares, or the longest text would have the one adapter to itself.
-            length, share = 0, []
+            length = 0
+            share: list[str] = []
             while length < defaults.TRAINING_TOKENS:
                 share.append(kept[len(share) * 7 % len(kept)])
                 length += len(tokenizer.encode(share[-1]))

@@ -88,7 +88,8 @@ def cadence(model: str, seeds: int, rounds: int) -> None:
             else:
                 common = {"model": model, "data": SHIP_LOG, "val": SHIP_LOG_HELD_OUT, "runs": folder}
                 common |= {"seed": seed, "anchor": 2, "max_anchor": 2, "rate": 0.003}
-            common = {"anchor": 10, "rounds": rounds, "schedule": "constant", "val_every": 1} | common
+            common.setdefault("anchor", 10)
+            common |= {"rounds": rounds, "schedule": "constant", "val_every": 1}
             lines: dict[str, list[dict[str, Any]]] = {"equal": [], "measured": []}
             for name, own in lines.items():
                 run = api.federate(**common, where=UNEQUAL, cadence=name, on_round=own.append, patience=0)

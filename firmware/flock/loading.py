@@ -2,11 +2,15 @@
 
 from flock import borrow
 from flock.stages import load as load_stages
+from flockcore import const
 
 if False:
     from typing import Any
 
     from flock.node import Node
+
+
+_FEW = const(8)
 
 
 def load(
@@ -24,6 +28,8 @@ def load(
     """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
+    if len(getattr(node.link, "macs", ())) > _FEW:
+        _forget_neighbours(node.link)
     if mode:
         kind = borrow("flock.modes." + mode).Shard
     else:
@@ -38,6 +44,14 @@ def load(
     borrow("flockcore.shard")  # which only the loader needed
     by_number = dict(zip([entry[0] for entry in held], loaded))
     serve(node, kind(node, by_number, owners, in_flight, streams, *settings), fast)
+
+
+def _forget_neighbours(radio: "Any") -> None:
+    """Their entries lie scattered, and leave too few long stretches for weights. Heartbeats bring them back."""
+    radio.macs.clear()
+    radio.senders().clear()
+    while radio.peers:
+        radio.driver.del_peer(radio.peers.pop())
 
 
 def serve(node: "Node", shard: "Any", fast: bool) -> None:

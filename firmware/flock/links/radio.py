@@ -125,11 +125,14 @@ class Radio:
                 return None
             return frame
         self.damaged += 1
-        # The driver keeps each sender for ever in a read-only dict, so strangers would fill the heap.
+        del self.senders()[mac]  # or strangers would fill the heap
+        return None
+
+    def senders(self) -> "Any":
+        """The driver keeps each for ever in a read-only dict. This unlocks it until the next packet."""
         # Its lock is bit 1 of the dict's second word (`is_fixed` of mp_map_t in py/obj.h).
         # `id` is no address from 2**30 on, where the C6 has its RAM.
         table = self.driver.peers_table
         at = struct.pack("O", table)
         uctypes.bytearray_at(struct.unpack("P", at)[0] + len(at), 1)[0] &= ~2
-        del table[mac]
-        return None
+        return table

@@ -65,5 +65,6 @@ def demo_sensors(
     observer.note("Eight other people have 70 rows each. First their boards learn together.")
     together = federate(**common, **options)
     observer.note("Now each learns alone.")
-    alone = federate(**common | {name: options.get(name) for name in _SHARED_OPTIONS}, mode="local")
+    common |= {name: options.get(name) for name in _SHARED_OPTIONS}
+    alone = federate(**common, mode="local")
     return together | {"pretrain": pretrained, "local": alone, "report": report(together["run"])["report"]}

@@ -132,7 +132,7 @@ def _values(column: str) -> NDArray[np.float64] | None:
 
 
 def _seconds(cells: list[str], is_iso: bool) -> NDArray[np.float64]:
-    import pandas as pd  # type: ignore[import-untyped]
+    import pandas as pd
 
     texts = pd.Series(cells).str.strip().str.replace(",", ".")
     if is_iso:

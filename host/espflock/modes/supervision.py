@@ -20,7 +20,7 @@ from espflock.modes.interface import Mode
 from espflock.modes.pipeline_plan import Plan
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
-_BYTES_A_NEIGHBOUR = 150  # to remember it; a relay also sends to it, and its heap ends up in pieces
+_BYTES_A_NEIGHBOUR = 150  # to remember it; a relay, which also sends to it, needs twice that
 _NEIGHBOURS_PLANNED_FOR = 8  # within a shard's working memory
 _RESET_MS = 1000  # for the call to arrive
 _LOOK_AGAIN_MS = 1000
@@ -227,7 +227,7 @@ class Supervision:
 def _less_neighbours(offer: Offer, board: Board, boards: Sequence[Board]) -> Offer:
     """A board states its capacity before it has heard the others."""
     relays = board.on_usb and any(other.gateway is board.gateway for other in boards if other is not board)
-    taken = max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (3 if relays else 1)
+    taken = max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
     return dataclasses.replace(offer, capacity=max(offer.capacity - taken, 0))
 
 
