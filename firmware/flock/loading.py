@@ -47,7 +47,7 @@ def load(
 
 
 def _forget_neighbours(radio: "Any") -> None:
-    """Their entries lie scattered, and leave too few long stretches for weights. Heartbeats bring them back."""
+    """Their scattered entries leave few long stretches for weights. Heartbeats bring them back."""
     radio.macs.clear()
     radio.senders().clear()
     while radio.peers:
