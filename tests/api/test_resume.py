@@ -30,8 +30,10 @@ class CtrlC(Observer):
         self.left, self.notes = after_windows, []
 
     def advance(self, count, loss=None):
+        if self.left == 1 and not any(Path("runs").glob("*/checkpoints/*.safetensors")):
+            return  # a busy PC has yet to copy one
         self.left -= loss is not None
-        if self.left <= 0 and any(Path("runs").glob("*/checkpoints/*.safetensors")):
+        if not self.left:
             raise KeyboardInterrupt
 
     def note(self, text):

@@ -239,6 +239,7 @@ def work():
     window(tokens, 77, update, losses, tops)
     head.sample(forward(5, 0, 0), 3277, 0x3FFFFFFF, 0, 0, 40, 32767)
     micropython.heap_unlock()
+head.sample(forward(5, 0, 0), 3277, 0, 0, 0, 40)  # which imports top-k
 work()
 report(min(losses[:-1]))
 """

@@ -41,11 +41,11 @@ print([Shard.guess(Lead, {texts[0].tolist()}[: end + 1]) for end in range(40)])
 
 def test_it_writes_the_pipelines_text_and_guesses_less_far_when_guesses_fail():
     counts = []
-    with api.virtual_boards("3xesp32") as boards:
-        for options in ({"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 3}):
-            result = write(Where(ports=boards.ports), mode="speculative", **options)
-            assert tokens(result) == tokens(write(Where(reference=True), **options))
-            counts.append(result["speculation"])
+    where = Where("3xesp32", paced=True)  # how far it guesses depends on when vectors return
+    for options in ({"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}, {"temperature": 3}):
+        result = write(where, mode="speculative", **options)
+        assert tokens(result) == tokens(write(Where(reference=True), **options))
+        counts.append(result["speculation"])
     cold, warm, hot = counts
     assert cold["right"] > 0.6 * cold["checked"] and 0 < warm["right"] < 0.7 * warm["checked"]
     assert hot["drafted"] / hot["checked"] < warm["drafted"] / warm["checked"] / 2

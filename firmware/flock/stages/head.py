@@ -2,6 +2,7 @@
 
 from array import array
 
+from flock import borrow
 from flock.kernels.attention import draw, softmax
 from flock.kernels.products import lookup
 from flock.kernels.vectors import largest, normalise, pack
@@ -9,6 +10,8 @@ from flock.stages.projection import ceil_log2, cross_entropy, norm_backward
 from flockcore import const
 
 if False:
+    from typing import Any
+
     from flock.stages import Scratch
     from flock.stages.loader import Reader
     from flock.stages.projection import Projection
@@ -32,6 +35,8 @@ class Embedding:
 
 class Stage:
     """Its gain carries log2(e), so logits are base 2."""
+
+    limit: "Any" = None
 
     def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
@@ -94,8 +99,7 @@ class Stage:
         mass = 0x20000000
         self.limits[1] = 0
         if top_k or top_p:
-            from flock.stages.limits import limit
-
-            mass = limit(self, top_k, top_p)
+            self.limit = self.limit or borrow("flock.stages.limits").limit
+            mass = self.limit(self, top_k, top_p)
         token: int = draw(rows, seed, s.scores, mass, stream, position, self.limits)
         return self.top if token < 0 else token
