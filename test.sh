@@ -6,5 +6,5 @@ source "$(dirname -- "$0")/.ci/venv.sh"
 use_venv dev
 cd "$root"
 unset PYTHONDONTWRITEBYTECODE # Hundreds of processes would each compile the package again.
-export OMP_NUM_THREADS=1 # The workers and their virtual boards already fill the cores.
-exec python -m pytest --numprocesses 3 --dist worksteal "$@"
+export OMP_NUM_THREADS=1 # The workers often wait, but with their virtual boards they fill the cores.
+exec python -m pytest --numprocesses 4 --dist worksteal "$@"

@@ -76,8 +76,12 @@ class Model:
             )
         with open("/espflock/settings.json") as file:
             is_wired = json.load(file)["installed"]["link"] == "uart"
-        if not is_wired and network.WLAN(network.STA_IF).isconnected():
-            raise OSError("the cluster needs this board's radio; leave Wi-Fi off, or flash with --link uart")
+        if not is_wired:
+            # Even asking starts the driver, which may take the memory that kernels need.
+            borrow("flock.tier").choose()
+            __import__("flock.links.cipher")
+            if network.WLAN(network.STA_IF).isconnected():
+                raise OSError("the cluster needs the radio; leave Wi-Fi off, or flash with --link uart")
         self._node = node = start.prepare(_Lead)
         if not node.link:
             raise OSError("the link did not start: " + node.about["link_error"])

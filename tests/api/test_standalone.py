@@ -15,6 +15,7 @@ from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
 from espflock.models.reference import Reference
 from espflock.models.tokenizer.board_file import board_file
+from espflock.sim.quirks import Quirks
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt
@@ -80,7 +81,7 @@ def rolled(model, adapter, context):
 
 def check_the_example(model, spec, tmp_path, restarted):
     adapter = api.train(model, SHIP_LOG, where=Where(reference=True), tokens=200, runs=tmp_path)["adapter"]
-    with boards_with(spec) as boards:
+    with boards_with(spec, quirks={0: Quirks(scarce_executable_ram=True)}) as boards:
         text, deployed = tell(boards, model, adapter, tmp_path, lambda: boards.reset(restarted, "power"))
         assert boards.statistics()[restarted].resets.count("power") == 2
         with pytest.raises(UserError, match="deployed model"):

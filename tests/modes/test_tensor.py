@@ -117,8 +117,9 @@ def test_a_stage_that_no_board_holds_is_divided(tmp_path, large):
     tokens, result = write(model, Where("4xesp32-s3"), tokens=4)
     assert (result["plan"]["mode"], result["recoveries"]) == ("tensor", 0)
     assert tokens == write(model, Where(reference=True), tokens=4)[0]
-    for board, shard in zip(result["boards"], result["plan"]["shards"], strict=True):
-        assert 0 < shard["bytes"] - (board["capacity"] - board["free"]) < 15_000
+    pairs = zip(result["boards"], result["plan"]["shards"], strict=True)
+    slack = [shard["bytes"] - (board["capacity"] - board["free"]) for board, shard in pairs]
+    assert 0 < min(slack) < 10_000  # none takes more than planned, and the plan is not far too cautious
 
 
 def test_plan_says_when_one_board_is_faster(capsys):
