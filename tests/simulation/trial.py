@@ -79,7 +79,7 @@ class Trial(Observer):
             return (limit - 1 - world.random.randrange(4) - 100 * self.hosts) % limit
 
         return {
-            "espflock.api.boards.known_ports": lambda: list(world.ports()),
+            "espflock.api.boards.known_ports": lambda deployed=False: [] if deployed else list(world.ports()),
             "espflock.modes.pipeline.plan_pipeline": plan,
             "espflock.cluster.cluster.Arrivals": lambda _: Arrivals(world),
             "espflock.cluster.cluster.Console": functools.partial(Console, world),
