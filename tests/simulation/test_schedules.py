@@ -36,3 +36,7 @@ def test_drawn_schedules():
 
 def test_a_seed_repeats_itself():
     assert [simulate(draw(seed)) for seed in range(5)] == [simulate(draw(seed)) for seed in range(5)]
+
+
+def test_a_deaf_board_does_not_end_the_search_for_one_that_can_serve():
+    assert simulate(draw(6461)).end == "finished"

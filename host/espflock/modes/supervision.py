@@ -162,7 +162,8 @@ class Supervision:
                 )
             if cluster.now >= deadline:
                 raise RunError(missing)
-            self._expected = len(serving) + 1
+            # One that is heard and never answers must not end the next search early.
+            self._expected = len(cluster.heard_through.keys() - self.recovery.left_out) + 1
             cluster.pause(_LOOK_AGAIN_MS)
 
     def _settle(self, found: list[Board]) -> str | None:
