@@ -59,7 +59,7 @@ def test_symbols_are_kept(saved):
         (CLEAN.encode("utf-16"), "is UTF-16"),
         (CLEAN.encode("utf-32"), "UTF-32"),
         ("Day one.".encode("utf-16-le"), "UTF-16 text: it has the byte 0x00 on line 1"),
-        (gzip.compress(CLEAN.encode()), "a binary file"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "a binary file"),
         (b"%PDF-1.7\n", "a PDF document"),
         (b"{\\rtf1\\ansi Day one.}", "an RTF document"),
         (b"PK\x03\x04\x14\0", "a Word, Excel or zip file"),

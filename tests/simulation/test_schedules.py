@@ -39,4 +39,5 @@ def test_a_seed_repeats_itself():
 
 
 def test_a_deaf_board_does_not_end_the_search_for_one_that_can_serve():
-    assert simulate(draw(6461)).end == "finished"
+    story = "\n".join(simulate(draw(6461)).story)
+    assert "Plan:" in story.partition("No board answers")[2]
