@@ -60,21 +60,20 @@ class Radio:
     frame_seconds = speeds.RADIO_FRAME_S
 
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
-        self._send(size, source, (source, target), traffic)
+        self._send(size, (source, target), traffic)
 
     def broadcast(self, size: int, traffic: Traffic) -> None:
         boards = range(len(self.profiles))
-        for source in boards:
-            self._send(size, source, boards, traffic)
+        for _ in boards:
+            self._send(size, boards, traffic)
 
-    def _send(self, size: int, source: int, busy: Collection[int], traffic: Traffic) -> None:
+    def _send(self, size: int, busy: Collection[int], traffic: Traffic) -> None:
         count = frame_count(size)
         for board in busy:
             traffic.processors[board] += count * self.frame_seconds
-        rates = [speeds.fastest_rate(profile) if self.fast else 1 for profile in self.profiles]
-        name = "the radio at its default rate" if max(rates) == 1 else "the radio"
+        name, megabits = ("the radio", 24) if self.fast else ("the radio at its default rate", 1)
         traffic.media[name] += count * speeds.air_seconds(
-            size / count + frames.HEADER + _RADIO_WRAPPING, rates[source]
+            size / count + frames.HEADER + _RADIO_WRAPPING, megabits
         )
 
 

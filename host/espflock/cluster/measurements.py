@@ -11,6 +11,7 @@ from pathlib import Path
 from espflock.cluster.board import Board
 from espflock.cluster.links import Link, Traffic
 from espflock.cluster.planner import Offer
+from espflock.cluster.speeds import Slowness
 from espflock.devices.firmware import firmware_id
 from espflock.devices.profiles import Profile
 from espflock.locations import state_dir
@@ -83,7 +84,11 @@ def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list
     # A virtual board runs viper for the PC, and stands in for a chip that runs its best kernels.
     return [
         Offer(
-            board.profile, board.capacity, slowness(board), board.about["tier"] if board.is_hardware else None
+            board.profile,
+            board.capacity,
+            _alike(slowness(board)),
+            board.about["tier"] if board.is_hardware else None,
+            board.about.get("filesystem"),
         )
         for board in boards
     ]
@@ -95,7 +100,7 @@ def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) ->
     if not kind:
         return None
     slowness = _rounded(statistics.median(each.slowness for each in kind)) or _STEP
-    return Offer(profile, min(each.capacity for each in kind), slowness)
+    return Offer(profile, min(each.capacity for each in kind), _alike(slowness))
 
 
 def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> Link:
@@ -106,6 +111,10 @@ def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Meas
         for target, hearer in enumerate(boards)
     }
     return _LossyLink(link, losses, link.ordered, link.frame_seconds)
+
+
+def _alike(slowness: float) -> Slowness:
+    return Slowness(slowness, slowness, slowness)
 
 
 def _rounded(value: float) -> float:

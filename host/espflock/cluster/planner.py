@@ -10,11 +10,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from espflock.cluster.speeds import AS_ESTIMATED, Slowness
 from espflock.devices.profiles import Profile
 
 Stages = tuple[int, ...]
 Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first
 
+_MARGIN = 0.08  # of a board's capacity, which no plan takes
+_FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _BEAM = 32  # sets of boards kept at each step; the search is exact until there are more
 _LEAD_TAILS = (0, 1)  # stages before the last that the lead takes; more would only turn the ring
 
@@ -25,8 +28,27 @@ class Offer:
 
     profile: Profile
     capacity: int
-    slowness: float = 1.0  # its measured time for the kernels, over the estimated
+    slowness: Slowness = AS_ESTIMATED
     tier: str | None = None  # of its kernels; None: the best for its chip
+    filesystem: int | None = None  # bytes, as the board reports them; None: its profile's
+
+    @property
+    def room(self) -> int:
+        """The most heap that a plan may take."""
+        return room_in(self.capacity)
+
+    @property
+    def flash(self) -> int:
+        """The most that a plan's files may take."""
+        return (self.filesystem or self.profile.filesystem) - _FLASH_FOR_THE_REST
+
+    def holds(self, heap_bytes: int, file_bytes: int = 0) -> bool:
+        return heap_bytes <= self.room and file_bytes <= self.flash
+
+
+def room_in(capacity: int) -> int:
+    """A heap that is fuller than this is soon too fragmented for a call, and grows into Wi-Fi's memory."""
+    return math.floor(capacity * (1 - _MARGIN))
 
 
 class Planner:

@@ -1,5 +1,6 @@
 """How long chips and links take. Each constant is an estimate; docs/planning.md gives its source."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from espflock.devices.profiles import Profile
@@ -7,25 +8,47 @@ from espflock.devices.profiles import Profile
 if TYPE_CHECKING:  # virtual boards start sooner without numpy
     from espflock.models.footprint import Work
 
-CYCLES_AN_INSTRUCTION = 1.2
-CALL_S = 10e-6  # one kernel call from Python, at 240 MHz
-PSRAM_BYTES_PER_S = 20e6
+CYCLES_AN_INSTRUCTION = 1.3
+CALL_S = 21e-6  # one kernel call from Python, at 240 MHz
 CONSOLE_BYTES_PER_S = 8000  # of payload, each way
 CONSOLE_DELAY_S = 1e-3  # a USB frame
 FLASH_ERASE_S = 45e-3  # a block of 4 kB
 FLASH_BYTES_PER_S = 256 / 0.7e-3  # written
-WIRE_DELAY_BYTES = 10  # the silence after which a UART's driver hands on what it has
-RADIO_FRAME_S = 0.7e-3  # processor time at each end, with encryption
+FLASH_READ_S = 100e-6  # one read by the filesystem
+FLASH_READ_BYTES = 128  # in each read of a file
+WIRE_DELAY_BYTES = 2  # the silence after which a UART's driver hands on what it has
+
+RADIO_FRAME_S = 1.1e-3  # processor time at each end, with encryption
 RADIO_SLOW_BYTES_PER_S = 25_000  # at the default rate
 RADIO_FAST_OVERHEAD_S = 0.35e-3 - 172 * 8 / 24e6  # since 172 bytes take 0.35 ms at RATE_24M
-WIRE_FRAME_S = 0.3e-3
+WIRE_FRAME_S = 0.85e-3
 BITS_A_BYTE = 10  # on a wire, with its start and stop bits
-_CHIPS_WITH_ONE_RATE = ("ESP32-C6",)
 
 
-def compute_seconds(work: "Work", profile: Profile) -> float:
-    processor = work.instructions * CYCLES_AN_INSTRUCTION / 1e6 + work.calls * CALL_S * 240
-    return processor / profile.clock_mhz + (work.weight_bytes / PSRAM_BYTES_PER_S if profile.psram else 0)
+@dataclass(frozen=True)
+class Slowness:
+    """For each kind of work, a board's measured time over the estimated."""
+
+    instructions: float = 1.0  # inside a kernel
+    calls: float = 1.0
+    psram: float = 1.0
+    frames: float = 1.0
+    flash: float = 1.0  # reading it
+
+
+AS_ESTIMATED = Slowness()
+
+
+def compute_seconds(work: "Work", profile: Profile, slowness: Slowness = AS_ESTIMATED) -> float:
+    cycles = work.instructions * CYCLES_AN_INSTRUCTION * slowness.instructions
+    cycles += work.calls * CALL_S * 240e6 * slowness.calls
+    reading = work.weight_bytes / profile.psram_bytes_per_s * slowness.psram if profile.psram else 0
+    return cycles / (profile.clock_mhz * 1e6) + reading
+
+
+def flash_read_seconds(size: float, slowness: Slowness = AS_ESTIMATED) -> float:
+    """For so many bytes of one file."""
+    return size / FLASH_READ_BYTES * FLASH_READ_S * slowness.flash
 
 
 def console_seconds(characters: float) -> float:
@@ -41,8 +64,3 @@ def air_seconds(size: float, megabits: int) -> float:
     if megabits in (1, 2, 5, 11):
         return size / RADIO_SLOW_BYTES_PER_S / megabits
     return RADIO_FAST_OVERHEAD_S + size * 8 / (megabits * 1e6)
-
-
-def fastest_rate(sender: Profile) -> int:
-    """In Mbit/s."""
-    return 1 if sender.chip in _CHIPS_WITH_ONE_RATE else 24

@@ -18,7 +18,7 @@ class Profile:
     architecture: str  # mpy-cross's -march
     clock_mhz: int
     heap: int  # bytes for firmware and shard together, with the radio on
-    psram: bool
+    psram_bytes_per_s: int  # read in order; 0 without PSRAM
     filesystem: int  # bytes
     console: str  # "bridge", "cdc" or "jtag"
     uarts: list[list[int]]  # [id, tx pin, rx pin] of each UART beside the console's
@@ -27,6 +27,10 @@ class Profile:
     image_offset: int  # where the ROM looks for the bootloader
     image_url: str  # stock MicroPython
     image_sha256: str
+
+    @property
+    def psram(self) -> bool:
+        return bool(self.psram_bytes_per_s)
 
 
 @functools.cache

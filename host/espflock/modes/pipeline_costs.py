@@ -26,7 +26,6 @@ QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
-FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _UPDATE_BYTES = struct.calcsize(messages.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
@@ -80,8 +79,7 @@ class PipelineCosts:
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
         """A board's time a token, or infinity if the stages do not fit it."""
-        flash = offer.profile.filesystem - FLASH_FOR_THE_REST
-        if self.heap_bytes(stages) > offer.capacity or self.file_bytes(stages) > flash:
+        if not offer.holds(self.heap_bytes(stages), self.file_bytes(stages)):
             return math.inf
         if len(stages) == len(self._kinds):
             return self._computing(offer, stages)
@@ -95,7 +93,7 @@ class PipelineCosts:
         work = footprint.stage_work(
             self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile), profile.psram
         )
-        return offer.slowness * speeds.compute_seconds(work, profile) * (self._drawn if kind == HEAD else 1)
+        return speeds.compute_seconds(work, profile, offer.slowness) * (self._drawn if kind == HEAD else 1)
 
     def _computing(self, offer: Offer, stages: Stages) -> float:
         return sum(self._stage_seconds(self._kinds[stage], offer) for stage in stages)

@@ -91,8 +91,8 @@ def needs_of(shape: Shape, offer: Offer, link: Link, workload: Workload) -> Need
     def boards_for(stages: Stages) -> int:
         if fits(stages):
             return 1
-        heap = costs.heap_bytes(stages) / max(offer.capacity, 1)
-        return math.ceil(max(heap, costs.file_bytes(stages) / offer.profile.filesystem, 2))
+        heap = costs.heap_bytes(stages) / max(offer.room, 1)
+        return math.ceil(max(heap, costs.file_bytes(stages) / offer.flash, 2))
 
     leads = [(last, 0), *filter(fits, [(last - 1, last, 0)])]
     shards = min(map(filled, leads), key=len)

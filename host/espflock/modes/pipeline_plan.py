@@ -169,10 +169,10 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
     cause = (
         f"{name} does not fit. At a context of {workload.context} it needs "
         f"{size_text(whole)}, in stages of up to {size_text(largest)}; "
-        f"{boards} {size_text(sum(offer.capacity for offer in offers))}"
+        f"{boards} {size_text(sum(offer.room for offer in offers))}"
     )
     if len(offers) > 1:
-        cause += f", at most {size_text(max(offer.capacity for offer in offers))} on one"
+        cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
 
     cures = []
     contexts = range(_SHORTEST_USEFUL_CONTEXT, workload.context, 8)

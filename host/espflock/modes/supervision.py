@@ -243,7 +243,7 @@ def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[i
         alike = (offer.profile, offer.slowness) == (shard.offer.profile, shard.offer.slowness)
         return (
             len(held[board].intersection(shard.stages))
-            if alike and shard.heap_bytes <= offer.capacity
+            if alike and offer.holds(shard.heap_bytes, shard.file_bytes)
             else -1e9
         )
 

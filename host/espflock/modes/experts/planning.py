@@ -41,12 +41,12 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     rates = {
         board: costs.estimate(offers, ((board, stages),)).tokens_per_s
         for board, offer in enumerate(offers)
-        if needed <= offer.capacity and costs.seconds(offer, stages) < math.inf
+        if offer.holds(needed, costs.file_bytes(stages))
     }
     if not rates:
         raise DoesNotFitError(
             f"Each expert's board holds the whole model. {job.name} needs {size_text(needed)}, and the "
-            f"largest board has {size_text(max(offer.capacity for offer in offers))}.\n"
+            f"largest board has {size_text(max(offer.room for offer in offers))}.\n"
             "Use boards with PSRAM, or give --adapter the file of one expert."
         )
     experts = len(job.panel.experts) if job.panel else len(rates)

@@ -8,6 +8,7 @@ from typing import Any
 from espflock.cluster import restarts
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.planner import room_in
 from espflock.cluster.recovery import Action, Failure, Kind, Recovery
 from espflock.cluster.regrouping import find_again, sides
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, upload
@@ -27,16 +28,17 @@ _RETRY_MS = 10_000  # for boards that are heard and did not serve; it doubles ea
 
 def fitting(model: Trainable, boards: Sequence[Board], note: Callable[[str], None]) -> list[Board]:
     needed = model.heap_bytes()
-    small = [board for board in boards if board.capacity < needed]
+    rooms = {board: room_in(board.capacity) for board in boards}
+    small = [board for board in boards if rooms[board] < needed]
     if len(small) == len(boards):
         raise UserError(
             f"In this mode each board holds the whole model. {model.name} needs {size_text(needed)}, and the "
-            f"largest board has {size_text(max(board.capacity for board in boards))}.\n"
+            f"largest board has {size_text(max(rooms.values()))}.\n"
             "Use boards with PSRAM, a lower --rank or a smaller model"
             f"{', or --mode pipeline' * (model.unit == 'tokens')}."
         )
     for board in small:
-        note(f"Board {board.name} is left out: it has {size_text(board.capacity)} of {size_text(needed)}.")
+        note(f"Board {board.name} is left out: it has {size_text(rooms[board])} of {size_text(needed)}.")
     return [board for board in boards if board not in small]
 
 
@@ -180,7 +182,7 @@ class Roster:
             for board in found
             if board.mac not in self.recovery.left_out
             and _model_on(board) == deployed
-            and (board.mac in known or (not deployed and board.capacity >= needed))
+            and (board.mac in known or (not deployed and room_in(board.capacity) >= needed))
         ]
         return sorted(boards, key=lambda board: known.index(board.mac) if board.mac in known else len(known))
 
@@ -200,7 +202,7 @@ class Roster:
             ]
             files[board] = loading.files + [share.file for share in shares if share.file]
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
-            spare = (board.capacity - self._model.heap_bytes()) // 2
+            spare = (room_in(board.capacity) - self._model.heap_bytes()) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
         for board, size in upload(cluster, {b: each for b, each in files.items() if each}, room).items():
             self.uploaded[board.name] = self.uploaded.get(board.name, 0) + size

@@ -47,7 +47,7 @@ def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> I
         return round(_PIECE_OVERHEAD * drafter.size) + _CODE_BYTES if 0 in stages else 0
 
     def seconds(offer: Offer, stages: Stages) -> float:
-        fits = deep.heap_bytes(stages) + extra(stages) <= offer.capacity
+        fits = offer.holds(deep.heap_bytes(stages) + extra(stages))
         return deep.seconds(offer, stages) if fits else float("inf")
 
     def estimate(split: Split) -> Estimate:

@@ -65,7 +65,7 @@ class TensorCosts:
         calls = footprint.Calls(self._as_model(own), workload, profile.psram)
         make(calls, own)
         work = calls.work(profile.architecture, offer.tier or tier_of(profile))
-        return offer.slowness * speeds.compute_seconds(work, profile)
+        return speeds.compute_seconds(work, profile, offer.slowness)
 
     def _attend(self, calls: footprint.Calls, own: Slice) -> None:
         if own.groups:

@@ -9,7 +9,7 @@ from espflock.cluster.planner import Offer
 from espflock.errors import UserError
 from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
-from espflock.modes.pipeline_costs import FLASH_FOR_THE_REST, Estimate, PipelineCosts, text_seconds
+from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
 from espflock.modes.tensor.costs import TensorCosts
 from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
@@ -52,7 +52,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     if not plans:
         raise DoesNotFitError(
             f"Even divided, {job.name} does not fit: it needs over {size_text(whole.heap_bytes(stages))}, "
-            f"and these {len(offers)} boards have {size_text(sum(offer.capacity for offer in offers))}.\n"
+            f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}.\n"
             "Add boards, or lower --context."
         )
     return leanest(plans)
@@ -91,8 +91,7 @@ def _fitting(job: Job, costs: TensorCosts, offers: Sequence[Offer], weights: lis
     for _ in range(_TRIES):
         slices = divide(job.shape, weights)
         full = [
-            costs.heap_bytes(own) > offer.capacity
-            or costs.file_bytes(own) > offer.profile.filesystem - FLASH_FOR_THE_REST
+            not offer.holds(costs.heap_bytes(own), costs.file_bytes(own))
             for offer, own in zip(offers, slices, strict=True)
         ]
         if not any(full):
