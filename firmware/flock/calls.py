@@ -15,7 +15,6 @@ if False:
 
 _STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
-_CHECKUP_CALLS = const(("kernels", "probe"))
 
 
 class Calls:
@@ -48,13 +47,10 @@ class Calls:
 
             (Text if name == "generate" else Window)(self.current_shard(), *arguments)
             return
-        if name in _CHECKUP_CALLS:
-            result = getattr(borrow("flock.checkup"), name)(node, *arguments)
-        elif name == "limit":
-            result = borrow("flock.power").limit(node, *arguments)
-        else:
+        module = borrow("flock." + {"limit": "power", "blink": "blinking"}.get(name, "checkup"))
+        if name not in module.CALLS:
             raise ValueError("no such call", name)
-        node.answer(node.caller, messages.REPLY, result)
+        node.answer(node.caller, messages.REPLY, getattr(module, name)(node, *arguments))
 
     def current_shard(self) -> "Any":
         node = self.node

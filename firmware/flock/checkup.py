@@ -9,6 +9,7 @@ from flockcore import const, frames
 if False:
     from flock.node import Node
 
+CALLS = ("kernels", "probe")
 _BATCHES = const(8)
 _CALL_MS = const(400)  # a call holds up the heartbeats and the console
 

@@ -22,6 +22,7 @@ if False:
 
     from flock.node import Node
 
+CALLS = ("limit",)
 _PATH = const("/espflock/power.json")
 _VERSION = const(1)
 _LEVELS = const((20, 15, 11, 8.5, 5))  # dBm

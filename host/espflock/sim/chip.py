@@ -24,7 +24,6 @@ from espflock.sim.timeline import Event
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _TOKEN_RECORD = 6  # see board/taps.py
-_STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
@@ -172,9 +171,8 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        areas = hardware.heap_areas(self.board.profile, self._cluster.extra_heap)
-        heap = (sum(areas) + areas[0] + _STAND_IN_HEAP) * 33 // 32  # see lay_out in board/heap.py
-        settings = json.dumps(self._settings(cause, areas))
+        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap)
+        settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         if self.pace:
             wires.append(self.pace.turns)
@@ -193,10 +191,10 @@ class Chip:
         self._output.restart()
         self._watch_output()
 
-    def _settings(self, cause: str, heap_areas: list[int]) -> dict[str, object]:
+    def _settings(self, cause: str) -> dict[str, object]:
         """What board/outside.py reads."""
         profile, quirks, faults = self.board.profile, self.board.quirks, self._cluster.faults
-        return {
+        return hardware.settings(profile, self._cluster.extra_heap) | {
             "registers": FIELDS,
             "registers_fd": self._registers_fd,
             "console_ring": RING_SIZE,
@@ -204,27 +202,14 @@ class Chip:
             "bell_fd": self._input.bell,
             "exit_codes": _EXIT_CODES,
             "image": str(self._image),
-            "filesystem": profile.filesystem,
             "medium": str(self._medium.folder),
             "stations_fd": self._medium.stations_fd,
             "station": self._station,
             "inbox_fd": self._inbox,
             "inbox_flags": os.O_RDWR | os.O_NONBLOCK,
             "max_data_len": quirks.max_data_len or (250 if self.board.index % 2 else 1470),
-            "rate_fails": quirks.rate_fails or profile.chip == "ESP32-C6",
-            "uarts": [uart[0] for uart in profile.uarts],
-            "pins": hardware.pins(profile),
-            "unsafe_pins": profile.unsafe_pins,
             "wires_in": self.wires_in,
             "wires_out": self.wires_out,
-            "heap_areas": heap_areas,
-            "driver_reserve": hardware.DRIVER_RESERVE,
-            "wifi_bytes": hardware.WIFI_BYTES,
-            "clock_mhz": profile.clock_mhz,
-            "machine": hardware.machine_name(profile),
-            "build": hardware.build_name(profile),
-            "release": hardware.RELEASE,
-            "version": hardware.VERSION,
             "reset_cause": hardware.RESETS[cause].number,
             "ticks_ms": round(1000 * (self._clock.time() - self._powered_at)) - _TICKS_WRAP_MS,
             "seed": self._chance.getrandbits(29),
@@ -236,7 +221,7 @@ class Chip:
             },
             "quirks": dataclasses.asdict(quirks),
             "turns_fd": self.pace and self.pace.turns,
-            "costs": self.pace and costs.charges(),
+            "costs": self.pace and costs.charges(profile),
             "meters": costs.meters(profile) if self.pace else {},
         }
 

@@ -10,7 +10,7 @@ STEP_S = 1e-8  # a board counts its time in these
 _WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
 
 
-def charges() -> dict[str, int]:
+def charges(profile: Profile) -> dict[str, int]:
     seconds = {
         "radio frame": speeds.RADIO_FRAME_S,
         "wire frame": speeds.WIRE_FRAME_S,

@@ -11,6 +11,7 @@ DRIVER_RESERVE = 20_000  # the radio hears nothing once less is free
 WIFI_BYTES = 49_152
 _LARGEST_AREA = 110_000  # without PSRAM
 
+_STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
 _BOARD_NAMES = {
     "ESP32": "Generic ESP32 module",
     "ESP32-S2": "Generic ESP32S2 module",
@@ -40,6 +41,7 @@ RESETS = {
     "hard": Reset(2, "0xc (SW_CPU_RESET)"),
     "panic": Reset(2, "0xc (SW_CPU_RESET)", "Guru Meditation Error: Core  0 panic'ed.\n\nRebooting...\n"),
     "watchdog": Reset(3, "0x7 (TG0WDT_SYS_RESET)"),
+    "deep sleep": Reset(4, "0x5 (DEEPSLEEP_RESET)"),
     "soft": Reset(5),
 }
 
@@ -94,3 +96,28 @@ def heap_areas(profile: Profile, extra_heap: int) -> list[int]:
     if middle and 0 < part < DRIVER_RESERVE:  # or the heap would take the reserve's areas before it
         middle[-1], part = middle[-1] + part - DRIVER_RESERVE, DRIVER_RESERVE
     return [first + extra_heap, *middle, *[part] * bool(part), DRIVER_RESERVE - 8_000, 8_000]
+
+
+def interpreter_heap(profile: Profile, extra_heap: int) -> int:
+    areas = heap_areas(profile, extra_heap)
+    return (sum(areas) + areas[0] + _STAND_IN_HEAP) * 33 // 32  # see lay_out in board/heap.py
+
+
+def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
+    """What every board of this kind reads in board/outside.py."""
+    return {
+        "chip": profile.chip,
+        "filesystem": profile.filesystem,
+        "wifi_6": profile.chip == "ESP32-C6",
+        "uarts": [uart[0] for uart in profile.uarts],
+        "pins": pins(profile),
+        "unsafe_pins": profile.unsafe_pins,
+        "heap_areas": heap_areas(profile, extra_heap),
+        "driver_reserve": DRIVER_RESERVE,
+        "wifi_bytes": WIFI_BYTES,
+        "clock_mhz": profile.clock_mhz,
+        "machine": machine_name(profile),
+        "build": build_name(profile),
+        "release": RELEASE,
+        "version": VERSION,
+    }

@@ -178,7 +178,7 @@ class ESPNow(_io.IOBase):
         if rate >= 0:
             if not _registers.wifi_interfaces:
                 raise OSError(_ENOENT)
-            if _outside.settings["rate_fails"]:
+            if _outside.quirks["rate_fails"] or _outside.settings["wifi_6"]:
                 raise OSError(1, "ESP_FAIL")
             _registers.radio_rate = rate
         if _name not in (None, "rxbuf", "timeout_ms"):
