@@ -181,12 +181,12 @@ def _expected_capacity(board: Board) -> int:
 
 def _store(results: _Results) -> bool:
     measured = {
-        board.name: measurements.Measurement(
+        board.mac.hex(":"): measurements.Measurement(
             board.profile.name,
             board.about["installed"]["link"],
             board.capacity,
             kernels.slowness,
-            {each.hearer.name: each.loss for each in results.links if each.sender is board},
+            {each.hearer.mac.hex(":"): each.loss for each in results.links if each.sender is board},
         )
         for board, kernels in results.kernels.items()
         if kernels.slowness and not board.problem
@@ -213,8 +213,8 @@ def _report(results: _Results, stored: bool) -> dict[str, Any]:
         "boards": [_board_row(board, results.kernels.get(board)) for board in results.boards],
         "links": [
             {
-                "from": each.sender.name,
-                "to": each.hearer.name,
+                "from": each.sender.mac.hex(":"),
+                "to": each.hearer.mac.hex(":"),
                 **{name: getattr(each, name) for name in ("sent", "arrived", "loss", "round_trip_ms")},
                 "source": source_of([each.sender, each.hearer]),
             }
@@ -231,6 +231,7 @@ def _report(results: _Results, stored: bool) -> dict[str, Any]:
 
 def _board_row(board: Board, kernels: checkup.Kernels | None) -> dict[str, Any]:
     return board.summary() | {
+        "name": board.name,
         "firmware": board.about["installed"]["firmware"],
         "link": board.about["installed"]["link"],
         "boots": board.about["boots"],

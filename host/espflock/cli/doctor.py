@@ -39,13 +39,14 @@ def doctor(as_json: bool, **settings: Any) -> None:
 
 def _print(result: dict[str, Any]) -> None:
     output.say("espflock {espflock}, firmware {firmware}, Python {python}, {system}".format(**result["pc"]))
+    names = {board["mac"]: board["name"] for board in result["boards"]}
     for board in result["boards"]:
         output.say("\n" + "\n".join(_board_lines(board)))
     if result["links"]:
         rows = (
             (
-                link["from"],
-                link["to"],
+                names[link["from"]],
+                names[link["to"]],
                 f"{link['sent'] - link['arrived']} of {link['sent']}",
                 "none" if link["round_trip_ms"] is None else f"{link['round_trip_ms']:.1f} ms",
                 link["source"],
@@ -60,7 +61,8 @@ def _print(result: dict[str, Any]) -> None:
     if result["stored"]:
         output.say("Plans now use them.")
     for finding in result["findings"]:
-        output.say(f"{finding['level'].upper()} {finding['subject']}: {finding['problem']}")
+        subject = names.get(finding["subject"], finding["subject"])
+        output.say(f"{finding['level'].upper()} {subject}: {finding['problem']}")
         output.say(f"  Cure: {finding['cure']}")
     faults = sum(finding["level"] == "fault" for finding in result["findings"])
     output.say(f"{faults or 'No'} fault{'s' * (faults != 1)} found.")
@@ -75,8 +77,9 @@ def _board_lines(board: dict[str, Any]) -> list[str]:
     link = board["link"] + (f" at {board['power_dbm']:g} dBm" if board["power_dbm"] else "")
     capacity, estimated = size_text(board["capacity"]), size_text(board["estimated_capacity"])
     place = f"{'through' if board['relayed'] else 'on'} {board['port']}"
+    title = board["mac"] if board["name"] == board["mac"] else f"{board['name']} ({board['mac']})"
     return [
-        f"Board {board['mac']}: {board['profile']} {place} ({board['source']})",
+        f"Board {title}: {board['profile']} {place} ({board['source']})",
         f"  Versions  MicroPython {board['micropython']}, firmware {board['firmware']}",
         f"  Capacity  {capacity}; the profile's estimate is {estimated}",
         f"  Kernels   {kernels}",

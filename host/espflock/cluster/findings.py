@@ -45,7 +45,7 @@ _SILENCES = (  # a sign in the console's text, what it means, and the cure
 @dataclass(frozen=True)
 class Finding:
     level: str
-    subject: str
+    subject: str  # a MAC, a port, "boards", "links" or "PC"
     problem: str
     cure: str
 
@@ -56,30 +56,30 @@ def of_silence(port: str, last_words: str) -> Finding:
 
 
 def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
-    about = board.about
+    about, mac = board.about, board.mac.hex(":")
     version = tuple(int(part) for part in re.findall("[0-9]+", about["micropython"])[:2])
     if version < OLDEST_MICROPYTHON:
         oldest = ".".join(map(str, OLDEST_MICROPYTHON))
         problem = f"Its MicroPython {about['micropython']} is older than {oldest}, and may compute wrongly."
-        yield Finding(FAULT, board.name, problem, "Run `espflock flash`.")
+        yield Finding(FAULT, mac, problem, "Run `espflock flash`.")
     if defect := board.defect:
-        yield Finding(FAULT, board.name, f"It cannot serve: {defect[0]}.", defect[1])
+        yield Finding(FAULT, mac, f"It cannot serve: {defect[0]}.", defect[1])
         return
     if board.deployed:
         cure = "`espflock flash --port PORT` makes it serve again."
-        yield Finding(WARNING, board.name, "It runs a deployed model, so it was not measured.", cure)
+        yield Finding(WARNING, mac, "It runs a deployed model, so it was not measured.", cure)
         return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."
-        yield Finding(WARNING, board.name, problem, "Run `espflock flash` to try the native ones again.")
+        yield Finding(WARNING, mac, problem, "Run `espflock flash` to try the native ones again.")
     if about["reset"] in ("brown-out", "watchdog"):
         level = FAULT if about["reset"] == "brown-out" else WARNING
         yield Finding(
-            level, board.name, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]]
+            level, mac, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]]
         )
     if about.get("cause"):
         reason, cure = _LOWERED[about["cause"]]
-        yield Finding(WARNING, board.name, f"It sends at {about['power']:g} dBm, {reason}.", cure)
+        yield Finding(WARNING, mac, f"It sends at {about['power']:g} dBm, {reason}.", cure)
     if board.capacity < _LOW_CAPACITY * expected_capacity:
         problem = (
             f"Its capacity is {size_text(board.capacity)}, "
@@ -88,7 +88,7 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         cure = "Remove what its boot.py imports."
         if board.profile.psram:
             cure = "Its PSRAM may not have started: run `espflock flash`. Or remove what its boot.py imports."
-        yield Finding(WARNING, board.name, problem, cure)
+        yield Finding(WARNING, mac, problem, cure)
 
 
 def of_speeds(kernels: Mapping[Board, Kernels]) -> Iterator[Finding]:
@@ -97,7 +97,8 @@ def of_speeds(kernels: Mapping[Board, Kernels]) -> Iterator[Finding]:
         usual = statistics.median_low(slowness[other] for other in slowness if other.profile is board.profile)
         if own > _SLOW * usual:
             problem = f"Its kernels take {own / usual:.1f} times as long as on the other boards of its kind."
-            yield Finding(WARNING, board.name, problem, "Remove timers and threads that its boot.py starts.")
+            cure = "Remove timers and threads that its boot.py starts."
+            yield Finding(WARNING, board.mac.hex(":"), problem, cure)
 
 
 def of_links(link: str, apart: Sequence[tuple[Board, Board]], probed: Sequence[Probed]) -> Iterator[Finding]:

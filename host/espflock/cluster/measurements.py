@@ -64,10 +64,10 @@ def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:
     """Those that hold for these boards as they are set up now."""
     stored = load()
     return {
-        board.name: found
+        board.mac.hex(":"): found
         for board in boards
         if board.is_hardware
-        and (found := stored.get(board.name))
+        and (found := stored.get(board.mac.hex(":")))
         and (found.profile, found.link) == (board.profile.name, board.about["installed"]["link"])
     }
 
@@ -78,7 +78,7 @@ def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list
     def slowness(board: Board) -> float:
         kind = [each.slowness for each in measured.values() if each.profile == board.profile.name]
         usual = statistics.median(kind or [1.0])
-        own = measured[board.name].slowness if board.name in measured else usual
+        own = found.slowness if (found := measured.get(board.mac.hex(":"))) else usual
         return _rounded(usual if abs(own / usual - 1) < _NOISE else own) or _STEP
 
     # A virtual board runs viper for the PC, and stands in for a chip that runs its best kernels.
@@ -105,9 +105,9 @@ def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) ->
 
 def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> Link:
     losses = {
-        (source, target): min(_rounded(measured[sender.name].losses.get(hearer.name, 0)), _MAX_LOSS)
+        (source, target): min(_rounded(found.losses.get(hearer.mac.hex(":"), 0)), _MAX_LOSS)
         for source, sender in enumerate(boards)
-        if sender.name in measured
+        if (found := measured.get(sender.mac.hex(":")))
         for target, hearer in enumerate(boards)
     }
     return _LossyLink(link, losses, link.ordered, link.frame_seconds)
