@@ -16,6 +16,7 @@ from espflock.sim.courier import Courier
 from espflock.sim.image import create_image
 from espflock.sim.medium import Medium
 from espflock.sim.pacing import Pace, Pacing
+from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
 from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, TARGETS, Phase, create_registers
 from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
@@ -54,6 +55,7 @@ class Chip:
         self._image = folder / f"flash-{board.index}"
         create_image(self._image, board, cluster.interpreter)
         self.registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
+        self.peripherals = Peripherals(folder / f"peripherals-{board.index}")
         self._station = medium.join(board.mac)
         self._inbox = medium.open_inbox(self._station)
         self._chance = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
@@ -104,6 +106,7 @@ class Chip:
         self._stop_process()
         self._medium.switch_off(self._station)
         self.registers.power_on()
+        self.peripherals.reset()
         self._input.ignoring = True
 
     def reset(self, cause: str) -> None:
@@ -174,6 +177,7 @@ class Chip:
         heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap)
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
+        wires.append(self.peripherals.descriptor)
         if self.pace:
             wires.append(self.pace.turns)
             self.pace.start()
@@ -195,6 +199,7 @@ class Chip:
         """What board/outside.py reads."""
         profile, quirks, faults = self.board.profile, self.board.quirks, self._cluster.faults
         return hardware.settings(profile, self._cluster.extra_heap) | {
+            **self.peripherals.settings(),
             "registers": FIELDS,
             "registers_fd": self._registers_fd,
             "console_ring": RING_SIZE,

@@ -19,6 +19,7 @@ from espflock.sim import hardware
 from espflock.sim.faults import Faults
 from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.medium import Medium
+from espflock.sim.peripherals import Output
 from espflock.sim.quirks import Quirks
 from espflock.sim.setup import BoardSetup, ClusterSetup, Wire
 from espflock.sim.statistics import Statistics
@@ -105,6 +106,10 @@ class VirtualCluster:
 
     def statistics(self) -> list[Statistics]:
         return list(self._ask(("statistics", ())))
+
+    def outputs(self, index: int) -> dict[int, Output]:
+        """The pins that the board's program has made outputs, by number."""
+        return dict(self._ask(("outputs", (self._check(index),))))
 
     def struck(self) -> list[tuple[str, float]]:
         """The mishaps so far, each with its time: that of `wait` if paced, or else the monotonic clock's."""

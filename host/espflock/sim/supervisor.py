@@ -21,6 +21,7 @@ from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
 from espflock.sim.pacing import Pacing
+from espflock.sim.peripherals import Output
 from espflock.sim.setup import ClusterSetup
 from espflock.sim.statistics import Statistics
 
@@ -93,6 +94,9 @@ class Supervisor:
 
     def statistics(self) -> list[Statistics]:
         return [chip.statistics() for chip in self._chips]
+
+    def outputs(self, index: int) -> dict[int, Output]:
+        return self._chips[index].peripherals.outputs()
 
     def reset(self, index: int, cause: str) -> None:
         self._chips[index].reset(cause)

@@ -5,6 +5,7 @@ from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
 from .. import taps as _taps
+from ..pins import Pin, bitstream  # noqa: F401
 from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
