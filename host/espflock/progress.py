@@ -8,12 +8,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class BoardStatus:
-    name: str
+    name: str  # the one that its owner gave it, or else its MAC
     stages: str
     state: str
     load: float  # share of the time spent computing
     free: int
     tokens: int
+    mac: str = ""
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
+from espflock.api.blinking import blink
 from espflock.api.boards import Where, discover, virtual_boards
 from espflock.api.deploying import deploy, pull
 from espflock.api.doctor import doctor
@@ -8,6 +9,7 @@ from espflock.api.federating import federate, replay
 from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate, writer
 from espflock.api.monitor import monitor
+from espflock.api.naming import name
 from espflock.api.planning import plan
 from espflock.api.pretraining import import_classifier, pretrain
 from espflock.api.results import report, runs
@@ -16,6 +18,7 @@ from espflock.api.tuning import demo, resume, train
 
 __all__ = [
     "Where",
+    "blink",
     "demo",
     "demo_sensors",
     "deploy",
@@ -28,6 +31,7 @@ __all__ = [
     "generate",
     "import_classifier",
     "monitor",
+    "name",
     "plan",
     "pretrain",
     "pull",

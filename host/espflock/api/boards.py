@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from espflock import defaults
-from espflock.cluster import discovery
+from espflock.cluster import discovery, locating
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.devices import firmware
+from espflock.devices import firmware, names
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import parse_boards
 from espflock.devices.settings import Network, board_files
 from espflock.devices.wiring import Wire, wiring
 from espflock.errors import UserError
+from espflock.modes.hand_split import with_macs
 from espflock.progress import Observer
 
 if TYPE_CHECKING:
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Where:
-    """One of: virtual boards such as `6xesp32-s3`, serial ports, or the reference on the PC."""
+    """One of: virtual boards such as `6xesp32-s3`, serial ports, or the reference on the PC.
+
+    A board's name or MAC stands for its port. A name is replaced by the MAC, since runs store this.
+    """
 
     sim: str | None = None
     ports: Sequence[str] = ()
@@ -39,6 +44,7 @@ class Where:
     retries: int = defaults.RETRIES  # failures in a row to recover from
     wait: float = defaults.WAIT_S  # for boards to return, when those alive cannot hold the model
     samples: bool = True  # of each board's load and memory, once a second
+    split: str | None = None  # stages placed by hand, as in left=head..attention0,right=feed-forward0
 
     def __post_init__(self) -> None:
         if not (self.retries >= 0 and self.wait >= 0):
@@ -54,6 +60,18 @@ class Where:
             raise UserError("--radio-rate is 1M or 24M, and is for --link espnow.")
         if (self.baud or self.topology) and not self.wired:
             raise UserError("--baud and --topology are for wires. Add --link uart.")
+        if self.hand_split and self.reference:
+            raise UserError(
+                "--split places stages on boards, and --reference uses none. Leave one of them out."
+            )
+        if self.hand_split is not None:
+            object.__setattr__(self, "split", with_macs(self.hand_split))
+        if any(map(names.mac_of, self.ports)):
+            object.__setattr__(self, "ports", [names.mac_of(word) or word for word in self.ports])
+
+    @property
+    def hand_split(self) -> str | None:
+        return None if self.split == "auto" else self.split
 
     @property
     def fast_radio(self) -> bool:
@@ -107,7 +125,7 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
         with virtual_boards(where) as boards:
             yield [port for port in boards.ports if port]
         return
-    ports = list(dict.fromkeys(where.ports)) or known_ports()
+    ports = locating.locate(where.ports) or known_ports()
     if not ports and (deployed := known_ports(deployed=True)):
         raise UserError(
             "Every board on USB runs a deployed model, and is left alone. "
@@ -143,8 +161,9 @@ def connect(
         else:
             ports = stack.enter_context(open_ports(where, observer))
             cluster = stack.enter_context(Cluster(ports, observer))
-            if not where.ports:
-                cluster.find_ports = known_ports
+            cluster.find_ports = (
+                functools.partial(locating.ports_of, where.ports) if where.ports else known_ports
+            )
         observer.clock(cluster.seconds)
         boards = discovery.discover(cluster, expected=len(virtual.macs) if where.sim else None)
         for board in boards:

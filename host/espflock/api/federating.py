@@ -14,6 +14,7 @@ from espflock.api.resuming import located, resumable, same_boards
 from espflock.api.session import FilePath
 from espflock.api.studies import Inputs, Shares, TextStudy, open_study
 from espflock.cluster.recovery import Failure
+from espflock.devices import names
 from espflock.errors import UserError
 from espflock.models.panel import Panel
 from espflock.modes.federated.boards import OnBoards
@@ -69,6 +70,8 @@ def federate(
             raise UserError(f"--{name.replace('_', '-')} is for --mode federated. Leave it out.")
     settings |= {"model": model, "data": data, "mode": mode, "client_count": clients}
     settings |= located(**{name: settings.get(name) for name in _FILES})
+    for role in settings.keys() & {"checkpoint_board", "evaluation_board"}:  # a name may change
+        settings[role] = names.mac_of(settings[role]) or settings[role]
     settings["more_data"] = [located(data=each)["data"] for each in more_data]
     return Federating(settings, where, observer, on_round).begin(Path(runs))
 

@@ -38,6 +38,10 @@ class Assembly:
 
 @contextlib.contextmanager
 def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembly]:
+    if where.hand_split:
+        raise UserError(
+            "--split is for a language model's pipeline. Here each board holds the whole model. Leave it out."
+        )
     if where.reference:
         yield _on_the_pc(study)
         return
@@ -49,11 +53,11 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
         with restarts.explained(cluster, found):
             linked = arrange(cluster, boards, where.baud, where.fast_radio)[0]
         if on_own_rows and isinstance(study, RowsStudy):
-            clients, held_out = study.divide_learned({b.name: b.about["deployed"]["rows"] for b in boards})
+            clients, held_out = study.divide_learned({b.key: b.about["deployed"]["rows"] for b in boards})
         else:
             clients, held_out = study.divide(len(boards))
         named = {CHECKPOINT: inputs.checkpoint_board, EVALUATION: inputs.evaluation_board}
-        speeds = {board.name: model.unit_seconds(board.profile) for board in boards}
+        speeds = {board.key: model.unit_seconds(board.profile) for board in boards}
         seating = Seating(speeds, [*clients], named, fixed=on_own_rows)
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
         roster = Roster(cluster, linked, model, (clients, held_out), seating, inputs.is_alone, terms)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from espflock.api.boards import Where, open_ports
+from espflock.cluster.locating import ports_of
 from espflock.cluster.monitor import Event, Monitor, Row
 from espflock.devices.console import is_back
 from espflock.devices.known import known_ports
 from espflock.devices.ports import port_named
+from espflock.devices.whereabouts import BoardsPort
 from espflock.errors import UserError
 from espflock.progress import Observer
 
@@ -33,7 +35,9 @@ class _PortFinder:
 
     def __init__(self, monitor: Monitor, named: Sequence[str]) -> None:
         self._monitor = monitor
-        self._named = {port: port_named(port) for port in named}
+        self._macs = [port.mac for port in named if isinstance(port, BoardsPort)]
+        self._named = {port: port_named(port) for port in named if not isinstance(port, BoardsPort)}
+        self._count = len(named)
         self._not_ours = set(known_ports()) if named else set()  # other boards' ports, while they stay
         self._refused: set[str] = set()
 
@@ -42,16 +46,16 @@ class _PortFinder:
             try:
                 self._monitor.open(port)
             except UserError:
-                if self._named or (port == ports[-1] and not self._monitor.ports):
+                if self._count or (port == ports[-1] and not self._monitor.ports):
                     raise
 
     def open_new(self) -> None:
         opened = self._monitor.ports
         known = set(known_ports())
         self._not_ours &= known
-        wanted = known - self._not_ours
-        if self._named:
-            if len(opened) >= len(self._named):
+        wanted = set(ports_of(self._macs)) | (set() if self._macs else known - self._not_ours)
+        if self._count:
+            if len(opened) >= self._count:
                 self._not_ours = known - opened
                 return
             wanted |= {port for port, device in self._named.items() if is_back(port, device)}
@@ -66,7 +70,7 @@ class _PortFinder:
                 continue
             if port in self._named:
                 self._named[port] = port_named(port)
-            if len(self._monitor.ports) == len(self._named) > 0:
+            if len(self._monitor.ports) == self._count > 0:
                 return  # the next may be the same port under another name
 
 

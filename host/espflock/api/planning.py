@@ -18,10 +18,11 @@ from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import shape_problems
-from espflock.modes.choice import AUTO, EXPERTS, check_mode, fastest, survey
+from espflock.modes import hand_split
+from espflock.modes.choice import AUTO, EXPERTS, check_mode, check_takes_split, fastest, survey
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
-from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, offer_of
+from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
 
 _MAX_PROMPTS = 1000
 
@@ -47,6 +48,7 @@ def plan(
     rank: int | None = None,
     targets: str | Sequence[str] = defaults.TARGETS,
     streams: int = 1,
+    split: str | None = None,
     mode: str | None = None,
     temperature: float = defaults.TEMPERATURE,
     link: str | None = None,
@@ -69,7 +71,9 @@ def plan(
         workload = generating_workload(context, rank or 0, streams)
     names = targets.split(",") if isinstance(targets, str) else targets
     workload = dataclasses.replace(workload, targets=check_targets(names))
-    where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate)
+    where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate, split=split)
+    if where.hand_split and boards is None:
+        raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
     stored = measurements.load()
 
     def measured(profile: Profile) -> Offer | None:
@@ -83,7 +87,14 @@ def plan(
         wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
         between = wired if where.wired else Radio(chosen, where.fast_radio)
         job, offers = Job(name, shape, workload, temperature=temperature), [*map(offer, chosen)]
-        found = survey(job, offers, between, (*defaults.GENERATING_MODES, EXPERTS))
+        found: dict[str, Plan | UserError]
+        if where.hand_split is None:
+            found = survey(job, offers, between, (*defaults.GENERATING_MODES, EXPERTS))
+        else:
+            check_takes_split(mode or AUTO)
+            numbers = [str(number) for number in range(len(offers))]
+            placed = hand_split.place(where.hand_split, shape, numbers)
+            found = {"pipeline": plan_by_hand(job, placed, numbers, offers, between)}
         wanted = [mode] if mode and mode != AUTO else defaults.GENERATING_MODES
         best = fastest({each: made for each, made in found.items() if each in wanted})
         return best.summary() | {

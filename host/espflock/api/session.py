@@ -1,6 +1,7 @@
 """A model made ready to run where the user asked."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,11 +23,11 @@ from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import QuantisedModel, quantise
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
-from espflock.modes import choice
+from espflock.modes import choice, hand_split
 from espflock.modes.experts.running import PanelOnThePC
 from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
 from espflock.modes.job import Job, Weights
-from espflock.modes.pipeline_plan import Plan
+from espflock.modes.pipeline_plan import Plan, plan_by_hand
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.modes.supervision import Supervision, Terms
@@ -155,6 +156,9 @@ def open_session(
         on_the_pc = PanelOnThePC(model.quantised, panel) if panel else OnThePC(model.quantised, adapter)
         yield Session(model, on_the_pc, "reference")
         return
+    if where.hand_split:  # before any board is opened
+        choice.check_takes_split(mode)
+        hand_split.parse(where.hand_split, model.quantised.shape)
     with connect(where, observer, stored) as (cluster, found):
         with restarts.explained(cluster, found):
             boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
@@ -171,6 +175,13 @@ def open_session(
                     raise
                 return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 
+        by_hand = None
+        if where.hand_split:
+            placed = hand_split.place(
+                where.hand_split, model.quantised.shape, [board.key for board in boards]
+            )
+            by_hand = functools.partial(plan_by_hand, job, placed)
+
         def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
             settings = (model.quantised, adapter, where.fast_radio)
             loaded: Mode = choice.module_of(plan.mode).load(cluster, boards, plan, *settings)
@@ -178,7 +189,7 @@ def open_session(
 
         cluster.statistics.sampling = where.samples
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        supervision = Supervision(cluster, boards, link, plan, load, terms)
+        supervision = Supervision(cluster, boards, link, plan, load, terms, by_hand)
         source = source_of(boards, where.paced)
         observer.planned(supervision.plan.summary(), source)
         yield Session(

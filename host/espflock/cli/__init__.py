@@ -4,6 +4,7 @@ import click
 
 from espflock.cli import (
     bench,
+    blink,
     deploy,
     discover,
     doctor,
@@ -12,6 +13,7 @@ from espflock.cli import (
     flash,
     generate,
     monitor,
+    name,
     plan,
     pretrain,
     report,
@@ -32,6 +34,8 @@ _INTERRUPTED = 130
         doctor.doctor,
         sim.sim,
         discover.discover,
+        blink.blink,
+        name.name,
         monitor.monitor,
         plan.plan,
         generate.generate,

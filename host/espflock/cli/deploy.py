@@ -8,7 +8,11 @@ import click
 from espflock.cli import options, output
 
 _ports = click.option(
-    "--port", "ports", metavar="PORT", multiple=True, help="Only the board on this port; repeatable."
+    "--port",
+    "ports",
+    metavar="PORT",
+    multiple=True,
+    help="Only this board: a port, a name or a MAC; repeatable.",
 )
 _folder = click.option(
     "--output", "-o", default="learned", metavar="FOLDER", help="For the adapters that boards have learned."

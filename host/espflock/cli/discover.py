@@ -21,8 +21,10 @@ def discover(as_json: bool, **settings: Any) -> None:
     if as_json:
         output.print_json(result)
         return
+    named = any(board["name"] for board in result["boards"])
     rows = (
         (
+            *[b["name"] or ""] * named,
             b["mac"],
             b["chip"],
             b["profile"],
@@ -32,12 +34,12 @@ def discover(as_json: bool, **settings: Any) -> None:
         )
         for b in result["boards"]
     )
-    output.print_table(output.table(("Board", "Chip", "Profile", ">Capacity", "Last reset", "Port"), rows))
+    headings = (*["Name"] * named, "Board", "Chip", "Profile", ">Capacity", "Last reset", "Port")
+    output.print_table(output.table(headings, rows))
     output.say(f"Source: {result['source']}")
     for board in result["boards"]:
+        name = output.board_text(board)
         if deployed := board["deployed"]:
-            output.say(
-                f"Board {board['mac']} runs a deployed model, and has learned {deployed['rows']} rows."
-            )
+            output.say(f"Board {name} runs a deployed model, and has learned {deployed['rows']} rows.")
         if board["problem"]:
-            output.say(f"Board {board['mac']} cannot serve: {board['problem']}.")
+            output.say(f"Board {name} cannot serve: {board['problem']}.")

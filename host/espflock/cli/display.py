@@ -19,7 +19,7 @@ from espflock.units import duration_text, size_text
 from flockcore.membership import ALIVE
 
 _PLAIN_LINE_S = 5
-_HEADINGS = ("Board", "MAC", "Stages", "State", ">Load", ">Free", ">Tokens")
+_HEADINGS = ("Board", "Name or MAC", "Stages", "State", ">Load", ">Free", ">Tokens")
 _BESIDE_STAGES = 63  # columns
 
 

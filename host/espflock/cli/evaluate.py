@@ -11,7 +11,7 @@ from espflock.cli.output import print_json, say
 @click.command("eval")
 @click.argument("model")
 @click.argument("data")
-@options.where()
+@options.where(splits=True)
 @options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:
     """Measure MODEL on the text or the table in DATA, beside the float model."""

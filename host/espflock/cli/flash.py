@@ -12,7 +12,11 @@ from espflock.units import size_text
 
 @click.command()
 @click.option(
-    "--port", "ports", metavar="PORT", multiple=True, help="Only the board on this port; repeatable."
+    "--port",
+    "ports",
+    metavar="PORT",
+    multiple=True,
+    help="Only this board: a port, a name or a MAC; repeatable.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
 @click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")

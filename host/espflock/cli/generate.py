@@ -16,7 +16,7 @@ from espflock.progress import Observer
 @click.command()
 @click.argument("model")
 @click.argument("prompt", nargs=-1)
-@options.where()
+@options.where(splits=True)
 @click.option(
     "--mode",
     type=click.Choice(["auto", *defaults.GENERATING_MODES, "experts"]),

@@ -10,7 +10,9 @@ from espflock.errors import UserError
 
 
 @click.command()
-@click.option("--port", "ports", metavar="PORT", multiple=True, help="Watch this port; repeatable.")
+@click.option(
+    "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
+)
 @click.option("--sim", metavar="BOARDS", help="Watch new virtual boards, as in 2xesp32-s3.")
 @click.option("--seconds", type=float, help="Stop after this time.  [default: at Ctrl-C]")
 @click.option("--heartbeats", is_flag=True, help="Also show each heartbeat as a line.")

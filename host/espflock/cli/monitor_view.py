@@ -37,7 +37,7 @@ class MonitorView(MonitorObserver):
 
     def event(self, event: Event) -> None:
         colour = self._colours.setdefault(event.board, _COLOURS[len(self._colours) % len(_COLOURS)])
-        label, mark = output.printable(event.board), _MARKS[event.kind]
+        label, mark = output.printable(event.name or event.board), _MARKS[event.kind]
         for line in output.printable(event.text.replace("\r\n", "\n")).split("\n"):
             if self._log:
                 print(event.time.isoformat(timespec="milliseconds"), label, mark, line, file=self._log)
@@ -73,7 +73,11 @@ class MonitorView(MonitorObserver):
     def _cells(self, row: Row) -> tuple[object, ...]:
         via = "via " * row.relayed
         room = max(self._console.width - _BESIDE_PORT - len(via), 6)
-        known = (row.mac or "?", via + _shortened(row.port.removeprefix("/dev/"), room), row.state)
+        known = (
+            row.name or row.mac or "?",
+            via + _shortened(row.port.removeprefix("/dev/"), room),
+            row.state,
+        )
         if row.load is None or row.free is None:
             return known
         return (*known, row.heartbeats, f"{row.load:.0%}", size_text(row.free), row.resends, row.damaged)

@@ -34,11 +34,17 @@ radio_rate = click.option(
     "--radio-rate", type=click.Choice(["1M", "24M"]), help="For ESP-NOW; 1M reaches furthest.  [default: 24M]"
 )
 linking = (link, baud, topology, radio_rate)
+split = click.option(
+    "--split",
+    metavar="BOARD=STAGES,...",
+    help="Place the stages by hand, as in left=head..attention0,right=feed-forward0..feed-forward1.  "
+    "[default: auto]",
+)
 
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
     click.option(
-        "--port", "ports", metavar="PORT", multiple=True, help="Use the board on this port; repeatable."
+        "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
     ),
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
     click.option("--paced", is_flag=True, help="Give virtual boards and links the speed of real ones."),
@@ -64,7 +70,7 @@ tokenizer = stack(
 )
 
 
-def where(default_sim: str | None = None) -> Callable[[Command], Command]:
+def where(default_sim: str | None = None, splits: bool = False) -> Callable[[Command], Command]:
     """Adds the options that say where the work runs, and hands the command one `where`."""
 
     def decorate(command: Command) -> Command:
@@ -74,9 +80,9 @@ def where(default_sim: str | None = None) -> Callable[[Command], Command]:
 
             if given["sim"] is None and not given["ports"] and not given["reference"]:
                 given["sim"] = default_sim
-            chosen = {field.name: given.pop(field.name) for field in dataclasses.fields(Where)}
+            chosen = {field.name: given.pop(field.name, None) for field in dataclasses.fields(Where)}
             command(where=Where(**chosen), **given)
 
-        return stack(*_WHERE)(with_where)
+        return stack(*_WHERE, *[split] * splits)(with_where)
 
     return decorate

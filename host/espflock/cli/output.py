@@ -75,12 +75,24 @@ def print_table(built: "Table") -> None:
     stdout().print(built)
 
 
+def board_text(board: dict[str, Any]) -> str:
+    return str(board["name"] or board["mac"])
+
+
 def plan_table(plan: dict[str, Any]) -> "Table":
+    named = any(shard.get("name") for shard in plan["shards"])
     return table(
-        ("Board", "Profile", "Stages", ">Needs", ">Capacity"),
+        ("Board", *["Name"] * named, "Profile", "Stages", ">Needs", ">Capacity"),
         (
-            (s["board"], s["profile"], s["holds"], size_text(s["bytes"]), size_text(s["capacity"]))
-            for s in plan["shards"]
+            (
+                shard["board"],
+                *[shard.get("name") or ""] * named,
+                shard["profile"],
+                shard["holds"],
+                size_text(shard["bytes"]),
+                size_text(shard["capacity"]),
+            )
+            for shard in plan["shards"]
         ),
     )
 
@@ -93,10 +105,10 @@ def estimate_text(plan: dict[str, Any]) -> str:
     text += f".\nThe limit is {estimate['bottleneck']}. "
     text += f"A first upload takes {duration_text(estimate['upload_s'])}."
     if left_out := plan["left_out"]:
-        names = (
-            f"Boards {', '.join(map(str, left_out))} are" if len(left_out) > 1 else f"Board {left_out[0]} is"
-        )
-        text += f"\n{names} left out: too small for a stage, or no gain in speed."
+        names = ", ".join(plan["names"][board] or str(board) for board in left_out)
+        subject = f"Boards {names} are" if len(left_out) > 1 else f"Board {names} is"
+        reason = "--split gives no stage" if plan["by_hand"] else "too small for a stage, or no gain in speed"
+        text += f"\n{subject} left out: {reason}."
     everyone = plan["with_all_boards"] or estimate
     if everyone["speedup"] < 1:
         offered = count + len(left_out) if plan["with_all_boards"] else count

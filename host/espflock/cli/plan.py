@@ -25,7 +25,7 @@ from espflock.units import duration_text, size_text
     help="Any but the pipeline implies --generate.  [default: auto]",
 )
 @click.option("--temperature", default=defaults.TEMPERATURE, help="Speculative mode is quicker at a low one.")
-@options.stack(options.context, *options.linking, options.as_json)
+@options.stack(options.split, options.context, *options.linking, options.as_json)
 def plan(as_json: bool, **settings: Any) -> None:
     """Show what boards MODEL takes, its split, and its estimated speed. Needs no boards and no weights."""
     from espflock import api
@@ -56,6 +56,8 @@ def plan(as_json: bool, **settings: Any) -> None:
     if len(result["shards"]) > 1:
         slower = duration_text(result["estimate"]["upload_one_port_s"])
         output.say(f"That upload is with every board on USB; through one port it takes {slower}.")
+    if result["split"] and not result["by_hand"]:
+        output.say(f"To place the stages by hand, start from: --split {result['split']}")
     if result["measured"]:
         output.say(f"It uses what `doctor` measured on: {', '.join(result['measured'])}.")
     if result["wiring"]:

@@ -7,6 +7,7 @@ import click
 from espflock import defaults
 from espflock.cli import options
 from espflock.cli.output import SOURCES, print_table, say, table
+from espflock.devices.names import shown
 from espflock.units import command_text
 
 _MOST_LISTED = 40
@@ -60,8 +61,12 @@ rounds = options.stack(
     click.option(
         "--aggregate", metavar="FILE:FUNCTION", help="Combine updates on the PC, with your own rule."
     ),
-    click.option("--checkpoint-board", metavar="BOARD", help="A MAC or a number.  [default: the fastest]"),
-    click.option("--evaluation-board", metavar="BOARD", help="A MAC or a number.  [default: the fastest]"),
+    click.option(
+        "--checkpoint-board", metavar="BOARD", help="A name, a MAC or a number.  [default: the fastest]"
+    ),
+    click.option(
+        "--evaluation-board", metavar="BOARD", help="A name, a MAC or a number.  [default: the fastest]"
+    ),
     click.option(
         "--boards", metavar="BOARDS", help="Those that --reference stands for.  [default: all alike]"
     ),
@@ -72,15 +77,18 @@ def print_result(result: dict[str, Any]) -> None:
     settings, clients, unit = result["settings"], result["clients"], result["unit"]
     say()
     if len(clients) <= _MOST_LISTED:
-        rows = [(each["name"], each["board"] or "", each["rows"], *_change(each, unit)) for each in clients]
+        rows = [
+            (shown(each["name"]), shown(each["board"] or ""), each["rows"], *_change(each, unit))
+            for each in clients
+        ]
         headings = ("Client", "Board", ">Rows" if unit == "rows" else ">Windows", ">Before", ">After")
-        shown = len(headings) if any(row[-1] for row in rows) else 3
-        print_table(table(headings[:shown], (row[:shown] for row in rows)))
+        columns = len(headings) if any(row[-1] for row in rows) else 3
+        print_table(table(headings[:columns], (row[:columns] for row in rows)))
     if unit == "rows":
         say("Held-out accuracy: {} before, {} after".format(*_change(result, unit)))
     say("Held-out loss: {} before, {} after".format(*_change(result, "tokens")))
     if settings["mode"] != "federated":
-        if harmed := [each["name"] for each in clients if not each["kept"]]:
+        if harmed := [shown(each["name"]) for each in clients if not each["kept"]]:
             say(f"Training did not help {', '.join(harmed)}, whose adapter is as it began.")
     elif not result["best_step"]:
         say("Training only did harm, so the adapter is as it began. Try more data or a lower --rate.")

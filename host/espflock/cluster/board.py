@@ -1,10 +1,12 @@
 """A board that has answered."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from espflock.cluster.gateway import Gateway
 from espflock.devices.firmware import firmware_id
+from espflock.devices.names import given_name
 from espflock.devices.profiles import Profile, profile
 from flockcore import frames
 
@@ -31,8 +33,18 @@ class Board:
     stages: str = ""  # what it holds, for people
 
     @property
-    def name(self) -> str:
+    def key(self) -> str:
+        """Its MAC as text, for whatever is stored or looked up."""
         return self.mac.hex(":")
+
+    @functools.cached_property
+    def given_name(self) -> str | None:
+        return given_name(self.mac)
+
+    @property
+    def name(self) -> str:
+        """For people only, since its owner can change it."""
+        return self.given_name or self.key
 
     @property
     def address(self) -> int:
@@ -90,7 +102,8 @@ class Board:
 
     def summary(self) -> dict[str, Any]:
         return {
-            "mac": self.name,
+            "mac": self.key,
+            "name": self.given_name,
             "chip": self.profile.chip,
             "profile": self.profile.name,
             "capacity": self.capacity,

@@ -15,6 +15,8 @@ from espflock.cluster.health import DEAF_MS, Health
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.statistics import Statistics
 from espflock.devices.console import Console
+from espflock.devices.names import shown
+from espflock.devices.whereabouts import check_board
 from espflock.errors import UserError
 from espflock.progress import BoardStatus, Observer
 from flockcore import frames, membership, messages
@@ -219,6 +221,7 @@ class Cluster:
     def _hear(self, gateway: Gateway, heartbeat: membership.Heartbeat, direct: bool) -> None:
         mac = heartbeat.mac
         if direct:
+            check_board(gateway.console.port, mac.hex(":"))
             gateway.answered(mac)
             self.heard_through[mac] = gateway
         elif gateway.mac:
@@ -262,7 +265,7 @@ class Cluster:
             mac = next((mac for mac in self.heard_through if frames.address_of(mac) == source), b"")
             traceback = body.decode(errors="backslashreplace").rstrip()
             cause = Kind.MEMORY if "\nMemoryError" in traceback else Kind.COMPUTATION
-            failure = Failure(cause, f"Board {mac.hex(':')} failed:\n{traceback}", mac)
+            failure = Failure(cause, f"Board {shown(mac)} failed:\n{traceback}", mac)
             self._failure = self._failure or (board, failure)
         elif (call := self._calls.get(ticket)) and call.board.address == source:
             if not call.takes(kind, body):
@@ -315,7 +318,7 @@ class Cluster:
             return  # a board that is gone is heard by nobody
         asked_at = {board: sent_at for board, (_, sent_at) in self._checks.items()}
         if macs := self._health.deaf(self.boards, asked_at, since, now):
-            names = [mac.hex(":") for mac in macs]
+            names = [shown(mac) for mac in macs]
             raise Failure(
                 Kind.LINK,
                 f"Board {' and board '.join(names)} {'hears' if len(names) == 1 else 'hear'} no other board. "
@@ -327,4 +330,6 @@ class Cluster:
     def _status(self, board: Board) -> BoardStatus:
         beat = self.membership.latest[board.mac]
         state = self.membership.state(board.mac, self.now)
-        return BoardStatus(board.name, board.stages, state, beat.load / 255, beat.free, beat.tokens)
+        return BoardStatus(
+            board.name, board.stages, state, beat.load / 255, beat.free, beat.tokens, board.key
+        )

@@ -74,9 +74,7 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         yield Finding(WARNING, mac, problem, "Run `espflock flash` to try the native ones again.")
     if about["reset"] in ("brown-out", "watchdog"):
         level = FAULT if about["reset"] == "brown-out" else WARNING
-        yield Finding(
-            level, mac, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]]
-        )
+        yield Finding(level, mac, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]])
     if about.get("cause"):
         reason, cure = _LOWERED[about["cause"]]
         yield Finding(WARNING, mac, f"It sends at {about['power']:g} dBm, {reason}.", cure)

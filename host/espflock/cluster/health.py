@@ -10,6 +10,7 @@ from typing import Any
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
+from espflock.devices.names import shown
 from flockcore import membership
 from flockcore.membership import Heartbeat, Membership
 
@@ -65,9 +66,9 @@ class Health:
             kind, lost, cause = Kind.DEVICE, board.mac if relay_lives else gateway.mac, no_heartbeat
         else:
             return None
-        relayed = f" Board {gateway.mac.hex(':')} relays for it. On USB, what it prints would be shown here."
+        relayed = f" Board {shown(gateway.mac)} relays for it. On USB, what it prints would be shown here."
         more = gateway.last_words() if lost == gateway.mac else relayed
-        return Failure(kind, f"Lost board {lost.hex(':')}: {cause}.{more}", lost)
+        return Failure(kind, f"Lost board {shown(lost)}: {cause}.{more}", lost)
 
     def deaf(
         self, boards: Sequence[Board], asked_at: Mapping[Board, int], since: int, now: int

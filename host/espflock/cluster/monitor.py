@@ -1,5 +1,6 @@
 """Watching boards. It sends greetings and no call, so no board's state changes, and a run can go on."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from espflock.cluster.arrivals import Arrivals
 from espflock.cluster.decoding import frame_text, heartbeat_text
 from espflock.cluster.gateway import Gateway
 from espflock.devices.console import Arrival, Console
+from espflock.devices.names import given_name, shown
+from espflock.devices.whereabouts import check_board
 from flockcore import frames, membership
 from flockcore.membership import Heartbeat
 
@@ -24,6 +27,7 @@ class Event:
     board: str  # its MAC, or its port until it has answered
     kind: Kind  # text is what the board printed; a note is the monitor's own
     text: str
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Row:
     tokens: int | None = None
     resends: int | None = None
     damaged: int | None = None  # frames that it refused, and damaged lines from its console
+    name: str | None = None
 
 
 @dataclass
@@ -59,6 +64,7 @@ class Monitor:
         self._awaited: dict[Gateway, int] = {}  # since when its first answer is due
         self._seen: dict[bytes, _Seen] = {}
         self._recent: deque[bytes] = deque(maxlen=_RECENT_FRAMES)
+        self._name_of = functools.cache(given_name)
 
     @property
     def ports(self) -> set[str]:
@@ -107,7 +113,7 @@ class Monitor:
         ]
 
     def _tell(self, board: str, kind: Kind, text: str) -> None:
-        self._report(Event(datetime.now().astimezone(), board, kind, text))
+        self._report(Event(datetime.now().astimezone(), board, kind, text, self._name_of(board)))
 
     def _take(self, gateway: Gateway, arrival: Arrival) -> None:
         was_at_repl = gateway.at_repl
@@ -133,6 +139,7 @@ class Monitor:
 
     def _identify(self, gateway: Gateway, mac: bytes) -> None:
         if gateway.mac != mac:
+            check_board(gateway.console.port, mac.hex(":"))
             # The port that it had before is forgotten.
             self._gateways = {c: g for c, g in self._gateways.items() if g.mac != mac or g.lost is None}
             gateway.mac = mac
@@ -142,7 +149,7 @@ class Monitor:
         """Several boards pass on each heartbeat, and the air may hold recordings."""
         seen = self._seen.get(beat.mac)
         if seen is None:
-            self.note(beat.mac.hex(":"), f"heard through {_label(gateway)}")
+            self.note(beat.mac.hex(":"), f"heard through {shown(_label(gateway))}")
             return True
         if seen.through.mac == beat.mac and self._state(seen) == membership.ALIVE:
             return False
@@ -179,6 +186,7 @@ class Monitor:
             tokens=beat.tokens,
             resends=beat.resends,
             damaged=beat.damaged + (0 if relayed else console.damaged),
+            name=self._name_of(beat.mac.hex(":")),
         )
 
 

@@ -1,10 +1,12 @@
 """What the links have carried. Totals outlast a board's restart and its death; samples are bounded."""
 
+import functools
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from espflock.devices.console import Console
+from espflock.devices.names import given_name
 from flockcore.membership import Heartbeat
 
 _COUNTERS = ("frames_sent", "bytes_sent", "frames_received", "bytes_received", "resends", "damaged")
@@ -19,6 +21,7 @@ class Statistics:
         self._links: dict[bytes, Counter[str]] = {}
         self._latest: dict[bytes, tuple[int, dict[str, int]]] = {}  # the boot count, and the counters
         self._sampled_at = 0
+        self._name_of = functools.cache(given_name)
 
     def hear(self, heartbeat: Heartbeat) -> None:
         """Counting begins at a board's first heartbeat."""
@@ -46,7 +49,8 @@ class Statistics:
     def links(self, consoles: Iterable[Console]) -> list[dict[str, Any]]:
         """A board's radio or wires as the board counts them, and a console as the PC does."""
         rows = [
-            {"link": "boards", "at": mac.hex(":")} | {name: totals[name] for name in _COUNTERS}
+            {"link": "boards", "at": mac.hex(":"), "name": self._name_of(mac)}
+            | {name: totals[name] for name in _COUNTERS}
             for mac, totals in self._links.items()
         ]
         return rows + [

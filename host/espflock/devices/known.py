@@ -43,7 +43,7 @@ def _arrival(name: str) -> object:
         return os.stat(name).st_ctime_ns
 
 
-def _stay(port: Port) -> str | None:
+def stay_of(port: Port) -> str | None:
     """Names one stay of one device on this port."""
     try:
         return None if "://" in port.name else f"{port.usb_id} {port.socket} {_arrival(port.name)}"
@@ -54,7 +54,7 @@ def _stay(port: Port) -> str | None:
 def known_ports(deployed: bool = False) -> list[str]:
     serials, plugged = _load(deployed)
     by_serial = {port.name for port in usb_ports() if port.serial in serials}
-    return sorted(by_serial | {name for name, stay in plugged.items() if stay == _stay(port_named(name))})
+    return sorted(by_serial | {name for name, stay in plugged.items() if stay == stay_of(port_named(name))})
 
 
 def update_known(add: Iterable[Port] = (), remove: Iterable[Port] = (), deployed: bool = False) -> None:
@@ -73,6 +73,6 @@ def _update(deployed: bool, add: Iterable[Port], remove: Iterable[Port]) -> None
     for port in add:
         if port.serial:
             serials.add(port.serial)
-        elif stay := _stay(port):
+        elif stay := stay_of(port):
             plugged[port.name] = stay
     write_record(_path(deployed), _VERSION, {"serials": sorted(serials), "plugged": plugged})

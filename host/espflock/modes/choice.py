@@ -30,6 +30,13 @@ def check_mode(mode: str) -> None:
         raise UserError(f"--mode is '{mode}'. Choose from {', '.join(names)}.")
 
 
+def check_takes_split(mode: str) -> None:
+    if mode not in (AUTO, "pipeline"):
+        raise UserError(
+            f"--split is for the pipeline, and {mode} mode places its own work. Leave one of them out."
+        )
+
+
 def survey(
     job: Job, offers: Sequence[Offer], link: Link, modes: Sequence[str] = defaults.GENERATING_MODES
 ) -> dict[str, Plan | UserError]:

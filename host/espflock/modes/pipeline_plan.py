@@ -2,8 +2,9 @@
 
 import bisect
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,14 @@ from espflock.cluster import speeds
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.devices.firmware import expected_capacity
+from espflock.devices.names import given_name, shown
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.quantise import check_shape, stage_kinds
+from espflock.modes import hand_split
+from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.modes.pipeline_needs import needs_of
 from espflock.units import size_text
@@ -39,6 +43,10 @@ class Shard:
     heap_bytes: int
     file_bytes: int
 
+    @property
+    def fits(self) -> bool:
+        return self.offer.holds(self.heap_bytes, self.file_bytes)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -51,6 +59,8 @@ class Plan:
     mode: str = "pipeline"
     topology: str = "ring"
     details: Any = None  # what the mode needs to load it
+    by_hand: bool = False
+    macs: tuple[str, ...] = ()  # of those offered, if they are boards that have answered
 
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
@@ -59,9 +69,11 @@ class Plan:
         return ", ".join(names) if len(names) <= 4 else f"{names[0]} to {names[-1]}"
 
     def summary(self) -> dict[str, Any]:
+        names = [given_name(mac) for mac in self.macs] or [None] * self.offered
         shards = [
             {
                 "board": shard.board,
+                **({"mac": self.macs[shard.board], "name": names[shard.board]} if self.macs else {}),
                 "profile": shard.offer.profile.name,
                 "stages": [self.stage_names[stage] for stage in shard.stages],
                 "holds": self.describe(shard),
@@ -72,11 +84,15 @@ class Plan:
         ]
         uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
         upload = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads)}
+        placed = {names[shard.board] or str(shard.board): shard.stages for shard in self.shards}
         return {
             "mode": self.mode,
             "topology": self.topology if len(self.shards) > 1 else "one board",
             "workload": dataclasses.asdict(self.workload),
             "shards": shards,
+            "split": hand_split.text_of(placed, self.stage_names) if self.mode == "pipeline" else None,
+            "by_hand": self.by_hand,
+            "names": names,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
             "estimate": dataclasses.asdict(self.estimate) | upload | {"source": "estimate"},
             "with_all_boards": self.with_all_boards and dataclasses.asdict(self.with_all_boards),
@@ -103,23 +119,15 @@ def plan_pipeline(
     """
     check_shape(shape)
     names = tuple(name for name, _ in stage_kinds(shape))
-
-    def plan_of(split: Split, costs: PipelineCosts, chosen: Workload) -> Plan:
-        shards = tuple(
-            Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
-            for board, stages in split
-        )
-        return Plan(names, chosen, shards, costs.estimate(offers, split, workload.streams), len(offers))
-
-    plans, with_all = [], []
-    for in_flight in _IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
-        if in_flight <= min(workload.in_flight, 2 * len(offers)):
-            chosen = _with_in_flight(workload, in_flight)
-            costs = PipelineCosts(shape, chosen, link, window, prompt)
-            planner = Planner(offers, len(names), costs.seconds, link.ordered)
-            plans += [plan_of(split, costs, chosen) for split in dict.fromkeys(planner.splits())]
-            if split := planner.over_all_boards():
-                with_all.append(plan_of(split, costs, chosen))
+    plans: list[Plan] = []
+    with_all = []
+    for chosen in _depths(workload, len(offers)):
+        costs = PipelineCosts(shape, chosen, link, window, prompt)
+        plan_of = functools.partial(_plan_of, names, offers, chosen, costs, workload.streams)
+        planner = Planner(offers, len(names), costs.seconds, link.ordered)
+        plans += map(plan_of, dict.fromkeys(planner.splits()))
+        if split := planner.over_all_boards():
+            with_all.append(plan_of(split))
     if not plans:
         raise DoesNotFitError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
     if every_board and not with_all:
@@ -128,6 +136,56 @@ def plan_pipeline(
     if len(best.shards) < len(offers) and with_all:
         return dataclasses.replace(best, with_all_boards=_best(with_all).estimate)
     return best
+
+
+def plan_by_hand(
+    job: Job, placed: Mapping[str, Stages], boards: Sequence[str], offers: Sequence[Offer], link: Link
+) -> Plan:
+    """`boards` has each offer's key in `placed`. Only the number of tokens in flight is left to choose."""
+    if absent := [shown(board) for board in placed if board not in boards]:
+        raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
+    split = tuple((boards.index(board), stages) for board, stages in placed.items())
+    check_shape(job.shape)
+    names = tuple(name for name, _ in stage_kinds(job.shape))
+    plans = []
+    for chosen in _depths(job.workload, len(split)):
+        costs = PipelineCosts(job.shape, chosen, link, job.window, job.prompt)
+        plans.append(_plan_of(names, offers, chosen, costs, job.workload.streams, split))
+    if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
+        return dataclasses.replace(_best(fitting), by_hand=True)
+    lines = [
+        f"Board {shown(boards[shard.board])} ({plans[0].describe(shard)}) needs "
+        f"{size_text(shard.heap_bytes)} of memory, and has room for {size_text(shard.offer.room)} of its "
+        f"capacity of {size_text(shard.offer.capacity)}. Its files take {size_text(shard.file_bytes)} of "
+        f"{size_text(shard.offer.flash)} of flash."
+        for shard in plans[0].shards
+        if not shard.fits
+    ]
+    cause = f"{job.name} does not fit this --split at a context of {job.workload.context}."
+    cure = "Move stages to other boards, or lower --context. With --split auto, the planner places them."
+    raise DoesNotFitError("\n".join([cause, *lines, cure]))
+
+
+def _depths(workload: Workload, boards: int) -> Iterator[Workload]:
+    """With each number of tokens in flight that is worth a try, the fewest first."""
+    for in_flight in _IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
+        if in_flight <= min(workload.in_flight, 2 * boards):
+            yield _with_in_flight(workload, in_flight)
+
+
+def _plan_of(
+    names: tuple[str, ...],
+    offers: Sequence[Offer],
+    workload: Workload,
+    costs: PipelineCosts,
+    texts: int,
+    split: Split,
+) -> Plan:
+    shards = tuple(
+        Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
+        for board, stages in split
+    )
+    return Plan(names, workload, shards, costs.estimate(offers, split, texts), len(offers))
 
 
 def leanest(plans: Sequence[Plan]) -> Plan:

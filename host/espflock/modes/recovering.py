@@ -127,7 +127,7 @@ class Recovering:
 
     def report(self) -> dict[str, Any]:
         (report,) = self._attempt(lambda mode: [mode.report()])
-        return report
+        return report | {"plan": self._supervision.plan.summary()}
 
 
 def _noted(items: Iterable[Result], taken: deque[Result]) -> Iterator[Result]:

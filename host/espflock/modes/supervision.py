@@ -37,7 +37,10 @@ class Terms:
 
 
 class Supervision:
-    """`plan` raises UserError when the model does not fit. `load` puts a plan on its boards."""
+    """`plan` raises UserError when the model does not fit. `load` puts a plan on its boards.
+
+    `by_hand` also takes the boards' MACs. Its first refusal is final; later, `plan` stands in for it.
+    """
 
     def __init__(
         self,
@@ -47,8 +50,10 @@ class Supervision:
         plan: Callable[[Sequence[Offer], Link], Plan],
         load: Callable[[Sequence[Board], Plan, Adapter | None], Mode],
         terms: Terms,
+        by_hand: Callable[[Sequence[str], Sequence[Offer], Link], Plan] | None = None,
     ) -> None:
         self._cluster, self._make_plan, self._load, self._terms = cluster, plan, load, terms
+        self._by_hand = by_hand
         self.recovery = Recovery(terms.retries)
         self._capacities: dict[bytes, int] = {}  # where a board has less than it said
         self._shrunk: set[bytes] = set()  # and is yet to be asked how much
@@ -59,7 +64,7 @@ class Supervision:
         self._found = boards  # by the latest search, which may have reached them through other ports
         self._expected = len(boards)
         self._considered = {board.mac for board in boards}
-        self.plan = self._plan(boards, link)
+        self.plan = self._plan(boards, link, is_first=True)
         self._stale = False
         cluster.on_status = lambda: cluster.observer.statistics(self.tally())
 
@@ -106,7 +111,7 @@ class Supervision:
         """True if boards that have appeared since the plan would save more time than they cost."""
         cluster = self._cluster
         new = cluster.heard_through.keys() - self._considered - self.recovery.left_out
-        if not new or not self._terms.retries:
+        if not new or not self._terms.retries or self.plan.by_hand:
             return False
         self._considered.update(new)
         network = self._boards[0].about["installed"]["network"]
@@ -120,12 +125,11 @@ class Supervision:
         self._expected = len(boards)
         if not boards[0].has_radio:  # only a survey tells where it is on the wires
             return True
-        better = self._make_plan(
-            self._offers(boards), Radio([b.profile for b in boards], self._terms.fast_radio)
-        )
+        better = self._plan(boards, Radio([b.profile for b in boards], self._terms.fast_radio))
         before, after = self.plan.estimate.tokens_per_s, better.estimate.tokens_per_s
         cost_s = better.summary()["estimate"]["upload_s"] + _REGROUPING_S
-        if after < _WORTH_JOINING * before or tokens_left * (1 / before - 1 / after) < cost_s:
+        pays = after >= _WORTH_JOINING * before and tokens_left * (1 / before - 1 / after) >= cost_s
+        if not (pays or better.by_hand):
             return False
         cluster.observer.note(f"{', '.join(board.name for board in boards[len(self._boards) :])} can join.")
         return True
@@ -153,6 +157,11 @@ class Supervision:
             if missing and serving != found and not found[0].has_radio:
                 missing = self._settle(found) and missing  # one that is left out still passes frames on
             if not missing:
+                if self._by_hand and not self.plan.by_hand:
+                    cluster.observer.note(
+                        "A board of --split is missing or short of memory, so the planner places the stages "
+                        "for now. The result is the same."
+                    )
                 cluster.observer.replanned(self.plan.summary())
                 return
             if deadline is None:
@@ -218,9 +227,13 @@ class Supervision:
             for board, offer in zip(boards, offers, strict=True)
         ]
 
-    def _plan(self, boards: Sequence[Board], link: Link) -> Plan:
-        offers = self._offers(boards)
-        plan = self._make_plan(offers, measurements.with_losses(link, boards, measurements.of_boards(boards)))
+    def _plan(self, boards: Sequence[Board], link: Link, is_first: bool = False) -> Plan:
+        offers, macs = self._offers(boards), tuple(board.key for board in boards)
+        lossy = measurements.with_losses(link, boards, measurements.of_boards(boards))
+        if self._by_hand:
+            with contextlib.nullcontext() if is_first else contextlib.suppress(UserError):
+                return dataclasses.replace(self._by_hand(macs, offers, lossy), macs=macs)
+        plan = dataclasses.replace(self._make_plan(offers, lossy), macs=macs)
         held = [self._held.get(board.mac, set()) for board in boards]
         return plan if link.ordered else _with_least_upload(plan, offers, held)
 

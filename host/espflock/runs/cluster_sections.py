@@ -109,12 +109,12 @@ def split(history: History) -> Iterator[Block]:
         needs, capacity = shard.get("bytes", 0), shard.get("capacity")
         memory = Bar(needs / capacity, f"{size_text(needs)} of {size_text(capacity)}") if capacity else ""
         described = (shard.get(key, "") for key in ("mac", "profile", "holds"))
-        rows.append([f"Board {shard.get('board', '')}", *described, memory])
+        rows.append([shard.get("name") or f"Board {shard.get('board', '')}", *described, memory])
     yield Table(("Board", "MAC", "Profile", "Stages", "Memory, as planned"), rows)
     if left_out := plan.get("left_out"):
-        yield Note(
-            f"Left out, as too small for a stage or no gain in speed: board {', '.join(map(str, left_out))}."
-        )
+        reason = "by --split" if plan.get("by_hand") else "as too small for a stage or no gain in speed"
+        names = dict(enumerate(plan.get("names") or ()))
+        yield Note(f"Left out, {reason}: board {', '.join(str(names.get(at) or at) for at in left_out)}.")
     if history.record.get("recoveries"):
         which = "ended" if history.record.get("status") == "finished" else "began or was last resumed"
         yield Note(f"This is the split with which the run {which}. A recovery can change it.")
@@ -123,7 +123,7 @@ def split(history: History) -> Iterator[Block]:
 def busy_time(history: History) -> Iterator[Block]:
     record = history.record
     boards, source = record.get("boards") or (), record.get("source")
-    names = _board_names(record)
+    names = _board_names(history)
     most = max((board.get("busy_ms", 0) for board in boards), default=0)
     if most:
         rows: list[list[str | Bar]] = [
@@ -164,7 +164,7 @@ def busy_time(history: History) -> Iterator[Block]:
 
 
 def links(history: History) -> Iterator[Block]:
-    names = _board_names(history.record)
+    names = _board_names(history)
     totals: dict[str, Counter[str]] = {}
     for sitting in _sittings(history):
         for link in sitting.get("links") or ():
@@ -186,7 +186,7 @@ def links(history: History) -> Iterator[Block]:
 
 def recoveries(history: History) -> Iterator[Block]:
     record = history.record
-    names = _board_names(record)
+    names = _board_names(history)
     rows = []
     for sitting in _sittings(history):
         for event in (sitting.get("recovery") or {}).get("events", ()):
@@ -214,9 +214,10 @@ def _sittings(history: History) -> list[dict[str, Any]]:
     return [*(history.record.get("resumed") or ()), history.record]
 
 
-def _board_names(record: dict[str, Any]) -> dict[str, str]:
-    shards = (record.get("plan") or {}).get("shards", ())
-    return {shard["mac"]: f"Board {shard.get('board', '')}" for shard in shards if "mac" in shard}
+def _board_names(history: History) -> dict[str, str]:
+    shards = (history.record.get("plan") or {}).get("shards", ())
+    numbered = {shard["mac"]: f"Board {shard.get('board', '')}" for shard in shards if "mac" in shard}
+    return numbered | history.board_names
 
 
 def _number(row: dict[str, Any], key: str, digits: int = 0) -> str:

@@ -41,6 +41,13 @@ class History:
         return self.folder.resolve().name
 
     @property
+    def board_names(self) -> dict[str, str]:
+        """By MAC, those that boards had when they last took part."""
+        sittings = [*(self.record.get("resumed") or ()), self.record]
+        rows = [row for sitting in sittings for row in sitting.get("links") or ()]
+        return {row.get("at"): row["name"] for row in rows if row.get("name")}
+
+    @property
     def settings(self) -> dict[str, Any]:
         return flat_settings(self.record)
 

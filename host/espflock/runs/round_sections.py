@@ -55,7 +55,7 @@ def by_round(history: History) -> Iterator[Block]:
     for client in record.get("clients") or ():
         own = [(line.get("by_client") or {}).get(client["name"]) for line in rounds]
         if drawn := curve(client.get("accuracy_before"), own, 100):
-            clients.append((client["name"], drawn))
+            clients.append((history.board_names.get(client["name"], client["name"]), drawn))
     if len(clients) > 1:
         shown = sorted(clients, key=lambda each: each[1][-1][1])[:_MOST_LINES]
         lines = [
@@ -95,7 +95,8 @@ def by_board(history: History) -> Iterator[Block]:
     for line in history.rounds:
         batches.update(line.get("batches") or {})
     key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
-    rows = [_client_row(client, batches[client["name"]], key) for client in clients]
+    names = history.board_names  # a deployed board is a client, under its MAC
+    rows = [_client_row(client, batches[client["name"]], key, names) for client in clients]
     align = ">" * (key == "loss")
     count = ">Rows" if history.unit == "rows" else ">Examples"
     headings = (
@@ -109,19 +110,21 @@ def by_board(history: History) -> Iterator[Block]:
     )
     yield Table(headings, rows)
     if unchanged := [client["name"] for client in clients if client.get("kept") is False]:
-        yield Note(f"Tuning did no better on held-out data, and was dropped, for: {', '.join(unchanged)}.")
+        listed = ", ".join(names.get(each, each) for each in unchanged)
+        yield Note(f"Tuning did no better on held-out data, and was dropped, for: {listed}.")
     if any(client.get(f"{key}_before") is None for client in clients):
         yield Note("A client has figures only if held-out data has its name.")
 
 
-def _client_row(client: dict[str, Any], batches: int, key: str) -> list[str | Bar]:
+def _client_row(client: dict[str, Any], batches: int, key: str, names: dict[str, str]) -> list[str | Bar]:
     before, after = client.get(f"{key}_before"), client.get(f"{key}_after")
     cells: list[str | Bar] = [
         "" if value is None else Bar(value, _value(key, value)) if key == "accuracy" else _value(key, value)
         for value in (before, after)
     ]
     counts = ("" if count is None else f"{count:,}" for count in (client.get("rows"), batches))
-    return [client["name"], client.get("board") or "", *counts, *cells, _change(key, before, after)]
+    who = (names.get(each, each) for each in (client["name"], client.get("board") or ""))
+    return [*who, *counts, *cells, _change(key, before, after)]
 
 
 def _value(key: str, value: float) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from espflock.devices.names import shown
 from espflock.modes.federated.interface import Federation, Masters, Score
 from espflock.modes.federated.trainable import Trainable
 from espflock.progress import Observer
@@ -76,7 +77,9 @@ class FederatedTrainer:
             line = rounds.advance()
             line.update(accuracy=None, held_out_loss=None, by_client={})
             for board in line["late"]:
-                observer.note(f"Board {board} was late, so round {rounds.number} took what it had done.")
+                observer.note(
+                    f"Board {shown(board)} was late, so round {rounds.number} took what it had done."
+                )
             if self._is_due():
                 line |= self._validate()
             run.add_step(line)

@@ -60,14 +60,14 @@ class OnBoards:
         roster, cluster = self._roster, self._cluster
         self._shared, self._turns = None, {}
         for name in turns:
-            self._turns.setdefault(roster.named(roster.seating.boards[name]), []).append(name)
+            self._turns.setdefault(roster.with_key(roster.seating.boards[name]), []).append(name)
         pending, loads = {}, {}
         for board, names in self._turns.items():
             calls = [[roster.clients[name].key, *turns[name]] for name in names]
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
             units = sum(turns[n].batches * self._model.batch_units(roster.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
-            loads[board] = lateness.Load(batches, units * roster.seating.unit_s[board.name])
+            loads[board] = lateness.Load(batches, units * roster.seating.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
         finished: list[tuple[lateness.Load, int]] = []
         halts: dict[Board, Barrier] = {}
@@ -126,7 +126,7 @@ class OnBoards:
             if board := roster.board_of_part(part):
                 by_board.setdefault(board, []).append(part)
         tickets = [
-            self._cluster.ask(roster.named(board), "score", [roster.held_out[part].key for part in own])
+            self._cluster.ask(roster.with_key(board), "score", [roster.held_out[part].key for part in own])
             for board, own in by_board.items()
         ]
         answers = zip(by_board.values(), self._cluster.answers(tickets), strict=True)
@@ -139,19 +139,19 @@ class OnBoards:
         """What each deployed board predicts with."""
         self._shared = None
         self._cluster.call_all("own")
-        return {board.name: self._fetch(board, -1) for board in self._roster.boards}
+        return {board.key: self._fetch(board, -1) for board in self._roster.boards}
 
     def adopt(self) -> list[str]:
         """Deployed boards make the masters that they hold their own. Returns those that did."""
         self._cluster.call_all("adopt")
-        return [board.name for board in self._roster.boards]
+        return [board.key for board in self._roster.boards]
 
     def roles(self) -> dict[str, str]:
         return dict(self._roster.seating.roles)
 
     def report(self) -> dict[str, Any]:
         rows = [
-            board.summary() | statistics | {"uploaded": self._roster.uploaded.get(board.name, 0)}
+            board.summary() | statistics | {"uploaded": self._roster.uploaded.get(board.key, 0)}
             for board, statistics in zip(
                 self._roster.boards, self._cluster.call_all("statistics"), strict=True
             )
@@ -163,7 +163,7 @@ class OnBoards:
         self._roster.recovery.advanced()
 
     def _holder(self) -> Board:
-        return self._roster.named(self._roster.seating.roles[CHECKPOINT])
+        return self._roster.with_key(self._roster.seating.roles[CHECKPOINT])
 
     def _pass_round(self, weights: Mapping[Board, list[int]]) -> dict[Board, list[int]]:
         """The chain follows the boards' order, which on wires is theirs, and ends at the role's holder."""

@@ -12,6 +12,7 @@ from espflock.cluster.planner import room_in
 from espflock.cluster.recovery import Action, Failure, Kind, Recovery
 from espflock.cluster.regrouping import find_again, sides
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, upload
+from espflock.devices.names import shown
 from espflock.errors import RunError, UserError
 from espflock.modes.federated.interface import Share
 from espflock.modes.federated.seating import EVALUATION, Seating
@@ -78,8 +79,8 @@ class Roster:
             )
         cluster.on_status = lambda: cluster.observer.statistics(self.tally())
 
-    def named(self, name: str) -> Board:
-        return next(board for board in self.boards if board.name == name)
+    def with_key(self, key: str) -> Board:
+        return next(board for board in self.boards if board.key == key)
 
     def board_of_part(self, part: str) -> str | None:
         at_home = self._at_home or self.held_out[part].file is None
@@ -114,7 +115,7 @@ class Roster:
             raise failure
         self._decide(failure, lost, "The round goes on without it.")
         self.boards = self.cluster.boards = rest
-        self.seating.hand_on_roles({board.name: self.seating.unit_s[board.name] for board in rest})
+        self.seating.hand_on_roles({board.key: self.seating.unit_s[board.key] for board in rest})
         self._announce()
         return lost
 
@@ -170,7 +171,7 @@ class Roster:
             cluster.pause(_LOOK_AGAIN_MS)
         self.boards = next(sides(cluster, self.boards, terms.baud, terms.fast_radio))[0]
         self._expected = len(self.boards)
-        self.seating.settle({board.name: self._model.unit_seconds(board.profile) for board in self.boards})
+        self.seating.settle({board.key: self._model.unit_seconds(board.profile) for board in self.boards})
 
     def _serving(self, found: Iterable[Board]) -> list[Board]:
         """A newcomer may take clients over, but not if they are deployed boards or it is one."""
@@ -194,18 +195,18 @@ class Roster:
         adapter_bytes = 2 * sum(self._model.parts)
         files, room = {}, {}
         for board in self.boards:
-            clients = self.seating.clients_of(board.name)
-            board.stages = ", ".join(clients)
+            clients = self.seating.clients_of(board.key)
+            board.stages = ", ".join(map(shown, clients))
             shares = [self.clients[name] for name in clients]
             shares += [
-                share for name, share in self.held_out.items() if self.board_of_part(name) == board.name
+                share for name, share in self.held_out.items() if self.board_of_part(name) == board.key
             ]
             files[board] = loading.files + [share.file for share in shares if share.file]
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
             spare = (room_in(board.capacity) - self._model.heap_bytes()) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
         for board, size in upload(cluster, {b: each for b, each in files.items() if each}, room).items():
-            self.uploaded[board.name] = self.uploaded.get(board.name, 0) + size
+            self.uploaded[board.key] = self.uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
         workload: tuple[object, ...] = (loading.held, [], loading.context, 1, 1, True, self._terms.fast_radio)
         tickets = [
@@ -219,5 +220,5 @@ class Roster:
     def _announce(self) -> None:
         for role, board in self.seating.roles.items():
             if self._announced.get(role) != board and not self._at_home:
-                self.cluster.observer.note(f"Board {board} has the {role} role.")
+                self.cluster.observer.note(f"Board {shown(board)} has the {role} role.")
         self._announced = dict(self.seating.roles)

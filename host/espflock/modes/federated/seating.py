@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from espflock.devices.names import shown
 from espflock.errors import UserError
 
 CHECKPOINT, EVALUATION = "checkpoint", "evaluation"
@@ -57,7 +58,7 @@ def _board_named(role: str, name: str, boards: Sequence[str]) -> str:
     known = {board: board for board in boards} | {str(number): board for number, board in enumerate(boards)}
     if (board := known.get(name.strip().lower().replace("-", ":"))) is None:
         raise UserError(
-            f"--{role}-board is '{name}', and there is no such board. "
-            f"Give a number from 0 to {len(boards) - 1}, or a MAC that `espflock discover` lists."
+            f"--{role}-board is '{shown(name)}', and there is no such board. "
+            f"Give a number from 0 to {len(boards) - 1}, or a name or MAC that `espflock discover` lists."
         )
     return board
