@@ -16,6 +16,8 @@ from espflock.api import Where
 from espflock.api.sensors_demo import prepare_watch_exercises
 from tests.rig import until
 
+pytest.importorskip("flwr")
+
 APP = Path(__file__).parents[2] / "examples" / "flower"
 OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -63,7 +65,7 @@ def test_two_pcs_with_boards_train_one_adapter(tmp_path, micropython64):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | OFFLINE | {"FLWR_HOME": str(home), "PATH": path}
     with contextlib.ExitStack() as stack:
-        command = ["flower-superlink", "--insecure", f"--port={link}"]
+        command = ["flower-superlink", "--insecure", "--host=127.0.0.1", f"--port={link}"]
         stack.enter_context(serving(command, tmp_path / "link.log", environment))
         until(lambda: listens(link))
         for number, port in enumerate(ports):
@@ -77,7 +79,7 @@ def test_two_pcs_with_boards_train_one_adapter(tmp_path, micropython64):
             stack.enter_context(
                 serving([*command, "--node-config", config], tmp_path / f"{number}.log", environment)
             )
-        config = f'model="{files["model"]}" output="{tmp_path / "adapter"}" rounds=1 local-rounds=3'
+        config = f'model="{files["model"]}" output="{tmp_path / "adapter"}" pcs=2 rounds=1 local-rounds=3'
         command = ["flwr", "run", APP, "here", "--stream", "--run-config", config]
         said = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
         assert boards.statistics()[0].console_bytes_in > 5000

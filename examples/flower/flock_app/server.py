@@ -3,9 +3,10 @@
 import json
 
 from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp, strategy
+from flwr.serverapp import Grid, ServerApp
 
 from espflock.api.flower import serve
+from espflock.api.flower_strategies import build_strategy
 
 app = ServerApp()
 
@@ -15,8 +16,11 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     if not (config["model"] and config["output"]):
         raise ValueError("Give --run-config a `model` and an `output`, as absolute paths.")
+    strategy = build_strategy(
+        str(config["strategy"]), str(config["privacy"]), str(config["arguments"]), int(config["pcs"])
+    )
     summary = serve(
-        getattr(strategy, str(config["strategy"]))(),
+        strategy,
         grid,
         str(config["model"]),
         str(config["output"]),

@@ -1,17 +1,20 @@
 """Each PC with its boards as one client of Flower. It needs the extra `flower`.
 
-Flower exchanges adapters as float arrays. A client reads its files and finds its boards only from its own
-SuperNode's `--node-config`, so a server can name no path or port.
+Flower exchanges adapters as float arrays. This client takes its files and boards from its own SuperNode's
+`--node-config`. But a SuperNode runs any app that its SuperLink is given, and a SuperLink asks for no login.
+So keep the SuperLink on loopback, and join PCs through SSH tunnels.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.mod import adaptiveclipping_mod
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -19,6 +22,7 @@ from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.federating import Federating
 from espflock.api.federations import assemble
+from espflock.api.flower_strategies import EQUAL_WEIGHT
 from espflock.api.session import FilePath, Model
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
@@ -33,23 +37,34 @@ _OF_A_NODE = ("model", "data", "val", "group", "tokenizer", "context", "clients"
 _OF_ITS_BOARDS = ("ports", "sim", "reference")
 _LOCAL_ROUNDS = 2
 _SEED_STRIDE = 104_729
+_JOINING_S = 120.0
+_MESSAGE_LIFE_S = 365 * 24 * 3600.0
 
 client_app = ClientApp()
 
 
 def _train(message: Message, context: Context) -> Message:
+    config = _config(message)
+    _refuse_proximal_term(config.get("proximal-mu"))
+    if "clipping_norm" in config:  # from a client-side privacy wrapper. This mod serves the fixed kind too.
+        return adaptiveclipping_mod(message, context, _tune)
+    return _tune(message, context)
+
+
+def _tune(message: Message, context: Context) -> Message:
     with _site(message, context) as (syllabus, federation, masters):
         rounds, lines = Rounds(syllabus, federation, masters), []
         while rounds.progress < 1:
             lines.append(rounds.advance())
     metrics: dict[str, Any] = {"num-examples": syllabus.an_epoch, "train_loss": lines[-1]["loss"]}
+    metrics[EQUAL_WEIGHT] = 1
     arrays = _arrays(syllabus.model.adapter(rounds.masters))
     return Message(RecordDict({"arrays": arrays, "metrics": MetricRecord(metrics)}), reply_to=message)
 
 
 def _evaluate(message: Message, context: Context) -> Message:
     """Beside the figures of no adapter at all."""
-    metrics: dict[str, Any] = {}
+    metrics: dict[str, Any] = {EQUAL_WEIGHT: 1}
     with _site(message, context) as (syllabus, federation, masters):
         for suffix, each in (("", masters), ("_before", syllabus.model.start)):
             scores = persist(federation, each, lambda: federation.score(list(syllabus.held_out))).values()
@@ -63,6 +78,18 @@ client_app.train()(_train)
 client_app.evaluate()(_evaluate)
 
 
+def _config(message: Message) -> dict[str, Any]:
+    return {name: value for each in message.content.config_records.values() for name, value in each.items()}
+
+
+def _refuse_proximal_term(mu: float | None) -> None:
+    if mu:
+        raise UserError(
+            f"FedProx's proximal_mu is {mu}, but the boards compute no proximal term. "
+            "Use FedAvg, with fewer `local-rounds` if the PCs drift apart."
+        )
+
+
 @contextlib.contextmanager
 def _site(message: Message, context: Context) -> Iterator[tuple[Syllabus, Federation, Masters]]:
     """Flower starts a process for each message. Boards keep their files, so meeting them again is quick."""
@@ -73,9 +100,7 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Syllabus, Federa
             f"{', '.join(_OF_A_NODE[1:] + _OF_ITS_BOARDS)}."
         )
     (arrays,) = message.content.array_records.values()
-    config: dict[str, Any] = {
-        k: v for each in message.content.config_records.values() for k, v in each.items()
-    }
+    config = _config(message)
     tensors = {name: array.numpy() for name, array in arrays.items()}
     settings = {name.replace("clients", "client_count"): node[name] for name in _OF_A_NODE if name in node}
     settings |= {"rank": min(len(each) for name, each in tensors.items() if name.endswith("A"))}
@@ -104,6 +129,34 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Syllabus, Federa
         yield dataclasses.replace(syllabus, recipe=recipe), assembly.federation, masters
 
 
+class _PatientGrid:
+    """Flower waits for ever for clients to join, and an hour for their answers. Boards need the opposite."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self._join_by: float | None = time.monotonic() + _JOINING_S
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def get_node_ids(self) -> list[int]:
+        nodes = list(self._grid.get_node_ids())
+        if self._join_by and time.monotonic() > self._join_by:
+            raise RunError(
+                f"{len(nodes)} PC(s) joined in {_JOINING_S:.0f} s, and the strategy waits for more. "
+                "Start their SuperNodes and tunnels, or lower `pcs`."
+            )
+        return nodes
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None) -> Iterable[Message]:
+        """With no timeout: the SuperLink itself answers for a client whose heartbeats have stopped."""
+        self._join_by = None  # from now on, giving up would lose what has been trained
+        messages = list(messages)
+        for message in messages:
+            message.metadata.ttl = _MESSAGE_LIFE_S
+        return self._grid.send_and_receive(messages, timeout=None)
+
+
 def serve(
     strategy: Strategy,
     grid: Grid,
@@ -119,6 +172,7 @@ def serve(
 
     `config` may give the clients a `rate`, and `local-rounds` among their boards for each of these `rounds`.
     """
+    _refuse_proximal_term(getattr(getattr(strategy, "strategy", strategy), "proximal_mu", None))
     if is_classifier(model):
         start = Adapter.fresh(
             quantise_classifier(Classifier.load(model)), rank or defaults.CLASSIFIER_RANK, seed
@@ -129,7 +183,7 @@ def serve(
     seen: dict[int, ArrayRecord] = {}
     told = {**(config or {}), "model-sha256": start.base_sha256, "seed": seed, "server-rounds": rounds}
     result = strategy.start(
-        grid,
+        cast(Grid, _PatientGrid(grid)),
         _arrays(start),
         rounds,
         train_config=ConfigRecord(dict(told)),
