@@ -40,13 +40,13 @@ _MARK = b"a test image that boots as "
 _STARTING = threading.Lock()
 
 
-def make_image(chip, boots_as=""):
+def make_image(chip, boots_as="", lowest_revision=0):
     """Laid out like MicroPython's: bootloader, partition table and application."""
     rom = CHIP_DEFS[chip]
 
     def program(payload):
         payload = payload.ljust(64)
-        header = struct.pack("<4B8xH3xH4xB", 0xE9, 1, 2, 0x20, rom.IMAGE_CHIP_ID, 0xFFFF, 1)
+        header = struct.pack("<4B8xHxHH4xB", 0xE9, 1, 2, 0x20, rom.IMAGE_CHIP_ID, lowest_revision, 0xFFFF, 1)
         body = header + struct.pack("<II", 0x3FFB0000, len(payload)) + payload + bytes(16)
         return body + hashlib.sha256(body).digest()
 
@@ -54,6 +54,12 @@ def make_image(chip, boots_as=""):
     for kind, offset in ((1, 0x9000), (0, 0x10000)):
         flash += struct.pack("<2sBBII20x", b"\xaa\x50", kind, 0, offset, 0x1000)
     return (flash.ljust(0x10000, b"\xff") + program(_MARK + boots_as.encode()))[rom.BOOTLOADER_FLASH_OFFSET :]
+
+
+def slow_boot(seconds, after="machine.reset_cause() == machine.HARD_RESET"):
+    """The files of a board that is deaf for so long when it starts."""
+    deaf = f"micropython.kbd_intr(-1); time.sleep({seconds})"
+    return {"/boot.py": f"import machine, micropython, time\nif {after}: {deaf}\n".encode()}
 
 
 def virtual(spec, files=None, interpreter=None, **options):
@@ -104,8 +110,17 @@ show("/")
 class _Prompt(socket.socket):
     """Acknowledges at once. Otherwise each of pyserial's small writes waits 40 ms for the one before."""
 
+    received = b""
+
+    def has_written(self, rom, register):
+        """Whether esptool has sent WRITE_REG for it."""
+        return (
+            struct.pack("<BBHII", 0, protocol.CMD_WRITE_REG, 16, 0, getattr(rom, register)) in self.received
+        )
+
     def recv(self, *arguments):
         data = super().recv(*arguments)
+        self.received += data
         if hasattr(socket, "TCP_QUICKACK"):
             self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         return data
@@ -120,6 +135,9 @@ class WholeBoard:
         self.erases = 0
         self.after_writing = "starts"  # or "moves" to another port, or "stays" in its bootloader until RESET
         self.usb_id, self.serial = (0x1A86, 0x7523), None
+        # Only the watchdog's reset makes a chip on USB-Serial-JTAG look at BOOT again.
+        self.started_with_boot_held = False
+        self.forced_to_bootloader = False  # by `machine.bootloader`, until esptool clears that bit
         self._virtual = None
         self._in_bootloader = False
         self._closing = threading.Event()
@@ -184,6 +202,10 @@ class WholeBoard:
         erases = self.erases
         server.handle_client(server.BootloaderConnection(client), self._closing, self.chip, flash=self.flash)
         rom = CHIP_DEFS[self.chip]
+        if self.chip in ("esp32s3", "esp32c3") and client.has_written(rom, "RTC_CNTL_WDTCONFIG0_REG"):
+            self.started_with_boot_held = False
+        if self.forced_to_bootloader and client.has_written(rom, "RTC_CNTL_OPTION1_REG"):
+            self.forced_to_bootloader = False
         header = self.flash.read(rom.BOOTLOADER_FLASH_OFFSET, 14)
         application = self.flash.read(0x10020, 64)
         if self.erases == erases or header[0] != 0xE9 or header[12] != rom.IMAGE_CHIP_ID:
@@ -195,7 +217,12 @@ class WholeBoard:
             self.run_micropython(name)
 
     def _console(self, client):
-        if self._in_bootloader or not self._virtual:
+        if (
+            self._in_bootloader
+            or self.started_with_boot_held
+            or self.forced_to_bootloader
+            or not self._virtual
+        ):
             while client.recv(4096):
                 client.sendall(b"waiting for download\r\n")
             return
@@ -241,9 +268,9 @@ class Desk:
     def virtual(self, *arguments, **options):
         return self._cleanup.enter_context(virtual(*arguments, **options))
 
-    def image(self, chip, boots_as=""):
+    def image(self, chip, boots_as="", **options):
         path = self.folder / f"{chip}-{boots_as}.bin"
-        path.write_bytes(make_image(chip, boots_as))
+        path.write_bytes(make_image(chip, boots_as, **options))
         return path
 
     def espflock(self, *arguments):

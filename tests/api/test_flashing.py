@@ -123,6 +123,7 @@ def test_a_native_board_is_sent_to_its_bootloader_and_followed(desk):
         def step(self, port, text, share):
             if text == "Waiting for its port":
                 board.usb_id, board.serial = (0x303A, 0x1001), board.mac.hex(":").upper()
+                board.forced_to_bootloader = not board.erases
                 board.move()
 
     image = desk.image("esp32s3", "esp32-s3")

@@ -19,6 +19,12 @@ def test_candidates_have_the_usb_ids_of_boards(desk):
     assert candidate_ports() == ["COM3", "COM5"]
 
 
+def test_both_macos_names_of_a_port_are_one_board(desk):
+    desk.other_usb = [usb_entry("/dev/cu.usbmodem101", JTAG, "34:85:18:0A:0B:0C")]
+    assert port_named("/dev/tty.usbmodem101") == port_named("/dev/cu.usbmodem101")
+    assert port_named("/dev/tty.usbmodem101").is_native
+
+
 def test_a_chip_is_known_by_its_mac_on_any_port_and_in_its_bootloader(desk):
     desk.other_usb = [usb_entry("COM3", JTAG, "34:85:18:0A:0B:0C", "1-1:x.0")]
     before = port_named("com3")

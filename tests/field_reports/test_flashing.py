@@ -32,6 +32,7 @@ def test_report_6_a_carrier_that_dtr_holds_in_reset_is_let_go(desk, monkeypatch)
 
 def test_report_6_a_board_that_never_answers_is_given_up_and_stops_no_other(desk, monkeypatch):
     monkeypatch.setattr(target, "GREETING_S", 1)
+    monkeypatch.setattr(target, "BOOT_S", 3)
     boards = desk.virtual("2xesp32", quirks={0: Quirks(never_answers=True)})
     outcome = desk.flash(boards.ports)
     silent, other = outcome.boards

@@ -11,7 +11,7 @@ from espflock.api import shelving
 from espflock.api.boards import Where, open_ports
 from espflock.api.flashing import FlashObserver
 from espflock.api.session import FilePath, Model, read_adapter
-from espflock.devices.flashing.deployment import Outline, Parcel, Visit
+from espflock.devices.flashing.deployment import Parcel, Visit
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again, port_named
@@ -23,6 +23,7 @@ from espflock.models.classifier.quantised import quantise_classifier
 LEARNED_FOLDER = "learned"
 
 Summary = dict[str, Any]
+Work = Callable[[Target, Visit, Summary], str]  # gives the board's status
 
 
 def deploy(
@@ -41,7 +42,7 @@ def deploy(
     """Each board gets a classifier whole, or its part of a language model, and the current firmware.
 
     What a board has learned is first saved under `output`. One board's failure to take its files raises
-    nothing: see each board's `status` and `error`.
+    nothing: see each board's `status` and `error`. The rest of a language model's boards are then skipped.
     """
     where, observer = including_deployed(where or Where()), observer or FlashObserver()
     courier = _Courier(Path(output), yes, ask, observer, remembers=not where.sim)
@@ -57,26 +58,31 @@ def deploy(
 
     opened = Model.open(model, tokenizer, trust_tokenizer)
     tuned = opened.read_adapter(adapter)
-    with open_ports(where, observer) as ports:
-        parcels, plan = shelving.pack(opened, tuned, context, {p: _outline(p, observer) for p in ports})
-        boards = [
-            summary | {"holds": shard["holds"]}
-            for (port, parcel), shard in zip(parcels.items(), plan["shards"], strict=True)
-            for summary in _visit_each(
-                Where(ports=[port]), observer, functools.partial(courier.deliver, parcel)
+    # Each board stays stopped from its survey to the end, so that none is greeted again while it boots.
+    with open_ports(where, observer) as ports, contextlib.ExitStack() as stopped:
+        targets = {port: stopped.enter_context(_stopped(port, observer)) for port in ports}
+        visits, outlines = {}, {}
+        for port, target in targets.items():
+            try:
+                visits[port] = Visit(target)
+                outlines[port] = visits[port].outline()
+            except UserError as error:
+                raise UserError(f"{port}: {error}") from None
+        parcels, plan = shelving.pack(opened, tuned, context, outlines)
+        boards = []
+        for (port, parcel), shard in zip(parcels.items(), plan["shards"], strict=True):
+            goes_on = all(board["status"] == "deployed" for board in boards)
+            work = functools.partial(courier.deliver, parcel) if goes_on else _skip
+            boards.append(
+                _visit(port, targets[port], work, observer, visits[port]) | {"holds": shard["holds"]}
             )
-        ]
     spare = [port for port in ports if port not in parcels]
     about = {"model": opened.quantised.sha256, "lead": next(iter(parcels)), "spare": spare}
     return about | {"plan": plan, "boards": boards}
 
 
-def _outline(port: str, observer: FlashObserver) -> Outline:
-    try:
-        with _stopped(port, observer) as target:
-            return Visit(target).outline()
-    except UserError as error:
-        raise UserError(f"{port}: {error}") from None
+def _skip(target: Target, visit: Visit, summary: Summary) -> str:
+    return "skipped"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,29 +174,30 @@ def _save(visit: Visit, about: Mapping[str, Any], folder: Path, observer: FlashO
     return {"adapter": str(path), "adapter_sha256": adapter.sha256, "adapter_of": about["name"]}
 
 
-def _visit_each(
-    where: Where, observer: FlashObserver, work: Callable[[Target, Visit, Summary], str]
-) -> list[Summary]:
+def _visit_each(where: Where, observer: FlashObserver, work: Work) -> list[Summary]:
     summaries = []
     with open_ports(where, observer) as ports:
         for port in ports:
-            summary: Summary = {"port": port, "copies": []}
-            summary |= dict.fromkeys(
-                ("status", "mac", "own_main", "rows", "adapter", "adapter_sha256", "adapter_of", "error")
-            )
-            try:
-                with _stopped(port, observer) as target:
-                    visit = Visit(target)
-                    summary |= {"mac": visit.mac, "own_main": visit.has_own_main}
-                    summary["status"] = work(target, visit, summary)
-            except (UserError, RunError, OSError) as error:
-                summary |= {
-                    "status": "refused" if isinstance(error, UserError) else "failed",
-                    "error": str(error),
-                }
-            observer.step(port, summary["status"].capitalize(), float(not summary["error"]))
-            summaries.append(summary)
+            with _stopped(port, observer) as target:
+                summaries.append(_visit(port, target, work, observer))
     return summaries
+
+
+def _visit(
+    port: str, target: Target, work: Work, observer: FlashObserver, visit: Visit | None = None
+) -> Summary:
+    summary: Summary = {"port": port, "copies": []}
+    summary |= dict.fromkeys(
+        ("status", "mac", "own_main", "rows", "adapter", "adapter_sha256", "adapter_of", "error")
+    )
+    try:
+        visit = visit or Visit(target)
+        summary |= {"mac": visit.mac, "own_main": visit.has_own_main}
+        summary["status"] = work(target, visit, summary)
+    except (UserError, RunError, OSError) as error:
+        summary |= {"status": "refused" if isinstance(error, UserError) else "failed", "error": str(error)}
+    observer.step(port, summary["status"].capitalize(), float(not summary["error"]))
+    return summary
 
 
 @contextlib.contextmanager

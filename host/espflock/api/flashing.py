@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -15,7 +16,7 @@ from espflock.devices import profiles
 from espflock.devices.flashing import images, network
 from espflock.devices.flashing.jobs import Job, Restore, SetUp, Wishes
 from espflock.devices.flashing.repl import TRANSPORTS
-from espflock.devices.flashing.target import Target
+from espflock.devices.flashing.target import BOOT_S, Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
 from espflock.errors import RunError, UserError
@@ -93,14 +94,17 @@ class _Task:
 
 def _await_heartbeat(target: Target) -> Board:
     said = ""
-    for _ in target.waiting("its heartbeat"):
+    for step in target.waiting("its heartbeat"):
         # A port that is going or coming does not open, or is lost at once.
         with contextlib.suppress(UserError), Cluster([target.port.name], Observer()) as cluster:
-            with contextlib.suppress(UserError):
-                for board in discovery.discover(cluster, expected=1):
-                    if board.on_usb and board.name == target.mac:
-                        return board
             [gateway] = cluster.gateways.values()
+            booted_by = time.monotonic() + BOOT_S  # with the port kept open, as opening it may begin a boot
+            while time.monotonic() < booted_by and not gateway.lost:
+                target.report(step)
+                with contextlib.suppress(UserError):
+                    for board in discovery.discover(cluster, expected=1):
+                        if board.on_usb and board.name == target.mac:
+                            return board
             said = gateway.last_words()
             if said and not gateway.lost:
                 break

@@ -8,6 +8,7 @@ from serial.tools import list_ports
 
 _ESPRESSIF = 0x303A  # a chip's own USB, whatever program it runs
 _SERIAL_JTAG = 0x1001
+_BOOTLOADERS = (0x0002, 0x0009)  # the ROMs of the S2 and the S3, on USB-OTG
 _BRIDGES = {
     (0x10C4, 0xEA60),  # CP210x
     (0x0403, 0x6001),  # FT232R
@@ -34,9 +35,17 @@ class Port:
         return self.usb_id is not None and self.usb_id[0] == _ESPRESSIF
 
     @property
+    def is_serial_jtag(self) -> bool:
+        return self.usb_id == (_ESPRESSIF, _SERIAL_JTAG)
+
+    @property
+    def is_bootloader(self) -> bool:
+        return self.is_native and self.usb_id is not None and self.usb_id[1] in _BOOTLOADERS
+
+    @property
     def changes_in_bootloader(self) -> bool:
         """An S2's or S3's program makes the USB device, and the bootloader makes another."""
-        return self.is_native and self.usb_id != (_ESPRESSIF, _SERIAL_JTAG)
+        return self.is_native and not self.is_serial_jtag
 
 
 def _unique_serial(vendor: int, serial: str) -> str | None:
@@ -72,7 +81,8 @@ def port_named(name: str) -> Port:
     """All names of one port, such as the links in /dev/serial/by-id, give equal results."""
     if name.startswith("/"):
         name = os.path.realpath(name)
-    return next((port for port in usb_ports() if port.name.lower() == name.lower()), Port(name))
+    listed = re.sub(r"^/dev/tty\.", "/dev/cu.", name).lower()  # macOS has both, and lists the second
+    return next((port for port in usb_ports() if port.name.lower() == listed), Port(name))
 
 
 def find_again(port: Port) -> Port | None:

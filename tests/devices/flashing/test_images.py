@@ -3,7 +3,7 @@ from esptool.bin_image import LoadFirmwareImage
 from esptool.targets import CHIP_DEFS
 
 from espflock.devices.flashing.bootloader import Chip
-from espflock.devices.flashing.images import read_image, stock_choices
+from espflock.devices.flashing.images import read_image, stock_choices, stock_image
 from espflock.devices.flashing.interpreter import Interpreter
 from espflock.devices.profiles import profile, profiles
 from espflock.errors import UserError
@@ -46,6 +46,19 @@ def test_a_bad_image_is_refused(tmp_path, name, data, cause):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(UserError, match=cause):
         read_image(tmp_path / name)
+
+
+def test_the_advice_after_a_wrong_hash_works(tmp_path, monkeypatch):
+    def retrieve(*_, **__):
+        raise ValueError("SHA256 hash of downloaded file does not match the known hash")
+
+    monkeypatch.setattr("pooch.retrieve", retrieve)
+    stock = profile("esp32-c3")
+    (by_hand := tmp_path / stock.image_url.rpartition("/")[2]).write_bytes(GOOD)
+    for refused in (lambda: stock_image(stock), lambda: read_image(by_hand)):
+        with pytest.raises(UserError, match=r"wrong hash.*another name.*--image"):
+            refused()
+    assert read_image(by_hand.rename(tmp_path / "mine.bin")).data == GOOD
 
 
 @pytest.mark.parametrize(

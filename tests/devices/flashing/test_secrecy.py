@@ -34,7 +34,7 @@ def test_a_damaged_key_is_neither_replaced_nor_shown(desk):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_an_error_quotes_nothing_that_the_board_repeats(desk, transport):
-    repl = Repl(Port(desk.virtual("esp32").ports[0]), transport)
+    repl = Repl(Port(desk.virtual("esp32").ports[0]), transport, 10)
     assert repl.enter(5, lambda *_: None, "")
     key = cluster_key().hex()
     with pytest.raises(RunError) as raised:

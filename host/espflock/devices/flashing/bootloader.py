@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from espflock.devices.flashing.reporting import Report
-from espflock.errors import RunError
+from espflock.errors import RunError, UserError
 
 _FAST_BAUD = 460_800
 _ROM_BAUD = 115_200
+_S3_FORCE_DOWNLOAD = ("0x6000812C", "0", "0x1")  # RTC_CNTL_OPTION1_REG, the value to write, and the bit
 
 
 class BootloaderError(RunError):
@@ -30,7 +31,7 @@ class Chip:
 class Bootloader:
     """The chip stays in its bootloader until a write is done, or until `leave`."""
 
-    def __init__(self, port: str, report: Report) -> None:
+    def __init__(self, port: str, report: Report, is_serial_jtag: bool = False) -> None:
         self._port, self._report = port, report
         self._baud = _FAST_BAUD
         said = self._esptool("Identifying the chip", "flash-id", baud=_ROM_BAUD)
@@ -43,6 +44,13 @@ class Bootloader:
                 "The chip answers, but its flash does not. Disconnect everything from the board's pins."
             )
         self.chip = Chip(name[1], macs[0], features[1], int(size[1]) << (10 if size[2] == "K" else 20))
+        # USB-Serial-JTAG resets only the core, so a chip that started with BOOT held would stay here.
+        # The ESP32 has no such port, and esptool has the watchdog off on the C6.
+        by_watchdog = is_serial_jtag and self.chip.name in ("ESP32-S3", "ESP32-C3")
+        self._reset = "watchdog-reset" if by_watchdog else "hard-reset"
+        if by_watchdog and self.chip.name == "ESP32-S3":
+            # `machine.bootloader` sets this bit, and esptool clears it only before a hard reset.
+            self._esptool("Identifying the chip", "write-mem", *_S3_FORCE_DOWNLOAD, baud=_ROM_BAUD)
 
     def is_blank(self) -> bool:
         """The chip hashes its own flash, which is far quicker than reading it."""
@@ -58,19 +66,19 @@ class Bootloader:
         return data
 
     def erase_and_write(self, offset: int, data: bytes, what: str) -> None:
-        """Then starts what it wrote."""
+        """Then starts what it wrote. After a UserError, nothing has been erased."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "flash.bin")
             path.write_bytes(data)
             command = ("write-flash", "--erase-all", hex(offset), str(path))
             said = self._transfer(
-                f"Writing {what}", *command, after="hard-reset", enough="Hash of data verified"
+                f"Writing {what}", *command, after=self._reset, enough="Hash of data verified"
             )
         if "Hash of data verified" not in said:
             raise BootloaderError("The chip did not verify what was written. Run this again.")
 
     def leave(self) -> None:
-        self._esptool("Restarting", "read-mac", after="hard-reset", baud=_ROM_BAUD)
+        self._esptool("Restarting", "read-mac", after=self._reset, baud=_ROM_BAUD)
 
     def _holds(self, data: bytes, step: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -117,6 +125,11 @@ class Bootloader:
                 process.kill()
                 raise
         if process.returncode and not (enough and enough in said):
+            if revision := re.search(r"error occurred: .* (requires chip revision .*?\))", said):
+                raise UserError(
+                    f"The image {revision[1]}. Nothing was erased. "
+                    "Use another board, or give a MicroPython built for this revision with --image."
+                )
             raise BootloaderError(_failure(said))
         return said
 

@@ -69,7 +69,14 @@ class Visit:
     def __init__(self, target: Target) -> None:
         self._target = target
         if not target.greet() or not target.interpreter or not target.mac:
-            raise UserError("No MicroPython answers. Run `espflock flash` on this board first.")
+            if target.has_no_program:
+                raise UserError(
+                    "This chip runs no program. Press its RESET button, or run `espflock flash` on it first."
+                )
+            raise UserError(
+                "No MicroPython answers. Check that the board has it and that its boot.py ends, "
+                "press its RESET button, and run this again."
+            )
         self._interpreter, self.mac = target.interpreter, target.mac
         self.backups = Backups(target.mac)
         self._board = target.filesystem()

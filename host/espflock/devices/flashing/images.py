@@ -21,6 +21,7 @@ _PARTITION_TABLE = 0x8000
 _LARGEST_FILE = 32 << 20
 _STOCK_FLASH = 4 << 20
 _TIMEOUT_S = 30
+_OWN_COPY = "To use a copy that you trust, save it under another name, and give that with --image."
 _DOWNLOADING = threading.Lock()
 
 
@@ -73,7 +74,7 @@ def read_image(path: Path) -> Image:
         raise UserError(f"{path} is for a chip that espflock does not know (id {chip_id}). {cure}")
     expected = {each.image_sha256 for each in profiles().values() if _stock_name(each) == path.name}
     if expected - {hashlib.sha256(data).hexdigest()}:
-        raise UserError(f"{path} has the name of a stock image, but the wrong hash. {cure}")
+        raise UserError(f"{path} has the name of a stock image, but the wrong hash. {cure} {_OWN_COPY}")
     if not _is_whole(data, kind.image_offset):
         raise UserError(f"{path} is damaged or cut short: it does not match the hash inside it. {cure}")
     return Image(path.name, kind.chip, kind.image_offset, data)
@@ -93,7 +94,9 @@ def stock_image(stock: Profile) -> Image:
     except OSError as error:
         raise UserError(f"Could not download {stock.image_url} ({type(error).__name__}). {cure}") from error
     except ValueError as error:
-        raise UserError(f"What came from {stock.image_url} has the wrong hash. {cure}") from error
+        raise UserError(
+            f"What came from {stock.image_url} has the wrong hash. Nothing was erased. Try again. {_OWN_COPY}"
+        ) from error
     return read_image(target)
 
 

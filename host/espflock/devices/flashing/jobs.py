@@ -120,9 +120,15 @@ class Job(abc.ABC):
 
     def _overwrite(self, offset: int, data: bytes, what: str) -> None:
         assert self.backups
+        before = self.began, self.erased, self.backups.was_erasing
         self.backups.mark_erasing(True)
         self.began = self.erased = True
-        self.target.overwrite(offset, data, what)
+        try:
+            self.target.overwrite(offset, data, what)
+        except UserError:  # the image was refused before the erase
+            self.began, self.erased, was_erasing = before
+            self.backups.mark_erasing(was_erasing)
+            raise
 
 
 class SetUp(Job):

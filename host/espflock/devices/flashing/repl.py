@@ -4,8 +4,10 @@ Their own greetings try once or wait for ever, and print to stdout, so the greet
 """
 
 import contextlib
+import functools
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 import serial
@@ -21,6 +23,8 @@ _READ_S = 0.05
 _KNOCK_S = 0.5
 _BOOT_PY_S = 3  # then it gets Ctrl-C
 _SILENCE_S = 3
+_NO_PROGRAM = (b"invalid header", b"flash read err", b"waiting for download")  # as the ROMs put it
+_PROGRAM_STARTS = b"entry 0x"
 
 
 class ReplError(RunError):
@@ -48,55 +52,66 @@ def _tool(transport: str, connection: serial.Serial) -> Any:
 
 
 class Repl:
-    def __init__(self, port: Port, transport: str) -> None:
+    def __init__(self, port: Port, transport: str, boot_s: float) -> None:
         from ampy.pyboard import PyboardError
 
         self._failures = (Exception, PyboardError)  # ampy's is a BaseException
         self._serial = open_port(port.name)
         self._tool = _tool(transport, self._serial)
         self._may_be_held = not port.is_native  # in reset, as on carriers that wire DTR straight to it
+        self._boot_s = boot_s
+        self.has_no_program = port.is_bootloader
 
-    def enter(self, patience_s: float, report: Report, step: str) -> bool:
-        """Stops the program and frees its memory. A board may be deaf for seconds after its port opens."""
-        deadline = time.monotonic() + patience_s
+    def enter(self, greeting_s: float, report: Report, step: str) -> bool:
+        """Stops the program and frees its memory.
+
+        A board that is booting is deaf, and may be silent, so only one with no program is given up early.
+        """
+        started, waiting = time.monotonic(), functools.partial(report, step)
         try:
             self._serial.timeout = _READ_S
-            while not (self._knock() and self._soft_reset()):
-                report(step)
-                if time.monotonic() > deadline:
-                    if not self._may_be_held:
-                        return False
+            while not (self._knock(waiting) and self._soft_reset(waiting)):
+                waited = time.monotonic() - started
+                if self._may_be_held and waited > greeting_s:
                     lower_lines(self._serial)
-                    self._may_be_held, deadline = False, time.monotonic() + patience_s
+                    self._may_be_held, started = False, time.monotonic()
+                elif not self._may_be_held and waited > (greeting_s if self.has_no_program else self._boot_s):
+                    return False
             self._serial.timeout = _SILENCE_S
         except self._failures:  # the port has gone
             return False
         return True
 
-    def _knock(self) -> bool:
+    def _knock(self, waiting: Callable[[], None]) -> bool:
         self._serial.write(b"\r\x03\r\x01")
-        return self._hear(_BANNER, _KNOCK_S)
+        return self._hear(_BANNER, _KNOCK_S, waiting)
 
-    def _soft_reset(self) -> bool:
+    def _soft_reset(self, waiting: Callable[[], None]) -> bool:
         self._serial.write(b"\x04")
-        if not self._hear(b"soft reboot\r\n", _SILENCE_S):
+        if not self._hear(b"soft reboot\r\n", _SILENCE_S, waiting):
             return False
-        if self._hear(_BANNER, _BOOT_PY_S):
+        if self._hear(_BANNER, _BOOT_PY_S, waiting):
             return True
         self._serial.write(b"\x03")
-        return self._hear(_BANNER, _SILENCE_S)
+        return self._hear(_BANNER, self._boot_s, waiting)
 
-    def _hear(self, ending: bytes, seconds: float) -> bool:
+    def _hear(self, ending: bytes, seconds: float, waiting: Callable[[], None]) -> bool:
         deadline, heard = time.monotonic() + seconds, b""
-        while heard != ending and time.monotonic() < deadline:
-            heard = (heard + self._serial.read(1))[-len(ending) :]
+        waiting()
+        while not heard.endswith(ending) and time.monotonic() < deadline:
+            byte = self._serial.read(1)
+            heard = (heard + byte)[-len(_BANNER) :]
             self._may_be_held &= not heard
-        return heard == ending
+            if heard.endswith((*_NO_PROGRAM, _PROGRAM_STARTS)):
+                self.has_no_program = not heard.endswith(_PROGRAM_STARTS)
+            if byte in (b"", b"\n"):
+                waiting()
+        return heard.endswith(ending)
 
     def run(self, code: str) -> bytes:
         """What `code` printed. It may hold the key and a board may echo it, so no error quotes it."""
         try:
-            output, traceback = self._tool.exec_raw(code.encode())
+            output, traceback = self._tool.exec_raw(code.encode(), self._boot_s)  # it may import the firmware
         except self._failures:
             traceback = b"lost"
         if not traceback:

@@ -13,8 +13,8 @@ from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port, find_again
 from espflock.errors import RunError, UserError
 
-GREETING_S = 4.0  # some boards restart when their port opens, and are deaf for two seconds
-BOOT_S = 10.0  # a first boot also formats the flash
+GREETING_S = 4.0  # for a chip that says it has no program, or that may be held in reset
+BOOT_S = 20.0  # for any other: a boot can take 15 s, and some boards begin one when their port opens
 RESET_BUTTON_S = 30.0
 _USB_S = 3.0  # for a device to go and another to come
 _LOOK_S = 0.2
@@ -30,6 +30,7 @@ class Target:
         self.mac: str | None = None
         self.chip: str | None = None
         self.interpreter: Interpreter | None = None
+        self.has_no_program = False  # its ROM said so at the last greeting
         self._transport = transport
         self._repl: Repl | None = None
         self._bootloader: Bootloader | None = None
@@ -38,10 +39,11 @@ class Target:
         """Whether MicroPython answers, with a filesystem. The board then stays at its REPL."""
         self.report(step)
         self._drop_repl()
-        self._repl = repl = self._open(lambda: Repl(self.port, self._transport))
+        self._repl = repl = self._open(lambda: Repl(self.port, self._transport, BOOT_S))
         answer = None
         for _ in range(_TRIES):
             if not repl.enter(GREETING_S, self.report, step):
+                self.has_no_program = repl.has_no_program
                 self._drop_repl()
                 return False
             with contextlib.suppress(RunError):
@@ -94,14 +96,21 @@ class Target:
             self._repl.run_last("import machine; machine.bootloader()")
             self._follow_port()
         self._drop_repl()
-        self._bootloader = self._open(lambda: Bootloader(self.port.name, self.report))
+        self._bootloader = self._open(
+            lambda: Bootloader(self.port.name, self.report, self.port.is_serial_jtag)
+        )
         self._recognise(self._bootloader.chip.mac, self._bootloader.chip.name)
         return self._bootloader
 
     def overwrite(self, offset: int, data: bytes, what: str) -> None:
-        bootloader, self._bootloader, self.interpreter = self._bootloader, None, None
+        bootloader, interpreter = self._bootloader, self.interpreter
+        self._bootloader = self.interpreter = None
         assert bootloader
-        bootloader.erase_and_write(offset, data, what)
+        try:
+            bootloader.erase_and_write(offset, data, what)
+        except UserError:
+            self._bootloader, self.interpreter = bootloader, interpreter
+            raise
 
     def release(self) -> None:
         """Lets the board run whatever it holds."""
