@@ -5,6 +5,7 @@ import pickle
 import struct
 import threading
 from dataclasses import astuple, replace
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -184,8 +185,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        name, status, headers = self.path.partition("?")[0].rpartition("/")[2], 200, {}
-        if "/owner/tiny" not in self.path:
+        name, status, headers = unquote(self.path.partition("?")[0].rpartition("/")[2]), 200, {}
+        if "/owner/gated" in self.path:
+            status, body, headers = 403, b"", {"X-Error-Code": "GatedRepo"}
+        elif "/owner/tiny" not in self.path:
             status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
         elif "/tree/" in self.path:
             rows = [
@@ -268,3 +271,33 @@ def test_a_repository_in_another_layout_is_named(hub, folder):
     (folder / "config.json").unlink()
     with pytest.raises(UserError, match=r"has no config\.json"):
         read_shape("owner/tiny")
+
+
+def test_the_shards_that_an_index_names_are_fetched(hub, folder):
+    tensors = take_tensors(folder)
+    places = {name: f"part[{number % 2}].safetensors" for number, name in enumerate(tensors)}
+    for file in {*places.values(), "model-1-of-1.safetensors"}:
+        safetensors.numpy.save_file({k: v for k, v in tensors.items() if places[k] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_same(load_model("owner/tiny").llama)
+    assert "model-1-of-1.safetensors" not in hub.fetched
+
+
+def test_an_outage_is_not_blamed_on_the_model(hub, monkeypatch):
+    def load(offline):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        return load_model("owner/tiny")
+
+    for _ in ("with nothing in the cache", "with the config.json that `plan` leaves there"):
+        with pytest.raises(UserError, match=r"^Hugging Face did not deliver owner/tiny .*\nTry again"):
+            load(offline=True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        read_shape("owner/tiny")
+    load(offline=False)
+    assert_same(load(offline=True).llama)
+
+
+@pytest.mark.parametrize("name", ["owner/private", "owner/gated"])
+def test_a_model_that_needs_a_login_names_the_token(hub, name):
+    with pytest.raises(UserError, match="HF_TOKEN"):
+        read_shape(name)

@@ -19,10 +19,11 @@ PREFIX = "hf:"  # makes a name a hub name, whatever folders there are
 
 _NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".bin", ".gguf", ".safetensors", ".json", ".model", ".pt", ".pth", ".txt")
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WANTED = [
     *("config.json", "generation_config.json", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *(_WEIGHTS, _INDEX),
 ]
 _TIMEOUT_S = 20
 
@@ -47,9 +48,11 @@ def open_checkpoint(repository: str) -> Checkpoint:
     @functools.cache
     def folder() -> Path:
         with _explained(repository):
-            return Path(
+            snapshot = Path(
                 huggingface_hub.snapshot_download(repository, allow_patterns=_WANTED, endpoint=_endpoint())
             )
+        _fetch_weights(repository, snapshot)
+        return snapshot
 
     with _explained(repository):
         path = Path(huggingface_hub.hf_hub_download(repository, hugging_face.CONFIG, endpoint=_endpoint()))
@@ -59,32 +62,60 @@ def open_checkpoint(repository: str) -> Checkpoint:
     )
 
 
+def _fetch_weights(repository: str, snapshot: Path) -> None:
+    """Each file by name, because in an outage `snapshot_download` gives whatever the cache holds."""
+    import huggingface_hub
+
+    def fetch(name: str) -> None:
+        with _explained(repository):
+            try:  # a snapshot is named by its commit, so a cached file costs no request
+                huggingface_hub.hf_hub_download(
+                    repository, name, revision=snapshot.name, endpoint=_endpoint()
+                )
+            except Exception as error:
+                if not _is_absent(error):  # the reader says what a model lacks
+                    raise
+
+    if not (snapshot / _INDEX).exists():
+        fetch(_WEIGHTS)
+    elif not (snapshot / _WEIGHTS).exists():
+        places = files.read_json(snapshot / _INDEX).get("weight_map")
+        for name in sorted(set(map(str, places.values())) if isinstance(places, dict) else ()):
+            if name.endswith(".safetensors") and name == Path(name).name:
+                fetch(name)
+
+
+def _is_absent(error: Exception) -> bool:
+    """Whether the hub said so. When it cannot be asked, the error is also a FileNotFoundError."""
+    from huggingface_hub import errors
+
+    return isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError)
+
+
 @contextlib.contextmanager
 def _explained(repository: str) -> Iterator[None]:
     from huggingface_hub import errors
 
-    check = "Check the path or the name."
+    check, log_in = "Check the path or the name.", "set HF_TOKEN to an access token of your account."
     try:
         yield
     except Exception as error:  # which HTTP library raises it depends on the client's version
         if isinstance(error, errors.GatedRepoError):
-            cause, cure = (
-                "gives it only to those who accept its licence",
-                "Accept it, and run `hf auth login`.",
-            )
+            cause, cure = "gives it only to those who accept its licence", f"Accept it, and {log_in}"
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-            cause, cure = (
-                "has no public model of that name",
-                f"{check} A private model needs `hf auth login`.",
-            )
-        elif isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            cause, cure = "has no public model of that name", f"{check} For a private model, {log_in}"
+        elif _is_absent(error):
             cause, cure = "has no config.json for it", f"{check} Download a GGUF or llama2.c file yourself."
         else:
             first = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
             reason = str(first).strip().partition("\n")[0].rstrip(".")
             if isinstance(first, errors.HfHubHTTPError):
                 reason = f"the server answered {first.response.status_code}"
-            cause, cure = f"did not deliver it ({reason})", f"{check} Check the network, or set HF_ENDPOINT."
+            raise UserError(
+                f"Hugging Face did not deliver {repository} ({reason}).\n"
+                "Try again later, check the network, or set HF_ENDPOINT to a mirror. "
+                "If you meant a folder, there is none of that name here."
+            ) from error
         raise UserError(
             f"There is no file or folder '{repository}' here, and Hugging Face {cause}.\n{cure}"
         ) from error
