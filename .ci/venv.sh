@@ -37,7 +37,8 @@ install_project() {
     echo "Setting up $venv. This takes a minute or so."
     is_usable_venv || create_venv
     "$venv/bin/python" -c 'import pip' 2>/dev/null || "$venv/bin/python" -m ensurepip
-    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --editable ".$extras") ||
+    # The newest releases of several packages have no wheel for an Intel Mac, and need a compiler.
+    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile --prefer-binary --editable ".$extras") ||
         fail "pip could not install the project; its message is above. Check the network and run this again."
     rm -f "$venv/unfinished"
     echo "$state" | tee "$venv/installed-run" >"$venv/installed-$kind"

@@ -94,3 +94,19 @@ def test_other_systems_are_told_why(bare_pc, monkeypatch, system, machine, cause
     monkeypatch.setattr(platform, "machine", lambda: machine)
     with pytest.raises(UserError, match=f"{cause}.*--reference"):
         find_interpreter()
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_download_uses_nothing_that_rattler_has_deprecated(bare_pc, monkeypatch, micropython64):
+    asked = []
+
+    async def solve(*_, platforms, **__):
+        asked.extend(map(str, platforms))
+
+    async def install(records, prefix, **_):
+        (prefix / "bin").mkdir(parents=True)
+        (prefix / "bin" / "micropython").symlink_to(micropython64)
+
+    monkeypatch.setattr("rattler.solve", solve)
+    monkeypatch.setattr("rattler.install", install)
+    assert find_interpreter().bits == 64 and asked == ["linux-64", "noarch"]

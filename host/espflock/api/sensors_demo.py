@@ -8,6 +8,7 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where
+from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import federate
 from espflock.api.pretraining import pretrain
 from espflock.api.results import report
@@ -55,7 +56,7 @@ def demo_sensors(
     *, where: Where | None = None, runs: FilePath = RUNS, observer: Observer | None = None, **options: Any
 ) -> dict[str, Any]:
     """The federated run's result, with `pretrain`, `local` and `report`. The `options` are for that run."""
-    observer, where = observer or Observer(), where or Where(defaults.SENSOR_BOARDS)
+    observer, where = observer or Observer(), where or demo_boards(defaults.SENSOR_BOARDS, observer)
     observer.phase("Pretraining on two people's smartwatch exercises")
     files = prepare_watch_exercises(
         new_folder(Path(runs), "watch-exercises"), _KNOWN, options.get("seed") or 0

@@ -10,6 +10,7 @@ import click
 from espflock import defaults
 from espflock.cli import options, train_rounds
 from espflock.cli.output import SOURCES, print_json, say
+from espflock.progress import Observer
 from espflock.units import command_text
 
 _MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer", "adapter")
@@ -108,17 +109,25 @@ def demo(which: str, as_json: bool, **settings: Any) -> None:
     """Teach a story model to keep a ship's log, on six virtual boards.
 
     With `sensors`: teach a smartwatch classifier eight new people, on eight boards, alone and together.
+
+    On a PC that cannot run virtual boards, the reference stands in for them, unless you give --sim.
     """
     from espflock import api
+    from espflock.api.demo_boards import demo_boards
+
+    def on_demo_boards(observer: Observer, where: api.Where, **settings: Any) -> dict[str, Any]:
+        if where.sim and not _is_given("sim"):
+            sim = defaults.DEMO_BOARDS if which == "text" else defaults.SENSOR_BOARDS
+            is_plain = where == api.Where(where.sim)  # --paced, --link and the like ask for boards
+            where = demo_boards(sim, observer) if is_plain else dataclasses.replace(where, sim=sim)
+        tune = api.demo if which == "text" else api.demo_sensors
+        return tune(observer=observer, where=where, **settings)
 
     if which == "text":
         _refuse(settings, settings.keys() & train_rounds.ROUND_OPTIONS, "{} is for `demo sensors`.")
-        _show(api.demo, settings, as_json)
-        return
-    _refuse(settings, ("model", "prompt", "checkpoint_seconds"), "`demo sensors` takes no {}.")
-    if settings["where"].sim and not _is_given("sim"):
-        settings["where"] = dataclasses.replace(settings["where"], sim=defaults.SENSOR_BOARDS)
-    _show(api.demo_sensors, settings, as_json)
+    else:
+        _refuse(settings, ("model", "prompt", "checkpoint_seconds"), "`demo sensors` takes no {}.")
+    _show(on_demo_boards, settings, as_json)
 
 
 def _is_given(name: str) -> bool:

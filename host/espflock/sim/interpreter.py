@@ -15,7 +15,6 @@ from espflock.errors import UserError
 from espflock.locations import cache_dir
 
 RELEASE = "1.29"
-_INSTEAD = "To work without virtual boards, add --reference, or use real boards."
 _ARCHITECTURES = {1: ("x86", 32), 2: ("x64", 64)}  # by the number in sys.implementation._mpy
 _PROBE = """
 import binascii, cryptolib, ffi, hashlib, json, select, sys, uctypes, vfs
@@ -33,6 +32,12 @@ class Interpreter:
     path: Path
     architecture: str  # mpy-cross's -march
     bits: int
+
+
+class NoInterpreterError(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason} To work without virtual boards, add --reference, or use real boards.")
+        self.reason = reason
 
 
 class _UnsuitableError(Exception):
@@ -61,9 +66,9 @@ def probe(path: Path) -> Interpreter:
     try:
         return _probe(path)
     except _UnsuitableError as error:
-        raise UserError(
+        raise NoInterpreterError(
             f"{path} cannot run virtual boards: {error}. "
-            f"Set ESPFLOCK_MICROPYTHON to MicroPython {RELEASE}'s unix port, or unset it. {_INSTEAD}"
+            f"Set ESPFLOCK_MICROPYTHON to MicroPython {RELEASE}'s unix port, or unset it."
         ) from error
 
 
@@ -72,9 +77,9 @@ def _conda_platform() -> str:
         return "osx-64"  # MicroPython has no viper for arm64; Rosetta runs this build
     if sys.platform == "linux" and platform.machine() == "x86_64":
         return "linux-64"
-    raise UserError(
+    raise NoInterpreterError(
         f"Virtual boards cannot run on {platform.system()} {platform.machine()}: "
-        f"they need MicroPython's viper compiler for x86, on Linux or macOS. {_INSTEAD}"
+        f"they need MicroPython's viper compiler for x86, on Linux or macOS."
     )
 
 
@@ -86,11 +91,11 @@ async def _download(prefix: Path, subdir: str) -> None:
         ["conda-forge"],
         [f"micropython {RELEASE}.*"],
         gateway=rattler.Gateway(cache_dir=packages),
-        platforms=[rattler.Platform(subdir), rattler.Platform("noarch")],
+        platforms=[rattler.Subdir(subdir), rattler.Subdir("noarch")],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     await rattler.install(
-        records, prefix, cache_dir=packages, platform=rattler.Platform(subdir), show_progress=False
+        records, prefix, cache_dir=packages, platform=rattler.Subdir(subdir), show_progress=False
     )
 
 
@@ -111,9 +116,9 @@ def _installed() -> Interpreter:
                     thread.submit(asyncio.run, _download(prefix, subdir)).result()
                 complete.touch()
     except Exception as error:  # rattler's errors share no base class
-        raise UserError(
+        raise NoInterpreterError(
             f"Cannot install MicroPython {RELEASE} from conda-forge into {prefix}: {error}\n"
-            f"Check the network and that folder, or set ESPFLOCK_MICROPYTHON to your own copy. {_INSTEAD}"
+            f"Check the network and that folder, or set ESPFLOCK_MICROPYTHON to your own copy."
         ) from error
     try:
         return _probe(program)
@@ -121,13 +126,13 @@ def _installed() -> Interpreter:
         cure = (
             "Install Rosetta: softwareupdate --install-rosetta" if subdir == "osx-64" else f"Delete {prefix}"
         )
-        raise UserError(f"{program} cannot run virtual boards: {error}. {cure}. {_INSTEAD}") from error
+        raise NoInterpreterError(f"{program} cannot run virtual boards: {error}. {cure}.") from error
 
 
 def find_interpreter() -> Interpreter:
     """ESPFLOCK_MICROPYTHON, else a suitable `micropython` on PATH, else our own, installed on first use."""
     if platform.system() == "Windows":
-        raise UserError(f"Virtual boards need a pty, which Windows lacks; they run under WSL. {_INSTEAD}")
+        raise NoInterpreterError("Virtual boards need a pty, which Windows lacks; they run under WSL.")
     if named := os.environ.get("ESPFLOCK_MICROPYTHON"):
         return probe(Path(shutil.which(named) or named))
     if found := shutil.which("micropython"):
