@@ -204,3 +204,25 @@ def test_rounds_show_names_and_store_macs(boards, text, tmp_path):
     assert run["settings"]["checkpoint_board"] == macs[2]
     assert [client["board"] for client in run["clients"]] == macs[:2]
     assert ">middle<" in Path(api.report(run["run"])["report"]).read_text()
+
+
+def test_a_split_returns_with_its_board_even_if_the_last_port_is_a_spares(text, tmp_path):
+    notes, waited = Notes(), []
+
+    def on_step(step):
+        if step["step"] == 1:
+            boards.unplug(0)
+        elif len(notes.plans) == 2:
+            if not waited:
+                boards.plug(0)
+            waited.append(step)
+            assert len(waited) < 200, "it never joined"
+            time.sleep(0.1)  # spares the processor while the host looks for boards
+        elif len(notes.plans) == 3:
+            raise KeyboardInterrupt
+
+    with api.virtual_boards("3xesp32-s3") as boards, pytest.raises(KeyboardInterrupt):
+        where = api.Where(ports=boards.ports, split="1=head..attention0,0=feed-forward0")
+        options = {"tokens": 10**5, "context": 16, "patience": 0, "runs": tmp_path}
+        api.train("fables-mini", text, where=where, observer=notes, on_step=on_step, **options)
+    assert [plan["by_hand"] for plan in notes.plans] == [True, False, True]

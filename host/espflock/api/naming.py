@@ -34,8 +34,13 @@ def name(
 
 
 def _mac_on(port: str, observer: Observer) -> str:
-    with connect(Where(ports=[port]), observer) as (cluster, _):
-        [(console, gateway)] = cluster.gateways.items()
-        assert gateway.mac
-        remember_port(gateway.mac.hex(":"), console.device)
-        return gateway.mac.hex(":")
+    try:
+        with connect(Where(ports=[port]), observer) as (cluster, _):
+            [(console, gateway)] = cluster.gateways.items()
+    except UserError as error:
+        raise UserError(
+            f"{error}\nOr give the board's MAC, which `flash`, `deploy` and `pull` show."
+        ) from None
+    assert gateway.mac
+    remember_port(mac := gateway.mac.hex(":"), console.device)
+    return mac

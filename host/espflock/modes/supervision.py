@@ -76,6 +76,7 @@ class Supervision:
             mode = self._load(self._boards, self.plan, adapter)
         for shard in self.plan.shards:
             self._held.setdefault(self._boards[shard.board].mac, set()).update(shard.stages)
+        self._choose_scout()
         return mode
 
     def worked(self, is_new: bool) -> None:
@@ -137,6 +138,12 @@ class Supervision:
     def tally(self) -> dict[str, Any]:
         links = self._cluster.statistics.links(self._cluster.gateways)
         return {"recoveries": self.recovery.attempted, "recovery": self.recovery.summary(), "links": links}
+
+    def _choose_scout(self) -> None:
+        """A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has."""
+        working = [self._boards[shard.board] for shard in self.plan.shards]
+        for gateway in self._cluster.gateways.values():
+            gateway.scouting = gateway is working[-1].gateway
 
     def _shrink(self, board: Board) -> None:
         for shard in self.plan.shards:
