@@ -14,6 +14,7 @@ from espflock.sim import costs, hardware
 from espflock.sim.console import ConsoleInput, ConsoleOutput
 from espflock.sim.courier import Courier
 from espflock.sim.image import create_image
+from espflock.sim.interrupts import REQUEST_RECORD, Interrupts
 from espflock.sim.medium import Medium
 from espflock.sim.pacing import Pace, Pacing
 from espflock.sim.peripherals import Peripherals
@@ -25,6 +26,7 @@ from espflock.sim.timeline import Event
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _TOKEN_RECORD = 6  # see board/taps.py
+_PERIPHERALS_HEAP = 96 * 1024  # for their stand-ins, outside the chip's heap
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
@@ -46,16 +48,25 @@ class Chip:
         self.wires_out: list[tuple[int, int]] = []
         self.wire_ends: list[int] = []  # the descriptors that others write to
         self.resets: list[str] = []
+        self.stays_off = False  # after a power cut in mid-write
         self.failure = ""  # what the interpreter said, if it ended before its first boot
         self.on_token: Callable[[Chip, bytes], None] = lambda chip, mark: None
         self.on_power_cut: Callable[[Chip], None] = lambda chip: None
         self._cluster, self._medium, self._courier = cluster, medium, courier
         self._loop = asyncio.get_running_loop()
         self._clock = pacing.timeline if pacing else self._loop
-        self._image = folder / f"flash-{board.index}"
-        create_image(self._image, board, cluster.interpreter)
+        self._image = (cluster.kept or folder) / f"flash-{board.index}"
+        if not self._image.exists():
+            create_image(self._image, board, cluster.interpreter)
         self.registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
-        self.peripherals = Peripherals(folder / f"peripherals-{board.index}")
+        self.peripherals = Peripherals(folder / f"peripherals-{board.index}", board.profile.chip, self._clock)
+        self._interrupts = Interrupts(
+            self.peripherals, self._clock, attend=self._attend, power_down=self.power_off, reset=self.reset
+        )
+        if board.sensor:
+            self.peripherals.play(board.sensor, None)
+        for pin, level in board.inputs.items():
+            self.peripherals.drive(pin, level)
         self._station = medium.join(board.mac)
         self._inbox = medium.open_inbox(self._station)
         self._chance = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
@@ -63,8 +74,9 @@ class Chip:
         if pacing and self.pace:
             pacing.receivers[-1 - self._station] = self.pace
         self.port = Port(self._hear, self._port_opened, self._watch_output)
-        if any(each.kind == "unplug" and board.index in each.boards for each in cluster.faults.mishaps):
-            self.port.link = folder / f"port-{board.index}"
+        unplugs = any(each.kind == "unplug" and board.index in each.boards for each in cluster.faults.mishaps)
+        if cluster.kept or unplugs:
+            self.port.link = (cluster.kept or folder) / f"port-{board.index}"
         kind = board.profile.console
         self._input: ConsoleInput = ConsoleInput(kind, self.registers, self.port, self._send_sigint)
         self._output = ConsoleOutput(
@@ -85,7 +97,11 @@ class Chip:
 
     @property
     def has_power(self) -> bool:
-        return bool(self._process or self._boot_timer)
+        return bool(self._process or self._boot_timer or self._interrupts.in_deep_sleep)
+
+    @property
+    def state(self) -> str:
+        return "asleep" if self._interrupts.in_deep_sleep else "on" if self.has_power else "off"
 
     @property
     def targets(self) -> list[int]:
@@ -107,12 +123,14 @@ class Chip:
         self._medium.switch_off(self._station)
         self.registers.power_on()
         self.peripherals.reset()
+        self._interrupts.reset(soft=False)
         self._input.ignoring = True
 
     def reset(self, cause: str) -> None:
         self.resets.append(cause)
         if cause == "soft":
             self._stop_process()
+            self._interrupts.reset(soft=True)
             self.registers.phase = Phase.BOOTING
             self.registers.interrupt = 0
             self._start_process(cause)
@@ -140,10 +158,19 @@ class Chip:
     def _take_record(self, kind: int, body: bytes) -> None:
         if kind == _TOKEN_RECORD:
             self.on_token(self, body)
+        elif kind == REQUEST_RECORD:
+            self._interrupts.request(body)
         elif self.pace:
             self.pace.record(kind, body)
         else:
             self._courier.post(body)
+
+    def _attend(self, signal_number: int) -> None:
+        """A paced board gets no signal, whose moment would depend on the PC."""
+        if self.pace:
+            self.pace.wake()
+        elif self._process and signal_number:
+            self._process.send_signal(signal_number)
 
     def _port_opened(self) -> None:
         if self.board.quirks.resets_on_open and self.has_power:
@@ -153,6 +180,10 @@ class Chip:
 
     def _boot(self, cause: str) -> None:
         self.power_off()
+        if cause == "power":
+            self.peripherals.power_on()
+        if cause != "deep sleep":
+            self.peripherals.page.wake_reason = 0
         if not self.board.quirks.never_answers:
             self._powered_at = self._clock.time()
             self._say(hardware.boot_noise(self.board.profile, cause))
@@ -174,13 +205,14 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap)
+        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap) + _PERIPHERALS_HEAP
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
-        wires.append(self.peripherals.descriptor)
+        self._interrupts.restart()
         if self.pace:
             wires.append(self.pace.turns)
             self.pace.start()
+        pages = [self._registers_fd, self.peripherals.descriptor, self._medium.stations_fd]
         self._output_fd, output = os.pipe()
         self._process = subprocess.Popen(
             [self._cluster.interpreter, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
@@ -188,7 +220,7 @@ class Chip:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            pass_fds=[self._registers_fd, self._input.bell, self._inbox, self._medium.stations_fd, *wires],
+            pass_fds=[*pages, self._input.bell, self._interrupts.line, self._inbox, *wires],
         )
         os.close(output)
         self._input.ignoring = False
@@ -200,6 +232,7 @@ class Chip:
         profile, quirks, faults = self.board.profile, self.board.quirks, self._cluster.faults
         return hardware.settings(profile, self._cluster.extra_heap) | {
             **self.peripherals.settings(),
+            **self._interrupts.settings(),
             "registers": FIELDS,
             "registers_fd": self._registers_fd,
             "console_ring": RING_SIZE,
@@ -250,7 +283,9 @@ class Chip:
         code = self._process.wait()
         if code == _EXIT_CODES["power"]:
             self.on_power_cut(self)
-        if self.has_booted:
+        if code == _EXIT_CODES["power"] and self.stays_off:
+            self.power_off()
+        elif self.has_booted:
             self.reset(next((cause for cause in _EXIT_CODES if _EXIT_CODES[cause] == code), "panic"))
         else:
             self.failure += f"(exit code {code})"

@@ -1,4 +1,4 @@
-"""Starts virtual boards, and lets a test reset, kill and unplug them."""
+"""Starts virtual boards, and lets its caller work their power, cables, pins and sensors."""
 
 import contextlib
 import os
@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from espflock.devices.profiles import Profile
-from espflock.errors import RunError, UserError
+from espflock.errors import RunError, UserError, check_range
 from espflock.sim import hardware
 from espflock.sim.faults import Faults
 from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.medium import Medium
-from espflock.sim.peripherals import Output
+from espflock.sim.peripherals import Output, Recording, boot_button
 from espflock.sim.quirks import Quirks
 from espflock.sim.setup import BoardSetup, ClusterSetup, Wire
 from espflock.sim.statistics import Statistics
@@ -30,7 +30,8 @@ _STOP_S = 10
 class VirtualCluster:
     """A context manager. `files` holds, for each board, the contents of its flash by absolute path.
 
-    `quirks` is by board index. Clusters that share a `medium` need different seeds, which set their MACs.
+    `quirks`, `sensors` and `inputs` (levels by pin) are by board index. Clusters that share a `medium` need
+    different seeds, which set their MACs. `kept` is the folder of `kept.keep_boards`.
     """
 
     medium: Medium
@@ -48,18 +49,35 @@ class VirtualCluster:
         quirks: Mapping[int, Quirks] | None = None,
         medium: Medium | None = None,
         paced: bool = False,
+        macs: Sequence[bytes] | None = None,
+        kept: Path | None = None,
+        sensors: Mapping[int, Recording] | None = None,
+        inputs: Mapping[int, Mapping[int, int]] | None = None,
     ) -> None:
         self.interpreter = interpreter or find_interpreter()
-        self.macs = [hardware.mac_address(index, seed) for index in range(len(profiles))]
-        quirks, wiring = quirks or {}, list(wiring or ())
-        for index in (*quirks, *(wire[end] for wire in wiring for end in (0, 2))):
+        self.profiles = list(profiles)
+        self.macs = list(macs or (hardware.mac_address(index, seed) for index in range(len(profiles))))
+        quirks, wiring, sensors = quirks or {}, list(wiring or ()), sensors or {}
+        for index in (*quirks, *sensors, *(wire[end] for wire in wiring for end in (0, 2))):
             self._check(index)
+        levels = {
+            index: {self._pin(index, pin): int(bool(level)) for pin, level in pins.items()}
+            for index, pins in (inputs or {}).items()
+        }
         self.faults = faults or Faults()
         self.faults.check(len(profiles))
         if len({wire[2:] for wire in wiring}) < len(wiring):
             raise UserError("Two wires end at the same rx pin. Give each wire its own.")
         boards = [
-            BoardSetup(index, profile, self.macs[index], dict(flash), quirks.get(index, Quirks()))
+            BoardSetup(
+                index,
+                profile,
+                self.macs[index],
+                dict(flash),
+                quirks.get(index, Quirks()),
+                sensors.get(index),
+                levels.get(index, {}),
+            )
             for index, (profile, flash) in enumerate(zip(profiles, files, strict=True))
         ]
         self._setup = ClusterSetup(
@@ -71,6 +89,7 @@ class VirtualCluster:
             seed,
             medium.folder if medium else None,
             paced,
+            kept,
         )
         self._lock = threading.Lock()
         self._unanswered = False
@@ -111,6 +130,23 @@ class VirtualCluster:
         """The pins that the board's program has made outputs, by number."""
         return dict(self._ask(("outputs", (self._check(index),))))
 
+    def states(self) -> list[str]:
+        """For each board: "on", "off", or "asleep" in deep sleep."""
+        return list(self._ask(("states", ())))
+
+    def boot_button(self, index: int) -> int:
+        return boot_button(self.profiles[self._check(index)].chip)
+
+    def drive(self, index: int, pin: int, level: int | None) -> None:
+        """Holds an input at 0 or 1, or with None lets go of it."""
+        self._ask(("drive", (index, self._pin(index, pin), None if level is None else int(bool(level)))))
+
+    def play(self, index: int, recording: Recording, pin: int | None = None) -> None:
+        """Repeats one of `recordings.read_motion` on an MPU-6050, or one of voltages on a pin's ADC."""
+        if recording.is_motion != (pin is None):
+            raise UserError("A recording of voltages needs a pin, and one of motion takes none.")
+        self._ask(("play", (self._check(index), recording, None if pin is None else self._pin(index, pin))))
+
     def struck(self) -> list[tuple[str, float]]:
         """The mishaps so far, each with its time: that of `wait` if paced, or else the monotonic clock's."""
         return list(self._ask(("struck", ())))
@@ -132,7 +168,7 @@ class VirtualCluster:
         self._ask(("reset", (self._check(index), cause)))
 
     def kill(self, index: int) -> None:
-        """The board stops for good. Its port stays, silent."""
+        """The board stops. Its port stays, silent."""
         self._ask(("kill", (self._check(index),)))
 
     def access_point(self, channel: int) -> None:
@@ -141,7 +177,19 @@ class VirtualCluster:
 
     def cut_power(self, index: int, writes: int) -> None:
         """Halfway through that write or erase of its flash from now, counted from 1. It then restarts."""
-        self._ask(("cut_power", (self._check(index), writes)))
+        self._ask(("cut_power", (self._check(index), writes, False)))
+
+    def power_off(self, index: int, writes: int = 0) -> None:
+        """Until `power_on`. It goes at once, or as in `cut_power`."""
+        check_range("The number of writes", writes, 0, 2**30)
+        if writes:
+            self._ask(("cut_power", (self._check(index), writes, True)))
+        else:
+            self.kill(index)
+
+    def power_on(self, index: int) -> None:
+        """Also calls off a cut that has not come yet."""
+        self._ask(("power_on", (self._check(index),)))
 
     def unplug(self, index: int, *, keeps_power: bool = False) -> None:
         self._ask(("unplug", (self._check(index), keeps_power)))
@@ -155,6 +203,14 @@ class VirtualCluster:
         if not 0 <= index < len(self.macs):
             raise UserError(f"There is no board {index}. The boards are 0 to {len(self.macs) - 1}.")
         return index
+
+    def _pin(self, index: int, pin: int) -> int:
+        profile = self.profiles[self._check(index)]
+        if pin not in hardware.pins(profile):
+            raise UserError(
+                f"Board {index} is an {profile.name}, which has no pin {pin}. Give a GPIO number."
+            )
+        return pin
 
     def _ask(self, request: object) -> Any:
         with self._lock:

@@ -43,6 +43,7 @@ class Port:
         self.name = self._last_name = os.ttyname(slave)
         tty.setraw(slave)
         if self.link:
+            self.link.unlink(missing_ok=True)  # one that a crash of the PC left
             self.link.symlink_to(self.name)
         os.close(slave)  # so that reading fails while no program has the port open
         os.set_blocking(self._master, False)
@@ -52,7 +53,7 @@ class Port:
         if self.name:
             self.name = None
             if self.link:
-                self.link.unlink()
+                self.link.unlink(missing_ok=True)
             self._lose_host()
             os.close(self._master)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from espflock.devices.profiles import Profile
 from espflock.sim.faults import Faults
+from espflock.sim.peripherals import Recording
 from espflock.sim.quirks import Quirks
 
 BOARD_CODE = Path(__file__).parent / "board"
@@ -19,6 +20,8 @@ class BoardSetup:
     mac: bytes
     files: dict[str, bytes]
     quirks: Quirks
+    sensor: Recording | None
+    inputs: dict[int, int]  # levels by pin
 
 
 @dataclass(frozen=True)
@@ -31,3 +34,4 @@ class ClusterSetup:
     seed: int
     medium: Path | None  # None: one of its own
     paced: bool
+    kept: Path | None  # the folder for flash and port names, if it outlasts the cluster

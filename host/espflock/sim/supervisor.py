@@ -21,7 +21,7 @@ from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
 from espflock.sim.pacing import Pacing
-from espflock.sim.peripherals import Output
+from espflock.sim.peripherals import Output, Recording
 from espflock.sim.setup import ClusterSetup
 from espflock.sim.statistics import Statistics
 
@@ -62,14 +62,22 @@ class Supervisor:
         for chip in self._chips:
             while not chip.has_booted:
                 if not chip.has_power:
-                    raise RunError(f"Virtual board {chip.board.index} did not start: {chip.failure}")
+                    raise self._did_not_start(chip)
                 await asyncio.sleep(0.002)
         self._mishaps.strike_due()
         return self._folder
 
+    def _did_not_start(self, chip: Chip) -> RunError:
+        index, kept = chip.board.index, self._setup.kept
+        cure = f"\nIf {kept}/flash-{index} is damaged, move it away, and the board starts as new." * bool(
+            kept
+        )
+        return RunError(f"Virtual board {index} did not start: {chip.failure}{cure}")
+
     def stop(self) -> None:
         for chip in self._chips:
             chip.power_off()
+            chip.port.unplug()  # or its link would soon lead to another program's terminal
 
     def _radio_started(self, chip: Chip) -> None:
         loop = asyncio.get_running_loop()
@@ -98,6 +106,21 @@ class Supervisor:
     def outputs(self, index: int) -> dict[int, Output]:
         return self._chips[index].peripherals.outputs()
 
+    def states(self) -> list[str]:
+        return [chip.state for chip in self._chips]
+
+    def drive(self, index: int, pin: int, level: int | None) -> None:
+        self._chips[index].peripherals.drive(pin, level)
+
+    def play(self, index: int, recording: Recording, pin: int | None) -> None:
+        self._chips[index].peripherals.play(recording, pin)
+
+    def power_on(self, index: int) -> None:
+        chip = self._chips[index]
+        chip.registers.cut_at_write, chip.stays_off = 0, False
+        if not chip.has_power:
+            chip.reset("power")
+
     def reset(self, index: int, cause: str) -> None:
         self._chips[index].reset(cause)
 
@@ -108,8 +131,9 @@ class Supervisor:
         for chip in self._chips:
             chip.registers.access_point = channel
 
-    def cut_power(self, index: int, writes: int) -> None:
+    def cut_power(self, index: int, writes: int, stays_off: bool) -> None:
         self._chips[index].registers.cut_at_write = writes
+        self._chips[index].stays_off = stays_off
 
     def unplug(self, index: int, keeps_power: bool) -> None:
         self._chips[index].port.unplug()

@@ -9,6 +9,9 @@ if False:
 
 _descriptor, _size, _fields = settings.pop("page")
 _address = shared(_descriptor, _size)
+numbers: "Any" = uctypes.struct(
+    _address, {name: uctypes.INT32 | offset for name, (offset, length, _) in _fields.items() if not length}
+)
 
 
 def array(name: str) -> "Any":

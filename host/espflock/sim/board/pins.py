@@ -2,7 +2,7 @@
 
 from micropython import const
 
-from . import page
+from . import interrupts, page
 from .outside import settings
 
 if False:
@@ -14,9 +14,16 @@ _OPEN_DRAIN = const(4)
 _PULL_UP = const(2)
 
 _FIRST_INPUT_ONLY = {"ESP32": 34, "ESP32-S2": 46}.get(settings["chip"], 64)
+ESP32_RTC_PINS = (0, 2, 4, 12, 13, 14, 15, 25, 26, 27, 32, 33, 34, 35, 36, 37, 38, 39)
+_CAN_WAKE = ESP32_RTC_PINS if settings["chip"] == "ESP32" else range(22)
+_WAKES_BY_IRQ = settings["chip"] in ("ESP32", "ESP32-S2", "ESP32-S3")  # the others have no EXT0
 _modes, _pulls, _outputs = page.array("modes"), page.array("pulls"), page.array("outputs")
 _driven, _changes = page.array("driven"), page.array("changes")
 _pixels, _pixel_lengths = page.array("pixels"), page.array("pixel_lengths")
+_triggers = page.array("triggers")
+
+wake_on = -1  # twice a pin's number, and its level
+wake_from = 0  # the kinds of sleep that it ends
 
 
 def pulled_up(number: int) -> bool:
@@ -91,6 +98,25 @@ class Pin:
 
     def toggle(self) -> None:
         self.value(not _outputs[self._number])
+
+    def irq(self, handler: object = None, trigger: int = 3, wake: "int | None" = None) -> None:
+        global wake_on, wake_from
+        number = self._number
+        if trigger in (Pin.WAKE_LOW, Pin.WAKE_HIGH) and wake is not None:
+            if not 2 <= wake <= 7:
+                raise ValueError("bad wake value")
+            if number not in _CAN_WAKE:
+                raise ValueError("invalid pin for wake")
+            if wake_on >> 1 not in (-1, number):
+                raise ValueError("no resources")
+            if _WAKES_BY_IRQ:
+                wake_on, wake_from = 2 * number + (trigger == Pin.WAKE_HIGH), wake
+            return
+        if wake_on >> 1 == number:
+            wake_on = -1
+        interrupts.callbacks[number], interrupts.arguments[number] = handler, _pins[number]
+        edges = {Pin.WAKE_LOW: Pin.IRQ_FALLING, Pin.WAKE_HIGH: Pin.IRQ_RISING}.get(trigger, trigger)
+        _triggers[number] = edges if handler else 0
 
     def __repr__(self) -> str:
         mode = "OUT" if _modes[self._number] & _OUTPUT else "IN"

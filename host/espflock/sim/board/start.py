@@ -8,12 +8,13 @@ import sys
 
 def main() -> None:
     sys.path[0] = __file__.rsplit("/", 2)[0]
-    from board import console, flash, heap, metering, repl
+    from board import console, flash, heap, interrupts, metering, repl
 
     names = "esp esp32 espnow gc machine micropython neopixel network os select sys time".split()  # noqa: SIM905
     stand_ins = __import__("board.modules", None, None, ("",))
     for name in names:
         __import__("board.modules." + name)
+    interrupts.keep_out_of(flash._TearingImage)
     flash.mount()
     console.replace_builtins()
     metering.install()

@@ -5,10 +5,16 @@ from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
 from .. import taps as _taps
+from ..adc import ADC  # noqa: F401
+from ..i2c import I2C, SoftI2C  # noqa: F401
+from ..interrupts import disable_irq, enable_irq  # noqa: F401
 from ..pins import Pin, bitstream  # noqa: F401
+from ..sleep import DEEPSLEEP, RTC, SLEEP, deepsleep, lightsleep, wake_reason  # noqa: F401
+from ..timers import WDT, Timer  # noqa: F401
 from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
+PIN_WAKE, EXT0_WAKE, EXT1_WAKE, TIMER_WAKE = 2, 2, 3, 4
 
 _IDLE_MS = 5 if _clock.costs else 15  # waking is most of what an idle board costs the PC
 

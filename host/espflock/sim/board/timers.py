@@ -1,0 +1,74 @@
+"""machine.Timer and machine.WDT, after ports/esp32. The supervisor keeps their time."""
+
+from . import interrupts, page
+from .outside import settings
+
+if False:
+    from typing import Any
+
+_HARDWARE_TIMERS = 2 if settings["chip"] in ("ESP32-C3", "ESP32-C6") else 4
+_FIRST_VIRTUAL = interrupts.FIRST_TIMER + _HARDWARE_TIMERS
+
+
+class Timer:
+    ONE_SHOT, PERIODIC = 0, 1
+    _source = 0  # of its interrupt; a virtual timer has one only while it is set
+
+    def __new__(cls, number: int = -1, **_: object) -> "Timer":
+        if number >= _HARDWARE_TIMERS:
+            raise ValueError(
+                f"Timer({number}) doesn't exist, there are only {_HARDWARE_TIMERS} hardware timers"
+            )
+        if number < 0:
+            return object.__new__(cls)
+        source = interrupts.FIRST_TIMER + number
+        timer: Timer = interrupts.arguments[source] or object.__new__(cls)
+        timer._source, interrupts.arguments[source] = source, timer
+        return timer
+
+    def __init__(self, number: int = -1, **options: "Any") -> None:
+        if options:
+            self.init(**options)
+
+    def init(
+        self,
+        *,
+        mode: int = 1,
+        callback: object = None,
+        period: int = 0xFFFFFFFF,
+        tick_hz: int = 1000,
+        freq: "float | None" = None,
+        hard: bool = False,
+    ) -> None:
+        self.deinit()
+        if hard:
+            raise ValueError("hard Timers are not implemented")
+        seconds = period / tick_hz if freq is None else 1 / freq
+        if seconds <= 0:
+            raise ValueError("Timer period is too short for this timer")
+        if not self._source:
+            if None not in interrupts.arguments[_FIRST_VIRTUAL:]:
+                raise OSError("a virtual board has no more timers; deinit one")
+            self._source = interrupts.arguments.index(None, _FIRST_VIRTUAL)
+        interrupts.callbacks[self._source], interrupts.arguments[self._source] = callback, self
+        interrupts.request(interrupts.PERIODIC if mode else interrupts.ONE_SHOT, self._source, seconds)
+
+    def deinit(self) -> None:
+        if self._source:
+            interrupts.callbacks[self._source] = None
+            interrupts.request(interrupts.ONE_SHOT, self._source, 0)
+        if self._source >= _FIRST_VIRTUAL:
+            interrupts.arguments[self._source] = None
+            self._source = 0
+
+
+class WDT:
+    def __init__(self, id: int = 0, timeout: int = 5000) -> None:
+        if id != 0:
+            raise ValueError
+        if timeout <= 0:
+            raise ValueError("WDT timeout too short")
+        interrupts.request(interrupts.WATCHDOG, 0, timeout / 1000)
+
+    def feed(self) -> None:
+        page.numbers.feeds = page.numbers.feeds + 1 & 0xFFFFFFF
