@@ -61,6 +61,7 @@ def test_recordings_are_read_as_people_save_them(read):
         ("ax,ay\n0,0\n", {}, "no column is named `az`"),
         ("left,right,up\n0,0,1\n", {}, "with --channels"),
         (PLAIN, {"units": ["furlongs"]}, "no unit `furlongs`"),
+        ("time,x,y,z\n0,0,0,1\nn/a,0,0,1\n", {}, "with --rate"),
         (PLAIN, {"rate": 0}, "--rate is 0"),
     ],
 )

@@ -1,6 +1,5 @@
 """Tables of samples, turned into what a virtual board's sensor and ADC give."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -87,8 +86,10 @@ def _rate(sheet: Sheet, given: float | None) -> float:
         return given
     for name in sheet.names:
         if len(sheet) > 1 and "time" in (suspicion_of_name(name) or ""):
-            with contextlib.suppress(UserError):  # it holds text
+            try:
                 step = float(np.median(np.diff(sheet.numbers([name])[:, 0])))
-                if step > 0 and step != 1:  # which is a counter's
-                    return float(f"{1000 ** (1 - (math.log(step, 1000) + 1e-6) % 1):.4g}")
+            except UserError as error:
+                raise UserError(f"{error}\nOr give the samples a second with --rate.") from None
+            if step > 0 and step != 1:  # which is a counter's
+                return float(f"{1000 ** (1 - (math.log(step, 1000) + 1e-6) % 1):.4g}")
     return USUAL_RATE
