@@ -1,36 +1,103 @@
-"""What `espflock doctor` measures on a board."""
+"""What `espflock doctor` measures on a board. Times are in microseconds.
 
+A name stays in the heap for good, so these are names that other modules have too.
+"""
+
+import gc
+import os
 import time
 
 from flock import borrow
-from flock.kernels.products import prepare, product
+from flock.kernels import products
+from flock.kernels.vectors import multiply
 from flockcore import const, frames
+from flockcore.delivery import ACK_EVERY, Endpoint
 
 if False:
+    from collections.abc import Callable
+
     from flock.node import Node
 
-CALLS = ("kernels", "probe")
+CALLS = ("kernels", "product", "forward", "send", "read", "probe")
 _BATCHES = const(8)
+_TIMING_US = const(150_000)  # after which no batch begins
 _CALL_MS = const(400)  # a call holds up the heartbeats and the console
 
 
-def kernels(node: "Node", rows: int, columns: int, calls: int) -> "list[object]":
-    """The kernels that give wrong answers, and the least microseconds for `calls` matrix products."""
-    weights, scales = bytearray(rows * columns), bytearray(rows)
-    ratios, out = bytearray(4 * columns + 8), bytearray(4 * rows)
-    prepare(columns, 14, ratios, 0, ratios)  # a product stops at the first ratio that is zero
-    times = []
-    for _ in range(_BATCHES):
+def run(work: "Callable[[], object]", calls: int) -> int:
+    """The time of the quickest batch, since interrupts and collections lengthen some."""
+    times: list[int] = []
+    while len(times) < _BATCHES and sum(times) < _TIMING_US:
         started = time.ticks_us()
         for _ in range(calls):
-            product(weights, ratios, out, scales, 0, rows, columns)
+            work()
         times.append(time.ticks_diff(time.ticks_us(), started))
-    node.about["failed_kernels"] = borrow("flock.selftest").failures()
-    return [node.about["failed_kernels"], min(times)]
+    return min(times)
 
 
-def probe(node: "Node", peer: int, count: int, size: int, timeout_ms: int) -> "list[int | None]":
-    """Sends up to `count` frames, once each. Lists each one's round trip in microseconds, or None.
+def kernels(node: "Node") -> "list[str]":
+    """Those that give wrong answers."""
+    failed: list[str] = borrow("flock.selftest").failures()
+    node.about["failed_kernels"] = failed
+    return failed
+
+
+def product(node: "Node", rows: int, count: int, columns: int, calls: int) -> int:
+    """For `calls` products with the first `count` of a matrix's rows."""
+    weights, scales = [bytearray(rows * columns)], bytearray(rows)
+    x, out = bytearray(4 * columns + 8), bytearray(4 * rows)
+    products.prepare(columns, 14, x, 0, x)  # a product stops at the first ratio that is zero
+    elapsed = run(lambda: products.product(weights[0], x, out, scales, 0, count, columns), calls)
+    weights.clear()
+    gc.collect()  # which gives back the PSRAM that a large matrix took
+    return elapsed
+
+
+class Shard:
+    """Calls a kernel on one number as a stage would: from a method, with attributes as its arguments."""
+
+    def __init__(self) -> None:
+        self.dim, self.x, self.out = 1, bytearray(4), bytearray(4)
+
+    def forward(self) -> None:
+        multiply(self.dim, self.x, self.x, self.out)
+
+
+def forward(node: "Node", calls: int) -> int:
+    return run(Shard().forward, calls)
+
+
+def send(node: "Node", peer: int, size: int) -> "list[int]":
+    """For the link to take one frame, and for both ends to deliver ACK_EVERY and acknowledge them."""
+    message = bytes(size)
+    queue: list[bytes] = []
+    endpoint = Endpoint(0, lambda frame: queue.append(bytes(frame)), os.urandom)
+
+    def work() -> None:
+        for _ in range(ACK_EVERY):
+            endpoint.send(0, message)
+            endpoint.poll(0)
+            while queue:
+                endpoint.receive(queue.pop(0), 0)
+
+    frame = frames.build(frames.CAST, node.address, peer, message)  # which `peer` ignores
+    node.link.set_busy(True)
+    elapsed = run(lambda: node.link.send(frame), 1)
+    node.link.set_busy(False)
+    return [elapsed, run(work, 1)]
+
+
+def read(node: "Node", calls: int) -> "list[int]":
+    """For reading a file `calls` times, and its size. It is longer than littlefs's cache."""
+    with open("/espflock/settings.json", "rb") as file:
+        piece = bytearray(file.seek(0, 2))
+        return [run(lambda: (file.seek(0), file.readinto(piece)), calls), len(piece)]
+
+
+def probe(
+    node: "Node", peer: int, count: int, size: int, timeout_ms: int, in_flight: int = 1
+) -> "list[int | None]":
+    """Sends up to `count` bursts of `in_flight` frames. Lists the time until each is answered, or None.
 
     They are fragments of no connection, which every board counts and refuses at once.
     """
@@ -39,15 +106,18 @@ def probe(node: "Node", peer: int, count: int, size: int, timeout_ms: int) -> "l
     times: list[int | None] = []
     link.set_busy(True)
     first = time.ticks_ms()
-    while len(times) < count and time.ticks_diff(time.ticks_ms(), first) < _CALL_MS:
+    while len(times) < count:
         connection = node.endpoint.random_id()
         started = time.ticks_us()
-        link.send(frames.stamp(frame, connection, 0))
-        times.append(None)
-        while time.ticks_diff(time.ticks_us(), started) < 1000 * timeout_ms:
+        for _ in range(in_flight):
+            link.send(frames.stamp(frame, connection, 0))
+        owed = in_flight
+        while owed and time.ticks_diff(time.ticks_us(), started) < 1000 * timeout_ms:
             answer = link.receive()  # any other frame is as good as lost, and is sent again
             if answer and frames.field(answer, frames.CONNECTION) == connection:
-                times[-1] = time.ticks_diff(time.ticks_us(), started)
-                break
+                owed -= 1
+        times.append(None if owed else time.ticks_diff(time.ticks_us(), started))
+        if time.ticks_diff(time.ticks_ms(), first) + timeout_ms > _CALL_MS:
+            break
     link.set_busy(False)
     return times

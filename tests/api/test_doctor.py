@@ -14,7 +14,7 @@ import serial
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import board, checkup, discovery, measurements
+from espflock.cluster import board, discovery, measurements, timings
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
 from espflock.devices.settings import SETTINGS_PATH
@@ -54,6 +54,10 @@ def test_healthy_boards_pass_and_leave_nothing_for_the_planner(capsys, home, lin
     assert not (home / "measurements.json").exists()
     assert [(each["source"], each["slowness"]) for each in report["boards"]] == [("virtual", None)] * 3
     assert all(each["macs_per_s"] > 0 for each in report["boards"])
+    timed = report["boards"][0]["timings"]
+    assert [work for work in timed if timed[work]] == ["instructions", "calls", "frames", "flash"]
+    assert timed["flash"]["seconds"] > 0
+    assert timed["flash"]["slowness"] is None
     assert [(each["sent"], each["arrived"]) for each in report["links"]] == [(100, 100)] * links
     assert all(each["round_trip_ms"] > 0 for each in report["links"])
 
@@ -108,11 +112,11 @@ def test_each_fault_is_found_beside_the_others_and_no_key_is_shown(capsys, monke
         f"FAULT {name_of(boards, 3)}: It cannot serve: these kernels give wrong answers: largest",
         f"WARNING {name_of(boards, 4)}: Its capacity is",
         "FAULT no-such-port: The port does not open",
-        "(hidden)",
     ):
         assert expected in shown.out
     assert shown.out.count("\n  Cure: ") == 6
     assert KEY.hex() not in shown.out + shown.err
+    assert "installed" not in shown.out + shown.err  # nor anything else that the board printed
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
@@ -185,23 +189,25 @@ def test_boards_that_work_for_another_program_are_left_to_it(tmp_path):
         try:
             assert training.wait(120)
             time.sleep(0.6)  # a heartbeat, which carries the load
-            report = api.doctor(Where(ports=boards.ports[1:]))
+            report = api.doctor(Where(ports=boards.ports[1:]), full=True, output=tmp_path / "report.json")
         finally:
             checked.set()
         assert isinstance(run.exception(), EnoughError)
-    assert "working for another program" in problems(report)["boards"]
+    assert [each["code"] for each in report["findings"]] == ["at-work", "not-run"]
+    assert "working for another program" in report["findings"][0]["problem"]
+    assert (report["verdict"], report["checks"]) == ("not run", [])
 
 
-def _slower(kernels):
+def _slower(timed):
     """The PC's own time would depend on its load."""
-    assert kernels.slowness > 0
-    return dataclasses.replace(kernels, slowness=4)
+    slow = timings.Timing(4, 1)
+    return dataclasses.replace(timed, by_work=dict.fromkeys(timed.by_work, slow), product=slow)
 
 
 def test_plans_use_what_real_boards_measured(monkeypatch):
     """Virtual boards play real ones here, whose kernels take four times the estimated time."""
-    timed = checkup.time_kernels
-    monkeypatch.setattr(checkup, "time_kernels", lambda *asked: _slower(timed(*asked)))
+    timed = timings.of_board
+    monkeypatch.setattr(timings, "of_board", lambda *asked: _slower(timed(*asked)))
     unmeasured = api.plan(MODEL, "2xesp32")
     with boards_with("2xesp32") as boards:
         before = write(boards.ports)["plan"]["estimate"]
@@ -213,7 +219,8 @@ def test_plans_use_what_real_boards_measured(monkeypatch):
         assert write(boards.ports)["plan"]["estimate"] == before  # as virtual boards again
     assert report["stored"]
     assert {mac: each.slowness for mac, each in measurements.load().items()} == {
-        each["mac"]: each["slowness"] for each in report["boards"]
+        each["mac"]: {work: timing["slowness"] for work, timing in each["timings"].items() if timing}
+        for each in report["boards"]
     }
     assert result["tokens"] == reference_tokens()
     assert result["plan"]["estimate"]["tokens_per_s"] < before["tokens_per_s"] / 1.5

@@ -4,86 +4,164 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from espflock.api.boards import Where, open_ports, source_of
-from espflock.cluster import checkup, discovery, findings, measurements, port_checks, restarts
+from espflock.api import doctor_file
+from espflock.api.boards import Where, open_ports, source_of, virtual_boards
+from espflock.cluster import (
+    checkup,
+    discovery,
+    findings,
+    locating,
+    measurements,
+    port_checks,
+    restarts,
+    timings,
+)
 from espflock.cluster.arrangement import survey
+from espflock.cluster.arrivals import PacedWait
 from espflock.cluster.board import SUPPLY_CURE, Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.findings import FAULT, WARNING, Finding
 from espflock.cluster.gateway import Gateway
+from espflock.cluster.recovery import Failure, Kind
+from espflock.cluster.visits import KeepingCluster
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
 from espflock.devices.ports import candidate_ports
+from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError, check_range
+from espflock.modes.supervision import Terms
 from espflock.progress import Observer
+from espflock.training.acceptance import Acceptance
 
 _POWERS_DBM = (2, 20)  # what the chips take
-_KEY = re.compile("[0-9a-fA-F]{32,}")  # a board may print anything, and the report is for sending on
 
 
 @dataclass
 class _Results:
+    paced: bool
     findings: list[Finding] = field(default_factory=list)
     boards: list[Board] = field(default_factory=list)
-    kernels: dict[Board, checkup.Kernels] = field(default_factory=dict)
+    timed: dict[Board, timings.Timings] = field(default_factory=dict)
     links: list[checkup.Probed] = field(default_factory=list)
+    measured: bool = False  # to the end
 
-    def fault(self, subject: str, problem: str, cure: str) -> None:
-        self.findings.append(Finding(FAULT, subject, problem, cure))
+    def fault(self, code: str, subject: str, problem: str, cure: str) -> None:
+        self.findings.append(Finding(FAULT, code, subject, problem, cure))
 
     def stopped(self, error: Exception) -> None:
-        cure = "Run `espflock doctor` again. If it stops again, send us this output."
-        self.fault("boards", f"The checks stopped. {error}", cure)
+        self.findings.append(findings.of_error(error, self.boards))
+
+    def has_chip_time(self, board: Board) -> bool:
+        return self.paced or board.is_hardware
 
 
 def doctor(
-    where: Where | None = None, *, power: float | None = None, observer: Observer | None = None
+    where: Where | None = None,
+    *,
+    power: float | None = None,
+    full: bool = False,
+    output: str | Path | None = None,
+    observer: Observer | None = None,
 ) -> dict[str, Any]:
-    """`power` first sets the highest transmit power of every board, in dBm."""
+    """`power` first sets the highest transmit power of every board, in dBm.
+
+    `full` adds the acceptance suite, and writes a new file to attach to a report: `output`, if given.
+    """
     where, observer = where or Where(), observer or Observer()
     if power is not None:
         check_range("--power", power, *_POWERS_DBM)
-    results = _Results()
-    with _ports(where, observer, results) as ports, _open(ports, results) as cluster:
+    if not full:
+        if output is not None:
+            raise UserError("--output names the file of --full. Add --full, or use --json.")
+        return _examine(where, power, False, observer)
+    if power is not None:
+        raise UserError("--full leaves the boards as they are. Run `espflock doctor --power` first.")
+    with doctor_file.reserved(output) as write:
+        report = _examine(where, None, True, observer)
+        return report | {"file": write(report)}
+
+
+def _examine(where: Where, power: float | None, full: bool, observer: Observer) -> dict[str, Any]:
+    results = _Results(where.paced)
+    with _ports(where, observer, results) as (ports, wait), _open(ports, wait, results) as cluster:
         if cluster.gateways:
             observer.phase("Looking for boards")
-            _find_boards(cluster, len(ports) if where.sim else None, results)
-            cluster.observer = observer
+            _find_boards(cluster, len(parse_boards(where.sim)) if where.sim else None, results)
+            cluster.observer = _ProgressOnly(observer)
             try:
                 with restarts.explained(cluster, results.boards):
                     _measure(cluster, power, results)
             except RunError as error:
                 results.stopped(error)
-    for board in results.boards:
-        results.findings += findings.of_board(board, _expected_capacity(board))
-    results.findings += findings.of_speeds(results.kernels)
-    return _report(results, _store(results))
+        for board in results.boards:
+            results.findings += findings.of_board(board, _expected_capacity(board))
+        comparable = {board: each for board, each in results.timed.items() if results.has_chip_time(board)}
+        results.findings += findings.of_speeds(comparable)
+        report = _report(results, _store(results))
+        if not full:
+            return report | _summed_up(results.findings)
+        if where.sim is None:  # a board may return on another port
+            cluster.find_ports = lambda: locating.ports_of(where.ports) if where.ports else known_ports()
+        terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
+        suite = Acceptance(cluster, results.boards if results.measured else [], terms, where.paced)
+        suite.run()
+    if not suite.boards:
+        cure = "Mend what else was found, and plug in a board that runs no deployed model."
+        results.fault("not-run", "boards", "No board could be tested in full.", cure)
+    report |= _summed_up(results.findings + suite.findings)
+    verdict = "not run" if not suite.boards else "passed" if report["ok"] else "failed"
+    return report | {"checks": [dataclasses.asdict(check) for check in suite.checks], "verdict": verdict}
+
+
+class _ProgressOnly(Observer):
+    """Passes on no note, since one about a failure quotes the board's console."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
+        self._observer.phase(name, total, unit)
+
+    def advance(self, count: int, loss: float | None = None) -> None:
+        self._observer.advance(count, loss)
+
+    def interlude(self) -> contextlib.AbstractContextManager[None]:
+        return self._observer.interlude()
 
 
 @contextlib.contextmanager
-def _ports(where: Where, observer: Observer, results: _Results) -> Iterator[list[str]]:
+def _ports(
+    where: Where, observer: Observer, results: _Results
+) -> Iterator[tuple[list[str], PacedWait | None]]:
+    if where.paced:
+        observer.phase("Starting virtual boards")
+        with virtual_boards(where) as virtual:
+            yield [port for port in virtual.ports if port], virtual.wait
+        return
     if where.sim is not None or where.ports or where.reference:
         with open_ports(where, observer) as ports:
-            yield ports
+            yield ports, None
         return
     try:
         ports, deployed = known_ports(), known_ports(deployed=True)
     except UserError as error:
         ports, deployed = [], []
-        results.fault("PC", "The list of boards that are set up cannot be read.", str(error))
+        results.fault("port-list", "PC", "The list of boards that are set up cannot be read.", str(error))
     strangers = [port for port in candidate_ports() if port not in ports + deployed]
     for port in deployed:
         cure = f"`espflock doctor --port {port}` asks how it is, if its main.py takes part in rounds."
-        results.findings.append(Finding(WARNING, port, "It runs a deployed model. It was not opened.", cure))
+        results.findings.append(
+            Finding(WARNING, "deployed", port, "It runs a deployed model. It was not opened.", cure)
+        )
     for port in strangers:
         problem = "This may be an ESP32 that `flash` has not set up. It was not opened."
         cure = f"If it is one, run `espflock flash`, or check it with `espflock doctor --port {port}`."
-        results.findings.append(Finding(WARNING if ports else FAULT, port, problem, cure))
+        results.findings.append(Finding(WARNING if ports else FAULT, "not-set-up", port, problem, cure))
         if finding := port_checks.inspect(port):
             results.findings.append(dataclasses.replace(finding, level=WARNING))
     if not ports and not strangers and not deployed:
@@ -91,18 +169,18 @@ def _ports(where: Where, observer: Observer, results: _Results) -> Iterator[list
             "Plug one in, with a cable that carries data. Windows and macOS may need the driver for its "
             "CP210x or CH340 chip. With no board, try `espflock doctor --sim 2xesp32-s3`."
         )
-        results.fault("PC", "No ESP32 board is on USB.", cure)
-    yield ports
+        results.fault("no-board", "PC", "No ESP32 board is on USB.", cure)
+    yield ports, None
 
 
-def _open(ports: Sequence[str], results: _Results) -> Cluster:
+def _open(ports: Sequence[str], wait: PacedWait | None, results: _Results) -> KeepingCluster:
     """Opens each port only once if it can, since that resets some boards."""
     failures = {port: port_checks.inspect(port) for port in ports}
     try:
-        cluster = Cluster([port for port in ports if not failures[port]], Observer())
+        cluster = KeepingCluster([port for port in ports if not failures[port]], Observer(), wait)
     except UserError:
         failures = {port: failures[port] or port_checks.try_opening(port) for port in ports}
-        cluster = Cluster([port for port in ports if not failures[port]], Observer())
+        cluster = KeepingCluster([port for port in ports if not failures[port]], Observer(), wait)
     results.findings += filter(None, failures.values())
     return cluster
 
@@ -129,28 +207,26 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
             return
     for gateway in gateways:
         if gateway.lost is not None:
-            results.fault(gateway.console.port, "The port vanished.", SUPPLY_CURE)
+            results.fault("port-vanished", gateway.console.port, "The port vanished.", SUPPLY_CURE)
         elif not gateway.mac:
             said = last_words.of.get(gateway) or gateway.last_words()
             results.findings.append(findings.of_silence(gateway.console.port, said))
     for mac in sorted(cluster.heard_through.keys() - {board.mac for board in results.boards}):
         cure = "Move it closer to a board on USB, or plug it in and run `espflock doctor` again."
-        results.fault(mac.hex(":"), "It is heard, but does not answer.", cure)
+        results.fault("no-answer", mac.hex(":"), "It is heard, but does not answer.", cure)
 
 
 def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
     if checkup.at_work(cluster, [board for board in results.boards if not board.deployed]):
         problem = "They are working for another program, so speeds and links were not measured."
-        results.fault("boards", problem, "Run `espflock doctor` again once that run has ended.")
+        results.fault("at-work", "boards", problem, "Run `espflock doctor` again once that run has ended.")
         return
     cluster.boards = [board for board in results.boards if board.runs_our_firmware and not board.deployed]
     cluster.call_all("release")
     if power is not None:
         cluster.replies([cluster.ask(board, "limit", power) for board in cluster.boards if board.has_radio])
-    cluster.observer.phase("Checking kernels", len(cluster.boards), "boards")
-    for board in cluster.boards:
-        results.kernels[board] = checkup.time_kernels(cluster, board)
-        cluster.observer.advance(1)
+    cluster.observer.phase("Checking kernels")
+    checkup.check_kernels(cluster, cluster.boards)
 
     networks: dict[str, list[Board]] = {}
     for board in cluster.boards:
@@ -159,20 +235,24 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
     if len(networks) > 1:
         groups = "; ".join(", ".join(board.name for board in group) for group in networks.values())
         problem = f"These groups differ in key, channel or link, so they cannot hear one another: {groups}."
-        results.fault("boards", problem, "Run `espflock flash` once for all of them.")
+        results.fault("networks", "boards", problem, "Run `espflock flash` once for all of them.")
+    neighbours: dict[Board, Board] = {}
     for group in networks.values():
         cluster.observer.phase("Listening for neighbours")
         found = survey(cluster, group)
-        pairs = [
-            (sender, hearer) for sender in group for hearer in group if (sender, hearer) in found.hearing
-        ]
-        probed = list(checkup.probe_links(cluster, group, pairs))
+        probed = list(checkup.probe_links(cluster, group, found.hearing))
+        neighbours |= {each.sender: each.hearer for each in probed}
         results.links += probed
         results.findings += findings.of_links(group[0].about["installed"]["link"], found.apart, probed)
+    cluster.observer.phase("Timing the boards", len(cluster.boards), "boards")
+    for board in cluster.boards:
+        results.timed[board] = timings.of_board(cluster, board, neighbours.get(board))
+        cluster.observer.advance(1)
     for board, about in zip(cluster.boards, cluster.call_all("describe"), strict=True):
         if about["boots"] > board.about["boots"]:
-            raise RunError(f"Board {board.name} restarted.")
+            raise Failure(Kind.RESTART, f"Board {board.name} restarted.", board.mac)
         board.about = about  # its power may have changed
+    results.measured = True
 
 
 def _expected_capacity(board: Board) -> int:
@@ -181,28 +261,30 @@ def _expected_capacity(board: Board) -> int:
 
 def _store(results: _Results) -> bool:
     measured = {
-        board.mac.hex(":"): measurements.Measurement(
+        board.key: measurements.Measurement(
             board.profile.name,
             board.about["installed"]["link"],
             board.capacity,
-            kernels.slowness,
-            {each.hearer.mac.hex(":"): each.loss for each in results.links if each.sender is board},
+            board.about.get("filesystem"),
+            timed.slowness,
+            {each.hearer.key: each.loss for each in results.links if each.sender is board},
         )
-        for board, kernels in results.kernels.items()
-        if kernels.slowness and not board.problem
+        for board, timed in results.timed.items()
+        if board.is_hardware and not board.problem
     }
     try:
         if measured:
             measurements.store(measured)
     except OSError as error:
-        cure = "Make that folder writable, or name another in ESPFLOCK_HOME."
-        results.findings.append(Finding(WARNING, "PC", f"The figures were not stored: {error}.", cure))
+        cure = "Make espflock's state folder writable, or name another in ESPFLOCK_HOME."
+        results.findings.append(
+            Finding(WARNING, "not-stored", "PC", f"The figures were not stored: {error.strerror}.", cure)
+        )
         return False
     return bool(measured)
 
 
 def _report(results: _Results, stored: bool) -> dict[str, Any]:
-    ordered = sorted(results.findings, key=lambda finding: finding.level != FAULT)
     return {
         "pc": {
             "espflock": importlib.metadata.version("espflock"),
@@ -210,34 +292,43 @@ def _report(results: _Results, stored: bool) -> dict[str, Any]:
             "python": platform.python_version(),
             "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         },
-        "boards": [_board_row(board, results.kernels.get(board)) for board in results.boards],
+        "boards": [_board_row(board, results) for board in results.boards],
         "links": [
             {
-                "from": each.sender.mac.hex(":"),
-                "to": each.hearer.mac.hex(":"),
+                "from": each.sender.key,
+                "to": each.hearer.key,
                 **{name: getattr(each, name) for name in ("sent", "arrived", "loss", "round_trip_ms")},
-                "source": source_of([each.sender, each.hearer]),
+                "source": source_of([each.sender, each.hearer], results.paced),
             }
             for each in results.links
         ],
-        "findings": [
-            dataclasses.asdict(each) | {"problem": _KEY.sub("(hidden)", each.problem)} for each in ordered
-        ],
-        "ok": all(finding.level != FAULT for finding in ordered),
         "stored": stored,
-        "source": source_of(results.boards) if results.boards else None,
+        "source": source_of(results.boards, results.paced) if results.boards else None,
     }
 
 
-def _board_row(board: Board, kernels: checkup.Kernels | None) -> dict[str, Any]:
+def _summed_up(found: Sequence[Finding]) -> dict[str, Any]:
+    ordered = sorted(found, key=lambda finding: finding.level != FAULT)
+    ok = all(finding.level != FAULT for finding in ordered)
+    return {"findings": [dataclasses.asdict(finding) for finding in ordered], "ok": ok}
+
+
+def _board_row(board: Board, results: _Results) -> dict[str, Any]:
+    timed, comparable = results.timed.get(board), results.has_chip_time(board)
+    by_work = {
+        work: dataclasses.asdict(timing) | {"slowness": timing.slowness if comparable else None}
+        for work, timing in (timed.by_work if timed else {}).items()
+    }
     return board.summary() | {
-        "name": board.name,
         "firmware": board.about["installed"]["firmware"],
         "link": board.about["installed"]["link"],
         "boots": board.about["boots"],
         "estimated_capacity": _expected_capacity(board),
         "failed_kernels": board.about["failed_kernels"],
-        "macs_per_s": kernels and kernels.macs_per_s,
-        "slowness": kernels and kernels.slowness,
-        "source": source_of([board]),
+        "tier": board.about.get("tier"),
+        "filesystem": board.about.get("filesystem"),
+        "macs_per_s": timed and timed.macs_per_s,
+        "slowness": timed.product.slowness if timed and comparable else None,
+        "timings": {work: by_work.get(work) for work in measurements.WORKS},
+        "source": source_of([board], results.paced),
     }

@@ -1,5 +1,6 @@
 """`espflock doctor`."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -10,6 +11,17 @@ from espflock.units import size_text
 _SOURCES = {
     "hardware": "The figures from hardware were measured on the boards.",
     "virtual": "Virtual boards show this PC's speed, not a chip's. No plan uses their times.",
+    "virtual-paced": "Paced boards take the time that the cost model gives them. No plan uses their times.",
+}
+_STATUSES = {"passed": "passed", "failed": "FAILED", "skipped": "skipped"}
+_WORKS: dict[
+    str, tuple[str, Callable[[float], str]]
+] = {  # each one's heading, and its figure from its seconds
+    "instructions": ("Instruction", lambda seconds: f"{1e9 * seconds:.3g} ns"),
+    "calls": ("Kernel call", lambda seconds: f"{1e6 * seconds:.3g} us"),
+    "psram": ("PSRAM", lambda seconds: f"{1e-6 / seconds:,.0f} MB/s" if seconds else "too quick to time"),
+    "frames": ("Frame", lambda seconds: f"{1e3 * seconds:.2g} ms"),
+    "flash": ("Flash read", lambda seconds: f"{1e6 * seconds:,.0f} us"),
 }
 
 
@@ -18,11 +30,16 @@ _SOURCES = {
 @click.option(
     "--power", type=float, metavar="DBM", help="Set the boards' highest transmit power, from 2 to 20 (full)."
 )
+@click.option("--full", is_flag=True, help="Also run the acceptance suite, and write a file for a report.")
+@click.option("-o", "--output", metavar="FILE", help="That file.  [default: espflock-doctor-DATE-TIME.json]")
 @options.as_json
 def doctor(as_json: bool, **settings: Any) -> None:
     """Check the ports, the boards and their links. Exits with 1 if it finds a fault.
 
-    The output holds no key. Send it with any report of a problem.
+    The output holds no key and nothing that a board printed. Send it with any report of a problem.
+
+    --full also checks both tiers of kernels, loads each link, and trains on the boards on USB, once
+    through a reboot. It restarts them, and leaves their files as they were.
     """
     from espflock import api
     from espflock.cli.display import display
@@ -39,7 +56,7 @@ def doctor(as_json: bool, **settings: Any) -> None:
 
 def _print(result: dict[str, Any]) -> None:
     output.say("espflock {espflock}, firmware {firmware}, Python {python}, {system}".format(**result["pc"]))
-    names = {board["mac"]: board["name"] for board in result["boards"]}
+    names = {board["mac"]: board["name"] or board["mac"] for board in result["boards"]}
     for board in result["boards"]:
         output.say("\n" + "\n".join(_board_lines(board)))
     if result["links"]:
@@ -55,6 +72,13 @@ def _print(result: dict[str, Any]) -> None:
         )
         output.say()
         output.print_table(output.table(("From", "To", ">Frames lost", ">Round trip", "Source"), rows))
+    if result.get("checks"):
+        checks = (
+            (each["name"], names.get(each["subject"], "all"), _STATUSES[each["status"]], each["detail"])
+            for each in result["checks"]
+        )
+        output.say()
+        output.print_table(output.table(("Check", "Board", "Result", "Detail"), checks))
     output.say()
     for source in sorted({board["source"] for board in result["boards"]}):
         output.say(_SOURCES[source])
@@ -66,6 +90,9 @@ def _print(result: dict[str, Any]) -> None:
         output.say(f"  Cure: {finding['cure']}")
     faults = sum(finding["level"] == "fault" for finding in result["findings"])
     output.say(f"{faults or 'No'} fault{'s' * (faults != 1)} found.")
+    if "verdict" in result:
+        output.say(f"Attach {result['file']} to a report. It holds no key, and nothing that a board printed.")
+        output.say(f"Verdict: {result['verdict']}" + (f" ({result['source']})" if result["source"] else ""))
 
 
 def _board_lines(board: dict[str, Any]) -> list[str]:
@@ -77,12 +104,20 @@ def _board_lines(board: dict[str, Any]) -> list[str]:
     link = board["link"] + (f" at {board['power_dbm']:g} dBm" if board["power_dbm"] else "")
     capacity, estimated = size_text(board["capacity"]), size_text(board["estimated_capacity"])
     place = f"{'through' if board['relayed'] else 'on'} {board['port']}"
-    title = board["mac"] if board["name"] == board["mac"] else f"{board['name']} ({board['mac']})"
+    title = f"{board['name']} ({board['mac']})" if board["name"] else board["mac"]
     return [
         f"Board {title}: {board['profile']} {place} ({board['source']})",
-        f"  Versions  MicroPython {board['micropython']}, firmware {board['firmware']}",
-        f"  Capacity  {capacity}; the profile's estimate is {estimated}",
-        f"  Kernels   {kernels}",
-        f"  Link      {link}",
-        f"  Reset     {board['reset']}, boot {board['boots']}",
+        f"  Versions     MicroPython {board['micropython']}, firmware {board['firmware']}",
+        f"  Capacity     {capacity}; the profile's estimate is {estimated}",
+        f"  Kernels      {kernels}",
+        *_timing_lines(board["timings"]),
+        f"  Link         {link}",
+        f"  Reset        {board['reset']}, boot {board['boots']}",
     ]
+
+
+def _timing_lines(timings: dict[str, Any]) -> Iterator[str]:
+    for work, (heading, figure) in _WORKS.items():
+        if timing := timings[work]:
+            slowness = f", {timing['slowness']:.2f} times the estimated time" if timing["slowness"] else ""
+            yield f"  {heading:<13}{figure(timing['seconds'])}{slowness}"

@@ -6,19 +6,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from espflock.cluster.board import RESET_CURES, SUPPLY_CURE, Board
-from espflock.cluster.checkup import Kernels, Probed
+from espflock.cluster.checkup import Probed
+from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.restarts import BROWN_OUT_TEXT
+from espflock.cluster.timings import Timings
 from espflock.devices.firmware import OLDEST_MICROPYTHON
+from espflock.devices.names import shown
 from espflock.units import size_text
 
 FAULT = "fault"  # work fails or crawls
 WARNING = "warning"
+WATCH_IT = "`espflock monitor` shows what the board prints."
+REPORT_IT = "Please report this, with the file that this command wrote."
 
 _LOW_CAPACITY = 0.8  # of the profile's
 _SLOW = 1.25  # times the usual time of its kind
 _WARNING_LOSS = 0.03
-_FAULT_LOSS = 0.1
-_LINK_CURES = {
+FAULT_LOSS = 0.1
+LINK_CURES = {
     "espnow": "Move the boards closer together, clear of metal and of USB 3 hubs, or choose a quieter "
     "channel with `espflock flash --channel`.",
     "uart": "Check GND and each wire against `espflock plan --link uart`. Shorten the wires, or choose a "
@@ -33,51 +38,92 @@ _LOWERED = {
     ),
     "limit": ("as `espflock doctor --power` set it", _FULL_POWER),
 }
-_SILENCES = (  # a sign in the console's text, what it means, and the cure
-    (BROWN_OUT_TEXT, "The board browns out as it starts.", SUPPLY_CURE),
-    ("waiting for download", "The board is in its bootloader.", "Let go of BOOT, and press RESET."),
-    ("invalid header", "The board has no image that it can start.", "Run `espflock flash`."),
-    ("Traceback", "The board's program fails as it starts.", "Run `espflock flash`."),
-    ("", "No espflock firmware answers.", "Press RESET. If that does not help, run `espflock flash`."),
+_FLASH = "Run `espflock flash`."
+_MEND_IT = f"{WATCH_IT} Mend its boot.py, or run `espflock flash`."
+# A board may print anything, such as a password, and findings are for sending on. So none quotes a console.
+_SILENCES = (  # a sign in the console's text, a code, what it means, and the cure
+    (BROWN_OUT_TEXT, "brown-out", "The board browns out as it starts.", SUPPLY_CURE),
+    (
+        "waiting for download",
+        "bootloader",
+        "The board is in its bootloader.",
+        "Let go of BOOT, and press RESET.",
+    ),
+    ("invalid header", "no-image", "The board has no image that it can start.", _FLASH),
+    ("Guru Meditation", "panic", "The board crashes as it starts.", _MEND_IT),
+    ("MemoryError", "start-memory", "The board runs out of memory as it starts.", _MEND_IT),
+    ('File "boot.py"', "boot-py-fails", "The board's boot.py fails.", _MEND_IT),
+    ("Traceback", "start-fails", "The board's program fails as it starts.", f"{_FLASH} {WATCH_IT}"),
+    ("", "silent", "No espflock firmware answers.", f"Press RESET, or run `espflock flash`. {WATCH_IT}"),
 )
+_AGAIN = "Run this command again. If it stops again, send us its output."
+_FAILURES = {
+    Kind.TIMEOUT: (
+        "made no progress",
+        "They may not hear one another: move them closer, or check the wires.",
+    ),
+    Kind.LINK: ("lost a link or a port", f"Check the cables. {SUPPLY_CURE}"),
+    Kind.RESTART: ("restarted", f"{SUPPLY_CURE} {WATCH_IT}"),
+    Kind.MEMORY: ("ran out of memory", f"Remove what boot.py imports. {_AGAIN}"),
+    Kind.DEVICE: ("stopped sending heartbeats", f"Check the power and the cables. {WATCH_IT}"),
+    Kind.COMPUTATION: ("failed with an error", f"{WATCH_IT} {_AGAIN}"),
+}
 
 
 @dataclass(frozen=True)
 class Finding:
     level: str
+    code: str  # names the kind of problem, with no text from a board or the PC
     subject: str  # a MAC, a port, "boards", "links" or "PC"
     problem: str
     cure: str
 
 
 def of_silence(port: str, last_words: str) -> Finding:
-    problem, cure = next((problem, cure) for sign, problem, cure in _SILENCES if sign in last_words)
-    return Finding(FAULT, port, problem + last_words, cure)
+    code, problem, cure = next(rest for sign, *rest in _SILENCES if sign in last_words)
+    return Finding(FAULT, code, port, problem, cure)
+
+
+def of_error(error: Exception, boards: Sequence[Board]) -> Finding:
+    """A failure's own text may quote a console or a traceback, so only its kind and its boards are used."""
+    failure = error if isinstance(error, Failure) else error.__cause__
+    if not isinstance(failure, Failure):
+        return Finding(FAULT, "stopped", "boards", f"The checks stopped. {error}", _AGAIN)
+    what, cure = _FAILURES[failure.kind]
+    at_fault = [board for board in boards if board.mac in failure.macs]
+    if failure.kind == Kind.RESTART and at_fault and (reset := at_fault[0].about["reset"]) in RESET_CURES:
+        what, cure = f"{what} ({reset})", RESET_CURES[reset]
+    who = " and ".join(f"board {shown(mac)}" for mac in failure.macs) or "the boards"
+    return Finding(FAULT, f"stopped-{failure.kind}", "boards", f"The checks stopped: {who} {what}.", cure)
 
 
 def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
-    about, mac = board.about, board.mac.hex(":")
+    about, mac = board.about, board.key
     version = tuple(int(part) for part in re.findall("[0-9]+", about["micropython"])[:2])
     if version < OLDEST_MICROPYTHON:
         oldest = ".".join(map(str, OLDEST_MICROPYTHON))
         problem = f"Its MicroPython {about['micropython']} is older than {oldest}, and may compute wrongly."
-        yield Finding(FAULT, mac, problem, "Run `espflock flash`.")
+        yield Finding(FAULT, "old-micropython", mac, problem, "Run `espflock flash`.")
     if defect := board.defect:
-        yield Finding(FAULT, mac, f"It cannot serve: {defect[0]}.", defect[1])
+        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", defect[1])
         return
     if board.deployed:
         cure = "`espflock flash --port PORT` makes it serve again."
-        yield Finding(WARNING, mac, "It runs a deployed model, so it was not measured.", cure)
+        yield Finding(WARNING, "deployed", mac, "It runs a deployed model, so it was not measured.", cure)
         return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."
-        yield Finding(WARNING, mac, problem, "Run `espflock flash` to try the native ones again.")
+        yield Finding(
+            WARNING, "viper-only", mac, problem, "Run `espflock flash` to try the native ones again."
+        )
     if about["reset"] in ("brown-out", "watchdog"):
         level = FAULT if about["reset"] == "brown-out" else WARNING
-        yield Finding(level, mac, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]])
+        yield Finding(
+            level, "last-reset", mac, f"Its last reset was a {about['reset']}.", RESET_CURES[about["reset"]]
+        )
     if about.get("cause"):
         reason, cure = _LOWERED[about["cause"]]
-        yield Finding(WARNING, mac, f"It sends at {about['power']:g} dBm, {reason}.", cure)
+        yield Finding(WARNING, "lowered-power", mac, f"It sends at {about['power']:g} dBm, {reason}.", cure)
     if board.capacity < _LOW_CAPACITY * expected_capacity:
         problem = (
             f"Its capacity is {size_text(board.capacity)}, "
@@ -86,17 +132,23 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         cure = "Remove what its boot.py imports."
         if board.profile.psram:
             cure = "Its PSRAM may not have started: run `espflock flash`. Or remove what its boot.py imports."
-        yield Finding(WARNING, mac, problem, cure)
+        yield Finding(WARNING, "low-capacity", mac, problem, cure)
 
 
-def of_speeds(kernels: Mapping[Board, Kernels]) -> Iterator[Finding]:
-    slowness = {board: each.slowness for board, each in kernels.items() if each.slowness}
+def _defect_code(board: Board) -> str:
+    if not board.runs_our_firmware:
+        return "other-firmware"
+    return "wrong-kernels" if board.about["failed_kernels"] else "link-not-started"
+
+
+def of_speeds(timings: Mapping[Board, Timings]) -> Iterator[Finding]:
+    slowness = {board: each.product.slowness for board, each in timings.items()}
     for board, own in slowness.items():
         usual = statistics.median_low(slowness[other] for other in slowness if other.profile is board.profile)
         if own > _SLOW * usual:
             problem = f"Its kernels take {own / usual:.1f} times as long as on the other boards of its kind."
             cure = "Remove timers and threads that its boot.py starts."
-            yield Finding(WARNING, board.mac.hex(":"), problem, cure)
+            yield Finding(WARNING, "slow-kernels", board.key, problem, cure)
 
 
 def of_links(link: str, apart: Sequence[tuple[Board, Board]], probed: Sequence[Probed]) -> Iterator[Finding]:
@@ -105,11 +157,13 @@ def of_links(link: str, apart: Sequence[tuple[Board, Board]], probed: Sequence[P
         problem = f"Board {apart[0][1].name} does not hear board {apart[0][0].name}."
         if len(apart) > 1:
             problem += f" In all, {len(apart)} directions are cut."
-        yield Finding(FAULT, "links", problem, _LINK_CURES[link])
+        yield Finding(FAULT, "cut-links", "links", problem, LINK_CURES[link])
     if lossy := [each for each in probed if each.loss >= _WARNING_LOSS]:
         worst = max(lossy, key=lambda each: each.loss)
         problem = (
             f"{len(lossy)} of {len(probed)} links lose frames. "
             f"The worst, from {worst.sender.name} to {worst.hearer.name}, loses {worst.loss:.0%}."
         )
-        yield Finding(FAULT if worst.loss >= _FAULT_LOSS else WARNING, "links", problem, _LINK_CURES[link])
+        yield Finding(
+            FAULT if worst.loss >= FAULT_LOSS else WARNING, "lossy-links", "links", problem, LINK_CURES[link]
+        )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import statistics
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,11 @@ from espflock.devices.firmware import firmware_id
 from espflock.devices.profiles import Profile
 from espflock.locations import state_dir
 
-_VERSION = 1
+_VERSION = 2
 _NOISE = 0.1  # a board within this share of its kind's speed counts as one of its kind
 _STEP = 0.05  # figures are rounded to this, so that measuring again gives the same plan
 _MAX_LOSS = 0.9
+WORKS = tuple(field.name for field in dataclasses.fields(Slowness))
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,16 @@ class Measurement:
     profile: str
     link: str
     capacity: int
-    slowness: float
+    filesystem: int | None
+    slowness: dict[str, float]  # for those of WORKS that were timed
     losses: dict[str, float]  # of the frames that it sends, by the hearer's MAC
 
     def __post_init__(self) -> None:
-        if not (self.capacity >= 0 and self.slowness > 0 and all(0 <= x <= 1 for x in self.losses.values())):
+        if not (
+            all(isinstance(size, int) and size >= 0 for size in (self.capacity, self.filesystem or 0))
+            and all(work in WORKS and 0 < x < math.inf for work, x in self.slowness.items())
+            and all(0 <= x <= 1 for x in self.losses.values())
+        ):
             raise ValueError("not a measurement")
 
 
@@ -64,10 +71,10 @@ def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:
     """Those that hold for these boards as they are set up now."""
     stored = load()
     return {
-        board.mac.hex(":"): found
+        board.key: found
         for board in boards
         if board.is_hardware
-        and (found := stored.get(board.mac.hex(":")))
+        and (found := stored.get(board.key))
         and (found.profile, found.link) == (board.profile.name, board.about["installed"]["link"])
     }
 
@@ -75,18 +82,16 @@ def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:
 def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list[Offer]:
     """A board that was not measured is taken to be as quick as the others of its kind."""
 
-    def slowness(board: Board) -> float:
-        kind = [each.slowness for each in measured.values() if each.profile == board.profile.name]
-        usual = statistics.median(kind or [1.0])
-        own = found.slowness if (found := measured.get(board.mac.hex(":"))) else usual
-        return _rounded(usual if abs(own / usual - 1) < _NOISE else own) or _STEP
+    def slowness(board: Board) -> Slowness:
+        kind = [each for each in measured.values() if each.profile == board.profile.name]
+        return _slowness(kind, measured.get(board.key))
 
     # A virtual board runs viper for the PC, and stands in for a chip that runs its best kernels.
     return [
         Offer(
             board.profile,
             board.capacity,
-            _alike(slowness(board)),
+            slowness(board),
             board.about["tier"] if board.is_hardware else None,
             board.about.get("filesystem"),
         )
@@ -99,22 +104,27 @@ def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) ->
     kind = [each for each in measured.values() if (each.profile, each.link) == (profile.name, link)]
     if not kind:
         return None
-    slowness = _rounded(statistics.median(each.slowness for each in kind)) or _STEP
-    return Offer(profile, min(each.capacity for each in kind), _alike(slowness))
+    filesystem = min((each.filesystem for each in kind if each.filesystem), default=None)
+    return Offer(profile, min(each.capacity for each in kind), _slowness(kind), filesystem=filesystem)
 
 
 def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> Link:
     losses = {
-        (source, target): min(_rounded(found.losses.get(hearer.mac.hex(":"), 0)), _MAX_LOSS)
+        (source, target): min(_rounded(found.losses.get(hearer.key, 0)), _MAX_LOSS)
         for source, sender in enumerate(boards)
-        if (found := measured.get(sender.mac.hex(":")))
+        if (found := measured.get(sender.key))
         for target, hearer in enumerate(boards)
     }
     return _LossyLink(link, losses, link.ordered, link.frame_seconds)
 
 
-def _alike(slowness: float) -> Slowness:
-    return Slowness(slowness, slowness, slowness)
+def _slowness(kind: Sequence[Measurement], own: Measurement | None = None) -> Slowness:
+    def of(work: str) -> float:
+        usual = statistics.median([each.slowness[work] for each in kind if work in each.slowness] or [1.0])
+        figure = own.slowness.get(work, usual) if own else usual
+        return _rounded(usual if abs(figure / usual - 1) < _NOISE else figure) or _STEP
+
+    return Slowness(**{work: of(work) for work in WORKS})
 
 
 def _rounded(value: float) -> float:

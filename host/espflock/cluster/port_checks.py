@@ -23,7 +23,7 @@ def inspect(port: str) -> Finding | None:
         cure = _CLOSE_IT
         if any("ModemManager" in holder for holder in holders):
             cure = "Wait half a minute, or run `sudo systemctl disable --now ModemManager`."
-        return Finding(FAULT, port, f"The port is held by {', '.join(holders)}.", cure)
+        return Finding(FAULT, "port-held", port, f"The port is held by {', '.join(holders)}.", cure)
     return None
 
 
@@ -35,12 +35,16 @@ def try_opening(port: str) -> Finding | None:
         code = getattr(cause, "errno", None)
         # On Windows, a port that is in use gives "access denied", and pyserial keeps only the text.
         if code in (errno.EBUSY, errno.EAGAIN) or "PermissionError" in str(cause):
-            return Finding(FAULT, port, "The port is held by another program.", _CLOSE_IT)
+            return Finding(FAULT, "port-held", port, "The port is held by another program.", _CLOSE_IT)
         if code == errno.EACCES:
             return _forbidden(port)
         cure = "Check the name. Plug the board in again, with a cable that carries data."
         return Finding(
-            FAULT, port, f"The port does not open: {getattr(cause, 'strerror', None) or cause}.", cure
+            FAULT,
+            "port-closed",
+            port,
+            f"The port does not open: {getattr(cause, 'strerror', None) or cause}.",
+            cure,
         )
     return None
 
@@ -51,7 +55,7 @@ def _forbidden(port: str) -> Finding:
         with contextlib.suppress(KeyError, OSError):
             if (group := Path(port).group()) != "root":
                 cure = f"Run `sudo usermod -aG {group} $USER`, then log out and in again."
-    return Finding(FAULT, port, "You may not read and write this port.", cure)
+    return Finding(FAULT, "port-forbidden", port, "You may not read and write this port.", cure)
 
 
 def _holders(port: str) -> list[str]:
