@@ -94,3 +94,29 @@ def test_a_device_without_one_is_forgotten_when_it_is_unplugged(desk):
         (desk.folder / "next").touch()
         (desk.folder / "next").replace(node)
     assert remembered_port(ONE) is None
+
+
+def test_flash_and_deploy_follow_a_named_board_and_touch_no_other(desk):
+    first, other = desk.whole_board("esp32s3"), desk.whole_board("esp32c6")
+    first.usb_id, first.serial = FTDI, "A1B2C3D4"
+    first.run_micropython("esp32-s3")
+    other.run_micropython("esp32-c6")
+    api.name(first.mac.hex(":"), "left")
+    assert desk.flash([first.port]).boards[0]["name"] == "left"
+    first.move()
+    flashed = desk.espflock("flash", "--port", "left")
+    assert flashed.out.splitlines()[1].split()[:2] == [first.port, "left"] and flashed.code == 0
+
+    other.usb_id, other.serial, first.serial = FTDI, first.serial, None  # its USB adapter is moved
+    for command in (["flash", "--yes"], ["deploy", "fables-mini"], ["pull"]):
+        remember_port(first.mac.hex(":"), port_named(other.port))
+        outcome = desk.espflock(*command, "--port", "left")
+        assert outcome.code == 2 and f"where board {other.mac.hex(':')} answers now" in outcome.err
+    assert other.files == {}
+
+    first.serial = "E5F6A7B8"
+    deployed = desk.espflock("deploy", "fables-mini", "--port", first.port)
+    assert "Board left leads" in deployed.out
+    first.move()
+    [pulled] = desk.espflock("pull", "--port", "left", "--json").boards
+    assert (pulled["name"], pulled["port"], pulled["status"]) == ("left", first.port, "pulled")

@@ -14,7 +14,9 @@ from espflock.api.session import FilePath, Model, read_adapter
 from espflock.devices.flashing.deployment import Parcel, Visit
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports, update_known
+from espflock.devices.names import given_name, shown
 from espflock.devices.ports import find_again, port_named
+from espflock.devices.whereabouts import check_board, remember_port
 from espflock.errors import RunError, UserError
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import Classifier, is_classifier
@@ -45,6 +47,8 @@ def deploy(
     nothing: see each board's `status` and `error`. The rest of a language model's boards are then skipped.
     """
     where, observer = including_deployed(where or Where()), observer or FlashObserver()
+    if where.hand_split:
+        raise UserError("`deploy` places the stages itself. Leave the split out.")
     courier = _Courier(Path(output), yes, ask, observer, remembers=not where.sim)
     if is_classifier(model):
         if context or tokenizer:
@@ -64,7 +68,7 @@ def deploy(
         visits, outlines = {}, {}
         for port, target in targets.items():
             try:
-                visits[port] = Visit(target)
+                visits[port] = _greet(port, target)
                 outlines[port] = visits[port].outline()
             except UserError as error:
                 raise UserError(f"{port}: {error}") from None
@@ -79,6 +83,13 @@ def deploy(
     spare = [port for port in ports if port not in parcels]
     about = {"model": opened.quantised.sha256, "lead": next(iter(parcels)), "spare": spare}
     return about | {"plan": plan, "boards": boards}
+
+
+def _greet(port: str, target: Target) -> Visit:
+    visit = Visit(target)
+    check_board(port, visit.mac)
+    remember_port(visit.mac, target.port)
+    return visit
 
 
 def _skip(target: Target, visit: Visit, summary: Summary) -> str:
@@ -149,7 +160,8 @@ def including_deployed(where: Where) -> Where:
 def _pull(visit: Visit, summary: Summary, folder: Path, observer: FlashObserver) -> None:
     rows = visit.exercise()
     if isinstance(rows, str):
-        observer.note(f"Board {visit.mac} could not finish tuning, so its latest rows may not count: {rows}")
+        name = shown(visit.mac)
+        observer.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
     else:
         summary["rows"] = rows
     summary.update(_save(visit, visit.about, folder, observer))
@@ -161,7 +173,7 @@ def _save(visit: Visit, about: Mapping[str, Any], folder: Path, observer: FlashO
         state = visit.learned(about)
         adapter = state and deployed.learned_adapter(dict(about), state)
     except (KeyError, TypeError, ValueError):
-        observer.note(f"The adapter on board {visit.mac} is damaged. The board tunes another from its rows.")
+        observer.note(f"The adapter on board {shown(visit.mac)} is damaged. It tunes another from its rows.")
         return {}
     if not adapter:
         return {}
@@ -188,11 +200,11 @@ def _visit(
 ) -> Summary:
     summary: Summary = {"port": port, "copies": []}
     summary |= dict.fromkeys(
-        ("status", "mac", "own_main", "rows", "adapter", "adapter_sha256", "adapter_of", "error")
+        ("status", "mac", "name", "own_main", "rows", "adapter", "adapter_sha256", "adapter_of", "error")
     )
     try:
-        visit = visit or Visit(target)
-        summary |= {"mac": visit.mac, "own_main": visit.has_own_main}
+        visit = visit or _greet(port, target)
+        summary |= {"mac": visit.mac, "name": given_name(visit.mac), "own_main": visit.has_own_main}
         summary["status"] = work(target, visit, summary)
     except (UserError, RunError, OSError) as error:
         summary |= {"status": "refused" if isinstance(error, UserError) else "failed", "error": str(error)}

@@ -12,13 +12,15 @@ from typing import Any
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.devices import profiles
+from espflock.cluster.locating import locate
+from espflock.devices import names, profiles
 from espflock.devices.flashing import images, network
 from espflock.devices.flashing.jobs import Job, Restore, SetUp, Wishes
 from espflock.devices.flashing.repl import TRANSPORTS
 from espflock.devices.flashing.target import BOOT_S, Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
+from espflock.devices.whereabouts import check_board, remember_port
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 
@@ -46,6 +48,11 @@ class _Task:
         self.error: str | None = None
         self.board: Board | None = None
 
+    @property
+    def description(self) -> str:
+        target = self.job.target
+        return ", ".join(filter(None, (names.given_name(target.mac or ""), target.chip)))
+
     def _report(self, step: str, share: float | None = None) -> None:
         if self.interrupted.is_set():
             raise _InterruptedError
@@ -58,8 +65,11 @@ class _Task:
             self.error = str(error)
             self.end("refused" if isinstance(error, UserError) and not self.job.began else "failed")
 
-    def survey(self) -> None:
+    def survey(self, asked_for: Sequence[str]) -> None:
+        own = [port for port in asked_for if port_named(port) == self.job.target.port]
         self.question = self.job.survey()
+        for port in own:
+            check_board(port, self.job.target.mac or "")
         self._report("Waiting for the others", 0)
 
     def work(self) -> None:
@@ -82,6 +92,7 @@ class _Task:
             "port": target.port.name,
             "status": self.status,
             "mac": target.mac,
+            "name": names.given_name(target.mac or ""),
             "chip": target.chip,
             "profile": self.board and self.board.profile.name,
             "capacity": self.board and self.board.capacity,
@@ -103,7 +114,7 @@ def _await_heartbeat(target: Target) -> Board:
                 target.report(step)
                 with contextlib.suppress(UserError):
                     for board in discovery.discover(cluster, expected=1):
-                        if board.on_usb and board.name == target.mac:
+                        if board.on_usb and board.key == target.mac:
                             return board
             said = gateway.last_words()
             if said and not gateway.lost:
@@ -161,9 +172,7 @@ def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> li
 
 def _ask_all(boards: Sequence[_Task], ask: Callable[[str], bool] | None) -> None:
     questions = {
-        board: f"{board.name} ({board.job.target.chip}): {board.question}"
-        for board in boards
-        if board.question
+        board: f"{board.name} ({board.description}): {board.question}" for board in boards if board.question
     }
     if questions and not ask:
         lines = [*questions.values(), "There is no terminal to ask on, so nothing was changed. Give --yes."]
@@ -191,6 +200,9 @@ def _remember(boards: Sequence[_Task]) -> None:
         add=filter(None, (find_again(board.job.target.port) for board in ours)),
         remove=(board.job.target.port for board in boards if board.status == "restored"),
     )
+    for target in (board.job.target for board in boards):
+        if target.mac and (port := find_again(target.port)):
+            remember_port(target.mac, port)
 
 
 def flash(
@@ -225,9 +237,10 @@ def flash(
     wishes = Wishes(chosen, given, profiles.profile(profile) if profile else None, erase, backup)
     behind = set(network.left_behind(chosen))
     kind = Restore if restore else SetUp
+    ports = locate(ports)
     boards = [_Task(port, kind, wishes, transport, observer) for port in _choose_ports(ports, ask)]
     try:
-        _together(boards, _Task.survey)
+        _together(boards, lambda board: board.survey(ports))
         _refuse_second_ports(boards)
         _ask_all(boards, (lambda question: True) if yes else ask)
         _together(boards, _Task.work)
@@ -238,7 +251,8 @@ def flash(
     _remember(boards)
     ready = {board.job.target.mac for board in boards if board.status == "ready"}
     if ready and (behind := behind - ready):
-        observer.note(f"These boards keep the old link until you flash them too: {', '.join(sorted(behind))}")
+        listed = ", ".join(sorted(map(names.shown, behind)))
+        observer.note(f"These boards keep the old link until you flash them too: {listed}")
     return {
         "boards": [board.summary() for board in boards],
         "link": chosen.link,

@@ -87,7 +87,7 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
     rows = [
         (
             board["port"],
-            board["mac"],
+            output.board_text(board),
             board.get("holds") or ("" if board["rows"] is None else sum(board["rows"].values())),
             board["status"],
         )
@@ -98,10 +98,11 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
             output.table(("Port", "Board", "Stages" if "lead" in result else ">Rows", "Status"), rows)
         )
     for board in result["boards"]:
+        name = output.board_text(board)
         if board["adapter"]:
-            output.say(f"Saved what {board['mac']} has learned on {board['adapter_of']}: {board['adapter']}")
+            output.say(f"Saved what {name} has learned on {board['adapter_of']}: {board['adapter']}")
         elif board["status"] == "pulled":
-            output.say(f"Board {board['mac']} has learned nothing yet.")
+            output.say(f"Board {name} has learned nothing yet.")
         for path in board["copies"]:
             output.say(f"Saved: {path}")
 
@@ -115,7 +116,9 @@ def _show_plan(result: dict[str, Any], is_whole: bool) -> None:
     output.say(f"The context is {context} tokens. Estimate for real boards: {rate:.0f} tokens/s.")
     if result["spare"]:
         output.say(f"Not needed, and left as they were: {', '.join(result['spare'])}")
-    output.say(f"The board on {result['lead']} leads. {_LEADING}")
+    name = result["boards"][0]["name"]
+    lead = f"Board {name}" if name else f"The board on {result['lead']}"
+    output.say(f"{lead} leads. {_LEADING}")
 
 
 def _end(result: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ def _print(result: dict[str, Any]) -> None:
     rows = [
         (
             board["port"],
-            board["mac"],
+            output.board_text(board),
             board["profile"] or board["chip"],
             size_text(board["capacity"]) if board["capacity"] else "",
             board["status"],

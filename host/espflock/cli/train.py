@@ -10,6 +10,7 @@ import click
 from espflock import defaults
 from espflock.cli import options, train_rounds
 from espflock.cli.output import SOURCES, print_json, say
+from espflock.devices.names import shown
 from espflock.progress import Observer
 from espflock.units import command_text
 
@@ -66,7 +67,7 @@ _training = options.stack(
     "[default: pipeline, and local for a classifier]",
 )
 @click.option("--val", metavar="FILE", help="Held-out data.  [default: a part of DATA]")
-@options.where()
+@options.where(splits=True)
 @_training
 @train_rounds.grouping
 @train_rounds.rounds
@@ -199,7 +200,7 @@ def _generate_arguments(result: dict[str, Any]) -> list[str]:
     arguments += ["--tokenizer", settings["tokenizer"]] if settings["tokenizer"] else []
     arguments += ["--trust-tokenizer"] * settings["trust_tokenizer"]
     arguments += ["--sim", where["sim"]] if where["sim"] else []
-    arguments += [word for port in where["ports"] for word in ("--port", port)]
+    arguments += [word for port in where["ports"] for word in ("--port", shown(port))]
     for option in ("link", "baud", "topology"):
         arguments += [f"--{option}", str(where[option])] if where[option] else []
     return arguments + ["--reference"] * where["reference"]

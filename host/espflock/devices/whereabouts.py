@@ -66,6 +66,6 @@ def check_board(port: str, mac: str) -> None:
     if isinstance(port, BoardsPort) and port.mac != mac:
         remember_port(mac, port_named(port))
         raise UserError(
-            f"Board {shown(port.mac)} was last on {port}, where board {shown(mac)} answers now. That one is "
-            "left alone. Run this again to look on the other ports, or give the port."
+            f"Board {shown(port.mac)} was last on {port}, where board {shown(mac)} answers now. Nothing "
+            "on that one was changed. Run this again to look on the other ports, or give the port."
         )
