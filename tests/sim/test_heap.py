@@ -1,6 +1,5 @@
 import pytest
 
-from espflock.devices.profiles import profile, profiles
 from espflock.sim.faults import Faults
 from espflock.sim.quirks import Quirks
 
@@ -18,12 +17,66 @@ def hold(size):
 """
 
 
-@pytest.mark.parametrize("name", profiles())
-def test_capacity_with_the_radio_on_is_the_profiles(bench, name):
-    main = CAPACITY + "import network\nnetwork.WLAN().active(True)\nprint(capacity())"
-    _cluster, port = bench.console(name, main, extra_heap=7000)
-    program = profile(name).heap + 7000 - int(port.readline())
-    assert 0 < program < 3000
+SYSTEM = "[area[1] for area in esp32.idf_heap_info(esp32.HEAP_DATA)]"
+
+
+def let_go(board):
+    """The first of these lines may itself lie in the last area."""
+    board.run("held = None\ngc.collect()")
+    board.run("gc.collect()")
+
+
+def test_the_first_esp32_has_the_memory_that_the_real_port_reports(bench):
+    _cluster, board = bench.repls("esp32")
+    board.run(CAPACITY + "gc.collect()")
+    assert 0.97 * 164_304 < board.value("gc.mem_free()") < 164_304
+    board.radio_on()
+    assert 0.97 * 98_304 < board.value(f"max({SYSTEM})") < 98_304
+
+
+def test_the_heap_doubles_and_then_takes_all_that_wifi_has_left(bench):
+    cluster, board = bench.repls("esp32")
+    board.radio_on(b"\xff" * 6)
+    board.run(CAPACITY + "import time\nstarted = [area for area in ()]")
+    start = board.value(f"sum({SYSTEM})")
+    board.run("hold(60_000)")
+    assert start - board.value(f"sum({SYSTEM})") == pytest.approx(58_700, abs=100)
+    board.run("hold(56_000)")
+    assert board.value(f"sum({SYSTEM})") == 0
+    board.run("started = time.ticks_ms()")
+    assert "ESP_ERR_ESPNOW_NO_MEM" in board.error("e.send(b'\\xff' * 6, b'x', False)")
+    assert board.value("time.ticks_diff(time.ticks_ms(), started)") >= 2000
+    let_go(board)
+    board.run("e.send(b'\\xff' * 6, b'x', False)")
+    assert cluster.statistics()[0].radio_frames_sent == 1
+
+
+@pytest.mark.parametrize(("shrinking", "stays"), [("clear()", False), ("reverse()", True)])
+def test_a_large_object_gets_an_area_of_its_size_which_one_block_does_not_keep(bench, shrinking, stays):
+    _cluster, board = bench.repls("esp32")
+    board.run(CAPACITY + "import struct")
+    start = board.value(f"sum({SYSTEM})")
+    board.run("items = [None] * (80_000 // struct.calcsize('P'))")
+    assert start - board.value(f"sum({SYSTEM})") == pytest.approx(82_048, abs=100)
+    board.run(f"items.{shrinking}\ngc.collect()")
+    assert (board.value(f"sum({SYSTEM})") < start) == stays
+
+
+def test_a_stale_pointer_keeps_no_memory_from_the_program(bench):
+    _cluster, board = bench.repls("esp32")
+    board.run(CAPACITY + "import array, uctypes\nstale = array.array('L', [0])\nlarge = bytearray(70_000)")
+    board.run("address = uctypes.addressof(large) + 1\nlarge = None")
+    let_go(board)
+    board.run("stale[0] = address - 1\nhold(120_000)")
+    assert board.value("gc.mem_alloc()") > 110_000
+
+
+def test_garbage_makes_the_heap_collect_and_not_grow(bench):
+    cluster, board = bench.repls("esp32")
+    board.run(CAPACITY + "import time")
+    start = board.value(SYSTEM)
+    board.run("for _ in range(1000):\n bytearray(1000)\n esp32.idf_heap_info(esp32.HEAP_DATA)")
+    assert board.value(SYSTEM) == start and cluster.statistics()[0].collections > 15
 
 
 def test_capacity_follows_what_the_program_holds_and_all_of_it_can_be_had(bench):
@@ -36,7 +89,7 @@ def test_capacity_follows_what_the_program_holds_and_all_of_it_can_be_had(bench)
         board.run(f"hold({start // 5})")
         after, now_allocated = board.value("capacity(), gc.mem_alloc()")
         assert before - after == pytest.approx(start // 5, rel=0.08)
-        assert before - after == pytest.approx(now_allocated - allocated, abs=1000)
+        assert before - after == pytest.approx(now_allocated - allocated, abs=2500)  # an area has tables
     assert board.error("hold(40_000)").startswith("MemoryError")
 
 
@@ -56,7 +109,7 @@ def test_pythons_heap_grows_by_taking_the_systems_largest_block(bench):
 def test_one_large_allocation_needs_psram(bench, name, fits):
     _cluster, board = bench.repls(name)
     board.radio_on()
-    assert board.error("whole = bytearray(100_000)").startswith("MemoryError") != fits
+    assert board.error("whole = bytearray(140_000)").startswith("MemoryError") != fits
     board.run("pieces = [bytearray(4000) for _ in range(25)]")
 
 
@@ -71,11 +124,11 @@ def test_a_program_that_takes_the_reserve_goes_deaf(bench):
         assert sender.value(f"e.send({cluster.macs[1]!r}, b'x')")
         return board.value("e.recv(0)[1]") == b"x"
 
-    board.run("hold(capacity() - 2000)")
+    board.run("hold(capacity() - 4000)")
     assert heard()
     board.run("hold(10_000)")
     assert not heard()
-    board.run("held = None")
+    let_go(board)
     assert heard()
 
 
@@ -92,7 +145,7 @@ def test_wifi_keeps_its_memory_over_a_soft_reset(bench):
     board.radio_on()
     board.transport.enter_raw_repl(soft_reset=True)
     board.run(CAPACITY)
-    assert 72_000 < board.value("capacity()") < 75_000
+    assert 72_000 < board.value("capacity()") < 75_200
 
 
 @pytest.mark.parametrize("kind", ["OSError", "RuntimeError"])

@@ -25,7 +25,7 @@ def elapsed():
 def report(*values):
     print("=", values)
 """
-UART = "uart = machine.UART(1, 100_000, tx=4, rx=5, rxbuf=4096, txbuf=512, timeout=1000)"
+UART = "uart = machine.UART(1, 100_000, tx=4, rx=5, rxbuf=4096, txbuf=512, timeout=1000, timeout_char=2)"
 
 
 def reports(bench, spec, main, setup="", files=None, meanwhile=lambda cluster: None, **options):
@@ -53,7 +53,7 @@ def near(microseconds):
     return pytest.approx(microseconds, abs=30)
 
 
-@pytest.mark.parametrize(("name", "psram_us"), [("esp32-s3-psram", 2048 / 20), ("esp32-c3", 0)])
+@pytest.mark.parametrize(("name", "psram_us"), [("esp32-s3-psram", 2048 / 60), ("esp32-c3", 0)])
 def test_a_kernel_call_costs_its_instructions_the_call_and_its_weights(bench64, name, psram_us):
 
     files = dict(firmware_files(bench64.interpreter.architecture))
@@ -61,7 +61,7 @@ def test_a_kernel_call_costs_its_instructions_the_call_and_its_weights(bench64, 
     main = "for _ in range(100): product(w, t, out, w, 0, 32, 64)\nreport(elapsed())"
     [(spent,)] = reports(bench64, name, main, setup, files)
     chip = profile(name)
-    cycles = 1.2 * instructions(Call("product", 64, 32), chip.architecture, tier_of(chip)) + 10 * 240
+    cycles = 1.3 * instructions(Call("product", 64, 32), chip.architecture, tier_of(chip)) + 21 * 240
     assert spent == pytest.approx(100 * (cycles / chip.clock_mhz + psram_us), rel=0.01)
 
 
@@ -80,9 +80,9 @@ else:
     report(first, elapsed())
 """
     sender, hearer = reports(bench, "2xesp32-s3", main, UART, wiring=[(0, 4, 1, 5)])
-    # A byte takes 100 us, a frame 300 us at each end, and the driver waits 10 bytes. 640 bytes may queue.
-    assert sender == (near(300), near(300 + 100 * (1000 - 640)))
-    assert hearer == (near(300 + 20_000 + 1000 + 300), near(300 + 100_000 + 1000 + 300))
+    # A byte takes 100 us, a frame 850 us at each end, and the driver waits 2 bytes. 640 bytes may queue.
+    assert sender == (near(850), near(850 + 100 * (1000 - 640)))
+    assert hearer == (near(850 + 20_000 + 200 + 860), near(850 + 100_000 + 200 + 860))
 
 
 RACE = """
@@ -98,11 +98,11 @@ else:
 
 
 @pytest.mark.parametrize(
-    ("rates", "last_us"), [((0, 0), 700 + 2 * 6880 + 700), ((9, 9), 700 + 350 + 2 * 700)]
+    ("rates", "last_us"), [((0, 0), 1100 + 2 * 6880 + 1100), ((9, 9), 1100 + 350 + 2 * 1100)]
 )
 def test_radios_share_the_air_at_their_own_rates(bench, rates, last_us):
     found = reports(bench, "3xesp32-s3", RACE, f"{RADIO_ON}\nRATES = {(0, *rates)}")
-    assert found == [(near(last_us),), (near(700),), (near(700),)]
+    assert found == [(near(last_us),), (near(1100),), (near(1100),)]
 
 
 def test_a_pc_that_stalls_changes_no_time(bench64):
@@ -113,7 +113,7 @@ def test_a_pc_that_stalls_changes_no_time(bench64):
 
     slow = "for _ in range(3_000_000 * me): pass\n"  # the PC's time, which no chip is charged for
     found = reports(bench64, "3xesp32-s3", slow + RACE, f"{RADIO_ON}\nRATES = 0, 0, 0", meanwhile=stall)
-    assert found[0] == (near(700 + 2 * 6880 + 700),)
+    assert found[0] == (near(1100 + 2 * 6880 + 1100),)
 
 
 def test_flash_and_the_console_take_their_time(bench64):
@@ -127,7 +127,34 @@ report(written, elapsed() - written)
     [(flash, console)] = reports(bench64, "esp32-s3", main)
     least = 10 * 45_000 + 40_000 / 256 * 700
     assert least < flash < least + 2 * 45_000  # littlefs also writes its directory
-    assert console == near(300 + (448 - 128) * 0.75 / 8000 * 1e6)
+    assert console == near(850 + (448 - 128) * 0.75 / 8000 * 1e6)
+
+
+def test_reading_the_flash_and_collecting_take_their_time(bench64):
+    main = """
+def timed(work):
+    before = elapsed()
+    work()
+    return elapsed() - before
+def read():
+    with open("big", "rb") as file:
+        while file.readinto(piece):
+            pass
+def litter():
+    for _ in range(2000):
+        bytearray(1000)
+        poller.ipoll(0)
+piece, weights = bytearray(1000), [bytearray(10_000) for _ in range(100)]
+report(timed(read), timed(gc.collect), timed(gc.mem_free), timed(litter))
+"""
+    setup = "import gc, select\npoller = select.poll()\npoller.register(sys.stdin, select.POLLIN)"
+    [(read, collect, walk, litter)] = reports(
+        bench64, "esp32-s3-psram", main, setup, {"/big": bytes(128_000)}
+    )
+    assert 1000 * 100 < read < 2000 * 100  # littlefs also follows each block's pointers
+    assert collect == pytest.approx(50_000, rel=0.1)
+    assert 77_000 / 8 < walk < 77_000 / 3
+    assert litter >= collect  # a collection that no program asked for
 
 
 def test_time_waits_for_the_host_and_outlasts_a_kill_and_a_reset(bench64):

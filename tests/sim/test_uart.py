@@ -5,6 +5,7 @@ from espflock.sim.quirks import Quirks
 
 OPEN = """
 import machine
+machine.Pin(5, machine.Pin.IN, machine.Pin.PULL_UP)
 uart = machine.UART(1, {}, tx=4, rx=5, rxbuf={})
 def parts():
     found = []
@@ -56,15 +57,28 @@ def test_different_baud_rates_give_garbage_until_they_agree(bench):
     assert b.value("uart.readline(), uart.read(400)") == (b"line\n", b"x" * 400)
 
 
-def test_a_new_baud_rate_keeps_what_was_received_but_a_new_buffer_does_not(bench):
+def test_new_settings_discard_what_was_received(bench):
     _, a, b = wired(bench)
     a.run("uart.write(b'old')")
     b.run("uart.init(baudrate=2000000)")
     a.run("uart.init(baudrate=2000000); uart.write(b'new')")
-    assert b"".join(b.value("parts()")) == b"oldnew"
-    a.run("uart.write(b'gone')")
-    b.run("uart.init(rxbuf=512)")
-    assert b.value("parts()") == []
+    assert b"".join(b.value("parts()")) == b"new"
+
+
+@pytest.mark.parametrize(("settings", "interrupts"), [("", 512), (", timeout_char=2", 7)])
+def test_without_a_timeout_between_characters_each_raises_an_interrupt(bench64, settings, interrupts):
+    cluster, a, b = wired(bench64, rxbuf="4096" + settings)
+    b.run("uart.init(timeout_char=2)")  # too late
+    a.run("uart.write(bytes(512))")
+    b.run("parts()")
+    assert cluster.statistics()[1].wire_interrupts == interrupts
+
+
+def test_a_pin_with_no_wire_and_no_pull_up_brings_noise(bench64):
+    _, board = bench64.repls("esp32-s3")
+    listen = "uart = machine.UART(1, tx=4, rx=5)\nnoise = max(uart.any() for _ in range(200))"
+    assert board.run(f"import machine\n{listen}\nprint(noise > 0)") == "True\n"
+    assert board.run(f"machine.Pin(5, machine.Pin.IN, machine.Pin.PULL_UP)\n{listen}\nprint(noise)") == "0\n"
 
 
 @pytest.mark.parametrize(("baud", "clean"), [(921600, True), (2_000_000, False)])

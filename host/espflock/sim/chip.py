@@ -26,7 +26,6 @@ from espflock.sim.timeline import Event
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _TOKEN_RECORD = 6  # see board/taps.py
-_PERIPHERALS_HEAP = 96 * 1024  # for their stand-ins, outside the chip's heap
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
@@ -205,7 +204,7 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap) + _PERIPHERALS_HEAP
+        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap)
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         self._interrupts.restart()

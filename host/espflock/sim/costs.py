@@ -14,6 +14,12 @@ def charges(profile: Profile) -> dict[str, int]:
     seconds = {
         "radio frame": speeds.RADIO_FRAME_S,
         "wire frame": speeds.WIRE_FRAME_S,
+        "console line": speeds.WIRE_FRAME_S,
+        "console character": speeds.console_reading_seconds(1, profile),
+        "interrupt": speeds.INTERRUPT_S,
+        "collected kB": speeds.collection_seconds(1024, profile),
+        "walked kB": 1024 * speeds.HEAP_WALK_S_PER_BYTE,
+        "flash read": speeds.FLASH_READ_S,
         "flash erase": speeds.FLASH_ERASE_S,
         "flash byte": 1 / speeds.FLASH_BYTES_PER_S,
     }
@@ -34,6 +40,6 @@ def meters(profile: Profile) -> dict[str, str]:
         parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
         cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {steps(Work(0, 1, 0))}"
         if name in _WEIGHT_BYTES:
-            cost += f" + {_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 1))}"
+            cost += f" + ({_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8)"
         sources[name] = f"def {name}({parameters}):\n spend({cost})\n return kernels[{name!r}]({parameters})"
     return sources

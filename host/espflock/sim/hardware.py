@@ -3,15 +3,15 @@
 import hashlib
 from dataclasses import dataclass
 
-from espflock.devices.profiles import Profile
+from espflock.devices.profiles import GROWTH_MARGIN, LEFT_FOR_WIFI, Profile
 
 RELEASE = "1.29.0"
 VERSION = f"v{RELEASE} on 2026-08-24"
 DRIVER_RESERVE = 20_000  # the radio hears nothing once less is free
 WIFI_BYTES = 49_152
-_LARGEST_AREA = 110_000  # without PSRAM
+_SMALL_REGIONS = (21_000, 16_600)  # of the system's heap, which Wi-Fi fills
 
-_STAND_IN_HEAP = 256 * 1024  # enough to compile them; the collector's tables take 1 part in 32 more
+_STAND_IN_HEAP = 448 * 1024  # outside the chip's, and enough to compile them
 _BOARD_NAMES = {
     "ESP32": "Generic ESP32 module",
     "ESP32-S2": "Generic ESP32S2 module",
@@ -86,27 +86,34 @@ def boot_noise(profile: Profile, cause: str) -> bytes:
 
 
 def heap_areas(profile: Profile, extra_heap: int) -> list[int]:
-    """Python's first area, then the system's. The second has room for Wi-Fi; the last two are the reserve."""
-    first = min(56 * 1024 if profile.chip == "ESP32" else 64 * 1024, profile.heap)
-    if profile.heap - first < DRIVER_RESERVE:  # so small a remainder would lie behind the reserve's areas
-        first = profile.heap
-    rest = profile.heap - first + WIFI_BYTES
-    whole, part = divmod(rest, rest if profile.psram else _LARGEST_AREA)
-    middle = [(rest - part) // whole] * whole if whole else []
-    if middle and 0 < part < DRIVER_RESERVE:  # or the heap would take the reserve's areas before it
-        middle[-1], part = middle[-1] + part - DRIVER_RESERVE, DRIVER_RESERVE
-    return [first + extra_heap, *middle, *[part] * bool(part), DRIVER_RESERVE - 8_000, 8_000]
+    """Python's first area, then the system's regions, the largest first.
+
+    They are sized so that the firmware finds the profile's heap. The first ESP32's are as measured.
+    """
+    first = profile.first_area
+    if profile.psram:
+        return [first + extra_heap, _with_tables(profile.heap - first), WIFI_BYTES + DRIVER_RESERVE + 1000]
+    second = _with_tables(profile.heap - first + GROWTH_MARGIN)
+    if second < _with_tables(first + extra_heap) + 2000:  # no area is smaller than the first
+        return [profile.heap + extra_heap, WIFI_BYTES, DRIVER_RESERVE - 7_900, 8_000]
+    largest = second + LEFT_FOR_WIFI + WIFI_BYTES - sum(_SMALL_REGIONS)
+    return [first + extra_heap, largest, *_SMALL_REGIONS]
+
+
+def _with_tables(size: int) -> int:
+    """The collector's tables take 3 parts in 128 of an area."""
+    return size * 128 // 125
 
 
 def interpreter_heap(profile: Profile, extra_heap: int) -> int:
-    areas = heap_areas(profile, extra_heap)
-    return (sum(areas) + areas[0] + _STAND_IN_HEAP) * 33 // 32  # see lay_out in board/heap.py
+    return _with_tables(sum(heap_areas(profile, extra_heap)) + _STAND_IN_HEAP)
 
 
 def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
     """What every board of this kind reads in board/outside.py."""
     return {
         "chip": profile.chip,
+        "psram": profile.psram,
         "filesystem": profile.filesystem,
         "wifi_6": profile.chip == "ESP32-C6",
         "uarts": [uart[0] for uart in profile.uarts],

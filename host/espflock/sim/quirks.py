@@ -16,7 +16,7 @@ class Quirks:
     # The radio
     max_data_len: Literal[250, 1470] | None = None  # None: 1470 on even boards and 250 on odd ones
     wifi_error: Literal["OSError", "RuntimeError"] | None = None  # raised by network.WLAN()
-    rate_fails: bool = False  # as on every C6
+    rate_fails: bool = False  # as on a C6 while it uses Wi-Fi 6
     unheard_above_dbm: float | None = None
     highest_rate: int | None = None  # Mbit/s, below 64. Faster unicast frames to or from it fail.
 

@@ -34,6 +34,7 @@ POWER_ON = {
     "tx_power": 80,  # quarters of a dBm
     "power_saving": 1,
     "radio_rate": 0,
+    "wifi_protocols": 0,  # a bit for each that the program has chosen, or 0
     "held": 0,  # the board waits while the supervisor counts its token
 }
 COUNTERS = (
@@ -46,6 +47,12 @@ COUNTERS = (
     "wire_bytes_dropped",
     "frames_lost",
     "frames_damaged",
+    "wire_interrupts",
+    "flash_lookups",
+    "flash_reads",
+    "flash_bytes_read",
+    "collections",
+    "heap_walks",
 )
 TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
 MISHAPS = ("counting", "slowness", "cut_after")  # the last in bytes written to flash; see mishaps.py

@@ -17,6 +17,12 @@ class Statistics:
     wire_bytes_dropped: int  # a full receive buffer
     frames_lost: int  # to injected faults
     frames_damaged: int
+    wire_interrupts: int  # that received bytes would raise on a chip
+    flash_lookups: int  # of a path
+    flash_reads: int  # by the filesystem
+    flash_bytes_read: int
+    collections: int  # of garbage, asked for or not
+    heap_walks: int  # calls of gc.collect, gc.mem_free and gc.mem_alloc
     resets: tuple[str, ...]  # the cause of each
     tx_power_dbm: float
     radio_rate: int  # one of espnow's RATE_ constants

@@ -6,7 +6,7 @@ import sys
 
 from micropython import RingIO, const
 
-from . import clock, events
+from . import clock, events, heap
 from .outside import console_ring, quirks, registers, write
 
 if False:
@@ -37,7 +37,7 @@ def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL)
         _staging.write(data, start + sent, min(_PIECE, limit - sent))
         length = _staging.readinto(_record_data) or 0
         if length > len(b"#+\n"):  # more than a credit
-            clock.charge("wire frame")
+            clock.charge("console line")
         if length:
             clock.occupy(clock.CONSOLE, length, 0, _FIFO)
         _record[1] = kind
@@ -57,8 +57,8 @@ def read_byte() -> int:
             events.wait(1000)
     byte: int = console_ring[tail]
     registers.ring_tail = (tail + 1) % _ring_size
-    if byte == 10:
-        clock.charge("wire frame")
+    if _paced:
+        clock.charge("console line" if byte == 10 else "console character")
     return byte
 
 
@@ -87,6 +87,7 @@ class Stream(io.IOBase):
     def ioctl(self, request: int, flags: int) -> int:
         if request != 3:  # MP_STREAM_POLL
             return -22
+        heap.settle()
         if _paced:
             clock.catch_up()
         if registers.interrupt:

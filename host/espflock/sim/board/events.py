@@ -3,7 +3,7 @@
 import select
 from time import ticks_add, ticks_diff
 
-from . import clock
+from . import clock, heap
 from .clock import ticks_ms
 from .outside import RUNNING, block_signals, on_sigint, read, registers, settings
 
@@ -56,6 +56,7 @@ def _handle(milliseconds: int) -> bool:
 
 def wait(milliseconds: int) -> None:
     """Returns early when anything new arrives on the console, the radio or a wire."""
+    heap.settle()
     if not clock.costs:
         _handle(milliseconds)
     else:

@@ -3,17 +3,29 @@
 import os
 
 import vfs
+from micropython import const
 
-from . import clock, outside, taps
+from . import clock, heap, imports, outside, taps
 from .image import BLOCK, Image
-from .outside import quirks, registers, settings
+from .outside import registers, settings
 
 if False:
     from typing import Any
 
 
+_USUAL_READ = const(128)  # the stock mount's cache
+
+
 class _TearingImage(Image):
     """A power cut ends a write part-way, with its last byte half programmed."""
+
+    def readblocks(self, block: int, buffer: bytearray, offset: int = 0) -> None:
+        heap.settle()
+        registers.flash_reads += 1
+        registers.flash_bytes_read += len(buffer)
+        if clock.costs:
+            clock.spend(clock.costs["flash read"] * max(len(buffer) // _USUAL_READ, 1))
+        Image.readblocks(self, block, buffer, offset)
 
     def _is_cut(self) -> bool:
         if not registers.cut_at_write:
@@ -49,39 +61,27 @@ class _PacedImage(_TearingImage):
         super().erase(block)
 
 
-class _ScarceExecutableRam:
-    """A filesystem whose native .mpy files can be imported once each, and only before Wi-Fi starts."""
+class _Counted:
+    """Counts the paths that are looked up, since littlefs reads each folder on the way."""
 
     def __init__(self, filesystem: "Any") -> None:
         self._filesystem = filesystem
-        self._source = ""
-        self._imported: "set[str]" = set()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._filesystem, name)
 
     def stat(self, path: str) -> object:
-        if path.endswith(".py"):
-            self._source = path  # an import looks for x.py before it opens x.mpy
+        registers.flash_lookups += 1
         return self._filesystem.stat(path)
 
     def open(self, path: str, mode: str) -> object:
-        importing, self._source = path == self._source[:-2] + "mpy", ""
-        if importing and self._is_native(path):
-            if registers.wifi_loaded or path in self._imported:
-                size = self._filesystem.stat(path)[6]
-                raise MemoryError(f"memory allocation failed, allocating {size} bytes")
-            self._imported.add(path)
+        registers.flash_lookups += 1
         return self._filesystem.open(path, mode)
-
-    def _is_native(self, path: str) -> bool:
-        with self._filesystem.open(path, "rb") as file:
-            return bool(file.read(3)[2] >> 2)  # the architecture
 
 
 def mount() -> None:
     image = _PacedImage if clock.costs else _TearingImage
-    filesystem = vfs.VfsLfs2(image(settings["image"]))  # type: ignore[abstract, arg-type]
+    filesystem = _Counted(vfs.VfsLfs2(image(settings["image"])))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
-    vfs.mount(_ScarceExecutableRam(filesystem) if quirks["scarce_executable_ram"] else filesystem, "/")
+    imports.mount(filesystem, "/")
     os.chdir("/")

@@ -10,7 +10,7 @@ from image import Image  # type: ignore[attr-defined]
 def main() -> None:
     image = Image(sys.argv[1])
     vfs.VfsLfs2.mkfs(image)
-    filesystem = vfs.VfsLfs2(image, readsize=1024, progsize=32)  # type: ignore[abstract]
+    filesystem = vfs.VfsLfs2(image)  # type: ignore[abstract]
     folders = {""}
     while line := sys.stdin.buffer.readline():
         path, left = json.loads(line)

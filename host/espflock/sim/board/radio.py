@@ -1,7 +1,6 @@
 """The board's place on the shared medium, whose layout espflock.sim.medium describes."""
 
 from array import array
-from time import ticks_diff, ticks_ms
 
 import micropython
 import uctypes
@@ -32,9 +31,7 @@ _longest = settings["max_data_len"]
 _brownout_above = quirks["brownout_above_dbm"] and int(4 * quirks["brownout_above_dbm"])
 _unheard_above = quirks["unheard_above_dbm"] and int(4 * quirks["unheard_above_dbm"])
 _highest_rate = quirks["highest_rate"] or 63
-_memory_check_ms = max(20, sum(settings["heap_areas"]) >> 14)  # a check walks the whole heap
-_memory_checked = ticks_ms()
-_starved = False
+_reserve = settings["driver_reserve"]
 advance_association: "Callable[[], bool]" = bool  # `association` sets it
 
 mac = bytes(_table[_own + 2 : _own + 8])
@@ -111,14 +108,6 @@ def transmit(length: int, wait: bool) -> bool:
     return acknowledged
 
 
-def _is_deaf() -> bool:
-    global _memory_checked, _starved
-    if not 0 <= ticks_diff(ticks_ms(), _memory_checked) < _memory_check_ms:
-        _starved = heap.starves_radio()
-        _memory_checked = ticks_ms()
-    return _starved
-
-
 def receive() -> int:
     """Fills `source` and `payload_in` with the next frame that is heard. Its length, or -1."""
     clock.catch_up()
@@ -127,7 +116,7 @@ def receive() -> int:
         length = _header[0] | _header[1] << 8
         if _header[3] != 0x99 or length > _LONGEST or read(inbox, payload_in, length) != length:
             outside.discard(inbox, payload_in)  # Ctrl-C came in the middle of a frame
-        elif asleep or length > _longest or _is_deaf():
+        elif asleep or length > _longest or heap.left_for_wifi() < _reserve:
             registers.radio_frames_dropped += 1
         elif not _chance.loses():
             _chance.damage(payload_in, 0, length)

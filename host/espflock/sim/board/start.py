@@ -8,9 +8,9 @@ import sys
 
 def main() -> None:
     sys.path[0] = __file__.rsplit("/", 2)[0]
-    from board import console, flash, heap, interrupts, metering, repl
+    from board import console, flash, heap, imports, interrupts, metering, repl
 
-    names = "esp esp32 espnow gc machine micropython neopixel network os select sys time".split()  # noqa: SIM905
+    names = "esp esp32 espnow gc machine micropython neopixel network os select sys time vfs".split()  # noqa: SIM905
     stand_ins = __import__("board.modules", None, None, ("",))
     for name in names:
         __import__("board.modules." + name)
@@ -25,6 +25,7 @@ def main() -> None:
         sys.modules[name] = getattr(stand_ins, name)
     for name in ("machine", "os", "select", "sys", "time"):
         sys.modules["u" + name] = sys.modules[name]
+    imports.install()
     sys.path[:] = ["", ".frozen", "/lib"]
     sys.argv.clear()
 

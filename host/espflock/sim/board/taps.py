@@ -70,11 +70,15 @@ def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
 
 
 def _load(calls: object, *arguments: object) -> None:
-    """A classifier's learner is imported only with a shard that needs it."""
+    """The lead's jobs and a classifier's learner are imported only with a shard that needs them."""
     global _training
     _training = bool(arguments[5])
     _plain[0](calls, *arguments)
-    module: Any = sys.modules.get("flock.learner")
+    module: Any = sys.modules.get("flock.jobs")
+    if module and module.Window.at_head is not _window_at_head:
+        _plain[1:3] = [module.Window.at_head, module.Text.at_head]
+        module.Window.at_head, module.Text.at_head = _window_at_head, _text_at_head
+    module = sys.modules.get("flock.learner")
     if module and module.Learner.step is not _learner_step:
         _plain[4], module.Learner.step = module.Learner.step, _learner_step
 
@@ -85,9 +89,7 @@ def attach() -> None:
     if _wanted and not attached and "flock.pipeline" in sys.modules:
         attached = True
         modules: Any = sys.modules
-        calls, jobs, pipeline = modules["flock.calls"], modules["flock.jobs"], modules["flock.pipeline"]
-        _plain[:4] = [calls.Calls.load, jobs.Window.at_head, jobs.Text.at_head, pipeline.Shard.work]
+        calls, pipeline = modules["flock.calls"], modules["flock.pipeline"]
+        _plain[0], _plain[3] = calls.Calls.load, pipeline.Shard.work
         calls.Calls.load = _load
-        jobs.Window.at_head = _window_at_head
-        jobs.Text.at_head = _text_at_head
         pipeline.Shard.work = _work

@@ -7,7 +7,7 @@ import io
 
 from micropython import RingIO, const
 
-from . import clock, events, outside
+from . import clock, events, heap, outside, pins
 from .chance import Chance
 from .console import ALL
 from .outside import quirks, read, registers, settings, severed, write
@@ -15,7 +15,9 @@ from .outside import quirks, read, registers, settings, severed, write
 if False:
     from typing import Any
 
+_TICK_MS = const(10)  # the driver waits in whole ticks
 _FIFO = const(128)  # the driver wants buffers larger than the hardware's
+_FULL_AT = const(120)  # bytes in the hardware's buffer that raise an interrupt
 _PIECE = const(255)
 
 _staging: "Any" = RingIO(_PIECE)
@@ -35,6 +37,7 @@ def _wires(direction: str, pin: "int | None") -> "list[int]":
 
 class UART(io.IOBase):
     _ring: "Any" = None  # while the UART is closed
+    _bytewise = False
 
     def __new__(cls, number: int, *_: object, **__: object) -> "UART":
         if number == 0:
@@ -83,17 +86,22 @@ class UART(io.IOBase):
             raise OSError(-258, "ESP_ERR_INVALID_ARG")
         if self._ring is not None:
             self.flush()
-            self._collect()  # at the old rate
-        # A chip keeps its driver, and what that has received, unless a buffer changes size.
-        ring = (
-            self._ring if all(options[name] == self._options[name] for name in ("rxbuf", "txbuf")) else None
-        )
+            self._collect()
+            self._bytewise = self._bytewise and all(
+                options[name] == self._options[name] for name in ("rxbuf", "txbuf")
+            )
+            registers.wire_bytes_dropped += self._ring.any()  # a chip discards what it has received
+        else:
+            self._bytewise = False
+        # Without time for a whole character, each one raises an interrupt, for as long as the driver lasts.
+        self._bytewise = self._bytewise or options["timeout_char"] < 12000 // options["baudrate"] + 1
+        self._floats = not (inputs or pins.pulled_up(options["rx"]))
         self.deinit()
         self._options = options
         self._baudrate = options["baudrate"]
         self._outputs, self._inputs = outputs, inputs
         self._transmit_buffer: object = bytearray(txbuf)  # the driver's, and as costly
-        self._ring = RingIO(min(rxbuf, 65534)) if ring is None else ring
+        self._ring = RingIO(min(rxbuf, 65534))
         self._arrived = 0  # of the bytes in the ring, those that the program may see
         self._has_input = self.any
         for wire in inputs:
@@ -108,6 +116,10 @@ class UART(io.IOBase):
 
     def _collect(self) -> None:
         clock.catch_up()
+        heap.settle()
+        if self._floats and not _timing.draw() & 7:
+            _piece_data[0] = _timing.draw() & 255
+            self._receive(1)
         for wire in self._inputs:
             while read(wire, _piece, 4) == 4:
                 clock.charge("wire frame")
@@ -120,7 +132,14 @@ class UART(io.IOBase):
                     for i in range(length):
                         if not _timing.draw() & 15:
                             _piece_data[i] ^= 1 << (_timing.draw() & 7)
-                registers.wire_bytes_dropped += length - (self._ring.write(_piece_data, length) or 0)
+                self._receive(length)
+
+    def _receive(self, length: int) -> None:
+        interrupts = length if self._bytewise else length // _FULL_AT + 1
+        registers.wire_interrupts += interrupts
+        if clock.costs:
+            clock.spend(clock.costs["interrupt"] * interrupts)
+        registers.wire_bytes_dropped += length - (self._ring.write(_piece_data, length) or 0)
 
     def any(self) -> int:
         """Each look shows a few more bytes, so that a program meets parts of writes."""
@@ -135,7 +154,7 @@ class UART(io.IOBase):
     def readinto(self, buffer: bytearray, limit: int = 65535) -> "int | None":
         if not events.wait_for(self._has_input, self._options["timeout"]):
             return None
-        if self._options["timeout"] or self._options["timeout_char"]:
+        if self._options["timeout"] or self._options["timeout_char"] >= _TICK_MS:
             self._await(min(limit, len(buffer)))
         length: int = self._ring.readinto(buffer, min(limit, self._arrived))
         self._arrived -= length

@@ -7,4 +7,4 @@ HEAP_DATA = 4
 
 
 def idf_heap_info(capabilities: int) -> "list[tuple[int, int, int, int]]":
-    return _heap.system_areas()
+    return _heap.regions()

@@ -13,6 +13,7 @@ from micropython import schedule as _schedule
 from .. import buffers as _buffers
 from .. import clock as _clock
 from .. import events as _events
+from .. import heap as _heap
 from .. import outside as _outside
 from .. import radio as _radio
 from ..outside import registers as _registers
@@ -31,6 +32,8 @@ RATE_6M, RATE_12M, RATE_24M, RATE_54M, RATE_LORA_250K, RATE_LORA_500K = 11, 10, 
 
 _OVERHEAD = const(14)  # ring bytes beside each payload
 _RSSI = const(-40)
+_SEND_PATIENCE_MS = const(2000)
+_SEND_BYTES = const(4000)  # of the system's heap
 _ERRORS = ("NOT_INIT", "ARG", "NO_MEM", "FULL", "NOT_FOUND", "INTERNAL", "EXIST", "IF", "CHAN")
 
 _entry = bytearray(_OVERHEAD - ADDR_LEN)
@@ -39,6 +42,10 @@ _sender = bytearray(ADDR_LEN)
 
 def _error(name: str) -> OSError:
     return OSError(-12389 - _ERRORS.index(name), "ESP_ERR_ESPNOW_" + name)
+
+
+def _has_buffer() -> bool:
+    return _heap.left_for_wifi() >= _SEND_BYTES
 
 
 def _exactly(data: bytes, length: int) -> bytes:
@@ -121,6 +128,8 @@ class _Driver:
             raise _error("IF")
         if peer[1] and peer[1] != _registers.channel:
             raise _error("CHAN")
+        if not (_has_buffer() or _events.wait_for(_has_buffer, _SEND_PATIENCE_MS)):
+            raise _error("NO_MEM")
         acknowledged = _radio.transmit(length, wait)
         self.sent += 1
         self.failed += not acknowledged
@@ -148,11 +157,7 @@ _collect = _driver.collect
 
 class ESPNow(_io.IOBase):
     peers_table = _driver.heard
-    _data: "Any" = None
-
-    def __init__(self) -> None:
-        if ESPNow._data is None:  # on a chip, importing the module takes this from the program's heap
-            ESPNow._data = [None, bytearray(MAX_DATA_LEN)]
+    _data: "Any" = None  # `imports` makes it
 
     def active(self, _on: "bool | None" = None) -> bool:
         if _on and _driver.ring is None:
@@ -178,7 +183,8 @@ class ESPNow(_io.IOBase):
         if rate >= 0:
             if not _registers.wifi_interfaces:
                 raise OSError(_ENOENT)
-            if _outside.quirks["rate_fails"] or _outside.settings["wifi_6"]:
+            uses_wifi_6 = _outside.settings["wifi_6"] and not 0 < _registers.wifi_protocols < 8
+            if _outside.quirks["rate_fails"] or uses_wifi_6:
                 raise OSError(1, "ESP_FAIL")
             _registers.radio_rate = rate
         if _name not in (None, "rxbuf", "timeout_ms"):

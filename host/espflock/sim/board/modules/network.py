@@ -52,6 +52,8 @@ def _set(name: str, value: float) -> None:
         _association.advance()
     elif name == "pm":
         _registers.power_saving = value
+    elif name == "protocol":
+        _registers.wifi_protocols = value
     else:
         raise ValueError("unknown config param")
 
