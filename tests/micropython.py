@@ -11,7 +11,7 @@ def run_with_firmware(interpreter, folder, script):
     for path, contents in firmware_files(probe(interpreter).architecture).items():
         (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
         (folder / path[1:]).write_bytes(contents)
-    (folder / "script.py").write_text(script)
+    (folder / "script.py").write_text("import flock  # which opens the archive\n" + script)
     environment = os.environ | {"MICROPYPATH": str(folder / "lib")}
     done = subprocess.run(
         [interpreter, "script.py"], cwd=folder, env=environment, capture_output=True, text=True

@@ -11,8 +11,11 @@ from espflock.api import Where
 from espflock.api.session import Model
 from espflock.cluster import discovery
 from espflock.cluster.upload import key_of
+from espflock.devices import firmware
+from espflock.devices.profiles import profile
 from espflock.devices.settings import board_files
 from espflock.progress import Observer
+from espflock.sim.interpreter import find_interpreter
 
 MODEL = "fables-mini"
 CONTEXT = 128  # at which it needs two plain ESP32s
@@ -40,17 +43,35 @@ def main_py(source):
     return lambda files: files | {"/main.py": textwrap.dedent(source).encode()}
 
 
+def with_modules(change):
+    """A change to a board's files: `change` maps the compiled modules, by their paths from `flock`."""
+    return lambda files: (
+        files | firmware.installed_form(change(firmware.modules(find_interpreter().architecture)))
+    )
+
+
 def in_mid_run(action):
     """Runs one line of code inside the firmware's loop, once the board has sent some vectors."""
+    heap = profile("esp32").heap + firmware.extra_virtual_heap(find_interpreter().bits)
     return boot_py(f"""
-        import espnow, uctypes
+        import esp32, espnow, gc, machine, uctypes
         vectors, send, hoard = 0, espnow.ESPNow.send, None
         def crash():
             uctypes.bytearray_at(8, 1)[0] = 0
         def leak():
-            global hoard
+            held = None
             while True:
-                hoard = hoard, bytearray(100)
+                held = held, bytearray(100)
+        def system():
+            return [area[1] for area in esp32.idf_heap_info(esp32.HEAP_DATA)]
+        def burst(beyond):  # until the heap holds that much more than an ESP32's profile allows
+            global hoard
+            while gc.collect() or gc.mem_alloc() < {heap} + beyond:
+                hoard = hoard, [bytearray(40) for _ in range(12)]
+        def starve():
+            global hoard
+            while machine.reset_cause() == machine.PWRON_RESET and sum(system()) > 4000:
+                hoard = hoard, bytearray(500)
         def counting(self, mac, packet, wait):
             global vectors
             vectors += 90 < len(packet) < 200

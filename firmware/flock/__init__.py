@@ -3,24 +3,54 @@
 import gc
 import sys
 
+import vfs
+
 if False:
     from typing import Any
 
 
-def borrow(name: str) -> "Any":
+# Until they are listed here, each import of these looks for six files on the flash first.
+for name in "array binascii hashlib io json machine os select struct time".split():  # noqa: SIM905
+    sys.modules[name] = __import__(name)
+
+
+def densely(work: "Any", *arguments: object) -> "Any":
+    """Collects often meanwhile. What stays would otherwise lie scattered, and leave no long stretch free."""
+    usual = gc.threshold()
+    gc.collect()
+    gc.threshold(4096)
+    try:
+        return work(*arguments)
+    finally:
+        gc.threshold(usual)
+
+
+def borrow(name: str, collect: bool = True) -> "Any":
     """A module that stays in the heap only while the caller holds on to it."""
-    gc.collect()  # names that stay would otherwise lie scattered among the garbage
-    __import__(name)
+    if collect:
+        densely(__import__, name)
+    else:
+        __import__(name)
     package, last = name.rsplit(".", 1)
     delattr(sys.modules[package], last)
     return sys.modules.pop(name)
 
 
+vfs.mount(borrow("flock.archive"), "/_")
+__path__ = "/_"  # type: ignore[assignment]
+sys.path.insert(0, "/_")
+__import__("flockcore")
+sys.path.pop(0)
+
+
 def serve() -> None:
     """Makes this board part of its cluster, until Ctrl-C."""
-    from flock.memory import free_bytes
-
-    node = borrow("flock.start").prepare()
-    gc.collect()
-    node.about["capacity"] = free_bytes()
+    node = densely(borrow("flock.start").prepare)
+    if not node:
+        borrow("flock.rounds").stand_by()
+    # From two depths, since a pointer that start-up has left on the stack can keep a whole module alive.
+    node.measure()
+    free = node.free
+    densely(node.measure)
+    node.about["capacity"] = max(free, node.free)
     node.run()

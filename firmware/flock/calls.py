@@ -5,7 +5,6 @@ import gc
 import machine
 
 from flock import borrow
-from flock.memory import free_bytes
 from flockcore import const, messages
 
 if False:
@@ -33,7 +32,7 @@ class Calls:
         if name in self.CALLS:
             result = getattr(self, name)(*call)
         elif name in _STORAGE_CALLS:
-            self.storage = self.storage or borrow("flock.storage").Storage()
+            self.storage = self.storage or borrow("flock.storage").Storage(node.pause)
             result = getattr(self.storage, name)(*call)
         else:
             self.run_other(name, call)
@@ -83,11 +82,11 @@ class Calls:
 
     def statistics(self) -> "dict[str, int]":
         node = self.node
-        gc.collect()
+        node.measure()
         return {
             "tokens": node.tokens,
             "busy_ms": node.busy_ms + node.busy_us // 1000,
-            "free": free_bytes(),
+            "free": node.free,
             "resends": node.endpoint.resends,
             "strays": node.endpoint.strays,
             "damaged": node.console.damaged + (node.link.damaged if node.link else 0),
@@ -99,9 +98,6 @@ class Calls:
     def load(self, *plan: object) -> None:
         self.release()
         borrow("flock.loading").load(self.node, *plan)
-        gc.collect()
-        if free_bytes() < 0:
-            raise MemoryError("the shard leaves the radio too little")
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> bytes:
         """A piece of one of the stage's blobs, or with None, of its checkpoint."""

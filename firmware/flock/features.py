@@ -20,7 +20,8 @@ class Features:
     def __init__(self, spec: "tuple[int, int, Sequence[int], Sequence[int]]") -> None:
         self._length, self._hop, self._shifts, self._centres = spec
         channels = len(self._shifts)
-        self._ring = array("h", bytes(2 * self._length * channels))
+        # One for each channel, and with no copy, since a small heap has few long stretches.
+        self._rings = [array("h", range(self._length)) for _ in range(channels)]
         self._row = array("h", bytes(8 * channels))
         self._bits = bytearray(4 * channels)
         self.reset()
@@ -41,7 +42,7 @@ class Features:
                 raise ValueError("a sample is not finite")
         for channel in range(channels):
             count = _rounded(bits, 4 * channel, self._shifts[channel]) - self._centres[channel]
-            self._ring[channel * self._length + self._at] = max(-_MAX_COUNT, min(count, _MAX_COUNT))
+            self._rings[channel][self._at] = max(-_MAX_COUNT, min(count, _MAX_COUNT))
         self._at = (self._at + 1) % self._length
         self._due -= 1
         if self._due:
@@ -52,10 +53,9 @@ class Features:
         return self._row
 
     def _summarise(self, channel: int, channels: int) -> None:
-        ring, row, length = self._ring, self._row, self._length
-        first, end = channel * length, (channel + 1) * length
+        ring, row, length = self._rings[channel], self._row, self._length
         total, least, most = 0, _MAX_COUNT, -_MAX_COUNT
-        for at in range(first, end):
+        for at in range(length):
             count = ring[at]
             total += count
             if count < least:
@@ -64,7 +64,7 @@ class Features:
                 most = count
         mean = (total + length // 2) // length
         variance = rest = 0  # apart, since the sum of the squares would not be a small integer
-        for at in range(first, end):
+        for at in range(length):
             distance = abs(ring[at] - mean)
             square = distance * distance
             variance += square // length

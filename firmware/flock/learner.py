@@ -41,8 +41,8 @@ _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
 class Network:
     """Dense stages with a ReLU between them. `files` holds each one's path, and its adapter's or None."""
 
-    def __init__(self, files: "list[tuple[str, str | None]]") -> None:
-        self.stages = stages.load(files, 1, 1, 1, True)
+    def __init__(self, files: "list[tuple[str, str | None]]", pause: object = bool) -> None:
+        self.stages = stages.load(files, 1, 1, 1, True, pause)
         borrow("flockcore.shard")  # which only the loader needed
         self.scratch = s = self.stages[0].scratch
         s.first = s.scores = array("i", s.first)

@@ -1,7 +1,6 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
-from flock import borrow
-from flock.stages import load as load_stages
+from flock import borrow, stages
 from flockcore import const
 
 if False:
@@ -36,14 +35,21 @@ def load(
         from flock.pipeline import Shard
 
         kind = Shard
+    files = borrow("flock.storage").files_of(held)
     try:
-        loaded = load_stages(borrow("flock.storage").files_of(held), context, in_flight, streams, training)
+        loaded = stages.load(files, context, in_flight, streams, training, node.pause)
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         borrow("flock.storage").discard(held)
         raise
-    borrow("flockcore.shard")  # which only the loader needed
+    borrow("flockcore.shard", False)  # which only the loader needed
     by_number = dict(zip([entry[0] for entry in held], loaded))
-    serve(node, kind(node, by_number, owners, in_flight, streams, *settings), fast)
+    if 0 in by_number:
+        __import__("flock.jobs")  # only the lead needs it
+    shard = kind(node, by_number, owners, in_flight, streams, *settings)
+    if stages.roomy:
+        node.pause()
+        borrow("flock.pinning", False).make_room(node)
+    serve(node, shard, fast)
 
 
 def _forget_neighbours(radio: "Any") -> None:
@@ -55,6 +61,10 @@ def _forget_neighbours(radio: "Any") -> None:
 
 
 def serve(node: "Node", shard: "Any", fast: bool) -> None:
+    node.pause()
+    node.measure()  # for the last time until the shard has gone
+    if node.free < 0:
+        raise MemoryError("the shard leaves the radio too little")
     node.shard = shard
     node.plan = node.caller[1]
     node.tokens = node.busy_ms = node.endpoint.resends = 0

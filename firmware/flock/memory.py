@@ -1,4 +1,8 @@
-"""How much a board can still allocate."""
+"""How much a board can still allocate.
+
+When an allocation fails, Python's heap doubles, or else takes the system's largest free block (py/gc.c).
+Nothing can forbid that, and Wi-Fi lives on what the system has left.
+"""
 
 import gc
 
@@ -7,22 +11,32 @@ import esp32
 from flockcore import const
 
 _DRIVER_RESERVE = const(20000)  # with less than this, Wi-Fi stops receiving and says nothing
+_PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
+
+
+def spare() -> int:
+    """What the system has beyond Wi-Fi's reserve, which must not be in PSRAM. It walks none of our heap."""
+    total = -_DRIVER_RESERVE
+    for area in esp32.idf_heap_info(esp32.HEAP_DATA):
+        total += area[1] if area[0] < _PSRAM_BYTES else 0
+    return total
 
 
 def free_bytes() -> int:
+    left = spare()
+    if left < 0:  # what is free inside Python's heap is of no use to the radio
+        return left
     areas: list[tuple[int, ...]] = esp32.idf_heap_info(esp32.HEAP_DATA)
-    spare = sum(area[1] for area in areas) - _DRIVER_RESERVE
-    if spare < 0:  # what is free inside Python's heap is of no use to the radio
-        return spare
     blocks = [area[2] for area in areas]
     free = gc.mem_free() - max(blocks)  # mem_free counts the system's largest block too
     used = gc.mem_alloc()
-    # The heap doubles, or else takes a whole block (py/gc.c). A step that would eat the reserve is no room.
+    if max(areas)[0] > _PSRAM_BYTES:
+        return free + max(areas)[2] // 128 * 125  # the collector's tables take the rest
     while True:
         blocks.sort()
-        step = min(blocks[-1], used + free)
-        if not 0 < step <= spare:
+        step = min(blocks[-1], (used + free) * 128 // 125)
+        if not 0 < step <= left:  # a step that would eat the reserve is no room
             return free
         blocks[-1] -= step
-        spare -= step
-        free += step
+        left -= step
+        free += step * 125 // 128

@@ -11,7 +11,7 @@ import time
 import machine
 
 from flock.calls import Calls
-from flock.memory import free_bytes
+from flock.memory import free_bytes, spare
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
 
@@ -27,12 +27,14 @@ if False:
 _QUIET_AFTER_BEATS = const(10)  # without a host: a write that nobody reads blocks on native USB
 _BEATS_A_COLLECTION = const(8)  # free memory means nothing without one, and it takes milliseconds
 _SMALL = const(0x1FFFFFFF)  # a larger counter would be an object on the heap
+_PAUSE_MS = const(100)  # of a long call, between turns
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
 class Node:
     if False:
         learner: Any  # of a deployed board
+        pin: object  # keeps an area of the heap
 
     def __init__(self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any") -> None:
         self.about = about
@@ -47,9 +49,10 @@ class Node:
         self.caller: Caller = (0, 0, 0)  # of the latest call
         self.relaying = 0  # 1 for every broadcast; 2 for those of boards outside its plan
         self.host_beats = 0  # for which the console still counts as read
-        self.beats = self.tokens = self.free = 0
+        self.beats = self.tokens = self.free = self.margin = 0
         self.traffic = [0, 0, 0, 0]
-        self.beat_at = time.ticks_ms()
+        self.beat_at = self.called_at = time.ticks_ms()
+        self.in_call = False
         self.busy_us = self.busy_ms = self.load = 0
 
     def transmit(self, frame: "Buffer") -> None:
@@ -64,12 +67,16 @@ class Node:
         self.traffic[way] = self.traffic[way] + 1 & _SMALL
         self.traffic[way + 1] = self.traffic[way + 1] + len(frame) & _SMALL
 
+    def measure(self) -> None:
+        """It takes longer the more weights there are, so no heartbeat of a shard waits for it."""
+        gc.collect()
+        self.free = free_bytes() - self.margin
+
     def beat(self) -> bytearray:
-        if not self.beats % _BEATS_A_COLLECTION:
-            gc.collect()
-            self.free = max(free_bytes(), 0)
+        if not (self.beats % _BEATS_A_COLLECTION or self.shard or self.in_call):
+            self.measure()
         self.beats += 1
-        values = (self.mac, self.about["boots"], self.beats, self.load, self.free, self.tokens)
+        values = (self.mac, self.about["boots"], self.beats, self.load, max(self.free, 0), self.tokens)
         errors = (self.endpoint.resends, self.console.damaged + (self.link.damaged if self.link else 0))
         message = messages.pack(
             messages.HEARTBEAT,
@@ -82,6 +89,8 @@ class Node:
     def route(self, frame: "Buffer", from_host: bool) -> None:
         destination = frames.field(frame, frames.DESTINATION)
         if destination == self.address:
+            if self.in_call and frames.type_of(frame) < frames.ACK:
+                return  # it is sent again
             message = self.endpoint.receive(frame, time.ticks_ms())
             if message:
                 self.handle(frames.field(frame, frames.SOURCE), message)
@@ -104,6 +113,7 @@ class Node:
         kind, _, plan, _, position = messages.header(message)
         if kind == messages.CALL:
             self.caller = (source, plan, position)
+            self.called_at = time.ticks_ms()
             self.calls.run(json.loads(bytes(message[messages.BODY :])))
         elif kind == messages.CHUNK:
             if self.calls.storage:  # not after a restart; the call that ends the file then fails
@@ -141,6 +151,16 @@ class Node:
             self.keep_time(elapsed)
         return active
 
+    def pause(self) -> None:
+        """A long call lets heartbeats and other boards' frames go on."""
+        if not 0 <= time.ticks_diff(time.ticks_ms(), self.called_at) < _PAUSE_MS:
+            self.in_call = True
+            try:
+                self.turn()
+            finally:
+                self.in_call = False
+                self.called_at = time.ticks_ms()
+
     def keep_time(self, elapsed_ms: int) -> None:
         busy_ms, self.busy_us = divmod(self.busy_us, 1000)
         self.busy_ms += busy_ms
@@ -152,6 +172,8 @@ class Node:
         if self.host_beats:
             self.host_beats -= 1
             self.console.send(frame)
+        if self.shard and hasattr(self.link, "driver") and spare() < 0:
+            raise MemoryError("the shard leaves the radio too little")
 
     def safe_turn(self) -> bool:
         """An error ends the plan, and goes to the host."""
@@ -172,3 +194,7 @@ class Node:
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
             if not self.safe_turn():
                 machine.idle()
+                # Only a restart frees an area that the heap took from Wi-Fi, once an object stays in it.
+                is_idle = not self.shard and self.beats & 3 == 3
+                if is_idle and self.free < 0 < self.about["capacity"] and spare() < 0:
+                    machine.reset()

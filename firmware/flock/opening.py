@@ -1,5 +1,6 @@
 """Sets up a deployed classifier, and its part in rounds. It is borrowed: an ESP32-C3 has no heap to spare."""
 
+import gc
 import json
 import struct
 import time
@@ -19,7 +20,6 @@ _VERSION = const(1)
 _STATE_BYTES = const(12)
 _RESETTING = const(-1)
 _FULL_DBM = const(20)
-_RING_BYTES = const(1400)  # five of our frames
 
 
 def load(model: "Any", about: "Any") -> None:
@@ -28,7 +28,12 @@ def load(model: "Any", about: "Any") -> None:
         raise ValueError("this is another kind of model; run `espflock deploy MODEL`")
     model.labels, model.sha256 = about["labels"], about["sha256"]
     model._inputs = len(about.pop("inputs"))
-    model._scaling, model._window, model._recipe = about["scaling"], about["window"], about["recipe"]
+    model._scaling, model._recipe = about["scaling"], about["recipe"]
+    model._features, model._missed = [], [0, 0]
+    if about["window"]:  # first, since their rings are the longest objects
+        from flock.features import Features
+
+        model._features = [Features(about["window"]), Features(about["window"])]
     model._edition = about["edition"]
     model._network = network = Network([(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]])
     model._store = Store(about["learned"], network.classes, network.features, about["room"])
@@ -37,7 +42,6 @@ def load(model: "Any", about: "Any") -> None:
     model._single = array("f", (0,))
     model._blobs = [stage.blobs[0] for stage in network.stages]
     model._spare = [bytearray(blob) for blob in model._blobs]
-    model._features, model._missed = [None, None], [0, 0]
     _restore(model)
 
 
@@ -70,7 +74,6 @@ def _restore(model: "Any") -> None:
 def join(model: "Any", kernels: "Any", calls: "Any") -> None:
     """Gives a `flock.rounds.Model` its node."""
     from flock.links.console import Console
-    from flock.links.guest import Guest
     from flock.node import Node
 
     start = borrow("flock.start")
@@ -83,6 +86,8 @@ def join(model: "Any", kernels: "Any", calls: "Any") -> None:
     if settings["installed"]["link"] == "uart":
         node.link = start.start_link(about, settings, node.mac)
     else:
+        from flock.links.guest import Guest
+
         model._guest = guest = Guest()
         guest.node, guest.beacon_at = node, time.ticks_ms()
         guest.settings = unhexlify(settings["key"]), settings["channel"]
@@ -105,7 +110,7 @@ def start_radio(node: "Any", key: bytes, home: int) -> None:
     import network
 
     from flock.links.cipher import passes_check
-    from flock.links.guest import GuestRadio, is_owned
+    from flock.links.guest import RING_BYTES, GuestRadio, is_owned, ring
 
     try:
         station, driver = network.WLAN(network.STA_IF), espnow.ESPNow()
@@ -118,7 +123,9 @@ def start_radio(node: "Any", key: bytes, home: int) -> None:
         if not is_owned(station):
             station.config(txpower=_power(), channel=home)
             station.config(pm=station.PM_NONE)
-        driver.config(rxbuf=_RING_BYTES)
+        driver.config(rxbuf=RING_BYTES)
+        ring.clear()
+        gc.collect()
         driver.active(True)
         node.link = GuestRadio(station, driver, key)
         node.link.home = home

@@ -30,21 +30,23 @@ _BOOTS_LOWERED = const(16)
 _TURN_MS = const(150)
 _TURNS = const(16)  # bounds the wait, during which the console is not read
 _RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
+_BEFORE_WIFI_6 = const(7)  # 802.11b, g and n; with ax, a C6 cannot set its rate
 _TRIES = const(8)
 _MAX_MISSES = const(2)
 
 
 def read() -> "dict[str, Any]":
     """`cause` says why `power` is below the top, and `boots` is the boot that set it."""
+    top = _LEVELS[0]
+    state = {"version": _VERSION, "power": top, "limit": top, "cause": None, "boots": 0, "start": False}
     try:
         with open(_PATH) as file:
-            state: dict[str, Any] = json.load(file)
-        if state["version"] == _VERSION:
-            return state
+            stored = json.load(file)
+        if stored["version"] == _VERSION:
+            state.update(stored)  # so that equal states are written alike
     except (OSError, ValueError, KeyError, TypeError):
         pass
-    top = _LEVELS[0]
-    return {"version": _VERSION, "power": top, "limit": top, "cause": None, "boots": 0, "start": False}
+    return state
 
 
 def write(state: "dict[str, Any]") -> None:
@@ -71,6 +73,7 @@ def switch_on(key: bytes, channel: int, power: float) -> Radio:
     station = network.WLAN(network.STA_IF)
     station.active(False)
     station.active(True)
+    station.config(protocol=_BEFORE_WIFI_6)
     station.config(txpower=power)
     station.config(channel=channel)
     station.config(pm=station.PM_NONE)

@@ -12,22 +12,28 @@ between turns, and `node.learner.adopt(masters)` replaces that for good.
 
 # ruff: noqa: E402
 import gc
+import json
 import time
 
 import machine
-import network
 
-from flock import borrow, sensor
-from flock.links import cipher  # noqa: F401  # its kernels must come before Wi-Fi too
+from flock import borrow, densely, sensor
 
-# The driver takes its memory now, before the heap grows into it. This starts no radio.
-network.WLAN(network.STA_IF)
+with open("/espflock/settings.json") as file:
+    if json.load(file)["installed"]["link"] != "uart":
+        import network
+
+        from flock.links import cipher  # noqa: F401  # its kernels must come before Wi-Fi too
+
+        # The driver takes its memory now, before the heap grows into it. This starts no radio.
+        network.WLAN(network.STA_IF)
+        from flock.links.guest import is_owned
+del file
 
 from flock import calls
-from flock.links.guest import is_owned
 from flock.memory import free_bytes
 from flock.stages import projection
-from flockcore import const
+from flockcore import const, messages
 
 if False:
     from typing import Any
@@ -45,7 +51,10 @@ class Calls(calls.Calls):
     CALLS = ("describe", "release", "load", "statistics", "neighbours", "seek")
 
     def run_other(self, name: str, arguments: "list[Any]") -> None:
-        raise ValueError("no such call", name)
+        if name != "probe":  # which finds the speed of wires
+            raise ValueError("no such call", name)
+        node = self.node
+        node.answer(node.caller, messages.REPLY, borrow("flock.checkup").probe(node, *arguments))
 
     def seek(self, *channels: int) -> int:
         link = self.node.link
@@ -76,7 +85,7 @@ class Model(sensor.Model):
     def __init__(self) -> None:
         super().__init__()
         self._guest: Any = None
-        borrow("flock.opening").join(self, sensor.KERNELS, Calls)
+        densely(borrow("flock.opening").join, self, sensor.KERNELS, Calls)
 
     def poll(self) -> bool:
         """Call it at least every 200 ms. True while there is more to do at once."""

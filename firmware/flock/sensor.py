@@ -16,7 +16,7 @@ import math
 import struct
 import time
 
-from flock import borrow
+from flock import borrow, densely
 from flockcore import const
 
 try:
@@ -58,7 +58,6 @@ class Model:
         sha256: str
         _inputs: int
         _scaling: Any
-        _window: Any
         _recipe: list[int]
         _edition: int
         _network: Network
@@ -69,7 +68,7 @@ class Model:
         _blobs: list[bytearray]
         _spare: list[bytearray]  # the adapter that is being tuned
         # For `predict` and for `learn`: the windows, and the samples that only the other has had since.
-        _features: list[Any]
+        _features: list[Any]  # empty for a model of rows
         _missed: list[int]
 
     def __init__(self) -> None:
@@ -78,7 +77,7 @@ class Model:
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
         self._learning = -1
-        borrow("flock.opening").load(self, _about())
+        densely(borrow("flock.opening").load, self, _about())
 
     def predict(self, sample: "Sequence[float]") -> "tuple[str | None, float]":
         """A label, and a confidence from 0 to 1. A raw sample that ends no window gives (None, 0.0)."""
@@ -137,11 +136,7 @@ class Model:
         """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
         if len(sample) != self._inputs:
             raise ValueError("a sample has %d values: %s" % (self._inputs, ", ".join(self.inputs())))
-        if self._window:
-            if not self._features[use]:
-                from flock.features import Features
-
-                self._features[use] = Features(self._window)
+        if self._features:
             if self._missed[use] > 1:
                 self._features[use].reset()
             self._missed[use] = 0

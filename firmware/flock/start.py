@@ -23,9 +23,7 @@ if False:
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
 _DEPLOYED = const("/espflock/model/model.json")
-_BORROWED = const(
-    ("flock.checkup", "flock.loading", "flock.storage", "flock.stages.loader", "flockcore.shard")
-)
+_BORROWED = const(("flock.loading", "flock.storage", "flock.stages.loader", "flockcore.shard"))
 _PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
@@ -80,11 +78,10 @@ def deployment() -> "dict[str, Any]":
 
 
 def prepare(kind: "Any" = Node) -> "Any":
-    """Gives a node of that kind. A board with a deployed classifier only joins rounds, and never returns."""
+    """Gives a node of that kind. A board with a deployed classifier only joins rounds, and gets None."""
     deployed = deployment()
     if deployed.get("kind") == "classifier":
-        del deployed
-        borrow("flock.rounds").stand_by()
+        return None
     esp.osdebug(None)
     try:
         machine.freq(240_000_000)
@@ -93,11 +90,12 @@ def prepare(kind: "Any" = Node) -> "Any":
     settings, about = introduce()
     if deployed:
         about["deployed"] = {"model": deployed["sha256"]}
-    __import__("flock.jobs")
+    block, _, blocks = os.statvfs("/")[:3]
+    about["filesystem"] = block * blocks
     __import__("flock.pipeline")
     about.update(borrow("flock.tier").choose())
     gc.collect()
-    for name in ("flock.stages.attention", "flock.stages.feedforward", "flock.stages.head"):
+    for name in ("flock.stages.attention", "flock.stages.feedforward"):
         __import__(name)
     stages.roomy = free_bytes() > _PSRAM_BYTES
     link = None
@@ -107,7 +105,10 @@ def prepare(kind: "Any" = Node) -> "Any":
         link = start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
+    node = kind(about, mac, Console(), link)
+    if kind is Node or "power" in about:  # an owner's program on wires may want the rest for its own Wi-Fi
+        borrow("flock.pinning").claim(node)
     # A module's names stay in the heap for good, so the capacity must count them.
     for name in _BORROWED:
         borrow(name)
-    return kind(about, mac, Console(), link)
+    return node

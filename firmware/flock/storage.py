@@ -7,6 +7,7 @@ from hashlib import sha256
 from flockcore import const
 
 if False:
+    from collections.abc import Callable
     from typing import Any, BinaryIO
 
     from flockcore.frames import Buffer
@@ -32,7 +33,8 @@ def discard(held: "list[list[Any]]") -> None:
 
 
 class Storage:
-    def __init__(self) -> None:
+    def __init__(self, pause: "Callable[[], None]") -> None:
+        self.pause = pause
         self.upload: BinaryIO | None = None
         try:
             os.mkdir(_FOLDER)
@@ -66,6 +68,7 @@ class Storage:
         with open(_PARTIAL, "rb") as file:
             while piece := file.read(512):
                 digest.update(piece)
+                self.pause()
         if not hexlify(digest.digest()).decode().startswith(key):
             raise OSError("flash does not hold what was uploaded")
         os.rename(_PARTIAL, path_of(key))

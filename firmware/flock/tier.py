@@ -73,12 +73,19 @@ def _import_native(package: "Any", marker: str) -> None:
         machine.reset()
 
 
+def _has_native(package: "Any") -> bool:
+    try:
+        return bool(os.stat(package.__path__ + _NATIVE))
+    except OSError:
+        return False
+
+
 def choose() -> "dict[str, Any]":
     """What the board tells of its kernels."""
     package: Any = flock
     note = None
     # The S2 loads the same files as the ESP32 and the S3, but has neither MAC16 nor loops.
-    capable = not os.uname().machine.endswith("S2") and _NATIVE[1:] in os.listdir(package.__path__)
+    capable = "S2" not in os.uname().machine.split()[-1] and _has_native(package)
     if capable and "flock.kernels" not in sys.modules:
         marker = _read()
         note = _objection(marker)

@@ -1,6 +1,7 @@
 """A tokenizer whose tables stay on flash. espflock.models.tokenizer.board_file writes them."""
 
 import struct
+from array import array
 from binascii import crc32
 
 from flockcore import const
@@ -8,7 +9,7 @@ from flockcore import const
 _MAGIC = const(b"FLKT\x01")
 _BYTES = const(12)  # where each byte's id lies, after the header
 _ENTRIES = const(524)
-_NEVER = const(0x10000)  # the rank of a pair that makes no piece
+_NEVER = const(0xFFFF)  # the rank of a pair that makes no piece
 
 
 class Vocabulary:
@@ -40,28 +41,47 @@ class Vocabulary:
             slot = (slot + 1) % self.slots
         return _NEVER, 0
 
-    def encode(self, text: str) -> "list[int]":
-        """Joins the best pair, leftmost first, until none is left."""
-        tokens, pieces = [], []
-        for character in " " + text if text else "":
-            piece = character.encode()
-            rank, token = self.find(piece)
-            ids = [token] if rank < _NEVER else [self.read(_BYTES + 2 * byte, "<H")[0] for byte in piece]
-            tokens += ids
-            pieces += [piece if rank < _NEVER else b""] * len(ids)
+    def may_fit(self, text: str, tokens: int) -> bool:
+        """False if even the longest pieces could not spell it in so many."""
+        size = len(memoryview(text))  # type: ignore[arg-type]
+        for at in range(_ENTRIES + 4, self.table, 8):
+            if self.read(at, "<H")[0] * tokens >= size:
+                return True
+        return False
+
+    def encode(self, text: str) -> "array[int]":
+        """Joins the best pair, leftmost first, until none is left. A byte of text takes five."""
+        size = len(memoryview(text)) + 1 if text else 0  # type: ignore[arg-type]
+        tokens, ranks = array("H", range(size)), array("H", range(size))  # of each one's pair with the next
+        joins = bytearray(size)  # a lone byte of a character does not
+        count = 0
+        for characters in (" ", text) if text else ():
+            for character in characters:
+                piece = character.encode()
+                rank, token = self.find(piece)
+                for byte in piece if rank == _NEVER else b" ":
+                    tokens[count] = self.read(_BYTES + 2 * byte, "<H")[0] if rank == _NEVER else token
+                    joins[count] = rank < _NEVER
+                    count += 1
+        none = array("H")
+        tokens[count:] = ranks[count:] = none
 
         def joined(left: int) -> "tuple[int, int]":
-            pair = pieces[left : left + 2]
-            return self.find(b"".join(pair)) if len(pair) == 2 and all(pair) else (_NEVER, 0)
+            if left + 1 < len(tokens) and joins[left] and joins[left + 1]:
+                return self.find(self.spelling(tokens[left])[0] + self.spelling(tokens[left + 1])[0])
+            return _NEVER, 0
 
-        offers = [joined(left) for left in range(len(pieces))]
-        while offers and (best := min(offer[0] for offer in offers)) < _NEVER:
-            left = [offer[0] for offer in offers].index(best)
-            tokens[left] = offers[left][1]
-            pieces[left] += pieces.pop(left + 1)
-            del tokens[left + 1], offers[left + 1]
+        for left in range(count):
+            ranks[left] = joined(left)[0]
+        while ranks and (best := min(ranks)) < _NEVER:
+            left = 0
+            while ranks[left] != best:
+                left += 1
+            tokens[left] = joined(left)[1]
+            tokens[left + 1 : left + 2] = ranks[left + 1 : left + 2] = none
+            joins[left + 1 : left + 2] = b""
             for near in range(max(left - 1, 0), left + 1):
-                offers[near] = joined(near)
+                ranks[near] = joined(near)[0]
         return tokens
 
     def decode(self, token: int, is_first: bool) -> str:

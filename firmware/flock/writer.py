@@ -17,7 +17,7 @@ import time
 import machine
 import network
 
-from flock import borrow
+from flock import borrow, densely
 from flock.jobs import Text
 from flock.node import Node
 from flockcore import const, frames, messages
@@ -82,7 +82,7 @@ class Model:
             __import__("flock.links.cipher")
             if network.WLAN(network.STA_IF).isconnected():
                 raise OSError("the cluster needs the radio; leave Wi-Fi off, or flash with --link uart")
-        self._node = node = start.prepare(_Lead)
+        self._node = node = densely(start.prepare, _Lead)
         if not node.link:
             raise OSError("the link did not start: " + node.about["link_error"])
         node.about["capacity"] = 0
@@ -106,9 +106,12 @@ class Model:
         if not (0 <= temperature <= 4 and 0 <= top_p <= 1 and top_k >= 0 and 0 <= seed <= 0x3FFFFFFF):
             raise ValueError("temperature is 0 to 4, top_p 0 to 1, seed 0 to 2**30 - 1, and top_k 0 or more")
         vocabulary, start = self._vocabulary, [self._plan["start"]]
-        known = start + vocabulary.encode(prompt)
-        if len(known) >= self.context:
-            raise ValueError("the prompt has %d tokens, and the context %d" % (len(known), self.context))
+        if not vocabulary.may_fit(prompt, self.context):
+            raise ValueError("the prompt has more tokens than the context, which has %d" % self.context)
+        known: Any = vocabulary.encode(prompt)
+        if len(known) + 1 >= self.context:
+            raise ValueError("the prompt has %d tokens, and the context %d" % (len(known) + 1, self.context))
+        known = start + list(known)
         heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
         share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
         vocabulary.pending = b""

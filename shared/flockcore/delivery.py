@@ -3,7 +3,8 @@
 Each direction between two addresses is a connection of its own:
 
 1. The sender sends OPEN with a random challenge. The receiver's OFFER echoes it and names a random
-   connection id. Both ends chose something fresh, so a recorded frame opens nothing.
+   connection id. Both ends chose something fresh, so a recorded frame opens nothing. Every offer stands
+   until a fragment takes one up, so a recorded OPEN spoils none.
 2. Fragments carry that id and a sequence number from 0. The receiver takes only the next one.
 3. An ACK names the next number wanted. After a GAP or a timeout the sender goes back to it. Where that
    happens often it sends each frame twice, since one lost frame holds up a whole pipeline.
@@ -29,6 +30,8 @@ _MAX_TIMEOUT_MS = const(2000)
 _TROUBLE = const(16)  # added by a loss; each acknowledged frame takes 1 away
 _LOSSY = const(32)  # so from about one loss in 16 frames
 _MAX_TROUBLE = const(96)
+_MAX_OFFERS = const(256)
+_IDS = const(0xFFFFFF)
 _SEQUENCES = const(65535)
 _TICKS = const(0x3FFFFFFF)
 
@@ -119,7 +122,8 @@ class Receiver:
     def __init__(self, endpoint: "Endpoint", peer: int) -> None:
         self.endpoint = endpoint
         self.peer = peer
-        self.connection = self.challenge = self.offered = -1
+        self.connection = -1
+        self.offered = self.offers = 0  # the first id that is on offer, and how many follow from it
         self.sequence = 0  # wanted next
         self.owed = 0  # fragments taken since the last ACK
         self.owed_since = 0
@@ -136,18 +140,18 @@ class Receiver:
     def take(self, frame_type: int, frame: "Buffer", now: int) -> "bytearray | None":
         connection = field(frame, CONNECTION)
         if frame_type == frames.OPEN:
-            if connection != self.challenge:
-                self.challenge = connection
-                self.offered = self.endpoint.random_id()
-            self.answer(frames.OFFER, connection, self.offered.to_bytes(3, "little"))
+            if not 0 < self.offers < _MAX_OFFERS:
+                self.offered, self.offers = self.endpoint.random_id(), 0
+            self.answer(frames.OFFER, connection, (self.offered + self.offers & _IDS).to_bytes(3, "little"))
+            self.offers += 1
             return None
         if connection != self.connection:
-            if connection != self.offered:
+            if connection - self.offered & _IDS >= self.offers:
                 self.endpoint.strays += 1
                 self.answer(frames.OFFER, connection)
                 return None
             self.connection = connection
-            self.challenge = self.offered = -1
+            self.offers = 0
             self.sequence = 0
         ahead = frames.sequence_of(frame) - self.sequence
         if ahead:

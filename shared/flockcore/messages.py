@@ -11,7 +11,9 @@ BODY = 8  # keeps a vector aligned for the kernels
 # Unacknowledged
 DISCOVER = 1  # answered by a heartbeat; position is `Node.relaying`; stage is the baud rate / 100
 HEARTBEAT = 2
-BEACON = 20  # the MAC of a board that an access point holds; `position` is its channel
+# Of a board that an access point holds: its MAC, a rising count, and the challenge that it answers or zeros.
+BEACON = 20  # `position` is its channel
+CHALLENGE = 21  # as long as a beacon, and ends in four random bytes
 
 # Between host and board. `position` is the call's ticket.
 CALL = 3  # JSON: [name, arguments...]

@@ -13,7 +13,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.federated import averaging
 from espflock.sim.medium import shared_medium
-from tests.rig import boards_with, main_py, until
+from tests.rig import Script, boards_with, main_py, name_of, until
 from tests.sensors import deployed_files, random_classifier, random_rows, tuned_on
 
 KEY = bytes(range(16))
@@ -23,8 +23,8 @@ ROWS = [random_rows(SOURCE, LABELS, seed) for seed in (1, 2)]
 OWNER = """
 from flock.rounds import Model
 import machine, network, struct, time
-station = network.WLAN(network.STA_IF)
 if {connects}:
+    station = network.WLAN(network.STA_IF)
     station.active(True)
     station.connect("home", "secret")
 model = Model()
@@ -59,7 +59,7 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
     with (
         shared_medium() as medium,
         medium.listen() as air,
-        boards_with("esp32-s3,esp32-c3", {0: owner(0), 1: owner(1)}, key=KEY, medium=medium) as boards,
+        boards_with("esp32-s3,esp32", {0: owner(0), 1: owner(1)}, key=KEY, medium=medium) as boards,
     ):
         boards.access_point(9)
         until(lambda: any(frame.channel == 9 for frame in air[-5:]) and len(air) > 20)
@@ -89,6 +89,19 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
             stored = quantised.scaling.apply(values)
             for form in (values.astype("<f4"), stored.astype("<i2"), (stored + 32768).astype("<u2")):
                 assert not any(row[at : at + 3].tobytes() in link for row in form for at in range(0, 24, 3))
+
+
+@pytest.mark.parametrize("link", ["espnow", "uart"])
+def test_a_c3_takes_part_on_wires_and_is_left_out_by_radio(tmp_path, monkeypatch, micropython32, link):
+    """By radio, a round would fill its heap so far that the next growth took Wi-Fi's memory."""
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    SOURCE.save(model := tmp_path / "model")
+    script, changes = Script(), {0: owner(0), 1: owner(0)}
+    with boards_with(Where("esp32-s3,esp32-c3", link=link), changes) as boards:
+        where = Where(ports=boards.ports, retries=0)
+        run = api.federate(model, where=where, rounds=1, anchor=2, runs=tmp_path, observer=script)
+    assert len(run["adopted"]) == (2 if link == "uart" else 1)
+    assert any(f"{name_of(boards, 1)} is left out" in note for note in script.notes) == (link == "espnow")
 
 
 def test_boards_without_rows_or_with_another_model_are_named(tmp_path):

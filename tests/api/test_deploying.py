@@ -81,7 +81,7 @@ def test_deploying_to_an_owners_board_loses_nothing(tmp_path, monkeypatch):
 
 def test_no_other_command_takes_a_deployed_board_unasked():
     changes = {1: lambda files: files | deployed_files(SOURCE)}
-    with boards_with("esp32-s3,esp32-c3", changes) as boards:
+    with boards_with("esp32-s3,esp32", changes) as boards:
         serving, deployed = boards.ports
         update_known(add=[port_named(serving)])
         update_known(add=[port_named(deployed)], deployed=True)

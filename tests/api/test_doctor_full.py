@@ -25,11 +25,12 @@ def show(folder):
         if entry[1] == 0x4000:
             print(path)
             show(path + '/')
-        elif path == '/espflock/power.json':  # each boot rewrites it, with its keys in any order
-            print(sorted(json.loads(bytes.fromhex(read(path))).items()))
         elif path != '/espflock/boots':
             with open(path, 'rb') as file:
-                print(path, hashlib.sha256(file.read()).digest().hex())
+                digest = hashlib.sha256()
+                while piece := file.read(512):
+                    digest.update(piece)
+                print(path, digest.digest().hex())
 show('/')
 """
 # Right for the known answers, whose vectors have 21 numbers, and wrong in training.

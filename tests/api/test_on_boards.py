@@ -125,7 +125,7 @@ def test_the_firmwares_names_fit_what_is_counted_for_them(micropython32, monkeyp
         before, after = (
             set(re.findall(rb"Q\((.*)\)\r", port.read_until(end))) for end in (b"\n<started>", b"\n<end>")
         )
-    modules = [data for path, data in firmware.firmware_files("x86").items() if path.encode() in after]
+    modules = [data for path, data in firmware.modules("x86").items() if (b"/_" + path.encode()) in after]
     shared = {
         name
         for name in before

@@ -32,7 +32,7 @@ def test_a_board_tokenizes_as_the_pc_does(micropython32, tmp_path):
     script = f"""
 from flock.vocabulary import Vocabulary
 vocabulary = Vocabulary("tables")
-print([vocabulary.encode(text) for text in {texts}])
+print([list(vocabulary.encode(text)) for text in {texts}])
 print(list(map(ord, "".join(vocabulary.decode(token, not at) for at, token in enumerate({ids})))))
 """
     encoded, decoded = map(eval, run_with_firmware(micropython32, tmp_path, script).splitlines())

@@ -18,6 +18,9 @@ class time:
 
 class machine:
     UART = lambda *arguments, **options: None
+    class Pin:
+        IN = PULL_UP = 0
+        __init__ = lambda *arguments: None
 
 sys.modules.update(time=time, machine=machine, espnow=object, esp32=object)
 from flock.links.radio import Radio

@@ -56,7 +56,7 @@ def test_bad_input_is_refused_before_anything_starts(extra, words, capsys):
 
 
 @pytest.mark.parametrize(
-    "command", [["generate", "fables-mini", "--reference"], ["doctor", "--sim", "esp32"]]
+    "command", [["generate", "fables-mini", "--reference"], ["monitor", "--sim", "esp32"]]
 )
 def test_paced_is_refused_where_it_would_mean_nothing(command, capsys):
     assert main([*command, "--paced"]) == 2

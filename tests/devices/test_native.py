@@ -7,7 +7,7 @@ import pytest
 
 from espflock.bench.emulator import ARCHITECTURES, EmulatedModule, EmulationError
 from espflock.bench.targets import TARGETS
-from espflock.devices.firmware import compile_tier, firmware_files, sources
+from espflock.devices.firmware import compile_tier, modules, sources
 from espflock.devices.native import mpyfile, rv32, xtensa
 from espflock.devices.native.instructions import Instruction
 from espflock.devices.native.xtensa_function import XtensaFunction
@@ -154,12 +154,10 @@ def test_each_xtensa_loop_begins_within_one_word():
 
 @each_architecture
 def test_a_board_gets_both_tiers_which_differ_only_in_their_code(architecture):
-    files = firmware_files(architecture)
+    files = modules(architecture)
     kernels = {name: source for name, source in sources().items() if name.startswith("flock/kernels/")}
     for source in kernels.values():
-        viper, native = (
-            files[f"/lib/flock/{folder}/{source.stem}.mpy"] for folder in ("kernels", "native/kernels")
-        )
+        viper, native = (files[f"/{folder}/{source.stem}.mpy"] for folder in ("kernels", "native/kernels"))
         code = mpyfile.read_module(native).viper_code
         assert code == mpyfile.read_module(compile_tier(source, architecture, "native")).viper_code
         assert mpyfile.splice(native, mpyfile.read_module(viper).viper_code) == viper

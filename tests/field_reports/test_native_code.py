@@ -10,7 +10,7 @@ from espflock.devices.profiles import profiles
 from espflock.errors import UserError
 from espflock.sim.interpreter import find_interpreter
 from espflock.sim.quirks import Quirks
-from tests.rig import boards_with, boot_py, name_of, reference_tokens, write
+from tests.rig import boards_with, boot_py, name_of, reference_tokens, with_modules, write
 
 SCARCE = {0: Quirks(scarce_executable_ram=True)}
 # Before each call of a kernel, this collects, and then writes over what was freed.
@@ -41,7 +41,7 @@ def test_report_09_a_board_whose_kernel_is_miscompiled_does_not_serve(tmp_path):
     wrong = cross_compile(tmp_path / "vectors.py", find_interpreter().architecture)
     with (
         boards_with(
-            "esp32-s3", {0: lambda files: files | {"/lib/flock/kernels/vectors.mpy": wrong}}
+            "esp32-s3", {0: with_modules(lambda modules: modules | {"/kernels/vectors.mpy": wrong})}
         ) as boards,
         pytest.raises(UserError, match=f"{name_of(boards, 0)} cannot serve: .*wrong answers.*largest"),
     ):

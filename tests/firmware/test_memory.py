@@ -10,8 +10,9 @@ HEAP, USED = 56_000, 42_000
     [
         ([0, 4, 105_000], 56_000),  # a second step would leave Wi-Fi nothing
         ([35_000], 0),
-        ([12_000, 40_000, 8_000], 40_000),
-        ([30_000, 2_000_000], 2_000_000),
+        ([12_000, 40_000, 8_000], 39_062),
+        ([30_000, 2_000_000], 1_953_125),
+        ([19_000, 2_000_000], -1000 - (HEAP - USED)),  # Wi-Fi cannot use PSRAM
     ],
 )
 def test_only_what_the_heap_can_take_without_the_radios_reserve_is_free(micropython, tmp_path, system, room):

@@ -11,7 +11,7 @@ class Driver:
     config = lambda name: bytes(6)
 word = struct.calcsize("P")
 uctypes.bytearray_at(struct.unpack("P", struct.pack("O", Driver.peers_table))[0] + word, 1)[0] |= 2
-sys.modules["espnow"] = Driver
+sys.modules.update(espnow=Driver, esp32=object)
 from flock.links import radio
 radio.id = lambda value: 0x40812340 - 2**31
 link = radio.Radio(Driver, Driver, bytes(16))

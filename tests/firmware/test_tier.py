@@ -8,7 +8,7 @@ from espflock.devices.firmware import TIER_MARKER, cross_compile, sources, tier_
 from espflock.devices.profiles import profiles
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
-from tests.rig import boards_with, reference_tokens, until, write
+from tests.rig import boards_with, boot_py, reference_tokens, until, with_modules, write
 
 STOPPED = "the board stopped while it checked the native kernels"
 
@@ -18,22 +18,16 @@ def native(tmp_path):
     """A change to a board's files: a native tier, with `line` at the end of the kernel `largest`."""
 
     def change(line="pass", marker=None, ending=""):
-        def changed(files):
+        def with_native(modules):
             source = sources()["flock/kernels/vectors.py"].read_text()
             (tmp_path / "v.py").write_text(
                 source.replace("    return best", f"    {line}\n    return best") + ending
             )
-            added = {
-                path.replace("/flock/", "/flock/native/"): data
-                for path, data in files.items()
-                if "/kernels/" in path
-            }
-            added["/lib/flock/native/kernels/vectors.mpy"] = cross_compile(
-                tmp_path / "v.py", find_interpreter().architecture
-            )
-            return files | added | ({TIER_MARKER: marker} if marker else {})
+            added = {"/native" + path: data for path, data in modules.items() if path.startswith("/kernels/")}
+            changed = cross_compile(tmp_path / "v.py", find_interpreter().architecture)
+            return modules | added | {"/native/kernels/vectors.mpy": changed}
 
-        return changed
+        return lambda files: with_modules(with_native)(files) | ({TIER_MARKER: marker} if marker else {})
 
     return change
 
@@ -53,6 +47,21 @@ def restart(boards, cause, resets):
 def test_each_chip_runs_the_tier_that_the_planner_expects(native):
     with boards_with(",".join(profiles()), dict.fromkeys(range(len(profiles())), native())) as boards:
         assert tiers(boards) == [(tier_of(profile), None) for profile in profiles().values()]
+
+
+@pytest.mark.parametrize(
+    ("machine", "tier"),
+    [("LOLIN_S2_MINI with ESP32-S2FN4R2", "viper"), ("CoreS2 with ESP32S3", "native")],
+)
+def test_the_chips_name_decides_however_its_maker_spells_it(native, machine, tier):
+    named = boot_py(f"""
+        import os
+        class Named:
+            release, machine = os.uname().release, {machine!r}
+        os.uname = Named
+    """)
+    with boards_with("esp32-s3", {0: lambda files: named(native()(files))}) as boards:
+        assert tiers(boards) == [(tier, None)]
 
 
 def test_a_board_that_passes_serves_and_leaves_no_marker(native):

@@ -5,6 +5,7 @@ With these in place of the viper modules, the firmware's Python runs on CPython.
 
 import contextlib
 import functools
+import importlib
 import sys
 import types
 from unittest import mock
@@ -32,7 +33,9 @@ def emulated_kernels(architecture, tier="viper"):
 def firmware_with(kernels):
     """Makes `flock` importable, with `kernels[module name][kernel name]` as its kernels."""
     package = types.ModuleType("flock.kernels")
-    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(shipped("firmware")), *sys.path]):
+    with mock.patch.dict(sys.modules):
+        sys.modules["flock"] = flock = types.ModuleType("flock")  # whose own code opens a board's archive
+        flock.__path__, flock.borrow = [str(shipped("firmware") / "flock")], importlib.import_module
         sys.modules["flock.kernels"] = package
         for stem, functions in kernels.items():
             sys.modules[f"flock.kernels.{stem}"] = module = types.ModuleType(stem)

@@ -219,6 +219,23 @@ def check_a_recording_delivers_nothing():
         assert network.got[2] == [b"fresh", b"still fine"]
 
 
+def check_recorded_opens_spoil_no_handshake():
+    network = Network()
+    for _ in range(3):
+        network.boot(1)
+        network.ends[1].send(2, b"earlier")
+        network.settle()
+    opens = [frame for frame in network.recording if frames.type_of(frame) == frames.OPEN]
+    network.boot(1)
+    network.got[2] = []
+    network.ends[1].send(2, b"fresh")
+    for _ in range(5):
+        network.step()
+        for frame in opens:
+            network.deliver(frame)
+    assert network.got[2] == [b"fresh"] and not network.ends[2].strays
+
+
 def check_a_wrapped_sequence_agrees_a_new_connection():
     network = Network()
     network.ends[1].send(2, b"open")

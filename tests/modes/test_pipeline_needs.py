@@ -31,9 +31,9 @@ def test_each_count_is_the_fewest_that_fit():
         )
         with pytest.raises(UserError, match="does not fit"):
             api.plan("fables", f"{count - 1}x{name}")
-    assert options["esp32"]["oversized"] and options["esp32"]["tokens_per_s"] is None
+    assert options["esp32-c3"]["oversized"] and options["esp32-c3"]["tokens_per_s"] is None
     with pytest.raises(UserError, match="does not fit"):
-        api.plan("fables", "32xesp32")
+        api.plan("fables", "32xesp32-c3")
 
 
 def test_one_port_uploads_every_shard_in_turn():
@@ -48,15 +48,15 @@ def test_a_stage_that_no_board_holds(config, capsys):
     assert result["estimate"]["upload_bytes"] == pytest.approx(result["parameters"], rel=0.02)
     assert result["estimate"]["oversized"]["bytes"] > 49152 * 576
     assert main(["plan", config()]) == 0
-    assert "No cluster can run it: the embedding with the head needs" in capsys.readouterr().out
+    assert "No pipeline can run it: the embedding with the head needs" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("changes", "answer"),
     [
         (
-            {"vocab_size": 512, "num_hidden_layers": 40},
-            r"(?s)at most 32 boards.* take 40 x esp32-s3-psram\. ",
+            {"vocab_size": 512, "num_hidden_layers": 80},
+            r"(?s)at most 32 boards.* take 54 x esp32-s3-psram\. ",
         ),
         ({"hidden_size": 18432, "vocab_size": 128256}, r"(?s)its width is 18432.* take about [\d,]+ x"),
     ],

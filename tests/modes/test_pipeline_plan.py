@@ -27,8 +27,22 @@ def test_more_boards_train_faster_but_never_by_their_number():
 
 
 def test_a_faster_board_takes_more():
-    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-s3,esp32-s3-psram")}
-    assert sizes["esp32-s3-psram"] > sizes["esp32-s3"]
+    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-psram,esp32-s3-psram")}
+    assert sizes["esp32-s3-psram"] > sizes["esp32-psram"]
+
+
+@pytest.mark.parametrize(("model", "boards"), [("fables-mini", "2xesp32"), ("fables", "6xesp32-s3")])
+def test_the_small_clusters_train_with_a_margin(model, boards):
+    planned = api.plan(model, boards)["shards"]
+    assert planned and all(shard["bytes"] <= 0.92 * shard["capacity"] for shard in planned)
+
+
+def test_octal_psram_is_clearly_quicker_than_quad():
+    octal, quad = (
+        api.plan("fables", name, training=False)["estimate"]["tokens_per_s"]
+        for name in ("esp32-s3-psram", "esp32-s3-psram-quad")
+    )
+    assert octal > 1.3 * quad
 
 
 def test_one_stream_uses_no_more_boards_than_it_needs():

@@ -25,6 +25,13 @@ def _reset():
     raise Reset
 
 
+class _Pin:
+    IN = PULL_UP = None
+
+    def __init__(self, *_):
+        pass
+
+
 def _print_exception(error, file=None):
     if file:
         place = traceback.extract_tb(error.__traceback__, -1)[0]
@@ -39,12 +46,17 @@ class Firmware:
             "open": lambda path, mode: self.board.flash.open(path, mode),
         }
         self._modules = {
-            "flock": SimpleNamespace(borrow=self._import),
-            "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes()),
-            "flock.stages": SimpleNamespace(load=lambda *settings: self.board.load(*settings)),
+            "flock": SimpleNamespace(
+                borrow=lambda name, collect=True: self._import(name),
+                stages=SimpleNamespace(load=lambda *settings: self.board.load(*settings), roomy=False),
+            ),
+            "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), spare=None),
             "gc": SimpleNamespace(collect=lambda: None),
             "machine": SimpleNamespace(
-                idle=_rest, reset=_reset, UART=lambda number, baud, **_: self.board.uarts[number].start(baud)
+                idle=_rest,
+                reset=_reset,
+                Pin=_Pin,
+                UART=lambda number, baud, **_: self.board.uarts[number].start(baud),
             ),
             "micropython": SimpleNamespace(heap_lock=lambda: None, heap_unlock=lambda: None),
             "os": SimpleNamespace(

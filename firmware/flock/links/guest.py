@@ -17,10 +17,14 @@ if False:
     from typing import Any
 
     from flock.node import Node
+    from flockcore.frames import Buffer
 
 _BEACON_MS = const(150)  # so that a visit of one beat hears several
 _CHANNELS = const(11)
 _BEATS_AFTER_A_CALL = const(40)
+
+RING_BYTES = 1400  # five of our frames
+ring = [bytearray(RING_BYTES + 64)]  # keeps a stretch for the driver's, as a model leaves none so long
 
 
 def is_owned(station: "Any") -> bool:
@@ -53,10 +57,8 @@ class Guest:
         # While it looks for its access point, it passes through every channel.
         is_held = station.isconnected() or network.WLAN(network.AP_IF).active()
         is_held = station.active() and (is_held or station.status() == network.STAT_IDLE)
-        node.link.held_on = channel = station.config("channel") if is_held and is_owned(station) else 0
-        if channel:
-            message = messages.pack(messages.BEACON, 0, channel, node.mac)
-            node.link.send(frames.build(frames.CAST, node.address, frames.EVERYONE, message))
+        node.link.held_on = station.config("channel") if is_held and is_owned(station) else 0
+        node.link.announce(frames.EVERYONE, bytes(4))
 
 
 class GuestRadio(Radio):
@@ -64,9 +66,22 @@ class GuestRadio(Radio):
     caller: object = None
     quiet_beats = 0
 
+    def announce(self, destination: int, challenge: "Buffer") -> None:
+        """Its count is the cipher's, which starts at random and only rises."""
+        if self.held_on:
+            mac = self.cipher.mac
+            message = messages.pack(
+                messages.BEACON, 0, self.held_on, mac + self.cipher.counter[:4] + challenge
+            )
+            self.send(frames.build(frames.CAST, frames.address_of(mac), destination, message))
+
+    def hear(self, frame: "Buffer") -> None:
+        if frame[frames.HEADER] == messages.CHALLENGE:
+            self.announce(frames.field(frame, frames.SOURCE), frame[-4:])
+
     def tend(self, node: "Node") -> None:
         if is_owned(self.station) or not self.station.active():
-            self.guide = self.beacon = None
+            self.guide = None
             return
         guide = self.guided(node)
         if node.host_beats or node.shard or node.caller is not self.caller:

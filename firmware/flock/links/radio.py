@@ -8,6 +8,7 @@ import uctypes
 
 from flock import borrow
 from flock.links.cipher import Cipher
+from flock.memory import spare
 from flockcore import const, frames
 
 if False:
@@ -20,7 +21,8 @@ _BROADCAST = const(b"\xff\xff\xff\xff\xff\xff")
 _MAX_PEERS = const(16)  # the driver allows 20
 _RATES = const(("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M"))
 _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
-_BEACON_BYTES = const(27)  # no other broadcast has this length
+_NO_MEMORY = const(-12391)
+_BEACON_BYTES = const(35)  # no other broadcast has this length
 _QUIET_DBM = const(8)  # boards with a poor antenna are heard at this power
 
 
@@ -33,9 +35,9 @@ class Radio:
         # The driver's own buffer, which takes the largest packet: a smaller one would empty the ring.
         self.arrival = driver._data
         # Only a stranger's packet reaches past 256 bytes, and only when the last frame is done with.
-        spare = memoryview(self.arrival[1])[256:]
+        room = memoryview(self.arrival[1])[256:]
         # os.urandom is truly random only once the radio runs.
-        self.cipher = Cipher(key, station.config("mac"), os.urandom(7), spare)
+        self.cipher = Cipher(key, station.config("mac"), os.urandom(7), room)
         self.macs: dict[int, bytes] = {}
         self.peers: list[bytes] = []
         self.rate = 0
@@ -44,21 +46,24 @@ class Radio:
         self.quiet = True
         self.heard = False  # by any other board, since the power was set
         self.home = 0  # the cluster's own channel
-        self.beacon: bytes | None = None  # the latest, until the guide takes it
+        self.blocked = False
+        self.beacon: bytes | None = None  # the first, until there is a guide
         self.guide: Any = None
 
     def guided(self, node: "Node") -> "Any":
         """Few clusters have a board on an access point, so the others do not pay for the guide."""
         if not self.guide:
-            self.guide = borrow("flock.channels").Guide(node, self)
+            self.guide = borrow("flock.channels", not node.shard).Guide(node, self)
         return self.guide
 
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
+        if node.shard and not node.shard.CALLS:
+            self.beacon = None  # a pipeline has no use for an anchor, and no heap to spare
         if (self.guide or self.beacon) and self.guided(node).tend():
             return
         if self.macs and not self.heard:
-            borrow("flock.power").search(node)
+            borrow("flock.power", not node.shard).search(node)
         if not self.heard:
             power = node.about["power"]
             self.quiet = not self.quiet
@@ -82,12 +87,15 @@ class Radio:
             self.driver.config(rate=getattr(espnow, _RATES[rate]))
             self.rate = rate
         except (OSError, AttributeError):
-            pass  # the C6 and some builds have only the default rate
+            pass  # some builds have only the default rate, as has a C6 that its owner keeps on Wi-Fi 6
         self.sends = 0
         self.failures = self.driver.stats()[2]
 
     def send(self, frame: "Buffer", wait: bool = False) -> bool:
         """With `wait`, tells whether the other radio acknowledged."""
+        if self.blocked and spare() < 0:
+            return False  # each try would hold the board up for two seconds
+        self.blocked = False
         mac = self.macs.get(frames.field(frame, frames.DESTINATION) & ~frames.HOST, _BROADCAST)
         try:
             if mac not in self.peers:
@@ -96,7 +104,8 @@ class Radio:
                 self.driver.add_peer(mac)
                 self.peers.append(mac)
             sent: bool = self.driver.send(mac, self.cipher.seal(frame), wait)
-        except OSError:
+        except OSError as error:
+            self.blocked = error.args[0] == _NO_MEMORY
             sent = False  # as good as lost in the air: delivery sends it again
         self.sends += 1
         if self.sends == _RATE_SAMPLE:
@@ -121,12 +130,15 @@ class Radio:
             self.macs[frames.address_of(mac)] = mac
             frame[frames.HOPS] += 1
             if len(frame) == _BEACON_BYTES and frame[0] & 15 == frames.CAST:
-                self.beacon = bytes(frame)
+                (self.guide or self).hear(frame)
                 return None
             return frame
         self.damaged += 1
         del self.senders()[mac]  # or strangers would fill the heap
         return None
+
+    def hear(self, frame: "Buffer") -> None:
+        self.beacon = bytes(frame)
 
     def senders(self) -> "Any":
         """The driver keeps each for ever in a read-only dict. This unlocks it until the next packet."""

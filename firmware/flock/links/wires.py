@@ -10,7 +10,7 @@ Without that greeting every board soon returns to the idle rate, so boards that 
 
 import time
 
-from machine import UART
+from machine import UART, Pin
 
 from flockcore import const, frames, messages
 from flockcore.wire import IDLE_BAUD, LEASE_MS, Unwrapper, wrap
@@ -21,17 +21,28 @@ if False:
 
 _RECEIVE_BYTES = const(2048)  # a connection's whole window
 _SEND_BYTES = const(512)  # a write returns once it is queued, so sending overlaps computing
+_GAP_MS = const(2)  # without one, each byte raises an interrupt; it is under a tick, so no read waits
 _READ_BYTES = const(256)
 _MAX_HOPS = const(64)
 
 
 class Wires:
     def __init__(self, address: int, uarts: "list[list[int]]") -> None:
-        # The pins go in the constructor: the default ones belong to the flash or PSRAM on many boards.
-        self.uarts = [
-            UART(number, IDLE_BAUD, tx=tx, rx=rx, rxbuf=_RECEIVE_BYTES, txbuf=_SEND_BYTES)
-            for number, tx, rx in uarts
-        ]
+        self.uarts: list[UART] = []
+        for number, tx, rx in uarts:
+            Pin(rx, Pin.IN, Pin.PULL_UP)  # the driver lets a pin without a wire float
+            # The pins go in the constructor: the default ones belong to the flash or PSRAM on many boards.
+            self.uarts.append(
+                UART(
+                    number,
+                    IDLE_BAUD,
+                    tx=tx,
+                    rx=rx,
+                    rxbuf=_RECEIVE_BYTES,
+                    txbuf=_SEND_BYTES,
+                    timeout_char=_GAP_MS,
+                )
+            )
         self.streams = [Unwrapper() for _ in uarts]
         self.in_use = 0  # a bit for each UART that has brought a good frame
         self.routes: dict[int, int] = {}  # by address: hops << 1 | the UART's index
@@ -59,8 +70,10 @@ class Wires:
     def set_baud(self, baud: int) -> None:
         if baud != self.baud:
             self.baud = baud
-            for uart in self.uarts:
+            for uart, stream in zip(self.uarts, self.streams):
                 uart.flush()
+                while uart.any() and len(stream.pending) < _RECEIVE_BYTES:  # `init` would discard it
+                    stream.pending += uart.read(_READ_BYTES) or b""
                 uart.init(baudrate=baud)
 
     def greeted(self, frame: "Buffer", pass_on: bool, came_by: int = -1) -> None:

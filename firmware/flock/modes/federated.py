@@ -108,7 +108,7 @@ class Shard:
             self.earlier.file.close()
         self.earlier = None
         if len(turns) > 1:
-            self.earlier = borrow("flock.modes.federated_turns").Earlier(
+            self.earlier = borrow("flock.modes.federated_turns", False).Earlier(
                 self.masters, len(turns), self.spills
             )
         results: list[list[int]] = []

@@ -31,7 +31,7 @@ class Trainee:
     def __init__(self, node: "Any", stages: object, held: "Any", stand_ins: "str | None") -> None:
         self.node = node
         self.deployed = not held
-        network = borrow("flock.modes.federated_network").load(held) if held else node.learner.network
+        network = borrow("flock.modes.federated_network").load(node, held) if held else node.learner.network
         self.learner = Learner(network, None, stand_ins and _FOLDER + stand_ins)  # type: ignore[arg-type]
         self.masters = self.live = [memoryview(stage.blobs[0])[8:-4] for stage in network.stages]
         if self.deployed:

@@ -71,6 +71,7 @@ class Shard(pipeline.Shard):
         with open(path, "rb") as file:
             while piece := file.read(3 * _PIECE_ENTRIES):
                 self.table.append(piece)
+                node.pause()
 
     def generate(self, *settings: "Any") -> None:
         Drafted(self, *settings)

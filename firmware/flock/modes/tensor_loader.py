@@ -30,12 +30,13 @@ def load(
     s = loader.allocate(sizes[1], sizes[2], 0)
     s.context, s.in_flight, s.streams, s.training = context, 1, 1, False
     stages: list[Any] = []
+    storage = borrow("flock.storage")
 
     def read(key: str, take: "Any") -> None:
-        path = borrow("flock.storage").path_of(key)
+        path = storage.path_of(key)
         try:
             with open(path, "rb") as file:
-                reader = loader.Reader(file.readinto)
+                reader = loader.Reader(file.readinto, shard.node.pause)
                 take(reader)
                 reader.verify()
         except ValueError:

@@ -9,11 +9,9 @@ if False:
 roomy = False  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
 
 
-def load(
-    files: "list[tuple[str, str | None]]", context: int, in_flight: int, streams: int, training: bool
-) -> "list[Any]":
-    """`files` holds the path of each stage's weights, and that of its adapter or None."""
-    stages: list[Any] = borrow("flock.stages.loader").load(files, context, in_flight, streams, training)
+def load(*settings: object) -> "list[Any]":
+    """As `flock.stages.loader.load`, which then leaves the heap."""
+    stages: list[Any] = borrow("flock.stages.loader").load(*settings)
     return stages
 
 

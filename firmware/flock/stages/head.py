@@ -99,7 +99,7 @@ class Stage:
         mass = 0x20000000
         self.limits[1] = 0
         if top_k or top_p:
-            self.limit = self.limit or borrow("flock.stages.limits").limit
+            self.limit = self.limit or borrow("flock.stages.limits", False).limit
             mass = self.limit(self, top_k, top_p)
         token: int = draw(rows, seed, s.scores, mass, stream, position, self.limits)
         return self.top if token < 0 else token

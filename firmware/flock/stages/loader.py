@@ -10,12 +10,21 @@ from flock.stages.projection import Factor, Projection, ceil_log2
 from flockcore import const, shard
 
 if False:
+    from collections.abc import Callable
     from typing import Any
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
 
 
 class Reader(shard.Reader):
+    def __init__(self, readinto: "Callable[[bytearray], int]", pause: "Callable[[], object]") -> None:
+        self.pause = pause
+        super().__init__(readinto)
+
+    def take(self, size: int) -> bytearray:
+        self.pause()
+        return super().take(size)
+
     def matrix(self, scratch: Scratch, rows: int, columns: int) -> Projection:
         matrix = Projection(scratch, rows, columns)
         matrix.width = width = shard.padded(columns)
@@ -32,15 +41,24 @@ class Reader(shard.Reader):
 
 
 def load(
-    files: "list[tuple[str, str | None]]", context: int, in_flight: int, streams: int, training: bool
+    files: "list[tuple[str, str | None]]",
+    context: int,
+    in_flight: int,
+    streams: int,
+    training: bool,
+    pause: "Callable[[], object]" = bool,
 ) -> "list[Any]":
+    """`files` holds the path of each stage's weights, and that of its adapter or None.
+
+    It calls `pause` between short spells of work.
+    """
     if context > shard.MAX_CONTEXT:
         raise ValueError("context")
     kinds = []
     width = scores = slopes = 0
     for path, _ in files:
         with open(path, "rb") as file:
-            header = Reader(file.readinto).header
+            header = Reader(file.readinto, pause).header
         width = max(width, header.dim)
         name = header.kind
         if name in (shard.EMBEDDING, shard.HEAD):
@@ -61,7 +79,7 @@ def load(
     stages = []
     for path, adapter in files:
         with open(path, "rb") as file:
-            reader = Reader(file.readinto)
+            reader = Reader(file.readinto, pause)
             blobs = read_blobs(adapter, reader.header) if adapter else None
             stages.append(kinds.pop(0)(reader, scratch))
             reader.verify()

@@ -31,6 +31,7 @@ from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.visits import KeepingCluster
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
+from espflock.devices.names import shown
 from espflock.devices.ports import candidate_ports
 from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError, check_range
@@ -213,7 +214,7 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
             results.findings.append(findings.of_silence(gateway.console.port, said))
     for mac in sorted(cluster.heard_through.keys() - {board.mac for board in results.boards}):
         cure = "Move it closer to a board on USB, or plug it in and run `espflock doctor` again."
-        results.fault("no-answer", mac.hex(":"), "It is heard, but does not answer.", cure)
+        results.fault("no-answer", shown(mac), "It is heard, but does not answer.", cure)
 
 
 def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:

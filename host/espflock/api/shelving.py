@@ -71,12 +71,15 @@ def _plan(model: Model, adapter: Adapter | None, context: int | None, boards: li
     name, shape, profiles = model.loaded.name, model.quantised.shape, [board.profile for board in boards]
     wired = boards[0].link == "uart"
     wires = Wires([(wire.source, wire.target) for wire in wiring(profiles, "ring")], IDLE_BAUD)
-    offers = [offer_of(profile, wired) for profile in profiles]
+    offers = [
+        dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
+    ]
+    longest = max(len(model.loaded.tokenizer.spelling(token)) for token in range(shape.vocabulary))
 
     def at(length: int) -> Plan:
         workload = generating_workload(length, adapter.rank if adapter else 0, 1)
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
-        return standalone.plan(name, shape, workload, offers, wires if wired else Radio(profiles))
+        return standalone.plan(name, shape, workload, offers, wires if wired else Radio(profiles), longest)
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in _CONTEXTS)
     for length in longer:

@@ -8,6 +8,7 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.boards import Where
+from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
 from espflock.api.resuming import located, resumable, same_boards
@@ -220,6 +221,5 @@ def demo(
     model: FilePath = defaults.DEMO_MODEL, *, where: Where | None = None, **options: Any
 ) -> dict[str, Any]:
     """Teaches a story model to keep a ship's log. `options` are those of `train`."""
-    return train(
-        model, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where or Where(defaults.DEMO_BOARDS), **options
-    )
+    where = where or demo_boards(defaults.DEMO_BOARDS, options.get("observer"))
+    return train(model, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, **options)

@@ -121,7 +121,8 @@ def print_demo(result: dict[str, Any]) -> None:
     say(f"\nSource: {result['source']}. Only adapters went from board to board.")
     say(f"Report: {result['report']}")
     data = (settings["model"], settings["data"], "--group", settings["group"], "--val", settings["val"])
-    where = ("--sim", settings["where"]["sim"] or defaults.SENSOR_BOARDS)
+    used = settings["where"]
+    where = ("--reference",) if used["reference"] else ("--sim", used["sim"] or defaults.SENSOR_BOARDS)
     say(f"Try it: {command_text('train', *data, '--mode', 'federated', *where)}")
 
 

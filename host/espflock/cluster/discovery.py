@@ -9,12 +9,14 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
 from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.known import known_ports
+from espflock.devices.names import shown
 from espflock.errors import UserError
 from flockcore import frames, messages
 
 _QUIET_MS = 4 * messages.HEARTBEAT_MS  # with nobody new: any of three heartbeats may be lost
 _PATIENCE_MS = 10_000  # some boards restart when their port opens
 _RETURN_MS = 5000  # for a board to restart
+_BOOT_MS = 20_000  # once its port has shown that it does: the test of PSRAM, imports, and its radio's turn
 _NUDGE_MS = 1500
 _DESCRIBE_MS = 8000  # since the last fragment of any answer
 _LEAVE_RAW_REPL = b"\x02"
@@ -63,8 +65,10 @@ def _listen(
         if (count := len(cluster.heard_through.keys() - left_out)) != heard:
             heard, changed_at = count, cluster.now
         silent = [gateway for gateway in gateways if not gateway.mac]
-        if (silent and every_port) or heard < (expected or 0):
-            if cluster.now - max(started, changed_at) > (_PATIENCE_MS if every_port else _RETURN_MS):
+        booting = any(each.booting and not each.at_repl and each.lost is None for each in silent)
+        if (silent and every_port) or booting or heard < (expected or 0):
+            patience = _BOOT_MS if booting else _PATIENCE_MS if every_port else _RETURN_MS
+            if cluster.now - max(started, changed_at) > patience:
                 return
         elif expected or cluster.now - changed_at > _QUIET_MS:
             return
@@ -112,7 +116,7 @@ def _refuse_clashes(macs: list[bytes]) -> None:
         other = seen.setdefault(frames.address_of(mac), mac)
         if other != mac:
             raise UserError(
-                f"Boards {other.hex(':')} and {mac.hex(':')} share an address, which comes from the end of "
+                f"Boards {shown(other)} and {shown(mac)} share an address, which comes from the end of "
                 "the MAC. Switch one of them off."
             )
 

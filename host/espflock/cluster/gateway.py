@@ -35,6 +35,7 @@ class Gateway:
         self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
         self.at_repl = False
+        self.booting = False  # it has restarted, and its firmware has not spoken since
         self._release_at: int | None = now + _HELD_IN_RESET_MS
         self._greet_afresh()
 
@@ -56,6 +57,7 @@ class Gateway:
         self._greet_afresh()
 
     def answered(self, mac: bytes) -> None:
+        self.booting = False
         if self.mac is None:
             self.mac = mac
             self.endpoint = Endpoint(frames.address_of(mac) | frames.HOST, self.console.send, os.urandom)
@@ -66,7 +68,7 @@ class Gateway:
         if is_back(self.console.port, self.console.device):
             with contextlib.suppress(UserError):
                 self.console.open()
-                self.lost, self.at_repl = None, False
+                self.lost, self.at_repl, self.booting = None, False, True
                 self._greet_afresh()
 
     def take(self, arrival: Arrival) -> str | None:
@@ -81,7 +83,7 @@ class Gateway:
                 self.at_repl = True
                 self.console.forget_unread()
             elif _BOOT.search(text):
-                self.at_repl = False
+                self.at_repl, self.booting = False, True
                 self.console.forget_unread()
                 self._greet_afresh()
             return text

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.cluster.speeds import AS_ESTIMATED, Slowness
-from espflock.devices.profiles import Profile
+from espflock.devices.profiles import Profile, room_in
 
 Stages = tuple[int, ...]
 Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first
 
-_MARGIN = 0.08  # of a board's capacity, which no plan takes
 _FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _BEAM = 32  # sets of boards kept at each step; the search is exact until there are more
 _LEAD_TAILS = (0, 1)  # stages before the last that the lead takes; more would only turn the ring
@@ -44,11 +43,6 @@ class Offer:
 
     def holds(self, heap_bytes: int, file_bytes: int = 0) -> bool:
         return heap_bytes <= self.room and file_bytes <= self.flash
-
-
-def room_in(capacity: int) -> int:
-    """A heap that is fuller than this is soon too fragmented for a call, and grows into Wi-Fi's memory."""
-    return math.floor(capacity * (1 - _MARGIN))
 
 
 class Planner:

@@ -10,6 +10,9 @@ if TYPE_CHECKING:  # virtual boards start sooner without numpy
 
 CYCLES_AN_INSTRUCTION = 1.3
 CALL_S = 21e-6  # one kernel call from Python, at 240 MHz
+COLLECTION_CYCLES_A_BYTE = 8  # that is alive, since marking reads every word of every buffer
+HEAP_WALK_S_PER_BYTE = 77e-3 / 8e6  # of the whole heap, for gc.mem_free or gc.mem_alloc
+CONSOLE_CALLS_A_CHARACTER = 2  # a board polls and reads its console a byte at a time
 CONSOLE_BYTES_PER_S = 8000  # of payload, each way
 CONSOLE_DELAY_S = 1e-3  # a USB frame
 FLASH_ERASE_S = 45e-3  # a block of 4 kB
@@ -22,6 +25,7 @@ RADIO_FRAME_S = 1.1e-3  # processor time at each end, with encryption
 RADIO_SLOW_BYTES_PER_S = 25_000  # at the default rate
 RADIO_FAST_OVERHEAD_S = 0.35e-3 - 172 * 8 / 24e6  # since 172 bytes take 0.35 ms at RATE_24M
 WIRE_FRAME_S = 0.85e-3
+INTERRUPT_S = 5e-6  # of a UART
 BITS_A_BYTE = 10  # on a wire, with its start and stop bits
 
 
@@ -44,6 +48,16 @@ def compute_seconds(work: "Work", profile: Profile, slowness: Slowness = AS_ESTI
     cycles += work.calls * CALL_S * 240e6 * slowness.calls
     reading = work.weight_bytes / profile.psram_bytes_per_s * slowness.psram if profile.psram else 0
     return cycles / (profile.clock_mhz * 1e6) + reading
+
+
+def collection_seconds(alive_bytes: float, profile: Profile, slowness: Slowness = AS_ESTIMATED) -> float:
+    marking = COLLECTION_CYCLES_A_BYTE * slowness.instructions / (profile.clock_mhz * 1e6)
+    return alive_bytes * (marking + (slowness.psram / profile.psram_bytes_per_s if profile.psram else 0))
+
+
+def console_reading_seconds(characters: float, profile: Profile, slowness: Slowness = AS_ESTIMATED) -> float:
+    """Of a board's processor."""
+    return characters * CONSOLE_CALLS_A_CHARACTER * CALL_S * slowness.calls * 240 / profile.clock_mhz
 
 
 def flash_read_seconds(size: float, slowness: Slowness = AS_ESTIMATED) -> float:

@@ -4,13 +4,14 @@ import functools
 import hashlib
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import mpy_cross
 
 import flockcore
-from espflock.devices import native
-from espflock.devices.profiles import Profile
+from espflock.devices import archive, native
+from espflock.devices.profiles import Profile, room_in
 from espflock.errors import RunError
 from espflock.locations import shipped
 
@@ -19,7 +20,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 45_000, 64: 59_400}
+HEAP_BYTES = {32: 43_100, 64: 57_400}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -30,7 +31,9 @@ MACHINE_CODE_BYTES = {
     "rv32imc": {"viper": 14_000, "native": 8_900},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
-_WIFI_BYTES = 49_000  # an estimate
+_WIFI_BYTES = 50_000  # an estimate
+_FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
+_CIPHER_CODE_BYTES = 1_000
 
 
 def tier_of(profile: Profile) -> str:
@@ -38,9 +41,10 @@ def tier_of(profile: Profile) -> str:
     return "viper" if profile.chip == "ESP32-S2" else "native"
 
 
-def machine_code_in_heap(profile: Profile) -> int:
-    """Only the first ESP32 has executable RAM that the heap could not use anyway."""
-    return 0 if profile.chip == "ESP32" else MACHINE_CODE_BYTES[profile.architecture][tier_of(profile)]
+def machine_code_in_heap(profile: Profile, tier: str | None = None) -> int:
+    """Only the first ESP32 has some executable RAM that the heap could not use anyway."""
+    size = MACHINE_CODE_BYTES[profile.architecture][tier or tier_of(profile)]
+    return max(size + _CIPHER_CODE_BYTES - _FREE_IRAM_BYTES, 0) if profile.chip == "ESP32" else size
 
 
 def extra_virtual_heap(bits: int) -> int:
@@ -48,10 +52,19 @@ def extra_virtual_heap(bits: int) -> int:
     return HEAP_BYTES[bits] - HEAP_BYTES[32] - NAME_BYTES
 
 
-def expected_capacity(profile: Profile, wired: bool) -> int:
+def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) -> int:
     """For planning without boards. A running board reports its own."""
-    starts_wifi = not wired or profile.chip == "ESP32-C6"  # which has no other way to its MAC
-    return profile.heap + (0 if starts_wifi else _WIFI_BYTES) - HEAP_BYTES[32] - machine_code_in_heap(profile)
+    # A C6 starts Wi-Fi to read its MAC, and a board with PSRAM counts only that.
+    gains = wired and profile.chip != "ESP32-C6" and not profile.psram
+    return profile.heap + gains * _WIFI_BYTES - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
+
+
+def room_for_a_program(profile: Profile) -> int:
+    """For a deployed classifier, which runs in its owner's program and without the rest of the firmware."""
+    heap = profile.heap - machine_code_in_heap(profile)
+    if heap > 2 * profile.first_area and not profile.psram:  # it only doubles, or else takes Wi-Fi's memory
+        heap = profile.first_area << (heap // profile.first_area).bit_length() - 1
+    return room_in(heap - NAME_BYTES)
 
 
 def sources() -> dict[str, Path]:
@@ -97,16 +110,27 @@ def _module_name(path: str) -> str:
 
 
 @functools.cache
+def modules(architecture: str) -> dict[str, bytes]:
+    """Each compiled module, by its path from the package `flock`. `flockcore` lies there too."""
+    found = {}
+    for name, source in sources().items():
+        path = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy"
+        found[path] = cross_compile(source, architecture, _module_name(name))
+        if path.startswith("/kernels/") and architecture in native.FUNCTIONS:  # a PC has only viper
+            found["/native" + path] = native.native_module(source.read_bytes(), found[path], architecture)
+    return found
+
+
+def installed_form(compiled: Mapping[str, bytes]) -> dict[str, bytes]:
+    """By path on the board. All but the two modules that open it lie in an archive."""
+    loose = {path: compiled[path] for path in ("/__init__.mpy", "/archive.mpy")}
+    loose["/modules"] = archive.pack({path: data for path, data in compiled.items() if path not in loose})
+    return {"/lib/flock" + path: data for path, data in loose.items()}
+
+
+@functools.cache
 def firmware_files(architecture: str) -> dict[str, bytes]:
     """Contents by absolute path on the board."""
-    files = {
-        f"/lib/{name.removesuffix('.py')}.mpy": cross_compile(source, architecture, _module_name(name))
-        for name, source in sources().items()
+    return installed_form(modules(architecture)) | {
+        "/main.py": (shipped("firmware") / "main.py").read_bytes()
     }
-    if architecture in native.FUNCTIONS:  # a PC's interpreter has only viper
-        for name, source in sources().items():
-            if name.startswith("flock/kernels/"):
-                mpy = files[f"/lib/flock/kernels/{source.stem}.mpy"]
-                path = f"/lib/flock/native/kernels/{source.stem}.mpy"
-                files[path] = native.native_module(source.read_bytes(), mpy, architecture)
-    return files | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}

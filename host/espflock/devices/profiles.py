@@ -1,6 +1,7 @@
 """Kinds of board, read from `boards/*.toml`."""
 
 import functools
+import math
 import re
 import tomllib
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from espflock.errors import UserError
 from espflock.locations import shipped
 
 MAX_BOARDS = 32
+_MARGIN = 0.08  # of a board's capacity, which no plan takes
+# What `flock.pinning` keeps out of a profile's `heap`.
+LEFT_FOR_WIFI = 22_000
+GROWTH_MARGIN = 20_000
 
 
 @dataclass(frozen=True, eq=False)  # one object a name, so identity serves as the hash
@@ -29,8 +34,18 @@ class Profile:
     image_sha256: str
 
     @property
+    def first_area(self) -> int:
+        """The bytes with which Python's heap starts."""
+        return (56 if self.chip == "ESP32" else 64) * 1024
+
+    @property
     def psram(self) -> bool:
         return bool(self.psram_bytes_per_s)
+
+
+def room_in(capacity: int) -> int:
+    """A heap that is fuller than this is soon too fragmented for a call, and grows into Wi-Fi's memory."""
+    return math.floor(capacity * (1 - _MARGIN))
 
 
 @functools.cache

@@ -200,10 +200,7 @@ class Pipeline:
             traffic = {"to_board": console.bytes_sent, "to_host": console.bytes_received}
             extra = {"uploaded": self._uploaded[board], "console_bytes": traffic if board.on_usb else None}
             rows.append(board.summary() | statistics | extra)
-        plan = self._plan.summary()
-        for shard, board in zip(plan["shards"], boards, strict=True):
-            shard["mac"] = board.name
-        return {"plan": plan, "boards": rows}
+        return {"boards": rows}
 
 
 load = Pipeline

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from espflock.cluster import speeds
 from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
-from espflock.devices.firmware import tier_of
+from espflock.devices.firmware import HEAP_BYTES, tier_of
 from espflock.models import footprint
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
@@ -24,11 +24,14 @@ Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
+LEAD_CODE_BYTES = 3700  # of the jobs and the head, which only a board with the embedding imports
+_GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _UPDATE_BYTES = struct.calcsize(messages.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
+_LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
@@ -58,6 +61,7 @@ class PipelineCosts:
     ) -> None:
         self._window = window or workload.context
         self._drawn = max(1 - (prompt - 1) / self._window, 0)
+        self._prompt = prompt
         self._link = link
         self._shape = shape
         self._workload = workload
@@ -70,9 +74,11 @@ class PipelineCosts:
 
     def heap_bytes(self, stages: Stages) -> int:
         queues = self._workload.in_flight * (self._vector + _MESSAGE_BYTES)
-        windows = QUEUED_WINDOWS * self._workload.context * _BYTES_AN_ID if 0 in stages else 0
+        leading = (
+            QUEUED_WINDOWS * self._workload.context * _BYTES_AN_ID + LEAD_CODE_BYTES if 0 in stages else 0
+        )
         kinds = tuple(self._kinds[stage] for stage in sorted(stages))
-        return self._stage_bytes(kinds) + queues + windows + _WORKING_BYTES
+        return self._stage_bytes(kinds) + queues + leading + _WORKING_BYTES
 
     def file_bytes(self, stages: Stages) -> int:
         return sum(self._file_bytes[self._kinds[stage]] for stage in stages)
@@ -84,7 +90,23 @@ class PipelineCosts:
         if len(stages) == len(self._kinds):
             return self._computing(offer, stages)
         frames = 2 * self._passes * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
-        return self._computing(offer, stages) + frames * self._link.frame_seconds
+        return self._computing(offer, stages) + frames * self._frame_seconds(offer, stages)
+
+    def _frame_seconds(self, offer: Offer, stages: Stages) -> float:
+        """With its share of a collection, which reads all that is alive whenever garbage fills the heap."""
+        held = self.heap_bytes(stages) - _WORKING_BYTES
+        alive = held + HEAP_BYTES[32]
+        free = min(max(offer.capacity - held, _WORKING_BYTES), alive)  # the heap grows only when it must
+        collecting = speeds.collection_seconds(alive, offer.profile, offer.slowness) * _GARBAGE_A_FRAME / free
+        return self._link.frame_seconds * offer.slowness.frames + collecting
+
+    def _console_seconds(self, offer: Offer) -> float:
+        """Of the lead's processor, for the call that brings a window, or for the ids that it has written."""
+        ids = self._window if self._workload.in_flight > self._workload.streams else self._prompt
+        characters = _CALL_CHARACTERS + ids * _CHARACTERS_AN_ID
+        lines = frame_count(characters * 3 // 4) + _LINES_A_CALL
+        reading = speeds.console_reading_seconds(characters, offer.profile, offer.slowness)
+        return reading + lines * speeds.WIRE_FRAME_S * offer.slowness.frames
 
     def _time_stage(self, kind: str, offer: Offer) -> float:
         profile = offer.profile
@@ -113,10 +135,16 @@ class PipelineCosts:
         ring = [board for board, _ in split]
         onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
         back = [(target, source) for source, target in onward] if self._workload.training else []
-        token = self._carrying(self._vector, onward + back)
+        held = dict(split)
+        slowness = [
+            self._frame_seconds(offer, held.get(board, ())) / self._link.frame_seconds
+            for board, offer in enumerate(offers)
+        ]
+        token = self._carrying(self._vector, onward + back, slowness)
+        token.processors[ring[0]] += self._console_seconds(offers[ring[0]]) / self._window
         for board, stages in split:
             token.processors[board] += self._computing(offers[board], stages)
-        limits, trip = self._limits(token, onward + back, back)
+        limits, trip = self._limits(token, onward + back, back, slowness)
         bottleneck = max(limits, key=limits.__getitem__)
         slowest = limits[bottleneck]
 
@@ -132,7 +160,7 @@ class PipelineCosts:
             rounds = [min(streams, texts - first) for first in range(0, texts, streams)]
             seconds = sum(passing(window * count, count) for count in rounds)
         if back:  # the update crosses the last link behind the last gradient
-            seconds += sum(self._carrying(_UPDATE_BYTES, back[:1]).by_name().values())
+            seconds += sum(self._carrying(_UPDATE_BYTES, back[:1], slowness).by_name().values())
         if in_flight * slowest < trip and len(ring) > 1:
             bottleneck = "each token's trip round the boards"
         if in_flight == streams and not self._workload.training:  # no text is queued behind another
@@ -143,17 +171,21 @@ class PipelineCosts:
             seconds, bottleneck = console, "the console"
         return texts * window / seconds, bottleneck
 
-    def _carrying(self, body: int | None, hops: Hops) -> Traffic:
-        """Without a body, of an acknowledgement back along each hop."""
+    def _carrying(self, body: int | None, hops: Hops, slowness: Sequence[float]) -> Traffic:
+        """Without a body, of an acknowledgement back along each hop. `slowness` is by board."""
         traffic = Traffic()
         for source, target in hops:
             if body is None:
                 self._link.carry(0, target, source, traffic)
             else:
                 self._link.carry(messages.BODY + body, source, target, traffic)
+        for board in traffic.processors:
+            traffic.processors[board] *= slowness[board]
         return traffic
 
-    def _limits(self, token: Traffic, hops: Hops, back: Hops) -> tuple[dict[str, float], float]:
+    def _limits(
+        self, token: Traffic, hops: Hops, back: Hops, slowness: Sequence[float]
+    ) -> tuple[dict[str, float], float]:
         """The time that each processor and medium needs for a token, and one token's trip."""
         beats = Traffic()
         self._link.broadcast(_HEARTBEAT_BYTES, beats)
@@ -165,8 +197,8 @@ class PipelineCosts:
         acks = max(count / delivery.ACK_EVERY, 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period))
         busy = Traffic()
         busy.add(token, 1)
-        busy.add(self._carrying(None, hops), acks)
-        busy.add(self._carrying(_UPDATE_BYTES, back), 1 / self._window)  # the update
+        busy.add(self._carrying(None, hops, slowness), acks)
+        busy.add(self._carrying(_UPDATE_BYTES, back, slowness), 1 / self._window)  # the update
         limits = {
             name: seconds / max(1 - beating.get(name, 0) * 1000 / messages.HEARTBEAT_MS, _LEAST_FREE)
             for name, seconds in busy.by_name().items()

@@ -26,7 +26,7 @@ from espflock.units import size_text
 
 ROOMIEST = "esp32-s3-psram"
 
-_IN_FLIGHT = (1, 2, 4, 6, 8, 10, 12, 14, 16)
+_IN_FLIGHT = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 

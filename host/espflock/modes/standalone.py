@@ -15,12 +15,16 @@ from espflock.units import size_text
 
 IN_FLIGHT = 4  # of a prompt's tokens, or of those that are fed again
 _LEAD_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
+_BYTES_TO_ENCODE_ONE = 5  # of a prompt
 OWNERS_BYTES = 7_000  # left on the lead for its main.py
 
 
-def plan(name: str, shape: Shape, workload: Workload, offers: Sequence[Offer], link: Link) -> Plan:
-    """The first board leads."""
-    lead = dataclasses.replace(offers[0], capacity=offers[0].capacity - _LEAD_BYTES - OWNERS_BYTES)
+def plan(
+    name: str, shape: Shape, workload: Workload, offers: Sequence[Offer], link: Link, longest: int
+) -> Plan:
+    """The first board leads. `longest` is the most bytes that one token spells."""
+    leading = _LEAD_BYTES + OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * workload.context
+    lead = dataclasses.replace(offers[0], capacity=offers[0].capacity - leading)
     offers, names = [lead, *offers[1:]], tuple(name for name, _ in stage_kinds(shape))
     deep = dataclasses.replace(workload, in_flight=IN_FLIGHT)
     costs, timing = PipelineCosts(shape, deep, link), PipelineCosts(shape, workload, link)
@@ -40,7 +44,7 @@ def plan(name: str, shape: Shape, workload: Workload, offers: Sequence[Offer], l
     ]
     if not plans:
         plan_pipeline(name, shape, offers, link, workload)  # whose refusal names the cures
-        needed = costs.heap_bytes((0, len(names) - 1)) + _LEAD_BYTES + OWNERS_BYTES
+        needed = costs.heap_bytes((0, len(names) - 1)) + leading
         raise DoesNotFitError(
             f"{name} does not fit with this lead, which needs {size_text(needed)} with its main.py.\n"
             "Name the board with the most memory first with --port, or add a board."

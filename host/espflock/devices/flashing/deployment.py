@@ -61,6 +61,7 @@ class Outline:
     link: str
     network: str
     main: str | None  # "own" or "ours"
+    filesystem: int  # bytes
 
 
 class Visit:
@@ -95,7 +96,9 @@ class Visit:
         self._check_interpreter()
         installed = json.loads(self._firmware(lambda: 0)[SETTINGS_PATH])["installed"]
         main = "own" if self.has_own_main else "ours" if MAIN in self._contents.installed else None
-        return Outline(self.mac, self._interpreter.profile, installed["link"], installed["network"], main)
+        block, blocks, _ = self._board.space()
+        about = (installed["link"], installed["network"], main, block * blocks)
+        return Outline(self.mac, self._interpreter.profile, *about)
 
     def _check_interpreter(self) -> None:
         if flaw := self._interpreter.flaw:
@@ -116,7 +119,7 @@ class Visit:
         """Changes nothing. Gives the owner's files that the firmware would displace."""
         self._check_interpreter()
         profile = self._interpreter.profile
-        room = profile.heap - firmware.machine_code_in_heap(profile)
+        room = firmware.room_for_a_program(profile)
         if parcel.heap_bytes > room:
             raise UserError(
                 f"{parcel.about['name']} needs {size_text(parcel.heap_bytes)} of memory, and an "

@@ -114,10 +114,10 @@ class Filesystem:
 
         return self._retry(attempt)
 
-    def space(self) -> tuple[int, int]:
-        """A block's size, and how many are free."""
-        block, _, _, free = self._retry(lambda: self._value("os.statvfs('/')[:4]"))
-        return block, free
+    def space(self) -> tuple[int, int, int]:
+        """A block's size, how many there are, and how many are free."""
+        block, _, blocks, free = self._retry(lambda: self._value("os.statvfs('/')[:4]"))
+        return block, blocks, free
 
     def hash(self, path: str) -> str:
         if path not in self._hashes:

@@ -59,7 +59,7 @@ def _room_to_make(
     board: Filesystem, contents: Contents, changed: Mapping[str, bytes], kept: Collection[str] = ()
 ) -> set[str]:
     """Stages can be uploaded again, so they give way when the flash is full."""
-    block, free = board.space()
+    block, _, free = board.space()
     blocks = {path: -(-len(data) // block) for path, data in changed.items()}
     growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
     # A file and its replacement exist together. A folder takes two blocks, as may the manifest.

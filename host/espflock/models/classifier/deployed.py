@@ -25,8 +25,10 @@ _STATE = struct.Struct("<4sii")
 _MAGIC = b"FLT\x01"
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
-_API_BYTES = 14_000  # of 32-bit heap, for the modules that `costs` leaves out
-_SCALING_BYTES = 64  # for each feature, with its name while it loads
+_API_BYTES = 11_500  # of 32-bit heap, for the modules that `costs` leaves out
+# `inputs` and `reset` read the model's description again, while its first copy is in use.
+_FEATURE_BYTES = 144  # its scaling and its name, and its value in the owner's sample
+_CLASS_BYTES = 160  # its label, and its counts of rows
 
 
 def contents(model: QuantisedClassifier, adapter: Adapter | None) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -66,9 +68,11 @@ def heap_bytes(model: QuantisedClassifier, adapter: Adapter | None) -> int:
     """At most, for `flock.sensor.Model`, while it saves."""
     source, rank = model.source, adapter.rank if adapter else RANK
     adapters = 3 * sum(stage.header.adapter_bytes(rank) for stage in model.stages)
-    windows = 4 * source.window.length * len(source.window.channels) if source.window else 0
-    scaling = _SCALING_BYTES * len(source.features)
-    return _API_BYTES + costs.heap_bytes(source.sizes, rank) + adapters + windows + scaling
+    # A ring a channel for `predict` and for `learn`, and two more since short stretches hold none.
+    windows = 4 * source.window.length * (len(source.window.channels) + 1) if source.window else 0
+    names = sum(len(name.encode()) for name in (*source.features, *source.labels))
+    description = _FEATURE_BYTES * len(source.features) + _CLASS_BYTES * len(source.labels) + 2 * names
+    return _API_BYTES + costs.heap_bytes(source.sizes, rank) + adapters + windows + description
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 from espflock.cluster import restarts
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.planner import room_in
 from espflock.cluster.recovery import Action, Failure, Kind, Recovery
 from espflock.cluster.regrouping import find_again, sides
 from espflock.cluster.upload import FLASH_BYTES_PER_MS, upload
 from espflock.devices.names import shown
+from espflock.devices.profiles import room_in
 from espflock.errors import RunError, UserError
 from espflock.modes.federated.interface import Share
 from espflock.modes.federated.seating import EVALUATION, Seating

@@ -14,10 +14,9 @@ from espflock.models.classifier.reference import BATCH, Learner
 from espflock.modes.federated.interface import Masters, Score, Share
 from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 
-_DEPLOYED_ROUND_BYTES = 6000  # on 32 bits, where the learner is loaded already
-_TEXT_CODE_BYTES = (
-    12_000  # of the stages and the pipeline of a language model, which a board drops for a classifier
-)
+# On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
+_DEPLOYED_ROUND_BYTES = 9700
+_TEXT_CODE_BYTES = 7_500  # of a language model's stages and pipeline, which a board drops for a classifier
 
 
 class RowsModel(Trainable):

@@ -10,6 +10,7 @@ from espflock.devices.firmware import tier_of
 from espflock.models import footprint
 from espflock.models.llama import Shape
 from espflock.modes.job import Job
+from espflock.modes.pipeline_costs import LEAD_CODE_BYTES
 from espflock.modes.tensor.exchanges import Clocks
 from espflock.modes.tensor.slices import Slice
 from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded
@@ -52,7 +53,7 @@ class TensorCosts:
         widest = padded(own.widest(shape, self._boards))
         size += 22 * max(widest - max(model.dim, model.hidden, model.heads * model.head_size), 0)
         messages = 4 * max(shape.dim, self._inner) * (_COPIES + self._boards)
-        return size + messages + workload.context * _BYTES_AN_ID + _CODE_BYTES
+        return size + messages + workload.context * _BYTES_AN_ID + _CODE_BYTES + LEAD_CODE_BYTES
 
     def file_bytes(self, own: Slice) -> int:
         size = sum(footprint.file_bytes(self._as_model(own), kind, self._workload) for kind in self._kinds())

@@ -75,10 +75,17 @@ def _round(count: int) -> list[Steps]:
 
 
 class Clocks:
-    """Each board's time as they go through a token. `boards` gives each place's index on the link."""
+    """Each board's time as they go through a token.
 
-    def __init__(self, link: Link, boards: Sequence[int], pattern: Pattern) -> None:
+    For each place, `boards` gives its index on the link, and `slowness` its time for a frame over the usual.
+    """
+
+    def __init__(
+        self, link: Link, boards: Sequence[int], pattern: Pattern, slowness: Sequence[float]
+    ) -> None:
         self._link, self._boards, self._pattern = link, boards, pattern
+        with_answer = link.frame_seconds * (1 + 1 / delivery.ACK_EVERY)
+        self._frame_seconds = [with_answer * each for each in slowness]
         self.now = [0.0] * len(boards)
         self._free_at: dict[str, float] = defaultdict(float)  # by medium
 
@@ -103,9 +110,7 @@ class Clocks:
             count, arrivals = posted[other, at].popleft()
             held[at] = held[at] + count if action == Action.MERGE and not adds else count
             for arrival in arrivals:
-                self.now[at] = max(self.now[at], arrival) + self._link.frame_seconds * self._with_answer
-
-    _with_answer = 1 + 1 / delivery.ACK_EVERY
+                self.now[at] = max(self.now[at], arrival) + self._frame_seconds[at]
 
     def _send(self, at: int, other: int, size: int) -> list[float]:
         """When each frame arrives."""
@@ -113,7 +118,7 @@ class Clocks:
         for sent in range(0, size, _ROOM):
             traffic = Traffic()
             self._link.carry(min(size - sent, _ROOM), self._boards[at], self._boards[other], traffic)
-            time = self.now[at] = self.now[at] + each_s * self._with_answer
+            time = self.now[at] = self.now[at] + self._frame_seconds[at]
             for (medium, seconds), passing_on in zip(
                 traffic.media.items(), itertools.chain([0.0], itertools.repeat(2 * each_s)), strict=False
             ):

@@ -76,7 +76,8 @@ def _plans(
     window = job.window or job.workload.context
     workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
     for pattern in patterns(len(boards), link):
-        seconds, computing = costs.token_seconds(chosen, slices, Clocks(link, boards, pattern))
+        clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
+        seconds, computing = costs.token_seconds(chosen, slices, clocks)
         rate = window / text_seconds(window, window * seconds)
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)

@@ -1,0 +1,171 @@
+"""Whatever a plan accepts runs at its largest input, on boards that are as full as a plan may make them."""
+
+import bisect
+import json
+
+import pytest
+import serial
+
+from espflock import api
+from espflock.api import Where
+from espflock.api.session import Model
+from espflock.devices.firmware import room_for_a_program
+from espflock.devices.profiles import profile
+from espflock.errors import UserError
+from espflock.models.classifier import deployed
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.windowing import Windowing
+from tests.rig import boards_with, main_py
+from tests.sensors import at_the_prompt, deployed_files, random_classifier
+from tests.tiny import tiny_shape, write_tiny_model
+
+# The weights are few, so that what grows with the input fills the boards.
+SHAPE = tiny_shape(dim=8, hidden=16, layers=1, heads=2, kv_heads=2, vocabulary=300, max_context=8192)
+
+
+@pytest.fixture(autouse=True)
+def on_32_bits(micropython32, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+
+
+def largest(accepts, candidates):
+    def refuses(value):
+        try:
+            return not accepts(value)
+        except UserError:
+            return True
+
+    count = bisect.bisect_left(candidates, True, key=refuses)
+    assert 0 < count < len(candidates)
+    return candidates[count - 1]
+
+
+def text_of(tokenizer, count, words):
+    """That many tokens with the first, made of `words`."""
+    text = words * (8 * count)
+    length = bisect.bisect_right(range(len(text)), count, key=lambda end: len(tokenizer.encode(text[:end])))
+    return text[: length - 1]
+
+
+@pytest.mark.parametrize(
+    ("boards", "mode"),
+    [("esp32", "pipeline"), ("2xesp32", "pipeline"), ("2xesp32", "tensor"), ("2xesp32", "speculative")],
+)
+def test_a_prompt_may_fill_the_longest_context(tmp_path, boards, mode):
+    model = write_tiny_model(tmp_path, SHAPE)
+    context = largest(
+        lambda n: api.plan(model, boards, mode=mode, training=False, context=n), range(64, 8192)
+    )
+    prompt = text_of(Model.open(model, None).loaded.tokenizer, context - 1, "q z ")
+    settings = {"context": context, "tokens": 1, "top_k": 9, "trust_tokenizer": True}
+    result = api.generate(model, prompt, where=Where(boards, retries=0), mode=mode, **settings)
+    assert len(result["prompt_tokens"]) == context - 1
+    assert result["tokens"] == api.generate(model, prompt, where=Where(reference=True), **settings)["tokens"]
+
+
+def test_windows_may_fill_the_longest_context(tmp_path):
+    boards = "esp32"
+    model = write_tiny_model(tmp_path, SHAPE)
+    context = largest(lambda n: api.plan(model, boards, context=n), range(64, 8192))
+    (text := tmp_path / "text.txt").write_text("q z " * context)
+    settings = {
+        "val": text,
+        "context": context,
+        "tokens": 3 * context,
+        "runs": tmp_path,
+        "trust_tokenizer": True,
+    }
+    results = [
+        api.train(model, text, where=w, **settings) for w in (Where(boards, retries=0), Where(reference=True))
+    ]
+    assert results[0]["adapter_sha256"] == results[1]["adapter_sha256"]
+
+
+WRITING = """
+    from flock.writer import Model
+    import json
+    model = Model()
+    for line in open("/prompts"):
+        try:
+            print("=", json.dumps("".join(model.generate(json.loads(line), 1, 0))))
+        except ValueError as error:
+            print("=", json.dumps(str(error)))
+"""
+
+
+def check_a_writer(model, spec, context, tmp_path):
+    tokenizer = Model.open(model, None).loaded.tokenizer
+    longest = max((tokenizer.spelling(token) for token in range(259, tokenizer.size)), key=len).decode()
+    fitting = [text_of(tokenizer, context - 1, words) for words in (longest, "Once upon a time ", "🦊q")]
+    beyond = [text_of(tokenizer, context, longest), longest * (context + 1)]
+    prompts = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in fitting + beyond).encode()
+    changes = {0: lambda files: main_py(WRITING)(files) | {"/prompts": prompts}}
+    with boards_with(spec, changes) as boards:
+        plan = api.deploy(model, where=Where(ports=boards.ports), output=tmp_path)["plan"]
+        assert plan["workload"]["context"] == context
+        with serial.Serial(boards.ports[0], timeout=100) as port:
+            boards.reset(0)
+            port.read_until(b"entry 0x")
+            printed = port.read_until(b">>> ").decode()
+    answers = [json.loads(line[2:]) for line in printed.splitlines() if line.startswith("= ")]
+    assert len(answers) == 5, printed
+    settings = {"where": Where(reference=True), "tokens": 1, "temperature": 0, "context": context}
+    for prompt, answer in zip(fitting, answers, strict=False):
+        written = api.generate(model, prompt, **settings)
+        assert answer.strip("\ufffd") == tokenizer.decode([3, *written["tokens"]])[1:].strip("\ufffd")
+    assert all("context" in answer for answer in answers[3:])
+
+
+@pytest.mark.long
+def test_a_deployed_writer_takes_every_prompt_shorter_than_its_context(stories260k, tmp_path):
+    check_a_writer(stories260k, "6xesp32-s3", 128, tmp_path)
+
+
+def with_window(length):
+    window = Windowing(("x", "y", "z"), length, length, (4, 4, 4), (0, 0, 0))
+    return random_classifier((12, 8, 3), window=window, features=window.features)
+
+
+CLASSIFIERS = {
+    "inputs": (lambda count: random_classifier((count, 8, 3)), range(8, 500, 4)),
+    "width": (lambda count: random_classifier((8, count, 3)), range(8, 2048, 8)),
+    "classes": (lambda count: random_classifier((16, 96, count)), range(2, 255)),
+    "window": (with_window, range(64, 4097, 32)),
+}
+LEARNING = """
+from flock.sensor import Model
+model = Model()
+sample = [0.5] * len(model.inputs())
+for label in model.labels[:3]:
+    while not model.learn(sample, label):
+        model.predict(sample)
+    print(end=" ")
+model._recipe[1] = 2  # batches
+model.save()
+while (answer := model.predict(sample))[0] is None:
+    pass
+rows = sum(model.rows().values())
+model.reset()
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "board"),
+    [*((kind, "esp32-c3") for kind in CLASSIFIERS), ("width", "esp32"), ("width", "esp32-s3")],
+)
+def test_the_largest_classifier_that_deploy_accepts_learns(kind, board):
+    make, sizes = CLASSIFIERS[kind]
+
+    def fits(size):
+        return deployed.heap_bytes(quantise_classifier(make(size)), None) <= room_for_a_program(
+            profile(board)
+        )
+
+    source = make(largest(fits, sizes))
+    wifi = "import flock.sensor, network\nnetwork.WLAN().active(True)"
+    with (
+        boards_with(board, {0: main_py("")}, stored=deployed_files(source)) as boards,
+        at_the_prompt(boards.ports[0]) as prompt,
+    ):
+        rows, spare = prompt.evaluate(wifi + LEARNING + "from flock.memory import spare", "(rows, spare())")
+    assert rows == 3 and spare >= 0

@@ -1,0 +1,254 @@
+"""What MicroPython's ESP32 port does, under emulation or by its source, that the firmware must bear."""
+
+import dataclasses
+import itertools
+import time
+
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from espflock.api.boards import connect
+from espflock.api.planning import generating_workload
+from espflock.api.session import Model, open_session
+from espflock.cluster import discovery, health, measurements
+from espflock.devices import firmware
+from espflock.devices.flashing.filesystem import folders_above
+from espflock.devices.profiles import profile
+from espflock.devices.settings import Network, board_files
+from espflock.progress import Observer
+from espflock.sim.interpreter import find_interpreter
+from espflock.sim.medium import shared_medium
+from flockcore.messages import HEARTBEAT_MS
+from tests.micropython import run_with_firmware
+from tests.rig import (
+    CONTEXT,
+    MODEL,
+    Script,
+    boards_with,
+    boot_py,
+    in_mid_run,
+    main_py,
+    reference_tokens,
+    stage_files,
+    until,
+    write,
+)
+from tests.sensors import at_the_prompt, deployed_files, random_classifier
+from tests.tiny import tiny_shape, write_tiny_model
+
+READS_OF_LOOSE_FILES = 58_177  # in one boot of the real port, with each module in a file of its own
+
+
+def test_a_burst_past_the_capacity_leaves_wifi_its_memory(micropython, monkeypatch):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
+    burst = in_mid_run("burst(beyond=10_000)")
+    with boards_with("2xesp32", {1: burst}) as boards:
+        result = write(boards.ports)
+        assert not boards.statistics()[1].radio_frames_dropped
+    assert result["tokens"] == reference_tokens()
+
+
+def test_a_board_whose_heap_has_taken_wifis_memory_says_so_and_comes_back():
+    with boards_with("2xesp32", {1: in_mid_run("starve()")}) as boards:
+        result = write(boards.ports, retries=4)
+        assert boards.statistics()[1].resets == ("hard",)
+    assert result["tokens"] == reference_tokens()
+
+
+BLOCKED = """
+import sys
+class Chip:
+    HEAP_DATA, free = 4, 4
+    idf_heap_info = lambda _: [(100_000, Chip.free, Chip.free, 4)]
+class Driver:
+    _data, tries = [None, bytearray(1470)], 0
+    config = lambda name: bytes(6)
+    add_peer = lambda mac: None
+    def send(mac, packet, wait):
+        Driver.tries += 1
+        if Chip.free == 4:
+            raise OSError(-12391, "ESP_ERR_ESPNOW_NO_MEM")
+        return True
+sys.modules.update(espnow=Driver, esp32=Chip)
+from flock.links.radio import Radio
+radio = Radio(Driver, Driver, bytes(16))
+print([radio.send(bytes(13)) for _ in range(3)], Driver.tries)
+Chip.free = 30_000
+print(radio.send(bytes(13)))
+"""
+
+
+def test_after_one_blocked_send_no_other_is_tried_until_there_is_memory(micropython64, tmp_path):
+    assert run_with_firmware(micropython64, tmp_path, BLOCKED) == "[False, False, False] 1\nTrue\n"
+
+
+def test_no_heap_is_walked_while_a_shard_is_loaded():
+    walks = []
+
+    class Watcher(Script):
+        def text(self, piece):
+            walks.append(boards.statistics()[0].heap_walks)
+            if len(walks) == 1:
+                time.sleep(8.5 * HEARTBEAT_MS / 1000)  # an idle board measures its heap every eighth beat
+
+    with boards_with("esp32-s3-psram") as boards:
+        api.generate(MODEL, "Once", where=Where(ports=boards.ports), tokens=9, top_k=5, observer=Watcher())
+    assert len(walks) > 2 and len(set(walks)) == 1
+
+
+def test_garbage_gets_room_in_proportion_to_the_weights_in_psram():
+    """Or each of its frequent collections would read them all."""
+    fill = """
+import flock, gc
+pinning, hoard = flock.borrow("flock.pinning"), None
+while (sizes := pinning.sizes())[1] < 400_000 or sizes[2] > 50_000:
+    hoard = hoard, [bytearray(1000) for _ in range(20)]
+class node: pause = bool
+pinning.make_room(node)
+"""
+    with boards_with("esp32-s3-psram", {0: main_py("")}) as boards, at_the_prompt(boards.ports[0]) as board:
+        _, used, free = board.evaluate(fill, "pinning.sizes()")
+    assert free > used / 2
+
+
+def test_a_boot_reads_little_of_a_flash_that_was_written_as_on_a_chip():
+    files = board_files(profile("esp32"), Network(bytes(16)), find_interpreter().architecture, 0)
+    with boards_with("esp32", {0: lambda _: {}}) as boards:
+        with at_the_prompt(boards.ports[0]) as board:
+            for folder in sorted(folders_above(files)):
+                board.make_folder(folder)
+            for path, data in files.items():
+                board.write(path, data)
+        api.discover(Where(ports=boards.ports))
+        before = boards.statistics()[0]
+        boards.reset(0)
+        api.discover(Where(ports=boards.ports))
+        after = boards.statistics()[0]
+    lookups, reads = after.flash_lookups - before.flash_lookups, after.flash_reads - before.flash_reads
+    print(f"{lookups} lookups, {reads} reads, {after.flash_bytes_read - before.flash_bytes_read} bytes")
+    assert 1000 < reads < READS_OF_LOOSE_FILES / 8 and lookups < 150
+
+
+@pytest.mark.parametrize("link", ["espnow", "uart"])
+def test_heartbeats_go_on_during_a_load_also_through_a_relay(monkeypatch, tmp_path, link):
+    heard, hear, loading = {}, health.Health.hear, []
+
+    def note(self, heartbeat, direct, now):
+        heard.setdefault(heartbeat.mac, []).append((now, len(loading)))
+        hear(self, heartbeat, direct, now)
+
+    monkeypatch.setattr(health.Health, "hear", note)
+    path = write_tiny_model(tmp_path, tiny_shape(dim=256, hidden=512, layers=6))  # 3.6 MB
+    where = Where("2xesp32-s3-psram", link=link, paced=True, faults="usb=1")
+    observer = Script({"Loading shards": lambda: loading.append(True)})
+    settings = {"stored": stage_files(path), "every_board": True}
+    with open_session(
+        Model.open(path, None), None, generating_workload(8, 0, 1), where, observer, **settings
+    ):
+        pass
+    assert len(heard) == 2
+    for beats in heard.values():
+        first = [during for _, during in beats].index(1)
+        gaps = [late[0] - early[0] for early, late in itertools.pairwise(beats[first - 1 :])]
+        assert len(gaps) >= 3 and max(gaps) < 2 * HEARTBEAT_MS
+
+
+def test_the_host_waits_for_a_board_that_boots_slowly(monkeypatch):
+    monkeypatch.setattr(discovery, "_RETURN_MS", 500)
+    slow = boot_py("import machine, time\ntime.sleep(5 * (machine.reset_cause() == machine.HARD_RESET))")
+    with boards_with("2xesp32", {1: slow}) as boards:
+        script = Script({"Loading shards": lambda: boards.statistics()[1].resets or boards.reset(1)})
+        where = Where(ports=boards.ports, wait=0)
+        result = api.generate(MODEL, "Once upon", where=where, tokens=30, context=CONTEXT, observer=script)
+    assert result["tokens"] == reference_tokens() and result["recoveries"] == 1
+
+
+ANCHOR = """
+    from flock.rounds import Model
+    import network, time
+    station = network.WLAN(network.STA_IF)
+    station.active(True)
+    station.connect("home", "secret")
+    model = Model()
+    while True:
+        if not model.poll():
+            time.sleep_ms(10)
+"""
+
+
+@pytest.mark.long
+def test_a_board_follows_an_anchor_and_not_its_recording():
+    def anchor(files):
+        return main_py(ANCHOR)(files) | deployed_files(random_classifier((3, 2)))
+
+    def channels_of_heartbeats():
+        return [each.channel for each in air if each.source == boards.macs[0] and len(each.payload) == 83]
+
+    options = {"key": bytes(16), "medium": None}
+    with shared_medium() as options["medium"], options["medium"].listen() as air:
+        with boards_with("2xesp32-s3", {1: anchor}, expected=1, **options) as boards:
+            boards.access_point(9)
+            until(lambda: any(frame.channel == 9 for frame in air[-3:]) and len(air) > 20)
+            with connect(Where(ports=boards.ports[:1]), Observer()) as (cluster, [board]):
+                cluster.answers([cluster.ask(board, "seek", 9, 9, 9)])
+            until(lambda: channels_of_heartbeats()[-6:] == [9] * 6)
+        recording = [frame for frame in air if frame.source == boards.macs[1] and len(frame.payload) < 70]
+        with boards_with("esp32-s3", **options) as boards:
+            air.clear()
+            for frame in itertools.cycle(recording):
+                if len(channels_of_heartbeats()) == 6:
+                    break
+                options["medium"].inject(dataclasses.replace(frame, channel=6))
+                time.sleep(0.02)
+            assert channels_of_heartbeats() == [6] * 6
+
+
+def test_wires_raise_no_interrupt_for_each_byte():
+    with boards_with(Where("2xesp32", link="uart", topology="line")) as boards:
+        until(lambda: boards.statistics()[1].wire_interrupts)
+        first, second = boards.statistics()
+    assert second.wire_interrupts < first.wire_bytes_sent / 10
+
+
+CHANGE_OF_BAUD = """
+import time
+from flock.links.wires import Wires
+from flockcore import frames
+wires = Wires(1, [[1, 4, 5], [2, 6, 7]])
+wires.send(frames.build(frames.CAST, 2, 1, b"on its way"), 0)
+time.sleep_ms(50)
+wires.set_baud(921_600)
+frame = wires.receive()
+noise = sum(wires.uarts[1].any() for _ in range(200))
+"""
+
+
+def test_a_change_of_baud_loses_no_frame_and_an_open_pin_brings_no_noise():
+    class Looped(Where):
+        def wires(self):
+            return [(0, 4, 0, 5)]
+
+    with boards_with(Looped("esp32-s3"), {0: main_py("")}) as boards, at_the_prompt(boards.ports[0]) as board:
+        assert board.evaluate(CHANGE_OF_BAUD, "(frame and bytes(frame[13:]), noise)") == (b"on its way", 0)
+
+
+def test_a_c6_sends_at_the_quick_rate():
+    with boards_with("esp32-c6") as boards:
+        assert write(boards.ports)["tokens"] == reference_tokens()
+        assert boards.statistics()[0].radio_rate > 0
+
+
+def test_a_plan_counts_the_flash_that_a_board_has(monkeypatch):
+    larger = dataclasses.replace(profile("esp32-s3"), filesystem=14 << 20)
+    monkeypatch.setattr("espflock.api.boards.parse_boards", lambda _: [larger])
+    with connect(Where("esp32-s3"), Observer()) as (_, found):
+        [offer] = measurements.offers(found, {})
+    assert offer.profile.filesystem == 2 << 20 and offer.holds(0, 13 << 20) and not offer.holds(0, 14 << 20)
+
+
+def test_viper_kernels_overflow_the_first_esp32s_executable_memory():
+    """They take about 14,200 bytes there, of 10,408."""
+    chip = profile("esp32")
+    assert firmware.machine_code_in_heap(chip) == 0
+    assert firmware.machine_code_in_heap(chip, "viper") == pytest.approx(14_200 - 10_408, abs=400)
