@@ -202,7 +202,9 @@ class WholeBoard:
         erases = self.erases
         server.handle_client(server.BootloaderConnection(client), self._closing, self.chip, flash=self.flash)
         rom = CHIP_DEFS[self.chip]
-        if self.chip in ("esp32s3", "esp32c3") and client.has_written(rom, "RTC_CNTL_WDTCONFIG0_REG"):
+        if self.chip in ("esp32s3", "esp32c3", "esp32p4") and client.has_written(
+            rom, "RTC_CNTL_WDTCONFIG0_REG"
+        ):
             self.started_with_boot_held = False
         if self.forced_to_bootloader and client.has_written(rom, "RTC_CNTL_OPTION1_REG"):
             self.forced_to_bootloader = False

@@ -64,7 +64,8 @@ def introduce() -> "tuple[dict[str, Any], dict[str, Any]]":
 
 
 def own_mac() -> bytes:
-    if "C6" in os.uname().machine:  # its unique_id is the start of a longer address, and many share it
+    # A C6's unique_id is the start of a longer address, and many share it. A P4's board may name a C6 too.
+    if "C6" in os.uname().machine.split()[-1]:
         return bytes(network.WLAN(network.STA_IF).config("mac"))
     return machine.unique_id()
 

@@ -45,8 +45,10 @@ def restart(boards, cause, resets):
 
 
 def test_each_chip_runs_the_tier_that_the_planner_expects(native):
-    with boards_with(",".join(profiles()), dict.fromkeys(range(len(profiles())), native())) as boards:
-        assert tiers(boards) == [(tier_of(profile), None) for profile in profiles().values()]
+    for radio in (True, False):  # one chip without a radio would bring all onto wires
+        kinds = {name: profile for name, profile in profiles().items() if profile.radio == radio}
+        with boards_with(",".join(kinds), dict.fromkeys(range(len(kinds)), native())) as boards:
+            assert tiers(boards) == [(tier_of(profile), None) for profile in kinds.values()]
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,8 @@ def test_a_stage_that_no_board_holds(config, capsys):
     ("changes", "answer"),
     [
         (
-            {"vocab_size": 512, "num_hidden_layers": 80},
-            r"(?s)at most 32 boards.* take 54 x esp32-s3-psram\. ",
+            {"vocab_size": 512, "num_hidden_layers": 120},
+            r"(?s)at most 32 boards.* take 80 x esp32-s3-psram\. ",
         ),
         ({"hidden_size": 18432, "vocab_size": 128256}, r"(?s)its width is 18432.* take about [\d,]+ x"),
     ],

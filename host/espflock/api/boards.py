@@ -30,6 +30,7 @@ class Where:
     """One of: virtual boards such as `6xesp32-s3`, serial ports, or the reference on the PC.
 
     A board's name or MAC stands for its port. A name is replaced by the MAC, since runs store this.
+    Virtual boards use the radio by default, and wires if one of them has none.
     """
 
     sim: str | None = None
@@ -56,6 +57,13 @@ class Where:
             raise UserError(f"{option} works only on virtual boards. Add --sim, such as --sim 6xesp32-s3.")
         if self.link not in (None, "espnow", "uart") or self.topology not in (None, "ring", "line"):
             raise UserError("--link is espnow or uart, and --topology is ring or line.")
+        if self.sim and (radioless := [each for each in parse_boards(self.sim) if not each.radio]):
+            if self.asks_for_radio:
+                option = "--link espnow" if self.link else "--radio-rate"
+                raise UserError(
+                    f"An {radioless[0].name} has no radio, so its cluster works on wires. Leave {option} out."
+                )
+            object.__setattr__(self, "link", "uart")
         if self.radio_rate not in (None, "1M", "24M") or (self.radio_rate and self.wired):
             raise UserError("--radio-rate is 1M or 24M, and is for --link espnow.")
         if (self.baud or self.topology) and not self.wired:
@@ -72,6 +80,10 @@ class Where:
     @property
     def hand_split(self) -> str | None:
         return None if self.split == "auto" else self.split
+
+    @property
+    def asks_for_radio(self) -> bool:
+        return self.link == "espnow" if self.link else bool(self.radio_rate)
 
     @property
     def fast_radio(self) -> bool:
@@ -186,6 +198,8 @@ def _note_unstruck(virtual: "VirtualCluster", observer: Observer) -> None:
 
 def _check_link(where: Where, board: Board) -> None:
     installed = board.about["installed"]["link"]
+    if where.link == "espnow" and not board.profile.radio:
+        raise UserError(f"Board {board.name} is an {board.profile.chip}, with no radio. Leave --link out.")
     if where.link not in (None, installed):
         raise UserError(
             f"Board {board.name} was set up with --link {installed}. "

@@ -1,6 +1,7 @@
 """Setting real boards up, and putting back what they held."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 import time
@@ -234,7 +235,8 @@ def flash(
     if len({image.chip for image in given}) < len(given):
         raise UserError("Two images are for the same chip. Flash those boards in two runs, with --port.")
     chosen = network.choose_network(channel, link, baud)
-    wishes = Wishes(chosen, given, profiles.profile(profile) if profile else None, erase, backup)
+    wanted = profiles.profile(profile) if profile else None
+    wishes = Wishes(chosen, given, wanted, erase, backup, network.objection_to_wires(link))
     behind = set(network.left_behind(chosen))
     kind = Restore if restore else SetUp
     ports = locate(ports)
@@ -243,6 +245,11 @@ def flash(
         _together(boards, lambda board: board.survey(ports))
         _refuse_second_ports(boards)
         _ask_all(boards, (lambda question: True) if yes else ask)
+        chips = [board.job.target.chip for board in boards if board.status != "skipped"]
+        if not (restore or wishes.objection_to_wires or all(map(profiles.has_radio, chips))):
+            chosen = chosen.on_wires()
+            for board in boards:
+                board.job.wishes = dataclasses.replace(wishes, network=chosen)
         _together(boards, _Task.work)
     finally:
         for board in boards:

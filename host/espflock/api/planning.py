@@ -76,16 +76,20 @@ def plan(
         raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
     stored = measurements.load()
 
+    def link_of(profile: Profile) -> str:
+        return "uart" if where.wired or not profile.radio else "espnow"
+
     def measured(profile: Profile) -> Offer | None:
-        return measurements.typical(profile, link or "espnow", stored)
+        return measurements.typical(profile, link_of(profile), stored)
 
     def offer(profile: Profile) -> Offer:
-        return measured(profile) or offer_of(profile, where.wired)
+        return measured(profile) or offer_of(profile, link_of(profile) == "uart")
 
     def plan_for(spec: str) -> dict[str, Any]:
-        chosen, wires = parse_boards(spec), dataclasses.replace(where, sim=spec).wires()
+        cluster = dataclasses.replace(where, sim=spec)
+        chosen, wires = parse_boards(spec), cluster.wires()
         wired = Wires([(wire.source, wire.target) for wire in wires], baud or defaults.BAUD)
-        between = wired if where.wired else Radio(chosen, where.fast_radio)
+        between = wired if cluster.wired else Radio(chosen, where.fast_radio)
         job, offers = Job(name, shape, workload, temperature=temperature), [*map(offer, chosen)]
         found: dict[str, Plan | UserError]
         if where.hand_split is None:
@@ -118,11 +122,18 @@ def plan(
         if shape_problems(shape):
             raise DoesNotFitError(f"{name} does not fit. {roomiest.text()}\nChoose a smaller model.")
         return about | plan_for(boards)
-    options, plans = [], []
+    options, plans, refusals = [], [], []
     for each in map(needs, profiles().values()):
-        options.append(each.summary() | {"tokens_per_s": None})
-        if each.possible and not (topology == "line" and each.boards > 2 and len(each.profile.uarts) < 2):
-            plans.append(plan_for(f"{each.boards}x{each.profile.name}"))
+        options.append(each.summary() | {"tokens_per_s": None, "link": link_of(each.profile)})
+        if where.asks_for_radio and not each.profile.radio:
+            options[-1]["obstacle"] = "it has no radio"
+        elif each.possible and not (topology == "line" and each.boards > 2 and len(each.profile.uarts) < 2):
+            try:
+                plans.append(plan_for(f"{each.boards}x{each.profile.name}"))
+            except UserError as refusal:  # the count is the pipeline's, and another mode may need more
+                refusals.append(refusal)
+                options[-1]["obstacle"] = f"too few for {mode or 'any'} mode"
+                continue
             options[-1] |= {key: plans[-1]["estimate"][key] for key in ("tokens_per_s", "upload_s")}
     if not (plans or workload.training or roomiest.problems):  # tensor mode divides a stage that is too large
         for count in range(max(roomiest.boards, 2), MAX_BOARDS + 1):
@@ -132,6 +143,8 @@ def plan(
     if plans:
         best = min(plans, key=lambda each: (len(each["shards"]), -each["estimate"]["tokens_per_s"]))
         return about | best | {"options": options}
+    if refusals:
+        raise refusals[0]
     return about | {
         "fits": False,
         "workload": dataclasses.asdict(workload),

@@ -30,9 +30,9 @@ __all__ = [
 def as_kept(folder: str | Path | None, **given: Any) -> Where:
     """`given` holds fields of `Where`. The boards and their link are the folder's unless they are given."""
     if folder is not None and (held := kept.read_boards(Path(folder))):
-        stored: dict[str, Any] = {"sim": ",".join(held.profiles), "link": held.link}
+        stored: dict[str, Any] = {"sim": ",".join(held.profiles)}
         if held.link == "uart" and given.get("link") != "espnow":
-            stored |= {"baud": held.baud, "topology": held.topology}
+            stored |= {"link": held.link, "baud": held.baud, "topology": held.topology}
         given = stored | {name: value for name, value in given.items() if value is not None}
     if given.get("sim") is None:
         raise UserError(

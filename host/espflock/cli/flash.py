@@ -33,6 +33,7 @@ def flash(as_json: bool, no_backup: bool, **settings: Any) -> None:
     """Put MicroPython and the firmware on the boards on USB.
 
     What a board held is saved first. --channel, --link and --baud are remembered for later boards.
+    An ESP32-P4 has no radio, so a cluster with one works on wires.
     """
     from espflock import api
     from espflock.cli.flash_display import FlashDisplay

@@ -43,6 +43,9 @@ def plan(as_json: bool, **settings: Any) -> None:
         )
         headings = ("Profile", ">Boards", ">Tokens/s", ">Upload", ">By one port", "Obstacle")
         output.print_table(output.table(headings, map(_option_row, result["options"])))
+        wired = [option["profile"] for option in result["options"] if option["link"] == "uart"]
+        if wired and not (settings["link"] or settings["radio_rate"]):
+            output.say(f"These figures are by radio. An {' or '.join(wired)} has none, and works on wires.")
         if not result["fits"]:
             output.say(f"\n{result['verdict']}")
             return

@@ -22,7 +22,7 @@ class Profile:
     chip: str  # as esptool names it
     architecture: str  # mpy-cross's -march
     clock_mhz: int
-    heap: int  # bytes for firmware and shard together, with the radio on
+    heap: int  # bytes for firmware and shard together, with any radio on
     psram_bytes_per_s: int  # read in order; 0 without PSRAM
     filesystem: int  # bytes
     console: str  # "bridge", "cdc" or "jtag"
@@ -30,8 +30,9 @@ class Profile:
     unsafe_pins: list[int]  # flash, PSRAM, USB, console, straps and input-only pins
     chip_id: int  # in an image's header
     image_offset: int  # where the ROM looks for the bootloader
-    image_url: str  # stock MicroPython
-    image_sha256: str
+    image_url: str  # stock MicroPython; without a hash, the page from which the owner takes it
+    image_sha256: str | None = None
+    radio: bool = True  # with ESP-NOW. A chip without one works on wires.
 
     @property
     def first_area(self) -> int:
@@ -58,6 +59,10 @@ def profile(name: str) -> Profile:
     if name not in profiles():
         raise UserError(f"There is no board profile {name!r}. Choose from: {', '.join(profiles())}.")
     return profiles()[name]
+
+
+def has_radio(chip: str | None) -> bool:
+    return all(each.radio for each in profiles().values() if each.chip == chip)
 
 
 def parse_boards(spec: str) -> list[Profile]:

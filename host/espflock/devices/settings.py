@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from espflock import defaults
 from espflock.devices.firmware import firmware_files, firmware_id
@@ -25,6 +25,9 @@ class Network:
     def id(self) -> str:
         """Tells clusters apart, and gives nothing of the key away."""
         return hashlib.sha256(self.key + repr(self).encode()).hexdigest()[:8]
+
+    def on_wires(self) -> "Network":
+        return replace(self, link="uart")
 
 
 def board_files(profile: Profile, network: Network, architecture: str, turn: int) -> dict[str, bytes]:

@@ -18,6 +18,7 @@ _BOARD_NAMES = {
     "ESP32-S3": "Generic ESP32S3 module",
     "ESP32-C3": "ESP32C3 module",
     "ESP32-C6": "ESP32C6 module",
+    "ESP32-P4": "Generic ESP32P4 module",
 }
 _PINS = {
     "ESP32": [*range(24), 25, 26, 27, *range(32, 40)],
@@ -25,6 +26,7 @@ _PINS = {
     "ESP32-S3": [*range(22), *range(26, 49)],
     "ESP32-C3": [*range(22)],
     "ESP32-C6": [*range(31)],
+    "ESP32-P4": [*range(24), *range(26, 55)],
 }
 
 
@@ -115,8 +117,9 @@ def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
         "chip": profile.chip,
         "psram": profile.psram,
         "filesystem": profile.filesystem,
+        "radio": profile.radio,
         "wifi_6": profile.chip == "ESP32-C6",
-        "uarts": [uart[0] for uart in profile.uarts],
+        "uarts": [1, 2, 3, 4] if profile.chip == "ESP32-P4" else [uart[0] for uart in profile.uarts],
         "pins": pins(profile),
         "unsafe_pins": profile.unsafe_pins,
         "heap_areas": heap_areas(profile, extra_heap),

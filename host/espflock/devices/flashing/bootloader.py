@@ -13,7 +13,8 @@ from espflock.errors import RunError, UserError
 
 _FAST_BAUD = 460_800
 _ROM_BAUD = 115_200
-_S3_FORCE_DOWNLOAD = ("0x6000812C", "0", "0x1")  # RTC_CNTL_OPTION1_REG, the value to write, and the bit
+# esptool's RTC_CNTL_OPTION1_REG, the value to write, and the bit
+_FORCE_DOWNLOAD = {"ESP32-S3": ("0x6000812C", "0", "0x1"), "ESP32-P4": ("0x50110008", "0", "0x4")}
 
 
 class BootloaderError(RunError):
@@ -26,6 +27,7 @@ class Chip:
     mac: str
     features: str
     flash_size: int
+    revision: int | None = None  # the major one
 
 
 class Bootloader:
@@ -43,14 +45,17 @@ class Bootloader:
             raise BootloaderError(
                 "The chip answers, but its flash does not. Disconnect everything from the board's pins."
             )
-        self.chip = Chip(name[1], macs[0], features[1], int(size[1]) << (10 if size[2] == "K" else 20))
+        flash_size = int(size[1]) << (10 if size[2] == "K" else 20)
+        revision = re.search(r"Chip type: .*\(revision v(\d+)", said)
+        self.chip = Chip(name[1], macs[0], features[1], flash_size, int(revision[1]) if revision else None)
         # USB-Serial-JTAG resets only the core, so a chip that started with BOOT held would stay here.
         # The ESP32 has no such port, and esptool has the watchdog off on the C6.
-        by_watchdog = is_serial_jtag and self.chip.name in ("ESP32-S3", "ESP32-C3")
+        by_watchdog = is_serial_jtag and self.chip.name in ("ESP32-S3", "ESP32-C3", "ESP32-P4")
         self._reset = "watchdog-reset" if by_watchdog else "hard-reset"
-        if by_watchdog and self.chip.name == "ESP32-S3":
-            # `machine.bootloader` sets this bit, and esptool clears it only before a hard reset.
-            self._esptool("Identifying the chip", "write-mem", *_S3_FORCE_DOWNLOAD, baud=_ROM_BAUD)
+        if (by_watchdog and self.chip.name == "ESP32-S3") or self.chip.name == "ESP32-P4":
+            # `machine.bootloader` sets this bit, and esptool clears it only before an S3's hard reset.
+            bit = _FORCE_DOWNLOAD[self.chip.name]
+            self._esptool("Identifying the chip", "write-mem", *bit, baud=_ROM_BAUD)
 
     def is_blank(self) -> bool:
         """The chip hashes its own flash, which is far quicker than reading it."""

@@ -136,7 +136,11 @@ class Visit:
             settings["installed"]["firmware"] = firmware.firmware_id()
             files = firmware.firmware_files(architecture) | {SETTINGS_PATH: json.dumps(settings).encode()}
         else:
-            files = board_files(profile, network.choose_network(None, None, None), architecture, turn())
+            chosen = network.choose_network(None, None, None)
+            if profile.radio or chosen.link == "uart":
+                files = board_files(profile, chosen, architecture, turn())
+            else:  # it works without joining, and the PC's cluster keeps its link
+                files = board_files(profile, chosen.on_wires(), architecture, 0)
         return {path: data for path, data in files.items() if path != MAIN}
 
     def deploy(self, parcel: Parcel) -> None:

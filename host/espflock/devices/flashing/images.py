@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.flashing.bootloader import Chip
 from espflock.devices.profiles import Profile, profile, profiles
 from espflock.errors import UserError
@@ -107,6 +108,21 @@ def profiles_of(chip: str) -> list[Profile]:
         known = ", ".join(sorted({each.chip for each in profiles().values()}))
         raise UserError(f"espflock does not run on the {chip}. Use one of: {known}.")
     return found
+
+
+def how_to_get(chip: str, revision: int | None) -> str | None:
+    """For a chip whose image is never downloaded, since no hash of it is known. So far that is the P4."""
+    stock = profiles_of(chip)[0]
+    if stock.image_sha256:
+        return None
+    if revision is None:
+        which = "the plain one for a chip of revision 3 or later, and PRE_REV3 for an earlier one"
+    else:
+        which = f"{'the plain one' if revision >= 3 else 'PRE_REV3'}, as this chip is of revision {revision}"
+    return (
+        f"Download MicroPython {OLDEST_MICROPYTHON[0]}.{OLDEST_MICROPYTHON[1]} or later for the {chip} from "
+        f"{stock.image_url} and give its .bin file with --image. Of the variants, take {which}."
+    )
 
 
 def stock_choices(chip: Chip, wanted: Profile | None) -> list[Profile]:

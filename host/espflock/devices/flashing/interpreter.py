@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.flashing.images import profiles_of
-from espflock.devices.profiles import Profile
+from espflock.devices.profiles import Profile, has_radio
 from espflock.errors import UserError
 
 _MPY = (6, 3)
@@ -28,7 +28,7 @@ elif sys.platform != 'esp32':
 else:
     import esp32, machine, network
     name = os.uname().machine
-    mac = network.WLAN(network.STA_IF).config('mac') if 'C6' in name else machine.unique_id()
+    mac = network.WLAN(network.STA_IF).config('mac') if 'C6' in name.split()[-1] else machine.unique_id()
     areas = esp32.idf_heap_info(esp32.HEAP_DATA) if hasattr(esp32, 'idf_heap_info') else ()
     print(repr((
         name, binascii.hexlify(mac, ':').decode(), tuple(i.version[:3]), getattr(i, '_mpy', 0),
@@ -79,6 +79,6 @@ class Interpreter:
             return f"MicroPython {self.release} is older than {OLDEST_MICROPYTHON[0]}.{OLDEST_MICROPYTHON[1]}"
         if (self.mpy & 255, self.mpy >> 8 & 3) != _MPY or not self.architecture:
             return f"MicroPython {self.release} cannot load the firmware's machine code"
-        if self.missing_modules:
-            return f"MicroPython {self.release} was built without {' and '.join(self.missing_modules)}"
+        if missing := [name for name in self.missing_modules if name != "espnow" or has_radio(self.chip)]:
+            return f"MicroPython {self.release} was built without {' and '.join(missing)}"
         return None

@@ -14,7 +14,7 @@ from espflock.devices.flashing.images import Image
 from espflock.devices.flashing.ownership import DEPLOYED, Contents
 from espflock.devices.flashing.repl import BoardError
 from espflock.devices.flashing.target import Target
-from espflock.devices.profiles import Profile
+from espflock.devices.profiles import Profile, has_radio
 from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
 from espflock.units import size_text
@@ -29,6 +29,7 @@ class Wishes:
     profile: Profile | None
     erase: bool
     backup: bool
+    objection_to_wires: str | None
 
 
 def _some(paths: Collection[str]) -> str:
@@ -57,6 +58,7 @@ class Job(abc.ABC):
         self.backups: Backups | None = None
         self._files: tuple[Filesystem, Contents] | None = None  # where MicroPython answers
         self._blank = False
+        self._revision: int | None = None  # the chip's major one, where its bootloader was asked
 
     @abc.abstractmethod
     def survey(self) -> str | None: ...
@@ -69,7 +71,8 @@ class Job(abc.ABC):
             with contextlib.suppress(BoardError):  # a damaged filesystem is copied as flash
                 self._list()
         if not self._files:
-            self._blank = self.target.bootloader().is_blank()
+            bootloader = self.target.bootloader()
+            self._blank, self._revision = bootloader.is_blank(), bootloader.chip.revision
         assert self.target.mac
         self.backups = Backups(self.target.mac)
         return self.backups
@@ -142,6 +145,8 @@ class SetUp(Job):
             raise UserError(
                 f"This is an {chip}, and {wanted.name} is for the {wanted.chip}. Check --profile."
             )
+        if self.wishes.objection_to_wires and not has_radio(chip):
+            raise UserError(f"An {chip} has no radio, and {self.wishes.objection_to_wires}")
         if reason := self._reason_to_erase():
             self._erases = True
             self._given_image()
@@ -165,9 +170,15 @@ class SetUp(Job):
             return "Its MicroPython finds no PSRAM"
         return "You gave --erase" if self.wishes.erase else None
 
+    @property
+    def _image_advice(self) -> str | None:
+        return images.how_to_get(self.target.chip or "", self._revision)
+
     def _given_image(self) -> Image | None:
         given = self.wishes.images
         image = next((image for image in given if image.chip == self.target.chip), None)
+        if not image and (advice := self._image_advice):
+            raise UserError(f"{self._reason_to_erase()}. Nothing was erased. {advice}")
         if given and not image:
             raise UserError(
                 f"This is an {self.target.chip}, and {given[0].name} is for the {given[0].chip}. "
@@ -211,7 +222,8 @@ class SetUp(Job):
             if interpreter.has_psram:
                 break
         if interpreter.flaw:
-            raise RunError(f"The image is on the board, but {interpreter.flaw}. Leave out --image.")
+            cure = self._image_advice or "Leave out --image."
+            raise RunError(f"The image is on the board, but {interpreter.flaw}. {cure}")
         self._list()
 
 

@@ -56,6 +56,17 @@ def choose_network(channel: int | None, link: str | None, baud: int | None) -> N
     return Network(cluster_key(), channel or last.channel, link, baud or last.baud)
 
 
+def objection_to_wires(link: str | None) -> str | None:
+    """Why a board without a radio may not bring the cluster onto wires. `link` is what the user gave."""
+    last = _load()
+    cure = "Give --link uart, with all of the cluster's boards on USB, and then wire them."
+    if link == "espnow":
+        return f"--link espnow needs one. {cure}"
+    if link is None and last.link == "espnow" and last.macs:
+        return f"this PC's cluster uses the radio. {cure}"
+    return None
+
+
 def left_behind(network: Network) -> list[str]:
     """The MACs of the boards that were set up for another channel or link."""
     last = _load()

@@ -6,7 +6,7 @@ import sys
 
 import vfs
 
-from .outside import quirks, registers
+from .outside import quirks, registers, settings
 
 if False:
     from typing import Any
@@ -63,8 +63,8 @@ def _is_on_flash(name: str) -> bool:
 
 
 def _import(name: str, *rest: "Any") -> object:
-    if name == "espnow" and name not in sys.modules:  # a frozen module, which takes its buffer now
-        sys.modules[name] = _espnow
+    if name == "espnow" and settings["radio"] and name not in sys.modules:
+        sys.modules[name] = _espnow  # a frozen module, which takes its buffer now
         _espnow.ESPNow._data = [None, bytearray(_espnow.MAX_DATA_LEN)]
     if name in _stand_ins and name not in sys.modules and not _is_on_flash(name):
         return _stand_ins[name]

@@ -24,12 +24,15 @@ def unique_id() -> bytes:
 
 
 def freq(hertz: "int | None" = None) -> "int | None":
+    fastest, now = _outside.settings["clock_mhz"], _outside.registers.clock_mhz
+    is_p4 = _outside.settings["chip"] == "ESP32-P4"  # starts at its top speed, which MicroPython cannot set
     if hertz is None:
-        return int(_outside.registers.clock_mhz) * 1_000_000
-    fastest = _outside.settings["clock_mhz"]
-    if hertz // 1_000_000 not in (20, 40, 80, 160, fastest):
-        choices = "80Mhz, 160MHz or 240MHz" if fastest == 240 else "80Mhz or 160MHz"
+        return int(fastest if is_p4 and now > 40 else now) * 1_000_000
+    if hertz // 1_000_000 not in (20, 40, 80, 160, min(fastest, 240)):
+        choices = "80Mhz, 160MHz or 240MHz" if fastest >= 240 else "80Mhz or 160MHz"
         raise ValueError("frequency must be 20MHz, 40MHz, " + choices)
+    if is_p4 and hertz // 1_000_000 > 40:
+        raise ValueError  # no divider gives it
     _outside.registers.clock_mhz = hertz // 1_000_000
     return None
 

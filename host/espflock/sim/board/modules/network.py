@@ -7,6 +7,7 @@ from .. import heap as _heap
 from .. import radio as _radio
 from ..outside import quirks as _quirks
 from ..outside import registers as _registers
+from ..outside import settings as _settings
 
 if False:
     from typing import Any
@@ -127,3 +128,7 @@ class WLAN:
         _require_started()
         _registers.wifi_wanted = _registers.wifi_connected = 0
         _association.advance()
+
+
+if not _settings["radio"]:
+    del WLAN, STA_IF, AP_IF
