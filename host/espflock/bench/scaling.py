@@ -58,6 +58,8 @@ def scaling(
         check_range("A count in --counts", count, 1, most)
     kind = profiles.profile(profile).name
     wheres = {count: Where(f"{count}x{kind}", paced=True, **linking) for count in sorted({1, *counts})}
+    if wheres[1].wired:  # also by default, for a chip without a radio
+        linking["link"] = "uart"
     plan(model, f"{max(wheres)}x{kind}", training=False, context=context, **linking)  # refuses at once
     settings: dict[str, Any] = {
         "command": "bench scaling",

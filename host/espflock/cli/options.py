@@ -22,7 +22,7 @@ faults = click.option(
 )
 
 link = click.option(
-    "--link", type=click.Choice(["espnow", "uart"]), help="Between boards.  [default: espnow]"
+    "--link", type=click.Choice(["espnow", "uart"]), help="Between boards.  [default: espnow; uart with a P4]"
 )
 baud = click.option(
     "--baud",

@@ -251,6 +251,10 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
         needs = needs_of(shape, offer_of(profiles()[ROOMIEST], link.ordered), link, workload)
         if needs.possible:  # these boards take up too many of the places
             return f"{cause}.\nIt fits on {needs.boards} x {ROOMIEST} in their place."
+        for profile in (each for each in profiles().values() if not each.radio):  # these hold more still
+            wired = needs_of(shape, offer_of(profile, wired=True), link, workload)
+            if wired.possible:
+                return f"{cause}.\nIt fits on {wired.boards} x {profile.name}, on wires, in their place."
         return f"{cause}.\n{needs.text()}\nChoose a smaller model, or use --reference."
     return f"{cause}.\nIt fits with {', or '.join(cures)}."
 
