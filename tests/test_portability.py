@@ -1,6 +1,7 @@
 """Real boards and --reference need nothing that only Unix has. `.ci/lint` also types the code for Windows."""
 
 import ast
+import importlib.util
 import json
 import os
 import signal
@@ -83,6 +84,8 @@ def run(start):
 
 def test_every_module_imports_but_the_simulators(run):
     names = [".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts) for file in PORTABLE]
+    if not importlib.util.find_spec("flwr"):
+        names = [name for name in names if "flower" not in name]
     imports = "".join(f"import {name}\n" for name in names if not name.endswith("__"))
     out = run("-c", f"{imports}try: import espflock.sim.port\nexcept ImportError as error: print(error.name)")
     assert out == "tty\n"

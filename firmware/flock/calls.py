@@ -12,8 +12,13 @@ if False:
 
     from flock.node import Node
 
-_STORAGE_CALLS = const(("inventory", "remove", "begin", "commit"))
+_STORAGE_CALLS = const(("inventory", "space", "remove", "begin", "commit"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
+
+
+def _empty(holder: object) -> None:
+    for name in holder.__dict__:
+        setattr(holder, name, None)
 
 
 class Calls:
@@ -69,7 +74,12 @@ class Calls:
 
     def release(self) -> None:
         node = self.node
+        shard = node.shard
         node.shard = self.storage = None
+        if shard:  # a pointer that its work has left on the stack would keep all of it in the heap
+            for stage in getattr(shard, "stages", {}).values():
+                _empty(stage)
+            _empty(shard)
         node.plan = 0
         # No late frame of an older plan is then delivered, even one that came by another relay.
         for connections in (node.endpoint.senders, node.endpoint.receivers):

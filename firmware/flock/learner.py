@@ -1,6 +1,6 @@
 """A classifier that learns from rows on flash. espflock.models.classifier.reference gives the same bits.
 
-    network = Network([(stage_path, adapter_path), ...])
+    network = Network(stages.load([(stage_path, adapter_path), ...], 1, 1, 1, True))
     learner = Learner(network, RowsFile(rows_path), stand_ins_path_or_None)
     loss = learner.step(seed, number, rate)
 
@@ -11,7 +11,6 @@ import struct
 from array import array
 from hashlib import sha256
 
-from flock import borrow, stages
 from flock.kernels.products import mix
 from flock.kernels.vectors import largest, pack, unpack
 from flock.stages.projection import cross_entropy
@@ -19,7 +18,7 @@ from flockcore import const
 
 if False:
     from collections.abc import Iterator
-    from typing import Protocol
+    from typing import Any, Protocol
 
     from flockcore.shard import Buffer
 
@@ -39,11 +38,10 @@ _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
 
 
 class Network:
-    """Dense stages with a ReLU between them. `files` holds each one's path, and its adapter's or None."""
+    """Dense stages with a ReLU between them."""
 
-    def __init__(self, files: "list[tuple[str, str | None]]", pause: object = bool) -> None:
-        self.stages = stages.load(files, 1, 1, 1, True, pause)
-        borrow("flockcore.shard")  # which only the loader needed
+    def __init__(self, stages: "list[Any]") -> None:
+        self.stages = stages
         self.scratch = s = self.stages[0].scratch
         s.first = s.scores = array("i", s.first)
         ones = array("H", b"\0\x40" * max(len(s.first) + 1, 129))

@@ -29,12 +29,6 @@ def load(
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
     if len(getattr(node.link, "macs", ())) > _FEW:
         _forget_neighbours(node.link)
-    if mode:
-        kind = borrow("flock.modes." + mode).Shard
-    else:
-        from flock.pipeline import Shard
-
-        kind = Shard
     files = borrow("flock.storage").files_of(held)
     try:
         loaded = stages.load(files, context, in_flight, streams, training, node.pause)
@@ -45,6 +39,13 @@ def load(
     by_number = dict(zip([entry[0] for entry in held], loaded))
     if 0 in by_number:
         __import__("flock.jobs")  # only the lead needs it
+    # Only now, since a small board has no room for a mode beside the loader.
+    if mode:
+        kind = borrow("flock.modes." + mode).Shard
+    else:
+        from flock.pipeline import Shard
+
+        kind = Shard
     shard = kind(node, by_number, owners, in_flight, streams, *settings)
     if stages.roomy:
         node.pause()

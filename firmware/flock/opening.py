@@ -7,7 +7,7 @@ import time
 from array import array
 from binascii import crc32, unhexlify
 
-from flock import borrow
+from flock import borrow, stages
 from flock.learned import MAGIC, STATE, Store
 from flock.learner import Learner, Network
 from flockcore import const
@@ -35,7 +35,9 @@ def load(model: "Any", about: "Any") -> None:
 
         model._features = [Features(about["window"]), Features(about["window"])]
     model._edition = about["edition"]
-    model._network = network = Network([(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]])
+    files = [(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]]
+    model._network = network = Network(stages.load(files, 1, 1, 1, True))
+    borrow("flockcore.shard")  # which only the loader needed
     model._store = Store(about["learned"], network.classes, network.features, about["room"])
     model._learner = Learner(network, model._store, about["stand_ins"] and _FOLDER + about["stand_ins"])
     model._path = about["learned"] + "/adapter"

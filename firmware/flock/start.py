@@ -9,6 +9,7 @@ import sys
 import esp
 import machine
 import network
+from flashbdev import bdev
 
 from flock import borrow, stages
 from flock.links.console import Console
@@ -91,8 +92,7 @@ def prepare(kind: "Any" = Node) -> "Any":
     settings, about = introduce()
     if deployed:
         about["deployed"] = {"model": deployed["sha256"]}
-    block, _, blocks = os.statvfs("/")[:3]
-    about["filesystem"] = block * blocks
+    about["filesystem"] = bdev.info()[3]  # os.statvfs would follow every file's blocks
     __import__("flock.pipeline")
     about.update(borrow("flock.tier").choose())
     gc.collect()

@@ -41,11 +41,15 @@ class Storage:
         except OSError:
             pass  # it is there
 
-    def inventory(self) -> "list[object]":
-        """Block size, free bytes, and each file's size by name."""
+    def inventory(self) -> "dict[str, int]":
+        """Each file's size by name."""
+        return {entry[0]: entry[-1] for entry in os.ilistdir(_FOLDER)}
+
+    def space(self) -> "list[int]":
+        """Block size and free bytes. littlefs follows every file's blocks for it, and cannot pause."""
         self.begin()  # frees what an interrupted upload took
         block, _, _, free = os.statvfs(_FOLDER)[:4]
-        return [block, free * block, {entry[0]: entry[-1] for entry in os.ilistdir(_FOLDER)}]
+        return [block, free * block]
 
     def remove(self, key: str) -> None:
         os.remove(path_of(key))

@@ -196,7 +196,7 @@ def test_the_first_esp32_keeps_the_psram_image_only_if_that_finds_psram(desk, im
 
 
 def test_a_suitable_board_keeps_its_files_and_loses_only_what_is_in_the_way(desk):
-    in_the_way = {"/main.py": OWNERS["/main.py"], "/lib/flock/node.py": b"1", "/flockcore/a.txt": b"2"}
+    in_the_way = {"/main.py": OWNERS["/main.py"], "/lib/flock/archive.py": b"1", "/flock/a.txt": b"2"}
     owners = OWNERS | in_the_way | {"/lib/flock/birds.py": b"3"}
     [port] = desk.virtual("esp32-s3-psram-quad", [owners]).ports
     before = files_on(port)

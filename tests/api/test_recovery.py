@@ -20,7 +20,7 @@ from tests import rig
 from tests.rig import CONTEXT, MODEL, boards_with, boot_py, in_mid_run
 
 BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
-WIRED_BOARDS = "4xesp32-c6"  # the same on wires, where one plain ESP32 alone would be quickest
+WIRED_BOARDS = "4xesp32-c3"  # the same on wires, where one plain ESP32 would hold it all
 TOKENS = 256
 EVERY_FAULT = [
     "loss=0.2",

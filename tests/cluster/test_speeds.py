@@ -36,5 +36,5 @@ def test_wires_slow_down_when_they_begin_to_damage_frames(monkeypatch, tmp_path)
 
     where = Where("2xesp32-c3", link="uart", faults="corrupt=0.3")
     with pytest.raises(KeyboardInterrupt):
-        api.train("fables-mini", SHIP_LOG, where=where, runs=tmp_path, observer=StopAtNote())
+        api.train("fables-mini", SHIP_LOG, where=where, runs=tmp_path, context=128, observer=StopAtNote())
     assert notes[0] == "The wires damage frames, so they slow down to 921,600 baud."

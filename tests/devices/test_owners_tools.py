@@ -30,7 +30,7 @@ def commands(folder, chance):
     (folder / "data").write_bytes(data)
     looks = [
         ("mpremote", "sha256sum :a", hashlib.sha256(data).hexdigest()),
-        ("mpremote", "ls :lib", "flockcore"),
+        ("mpremote", "ls :lib", "flock/"),
         ("mpremote", "eval 6*7", "42"),
         ("mpremote", "cp :b from-mpremote", ""),
         ("ampy", "get a from-ampy", ""),

@@ -12,6 +12,7 @@ from espflock.api.boards import connect
 from espflock.api.planning import generating_workload
 from espflock.api.session import Model, open_session
 from espflock.cluster import discovery, health, measurements
+from espflock.demo import SHIP_LOG
 from espflock.devices import firmware
 from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.profiles import profile
@@ -54,6 +55,27 @@ def test_a_board_whose_heap_has_taken_wifis_memory_says_so_and_comes_back():
         result = write(boards.ports, retries=4)
         assert boards.statistics()[1].resets == ("hard",)
     assert result["tokens"] == reference_tokens()
+
+
+def test_a_boot_reads_no_more_for_the_weights_on_its_flash():
+    def reads(stored):
+        with boards_with("esp32-s3-psram", stored=stored) as boards:
+            api.discover(Where(ports=boards.ports))
+            return boards.statistics()[0].flash_reads
+
+    assert reads({"/espflock/stages/00": bytes(4_000_000)}) < 1.2 * reads({})
+
+
+def test_a_stale_pointer_keeps_no_released_shard(micropython32, monkeypatch, tmp_path):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    with boards_with("6xesp32-s3", stored=stage_files("fables")) as running:
+        where = Where(ports=running.ports)
+        api.train("fables", SHIP_LOG, where=where, runs=tmp_path, tokens=64, context=31)
+        with connect(where, Observer()) as (cluster, boards):
+            cluster.boards = boards
+            cluster.call_all("release")
+            for board, counts in zip(boards, cluster.call_all("statistics"), strict=True):
+                assert counts["free"] > 0.92 * board.capacity
 
 
 BLOCKED = """

@@ -47,8 +47,10 @@ import flock.stages.projection
 flock.borrow("flock.stages.loader")
 gc.collect()
 before = gc.mem_alloc()
+from flock import borrow, stages
 from flock.learner import Learner, Network, RowsFile
-network = Network({write_files(tmp_path, model, adapter)})
+network = Network(stages.load({write_files(tmp_path, model, adapter)}, 1, 1, 1, True))
+borrow("flockcore.shard")
 learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
 gc.collect()
 report(gc.mem_alloc() - before)

@@ -126,7 +126,7 @@ def test_a_program_that_takes_the_reserve_goes_deaf(bench):
 
     board.run("hold(capacity() - 4000)")
     assert heard()
-    board.run("hold(10_000)")
+    board.run("hold(15_000)")  # a 64-bit board has 5 kB that it does not report
     assert not heard()
     let_go(board)
     assert heard()

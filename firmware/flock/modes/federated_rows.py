@@ -1,8 +1,16 @@
 """A classifier in rounds: one loaded for them, or a deployed one with the rows that `learn` gave it."""
 
+import sys
+
 from flock import borrow
-from flock.learner import Learner, RowsFile
 from flockcore import const
+
+# A small board needs their room for the learner. A language model imports them again.
+for name in ("stages.attention", "stages.feedforward", "stages.head", "jobs", "pipeline"):
+    if "flock." + name in sys.modules:
+        borrow("flock." + name)
+
+from flock.learner import Learner, Network, RowsFile  # noqa: E402
 
 if False:
     from collections.abc import Generator
@@ -28,10 +36,10 @@ class _Part:
 class Trainee:
     """A deployed network has the round's masters only during a batch, so its owner never sees them."""
 
-    def __init__(self, node: "Any", stages: object, held: "Any", stand_ins: "str | None") -> None:
+    def __init__(self, node: "Any", stages: "dict[int, Any]", stand_ins: "str | None") -> None:
         self.node = node
-        self.deployed = not held
-        network = borrow("flock.modes.federated_network").load(node, held) if held else node.learner.network
+        self.deployed = not stages
+        network = Network([stages[at] for at in sorted(stages)]) if stages else node.learner.network
         self.learner = Learner(network, None, stand_ins and _FOLDER + stand_ins)  # type: ignore[arg-type]
         self.masters = self.live = [memoryview(stage.blobs[0])[8:-4] for stage in network.stages]
         if self.deployed:

@@ -49,7 +49,7 @@ def pack(
             )
         loading = loading_of(quantised, adapter, shard.stages, [])
         listed.append([addresses[port], boards[port].mac, loading.held])
-        parcels[port] = Parcel(about, {}, shard.heap_bytes, {key_of(file): file for file in loading.files})
+        parcels[port] = Parcel(about, {}, 0, {key_of(file): file for file in loading.files})
     leading = {
         "context": plan.workload.context,
         "in_flight": plan.workload.in_flight,

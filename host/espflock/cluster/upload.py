@@ -14,6 +14,7 @@ _CHUNK = frames.MAX_FRAME - frames.HEADER - messages.BODY
 _QUEUED_FRAMES = 16
 _SPARE_BLOCKS = 8  # for littlefs's own bookkeeping, and the boot count
 _MAX_UNUSED_FILES = 48  # their list must fit a small board's heap
+_SEARCHED_BYTES_PER_MS = 1000  # of files, while littlefs looks for free blocks
 FLASH_BYTES_PER_MS = 50  # the slowest reading that is still taken for life
 
 
@@ -62,16 +63,20 @@ def upload(
     `room` lists the sizes of files that each board will write itself.
     """
     inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
-    transfers = {}
-    for (board, blobs), (block, free, stored) in zip(wanted.items(), inventories, strict=True):
+    stored = dict(zip(wanted, inventories, strict=True))
+    lacking = [board for board, blobs in wanted.items() if set(map(key_of, blobs)) - stored[board].keys()]
+    search_ms = max((board.profile.filesystem for board in lacking), default=0) // _SEARCHED_BYTES_PER_MS
+    spaces = cluster.answers([cluster.ask(board, "space") for board in lacking], search_ms)
+    transfers = {board: Transfer([], {}) for board in wanted}
+    for board, (block, free) in zip(lacking, spaces, strict=True):
         free -= block * sum(flash_blocks(size, block) for size in room[board])
-        transfers[board] = plan_transfer(board.name, blobs, block, free, stored)
+        transfers[board] = plan_transfer(board.name, wanted[board], block, free, stored[board])
     if total := sum(transfer.size for transfer in transfers.values()):
         cluster.observer.phase("Uploading", total, "bytes")
     tickets: list[int] = []
     steps = {board: _steps(cluster, board, transfer, tickets) for board, transfer in transfers.items()}
     largest = max((len(blob) for blobs in wanted.values() for blob in blobs), default=0)
-    grace_ms = largest // FLASH_BYTES_PER_MS  # a board reads each file back
+    grace_ms = max(largest // FLASH_BYTES_PER_MS, search_ms)  # a board reads each file back
 
     def ready() -> list[Board]:
         return [board for board in steps if cluster.backlog(board) < _QUEUED_FRAMES]

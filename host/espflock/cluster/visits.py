@@ -60,8 +60,9 @@ class KeepingCluster(Cluster):
         answers = super().answers(tickets, grace_ms)
         for ticket, answer in zip(tickets, answers, strict=True):
             if mac := self._inventories.pop(ticket, None):
-                kept = self._kept.setdefault(mac, set(answer[2]))
-                answer[2] = {key: size for key, size in answer[2].items() if key not in kept}
+                kept = self._kept.setdefault(mac, set(answer))
+                for key in kept:
+                    answer.pop(key, None)
         return answers
 
 

@@ -11,7 +11,7 @@ import mpy_cross
 
 import flockcore
 from espflock.devices import archive, native
-from espflock.devices.profiles import Profile, room_in
+from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
 from espflock.locations import shipped
 
@@ -20,7 +20,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 43_100, 64: 57_400}
+HEAP_BYTES = {32: 42_700, 64: 57_000}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -63,7 +63,8 @@ def room_for_a_program(profile: Profile) -> int:
     """For a deployed classifier, which runs in its owner's program and without the rest of the firmware."""
     heap = profile.heap - machine_code_in_heap(profile)
     if heap > 2 * profile.first_area and not profile.psram:  # it only doubles, or else takes Wi-Fi's memory
-        heap = profile.first_area << (heap // profile.first_area).bit_length() - 1
+        doublings = ((profile.heap + GROWTH_MARGIN) // profile.first_area).bit_length() - 1
+        heap = min(heap, (profile.first_area << doublings) - machine_code_in_heap(profile))
     return room_in(heap - NAME_BYTES)
 
 

@@ -83,7 +83,8 @@ class Plan:
             for shard in self.shards
         ]
         uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
-        upload = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads)}
+        loads = [speeds.flash_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
+        starting = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads), "load_s": max(loads)}
         placed = {names[shard.board] or str(shard.board): shard.stages for shard in self.shards}
         return {
             "mode": self.mode,
@@ -94,7 +95,7 @@ class Plan:
             "by_hand": self.by_hand,
             "names": names,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
-            "estimate": dataclasses.asdict(self.estimate) | upload | {"source": "estimate"},
+            "estimate": dataclasses.asdict(self.estimate) | starting | {"source": "estimate"},
             "with_all_boards": self.with_all_boards and dataclasses.asdict(self.with_all_boards),
         }
 

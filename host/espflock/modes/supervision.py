@@ -20,6 +20,7 @@ from espflock.modes.interface import Mode
 from espflock.modes.pipeline_plan import Plan
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
+_CAPACITY_NOISE = 1000
 _BYTES_A_NEIGHBOUR = 150  # to remember it; a relay, which also sends to it, needs twice that
 _NEIGHBOURS_PLANNED_FOR = 8  # within a shard's working memory
 _RESET_MS = 1000  # for the call to arrive
@@ -226,7 +227,7 @@ class Supervision:
         return plan
 
     def _offers(self, boards: Sequence[Board]) -> list[Offer]:
-        offers = measurements.offers(boards, measurements.of_boards(boards))
+        offers = _evened(measurements.offers(boards, measurements.of_boards(boards)))
         offers = [_less_neighbours(offer, board, boards) for board, offer in zip(boards, offers, strict=True)]
         limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
         return [
@@ -243,6 +244,16 @@ class Supervision:
         plan = dataclasses.replace(self._make_plan(offers, lossy), macs=macs)
         held = [self._held.get(board.mac, set()) for board in boards]
         return plan if link.ordered else _with_least_upload(plan, offers, held)
+
+
+def _evened(offers: Sequence[Offer]) -> list[Offer]:
+    """Boards of one kind differ a little from boot to boot. That must not move stages, and their weights."""
+
+    def least_like(offer: Offer) -> int:
+        kind = (other.capacity for other in offers if other.profile is offer.profile)
+        return min(capacity for capacity in kind if capacity > offer.capacity - _CAPACITY_NOISE)
+
+    return [dataclasses.replace(offer, capacity=least_like(offer)) for offer in offers]
 
 
 def _less_neighbours(offer: Offer, board: Board, boards: Sequence[Board]) -> Offer:

@@ -37,7 +37,7 @@ _SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with
     (48, 32, defaults.RANK, defaults.TARGETS),
     (32, 32, defaults.RANK, defaults.TARGETS),
     (16, 16, 1, ("q", "down")),
-    (8, 8, 1, ("down",)),
+    (8, 4, 1, ("down",)),
 )
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read

@@ -37,7 +37,7 @@ model = None
 class Parcel:
     about: dict[str, Any]  # with at least `kind`, `name` and `sha256`
     files: Mapping[str, bytes]  # each named by a hash of its contents
-    heap_bytes: int
+    heap_bytes: int  # beside what a plan has already counted
     stages: Mapping[str, bytes] = field(
         default_factory=dict
     )  # by key, for a board that loads them as a shard

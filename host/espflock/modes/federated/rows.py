@@ -16,7 +16,7 @@ from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
 _DEPLOYED_ROUND_BYTES = 9700
-_TEXT_CODE_BYTES = 7_500  # of a language model's stages and pipeline, which a board drops for a classifier
+_TEXT_CODE_BYTES = 11_000  # of a language model's stages, pipeline and trainee, which a classifier drops
 
 
 class RowsModel(Trainable):
@@ -53,10 +53,10 @@ class RowsModel(Trainable):
 
     def loading(self) -> Loading:
         if self._deployed:
-            return Loading([], [], 1, ["rows", None, None])
+            return Loading([], [], 1, ["rows", None])
         stand_ins = self._model.stand_ins_blob()
         files = self.stage_files() + ([stand_ins] if stand_ins else [])
-        return Loading(files, [], 1, ["rows", self.held(), key_of(stand_ins) if stand_ins else None])
+        return Loading(files, self.held(), 1, ["rows", key_of(stand_ins) if stand_ins else None])
 
 
 class _Trainee:
