@@ -8,6 +8,7 @@ import vfs
 if False:
     from typing import Any
 
+DENSE_BYTES = 4096  # of allocations between collections
 
 # Until they are listed here, each import of these looks for six files on the flash first.
 for name in "array binascii hashlib io json machine os select struct time".split():  # noqa: SIM905
@@ -18,7 +19,7 @@ def densely(work: "Any", *arguments: object) -> "Any":
     """Collects often meanwhile. What stays would otherwise lie scattered, and leave no long stretch free."""
     usual = gc.threshold()
     gc.collect()
-    gc.threshold(4096)
+    gc.threshold(DENSE_BYTES)
     try:
         return work(*arguments)
     finally:

@@ -10,6 +10,7 @@ import time
 
 import machine
 
+from flock import DENSE_BYTES, stages
 from flock.calls import Calls
 from flock.memory import free_bytes, spare
 from flockcore import const, frames, messages
@@ -190,7 +191,12 @@ class Node:
 
     def run(self) -> None:
         """Only Ctrl-C ends it."""
+        is_dense = False
         while True:
+            # Between shards, what stays must lie together, or a small heap has no stretch for the weights.
+            if is_dense != (not (self.shard or stages.roomy)):
+                is_dense = not is_dense
+                gc.threshold(DENSE_BYTES if is_dense else -1)
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
             if not self.safe_turn():
                 machine.idle()

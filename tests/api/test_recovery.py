@@ -20,7 +20,8 @@ from tests import rig
 from tests.rig import CONTEXT, MODEL, boards_with, boot_py, in_mid_run
 
 BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
-WIRED_BOARDS = "4xesp32-c3"  # the same on wires, where one plain ESP32 would hold it all
+WIRED_BOARDS = "4xesp32-c6"  # one of which must hold it all once the ring is broken
+WIRED_SPLIT = "0=head..embedding,1=attention0,2=feed-forward0"  # since one alone would also be quickest
 TOKENS = 256
 EVERY_FAULT = [
     "loss=0.2",
@@ -135,7 +136,8 @@ def struck_at(monkeypatch):
 )
 def test_training_outlasts(train, link, faults, expected):
     witness = Witness()
-    result = train(Where(WIRED_BOARDS if link == "uart" else BOARDS, link=link, faults=faults), witness)
+    boards, split = (WIRED_BOARDS, WIRED_SPLIT) if link == "uart" else (BOARDS, None)
+    result = train(Where(boards, link=link, faults=faults, split=split), witness)
     assert list(witness.plans[0]) == [0, 1, 2]
     if expected is None:
         assert {event[2:] for event in events(result)} == {(name(1),)}

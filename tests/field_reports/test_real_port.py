@@ -66,6 +66,14 @@ def test_a_boot_reads_no_more_for_the_weights_on_its_flash():
     assert reads({"/espflock/stages/00": bytes(4_000_000)}) < 1.2 * reads({})
 
 
+def test_boards_that_differ_by_a_few_bytes_are_planned_alike():
+    hoarding = boot_py("import gc; gc.collect(); hoard = bytearray(500)")
+    with boards_with("2xesp32", {1: hoarding}) as boards:
+        result = write(boards.ports)
+    assert len({board["capacity"] for board in result["boards"]}) == 2
+    assert len({shard["capacity"] for shard in result["plan"]["shards"]}) == 1
+
+
 def test_a_stale_pointer_keeps_no_released_shard(micropython32, monkeypatch, tmp_path):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
     with boards_with("6xesp32-s3", stored=stage_files("fables")) as running:

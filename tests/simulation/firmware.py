@@ -47,11 +47,12 @@ class Firmware:
         }
         self._modules = {
             "flock": SimpleNamespace(
+                DENSE_BYTES=0,
                 borrow=lambda name, collect=True: self._import(name),
                 stages=SimpleNamespace(load=lambda *settings: self.board.load(*settings), roomy=False),
             ),
             "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), spare=None),
-            "gc": SimpleNamespace(collect=lambda: None),
+            "gc": SimpleNamespace(collect=lambda: None, threshold=lambda _: None),
             "machine": SimpleNamespace(
                 idle=_rest,
                 reset=_reset,

@@ -10,9 +10,8 @@ def main() -> None:
     sys.path[0] = __file__.rsplit("/", 2)[0]
     from board import console, flash, heap, imports, interrupts, metering, repl
 
-    names = (
-        ["esp", "esp32", "espnow", "flashbdev", "gc", "machine", "micropython", "neopixel", "network", "os", "select", "sys", "time", "vfs"]
-    )
+    names = ["esp", "esp32", "espnow", "flashbdev", "gc", "machine", "micropython", "neopixel", "network"]
+    names += ["os", "select", "sys", "time", "vfs"]
     stand_ins = __import__("board.modules", None, None, ("",))
     for name in names:
         __import__("board.modules." + name)
