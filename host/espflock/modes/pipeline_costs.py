@@ -34,6 +34,7 @@ _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, a
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
+_KNEE = 8  # where the trip and the slowest board both set the limit, this adds 9%, as on paced boards
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
 
@@ -151,7 +152,10 @@ class PipelineCosts:
         def passing(tokens: int, in_flight: int) -> float:
             """From an empty pipeline to an empty one."""
             laps, rest = divmod(tokens - 1, in_flight)
-            return trip + laps * max(trip, in_flight * slowest) + rest * slowest
+            lap = max(trip, in_flight * slowest)
+            if min(in_flight, len(ring)) > 1:  # a board that pauses holds up tokens that have no slack
+                lap = (trip**_KNEE + (in_flight * slowest) ** _KNEE) ** (1 / _KNEE)
+            return trip + laps * lap + rest * slowest
 
         in_flight, streams, window = self._workload.in_flight, self._workload.streams, self._window
         if streams == 1:
