@@ -5,16 +5,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from espflock.cluster import speeds
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.models.panel import Panel
 from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
-from espflock.modes.pipeline_costs import Estimate, PipelineCosts
+from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
 from espflock.units import size_text
 
 _CODE_BYTES = 3500  # the mode's module, and the call that changes its adapter
+_ROUTER_BYTES_A_TOKEN = 3 * 1024  # littlefs reads about 1 kB to reach each of three entries
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,13 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     count = len(boards)
     seats = [list(range(place % experts, experts, count)) for place in range(count)]
     shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
-    rate = min(rates[board] for board in boards) * texts / math.ceil(texts / count)
+    tokens = job.window or workload.context
+    reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
+    routing = texts * text_seconds(job.prompt, reading) / tokens  # all before the first text begins
+    rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
+    alone = texts / (routing + texts / max(rates.values()))
     limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
-    estimate = Estimate(rate, rate / max(rates.values()), limit)
+    estimate = Estimate(rate, rate / alone, limit)
     return ExpertsPlan(
         names, workload, shards, estimate, len(offers), None, "experts", "mesh", Seats(job.panel, seats)
     )
