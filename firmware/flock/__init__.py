@@ -37,6 +37,10 @@ def borrow(name: str, collect: bool = True) -> "Any":
     return sys.modules.pop(name)
 
 
+try:
+    vfs.umount("/_")  # after an import that Ctrl-C ended
+except OSError:
+    pass
 vfs.mount(borrow("flock.archive"), "/_")
 __path__ = "/_"  # type: ignore[assignment]
 sys.path.insert(0, "/_")

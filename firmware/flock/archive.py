@@ -31,6 +31,10 @@ def stat(name: str) -> "tuple[int, ...]":
     return (0x8000 if find(name) else 0x4000,) + (0,) * 9
 
 
+def statvfs(name: str) -> "tuple[int, ...]":
+    return (0,) * 10
+
+
 def open(name: str, mode: str) -> "IO[bytes]":
     """An import reads as far as its module goes, and no further."""
     at = find(name)

@@ -16,9 +16,10 @@ _STORAGE_CALLS = const(("inventory", "space", "remove", "begin", "commit"))
 _JOBS = const(("score", "train", "generate"))  # these answer when they finish
 
 
-def _empty(holder: object) -> None:
-    for name in holder.__dict__:
-        setattr(holder, name, None)
+def _empty(holders: "Any") -> None:
+    for holder in holders:
+        for name in holder.__dict__:
+            setattr(holder, name, None)
 
 
 class Calls:
@@ -77,9 +78,13 @@ class Calls:
         shard = node.shard
         node.shard = self.storage = None
         if shard:  # a pointer that its work has left on the stack would keep all of it in the heap
-            for stage in getattr(shard, "stages", {}).values():
-                _empty(stage)
-            _empty(shard)
+            shard.inbox.clear()
+            try:
+                _empty(getattr(shard, "stages", {}).values())
+                _empty((shard,))
+            except MemoryError:  # which may be why it is released
+                pass
+            shard = None
         node.plan = 0
         # No late frame of an older plan is then delivered, even one that came by another relay.
         for connections in (node.endpoint.senders, node.endpoint.receivers):

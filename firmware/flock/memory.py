@@ -11,6 +11,7 @@ import esp32
 from flockcore import const
 
 _DRIVER_RESERVE = const(20000)  # with less than this, Wi-Fi stops receiving and says nothing
+_IN_USE = const(8000)
 _PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 
 
@@ -22,9 +23,14 @@ def spare() -> int:
     return total
 
 
+def is_starved() -> bool:
+    """Frames on their way take some of the reserve, and Python's heap takes far more when it grows."""
+    return spare() < -_IN_USE
+
+
 def free_bytes() -> int:
     left = spare()
-    if left < 0:  # what is free inside Python's heap is of no use to the radio
+    if left < -_IN_USE:  # what is free inside Python's heap is of no use to the radio
         return left
     areas: list[tuple[int, ...]] = esp32.idf_heap_info(esp32.HEAP_DATA)
     blocks = [area[2] for area in areas]

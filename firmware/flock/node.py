@@ -12,7 +12,7 @@ import machine
 
 from flock import DENSE_BYTES, stages
 from flock.calls import Calls
-from flock.memory import free_bytes, spare
+from flock.memory import free_bytes, is_starved
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
 
@@ -173,7 +173,7 @@ class Node:
         if self.host_beats:
             self.host_beats -= 1
             self.console.send(frame)
-        if self.shard and hasattr(self.link, "driver") and spare() < 0:
+        if self.shard and hasattr(self.link, "driver") and is_starved():
             raise MemoryError("the shard leaves the radio too little")
 
     def safe_turn(self) -> bool:
@@ -202,5 +202,5 @@ class Node:
                 machine.idle()
                 # Only a restart frees an area that the heap took from Wi-Fi, once an object stays in it.
                 is_idle = not self.shard and self.beats & 3 == 3
-                if is_idle and self.free < 0 < self.about["capacity"] and spare() < 0:
+                if is_idle and self.free < 0 < self.about["capacity"] and is_starved():
                     machine.reset()

@@ -62,7 +62,7 @@ def _import_native(package: "Any", marker: str) -> None:
         package.__path__ = home
         failed = _check()
         marker = "native kernels gave wrong answers: " + ", ".join(failed) if failed else ""
-    except MemoryError:
+    except (MemoryError, ImportError):  # an import turns Ctrl-C during its search into the second
         raise  # no fault of theirs, and viper's are larger
     except Exception as error:
         marker = "the native kernels raised " + repr(error)

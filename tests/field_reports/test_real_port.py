@@ -113,6 +113,55 @@ def test_after_one_blocked_send_no_other_is_tried_until_there_is_memory(micropyt
     assert run_with_firmware(micropython64, tmp_path, BLOCKED) == "[False, False, False] 1\nTrue\n"
 
 
+def test_frames_on_their_way_are_not_taken_for_a_starved_radio():
+    backed_up = boot_py("""
+        import espnow
+        send = espnow.ESPNow.send
+        def with_a_window_of_others(self, mac, packet, wait):
+            for _ in range(15 * (mac == b"\\xff" * 6)):
+                send(self, mac, packet, wait)
+            return send(self, mac, packet, wait)
+        espnow.ESPNow.send = with_a_window_of_others
+    """)
+
+    class Lingering(Script):
+        def text(self, piece):
+            time.sleep(HEARTBEAT_MS / 1000 / 5)
+
+    with boards_with("2xesp32", {1: backed_up}) as boards:
+        assert write(boards.ports, Lingering())["tokens"] == reference_tokens()
+
+
+FULL_HEAP = """
+import gc
+from flock.calls import Calls
+class Thing:
+    link = None
+    senders = receivers = {}
+node, shard, stage = Thing(), Thing(), Thing()
+node.endpoint, node.shard, node.plan, calls = node, shard, 1, Calls(node)
+stage.weights, shard.stages, shard.inbox = None, {0: stage}, []
+for size in (4096, 64, 0):
+    try:
+        while True:
+            stage.weights = (stage.weights, bytearray(size) if size else None)
+    except MemoryError:
+        pass
+shard = stage = None
+calls.release()
+print(node.shard, node.plan)
+"""
+
+
+def test_a_shard_that_fills_the_heap_can_be_released(micropython64, tmp_path):
+    assert run_with_firmware(micropython64, tmp_path, FULL_HEAP) == "None 0\n"
+
+
+def test_the_archive_can_be_mounted_again_and_asked_for_its_size(micropython64, tmp_path):
+    again = "import os, sys; del sys.modules['flock']; import flock, flock.jobs; print(os.statvfs('/_')[2])"
+    assert run_with_firmware(micropython64, tmp_path, again) == "0\n"
+
+
 def test_no_heap_is_walked_while_a_shard_is_loaded():
     walks = []
 

@@ -51,7 +51,7 @@ class Firmware:
                 borrow=lambda name, collect=True: self._import(name),
                 stages=SimpleNamespace(load=lambda *settings: self.board.load(*settings), roomy=False),
             ),
-            "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), spare=None),
+            "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), is_starved=None),
             "gc": SimpleNamespace(collect=lambda: None, threshold=lambda _: None),
             "machine": SimpleNamespace(
                 idle=_rest,

@@ -8,7 +8,7 @@ import uctypes
 
 from flock import borrow
 from flock.links.cipher import Cipher
-from flock.memory import spare
+from flock.memory import is_starved
 from flockcore import const, frames
 
 if False:
@@ -93,7 +93,7 @@ class Radio:
 
     def send(self, frame: "Buffer", wait: bool = False) -> bool:
         """With `wait`, tells whether the other radio acknowledged."""
-        if self.blocked and spare() < 0:
+        if self.blocked and is_starved():
             return False  # each try would hold the board up for two seconds
         self.blocked = False
         mac = self.macs.get(frames.field(frame, frames.DESTINATION) & ~frames.HOST, _BROADCAST)

@@ -52,6 +52,7 @@ _regions = [_Region(index) for index in range(1, len(_SIZES))]
 _areas = [_Area(slot) for slot in range(_MOST_AREAS)]  # made now, so that growing makes no garbage
 _areas[0].end = _areas[0].tables_end = _SIZES[0]
 _ballast: object = None
+queued = 0  # bytes of the system's, in frames that the radio has yet to send
 _witness = -1
 _strays = 0  # blocks outside the areas, which a chip would have put inside after one more collection
 
@@ -226,11 +227,13 @@ def walk(counts_free: bool) -> int:
 def regions() -> "list[tuple[int, int, int, int]]":
     """Total, free, largest free block and lowest free so far, in bytes."""
     settle()
-    return [
-        (each.size * BYTES, free, free, each.lowest_free * BYTES)
-        for each in _regions
-        for free in ((each.high - each.low) * BYTES,)
-    ]
+    found, owed = [], queued
+    for each in _regions:
+        longest = (each.high - each.low) * BYTES
+        taken = min(owed, longest) * each.is_internal
+        owed -= taken
+        found.append((each.size * BYTES, longest - taken, longest - taken, each.lowest_free * BYTES))
+    return found
 
 
 def largest_block() -> int:

@@ -34,6 +34,8 @@ _OVERHEAD = const(14)  # ring bytes beside each payload
 _RSSI = const(-40)
 _SEND_PATIENCE_MS = const(2000)
 _SEND_BYTES = const(4000)  # of the system's heap
+_BUFFER_OVERHEAD = const(200)  # a guess
+_MOST_QUEUED = const(16 * 450)
 _ERRORS = ("NOT_INIT", "ARG", "NO_MEM", "FULL", "NOT_FOUND", "INTERNAL", "EXIST", "IF", "CHAN")
 
 _entry = bytearray(_OVERHEAD - ADDR_LEN)
@@ -207,6 +209,7 @@ class ESPNow(_io.IOBase):
             raise _error("ARG")
         wait = bool(_sync or _sync is None)
         acknowledged = self._send_to_peers(length, wait) if _mac is None else _driver.transmit(length, wait)
+        _heap.queued = 0 if wait else min(_heap.queued + length + _BUFFER_OVERHEAD, _MOST_QUEUED)
         return acknowledged or not wait
 
     def _send_to_peers(self, length: int, wait: bool) -> bool:
@@ -220,6 +223,7 @@ class ESPNow(_io.IOBase):
 
     def any(self) -> bool:
         _driver.require_active()
+        _heap.queued = 0  # they are taken to be in the air by now
         return _collect() > 0
 
     def recvinto(self, _into: "list[Any]", _timeout_ms: "int | None" = None) -> int:
