@@ -111,8 +111,9 @@ def test_two_power_cuts_during_the_check_cost_nothing(native):
         assert tiers(boards) == [("native", None)]
 
 
-def test_ctrl_c_during_the_check_costs_nothing(native):
-    once = "import machine\nif machine.reset_cause() == machine.PWRON_RESET:\n    raise KeyboardInterrupt\n"
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "ImportError"])  # as an import's search reports it
+def test_ctrl_c_during_the_check_costs_nothing(native, error):
+    once = f"import machine\nif machine.reset_cause() == machine.PWRON_RESET:\n    raise {error}\n"
     with boards_with("esp32-s3", {0: native(ending=once)}) as boards:
         assert tiers(boards) == [("native", None)]  # the host finds it at the REPL, and restarts it
         assert boards.statistics()[0].resets

@@ -46,9 +46,11 @@ class _ScarceExecutableRam:
             return bool(file.read(3)[2] >> 2)  # the architecture
 
 
-def mount(filesystem: "Any", place: str, **options: bool) -> None:
+def mount(filesystem: "Any" = None, place: str = "", **options: bool) -> object:
+    if not place:
+        return vfs.mount()  # which lists them
     scarce = quirks["scarce_executable_ram"]
-    vfs.mount(_ScarceExecutableRam(filesystem) if scarce else filesystem, place, **options)
+    return vfs.mount(_ScarceExecutableRam(filesystem) if scarce else filesystem, place, **options)
 
 
 def _is_on_flash(name: str) -> bool:
