@@ -12,7 +12,8 @@ HEAP, USED = 56_000, 42_000
         ([35_000], 0),
         ([12_000, 40_000, 8_000], 39_062),
         ([30_000, 2_000_000], 1_953_125),
-        ([19_000, 2_000_000], -1000 - (HEAP - USED)),  # Wi-Fi cannot use PSRAM
+        ([19_000], 0),  # frames on their way have taken a little of the reserve
+        ([11_000, 2_000_000], -9000 - (HEAP - USED)),  # Wi-Fi cannot use PSRAM
     ],
 )
 def test_only_what_the_heap_can_take_without_the_radios_reserve_is_free(micropython, tmp_path, system, room):

@@ -84,7 +84,8 @@ class Clocks:
         self, link: Link, boards: Sequence[int], pattern: Pattern, slowness: Sequence[float]
     ) -> None:
         self._link, self._boards, self._pattern = link, boards, pattern
-        with_answer = link.frame_seconds * (1 + 1 / delivery.ACK_EVERY)
+        # In lock step, a board also waits for the others' acknowledgements, up to one for each frame.
+        with_answer = link.frame_seconds * (1 + min(len(boards) / delivery.ACK_EVERY, 1))
         self._frame_seconds = [with_answer * each for each in slowness]
         self.now = [0.0] * len(boards)
         self._free_at: dict[str, float] = defaultdict(float)  # by medium
