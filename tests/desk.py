@@ -94,7 +94,7 @@ def show(folder):
             show(folder + name + "/")
         else:
             with open(folder + name, "rb") as file:
-                while not name.endswith(".mpy") and (data := file.read(512)):
+                while not (name.endswith(".mpy") or name == "modules") and (data := file.read(512)):
                     print(binascii.hexlify(data).decode(), end="")
             print()
 show("/")

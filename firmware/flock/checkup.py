@@ -27,11 +27,14 @@ _CALL_MS = const(400)  # a call holds up the heartbeats and the console
 def run(work: "Callable[[], object]", calls: int) -> int:
     """The time of the quickest batch, since interrupts and collections lengthen some."""
     times: list[int] = []
+    usual = gc.threshold()
+    gc.threshold(-1)  # or every batch would have a collection
     while len(times) < _BATCHES and sum(times) < _TIMING_US:
         started = time.ticks_us()
         for _ in range(calls):
             work()
         times.append(time.ticks_diff(time.ticks_us(), started))
+    gc.threshold(usual)
     return min(times)
 
 

@@ -211,16 +211,26 @@ def test_a_boot_reads_little_of_a_flash_that_was_written_as_on_a_chip():
 
 @pytest.mark.parametrize("link", ["espnow", "uart"])
 def test_heartbeats_go_on_during_a_load_also_through_a_relay(monkeypatch, tmp_path, link):
-    heard, hear, loading = {}, health.Health.hear, []
+    heard, hear = {}, health.Health.hear
+
+    class Timing(Observer):
+        began = None
+
+        def clock(self, seconds):
+            self.seconds = seconds
+
+        def phase(self, name, *_):
+            if name == "Loading shards":
+                self.began = 1000 * self.seconds()
 
     def note(self, heartbeat, direct, now):
-        heard.setdefault(heartbeat.mac, []).append((now, len(loading)))
+        heard.setdefault(heartbeat.mac, []).append(now)
         hear(self, heartbeat, direct, now)
 
     monkeypatch.setattr(health.Health, "hear", note)
     path = write_tiny_model(tmp_path, tiny_shape(dim=256, hidden=512, layers=6))  # 3.6 MB
     where = Where("2xesp32-s3-psram", link=link, paced=True, faults="usb=1")
-    observer = Script({"Loading shards": lambda: loading.append(True)})
+    observer = Timing()
     settings = {"stored": stage_files(path), "every_board": True}
     with open_session(
         Model.open(path, None), None, generating_workload(8, 0, 1), where, observer, **settings
@@ -228,8 +238,8 @@ def test_heartbeats_go_on_during_a_load_also_through_a_relay(monkeypatch, tmp_pa
         pass
     assert len(heard) == 2
     for beats in heard.values():
-        first = [during for _, during in beats].index(1)
-        gaps = [late[0] - early[0] for early, late in itertools.pairwise(beats[first - 1 :])]
+        times = [observer.began, *(at for at in beats if at >= observer.began)]
+        gaps = [late - early for early, late in itertools.pairwise(times)]
         assert len(gaps) >= 3 and max(gaps) < 2 * HEARTBEAT_MS
 
 
