@@ -137,6 +137,13 @@ def test_a_program_that_takes_the_reserve_goes_deaf(bench):
     assert heard()
 
 
+def test_an_area_with_no_block_left_stops_no_board(bench):
+    _cluster, board = bench.repls("esp32-c3")
+    board.run("import gc, struct\nheld = None")
+    board.run("for _ in range(25_000 // struct.calcsize('P')):\n held = (held,)\n gc.collect()")
+    assert board.value("gc.mem_alloc()") > 100_000
+
+
 def test_wifi_needs_memory_to_start(bench):
     _cluster, board = bench.repls("esp32-c3")
     board.run(CAPACITY + f"hold({80_000 + hidden(board)})")

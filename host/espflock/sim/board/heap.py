@@ -186,6 +186,8 @@ def _grow() -> None:
             if region.stray() < region.high:
                 _add_area(region)
                 break
+        else:
+            return  # the only stray was the frame of the call that counted them
 
 
 def _after_collecting() -> None:
