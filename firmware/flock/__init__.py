@@ -8,8 +8,6 @@ import vfs
 if False:
     from typing import Any
 
-DENSE_BYTES = 4096  # of allocations between collections
-
 # Until they are listed here, each import of these looks for six files on the flash first.
 for name in "array binascii hashlib io json machine os select struct time".split():  # noqa: SIM905
     sys.modules[name] = __import__(name)
@@ -19,7 +17,7 @@ def densely(work: "Any", *arguments: object) -> "Any":
     """Collects often meanwhile. What stays would otherwise lie scattered, and leave no long stretch free."""
     usual = gc.threshold()
     gc.collect()
-    gc.threshold(DENSE_BYTES)
+    gc.threshold(4096)
     try:
         return work(*arguments)
     finally:

@@ -10,7 +10,7 @@ import time
 
 import machine
 
-from flock import DENSE_BYTES, stages
+from flock import stages
 from flock.calls import Calls
 from flock.memory import free_bytes, is_starved
 from flockcore import const, frames, messages
@@ -196,7 +196,7 @@ class Node:
             # Between shards, what stays must lie together, or a small heap has no stretch for the weights.
             if is_dense != (not (self.shard or stages.roomy)):
                 is_dense = not is_dense
-                gc.threshold(DENSE_BYTES if is_dense else -1)
+                gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
             if not self.safe_turn():
                 machine.idle()

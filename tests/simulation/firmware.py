@@ -47,7 +47,6 @@ class Firmware:
         }
         self._modules = {
             "flock": SimpleNamespace(
-                DENSE_BYTES=0,
                 borrow=lambda name, collect=True: self._import(name),
                 stages=SimpleNamespace(load=lambda *settings: self.board.load(*settings), roomy=False),
             ),
