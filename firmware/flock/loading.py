@@ -27,11 +27,17 @@ def load(
     """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
-    if len(getattr(node.link, "macs", ())) > _FEW:
-        _forget_neighbours(node.link)
+    is_crowded = len(getattr(node.link, "macs", ())) > _FEW
+
+    def pause() -> None:
+        node.pause()
+        if is_crowded:
+            _forget_neighbours(node.link)
+
+    pause()
     files = borrow("flock.storage").files_of(held)
     try:
-        loaded = stages.load(files, context, in_flight, streams, training, node.pause)
+        loaded = stages.load(files, context, in_flight, streams, training, pause)
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         borrow("flock.storage").discard(held)
         raise

@@ -40,9 +40,10 @@ def test_frames_come_twice_out_of_order_late_or_never(bench64, link):
     assert received(bench64, link, "partition=1") == []
 
 
-def test_a_seed_repeats_the_draws(bench64):
+@pytest.mark.parametrize("fault", ["loss", "duplicate"])  # together, a copy's delay decides which is lost
+def test_a_seed_repeats_the_draws(bench64, fault):
     first, again, other = (
-        sorted(received(bench64, "espnow", f"loss=0.3,duplicate=0.3,seed={seed}")) for seed in (1, 1, 2)
+        sorted(received(bench64, "espnow", f"{fault}=0.3,seed={seed}")) for seed in (1, 1, 2)
     )
     assert first == again != other
 
