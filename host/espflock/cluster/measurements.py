@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from espflock.cluster.planner import Offer
 from espflock.cluster.speeds import Slowness
 from espflock.devices.firmware import firmware_id
 from espflock.devices.profiles import Profile
+from espflock.files import write_whole
 from espflock.locations import state_dir
 
 _VERSION = 2
@@ -60,11 +60,8 @@ def load() -> dict[str, Measurement]:
 def store(measured: Mapping[str, Measurement]) -> None:
     boards = {mac: dataclasses.asdict(each) for mac, each in (load() | dict(measured)).items()}
     _path().parent.mkdir(parents=True, exist_ok=True)
-    partial = _path().with_suffix(f".{os.getpid()}.part")
-    partial.write_text(
-        json.dumps({"version": _VERSION, "firmware": firmware_id(), "boards": boards}, indent=2)
-    )
-    partial.replace(_path())
+    record = {"version": _VERSION, "firmware": firmware_id(), "boards": boards}
+    write_whole(_path(), json.dumps(record, indent=2).encode())
 
 
 def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:

@@ -1,12 +1,11 @@
 """Files on the PC that only their owner may read: the key, copies of boards, the list of devices."""
 
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.locations import state_dir
 
 
@@ -21,18 +20,9 @@ def make_private_dir() -> Path:
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """After a crash or a power cut, the file is the old one or the new one."""
     make_private_dir()
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(".part", dir=path.parent)  # with mode 600
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    write_whole(path, data, private=True)
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:

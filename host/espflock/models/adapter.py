@@ -1,8 +1,6 @@
 """A whole model's MicroLoRA masters: as the boards hold them, and as a file."""
 
 import hashlib
-import os
-import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 
 from espflock.defaults import TARGETS
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.models.llama import Llama
 from espflock.models.quantise import Stage
 from flockcore import shard
@@ -197,25 +196,13 @@ class Adapter:
         return replace(llama, blocks=tuple(blocks))
 
     def save(self, path: Path | str) -> None:
-        """A crash leaves the old file or the new one, never a part."""
-        path = Path(path)
         metadata = {
             "format": _FORMAT,
             "version": _VERSION,
             "base_sha256": self.base_sha256,
             "sha256": self.sha256,
         }
-        try:
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".adapter-") as folder:
-                with open(partial := Path(folder, path.name), "wb") as file:
-                    file.write(safetensors.numpy.save(dict(self.masters), metadata))
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {path}: {error.strerror}. Free some space, or choose another place."
-            ) from None
+        write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
     @classmethod
     def load(cls, path: Path | str, model: Staged) -> "Adapter":

@@ -9,6 +9,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.models.adapter import Adapter, Staged
 from espflock.models.router import BUCKETS, Table
 
@@ -38,9 +39,7 @@ class Panel:
         listed = [[n, files[n].relative_to(folder).as_posix(), a.sha256] for n, a in self.experts.items()]
         metadata = {"format": _FORMAT, "version": _VERSION, "experts": json.dumps(listed)}
         metadata["sha256"] = _digest(metadata["experts"], self.table)
-        partial = folder / f"{FILE}.partial"
-        partial.write_bytes(safetensors.numpy.save({"router": self.table}, metadata))
-        partial.replace(folder / FILE)
+        write_whole(folder / FILE, safetensors.numpy.save({"router": self.table}, metadata))
 
     @classmethod
     def find(cls, path: Path | str | None, model: Staged) -> "Panel | None":

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import filelock
 
 from espflock.devices.private import read_record
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.sim import hardware
 
 _VERSION = 1
@@ -55,10 +55,9 @@ def read_boards(folder: Path) -> Boards | None:
 @contextlib.contextmanager
 def keep_boards(folder: Path, wanted: Boards) -> Iterator[Boards]:
     """Locks the folder, and gives the boards that it holds. An empty one gets those that are wanted."""
-    partial = folder / f"{_RECORD}.part"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()} - {_LOCK, partial.name, ".DS_Store"}
+        names = {path.name for path in folder.iterdir() if path.suffix != ".part"} - {_LOCK, ".DS_Store"}
         if names and _RECORD not in names:
             raise UserError(f"{folder} holds other files, and no {_RECORD}. Name a new or empty folder.")
         lock = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
@@ -70,9 +69,8 @@ def keep_boards(folder: Path, wanted: Boards) -> Iterator[Boards]:
         if held := read_boards(folder):
             _check_same(folder, held, wanted)
         else:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(json.dumps({"version": _VERSION} | dataclasses.asdict(wanted), indent=2).encode())
-            partial.replace(folder / _RECORD)
+            record = {"version": _VERSION} | dataclasses.asdict(wanted)
+            write_whole(folder / _RECORD, json.dumps(record, indent=2).encode(), private=True)
         yield held or wanted
 
 

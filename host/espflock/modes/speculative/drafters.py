@@ -8,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from espflock import locations
+from espflock.files import write_whole
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Llama, parameter_count
 from espflock.modes.job import Weights
@@ -46,9 +47,9 @@ def drafters(weights: Weights) -> list[Drafter]:
         stored = safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError):
         stored = _make(weights)
-        with contextlib.suppress(OSError, safetensors.SafetensorError):  # it can be made again
+        with contextlib.suppress(OSError):  # it can be made again
             path.parent.mkdir(parents=True, exist_ok=True)
-            safetensors.numpy.save_file(stored, path)
+            write_whole(path, safetensors.numpy.save(stored))
     return [
         Drafter(each.size, cold, warm, stored[str(each.size)].tobytes())
         for each, (cold, warm) in zip(TYPICAL, stored["acceptance"].tolist(), strict=True)
