@@ -4,10 +4,10 @@ import itertools
 import numpy as np
 import pytest
 
-from espflock.data import grids, sheet
+from espflock.data import sheet, workbooks
 from espflock.data.rows import Rows, folds
 from espflock.data.survey import survey
-from espflock.data.tables import read_rows
+from espflock.data.tables import read_samples, rows_of
 from espflock.errors import UserError
 from espflock.models.classifier.windowing import Windowing
 
@@ -18,9 +18,9 @@ CLEAN = HEADER + "".join(",".join(row) + "\n" for row in CELLS)
 WINDOW = Windowing(("x",), 4, 2, (0,), (0,))
 
 
-def read(path, **changes):
-    options = {"features": ("a_x", "b"), "labels": LABELS, "label_column": "label", "group_column": "who"}
-    return read_rows(path, **options | changes)
+def read(path, window=None, label_column="label", group_column="who"):
+    columns = window.channels if window else ("a_x", "b")
+    return rows_of(read_samples(path, columns, label_column, group_column, LABELS), window)
 
 
 @pytest.fixture
@@ -88,8 +88,7 @@ def test_a_workbook_and_a_packed_table_give_the_clean_rows(saved, tmp_path):
     cells += [[None, w, 1 if n == "1" else n, float(a), float(b)] for w, n, a, b in CELLS]
     files = workbook(tmp_path / "t.xlsx", cells), saved(gzip.compress(CLEAN.encode()), "t.csv.gz")
     assert {read(file).sha256 for file in files} == {read(saved(CLEAN)).sha256}
-    with pytest.raises(UserError, match="more than one sheet"):
-        read(workbook(tmp_path / "two.xlsx", cells, cells))
+    assert len(read(workbook(tmp_path / "two.xlsx", cells, cells))) == 2 * len(CELLS)
     cells[4][4] = None
     with pytest.raises(UserError, match="row 5, column `b`: the value is missing"):
         read(workbook(tmp_path / "gap.xlsx", cells))
@@ -133,7 +132,7 @@ def test_a_damaged_archive_is_refused(saved, name):
 
 def test_limits_hold_for_a_folder_and_for_what_is_unpacked(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(sheet, "MAX_ROWS", 10)
-    monkeypatch.setattr(grids, "MAX_WORKBOOK_BYTES", 1000)
+    monkeypatch.setattr(workbooks, "MAX_WORKBOOK_BYTES", 1000)
     monkeypatch.setattr("espflock.data.files.MAX_TEXT_BYTES", 10_000)
     saved(CLEAN, "d/1.csv")
     packed = saved(gzip.compress(CLEAN.encode() + b"\n" * 10_000), "t.csv.gz")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from espflock.data.notes import listed
 from espflock.data.rows import Rows, folds
-from espflock.data.sheet import listed
 from espflock.errors import UserError
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.scoring import answers

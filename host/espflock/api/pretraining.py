@@ -1,5 +1,6 @@
 """Making a base classifier on the PC."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,12 +12,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from espflock import defaults
 from espflock.api import cross_validation
-from espflock.data.sheet import listed, quoted
+from espflock.data.glitches import SAMPLE_GAP, without_glitches
+from espflock.data.notes import Notes, listed, quoted
+from espflock.data.rows import Rows
 from espflock.data.survey import survey
-from espflock.data.tables import Rows, read_rows, rows_of
+from espflock.data.tables import Samples, read_samples, rows_of
 from espflock.errors import UserError, check_range
-from espflock.models.classifier import fitting
-from espflock.models.classifier.importing import from_scikit_learn, rescaled
+from espflock.models.classifier import fidelity, fitting
+from espflock.models.classifier.importing import balanced, from_scikit_learn, rescaled
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import MAX_CLASSES, quantise_classifier
 from espflock.models.classifier.scoring import answers
@@ -29,18 +32,25 @@ MAX_FEATURES = 512
 MAX_HIDDEN = 512
 MAX_LAYERS = 4
 _MAX_STATISTICS = 1 << 24  # values of the classes' covariances; 64 MB
+_GLITCHES = "Values far from all others of their column are moved next to those, so that they set no scale"
+_SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
 
 
-def rows_for(classifier: Classifier, path: str | Path, group: str | None = None) -> Rows:
+def rows_for(
+    classifier: Classifier, path: str | Path, group: str | None = None, observer: Observer | None = None
+) -> Rows:
     """The rows of a table or of recordings. Without `group`, they are all of one group."""
-    return read_rows(
-        path,
-        features=classifier.features,
-        labels=classifier.labels,
-        label_column=classifier.label_column,
-        group_column=group,
-        window=classifier.window,
-    )
+    window, observer = classifier.window, observer or Observer()
+    columns = window.channels if window else classifier.features
+    samples = read_samples(path, columns, classifier.label_column, group, classifier.labels)
+    rows = rows_of(samples, window)
+    limits = window or quantise_classifier(classifier).scaling
+    samples.note_cells(_SATURATED, limits.saturated(samples.rows.values))
+    for note in samples.notes.sentences():
+        observer.note(note)
+    if shortfall := fidelity.shortfall(classifier, rows.values, rows.labels):
+        observer.note(f"{shortfall} Pretrain it again, on rows like these.")
+    return rows
 
 
 def pretrain(
@@ -67,24 +77,27 @@ def pretrain(
     _check_options(window, hop, hidden, folds, seed)
     _check_output(output, force)
     samples = survey(table, label, group, _names(ignore), _names(keep))
-    windowing = None
-    if window:
-        windowing = Windowing.fitting(tuple(samples.columns), window, hop or window // 2, samples.rows.values)
+    windowing = _windowing(samples, window, hop or window // 2) if window else None
     features, labels = windowing.features if windowing else samples.columns, samples.labels
     _check_shape(table, len(features), labels, label)
     rows = rows_of(samples, windowing)
     _check_rows(table, rows, labels)
+    values = without_glitches(rows.values, rows.labels)
+    _note_values(samples, features, values, values != rows.values, windowing)
 
     splits, notes = cross_validation.split(rows, labels, folds, seed)
     phases = (f"Validating, fold {number} of {len(splits)}" for number in range(1, len(splits) + 1))
 
     def fit(part: Rows) -> Classifier:
         observer.phase(next(phases, "Training on all rows"))
-        return fitting.fit(part.values, part.labels, features, labels, hidden, seed)
+        return fitting.fit(
+            without_glitches(part.values, part.labels), part.labels, features, labels, hidden, seed
+        )
 
     scores = cross_validation.validate(splits, labels, fit)
     model = replace(fit(rows), label_column=label, group_column=group, window=windowing)
-    result = _save(model, rows, output, force, notes)
+    _check_integers(model, values, rows.labels)
+    result = _save(model, replace(rows, values=values), output, force, samples.notes.sentences() + notes)
     return (
         result
         | {"rows": len(rows), "groups": len(rows.places()), "folds": len(splits), "seed": seed}
@@ -116,13 +129,66 @@ def import_classifier(
                 "Without a scaler, nothing tells what range the board's integers must cover.\n"
                 "Pass the rows that it was fitted on, as in import_classifier(model, path, rows=X)."
             )
-        note = "Without `rows` the file has no class statistics, so tuning on a few labels may harm the rest."
-        return _save(model, None, output, force, [note])
-    values = _values(rows, model)
-    model = rescaled(model, *fitting.scaling_of(values))
-    floats, integers = answers(model, values).T
-    result = _save(model, Rows(values, floats, np.full(len(values), "")), output, force, [])
+        note = (
+            "Without `rows` the integers were checked only on made-up rows, and the file has no class "
+            "statistics, so tuning on a few labels may harm the rest."
+        )
+        return _save(_faithful(model, fidelity.probes(model)), None, output, force, [note])
+    given = _values(rows, model)
+    values = without_glitches(given, model.logits(given).argmax(axis=1))
+    model = _faithful(rescaled(model, *fitting.scaling_of(values)), values)
+    floats, integers = answers(model, given).T
+    cells = Notes()
+    places = (f"row {row}, {quoted(model.features[at])}" for row, at in np.argwhere(values != given))
+    cells.add_first(_GLITCHES, places, int(np.sum(values != given)))
+    result = _save(model, Rows(values, floats, np.full(len(values), "")), output, force, cells.sentences())
     return result | {"integer_agreement": float(np.mean(floats == integers))}
+
+
+def _windowing(samples: Samples, length: int, hop: int) -> Windowing:
+    ordinary = without_glitches(samples.rows.values, samples.rows.labels, SAMPLE_GAP)
+    windowing = Windowing.fitting(tuple(samples.columns), length, hop, ordinary)
+    samples.note_cells(_SATURATED, windowing.saturated(samples.rows.values))
+    return windowing
+
+
+def _note_values(
+    samples: Samples,
+    features: Sequence[str],
+    values: NDArray[np.float64],
+    glitches: NDArray[np.bool_],
+    windowing: Windowing | None,
+) -> None:
+    if windowing:
+        counts = zip(features, glitches.sum(axis=0), strict=True)
+        samples.notes.add(_GLITCHES, *(f"{quoted(name)} in {n:,} window(s)" for name, n in counts if n))
+    else:
+        samples.note_cells(_GLITCHES, glitches)
+    unused = itertools.compress(features, fitting.constants(values))
+    samples.notes.add("The model ignores features that vary by no more than rounding", *map(quoted, unused))
+
+
+def _faithful(model: Classifier, values: NDArray[np.float64]) -> Classifier:
+    """An imported model, with other weights for the same answers if its own lose too much in integers."""
+    if not fidelity.is_faithful(model, values):
+        model = balanced(model, values, fitting.constants(values))
+        _check_integers(model, values, None)
+    return model
+
+
+def _check_integers(model: Classifier, values: NDArray[np.float64], labels: NDArray[np.int64] | None) -> None:
+    if shortfall := fidelity.shortfall(model, values, labels):
+        if fine := fidelity.too_fine(model):
+            cure = (
+                f"A board keeps 7 digits of a value, and {listed(fine)} varies only in the last of them. "
+                "Subtract its usual value, in the rows and on the board."
+            )
+        else:
+            cure = (
+                "It depends on differences that are tiny beside a feature's spread. Make such a difference "
+                "a feature of its own, or take the logarithm of a feature with a very wide range."
+            )
+        raise UserError(f"{shortfall} Nothing was saved.\n{cure}")
 
 
 def _values(rows: Any, model: Classifier) -> NDArray[np.float64]:

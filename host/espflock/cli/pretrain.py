@@ -51,7 +51,8 @@ def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, .
 def pretrain(as_json: bool, **settings: Any) -> None:
     """Train a base classifier on the PC from TABLE: a .csv or .xlsx file, or a folder of them.
 
-    For --label and --group, `file` and `folder` stand for the names of a row's file and folder.
+    For --label and --group, `file`, `folder` and `sheet` stand for the names of a row's file, folder and
+    sheet. `prefix` stands for the start of the file's name: `wave` in wave.3f2a.csv or wave_03.csv.
     """
     from espflock import api
     from espflock.cli.display import display

@@ -3,6 +3,7 @@
 They are no features, but they show where one recording ends and the next begins.
 """
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -11,13 +12,15 @@ from numpy.typing import NDArray
 
 from espflock.data import numbers
 from espflock.data.sheet import Sheet
+from espflock.errors import UserError
 
-_CLOCK = re.compile(
+_TIME = re.compile(
     r"(unix_?|epoch_|elapsed_|date_?|start_|end_|host_|sensor_|sample_|local_)?"
     r"(t|ts|time|time_?stamp|date|epoch|ticks?|millis|micros|ms|seconds|elapsed)"
     r"(_(s|ms|us|ns|sec|seconds|utc|elapsed|start|end))?"
-    r"|(window|sample|row|frame|seq|sequence)(_(no|nr|num|number|index|idx|start|end))?|index|idx|unnamed_\d+"
 )
+_COUNTER = r"(window|sample|row|frame|seq|sequence)(_(no|nr|num|number|index|idx|start|end))?|index|idx"
+_CLOCK = re.compile(rf"{_TIME.pattern}|{_COUNTER}|unnamed_\d+")
 _ID = re.compile(
     r"(.+_)?(id|uuid)|(subject|user|person|participant|client|session|recording|trial|take|run|segment|fold)"
     r"(_?(id|no|nr|num|number|index))?"
@@ -26,6 +29,7 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _TIME_OF_DAY = r"(\d\d?:\d\d:\d\d(?:[.,]\d+)?)"
 _FEWEST_STEPS = 12  # to tell a counter from a sensor that happens to rise
 _PAUSE = 5  # usual steps of a clock
+_SAME_RATE = 1.2  # the most that two recordings' rates differ by
 
 
 def suspicion_of_name(name: str) -> str | None:
@@ -47,10 +51,49 @@ def suspicion_of_values(values: NDArray[np.float64], keys: dict[str, NDArray[np.
     return None
 
 
-def recording_starts(sheet: Sheet, channels: Sequence[str], length: int) -> NDArray[np.bool_]:
-    """True of each row at which another column shows a new recording. `length` is that of a window."""
+def is_unnamed_measurement(sheet: Sheet, place: int) -> bool:
+    """False for remarks, for sums beside a table, and for the index that pandas writes first."""
+    column = sheet.column(place)
+    values = _values(column)
+    if values is None or _is_time(column):
+        return False
+    is_whole = (values == values.round()).all() and len(np.unique(values)) == len(values)
+    return not (place == 0 and (is_whole or _counts_up(values)))
+
+
+def check_rates(sheets: Sequence[Sheet], channels: Sequence[str], spans: Sequence[NDArray[np.int64]]) -> None:
+    """`spans` has, for each sheet, the first row and the end of every recording."""
+    steps: list[tuple[float, float, float, Sheet, int]] = []  # usual, at least, at most
+    for sheet, own in zip(sheets, spans, strict=True):
+        places = [place for place in sheet.others(channels) if _TIME.fullmatch(_words(sheet.names[place]))]
+        clocks = [clock for place in places if (clock := _values(sheet.column(place))) is not None]
+        if not clocks:
+            continue
+        clock = max(clocks, key=lambda each: np.count_nonzero(np.diff(each)))
+        for first, end in own:
+            if (rises := np.diff(clock[first:end])).any():
+                # A coarse clock, bursts and lost samples leave the true step in doubt.
+                mean, median, doubt = rises.mean(), np.median(rises), rises.max() / len(rises)
+                usual = median if median > mean / 2 else mean
+                unit = 1000.0 ** round(math.log(usual / steps[0][0], 1000)) if steps else 1  # s, or ms
+                least, most = min(usual, mean - doubt), max(usual, mean + doubt)
+                steps.append((usual / unit, least / unit, most / unit, sheet, first))
+    if not steps:
+        return
+    slow, quick = max(steps, key=lambda step: step[1]), min(steps, key=lambda step: step[2])
+    if slow[1] > _SAME_RATE * quick[2]:
+        slow_text, quick_text = (f"{step:.3g} from {at.row_text(row)}" for step, *_, at, row in (slow, quick))
+        raise UserError(
+            f"The recordings have different sample rates: the time goes in steps of {slow_text}, "
+            f"and of {quick_text}.\nA window must span the same time in all of them, and on the board. "
+            "Give only the recordings of one rate, or resample the others."
+        )
+
+
+def recording_starts(sheet: Sheet, named: Sequence[str], length: int) -> NDArray[np.bool_]:
+    """True of each row at which a column not in `named` shows a new recording. `length` is a window's."""
     starts = _joins(sheet)
-    for place in sheet.others(channels):
+    for place in sheet.others(named):
         name, column = _words(sheet.names[place]), sheet.column(place)
         values = _values(column)
         cells = np.array(column.split(numbers.SEPARATOR), object)
@@ -116,10 +159,18 @@ def _breaks(clock: NDArray[np.float64], length: int) -> NDArray[np.bool_]:
     return breaks
 
 
+def _first(column: str) -> str:
+    return column.lstrip(numbers.SEPARATOR + " ").partition(numbers.SEPARATOR)[0]
+
+
+def _is_time(column: str) -> bool:
+    return bool(_ISO_DATE.match(first := _first(column)) or re.search(_TIME_OF_DAY, first))
+
+
 def _values(column: str) -> NDArray[np.float64] | None:
     """Numbers, or dates and times in seconds. None for other text, and for a column that is mostly empty."""
-    first = column.lstrip(numbers.SEPARATOR + " ").partition(numbers.SEPARATOR)[0]
-    if _ISO_DATE.match(first) or re.search(_TIME_OF_DAY, first):
+    first = _first(column)
+    if _is_time(column):
         values = _seconds(column.split(numbers.SEPARATOR), bool(_ISO_DATE.match(first)))
     elif re.fullmatch(r"[-+\d.,eE '\xa0\u202f\u2212]+", first):
         values = numbers.parse(column, numbers.decimal_mark([column], ",") or ".")

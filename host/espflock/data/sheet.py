@@ -1,26 +1,30 @@
-"""One file's table, by column. A message about a cell names its row and its column."""
+"""The table of one file or of one sheet, by column. A message about a cell names its row and its column."""
 
 import itertools
 import re
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data import numbers
-from espflock.data.files import MAX_TEXT_BYTES
-from espflock.data.grids import Row, column_name, name_key, read_grid, table_files, tidy
+from espflock.data import numbers, workbooks
+from espflock.data.files import MAX_TEXT_BYTES, chosen_files
+from espflock.data.grids import Row, column_name, count_numbers, name_key, read_grid, tidy
+from espflock.data.labels import prefix
+from espflock.data.notes import Notes, listed, quoted, rows_text
 from espflock.data.numbers import SEPARATOR
 from espflock.errors import UserError
 
+__all__ = ["MissingColumnError", "Sheet", "listed", "read_sheets"]
+
 MAX_ROWS = 2_000_000
 
+_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".gz", ".xls", ".ods", *workbooks.SUFFIXES)
 _CELLS_AT_ONCE = 100_000
 _SAMPLED = 1000
-_LISTED = 12
-_QUOTED = 40  # characters
 
 
 class MissingColumnError(UserError):
@@ -28,67 +32,117 @@ class MissingColumnError(UserError):
 
 
 class Sheet:
-    """Beside its own columns it has `file` and `folder`, which hold those names in every row."""
+    """Beside its own columns it has `file`, `prefix`, `folder` and `sheet`, with those names in every row."""
 
-    def __init__(self, path: Path, expected: Collection[str]) -> None:
-        self.path = path
-        self._delimiter, rows = read_grid(path, expected)
-        self._header_row, header = next(rows)
-        while header and not tidy(header[-1]):
-            header.pop()
-        self.names = list(map(column_name, header))
-        self._keys = list(map(name_key, self.names))
+    def __init__(
+        self, path: Path, title: str | None, delimiter: str | None, rows: Iterator[Row], notes: Notes
+    ) -> None:
+        """A workbook's sheet has a `title`, and a text file a `delimiter`. Only the header is read so far."""
+        self.source = workbooks.sheet_text(path, title) if title else str(path)
+        self._delimiter, self._rows, self._notes = delimiter, rows, notes
+        self._header_row, self._header = next(rows)
+        while delimiter and self._header and not column_name(self._header[-1]):
+            self._header.pop()
+        self.names = list(map(column_name, self._header))
+        self._places: dict[str, list[int]] = {}
+        for place, name in enumerate(self.names):
+            self._places.setdefault(name_key(name), []).append(place)
+        stem, folder = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem, path.absolute().parent.name
+        self._origin = {"file": stem, "prefix": prefix(stem), "folder": folder, "sheet": title or stem}
         self._row_numbers = array("I")
         self.restarts: list[int] = []  # rows that follow a repeated header, as in files joined end to end
-        self._check_any(expected)
-        parts, data = [], self._data(rows, header)
-        while chunk := list(itertools.islice(data, _CELLS_AT_ONCE // len(header))):
+
+    def read(self, expected: Collection[str], most_rows: int) -> None:
+        """Stops at one row more than `most_rows`."""
+        # A file that is no such table at all should not be faulted for the length of a row.
+        if not self.names or not any(map(self.has, expected)):
+            raise self._missing(list(expected))
+        comments: list[int] = []
+        parts, data = [], itertools.islice(self._data(comments), most_rows + 1)
+        while chunk := list(itertools.islice(data, _CELLS_AT_ONCE // len(self.names))):
             parts.append([SEPARATOR.join(cells) for cells in zip(*chunk, strict=True)])
         # A column is one text, since a string a cell would take ten times the file's size.
-        self._columns = [SEPARATOR.join(column) for column in zip(*parts, strict=True)] or [""] * len(header)
+        self._columns = [SEPARATOR.join(each) for each in zip(*parts, strict=True)] or [""] * len(self.names)
         self.size = sum(map(len, self._columns))
+        if len(self) <= most_rows and (comments := sorted(comments + self._remove_commented_rows())):
+            self._notes.add("Left out as comments, for their `#`", f"{self.source}, {rows_text(comments)}")
 
     def __len__(self) -> int:
         return len(self._row_numbers)
 
-    def _check_any(self, expected: Collection[str]) -> None:
-        """A file that is no such table at all should not be faulted for the length of a row."""
-        if not self.names or not any(map(self.has, expected)):
-            raise self._missing(list(expected))
-
-    def _data(self, rows: Iterator[Row], header: list[str]) -> Iterator[list[str]]:
-        width = len(header)
-        for number, cells in rows:
-            if not "".join(cells).strip(" \t\xa0\x1a"):
+    def _data(self, comments: list[int]) -> Iterator[list[str]]:
+        header, width = self._header, len(self._header)
+        for number, cells in self._rows:
+            if not (text := "".join(cells)).strip(" \t\xa0\x1a"):
                 continue
-            if len(cells) != width:
-                if cells[0].startswith("#"):
-                    continue
-                cells = self._fitted(number, cells)
-            if cells == header:
+            if "\n" in text and self._delimiter:
+                self._check_quotes(number, cells, self._delimiter)
+            if cells[:width] == header:
                 self.restarts.append(len(self))
                 continue
+            if text[-1] == ";" and self._delimiter:
+                cells[-1] = cells[-1].removesuffix(";")
+                self._notes.add("A `;` that ends a line is left out", self.source)
+            if len(cells) != width:
+                if cells[0].startswith("#"):
+                    comments.append(number)
+                    continue
+                cells = self._fitted(number, cells)
             self._row_numbers.append(number)
-            if len(self._row_numbers) > MAX_ROWS:
-                raise _too_large(self.path)
             yield cells
+
+    def _check_quotes(self, number: int, cells: list[str], delimiter: str) -> None:
+        """Two stray quotes, such as ditto marks, make one cell of the rows between them."""
+        for cell in cells:
+            inner = cell.replace("\n", delimiter).split(delimiter)
+            if "\n" in cell and len(inner) > len(self.names) and count_numbers(inner) >= count_numbers(cells):
+                raise UserError(
+                    f"{self.source}, row {number}: a double quote opens a cell that takes in the next row.\n"
+                    "Remove the quote."
+                )
+
+    def _remove_commented_rows(self) -> list[int]:
+        """Those with a cell for each column. If every row begins with `#`, it is a part of their names."""
+        if "#" not in self._columns[0]:
+            return []
+        firsts = self._columns[0].split(SEPARATOR)
+        kept = np.array([not cell.startswith("#") for cell in firsts])
+        if not kept.any():
+            return []
+        plain = {name_key(cell) for cell in set(itertools.compress(firsts, kept))}
+        if 2 * count_numbers(plain) <= len(plain):
+            for cell, count in Counter(itertools.compress(firsts, ~kept)).items():
+                if count > 1 and not re.match(r"#+(\s|$)", cell) and name_key(cell.lstrip("#")) not in plain:
+                    raise self.fault(
+                        firsts.index(cell),
+                        self.names[0],
+                        f"{quoted(cell)} may be a name, or begin a comment.\n"
+                        "For a comment, put a space after the `#`. For a name, put another column first.",
+                    )
+        comments = list(itertools.compress(self._row_numbers, ~kept))
+        self._row_numbers = array("I", itertools.compress(self._row_numbers, kept))
+        self.restarts = np.append(0, kept.cumsum())[self.restarts].tolist()
+        self._columns = [
+            SEPARATOR.join(itertools.compress(column.split(SEPARATOR), kept)) for column in self._columns
+        ]
+        return comments
 
     def _fitted(self, number: int, cells: list[str]) -> list[str]:
         width = len(self.names)
         if len(cells) < width:
             raise UserError(
-                f"{self.path}, row {number}, column {quoted(self.names[len(cells)])}: "
+                f"{self.source}, row {number}, column {quoted(self.names[len(cells)])}: "
                 f"the row ends before it, with {len(cells)} of {width} cells.\nComplete it, or remove it."
             )
         if "".join(cells[width:]).strip():
             raise UserError(
-                f"{self.path}, row {number}: the row has {len(cells)} cells, and the header names {width} "
+                f"{self.source}, row {number}: the row has {len(cells)} cells, and the header names {width} "
                 "columns.\nName each column, and put a cell in double quotes if it holds the separator."
             )
         return cells[:width]
 
     def has(self, name: str) -> bool:
-        return name_key(name) in (*self._keys, "file", "folder")
+        return name_key(name) in self._places or name_key(name) in self._origin
 
     def require(self, names: Iterable[str]) -> None:
         if absent := [name for name in names if not self.has(name)]:
@@ -96,19 +150,18 @@ class Sheet:
 
     def _missing(self, names: list[str]) -> UserError:
         return MissingColumnError(
-            f"{self.path}, row {self._header_row}: no column is named {listed(names)}.\n"
+            f"{self.source}, row {self._header_row}: no column is named {listed(names)}.\n"
             f"The columns are {listed(self.names)}. Rename or add one, or check the options."
         )
 
     def place(self, name: str) -> int | None:
-        """Of a column. None for one that only stands for the file's or the folder's name."""
+        """Of a column. None for one that only stands for a name such as the file's."""
         self.require([name])
-        places = [place for place, each in enumerate(self.names) if each == name] or [
-            place for place, key in enumerate(self._keys) if key == name_key(name)
-        ]
+        places = self._places.get(name_key(name), [])
+        places = [place for place in places if self.names[place] == name] or places
         if len(places) > 1:
             raise UserError(
-                f"{self.path}, row {self._header_row}: two columns are named {quoted(name)}.\nRename one."
+                f"{self.source}, row {self._header_row}: two columns are named {quoted(name)}.\nRename one."
             )
         return places[0] if places else None
 
@@ -120,18 +173,23 @@ class Sheet:
     def column(self, place: int) -> str:
         return self._columns[place]
 
+    def is_empty(self, place: int) -> bool:
+        return not self._columns[place].strip(SEPARATOR + " ")
+
+    def column_text(self, place: int) -> str:
+        """Its name, or else where it is."""
+        return quoted(self.names[place]) if self.names[place] else f"column {place + 1} of {self.source}"
+
     def _named(self, name: str) -> str:
         if (place := self.place(name)) is not None:
             return self._columns[place]
-        stem = Path(re.sub(r"(?i)\.gz$", "", self.path.name)).stem
-        return SEPARATOR.join(
-            [stem if name_key(name) == "file" else self.path.absolute().parent.name] * len(self)
-        )
+        return SEPARATOR.join([self._origin[name_key(name)]] * len(self))
 
-    def is_text(self, name: str) -> bool:
-        """True if none of its first cells is a number."""
-        first = SEPARATOR.join(self._named(name).split(SEPARATOR, _SAMPLED)[:_SAMPLED])
-        return all(np.isnan(numbers.parse(first, mark)).all() for mark in ".,")
+    def first_text(self, name: str) -> str | None:
+        """A cell of a column that begins with no numbers, or else None."""
+        first = self._named(name).lstrip(SEPARATOR + " ").split(SEPARATOR, _SAMPLED)[:_SAMPLED]
+        is_text = all(np.isnan(numbers.parse(SEPARATOR.join(first), mark)).all() for mark in ".,")
+        return first[0] if is_text and first[0] else None
 
     def texts(self, name: str, kind: str) -> list[str]:
         cells = self._named(name).split(SEPARATOR)
@@ -156,21 +214,48 @@ class Sheet:
             raise self.fault(row, names[place], _number_fault(cell, mark))
         return values
 
+    def row_text(self, row: int) -> str:
+        return f"{self.source}, row {self._row_numbers[row]}"
+
     def fault(self, row: int, name: str, text: str) -> UserError:
-        return UserError(f"{self.path}, row {self._row_numbers[row]}, column {quoted(name)}: {text}")
+        return UserError(f"{self.row_text(row)}, column {quoted(name)}: {text}")
 
 
-def read_sheets(path: Path, expected: Collection[str]) -> list[Sheet]:
+def read_sheets(path: Path, expected: Collection[str], notes: Notes | None = None) -> list[Sheet]:
     """Of a file, or of each table in a folder. The header is the row with the most of `expected`."""
+    notes = notes or Notes()
     sheets, rows, size = [], 0, 0
-    for file in table_files(path):
-        sheets.append(Sheet(file, expected))
-        rows, size = rows + len(sheets[-1]), size + sheets[-1].size
-        if rows > MAX_ROWS or size > MAX_TEXT_BYTES:
-            raise _too_large(path)
+    for file in _table_files(path, notes):
+        for sheet in _opened(file, expected, notes):
+            sheet.read(expected, MAX_ROWS - rows)
+            rows, size = rows + len(sheet), size + sheet.size
+            if rows > MAX_ROWS or size > MAX_TEXT_BYTES:
+                raise _too_large(path)
+            if len(sheet):
+                sheets.append(sheet)
+            else:
+                notes.add("Tables with no rows are left out", sheet.source)
     if not rows:
         raise UserError(f"{path} has a header and no rows.\nGive a table with data.")
-    return [sheet for sheet in sheets if len(sheet)]
+    return sheets
+
+
+def _table_files(path: Path, notes: Notes) -> list[Path]:
+    def is_table(file: Path) -> bool:
+        if not (known := file.suffix.lower() in _SUFFIXES):
+            notes.add("Files that are not named like tables are left out", file)
+        return known
+
+    if not (files := chosen_files(path, is_table)):
+        raise UserError(f"{path} holds no table.\nGive a .csv or .xlsx file, or a folder of them.")
+    return files
+
+
+def _opened(path: Path, expected: Collection[str], notes: Notes) -> list[Sheet]:
+    if path.suffix.lower() not in workbooks.SUFFIXES:
+        return [Sheet(path, None, *read_grid(path, expected, notes), notes)]
+    tables = workbooks.read_workbook(path, expected, notes)
+    return [Sheet(path, title, None, rows, notes) for title, rows in tables.items()]
 
 
 def _too_large(path: Path) -> UserError:
@@ -193,12 +278,3 @@ def _number_fault(cell: str, mark: str | None) -> str:
         )
     usual = "point" if mark == "." else "comma"
     return f"{quoted(cell)} is not written with the decimal {usual} of the other cells.\nWrite all alike."
-
-
-def quoted(text: str) -> str:
-    return f"`{text if len(text) <= _QUOTED else text[:_QUOTED] + '...'}`"
-
-
-def listed(texts: Sequence[str]) -> str:
-    more = f" and {len(texts) - _LISTED:,} more" if len(texts) > _LISTED else ""
-    return ", ".join(map(quoted, texts[:_LISTED])) + more

@@ -1,20 +1,19 @@
 """A table of features, or raw recordings, into rows."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from espflock.data.bookkeeping import recording_starts, table_moments
+from espflock.data.bookkeeping import check_rates, recording_starts, table_moments
+from espflock.data.labels import known_spellings, spellings
+from espflock.data.notes import Notes, listed, quoted
 from espflock.data.rows import TABLE_OVERLAP, Rows, natural
-from espflock.data.sheet import Sheet, listed, quoted, read_sheets
+from espflock.data.sheet import Sheet, read_sheets
 from espflock.errors import UserError
-
-__all__ = ["ALL", "Rows", "read_rows"]
 
 ALL = "all"  # the one group of rows without a group column
 MAX_VALUES = 25_000_000  # of the windows' features; 200 MB
@@ -31,22 +30,21 @@ class Window(Protocol):
     def rows(self, samples: ArrayLike) -> NDArray[np.int64]: ...
 
 
-def read_rows(
+def read_samples(
     path: str | Path,
-    *,
-    features: Sequence[str],
-    labels: Sequence[str],
+    columns: Sequence[str],
     label_column: str,
     group_column: str | None,
-    window: Window | None = None,
-) -> Rows:
-    """Of a file or a folder. With `window` it holds raw recordings. Other columns are passed over."""
-    measured = window.channels if window else features
-    needed = [label_column, *([group_column] if group_column else []), *measured]
-    sheets = read_sheets(Path(path), needed)
+    labels: Sequence[str],
+) -> "Samples":
+    """Of a file or a folder, for a model that has these `columns` and `labels`."""
+    needed, notes = [label_column, *([group_column] if group_column else []), *columns], Notes()
+    sheets = read_sheets(Path(path), needed, notes)
     for sheet in sheets:
         sheet.require(needed)
-    return rows_of(Samples(path, sheets, measured, label_column, group_column, labels), window)
+        unused = (sheet.column_text(place) for place in sheet.others(needed) if not sheet.is_empty(place))
+        notes.add("Columns that are no inputs of the model", *unused)
+    return Samples(path, sheets, columns, label_column, group_column, notes, labels)
 
 
 class Samples:
@@ -59,47 +57,70 @@ class Samples:
         columns: Sequence[str],
         label_column: str,
         group_column: str | None,
+        notes: Notes,
         labels: Sequence[str] | None = None,
     ) -> None:
-        self.path, self.sheets, self.columns = path, sheets, columns
-        written = [_names(sheet, label_column, "label") for sheet in sheets]
-        if labels is None:
-            labels = sorted(set(_spellings(itertools.chain(*written)).values()), key=natural)
-        self.labels = tuple(labels)
-        indices = [
-            self._indices(sheet, label_column, each) for sheet, each in zip(sheets, written, strict=True)
-        ]
-        if group_column:
-            groups = [name for sheet in sheets for name in _names(sheet, group_column, "group")]
-            spellings = _spellings(groups)
-            groups = [spellings[name] for name in groups]
-        else:
-            groups = [ALL] * sum(map(len, sheets))
-        values = np.concatenate([sheet.numbers(columns) for sheet in sheets])
-        self.rows = Rows(values, np.concatenate(indices), np.array(groups))
-
-    def _indices(self, sheet: Sheet, column: str, written: list[str]) -> NDArray[np.int64]:
-        folded = Counter(label.casefold() for label in self.labels)
-        loose = {each.casefold(): n for n, each in enumerate(self.labels) if folded[each.casefold()] == 1}
-        exact = {label: index for index, label in enumerate(self.labels)}
-        index = {text: exact.get(text, loose.get(text.casefold(), -1)) for text in set(written)}
-        indices = np.array([index[text] for text in written], np.int64)
-        if indices.min() < 0:
-            row = int(indices.argmin())
+        self.path, self.sheets, self.columns, self.notes = path, sheets, columns, notes
+        self.keys = [label_column, *([group_column] if group_column else [])]
+        self.edges = np.cumsum([0, *map(len, sheets)])  # each sheet's first row, and the end
+        written = self._names(label_column, "label")
+        usual = spellings(written) if labels is None else known_spellings(written, labels)
+        self.labels = tuple(sorted(set(usual.values()), key=natural) if labels is None else labels)
+        if unknown := next((name for name in written if name not in usual), None):
+            sheet, row = self.locate(written.index(unknown))
             raise sheet.fault(
                 row,
-                column,
-                f"the model has no label {quoted(written[row])}.\n"
+                label_column,
+                f"the model has no label {quoted(unknown)}.\n"
                 f"Its labels are {listed(self.labels)}. Use one of them, or pretrain with the new one.",
             )
-        return indices
+        index = {label: place for place, label in enumerate(self.labels)}
+        indices = np.array([index[label] for label in self._respelled(written, usual)], np.int64)
+        groups = self._names(group_column, "group") if group_column else [ALL] * len(written)
+        values = np.concatenate([sheet.numbers(columns) for sheet in sheets])
+        self.rows = Rows(values, indices, np.array(self._respelled(groups, spellings(groups))))
+
+    def locate(self, row: int) -> tuple[Sheet, int]:
+        place = int(np.searchsorted(self.edges, row, "right")) - 1
+        return self.sheets[place], row - int(self.edges[place])
+
+    def row_text(self, row: int) -> str:
+        sheet, own = self.locate(row)
+        return sheet.row_text(own)
+
+    def note_cells(self, change: str, chosen: NDArray[np.bool_]) -> None:
+        """`chosen` has the shape of the values."""
+
+        def text(row: int, place: int) -> str:
+            cell = f"{self.rows.values[row, place]:g} in {self.row_text(row)}"
+            return f"{cell}, column {quoted(self.columns[place])}"
+
+        self.notes.add_first(change, itertools.starmap(text, np.argwhere(chosen)), int(chosen.sum()))
+
+    def _names(self, column: str, kind: str) -> list[str]:
+        names = list(itertools.chain(*(sheet.texts(column, kind) for sheet in self.sheets)))
+        if len(longest := max(names, key=len)) > LONGEST_NAME:
+            sheet, row = self.locate(names.index(longest))
+            cure = "Shorten it, or look for a stray double quote."
+            raise sheet.fault(row, column, f"the {kind} has over {LONGEST_NAME} characters.\n{cure}")
+        return names
+
+    def _respelled(self, names: list[str], usual: dict[str, str]) -> list[str]:
+        changed = [
+            f"{quoted(name)} as {quoted(usual[name])}" for name in sorted(usual) if usual[name] != name
+        ]
+        self.notes.add("Names that differ only in case or spacing are read as one", *changed)
+        kept = set(usual.values())
+        pairs = sorted(name for name in kept if name.isupper() and name.lower() in kept)
+        self.notes.add("Read as two names, as in handwriting", *(listed([n, n.lower()]) for n in pairs))
+        return [usual[name] for name in names]
 
 
 def rows_of(samples: Samples, window: Window | None) -> Rows:
     if window:
         return _windows(samples, window)
     rows, moments, first = samples.rows, [], 0
-    groups = np.split(rows.groups, np.cumsum([len(sheet) for sheet in samples.sheets[:-1]], dtype=int))
+    groups = np.split(rows.groups, samples.edges[1:-1])
     for sheet, own in zip(samples.sheets, groups, strict=True):
         moments.append(first + table_moments(sheet, samples.columns, own, TABLE_OVERLAP))
         first = int(moments[-1].max()) + 1
@@ -109,7 +130,7 @@ def rows_of(samples: Samples, window: Window | None) -> Rows:
 def _windows(samples: Samples, window: Window) -> Rows:
     rows = samples.rows
     starts = np.concatenate(
-        [recording_starts(each, samples.columns, window.length) for each in samples.sheets]
+        [recording_starts(each, [*samples.columns, *samples.keys], window.length) for each in samples.sheets]
     )
     starts[1:] |= (rows.labels[1:] != rows.labels[:-1]) | (rows.groups[1:] != rows.groups[:-1])
     firsts = np.flatnonzero(starts)
@@ -126,7 +147,13 @@ def _windows(samples: Samples, window: Window) -> Rows:
             f"The {counts.sum():,} windows of {samples.path} are over the limit of {MAX_VALUES:,} values.\n"
             "Give a part of it, or pretrain with a longer --hop."
         )
+    short = counts == 0
+    change = f"Recordings shorter than a window are left out, with {lengths[short].sum():,} samples in all"
+    samples.notes.add_first(change, map(samples.row_text, firsts[short]), int(short.sum()))
     firsts, lengths, counts = (each[counts > 0] for each in (firsts, lengths, counts))
+    spans = np.split(np.column_stack([firsts, firsts + lengths]), firsts.searchsorted(samples.edges[1:-1]))
+    own_spans = [each - edge for each, edge in zip(spans, samples.edges[:-1], strict=True)]
+    check_rates(samples.sheets, samples.columns, own_spans)
     values = [
         window.rows(rows.values[first:end]) for first, end in zip(firsts, firsts + lengths, strict=True)
     ]
@@ -134,23 +161,3 @@ def _windows(samples: Samples, window: Window) -> Rows:
     moments = np.arange(counts.sum()) + overlap * np.repeat(np.arange(len(counts)), counts)
     labels, groups = np.repeat(rows.labels[firsts], counts), np.repeat(rows.groups[firsts], counts)
     return Rows(np.concatenate(values).astype(np.float64), labels, groups, moments, overlap)
-
-
-def _names(sheet: Sheet, column: str, kind: str) -> list[str]:
-    names = sheet.texts(column, kind)
-    if len(longest := max(names, key=len)) > LONGEST_NAME:
-        cause = (
-            f"the {kind} has over {LONGEST_NAME} characters.\nShorten it, or look for a stray double quote."
-        )
-        raise sheet.fault(names.index(longest), column, cause)
-    return names
-
-
-def _spellings(names: Iterable[str]) -> dict[str, str]:
-    """`Walk` and `walk` both become the commoner one. Single letters keep their case, as in handwriting."""
-    usual: dict[str, str] = {}
-    counts = Counter(names)
-    return {
-        name: usual.setdefault(name.casefold() if len(name) > 1 else name, name)
-        for name in sorted(counts, key=lambda name: (-counts[name], name))
-    }

@@ -16,6 +16,9 @@ FEWEST_ROWS = 10  # different ones, for their mean to give none of them away
 _BATCH = 200
 _STEPS = 2400  # so a small table gets more epochs
 _FEWEST_EPOCHS = 10
+_ROUNDING = 2.0**-21  # of a value: a few steps of a board's single precision
+_DOUBLE_ROUNDING = 1e-12
+_ROUNDED_VALUES = 16
 
 
 def fit(
@@ -38,14 +41,26 @@ def fit(
     if any("interrupted" in str(warning.message) for warning in caught):
         raise KeyboardInterrupt  # which scikit-learn swallows
     weights, biases = layers_of(network)
-    weights[0] = weights[0] * (np.ptp(values, axis=0) > 0)  # a constant's weights were never trained
+    weights[0] = weights[0] * ~constants(values)  # a constant's weights were never trained
     present = tuple(labels[index] for index in network.classes_)
     return Classifier("", tuple(weights), tuple(biases), mean, deviation, tuple(features), present)
 
 
+def constants(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """True of each column that varies by no more than rounding, which scaling would blow up."""
+    spread, size = np.ptp(values, axis=0), np.abs(values).max(axis=0)
+    constant: NDArray[np.bool_] = spread <= _DOUBLE_ROUNDING * size
+    for place in np.flatnonzero(~constant & (spread <= _ROUNDING * size)):
+        constant[place] = len(np.unique(values[:, place])) <= _ROUNDED_VALUES
+    return constant
+
+
 def scaling_of(values: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    deviation = values.std(axis=0)
-    return values.mean(axis=0), np.where((np.ptp(values, axis=0) > 0) & (deviation > 1e-30), deviation, 1)
+    mean, deviation = values.mean(axis=0), values.std(axis=0)
+    # A large constant's rounding to single precision must stay a small input.
+    return mean, np.where(
+        constants(values) | (deviation <= 1e-30), np.maximum(abs(mean) / 1024, 1), deviation
+    )
 
 
 def distinct(values: NDArray[np.float64]) -> int:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.models.classifier.windowing import Windowing
 
 Floats = NDArray[np.float32]
@@ -108,25 +108,13 @@ class Classifier:
         return json.dumps(names | {"window": self.window and dataclasses.asdict(self.window)})
 
     def save(self, path: Path | str) -> None:
-        """A crash leaves the old file or the new one, never a part."""
-        path = Path(path)
         metadata = {
             "format": _FORMAT,
             "version": _VERSION,
             "description": self._description(),
             "sha256": self.sha256,
         }
-        try:
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix=".model-") as folder:
-                with open(partial := Path(folder, "partial"), "wb") as file:
-                    file.write(safetensors.numpy.save(self._tensors(), metadata))
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {path}: {error.strerror}. Free some space, or choose another place."
-            ) from None
+        write_whole(Path(path), safetensors.numpy.save(self._tensors(), metadata))
 
     @classmethod
     def load(cls, path: Path | str) -> "Classifier":

@@ -86,6 +86,11 @@ class Scaling:
         scaled: Ints = np.clip(centred * self.factors + 4096 >> 13, -32767, 32767)
         return scaled
 
+    def saturated(self, values: ArrayLike) -> NDArray[np.bool_]:
+        """True of each value that a board cuts off, at about 128 deviations."""
+        cut: NDArray[np.bool_] = np.abs(self.apply(values)) == 32767
+        return cut
+
 
 @dataclass(frozen=True, eq=False)
 class QuantisedClassifier:

@@ -74,6 +74,11 @@ class Windowing:
         parts = np.array_split(windows, windows.size // _SAMPLES_AT_ONCE + 1)
         return np.concatenate([self._statistics(part) for part in parts])
 
+    def saturated(self, samples: ArrayLike) -> NDArray[np.bool_]:
+        """True of each value that a board cuts off."""
+        cut: NDArray[np.bool_] = np.abs(self._counts(samples)) == MAX_COUNT
+        return cut
+
     def _counts(self, samples: ArrayLike) -> NDArray[np.int64]:
         scaled = np.ldexp(np.asarray(samples, np.float32).astype(np.float64), self.shifts)
         rounded = np.copysign(np.floor(np.abs(scaled) + 0.5), scaled)
