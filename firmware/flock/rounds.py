@@ -7,7 +7,8 @@ of a round: none restarts the board, loads another model, or reads a row.
 
 For flock.modes, `node.about["deployed"]` has the base's hash as `model`, the adapter's `rank`, and the
 `rows` of each class. `node.learner` is the `Learner` over those rows. Its network holds the owner's adapter
-between turns, and `node.learner.adopt(masters)` replaces that for good.
+between turns, and `node.learner.adopt(masters)` replaces that for good. `node.learner.start()` gives the
+masters that its own tuning starts from.
 """
 
 # ruff: noqa: E402
@@ -86,6 +87,7 @@ class Model(sensor.Model):
         super().__init__()
         self._guest: Any = None
         densely(borrow("flock.opening").join, self, sensor.KERNELS, Calls)
+        self._node.learner.start = self._start
 
     def poll(self) -> bool:
         """Call it at least every 200 ms. True while there is more to do at once."""
@@ -104,6 +106,12 @@ class Model(sensor.Model):
         self._tuning = None
         for stage in self._network.stages:
             stage.terms = 0
+
+    def _start(self) -> "list[memoryview]":
+        """They lie in the spare adapter, so they hold only until the next `poll`."""
+        self._interrupt()
+        self._read(self._spare, 1)
+        return [memoryview(blob)[8:-4] for blob in self._spare]
 
     def _adopt(self, masters: "list[Buffer]") -> None:
         """For each stage, its blob without the header and the checksum. The board tunes on from them."""

@@ -95,10 +95,10 @@ class Shard:
         """A deployed board makes the masters its own."""
         self.reply(self.trainee.adopt())
 
-    def own(self) -> None:
-        """The masters become those that a deployed board predicts with."""
-        for masters, live in zip(self.masters, self.trainee.live):
-            masters[:] = live
+    def own(self, start: bool) -> None:
+        """The masters become those that a deployed board predicts with, or that its tuning starts from."""
+        for masters, own in zip(self.masters, self.node.learner.start() if start else self.trainee.live):
+            masters[:] = own
         self.reply()
 
     def training(self, turns: "list[list[Any]]", rate: int, falls: bool) -> "Task":

@@ -74,20 +74,22 @@ class Trainee:
         yield True
         return loss, _BATCH
 
-    def score(self) -> "Generator[bool, None, list[int]]":
-        """The summed loss, the rows that it gets right, and all rows."""
+    def score(self) -> "Generator[bool, None, list[Any]]":
+        """The summed loss, the rows right, and all rows. Then those two, and its answers, by class."""
         learner = self.learner
-        loss = right = 0
-        for label, count in enumerate(learner.rows.counts):
+        counts = learner.rows.counts
+        loss, right, answers = 0, [0] * len(counts), [0] * len(counts)
+        for label, count in enumerate(counts):
             for first in range(0, count, _BATCH):
                 self.swap()
                 try:
                     for index in range(first, min(first + _BATCH, count)):
                         learner.read(learner.rows, label, index)
                         loss += learner.network.score(label)
-                        right += learner.network.top == label
+                        right[label] += learner.network.top == label
+                        answers[learner.network.top] += 1
                         self.node.tokens += 1
                 finally:
                     self.swap()
                 yield True
-        return [loss, right, sum(learner.rows.counts)]
+        return [loss, sum(right), sum(counts), right, counts, answers]

@@ -17,7 +17,8 @@ from espflock.models.classifier.reference import RANK
 from espflock.models.classifier.scoring import float_logits
 from espflock.modes.federated.rows import RowsModel
 from espflock.progress import Observer
-from espflock.training.rounds import figures, persist
+from espflock.training.merit import figures
+from espflock.training.rounds import persist
 
 
 class _Examination(Study):
@@ -36,7 +37,7 @@ def evaluate_rows(
     classifier = Classifier.load(model)
     quantised = quantise_classifier(classifier)
     tuned = read_adapter(adapter, quantised) or Adapter.fresh(quantised, RANK, 0)  # which changes nothing
-    rows, trainable = rows_for(classifier, table), RowsModel(quantised, tuned)
+    rows, trainable = rows_for(classifier, table, None, observer), RowsModel(quantised, tuned)
     logits = float_logits(classifier, tuned, rows.values)
     answered = dataclasses.replace(rows, labels=logits.argmax(axis=1))
     parts = {"labels": trainable.share_of(rows), "answers": trainable.share_of(answered)}

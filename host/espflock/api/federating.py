@@ -12,25 +12,24 @@ from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
 from espflock.api.resuming import located, resumable, same_boards
 from espflock.api.session import FilePath
-from espflock.api.studies import Inputs, Shares, TextStudy, open_study
-from espflock.cluster.recovery import Failure
+from espflock.api.studies import Inputs, RowsStudy, Shares, TextStudy, open_study
 from espflock.devices import names
 from espflock.errors import UserError
 from espflock.models.panel import Panel
-from espflock.modes.federated.boards import OnBoards
-from espflock.modes.federated.interface import Federation, Masters
+from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
-from espflock.runs.record import RUNS, Run
+from espflock.runs.record import RUNS, START_FILE, Run
 from espflock.training.aggregation import Aggregator
 from espflock.training.cadence import Timetable
 from espflock.training.federated import FederatedTrainer
+from espflock.training.hand_over import HandOver, choose_start
 from espflock.training.local import LocalTrainer
 from espflock.training.recipe import Recipe
 from espflock.training.rounds import Line, Syllabus, persist
 
 Callback = Callable[[Line], object]
 
-_EARLIER = "earlier"
 _FILES = ("model", "data", "val", "adapter", "tokenizer")
 _FINGERPRINTS = {
     "model_sha256": "model",
@@ -92,7 +91,7 @@ def replay(
     if not earlier.in_rounds:
         raise UserError(f"{run} has no rounds. Its command and seed are enough to repeat it exactly.")
     settings = earlier.record["settings"] | located(replay=run, **moved)
-    federating = Federating(settings, same_boards(settings, where), observer, on_round)
+    federating = Federating(settings, same_boards(settings, where), observer, on_round, earlier)
     return federating.begin(
         earlier.folder.absolute().parent if Path(run).name in ("", "..") else Path(run).parent
     )
@@ -110,11 +109,11 @@ def resume_rounds(
     if run.record["status"] == "finished" and step is None:
         return run.result()
     settings = run.record["settings"] | located(**moved)
-    return Federating(settings, same_boards(settings, where), observer, on_round).resume(run, step)
+    return Federating(settings, same_boards(settings, where), observer, on_round, run).resume(run, step)
 
 
 class Federating:
-    """Fingerprints among the `settings` are those of an earlier run, and must still hold."""
+    """Fingerprints among the `settings` are those of the `earlier` run, and must still hold."""
 
     def __init__(
         self,
@@ -122,12 +121,17 @@ class Federating:
         where: Where,
         observer: Observer | None,
         on_round: Callback | None = None,
+        earlier: Run | None = None,
     ) -> None:
         self._settings, self._where = settings, where
         self._observer, self._on_round = observer or Observer(), on_round
         inputs, timetable, recipe = (_fields(kind, settings) for kind in (Inputs, Timetable, Recipe))
         if "where" not in settings and (unknown := settings.keys() - {*inputs, *timetable, *recipe}):
             raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
+        if earlier and settings["data"] is None:  # the boards are the clients
+            inputs["client_count"] = None
+        if earlier and settings.get("learned_rows"):
+            inputs["adapter"] = str(earlier.folder / START_FILE)
         self._aggregator = Aggregator(inputs["aggregate"]) if inputs.get("aggregate") else None
         inputs["aggregate"] = self._aggregator and self._aggregator.spec
         self.study = study = open_study(Inputs(**inputs), recipe, self._observer)
@@ -139,15 +143,18 @@ class Federating:
         if not (self._is_local or self._timetable.rounds or study.recipe.tokens or study.recipe.epochs):
             self._timetable = dataclasses.replace(self._timetable, rounds=defaults.CLASSIFIER_ROUNDS)
         self._script = _script(Path(settings["replay"])) if settings.get("replay") else None
-        start = study.model.adapter(study.model.start)
-        self._fingerprints = {"model_sha256": start.base_sha256, "start_sha256": start.sha256}
-        self._fingerprints["aggregate_sha256"] = self._aggregator.sha256 if self._aggregator else ""
-        self._check()
+        if earlier and study.inputs.learned_rows:
+            study.inputs = dataclasses.replace(study.inputs, adapter=settings["adapter"])
+        self._has_start = bool(earlier or study.inputs.adapter or study.inputs.data)
+        self._fingerprints()
 
     def begin(self, runs: Path) -> dict[str, Any]:
         with assemble(self.study, self._where, self._observer) as assembly:
-            run = Run.create(runs, self.study.model.name, self._record(assembly))
-            return self._carry_on(run, assembly, self.study.model.start)
+            model, boards = self.study.model, assembly.federation
+            if not self._has_start and isinstance(boards, DeployedBoards):
+                model.start = choose_start(self.syllabus(assembly), boards)
+            run = Run.create(runs, model.name, self._record(assembly))
+            return self._carry_on(run, assembly, model.start)
 
     def resume(self, run: Run, chosen: int | None) -> dict[str, Any]:
         step, masters = self._latest(run) if chosen is None else (chosen, self._restored(run, chosen))
@@ -161,22 +168,27 @@ class Federating:
         study, data = self.study, (assembly.clients, assembly.held_out)
         return Syllabus(study.model, *data, study.recipe, self._timetable, self._aggregator, self._script)
 
-    def _check(self) -> None:
-        for key, value in self._fingerprints.items():
+    def _fingerprints(self, assembly: Assembly | None = None) -> dict[str, str]:
+        """Raises UserError unless they are the earlier run's."""
+        start = self.study.model.adapter(self.study.model.start)
+        found = {"model_sha256": start.base_sha256, "start_sha256": start.sha256}
+        found["aggregate_sha256"] = self._aggregator.sha256 if self._aggregator else ""
+        if assembly:
+            found["data_sha256"] = _digest(assembly.clients, assembly.held_out)
+        for key, value in found.items():
             if self._settings.get(key, value) != value:
                 raise UserError(
                     f"The {_FINGERPRINTS[key]} has changed since that run. Put it back, or train anew."
                 )
+        return found
 
     def _record(self, assembly: Assembly) -> dict[str, Any]:
-        self._fingerprints["data_sha256"] = _digest(assembly.clients, assembly.held_out)
-        self._check()
         study = self.study
         return {
             **dataclasses.asdict(study.inputs),
             **dataclasses.asdict(study.recipe),
             **({} if self._is_local else dataclasses.asdict(self._timetable)),
-            **self._fingerprints,
+            **self._fingerprints(assembly),
             "client_count": len(assembly.clients),
             "replay": self._settings.get("replay"),
             "where": dataclasses.asdict(self._where),
@@ -202,6 +214,8 @@ class Federating:
         with resumable(run, observer), run:
             try:
                 run.update(source=assembly.source, unit=syllabus.model.unit)
+                if isinstance(federation, DeployedBoards):
+                    syllabus.model.adapter(syllabus.model.start).save(run.folder / START_FILE)
                 if self._is_local:
                     LocalTrainer(syllabus, federation, run, self._local_batches(syllabus), observer).train()
                 else:
@@ -210,8 +224,10 @@ class Federating:
                     ).train()
                 if isinstance(self.study, TextStudy) and self.study.inputs.mode == "experts":
                     self._save_panel(run, self.study)
-                if self.study.inputs.data is None and run.record["best_step"]:
-                    self._hand_over(run, federation, masters)
+                if isinstance(federation, DeployedBoards) and isinstance(self.study, RowsStudy):
+                    observer.phase("Comparing the result with each board's own adapter")
+                    hand_over = HandOver(syllabus.model, federation, run, self.study.overlap)
+                    hand_over.offer(masters, sums_up=self.study.held_out is None)
                 run.update(**persist(federation, masters, federation.report))
             finally:
                 run.tally(federation.tally())
@@ -222,21 +238,6 @@ class Federating:
         files = {client["name"]: Path(client["adapter"]) for client in run.record["clients"]}
         experts = {name: study.model.adapter(study.model.read(path)) for name, path in files.items()}
         Panel(experts, study.router()).save(run.folder, files)
-
-    def _hand_over(self, run: Run, boards: Federation, masters: Masters) -> None:
-        """Deployed boards tune on from the result, once what they had is on the PC."""
-        assert isinstance(boards, OnBoards)
-        (folder := run.folder / _EARLIER).mkdir(exist_ok=True)
-        while True:
-            for name, own in persist(boards, masters, boards.own).items():
-                if not (path := folder / f"{name.replace(':', '-')}.safetensors").exists():
-                    self.study.model.adapter(own).save(path)
-            try:
-                boards.prepare(masters)
-                run.update(adopted=boards.adopt(), earlier=str(folder))
-                return
-            except Failure as failure:
-                boards.recover(failure)
 
     def _local_batches(self, syllabus: Syllabus) -> dict[str, int]:
         """--tokens and --epochs count for each client."""

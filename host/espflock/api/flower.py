@@ -31,7 +31,8 @@ from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.federated.interface import Federation, Masters
 from espflock.progress import Observer
 from espflock.training.aggregation import from_floats, to_floats
-from espflock.training.rounds import Rounds, Syllabus, figures, persist
+from espflock.training.merit import figures
+from espflock.training.rounds import Rounds, Syllabus, persist
 
 _OF_A_NODE = ("model", "data", "val", "group", "tokenizer", "context", "clients", "cadence", "boards")
 _OF_ITS_BOARDS = ("ports", "sim", "reference")

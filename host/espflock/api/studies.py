@@ -22,6 +22,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.panel import MOST_EXPERTS
+from espflock.modes.federated import deployed
 from espflock.modes.federated.interface import Share
 from espflock.modes.federated.roster import MOST_FILES_OF_DATA
 from espflock.modes.federated.rows import RowsModel
@@ -34,7 +35,6 @@ from espflock.training.recipe import Recipe, choose_recipe
 Shares = dict[str, Share]
 
 _ALL = "all"
-_HELD_OUT_SHARE = 4  # one row in this many
 _MOST_CLIENTS = 4096  # each must have a weight in 14 bits
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
 _ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
@@ -58,6 +58,7 @@ class Inputs:
     checkpoint_board: str | None = None
     evaluation_board: str | None = None
     more_data: Sequence[str] = ()  # further texts, each a group like the first
+    learned_rows: deployed.Counts | None = None  # those that deployed boards had when the run began
 
     @property
     def is_alone(self) -> bool:
@@ -208,10 +209,13 @@ class RowsStudy(Study):
             raise UserError(f"The earlier adapter has rank {rank}, and keeps it. Leave out --rank.")
         start = earlier or Adapter.fresh(quantised, recipe.rank, recipe.seed)
         self.model = RowsModel(quantised, start, deployed=inputs.data is None)
+        self.has_rank = bool(earlier or "rank" in given)
+        window = classifier.window
+        self.overlap = (window.length - 1) // window.hop if window else TABLE_OVERLAP
         self.held_out = None if inputs.val is None else self._read_held_out(inputs.val)
         self._groups: dict[str, Rows] = {}
         if inputs.data is not None:
-            rows = rows_for(classifier, inputs.data, inputs.group)
+            rows = rows_for(classifier, inputs.data, inputs.group, observer)
             if self.held_out is None:
                 rows, self.held_out = rows.hold_out(recipe.seed)
             self._groups = rows.by_group()
@@ -219,28 +223,27 @@ class RowsStudy(Study):
     def _read_held_out(self, path: str) -> Rows:
         """It needs no groups."""
         with contextlib.suppress(MissingColumnError):
-            return rows_for(self.quantised.source, path, self.inputs.group)
-        return rows_for(self.quantised.source, path)
+            return rows_for(self.quantised.source, path, self.inputs.group, self._observer)
+        return rows_for(self.quantised.source, path, None, self._observer)
 
-    def divide_learned(self, counts: Mapping[str, Sequence[int]]) -> tuple[Shares, Shares]:
-        """From each deployed board's rows by class. Without --val, the latest of each class are held out."""
-        window = self.quantised.source.window
-        overlap = (window.length - 1) // window.hop if window else TABLE_OVERLAP
-        clients, held_out = {}, {}
-        for name, stored in counts.items():
-            held = [0 if self.held_out else max(count - overlap, 0) // _HELD_OUT_SHARE for count in stored]
-            kept = [count - (part and part + overlap) for count, part in zip(stored, held, strict=True)]
-            firsts = [count - part for count, part in zip(stored, held, strict=True)]
-            if any(kept):
-                clients[name] = Share(sum(kept), sum(kept), None, [[0] * len(kept), kept])
-            if any(held):
-                held_out[name] = Share(sum(held), sum(held), None, [firsts, held])
+    def take_rank(self, rank: int) -> None:
+        """That of deployed boards."""
+        if rank != self.recipe.rank:
+            self.recipe = dataclasses.replace(self.recipe, rank=rank)
+            self.model = RowsModel(
+                self.quantised, Adapter.fresh(self.quantised, rank, self.recipe.seed), True
+            )
+
+    def divide_learned(self, counts: deployed.Counts) -> tuple[Shares, Shares]:
+        """With --val, that judges the rounds. Each board's own held-out rows still judge the result."""
+        self.inputs = dataclasses.replace(self.inputs, learned_rows=self.inputs.learned_rows or counts)
+        clients, held_out = deployed.divide(self.inputs.learned_rows or {}, self.overlap)
         if self.held_out:
-            held_out[_ALL] = self.model.share_of(self.held_out)
+            held_out = {_ALL: self.model.share_of(self.held_out)}
         if not (clients and held_out):
             raise UserError(
                 f"The boards have learned {sum(map(sum, counts.values()))} rows, which is too few to train "
-                f"on and to test. Give `learn` at least {overlap + _HELD_OUT_SHARE} of a label."
+                f"on and to test. Give `learn` at least {self.overlap + deployed.HELD_OUT_SHARE} of a label."
             )
         return clients, held_out
 

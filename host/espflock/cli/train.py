@@ -12,6 +12,7 @@ from espflock.cli import options, train_rounds
 from espflock.cli.output import SOURCES, print_json, say
 from espflock.devices.names import shown
 from espflock.progress import Observer
+from espflock.runs import conclusions
 from espflock.units import command_text
 
 _MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer", "adapter")
@@ -178,12 +179,7 @@ def _show(tune: Callable[..., dict[str, Any]], settings: dict[str, Any], as_json
 def _print_result(result: dict[str, Any]) -> None:
     say(f"\nBefore: {result['text_before']}\n\nAfter:  {result['text_after']}\n")
     say(f"Held-out loss: {result['loss_before']:.2f} before, {result['loss_after']:.2f} after (nats a token)")
-    best = next(each for each in result["validations"] if each["step"] == result["best_step"])
-    if not best["step"]:
-        say("Training only did harm, so the adapter is as it began. Try more text or a lower --rate.")
-    elif best["tokens"] < result["tokens_trained"]:
-        stopped = ", so training stopped early" * result["stopped_early"]
-        say(f"The adapter is that after {best['tokens']:,} tokens. Later ones did no better{stopped}.")
+    train_rounds.say_all(conclusions.kept_step(result))
     rate = f"{result['tokens_trained']:,} tokens at {result['tokens_per_s']:.0f} a second"
     say(f"Trained on {rate}, {SOURCES[result['source']]}.")
     if result["recoveries"]:

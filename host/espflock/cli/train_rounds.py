@@ -1,5 +1,6 @@
 """What `train` and `demo sensors` take and show in the modes `federated` and `local`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -8,6 +9,7 @@ from espflock import defaults
 from espflock.cli import options
 from espflock.cli.output import SOURCES, print_table, say, table
 from espflock.devices.names import shown
+from espflock.runs import conclusions
 from espflock.units import command_text
 
 _MOST_LISTED = 40
@@ -84,23 +86,19 @@ def print_result(result: dict[str, Any]) -> None:
         headings = ("Client", "Board", ">Rows" if unit == "rows" else ">Windows", ">Before", ">After")
         columns = len(headings) if any(row[-1] for row in rows) else 3
         print_table(table(headings[:columns], (row[:columns] for row in rows)))
+        say()
+    print_classes(result)
     if unit == "rows":
         say("Held-out accuracy: {} before, {} after".format(*_change(result, unit)))
     say("Held-out loss: {} before, {} after".format(*_change(result, "tokens")))
-    if settings["mode"] != "federated":
-        if harmed := [shown(each["name"]) for each in clients if not each["kept"]]:
-            say(f"Training did not help {', '.join(harmed)}, whose adapter is as it began.")
-    elif not result["best_step"]:
-        say("Training only did harm, so the adapter is as it began. Try more data or a lower --rate.")
-    elif result["best_step"] < result["rounds"]:
-        say(f"The adapter is that after round {result['best_step']}. Later ones did no better.")
+    say_all(conclusions.kept_step(result))
+    say_all(conclusions.dropped_tuning(result, shown))
     length = f" in {result['rounds']} rounds" if "rounds" in result else ""
     rate = f"{result['tokens_trained']:,} {unit}{length}, at {result['tokens_per_s']:.0f} a second"
     say(f"Trained on {rate}, {SOURCES[result['source']]}.")
     if result["recoveries"]:
         say(f"Recoveries: {result['recoveries']}.")
-    if result.get("adopted"):
-        say(f"{len(result['adopted'])} board(s) tune on from it. What they had is in {result['earlier']}.")
+    say_all(conclusions.hand_over(result, shown))
     say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
     say(f"Report: {command_text('report', result['run'])}")
     if settings["mode"] == "federated":
@@ -112,12 +110,33 @@ def print_result(result: dict[str, Any]) -> None:
         say(f"Try it: {command}")
 
 
+def print_classes(result: dict[str, Any]) -> None:
+    if not (classes := result.get("classes")):
+        return
+    rows = [(each["label"], each["rows"], *_change(each, "rows")) for each in classes if each["rows"]]
+    if any(row[2] for row in rows):
+        print_table(table(("Class", ">Tested on", ">Before", ">After"), rows))
+    else:
+        print_table(table(("Class", ">Tested on", ">Right"), [(*row[:2], row[3]) for row in rows]))
+    say_all(conclusions.unchecked(result, shown))
+    say()
+
+
+def say_all(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        say(sentence)
+
+
 def print_demo(result: dict[str, Any]) -> None:
     alone, settings = result["local"], result["settings"]
     pairs = [*zip(result["clients"], alone["clients"], strict=True), (result | {"name": "All"}, alone)]
     rows = [(each["name"], *_change(own, "rows"), _change(each, "rows")[1]) for each, own in pairs]
     say("\nAccuracy on each person's later windows:")
     print_table(table(("Person", ">Pretrained", ">Alone", ">Together"), rows))
+    say("\nBy exercise:")
+    pairs = list(zip(result["classes"], alone["classes"], strict=True))
+    rows = [(each["label"], *_change(own, "rows"), _change(each, "rows")[1]) for each, own in pairs]
+    print_table(table(("Exercise", ">Pretrained", ">Alone", ">Together"), rows))
     say(f"\nSource: {result['source']}. Only adapters went from board to board.")
     say(f"Report: {result['report']}")
     data = (settings["model"], settings["data"], "--group", settings["group"], "--val", settings["val"])

@@ -40,12 +40,16 @@ class History:
     def name(self) -> str:
         return self.folder.resolve().name
 
-    @property
+    @functools.cached_property
     def board_names(self) -> dict[str, str]:
         """By MAC, those that boards had when they last took part."""
         sittings = [*(self.record.get("resumed") or ()), self.record]
         rows = [row for sitting in sittings for row in sitting.get("links") or ()]
         return {row.get("at"): row["name"] for row in rows if row.get("name")}
+
+    def shown(self, name: str) -> str:
+        """A deployed board is a client, under its MAC."""
+        return self.board_names.get(name, name)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """A report's sections on what was learned. A section that yields nothing is left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from espflock.runs import conclusions
 from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages
 from espflock.runs.chart import Chart, Line, Point, points
 from espflock.runs.history import History, setting_text
@@ -20,6 +21,11 @@ def ending(history: History) -> Iterator[Block]:
         yield Note(
             f"{how} This page shows how far it came.\n{record.get('error') or ''}".strip(), warning=True
         )
+
+
+def notes(sentences: Iterable[str], warning: bool = False) -> Iterator[Block]:
+    if text := "\n".join(sentences):
+        yield Note(text, warning)
 
 
 def summary(history: History) -> Iterator[Block]:
@@ -65,14 +71,7 @@ def loss(history: History) -> Iterator[Block]:
         for at in ([0] if step == 0 else tokens[(steps == step) & (tokens >= 0)].tolist())
     ]
     yield Chart("Nats a token", "Tokens trained", [line for line in lines if line.points], marks)
-    if record.get("stopped_early"):
-        yield Note("Training stopped early, since the held-out loss no longer fell.")
-    if best == 0:
-        yield Note(
-            "No step lowered the held-out loss, so the adapter is the one that the run began with.", True
-        )
-    elif best is not None:
-        yield Note(f"The adapter that was kept is that of step {best:,}.")
+    yield from notes(conclusions.kept_step(record), warning=best == 0)
     for key, title in (
         ("rate", "Learning rate, less for a short window"),
         ("gradient_norm", "Gradient norm"),

@@ -15,6 +15,7 @@ _OF_STEPS: _Sections = {"": learning_sections.summary, "Loss": learning_sections
 _OF_ROUNDS: _Sections = {
     "": round_sections.summary,
     "By round": round_sections.by_round,
+    "By class": round_sections.by_class,
     "By board": round_sections.by_board,
 }
 _SECTIONS: _Sections = {

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from espflock.runs import conclusions
 from espflock.runs.blocks import Bar, Block, Figure, Figures, Note, Table
 from espflock.runs.chart import Chart, Line, Point, points
 from espflock.runs.history import History
-from espflock.runs.learning_sections import ending
+from espflock.runs.learning_sections import ending, notes
 
 _MOST_LINES = 12  # six colours, solid and dashed
 
@@ -46,16 +47,18 @@ def by_round(history: History) -> Iterator[Block]:
     def curve(first: float | None, later: list[float | None], scale: int = 1) -> list[Point]:
         return [(x, y * scale) for x, y in points(numbers, [first, *later])]
 
-    def overall(first: str, key: str, scale: int = 1) -> list[Point]:
-        return curve(record.get(first), [line.get(key) for line in rounds], scale)
+    def overall(figure: str, key: str, scale: int = 1) -> list[Point]:
+        start = (record.get("validations") or [{}])[0]  # on deployed boards, not what they had
+        first = start.get(figure, record.get(f"{figure}_before"))
+        return curve(first, [line.get(key) for line in rounds], scale)
 
-    if accuracy := overall("accuracy_before", "accuracy", 100):
+    if accuracy := overall("accuracy", "accuracy", 100):
         yield Chart("Held-out accuracy, in percent", "Rounds", [Line("All", accuracy, 0, "dotted")], marks)
     clients = []
     for client in record.get("clients") or ():
         own = [(line.get("by_client") or {}).get(client["name"]) for line in rounds]
         if drawn := curve(client.get("accuracy_before"), own, 100):
-            clients.append((history.board_names.get(client["name"], client["name"]), drawn))
+            clients.append((history.shown(client["name"]), drawn))
     if len(clients) > 1:
         shown = sorted(clients, key=lambda each: each[1][-1][1])[:_MOST_LINES]
         lines = [
@@ -66,7 +69,7 @@ def by_round(history: History) -> Iterator[Block]:
         yield Chart(f"Held-out accuracy of {which}, in percent", "Rounds", lines)
     losses = [
         Line("Training", curve(None, [line.get("loss") for line in rounds])),
-        Line("Held out", overall("loss_before", "held_out_loss"), 1, "dotted"),
+        Line("Held out", overall("loss", "held_out_loss"), 1, "dotted"),
     ]
     if lines := [line for line in losses if line.points]:
         title = f"Loss, in nats a {history.unit.removesuffix('s')}"
@@ -74,17 +77,17 @@ def by_round(history: History) -> Iterator[Block]:
     if batches := curve(None, [sum((line.get("batches") or {}).values()) for line in rounds]):
         title = "Batches a round, on all boards"
         yield Chart(title, "Rounds", [Line(title, batches, 2)], includes=[0], small=True)
-    if record.get("stopped_early"):
-        yield Note("Training stopped early, since the held-out loss no longer fell.")
-    if best == 0:
-        yield Note(
-            "No round did better on held-out data, so the adapter is the one that the run began with.", True
-        )
-    elif best is not None:
-        yield Note(
-            f"The adapter of round {best:,} was kept, as the best on the held-out data. "
-            "Having been chosen on that data, it may do slightly worse on new data."
-        )
+    yield from notes(conclusions.kept_step(record), warning=best == 0)
+    if best:
+        yield Note("Having been chosen on the held-out data, the adapter may do slightly worse on new data.")
+
+
+def by_class(history: History) -> Iterator[Block]:
+    record = history.record
+    if checked := [each for each in record.get("classes") or () if each["rows"]]:
+        rows = [[each["label"], f"{each['rows']:,}", *_cells(each, "accuracy")] for each in checked]
+        yield Table(("Class", ">Tested on", "Accuracy before", "After", ">Change"), rows)
+    yield from notes(conclusions.unchecked(record, history.shown), warning=True)
 
 
 def by_board(history: History) -> Iterator[Block]:
@@ -95,8 +98,7 @@ def by_board(history: History) -> Iterator[Block]:
     for line in history.rounds:
         batches.update(line.get("batches") or {})
     key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
-    names = history.board_names  # a deployed board is a client, under its MAC
-    rows = [_client_row(client, batches[client["name"]], key, names) for client in clients]
+    rows = [_client_row(client, batches[client["name"]], key, history) for client in clients]
     align = ">" * (key == "loss")
     count = ">Rows" if history.unit == "rows" else ">Examples"
     headings = (
@@ -109,22 +111,24 @@ def by_board(history: History) -> Iterator[Block]:
         ">Change",
     )
     yield Table(headings, rows)
-    if unchanged := [client["name"] for client in clients if client.get("kept") is False]:
-        listed = ", ".join(names.get(each, each) for each in unchanged)
-        yield Note(f"Tuning did no better on held-out data, and was dropped, for: {listed}.")
-    if any(client.get(f"{key}_before") is None for client in clients):
+    yield from notes(conclusions.dropped_tuning(history.record, history.shown))
+    yield from notes(conclusions.hand_over(history.record, history.shown))
+    if any(client.get(f"{key}_before") is None and "outcome" not in client for client in clients):
         yield Note("A client has figures only if held-out data has its name.")
 
 
-def _client_row(client: dict[str, Any], batches: int, key: str, names: dict[str, str]) -> list[str | Bar]:
-    before, after = client.get(f"{key}_before"), client.get(f"{key}_after")
+def _client_row(client: dict[str, Any], batches: int, key: str, history: History) -> list[str | Bar]:
+    counts = ("" if count is None else f"{count:,}" for count in (client.get("rows"), batches))
+    return [*map(history.shown, (client["name"], client.get("board") or "")), *counts, *_cells(client, key)]
+
+
+def _cells(figures: dict[str, Any], key: str) -> list[str | Bar]:
+    before, after = figures.get(f"{key}_before"), figures.get(f"{key}_after")
     cells: list[str | Bar] = [
         "" if value is None else Bar(value, _value(key, value)) if key == "accuracy" else _value(key, value)
         for value in (before, after)
     ]
-    counts = ("" if count is None else f"{count:,}" for count in (client.get("rows"), batches))
-    who = (names.get(each, each) for each in (client["name"], client.get("board") or ""))
-    return [*who, *counts, *cells, _change(key, before, after)]
+    return [*cells, _change(key, before, after)]
 
 
 def _value(key: str, value: float) -> str:

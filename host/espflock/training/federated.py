@@ -1,44 +1,27 @@
 """Taking a federated run from its last checkpoint to its best adapter."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from espflock.devices.names import shown
 from espflock.modes.federated.interface import Federation, Masters, Score
-from espflock.modes.federated.trainable import Trainable
 from espflock.progress import Observer
 from espflock.runs.record import Run
 from espflock.training import stopping
-from espflock.training.rounds import Line, Rounds, Syllabus, figures, persist
+from espflock.training.merit import comparison, figures, harmed_classes, merit, total
+from espflock.training.rounds import Line, Rounds, Syllabus, persist
 
 _TRAINED_TO_SCORED = 2  # tokens or rows
 
 
-def merit(model: Trainable, scores: Sequence[Score]) -> tuple[float, float]:
-    """Higher is better. For a classifier accuracy comes first, since that is what its owner sees."""
-    loss, accuracy = figures(model, scores)
-    return accuracy or 0, -loss
-
-
-def comparison(model: Trainable, before: Sequence[Score], after: Sequence[Score]) -> dict[str, float | None]:
-    found = (figures(model, scores) if scores else (None, None) for scores in (before, after))
-    (loss_before, accuracy_before), (loss_after, accuracy_after) = found
-    return {
-        "loss_before": loss_before,
-        "loss_after": loss_after,
-        "accuracy_before": accuracy_before,
-        "accuracy_after": accuracy_after,
-    }
-
-
 def client_records(
-    syllabus: Syllabus, boards: Mapping[str, str], before: Mapping[str, Score], after: Mapping[str, Score]
+    syllabus: Syllabus, boards: Mapping[str, str], **scores: Mapping[str, Score]
 ) -> list[dict[str, Any]]:
-    """A client has figures if a held-out part has its name."""
+    """A client has figures if a held-out part has its name. `scores` are named as for `comparison`."""
     return [
         {"name": name, "board": boards.get(name), "rows": share.examples}
         | comparison(
-            syllabus.model, *([scores[name]] if name in scores else [] for scores in (before, after))
+            syllabus.model, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
         )
         for name, share in syllabus.clients.items()
     ]
@@ -112,7 +95,7 @@ class FederatedTrainer:
         validation |= {"loss": loss, "accuracy": accuracy, "scores": scores}
         self._validations.append(validation)
         self._run.tally(federation.tally())
-        self._run.update(validations=list(self._validations), **self._figures(self._validations[0], None))
+        self._run.update(validations=list(self._validations), **self._figures(None))
         self._observer.validated(validation)
         own = {
             name: figures(syllabus.model, [scores[name]])[1] for name in syllabus.clients if name in scores
@@ -127,24 +110,33 @@ class FederatedTrainer:
             if all(name in other["scores"] for other in self._validations)
         }
 
-    def _figures(self, first: Mapping[str, Any], best: Mapping[str, Any] | None) -> dict[str, Any]:
-        before, after = self._scores(first), self._scores(best)
+    def _figures(self, best: Mapping[str, Any] | None) -> dict[str, Any]:
+        chosen = {"before": self._validations[0], "after": best, "last": self._validations[-1]}
+        scores = {when: self._scores(validation) for when, validation in chosen.items()}
         boards = {name: seat.board for name, seat in self._federation.seats().items()}
-        overall = comparison(self._syllabus.model, list(before.values()), list(after.values()))
-        return overall | {"clients": client_records(self._syllabus, boards, before, after)}
+        overall = comparison(self._syllabus.model, **{when: each.values() for when, each in scores.items()})
+        return overall | {"clients": client_records(self._syllabus, boards, **scores)}
+
+    def _choose(self) -> tuple[Mapping[str, Any], list[str]]:
+        """The best validation that harms no class, and the classes that a higher score would have cost."""
+        model, first = self._syllabus.model, self._validations[0]
+        if not self._scores(first):
+            return first, []
+        totals = [(each, total(self._scores(each).values())) for each in self._validations]
+        ranked = sorted(totals, key=lambda each: merit(model, each[1]), reverse=True)
+        harms = [(each, harmed_classes(model, totals[0][1], score)) for each, score in ranked]
+        return next(each for each, harmed in harms if not harmed), harms[0][1]
 
     def _conclude(self) -> Masters:
-        model, run, first = self._syllabus.model, self._run, self._validations[0]
-        comparable = self._validations if self._scores(first) else []
-        best = max(
-            comparable, key=lambda each: merit(model, list(self._scores(each).values())), default=first
-        )
+        model, run = self._syllabus.model, self._run
+        best, harmed = self._choose()
         masters = model.read(run.checkpoint(best["step"])) if best["step"] else model.start
         adapter = model.adapter(masters)
         adapter.save(run.adapter_path)
         seconds = sum(line["seconds"] for line in run.steps())
         run.update(
-            **self._figures(first, best),
+            **self._figures(best),
+            harmed_classes=harmed,
             adapter_sha256=adapter.sha256,
             best_step=best["step"],
             rounds=self._rounds.number,

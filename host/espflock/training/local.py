@@ -11,8 +11,9 @@ from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated.interface import Federation, Masters, Score, Turn
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTERS_FOLDER, Run
-from espflock.training.federated import client_records, comparison, merit
-from espflock.training.rounds import Line, Syllabus, figures, persist
+from espflock.training.federated import client_records
+from espflock.training.merit import comparison, figures, harmed_classes, merit
+from espflock.training.rounds import Line, Syllabus, persist
 
 
 class LocalTrainer:
@@ -29,7 +30,9 @@ class LocalTrainer:
         self._syllabus, self._federation, self._run = syllabus, federation, run
         self._batches, self._observer = batches, observer
         self._done: dict[str, Any] = {
-            name: each for name, each in run.record.get("tuned", {}).items() if self._path(name).is_file()
+            name: each
+            for name, each in run.record.get("tuned", {}).items()
+            if self._path(name).is_file() and "last" in each
         }
 
     def train(self) -> None:
@@ -64,11 +67,14 @@ class LocalTrainer:
         after = federation.score(list(boards))
         wave = {}
         for name, board in boards.items():
-            gained = merit(model, [after[name]]) > merit(model, [before[name]])
+            harmed = harmed_classes(model, before[name], after[name])
+            gained = merit(model, after[name]) > merit(model, before[name]) and not harmed
             record: Line = {
                 "board": board,
                 "before": before[name],
                 "after": (after if gained else before)[name],
+                "last": after[name],
+                "harmed_classes": harmed,
             }
             record |= outcomes[name]._asdict() | {"seconds": seconds, "kept": gained}
             wave[name] = (federation.trained(name) if gained else model.start, record)
@@ -90,21 +96,22 @@ class LocalTrainer:
         def each(key: str) -> dict[str, Any]:
             return {name: self._done[name][key] for name in syllabus.clients}
 
-        before, after = ({name: Score(*s) for name, s in each(key).items()} for key in ("before", "after"))
-        overall = comparison(model, list(before.values()), list(after.values()))
+        scores = {
+            when: {name: Score(*score) for name, score in each(when).items()}
+            for when in ("before", "after", "last")
+        }
+        overall = comparison(model, **{when: own.values() for when, own in scores.items()})
         units, seconds = sum(each("units").values()), sum(each("seconds").values())
         line = {"round": 1, "seconds": seconds, "batches": each("batches"), "boards": each("board")}
         line |= {"loss": sum(each("loss").values()) / LOSS_ONE / units, "tokens": units}
         line |= {"accuracy": overall["accuracy_after"], "held_out_loss": overall["loss_after"]}
-        run.add_step(line | {"by_client": {name: figures(model, [s])[1] for name, s in after.items()}})
-        clients = [
-            record | {"adapter": str(self._path(name)), "adapter_sha256": sha256, "kept": each("kept")[name]}
-            for record, (name, sha256) in zip(
-                client_records(syllabus, each("board"), before, after),
-                each("adapter_sha256").items(),
-                strict=True,
-            )
-        ]
+        run.add_step(
+            line | {"by_client": {name: figures(model, [s])[1] for name, s in scores["after"].items()}}
+        )
+        clients = client_records(syllabus, each("board"), **scores)
+        for client in clients:
+            client["adapter"] = str(self._path(client["name"]))
+            client |= {key: each(key)[client["name"]] for key in ("adapter_sha256", "kept", "harmed_classes")}
         sha256, *others = each("adapter_sha256").values()
         if others:
             sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()

@@ -12,7 +12,7 @@ from espflock.devices.profiles import profile
 from espflock.errors import RunError
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Federation, Masters, Outcome, Score, Share, Turn
+from espflock.modes.federated.interface import Federation, Masters, Outcome, Share, Turn
 from espflock.modes.federated.trainable import Trainable
 from espflock.training.aggregation import Aggregator
 from espflock.training.cadence import Cadence, Timetable, estimated_sync_seconds
@@ -60,12 +60,6 @@ def persist(federation: Federation, masters: Masters, work: Callable[[], Result]
             return work()
         except Failure as failure:
             federation.recover(failure)
-
-
-def figures(model: Trainable, scores: Iterable[Score]) -> tuple[float, float | None]:
-    """The mean loss, and a classifier's accuracy."""
-    loss, right, units = (sum(each) for each in zip(*scores, strict=True))
-    return loss / LOSS_ONE / units, right / units if model.unit == "rows" else None
 
 
 class Rounds:

@@ -87,6 +87,7 @@ class Trainer:
         run.update(
             adapter_sha256=adapter.sha256,
             loss_after=best["loss"],
+            loss_last=self._validations[-1]["loss"],
             best_step=best["step"],
             tokens_trained=course.last.tokens,
             stopped_early=course.last.tokens < course.tokens,

@@ -11,7 +11,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.recovery import Failure, Kind
 from espflock.models.adapter import MASTER_LIMIT
 from espflock.modes.federated import averaging, lateness
-from espflock.modes.federated.interface import Masters, Outcome, Score, Seat, Turn
+from espflock.modes.federated.interface import Masters, Outcome, Score, Seat, Share, Turn
 from espflock.modes.federated.roster import Roster
 from espflock.modes.federated.seating import CHECKPOINT
 from espflock.modes.federated.trainable import Trainable
@@ -49,6 +49,10 @@ class OnBoards:
                 self._cluster.replies([self._cluster.ask(holder, "put", index, text)])
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
+
+    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+        """Other data for the same clients. Files reach the boards with the next `prepare`."""
+        self._roster.use(clients, held_out)
 
     def seats(self) -> dict[str, Seat]:
         seating = self._roster.seating
@@ -133,18 +137,8 @@ class OnBoards:
         scores = {
             part: Score(*each) for own, answer in answers for part, each in zip(own, answer, strict=True)
         }
-        return {part: scores[part] for part in parts if part in scores}
-
-    def own(self) -> dict[str, Masters]:
-        """What each deployed board predicts with."""
-        self._shared = None
-        self._cluster.call_all("own")
-        return {board.key: self._fetch(board, -1) for board in self._roster.boards}
-
-    def adopt(self) -> list[str]:
-        """Deployed boards make the masters that they hold their own. Returns those that did."""
-        self._cluster.call_all("adopt")
-        return [board.key for board in self._roster.boards]
+        # A deployed board's owner may have removed the rows.
+        return {part: scores[part] for part in parts if part in scores and scores[part].units}
 
     def roles(self) -> dict[str, str]:
         return dict(self._roster.seating.roles)

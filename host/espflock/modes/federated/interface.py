@@ -41,6 +41,9 @@ class Score(NamedTuple):
     loss: int
     right: int
     units: int
+    right_by_class: Sequence[int] = ()  # of a classifier
+    rows_by_class: Sequence[int] = ()
+    answers_by_class: Sequence[int] = ()  # how often it gave each label
 
 
 class Seat(NamedTuple):

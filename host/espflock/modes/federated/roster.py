@@ -67,10 +67,12 @@ class Roster:
         self._model, self._at_home, self._terms = model, at_home, terms
         self._first = list(boards)
         self._considered = {board.mac for board in boards}
+        if boards[0].deployed:  # no other may join
+            self._considered |= cluster.heard_through.keys()
         self._expected = len(boards)
         self._to_reset: list[Board] = []
         self._announced: dict[str, str] = {}
-        self._loaded = self._settled = False
+        self._loaded = self._settled = self._lacks_files = False
         self._retry_at, self._retry_ms = math.inf, _RETRY_MS
         if len(self.clients) > MOST_FILES_OF_DATA * len(boards):
             raise UserError(
@@ -81,6 +83,10 @@ class Roster:
 
     def with_key(self, key: str) -> Board:
         return next(board for board in self.boards if board.key == key)
+
+    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+        self.clients, self.held_out = {**self.clients, **clients}, held_out
+        self._lacks_files = any(share.file for share in (*clients.values(), *held_out.values()))
 
     def board_of_part(self, part: str) -> str | None:
         at_home = self._at_home or self.held_out[part].file is None
@@ -94,7 +100,11 @@ class Roster:
             idle = {board.mac for board in self._first} - {board.mac for board in self.boards}
             appeared |= (idle & cluster.heard_through.keys()) - self.recovery.left_out
         if self._settled and not (appeared and self._terms.retries):
-            return False
+            if not self._lacks_files:
+                return False
+            with cluster.observer.interlude():
+                self._load()
+            return True
         again, self._loaded, self._settled = self._loaded, True, False
         with cluster.observer.interlude() if again else contextlib.nullcontext():
             if again:
@@ -216,6 +226,7 @@ class Roster:
         cluster.replies(tickets, sum(map(len, loading.files)) // FLASH_BYTES_PER_MS)
         # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
         cluster.wait(lambda: not any(map(cluster.backlog, self.boards)))
+        self._lacks_files = False
 
     def _announce(self) -> None:
         for role, board in self.seating.roles.items():

@@ -27,6 +27,7 @@ class RowsModel(Trainable):
     def __init__(self, model: QuantisedClassifier, start: Adapter, deployed: bool = False) -> None:
         super().__init__(model.source.name, start, BATCH)
         self._model, self._deployed = model, deployed
+        self.labels = model.source.labels
         self._rows: dict[str, IntegerRows] = {}  # by key
 
     def share_of(self, rows: Rows) -> Share:
@@ -67,7 +68,11 @@ class _Trainee:
         return self._learner.step(seed, number, rate), BATCH
 
     def score(self) -> Score:
-        return Score(*self._learner.score(), len(self._learner.rows))
+        rows = self._learner.rows
+        tops = self._learner.network.predict(rows.values)[0]
+        by_class = (tops[tops == rows.labels], rows.labels, tops)
+        counts = (np.bincount(each, minlength=len(rows.counts)).tolist() for each in by_class)
+        return Score(*self._learner.score(), len(rows), *counts)
 
     def masters(self) -> Masters:
         return self._model.masters(self._learner.adapter)

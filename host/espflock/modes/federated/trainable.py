@@ -1,6 +1,7 @@
 """A model as rounds see it: an adapter that is one run of masters, and what a board needs to train it."""
 
 import abc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -40,6 +41,7 @@ class Trainable(abc.ABC):
     """`batch` counts windows or rows."""
 
     unit: str  # "tokens" or "rows"
+    labels: Sequence[str] = ()  # a classifier's
 
     def __init__(self, name: str, start: Adapter, batch: int) -> None:
         self.name, self.batch, self._start = name, batch, start

@@ -1,0 +1,79 @@
+"""What a run's figures mean, in sentences for the terminal and the report. Any key may be missing."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+Record = Mapping[str, Any]
+
+_MOST_NAMED = 12
+_DIVERGED = 1.1  # the last held-out loss, over the first
+_WHY_KEPT = {
+    "no better": "the result did no better on its held-out rows",
+    "harms a class": "the result harms {}",
+    "too few rows": "it has too few rows to check the result on",
+}
+
+
+def kept_step(record: Record) -> Iterator[str]:
+    """Which step's adapter was kept, and how the last one did."""
+    by_step = {each.get("step"): each for each in record.get("validations") or ()}
+    if (best := by_step.get(record.get("best_step"))) is None:
+        return
+    first, last = record["validations"][0], record["validations"][-1]
+    step = "round" if "clients" in record else "step"
+    if best is last and best["step"]:
+        yield f"The adapter is that of the last {step}, {best['step']:,}."
+    elif best["step"]:
+        yield f"The adapter is that of {step} {best['step']:,}, with {_score(best)}."
+    else:
+        yield f"No {step} did better than the start, with {_score(best)}, so the adapter is as it began."
+    if best is not last:
+        yield f"The last {step}, {last['step']:,}, had {_score(last)}."
+    if record.get("stopped_early"):
+        yield "Training stopped early, since the held-out loss no longer fell."
+    if harmed := record.get("harmed_classes"):
+        yield f"A {step} that scored higher was passed over, since it harms {', '.join(harmed)}."
+    if last["loss"] > _DIVERGED * first["loss"] and (last.get("accuracy") or 0) <= (
+        first.get("accuracy") or 0
+    ):
+        yield "Training diverged: it ended worse than it began. Try a lower --rate, or more data."
+
+
+def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
+    """Of the clients that tuned alone."""
+    dropped = [client for client in record.get("clients") or () if client.get("kept") is False]
+    for client in dropped[:_MOST_NAMED]:
+        last = {key: client.get(f"{key}_last") for key in ("loss", "accuracy")}
+        ended = f"ended with {_score(last)}" if last["loss"] is not None else "did no better"
+        harm = f", and harms {', '.join(client['harmed_classes'])}" if client.get("harmed_classes") else ""
+        yield f"The adapter of {shown(client['name'])} is as it began: its tuning {ended}{harm}."
+    if len(dropped) > _MOST_NAMED:
+        yield f"So are those of {len(dropped) - _MOST_NAMED:,} more. Try a lower --rate, or more data."
+
+
+def hand_over(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
+    """What became of each deployed board."""
+    for client in record.get("clients") or ():
+        board, outcome = f"Board {shown(client['name'])}", client.get("outcome")
+        if outcome == "adopted":
+            yield f"{board} tunes on from the result. What it had is in {client['earlier']}."
+        elif outcome == "absent":
+            yield f"{board} did not answer at the end. `espflock pull` shows what it runs."
+        elif outcome:
+            reason = _WHY_KEPT[outcome].format(", ".join(client["harmed_classes"]))
+            yield f"{board} keeps its own adapter: {reason}."
+
+
+def unchecked(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
+    """The classes without held-out rows: for all, and for each client with an adapter of its own."""
+    if for_all := record.get("unchecked_classes", []):
+        yield f"Not checked, for lack of rows to test on: {', '.join(for_all)}."
+    for client in record.get("clients") or ():
+        own = [label for label in client.get("unchecked_classes", ()) if label not in for_all]
+        if own and ("kept" in client or "outcome" in client):
+            yield f"Not checked for {shown(client['name'])}: {', '.join(own)}."
+
+
+def _score(figures: Record) -> str:
+    loss = f"a held-out loss of {figures['loss']:.2f}"
+    return loss if figures.get("accuracy") is None else f"{figures['accuracy']:.1%} right and {loss}"

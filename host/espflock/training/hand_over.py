@@ -1,0 +1,128 @@
+"""Where rounds on deployed boards start, and which boards take the result.
+
+A board's adapter was tuned on its held-out rows too, so it can neither be judged on them nor begin a run
+that is. And a board that takes the result tunes on from it. So both sides of each comparison are tuned as
+the board would tune them, without those rows: one from the board's origin, and one from the result.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from espflock.errors import RunError
+from espflock.modes.federated import averaging
+from espflock.modes.federated.deployed import DeployedBoards, divide
+from espflock.modes.federated.interface import Masters, Score
+from espflock.modes.federated.trainable import Trainable
+from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
+from espflock.training.merit import comparison, harmed_classes, merit, total
+from espflock.training.rounds import Syllabus, persist
+
+
+def choose_start(syllabus: Syllabus, boards: DeployedBoards) -> Masters:
+    """The mean of the boards' adapters, by their rows.
+
+    Factors from different origins do not line up, so there is a mean for each origin, and the best is taken.
+    """
+    model = syllabus.model
+
+    def means() -> list[Masters]:
+        names = list(boards.seats())
+        families: dict[bytes, dict[str, int]] = defaultdict(dict)
+        for name, origin in boards.own(names, origin=True).items():
+            families[origin.tobytes()][name] = syllabus.clients[name].examples
+        boards.tune(names)
+        tuned = boards.held(names)
+        return [averaging.mean(tuned, averaging.weights_of(rows)) for rows in families.values()]
+
+    def held_out_merit(masters: Masters) -> tuple[float, float]:
+        if not (scores := persist(boards, masters, lambda: boards.score(list(syllabus.held_out)))):
+            raise RunError("No board with held-out rows answers. Check their power, and train again.")
+        return merit(model, total(scores.values()))
+
+    return max(persist(boards, model.start, means), key=held_out_merit)
+
+
+class _Verdict(NamedTuple):
+    """As `run.json` holds it."""
+
+    outcome: str  # docs/federated.md lists them
+    before: Score | None = None
+    last: Score | None = None  # with the result
+    earlier: str | None = None  # the copy of the adapter that the result replaces
+
+
+class HandOver:
+    """A verdict and a board's copy reach the disk before that board changes, so this can be done again."""
+
+    def __init__(self, model: Trainable, boards: DeployedBoards, run: Run, overlap: int) -> None:
+        self._model, self._boards, self._run, self._overlap = model, boards, run, overlap
+
+    def offer(self, result: Masters, *, sums_up: bool) -> None:
+        """If it `sums_up`, the run's figures become those of the boards, before and afterwards."""
+        verdicts = persist(self._boards, result, lambda: self._attempt(result))
+        model, clients = self._model, []
+        scores: dict[str, list[Score]] = {"before": [], "after": []}
+        for client in self._run.record["clients"]:
+            outcome, before, last, earlier = verdicts.get(client["name"], _Verdict("absent"))
+            own = {"before": before, "after": last if outcome == "adopted" else before, "last": last}
+            figures = comparison(model, **{when: [each] if each else [] for when, each in own.items()})
+            harmed = harmed_classes(model, before, last) if before and last else []
+            clients.append(
+                client | figures | {"outcome": outcome, "harmed_classes": harmed, "earlier": earlier}
+            )
+            for when, each in scores.items():
+                each += filter(None, [own[when]])
+        self._run.update(
+            **(comparison(model, **scores) if sums_up and scores["before"] else {}),
+            clients=clients,
+            adopted=[each["name"] for each in clients if each["outcome"] == "adopted"],
+            earlier=str(self._run.folder / EARLIER_FOLDER),
+        )
+
+    def _attempt(self, result: Masters) -> dict[str, _Verdict]:
+        boards, run = self._boards, self._run
+        counts = boards.counts()
+        clients, held_out = divide(counts, self._overlap)
+        boards.use(clients, held_out)
+        recorded: dict[str, Any] = run.record.get("verdicts", {})
+        origins = boards.own(list(counts), origin=True)
+        verdicts = {
+            name: _Verdict(outcome, Score(*before), Score(*last), earlier)
+            for name, (outcome, before, last, earlier) in recorded.items()
+            if name in origins and np.array_equal(origins[name], result)
+        }
+        names = [name for name in held_out if name not in verdicts]
+        before = boards.tune(names)
+        live = boards.own(names)
+        untuned = [name for name in names if np.array_equal(live[name], origins[name])]
+        for name, score in boards.score(untuned).items():  # it holds until the board's next row
+            before[name] = max(before[name], score, key=lambda each: merit(self._model, each))
+        boards.prepare(result)
+        last = boards.tune(names)
+        takers = {}
+        for name in before.keys() & last.keys():
+            verdicts[name] = _Verdict(self._outcome(before[name], last[name]), before[name], last[name])
+            if verdicts[name].outcome == "adopted":
+                self._save(ORIGINS_FOLDER, name, origins[name])
+                takers[name] = verdicts[name]._replace(earlier=self._save(EARLIER_FOLDER, name, live[name]))
+        if takers:
+            run.update(verdicts=recorded | takers)
+            boards.prepare(result)
+            boards.adopt([name for name in takers if name in boards.seats()])
+        judged = dict.fromkeys(counts, _Verdict("too few rows")) | verdicts | takers
+        return {name: each for name, each in judged.items() if name in boards.seats()}
+
+    def _outcome(self, before: Score, last: Score) -> str:
+        if merit(self._model, last) <= merit(self._model, before):
+            return "no better"
+        return "harms a class" if harmed_classes(self._model, before, last) else "adopted"
+
+    def _save(self, folder: str, name: str, masters: Masters) -> str:
+        """Under its hash too: after an interruption, the board may have another that needs a copy."""
+        adapter = self._model.adapter(masters)
+        path = self._run.folder / folder / f"{name.replace(':', '-')}-{adapter.sha256[:8]}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        adapter.save(path)
+        return str(path)
