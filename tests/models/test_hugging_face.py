@@ -12,9 +12,11 @@ import pytest
 import safetensors.numpy
 from huggingface_hub import constants
 
+from espflock import api
 from espflock.errors import UserError
 from espflock.models.catalog import load_model, read_shape
 from espflock.models.formats import hugging_face
+from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.tokenizer.conversion import as_json
 from tests.tiny import random_llama, tiny_shape, tiny_tokenizer
 
@@ -301,3 +303,31 @@ def test_an_outage_is_not_blamed_on_the_model(hub, monkeypatch):
 def test_a_model_that_needs_a_login_names_the_token(hub, name):
     with pytest.raises(UserError, match="HF_TOKEN"):
         read_shape(name)
+
+
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "tokenizer.bin"])
+@pytest.mark.parametrize(
+    ("own", "generating"), [([2, 13], None), ([13, 2], [13, 2]), (2, [2, 13]), (2, 13), (2, [2.0, 13.0])]
+)
+def test_an_ordinary_token_may_end_a_text_and_is_still_text(folder, tokenizer, own, generating):
+    write_llama2c_tokenizer(folder / "tokenizer.bin", tiny_tokenizer())
+    configure(folder, eos_token_id=own)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": generating}))
+    loaded = load_model(folder, folder / tokenizer).tokenizer
+    assert loaded.end_tokens == {1, 2, 13}
+    assert 13 in (ids := loaded.encode("a\nb")) and loaded.decode(ids) == "a\nb"
+
+
+def test_generating_stops_at_a_second_end_token(folder):
+    def written():
+        return api.generate(folder, where=api.Where(reference=True), temperature=0, tokens=6)["tokens"]
+
+    tokens = written()
+    configure(folder, eos_token_id=[2, tokens[3]])
+    assert written() == tokens[: tokens.index(tokens[3])]
+
+
+def test_an_end_token_that_is_no_id_is_refused(folder):
+    configure(folder, eos_token_id=[2, "13"])
+    with pytest.raises(UserError, match="`eos_token_id`, which must be a token's id"):
+        load_model(folder)

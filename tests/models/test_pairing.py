@@ -39,7 +39,7 @@ def test_a_model_tuned_hard_on_other_text_is_accepted(tmp_path):
     assert load_model(tmp_path / "merged.bin").tokenizer.pieces == OWN.pieces
 
 
-@pytest.mark.parametrize("sharpness", [0, 1, 30])
+@pytest.mark.parametrize("sharpness", [1e-9, 1, 30])
 def test_an_untrained_model_is_accepted(tmp_path, sharpness):
     llama = random_llama(tiny_shape(max_context=16))
     llama = replace(llama, final_gain=llama.final_gain * sharpness)

@@ -10,7 +10,15 @@ from espflock import defaults
 from espflock.api.accuracy import evaluate_rows
 from espflock.api.boards import Where
 from espflock.api.planning import generating_workload
-from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
+from espflock.api.session import (
+    FilePath,
+    Model,
+    Session,
+    base_of,
+    choose_context,
+    choose_sampling,
+    open_session,
+)
 from espflock.data.corpus import read_corpus
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
@@ -94,7 +102,7 @@ def writer(
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
     check_mode(mode)
-    opened = Model.open(model, tokenizer, trust_tokenizer)
+    opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
     sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
     panel = Panel.find(adapter, opened.quantised)
     if mode != AUTO and bool(panel) != (mode == EXPERTS):
@@ -145,7 +153,7 @@ def evaluate(
         if context or tokenizer:
             raise UserError("--context and --tokenizer are for language models. Leave them out.")
         return evaluate_rows(model, data, adapter, where, observer)
-    opened = Model.open(model, tokenizer, trust_tokenizer)
+    opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
     tuned = opened.read_adapter(adapter)
     context = choose_context(opened.loaded.name, opened.quantised.shape, context)
     windows = read_corpus(data, opened.loaded.tokenizer, context)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from espflock import defaults
 from espflock.api.boards import Where, connect, source_of
 from espflock.cluster import discovery, measurements, restarts
@@ -19,9 +21,10 @@ from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter, Staged
 from espflock.models.catalog import LoadedModel, load_model
+from espflock.models.fidelity import quantise_faithfully
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
-from espflock.models.quantise import QuantisedModel, quantise
+from espflock.models.quantise import QuantisedModel
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
 from espflock.modes import choice, hand_split
 from espflock.modes.experts.running import PanelOnThePC
@@ -50,15 +53,36 @@ def read_adapter(path: FilePath | None, model: Staged) -> Adapter | None:
     return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, model)
 
 
+def base_of(adapter: FilePath | None) -> str | None:
+    """The hash of the model that an adapter or a run was trained on. `read_adapter` reports any fault."""
+    if adapter is None:
+        return None
+    path = Path(adapter)
+    folder = path if path.is_dir() else path.parent
+    files = (path, folder / ADAPTER_FILE, *folder.glob(f"{ADAPTERS_FOLDER}/*.safetensors"))
+    for file in filter(Path.is_file, files):
+        with contextlib.suppress(OSError, SafetensorError), safe_open(file, "numpy") as opened:
+            if base := (opened.metadata() or {}).get("base_sha256"):
+                return str(base)
+    return None
+
+
 @dataclass(frozen=True)
 class Model:
     loaded: LoadedModel
     quantised: QuantisedModel
+    notes: Sequence[str] = ()  # on what the integers lose
 
     @classmethod
-    def open(cls, model: FilePath, tokenizer: FilePath | None, trust_tokenizer: bool = False) -> "Model":
-        loaded = load_model(model, tokenizer, trust_tokenizer)
-        return cls(loaded, quantise(loaded.llama))
+    def open(
+        cls,
+        model: FilePath,
+        tokenizer: FilePath | None,
+        trust_tokenizer: bool = False,
+        trained_on: str | None = None,
+    ) -> "Model":
+        """`trained_on` is the hash of the model that an adapter or a run was made with."""
+        return cls(*quantise_faithfully(load_model(model, tokenizer, trust_tokenizer), trained_on))
 
     def read_adapter(self, path: FilePath | None) -> Adapter | None:
         return read_adapter(path, self.quantised)
@@ -151,6 +175,8 @@ def open_session(
     **hints: Any,
 ) -> Iterator[Session]:
     """`hints` are fields of the planner's `Job`, and `stored` to `connect`."""
+    for note in model.notes:
+        observer.note(note)
     if where.reference:
         panel = hints.get("panel")
         on_the_pc = PanelOnThePC(model.quantised, panel) if panel else OnThePC(model.quantised, adapter)

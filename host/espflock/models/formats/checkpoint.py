@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from espflock.errors import UserError
+from espflock.models.formats import zeros
 from espflock.models.formats.files import AGAIN
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.tokenizer import Marks, Tokenizer
@@ -66,8 +67,11 @@ class Settings:
 
     def marks(self, start: str, *ends: str) -> Marks:
         def ids(key: str) -> list[int]:
-            value = self.values.get(key)
-            return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int]
+            value = self._get(key, [])
+            tokens = value if isinstance(value, list) else [value]
+            if any(type(token) not in (int, float) or token % 1 for token in tokens):
+                raise self._refusal(key, "a token's id, or a list of them")
+            return list(map(int, tokens))
 
         return Marks(next(iter(ids(start)), None), tuple(token for key in ends for token in ids(key)))
 
@@ -117,8 +121,10 @@ def check_tensors(path: Path, shape: Shape, naming: Naming, found: Mapping[str, 
         raise UserError(f"{path} lacks the tensor `{missing[0]}`.\n{AGAIN}")
 
 
-def assemble(path: Path, shape: Shape, naming: Naming, tensors: Mapping[str, Floats]) -> Llama:
-    """The head is tied if it equals the embedding, however the file stores it."""
+def assemble(
+    path: Path, shape: Shape, naming: Naming, tensors: Mapping[str, Floats], last: Collection[str]
+) -> Llama:
+    """`last` names the tensor that ends each file. A head that equals the embedding is tied."""
     for name, tensor in tensors.items():
         if not math.isfinite(np.abs(tensor).max()):
             raise UserError(
@@ -126,6 +132,9 @@ def assemble(path: Path, shape: Shape, naming: Naming, tensors: Mapping[str, Flo
                 "The file is damaged, or its training diverged. "
                 "Download it again, or export an earlier checkpoint."
             )
+        is_table = name in (naming["embedding"], naming["classifier"])
+        if zeros.has_hole(tensor, is_table) or (name in last and zeros.has_tail(tensor, is_table)):
+            raise zeros.refusal(path, f"`{name}`")
     blocks = tuple(
         Block(**{field: tensors[naming[field].format(layer)] for field in block_sizes(shape)})
         for layer in range(shape.layers)

@@ -90,9 +90,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
     shape = _shape(settings, tensors)
 
     def read() -> Llama:
-        return assemble(
-            path, shape, NAMING, {name: _floats(path, tensor) for name, tensor in tensors.items()}
-        )
+        floats = {name: _floats(path, tensor) for name, tensor in tensors.items()}
+        last = max(reader.tensors, key=lambda tensor: tensor.data_offset)
+        return assemble(path, shape, NAMING, floats, [last.name])
 
     def tokenizer(given: Path | None) -> Tokenizer:
         if given or "tokenizer.ggml.tokens" not in settings.values:

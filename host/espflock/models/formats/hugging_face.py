@@ -84,7 +84,10 @@ def open_config(
             settings.marks("bos_token_id", "eos_token_id")
             for settings in (config, Settings(path, files.read_optional_json(path)))
         )
-        marks = Marks(generating.start if own.start is None else own.start, own.ends + generating.ends)
+        # A lone id may be left from the template that config.json was made from. Others were chosen.
+        stops = [*own.ends * (len(own.ends) > 1), *generating.ends * (generating.ends != own.ends)]
+        start = generating.start if own.start is None else own.start
+        marks = Marks(start, own.ends + generating.ends, tuple(stops))
         return find_tokenizer(given, folder(), shape.vocabulary, marks, padded=True)
 
     return Checkpoint(name, shape, lambda: _read_model(folder(), shape, chosen), tokenizer)
@@ -180,6 +183,7 @@ def _rope_base(config: Settings) -> float:
 
 def _read_model(folder: Path, shape: Shape, chosen: Path | None) -> Llama:
     tensors: dict[str, Floats] = {}
+    last: list[str] = []
     for path in _weight_files(folder, chosen):
         files.refuse_unusable(path)
         try:
@@ -189,10 +193,12 @@ def _read_model(folder: Path, shape: Shape, chosen: Path | None) -> Llama:
         for name, tensor in sorted(stored):
             if not name.endswith("rotary_emb.inv_freq"):  # older versions saved it, and none reads it
                 tensors[name] = _floats(path, name, tensor)
+        with safetensors.safe_open(path, "numpy") as file:
+            last += [name for name in file.offset_keys() if name in tensors][-1:]
     if shape.tied and NAMING["classifier"] in tensors:  # either name may be the one that was kept
         tensors.setdefault(NAMING["embedding"], tensors[NAMING["classifier"]])
     check_tensors(folder, shape, NAMING, {name: tensor.shape for name, tensor in tensors.items()})
-    return _reordered(assemble(folder, shape, NAMING, tensors), _halves_to_pairs)
+    return _reordered(assemble(folder, shape, NAMING, tensors, last), _halves_to_pairs)
 
 
 def _weight_files(folder: Path, chosen: Path | None) -> list[Path]:

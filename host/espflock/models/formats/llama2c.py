@@ -99,7 +99,7 @@ def read_model(path: Path) -> Llama:
         elif name != "rope":
             tensors[name] = np.frombuffer(data, "<f4", count, offset).reshape(size)
         offset += header.bytes_of(size)
-    return assemble(path, header.shape, _NAMING, tensors)
+    return assemble(path, header.shape, _NAMING, tensors, last=[*tensors][-1:])
 
 
 def write_model(path: Path, llama: Llama) -> None:

@@ -128,9 +128,10 @@ def _read_llama2c(path: Path, marks: Marks) -> Tokenizer:
             scores.append(score)
     except (struct.error, ValueError) as error:
         raise _damaged(path) from error
-    if len(pieces) < 3:
+    if len(pieces) < 3 or pieces[-1].endswith("\0"):
         raise _damaged(path)
-    return ScoredTokenizer(pieces, scores, Marks(1, (2, 1) if marks.ends[:1] == (2,) else (1, 2)))
+    ends = (2, 1) if marks.ends[:1] == (2,) else (1, 2)
+    return ScoredTokenizer(pieces, scores, Marks(1, ends, marks.stops))
 
 
 def _read_sentencepiece(path: Path, marks: Marks) -> Tokenizer:
@@ -168,4 +169,5 @@ def _read_json(path: Path, marks: Marks) -> Tokenizer:
     starts = (id_of("bos_token"), marks.start if marks.start in special or not special else None)
     ends = (id_of("eos_token"), *(token for token in marks.ends if token in special or not special))
     start = next((token for token in starts if token is not None), None)
-    return JsonTokenizer(library, Marks(start, tuple(token for token in ends if token is not None)))
+    known = tuple(token for token in ends if token is not None)
+    return JsonTokenizer(library, Marks(start, known, marks.stops))

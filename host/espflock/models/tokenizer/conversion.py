@@ -93,4 +93,4 @@ def _json_forms(tokenizer: ScoredTokenizer | SentencePieceTokenizer) -> Iterator
         spelling = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
         library.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", int(tokenizer.adds_space), 0)])
         library.add_special_tokens([pieces[token] for token in sorted(tokenizer.special)])
-        yield JsonTokenizer(library, Marks(tokenizer.start, (tokenizer.end, *tokenizer.end_tokens)))
+        yield JsonTokenizer(library, Marks(tokenizer.start, (tokenizer.end,), tuple(tokenizer.end_tokens)))

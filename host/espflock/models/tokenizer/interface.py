@@ -20,6 +20,7 @@ class Marks:
 
     start: int | None = None
     ends: tuple[int, ...] = ()  # the first closes a training example
+    stops: tuple[int, ...] = ()  # end a text too, even where they are ordinary tokens, such as a line end
 
 
 class Tokenizer(ABC):
@@ -37,8 +38,9 @@ class Tokenizer(ABC):
         self.size = size
         self.start = framing[0]
         self.end = framing[:2][-1]  # closes a training example
-        self.end_tokens = frozenset(framing)  # a start token begins another text, so it ends this one
-        self.special = self.end_tokens | frozenset(special)
+        self.special = frozenset([*framing, *special])
+        # A start token begins another text, so it ends this one.
+        self.end_tokens = frozenset([*framing, *(token for token in marks.stops if 0 <= token < size)])
         self.unknown = unknown
 
     def encode(self, text: str) -> list[int]:
@@ -75,6 +77,7 @@ class StreamDecoder:
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._added = b" " if tokenizer.adds_space else b""
+        self._silent = tokenizer.end_tokens & tokenizer.special
         self._at_start = False
         self._separator = b""
 
@@ -84,7 +87,7 @@ class StreamDecoder:
         for token in tokens:
             if token == self._tokenizer.start:
                 self._at_start = True
-            elif token not in self._tokenizer.end_tokens:
+            elif token not in self._silent:
                 piece = self._tokenizer.spelling(token)
                 spelled += self._separator + piece.removeprefix(self._added) if self._at_start else piece
                 self._at_start = False

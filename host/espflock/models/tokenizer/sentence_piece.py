@@ -16,7 +16,7 @@ class SentencePieceTokenizer(Tokenizer):
         control = [token for token in range(size) if library.is_control(token)]
         start = library.bos_id() if library.bos_id() >= 0 else marks.start
         ends = tuple(token for token in (library.eos_id(), *marks.ends) if token in control)
-        super().__init__(size, Marks(start, ends), [unknown, *control], unknown)
+        super().__init__(size, Marks(start, ends, marks.stops), [unknown, *control], unknown)
 
     def _encode(self, text: str) -> list[int]:
         return list(self._library.encode(without_surrogates(text)))

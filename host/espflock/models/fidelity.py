@@ -1,0 +1,66 @@
+"""How much worse a language model is in integers than in float, and the form of it that loses least."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from espflock.errors import UserError
+from espflock.models.catalog import LoadedModel
+from espflock.models.float_reference import FloatReference, log_chances
+from espflock.models.llama import Llama
+from espflock.models.quantise import QuantisedModel, quantise
+from espflock.models.reference import Reference
+from espflock.models.rescaling import rescaled
+from espflock.models.tokenizer.sample import STORY
+
+# Perplexity in integers over that in float. docs/numerics.md has the figures on either side.
+GOOD_RATIO = 1.05
+WORST_RATIO = 1.2
+
+_TOKENS = 64
+
+
+def quantise_faithfully(
+    loaded: LoadedModel, trained_on: str | None = None
+) -> tuple[LoadedModel, QuantisedModel, list[str]]:
+    """With what the user should know. `trained_on` is the hash that an adapter names as its base.
+
+    Rescaling changes what an adapter's inputs mean, so the rescaled model has a hash of its own.
+    """
+    tokens = loaded.tokenizer.encode(STORY)[: min(_TOKENS, loaded.llama.shape.max_context)]
+    quantised = quantise(loaded.llama)
+    if (ratio := perplexity_ratio(loaded.llama, quantised, tokens)) <= GOOD_RATIO:
+        return loaded, quantised, []
+    loss = f"In integers, {loaded.name} has about {ratio:.3g} times the perplexity that it has in float"
+    if trained_on == quantised.sha256:
+        cure = "An adapter that is trained anew may get a rescaled model, which loses less."
+        return loaded, quantised, [f"{loss}. The adapter was trained on those integers, so they stay. {cure}"]
+    even = rescaled(loaded.llama)
+    with contextlib.suppress(UserError):  # a weight has grown past the limit
+        mended = quantise(even)
+        if (better := perplexity_ratio(even, mended, tokens)) < ratio:
+            loaded, quantised, ratio = replace(loaded, llama=even, hugging_face=None), mended, better
+            loss += f", and {better:.3g} times with its outlier channels rescaled"
+    if ratio > WORST_RATIO:
+        raise UserError(
+            f"{loss}. The limit is {WORST_RATIO}: its weights or activations differ too much in size for "
+            "8 bits.\nUse another model, or one that was trained with more weight decay."
+        )
+    return loaded, quantised, [f"{loss}{', as they now are' * (loaded.llama is even)}."]
+
+
+def perplexity_ratio(llama: Llama, quantised: QuantisedModel, tokens: Sequence[int]) -> float:
+    """As expected if the float model chose each next token, so the text need not suit the model."""
+    reference = Reference(quantised)
+    x = reference.embedding.embed(tokens)
+    while reference.stages:  # each is freed with the vectors that it keeps
+        x = reference.stages.pop(0).forward(x, {})
+    logits = reference.head.logits(x)
+    ours = log_chances((np.ldexp(logits.values, logits.exponent) * math.log(2)).astype(np.float32))
+    with np.errstate(all="ignore"):
+        exact = log_chances(FloatReference(llama).logits(tokens))
+        ratio = float(np.exp((np.exp(exact) * (exact - ours)).sum(axis=1).mean()))
+    return math.inf if math.isnan(ratio) else ratio
