@@ -14,6 +14,7 @@ from espflock.progress import Observer
 MODEL = "fables-mini"
 ON_THE_PC = Where(reference=True)
 LINES = SHIP_LOG.read_text().splitlines()
+PAIRS_CONTEXT = 32  # holds the longest pair
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,8 @@ def folder(tmp_path_factory):
 def train(folder):
     def run(data=SHIP_LOG, where=ON_THE_PC, **options):
         usual = {"val": folder / "val.txt", "runs": folder / "runs", "context": 16, "tokens": 160}
+        if data.suffix == ".jsonl":
+            usual["context"] = PAIRS_CONTEXT
         return api.train(MODEL, data, where=where, **usual | options)
 
     return run
@@ -71,7 +74,7 @@ def test_boards_give_the_references_bits_with_every_option_through_a_restart(tra
     data = folder / "weighted.jsonl"
     start = train(data, targets="o,gate,down", rank=3)["adapter"]
     options = {"adapter": start, "ewc": 3, "schedule": "adaptive", "batch": 2, "weight_decay": 0.5, "clip": 3}
-    options |= {"val_every": 250, "tokens": 500, "context": 12, "rate": 0.03}
+    options |= {"val_every": 250, "tokens": 500, "rate": 0.03}
     expected = train(data, **options)
     result = train(data, Where("3xesp32", faults="reboot=0@600"), **options)
     assert result["recoveries"] == 1 and len(result["plan"]["shards"]) > 1
@@ -85,7 +88,9 @@ def test_early_stopping_hands_back_the_best_adapter(train, folder):
     losses = [each["loss"] for each in result["validations"]]
     assert result["stopped_early"] and result["tokens_trained"] < 10**4
     assert result["loss_after"] == min(losses) == losses[-3] < result["loss_before"]
-    scored = api.evaluate(MODEL, folder / "val.txt", where=ON_THE_PC, adapter=result["run"], context=16)
+    scored = api.evaluate(
+        MODEL, folder / "val.txt", where=ON_THE_PC, adapter=result["run"], context=PAIRS_CONTEXT
+    )
     assert scored["loss"] == result["loss_after"]
 
 

@@ -20,10 +20,13 @@ START, END = 1, 2
 
 
 class CodePoints:
-    end = END
+    end, unknown = END, None
 
     def encode(self, text):
         return [START, *map(ord, text)]
+
+    def decode(self, tokens):
+        return "".join(map(chr, tokens[1:]))
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +62,7 @@ def test_each_line_begins_a_window_and_a_long_one_goes_on(read):
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.text("xy", max_size=5), st.text("abc", min_size=1, max_size=30)), min_size=1),
-    st.integers(7, 12),
+    st.integers(36, 40),
 )
 def test_every_token_of_a_completion_and_none_of_a_prompt_is_a_target_once(read, pairs, context):
     windows = read([{"prompt": p, "completion": c, "weight": 3} for p, c in pairs], context)
@@ -88,10 +91,13 @@ def test_a_prompt_has_the_ids_that_generate_gives_it(read, tokenizer, prompt, co
         assert window.tokens[:-1] == tokenizer.encode(prompt + completion)
 
 
-def test_prompts_that_do_not_fit_are_refused_by_the_longest(read):
-    records = [{"prompt": "p" * length, "completion": "c"} for length in (6, 7, 20, 9)]
-    with pytest.raises(UserError, match=r"(?s)line 3: the prompt has 21 tokens.*longest of 3.*above 21"):
+@pytest.mark.parametrize("long", ["prompt", "completion"])
+def test_pairs_that_do_not_fit_are_refused_by_the_longest(read, long):
+    records = [{"prompt": "p", "completion": "c", long: "x" * length} for length in (6, 7, 20, 9)]
+    with pytest.raises(UserError, match=r"(?s)line 3: .* have 22 tokens.*longest of 3.*--context 22,"):
         read(records, 8)
+    with pytest.raises(UserError, match="--context 22,"):
+        read(records, 21)
     assert len(read(records, 22)) == 4
 
 
@@ -103,8 +109,9 @@ def test_a_long_line_read_in_pieces_has_the_ids_of_the_whole(read, tokenizer, mo
 
 
 def test_pieces_end_where_tokens_do_when_a_token_ends_in_its_space(read, monkeypatch):
-    class Words:
-        end = END
+    class Words(CodePoints):
+        def decode(self, tokens):
+            return "a word"
 
         def encode(self, text):
             return [START, *(zlib.crc32(word.encode()) for word in re.findall("[^ ]* |[^ ]+", text))]

@@ -50,6 +50,10 @@ SAVED = {
     "german.csv": table(";"),
     "tabs.tsv": table("\t"),
     "tabs.txt": table("\t"),
+    "title.csv": "Exported on Monday,,,,\r\n\r\n" + table(","),
+    "title.txt": "Exported on Monday\r\n" + table("\t"),
+    "sep.csv": "\ufeffsep=;\r\n" + table(";"),
+    "bars.csv": table("|"),
 }
 
 
@@ -73,6 +77,19 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
     ]
 
 
+def test_what_is_left_out_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text("Log\nid,Text,,label,output\n1,One two,x,sea,two\n2,,,,\n")
+    (tmp_path / "b.png").write_bytes(b"\x89PNG\0")
+    notes = []
+    assert [example.text for example in read_examples(tmp_path, "Label", notes.append)] == ["One two"]
+    assert [note.replace(f"{tmp_path}/", "").partition(": ")[2] for note in notes] == [
+        "b.png.",
+        "a.csv, row 1.",
+        "`id`; `column_3`; `output`.",
+        "a.csv, line 4.",
+    ]
+
+
 FAULTS = {
     '{"text": "a", "weight": -1}': "`weight` is -1",
     '{"text": "a", "weight": NaN}': "`weight` is nan",
@@ -91,6 +108,8 @@ FAULTS = {
     '{"messages": [{"role": "user", "content": "a"}]}': "this is a chat",
     '{"instruction": "a", "input": "", "output": "b"}': "Alpaca",
     '{"data": [{"text": "a"}]}': r'keys are \["data"\]',
+    '{"text": "a", "text": "b"}': "the key `text` twice",
+    '{"text": "a", "labels": [1]}': "is `labels` the answer",
     "7": "7 is not a record",
     "{'text': 'a'}": "not valid JSON. Expecting property name .* at `'text'",
     '{"text": "a"\n{"text": "b"}': "not valid JSON.* on line 4",
@@ -115,7 +134,11 @@ def test_a_faulty_record_is_refused_with_its_file_line_and_cause(tmp_path, recor
         ("a.txt", "My records\n" + JSONL, "line 2: this is a JSON record"),
         ("a.csv", "question,answer\na,b", "line 1: no column is named"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: the row has 3 cell"),
-        ("a.csv", 'id,text\n1,"a\n2,b', "line 2: this is not valid CSV"),
+        ("a.csv", 'id,text\n1,"a\n2,b', "row 2: a cell's double quote is never closed"),
+        ("a.csv", 'text\n"Hi," he said', "row 2: a cell's double quote"),
+        ("a.csv", "text,Text\na,b", "line 2: two keys or columns are named `text`"),
+        ("a.csv", "text,intent\nfan on,fan 1", "line 2: is `intent` the answer"),
+        ("a.csv", "Question;Text\nWind?;Fair", "line 2: is `question` the question"),
         ("a.csv", "text,text\na,b", "line 1: two columns are named text"),
         ("a.csv", "text;weight\na;0,5", 'line 2: `weight` is "0,5"'),
         ("a.txt", "<!DOCTYPE html>\n<p>Not found", "is a web page"),

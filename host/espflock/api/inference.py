@@ -19,7 +19,6 @@ from espflock.api.session import (
     choose_sampling,
     open_session,
 )
-from espflock.data.corpus import read_corpus
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import is_classifier
@@ -156,7 +155,7 @@ def evaluate(
     opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
     tuned = opened.read_adapter(adapter)
     context = choose_context(opened.loaded.name, opened.quantised.shape, context)
-    windows = read_corpus(data, opened.loaded.tokenizer, context)
+    windows = opened.reader(context, observer).read(data)
     workload = _with_adapter(Workload(context, in_flight=context, streams=1, rank=0, training=False), tuned)
     with open_session(opened, tuned, workload, where, observer) as session:
         score = loop.score(session.mode, windows, observer, "Scoring")

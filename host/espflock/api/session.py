@@ -17,6 +17,8 @@ from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
+from espflock.data import alphabet
+from espflock.data.corpus import CorpusReader
 from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter, Staged
@@ -92,8 +94,14 @@ class Model:
         ends = frozenset(tokenizer.end_tokens)
         return Weights(llama, self.quantised.sha256, adapter, tokenizer.start, ends, observer)
 
+    def reader(self, context: int, observer: Observer, group: str | None = None) -> CorpusReader:
+        longest = self.quantised.shape.max_context
+        return CorpusReader(self.loaded.tokenizer, context, longest, group, observer.note)
+
     def encode_prompt(self, prompt: str, context: int) -> list[int]:
-        tokens = self.loaded.tokenizer.encode(clean(prompt))
+        tokens = self.loaded.tokenizer.encode(text := clean(prompt))
+        if lost := alphabet.Alphabet(self.loaded.tokenizer).lost(text, tokens):
+            raise alphabet.refusal("The prompt", lost)
         if len(tokens) >= context:
             longest = self.quantised.shape.max_context
             cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""

@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import math
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -12,6 +13,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.data import alphabet, weights
 from espflock.data.encoding import Encoder, encode_after
 from espflock.data.examples import Example, read_examples
 from espflock.data.shuffling import shuffled
@@ -104,64 +106,129 @@ class Corpus(Sequence[Window]):
         """Less the examples that `held_out` has too, as when its file lies in the training folder."""
         return self._part(~np.isin(self._rows["mark"], held_out._rows["mark"]))
 
-    def _part(self, chosen: slice | NDArray[np.bool_]) -> "Corpus":
+    def split(self, groups: Sequence[int]) -> list["Corpus"]:
+        """`groups` has each example's group, counted from 0."""
+        own = np.asarray(groups)[self._rows["example"]]
+        return list(map(self._part, np.split(np.argsort(own, kind="stable"), np.bincount(own).cumsum()[:-1])))
+
+    def _part(self, chosen: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Corpus":
         return Corpus(self._name, self._ids, self._rows[chosen])
 
 
-def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
-    return corpus_of(str(path), read_examples(Path(path)), tokenizer, context)
+def without_others(training: Sequence[Corpus], held_out: Sequence[Corpus]) -> list[Corpus]:
+    """Each group's training text, less the examples that any other group holds out."""
+    own = [np.unique(each._rows["mark"]) for each in held_out]
+    held = np.sort(np.concatenate(own))
+
+    def rest(corpus: Corpus, own: NDArray[np.uint64]) -> Corpus:
+        marks = corpus._rows["mark"]
+        holders = held.searchsorted(marks, "right") - held.searchsorted(marks)
+        return corpus._part(holders == np.isin(marks, own))
+
+    return list(map(rest, training, own))
 
 
-def corpus_of(path: str, examples: Iterable[Example], tokenizer: Encoder, context: int) -> Corpus:
-    """An example runs from the start token to the end token, in windows that overlap by one id."""
-    if context < 1:
-        raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
-    ids, rows = array("I"), bytearray()
-    too_long = _LongPrompts(context)
-    for number, example in enumerate(examples):
-        if number == MAX_EXAMPLES:
-            raise UserError(f"{path} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
-        begin = len(ids)
-        ids.extend(tokenizer.encode(example.prompt))  # by itself, as `generate` encodes it
-        unscored = len(ids) - begin - 1
-        too_long.note(example, unscored + 1)
-        for piece in encode_after(tokenizer, example.prompt, example.text):
-            ids.extend(piece)
-        ids.append(tokenizer.end)
-        mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
-        for first in range(begin, len(ids) - 1, context):
-            rows += _PACKED.pack(
-                first, min(context + 1, len(ids) - first), unscored, number, example.weight, mark
-            )
-            unscored = 0
-    too_long.refuse()
-    if not rows:
-        raise UserError(
-            f"{path} holds no text to learn from.\n"
-            "Give a file with one example on each line, or JSONL with a `weight` above 0."
+def balanced(groups: Sequence[Corpus], note: Callable[[str], None]) -> list[Corpus]:
+    """For training: weights of at most 1 and heavy windows repeated, in the ratios of all groups' weights."""
+    given = np.concatenate([each._rows["weight"] for each in groups])
+    if (most := weights.capped(given).max()) < given.max():
+        note(
+            f"Weights of up to {given.max():g} count as {most:.3g}, which is {weights.MAX_RATIO} times the "
+            "mean, so that the other examples are learned too."
         )
-    return Corpus(path, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
+    ends = np.cumsum([len(each) for each in groups])[:-1]
+    turns, shares = weights.balance(given)
+    parts = []
+    for corpus, own_turns, own_shares in zip(
+        groups, np.split(turns, ends), np.split(shares, ends), strict=True
+    ):
+        rows = corpus._rows.repeat(own_turns)
+        rows["weight"] = own_shares.repeat(own_turns)
+        parts.append(Corpus(corpus._name, corpus._ids, rows))
+    return parts
 
 
-class _LongPrompts:
-    """Cutting one would teach an answer to a question that the model never saw. One message covers all."""
+def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
+    return CorpusReader(tokenizer, context).read(path)
 
-    def __init__(self, context: int) -> None:
-        self._context = context
-        self._count = 0
-        self._longest = (0, "")
 
-    def note(self, example: Example, tokens: int) -> None:
-        if example.prompt and tokens >= self._context:
-            self._count += 1
-            if tokens > self._longest[0]:
-                self._longest = (tokens, f"{example.file}, line {example.line}")
+@dataclass(frozen=True)
+class CorpusReader:
+    tokenizer: Encoder
+    context: int
+    max_context: float = math.inf  # the model's
+    group: str | None = None  # the key that sorts records into groups
+    note: Callable[[str], None] = lambda _: None
+
+    def read(self, path: str | Path) -> Corpus:
+        return self.corpus_of(str(path), self.examples(Path(path)))
+
+    def examples(self, path: Path) -> Iterator[Example]:
+        return read_examples(path, self.group, self.note)
+
+    def corpus_of(self, name: str, examples: Iterable[Example]) -> Corpus:
+        """An example runs from the start token to the end token, in windows that overlap by one id."""
+        tokenizer, context = self.tokenizer, self.context
+        if context < 1:
+            raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
+        ids, rows = array("I"), bytearray()
+        faults = _Faults(self)
+        for number, example in enumerate(examples):
+            if number == MAX_EXAMPLES:
+                raise UserError(f"{name} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
+            begin = len(ids)
+            ids.extend(tokenizer.encode(example.prompt))  # by itself, as `generate` encodes it
+            unscored = len(ids) - begin - 1
+            for piece in encode_after(tokenizer, example.prompt, example.text):
+                ids.extend(piece)
+            faults.check(example, memoryview(ids)[begin:])
+            ids.append(tokenizer.end)
+            mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
+            for first in range(begin, len(ids) - 1, context):
+                length = min(context + 1, len(ids) - first)
+                rows += _PACKED.pack(first, length, unscored, number, example.weight, mark)
+        faults.refuse()
+        if not rows:
+            raise UserError(
+                f"{name} holds no text to learn from.\n"
+                "Give a file with one example on each line, or JSONL with a `weight` above 0."
+            )
+        for note in faults.alphabet.notes():
+            self.note(note)
+        return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
+
+
+class _Faults:
+    """Examples that the model cannot be given whole. One message covers all of a kind."""
+
+    def __init__(self, reader: CorpusReader) -> None:
+        self._context, self._max_context = reader.context, reader.max_context
+        self.alphabet = alphabet.Alphabet(reader.tokenizer)
+        self._lost: set[str] = set()
+        self._losing = self._too_long = self._longest = 0
+        self._first_loss = self._longest_place = ""
+
+    def check(self, example: Example, ids: Sequence[int]) -> None:
+        """`ids` lack the end token, which is only ever a target."""
+        if lost := self.alphabet.lost(example.prompt + example.text, ids):
+            self._lost |= lost
+            self._losing += 1
+            self._first_loss = self._first_loss or example.place
+        # A second window would teach the end of an answer without its question.
+        if example.prompt and len(ids) > self._context:
+            self._too_long += 1
+            if len(ids) > self._longest:
+                self._longest, self._longest_place = len(ids), example.place
 
     def refuse(self) -> None:
-        if self._count:
-            tokens, place = self._longest
-            others = f" It is the longest of {self._count:,} that do not fit." * (self._count > 1)
+        if self._lost:
+            raise alphabet.refusal(self._first_loss, self._lost, self._losing - 1)
+        if self._too_long:
+            others = f" It is the longest of {self._too_long:,} that do not fit." * (self._too_long > 1)
+            cure = f"Give --context {self._longest}, or shorten the pairs."
+            if self._longest > self._max_context:
+                cure = f"Shorten the pairs: the model was made for at most {self._max_context:,} tokens."
             raise UserError(
-                f"{place}: the prompt has {tokens:,} tokens, and leaves no room in a context of "
-                f"{self._context}.{others}\nShorten it, or raise --context above {tokens:,}."
+                f"{self._longest_place}: the prompt and its completion have {self._longest:,} tokens, "
+                f"and the context holds {self._context}.{others}\n{cure}"
             )

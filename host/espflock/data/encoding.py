@@ -1,6 +1,6 @@
 """Ids for text that follows other text, with any tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from espflock.errors import UserError
@@ -15,8 +15,13 @@ class Encoder(Protocol):
     @property
     def end(self) -> int: ...
 
+    @property
+    def unknown(self) -> int | None: ...
+
     def encode(self, text: str) -> list[int]:
         """The start token, then the ids of `text`."""
+
+    def decode(self, tokens: Iterable[int]) -> str: ...
 
 
 def encode_after(tokenizer: Encoder, before: str, text: str) -> Iterator[list[int]]:

@@ -1,15 +1,19 @@
 """A file or a folder into examples. What a file holds decides how it is read, more than its name."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from espflock.data.files import numbered_lines, text_files
-from espflock.data.records import json_records, table_records
+from espflock.data.grids import Row, csv_grid, name_key, tidy
+from espflock.data.notes import Notes, quoted
+from espflock.data.records import json_records
 from espflock.data.text import clean, paragraphs
 from espflock.errors import UserError
 
@@ -24,8 +28,18 @@ _RECORD = re.compile(r'\s*\{\s*"(text|prompt|completion|messages|instruction)"\s
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html|\?xml|svg)\b", re.I)
 _LFS_POINTER = "version https://git-lfs"
 _OPENING = 2000  # characters
+_HEADER_WITHIN = 20  # lines
 _COLUMN_NAME = re.compile(r"(\w[\w.-]*)?")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_TEXT_KEYS = frozenset(("text", "prompt", "completion"))
+# Keys that data sets use beside `text` for the other half of a pair.
+_ANSWERS = (
+    "answer intent label label_text label_name response reply output target result command action "
+    "category class sentiment emotion summary translation"
+)
+_HALVES = dict.fromkeys(_ANSWERS.split(), "answer") | dict.fromkeys(
+    ("question", "query", "input", "instruction", "request", "utterance"), "question"
+)
 _KEYS_CURE = "Give each record `text`, or `prompt` and `completion`."
 _OTHER_LAYOUTS = {
     ("messages", "conversations"): (
@@ -37,6 +51,7 @@ _OTHER_LAYOUTS = {
         "Join `instruction` and `input` into `prompt`, and rename `output` to `completion`.",
     ),
 }
+_key = functools.lru_cache(maxsize=256)(name_key)  # which every record asks for again
 
 
 @dataclass(frozen=True)
@@ -48,27 +63,37 @@ class Example:
     weight: float = 1.0
     fields: Mapping[str, object] = field(default_factory=dict, compare=False)  # all of its record
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
 
 class _RecordError(Exception):
     """A cause and a cure, which lack their place."""
 
 
-def read_examples(path: Path) -> Iterator[Example]:
-    for file in text_files(path):
+def read_examples(
+    path: Path, group: str | None = None, note: Callable[[str], None] = lambda _: None
+) -> Iterator[Example]:
+    """`group` is a key that the caller has a use for. `note` hears at the end what was left out."""
+    notes = Notes()
+    for file in text_files(path, notes):
         with contextlib.closing(numbered_lines(file)) as lines:
-            yield from _of_file(file, lines)
+            yield from _of_file(file, lines, group and name_key(group), notes)
+    for sentence in notes.sentences():
+        note(sentence)
 
 
-def _of_file(file: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Example]:
-    head = []
-    for number, line in lines:
-        head.append((number, line))
-        if not line.isspace() and line:
-            break
+def _of_file(
+    file: Path, lines: Iterator[tuple[int, str]], group: str | None, notes: Notes
+) -> Iterator[Example]:
+    lines, ahead = itertools.tee(itertools.dropwhile(lambda line: not line[1].strip(), lines))
+    first = itertools.islice(ahead, _HEADER_WITHIN)
+    head = [(number, line[:_OPENING]) for number, line in first if line.strip()]
+    del first, ahead  # or `tee` would keep every line for them
     if not head:
         return
-    number, opening = head[-1][0], head[-1][1][:_OPENING]
-    lines = itertools.chain(head, lines)
+    opening = head[0][1]
     records: Iterator[tuple[int, object]]
     if opening.startswith(_LFS_POINTER):
         raise UserError(f"{file} is a Git LFS pointer, not the text itself.\nFetch it with: git lfs pull")
@@ -78,14 +103,14 @@ def _of_file(file: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Example]:
         )
     if file.suffix.lower() in _JSON_SUFFIXES or _JSON_OPENING.match(opening):
         records = json_records(file, lines)
-    elif delimiter := _delimiter(file, number, opening):
-        records = table_records(file, lines, delimiter)
+    elif _is_table(file, head):
+        records = _named_cells(file, csv_grid(file, lines, _TEXT_KEYS, notes, prose=True)[1])
     else:
         yield from _of_plain(file, lines)
         return
     for number, record in records:
         try:
-            example = _of_record(file, number, record)
+            example = _of_record(file, number, record, group, notes)
         except _RecordError as error:
             raise UserError(f"{file}, line {number}: {error}") from None
         if example:
@@ -102,49 +127,93 @@ def _of_plain(file: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Example]
         yield Example(file, number, text)
 
 
-def _delimiter(file: Path, number: int, header: str) -> str | None:
-    """None if the file is no table."""
+def _is_table(file: Path, head: list[tuple[int, str]]) -> bool:
+    """Under another name than .csv, a header must be more than a line that has the word `text`."""
     named_so = file.suffix.lower() in _TABLE_SUFFIXES
-    if not header.strip():
-        return None
-    for delimiter in "\t;,":
-        names = [name.strip().strip('"').lower() for name in header.split(delimiter)]
-        if {"text", "prompt", "completion"}.isdisjoint(names):
+    for (number, line), delimiter in itertools.product(head, "\t;,|" if named_so else "\t;,"):
+        cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
+        if _TEXT_KEYS.isdisjoint(map(name_key, cells)):
             continue
-        if len(names) > 1 and (named_so or all(map(_COLUMN_NAME.fullmatch, names))):
-            return delimiter
-    if not named_so:
-        return None
-    if header.strip().strip('"').lower() == "text":
-        return "\x01"  # which no file has: in a lone column, a comma is only a comma
-    raise UserError(
-        f"{file}, line {number}: no column is named `text`, or `prompt` and `completion`.\n"
-        "Name the columns in the first row. To train on whole lines, rename the file to .txt."
-    )
+        is_plain = len(cells) > 1 and all(map(_COLUMN_NAME.fullmatch, cells))
+        if named_so or (is_plain and (number == head[0][0] or " " not in line.strip())):
+            return True
+    if named_so:
+        raise UserError(
+            f"{file}, line {head[0][0]}: no column is named `text`, or `prompt` and `completion`.\n"
+            "Name the columns in the first row. To train on whole lines, rename the file to .txt."
+        )
+    return False
 
 
-def _of_record(file: Path, number: int, record: object) -> Example | None:
+def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, str]]]:
+    number, header = next(rows)
+    names = [tidy(cell) or f"column {place}" for place, cell in enumerate(header, 1)]
+    if len(set(names)) < len(names):
+        twice = Counter(names).most_common(1)[0][0]
+        raise UserError(f"{file}, line {number}: two columns are named {twice}.\nRename one.")
+    for number, cells in rows:
+        if cells == header or not "".join(cells).strip():  # files joined end to end repeat the header
+            continue
+        if len(cells) != len(header):
+            raise UserError(
+                f"{file}, line {number}: the row has {len(cells)} cell(s), and the header {len(header)}.\n"
+                "Put a cell in double quotes if it holds the separator or a line end, "
+                "and double each quote in it."
+            )
+        yield number, dict(zip(names, cells, strict=True))
+
+
+def _of_record(file: Path, number: int, record: object, group: str | None, notes: Notes) -> Example | None:
     """None for a record that is blank, or has the weight 0."""
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
         raise _RecordError(f"{_quoted(record)} is not a record.\n{_KEYS_CURE}")
-    # A table saved as JSON has null where a row lacks a column.
-    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    if "prompt" in fields and "completion" in fields:
-        prompt, text = _string(fields, "prompt"), _string(fields, "completion")
-    elif "text" in fields and "prompt" not in fields and "completion" not in fields:
-        prompt, text = "", _string(fields, "text").rstrip()
-    else:
+    fields = _fields(record)
+    is_pair = "prompt" in fields and "completion" in fields
+    if not is_pair and fields.keys() & _TEXT_KEYS != {"text"}:
         raise _RecordError(_layout_fault(record, fields))
-    weight = _weight(fields.get("weight", ""))
-    if not (text.strip() or prompt.strip()) and "text" in fields:
-        text = _string(fields, "text").rstrip()  # a row of a table that has all three columns
-    if weight and prompt.strip() and not text.strip():
+    prompt, text = (_string(fields, "prompt"), _string(fields, "completion")) if is_pair else ("", "")
+    if not (text.strip() or prompt.strip()) and "text" in fields:  # a table may have all three columns
+        is_pair, prompt, text = False, "", _string(fields, "text").rstrip()
+    if not (weight := _weight(fields.get("weight", ""))):
+        return None
+    if prompt.strip() and not text.strip():
         raise _RecordError(
             "`completion` is empty, so there is nothing to learn.\nFill it, or remove the record."
         )
-    return Example(file, number, text, prompt, weight, fields) if weight and text.strip() else None
+    if not text.strip():
+        notes.add("Records with no text are left out", f"{file}, line {number}")
+        return None
+    used = (*(("prompt", "completion") if is_pair else ("text",)), "weight", group)
+    for key, value in fields.items():
+        if key in used or not str(value).strip():
+            continue
+        if not is_pair:
+            _refuse_half_a_pair(key, value, text)
+        notes.add("Keys or columns that are not learned", quoted(key))
+    return Example(file, number, text, prompt, weight, fields)
+
+
+def _fields(record: dict[str, object]) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for name, value in record.items():
+        # A table saved as JSON has null where a row lacks a column.
+        if value is not None and fields.setdefault(key := _key(name), value) is not value:
+            raise _RecordError(f"two keys or columns are named {quoted(key)}.\nRename one.")
+    return fields
+
+
+def _refuse_half_a_pair(key: str, value: object, text: str) -> None:
+    """A `text` that holds the other value already, as Alpaca's does, lacks nothing."""
+    role = _HALVES.get(key) or _HALVES.get(key.removesuffix("s"))
+    if role and not (isinstance(value, str) and clean(value).strip() in text):
+        first, second = ("text", key) if role == "answer" else (key, "text")
+        raise _RecordError(
+            f"is `{key}` the {role}? Only `text` would be learned.\n"
+            f"If so, rename `{first}` to `prompt` and `{second}` to `completion`, and begin each completion "
+            f"with a space. If not, remove `{key}`, or rename it to `_{key}`."
+        )
 
 
 def _layout_fault(record: dict[str, object], fields: dict[str, object]) -> str:
@@ -154,7 +223,7 @@ def _layout_fault(record: dict[str, object], fields: dict[str, object]) -> str:
     for present, absent in itertools.permutations(("prompt", "completion")):
         if present in fields:
             return f"the record has `{present}` but no `{absent}`.\n{_KEYS_CURE}"
-    if any(key.strip().lower() == "text" for key in record):
+    if any(_key(key) == "text" for key in record):
         return "`text` is null.\nFill it, or remove the record."
     return f"the record has no text under a known key. Its keys are {_quoted(list(record))}.\n{_KEYS_CURE}"
 

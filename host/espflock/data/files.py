@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
+from espflock.data.notes import Notes
 from espflock.errors import UserError
 
 # Some twenty million tokens: weeks of work for a cluster.
@@ -33,8 +34,13 @@ _PASSED_OVER = re.compile(
 )
 
 
-def text_files(path: Path) -> list[Path]:
-    return chosen_files(path, _holds_text)
+def text_files(path: Path, notes: Notes | None = None) -> list[Path]:
+    def wanted(file: Path) -> bool:
+        if not (holds_text := _holds_text(file)) and notes:
+            notes.add("Files that hold no text are left out", file)
+        return holds_text
+
+    return chosen_files(path, wanted)
 
 
 def chosen_files(path: Path, wanted: Callable[[Path], bool]) -> list[Path]:

@@ -1,18 +1,32 @@
-"""The records of a JSON or CSV file, one at a time, each with the number of its first line."""
+"""The records of a JSON file, one at a time, each with the number of its first line."""
 
-import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from espflock.data.notes import quoted
 from espflock.errors import UserError
 
-# Python refuses an integer of many digits, and has no such limit for a float.
-_DECODER = json.JSONDecoder(parse_int=float)
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 _EXCERPT = 30
 _JSON_CURE = 'Write one record on each line, as in {"text": "One line.\\nAnother."}'
+
+
+class _RepeatedKeyError(Exception):
+    pass
+
+
+def _record(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """`json` would keep only the last of a key's values."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return record
+
+
+# Python refuses an integer of many digits, and has no such limit for a float.
+_DECODER = json.JSONDecoder(parse_int=float, object_pairs_hook=_record)
 
 
 def json_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, object]]:
@@ -56,6 +70,10 @@ def json_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple
             raise UserError(
                 f"{path}, line {number}: {_json_fault(error, at, number)}.\n{_JSON_CURE}"
             ) from None
+        except _RepeatedKeyError as key:
+            raise UserError(
+                f"{path}, line {number}: the record has the key {quoted(str(key))} twice.\n{_JSON_CURE}"
+            ) from None
         except RecursionError:
             raise UserError(f"{path}, line {number}: the JSON is nested too deeply.\n{_JSON_CURE}") from None
         yield number, record
@@ -75,29 +93,3 @@ def _json_fault(error: json.JSONDecodeError, at: int, number: int) -> str:
     line = number + error.doc.count("\n", at, error.pos)
     place = f" on line {line}" if line != number else ""
     return f"this is not valid JSON. {error.msg.removesuffix(' at')} at `{rest.splitlines()[0]}`{place}"
-
-
-def table_records(
-    path: Path, lines: Iterator[tuple[int, str]], delimiter: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """The first row names the columns."""
-    rows = csv.reader((line for _, line in lines), delimiter=delimiter, strict=True)
-    cure = "Put a cell in double quotes if it holds the separator or a line end, and double each quote in it."
-    header: list[str] = []
-    number = 1
-    try:
-        for row in rows:
-            if not any(cell.strip() for cell in row):
-                pass
-            elif not header:
-                header = row
-                if twice := next((name for name in header if name and header.count(name) > 1), None):
-                    raise UserError(f"{path}, line {number}: two columns are named {twice}.\nRename one.")
-            elif len(row) != len(header):
-                cells = f"the row has {len(row)} cell(s), and the header {len(header)}"
-                raise UserError(f"{path}, line {number}: {cells}.\n{cure}")
-            elif row != header:  # files joined end to end
-                yield number, dict(zip(header, row, strict=True))
-            number = rows.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {number}: this is not valid CSV: {error}.\n{cure}") from None

@@ -68,4 +68,4 @@ def _factors(sizes: Sizes) -> Floats:
     exponents = np.frexp(sizes)[1]
     doublings = np.clip(exponents - (exponents > 0), -_MOST_DOUBLINGS, _MOST_DOUBLINGS)
     doublings[np.abs(doublings) < _FEWEST_DOUBLINGS] = 0
-    return np.ldexp(np.ones(len(sizes), np.float32), doublings)
+    return np.asarray(np.ldexp(1.0, doublings), np.float32)
