@@ -1,4 +1,6 @@
+import hashlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,11 +9,15 @@ from espflock import api
 from espflock.api.pretraining import rows_for
 from espflock.demo import FABLES_MINI, WATCH_EXERCISES
 from espflock.errors import UserError
-from espflock.models.classifier import fitting
+from espflock.models.classifier import fidelity, fitting
 from espflock.models.classifier.model import Classifier, is_classifier
+from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.scoring import answers
 
 LABELS = ("01", "<b>[red]", "=cmd")
-PRETRAIN = ("pretrain", "t.csv", "--group", "who", "--hidden", 8, "--folds", 2)
+TABLE = ("pretrain", "t.csv", "--group", "who")
+PRETRAIN = (*TABLE, "--hidden", 8, "--folds", 2)
+UNTESTED = (*TABLE, "--hidden", 8, "--folds", 0)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
 
@@ -42,7 +48,7 @@ def test_a_model_is_validated_saved_and_the_same_for_a_seed(espflock, table):
     assert np.allclose(model.class_means[1], model.scaled(table[0][table[1] == 1]).mean(axis=0), atol=1e-5)
     shown = espflock(*PRETRAIN, "-o", "again").out
     assert all(label in shown for label in LABELS) and f"{result['accuracy']:.1%} in float" in shown
-    other = espflock(*PRETRAIN, "-o", "other", "--seed", 1, "--folds", 0, "--json").json
+    other = espflock(*UNTESTED, "-o", "other", "--seed", 1, "--json").json
     assert Classifier.load("again").sha256 == result["sha256"] != other["sha256"]
 
 
@@ -90,13 +96,13 @@ def test_a_class_of_few_rows_is_not_given_away(table):
 )
 def test_a_mistake_is_named_and_nothing_is_written(espflock, arguments, message):
     before = Path("t.csv").read_bytes()
-    outcome = espflock(*PRETRAIN, *arguments)
+    outcome = espflock(*TABLE, *arguments)
     assert outcome.code == 2 and message in outcome.err
     assert [path.read_bytes() for path in Path().iterdir()] == [before]
 
 
 def test_a_model_is_replaced_only_by_force_and_never_by_an_interrupted_one(espflock, monkeypatch):
-    quick = (*PRETRAIN, "--folds", 0, "-o", "m", "--json")
+    quick = (*UNTESTED, "-o", "m", "--json")
     espflock(*quick)
     assert "--force" in espflock(*quick).err
     second = espflock(*quick, "--seed", 1, "--force").json["sha256"]
@@ -170,3 +176,56 @@ def test_what_a_board_cannot_compute_is_refused_by_name(table):
         with pytest.raises(UserError, match=message):
             api.import_classifier(estimator, "m")
     assert not Path("m").exists()
+
+
+def test_an_imported_model_with_outlying_units_is_balanced(table):
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    fitted = make_pipeline(StandardScaler(), network()).fit(*table)
+    gains = np.array([3000, 1, 0.001, 1, 0.001, 1])  # which leave the float model as it is
+    fitted[-1].coefs_[0] *= gains
+    fitted[-1].intercepts_[0] *= gains
+    fitted[-1].coefs_[1] /= gains[:, None]
+    for rows in (None, table[0]):
+        api.import_classifier(fitted, "m", rows=rows, force=True)
+        answered = answers(Classifier.load("m"), table[0])
+        assert (answered == fitted.predict(table[0])[:, None]).mean() > 0.99
+
+
+def test_a_glitch_in_the_rows_of_an_import_sets_no_scale(table):
+    values = (table[0] - 1000) / (1, 500, 0.01)
+    fitted = network().fit(values, table[1])
+    values[7] = -99999
+    result = api.import_classifier(fitted, "m", rows=values)
+    assert result["integer_agreement"] > 0.98 and "rows[7], `x0`" in result["notes"][0]
+
+
+@pytest.mark.parametrize("with_rows", [True, False])
+def test_an_import_that_integers_would_ruin_is_refused(table, with_rows):
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    values = table[0] + 1e11
+    fitted = make_pipeline(StandardScaler(), network()).fit(values, table[1])
+    with pytest.raises(UserError, match=r"(?s)agrees with the float model on .*Subtract its usual value"):
+        api.import_classifier(fitted, "m", rows=values if with_rows else None)
+    assert not Path("m").exists()
+
+
+def test_a_released_model_keeps_its_bits_and_is_called_poor_in_integers():
+    """The release 0.1.0 made it of this table, and gave these hashes."""
+    samples = Path(__file__).parents[1] / "data" / "samples"
+    model = Classifier.load(samples / "constant-with-rounding.safetensors")
+    quantised = quantise_classifier(model)
+    parts = [
+        *(stage.blob() for stage in quantised.stages),
+        quantised.stand_ins_blob(),
+        repr(quantised.scaling).encode(),
+    ]
+    assert model.sha256[:16] == "ccea48cad540d89c"
+    assert hashlib.sha256(b"".join(parts)).hexdigest()[:16] == "465603541f30d5cd"
+    observer = Mock()
+    rows_for(model, samples / "constant-with-rounding.csv", "subject", observer)
+    assert "but on 33.3% in a board's integers" in observer.note.call_args.args[0]
+    assert "in a board's integers" in fidelity.shortfall(model)

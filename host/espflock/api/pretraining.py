@@ -12,17 +12,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from espflock import defaults
 from espflock.api import cross_validation
-from espflock.data.glitches import SAMPLE_GAP, without_glitches
 from espflock.data.notes import Notes, listed, quoted
 from espflock.data.rows import Rows
 from espflock.data.survey import survey
 from espflock.data.tables import Samples, read_samples, rows_of
 from espflock.errors import UserError, check_range
 from espflock.models.classifier import fidelity, fitting
-from espflock.models.classifier.importing import balanced, from_scikit_learn, rescaled
+from espflock.models.classifier.balancing import for_integers
+from espflock.models.classifier.glitches import SAMPLE_GAP, fit_around_glitches, without_glitches
+from espflock.models.classifier.importing import from_scikit_learn
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import MAX_CLASSES, quantise_classifier
-from espflock.models.classifier.scoring import answers
 from espflock.models.classifier.windowing import MAX_LENGTH, Windowing
 from espflock.progress import Observer
 
@@ -32,7 +32,8 @@ MAX_FEATURES = 512
 MAX_HIDDEN = 512
 MAX_LAYERS = 4
 _MAX_STATISTICS = 1 << 24  # values of the classes' covariances; 64 MB
-_GLITCHES = "Values far from all others of their column are moved next to those, so that they set no scale"
+_GLITCHES = "Values far from all others of their column may be glitches"
+_MOVED = f"{_GLITCHES}, so training moves them closer"
 _SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
 
 
@@ -82,21 +83,23 @@ def pretrain(
     _check_shape(table, len(features), labels, label)
     rows = rows_of(samples, windowing)
     _check_rows(table, rows, labels)
-    values = without_glitches(rows.values, rows.labels)
-    _note_values(samples, features, values, values != rows.values, windowing)
 
     splits, notes = cross_validation.split(rows, labels, folds, seed)
     phases = (f"Validating, fold {number} of {len(splits)}" for number in range(1, len(splits) + 1))
 
-    def fit(part: Rows) -> Classifier:
+    def fit(part: Rows) -> tuple[Classifier, NDArray[np.float64]]:
         observer.phase(next(phases, "Training on all rows"))
-        return fitting.fit(
-            without_glitches(part.values, part.labels), part.labels, features, labels, hidden, seed
+        return fit_around_glitches(
+            part.values,
+            part.labels,
+            lambda each: fitting.fit(each, part.labels, features, labels, hidden, seed),
         )
 
-    scores = cross_validation.validate(splits, labels, fit)
-    model = replace(fit(rows), label_column=label, group_column=group, window=windowing)
-    _check_integers(model, values, rows.labels)
+    scores = cross_validation.validate(splits, labels, lambda part: fit(part)[0])
+    model, values = fit(rows)
+    model = replace(model, label_column=label, group_column=group, window=windowing)
+    fidelity.check(model, values, rows.labels)
+    _note_values(samples, model, rows, values)
     result = _save(model, replace(rows, values=values), output, force, samples.notes.sentences() + notes)
     return (
         result
@@ -133,16 +136,15 @@ def import_classifier(
             "Without `rows` the integers were checked only on made-up rows, and the file has no class "
             "statistics, so tuning on a few labels may harm the rest."
         )
-        return _save(_faithful(model, fidelity.probes(model)), None, output, force, [note])
+        return _save(for_integers(model, fidelity.probes(model)), None, output, force, [note])
     given = _values(rows, model)
-    values = without_glitches(given, model.logits(given).argmax(axis=1))
-    model = _faithful(rescaled(model, *fitting.scaling_of(values)), values)
-    floats, integers = answers(model, given).T
-    cells = Notes()
-    places = (f"row {row}, {quoted(model.features[at])}" for row, at in np.argwhere(values != given))
-    cells.add_first(_GLITCHES, places, int(np.sum(values != given)))
-    result = _save(model, Rows(values, floats, np.full(len(values), "")), output, force, cells.sentences())
-    return result | {"integer_agreement": float(np.mean(floats == integers))}
+    answered = model.logits(given).argmax(axis=1)
+    mended = without_glitches(given, answered)
+    model, notes = for_integers(model, given, [mended, given]), Notes()
+    cells = (f"rows[{row}], {quoted(model.features[at])}" for row, at in np.argwhere(mended != given))
+    notes.add_first(_GLITCHES, cells, int(np.sum(mended != given)))
+    result = _save(model, Rows(mended, answered, np.full(len(given), "")), output, force, notes.sentences())
+    return result | {"integer_agreement": fidelity.agreement(model, given)}
 
 
 def _windowing(samples: Samples, length: int, hop: int) -> Windowing:
@@ -152,43 +154,16 @@ def _windowing(samples: Samples, length: int, hop: int) -> Windowing:
     return windowing
 
 
-def _note_values(
-    samples: Samples,
-    features: Sequence[str],
-    values: NDArray[np.float64],
-    glitches: NDArray[np.bool_],
-    windowing: Windowing | None,
-) -> None:
-    if windowing:
-        counts = zip(features, glitches.sum(axis=0), strict=True)
-        samples.notes.add(_GLITCHES, *(f"{quoted(name)} in {n:,} window(s)" for name, n in counts if n))
+def _note_values(samples: Samples, model: Classifier, rows: Rows, learned: NDArray[np.float64]) -> None:
+    glitches = without_glitches(rows.values, rows.labels) != rows.values
+    change = _GLITCHES if learned is rows.values else _MOVED
+    if model.window:
+        counts = zip(model.features, glitches.sum(axis=0), strict=True)
+        samples.notes.add(change, *(f"{quoted(name)} in {n:,} window(s)" for name, n in counts if n))
     else:
-        samples.note_cells(_GLITCHES, glitches)
-    unused = itertools.compress(features, fitting.constants(values))
+        samples.note_cells(change, glitches)
+    unused = itertools.compress(model.features, fitting.constants(learned))
     samples.notes.add("The model ignores features that vary by no more than rounding", *map(quoted, unused))
-
-
-def _faithful(model: Classifier, values: NDArray[np.float64]) -> Classifier:
-    """An imported model, with other weights for the same answers if its own lose too much in integers."""
-    if not fidelity.is_faithful(model, values):
-        model = balanced(model, values, fitting.constants(values))
-        _check_integers(model, values, None)
-    return model
-
-
-def _check_integers(model: Classifier, values: NDArray[np.float64], labels: NDArray[np.int64] | None) -> None:
-    if shortfall := fidelity.shortfall(model, values, labels):
-        if fine := fidelity.too_fine(model):
-            cure = (
-                f"A board keeps 7 digits of a value, and {listed(fine)} varies only in the last of them. "
-                "Subtract its usual value, in the rows and on the board."
-            )
-        else:
-            cure = (
-                "It depends on differences that are tiny beside a feature's spread. Make such a difference "
-                "a feature of its own, or take the logarithm of a feature with a very wide range."
-            )
-        raise UserError(f"{shortfall} Nothing was saved.\n{cure}")
 
 
 def _values(rows: Any, model: Classifier) -> NDArray[np.float64]:

@@ -80,8 +80,8 @@ class Sheet:
             if cells[:width] == header:
                 self.restarts.append(len(self))
                 continue
-            if text[-1] == ";" and self._delimiter:
-                cells[-1] = cells[-1].removesuffix(";")
+            if ";" in cells[-1] and self._delimiter and cells[-1].rstrip().endswith(";"):
+                cells[-1] = cells[-1].rstrip()[:-1]
                 self._notes.add("A `;` that ends a line is left out", self.source)
             if len(cells) != width:
                 if cells[0].startswith("#"):

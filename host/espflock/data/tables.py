@@ -19,6 +19,8 @@ ALL = "all"  # the one group of rows without a group column
 MAX_VALUES = 25_000_000  # of the windows' features; 200 MB
 LONGEST_NAME = 100  # characters of a label or a group
 
+_MOST_SPELLINGS = 10_000  # of labels; far more than any model has
+
 
 class Window(Protocol):
     @property
@@ -64,6 +66,11 @@ class Samples:
         self.keys = [label_column, *([group_column] if group_column else [])]
         self.edges = np.cumsum([0, *map(len, sheets)])  # each sheet's first row, and the end
         written = self._names(label_column, "label")
+        if (count := len(set(written))) > _MOST_SPELLINGS:
+            raise UserError(
+                f"Column {quoted(label_column)} of {path} has {count:,} values, too many for labels.\n"
+                "Check that it is the column that names each row's class."
+            )
         usual = spellings(written) if labels is None else known_spellings(written, labels)
         self.labels = tuple(sorted(set(usual.values()), key=natural) if labels is None else labels)
         if unknown := next((name for name in written if name not in usual), None):

@@ -40,12 +40,31 @@ def shortfall(
     return None
 
 
-def is_faithful(model: Classifier, values: NDArray[np.float64]) -> bool:
-    """Also False for weights too large for a board."""
+def check(model: Classifier, values: NDArray[np.float64], labels: NDArray[np.int64] | None = None) -> None:
+    """Refuses a model that is much worse in integers."""
+    if not (loss := shortfall(model, values, labels)):
+        return
+    steps = np.abs(model.mean) * np.finfo(np.float32).eps / model.deviation
+    if steps.max() > _COARSE:
+        cure = (
+            f"A board keeps 7 digits of a value, too few to see `{model.features[steps.argmax()]}` vary. "
+            "Subtract its usual value, in the rows and on the board."
+        )
+    else:
+        cure = (
+            "It depends on differences that are tiny beside a feature's spread. Make such a difference "
+            "a feature of its own, or take the logarithm of a feature with a very wide range."
+        )
+    raise UserError(f"{loss} Nothing was saved.\n{cure}")
+
+
+def agreement(model: Classifier, values: NDArray[np.float64]) -> float:
+    """The share of rows with the same answer in both. 0 for a model that no board can hold."""
     try:
-        return not shortfall(model, values)
+        floats, integers = answers(model, values).T
     except UserError:
-        return False
+        return 0.0
+    return float(np.mean(floats == integers))
 
 
 def probes(model: Classifier) -> NDArray[np.float64]:
@@ -57,9 +76,3 @@ def probes(model: Classifier) -> NDArray[np.float64]:
         deviations = np.sqrt(model.class_covariances.diagonal(axis1=1, axis2=2))
         scaled = model.class_means[classes] + scaled * deviations[classes]
     return model.mean + scaled * model.deviation
-
-
-def too_fine(model: Classifier) -> list[str]:
-    """The features that vary by too little, for their size, to show in a board's single precision."""
-    steps = np.abs(model.mean) * np.finfo(np.float32).eps / model.deviation
-    return [name for name, step in zip(model.features, steps, strict=True) if step > _COARSE]

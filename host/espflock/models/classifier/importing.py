@@ -1,7 +1,6 @@
 """A fitted scikit-learn `MLPClassifier`, alone or behind scalers, as a `Classifier`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,6 @@ from espflock.errors import UserError
 from espflock.models.classifier.model import Classifier
 
 Values = NDArray[np.float64]
-
-_PEAK = 4  # of a hidden unit, about as in a network that was trained on scaled inputs
 
 
 def from_scikit_learn(
@@ -50,41 +47,6 @@ def layers_of(network: Any) -> tuple[list[Any], list[Any]]:
     if len(biases[-1]) == 1:
         weights[-1], biases[-1] = (np.concatenate([-each, each]) / 2 for each in (weights[-1], biases[-1]))
     return weights, biases
-
-
-def rescaled(model: Classifier, mean: Values, deviation: Values) -> Classifier:
-    """The same function, with another scaling of its inputs."""
-    first: NDArray[Any] = model.weights[0] * (deviation / model.deviation)
-    bias: NDArray[Any] = model.biases[0] + model.weights[0] @ model.scaled(mean)
-    return replace(
-        model,
-        weights=(first, *model.weights[1:]),
-        biases=(bias, *model.biases[1:]),
-        mean=mean,
-        deviation=deviation,
-    )
-
-
-def balanced(model: Classifier, values: Values, constant: NDArray[np.bool_]) -> Classifier:
-    """The same answers for `values`, from weights that lose less in 8 bits.
-
-    A board's weights and activations share their exponents, so one large unit costs the others their bits.
-    ReLU lets every unit be scaled to the same peak, and softmax ignores what all logits have in common.
-    """
-    weights, biases = ([each.astype(np.float64) for each in part] for part in (model.weights, model.biases))
-    weights[0][:, constant] = 0  # its scaled value is 0
-    outputs = model.scaled(values)
-    for layer in range(len(weights) - 1):
-        outputs = np.maximum(outputs @ weights[layer].T + biases[layer], 0)
-        peaks = outputs.max(axis=0)
-        gains = np.divide(_PEAK, peaks, out=np.zeros_like(peaks), where=peaks > 0)
-        weights[layer] *= gains[:, None]
-        biases[layer] *= gains
-        outputs *= gains
-        weights[layer + 1] *= peaks / _PEAK
-    weights[-1] -= weights[-1].mean(axis=0)
-    biases[-1] -= biases[-1].mean()
-    return replace(model, weights=tuple(map(np.float32, weights)), biases=tuple(map(np.float32, biases)))
 
 
 def _check(network: Any) -> None:
