@@ -130,7 +130,7 @@ def test_eval_names_a_sheet_that_lacks_a_column(espflock):
 def test_eval_and_train_say_what_they_leave_out_or_cut_off(espflock, command):
     pretrain(SAMPLES / "clean.csv", folds=0)
     path = saved([HEADER, "# paused", "s0,cold,-9999,50", *LINES])
-    options = ("--rounds", 1) * (command == "train")
+    options = ("--mode", "federated", "--rounds", 1) * (command == "train")
     said = espflock(command, "m", path, "--reference", *options).err
     assert "`#`: t.csv, row 2" in said and "-9999 in t.csv, row 3, column `temp`" in said
 
@@ -142,8 +142,8 @@ def test_ditto_marks_swallow_no_rows():
 
 def test_a_table_above_the_table_is_not_taken_for_a_title():
     with pytest.raises(UserError, match="row 2: this looks like data"):
-        pretrain(saved(["label,temp,hum", "ok,20,50", "ok,21,50", HEADER, *LINES]))
-    assert "t.csv, rows 1, 2" in pretrain(saved(["Greenhouse", "rate,50", HEADER, *LINES]), folds=0)["said"]
+        pretrain(saved(["label,temp,hum", *["ok,20,50"] * 5, HEADER, *LINES]))
+    assert "t.csv, rows 1, 2" in pretrain(saved(["Greenhouse", "offsets,0.1,0.2", HEADER, *LINES]), folds=0)["said"]
 
 
 def test_a_measurement_with_a_unit_is_not_only_to_be_ignored():

@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x01"  # in a lone column of prose, a comma is only a comma
 _LONGEST_HEADER = 100_000  # characters
 _LONGEST_NAME = 1000
+_MOST_NUMERIC_TITLES = 4  # rows, such as a logger's calibration
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
 _ONLY_NUMBERS = re.compile(r"([\s,;|]|[-+]?\.?\d[\d.]*+([eE][-+]?\d++)?(?![-+]))*+")
 _NO_WIDTH = re.compile("[\u200b\u2060]")
@@ -117,9 +118,9 @@ def find_header(source: str, head: list[Row], keys: set[str], notes: Notes) -> i
     check_width(source, header)
     if all(map(_ONLY_NUMBERS.fullmatch, header)):
         raise UserError(f"{source}, row {number}: no row names the columns.\nAdd one above the data.")
-    for above, cells in head[:first]:
-        numbers = count_numbers(cells)
-        if (len(cells) == len(header) or numbers > 1) and 2 * numbers > len(cells):
+    data = [(above, len(cells)) for above, cells in head[:first] if 2 * count_numbers(cells) > len(cells)]
+    for above, width in data:
+        if width == len(header) or (width > 2 and len(data) > _MOST_NUMERIC_TITLES):
             raise UserError(
                 f"{source}, row {above}: this looks like data, but the columns are named in row {number}.\n"
                 "Put the names of the columns first."
