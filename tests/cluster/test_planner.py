@@ -1,7 +1,7 @@
 import itertools
 import math
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from espflock.cluster.planner import Offer, Planner
@@ -67,3 +67,25 @@ def test_a_split_over_all_boards_gives_each_a_run_of_the_ring(boards, layers, or
     assert len(ring) == count and {0, count - 1} <= set(split[0][1])
     assert all((after - before) % count == 1 for before, after in itertools.pairwise(ring))
     assert sorted(board for board, stages in split if stages) == list(range(boards))
+
+
+@given(offers, st.integers(1, 3), st.booleans(), st.integers(1, 4))
+@example([Offer(PROFILES[0], 2), Offer(PROFILES[0], 25), Offer(PROFILES[0], 5)], 1, False, 3)
+def test_boards_of_any_sizes_each_get_a_stage_if_that_is_possible(offers, layers, ordered, used):
+    count, seconds = costs(layers)
+    used = min(used, len(offers))
+    possible = any(
+        max(map(seconds, [offers[board] for board in order], runs)) < math.inf
+        for cuts in itertools.combinations(range(1, count), used)
+        for runs in [[(*range(cuts[-1], count), *range(cuts[0])), *map(tuple, map(range, cuts, cuts[1:]))]]
+        for order in itertools.permutations(range(len(offers)), used)
+        if (not ordered or goes_round(order, len(offers))) and cuts[-1] >= count - 2
+    )
+    planner = Planner(offers, count, seconds, ordered)
+    split = planner.over_all_boards() if used == len(offers) else planner.over(used)
+    assert split or not possible
+    if split:
+        assert sorted(stage for _, stages in split for stage in stages) == list(range(count))
+        assert len({board for board, stages in split if stages}) == len(split) == used
+        assert all(seconds(offers[board], stages) < math.inf for board, stages in split)
+        assert not ordered or goes_round([board for board, _ in split], len(offers))

@@ -8,7 +8,6 @@ from espflock.cli.output import estimate_text
 from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import parse_boards
-from espflock.errors import UserError
 from espflock.models.catalog import read_shape
 from espflock.modes.pipeline_plan import offer_of, plan_pipeline
 
@@ -47,25 +46,6 @@ def test_octal_psram_is_clearly_quicker_than_quad():
 
 def test_one_stream_uses_no_more_boards_than_it_needs():
     assert len(shards("6xesp32-s3-psram", training=False)) == 1
-
-
-@pytest.mark.parametrize(
-    ("boards", "options"), [("5xesp32-s3", {"context": 128}), ("6xesp32-s3", {"rank": 12}), ("esp32-c6", {})]
-)
-def test_each_cure_for_a_model_that_does_not_fit_works(boards, options):
-    with pytest.raises(UserError, match="does not fit") as refusal:
-        shards(boards, **options)
-    cures = str(refusal.value).partition("It fits with ")[2].split(", or ")
-    for cure in cures:
-        if setting := re.match(r"--(\w+) (\d+)", cure):
-            assert shards(boards, **options | {setting[1]: int(setting[2])})
-        elif cure.startswith("--link uart"):
-            assert shards(boards, link="uart", **options)
-        else:
-            count, name = re.match(r"(\d+) more (\S+)", cure).groups()
-            assert shards(f"{boards},{count}x{name}", **options)
-            with pytest.raises(UserError):
-                shards(boards + f",{name}" * (int(count) - 1), **options)
 
 
 @pytest.mark.parametrize("boards", ["6xesp32-s3-psram", "6xesp32-s3"])

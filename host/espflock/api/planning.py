@@ -19,7 +19,7 @@ from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import shape_problems
 from espflock.modes import hand_split
-from espflock.modes.choice import AUTO, EXPERTS, check_mode, check_takes_split, fastest, survey
+from espflock.modes.choice import AUTO, EXPERTS, check_mode, check_takes_split, fastest, survey, with_cures
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
@@ -100,6 +100,8 @@ def plan(
             placed = hand_split.place(where.hand_split, shape, numbers)
             found = {"pipeline": plan_by_hand(job, placed, numbers, offers, between)}
         wanted = [mode] if mode and mode != AUTO else defaults.GENERATING_MODES
+        if boards and mode and isinstance(refusal := found.get(mode), UserError):
+            raise with_cures(refusal, mode, job, offers, between)
         best = fastest({each: made for each, made in found.items() if each in wanted})
         return best.summary() | {
             "modes": {

@@ -107,7 +107,19 @@ class Planner:
 
         while len(runs) < count:
             runs = min(self._cuts(runs), key=times)
-        return tuple(zip(boards, runs, strict=True)) if times(runs)[0] < math.inf else None
+        return tuple(zip(boards, runs, strict=True)) if times(runs)[0] < math.inf else self.over(count)
+
+    def over(self, count: int) -> Split | None:
+        """The quickest split in which just so many boards have a stage. It takes longer to find."""
+
+        @functools.cache
+        def within(limit: float) -> Split | None:
+            return next(filter(None, (self._search(limit, tail, count) for tail in _LEAD_TAILS)), None)
+
+        if not (self._limits and within(self._limits[-1])):
+            return None
+        at = bisect.bisect_left(self._limits, True, hi=len(self._limits) - 1, key=lambda at: bool(within(at)))
+        return within(self._limits[at])
 
     def _cuts(self, runs: list[Stages]) -> Iterator[list[Stages]]:
         for place, run in enumerate(runs):
@@ -124,8 +136,12 @@ class Planner:
         splits = [split for tail in _LEAD_TAILS if (split := self._search(limit, tail))]
         return min(splits, key=len, default=None)
 
-    def _search(self, limit: float, tail: int) -> Split | None:
-        """Adds one board at a time. Taking all the stages it can is never worse for a board."""
+    def _search(self, limit: float, tail: int, exactly: int | None = None) -> Split | None:
+        """Adds one board at a time, until the fewest, or `exactly` so many, hold every stage.
+
+        For the fewest, taking all the stages it can is never worse for a board. Otherwise it may have to
+        leave some to a board that can hold no others.
+        """
         end = self._last - tail
         taken = {
             offer: tuple(
@@ -145,20 +161,28 @@ class Planner:
                 free = sorted((b for b in free if place[b] > place[split[-1][0]]), key=place.__getitem__)
             return sorted({counts[board]: board for board in reversed(free)}.values())
 
+        def stops(first: int, most: int) -> Iterable[int]:
+            furthest = min(first + most, end)
+            return range(furthest, first, -1) if exactly else [furthest] * (furthest > first)
+
         # The next stage to place, and the split so far, by the lead and the set of boards used.
-        states: dict[tuple[int, frozenset[int]], tuple[int, Split]] = {}
+        states: dict[tuple[int, frozenset[int], int], tuple[int, Split]] = {}
+
+        def reach(split: Split, stop: int) -> None:
+            key = (split[0][0], frozenset(dict(split)), stop if exactly else 0)
+            if stop > states.get(key, (0,))[0] and end - stop >= (exactly or 0) - len(split):
+                states[key] = (stop, split)
+
         for lead in candidates(()):
-            if counts[lead][0] >= 0:
-                stages = (*range(end, self._last + 1), *range(counts[lead][0] + 1))
-                states[lead, frozenset([lead])] = (counts[lead][0] + 1, ((lead, stages),))
+            for stop in stops(0, counts[lead][0] + 1):
+                reach(((lead, (*range(end, self._last + 1), *range(stop))),), stop)
         while states:
-            best = sorted(states.items(), key=lambda state: -state[1][0])[:_BEAM]
-            if best[0][1][0] == end:
-                return best[0][1][1]
+            best = sorted(states.values(), key=lambda state: -state[0])[: _BEAM * (end if exactly else 1)]
+            if best[0][0] == end and len(best[0][1]) == (exactly or len(best[0][1])):
+                return best[0][1]
             states = {}
-            for (lead, used), (first, split) in best:
+            for first, split in best if len(best[0][1]) != exactly else ():
                 for board in candidates(split):
-                    stop = min(first + counts[board][first], end)
-                    if stop > states.get((lead, used | {board}), (first,))[0]:
-                        states[lead, used | {board}] = (stop, (*split, (board, tuple(range(first, stop)))))
+                    for stop in stops(first, counts[board][first]):
+                        reach((*split, (board, tuple(range(first, stop)))), stop)
         return None

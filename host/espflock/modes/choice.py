@@ -2,6 +2,7 @@
 
 A mode is a module with `plan(job, offers, link)`, which raises UserError if it cannot do the job, and
 `load(cluster, boards, plan, model, adapter, fast_radio)`, which puts that plan on the boards as a `Mode`.
+The pipeline's refusal names its cures. The others have `fits(job, offers, link)`, with which to find them.
 """
 
 import dataclasses
@@ -13,8 +14,10 @@ from espflock import defaults
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.errors import UserError
+from espflock.models.footprint import Workload
+from espflock.models.quantise import shape_problems
 from espflock.modes.job import Job
-from espflock.modes.pipeline_plan import Plan
+from espflock.modes.pipeline_plan import Plan, cures_for
 
 AUTO = "auto"
 EXPERTS = "experts"
@@ -62,9 +65,27 @@ def fastest(found: dict[str, Plan | UserError]) -> Plan:
     return max(plans, key=merit)
 
 
+def with_cures(refusal: UserError, mode: str, job: Job, offers: Sequence[Offer], link: Link) -> UserError:
+    """For the mode that the user has asked for. Finding them takes too long to do it for every mode."""
+    if mode == "pipeline" or shape_problems(job.shape):
+        return refusal
+
+    def fits(offers: Sequence[Offer], workload: Workload) -> bool:
+        return bool(module_of(mode).fits(dataclasses.replace(job, workload=workload), offers, link))
+
+    cures = cures_for(fits, offers, link, job.workload)
+    if not job.panel and isinstance(survey(job, offers, link, ["pipeline"])["pipeline"], Plan):
+        cures.insert(0, "--mode pipeline")
+    cure = f"It fits with {', or '.join(cures)}." if cures else "Choose a smaller model, or use --reference."
+    return type(refusal)(f"{refusal}\n{cure}")
+
+
 def choose(mode: str, job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     if mode != AUTO:
-        chosen: Plan = module_of(mode).plan(job, offers, link)
+        try:
+            chosen: Plan = module_of(mode).plan(job, offers, link)
+        except UserError as refusal:
+            raise with_cures(refusal, mode, job, offers, link) from None
         return chosen
     # Looking at the weights takes seconds, so it is done only for a mode that might win.
     found = survey(dataclasses.replace(job, weights=None), offers, link)

@@ -132,7 +132,11 @@ def plan_pipeline(
     if not plans:
         raise DoesNotFitError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
     if every_board and not with_all:
-        raise UserError(f"{name} has too few stages to give each of {len(offers)} boards one. Use fewer.")
+        if len(offers) >= len(names):
+            raise UserError(f"{name} has too few stages to give each of {len(offers)} boards one. Use fewer.")
+        raise DoesNotFitError(
+            f"Not each of these boards has room for a stage of {name}. Leave the smallest out."
+        )
     best = _best(with_all if every_board else plans)
     if len(best.shards) < len(offers) and with_all:
         return dataclasses.replace(best, with_all_boards=_best(with_all).estimate)
@@ -216,9 +220,10 @@ def _with_in_flight(workload: Workload, in_flight: int) -> Workload:
 
 
 def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> str:
-    def fits(offers: Sequence[Offer], **changes: Any) -> bool:
-        changed = PipelineCosts(shape, dataclasses.replace(workload, **changes), link)
-        return Planner(offers, last + 1, changed.seconds, link.ordered).can_split()
+    def fits(offers: Sequence[Offer], changed: Workload) -> bool:
+        return Planner(
+            offers, last + 1, PipelineCosts(shape, changed, link).seconds, link.ordered
+        ).can_split()
 
     costs = PipelineCosts(shape, workload, link)
     last = len(stage_kinds(shape)) - 1
@@ -233,22 +238,7 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
     if len(offers) > 1:
         cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
 
-    cures = []
-    contexts = range(_SHORTEST_USEFUL_CONTEXT, workload.context, 8)
-    if fitting := bisect.bisect_left(contexts, True, key=lambda context: not fits(offers, context=context)):
-        cures.append(f"--context {contexts[fitting - 1]}")
-    ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
-    if rank := next((rank for rank in ranks if fits(offers, rank=rank)), None):
-        cures.append(f"--rank {rank}")
-    if not link.ordered and fits([offer_of(offer.profile, wired=True) for offer in offers]):
-        cures.append("--link uart (which leaves Wi-Fi's memory free)")
-    commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
-    for profile in dict.fromkeys([commonest, profiles()[ROOMIEST]]):
-        room = [offer_of(profile, wired=link.ordered)] * (MAX_BOARDS - len(offers))
-        if fits([*offers, *room]):
-            extra = _fewest(offers, room, fits)
-            cures.append(f"{extra} more {profile.name} board{'s' * (extra > 1)}")
-    if not cures:
+    if not (cures := cures_for(fits, offers, link, workload)):
         needs = needs_of(shape, offer_of(profiles()[ROOMIEST], link.ordered), link, workload)
         if needs.possible:  # these boards take up too many of the places
             return f"{cause}.\nIt fits on {needs.boards} x {ROOMIEST} in their place."
@@ -260,5 +250,31 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
     return f"{cause}.\nIt fits with {', or '.join(cures)}."
 
 
-def _fewest(offers: Sequence[Offer], room: Sequence[Offer], fits: Callable[[Sequence[Offer]], bool]) -> int:
-    return bisect.bisect_left(range(len(room)), True, lo=1, key=lambda count: fits([*offers, *room[:count]]))
+def cures_for(
+    fits: Callable[[Sequence[Offer], Workload], bool], offers: Sequence[Offer], link: Link, workload: Workload
+) -> list[str]:
+    """The changes after which it `fits`. Each is tried."""
+
+    def fits_with(**changes: Any) -> bool:
+        return fits(offers, dataclasses.replace(workload, **changes))
+
+    def fits_with_more(offer: Offer, count: int) -> bool:
+        return fits([*offers, *[offer] * count], workload)
+
+    cures = []
+    contexts = range(_SHORTEST_USEFUL_CONTEXT, workload.context, 8)
+    if fitting := bisect.bisect_left(contexts, True, key=lambda context: not fits_with(context=context)):
+        cures.append(f"--context {contexts[fitting - 1]}")
+    ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
+    if rank := next((rank for rank in ranks if fits_with(rank=rank)), None):
+        cures.append(f"--rank {rank}")
+    if not link.ordered and fits([offer_of(offer.profile, wired=True) for offer in offers], workload):
+        cures.append("--link uart (which leaves Wi-Fi's memory free)")
+    commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
+    places = MAX_BOARDS - len(offers)
+    for profile in dict.fromkeys([commonest, profiles()[ROOMIEST]]):
+        enough = functools.partial(fits_with_more, offer_of(profile, wired=link.ordered))
+        if enough(places):
+            extra = bisect.bisect_left(range(places), True, lo=1, key=enough)
+            cures.append(f"{extra} more {profile.name} board{'s' * (extra > 1)}")
+    return cures

@@ -32,6 +32,14 @@ class ExpertsPlan(Plan):
         return f"all, for {', '.join(list(seats.panel.experts)[at] for at in own)}" if seats.panel else "all"
 
 
+def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
+    costs = PipelineCosts(job.shape, dataclasses.replace(job.workload, in_flight=1, streams=1), link)
+    stages = tuple(range(len(stage_kinds(job.shape))))
+    return any(
+        offer.holds(costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)) for offer in offers
+    )
+
+
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     """With more prompts than experts, further boards repeat them. Without a panel, each board is one."""
     check_shape(job.shape)
@@ -48,8 +56,9 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     if not rates:
         raise DoesNotFitError(
             f"Each expert's board holds the whole model. {job.name} needs {size_text(needed)}, and the "
-            f"largest board has {size_text(max(offer.room for offer in offers))}.\n"
-            "Use boards with PSRAM, or give --adapter the file of one expert."
+            f"largest board has {size_text(max(offer.room for offer in offers))}."
+            + " To use one expert, give --adapter its file."
+            * bool(job.panel)
         )
     experts = len(job.panel.experts) if job.panel else len(rates)
     boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.errors import UserError
 from espflock.models.footprint import Workload
-from espflock.models.quantise import stage_kinds
+from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
-from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest, plan_pipeline
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
 from espflock.modes.speculative.drafters import TYPICAL, Drafter, drafters
 
 _CODE_BYTES = 3000  # the lead's module and its names
@@ -21,46 +22,64 @@ _LATE = 0.25  # of a beat for each board: how long the right token waits behind 
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
-    plan_pipeline(job.name, job.shape, offers, link, workload, job.window, job.every_board)  # for its refusal
+    check_shape(job.shape)
     if len(offers) == 1:
-        raise UserError("Speculative mode keeps several boards busy, and there is one. Use --mode pipeline.")
-    plans = [
-        each
-        for drafter in (drafters(job.weights) if job.weights else TYPICAL)
-        for each in _plans(job, offers, link, drafter)
-    ]
-    if not plans:
-        raise DoesNotFitError(
-            f"{job.name} leaves these boards no room for a drafter. Add a board, or use --mode pipeline."
-        )
-    return leanest(plans)
+        raise UserError("Speculative mode keeps several boards busy, and there is one.")
+    if not fits(job, offers, link):
+        raise DoesNotFitError(f"No two or more of these boards have room for {job.name} and a drafter.")
+    choices = drafters(job.weights) if job.weights else TYPICAL
+    return leanest([each for drafter in choices for each in _plans(job, offers, link, drafter)])
+
+
+def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
+    return len(offers) > 1 and any(_splits(job, offers, link, TYPICAL[-1]))
+
+
+def _workload(job: Job, boards: int) -> Workload:
+    """More guesses than fill the ring would only delay the right token."""
+    return dataclasses.replace(job.workload, in_flight=min(boards + 1, _DEEPEST), streams=1)
+
+
+def _extra_bytes(drafter: Drafter, stages: Stages) -> int:
+    return round(_PIECE_OVERHEAD * drafter.size) + _CODE_BYTES if 0 in stages else 0
+
+
+def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Split]:
+    """Over two boards or more, even where one alone would be quicker."""
+    stages = len(stage_kinds(job.shape))
+
+    @functools.cache
+    def planner(workload: Workload) -> Planner:
+        costs = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
+
+        def seconds(offer: Offer, own: Stages) -> float:
+            holds = offer.holds(costs.heap_bytes(own) + _extra_bytes(drafter, own))
+            return costs.seconds(offer, own) if holds else math.inf
+
+        return Planner(offers, stages, seconds, link.ordered)
+
+    deepest = planner(_workload(job, len(offers)))
+    quickest = [deepest.over_all_boards(), *(() if job.every_board else deepest.splits())]
+    if several := [split for split in dict.fromkeys(quickest) if split and len(split) > 1]:
+        yield from several
+    elif not job.every_board:
+        for count in range(2, min(len(offers), stages)):
+            shallower = planner(_workload(job, count))
+            if shallower.can_split() and (split := shallower.over(count)):
+                yield split
 
 
 def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Plan]:
     names = tuple(name for name, _ in stage_kinds(job.shape))
 
-    def workload_of(boards: int) -> Workload:
-        """More guesses than fill the ring would only delay the right token."""
-        return dataclasses.replace(job.workload, in_flight=min(boards + 1, _DEEPEST), streams=1)
-
     @functools.cache
-    def costs(workload: Workload) -> PipelineCosts:
-        return PipelineCosts(job.shape, workload, link, job.window, job.prompt)
-
-    deep, single = costs(workload_of(len(offers))), costs(workload_of(0))
-
-    def extra(stages: Stages) -> int:
-        return round(_PIECE_OVERHEAD * drafter.size) + _CODE_BYTES if 0 in stages else 0
-
-    def seconds(offer: Offer, stages: Stages) -> float:
-        fits = offer.holds(deep.heap_bytes(stages) + extra(stages))
-        return deep.seconds(offer, stages) if fits else float("inf")
+    def costs(boards: int) -> PipelineCosts:
+        return PipelineCosts(job.shape, _workload(job, boards), link, job.window, job.prompt)
 
     def estimate(split: Split) -> Estimate:
         """A right guess takes one beat of the full pipeline, and a wrong one a whole trip."""
         tokens = max(job.window or job.workload.context, 2)
-        full, waiting = costs(workload_of(len(split))).estimate(offers, split), single.estimate(offers, split)
+        full, waiting = costs(len(split)).estimate(offers, split), costs(0).estimate(offers, split)
         trip = 1 / waiting.tokens_per_s
         beat = (tokens / full.tokens_per_s - trip) / (tokens - 1)
         misses = (1 - drafter.acceptance(job.temperature)) * max(tokens - job.prompt, 0)
@@ -68,20 +87,17 @@ def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> I
         bottleneck = "the trip round the boards after each wrong guess"
         return Estimate(rate, waiting.speedup * rate * trip, bottleneck)
 
-    planner = Planner(offers, len(names), seconds, link.ordered)
-    for split in dict.fromkeys([planner.over_all_boards(), *(() if job.every_board else planner.splits())]):
-        if split and len(split) > 1:
-            shards = tuple(
-                Shard(
-                    board,
-                    offers[board],
-                    stages,
-                    deep.heap_bytes(stages) + extra(stages),
-                    deep.file_bytes(stages) + drafter.size * (0 in stages),
-                )
-                for board, stages in split
+    for split in _splits(job, offers, link, drafter):
+        own = costs(len(split))
+        shards = tuple(
+            Shard(
+                board,
+                offers[board],
+                stages,
+                own.heap_bytes(stages) + _extra_bytes(drafter, stages),
+                own.file_bytes(stages) + drafter.size * (0 in stages),
             )
-            workload = workload_of(len(split))
-            yield Plan(
-                names, workload, shards, estimate(split), len(offers), mode="speculative", details=drafter
-            )
+            for board, stages in split
+        )
+        workload = _workload(job, len(split))
+        yield Plan(names, workload, shards, estimate(split), len(offers), mode="speculative", details=drafter)

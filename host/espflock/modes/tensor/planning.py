@@ -1,6 +1,7 @@
 """The boards, their slices and the pattern of exchange that write one text fastest."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -36,26 +37,48 @@ class TensorPlan(Plan):
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     check_shape(job.shape)
     if len(offers) == 1:
-        raise UserError("Tensor mode divides each stage among boards, and there is one. Use --mode pipeline.")
-    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
-    whole = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
-    stages = tuple(range(len(stage_kinds(job.shape))))
-    alone = {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
-    usable = [board for board, offer in enumerate(offers) if offer.capacity]
-    best_first = sorted(usable, key=lambda board: (-offers[board].capacity, -alone[offers[board]]))
+        raise UserError("Tensor mode divides each stage among boards, and there is one.")
+    whole, stages = _whole(job, link)
+    alone = _rates_alone(job, offers, link)
     plans: list[Plan] = []
-    for count in range(len(offers) if job.every_board else 2, min(len(usable), most_boards(job.shape)) + 1):
-        found = list(_plans(job, offers, link, sorted(best_first[:count]), alone))
+    for boards in _groups(job, offers, alone):
+        found = list(_plans(job, offers, link, boards, alone))
         if plans and found and max(map(_rate, found)) < max(map(_rate, plans)) / 2:
             break  # more boards only talk more
         plans += found
     if not plans:
         raise DoesNotFitError(
             f"Even divided, {job.name} does not fit: it needs over {size_text(whole.heap_bytes(stages))}, "
-            f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}.\n"
-            "Add boards, or lower --context."
+            f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}."
         )
     return leanest(plans)
+
+
+def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
+    alone = _rates_alone(job, offers, link)
+    groups = ([offers[board] for board in boards] for boards in _groups(job, offers, alone))
+    return any(
+        _fitting(job, TensorCosts(job, len(own)), own, [*map(alone.__getitem__, own)]) for own in groups
+    )
+
+
+def _whole(job: Job, link: Link) -> tuple[PipelineCosts, tuple[int, ...]]:
+    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
+    stages = tuple(range(len(stage_kinds(job.shape))))
+    return PipelineCosts(job.shape, workload, link, job.window, job.prompt), stages
+
+
+def _rates_alone(job: Job, offers: Sequence[Offer], link: Link) -> dict[Offer, float]:
+    whole, stages = _whole(job, link)
+    return {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
+
+
+def _groups(job: Job, offers: Sequence[Offer], alone: dict[Offer, float]) -> Iterator[list[int]]:
+    """The largest two boards, the largest three, and so on."""
+    usable = [board for board, offer in enumerate(offers) if offer.capacity]
+    best_first = sorted(usable, key=lambda board: (-offers[board].capacity, -alone[offers[board]]))
+    for count in range(len(offers) if job.every_board else 2, min(len(usable), most_boards(job.shape)) + 1):
+        yield sorted(best_first[:count])
 
 
 def _rate(plan: Plan) -> float:
@@ -89,10 +112,16 @@ def _plans(
 
 def _fitting(job: Job, costs: TensorCosts, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
     """In proportion to the boards' speeds, as far as their memory allows. Empty if it allows no division."""
+
+    @functools.cache
+    def needs(*lengths: int) -> tuple[int, int]:
+        own = Slice(*map(range, lengths))
+        return costs.heap_bytes(own), costs.file_bytes(own)
+
     for _ in range(_TRIES):
         slices = divide(job.shape, weights)
         full = [
-            not offer.holds(costs.heap_bytes(own), costs.file_bytes(own))
+            not offer.holds(*needs(*map(len, vars(own).values())))
             for offer, own in zip(offers, slices, strict=True)
         ]
         if not any(full):

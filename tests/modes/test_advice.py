@@ -1,0 +1,64 @@
+"""What `plan` advises must work when it is followed."""
+
+import re
+
+import pytest
+
+from espflock import api
+from espflock.errors import UserError
+
+
+def followed(advice, boards, options):
+    """The boards and options that each cure leads to."""
+    for cure in re.search(r"It fits with (.*)\.", advice)[1].split(", or "):
+        if setting := re.match(r"--(\w+) (\w+)", cure):
+            yield boards, options | {setting[1]: int(setting[2]) if setting[2].isdecimal() else setting[2]}
+        else:
+            count, name = re.match(r"(\d+) more (\S+)", cure).groups()
+            yield f"{boards},{count}x{name}", options
+
+
+@pytest.mark.parametrize(
+    "boards", ["4xesp32-s3-psram", "esp32-s3-psram,3xesp32-c3", "esp32-c3,esp32-s3-psram,esp32"]
+)
+def test_speculative_mode_finds_the_room_that_some_of_the_boards_have(boards):
+    planned = api.plan("fables-mini", boards, mode="speculative")
+    assert len(planned["shards"]) > 1 and all(each["bytes"] < each["capacity"] for each in planned["shards"])
+
+
+@pytest.mark.parametrize(
+    ("model", "boards", "options"),
+    [
+        ("fables", "5xesp32-s3", {"context": 128}),
+        ("fables", "6xesp32-s3", {"rank": 12}),
+        ("fables", "esp32-c6", {}),
+        ("fables", "2xesp32", {"link": "uart"}),
+        ("fables", "3xesp32-s3", {"streams": 4}),
+        *(
+            (model, boards, {"mode": mode} | options)
+            for mode in ("speculative", "tensor")
+            for model, boards, options in (
+                ("fables", "esp32-s3-psram", {}),
+                ("fables-mini", "2xesp32-c3", {"context": 128}),
+                ("fables", "2xesp32-s3", {"link": "uart"}),
+                ("fables-mini", "esp32-c3", {}),
+            )
+        ),
+        ("fables", "esp32-s3-psram,esp32-c3", {"mode": "speculative"}),
+        ("fables", "6xesp32-s3", {"mode": "experts"}),
+    ],
+)
+def test_each_cure_works_and_names_no_board_too_many(model, boards, options):
+    with pytest.raises(UserError) as refusal:
+        api.plan(model, boards, **options)
+    for more, changed in followed(str(refusal.value), boards, options):
+        assert api.plan(model, more, **changed)["shards"]
+        if more != boards:
+            count, name = more.rpartition(",")[2].split("x", 1)
+            with pytest.raises(UserError):
+                api.plan(model, boards + f",{name}" * (int(count) - 1), **options)
+
+
+def test_the_split_that_plan_prints_is_taken_back():
+    planned = api.plan("fables", "esp32-c6,5xesp32-s3")
+    assert api.plan("fables", planned["boards"], split=planned["split"])["split"] == planned["split"]
