@@ -30,15 +30,25 @@ def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
 
 
 def read_record(path: Path, version: int, empty: dict[str, Any], cure: str) -> dict[str, Any]:
-    """`empty` stands for a missing file, and gives each field's type. No error quotes the contents."""
+    """`empty` stands for a missing file, and gives each field's type. Lists and mappings hold text.
+
+    No error quotes the contents.
+    """
     try:
         record = json.loads(path.read_bytes())
     except FileNotFoundError:
         return empty
-    except ValueError:
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {cure}") from None
+    except (ValueError, RecursionError):
         record = None
     if isinstance(record, dict) and record.get("version", version) != version:
         raise UserError(f"{path} is from another version of espflock. Upgrade espflock.")
-    if not isinstance(record, dict) or any(type(record.get(name)) is not type(empty[name]) for name in empty):
+    if not isinstance(record, dict) or not all(_is_like(record.get(name), empty[name]) for name in empty):
         raise UserError(f"{path} is damaged. {cure}")
     return {name: record[name] for name in empty}
+
+
+def _is_like(value: object, empty: object) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return type(value) is type(empty) and all(isinstance(item, str) for item in items)
