@@ -37,9 +37,10 @@ class Transfer:
         return sum(map(len, self.send.values()))
 
 
-def plan_transfer(name: str, wanted: list[bytes], block: int, free: int, stored: dict[str, int]) -> Transfer:
-    """`stored` lists only our own files, so nothing of the owner's can be evicted."""
-    files = {key_of(blob): blob for blob in wanted}
+def plan_transfer(
+    name: str, files: Mapping[str, bytes], block: int, free: int, stored: dict[str, int]
+) -> Transfer:
+    """`files` are by key. `stored` lists only our own files, so nothing of the owner's can be evicted."""
     send = {key: blob for key, blob in files.items() if key not in stored}
     unused = sorted(stored.keys() - files.keys(), key=lambda key: (stored[key], key))
     short = sum(flash_blocks(len(blob), block) for blob in send.values()) + _SPARE_BLOCKS - free // block
@@ -64,13 +65,15 @@ def upload(
     """
     inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
     stored = dict(zip(wanted, inventories, strict=True))
-    lacking = [board for board, blobs in wanted.items() if set(map(key_of, blobs)) - stored[board].keys()]
+    keys = {blob: key_of(blob) for blob in {blob for blobs in wanted.values() for blob in blobs}}
+    files = {board: {keys[blob]: blob for blob in blobs} for board, blobs in wanted.items()}
+    lacking = [board for board in wanted if files[board].keys() - stored[board].keys()]
     search_ms = max((board.profile.filesystem for board in lacking), default=0) // _SEARCHED_BYTES_PER_MS
     spaces = cluster.answers([cluster.ask(board, "space") for board in lacking], search_ms)
     transfers = {board: Transfer([], {}) for board in wanted}
     for board, (block, free) in zip(lacking, spaces, strict=True):
         free -= block * sum(flash_blocks(size, block) for size in room[board])
-        transfers[board] = plan_transfer(board.name, wanted[board], block, free, stored[board])
+        transfers[board] = plan_transfer(board.name, files[board], block, free, stored[board])
     if total := sum(transfer.size for transfer in transfers.values()):
         cluster.observer.phase("Uploading", total, "bytes")
     tickets: list[int] = []
