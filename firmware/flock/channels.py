@@ -72,6 +72,10 @@ class Guide:
         self.silence = min(self.silence + 1, _GONE)
         if self.silence == _GONE:
             self.channel = radio.home
+        is_home = radio.station.config("channel") == radio.home
+        if self.rumour and self.rumour[0] != radio.home and is_home and self.silence == _GONE:
+            # Another host's boards call it away, where its own host would send it on a visit.
+            self.rumour = None if node.lease and node.source else self.rumour
         # A second access point does not move a board from an anchor that it hears.
         visit = self.ask(*self.rumour) if self.rumour and self.silence > _LOST else 0
         radio.beacon = self.rumour = None

@@ -1,4 +1,9 @@
-"""The board's loop: move frames, answer the host, compute, send heartbeats."""
+"""The board's loop: move frames, answer the host, compute, send heartbeats.
+
+A board serves one host at a time. Any call but `describe` gives that host the lease, and a greeting reserves
+the board on the host's own port. Each greeting renews the lease there, and through that board's next
+heartbeat on the others. A port is open to one program only, so a new host on it ends the last one's leases.
+"""
 
 import gc
 import io
@@ -48,6 +53,9 @@ class Node:
         self.shard: Shard | None = None
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call
+        self.host = self.lease = 0  # the id of the host that it serves, and for how many more beats
+        self.source = 0  # of that host's calls; 0 while the board is only reserved
+        self.greeted = 0  # the id in the latest greeting, until a heartbeat has passed it on
         self.relaying = 0  # 1 for every broadcast; 2 for those of boards outside its plan
         self.host_beats = 0  # for which the console still counts as read
         self.beats = self.tokens = self.free = self.margin = 0
@@ -82,8 +90,9 @@ class Node:
         message = messages.pack(
             messages.HEARTBEAT,
             self.plan,
-            0,
+            self.lease,
             struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors + tuple(self.traffic))),
+            self.greeted,
         )
         return frames.build(frames.CAST, self.address, frames.EVERYONE, message)
 
@@ -99,25 +108,42 @@ class Node:
             if from_host or destination == self.address | frames.HOST:
                 self.transmit(frame)
         elif from_host:
-            self.relaying = messages.header(frame[frames.HEADER :])[4]
+            _, _, host, _, self.relaying = messages.header(frame[frames.HEADER :])
+            self.greeted = host
+            if host != self.host and self.source in (0, self.address | frames.HOST):
+                self.lease = 0
+            if host and not (host == self.host or self.lease or "deployed" in self.about):
+                self.host, self.source = host, 0
+            if host and host == self.host:
+                self.lease = messages.LEASE_BEATS
             self.console.send(self.beat())
             if self.link:
                 self.link.greeted(frame, self.relaying)
-        elif (
-            self.host_beats
-            and self.relaying
-            and (self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan)
-        ):
-            self.console.send(frame)  # which holds the board up for 10 ms, and with it the whole pipeline
+        else:
+            if self.host and len(frame) > 18 and frame[17] | frame[18] << 8 == self.host:
+                self.lease = messages.LEASE_BEATS
+            if (
+                self.host_beats
+                and self.relaying
+                and (self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan)
+            ):
+                self.console.send(frame)  # which holds the board up for 10 ms, and with it the whole pipeline
 
     def handle(self, source: int, message: bytearray) -> None:
-        kind, _, plan, _, position = messages.header(message)
+        kind, _, plan, host, position = messages.header(message)
         if kind == messages.CALL:
+            if self.lease and host != self.host and source != self.source:
+                self.answer((source, plan, position), messages.BUSY, self.about)
+                return
             self.caller = (source, plan, position)
             self.called_at = time.ticks_ms()
-            self.calls.run(json.loads(bytes(message[messages.BODY :])))
+            call = json.loads(bytes(message[messages.BODY :]))
+            if call[0] != "describe":  # a call with the id 0 gives the lease back
+                self.host, self.source, self.lease = host, source, host and messages.LEASE_BEATS
+            self.calls.run(call)
         elif kind == messages.CHUNK:
-            if self.calls.storage:  # not after a restart; the call that ends the file then fails
+            # Not after a restart; the call that ends the file then fails.
+            if self.calls.storage and source == self.source:
                 self.calls.storage.write(memoryview(message)[messages.BODY :])
         elif self.shard and plan == self.plan:
             self.shard.inbox.append(message)
@@ -166,7 +192,9 @@ class Node:
         busy_ms, self.busy_us = divmod(self.busy_us, 1000)
         self.busy_ms += busy_ms
         self.load = min(255 * busy_ms // elapsed_ms, 255)
+        self.lease = max(self.lease - 1, 0)
         frame = self.beat()
+        self.greeted = 0
         if self.link:
             self.link.tend(self)
             self.transmit(frame)

@@ -17,7 +17,7 @@ INACTIVE_MS = 2600  # five
 
 class Heartbeat:
     def __init__(self, message: "Buffer") -> None:
-        self.plan = messages.header(message)[2]
+        _, _, self.plan, _, self.lease = messages.header(message)
         fields = struct.unpack_from(messages.HEARTBEAT_LAYOUT, message, messages.BODY)
         self.mac: bytes = fields[0]
         self.boots: int = fields[1]

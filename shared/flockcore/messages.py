@@ -9,18 +9,21 @@ LAYOUT = "<BBHHH"  # kind, stream, plan, stage, position
 BODY = 8  # keeps a vector aligned for the kernels
 
 # Unacknowledged
-DISCOVER = 1  # answered by a heartbeat; position is `Node.relaying`; stage is the baud rate / 100
-HEARTBEAT = 2
+# Answered by a heartbeat. `position` is `Node.relaying`, `stage` the baud rate / 100, and `plan` the host's
+# id, or 0 if it only looks.
+DISCOVER = 1
+HEARTBEAT = 2  # `position` is the board's lease; `stage` is the id of a host that has just greeted it
 # Of a board that an access point holds: its MAC, a rising count, and the challenge that it answers or zeros.
 BEACON = 20  # `position` is its channel
 CHALLENGE = 21  # as long as a beacon, and ends in four random bytes
 
 # Between host and board. `position` is the call's ticket.
-CALL = 3  # JSON: [name, arguments...]
+CALL = 3  # JSON: [name, arguments...]; `stage` is the host's id
 REPLY = 4  # JSON, or bytes of an adapter
 ERROR = 5  # a traceback
 TOKENS = 6  # JSON: generated ids; the reply brings the last
 CHUNK = 7  # the next bytes of the file being uploaded; no ticket
+BUSY = 14  # in place of a reply, while another host has the lease; JSON, as `describe` gives
 
 # Between boards. `stage` is the one to run next.
 ACTIVATION = 8  # a vector
@@ -34,6 +37,7 @@ UPDATE_LAYOUT = "<hhHHHBB"
 # then on the link to other boards, frames and bytes sent, and frames and bytes received
 HEARTBEAT_LAYOUT = "<6sIIBIIIIIIII"
 HEARTBEAT_MS = 500
+LEASE_BEATS = 16  # for which a board stays with a host that has fallen silent
 
 
 def pack(kind: int, plan: int, position: int, body: "Buffer" = b"", stage: int = 0) -> bytes:

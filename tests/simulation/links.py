@@ -4,7 +4,11 @@ from collections import deque
 
 from espflock.devices.console import Arrival
 from espflock.errors import UserError
-from flockcore import frames
+from flockcore import frames, messages
+
+
+def renews(frame, node):
+    return node.host and messages.header(frame[frames.HEADER :])[3] == node.host and not node.host_beats
 
 
 class Radio:
@@ -37,7 +41,7 @@ class Radio:
         for other in world.boards:
             if other is board or not other.node or other.deaf or other.side != board.side:
                 continue
-            if destination == frames.EVERYONE and not other.node.relaying:
+            if destination == frames.EVERYONE and not (other.node.relaying or renews(frame, other.node)):
                 # All that a heartbeat does there, without the cost of a turn.
                 if world.random.random() >= world.noise.loss:
                     other.node.link.heard.add(board.address)

@@ -58,8 +58,9 @@ class Radio:
 
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
-        if node.shard and not node.shard.CALLS:
-            self.beacon = None  # a pipeline has no use for an anchor, and no heap to spare
+        # A run or a writer must stay together, and a pipeline has no heap to spare for a guide.
+        if (node.lease and node.source) or "deployed" in node.about or (node.shard and not node.shard.CALLS):
+            self.beacon = None
         if (self.guide or self.beacon) and self.guided(node).tend():
             return
         if self.macs and not self.heard:

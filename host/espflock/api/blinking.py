@@ -31,7 +31,7 @@ def blink(
         where = dataclasses.replace(where, ports=[board])
     elif not (where.ports or where.sim) and remembered_port(mac):
         where = dataclasses.replace(where, ports=[mac])
-    with connect(where, observer) as (cluster, found):
+    with connect(where, observer, reserves=False) as (cluster, found):
         chosen = next((each for each in found if (each.key == mac if mac else each.on_usb)), None)
         if chosen is None:
             raise UserError(

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from espflock.cluster import discovery, locating
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.devices import firmware, names
+from espflock.devices.console import PortInUseError
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import parse_boards
 from espflock.devices.settings import Network, board_files
@@ -46,6 +47,7 @@ class Where:
     wait: float = defaults.WAIT_S  # for boards to return, when those alive cannot hold the model
     samples: bool = True  # of each board's load and memory, once a second
     split: str | None = None  # stages placed by hand, as in left=head..attention0,right=feed-forward0
+    only: Sequence[str] = ()  # the boards that may be used: names, MACs, or the names of clusters
 
     def __post_init__(self) -> None:
         if not (self.retries >= 0 and self.wait >= 0):
@@ -74,6 +76,9 @@ class Where:
             )
         if self.hand_split is not None:
             object.__setattr__(self, "split", with_macs(self.hand_split))
+        if self.only and self.reference:
+            raise UserError("--only names boards, and --reference uses none. Leave one of them out.")
+        object.__setattr__(self, "only", locating.macs_meant(self.only or ()))
         if any(map(names.mac_of, self.ports)):
             object.__setattr__(self, "ports", [names.mac_of(word) or word for word in self.ports])
 
@@ -128,16 +133,23 @@ def virtual_boards(
 @contextlib.contextmanager
 def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
     """The ports that `where` means, with virtual boards behind them if it asks for those."""
-    if where.reference:
-        raise UserError("--reference uses no boards. Give --port or --sim.")
     if where.paced:
         raise UserError("This command works in the PC's time. Leave --paced out.")
     if where.sim is not None:
         observer.phase("Starting virtual boards")
         with virtual_boards(where) as boards:
-            yield [port for port in boards.ports if port]
-        return
-    ports = locating.locate(where.ports) or known_ports()
+            allowed = (not where.only or mac.hex(":") in where.only for mac in boards.macs)
+            yield [port for port in itertools.compress(boards.ports, allowed) if port]
+    elif where.only:
+        yield locating.ports_among(where.only, where.ports)
+    else:
+        yield _ports_on_usb(where)
+
+
+def _ports_on_usb(where: Where) -> list[str]:
+    if where.reference:
+        raise UserError("--reference uses no boards. Give --port or --sim.")
+    ports = locating.locate(where.ports) or _usual_ports(where)
     if not ports and (deployed := known_ports(deployed=True)):
         raise UserError(
             "Every board on USB runs a deployed model, and is left alone. "
@@ -148,18 +160,25 @@ def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
             "No board that this PC has set up is on USB. Run `espflock flash`, or give --port. "
             "With no boards, give --sim 6xesp32-s3 or --reference."
         )
-    yield ports
+    return ports
+
+
+def _usual_ports(where: Where) -> list[str]:
+    """Without --port. Under --only, other boards' ports stay free for other runs if they can."""
+    return locating.ports_of(where.only) or known_ports()
 
 
 @contextlib.contextmanager
 def connect(
-    where: Where, observer: Observer, stored: Mapping[str, bytes] | None = None
+    where: Where, observer: Observer, stored: Mapping[str, bytes] | None = None, *, reserves: bool = True
 ) -> Iterator[tuple[Cluster, list[Board]]]:
-    """Paced boards start with the files `stored` on their flash."""
+    """Paced boards start with the files `stored` on their flash. `reserves` is the cluster's."""
     with contextlib.ExitStack() as stack:
+        expected = None
         if where.sim is not None:
             observer.phase("Starting virtual boards")
             virtual = stack.enter_context(virtual_boards(where, stored=stored))
+            expected = len(virtual.macs)
 
             def find_ports() -> list[str]:
                 return [port for port in virtual.ports if port]
@@ -168,21 +187,44 @@ def connect(
                 raise UserError(
                     "--faults unplugs every board from the start. Name a later token, as in @500."
                 )
-            cluster = stack.enter_context(Cluster(ports, observer, virtual.wait if where.paced else None))
+            wait = virtual.wait if where.paced else None
+            cluster = stack.enter_context(Cluster(ports, observer, wait, reserves=reserves))
             cluster.find_ports = find_ports
         else:
-            ports = stack.enter_context(open_ports(where, observer))
-            cluster = stack.enter_context(Cluster(ports, observer))
-            cluster.find_ports = (
-                functools.partial(locating.ports_of, where.ports) if where.ports else known_ports
+            cluster = stack.enter_context(Cluster([], observer, reserves=reserves))
+            _open_each(cluster, _ports_on_usb(where), named=bool(where.ports))
+            cluster.find_ports = lambda: (
+                locating.ports_of(where.ports) if where.ports else _usual_ports(where)
             )
+        cluster.only = where.only
         observer.clock(cluster.seconds)
-        boards = discovery.discover(cluster, expected=len(virtual.macs) if where.sim else None)
+        boards = discovery.discover(cluster, expected=expected)
         for board in boards:
             _check_link(where, board)
+        _check_named(where, boards, observer)
         yield cluster, boards
         if where.sim:
             _note_unstruck(virtual, observer)
+
+
+def _open_each(cluster: Cluster, ports: Sequence[str], named: bool) -> None:
+    """A port that another run has open is passed over, unless the user has named it or there is no other."""
+    for port in ports:
+        try:
+            cluster.open(port)
+        except PortInUseError:
+            if named or (port == ports[-1] and not cluster.gateways):
+                raise
+            cluster.observer.note(f"Another program has {port} open, so that port is left out.")
+
+
+def _check_named(where: Where, boards: Sequence[Board], observer: Observer) -> None:
+    missing = [mac for mac in where.only if all(board.key != mac for board in boards)]
+    text = " ".join(f"Board {names.shown(mac)} does not answer." for mac in missing)
+    if missing and not boards:
+        raise UserError(f"{text} `espflock discover` without --only lists those that do.")
+    if missing:
+        observer.note(text)
 
 
 def _note_unstruck(virtual: "VirtualCluster", observer: Observer) -> None:
@@ -214,5 +256,5 @@ def source_of(boards: Sequence[Board], paced: bool = False) -> str:
 
 
 def discover(where: Where, observer: Observer | None = None) -> dict[str, Any]:
-    with connect(where, observer or Observer()) as (_, boards):
+    with connect(where, observer or Observer(), reserves=False) as (_, boards):
         return {"boards": [board.summary() for board in boards], "source": source_of(boards, where.paced)}

@@ -21,6 +21,7 @@ from espflock.devices.flashing.repl import TRANSPORTS
 from espflock.devices.flashing.target import BOOT_S, Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
+from espflock.devices.settings import DEFAULT_CLUSTER
 from espflock.devices.whereabouts import check_board, remember_port
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
@@ -94,6 +95,7 @@ class _Task:
             "status": self.status,
             "mac": target.mac,
             "name": names.given_name(target.mac or ""),
+            "cluster": self.job.wishes.network.cluster if self.status == "ready" else None,
             "chip": target.chip,
             "profile": self.board and self.board.profile.name,
             "capacity": self.board and self.board.capacity,
@@ -108,7 +110,10 @@ def _await_heartbeat(target: Target) -> Board:
     said = ""
     for step in target.waiting("its heartbeat"):
         # A port that is going or coming does not open, or is lost at once.
-        with contextlib.suppress(UserError), Cluster([target.port.name], Observer()) as cluster:
+        with (
+            contextlib.suppress(UserError),
+            Cluster([target.port.name], Observer(), reserves=False) as cluster,
+        ):
             [gateway] = cluster.gateways.values()
             booted_by = time.monotonic() + BOOT_S  # with the port kept open, as opening it may begin a boot
             while time.monotonic() < booted_by and not gateway.lost:
@@ -213,6 +218,7 @@ def flash(
     image_files: Sequence[str | os.PathLike[str]] = (),
     profile: str | None = None,
     transport: str = "mpremote",
+    cluster: str | None = None,
     channel: int | None = None,
     link: str | None = None,
     baud: int | None = None,
@@ -225,19 +231,20 @@ def flash(
     """One board's failure raises nothing: see each board's `status` and `error`.
 
     `yes` agrees to erase and to replace, but only `ports` or `ask` can say that a device is a board.
+    Boards join the `cluster` of that name. Without it, each stays in its own.
     """
     observer = observer or FlashObserver()
     if transport not in TRANSPORTS:
         raise UserError(f"--transport is {' or '.join(TRANSPORTS)}.")
-    if restore and (image_files or profile or erase or channel or link or baud):
+    if restore and (image_files or profile or erase or cluster or channel or link or baud):
         raise UserError("--restore installs nothing. Leave out the options that say what to install.")
     given = [images.read_image(Path(file)) for file in image_files]
     if len({image.chip for image in given}) < len(given):
         raise UserError("Two images are for the same chip. Flash those boards in two runs, with --port.")
-    chosen = network.choose_network(channel, link, baud)
+    cluster = None if cluster is None else network.cluster_named(cluster)
+    chosen = network.choose_network(channel, link, baud, cluster or DEFAULT_CLUSTER)
     wanted = profiles.profile(profile) if profile else None
-    wishes = Wishes(chosen, given, wanted, erase, backup, network.objection_to_wires(link))
-    behind = set(network.left_behind(chosen))
+    wishes = Wishes(chosen, given, wanted, erase, backup, network.objection_to_wires(link, chosen.cluster))
     kind = Restore if restore else SetUp
     ports = locate(ports)
     boards = [_Task(port, kind, wishes, transport, observer) for port in _choose_ports(ports, ask)]
@@ -245,10 +252,18 @@ def flash(
         _together(boards, lambda board: board.survey(ports))
         _refuse_second_ports(boards)
         _ask_all(boards, (lambda question: True) if yes else ask)
-        chips = [board.job.target.chip for board in boards if board.status != "skipped"]
-        if not (restore or wishes.objection_to_wires or all(map(profiles.has_radio, chips))):
-            chosen = chosen.on_wires()
-            for board in boards:
+        clusters: dict[str, list[_Task]] = {}
+        for board in boards:
+            if board.status != "skipped":
+                clusters.setdefault(cluster or network.cluster_of(board.job.target.mac), []).append(board)
+        behind: set[str] = set()
+        for name, members in clusters.items():
+            chosen = network.choose_network(channel, link, baud, name)
+            behind.update(network.left_behind(chosen))
+            chips = [board.job.target.chip for board in members]
+            if not (restore or network.objection_to_wires(link, name) or all(map(profiles.has_radio, chips))):
+                chosen = chosen.on_wires()
+            for board in members:
                 board.job.wishes = dataclasses.replace(wishes, network=chosen)
         _together(boards, _Task.work)
     finally:

@@ -93,7 +93,7 @@ def monitor(
             listener.event(event)
 
     with open_ports(where, listener) as ports, contextlib.closing(Monitor(report)) as watching:
-        finder = _PortFinder(watching, ports if where.ports or where.sim else ())
+        finder = _PortFinder(watching, ports if where.ports or where.sim or where.only else ())
         with contextlib.suppress(KeyboardInterrupt):
             finder.open_first(ports)
             refresh_at = time.monotonic()

@@ -35,7 +35,7 @@ def name(
 
 def _mac_on(port: str, observer: Observer) -> str:
     try:
-        with connect(Where(ports=[port]), observer) as (cluster, _):
+        with connect(Where(ports=[port]), observer, reserves=False) as (cluster, _):
             [(console, gateway)] = cluster.gateways.items()
     except UserError as error:
         raise UserError(

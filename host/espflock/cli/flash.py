@@ -18,8 +18,12 @@ from espflock.units import size_text
     multiple=True,
     help="Only this board: a port, a name or a MAC; repeatable.",
 )
+@options.only
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
 @click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")
+@click.option(
+    "--cluster", metavar="NAME", help="Join this cluster, which has a key of its own.  [default: as before]"
+)
 @click.option("--channel", type=int, help="The radio's channel, 1 to 11.  [default: 6]")
 @options.link
 @options.baud
@@ -29,7 +33,7 @@ from espflock.units import size_text
 @click.option("--no-backup", is_flag=True, help="Erase without saving a copy first.")
 @click.option("--transport", type=click.Choice(["mpremote", "ampy"]), default="mpremote", help="For files.")
 @options.as_json
-def flash(as_json: bool, no_backup: bool, **settings: Any) -> None:
+def flash(as_json: bool, no_backup: bool, only: tuple[str, ...], **settings: Any) -> None:
     """Put MicroPython and the firmware on the boards on USB.
 
     What a board held is saved first. --channel, --link and --baud are remembered for later boards.
@@ -37,7 +41,10 @@ def flash(as_json: bool, no_backup: bool, **settings: Any) -> None:
     """
     from espflock import api
     from espflock.cli.flash_display import FlashDisplay
+    from espflock.cluster.locating import macs_meant, ports_among
 
+    if only:
+        settings["ports"] = ports_among(macs_meant(only), settings["ports"])
     with FlashDisplay() as display:
         ask = display.ask if sys.stdin and sys.stdin.isatty() else None
         result = api.flash(backup=not no_backup, ask=ask, observer=display, **settings)
@@ -69,6 +76,8 @@ def _print(result: dict[str, Any]) -> None:
     if copies := [path for board in boards for path in board["copies"]]:
         output.say("\n  ".join(["Saved:", *copies]))
     ready = Counter(board["profile"] for board in boards if board["status"] == "ready")
+    if named := {board["cluster"] for board in boards} - {None, "default"}:
+        output.say(f"To use one cluster, give {' or '.join(f'--only {name}' for name in sorted(named))}.")
     if ready and copies:
         output.say("`espflock flash --restore` puts back what a board held.")
     if ready and result["link"] == "uart":

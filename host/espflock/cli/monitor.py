@@ -13,6 +13,7 @@ from espflock.errors import UserError
 @click.option(
     "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
 )
+@options.only
 @click.option("--sim", metavar="BOARDS", help="Watch new virtual boards, as in 2xesp32-s3.")
 @click.option("--seconds", type=float, help="Stop after this time.  [default: at Ctrl-C]")
 @click.option("--heartbeats", is_flag=True, help="Also show each heartbeat as a line.")
@@ -23,7 +24,7 @@ def monitor(ports: tuple[str, ...], sim: str | None, log: str | None, as_json: b
     from espflock import api
     from espflock.cli.monitor_view import monitor_view
 
-    where = api.Where(sim, ports)
+    where = api.Where(sim, ports, only=settings.pop("only"))
     with _open_log(log) as file, monitor_view(file, on_stderr=as_json) as view:
         result = api.monitor(where, observer=view, **settings)
     if as_json:

@@ -41,11 +41,19 @@ split = click.option(
     "[default: auto]",
 )
 
+only = click.option(
+    "--only",
+    metavar="BOARD,...",
+    multiple=True,
+    help="Use no other boards: names, MACs, or a cluster's name.",
+)
+
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
     click.option(
         "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
     ),
+    only,
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
     click.option("--paced", is_flag=True, help="Give virtual boards and links the speed of real ones."),
     *linking,

@@ -18,7 +18,7 @@ def find_deployed(cluster: Cluster, found: Sequence[Board]) -> list[Board]:
 
     Returns every board that is heard then, as `discover` does.
     """
-    seekers = [board for board in found if board.on_usb and board.has_radio and board.runs_our_firmware]
+    seekers = [board for board in found if _may_seek(board)]
     channels = _seek(cluster, {board: () for board in seekers})
     if all(channels.values()):
         return list(found)
@@ -31,6 +31,12 @@ def find_deployed(cluster: Cluster, found: Sequence[Board]) -> list[Board]:
         cluster.pause(_GATHERING_MS)
     cluster.start_afresh()
     return discovery.discover(cluster)
+
+
+def _may_seek(board: Board) -> bool:
+    """One that left its channel would be missed by the run that it is busy for, or by its writer."""
+    in_a_writer = board.deployed and "rank" not in board.deployed
+    return board.on_usb and board.has_radio and board.runs_our_firmware and not (board.busy or in_a_writer)
 
 
 def _seek(cluster: Cluster, visits: dict[Board, Sequence[int]]) -> dict[Board, int]:

@@ -2,6 +2,7 @@
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.devices import leases
 from espflock.errors import RunError, UserError
 
 # Of Espressif's development boards, and of the DOIT DevKit, since Espressif's ESP32 board has no LED.
@@ -19,6 +20,8 @@ def choose_pins(board: Board, pin: int | None) -> list[int]:
             f"Board {board.name} runs a deployed model, so its pins are its own program's. To tell it from "
             "the others, run `espflock monitor --port PORT` and press its RESET button."
         )
+    if board.busy:
+        raise UserError(f"Board {board.name} is busy for another run. {leases.CURE}.")
     if not board.runs_our_firmware:
         raise UserError(f"Board {board.name} cannot blink: {board.problem}.")
     if pin is None:

@@ -31,6 +31,7 @@ class Board:
     gateway: Gateway
     about: dict[str, Any]  # its answer to `describe`
     stages: str = ""  # what it holds, for people
+    obstacle: str | None = None  # why this host cannot use it, though it is not busy
 
     @property
     def key(self) -> str:
@@ -77,6 +78,11 @@ class Board:
         return self.about.get("deployed")
 
     @property
+    def busy(self) -> bool:
+        """For another host, when it was last asked."""
+        return bool(self.about.get("busy"))
+
+    @property
     def has_radio(self) -> bool:
         return self.about["installed"]["link"] == "espnow" and not self.about["link_error"]
 
@@ -113,5 +119,6 @@ class Board:
             "port": self.gateway.console.port,
             "relayed": not self.on_usb,
             "deployed": self.deployed,
+            "busy": self.busy,
             "problem": self.problem,
         }

@@ -14,6 +14,7 @@ from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.statistics import Statistics
+from espflock.devices import leases
 from espflock.devices.console import Console
 from espflock.devices.names import shown
 from espflock.devices.whereabouts import check_board
@@ -26,6 +27,7 @@ _STATUS_MS = 250
 _CHECK_MS = 3000  # in which a board that has failed says whether it restarted
 _SUSPICION_MS = 3000  # without progress; then we ask who hears whom
 _STALL_MS = 12_000
+_LEASING_CALL = "statistics"  # any but `describe` takes the lease, and this one changes nothing else
 
 
 @dataclass
@@ -53,11 +55,21 @@ class _Call:
 class Cluster:
     """Nothing moves except inside `pump`, which every waiting method calls."""
 
-    def __init__(self, ports: Sequence[str], observer: Observer, paced_wait: PacedWait | None = None) -> None:
+    def __init__(
+        self,
+        ports: Sequence[str],
+        observer: Observer,
+        paced_wait: PacedWait | None = None,
+        *,
+        reserves: bool = True,
+    ) -> None:
+        """One that only looks at boards `reserves` none."""
         self.observer = observer
         self.boards: list[Board] = []  # those whose silence or restart ends a run
         self.watcher: Callable[[], None] = lambda: None  # called a few times a second during a run
         self.find_ports: Callable[[], Sequence[str]] = list  # a board may return under another name
+        self.only: Collection[str] = ()  # the MACs of the boards that it may use, if not all
+        self.unavailable: set[bytes] = set()  # heard at the last search, and not for this host
         self.statistics = Statistics()
         self.on_status: Callable[[], None] = lambda: None
         self.grace_ms = 0  # for which a board may be silent in one long kernel
@@ -67,26 +79,31 @@ class Cluster:
         self.now = 0  # ms
         self.progress_at = 0  # when a fragment last moved, or a token was done
         # Random, so that what is left of an earlier host's plans and calls matches nothing.
-        self.plan = secrets.randbelow(0xFFFF) + 1
+        self.plan = self._id = secrets.randbelow(0xFFFF) + 1
         self._ticket = secrets.randbelow(0x10000)
+        self._greeting_id = self._id if reserves else 0
         self._calls: dict[int, _Call] = {}
         self._checks: dict[Board, tuple[int, int]] = {}  # the ticket, and when it was sent
         self._failure: tuple[Board | None, Failure] | None = None
         self._arrivals = Arrivals(paced_wait)
         self.seconds = self._arrivals.seconds
         self._status_at = 0
-        with contextlib.ExitStack() as stack:
-            consoles = [
-                stack.enter_context(contextlib.closing(Console(p, self._arrivals.put))) for p in ports
-            ]
-            self._open_consoles = stack.pop_all()
-        self.gateways = {console: Gateway(console) for console in consoles}
+        self.gateways: dict[Console, Gateway] = {}
+        with contextlib.ExitStack() as self._open_consoles:
+            for port in ports:
+                self.open(port)
+            self._open_consoles = self._open_consoles.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._open_consoles.close()
+
+    def open(self, port: str) -> None:
+        console = Console(port, self._arrivals.put)
+        self._open_consoles.callback(console.close)
+        self.gateways[console] = Gateway(console, self.now, self._greeting_id)
 
     def next_plan(self) -> None:
         self.plan = self.plan % 0xFFFF + 1
@@ -106,13 +123,24 @@ class Cluster:
         for port in self.find_ports():
             if not any(gateway.console.port == port for gateway in self.gateways.values()):
                 with contextlib.suppress(UserError):  # the next look may find it ready
-                    console = Console(port, self._arrivals.put)
-                    self._open_consoles.callback(console.close)
-                    self.gateways[console] = Gateway(console, self.now)
+                    self.open(port)
 
-    def send(self, board: Board, kind: int, position: int, body: bytes) -> None:
+    def send(self, board: Board, kind: int, position: int, body: bytes, leasing: bool = True) -> None:
         assert board.gateway.endpoint
-        board.gateway.endpoint.send(board.address, messages.pack(kind, self.plan, position, body))
+        message = messages.pack(kind, self.plan, position, body, self._id if leasing else 0)
+        board.gateway.endpoint.send(board.address, message)
+
+    def lease(self, boards: Sequence[Board]) -> None:
+        """From now on they refuse other hosts. Those that another host was quicker to get are `busy`."""
+        tickets = [self.ask(board, _LEASING_CALL) for board in boards]
+        answers = self.answers_within(tickets, _CHECK_MS)
+        for board, ticket in zip(boards, tickets, strict=True):
+            board.about["busy"] = answers.get(ticket, {}).get("busy", False)
+
+    def give_back(self, board: Board) -> None:
+        """For other hosts to use. One on this host's own port stays reserved."""
+        self._ticket = (self._ticket + 1) & 0xFFFF
+        self.send(board, messages.CALL, self._ticket, b'["release"]', leasing=False)
 
     def backlog(self, board: Board) -> int:
         assert board.gateway.endpoint
@@ -224,6 +252,8 @@ class Cluster:
             check_board(gateway.console.port, mac.hex(":"))
             gateway.answered(mac)
             self.heard_through[mac] = gateway
+        elif self.only and mac.hex(":") not in self.only:
+            return
         elif gateway.mac:
             if mac != gateway.mac:
                 self._health.heard_others_at[gateway] = self.now
@@ -268,13 +298,22 @@ class Cluster:
             failure = Failure(cause, f"Board {shown(mac)} failed:\n{traceback}", mac)
             self._failure = self._failure or (board, failure)
         elif (call := self._calls.get(ticket)) and call.board.address == source:
-            if not call.takes(kind, body):
+            if kind == messages.BUSY:
+                self._refused(call, body)
+            elif not call.takes(kind, body):
                 text = f"Board {call.board.name} failed: its answer to `{call.name}` makes no sense."
                 self._failure = self._failure or (board, Failure(Kind.COMPUTATION, text, call.board.mac))
             elif kind == messages.TOKENS:
                 call.tokens += json.loads(body)
             else:
                 call.reply = body
+
+    def _refused(self, call: _Call, about: bytes) -> None:
+        if call.name == "describe" or (call.name == _LEASING_CALL and call.board not in self.boards):
+            call.reply = about.removesuffix(b"}") + b', "busy": true}'
+            return
+        text = f"Board {call.board.name} is busy for another run. {leases.CURE}."
+        self._failure = self._failure or (None, Failure(Kind.DEVICE, text, call.board.mac))
 
     def _check(self, board: Board) -> None:
         if check := self._checks.get(board):

@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from espflock.cluster import sharing
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
+from espflock.devices import leases
 from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.known import known_ports
 from espflock.devices.names import shown
@@ -35,17 +37,20 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
         if not gateway.mac:
             cluster.observer.note(_silence(gateway))
     _refuse_clashes(sorted(cluster.heard_through))
-    return _meet(cluster)
+    boards = describe(cluster, cluster.heard_through)
+    if sharing.outwait_dead_hosts(cluster, boards):
+        boards = describe(cluster, cluster.heard_through)
+    return _meet(cluster, boards)
 
 
 def discover_again(cluster: Cluster, expected: int, left_out: Collection[bytes]) -> list[Board]:
     """After a failure, when a port may well stay silent. Boards left out are not among the `expected`."""
-    _listen(cluster, expected, every_port=False, left_out=left_out)
-    return _meet(cluster)
+    _listen(cluster, expected, every_port=False, left_out=cluster.unavailable.union(left_out))
+    return _meet(cluster, describe(cluster, cluster.heard_through))
 
 
-def _meet(cluster: Cluster) -> list[Board]:
-    boards = describe(cluster, cluster.heard_through)
+def _meet(cluster: Cluster, boards: list[Board]) -> list[Board]:
+    boards = sharing.keep_clear(cluster, boards)
     for gateway in cluster.gateways.values():
         gateway.text.clear()
         gateway.relaying = any(board.gateway is gateway and not board.on_usb for board in boards)
@@ -102,12 +107,16 @@ def _silence(gateway: Gateway) -> str:
     port = gateway.console.port
     if gateway.lost is not None:
         return f"The port {port} went away after it was opened. Check the cable and the board's power."
+    doctor = f"`espflock doctor --port {port}` shows"
     if port in known_ports(deployed=True):
         return (
-            f"The board on {port} runs a deployed model, and does not answer. To take part in rounds, its "
-            f"main.py must call `poll` of `flock.rounds.Model`.{gateway.last_words()}"
+            f"The board on {port} runs a deployed model, and does not answer. {doctor} how it is. To take "
+            f"part in rounds, its main.py must call `poll` of `flock.rounds.Model`.{gateway.last_words()}"
         )
-    return f"No espflock firmware answers on {port}; `espflock flash` installs it.{gateway.last_words()}"
+    return (
+        f"No espflock firmware answers on {port}. {doctor} whether it runs a deployed model. "
+        f"If it does not, `espflock flash` installs the firmware.{gateway.last_words()}"
+    )
 
 
 def _refuse_clashes(macs: list[bytes]) -> None:
@@ -137,6 +146,10 @@ def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
 
 def unfit(board: Board, deployed: bool = False) -> str | None:
     """Why it cannot serve. A deployed board takes part only in work that is for `deployed` ones."""
+    if board.busy:
+        return f"it is busy for another run. {leases.CURE}"
+    if board.obstacle:
+        return board.obstacle
     if board.deployed and not deployed:
         return "it runs a deployed model. `espflock flash --port PORT` makes it serve again"
     if board.problem:
@@ -149,7 +162,15 @@ def unfit(board: Board, deployed: bool = False) -> str | None:
 
 
 def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> list[Board]:
-    """Those that can serve together. The user hears of the others."""
+    """Those that can serve together, with their leases. The user hears of the others."""
+    groups = _by_network(board for board in boards if not unfit(board, deployed))
+    if len(groups) > 1:
+        choices = " or ".join(f"--only {','.join(board.name for board in group)}" for group in groups)
+        raise UserError(
+            "These boards differ in key, channel or link, so they cannot hear one another. "
+            f"Give {choices}, or run `espflock flash --cluster default` once for all of them."
+        )
+    cluster.lease(groups[0] if groups else [])
     reasons = {board: unfit(board, deployed) for board in boards}
     problems = [f"Board {board.name} cannot serve: {reason}." for board, reason in reasons.items() if reason]
     good = [board for board in boards if not reasons[board]]
@@ -157,9 +178,11 @@ def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> lis
         raise UserError(" ".join(problems) or "No board answers. Check their power, then try again.")
     for problem in problems:
         cluster.observer.note(problem)
-    if len({board.about["installed"]["network"] for board in good}) > 1:
-        raise UserError(
-            "These boards differ in key, channel or link, so they cannot hear one another. "
-            "Run `espflock flash` once for all of them."
-        )
     return good
+
+
+def _by_network(boards: Iterable[Board]) -> list[list[Board]]:
+    groups: dict[str, list[Board]] = {}
+    for board in boards:
+        groups.setdefault(board.about["installed"]["network"], []).append(board)
+    return list(groups.values())

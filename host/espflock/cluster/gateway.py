@@ -24,8 +24,11 @@ _BOOT = re.compile(r"rst:0x|entry 0x|soft reboot")
 
 
 class Gateway:
-    def __init__(self, console: Console, now: int = 0) -> None:
+    def __init__(self, console: Console, now: int = 0, host: int = 0) -> None:
+        """The id `host` reserves the board on this port, and renews that host's leases."""
         self.console = console
+        self.host = host
+        self.busy = False  # its board serves another host, which must not notice us
         self.mac: bytes | None = None  # of the board on this port, once it has answered
         self.endpoint: Endpoint | None = None
         self.relaying = True
@@ -46,7 +49,7 @@ class Gateway:
     def start_afresh(self) -> None:
         """What was queued for its boards is dropped, and they are found anew."""
         self.mac = self.endpoint = None
-        self.relaying = True
+        self.relaying, self.busy = True, False
         self.ask_for(0)
         if self.lost is not None:  # a search may end at once, if a relay hears this board
             self.reopen()
@@ -121,7 +124,8 @@ class Gateway:
             self._greetings += 1
             scouts = self.scouting and self._greetings % _SCOUTING_EVERY == 0
             relay = _EVERYONE if self.relaying else _NEWCOMERS * scouts
-            greeting = messages.pack(messages.DISCOVER, 0, relay, stage=self._baud // 100)
+            relay, baud = (0, 0) if self.busy else (relay, self._baud)
+            greeting = messages.pack(messages.DISCOVER, self.host, relay, stage=baud // 100)
             self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
 
     def last_words(self) -> str:

@@ -1,4 +1,4 @@
-"""From what --port says to ports."""
+"""From what --port and --only say to ports and boards."""
 
 import contextlib
 import os
@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 from espflock.cluster import discovery
 from espflock.cluster.cluster import Cluster
 from espflock.devices import names
+from espflock.devices.flashing import network
 from espflock.devices.known import known_ports
+from espflock.devices.ports import port_named
 from espflock.devices.whereabouts import remember_port, remembered_port
 from espflock.errors import UserError
 from espflock.progress import Observer
@@ -32,6 +34,30 @@ def locate(words: Sequence[str]) -> list[str]:
     return list(ports.values())
 
 
+def macs_meant(words: Sequence[str]) -> list[str]:
+    """Each word is a board's name or MAC, a cluster's name, or several of those with commas between."""
+    macs = []
+    for word in ",".join([words] if isinstance(words, str) else words).split(",") if words else ():
+        word = word.strip()
+        meant = [mac] if (mac := names.mac_of(word)) else network.members().get(word.casefold())
+        if not meant:
+            raise UserError(
+                f"{names.unknown_name(word)}\n--only takes boards' names or MACs, which `espflock discover` "
+                "lists, or a name from `espflock flash --cluster`."
+            )
+        macs += meant
+    return list(dict.fromkeys(macs))
+
+
+def ports_among(macs: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Those boards' own ports. If any ports are `given`, each must be one of them."""
+    ports, devices = locate(macs), [port_named(port) for port in locate(given)]
+    for mac, port in zip(macs, ports, strict=True):
+        if devices and port_named(port) not in devices:
+            raise UserError(f"Board {names.shown(mac)} is on {port}, which --port omits. Leave --port out.")
+    return ports
+
+
 def board_meant(word: str) -> str | None:
     """The MAC, or None for a port. On a PC where boards have names, a mistyped one is refused here."""
     mac = names.mac_of(word)
@@ -47,7 +73,7 @@ def ports_of(words: Sequence[str]) -> list[str]:
 
 def _ask_known_ports(skipped: Collection[str]) -> None:
     """Only those that a command without --port would open. One that is in use is passed over."""
-    with Cluster([], Observer()) as cluster:
+    with Cluster([], Observer(), reserves=False) as cluster:
         cluster.find_ports = lambda: [port for port in known_ports() if port not in skipped]
         cluster.start_afresh()
         if cluster.gateways:

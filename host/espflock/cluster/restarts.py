@@ -19,7 +19,7 @@ def explain(cluster: Cluster, boards: Sequence[Board], failure: Failure) -> Fail
     cluster.next_plan()  # so that further errors of the failed work are ignored
     causes = {}
     for board, about in _ask_each(cluster, boards, "describe").items():
-        if board.runs_our_firmware and about["boots"] > board.about["boots"]:
+        if board.runs_our_firmware and not about.get("busy") and about["boots"] > board.about["boots"]:
             board.about = about
             causes[board.mac] = _cause(cluster, board)
     return Failure(Kind.RESTART, "\n".join(causes.values()), *causes) if causes else failure

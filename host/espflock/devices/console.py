@@ -27,6 +27,10 @@ _OURS = re.compile(rb"(#<[A-Za-z0-9+/=]{16,}(?=#[<+]|$)|#\+(?=#[<+]|$))")
 _START_OF_OURS = re.compile(rb"#(\+|<[A-Za-z0-9+/=]*)?$")
 
 
+class PortInUseError(UserError):
+    pass
+
+
 @dataclass(frozen=True)
 class Arrival:
     """One of: a frame, a line of the board's own text, the reason why the port is gone, or a mere credit."""
@@ -57,7 +61,9 @@ def open_port(port: str) -> serial.Serial:
             connection.dtr = True
             connection.rts = True
     except Exception as error:  # pyserial lets termios.error through, which Windows could not even name
-        raise UserError(
+        # Windows opens a port for one program only, and has no permissions to lack.
+        in_use = "lock port" in str(error) or (sys.platform == "win32" and "PermissionError" in str(error))
+        raise (PortInUseError if in_use else UserError)(
             f"Cannot open {port}: {error}. "
             "Check the cable and the name, and close other programs that use it."
         ) from error

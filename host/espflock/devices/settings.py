@@ -10,6 +10,7 @@ from espflock.devices.profiles import Profile
 
 SETTINGS_PATH = "/espflock/settings.json"
 SETTINGS_VERSION = 1
+DEFAULT_CLUSTER = "default"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Network:
     channel: int = 6
     link: str = "espnow"
     baud: int = defaults.BAUD
+    cluster: str = field(default=DEFAULT_CLUSTER, repr=False)  # the name under which the PC keeps it
 
     @property
     def id(self) -> str:

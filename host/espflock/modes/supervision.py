@@ -64,7 +64,7 @@ class Supervision:
         self._boards = boards  # those of the plan, and its spares
         self._found = boards  # by the latest search, which may have reached them through other ports
         self._expected = len(boards)
-        self._considered = {board.mac for board in boards}
+        self._considered = {board.mac for board in boards} | cluster.unavailable
         self.plan = self._plan(boards, link, is_first=True)
         self._stale = False
         cluster.on_status = lambda: cluster.observer.statistics(self.tally())
@@ -74,6 +74,7 @@ class Supervision:
         with self._cluster.observer.interlude() if again else contextlib.nullcontext():
             if again:
                 self._regroup()
+            self._give_back_spares()
             mode = self._load(self._boards, self.plan, adapter)
         for shard in self.plan.shards:
             self._held.setdefault(self._boards[shard.board].mac, set()).update(shard.stages)
@@ -140,6 +141,13 @@ class Supervision:
         links = self._cluster.statistics.links(self._cluster.gateways)
         return {"recoveries": self.recovery.attempted, "recovery": self.recovery.summary(), "links": links}
 
+    def _give_back_spares(self) -> None:
+        """On wires a spare passes frames on, at a rate that is the whole cluster's."""
+        working = {shard.board for shard in self.plan.shards}
+        for index, board in enumerate(self._boards):
+            if index not in working and board.has_radio and not board.on_usb:
+                self._cluster.give_back(board)
+
     def _choose_scout(self) -> None:
         """A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has."""
         working = [self._boards[shard.board] for shard in self.plan.shards]
@@ -159,7 +167,7 @@ class Supervision:
             cluster.observer.phase("Finding the boards again")
             self._found = []  # a search forgets every connection
             self._found = found = find_again(cluster, self._boards, self._expected, self.recovery.left_out)
-            self._considered = {board.mac for board in found}
+            self._considered = {board.mac for board in found} | cluster.unavailable
             serving = [board for board in found if board.mac not in self.recovery.left_out]
             missing = self._settle(serving)
             if missing and serving != found and not found[0].has_radio:

@@ -1,15 +1,18 @@
-"""This PC's cluster: its key, the link last chosen, and the order in which its boards joined."""
+"""This PC's clusters: their keys, the link last chosen for each, and the order in which boards joined."""
 
 import dataclasses
-import json
-import os
+import hmac
 import re
 import secrets
 import threading
+from pathlib import Path
+
+import filelock
 
 from espflock import defaults
+from espflock.devices import names
 from espflock.devices.private import make_private_dir, private_dir, read_record, write_record
-from espflock.devices.settings import Network
+from espflock.devices.settings import DEFAULT_CLUSTER, Network
 from espflock.errors import UserError
 
 CHANNELS = range(1, 12)  # the stock images allow only those that are legal everywhere
@@ -17,17 +20,20 @@ _VERSION = 1
 _LOCK = threading.Lock()
 
 
-def cluster_key() -> bytes:
-    """Made on first use, and never written again."""
+def cluster_key(cluster: str = DEFAULT_CLUSTER) -> bytes:
+    """Made on first use, and never written again. Other clusters' keys follow from it and their names."""
     path = make_private_dir() / "key.json"
     cure = "Put it back from a backup, or delete it and flash all boards again."
     if not path.exists():
-        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            json.dump({"version": _VERSION, "key": secrets.token_hex(16)}, file)
+        with filelock.FileLock(path.with_suffix(".lock"), mode=0o600):
+            if not path.exists():
+                write_record(path, _VERSION, {"key": secrets.token_hex(16)})
     key = read_record(path, _VERSION, {"key": ""}, cure)["key"]
     if not re.fullmatch("[0-9a-f]{32}", key):
         raise UserError(f"{path} is damaged. {cure}")
-    return bytes.fromhex(key)
+    if cluster == DEFAULT_CLUSTER:
+        return bytes.fromhex(key)
+    return hmac.digest(bytes.fromhex(key), cluster.encode(), "sha256")[:16]
 
 
 @dataclasses.dataclass
@@ -38,14 +44,37 @@ class _Choices:
     macs: list[str] = dataclasses.field(default_factory=list)
 
 
-def _load() -> _Choices:
+def _path(cluster: str) -> Path:
+    return private_dir() / ("cluster.json" if cluster == DEFAULT_CLUSTER else f"cluster-{cluster}.json")
+
+
+def _load(cluster: str) -> _Choices:
     cure = "Delete it, and flash all boards again."
-    return _Choices(**read_record(private_dir() / "cluster.json", _VERSION, vars(_Choices()), cure))
+    return _Choices(**read_record(_path(cluster), _VERSION, vars(_Choices()), cure))
 
 
-def choose_network(channel: int | None, link: str | None, baud: int | None) -> Network:
-    """What is not given stays as it was for the last board."""
-    last = _load()
+def members() -> dict[str, list[str]]:
+    """The MACs of the boards that this PC has set up, by the name of their cluster."""
+    named = sorted(path.stem.removeprefix("cluster-") for path in private_dir().glob("cluster-*.json"))
+    return {cluster: _load(cluster).macs for cluster in (DEFAULT_CLUSTER, *named)}
+
+
+def cluster_of(mac: str | None) -> str:
+    return next((cluster for cluster, macs in members().items() if mac in macs), DEFAULT_CLUSTER)
+
+
+def cluster_named(name: str) -> str:
+    """In the form in which it is kept."""
+    if reason := names.objection(name) or (names.mac_of(name) and "a board has it"):
+        raise UserError(f"'{name}' cannot be a cluster's name: {reason}. Choose another, such as bench-2.")
+    return name.casefold()
+
+
+def choose_network(
+    channel: int | None, link: str | None, baud: int | None, cluster: str = DEFAULT_CLUSTER
+) -> Network:
+    """What is not given stays as it was for the cluster's last board."""
+    last = _load(cluster)
     link = link or last.link
     if channel is not None and channel not in CHANNELS:
         raise UserError(f"There is no channel {channel}. Give --channel {CHANNELS[0]} to {CHANNELS[-1]}.")
@@ -53,12 +82,12 @@ def choose_network(channel: int | None, link: str | None, baud: int | None) -> N
         raise UserError("--link is espnow or uart.")
     if baud is not None and (link != "uart" or not defaults.BAUDS[0] <= baud <= defaults.BAUDS[1]):
         raise UserError("--baud needs --link uart, and runs from {} to {}.".format(*defaults.BAUDS))
-    return Network(cluster_key(), channel or last.channel, link, baud or last.baud)
+    return Network(cluster_key(cluster), channel or last.channel, link, baud or last.baud, cluster)
 
 
-def objection_to_wires(link: str | None) -> str | None:
+def objection_to_wires(link: str | None, cluster: str = DEFAULT_CLUSTER) -> str | None:
     """Why a board without a radio may not bring the cluster onto wires. `link` is what the user gave."""
-    last = _load()
+    last = _load(cluster)
     cure = "Give --link uart, with all of the cluster's boards on USB, and then wire them."
     if link == "espnow":
         return f"--link espnow needs one. {cure}"
@@ -69,7 +98,7 @@ def objection_to_wires(link: str | None) -> str | None:
 
 def left_behind(network: Network) -> list[str]:
     """The MACs of the boards that were set up for another channel or link."""
-    last = _load()
+    last = _load(network.cluster)
     same = (last.channel, last.link, last.baud) == (network.channel, network.link, network.baud)
     return [] if same else last.macs
 
@@ -77,7 +106,10 @@ def left_behind(network: Network) -> list[str]:
 def join(network: Network, mac: str) -> int:
     """Remembers the network for later boards, and gives this one its turn."""
     with _LOCK:
-        macs = list(dict.fromkeys([*_load().macs, mac]))
+        if (earlier := cluster_of(mac)) != network.cluster and mac in (left := _load(earlier)).macs:
+            left.macs.remove(mac)
+            write_record(_path(earlier), _VERSION, vars(left))
+        macs = list(dict.fromkeys([*_load(network.cluster).macs, mac]))
         choices = _Choices(network.channel, network.link, network.baud, macs)
-        write_record(private_dir() / "cluster.json", _VERSION, vars(choices))
+        write_record(_path(network.cluster), _VERSION, vars(choices))
         return macs.index(mac)

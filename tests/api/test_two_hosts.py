@@ -1,0 +1,96 @@
+"""Two runs within reach of the same boards."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from espflock.api.boards import connect
+from espflock.cluster import discovery
+from espflock.cluster.recovery import Failure
+from espflock.demo import SHIP_LOG
+from espflock.devices import leases
+from espflock.devices.console import open_port
+from espflock.errors import UserError
+from espflock.progress import Observer
+from tests.rig import CONTEXT, MODEL, Script, boards_with, name_of, reference_tokens, write
+
+DISCOVER = discovery.discover  # which expects no number of boards
+TRAINING = {"tokens": 64, "context": 16}
+
+
+@pytest.fixture(scope="module")
+def boards():
+    with boards_with("3xesp32-s3") as running:
+        yield running
+
+
+@contextlib.contextmanager
+def first_run(where, tmp_path):
+    """A run that keeps its boards after its first step, as long as the block lasts. It must not notice."""
+    training, ended, clusters = threading.Event(), threading.Event(), []
+
+    def on_step(_):
+        training.set()
+        while not ended.is_set():
+            clusters[0].pump()
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        discover = discovery.discover
+        patch.setattr(discovery, "discover", lambda on, **_: clusters.append(on) or discover(on))
+        text = tmp_path / "log.txt"
+        text.write_text("\n".join(line[:40] for line in SHIP_LOG.read_text().splitlines()[:10]))
+        run = pool.submit(api.train, MODEL, text, where=where, runs=tmp_path, on_step=on_step, **TRAINING)
+        try:
+            while not training.wait(0.1):
+                assert not run.done(), run.exception()
+            yield
+        finally:
+            ended.set()
+        result = run.result()
+    expected = api.train(MODEL, text, where=Where(reference=True), runs=tmp_path, **TRAINING)
+    assert (result["adapter_sha256"], result["recoveries"]) == (expected["adapter_sha256"], 0)
+
+
+def test_a_second_run_gets_only_the_boards_that_the_first_does_not_use(boards, tmp_path):
+    split = f"{name_of(boards, 0)}=head..attention0,{name_of(boards, 1)}=feed-forward0"
+    with first_run(Where(ports=boards.ports[:1], split=split, retries=0), tmp_path):
+        with pytest.raises(UserError, match="busy for another run"), open_port(boards.ports[1]) as port:
+            leases.refuse_busy(port)
+        script = Script()
+        second = write(boards.ports[1:], script)
+        assert second["tokens"] == reference_tokens()
+        assert [board["mac"] for board in second["boards"]] == [name_of(boards, 2)]
+        assert any(name_of(boards, 1) in note and "busy" in note for note in script.notes)
+
+        with pytest.raises(UserError, match=r"busy for another run.*reached only through"):
+            write(boards.ports[1:2])
+        with connect(Where(ports=boards.ports[1:2]), Observer()) as (cluster, found):
+            assert [board.summary()["busy"] for board in found[:2]] == [True, True]
+            for call in (["restart"], ["release"], ["seek", 3], ["remove", "00"]):
+                with pytest.raises(Failure, match="busy for another run"):
+                    cluster.answers([cluster.ask(found[0], *call)])
+    assert not any(each.resets for each in boards.statistics())
+
+
+def test_the_boards_of_a_host_that_is_gone_are_free_for_one_on_another_port(boards):
+    """No host says goodbye, so one that ends is like one that dies."""
+    for ports in (boards.ports[:1], boards.ports[1:2]):
+        with connect(Where(ports=ports), Observer()) as (cluster, found):
+            assert len(discovery.usable(cluster, found)) == 3
+
+
+def test_only_the_named_boards_work_even_through_another(boards, monkeypatch):
+    monkeypatch.setattr(discovery, "discover", lambda on, **_: DISCOVER(on))
+    api.name(name_of(boards, 2), "right")
+    where = Where(ports=boards.ports[1:2], only=["right"], retries=0)
+    result = api.generate(MODEL, "Once upon", where=where, tokens=30, context=CONTEXT)
+    assert result["tokens"] == reference_tokens()
+    assert [board["mac"] for board in result["boards"]] == [name_of(boards, 2)]
+    with pytest.raises(UserError, match="No board has the name 'rihgt'"):
+        Where(only=["rihgt"])
+    with pytest.raises(UserError, match="02:00:00:00:00:09 does not answer"):
+        api.discover(Where(ports=boards.ports[1:2], only=["02:00:00:00:00:09"]))
