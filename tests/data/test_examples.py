@@ -77,6 +77,11 @@ def test_a_lone_column_keeps_its_commas(tmp_path):
     ]
 
 
+def test_a_space_after_each_separator_is_kept_only_before_a_completion(tmp_path):
+    text = "id, text, prompt, completion\n1, Calm., , \n2, , Wind?, Fair"
+    assert read(tmp_path, "a.csv", text) == [("", "Calm.", 1), ("Wind?", " Fair", 1)]
+
+
 def test_what_is_left_out_is_named(tmp_path):
     (tmp_path / "a.csv").write_text("Log\nid,Text,,label,output\n1,One two,x,sea,two\n2,,,,\n")
     (tmp_path / "b.png").write_bytes(b"\x89PNG\0")
@@ -136,6 +141,7 @@ def test_a_faulty_record_is_refused_with_its_file_line_and_cause(tmp_path, recor
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: the row has 3 cell"),
         ("a.csv", 'id,text\n1,"a\n2,b', "row 2: a cell's double quote is never closed"),
         ("a.csv", 'text\n"Hi," he said', "row 2: a cell's double quote"),
+        ("a.csv", 'id, text\n1, "Calm."', "line 2: a space stands between"),
         ("a.csv", "text,Text\na,b", "line 2: two keys or columns are named `text`"),
         ("a.csv", "text,intent\nfan on,fan 1", "line 2: is `intent` the answer"),
         ("a.csv", "Question;Text\nWind?;Fair", "line 2: is `question` the question"),

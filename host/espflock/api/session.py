@@ -99,7 +99,13 @@ class Model:
         return CorpusReader(self.loaded.tokenizer, context, longest, group, observer.note)
 
     def encode_prompt(self, prompt: str, context: int) -> list[int]:
-        tokens = self.loaded.tokenizer.encode(text := clean(prompt))
+        try:  # bytes that the locale cannot decode reach Python as surrogates
+            text = clean(prompt.encode(errors="surrogateescape").decode())
+        except UnicodeError:
+            raise UserError(
+                "The prompt is not UTF-8.\nSet the terminal or the file to that encoding."
+            ) from None
+        tokens = self.loaded.tokenizer.encode(text)
         if lost := alphabet.Alphabet(self.loaded.tokenizer).lost(text, tokens):
             raise alphabet.refusal("The prompt", lost)
         if len(tokens) >= context:

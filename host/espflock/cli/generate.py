@@ -58,7 +58,8 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
 def _lines() -> Iterator[str]:
     with contextlib.suppress(click.Abort):
         while True:
-            yield click.prompt("", "", prompt_suffix="> ", show_default=False, err=True)
+            line = click.prompt("", "", prompt_suffix="> ", show_default=False, err=True)
+            yield from line.splitlines() or [""]  # a piped file may have another system's line ends
 
 
 def _print_result(result: dict[str, Any], observer: Observer) -> None:

@@ -151,16 +151,25 @@ def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[st
     if len(set(names)) < len(names):
         twice = Counter(names).most_common(1)[0][0]
         raise UserError(f"{file}, line {number}: two columns are named {twice}.\nRename one.")
+    # Where the header has a space after each separator, so have the rows. A completion needs its space.
+    is_padded = all(cell.startswith(" ") for cell in header[1:])
+    padded = [name for name in names[1:] if is_padded and _key(name) != "completion"]
     for number, cells in rows:
         if cells == header or not "".join(cells).strip():  # files joined end to end repeat the header
             continue
+        if is_padded and any(cell.startswith(' "') for cell in cells[1:]):
+            raise UserError(
+                f"{file}, line {number}: a space stands between a separator and a cell's double quote.\n"
+                "Remove the spaces after the separators."
+            )
         if len(cells) != len(header):
             raise UserError(
                 f"{file}, line {number}: the row has {len(cells)} cell(s), and the header {len(header)}.\n"
                 "Put a cell in double quotes if it holds the separator or a line end, "
                 "and double each quote in it."
             )
-        yield number, dict(zip(names, cells, strict=True))
+        record = dict(zip(names, cells, strict=True))
+        yield number, record | {name: record[name].removeprefix(" ") for name in padded}
 
 
 def _of_record(file: Path, number: int, record: object, group: str | None, notes: Notes) -> Example | None:
