@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from espflock.devices.flashing.deployment import Parcel
+from espflock.devices.deployment import CLASSIFIER, Deployment
+from espflock.devices.flashing.deployment import Parcel, folder_of
 from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
 from espflock.models.adapter import Adapter
@@ -42,8 +43,9 @@ def random_rows(classifier, labels, seed=0):
 
 def deployed_files(classifier, adapter=None):
     """What `deploy` puts on a board, for boards that start with it."""
-    parcel = Parcel(*deployed.contents(quantise_classifier(classifier), adapter), 0)
-    return parcel.on_board() | {parcel.described()["learned"] + "/partial": b""}
+    record = Deployment(classifier.sha256, CLASSIFIER, classifier.name, adapter and adapter.sha256)
+    parcel = Parcel(record, *deployed.contents(quantise_classifier(classifier), adapter), 0)
+    return parcel.on_board() | {folder_of(record.model) + "/partial": b""}
 
 
 def tuned_on(classifier, values, labels, start=None):

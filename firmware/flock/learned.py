@@ -14,14 +14,11 @@ if False:
 
     from flockcore.shard import Buffer
 
-STATE = (
-    "<4sii"  # begins the adapter's file: the magic, the deployment's edition, the rows given at its tuning
-)
-MAGIC = b"FLT\x01"
-
-_HEADER = const(8)
-_MAGIC = const(b"FLL\x01")
+HEADER = const(8)  # of a class's file
+ROWS_MAGIC = b"FLL\x01"
 _PIECE = const(256)
+
+shared: "Any" = None  # the one `Store`, however many models are open
 
 
 def replace(path: str, pieces: "Iterable[Buffer]") -> None:
@@ -30,6 +27,13 @@ def replace(path: str, pieces: "Iterable[Buffer]") -> None:
         for piece in pieces:
             file.write(piece)
     os.rename(partial, path)
+
+
+def pieces_of(path: str, start: int) -> "Iterator[bytes]":
+    with open(path, "rb") as file:
+        file.seek(start)
+        while piece := file.read(_PIECE):
+            yield piece
 
 
 class Store:
@@ -43,18 +47,9 @@ class Store:
         self.label = 0
         self.given = [0] * classes  # with those that were dropped
         self.counts = [0] * classes
-        for label in range(classes):
-            try:
-                with open(self.path(label), "rb") as file:
-                    header, size = file.read(_HEADER), file.seek(0, 2) - _HEADER
-            except OSError as error:
-                if error.args[0] != 2:  # ENOENT
-                    raise
-                continue
-            if size < 0 or header[:4] != _MAGIC or size % self.size:
-                raise ValueError("damaged rows; delete " + self.path(label))
-            self.given[label] = struct.unpack_from("<I", header, 4)[0]
-            self.counts[label] = size // self.size
+        self.changes = 0  # of the files, that a model has to read again
+        self.lesson = self.taught_at = 0  # the number of the change that further rows belong to
+        self.kept: list[int] = []  # the classes whose files that change has copied
 
     def path(self, label: int) -> str:
         return self.folder + "/rows" + str(label)
@@ -68,29 +63,21 @@ class Store:
         if not self.file or label != self.label:
             self.close()
             self.file, self.label = open(self.path(label), "rb"), label  # noqa: SIM115
-        self.file.seek(_HEADER + self.size * index)
+        self.file.seek(HEADER + self.size * index)
         self.file.readinto(into)
 
     def add(self, label: int, row: "Buffer") -> None:
         kept = min(self.counts[label], self.room - 1)
 
         def pieces() -> "Iterator[Buffer]":
-            yield _MAGIC + struct.pack("<I", self.given[label] + 1)
+            yield ROWS_MAGIC + struct.pack("<I", self.given[label] + 1)
             if kept:
-                with open(self.path(label), "rb") as file:
-                    file.seek(-kept * self.size, 2)
-                    while piece := file.read(_PIECE):
-                        yield piece
+                yield from pieces_of(self.path(label), HEADER + (self.counts[label] - kept) * self.size)
             yield row
 
         self.close()
+        self.changes += 1  # in case Ctrl-C leaves the counts behind
         replace(self.path(label), pieces())
         self.given[label] += 1
         self.counts[label] = kept + 1
-
-    def clear(self) -> None:
-        self.close()
-        for label, count in enumerate(self.counts):
-            if count:
-                os.remove(self.path(label))
-                self.given[label] = self.counts[label] = 0
+        self.changes -= 1

@@ -7,8 +7,7 @@ import time
 from array import array
 from binascii import crc32, unhexlify
 
-from flock import borrow, stages
-from flock.learned import MAGIC, STATE, Store
+from flock import borrow, learned, stages
 from flock.learner import Learner, Network
 from flockcore import const
 
@@ -18,7 +17,7 @@ if False:
 _FOLDER = const("/espflock/model/")
 _VERSION = const(1)
 _STATE_BYTES = const(12)
-_RESETTING = const(-1)
+_STATE_MAGIC = const(b"FLT\x01")
 _FULL_DBM = const(20)
 
 
@@ -34,43 +33,77 @@ def load(model: "Any", about: "Any") -> None:
         from flock.features import Features
 
         model._features = [Features(about["window"]), Features(about["window"])]
-    model._edition = about["edition"]
+    model._starts = [each[1] for each in about["stages"]]
     files = [(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]]
     model._network = network = Network(stages.load(files, 1, 1, 1, True))
     borrow("flockcore.shard")  # which only the loader needed
-    model._store = Store(about["learned"], network.classes, network.features, about["room"])
+    if not learned.shared:
+        learned.shared = learned.Store(about["learned"], network.classes, network.features, about["room"])
+    model._store = learned.shared
     model._learner = Learner(network, model._store, about["stand_ins"] and _FOLDER + about["stand_ins"])
     model._path = about["learned"] + "/adapter"
     model._single = array("f", (0,))
     model._blobs = [stage.blobs[0] for stage in network.stages]
     model._spare = [bytearray(blob) for blob in model._blobs]
-    _restore(model)
+    restore(model)
 
 
-def _is_like(blob: bytes, own: bytearray) -> bool:
-    """Whether it is a sound adapter for the same stage. All that ends in its own CRC-32 has this one."""
-    return len(blob) == len(own) and own[:8] == blob[:8] and crc32(blob) == 0x2144DF1C
+def restore(model: "Any") -> None:
+    """Reads what has been learned, as the flash has it now."""
+    borrow("flock.history").finish()
+    store = model._store
+    store.close()
+    for label in range(len(store.counts)):
+        header, size = _beginning(store.path(label), learned.HEADER)
+        size = size and size - learned.HEADER
+        if size < 0 or size % store.size or (header and header[:4] != learned.ROWS_MAGIC):
+            raise ValueError("damaged rows; delete " + store.path(label))
+        store.given[label] = int.from_bytes(header[4:], "little")
+        store.counts[label] = size // store.size
+    model._tuning = None
+    header = _beginning(model._path, _STATE_BYTES)[0]
+    if header.startswith(_STATE_MAGIC) and _is_sound(model):
+        model._read(model._blobs, 0)
+        model._tuned = struct.unpack_from("<i", header, 8)[0]
+        model._seen = store.changes
+    else:  # a new deployment, or a file that has gone bad
+        _read_start(model)
+        model._write(0, model._spare)
 
 
-def _restore(model: "Any") -> None:
+def _beginning(path: str, count: int) -> "tuple[bytes, int]":
+    """And the file's size. A missing file is empty."""
     try:
-        with open(model._path, "rb") as file:
-            header = file.read(_STATE_BYTES)
-            blobs = [file.read(len(blob)) for blob in model._blobs * 2]
+        with open(path, "rb") as file:
+            return file.read(count), file.seek(0, 2)
     except OSError as error:
         if error.args[0] != 2:  # ENOENT
             raise
-        header, blobs = b"", []
-    # A deployment without an adapter, whose edition is 0, takes over from any other.
-    ours = header.startswith(struct.pack(STATE, MAGIC, model._edition, 0)[: 8 if model._edition else 4])
-    if not (ours and all(map(_is_like, blobs, model._blobs * 2))):
-        # A new deployment, or a file that has gone bad. An adapter from the PC holds until the next row.
-        model._begin_with_spare(sum(model._store.given) if model._edition and not ours else 0)
-        return
-    model._read(model._blobs, 0)
-    model._tuned = struct.unpack(STATE, header)[2]
-    if model._tuned == _RESETTING:
-        model._finish_reset()
+    return b"", 0
+
+
+def _is_sound(model: "Any") -> bool:
+    """All that ends in its own CRC-32 has this one."""
+    with open(model._path, "rb") as file:
+        file.seek(_STATE_BYTES)
+        for own in model._blobs * 2:
+            blob = file.read(len(own))
+            if len(blob) != len(own) or own[:8] != blob[:8] or crc32(blob) != 0x2144DF1C:
+                return False
+    return True
+
+
+def _read_start(model: "Any") -> None:
+    for blob, path in zip(model._spare, model._starts):
+        with open(_FOLDER + path, "rb") as file:
+            file.readinto(blob)
+
+
+def reset(model: "Any") -> None:
+    _read_start(model)
+    for stage, blob in zip(model._network.stages, model._spare):
+        blob[8 + 2 * blob[6] * stage.dim : -4] = b"\0\x80" * (blob[6] * stage.inner)  # B, as zeros
+    borrow("flock.history").reset(model._store, model._state(0, model._spare))
 
 
 def join(model: "Any", kernels: "Any", calls: "Any") -> None:
@@ -82,7 +115,7 @@ def join(model: "Any", kernels: "Any", calls: "Any") -> None:
     settings, about = start.introduce()
     about.update(kernels)
     about["capacity"] = 0
-    about["deployed"] = {"model": model.sha256, "rank": model._blobs[0][6], "rows": []}
+    about["deployed"] = dict(start.deployment()["deployed"], rank=model._blobs[0][6], rows=[])
     model._node = node = Node(about, start.own_mac(), Console(), None)
     node.calls = calls(node)
     if settings["installed"]["link"] == "uart":

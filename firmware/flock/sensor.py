@@ -6,6 +6,7 @@
     label, confidence = model.predict(sample)
     model.learn(sample, "walking")
     model.poll()  # in the main loop; or `model.save()`, which waits
+    model.undo()
 
 The adapter is always made anew from one start and all the stored rows, so the order in which classes
 arrive does not matter, and tuning that a power cut ended is simply done again. See docs/sensors.md.
@@ -24,7 +25,7 @@ try:
 except MemoryError:
     raise MemoryError("no room for the kernels: import flock before Wi-Fi starts, and press RESET") from None
 
-from flock.learned import MAGIC, STATE, replace
+from flock.learned import replace
 from flock.stages.projection import seal
 
 if False:
@@ -37,9 +38,9 @@ if False:
 
 _FOLDER = const("/espflock/model/")
 _STATE_BYTES = const(12)
-_RESETTING = const(-1)  # in place of the rows given: they are being removed
 _REACH = const(0x40000)  # of a shifted value from its offset
 _SLICE_MS = const(4)
+_BREAK_MS = const(10000)  # with no call of `learn`, which ends a lesson
 
 
 def _about() -> "Any":
@@ -59,7 +60,7 @@ class Model:
         _inputs: int
         _scaling: Any
         _recipe: list[int]
-        _edition: int
+        _starts: list[str]  # the files of the adapter that it was deployed with
         _network: Network
         _store: Store
         _learner: Learner
@@ -76,11 +77,13 @@ class Model:
             raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
-        self._learning = -1
+        self._learning = self._seen = -1
+        borrow("flock.history").finish()  # an update, which may change the model itself
         densely(borrow("flock.opening").load, self, _about())
 
     def predict(self, sample: "Sequence[float]") -> "tuple[str | None, float]":
         """A label, and a confidence from 0 to 1. A raw sample that ends no window gives (None, 0.0)."""
+        self._refresh()
         if not self._take(sample, 0):
             return None, 0.0
         network = self._network
@@ -94,10 +97,17 @@ class Model:
         index = self.labels.index(str(label))
         if index != self._learning:
             self._learning, self._missed[1] = index, 2
-        if not self._take(sample, 1):
-            return False
-        self._store.add(index, self._learner.values)
-        return True
+        self._refresh()
+        store = self._store
+        if not 0 <= time.ticks_diff(time.ticks_ms(), store.taught_at) < _BREAK_MS:
+            store.lesson = 0
+        is_row = self._take(sample, 1)
+        if is_row:
+            if not store.lesson or index not in store.kept:
+                borrow("flock.history").keep(store, index)
+            store.add(index, self._learner.values)
+        store.taught_at = time.ticks_ms()
+        return is_row
 
     def pause(self) -> None:
         """After a gap in the raw samples, so that no window spans it."""
@@ -109,6 +119,7 @@ class Model:
 
     def rows(self) -> "dict[str, int]":
         """How many are stored, by label."""
+        self._refresh()
         return dict(zip(self.labels, self._store.counts))
 
     def poll(self) -> bool:
@@ -116,21 +127,28 @@ class Model:
         return self._tune(_SLICE_MS)
 
     def save(self) -> None:
-        """Returns once `predict` and the flash have an adapter that is tuned on every row."""
+        """Returns once `predict` and the flash have an adapter that is tuned on every row. Ends a lesson."""
+        self._store.lesson = 0
         if self._tuning_for != sum(self._store.given):
             self._tuning = None
         while self._tune(_SLICE_MS):
             pass
 
+    def undo(self) -> bool:
+        """Takes back the latest lesson, with its rows, or whatever else came last. False if nothing did."""
+        self._refresh()
+        return bool(borrow("flock.history").undo(self._store))
+
     def reset(self) -> None:
         """Back to the base model: drops every row and the adapter."""
-        for stage, blob, files in zip(self._network.stages, self._spare, _about()["stages"]):
-            with open(_FOLDER + files[1], "rb") as file:
-                file.readinto(blob)
-            start = 8 + 2 * blob[6] * stage.dim
-            blob[start:-4] = b"\0\x80" * (blob[6] * stage.inner)  # B, as zeros
-        self._begin_with_spare(_RESETTING)
-        self._finish_reset()
+        self._refresh()
+        self._tuning = None
+        borrow("flock.opening").reset(self)
+
+    def _refresh(self) -> None:
+        """Another model, or a step back, may have changed the files."""
+        if self._seen != self._store.changes:
+            borrow("flock.opening").restore(self)
 
     def _take(self, sample: "Sequence[float]", use: int) -> bool:
         """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
@@ -158,6 +176,7 @@ class Model:
 
     def _tune(self, slice_ms: int) -> bool:
         """With a negative slice, to the end of a batch."""
+        self._refresh()
         if not self._tuning:
             self._tuning_for = sum(self._store.given)
             if self._tuning_for == self._tuned:
@@ -206,19 +225,21 @@ class Model:
             for blob in blobs:
                 file.readinto(blob)
 
-    def _write(self, tuned: int, starts: "list[bytearray]") -> None:
-        """The spare adapter goes to flash, and only then into use."""
+    def _state(self, tuned: int, starts: "list[bytearray]") -> "list[Any]":
+        """The file, with the spare adapter as the one in use."""
         for blob in self._spare:
             seal(blob)
-        replace(self._path, [struct.pack(STATE, MAGIC, self._edition, tuned)] + self._spare + starts)
+        return [struct.pack("<4sii", b"FLT\x01", 0, tuned)] + self._spare + starts
+
+    def _write(self, tuned: int, starts: "list[bytearray]") -> None:
+        """The spare adapter goes to flash, and only then into use."""
+        self._store.changes += 1
+        replace(self._path, self._state(tuned, starts))
         self._swap()
-        self._tuned = tuned
+        self._tuned, self._seen = tuned, self._store.changes
 
     def _begin_with_spare(self, tuned: int) -> None:
+        """A change of its own, for `undo`."""
         self._tuning = None
+        borrow("flock.history").begin(self._store)
         self._write(tuned, self._spare)
-
-    def _finish_reset(self) -> None:
-        self._store.clear()
-        self._read(self._spare, 1)
-        self._begin_with_spare(0)

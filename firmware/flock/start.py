@@ -74,12 +74,14 @@ def own_mac() -> bytes:
 def deployment() -> "dict[str, Any]":
     try:
         with open(_DEPLOYED) as file:
-            return dict(json.load(file))
+            about: dict[str, Any] = json.load(file)
     except OSError:
         return {}
+    about.setdefault("deployed", {"model": about["sha256"]})  # the record, which the first release lacked
+    return about
 
 
-def prepare(kind: "Any" = Node) -> "Any":
+def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     """Gives a node of that kind. A board with a deployed classifier only joins rounds, and gets None."""
     deployed = deployment()
     if deployed.get("kind") == "classifier":
@@ -91,7 +93,7 @@ def prepare(kind: "Any" = Node) -> "Any":
         pass  # the RISC-V chips already run at their top speed
     settings, about = introduce()
     if deployed:
-        about["deployed"] = {"model": deployed["sha256"]}
+        about["deployed"] = deployed["deployed"]
     about["filesystem"] = bdev.info()[3]  # os.statvfs would follow every file's blocks
     __import__("flock.pipeline")
     about.update(borrow("flock.tier").choose())
@@ -103,7 +105,7 @@ def prepare(kind: "Any" = Node) -> "Any":
     mac = machine.unique_id()
     try:
         mac = own_mac()
-        link = start_link(about, settings, mac)
+        link = None if is_alone else start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
     node = kind(about, mac, Console(), link)

@@ -1,6 +1,6 @@
 """The language model that `espflock deploy` left on the boards, for the main.py of the one that leads.
 
-    from flock.writer import Model
+    from flock.writer import Model  # before Wi-Fi starts
 
     for piece in Model().generate("Once upon a time"):
         print(piece, end="")
@@ -28,10 +28,20 @@ if False:
 
     from flockcore.frames import Buffer
 
+borrow("flock.tier").choose()  # now, since Wi-Fi may take the memory that kernels need
+
 _VERSION = const(1)
 _OWN = const(0)  # the address of a caller that is this board
 _STALL_MS = const(15000)
 _ERRORS = const(3)  # in a row
+_LARGEST = const(0x3FFFFFFF)
+
+
+def _whole(name: str, value: "Any") -> int:
+    """JSON and arithmetic give floats such as 5.0."""
+    if not isinstance(value, (int, float)) or not 0 <= value <= _LARGEST or value % 1:
+        raise ValueError("%s is a whole number from 0 to 2**30 - 1, and not %r" % (name, value))
+    return int(value)
 
 
 class _Lead(Node):
@@ -76,14 +86,13 @@ class Model:
             )
         with open("/espflock/settings.json") as file:
             is_wired = json.load(file)["installed"]["link"] == "uart"
-        if not is_wired:
-            # Even asking starts the driver, which may take the memory that kernels need.
-            borrow("flock.tier").choose()
-            __import__("flock.links.cipher")
+        is_alone = len(plan["boards"]) == 1
+        if not (is_wired or is_alone):
+            __import__("flock.links.cipher")  # since even asking starts the driver
             if network.WLAN(network.STA_IF).isconnected():
                 raise OSError("the cluster needs the radio; leave Wi-Fi off, or flash with --link uart")
-        self._node = node = densely(start.prepare, _Lead)
-        if not node.link:
+        self._node = node = densely(start.prepare, _Lead, is_alone)
+        if node.about["link_error"]:
             raise OSError("the link did not start: " + node.about["link_error"])
         node.about["capacity"] = 0
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
@@ -97,14 +106,19 @@ class Model:
         prompt: str = "",
         tokens: int = 64,
         temperature: float = 0.8,
-        seed: int = 0,
+        seed: "int | None" = None,
         top_k: int = 0,
         top_p: float = 1,
         go_on: bool = False,
     ) -> "Iterator[str]":
         """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends."""
-        if not (0 <= temperature <= 4 and 0 <= top_p <= 1 and top_k >= 0 and 0 <= seed <= 0x3FFFFFFF):
-            raise ValueError("temperature is 0 to 4, top_p 0 to 1, seed 0 to 2**30 - 1, and top_k 0 or more")
+        if seed is None:
+            seed = int.from_bytes(os.urandom(4), "little") & _LARGEST
+        tokens, seed, top_k = _whole("tokens", tokens), _whole("seed", seed), _whole("top_k", top_k)
+        if not (0 <= temperature <= 4 and 0 <= top_p <= 1):
+            raise ValueError("temperature is 0 to 4, and top_p 0 to 1")
+        if not isinstance(prompt, str):
+            raise TypeError("the prompt is no text")
         vocabulary, start = self._vocabulary, [self._plan["start"]]
         if not vocabulary.may_fit(prompt, self.context):
             raise ValueError("the prompt has more tokens than the context, which has %d" % self.context)
@@ -156,10 +170,18 @@ class Model:
                 moved_at, errors = time.ticks_ms(), 0
             elif job not in job.queue:
                 return
-            elif not node.turn():
-                machine.idle()
+            else:
+                self._turn()
             if job.done != done:
                 moved_at, done = time.ticks_ms(), job.done
+
+    def _turn(self) -> None:
+        try:
+            if not self._node.turn():
+                machine.idle()
+        except BaseException:  # also Ctrl-C. The work is half done, so the next text begins with a new plan.
+            self._node.calls.release()
+            raise
 
     def _gather(self) -> None:
         """Returns once every board serves a new plan, or with new trouble."""
@@ -176,8 +198,7 @@ class Model:
                 unasked.remove(board)
                 call = json.dumps(["load", board[2]] + settings).encode()
                 node.endpoint.send(board[0], messages.pack(messages.CALL, node.plan, 0, call))
-            if not node.turn():
-                machine.idle()
+            self._turn()
             waited_ms += time.ticks_diff(time.ticks_ms(), started)
             if self._patience is not None and waited_ms > 1000 * self._patience:
                 node.calls.release()

@@ -89,7 +89,8 @@ def test_no_other_command_takes_a_deployed_board_unasked():
         found = api.discover(Where())["boards"]
         assert [board["deployed"] for board in found] == [
             None,
-            {"model": SOURCE.sha256, "rank": 4, "rows": [0, 0, 0]},
+            {"model": SOURCE.sha256, "kind": "classifier", "name": "random", "adapter": None, "boards": []}
+            | {"rank": 4, "rows": [0, 0, 0]},
         ]
         result = api.generate("fables-mini", where=Where(), tokens=2, observer=observer)
         assert len(result["tokens"]) and "it runs a deployed model" in " ".join(observer.notes)

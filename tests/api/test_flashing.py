@@ -11,6 +11,7 @@ import threading
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from mpremote.transport_serial import SerialTransport
@@ -19,10 +20,11 @@ from espflock import api
 from espflock.api.flashing import FlashObserver
 from espflock.demo import SHIP_LOG
 from espflock.devices.flashing import repl
+from espflock.devices.flashing.install import Installation
 from espflock.devices.flashing.network import cluster_key
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import profiles
-from espflock.errors import UserError
+from espflock.errors import RunError, UserError
 from espflock.sim.interpreter import probe
 from tests.desk import files_on, make_image, on_board, usb_entry
 
@@ -230,6 +232,9 @@ def test_an_install_cut_short_is_cured_and_the_copy_survives(desk):
     for share in (0.01, 0.5):
         with pytest.raises(KeyboardInterrupt):
             api.flash(boards.ports, yes=True, observer=CutAt(share))
+    assert OWNERS.items() <= files_on(boards.ports[0]).items()
+    with mock.patch.object(Installation, "switch", side_effect=RunError("The cable is out.")):
+        assert api.flash(boards.ports, yes=True)["boards"][0]["status"] == "failed"
     assert statuses(desk.flash(boards.ports)) == ["ready"]
     assert len(list((desk.folder / "home").rglob("*.zip"))) == 1
     assert statuses(desk.flash(boards.ports, "--restore")) == ["restored"]

@@ -47,7 +47,7 @@ def tell(boards, model, adapter, tmp_path, mishap=None):
     deployed = api.deploy(model, where=Where(ports=boards.ports), adapter=adapter, output=tmp_path)
     assert {board["status"] for board in deployed["boards"]} == {"deployed"} and len(deployed["boards"]) > 1
     with at_the_prompt(deployed["lead"]) as board:
-        board.write("/main.py", EXAMPLE.read_bytes())
+        board.write("/main.py", EXAMPLE.read_bytes().replace(b"go_on=", b"seed=0, go_on="))
     with serial.Serial(deployed["lead"], timeout=300) as port:
         for index in range(len(boards.ports)):
             boards.reset(index, "power")

@@ -15,6 +15,7 @@ from espflock.cluster import (
     checkup,
     discovery,
     findings,
+    gadgets,
     locating,
     measurements,
     port_checks,
@@ -31,7 +32,7 @@ from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.visits import KeepingCluster
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
-from espflock.devices.names import shown
+from espflock.devices.names import given_name, shown
 from espflock.devices.ports import candidate_ports
 from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError, check_range
@@ -50,6 +51,7 @@ class _Results:
     timed: dict[Board, timings.Timings] = field(default_factory=dict)
     links: list[checkup.Probed] = field(default_factory=list)
     measured: bool = False  # to the end
+    gadgets: list[dict[str, Any]] = field(default_factory=list)
 
     def fault(self, code: str, subject: str, problem: str, cure: str) -> None:
         self.findings.append(Finding(FAULT, code, subject, problem, cure))
@@ -89,34 +91,63 @@ def doctor(
 
 def _examine(where: Where, power: float | None, full: bool, observer: Observer) -> dict[str, Any]:
     results = _Results(where.paced)
-    with _ports(where, observer, results) as (ports, wait), _open(ports, wait, results) as cluster:
-        if cluster.gateways:
-            observer.phase("Looking for boards")
-            _find_boards(cluster, len(parse_boards(where.sim)) if where.sim else None, results)
-            cluster.observer = _ProgressOnly(observer)
-            try:
-                with restarts.explained(cluster, results.boards):
-                    _measure(cluster, power, results)
-            except RunError as error:
-                results.stopped(error)
-        for board in results.boards:
-            results.findings += findings.of_board(board, _expected_capacity(board))
-        comparable = {board: each for board, each in results.timed.items() if results.has_chip_time(board)}
-        results.findings += findings.of_speeds(comparable)
-        report = _report(results, _store(results))
-        if not full:
-            return report | _summed_up(results.findings)
-        if where.sim is None:  # a board may return on another port
-            cluster.find_ports = lambda: locating.ports_of(where.ports) if where.ports else known_ports()
-        terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        suite = Acceptance(cluster, results.boards if results.measured else [], terms, where.paced)
-        suite.run()
+    with _ports(where, observer, results) as (ports, wait):
+        with _open(ports, wait, results) as cluster:
+            report = _examine_boards(cluster, where, power, full, results, observer)
+        if where.ports:  # since it restarts a program that is not ours
+            _examine_gadgets(results, observer)
+    report |= {"gadgets": results.gadgets} | _summed_up(results.findings)
+    if full:
+        is_run = all(finding.code != "not-run" for finding in results.findings)
+        report["verdict"] = "not run" if not is_run else "passed" if report["ok"] else "failed"
+    return report
+
+
+def _examine_gadgets(results: _Results, observer: Observer) -> None:
+    for silence in [finding for finding in results.findings if finding.code in gadgets.SILENT]:
+        observer.phase("Looking for a deployed model")
+        if gadget := gadgets.examine(silence):
+            results.findings.remove(silence)
+            results.findings += [gadget.finding] if gadget.finding else []
+            deployed = gadget.record and gadget.record.summary() | {"rows": gadget.rows}
+            place = {"port": silence.subject, "mac": gadget.mac, "name": given_name(gadget.mac)}
+            results.gadgets.append(place | {"deployed": deployed})
+
+
+def _examine_boards(
+    cluster: KeepingCluster,
+    where: Where,
+    power: float | None,
+    full: bool,
+    results: _Results,
+    observer: Observer,
+) -> dict[str, Any]:
+    if cluster.gateways:
+        observer.phase("Looking for boards")
+        _find_boards(cluster, len(parse_boards(where.sim)) if where.sim else None, results)
+        cluster.observer = _ProgressOnly(observer)
+        try:
+            with restarts.explained(cluster, results.boards):
+                _measure(cluster, power, results)
+        except RunError as error:
+            results.stopped(error)
+    for board in results.boards:
+        results.findings += findings.of_board(board, _expected_capacity(board))
+    comparable = {board: each for board, each in results.timed.items() if results.has_chip_time(board)}
+    results.findings += findings.of_speeds(comparable)
+    report = _report(results, _store(results))
+    if not full:
+        return report
+    if where.sim is None:  # a board may return on another port
+        cluster.find_ports = lambda: locating.ports_of(where.ports) if where.ports else known_ports()
+    terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
+    suite = Acceptance(cluster, results.boards if results.measured else [], terms, where.paced)
+    suite.run()
     if not suite.boards:
         cure = "Mend what else was found, and plug in a board that runs no deployed model."
         results.fault("not-run", "boards", "No board could be tested in full.", cure)
-    report |= _summed_up(results.findings + suite.findings)
-    verdict = "not run" if not suite.boards else "passed" if report["ok"] else "failed"
-    return report | {"checks": [dataclasses.asdict(check) for check in suite.checks], "verdict": verdict}
+    results.findings += suite.findings
+    return report | {"checks": [dataclasses.asdict(check) for check in suite.checks]}
 
 
 class _ProgressOnly(Observer):
@@ -155,7 +186,7 @@ def _ports(
         results.fault("port-list", "PC", "The list of boards that are set up cannot be read.", str(error))
     strangers = [port for port in candidate_ports() if port not in ports + deployed]
     for port in deployed:
-        cure = f"`espflock doctor --port {port}` asks how it is, if its main.py takes part in rounds."
+        cure = f"`espflock doctor --port {port}` checks its model, and may restart it."
         results.findings.append(
             Finding(WARNING, "deployed", port, "It runs a deployed model. It was not opened.", cure)
         )
@@ -257,7 +288,9 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
 
 
 def _expected_capacity(board: Board) -> int:
-    return firmware.expected_capacity(board.profile, board.about["installed"]["link"] == "uart")
+    is_wired = board.about["installed"]["link"] == "uart"
+    tier = board.about.get("tier") if board.is_hardware else None  # a virtual board counts its chip's
+    return firmware.expected_capacity(board.profile, is_wired, tier)
 
 
 def _store(results: _Results) -> bool:

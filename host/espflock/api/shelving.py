@@ -8,6 +8,7 @@ from espflock.api.planning import generating_workload
 from espflock.api.session import Model, choose_context
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.upload import key_of
+from espflock.devices.deployment import TEXT, Deployment
 from espflock.devices.flashing.deployment import Outline, Parcel
 from espflock.devices.wiring import wiring
 from espflock.errors import UserError
@@ -19,27 +20,22 @@ from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
 
-KIND = "text"
 _CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
 
 
 def pack(
     model: Model, adapter: Adapter | None, context: int | None, boards: Mapping[str, Outline]
 ) -> tuple[dict[str, Parcel], dict[str, Any]]:
-    """By port, for the boards that are needed, the lead first; and the plan's summary.
-
-    The one board with a main.py of its owner's leads, or else the first.
-    """
+    """By port, for the boards that are needed; and the plan's summary. The first board leads."""
     tokenizer, quantised = model.loaded.tokenizer, model.quantised
     tables = board_file(tokenizer, quantised.shape.vocabulary)
-    owned = [at for at, board in enumerate(boards.values()) if board.main == "own"]
-    first = owned[0] if len(owned) == 1 else 0
-    ports = [*boards][first:] + [*boards][:first]
+    ports = list(boards)
     plan = _plan(model, adapter, context, [boards[port] for port in ports])
     used = {ports[shard.board]: shard for shard in plan.shards}
     addresses = {port: address_of(bytes.fromhex(boards[port].mac.replace(":", ""))) for port in used}
     by_stage = {stage: addresses[port] for port, shard in used.items() for stage in shard.stages}
-    about = {"kind": KIND, "name": model.loaded.name, "sha256": quantised.sha256}
+    macs = tuple(boards[port].mac for port in used)
+    record = Deployment(quantised.sha256, TEXT, model.loaded.name, adapter.sha256 if adapter else None, macs)
     parcels, listed = {}, []
     for port, shard in used.items():
         if port != ports[0] and boards[port].main != "ours":
@@ -49,7 +45,7 @@ def pack(
             )
         loading = loading_of(quantised, adapter, shard.stages, [])
         listed.append([addresses[port], boards[port].mac, loading.held])
-        parcels[port] = Parcel(about, {}, 0, {key_of(file): file for file in loading.files})
+        parcels[port] = Parcel(record, {}, {}, 0, {key_of(file): file for file in loading.files})
     leading = {
         "context": plan.workload.context,
         "in_flight": plan.workload.in_flight,
@@ -59,7 +55,7 @@ def pack(
         "start": tokenizer.start,
         "ends": sorted(tokenizer.end_tokens),
     }
-    lead = dataclasses.replace(parcels[ports[0]], about=about | leading, files={key_of(tables): tables})
+    lead = dataclasses.replace(parcels[ports[0]], about=leading, files={key_of(tables): tables})
     return parcels | {ports[0]: lead}, plan.summary()
 
 

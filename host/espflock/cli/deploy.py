@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from espflock.cli import options, output
+from espflock.devices.deployment import CLASSIFIER
 
 _ports = click.option(
     "--port",
@@ -17,6 +18,11 @@ _ports = click.option(
 _folder = click.option(
     "--output", "-o", default="learned", metavar="FOLDER", help="For the adapters that boards have learned."
 )
+_ROWS = {
+    "carried": "{} rows carry over from the model before.",
+    "not_carried": "{} rows stay with the model before, and return with it.",
+    "set_aside": "{} rows are set aside. `model.undo()` on the board brings them back.",
+}
 _FIRST_LINES = """Use it from your own main.py (`mpremote cp main.py :`):
   from flock.sensor import Model
   model = Model()
@@ -30,18 +36,22 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @click.command()
 @click.argument("model")
 @options.adapter
+@click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
 @click.option("--context", type=int, help="Of a language model.  [default: the most that fits, up to 128]")
 @options.tokenizer
 @_ports
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
-@click.option("--yes", "-y", is_flag=True, help="Agree to replace files that would hide the firmware.")
+@click.option(
+    "--yes", "-y", is_flag=True, help="Agree to replace files, and to end a gadget that is in the way."
+)
 @options.as_json
 def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: Any) -> None:
     """Leave MODEL on boards, for use without a PC: a classifier on each, a language model among them.
 
-    main.py and boot.py stay as they are. What a board has learned is first saved on the PC. It keeps its
-    rows, and its adapter too unless you give --adapter.
+    main.py and boot.py stay as they are. The boards switch together, once each has all its files. Their
+    adapter is first saved on the PC, and stays unless you give --adapter. A retrained classifier takes over
+    the rows. An adapter that a board had before also takes its rows back to that time.
     """
     from espflock import api
     from espflock.cli.flash_display import FlashDisplay
@@ -74,7 +84,7 @@ def pull(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
     with FlashDisplay() as display:
         result = api.pull(where=api.Where(ports=ports), observer=display, **settings)
     _show(result, as_json)
-    if not as_json and any(board["adapter"] for board in result["boards"]):
+    if not as_json and any(board["adapter"] and board["rows"] for board in result["boards"]):
         output.say("To measure one: espflock eval MODEL TABLE --adapter FILE --reference")
     _end(result)
 
@@ -100,22 +110,27 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
     for board in result["boards"]:
         name = output.board_text(board)
         if board["adapter"]:
-            output.say(f"Saved what {name} has learned on {board['adapter_of']}: {board['adapter']}")
-        elif board["status"] == "pulled":
+            output.say(f"Saved the adapter that {name} had for {board['adapter_of']}: {board['adapter']}")
+        elif board["status"] == "pulled" and board["deployed"]["kind"] == CLASSIFIER:
             output.say(f"Board {name} has learned nothing yet.")
         for path in board["copies"]:
             output.say(f"Saved: {path}")
+        for key, sentence in _ROWS.items():
+            if board[key] and board["status"] == "deployed":
+                output.say(f"Board {name}: {sentence.format(board[key])}")
+    for line in output.deployment_lines(boards):
+        output.say(line)
 
 
 def _show_plan(result: dict[str, Any], is_whole: bool) -> None:
     if not is_whole:
-        output.say("The model cannot run until every one of these boards has its part. Deploy it again.")
+        output.say("The update did not happen. The boards keep what they had.")
         return
     plan = result["plan"]
     rate, context = plan["estimate"]["tokens_per_s"], plan["workload"]["context"]
     output.say(f"The context is {context} tokens. Estimate for real boards: {rate:.0f} tokens/s.")
     if result["spare"]:
-        output.say(f"Not needed, and left as they were: {', '.join(result['spare'])}")
+        output.say(f"Not needed: {', '.join(result['spare'])}")
     name = result["boards"][0]["name"]
     lead = f"Board {name}" if name else f"The board on {result['lead']}"
     output.say(f"{lead} leads. {_LEADING}")

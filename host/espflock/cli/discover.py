@@ -37,9 +37,8 @@ def discover(as_json: bool, **settings: Any) -> None:
     headings = (*["Name"] * named, "Board", "Chip", "Profile", ">Capacity", "Last reset", "Port")
     output.print_table(output.table(headings, rows))
     output.say(f"Source: {result['source']}")
+    for line in output.deployment_lines(result["boards"]):
+        output.say(line)
     for board in result["boards"]:
-        name = output.board_text(board)
-        if deployed := board["deployed"]:
-            output.say(f"Board {name} runs a deployed model, and has learned {deployed['rows']} rows.")
         if board["problem"]:
-            output.say(f"Board {name} cannot serve: {board['problem']}.")
+            output.say(f"Board {output.board_text(board)} cannot serve: {board['problem']}.")

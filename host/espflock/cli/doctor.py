@@ -59,6 +59,8 @@ def _print(result: dict[str, Any]) -> None:
     names = {board["mac"]: board["name"] or board["mac"] for board in result["boards"]}
     for board in result["boards"]:
         output.say("\n" + "\n".join(_board_lines(board)))
+    if lines := output.deployment_lines(result["boards"] + result["gadgets"]):
+        output.say("\n" + "\n".join(lines))
     if result["links"]:
         rows = (
             (

@@ -46,6 +46,23 @@ def print_json(document: dict[str, Any]) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
+def deployment_lines(boards: Iterable[dict[str, Any]]) -> list[str]:
+    """What the deployed ones among them run. A language model's boards share a sentence."""
+    from espflock.devices.deployment import Deployment
+
+    lines = []
+    for board in boards:
+        if not (about := board["deployed"]):
+            continue
+        record, rows = Deployment.of(about), about.get("rows")
+        if len(record.boards) > 1:
+            lines.append(f"The boards run {record}.")
+        else:
+            learned = "" if rows is None else f", and has learned {sum(rows)} rows"
+            lines.append(f"Board {board_text(board)} runs {record}{learned}.")
+    return list(dict.fromkeys(lines))
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     """A heading that starts with `>` gives a column aligned to the right."""
     from rich.table import Table

@@ -104,12 +104,15 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         oldest = ".".join(map(str, OLDEST_MICROPYTHON))
         problem = f"Its MicroPython {about['micropython']} is older than {oldest}, and may compute wrongly."
         yield Finding(FAULT, "old-micropython", mac, problem, "Run `espflock flash`.")
-    if defect := board.defect:
-        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", defect[1])
-        return
-    if board.deployed:
-        cure = "`espflock flash --port PORT` makes it serve again."
+    if board.deployed and not (about["failed_kernels"] or about["link_error"]):
+        cure = "Nothing is needed."
+        if not board.runs_our_firmware:
+            cure = "Its firmware is from another version of espflock. `espflock deploy` updates it."
         yield Finding(WARNING, "deployed", mac, "It runs a deployed model, so it was not measured.", cure)
+        return
+    if defect := board.defect:
+        cure = defect[1].replace("espflock flash", "espflock deploy") if board.deployed else defect[1]
+        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", cure)
         return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."

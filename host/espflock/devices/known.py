@@ -24,6 +24,8 @@ def _path(deployed: bool) -> Path:
 
 def _load(deployed: bool) -> tuple[set[str], dict[str, str]]:
     cure = "Delete it, and run `espflock flash` again."
+    if deployed:
+        cure = "Delete it. The boards keep their models, and --port still reaches them."
     record = read_record(_path(deployed), _VERSION, {"serials": [], "plugged": {}}, cure)
     return set(record["serials"]), record["plugged"]
 

@@ -1,14 +1,15 @@
 """Leaving a model of any kind on a board, beside its owner's program, and reading what it has learned."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from espflock.devices import firmware
-from espflock.devices.flashing import install, network
+from espflock.devices.deployment import CLASSIFIER, TEXT, Deployment
+from espflock.devices.flashing import install, learned, network
 from espflock.devices.flashing.backups import Backups, Copy
-from espflock.devices.flashing.filesystem import Filesystem
+from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, STAGES, Contents
 from espflock.devices.flashing.target import Target
 from espflock.devices.profiles import Profile
@@ -17,7 +18,7 @@ from espflock.errors import RunError, UserError
 from espflock.units import size_text
 
 _VERSION = 1
-_LEARNED = "/espflock/learned/"
+_OF_A_CLASSIFIER = ("sizes", "labels", "inputs", "window", "scaling")
 
 # Loads the model as its owner would, and lets it finish tuning. The spaces keep the host waiting.
 _EXERCISE = """
@@ -33,23 +34,28 @@ model = None
 """
 
 
+def folder_of(sha256: str) -> str:
+    """Where a board keeps what it has learned on that model."""
+    return learned.LEARNED + sha256[:16]
+
+
 @dataclass(frozen=True)
 class Parcel:
-    about: dict[str, Any]  # with at least `kind`, `name` and `sha256`
+    record: Deployment
+    about: dict[str, Any]  # what else the firmware needs
     files: Mapping[str, bytes]  # each named by a hash of its contents
     heap_bytes: int  # beside what a plan has already counted
-    stages: Mapping[str, bytes] = field(
-        default_factory=dict
-    )  # by key, for a board that loads them as a shard
+    stages: Mapping[str, bytes] = field(default_factory=dict)  # by key, for a board that loads a shard
+    learning: learned.Changes = field(default_factory=dict)  # made together with the switch
 
     def on_board(self) -> dict[str, bytes]:
         """By path. The description comes last, and switches the board to this model."""
-        about = json.dumps(self.described(), separators=(",", ":"), ensure_ascii=False).encode()
+        record = self.record
+        about = self.about | {"version": _VERSION, "kind": record.kind, "name": record.name}
+        about |= {"sha256": record.model, "learned": folder_of(record.model), "deployed": record.summary()}
         files = {STAGES + key: data for key, data in self.stages.items()}
-        return files | {MODEL_FOLDER + name: data for name, data in self.files.items()} | {DEPLOYED: about}
-
-    def described(self) -> dict[str, Any]:
-        return self.about | {"version": _VERSION, "learned": _LEARNED + self.about["sha256"][:16]}
+        files |= {MODEL_FOLDER + name: data for name, data in self.files.items()}
+        return files | {DEPLOYED: json.dumps(about, separators=(",", ":"), ensure_ascii=False).encode()}
 
 
 @dataclass(frozen=True)
@@ -83,10 +89,17 @@ class Visit:
         self._board = target.filesystem()
         target.report("Looking at the files")
         architecture = self._interpreter.architecture
-        self._contents = Contents(self._board, firmware.firmware_files(architecture) if architecture else {})
-        self.about = self._contents.json(DEPLOYED)
-        if self.about and self.about.get("version") != _VERSION:
+        ours = firmware.firmware_files(architecture) if architecture else {}
+        self._contents = Contents(self._board, ours)
+        if learned.JOURNAL in self._contents.files:
+            learned.finish(self._board, self._board.read(learned.JOURNAL))
+            self._contents = Contents(self._board, ours)
+        about = self._contents.json(DEPLOYED)
+        if isinstance(about.get("version"), int) and about["version"] > _VERSION:
             raise UserError("A later espflock deployed this board's model. Upgrade espflock.")
+        self.record = _record(about)
+        self.about = about if self.record else {}
+        self.is_damaged = DEPLOYED in self._contents.state and not self.record
 
     @property
     def has_own_main(self) -> bool:
@@ -110,22 +123,32 @@ class Visit:
         result: dict[str, int] | str = self._board.evaluate(_EXERCISE, "result")
         return result
 
-    def learned(self, about: Mapping[str, Any]) -> bytes | None:
-        """The adapter's file for that model. Its rows are never read."""
-        path = about["learned"] + "/adapter"
-        return self._board.read(path) if path in self._board.listing().files else None
+    def learned_in(self, folder: str, features: int) -> learned.Learned:
+        return learned.Learned(self._board, self._board.listing(), folder, features)
 
-    def check(self, parcel: Parcel) -> set[str]:
-        """Changes nothing. Gives the owner's files that the firmware would displace."""
+    def read(self, path: str, count: int | None = None) -> bytes:
+        """A file, or its beginning. One that is missing is empty."""
+        if path not in self._contents.files:
+            return b""
+        return self._board.read(path) if count is None else self._board.beginning(path, count)
+
+    def holds(self, path: str) -> bool:
+        """Whether a file that is named by its hash is whole."""
+        return path in self._contents.files and self._board.hash(path).startswith(path.rpartition("/")[2])
+
+    def in_the_way(self) -> set[str]:
+        """The owner's files that the firmware would displace."""
         self._check_interpreter()
+        return self._contents.in_the_way(self._firmware(lambda: 0))
+
+    def check(self, parcel: Parcel) -> None:
         profile = self._interpreter.profile
         room = firmware.room_for_a_program(profile)
         if parcel.heap_bytes > room:
             raise UserError(
-                f"{parcel.about['name']} needs {size_text(parcel.heap_bytes)} of memory, and an "
+                f"{parcel.record.name} needs {size_text(parcel.heap_bytes)} of memory, and an "
                 f"{profile.name} has {size_text(room)}. Pretrain a smaller model, or use a board with PSRAM."
             )
-        return self._contents.in_the_way(self._firmware(lambda: 0))
 
     def _firmware(self, turn: Callable[[], int]) -> dict[str, bytes]:
         """All but main.py. A board that is set up stays in its cluster."""
@@ -143,25 +166,61 @@ class Visit:
                 files = board_files(profile, chosen.on_wires(), architecture, 0)
         return {path: data for path, data in files.items() if path != MAIN}
 
-    def deploy(self, parcel: Parcel) -> None:
-        board, contents, report = self._board, self._contents, self._target.report
+    def _save(self, paths: set[str], folders: set[str], to_restore: bool = True) -> None:
+        files = install.read_files(self._board, self._contents, paths, self._target.report)
+        self.backups.save(Copy(files, frozenset(folders)), to_restore)
 
-        def save(paths: set[str], folders: set[str]) -> None:
-            files = install.read_files(board, contents, paths, report)
-            self.backups.save(Copy(files, frozenset(folders)), to_restore=True)
+    def save_writers_part(self) -> None:
+        self._save(self._contents.writers_part(), set(), to_restore=False)
+
+    def stage(self, parcel: Parcel, in_use: Collection[str] | None) -> None:
+        """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
 
         def turn() -> int:
             return network.join(network.choose_network(None, None, None), self.mac)
 
-        install.install(board, contents, self._firmware(turn), save, report)
-        files = parcel.on_board()
-        stale = {path for path in contents.state if path.startswith(MODEL_FOLDER)} - set(files)
-        folders = set() if parcel.stages else {parcel.described()["learned"]}
-        install.add(board, Contents(board, {}), files, folders, stale, report)
-        self._board = self._restarted()
+        board, contents, files = self._board, self._contents, parcel.on_board()
+        changes = {DEPLOYED: files.pop(DEPLOYED), **parcel.learning} if parcel.learning else {}
+        learned.discard_unused(board, contents.files)
+        self._installation = install.Installation(
+            board, contents, self._firmware(turn), self._target.report, files
+        )
+        self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
+        self._journal = learned.stage(board, changes) if changes else None
+        self._folders = folders_above(
+            [*changes, *[folder_of(parcel.record.model) + "/*"] * (not parcel.stages)]
+        )
 
-    def _restarted(self) -> Filesystem:
+    def prepare(self) -> None:
+        self._installation.prepare(self._save, self._folders)
+
+    def switch(self) -> None:
+        self._installation.switch()
+        if self._journal:
+            self._board.write(learned.JOURNAL, self._journal)
+            learned.finish(self._board, self._journal)
+
+    def tidy(self) -> None:
+        self._installation.tidy()
+
+    def remove_model(self) -> None:
+        for path in sorted(self._contents.state, key=DEPLOYED.__ne__):
+            if path.startswith(MODEL_FOLDER):
+                self._board.remove(path)
+
+    def restart(self) -> None:
         """Without the modules of the firmware that it had before."""
         if not self._target.greet():
             raise RunError("The model is on the board, but it stopped answering. Press its RESET button.")
-        return self._target.filesystem()
+        self._board = self._target.filesystem()
+
+
+def _record(about: Mapping[str, Any]) -> Deployment | None:
+    """None if the description is missing or damaged, so that `deploy` writes another."""
+    try:
+        record = Deployment.described_by(about)
+        if record.kind == CLASSIFIER and any(key not in about for key in _OF_A_CLASSIFIER):
+            return None
+        return record if str(record) and record.kind in (CLASSIFIER, TEXT) else None
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return None

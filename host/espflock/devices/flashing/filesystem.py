@@ -141,6 +141,10 @@ class Filesystem:
 
         return self._retry(attempt)
 
+    def beginning(self, path: str, count: int) -> bytes:
+        code = f"with open({path!a}, 'rb') as f:\n print(repr(f.read({count})))"
+        return bytes(self._retry(lambda: parse(self._repl.run(code))))
+
     def write(self, path: str, data: bytes, advance: Callable[[int], None] = lambda done: None) -> None:
         """The file gets its name only once it reads back right."""
 
@@ -164,6 +168,12 @@ class Filesystem:
     def remove(self, path: str) -> None:
         self._unless_done(f"os.remove({path!a})", 2)  # ENOENT
         self._hashes.pop(path, None)
+
+    def rename(self, path: str, to: str) -> None:
+        self._unless_done(f"os.rename({path!a}, {to!a})", 2)
+        self._hashes.pop(to, None)
+        if digest := self._hashes.pop(path, None):
+            self._hashes[to] = digest
 
     def remove_folder(self, path: str) -> None:
         self._unless_done(f"os.rmdir({path!a})", 2)

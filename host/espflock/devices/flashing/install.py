@@ -1,11 +1,19 @@
 """Putting files on a board. The order of the steps makes a second run the cure for a cut at any point."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.backups import Copy
-from espflock.devices.flashing.filesystem import Filesystem, folders_above, sha256
-from espflock.devices.flashing.ownership import MAIN, MANIFEST, MODEL_FOLDER, STAGES, Contents, manifest
+from espflock.devices.flashing.filesystem import PARTIAL, Filesystem, folders_above, sha256
+from espflock.devices.flashing.ownership import (
+    DEPLOYED,
+    MAIN,
+    MANIFEST,
+    MODEL_FOLDER,
+    STAGES,
+    Contents,
+    manifest,
+)
 from espflock.devices.flashing.reporting import Report
 from espflock.devices.settings import SETTINGS_PATH
 from espflock.errors import UserError
@@ -43,7 +51,7 @@ def _clear(
 ) -> None:
     """Removes `paths`, then empty folders that were above them or are `unwanted`. Makes the `needed`."""
     # Nothing starts once main.py has gone, and the manifest is needed while any file of ours is left.
-    for path in sorted(paths, key=lambda path: (path != MAIN, path == MANIFEST)):
+    for path in sorted(paths, key=lambda path: (path != MAIN, path != DEPLOYED, path == MANIFEST)):
         board.remove(path)
     folders = set(contents.folders)
     files = set(contents.files) - paths
@@ -55,83 +63,106 @@ def _clear(
         board.make_folder(folder)
 
 
-def _room_to_make(
-    board: Filesystem, contents: Contents, changed: Mapping[str, bytes], kept: Collection[str] = ()
-) -> set[str]:
-    """Stages can be uploaded again, so they give way when the flash is full."""
-    block, _, free = board.space()
-    blocks = {path: -(-len(data) // block) for path, data in changed.items()}
-    growth = sum(max(count - -(-contents.files.get(path, 0) // block), 0) for path, count in blocks.items())
-    # A file and its replacement exist together. A folder takes two blocks, as may the manifest.
-    needed = growth + max(blocks.values(), default=0) + 2 * len(folders_above(changed) - contents.folders) + 4
-    stages = {path for path in contents.state.difference(kept) if path.startswith(STAGES) and needed > free}
-    free += sum(contents.files[path] // block for path in stages)
-    if needed > free:
-        raise UserError(
-            f"The firmware needs {size_text(needed * block)} of flash, and {size_text(free * block)} is "
-            "free. Delete some of your files, or give --erase, which saves them first."
-        )
-    return stages
+class Installation:
+    """New files are first copied under other names. Until `prepare`, the board runs what it had.
 
-
-def install(
-    board: Filesystem,
-    contents: Contents,
-    files: Mapping[str, bytes],
-    save: Callable[[set[str], set[str]], None],
-    report: Report,
-) -> None:
-    """`save` is called with the owner's files and folders that must go, before anything changes.
-
-    With main.py among `files`, the board is to serve, and a deployed model goes. Without, both stay.
+    With main.py among the `firmware`, the board is to serve, and a deployed model goes. Without, both stay,
+    and every step leaves a board that works. `model` has the files of a new one, with its description last.
     """
-    displaced, hiding = contents.in_the_way(files), contents.folders_in_the_way(files)
-    ours = {*contents.installed, *contents.state}
-    changed = {
-        path: data for path, data in files.items() if path not in ours or board.hash(path) != sha256(data)
-    }
-    main = {MAIN: files[MAIN]} if MAIN in files else {}
-    gone = displaced | set(contents.installed) - {MAIN, *files}
-    gone |= {path for path in contents.state if main and path.startswith(MODEL_FOLDER)}
-    gone |= {TIER_MARKER} & contents.state
-    hashes = {path: {sha256(data)} for path, data in files.items() if path != SETTINGS_PATH}
-    if MAIN in contents.installed and not main:
-        hashes[MAIN] = {contents.installed[MAIN]}
-    if changed or gone or hiding:
-        # main.py goes first and comes last, so that a half-installed firmware never starts.
-        changed = {path: data for path, data in changed.items() if path != MAIN} | main
-        gone |= _room_to_make(board, contents, changed) | set(main) & set(contents.files)
-        save(displaced, hiding)
-        report("Installing", 0)
-        _clear(board, contents, gone, hiding, folders_above(files))
-        old = {path: {digest, *hashes[path]} for path, digest in contents.installed.items() if path in hashes}
-        board.write(MANIFEST, manifest(hashes | old))
-        _write_files(board, changed, report, "Installing")
-    elif MANIFEST not in contents.files:
-        board.write(MANIFEST, manifest(hashes))
-    if board.hash(MANIFEST) != sha256(manifest(hashes)):
-        board.write(MANIFEST, manifest(hashes))
 
+    def __init__(
+        self,
+        board: Filesystem,
+        contents: Contents,
+        firmware: Mapping[str, bytes],
+        report: Report,
+        model: Mapping[str, bytes] | None = None,
+    ) -> None:
+        self._board, self._contents, self._report = board, contents, report
+        # The package's first module decides which of the others are used.
+        order = sorted(firmware, key=lambda path: (path == MAIN, path == SETTINGS_PATH, "__init__" in path))
+        self._files = files = {path: firmware[path] for path in order} | dict(model or {})
+        self._serves = MAIN in firmware
+        self._displaced, self._hiding = contents.in_the_way(firmware), contents.folders_in_the_way(firmware)
+        self._gone = set(contents.installed) - {MAIN, *files} | {TIER_MARKER} & contents.state
+        self._gone |= {path for path in contents.state if path.startswith(MODEL_FOLDER)} - {*files, DEPLOYED}
+        ours = {*contents.installed, *contents.state}
+        changed = [path for path in files if path not in ours or board.hash(path) != sha256(files[path])]
+        if self._serves and (changed or self._gone or self._displaced or self._hiding):
+            # main.py goes first and comes last, so that a half-installed firmware never starts.
+            self._gone |= {MAIN, DEPLOYED} & set(contents.files)
+            changed += [MAIN] * (MAIN not in changed)
+        self._staged = {path: f"{PARTIAL}-{sha256(path.encode() + files[path])[:16]}" for path in changed}
+        self._hashes = {path: {sha256(data)} for path, data in firmware.items() if path != SETTINGS_PATH}
+        if MAIN in contents.installed and not self._serves:
+            self._hashes[MAIN] = {contents.installed[MAIN]}
+        self._manifest = board.hash(MANIFEST) if MANIFEST in contents.state else None
 
-def add(
-    board: Filesystem,
-    contents: Contents,
-    files: Mapping[str, bytes],
-    folders: set[str],
-    stale: set[str],
-    report: Report,
-) -> None:
-    """Writes `files` in their order, and only then removes the `stale`. None of these is the owner's."""
-    changed = {
-        path: data
-        for path, data in files.items()
-        if path not in contents.files or board.hash(path) != sha256(data)
-    }
-    needed = folders_above([*files, *(folder + "/*" for folder in folders)])
-    _clear(board, contents, _room_to_make(board, contents, changed, files), set(), needed | contents.folders)
-    _write_files(board, changed, report, "Copying the model")
-    for path in sorted(stale):
-        board.remove(path)
+    def stage(self, in_use: Collection[str] = (), more: Sequence[int] = ()) -> None:
+        """Stages that are not `in_use` give way when the flash is full. `more` are sizes of further files."""
+        board, contents = self._board, self._contents
+        left = {path for path in contents.state if path.startswith(PARTIAL)}
+        for path in left - set(self._staged.values()):
+            board.remove(path)
+        missing = {staged: self._files[path] for path, staged in self._staged.items() if staged not in left}
+        if missing or more:
+            self._make_room([*map(len, missing.values()), *more], {*in_use, *self._files})
+            _write_files(board, missing, self._report, "Installing" if self._serves else "Copying the model")
+
+    def _make_room(self, sizes: Sequence[int], kept: Collection[str]) -> None:
+        board, contents = self._board, self._contents
+        block, _, free = board.space()
+        # A folder takes two blocks, as may the manifest.
+        folders = folders_above(self._staged) - contents.folders
+        needed = sum(-(-size // block) for size in sizes) + 2 * len(folders) + 6
+        if needed <= free:
+            return
+        stages = {path for path in contents.state.difference(kept) if path.startswith(STAGES)}
+        free += sum(contents.files[path] // block for path in stages)
+        if needed > free:
+            what, cure = "The firmware", "give --erase, which saves them first"
+            if not self._serves:
+                what = "The model, with the firmware,"
+                cure = (
+                    "run `espflock flash --erase`, which saves them first and also removes an earlier model"
+                )
+            raise UserError(
+                f"{what} needs {size_text(needed * block)} of flash, and {size_text(free * block)} is free. "
+                f"Delete some of your files, or {cure}."
+            )
+        for path in stages:
+            board.remove(path)
+
+    def prepare(self, save: Callable[[set[str], set[str]], None], folders: Collection[str] = ()) -> None:
+        """`save` is called first, with the owner's files and folders that must go."""
+        if not (self._staged or self._gone or self._displaced or self._hiding or folders):
+            return
+        board, contents = self._board, self._contents
+        save(self._displaced, self._hiding)
+        gone = self._displaced | (self._gone if self._serves else set())
+        _clear(board, contents, gone, self._hiding, folders_above(self._files) | set(folders))
+        old = {path: {digest, *self._hashes.get(path, ())} for path, digest in contents.installed.items()}
+        self._write_manifest(self._hashes | old)
+        self._rename(
+            path for path in self._staged if path.startswith((STAGES, MODEL_FOLDER)) and path != DEPLOYED
+        )
+
+    def switch(self) -> None:
+        self._rename(self._staged)
+
+    def tidy(self) -> None:
+        if not self._serves:
+            _clear(self._board, self._contents, self._gone, set(), folders_above(self._files))
+        self._write_manifest(self._hashes)
+
+    def _rename(self, paths: Iterable[str]) -> None:
+        for path in list(paths):
+            self._board.rename(self._staged.pop(path), path)
+
+    def _write_manifest(self, hashes: Mapping[str, Collection[str]]) -> None:
+        if self._manifest != (digest := sha256(manifest(hashes))):
+            self._board.write(MANIFEST, manifest(hashes))
+            self._manifest = digest
 
 
 def restore(board: Filesystem, contents: Contents, copy: Copy, report: Report) -> None:

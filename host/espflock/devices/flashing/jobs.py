@@ -113,6 +113,7 @@ class Job(abc.ABC):
     def _save_files_for_erase(self, to_restore: bool) -> None:
         if self._files and self.wishes.backup:
             with _copying("Your files"):
+                self._save_files(self._files[1].writers_part(), to_restore=False)
                 self._save_files(self._files[1].owners, to_restore, self._files[1].owners_folders)
 
     def _save_flash_for_erase(self, bootloader: Bootloader, to_restore: bool) -> None:
@@ -202,7 +203,12 @@ class SetUp(Job):
             self.began = True
 
         files = self._board_files(network.join(self.wishes.network, self.target.mac))
-        install.install(*self._files, files, save, self.target.report)
+        installation = install.Installation(*self._files, files, self.target.report)
+        self._save_files(self._files[1].writers_part(), to_restore=False)
+        installation.stage()
+        installation.prepare(save)
+        installation.switch()
+        installation.tidy()
 
     def _replace_micropython(self) -> None:
         self._save_files_for_erase(to_restore=True)
@@ -255,9 +261,8 @@ class Restore(Job):
             self._overwrite(0, self._copy.flash, "the copy back")
         else:
             assert self._files
-            self._save_files(
-                self._files[1].replaced_by(self._copy.files, self._copy.folders), to_restore=False
-            )
+            replaced = self._files[1].replaced_by(self._copy.files, self._copy.folders)
+            self._save_files(replaced | self._files[1].writers_part(), to_restore=False)
             self.began = True
             install.restore(*self._files, self._copy, self.target.report)
         self.backups.mark_restored()

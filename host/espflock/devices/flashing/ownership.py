@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from espflock.devices.deployment import TEXT
 from espflock.devices.firmware import sources
 from espflock.devices.flashing.filesystem import PARTIAL, Filesystem, folders_above, sha256
 from espflock.devices.settings import SETTINGS_PATH
@@ -63,7 +64,7 @@ class Contents:
         }
         is_set_up = "firmware_files" in record or "installed" in self.json(SETTINGS_PATH)
         self.state = {
-            path for path in self.files if path == PARTIAL or (is_set_up and _STATE.fullmatch(path))
+            path for path in self.files if path.startswith(PARTIAL) or (is_set_up and _STATE.fullmatch(path))
         }
         self.owners = set(self.files) - set(self.installed) - self.state
         if "/boot.py" in self.files and board.hash("/boot.py") == _STOCK_BOOT_PY:
@@ -78,6 +79,14 @@ class Contents:
         except ValueError:
             value = None
         return value if isinstance(value, dict) else {}
+
+    def writers_part(self) -> set[str]:
+        """A deployed language model's description, and the blobs of its adapter that lie here."""
+        if self.json(DEPLOYED).get("kind") != TEXT:
+            return set()
+        stages = (path for path in self.state if path.startswith(STAGES))
+        blobs = {path for path in stages if self._board.beginning(path, 4) == b"FLKA"}
+        return blobs | {DEPLOYED}
 
     def replaced_by(self, files: Mapping[str, bytes], folders: Collection[str] = ()) -> set[str]:
         """The owner's files that cannot stay if `files` and `folders` are to exist."""

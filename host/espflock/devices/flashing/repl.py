@@ -117,7 +117,8 @@ class Repl:
         if not traceback:
             return bytes(output)
         if failure := re.search(rb"^(OSError: (\[Errno \d+\] [A-Z]+|-?\d+)|MemoryError)\b", traceback, re.M):
-            raise BoardError(f"The board raised {failure[1].decode()}. Run this again with --erase.")
+            cure = "`espflock flash --erase` saves your files, and gives it a new filesystem."
+            raise BoardError(f"The board raised {failure[1].decode()}. {cure}")
         raise ReplError("The board stopped answering. Check its cable and power, and run this again.")
 
     def restart(self) -> None:

@@ -2,24 +2,22 @@
 
 import dataclasses
 import hashlib
-import secrets
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import costs
-from espflock.models.classifier.quantised import Bias, Dense, QuantisedClassifier
+from espflock.models.classifier.quantised import QuantisedClassifier
 from espflock.models.classifier.reference import BATCHES, RANK, RATE
-from espflock.models.quantise import Matrix
+from espflock.models.outline import adapter_of
 from espflock.models.reference.fixed import rate_to_fixed
 from flockcore import shard
 
-KIND = "classifier"
 SEED = 0
+UNTUNED = -1  # in place of the rows given, so that the board tunes again
 
 _STATE = struct.Struct("<4sii")
 _MAGIC = b"FLT\x01"
@@ -32,7 +30,7 @@ _CLASS_BYTES = 160  # its label, and its counts of rows
 
 
 def contents(model: QuantisedClassifier, adapter: Adapter | None) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """What the board is told, and the files that this names. An `adapter` replaces what it has learned."""
+    """What the board is told, and the files that this names. Tuning starts from the `adapter`."""
     files: dict[str, bytes] = {}
 
     def named(data: bytes | None) -> str | None:
@@ -41,12 +39,10 @@ def contents(model: QuantisedClassifier, adapter: Adapter | None) -> tuple[dict[
         files[name := hashlib.sha256(data).hexdigest()[:16]] = data
         return name
 
-    source, start = model.source, adapter or Adapter.fresh(model, RANK, SEED)
+    source, start = model.source, adapter or bare(model)
     about = {
-        "kind": KIND,
         "name": source.name,
         "sha256": model.sha256,
-        "edition": secrets.randbelow(2**30 - 1) + 1 if adapter else 0,
         "sizes": source.sizes,
         "labels": source.labels,
         "inputs": source.window.channels if source.window else source.features,
@@ -76,32 +72,41 @@ def heap_bytes(model: QuantisedClassifier, adapter: Adapter | None) -> int:
 
 
 @dataclass(frozen=True)
-class _Outline:
-    """As much of a model as an adapter's file needs."""
+class State:
+    """A board's adapter file."""
 
-    sha256: str
-    stages: tuple[Dense, ...]
+    live: Adapter  # which it predicts with
+    start: Adapter  # of each tuning
+    tuned: int  # the rows that it had been given by then
+
+    @classmethod
+    def read(cls, about: Mapping[str, Any], file: bytes) -> Self:
+        """Raises ValueError if it is damaged."""
+        rest = file[_STATE.size :]
+        if not file.startswith(_MAGIC) or len(rest) < shard.ADAPTER_START:
+            raise ValueError("not a board's adapter")
+        rank, adapters = rest[6], []
+        for _ in range(2):
+            parts = {}
+            for index, (inputs, outputs) in enumerate(pairwise(about["sizes"])):
+                header = shard.Header(shard.DENSE, False, inputs, outputs)
+                size = header.adapter_bytes(rank)
+                parts[index], rest = (header, rest[:size]), rest[size:]
+            adapters.append(adapter_of(about["sha256"], parts))
+        return cls(adapters[0], adapters[1], _STATE.unpack_from(file)[2])
+
+    @property
+    def changes_the_model(self) -> bool:
+        return any(each.any() for name, each in self.live.masters.items() if name.endswith("B"))
+
+    def with_tuned(self, tuned: int) -> Self:
+        return dataclasses.replace(self, tuned=tuned)
+
+    def file(self) -> bytes:
+        stages = range(len(self.live.model.stages))
+        blobs = [adapter.blob(index) or b"" for adapter in (self.live, self.start) for index in stages]
+        return b"".join([_STATE.pack(_MAGIC, 0, self.tuned), *blobs])
 
 
-def learned_adapter(about: dict[str, Any], state: bytes) -> Adapter | None:
-    """From the board's file. None if it changes nothing. Raises ValueError if it is damaged."""
-    stages = tuple(
-        Dense(
-            f"dense {index}",
-            shard.Header(shard.DENSE, False, inputs, outputs),
-            Matrix(np.broadcast_to(np.int8(0), (outputs, inputs)), np.zeros(0, np.uint8), 0),
-            Bias(np.zeros(0, np.int16), 0),
-        )
-        for index, (inputs, outputs) in enumerate(pairwise(about["sizes"]))
-    )
-    rest = state[_STATE.size :]
-    if not state.startswith(_MAGIC) or len(rest) < shard.ADAPTER_START or not 0 < rest[6] <= shard.MAX_RANK:
-        raise ValueError("not a board's adapter")
-    rank, blobs = rest[6], {}
-    for index, stage in enumerate(stages):
-        size = stage.header.adapter_bytes(rank)
-        blobs[index], rest = rest[:size], rest[size:]
-    adapter = Adapter.fresh(_Outline(about["sha256"], stages), rank, SEED).with_blobs(blobs)
-    return (
-        adapter if any(each.any() for name, each in adapter.masters.items() if name.endswith("B")) else None
-    )
+def bare(model: QuantisedClassifier) -> Adapter:
+    return Adapter.fresh(model, RANK, SEED)

@@ -1,0 +1,107 @@
+"""The language models that some boards run already: their adapters, and what an update would break."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from espflock.devices.deployment import TEXT, Deployment
+from espflock.devices.flashing.ownership import STAGES
+from espflock.devices.names import shown
+from espflock.devices.private import make_private_dir, private_dir
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter, Staged
+from espflock.models.outline import adapter_of
+from espflock.modes.deployed.visits import Stop, Visits
+from flockcore import shard
+
+_HEADER_BYTES = 24  # of a stage file, with its checksum
+
+
+@dataclass(eq=False)
+class Writer:
+    """The lead's plan decides what it is. Without the lead, only its other boards' record is known."""
+
+    record: Deployment
+    lead: Stop | None
+    stops: list[Stop]  # those of its boards that are on USB
+    adapter: Adapter | None = None  # once `pull` has it
+
+    def _held(self) -> Iterator[tuple[str, int, str, str | None]]:
+        for _, mac, held in self.lead.visit.about["boards"] if self.lead else ():
+            for index, weights, adapter in held:
+                yield mac, index, weights, adapter
+
+    @property
+    def has_adapter(self) -> bool:
+        """Or may have: a board that the first release deployed does not know."""
+        return bool(self.record.adapter or not self.record.boards or any(key for *_, key in self._held()))
+
+    def files_on(self, stop: Stop) -> set[str] | None:
+        """The stage files that it needs there. None if that is not known."""
+        keys = [key for mac, _, *keys in self._held() if mac == stop.visit.mac for key in keys if key]
+        return {STAGES + key for key in keys} if self.lead else None
+
+    def pull(self, visits: Visits) -> bool:
+        """Saves its adapter. False if a part of that is missing."""
+        if self.has_adapter and (adapter := self._read()):
+            self.adapter = adapter
+            visits.save(self.lead or self.stops[0], adapter, self.record.name)
+        return bool(self.adapter) or not self.has_adapter
+
+    def _read(self) -> Adapter | None:
+        visits, parts = {stop.visit.mac: stop.visit for stop in self.stops}, {}
+        with contextlib.suppress(KeyError, ValueError):  # a board is absent, or a file is gone or damaged
+            for mac, index, weights, adapter in self._held():
+                if adapter:
+                    start = io.BytesIO(visits[mac].read(STAGES + weights, _HEADER_BYTES))
+                    parts[index] = shard.Reader(start.readinto).header, visits[mac].read(STAGES + adapter)
+            return adapter_of(self.record.model, parts)
+        return None
+
+    def adapter_for(self, model: Staged) -> Adapter | None:
+        """From its boards, or else the copy that `deploy` kept on this PC."""
+        if self.adapter:
+            return Adapter(model, self.adapter.rank, self.adapter.masters)
+        if not self.has_adapter:
+            return None
+        if self.record.adapter and _kept(self.record.adapter).exists():
+            return Adapter.load(_kept(self.record.adapter), model)
+        raise UserError(f"{self.missing} Or give --adapter with its file, or --bare to go without.")
+
+    @property
+    def missing(self) -> str:
+        absent = [mac for mac in self.record.boards if all(mac != stop.visit.mac for stop in self.stops)]
+        what = f"A part of the adapter of {self.record.name} is"
+        if absent or not self.lead:
+            boards = ", ".join(map(shown, absent)) or "another board"
+            return f"{what} on {boards}. Give every one of its boards with --port."
+        return f"{what} missing from its boards."
+
+
+def writers(stops: list[Stop]) -> list[Writer]:
+    """A board whose lead is on USB and no longer lists it belongs to none."""
+    by_mac = {stop.visit.mac: stop for stop in stops}
+    found = [
+        Writer(record, stop, [by_mac[mac] for mac in record.boards if mac in by_mac])
+        for stop in stops
+        if (record := stop.visit.record) and "boards" in stop.visit.about
+    ]
+    led = [stop for writer in found for stop in writer.stops]
+    rest: dict[Deployment, list[Stop]] = {}
+    for stop in stops:
+        record = stop.visit.record
+        if record and record.kind == TEXT and stop not in led and not by_mac.keys() & record.boards[:1]:
+            rest.setdefault(record, []).append(stop)
+    return found + [Writer(record, None, own) for record, own in rest.items()]
+
+
+def keep_copy(adapter: Adapter) -> None:
+    """An adapter lies in parts on several boards, and is lost with any one of them."""
+    (make_private_dir() / "adapters").mkdir(exist_ok=True)
+    adapter.save(_kept(adapter.sha256))
+
+
+def _kept(sha256: str) -> Path:
+    return private_dir() / "adapters" / f"{Path(sha256).name}.safetensors"
