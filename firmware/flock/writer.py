@@ -126,6 +126,8 @@ class Model:
         if len(known) + 1 >= self.context:
             raise ValueError("the prompt has %d tokens, and the context %d" % (len(known) + 1, self.context))
         known = start + list(known)
+        if self._plan.get("unknown") in known[1:]:
+            raise ValueError("the model has no token for a character of the prompt")
         heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
         share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
         vocabulary.pending = b""

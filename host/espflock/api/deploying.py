@@ -1,6 +1,7 @@
 """Leaving a model on boards, and fetching what they learn."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from espflock.api import shelving
 from espflock.api.boards import Where, open_ports
 from espflock.api.flashing import FlashObserver
-from espflock.api.session import FilePath, Model, read_adapter
+from espflock.api.session import FilePath, Model, base_of, read_adapter
 from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
@@ -56,11 +57,22 @@ def deploy(
         wish = classifier.Wish(quantised, given, Path(adapter) if adapter else None)
         with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
             return _deploy_classifier(visits, Update(visits, yes, ask, not where.sim), wish)
-    opened = Model.open(model, tokenizer, trust_tokenizer)
+    open_model = functools.partial(Model.open, model, tokenizer, trust_tokenizer)
+    opened = open_model(base_of(adapter))
     tuned = opened.read_adapter(adapter)
     with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
         update = Update(visits, yes, ask, not where.sim)
-        return _deploy_writer(visits, update, opened, tuned, not (tuned or bare), context)
+        lead = visits.open and _lead_first(visits.open)[0]
+        for each in () if tuned or bare else sorted(update.writers, key=lambda each: lead not in each.stops):
+            # An adapter from before a model was rescaled needs it as it was.
+            base = open_model(each.record.model) if opened.notes and each.has_adapter else opened
+            if each.record.model == base.quantised.sha256:
+                update.save(each)
+                opened, tuned = base, each.adapter_for(base.quantised)
+                break
+        for note in opened.notes:
+            observer.note(note)
+        return _deploy_writer(visits, update, opened, tuned, context)
 
 
 def _deploy_classifier(visits: Visits, update: Update, wish: classifier.Wish) -> dict[str, Any]:
@@ -79,7 +91,7 @@ def _deploy_classifier(visits: Visits, update: Update, wish: classifier.Wish) ->
 
 
 def _deploy_writer(
-    visits: Visits, update: Update, model: Model, adapter: Adapter | None, keeps: bool, context: int | None
+    visits: Visits, update: Update, model: Model, adapter: Adapter | None, context: int | None
 ) -> dict[str, Any]:
     outlines = {}
     for stop in visits.open:
@@ -89,10 +101,6 @@ def _deploy_writer(
         if error := stop.summary["error"]:
             raise UserError(f"{stop.port}: {error}")
     stops = _lead_first(visits.all)
-    earlier = [each for each in map(update.writer_on, stops) if each]
-    if keeps and (same := [each for each in earlier if each.record.model == model.quantised.sha256]):
-        update.save(same[0])
-        adapter = same[0].adapter_for(model.quantised)
     by_port, plan = shelving.pack(model, adapter, context, {stop.port: outlines[stop.port] for stop in stops})
     used = [stop for port in by_port for stop in stops if stop.port == port]
     for stop, shard in zip(used, plan["shards"], strict=True):
@@ -109,9 +117,9 @@ def _deploy_writer(
     else:
         if adapter:
             writer.keep_copy(adapter)
-        broken = [update.writer_on(stop) for stop in used]
-        freed = [stop for each in earlier if each in broken for stop in each.stops if stop not in used]
-        freed = [stop for stop in dict.fromkeys(freed) if not stop.visit.has_own_main]
+        replaced = [each for each in update.writers if set(each.stops) & set(used)]
+        idle = [stop for each in replaced for stop in each.stops if stop not in used]
+        freed = [stop for stop in idle if not stop.visit.has_own_main]
         update.carry_out({stop: by_port[stop.port] for stop in reversed(used)}, freed)
     spare = [stop.port for stop in visits.all if stop not in used]
     about = {"model": model.quantised.sha256, "lead": stops[0].port, "spare": spare}

@@ -112,6 +112,9 @@ def _examine_gadgets(results: _Results, observer: Observer) -> None:
             deployed = gadget.record and gadget.record.summary() | {"rows": gadget.rows}
             place = {"port": silence.subject, "mac": gadget.mac, "name": given_name(gadget.mac)}
             results.gadgets.append(place | {"deployed": deployed})
+        elif gadgets.is_known(silence.subject):
+            cure = f"Press RESET, and run this again. {findings.WATCH_IT}"
+            results.findings[results.findings.index(silence)] = dataclasses.replace(silence, cure=cure)
 
 
 def _examine_boards(

@@ -53,6 +53,7 @@ def pack(
         "owners": [by_stage[stage] for stage in sorted(by_stage)],
         "tokenizer": key_of(tables),
         "start": tokenizer.start,
+        "unknown": tokenizer.unknown,
         "ends": sorted(tokenizer.end_tokens),
     }
     lead = dataclasses.replace(parcels[ports[0]], about=leading, files={key_of(tables): tables})

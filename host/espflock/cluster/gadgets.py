@@ -1,5 +1,6 @@
 """Looking at a board that does not answer because it runs its owner's program on a deployed model."""
 
+import contextlib
 from dataclasses import dataclass
 
 from espflock.cluster.findings import FAULT, WATCH_IT, Finding
@@ -7,6 +8,7 @@ from espflock.devices.deployment import CLASSIFIER, Deployment
 from espflock.devices.flashing.deployment import Visit
 from espflock.devices.flashing.ownership import MODEL_FOLDER, STAGES
 from espflock.devices.flashing.target import Target
+from espflock.devices.known import known_ports
 from espflock.devices.ports import port_named
 from espflock.errors import RunError, UserError
 
@@ -31,6 +33,13 @@ def examine(silence: Finding) -> Gadget | None:
         return None
     finally:
         target.release()
+
+
+def is_known(port: str) -> bool:
+    """Whether this PC has deployed a model to it."""
+    with contextlib.suppress(UserError):
+        return port in known_ports(deployed=True)
+    return False
 
 
 def _examine(visit: Visit, silence: Finding) -> Gadget:
