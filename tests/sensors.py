@@ -2,6 +2,7 @@
 
 import contextlib
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -39,6 +40,14 @@ def random_rows(classifier, labels, seed=0):
     """Unscaled values near each label's mean."""
     noise = np.random.default_rng(seed).normal(size=(len(labels), len(classifier.features)))
     return (classifier.class_means[list(labels)] + noise / 2) * classifier.deviation + classifier.mean
+
+
+def write_table(path, classifier, values, labels):
+    lines = [
+        ",".join([*map(str, row), classifier.labels[label]])
+        for row, label in zip(values, labels, strict=True)
+    ]
+    Path(path).write_text("\n".join([",".join([*classifier.features, "label"]), *lines]) + "\n")
 
 
 def deployed_files(classifier, adapter=None):

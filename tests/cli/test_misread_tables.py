@@ -143,7 +143,10 @@ def test_ditto_marks_swallow_no_rows():
 def test_a_table_above_the_table_is_not_taken_for_a_title():
     with pytest.raises(UserError, match="row 2: this looks like data"):
         pretrain(saved(["label,temp,hum", *["ok,20,50"] * 5, HEADER, *LINES]))
-    assert "t.csv, rows 1, 2" in pretrain(saved(["Greenhouse", "offsets,0.1,0.2", HEADER, *LINES]), folds=0)["said"]
+    assert (
+        "t.csv, rows 1, 2"
+        in pretrain(saved(["Greenhouse", "offsets,0.1,0.2", HEADER, *LINES]), folds=0)["said"]
+    )
 
 
 def test_a_measurement_with_a_unit_is_not_only_to_be_ignored():

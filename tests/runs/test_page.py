@@ -168,7 +168,7 @@ def test_runs_are_compared_by_the_settings_that_differ(saved, capsys):
 
 @pytest.mark.parametrize("record", [[], {"version": 99}, RECORD | {"settings": 3, "loss_after": "low"}])
 def test_a_damaged_record_is_listed_but_has_no_page(saved, record):
-    with pytest.raises(UserError, match="damaged, or from a newer"):
+    with pytest.raises(UserError, match=r"is damaged|from a newer"):
         api.report(saved(record))
     assert main(["runs"]) == 0 and main(["runs", "a"]) == 2
 

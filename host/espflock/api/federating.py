@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
-from espflock.api.resuming import located, resumable, same_boards
+from espflock.api.resuming import fields_of, located, resumable, same_boards, stored_settings
 from espflock.api.session import FilePath
 from espflock.api.studies import Inputs, RowsStudy, Shares, TextStudy, open_study
 from espflock.devices import names
@@ -19,8 +21,9 @@ from espflock.models.panel import Panel
 from espflock.modes.federated.deployed import DeployedBoards
 from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
+from espflock.runs.history import last_part
 from espflock.runs.record import RUNS, START_FILE, Run
-from espflock.training.aggregation import Aggregator
+from espflock.training.aggregation import Aggregator, read_updates
 from espflock.training.cadence import Timetable
 from espflock.training.federated import FederatedTrainer
 from espflock.training.hand_over import HandOver, choose_start
@@ -81,7 +84,7 @@ def replay(
     where: Where | None = None,
     observer: Observer | None = None,
     on_round: Callback | None = None,
-    **moved: FilePath | None,
+    **moved: Any,
 ) -> dict[str, Any]:
     """Repeats a run's rounds with the batch counts that it recorded, as a new run beside it.
 
@@ -90,7 +93,7 @@ def replay(
     earlier = Run.open(Path(run))
     if not earlier.in_rounds:
         raise UserError(f"{run} has no rounds. Its command and seed are enough to repeat it exactly.")
-    settings = earlier.record["settings"] | located(replay=run, **moved)
+    settings = _stored(earlier, replay=run, **moved)
     federating = Federating(settings, same_boards(settings, where), observer, on_round, earlier)
     return federating.begin(
         earlier.folder.absolute().parent if Path(run).name in ("", "..") else Path(run).parent
@@ -103,12 +106,12 @@ def resume_rounds(
     where: Where | None,
     observer: Observer | None,
     on_round: Callback | None,
-    **moved: FilePath | None,
+    **moved: Any,
 ) -> dict[str, Any]:
     """From the last checkpoint; or from that after round `step`, as a new run."""
-    if run.record["status"] == "finished" and step is None:
-        return run.result()
-    settings = run.record["settings"] | located(**moved)
+    settings = _stored(run, **moved)
+    if (replayed := settings.get("replay")) and not Path(str(replayed)).exists():  # both may have moved
+        settings |= located(replay=run.folder.absolute().parent / last_part(str(replayed)))
     return Federating(settings, same_boards(settings, where), observer, on_round, run).resume(run, step)
 
 
@@ -125,16 +128,18 @@ class Federating:
     ) -> None:
         self._settings, self._where = settings, where
         self._observer, self._on_round = observer or Observer(), on_round
-        inputs, timetable, recipe = (_fields(kind, settings) for kind in (Inputs, Timetable, Recipe))
+        inputs, timetable, recipe = (fields_of(kind, settings) for kind in (Inputs, Timetable, Recipe))
         if "where" not in settings and (unknown := settings.keys() - {*inputs, *timetable, *recipe}):
             raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
-        if earlier and settings["data"] is None:  # the boards are the clients
+        if earlier and settings.get("data") is None:  # the boards are the clients
             inputs["client_count"] = None
         if earlier and settings.get("learned_rows"):
             inputs["adapter"] = str(earlier.folder / START_FILE)
         self._aggregator = Aggregator(inputs["aggregate"]) if inputs.get("aggregate") else None
         inputs["aggregate"] = self._aggregator and self._aggregator.spec
-        self.study = study = open_study(Inputs(**inputs), recipe, self._observer)
+        self.study = study = open_study(
+            Inputs(**inputs), recipe, self._observer, settings.get("model_sha256")
+        )
         usual: dict[str, Any] = defaults.CLASSIFIER_ANCHORS if study.model.unit == "rows" else {}
         self._timetable = Timetable(**usual | timetable)
         self._is_local = study.inputs.is_alone
@@ -142,9 +147,10 @@ class Federating:
             raise UserError(f"In --mode {study.inputs.mode}, --schedule is linear or constant.")
         if not (self._is_local or self._timetable.rounds or study.recipe.tokens or study.recipe.epochs):
             self._timetable = dataclasses.replace(self._timetable, rounds=defaults.CLASSIFIER_ROUNDS)
-        self._script = _script(Path(settings["replay"])) if settings.get("replay") else None
+        is_replay = settings.get("replay") and not self._is_local  # alone, the seed is enough
+        self._script = _script(Path(settings["replay"])) if is_replay else None
         if earlier and study.inputs.learned_rows:
-            study.inputs = dataclasses.replace(study.inputs, adapter=settings["adapter"])
+            study.inputs = dataclasses.replace(study.inputs, adapter=settings.get("adapter"))
         self._has_start = bool(earlier or study.inputs.adapter or study.inputs.data)
         self._fingerprints()
 
@@ -158,6 +164,13 @@ class Federating:
 
     def resume(self, run: Run, chosen: int | None) -> dict[str, Any]:
         step, masters = self._latest(run) if chosen is None else (chosen, self._restored(run, chosen))
+        if self._aggregator and step:
+            updates = map(run.updates, range(1, step + 1))
+            if not np.array_equal(self._aggregator.catch_up(self.study.model, updates), masters):
+                self._observer.note(
+                    f"{self._aggregator.spec} gives other results for the same updates, so no two of its "
+                    "runs are alike, resumed or not. Seed its random numbers, and keep state in variables."
+                )
         with assemble(self.study, self._where, self._observer) as assembly:
             record = self._record(assembly)
             run = run if chosen is None else run.fork(self.study.model.name)
@@ -196,6 +209,9 @@ class Federating:
 
     def _restored(self, run: Run, step: int) -> Masters:
         """Raises UserError unless every checkpoint that could still be the best is whole."""
+        run.check_lines(step, every=True)
+        for number in range(1, step + 1) if self._aggregator else ():
+            read_updates(run.updates(number))
         for validation in run.record.get("validations", []):
             if 0 < validation["step"] < step:
                 self.study.model.read(run.checkpoint(validation["step"]))
@@ -250,8 +266,9 @@ class Federating:
         }
 
 
-def _fields(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+def _stored(run: Run, **moved: Any) -> dict[str, Any]:
+    timetable = [Timetable] * (run.record["settings"]["mode"] == "federated")
+    return stored_settings(run, Inputs, Recipe, *timetable, **moved)
 
 
 def _digest(*divisions: Shares) -> str:
@@ -261,11 +278,8 @@ def _digest(*divisions: Shares) -> str:
 
 def _script(folder: Path) -> Sequence[Line]:
     run = Run.open(folder)
-    try:
-        lines = list(run.steps())
-        whole = [line["round"] for line in lines] == list(range(1, run.record.get("rounds", len(lines)) + 1))
-    except (ValueError, KeyError, TypeError):
-        whole = False
+    lines = list(run.steps())
+    whole = len(lines) == run.record.get("rounds", len(lines)) == (lines[-1]["round"] if lines else 0)
     if not (whole and lines):
         raise UserError(
             f"The list of rounds in {folder} is empty or damaged, so that run cannot be replayed."

@@ -4,15 +4,17 @@ import abc
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from espflock import defaults
 from espflock.api.pretraining import rows_for
-from espflock.api.session import Model, choose_context, read_adapter
-from espflock.data.corpus import Corpus, read_corpus
+from espflock.api.session import Model, base_of, choose_context, read_adapter
+from espflock.data.corpus import Corpus
 from espflock.data.rows import TABLE_OVERLAP, Rows
 from espflock.data.sheet import MissingColumnError
 from espflock.data.shuffling import shuffled
@@ -98,6 +100,10 @@ class Study(abc.ABC):
         self._observer.note(f"With no --group, the data is dealt out evenly to {count} clients.")
         return count
 
+    def _note_emptied(self, groups: Collection[str]) -> None:
+        if groups:
+            self._observer.note(f"That leaves nothing to train on for: {', '.join(sorted(groups))}.")
+
     def _own_parts(self, clients: Sequence[str], held_out: Shares, whole: Share) -> Shares:
         """A client that tunes alone is judged on its own part, or else on all."""
         if self.inputs.is_alone:
@@ -105,19 +111,27 @@ class Study(abc.ABC):
         return held_out if 0 < len(held_out) <= MOST_FILES_OF_DATA else {_ALL: whole}
 
 
-def open_study(inputs: Inputs, options: Mapping[str, Any], observer: Observer) -> Study:
-    """`options` are fields of `Recipe`. One that is None has its default."""
-    return (RowsStudy if is_classifier(inputs.model) else TextStudy)(inputs, options, observer)
+def open_study(
+    inputs: Inputs, options: Mapping[str, Any], observer: Observer, trained_on: str | None = None
+) -> Study:
+    """`options` are fields of `Recipe`. One that is None has its default. For `trained_on`, see `Model`."""
+    if is_classifier(inputs.model):
+        return RowsStudy(inputs, options, observer)
+    return TextStudy(inputs, options, observer, trained_on or base_of(inputs.adapter))
 
 
 class TextStudy(Study):
-    def __init__(self, inputs: Inputs, options: Mapping[str, Any], observer: Observer) -> None:
+    def __init__(
+        self, inputs: Inputs, options: Mapping[str, Any], observer: Observer, trained_on: str | None
+    ) -> None:
         if inputs.data is None:
             raise UserError("A language model needs text to learn from. Give MODEL and DATA.")
         if options.get("ewc") or inputs.preset == "continual":
             raise UserError(f"EWC is not available in --mode {inputs.mode}. Use --mode pipeline.")
-        opened = Model.open(inputs.model, inputs.tokenizer, inputs.trust_tokenizer)
-        name, tokenizer, quantised = opened.loaded.name, opened.loaded.tokenizer, opened.quantised
+        opened = Model.open(inputs.model, inputs.tokenizer, inputs.trust_tokenizer, trained_on)
+        for note in opened.notes:
+            observer.note(note)
+        name, quantised = opened.loaded.name, opened.quantised
         context = choose_context(name, quantised.shape, inputs.context)
         super().__init__(dataclasses.replace(inputs, context=context), observer)
         earlier = opened.read_adapter(inputs.adapter)
@@ -129,30 +143,30 @@ class TextStudy(Study):
         paths = [Path(path) for path in (inputs.data, *inputs.more_data)]
         if len(paths) > 1 and inputs.group:
             raise UserError("Each of several texts is a group. Leave out --group.")
-        groups = (
-            text_groups.read_each(paths, tokenizer, context)
-            if inputs.more_data
-            else text_groups.read_groups(paths[0], inputs.group, tokenizer, context)
-        )
+        reader = opened.reader(context, observer, inputs.group)
+        groups = text_groups.read(paths, reader, _MOST_CLIENTS)
         if inputs.mode == "experts":
             _check_experts(len(groups), inputs)
         if inputs.val is None:
             self._groups, self._held_out = text_groups.hold_out(groups, recipe.seed)
         else:
-            self._held_out = {_ALL: (val := read_corpus(inputs.val, tokenizer, context))}
+            self._held_out = {_ALL: (val := reader.read(inputs.val))}
             self._groups = {name: rest for name, each in groups.items() if (rest := each.without(val))}
             if not self._groups:
                 observer.note("--val holds all the training text, so its loss shows only memory.")
                 self._groups = groups
+            elif sum(map(len, self._groups.values())) < sum(map(len, groups.values())):
+                observer.note("Examples that are in --val too are left out of training.")
+            self._note_emptied(groups.keys() - self._groups.keys())
 
     def divide(self, boards: int) -> tuple[Shares, Shares]:
         groups = self._groups
         if count := self._even_count(groups, boards):
             (corpus,) = groups.values()
             groups = {str(number + 1): corpus[number::count] for number in range(count)}
+        groups = text_groups.balance(groups, self.inputs.is_alone, self._observer.note)
         chosen = {name: [each[at] for at in self._kept(name, each)] for name, each in groups.items()}
-        heaviest = max(1.0, *(window.weight for windows in chosen.values() for window in windows))
-        clients = {name: share_of(windows, heaviest) for name, windows in chosen.items()}
+        clients = {name: share_of(windows) for name, windows in chosen.items()}
         held_out = {name: share_of(each) for name, each in self._held_out.items()}
         whole = share_of([window for each in self._held_out.values() for window in each])
         return clients, self._own_parts(list(clients), held_out, whole)
@@ -216,9 +230,27 @@ class RowsStudy(Study):
         self._groups: dict[str, Rows] = {}
         if inputs.data is not None:
             rows = rows_for(classifier, inputs.data, inputs.group, observer)
+            if self.held_out is not None:
+                rows = self._without_held_out(rows, self.held_out)
             if self.held_out is None:
                 rows, self.held_out = rows.hold_out(recipe.seed)
             self._groups = rows.by_group()
+
+    def _without_held_out(self, rows: Rows, held_out: Rows) -> Rows:
+        """Rows are compared as a board reads them, in single precision. Their labels may differ."""
+        with np.errstate(over="ignore"):
+            values = np.concatenate([rows.values, held_out.values]).astype(np.float32) + np.float32(0)
+        own, held = np.split(np.unique(values, axis=0, return_inverse=True)[1].ravel(), [len(rows)])
+        repeated = np.isin(own, held)
+        if repeated.all():
+            self._observer.note("--val holds every training row, so a part of them is held out in its place.")
+            self.held_out = None
+            return rows
+        rest = rows[~repeated]
+        if repeated.any():
+            self._observer.note(f"{repeated.sum():,} row(s) that are in --val too are left out of training.")
+        self._note_emptied(rows.places().keys() - rest.places().keys())
+        return rest
 
     def _read_held_out(self, path: str) -> Rows:
         """It needs no groups."""

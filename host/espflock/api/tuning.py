@@ -11,9 +11,17 @@ from espflock.api.boards import Where
 from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
-from espflock.api.resuming import located, resumable, same_boards
-from espflock.api.session import FilePath, Model, Session, choose_context, choose_sampling, open_session
-from espflock.data.corpus import read_corpus
+from espflock.api.resuming import fields_of, located, resumable, same_boards, stored_settings
+from espflock.api.session import (
+    FilePath,
+    Model,
+    Session,
+    base_of,
+    choose_context,
+    choose_sampling,
+    open_session,
+)
+from espflock.data.corpus import balanced
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
@@ -87,28 +95,36 @@ def resume(
     observer: Observer | None = None,
     on_step: Callback | None = None,
     on_epoch: Callback | None = None,
-    **moved: FilePath | None,
+    **moved: Any,
 ) -> dict[str, Any]:
     """Goes on from a run's last checkpoint; or from the checkpoint file that `run` names, as a new run.
 
-    It uses the same boards, unless `where` names others. `model`, `tokenizer`, `data`, `val` and `adapter`
-    give the new place of a file that has moved.
+    It uses the same boards, unless `where` names others. `model`, `tokenizer`, `data`, `more_data`, `val`,
+    `adapter` and `aggregate` give the new place of a file that has moved.
     """
     opened, chosen = Run.holding(Path(run))
-    stored = opened.record["settings"]
-    if opened.in_rounds:
-        return resume_rounds(opened, chosen, where, observer, on_step, **moved)
-    if "windows_sha256" not in stored:
-        raise UserError(f"{run} is not a run of `train`, so it cannot be resumed.")
-    if opened.record["status"] == "finished" and chosen is None:
-        return opened.result()
-    where = same_boards(stored, where)
-    inputs, recipe = ({f.name: stored[f.name] for f in dataclasses.fields(kind)} for kind in (Inputs, Recipe))
     hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
-    tuning = _Tuning(Inputs(**inputs | located(**moved)), recipe, where, hooks)
+    with opened.locked():
+        if not (opened.in_rounds or "windows_sha256" in opened.record["settings"]):
+            raise UserError(f"{run} is not a run of `train`, so it cannot be resumed.")
+        if opened.record.get("status") == "finished" and chosen is None:
+            return opened.result()
+        if opened.in_rounds:
+            return resume_rounds(opened, chosen, where, observer, on_step, **moved)
+        return _resume_steps(opened, chosen, where, hooks, **moved)
+
+
+def _resume_steps(
+    opened: Run, chosen: int | None, where: Where | None, hooks: Hooks, **moved: Any
+) -> dict[str, Any]:
+    stored = stored_settings(opened, Inputs, Recipe, **moved)
+    inputs, recipe = (fields_of(kind, stored) for kind in (Inputs, Recipe))
+    tuning = _Tuning(Inputs(**inputs), recipe, same_boards(stored, where), hooks, stored.get("model_sha256"))
     for key, what in _FINGERPRINTS.items():
-        if tuning.record()[key] != stored[key]:
-            raise UserError(f"The {what} has changed since {run} began. Put the old one back, or train anew.")
+        if tuning.record()[key] != stored.get(key):
+            raise UserError(
+                f"The {what} has changed since {opened.folder} began. Put the old one back, or train anew."
+            )
 
     step, adapter = tuning.latest(opened) if chosen is None else (chosen, tuning.restored(opened, chosen))
     with tuning.session(adapter) as session:
@@ -119,24 +135,36 @@ def resume(
 
 
 class _Tuning:
-    def __init__(self, inputs: Inputs, options: dict[str, Any], where: Where, hooks: Hooks) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        options: dict[str, Any],
+        where: Where,
+        hooks: Hooks,
+        trained_on: str | None = None,
+    ) -> None:
         check_range("--checkpoint-seconds", hooks.checkpoint_seconds or 0, 0, 10**6)
-        self.model = model = Model.open(inputs.model, inputs.tokenizer, inputs.trust_tokenizer)
+        self.model = model = Model.open(
+            inputs.model, inputs.tokenizer, inputs.trust_tokenizer, trained_on or base_of(inputs.adapter)
+        )
         earlier = model.read_adapter(inputs.adapter)
         recipe = choose_recipe(inputs.preset, options, earlier)
         self._context = context = choose_context(model.loaded.name, model.quantised.shape, inputs.context)
         self._inputs = dataclasses.replace(inputs, context=context)
         self._where, self._hooks = where, hooks
-        text = read_corpus(inputs.data, model.loaded.tokenizer, context)
+        reader = model.reader(context, hooks.observer)
+        text = reader.read(inputs.data)
         if inputs.val is None:
             training, held_out = text.hold_out(recipe.seed)
         else:
-            held_out = read_corpus(inputs.val, model.loaded.tokenizer, context)
+            held_out = reader.read(inputs.val)
             training = text.without(held_out) or text
             if training is text:
                 hooks.observer.note("--val holds all the training text, so its loss shows only memory.")
             elif len(training) < len(text):
                 hooks.observer.note("Examples that are in --val too are left out of training.")
+        self._windows_sha256 = [training.sha256, held_out.sha256]  # as read, since older runs recorded that
+        (training,) = balanced([training], hooks.observer.note)
         start = earlier or Adapter.fresh(model.quantised, recipe.rank, recipe.seed, recipe.targets)
         self.lesson = Lesson(start.anchored(start) if recipe.ewc else start, training, held_out, recipe)
         prompt = model.encode_prompt(inputs.prompt, context)
@@ -148,7 +176,7 @@ class _Tuning:
             **dataclasses.asdict(self._inputs),
             **dataclasses.asdict(lesson.recipe),
             "model_sha256": self.model.quantised.sha256,
-            "windows_sha256": [lesson.training.sha256, lesson.held_out.sha256],
+            "windows_sha256": self._windows_sha256,
             "start_sha256": lesson.start.sha256,
             "where": dataclasses.asdict(self._where),
         }
@@ -156,10 +184,11 @@ class _Tuning:
     def restored(self, run: Run, step: int) -> Adapter:
         """The adapter after that step. Raises UserError unless all that the run needs from then is whole."""
         model = self.model.quantised
+        run.check_lines(step, every=self.lesson.recipe.schedule == "adaptive")
         adapter = Adapter.load(run.checkpoint(step), model)
-        if best := stopping.best([each for each in run.record["validations"] if each["step"] <= step])[
-            "step"
-        ]:
+        if not (validations := [each for each in run.record.get("validations", ()) if each["step"] <= step]):
+            raise run.damage("at `validations`")
+        if best := stopping.best(validations)["step"]:
             Adapter.load(run.checkpoint(best), model)
         if anchor := self.lesson.start.anchor:
             return adapter.anchored(anchor.adapter, Adapter.load(run.importance_path, model))

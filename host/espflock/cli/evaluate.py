@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options
+from espflock.cli import options, train_rounds
 from espflock.cli.output import print_json, say
 
 
@@ -24,10 +24,13 @@ def evaluate(as_json: bool, **settings: Any) -> None:
         print_json(result)
         return
     if "accuracy" in result:
+        train_rounds.print_classes(result)
         say(f"Over {result['rows']:,} rows:")
         say(f"  {result['accuracy']:.1%} right in integers (source: {result['source']})")
         say(f"  {result['float_accuracy']:.1%} right in float, on the PC")
-        say(f"Their answers agree {result['top1_agreement']:.1%} of the time.")
+        if result["accuracy_before"] is not None:
+            say(f"  {result['accuracy_before']:.1%} right in integers before, without the adapter")
+        say(f"The answers in integers and in float agree {result['top1_agreement']:.1%} of the time.")
         return
     say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
     say(f"  {result['loss']:.4f} in integers (source: {result['source']})")

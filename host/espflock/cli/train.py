@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,7 +16,16 @@ from espflock.progress import Observer
 from espflock.runs import conclusions
 from espflock.units import command_text
 
-_MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", "model", "data", "val", "tokenizer", "adapter")
+_MAY_CHANGE_ON_RESUME = (
+    "where",
+    "checkpoint_seconds",
+    "model",
+    "data",
+    "val",
+    "tokenizer",
+    "adapter",
+    "aggregate",
+)
 
 
 def _setting(name: str, kind: Any, meaning: str, default: object = None) -> Any:
@@ -83,7 +93,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
 
     tune: Callable[..., dict[str, Any]]
     settings["data"], *more_data = settings["data"] or [None]
-    if more_data and (resume or replay or settings["mode"] in (None, "pipeline")):
+    if more_data and not (resume or replay) and settings["mode"] in (None, "pipeline"):
         raise click.UsageError(
             "Several texts are for --mode experts, federated or local. Or give their folder."
         )
@@ -91,11 +101,11 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
         raise click.UsageError("Give either --resume or --replay.")
     if resume is not None:
         _refuse(settings, settings.keys() - _MAY_CHANGE_ON_RESUME, "A resumed run keeps its own {}.")
-        tune = functools.partial(api.resume, resume)
+        tune = functools.partial(api.resume, resume, more_data=more_data)
     elif replay is not None:
         _refuse(settings, settings.keys() - _MAY_CHANGE_ON_RESUME, "A replay keeps the run's own {}.")
         del settings["checkpoint_seconds"]
-        tune = functools.partial(api.replay, replay)
+        tune = functools.partial(api.replay, replay, more_data=more_data)
     else:
         tune = functools.partial(_in_mode(settings), settings.pop("model"), settings.pop("data"), *more_data)
     _show(tune, settings, as_json)
@@ -165,6 +175,7 @@ def _in_mode(settings: dict[str, Any]) -> Callable[..., dict[str, Any]]:
 
 def _show(tune: Callable[..., dict[str, Any]], settings: dict[str, Any], as_json: bool) -> None:
     from espflock.cli.display import display
+    from espflock.runs.history import History
 
     with display() as observer:
         result = tune(observer=observer, **settings)
@@ -173,7 +184,8 @@ def _show(tune: Callable[..., dict[str, Any]], settings: dict[str, Any], as_json
     elif "local" in result:
         train_rounds.print_demo(result)
     else:
-        (train_rounds.print_result if "clients" in result else _print_result)(result)
+        with History(Path(result["run"]), result).reading():  # that of a finished run comes from its file
+            (train_rounds.print_result if "clients" in result else _print_result)(result)
 
 
 def _print_result(result: dict[str, Any]) -> None:

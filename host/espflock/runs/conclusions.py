@@ -7,6 +7,7 @@ Record = Mapping[str, Any]
 
 _MOST_NAMED = 12
 _DIVERGED = 1.1  # the last held-out loss, over the first
+_DIVERGENCE = "Training diverged: it ended worse than it began. Try a lower --rate, or more data."
 _WHY_KEPT = {
     "no better": "the result did no better on its held-out rows",
     "harms a class": "the result harms {}",
@@ -33,10 +34,8 @@ def kept_step(record: Record) -> Iterator[str]:
         yield "Training stopped early, since the held-out loss no longer fell."
     if harmed := record.get("harmed_classes"):
         yield f"A {step} that scored higher was passed over, since it harms {', '.join(harmed)}."
-    if last["loss"] > _DIVERGED * first["loss"] and (last.get("accuracy") or 0) <= (
-        first.get("accuracy") or 0
-    ):
-        yield "Training diverged: it ended worse than it began. Try a lower --rate, or more data."
+    if _diverged(first, last):
+        yield _DIVERGENCE
 
 
 def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
@@ -47,6 +46,8 @@ def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]
         ended = f"ended with {_score(last)}" if last["loss"] is not None else "did no better"
         harm = f", and harms {', '.join(client['harmed_classes'])}" if client.get("harmed_classes") else ""
         yield f"The adapter of {shown(client['name'])} is as it began: its tuning {ended}{harm}."
+        if last["loss"] is not None and _diverged({key: client[f"{key}_before"] for key in last}, last):
+            yield _DIVERGENCE
     if len(dropped) > _MOST_NAMED:
         yield f"So are those of {len(dropped) - _MOST_NAMED:,} more. Try a lower --rate, or more data."
 
@@ -72,6 +73,11 @@ def unchecked(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
         own = [label for label in client.get("unchecked_classes", ()) if label not in for_all]
         if own and ("kept" in client or "outcome" in client):
             yield f"Not checked for {shown(client['name'])}: {', '.join(own)}."
+
+
+def _diverged(first: Record, last: Record) -> bool:
+    no_more_right = (last.get("accuracy") or 0) <= (first.get("accuracy") or 0)
+    return bool(last["loss"] > _DIVERGED * first["loss"] and no_more_right)
 
 
 def _score(figures: Record) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
-from espflock.runs.record import Run
+from espflock.runs.record import Run, read_lines
 
 _RECORD = "run.json"
 
@@ -31,10 +30,7 @@ class History:
         folder = next((place for place in places if (place / _RECORD).is_file()), None)
         if folder is None:
             raise UserError(f"{run} is not the folder of a run. `espflock runs` lists them.")
-        try:
-            return cls(folder, Run.open(folder).record)
-        except (UserError, KeyError):
-            raise UserError(_unreadable(folder)) from None
+        return cls(folder, Run.open(folder).record)
 
     @property
     def name(self) -> str:
@@ -73,11 +69,7 @@ class History:
         return list(self.lines("rounds.jsonl"))
 
     def lines(self, name: str) -> Iterator[dict[str, Any]]:
-        """Of a JSONL file, less any that a crash left half written."""
-        with contextlib.suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+        return read_lines(self.folder / name)
 
     def column(self, key: str) -> NDArray[np.float64]:
         """One value a step, and NaN where a step lacks it."""
@@ -104,8 +96,8 @@ class History:
         """Any key may be missing, but one that holds the wrong kind of value is damage."""
         try:
             yield
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise UserError(f"{_unreadable(self.folder)} ({error})") from error
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Run(self.folder, self.record).damage(f"({error})") from error
 
 
 def flat_settings(record: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +123,3 @@ def setting_text(value: object) -> str:
 def last_part(path: str) -> str:
     """Of a path from any system."""
     return PureWindowsPath(path).name
-
-
-def _unreadable(folder: Path) -> str:
-    return f"The record in {folder} is damaged, or from a newer espflock."

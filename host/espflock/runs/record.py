@@ -18,8 +18,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import filelock
+
 from espflock.defaults import MODES_ALONE
 from espflock.errors import UserError
+from espflock.files import explained, write_whole
+from espflock.runs import shapes
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
@@ -28,16 +32,19 @@ ADAPTERS_FOLDER = "adapters"  # where each client has its own
 START_FILE = "start.safetensors"  # of rounds on deployed boards
 EARLIER_FOLDER = "earlier"  # the adapters that those boards predicted with
 ORIGINS_FOLDER = "origins"  # and those that they tuned from
+_NEWER = "from a newer espflock"
 _RECORD = "run.json"
+_LOCK = "lock"
 _CHECKPOINTS = "checkpoints"
 _MODES_OF_ROUNDS = ("federated", *MODES_ALONE)
 _LATEST_KEPT = 2  # beside those that were validated
 _OF_THE_END = ("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early")
+_OF_A_HAND_OVER = ("verdicts", "adopted", "earlier")  # which a fork does not repeat
 _OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`
 
 
 class Run:
-    """As a context, it records how the run ended."""
+    """As a context, it records how the run ended. A new one is locked until then."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self.folder = folder
@@ -46,6 +53,7 @@ class Run:
         self.importance_path = folder / "importance.safetensors"
         self._checkpoints = folder / _CHECKPOINTS
         self._earlier_recoveries = record.get("recoveries", 0)
+        self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
     @property
     def in_rounds(self) -> bool:
@@ -60,6 +68,7 @@ class Run:
         started = datetime.now().astimezone()
         folder = new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}")
         run = cls(folder, {"version": FORMAT_VERSION, "status": "unfinished", "started": started.isoformat()})
+        run._acquire()
         run.update(settings=settings)
         return run
 
@@ -68,8 +77,10 @@ class Run:
         if not (folder / _RECORD).is_file():
             raise UserError(f"{folder} is not the folder of a run. `espflock runs` lists them.")
         record = _read(folder / _RECORD)
+        if record.get("status") == _NEWER:
+            raise UserError(f"The record in {folder} is {_NEWER}. Upgrade espflock.")
         if "settings" not in record:
-            raise UserError(f"The record in {folder} is {record['status']}, so the run cannot be resumed.")
+            raise cls(folder, record).damage()
         return cls(folder, record)
 
     @classmethod
@@ -83,42 +94,73 @@ class Run:
             raise UserError(f"There is no checkpoint {path}. The run has those of steps {steps}.")
         return run, int(path.stem)
 
+    def damage(self, place: str = "") -> UserError:
+        """For a record that cannot be used."""
+        adapters = [
+            path for path in (self.adapter_path, *(path for _, path in self._saved())) if path.is_file()
+        ]
+        cure = (
+            f"Its latest adapter is still there: give --adapter {adapters[0]}" if adapters else "Train anew"
+        )
+        return UserError(f"The record in {self.folder} is {f'damaged {place}'.strip()}. {cure}.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other commands from resuming it. A finished run is only read."""
+        try:
+            if self.record.get("status") != "finished":
+                self._acquire()
+                self.record = self.open(self.folder).record  # its last holder may have written since
+                self._earlier_recoveries = self.record.get("recoveries", 0)
+            yield
+        finally:
+            self._lock.release(force=True)
+
+    def _acquire(self) -> None:
+        # Some network folders have no locks.
+        with explained(self.folder / _LOCK), contextlib.suppress(NotImplementedError):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another `espflock train` is working on {self.folder}. Wait for it, or stop it."
+                ) from None
+
     def fork(self, name: str) -> Self:
         """A copy to resume, so that this run loses nothing."""
         copy = self.create(self.folder.absolute().parent, name, self.record["settings"])
-        skipped = shutil.ignore_patterns(_RECORD, ADAPTER_FILE, "*.html")
-        shutil.copytree(self.folder, copy.folder, ignore=skipped, dirs_exist_ok=True)
-        return type(self)(copy.folder, self.record | copy.record | {"forked_from": str(self.folder)})
+        skipped = (_RECORD, _LOCK, ADAPTER_FILE, EARLIER_FOLDER, ORIGINS_FOLDER, "*.html", "*.part")
+        shutil.copytree(self.folder, copy.folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
+        kept = {key: value for key, value in self.record.items() if key not in _OF_A_HAND_OVER}
+        copy.record = kept | copy.record | {"forked_from": str(self.folder)}
+        copy._earlier_recoveries = self._earlier_recoveries
+        return copy
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not error:
-            self.update(status="finished")
-            self._prune(0)
-            return
-        with contextlib.suppress(OSError):  # a full disk may be the very cause
-            if isinstance(error, Exception):
-                self.update(status="failed", error=str(error))
-            else:
-                self.update(status="interrupted")
+        try:
+            if not error:
+                self.update(status="finished")
+                self._prune(0)
+                return
+            with contextlib.suppress(OSError):  # a full disk may be the very cause
+                if isinstance(error, Exception):
+                    self.update(status="failed", error=str(error))
+                else:
+                    self.update(status="interrupted")
+        finally:
+            self._lock.release(force=True)
 
     def result(self) -> dict[str, Any]:
         """Where each client has an adapter of its own, `adapter` is their folder."""
-        adapter = self.folder / self.record.get("adapters", ADAPTER_FILE)
+        adapter = self.folder / (ADAPTERS_FOLDER if "adapters" in self.record else ADAPTER_FILE)
         return {"run": str(self.folder), "adapter": str(adapter), **self.record}
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
-        self._replace(_RECORD, json.dumps(self.record, indent=2))
-
-    def _replace(self, name: str, text: str) -> None:
-        partial = self.folder / f"{name}.partial"
-        with partial.open("w", encoding="utf-8") as file:
-            print(text, file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(self.folder / name)
+        write_whole(self.folder / _RECORD, json.dumps(self.record, indent=2).encode() + b"\n")
 
     def tally(self, counts: dict[str, Any]) -> None:
         """Since the start or the last resume. It reaches the disk with the next update."""
@@ -126,16 +168,26 @@ class Run:
 
     def save_samples(self, samples: Sequence[dict[str, Any]]) -> None:
         if samples:
-            self._replace("samples.jsonl", "\n".join(map(json.dumps, samples)))
+            write_whole(self.folder / "samples.jsonl", b"".join(map(_line, samples)))
 
     def add_step(self, step: dict[str, Any]) -> None:
         with self._steps.open("ab") as file:
-            file.write(json.dumps(step).encode() + b"\n")
+            file.write(_line(step))
 
     def steps(self) -> Iterator[dict[str, Any]]:
-        with self._steps.open("a+b") as file:
-            file.seek(0)
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+        """The sound lines, in their order."""
+        shape, latest = shapes.Round if self.in_rounds else shapes.Step, 0
+        for step in read_lines(self._steps):
+            if shapes.conforms(step, shape) and self._number(step) > latest:
+                latest = self._number(step)
+                yield step
+
+    def _number(self, step: dict[str, Any]) -> int:
+        return int(step["round" if self.in_rounds else "step"])
+
+    def updates(self, step: int) -> Path:
+        """What the user's own rule was given in that round."""
+        return self.folder / "updates" / f"{step}.npz"
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"{step}.safetensors"
@@ -155,11 +207,14 @@ class Run:
                 path.unlink()
 
     def checkpoints(self) -> list[int]:
-        """The steps of those whose lines are on disk, the newest first."""
-        with self._steps.open("a+b") as file:
-            file.seek(0)
-            count = sum(line.endswith(b"\n") for line in file)
-        return [step for step, _ in self._saved() if step <= count]
+        """Their steps, the newest first."""
+        return [step for step, _ in self._saved()]
+
+    def check_lines(self, step: int, *, every: bool) -> None:
+        """Raises UserError unless that step's line is sound, and if asked, `every` one before it."""
+        sound = set(map(self._number, self.steps()))
+        if lost := [number for number in range(1 if every else step, step + 1) if number not in sound]:
+            raise UserError(f"Line {lost[0]} of {self._steps} is damaged or missing.")
 
     def resume(self, step: int, settings: dict[str, Any]) -> None:
         """Drops what came after that step, since it is done again."""
@@ -174,10 +229,7 @@ class Run:
         for later, path in self._saved():
             if later > step:
                 path.unlink()
-        with self._steps.open("r+b") as file:
-            for _ in range(step):
-                file.readline()
-            file.truncate(file.tell())
+        write_whole(self._steps, b"".join(_line(each) for each in self.steps() if self._number(each) <= step))
 
     def _saved(self) -> list[tuple[int, Path]]:
         files = self._checkpoints.glob("*.safetensors")
@@ -207,9 +259,24 @@ def list_runs(runs: Path) -> list[dict[str, Any]]:
     return [{**_read(file), "run": str(file.parent)} for file in sorted(runs.glob(f"*/{_RECORD}"))]
 
 
+def read_lines(file: Path) -> Iterator[dict[str, Any]]:
+    """Of a JSONL file, less those that are blank, damaged or half written."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError, RecursionError):
+                if isinstance(fields := json.loads(line), dict):
+                    yield fields
+
+
+def _line(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields).encode() + b"\n"
+
+
 def _read(file: Path) -> dict[str, Any]:
-    try:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         record: dict[str, Any] = json.loads(file.read_bytes())
-        return record if record["version"] <= FORMAT_VERSION else {"status": "from a newer espflock"}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {"status": "damaged"}
+        if record["version"] > FORMAT_VERSION:
+            return {"status": _NEWER}
+        if isinstance(record["settings"], dict):
+            return record
+    return {"status": "damaged"}

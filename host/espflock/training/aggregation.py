@@ -1,10 +1,13 @@
 """A user's own rule for combining updates. It runs on the PC, in float."""
 
+import contextlib
 import dataclasses
 import hashlib
+import io
 import runpy
 import traceback
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
+from espflock.files import write_whole
 from espflock.models.adapter import MASTER_LIMIT, MASTER_ONE, Adapter
 from espflock.modes.federated.interface import Masters
 from espflock.modes.federated.trainable import Trainable
 
 Tensors = dict[str, NDArray[np.float64]]
+Trained = Mapping[str, tuple[int, int, Masters]]  # each client's rows, batches and masters
+
+_VERSION = 1  # of a round's file of updates
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,18 @@ def from_floats(like: Adapter, tensors: Any, onto: Tensors | None = None) -> Ada
     return dataclasses.replace(like, masters=masters)
 
 
+def read_updates(path: Path) -> tuple[Masters, Trained]:
+    """The masters that a round began with, and what came of them."""
+    with (
+        contextlib.suppress(OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile),
+        np.load(path) as file,
+    ):
+        if file["version"] == _VERSION:
+            columns = zip(file["rows"].tolist(), file["batches"].tolist(), file["masters"], strict=True)
+            return file["start"], dict(zip(file["clients"].tolist(), columns, strict=True))
+    raise UserError(f"{path} is damaged or missing, and the state of the --aggregate rule depends on it.")
+
+
 class Aggregator:
     """`spec` is FILE:FUNCTION. The function takes a list of `Update`, and returns one change."""
 
@@ -64,10 +83,32 @@ class Aggregator:
         if not callable(self._function):
             raise UserError(f"{file} has no function `{name}`. Define `def {name}(updates):` in it.")
 
-    def combine(
-        self, model: Trainable, start: Masters, trained: Mapping[str, tuple[int, int, Masters]]
-    ) -> Masters:
-        """`trained` gives each client's rows, batches and masters."""
+    def save_updates(self, path: Path) -> None:
+        """Those of the latest round, for `catch_up`."""
+        start, trained = self._latest
+        rows, batches, masters = zip(*trained.values(), strict=True)
+        file = io.BytesIO()
+        np.savez(
+            file,
+            version=_VERSION,
+            start=start,
+            clients=list(trained),
+            rows=rows,
+            batches=batches,
+            masters=masters,
+        )
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, file.getvalue())
+
+    def catch_up(self, model: Trainable, rounds: Iterable[Path]) -> Masters:
+        """Gives the rule its earlier rounds again, since it may keep state. Returns the last one's result."""
+        masters = model.start
+        for path in rounds:
+            masters = self.combine(model, *read_updates(path))
+        return masters
+
+    def combine(self, model: Trainable, start: Masters, trained: Trained) -> Masters:
+        self._latest = start, trained
         before = to_floats(like := model.adapter(start))
         updates = [
             Update(

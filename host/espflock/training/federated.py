@@ -65,6 +65,8 @@ class FederatedTrainer:
                 )
             if self._is_due():
                 line |= self._validate()
+            if syllabus.aggregator:
+                syllabus.aggregator.save_updates(run.updates(rounds.number))
             run.add_step(line)
             run.add_checkpoint(rounds.number, syllabus.model.adapter(rounds.masters).save)
             observer.advance(rounds.units - before if syllabus.rounds is None else 1, line["loss"])

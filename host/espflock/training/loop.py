@@ -45,9 +45,12 @@ class Course:
         self._ahead = schedule.steps(windows, tokens, recipe, self._rates)
 
     def skip(self, done: Iterable[StepResult]) -> None:
-        for self.last in done:
-            next(self._ahead)
-            self._rates.observe(self.last.loss)
+        """Only the adaptive schedule needs every step."""
+        for result in done:
+            for _ in range(result.step - self.last.step):
+                next(self._ahead)
+            self._rates.observe(result.loss)
+            self.last = result
 
     def train(
         self, mode: Mode, until: int, checkpoints: Checkpoints, observer: Observer

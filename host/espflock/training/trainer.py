@@ -52,7 +52,9 @@ class Trainer:
         recipe, training = lesson.recipe, lesson.training
         tokens = recipe.budget(training.targets)
         self._course = loop.Course(training, tokens, recipe)
-        self._course.skip(loop.StepResult(**step) for step in run.steps())
+        self._course.skip(
+            loop.StepResult(**{key: step[key] for key in vars(self._course.last)}) for step in run.steps()
+        )
         self._every = recipe.val_every or stopping.interval(
             tokens, training.targets, lesson.held_out.positions
         )

@@ -51,7 +51,6 @@ class OnBoards:
             self._shared = masters
 
     def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
-        """Other data for the same clients. Files reach the boards with the next `prepare`."""
         self._roster.use(clients, held_out)
 
     def seats(self) -> dict[str, Seat]:

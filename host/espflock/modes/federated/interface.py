@@ -57,6 +57,9 @@ class Federation(Protocol):
     def prepare(self, masters: Masters) -> None:
         """Afterwards, every board holds these masters and its clients' data."""
 
+    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+        """Other data for some of the same clients, from the next `prepare` on."""
+
     def recover(self, failure: Failure) -> None:
         """Raises RunError if the policy gives up."""
 

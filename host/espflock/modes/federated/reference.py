@@ -30,6 +30,9 @@ class OnThePC:
     def prepare(self, masters: Masters) -> None:
         self._masters, self._trained = masters, {}
 
+    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+        self._clients, self._held_out = {**self._clients, **clients}, held_out
+
     def recover(self, failure: Failure) -> None:
         raise failure
 

@@ -215,7 +215,7 @@ class Roster:
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
             spare = (room_in(board.capacity) - self._model.heap_bytes()) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
-        for board, size in upload(cluster, {b: each for b, each in files.items() if each}, room).items():
+        for board, size in self._upload(files, room, loading.files).items():
             self.uploaded[board.key] = self.uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
         workload: tuple[object, ...] = (loading.held, [], loading.context, 1, 1, True, self._terms.fast_radio)
@@ -227,6 +227,21 @@ class Roster:
         # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
         cluster.wait(lambda: not any(map(cluster.backlog, self.boards)))
         self._lacks_files = False
+
+    def _upload(
+        self, files: Mapping[Board, list[bytes]], room: Mapping[Board, list[int]], of_model: list[bytes]
+    ) -> dict[Board, int]:
+        try:
+            return upload(self.cluster, {board: each for board, each in files.items() if each}, room)
+        except UserError as error:  # a board is short of flash
+            model_bytes = sum(map(len, of_model))
+            data_bytes = max(sum(map(len, set(each))) for each in files.values()) - model_bytes
+            if data_bytes <= model_bytes:
+                raise
+            raise UserError(
+                f"A board's flash has no room for its share of the data, {size_text(data_bytes)}. "
+                "Give less data or a smaller --val, more boards and groups, or --reference."
+            ) from error
 
     def _announce(self) -> None:
         for role, board in self.seating.roles.items():

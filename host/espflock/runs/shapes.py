@@ -1,0 +1,90 @@
+"""What the JSON in a run's folder must look like. Anything else is damage. Further keys are let through."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+_Score = list[int | list[int]]
+
+
+class Step(TypedDict):
+    step: int
+    epoch: int
+    ends_epoch: bool
+    tokens: int
+    loss: float
+    smoothed_loss: float
+    best_loss: float
+    rate: float
+    gradient_norm: float
+
+
+class Round(TypedDict):
+    round: int
+    seconds: float
+    batches: dict[str, int]
+    loss: float
+    tokens: int
+    rate: float
+    anchor: int
+    drift: float
+    sync_share: float
+    batch_ms: dict[str, float]
+    late: list[str]
+    held_out_loss: float | None
+
+
+class _Validation(TypedDict):
+    step: int
+    epoch: int
+    tokens: int
+    loss: float
+    accuracy: NotRequired[float | None]
+    scores: NotRequired[dict[str, _Score]]
+
+
+class Progress(TypedDict, total=False):
+    """The keys of `run.json` that a resume goes on from."""
+
+    status: typing.Required[str]
+    validations: list[_Validation]
+    recoveries: int
+    resumed: list[dict[str, Any]]
+    tuned: dict[str, dict[str, Any]]
+    verdicts: dict[str, list[str | _Score]]
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def conforms(value: object, shape: Any) -> bool:
+    """Whether parsed JSON has that type. Of a dataclass, a field may be missing if it has a default."""
+    origin, inner = typing.get_origin(shape), typing.get_args(shape)
+    if origin in (types.UnionType, typing.Union):
+        return any(conforms(value, each) for each in inner)
+    if origin in (list, tuple, Sequence):
+        return isinstance(value, list) and all(conforms(each, inner[0]) for each in value)
+    if origin in (dict, Mapping):
+        return isinstance(value, dict) and all(conforms(each, inner[1]) for each in value.values())
+    if typing.is_typeddict(shape) or dataclasses.is_dataclass(shape):
+        return isinstance(value, dict) and not misfits(value, shape)
+    if shape is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return shape is Any or isinstance(value, shape)
+
+
+def misfits(fields: Mapping[str, object], shape: Any) -> list[str]:
+    """The keys that are missing, or hold the wrong type."""
+    if typing.is_typeddict(shape):
+        needed = shape.__required_keys__
+    else:
+        needed = {each.name for each in dataclasses.fields(shape) if each.default is dataclasses.MISSING}
+    return [
+        key
+        for key, kind in _hints(shape).items()
+        if not (conforms(fields[key], kind) if key in fields else key not in needed)
+    ]
