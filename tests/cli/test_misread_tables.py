@@ -132,7 +132,7 @@ def test_eval_and_train_say_what_they_leave_out_or_cut_off(espflock, command):
     path = saved([HEADER, "# paused", "s0,cold,-9999,50", *LINES])
     options = ("--mode", "federated", "--rounds", 1) * (command == "train")
     said = espflock(command, "m", path, "--reference", *options).err
-    assert "`#`: t.csv, row 2" in said and "-9999 in t.csv, row 3, column `temp`" in said
+    assert "t.csv, row 2.\n" in said and "t.csv, row 3, column `temp`" in said
 
 
 def test_ditto_marks_swallow_no_rows():
@@ -205,8 +205,17 @@ def test_a_first_row_of_numbers_is_no_header(separator):
         pretrain(saved(recording(1, separator=separator)), **RAW)
 
 
+def test_a_clock_has_the_decimal_mark_of_its_table():
+    for label, size in (("calm", 1), ("busy", 9)):
+        samples = (line.replace(".", ",") for line in recording(size, separator=";"))
+        stamps = (f"{n * 20:,}".replace(",", ".") for n in range(100))
+        saved(["t_ms;x;y", *map(";".join, zip(stamps, samples, strict=True))], f"d/{label}/1.csv")
+    assert pretrain("d", **RAW, ignore="t_ms", folds=0)["rows"] == 18
+
+
 @pytest.mark.parametrize(
-    ("usual", "others"), [("sit down", ("Sit_down", "SITDOWN", "sit-down ")), ("A", ("a",))]
+    ("usual", "others"),
+    [("sit down", ("Sit_down", "SITDOWN", "sit-down ", "sit down.", "\uff53it down")), ("A", ("a",))],
 )
 def test_a_label_or_group_in_another_spelling_is_the_same_and_ends_no_recording(usual, others):
     def table(names):

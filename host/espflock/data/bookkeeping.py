@@ -53,9 +53,8 @@ def suspicion_of_values(values: NDArray[np.float64], keys: dict[str, NDArray[np.
 
 def is_unnamed_measurement(sheet: Sheet, place: int) -> bool:
     """False for remarks, for sums beside a table, and for the index that pandas writes first."""
-    column = sheet.column(place)
-    values = _values(column)
-    if values is None or _is_time(column):
+    values = _values(sheet, place)
+    if values is None or _is_time(sheet.column(place)):
         return False
     is_whole = (values == values.round()).all() and len(np.unique(values)) == len(values)
     return not (place == 0 and (is_whole or _counts_up(values)))
@@ -66,7 +65,7 @@ def check_rates(sheets: Sequence[Sheet], channels: Sequence[str], spans: Sequenc
     steps: list[tuple[float, float, float, Sheet, int]] = []  # usual, at least, at most
     for sheet, own in zip(sheets, spans, strict=True):
         places = [place for place in sheet.others(channels) if _TIME.fullmatch(_words(sheet.names[place]))]
-        clocks = [clock for place in places if (clock := _values(sheet.column(place))) is not None]
+        clocks = [clock for place in places if (clock := _values(sheet, place)) is not None]
         if not clocks:
             continue
         clock = max(clocks, key=lambda each: np.count_nonzero(np.diff(each)))
@@ -95,7 +94,7 @@ def recording_starts(sheet: Sheet, named: Sequence[str], length: int) -> NDArray
     starts = _joins(sheet)
     for place in sheet.others(named):
         name, column = _words(sheet.names[place]), sheet.column(place)
-        values = _values(column)
+        values = _values(sheet, place)
         cells = np.array(column.split(numbers.SEPARATOR), object)
         changes = cells[1:] != cells[:-1] if values is None else np.diff(values) != 0
         if values is not None and (_CLOCK.fullmatch(name) or _counts_up(values)):
@@ -119,7 +118,7 @@ def table_moments(
     order = group_numbers.argsort(kind="stable")
     starts = _joins(sheet)[order]
     places = [place for place in sheet.others(features) if _CLOCK.fullmatch(_words(sheet.names[place]))]
-    clocks = [clock for place in places if (clock := _values(sheet.column(place))) is not None]
+    clocks = [clock for place in places if (clock := _values(sheet, place)) is not None]
     for clock in clocks:
         steps = np.diff(clock[order])
         rises = steps[steps > 0]
@@ -167,13 +166,15 @@ def _is_time(column: str) -> bool:
     return bool(_ISO_DATE.match(first := _first(column)) or re.search(_TIME_OF_DAY, first))
 
 
-def _values(column: str) -> NDArray[np.float64] | None:
+def _values(sheet: Sheet, place: int) -> NDArray[np.float64] | None:
     """Numbers, or dates and times in seconds. None for other text, and for a column that is mostly empty."""
-    first = _first(column)
+    first = _first(column := sheet.column(place))
     if _is_time(column):
         values = _seconds(column.split(numbers.SEPARATOR), bool(_ISO_DATE.match(first)))
     elif re.fullmatch(r"[-+\d.,eE '\xa0\u202f\u2212]+", first):
-        values = numbers.parse(column, numbers.decimal_mark([column], ",") or ".")
+        values = numbers.parse(
+            column, numbers.decimal_mark([column], ";" if sheet.mark == "," else ",") or sheet.mark
+        )
     else:
         return None
     known = np.isfinite(values)

@@ -1,18 +1,20 @@
 """The names of classes and groups, as people type them and put them in the names of files."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 # Between two digits a gap tells `1_11` from `11_1`, and before a digit a hyphen may be a sign.
-_GAP = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])|(?<=[^\W\d_])[ _]+(?=\d)|(?<=\d)[ _]+(?=[^\W\d_])|;$")
+_GAP = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])|(?<=[^\W\d_])[ _]+(?=\d)|(?<=\d)[ _]+(?=[^\W\d_])")
+_END = re.compile(r";$|(?<=[^\W\d_])\.$")
 _TAKE = re.compile(r"(?<=[^\d _(-])[ _-]*\d+$|(?<=.)([ _-]+\d+| ?\(\d+\))$")
 _STRAY = 10  # a spelling this many times rarer than another is a slip
 
 
 def label_key(name: str) -> str:
-    """The same for `Sit down`, `sit_down` and `SitDown`."""
-    return _GAP.sub("", name).casefold()
+    """The same for `Sit down`, `sit_down` and `SitDown.`, also in full-width letters."""
+    return _GAP.sub("", _END.sub("", unicodedata.normalize("NFKC", name))).casefold()
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:

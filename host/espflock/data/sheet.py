@@ -50,6 +50,7 @@ class Sheet:
         stem, folder = Path(re.sub(r"(?i)\.gz$", "", path.name)).stem, path.absolute().parent.name
         self._origin = {"file": stem, "prefix": prefix(stem), "folder": folder, "sheet": title or stem}
         self._row_numbers = array("I")
+        self.mark = "."  # the decimal one, once `numbers` has seen it
         self.restarts: list[int] = []  # rows that follow a repeated header, as in files joined end to end
 
     def read(self, expected: Collection[str], most_rows: int) -> None:
@@ -204,7 +205,8 @@ class Sheet:
         self.require(names)
         columns = list(map(self._named, names))
         mark = numbers.decimal_mark(columns, self._delimiter)
-        values = np.column_stack([numbers.parse(column, mark or ".") for column in columns])
+        self.mark = mark or "."
+        values = np.column_stack([numbers.parse(column, self.mark) for column in columns])
         wrong = ~(np.abs(values) <= numbers.LARGEST)
         if mark is None:
             wrong |= values != np.column_stack([numbers.parse(column, ",") for column in columns])

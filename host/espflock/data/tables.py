@@ -116,7 +116,7 @@ class Samples:
         changed = [
             f"{quoted(name)} as {quoted(usual[name])}" for name in sorted(usual) if usual[name] != name
         ]
-        self.notes.add("Names that differ only in case or spacing are read as one", *changed)
+        self.notes.add("Names that differ only in case, spacing or punctuation are read as one", *changed)
         kept = set(usual.values())
         pairs = sorted(name for name in kept if name.isupper() and name.lower() in kept)
         self.notes.add("Read as two names, as in handwriting", *(listed([n, n.lower()]) for n in pairs))
