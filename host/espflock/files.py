@@ -45,12 +45,17 @@ def replacing(path: Path | str, *, private: bool = False) -> Iterator[Path]:
                 with contextlib.suppress(OSError):  # FAT has no permissions
                     shutil.copymode(target, partial)
             yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
+            flush(partial)
             partial.replace(target)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def flush(path: Path) -> None:
+    """Before a rename, which may otherwise reach the disk first. A full disk may show only now."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -68,14 +73,18 @@ def explained(path: Path | str) -> Iterator[None]:
 
 def refuse_inputs(output: Path | str, inputs: Iterable[Path | str | None], option: str = "-o") -> None:
     """Refuses an output that is one of the `inputs` under any name, or a file in one that is a folder."""
-    if not os.path.exists(output):
-        return
     for given in inputs:
         if given is None:
             continue
         for file in Path(given).rglob("*") if os.path.isdir(given) else [given]:
-            if os.path.isfile(file) and os.path.samefile(file, output):
+            if _is_same(file, output):
                 what = "is" if file is given else "is part of"
                 raise UserError(
                     f"{output} {what} {given}, which this command reads. Give {option} another path."
                 )
+
+
+def _is_same(one: Path | str, other: Path | str) -> bool:
+    if os.path.isfile(one) and os.path.isfile(other):
+        return os.path.samefile(one, other)
+    return not os.path.exists(one) and os.path.realpath(one) == os.path.realpath(other)  # it would be read

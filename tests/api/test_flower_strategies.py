@@ -156,3 +156,15 @@ def test_a_client_refuses_the_proximal_term_of_any_server(run, nodes, tmp_path):
         flower.serve(
             strategy.FedAvg(), Pcs(nodes), nodes[0]["model"], tmp_path / "a", rounds=1, config=config
         )
+
+
+def test_the_output_replaces_only_an_adapter_and_only_at_the_end(run, nodes, tmp_path, monkeypatch):
+    model = Path(nodes[0]["model"]).read_bytes()
+    with pytest.raises(UserError, match="is no adapter"):
+        run(Pcs(nodes[:1]), f'output="{nodes[0]["model"]}"')
+    trained = Path(run(Pcs(nodes[:1]))["adapter"]).read_bytes()
+    monkeypatch.setattr(strategy_utils, "sleep", lambda _: None)
+    monkeypatch.setattr(flower, "_JOINING_S", 0.01)
+    with pytest.raises(RunError):
+        run(Pcs(nodes[:1]), "pcs=2")
+    assert ((tmp_path / "adapter").read_bytes(), Path(nodes[0]["model"]).read_bytes()) == (trained, model)

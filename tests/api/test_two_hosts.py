@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -10,15 +11,28 @@ from espflock import api
 from espflock.api import Where
 from espflock.api.boards import connect
 from espflock.cluster import discovery
+from espflock.cluster.anchors import find_deployed
 from espflock.cluster.recovery import Failure
 from espflock.demo import SHIP_LOG
 from espflock.devices import leases
 from espflock.devices.console import open_port
 from espflock.errors import UserError
 from espflock.progress import Observer
-from tests.rig import CONTEXT, MODEL, Script, boards_with, name_of, reference_tokens, write
+from espflock.sim.medium import shared_medium
+from tests.rig import CONTEXT, MODEL, Script, boards_with, main_py, name_of, reference_tokens, write
+from tests.sensors import deployed_files, random_classifier
 
 DISCOVER = discovery.discover  # which expects no number of boards
+ON_AN_ACCESS_POINT = """
+    from flock.rounds import Model
+    import network, time
+    station = network.WLAN(network.STA_IF)
+    station.active(True)
+    station.connect("home", "secret")
+    model = Model()
+    while True:
+        model.poll() or time.sleep_ms(10)
+"""
 TRAINING = {"tokens": 64, "context": 16}
 
 
@@ -94,3 +108,28 @@ def test_only_the_named_boards_work_even_through_another(boards, monkeypatch):
         Where(only=["rihgt"])
     with pytest.raises(UserError, match="02:00:00:00:00:09 does not answer"):
         api.discover(Where(ports=boards.ports[1:2], only=["02:00:00:00:00:09"]))
+
+
+def test_a_search_for_deployed_boards_retunes_neither_another_runs_board_nor_a_writers():
+    sensor = deployed_files(random_classifier((12, 8, 3)))
+    writer = {"/espflock/model/model.json": b'{"version": 1, "kind": "llama", "sha256": "00"}'}
+    changes = {2: lambda files: files | writer, 3: lambda files: main_py(ON_AN_ACCESS_POINT)(files) | sensor}
+    ended = threading.Event()
+    with (
+        shared_medium() as medium,
+        medium.listen() as air,
+        boards_with("4xesp32-s3", changes, medium=medium) as boards,
+        mock.patch.object(discovery, "discover", DISCOVER),
+        ThreadPoolExecutor() as pool,
+    ):
+        boards.access_point(9)
+        with connect(Where(ports=boards.ports[:1], only=[name_of(boards, 0)]), Observer()) as (first, found):
+            discovery.usable(first, found)
+            waiting = pool.submit(first.wait, ended.is_set, 10**6)
+            try:
+                with connect(Where(ports=boards.ports[1:3]), Observer()) as (second, found):
+                    assert name_of(boards, 3) in [board.key for board in find_deployed(second, found)]
+            finally:
+                ended.set()
+                waiting.result()
+    assert {frame.channel for frame in air if frame.source in boards.macs[0:3:2]} == {6}

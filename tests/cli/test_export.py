@@ -1,6 +1,9 @@
+import errno
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,6 +131,46 @@ def test_even_force_spares_the_base_model_and_the_adapter(espflock):
         before = Path(output).read_bytes()
         assert export(espflock, name, "llama2c", output, "--force").code == 2
         assert Path(output).read_bytes() == before
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter", "output"),
+    [
+        ("tiny/model.bin", "run", "run/adapter.safetensors"),
+        ("tiny/model.bin", "run", "linked/adapter.safetensors"),
+        ("tiny/model.bin", "linked/adapter.safetensors", "run/adapter.safetensors"),
+        ("tiny/model.bin", "run", "tiny/tokenizer.bin"),
+        ("tiny/model.bin", "run", "tiny/model.v2"),  # whose tokenizer would pass for that of model.bin
+        ("hf/base/config.json", None, "hf/base/model.safetensors"),
+    ],
+)
+def test_even_force_spares_the_inputs_that_the_command_does_not_name(espflock, model, adapter, output):
+    tiny = write_tiny_model(Path("tiny")).rename("tiny/model.bin")
+    next(path for path in tiny.parent.iterdir() if path != tiny).rename("tiny/tokenizer.bin")
+    tuned(tiny)
+    assert export(espflock, tiny, "peft", "hf").code == 0
+    Path("run").mkdir()
+    Path("adapter").rename("run/adapter.safetensors")
+    Path("linked").symlink_to("run")
+    before, given = contents(), ["--adapter", adapter] if adapter else []
+    outcome = espflock("export", model, *given, "--format", "llama2c", "-o", output, "--force")
+    assert outcome.code == 2 and "Give -o another path" in outcome.err and contents() == before
+    for _ in range(2):
+        beside = Path(output).with_name("merged.bin")
+        assert espflock("export", model, *given, "--format", "llama2c", "-o", beside, "--force").code == 0
+
+
+def test_a_full_disk_leaves_the_earlier_export_whole(espflock, monkeypatch):
+    tuned("fables-mini")
+    assert espflock("export", "fables-mini", "--format", "llama2c", "-o", "m.bin").code == 0
+    before = contents()
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=[None, OSError(errno.ENOSPC, "No space")]))
+    assert "Free some space" in export(espflock, "fables-mini", "llama2c", "m.bin", "--force").err
+    assert contents() == before
 
 
 def test_mistakes_are_explained(espflock):

@@ -2,6 +2,7 @@ import copy
 import json
 from html.parser import HTMLParser
 from pathlib import Path
+from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 
 import pytest
 
@@ -184,6 +185,27 @@ def test_the_page_goes_where_it_is_asked_to_and_replaces_only_a_page(saved, caps
     ):
         assert main(["report", *arguments]) == 2 and cause in capsys.readouterr().err
     assert json.loads((run / "run.json").read_text()) == RECORD
+
+
+@pytest.mark.parametrize("name", ["index.html", "runs/a/report.html"])
+def test_a_page_of_the_users_is_left_alone(saved, name):
+    saved(RECORD)
+    Path(name).write_text(mine := "<!DOCTYPE html><title>My work with espflock</title>")
+    with pytest.raises(UserError, match="left alone"):
+        api.report("a", name if name == "index.html" else None)
+    assert Path(name).read_text() == mine
+
+
+def test_a_full_disk_leaves_the_earlier_page_whole(saved):
+    page = Path(api.report(saved(RECORD))["report"])
+    before, limits = {path: path.read_bytes() for path in page.parent.iterdir()}, getrlimit(RLIMIT_FSIZE)
+    setrlimit(RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write"):
+            api.report("a")
+    finally:
+        setrlimit(RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in page.parent.iterdir()} == before
 
 
 def test_a_long_series_is_thinned_and_gaps_are_skipped():

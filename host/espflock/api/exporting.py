@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from espflock.api.session import FilePath, Model
+from espflock import files
+from espflock.api.session import FilePath, Model, base_of
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel, load_model
-from espflock.models.quantise import quantise
+from espflock.models.sources import source_files
+from espflock.runs.record import ADAPTER_FILE
 
 # Writes into a scratch folder what belongs in the real one, and returns the rest of the result.
 _Writer = Callable[[Path], dict[str, Any]]
@@ -31,19 +33,21 @@ def export(
         raise UserError(f"There is no export format {format!r}. Choose from: {', '.join(_FORMATS)}.")
     if not str(output):
         raise UserError("The output's name is empty. Give -o a path.")
-    loaded = load_model(model, tokenizer, trust_tokenizer)
-    tuned = Model(loaded, quantise(loaded.llama)).read_adapter(adapter)
+    if adapter is None:  # a conversion in float, which the integers' quality does not concern
+        loaded, tuned = load_model(model, tokenizer, trust_tokenizer), None
+    else:
+        opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
+        loaded, tuned = opened.loaded, opened.read_adapter(adapter)
     folder, write = _FORMATS[format](loaded, tuned, output)
-    try:
+    inputs = source_files(model, tokenizer)
+    if adapter is not None:
+        inputs.append(Path(adapter, ADAPTER_FILE) if os.path.isdir(adapter) else Path(adapter))
+    with files.explained(output):
         # Beside the target, so that a refusal or a full disk leaves nothing, and each file moves in whole.
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
             result = write(Path(scratch))
-            written = _move(Path(scratch), folder, force, [model, adapter, tokenizer])
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {output}: {error.strerror}. Free some space, or choose another place."
-        ) from error
+            written = _move(Path(scratch), folder, force, inputs)
     return {"format": format, "files": [str(path) for path in written], **result}
 
 
@@ -84,17 +88,19 @@ def _llama2c(model: LoadedModel, adapter: Adapter | None, output: FilePath) -> t
 _FORMATS = {"peft": _peft, "llama2c": _llama2c}
 
 
-def _move(scratch: Path, folder: Path, force: bool, inputs: list[FilePath | None]) -> list[Path]:
+def _move(scratch: Path, folder: Path, force: bool, inputs: list[Path]) -> list[Path]:
     """Checks every target before it touches any."""
     moves = {
         path: folder / path.relative_to(scratch) for path in sorted(scratch.rglob("*")) if path.is_file()
     }
-    sources = [Path(path).resolve() for path in inputs if path is not None and os.path.exists(path)]
-    for target in filter(os.path.lexists, moves.values()):
-        if target.is_dir() or target.resolve() in sources or target.parent.resolve() in sources[:1]:
-            raise UserError(f"{target} is a folder, or part of what is being exported. Give -o another path.")
-        if not force:
+    for target in moves.values():
+        files.refuse_inputs(target, inputs)
+    for path, target in moves.items():
+        if target.exists() and not target.is_file():
+            raise UserError(f"{target} is a folder or a device. Give -o another path.")
+        if os.path.lexists(target) and not force:
             raise UserError(f"{target} exists already. Give -o another path, or add --force to replace it.")
+        files.flush(path)
     for target in moves.values():
         target.parent.mkdir(parents=True, exist_ok=True)
     return [path.replace(target) for path, target in moves.items()]

@@ -25,7 +25,7 @@ from espflock.api.federations import assemble
 from espflock.api.flower_strategies import EQUAL_WEIGHT
 from espflock.api.session import FilePath, Model
 from espflock.errors import RunError, UserError
-from espflock.models.adapter import Adapter
+from espflock.models.adapter import Adapter, check_output
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.federated.interface import Federation, Masters
@@ -180,7 +180,7 @@ def serve(
         )
     else:
         start = Adapter.fresh(Model.open(model, None).quantised, rank or defaults.RANK, seed)
-    start.save(output)  # so that a wrong path shows now
+    check_output(output)  # now, and not after the last round
     seen: dict[int, ArrayRecord] = {}
     told = {**(config or {}), "model-sha256": start.base_sha256, "seed": seed, "server-rounds": rounds}
     result = strategy.start(

@@ -1,16 +1,18 @@
 """Looking at runs: a list, a comparison, a page."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from espflock.errors import UserError
+from espflock.files import explained, refuse_inputs, write_whole
 from espflock.runs import spreadsheet
 from espflock.runs.history import History
 from espflock.runs.record import RUNS, list_runs
 
 _PAGE = "report.html"
 _TABLE = "rounds.csv"
-_HEAD = 200  # bytes
+_HEAD = 4096  # bytes
 
 
 def runs(*chosen: str | Path, folder: str | Path = RUNS) -> dict[str, Any]:
@@ -37,25 +39,19 @@ def report(
     folder: str | Path = RUNS,
 ) -> dict[str, Any]:
     """Writes one self-contained page, and with `csv` the rounds too; by default into the run's folder."""
-    from espflock.runs.page import render
+    from espflock.runs import page
 
     history = History.find(run, Path(folder))
-    page = _place(history, output, _PAGE)
-    if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{page} exists and is not a web page, so it is left alone.\nGive -o another name.")
-    files = {"report": (page, render(history).encode(), "-o")}
+    place = _place(history, output, _PAGE)
+    _check_replaceable(history, place, page.is_ours, "report", "-o")
+    written = {"report": (place, page.render(history).encode())}
     if csv:
         table = _place(history, None if csv is True else csv, _TABLE)
-        _check_table(history, table, page)
-        files["csv"] = (table, spreadsheet.render(history), "--csv")
-    for path, contents, option in files.values():
-        try:
-            path.write_bytes(contents)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write {path}: {error.strerror}.\nGive another place with {option} FILE."
-            ) from error
-    return {"run": str(history.folder), **{key: str(path) for key, (path, _, _) in files.items()}}
+        _check_table(history, table, place)
+        written["csv"] = (table, spreadsheet.render(history))
+    for path, contents in written.values():
+        write_whole(path, contents)
+    return {"run": str(history.folder), **{key: str(path) for key, (path, _) in written.items()}}
 
 
 def _place(history: History, given: str | Path | None, default: str) -> Path:
@@ -71,10 +67,19 @@ def _check_table(history: History, table: Path, page: Path) -> None:
         )
     if table.resolve() == page.resolve():
         raise UserError(f"The page and the rounds cannot both go to {table}.\nGive --csv another name.")
-    if table.is_file():
-        with table.open("rb") as file:
-            if not spreadsheet.is_ours(file.read(_HEAD)):
-                raise UserError(
-                    f"{table} exists and is not from `report --csv`, so it is left alone.\n"
-                    "Give --csv another name."
-                )
+    _check_replaceable(history, table, spreadsheet.is_ours, "report --csv", "--csv")
+
+
+def _check_replaceable(
+    history: History, path: Path, is_ours: Callable[[bytes], bool], command: str, option: str
+) -> None:
+    """An empty file, as `mktemp` makes one, holds nothing to lose."""
+    if path.is_file():
+        with explained(path), path.open("rb") as file:
+            start = file.read(_HEAD)
+        if start and not is_ours(start):
+            raise UserError(
+                f"{path} exists and is not from `{command}`, so it is left alone.\n"
+                f"Give {option} another name."
+            )
+    refuse_inputs(path, history.folder.glob("*.json*"), option)

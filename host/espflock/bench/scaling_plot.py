@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from espflock.files import replacing
+
 _NAMES = {"train": "Training", "generate": "One stream", "streams": "Six streams"}
 
 
@@ -32,4 +34,5 @@ def draw(rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path) -
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path)
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:])

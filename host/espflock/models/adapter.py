@@ -1,6 +1,9 @@
 """A whole model's MicroLoRA masters: as the boards hold them, and as a file."""
 
+import contextlib
 import hashlib
+import os
+import tempfile
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 
 from espflock.defaults import TARGETS
 from espflock.errors import UserError
-from espflock.files import write_whole
+from espflock.files import explained, write_whole
 from espflock.models.llama import Llama
 from espflock.models.quantise import Stage
 from flockcore import shard
@@ -41,6 +44,21 @@ class Staged(Protocol):
 def check_rank(rank: int) -> None:
     if not 1 <= rank <= MAX_RANK:
         raise UserError(f"The rank is {rank}. Choose one from 1 to {MAX_RANK}.")
+
+
+def check_output(path: Path | str) -> None:
+    """An adapter may replace another, and no other file."""
+    if os.path.exists(path):
+        kind = None
+        with (
+            contextlib.suppress(OSError, safetensors.SafetensorError),
+            safetensors.safe_open(path, "numpy") as file,
+        ):
+            kind = (file.metadata() or {}).get("format")
+        if kind != _FORMAT:
+            raise UserError(f"{path} exists and is no adapter, so it is left alone. Give another output.")
+    with explained(path):
+        tempfile.TemporaryFile(dir=Path(path).parent).close()
 
 
 def check_targets(targets: Iterable[str]) -> tuple[str, ...]:

@@ -31,6 +31,10 @@ _SECTIONS: _Sections = {
 _TURNS_TEXT = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
 
 
+def is_ours(start: bytes) -> bool:
+    return " · espflock</title>\n<style>".encode() in start and b"Content-Security-Policy" in start
+
+
 def render(history: History) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("espflock.runs"),

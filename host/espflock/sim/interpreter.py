@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
+
 from espflock.errors import UserError
 from espflock.locations import cache_dir
 
@@ -100,15 +102,12 @@ async def _download(prefix: Path, subdir: str) -> None:
 
 
 def _installed() -> Interpreter:
-    import fcntl
-
     subdir = _conda_platform()
     prefix = cache_dir() / f"micropython-{RELEASE}-{subdir}"
     program, complete = prefix / "bin" / "micropython", prefix / "complete"
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{prefix}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with filelock.FileLock(f"{prefix}.lock"):
             if not (complete.exists() and program.exists()):
                 shutil.rmtree(prefix, ignore_errors=True)
                 # In a thread, because a notebook's own thread already runs an event loop.

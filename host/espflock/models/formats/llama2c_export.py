@@ -51,6 +51,8 @@ def write(model_path: Path, tokenizer_path: Path, name: str, llama: Llama, token
         notes.append(
             "run.c treats runs of spaces, tabs and unusual characters unlike the original tokenizer."
         )
+    if tokenizer.end_tokens - {tokenizer.start, tokenizer.end} - tokenizer.special:
+        notes.append("The model has more than one end token, and run.c stops at only one.")
     return notes
 
 
