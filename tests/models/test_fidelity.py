@@ -79,6 +79,14 @@ def test_a_rescaled_model_says_so_and_trains(tmp_path):
     assert result["perplexity_ratio"] < 1.02 and run["loss_after"] < run["loss_before"]
 
 
+def test_a_rescaled_model_is_exported_as_its_adapters_base(tmp_path):
+    model = saved(tmp_path, with_outliers("feed-forward"))
+    opened = Model.open(model, None)
+    Adapter.fresh(opened.quantised, 2, 0).save(tmp_path / "a.safetensors")
+    exported = api.export(model, tmp_path / "out", format="peft", adapter=tmp_path / "a.safetensors")
+    assert quantise(load_model(exported["base"]).llama).sha256 == opened.quantised.sha256
+
+
 def test_a_model_that_cannot_be_mended_is_refused(tmp_path):
     table = LLAMA.embedding.copy()
     table[:, 2] = 300 * np.abs(table).max()  # the head is tied, and a constant changes no probability

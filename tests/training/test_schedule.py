@@ -48,7 +48,7 @@ def test_only_a_whole_pass_ends_an_epoch():
     ]
 
 
-@pytest.mark.parametrize(("weights", "rate"), [((1, 0.5), 0.0075), ((0.5, 0.25), 0.00375), ((8, 4), 0.0075)])
+@pytest.mark.parametrize(("weights", "rate"), [((1, 0.5), 0.0075), ((0.5, 0.25), 0.00375)])
 def test_weights_share_out_the_gradient_and_their_mean_scales_the_step(weights, rate):
     (planned,) = steps([Window([1] * 65, weight=weight) for weight in weights], 128, batch=2)
     assert sorted(planned.step.weights) == [128, 256]

@@ -45,6 +45,13 @@ def test_no_group_trains_on_what_another_holds_out(tmp_path):
         assert texts(training[name]) == [text for text in texts(each) if text not in held]
 
 
+def test_held_out_text_that_is_not_scored_is_counted(tmp_path):
+    groups, notes = read(tmp_path, [(number % 40, f"{number:059}") for number in range(800)])
+    parts = text_groups.hold_out(groups, 0, notes.append)
+    assert sum(each.targets for part in parts for each in part.values()) == 800 * 60 - 2400
+    assert notes[0].startswith("2,400 held-out tokens are neither")
+
+
 @pytest.mark.parametrize(("alone", "light"), [(False, 0.25), (True, 1)])
 def test_weights_count_between_clients_only_where_they_learn_together(tmp_path, alone, light):
     groups, notes = read(tmp_path, [("heavy", "a", 8), ("light", "b", 2)])

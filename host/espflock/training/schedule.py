@@ -29,9 +29,8 @@ class Planned:
 
 
 def steps(windows: Sequence[Window], tokens: int, recipe: Recipe, rates: Rates) -> Iterator[Planned]:
-    """Shuffled passes until exactly `tokens` targets are done."""
+    """Shuffled passes until exactly `tokens` targets are done. No weight is above 1."""
     done, numbers = 0, itertools.count(1)
-    heaviest = max(1.0, max(window.weight for window in windows))  # so that no weight raises the rate
     for epoch in itertools.count():
         order = shuffled(len(windows), "epoch", epoch, recipe.seed)
         for first in range(0, len(order), recipe.batch):
@@ -40,7 +39,7 @@ def steps(windows: Sequence[Window], tokens: int, recipe: Recipe, rates: Rates) 
             targets, number = sum(window.targets for window in batch), next(numbers)
             # An update has the same size whatever is behind it, so few or poor tokens must step less far.
             size = math.sqrt(min(targets, _FULL_WINDOW) / _FULL_WINDOW)
-            size *= math.fsum(window.weight * window.targets for window in batch) / targets / heaviest
+            size *= math.fsum(window.weight * window.targets for window in batch) / targets
             rate = recipe.rate * size * rates.share(number, done / tokens)
             done += targets
             ends_epoch = first + recipe.batch >= len(order) and batch == whole

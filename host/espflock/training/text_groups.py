@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from espflock.data.corpus import Corpus, CorpusReader, balanced, without_others
-from espflock.data.encoding import Encoder
 from espflock.data.examples import Example
 from espflock.data.grids import name_key
 from espflock.data.labels import spellings
@@ -41,14 +40,6 @@ def read(paths: Sequence[Path], reader: CorpusReader, most: int) -> dict[str, Co
     return dict(zip(groups, whole.split([groups[usual[name]] for name in names]), strict=True))
 
 
-def read_groups(path: Path, field: str | None, tokenizer: Encoder, context: int) -> dict[str, Corpus]:
-    return read([path], CorpusReader(tokenizer, context, group=field), 4096)
-
-
-def read_each(paths: Sequence[Path], tokenizer: Encoder, context: int) -> dict[str, Corpus]:
-    return read(paths, CorpusReader(tokenizer, context), 4096)
-
-
 def balance(groups: Mapping[str, Corpus], alone: bool, note: Callable[[str], None]) -> dict[str, Corpus]:
     """The weights of clients that learn `alone` have nothing to do with one another."""
     together = [[each] for each in groups.values()] if alone else [[*groups.values()]]
@@ -74,10 +65,12 @@ def _group_of(example: Example, field: str) -> str:
     return name.strip()
 
 
-def hold_out(groups: Mapping[str, Corpus], seed: int) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
+def hold_out(
+    groups: Mapping[str, Corpus], seed: int, note: Callable[[str], None] = lambda _: None
+) -> tuple[dict[str, Corpus], dict[str, Corpus]]:
     """A part of each group that can spare one. Nothing that is held out has a copy in another group."""
     training, held_out = dict(groups), {}
-    refusal = None
+    refusal, unused = None, 0
     for name, corpus in groups.items():
         try:
             training[name], held = corpus.hold_out(seed)
@@ -85,7 +78,13 @@ def hold_out(groups: Mapping[str, Corpus], seed: int) -> tuple[dict[str, Corpus]
             refusal = error
             continue
         held_out[name] = held[: max(len(held) * _MOST_HELD_OUT // len(groups) // held.targets, 1)]
+        unused += held.targets - held_out[name].targets
     if refusal and not held_out:
         raise refusal
+    if unused:
+        note(
+            f"{unused:,} held-out tokens are neither scored nor learned, because about {_MOST_HELD_OUT:,} "
+            "are enough to score all groups."
+        )
     rest = without_others([*training.values()], [held_out.get(name, groups[name][:0]) for name in groups])
     return dict(zip(groups, rest, strict=True)), held_out

@@ -31,13 +31,12 @@ _FULL_WINDOW = 64
 _MAX_VOCABULARY = 1 << 16
 
 
-def share_of(windows: Sequence[Window], heaviest: float = 1) -> Share:
-    """`heaviest` is the quality that earns the whole rate."""
+def share_of(windows: Sequence[Window]) -> Share:
     entries, ids = [], []
     place = _HEADER.size + _ENTRY.size * len(windows)
     for window in windows:
         ids.append(np.array(window.tokens, "<u2").tobytes())
-        weight = to_16_bits(window.weight / heaviest, WEIGHT_ONE)
+        weight = to_16_bits(window.weight, WEIGHT_ONE)
         entries.append(_ENTRY.pack(place, len(window.tokens), zlib.crc32(ids[-1]), window.unscored, weight))
         place += len(ids[-1])
     file = b"".join([_HEADER.pack(_MAGIC, len(windows)), *entries, *ids])

@@ -1,0 +1,64 @@
+"""Text that was once misread, from the command line."""
+
+import io
+import json
+import re
+
+import pytest
+
+from espflock.demo import SHIP_LOG
+
+MODEL = ("fables-mini", "--reference", "--json")
+LINES = SHIP_LOG.read_text().splitlines()
+
+
+def save(path, records):
+    path.write_text("\n".join(map(json.dumps, records)))
+    return path
+
+
+@pytest.mark.parametrize("mode", [["--tokens", 1024], ["--mode", "local", "--tokens", 1024]])
+def test_learning_goes_on_beside_one_heavy_weight_and_at_any_scale(espflock, tmp_path, mode):
+    def train(usual, heavy):
+        records = [{"text": line, "weight": heavy if at == 3 else usual} for at, line in enumerate(LINES)]
+        outcome = espflock("train", *MODEL, save(tmp_path / "a.jsonl", records), *mode)
+        return outcome.json["loss_before"] - outcome.json["loss_after"], outcome.err
+
+    gain, _ = train(1, 1)
+    assert train(0.01, 0.01)[0] == gain
+    beside_heavy, said = train(1, 100)
+    assert beside_heavy > 0.8 * gain > 0.3 and "Weights of up to 100 count as" in said
+
+
+def test_the_advised_context_holds_every_pair(espflock, tmp_path):
+    pairs = save(
+        tmp_path / "a.jsonl", ({"prompt": line[:110], "completion": line[110:]} for line in LINES[:2])
+    )
+    refused = espflock("train", *MODEL, pairs, "--tokens", 8, "--context", 70)
+    (context,) = re.findall(r"Give --context (\d+)", refused.err)
+    assert espflock("train", *MODEL, pairs, "--tokens", 8, "--context", context).json["tokens_trained"] == 8
+    save(pairs, [{"prompt": "Log:", "completion": " ".join(LINES)}])
+    assert "made for at most 256" in espflock("train", *MODEL, pairs).err
+
+
+def test_an_answer_column_is_asked_about_and_each_cure_works(espflock, tmp_path):
+    def train(header, *options):
+        rows = [f"switch on lamp {number}, {'SEA' if number == 1 else 'sea'}" for number in range(8)]
+        (tmp_path / "a.csv").write_text("\n".join([header, *rows]))
+        return espflock("train", *MODEL, "a.csv", "--tokens", 8, *options)
+
+    assert "is `intent` the answer?" in train("text,intent").err
+    assert train("prompt,completion").code == 0
+    assert "not learned: `_intent`" in (renamed := train("text,_intent")).err and renamed.code == 0
+    grouped = train("text,intent", "--mode", "local", "--group", "intent", "--val", "a.csv")
+    assert grouped.code == 0 and "`SEA` as `sea`" in grouped.err
+
+
+def test_piped_prompts_may_have_any_line_ends_and_must_be_utf_8(espflock, monkeypatch):
+    def written(text):
+        monkeypatch.setattr("sys.stdin", io.StringIO(text))
+        return espflock("generate", "fables-mini", "--reference", "-i", "--tokens", 3)
+
+    expected = written("He said\nZoë\nA\n").out
+    assert "Zoë" in expected and written("\ufeffHe said\r\nZo\udcc3\udcab\rA\r\n").out == expected
+    assert "not UTF-8" in written("Zo\udceb\n").err
