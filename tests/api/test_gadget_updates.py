@@ -165,7 +165,7 @@ with open('/log', 'wb') as file:
         assert deploy("first", boards.ports)[0]["status"] == "deployed"
 
 
-def test_doctor_finds_a_gadget_with_its_own_program_healthy(capsys, monkeypatch):
+def test_doctor_finds_a_gadget_with_its_own_program_healthy_and_deploy_leaves_it_alone(capsys, monkeypatch):
     for patience in ("_PATIENCE_MS", "_BOOT_MS"):
         monkeypatch.setattr(f"espflock.cluster.discovery.{patience}", 1000)
     stored = deployed_files(SOURCE)
@@ -182,6 +182,12 @@ def test_doctor_finds_a_gadget_with_its_own_program_healthy(capsys, monkeypatch)
         SOURCE.save("first")
         deploy("first", boards.ports[1:])
         assert api.doctor(Where(ports=boards.ports[1:]))["findings"] == []
+
+        random_classifier((2, 2)).save("other")
+        deploy("other", boards.ports[1:])
+        outcomes = {board["port"]: board for board in deploy("first", [])}
+        assert [outcomes[port]["status"] for port in boards.ports] == ["deployed", "refused"]
+        assert "Its main.py uses the classifier other" in outcomes[boards.ports[1]]["error"]
 
 
 def text_on(port):

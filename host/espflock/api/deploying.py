@@ -14,7 +14,7 @@ from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import deployed
+from espflock.models.classifier import conversion, deployed
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.deployed import classifier, writer
@@ -56,7 +56,9 @@ def deploy(
         given = deployed.bare(quantised) if bare else read_adapter(adapter, quantised)
         wish = classifier.Wish(quantised, given, Path(adapter) if adapter else None)
         with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
-            return _deploy_classifier(visits, Update(visits, yes, ask, not where.sim), wish)
+            return _deploy_classifier(
+                visits, Update(visits, yes, ask, not where.sim), wish, bool(where.ports)
+            )
     open_model = functools.partial(Model.open, model, tokenizer, trust_tokenizer)
     opened = open_model(base_of(adapter))
     tuned = opened.read_adapter(adapter)
@@ -75,17 +77,20 @@ def deploy(
         return _deploy_writer(visits, update, opened, tuned, context)
 
 
-def _deploy_classifier(visits: Visits, update: Update, wish: classifier.Wish) -> dict[str, Any]:
-    parcels = {}
+def _deploy_classifier(visits: Visits, update: Update, wish: classifier.Wish, named: bool) -> dict[str, Any]:
+    about, parcels = deployed.contents(wish.model, None)[0], {}
+    # Among boards that differ, one that was not named may be another gadget.
+    are_alike = named or len({stop.visit.about.get("sha256") for stop in visits.open}) == 1
     for stop in visits.open:
         with visits.attempt(stop):
-            if update.is_agreed(stop, None):
+            if update.is_agreed(
+                stop, None, not (are_alike or conversion.is_same_task(stop.visit.about, about))
+            ):
                 stop.visit.check(parcel := classifier.parcel_for(visits, stop, wish))
                 parcels[stop] = parcel
             else:
                 visits.end([stop], "skipped")
     update.carry_out(parcels)
-    about = deployed.contents(wish.model, None)[0]
     names = {"inputs": list(about["inputs"]), "labels": list(about["labels"])}
     return {"model": wish.model.sha256, **names, "boards": [stop.summary for stop in visits.all]}
 
@@ -144,6 +149,8 @@ def pull(
         where = dataclasses.replace(where, ports=ports)
     with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
         for each in writer.writers(visits.open):
+            for stop in each.stops:
+                stop.summary["deployed"] = each.record.summary()
             with visits.attempt(each.lead or each.stops[0]):
                 if not each.pull(visits):
                     raise UserError(each.missing)

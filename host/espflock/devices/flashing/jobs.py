@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from espflock.devices.deployment import TEXT
 from espflock.devices.firmware import firmware_files
 from espflock.devices.flashing import images, install, network
 from espflock.devices.flashing.backups import Backups, Copy
@@ -89,7 +90,8 @@ class Job(abc.ABC):
         """A sentence to begin a question with, if the board has a model."""
         if not self._files or DEPLOYED not in self._files[1].state:
             return ""
-        return "It runs a deployed model, which would go. "
+        is_shared = self._files[1].json(DEPLOYED).get("kind") == TEXT
+        return f"It runs a deployed model, which would go{', and stop on its other boards too' * is_shared}. "
 
     def _erase_question(self, reason: str) -> str | None:
         if self._blank:

@@ -10,16 +10,22 @@ _FACTOR_ONE = 1 << 13
 _TWO = Fraction(2)
 
 
-def terms(old: Mapping[str, Any], new: Mapping[str, Any], bits: int) -> list[tuple[int, int, int]] | None:
-    """For each new value: the old one's place, and the gain and bias, with so many bits of fraction.
+def is_same_task(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """The same inputs and windows, and the same labels, or the labels of one and some more.
 
-    Both models are given as their boards describe them. None unless they are for the same task: the same
-    inputs and windows, and the same labels, or the labels of one and some more.
+    Both models are given as their boards describe them.
     """
-    before, after = _scales(old), _scales(new)
+    if set(old.get("inputs", ())) != set(new["inputs"]):
+        return False
     fewer, more = sorted((set(old["labels"]), set(new["labels"])), key=len)
-    if _window_length(old) != _window_length(new) or after.keys() != before.keys() or not fewer <= more:
+    return _window_length(old) == _window_length(new) and fewer <= more
+
+
+def terms(old: Mapping[str, Any], new: Mapping[str, Any], bits: int) -> list[tuple[int, int, int]] | None:
+    """For each new value: the old one's place, and the gain and bias, with so many bits of fraction."""
+    if not is_same_task(old, new):
         return None
+    before, after = _scales(old), _scales(new)
     found = []
     for feature, (step, zero) in after.items():
         old_step, old_zero = before[feature]

@@ -33,7 +33,7 @@ class Update:
             self._saved[writer] = writer.pull(self._visits)
         return self._saved[writer]
 
-    def is_agreed(self, stop: Stop, lead: Stop | None) -> bool:
+    def is_agreed(self, stop: Stop, lead: Stop | None, is_other_task: bool = True) -> bool:
         """`lead` is that of the language model to come, or None for a classifier."""
         visit, writer, record = stop.visit, self.writer_on(stop), stop.visit.record
         if writer and not _succeeds(writer, lead):
@@ -42,7 +42,7 @@ class Update:
                 self._answers[writer] = self._agrees(stop, f"{problem} Go on?")
             if not self._answers[writer]:
                 return False
-        elif lead and record and record.kind == CLASSIFIER and visit.has_own_main:
+        elif is_other_task and record and record.kind == CLASSIFIER and visit.has_own_main:
             question = f"Its main.py uses the classifier {record}, which would go. Go on?"
             if not self._agrees(stop, question):
                 return False
