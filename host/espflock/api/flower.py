@@ -207,6 +207,7 @@ def serve(
     for name in ("loss", "accuracy"):
         before = scores[best].get(f"{name}_before")
         summary |= {f"{name}_before": before, f"{name}_after": scores[best].get(name) if kept else before}
+        summary[f"{name}_last"] = scores[max(scores)].get(name)
     return summary
 
 

@@ -40,16 +40,17 @@ def kept_step(record: Record) -> Iterator[str]:
 
 def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
     """Of the clients that tuned alone."""
-    dropped = [client for client in record.get("clients") or () if client.get("kept") is False]
+    dropped = [each for each in record.get("clients") or () if each.get("share_kept", each.get("kept", 1)) < 1]
     for client in dropped[:_MOST_NAMED]:
         last = {key: client.get(f"{key}_last") for key in ("loss", "accuracy")}
         ended = f"ended with {_score(last)}" if last["loss"] is not None else "did no better"
         harm = f", and harms {', '.join(client['harmed_classes'])}" if client.get("harmed_classes") else ""
-        yield f"The adapter of {shown(client['name'])} is as it began: its tuning {ended}{harm}."
+        state = f"has {client['share_kept']:.0%} of its tuning" if client["kept"] else "is as it began"
+        yield f"The adapter of {shown(client['name'])} {state}. The whole tuning {ended}{harm}."
         if last["loss"] is not None and _diverged({key: client[f"{key}_before"] for key in last}, last):
             yield _DIVERGENCE
     if len(dropped) > _MOST_NAMED:
-        yield f"So are those of {len(dropped) - _MOST_NAMED:,} more. Try a lower --rate, or more data."
+        yield f"Tuning was dropped, in whole or in part, for {len(dropped) - _MOST_NAMED:,} more."
 
 
 def hand_over(record: Record, shown: Callable[[str], str]) -> Iterator[str]:

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
+from espflock.modes.federated import averaging
 from espflock.modes.federated.interface import Federation, Masters, Score, Turn
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTERS_FOLDER, Run
 from espflock.training.federated import client_records
 from espflock.training.merit import comparison, figures, harmed_classes, merit
 from espflock.training.rounds import Line, Syllabus, persist
+
+_QUARTERS = 4
 
 
 class LocalTrainer:
@@ -32,7 +35,7 @@ class LocalTrainer:
         self._done: dict[str, Any] = {
             name: each
             for name, each in run.record.get("tuned", {}).items()
-            if self._path(name).is_file() and "last" in each
+            if self._path(name).is_file() and "share_kept" in each
         }
 
     def train(self) -> None:
@@ -64,21 +67,31 @@ class LocalTrainer:
         falls = recipe.schedule == "linear"
         outcomes = federation.train(turns, rate_to_fixed(recipe.rate), falls=falls, waits=True)
         seconds = (federation.seconds() - started) / len(boards)
-        after = federation.score(list(boards))
+        last = federation.score(list(boards))
+        trained = {name: federation.trained(name) for name in boards}
         wave = {}
         for name, board in boards.items():
-            harmed = harmed_classes(model, before[name], after[name])
-            gained = merit(model, after[name]) > merit(model, before[name]) and not harmed
-            record: Line = {
-                "board": board,
-                "before": before[name],
-                "after": (after if gained else before)[name],
-                "last": after[name],
-                "harmed_classes": harmed,
-            }
-            record |= outcomes[name]._asdict() | {"seconds": seconds, "kept": gained}
-            wave[name] = (federation.trained(name) if gained else model.start, record)
+            share, masters, score = self._choose(name, trained[name], before[name], last[name])
+            record: Line = {"board": board, "before": before[name], "after": score, "last": last[name]}
+            record |= {"kept": bool(share), "share_kept": share, "seconds": seconds}
+            record |= {"harmed_classes": harmed_classes(model, before[name], last[name])}
+            wave[name] = (masters, record | outcomes[name]._asdict())
         return wave
+
+    def _choose(self, name: str, trained: Masters, before: Score, last: Score) -> tuple[float, Masters, Score]:
+        """The largest share of the tuning that is better than the start. Less of it may spare a class."""
+        model, federation = self._syllabus.model, self._federation
+        if merit(model, last) > merit(model, before):
+            masters, score = trained, last
+            for quarters in range(_QUARTERS, 0, -1):
+                if quarters < _QUARTERS:
+                    weights = averaging.weights_of({"trained": quarters, "start": _QUARTERS - quarters})
+                    masters = averaging.mean({"trained": trained, "start": model.start}, weights)
+                    federation.prepare(masters)
+                    score = federation.score([name])[name]
+                if merit(model, score) > merit(model, before) and not harmed_classes(model, before, score):
+                    return quarters / _QUARTERS, masters, score
+        return 0, model.start, before
 
     def _path(self, name: str) -> Path:
         """Numbered, since names may differ only in what a file's name cannot hold."""
@@ -111,7 +124,7 @@ class LocalTrainer:
         clients = client_records(syllabus, each("board"), **scores)
         for client in clients:
             client["adapter"] = str(self._path(client["name"]))
-            client |= {key: each(key)[client["name"]] for key in ("adapter_sha256", "kept", "harmed_classes")}
+            client |= {key: each(key)[client["name"]] for key in ("adapter_sha256", "kept", "share_kept", "harmed_classes")}
         sha256, *others = each("adapter_sha256").values()
         if others:
             sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()
