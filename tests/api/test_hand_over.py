@@ -117,6 +117,8 @@ def test_a_result_that_is_worse_replaces_nothing(tmp_path):
 
 
 def test_it_resumes_after_more_rows_and_within_the_hand_over_and_replays(tmp_path, monkeypatch):
+    """The boards' adapters have different origins."""
+    origins = [None, Adapter.fresh(MODEL, 4, 5)]
     rows, adopt = [rows_of(1), rows_of(2)], DeployedBoards.adopt
 
     def stop(*_):
@@ -126,7 +128,7 @@ def test_it_resumes_after_more_rows_and_within_the_hand_over_and_replays(tmp_pat
         adopt(boards, names[:1])
         stop()
 
-    with boards_with("2xesp32-s3", {at: owner(None, rows[at], LABELS) for at in (0, 1)}) as boards:
+    with boards_with("2xesp32-s3", {at: owner(origins[at], rows[at], LABELS) for at in (0, 1)}) as boards:
         with pytest.raises(KeyboardInterrupt):
             api.federate("model", where=Where(ports=boards.ports), rounds=3, on_round=stop)
         (folder,) = Path("runs").iterdir()
@@ -144,4 +146,6 @@ def test_it_resumes_after_more_rows_and_within_the_hand_over_and_replays(tmp_pat
     assert len(run["adopted"]) == 2 and again["adopted"] == [] and again["adapter_sha256"] == result.sha256
     assert after == [tuned_on(SOURCE, *each, result).sha256 for each in taught]
     saved = [Adapter.load(path, MODEL).sha256 for path in sorted(Path(run["earlier"]).iterdir())]
-    assert saved == [tuned_on(SOURCE, *each).sha256 for each in taught]
+    assert saved == [tuned_on(SOURCE, *taught[at], origins[at]).sha256 for at in (0, 1)]
+    copies = [tuned_on(SOURCE, rows[at][KEPT], LABELS[KEPT], origins[at]).sha256 for at in (0, 1)]
+    assert run["settings"]["start_sha256"] in copies

@@ -83,7 +83,7 @@ def _deployed(study: RowsStudy, cluster: Cluster, found: Sequence[Board], where:
     for board in find_deployed(cluster, found):
         if not board.deployed:
             continue
-        if where.ports and not (board.on_usb or board.key in where.ports):
+        if where.ports and not (board.on_usb or board.key in [*where.ports, *where.only]):
             cluster.observer.note(f"Board {board.name} is left alone: --port does not name it.")
         elif board.deployed["model"] != study.quantised.sha256:
             cluster.observer.note(f"Board {board.name} is left out: it runs another model.")

@@ -61,6 +61,7 @@ def same_boards(settings: dict[str, Any], where: Where | None) -> Where:
     if where.sim is not None or where.ports or where.reference:
         return where
     kept = {name: getattr(where, name) for name in ("faults", "retries", "wait", "samples")}
+    kept |= {"only": where.only} if where.only else {}
     return Where(**settings["where"] | kept | ({} if where.split is None else {"split": where.split}))
 
 

@@ -83,10 +83,6 @@ class Study(abc.ABC):
     def _even_count(self, groups: Mapping[str, Sized], boards: int) -> int | None:
         """The number of clients to deal the data out to, if it has no groups."""
         asked = self.inputs.client_count
-        if len(groups) > _MOST_CLIENTS:
-            raise UserError(
-                f"There are {len(groups):,} groups, and the limit is {_MOST_CLIENTS:,}. Merge some."
-            )
         if empty := [name for name, own in groups.items() if not len(own)]:
             raise UserError(f"All the data of group {empty[0]} is held out too. Give it some of its own.")
         if len(groups) > 1 or self.inputs.group or self.inputs.is_alone:
@@ -230,6 +226,10 @@ class RowsStudy(Study):
         self._groups: dict[str, Rows] = {}
         if inputs.data is not None:
             rows = rows_for(classifier, inputs.data, inputs.group, observer)
+            if (count := len(set(rows.groups.tolist()))) > _MOST_CLIENTS:
+                raise UserError(
+                    f"There are {count:,} groups, and the limit is {_MOST_CLIENTS:,}. Merge some."
+                )
             if self.held_out is not None:
                 rows = self._without_held_out(rows, self.held_out)
             if self.held_out is None:

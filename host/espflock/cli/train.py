@@ -209,6 +209,7 @@ def _generate_arguments(result: dict[str, Any]) -> list[str]:
     arguments += ["--trust-tokenizer"] * settings["trust_tokenizer"]
     arguments += ["--sim", where["sim"]] if where["sim"] else []
     arguments += [word for port in where["ports"] for word in ("--port", shown(port))]
+    arguments += ["--only", ",".join(map(shown, where["only"]))] if where.get("only") else []
     for option in ("link", "baud", "topology"):
         arguments += [f"--{option}", str(where[option])] if where[option] else []
     return arguments + ["--reference"] * where["reference"]

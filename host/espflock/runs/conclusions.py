@@ -40,7 +40,9 @@ def kept_step(record: Record) -> Iterator[str]:
 
 def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
     """Of the clients that tuned alone."""
-    dropped = [each for each in record.get("clients") or () if each.get("share_kept", each.get("kept", 1)) < 1]
+    dropped = [
+        each for each in record.get("clients") or () if each.get("share_kept", each.get("kept", 1)) < 1
+    ]
     for client in dropped[:_MOST_NAMED]:
         last = {key: client.get(f"{key}_last") for key in ("loss", "accuracy")}
         ended = f"ended with {_score(last)}" if last["loss"] is not None else "did no better"

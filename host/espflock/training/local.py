@@ -78,7 +78,9 @@ class LocalTrainer:
             wave[name] = (masters, record | outcomes[name]._asdict())
         return wave
 
-    def _choose(self, name: str, trained: Masters, before: Score, last: Score) -> tuple[float, Masters, Score]:
+    def _choose(
+        self, name: str, trained: Masters, before: Score, last: Score
+    ) -> tuple[float, Masters, Score]:
         """The largest share of the tuning that is better than the start. Less of it may spare a class."""
         model, federation = self._syllabus.model, self._federation
         if merit(model, last) > merit(model, before):
@@ -124,7 +126,10 @@ class LocalTrainer:
         clients = client_records(syllabus, each("board"), **scores)
         for client in clients:
             client["adapter"] = str(self._path(client["name"]))
-            client |= {key: each(key)[client["name"]] for key in ("adapter_sha256", "kept", "share_kept", "harmed_classes")}
+            client |= {
+                key: each(key)[client["name"]]
+                for key in ("adapter_sha256", "kept", "share_kept", "harmed_classes")
+            }
         sha256, *others = each("adapter_sha256").values()
         if others:
             sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()

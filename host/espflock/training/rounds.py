@@ -100,6 +100,8 @@ class Rounds:
     def _plan(self) -> tuple[float, int, dict[str, int]]:
         """The rate, the anchor, and each client's batches."""
         syllabus, seats = self._syllabus, self._federation.seats()
+        if not seats:
+            raise RunError("The run cannot go on: no board with rows answers.")
         if syllabus.script is not None:
             line = syllabus.script[self.number]
             batches = {name: count for name, count in line["batches"].items() if count}

@@ -66,7 +66,7 @@ class Roster:
         self.uploaded: dict[str, int] = {}
         self._model, self._at_home, self._terms = model, at_home, terms
         self._first = list(boards)
-        self._considered = {board.mac for board in boards}
+        self._considered = {board.mac for board in boards} | cluster.unavailable
         if boards[0].deployed:  # no other may join
             self._considered |= cluster.heard_through.keys()
         self._expected = len(boards)
