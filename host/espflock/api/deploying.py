@@ -10,6 +10,7 @@ from espflock.api import shelving
 from espflock.api.boards import Where, open_ports
 from espflock.api.flashing import FlashObserver
 from espflock.api.session import FilePath, Model, base_of, read_adapter
+from espflock.cluster import locating
 from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
@@ -44,6 +45,7 @@ def deploy(
     They switch together, once each has its files. One board's failure raises nothing: see each board's
     `status` and `error`.
     """
+    are_named = bool(where and (where.ports or where.only))
     where, observer = including_deployed(where or Where()), observer or FlashObserver()
     if where.hand_split:
         raise UserError("`deploy` places the stages itself. Leave the split out.")
@@ -56,9 +58,7 @@ def deploy(
         given = deployed.bare(quantised) if bare else read_adapter(adapter, quantised)
         wish = classifier.Wish(quantised, given, Path(adapter) if adapter else None)
         with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
-            return _deploy_classifier(
-                visits, Update(visits, yes, ask, not where.sim), wish, bool(where.ports)
-            )
+            return _deploy_classifier(visits, Update(visits, yes, ask, not where.sim), wish, are_named)
     open_model = functools.partial(Model.open, model, tokenizer, trust_tokenizer)
     opened = open_model(base_of(adapter))
     tuned = opened.read_adapter(adapter)
@@ -143,7 +143,7 @@ def pull(
 ) -> dict[str, Any]:
     """Saves each deployed board's adapter under `output`. Its rows stay on it."""
     where, observer = where or Where(), observer or FlashObserver()
-    if not (where.ports or where.sim or where.reference):
+    if not (where.ports or where.only or where.sim or where.reference):
         if not (ports := known_ports(deployed=True)):
             raise UserError("No board that this PC has deployed a model to is on USB. Give --port.")
         where = dataclasses.replace(where, ports=ports)
@@ -169,6 +169,6 @@ def pull(
 
 def including_deployed(where: Where) -> Where:
     """For a command that is asked to use deployed boards. No other opens their ports."""
-    if where.ports or where.sim is not None or where.reference:
+    if where.ports or locating.ports_of(where.only) or where.sim is not None or where.reference:
         return where
     return dataclasses.replace(where, ports=known_ports() + known_ports(deployed=True))

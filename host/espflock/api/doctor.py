@@ -94,7 +94,7 @@ def _examine(where: Where, power: float | None, full: bool, observer: Observer) 
     with _ports(where, observer, results) as (ports, wait):
         with _open(ports, wait, results) as cluster:
             report = _examine_boards(cluster, where, power, full, results, observer)
-        if where.ports:  # since it restarts a program that is not ours
+        if where.ports or where.only:  # since it restarts a program that is not ours
             _examine_gadgets(results, observer)
     report |= {"gadgets": results.gadgets} | _summed_up(results.findings)
     if full:
@@ -125,6 +125,7 @@ def _examine_boards(
     results: _Results,
     observer: Observer,
 ) -> dict[str, Any]:
+    cluster.only = where.only
     if cluster.gateways:
         observer.phase("Looking for boards")
         _find_boards(cluster, len(parse_boards(where.sim)) if where.sim else None, results)
@@ -142,7 +143,8 @@ def _examine_boards(
     if not full:
         return report
     if where.sim is None:  # a board may return on another port
-        cluster.find_ports = lambda: locating.ports_of(where.ports) if where.ports else known_ports()
+        named = where.ports or where.only
+        cluster.find_ports = lambda: locating.ports_of(named) if named else known_ports()
     terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
     suite = Acceptance(cluster, results.boards if results.measured else [], terms, where.paced)
     suite.run()
@@ -178,7 +180,7 @@ def _ports(
         with virtual_boards(where) as virtual:
             yield [port for port in virtual.ports if port], virtual.wait
         return
-    if where.sim is not None or where.ports or where.reference:
+    if where.sim is not None or where.ports or where.only or where.reference:
         with open_ports(where, observer) as ports:
             yield ports, None
         return
@@ -252,9 +254,11 @@ def _find_boards(cluster: Cluster, expected: int | None, results: _Results) -> N
 
 
 def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
-    if checkup.at_work(cluster, [board for board in results.boards if not board.deployed]):
+    if any(board.busy or board.obstacle for board in results.boards):
         problem = "They are working for another program, so speeds and links were not measured."
-        results.fault("at-work", "boards", problem, "Run `espflock doctor` again once that run has ended.")
+        results.fault(
+            "at-work", "boards", problem, "Run this again once that run has ended, or give --only the others."
+        )
         return
     cluster.boards = [board for board in results.boards if board.runs_our_firmware and not board.deployed]
     cluster.call_all("release")
@@ -270,7 +274,8 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
     if len(networks) > 1:
         groups = "; ".join(", ".join(board.name for board in group) for group in networks.values())
         problem = f"These groups differ in key, channel or link, so they cannot hear one another: {groups}."
-        results.fault("networks", "boards", problem, "Run `espflock flash` once for all of them.")
+        cure = "If they are to be one cluster, run `espflock flash --cluster default` once for all of them."
+        results.findings.append(Finding(WARNING, "networks", "boards", problem, cure))
     neighbours: dict[Board, Board] = {}
     for group in networks.values():
         cluster.observer.phase("Listening for neighbours")

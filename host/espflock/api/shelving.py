@@ -63,7 +63,8 @@ def pack(
 def _plan(model: Model, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:
     if len({board.network for board in boards}) > 1:
         raise UserError(
-            "These boards differ in key, channel or link. Run `espflock flash` once for all of them."
+            "These boards differ in key, channel or link. Give --only those of one cluster, "
+            "or run `espflock flash --cluster default` once for all of them."
         )
     name, shape, profiles = model.loaded.name, model.quantised.shape, [board.profile for board in boards]
     wired = boards[0].link == "uart"

@@ -40,13 +40,16 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @click.option("--context", type=int, help="Of a language model.  [default: the most that fits, up to 128]")
 @options.tokenizer
 @_ports
+@options.only
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
 @click.option(
     "--yes", "-y", is_flag=True, help="Agree to replace files, and to end a gadget that is in the way."
 )
 @options.as_json
-def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: Any) -> None:
+def deploy(
+    as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], sim: str | None, **settings: Any
+) -> None:
     """Leave MODEL on boards, for use without a PC: a classifier on each, a language model among them.
 
     main.py and boot.py stay as they are. The boards switch together, once each has all its files. Their
@@ -58,7 +61,7 @@ def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: A
 
     with FlashDisplay() as display:
         ask = display.ask if sys.stdin and sys.stdin.isatty() else None
-        result = api.deploy(where=api.Where(sim, ports), ask=ask, observer=display, **settings)
+        result = api.deploy(where=api.Where(sim, ports, only=only), ask=ask, observer=display, **settings)
     _show(result, as_json)
     done = [board for board in result["boards"] if board["status"] == "deployed"]
     if "lead" in result and not as_json:
@@ -74,15 +77,16 @@ def deploy(as_json: bool, ports: tuple[str, ...], sim: str | None, **settings: A
 
 @click.command()
 @_ports
+@options.only
 @_folder
 @options.as_json
-def pull(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
+def pull(as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], **settings: Any) -> None:
     """Save the adapters that deployed boards have learned. Their rows stay on them."""
     from espflock import api
     from espflock.cli.flash_display import FlashDisplay
 
     with FlashDisplay() as display:
-        result = api.pull(where=api.Where(ports=ports), observer=display, **settings)
+        result = api.pull(where=api.Where(ports=ports, only=only), observer=display, **settings)
     _show(result, as_json)
     if not as_json and any(board["adapter"] and board["rows"] for board in result["boards"]):
         output.say("To measure one: espflock eval MODEL TABLE --adapter FILE --reference")

@@ -40,5 +40,7 @@ def discover(as_json: bool, **settings: Any) -> None:
     for line in output.deployment_lines(result["boards"]):
         output.say(line)
     for board in result["boards"]:
+        if board["busy"]:
+            output.say(f"Board {output.board_text(board)} is busy for another run, and is left alone.")
         if board["problem"]:
             output.say(f"Board {output.board_text(board)} cannot serve: {board['problem']}.")

@@ -10,7 +10,6 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.timings import MESSAGE_BYTES
 from flockcore import frames
-from flockcore.messages import HEARTBEAT_MS
 from flockcore.wire import IDLE_BAUD
 
 _PROBES_IN_ALL = 1500
@@ -44,16 +43,6 @@ class Probed:
     @property
     def loss(self) -> float:
         return 1 - self.arrived / self.sent
-
-
-def at_work(cluster: Cluster, boards: Sequence[Board]) -> bool:
-    """For another program. A run that has just ended still shows in the next heartbeats."""
-    deadline = cluster.now + 4 * HEARTBEAT_MS
-    while any(cluster.membership.latest[board.mac].load for board in boards):
-        if cluster.now > deadline:
-            return True
-        cluster.pump()
-    return False
 
 
 def check_kernels(cluster: Cluster, boards: Sequence[Board]) -> None:
