@@ -34,7 +34,7 @@ def quantise_faithfully(
     quantised = quantise(loaded.llama)
     if (ratio := perplexity_ratio(loaded.llama, quantised, tokens)) <= GOOD_RATIO:
         return loaded, quantised, []
-    loss = f"In integers, {loaded.name} has about {ratio:.3g} times the perplexity that it has in float"
+    loss = f"In integers, {loaded.name} has about {ratio:,.2f} times the perplexity that it has in float"
     if trained_on == quantised.sha256:
         cure = "An adapter that is trained anew may get a rescaled model, which loses less."
         return loaded, quantised, [f"{loss}. The adapter was trained on those integers, so they stay. {cure}"]
@@ -43,7 +43,7 @@ def quantise_faithfully(
         mended = quantise(even)
         if (better := perplexity_ratio(even, mended, tokens)) < ratio:
             loaded, quantised, ratio = replace(loaded, llama=even, hugging_face=None), mended, better
-            loss += f", and {better:.3g} times with its outlier channels rescaled"
+            loss += f", and {better:,.2f} times with its outlier channels rescaled"
     if ratio > WORST_RATIO:
         raise UserError(
             f"{loss}. The limit is {WORST_RATIO}: its weights or activations differ too much in size for "
