@@ -14,8 +14,6 @@ from espflock.cluster import discovery
 from espflock.cluster.anchors import find_deployed
 from espflock.cluster.recovery import Failure
 from espflock.demo import SHIP_LOG
-from espflock.devices import leases
-from espflock.devices.console import open_port
 from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.sim.medium import shared_medium
@@ -72,8 +70,8 @@ def first_run(where, tmp_path):
 def test_a_second_run_gets_only_the_boards_that_the_first_does_not_use(boards, tmp_path):
     split = f"{name_of(boards, 0)}=head..attention0,{name_of(boards, 1)}=feed-forward0"
     with first_run(Where(ports=boards.ports[:1], split=split, retries=0), tmp_path):
-        with pytest.raises(UserError, match="busy for another run"), open_port(boards.ports[1]) as port:
-            leases.refuse_busy(port)
+        [flashed] = api.flash(boards.ports[1:2], yes=True)["boards"]
+        assert flashed["status"] == "refused" and "busy for another run" in flashed["error"]
         script = Script()
         second = write(boards.ports[1:], script)
         assert second["tokens"] == reference_tokens()

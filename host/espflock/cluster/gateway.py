@@ -13,6 +13,7 @@ from flockcore.delivery import Endpoint
 # Before the next greeting, by the number left unanswered. A board falls silent after five seconds without
 # one. Six fit the input ring of a program that does not read; with more, its Ctrl-C would be stuck behind.
 _GREETING_MS = (1000, 500, 1000, 1500, 2500, 3000)
+_SINCE_RESET_MS = 1000  # until its lines are read; what was sent meanwhile may still lie in the ring
 _SCOUTING_EVERY = 5  # greetings
 _EVERYONE, _NEWCOMERS = 1, 2  # whose heartbeats a board is to pass on
 _HELD_IN_RESET_MS = 4000  # without a byte; longer than a slow boot
@@ -34,6 +35,7 @@ class Gateway:
         self.relaying = True
         self.scouting = False  # relays now and then, so that a new board is heard
         self._greetings = 0
+        self._now = now
         self._baud = 0
         self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
@@ -44,7 +46,7 @@ class Gateway:
 
     def _greet_afresh(self) -> None:
         self._greeted_at: int | None = None
-        self._unanswered = 0
+        self._unanswered: list[int] = []  # when each greeting was sent
 
     def start_afresh(self) -> None:
         """What was queued for its boards is dropped, and they are found anew."""
@@ -79,7 +81,7 @@ class Gateway:
         if arrival.lost is not None:
             self.lost = arrival.lost
         elif arrival.text is None:
-            self._unanswered, self.at_repl = 0, False
+            self._unanswered, self.at_repl = [], False
         elif (text := self._without_echo(arrival.text)) or not arrival.text:
             self.text.append(text)
             if text.endswith(_PROMPT):
@@ -88,7 +90,9 @@ class Gateway:
             elif _BOOT.search(text):
                 self.at_repl, self.booting = False, True
                 self.console.forget_unread()
-                self._greet_afresh()
+                self._unanswered = [at for at in self._unanswered if self._now - at < _SINCE_RESET_MS]
+                if not self._unanswered:
+                    self._greet_afresh()
             return text
         return None
 
@@ -100,6 +104,7 @@ class Gateway:
         return _ECHO.sub("", text).replace(_ERASED, "")
 
     def poll(self, now: int) -> None:
+        self._now = now
         if self.lost is not None or self.at_repl:
             return
         if self._release_at is not None and now >= self._release_at:
@@ -116,11 +121,11 @@ class Gateway:
         self.console.flush(now)
 
     def _greet(self, now: int) -> None:
-        if self._unanswered == len(_GREETING_MS):
+        if len(self._unanswered) == len(_GREETING_MS):
             return
-        if self._greeted_at is None or now - self._greeted_at >= _GREETING_MS[self._unanswered]:
+        if self._greeted_at is None or now - self._greeted_at >= _GREETING_MS[len(self._unanswered)]:
             self._greeted_at = now
-            self._unanswered += 1
+            self._unanswered.append(now)
             self._greetings += 1
             scouts = self.scouting and self._greetings % _SCOUTING_EVERY == 0
             relay = _EVERYONE if self.relaying else _NEWCOMERS * scouts

@@ -17,6 +17,10 @@ CURE = "Wait until that run has ended, or stop it"
 _RUNNING_DOWN_MS = 3000  # after which a lease that nobody renews is well below a fresh one
 _FRESH_BEATS = messages.LEASE_BEATS - 3
 _ANSWER_S = 1.0
+_GREETINGS = 3
+# The firmware gives this a credit. A greeting could fill the input ring of a program that does not read.
+_PROBE = b"#\r\n"
+_PROMPT = b">>> "
 _GREETING = frames.build(frames.CAST, frames.HOST, frames.EVERYONE, messages.pack(messages.DISCOVER, 0, 0))
 
 
@@ -31,16 +35,18 @@ def refuse_busy(connection: serial.Serial) -> bytes:
 
     Returns all that it read.
     """
-    greeting = lines.encode_line(lines.TO_BOARD, _GREETING)
+    connection.write(_PROBE)
+    said, deadline = b"", time.monotonic() + _ANSWER_S
+    while lines.CREDIT.rstrip() not in said:
+        if time.monotonic() > deadline or said.endswith(_PROMPT):
+            return said
+        said += connection.read(1)
     started = heard_at = time.monotonic()
-    said, taken, lease, greetings = b"", 0, 0, 0
-    # A REPL echoes the greeting. A board that has shown a lease may be in a long kernel.
-    while (
-        time.monotonic() - heard_at < (LEASE_MS / 1000 if lease else _ANSWER_S) and greeting[:-1] not in said
-    ):
+    taken, lease, greetings = len(said), 0, 0
+    while time.monotonic() - heard_at < (LEASE_MS / 1000 if lease else _GREETINGS * _ANSWER_S):
         if time.monotonic() - started >= greetings * _ANSWER_S:
             greetings += 1
-            connection.write(greeting)
+            connection.write(lines.encode_line(lines.TO_BOARD, _GREETING))
         said += connection.read(connection.in_waiting or 1)
         *whole, rest = said[taken:].split(b"\n")
         taken = len(said) - len(rest)

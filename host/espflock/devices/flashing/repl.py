@@ -12,6 +12,7 @@ from typing import Any
 
 import serial
 
+from espflock.devices import leases
 from espflock.devices.console import close_port, lower_lines, open_port
 from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port
@@ -61,6 +62,13 @@ class Repl:
         self._may_be_held = not port.is_native  # in reset, as on carriers that wire DTR straight to it
         self._boot_s = boot_s
         self.has_no_program = port.is_bootloader
+
+    def refuse_busy(self) -> None:
+        """Before `enter`, which would end the run that another host has on this board."""
+        with contextlib.suppress(OSError):  # the port has gone, as `enter` finds too
+            said = leases.refuse_busy(self._serial)
+            self._may_be_held &= not said
+            self.has_no_program |= any(text in said.rpartition(_PROGRAM_STARTS)[2] for text in _NO_PROGRAM)
 
     def enter(self, greeting_s: float, report: Report, step: str) -> bool:
         """Stops the program and frees its memory.

@@ -40,6 +40,12 @@ class Target:
         self.report(step)
         self._drop_repl()
         self._repl = repl = self._open(lambda: Repl(self.port, self._transport, BOOT_S))
+        if self.mac is None:  # later, it is we who have stopped it
+            try:
+                repl.refuse_busy()
+            except UserError:
+                self._drop_repl()  # or `release` would restart it
+                raise
         answer = None
         for _ in range(_TRIES):
             if not repl.enter(GREETING_S, self.report, step):
