@@ -12,6 +12,7 @@ from array import array
 from hashlib import sha256
 
 from flock.kernels.products import mix
+from flock.kernels.updates import descend
 from flock.kernels.vectors import largest, pack, unpack
 from flock.stages.projection import cross_entropy
 from flockcore import const
@@ -32,6 +33,9 @@ _BATCH = const(16)
 _ROW_EXPONENT = const(-8)
 _DIRECTIONS = const(16)  # in which a class's stand-in rows vary
 _ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
+_HALVING_LOSS_BITS = const(14)  # 4 nats
+_SHIFTED = const(64)  # stand-ins in 256
+_SHRINK = const(768)  # Q14, for each row that a class is short of enough
 _HEADER = const(8)
 _MEAN_WEIGHT = const(128)
 _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
@@ -50,7 +54,7 @@ class Network:
         self.features: int = self.stages[0].dim
         self.classes: int = self.stages[-1].inner
         self.row = array("h", bytes(2 * self.features + 2))  # packed
-        self.top = 0
+        self.top = self.loss = 0
 
     def input_of(self, index: int) -> int:
         """Fills `scratch.input`, and returns its exponent."""
@@ -64,12 +68,13 @@ class Network:
             self.stages[index].forward(self.input_of(index))
         exponent = unpack(self.classes, self.stages[-1].out, s.scores)
         self.top = largest(self.classes, s.scores)
-        return cross_entropy(s, self.classes, exponent, self.top, label)
+        self.loss = cross_entropy(s, self.classes, exponent, self.top, label)
+        return self.loss
 
     def backward(self, label: int):
-        """Adds the gradient of the last `score` to the sums."""
+        """Adds the gradient of the last `score` to the sums, halved for every 4 nats of its loss."""
         self.scratch.scores[label] -= 0x20000000
-        slope = -29
+        slope = -29 - (self.loss >> _HALVING_LOSS_BITS)
         for index in range(len(self.stages) - 1, -1, -1):
             stage = self.stages[index]
             slope = stage.dense.backward(slope, self.input_of(index), stage.terms, index > 0)
@@ -103,6 +108,15 @@ class RowsFile:
         self.file.readinto(into)
 
 
+def _place(sizes: "list[int]", index: int) -> "tuple[int, int]":
+    """Among classes that lie end to end: the class, and the index within it."""
+    label = 0
+    while index >= sizes[label]:
+        index -= sizes[label]
+        label += 1
+    return label, index
+
+
 class Learner:
     """With the path of `stand_ins`, classes that have few rows or none get rows drawn from their spread."""
 
@@ -117,14 +131,22 @@ class Learner:
         rows.read(label, index, self.values)
         self.network.row[-1] = _ROW_EXPONENT
 
+    def mix(self, values: "Buffer", weight: int, count: int, add: int):
+        self.weight[0] = weight
+        mix(values, self.network.scratch.input, 0, self.weight, 1, count, 1, add)
+
     def draw(self, spreads: RowsFile, label: int, chance: bytes):
         """Each class has its mean, and then the directions, as rows for `mix`."""
-        n, weight = self.network, self.weight
+        n, counts = self.network, self.rows.counts
         for index in range(_DIRECTIONS + 1):
             spreads.read(label, index, self.values)
-            weight[0] = 2 * chance[index + 3] - 255 if index else _MEAN_WEIGHT
-            mix(n.row, n.scratch.input, 0, weight, 1, n.features, 1, index)
-        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, False)
+            self.mix(n.row, 2 * chance[index + 3] - 255 if index else _MEAN_WEIGHT, n.features, index)
+        if chance[3] < _SHIFTED:  # by as much as a stored row lies from the mean of its class
+            label, index = _place(counts, (chance[20] | chance[21] << 8 | chance[22] << 16) % sum(counts))
+            spreads.read(label, 0, self.values)
+            self.mix(n.row, -_MEAN_WEIGHT, n.features, True)
+            self.read(self.rows, label, index)
+        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, chance[3] < _SHIFTED)
 
     def batch(self, seed: int, number: int) -> "Iterator[int]":
         """Puts each row of a batch in the network's `row`, and yields its class.
@@ -134,15 +156,15 @@ class Learner:
         """
         counts = self.rows.counts
         level = sum(counts) // max(len(counts) - counts.count(0), 1) if self.stand_ins else 0
-        sizes = [count + level * max(_ENOUGH - count, 0) // _ENOUGH for count in counts]
+        lacking = max(_ENOUGH - min(counts), 0)
+        sizes = [
+            n + (level * max(2 * (_ENOUGH - n), lacking) + 2 * _ENOUGH - 1) // (2 * _ENOUGH) for n in counts
+        ]
         total = sum(sizes)
         for slot in range(_BATCH if total else 0):
             chance = sha256(struct.pack("<IIB", seed, number, slot)).digest()
             index = (slot * total + (chance[0] | chance[1] << 8 | chance[2] << 16) % total) // _BATCH
-            label = 0
-            while index >= sizes[label]:
-                index -= sizes[label]
-                label += 1
+            label, index = _place(sizes, index)
             if index < counts[label]:
                 self.read(self.rows, label, index)
             elif self.stand_ins:
@@ -158,3 +180,13 @@ class Learner:
         if network.stages[0].terms:
             network.update(rate)
         return loss
+
+    def shrink(self, masters: memoryview, start: memoryview):
+        """Ends a tuning. A stage's masters go back towards their start, by 3/8 if a class has no rows."""
+        weight = max(_ENOUGH - min(self.rows.counts), 0) * _SHRINK
+        steps = self.network.scratch.input
+        for index in range(0, len(masters), len(steps) // 2):
+            count = min(len(masters) - index, len(steps) // 2) // 2
+            self.mix(masters[index:], weight, count, False)
+            self.mix(start[index:], -weight, count, True)
+            descend(count, 0, masters[index:], steps)

@@ -58,6 +58,9 @@ first = [bytes(stage.sealed()) for stage in network.stages]
 for learner in learners:
     report([learner.step({SEED}, number, rate) for number, rate in enumerate({rates})])
     report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
+    for stage, blob in zip(network.stages, first):
+        learner.shrink(memoryview(stage.blobs[0])[8:-4], memoryview(blob)[8:-4])
+    report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
     scores = []
     for label, count in enumerate(learner.rows.counts):
         for index in range(count):
@@ -73,7 +76,9 @@ for learner in learners:
         learner = Learner(model, adapter, rows, stand_ins)
         expected.append([learner.step(SEED, number, rate) for number, rate in enumerate(rates)])
         expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
+        learner.shrink()
+        expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
         expected.append(list(learner.score()))
     assert results == expected
-    assert expected[1] != expected[4] or not factor
+    assert expected[2] != expected[1] != expected[5] or not factor
     assert heap <= costs.heap_bytes(sizes, rank) < 2.5 * heap

@@ -5,7 +5,7 @@
     loss, right = learner.score(other_rows)
     learner.adapter = average_of(learner.adapter, ...)
 
-A loss is Q12 nats, summed over rows. A step takes BATCH rows.
+A loss is Q12 nats, summed over rows. A step takes BATCH rows. docs/lessons.md gives the method's reasons.
 """
 
 import hashlib
@@ -37,6 +37,10 @@ BATCHES = 60
 
 BATCH = 16
 ENOUGH = 8  # rows of a class, for it to need no stand-ins
+
+_HALVING_LOSS = 4 << 12
+_SHIFTED = 64  # stand-ins in 256
+_SHRINK = 768  # Q14, for each row that a class is short of ENOUGH
 
 
 class Network:
@@ -79,9 +83,10 @@ class Network:
         return int(losses.sum()), int((tops == rows.labels).sum())
 
     def train(self, rows: Vector, labels: Ints, rate: int) -> int:
+        """A row's gradient is halved for every 4 nats of its loss, so that no outlier outweighs the rest."""
         losses, _, shares = self.score(rows, labels)
         shares[np.arange(len(labels)), labels] -= 1 << 29
-        slope = Vector(shares, np.full((len(labels), 1), -29))
+        slope = Vector(shares, -29 - losses[:, None] // _HALVING_LOSS)
         for index, projection in reversed(list(enumerate(self.projections))):
             slope = ar.pack(projection.backward(slope, self._inputs[index]))
             if index:
@@ -119,15 +124,22 @@ class Learner:
         self._start = adapter
         self.network = Network(self.model, adapter)
 
+    @property
+    def _lacking(self) -> int:
+        """The rows that the class with the fewest is short of ENOUGH."""
+        return max(ENOUGH - min(self.rows.counts), 0)
+
     def batch(self, seed: int, number: int) -> tuple[Vector, Ints]:
         """The classes lie end to end, each with its rows and its stand-ins.
 
-        A class with no rows gets as many stand-ins as the others have rows, on average.
+        A class with no rows gets as many stand-ins as the others have rows, on average. Every class gets
+        at least half as many as any other, or the others' stand-ins would crowd it out.
         Each slot draws from its own sixteenth of them, so every batch has the mix of the whole.
         """
         counts = np.array(self.rows.counts)
         level = 0 if self.spreads is None else counts.sum() // np.count_nonzero(counts)
-        sizes = counts + level * np.maximum(ENOUGH - counts, 0) // ENOUGH
+        wanted = level * np.maximum(2 * (ENOUGH - counts), self._lacking)
+        sizes = counts + (wanted + 2 * ENOUGH - 1) // (2 * ENOUGH)
         digests = (hashlib.sha256(struct.pack("<IIB", seed, number, slot)).digest() for slot in range(BATCH))
         chance = np.array([list(digest) for digest in digests])
         total = sizes.sum()
@@ -137,15 +149,41 @@ class Learner:
         own = indices < counts[labels]
         rows = _packed(self.rows.values[np.where(own, (counts.cumsum() - counts)[labels] + indices, 0)])
         if self.spreads is not None:
-            weights = np.insert(2 * chance[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
-            mixed = ar.word((weights[:, :, None] * self.spreads[labels]).sum(axis=1))
-            drawn = ar.pack(Vector(mixed, rows.exponent - 7))
+            drawn = self._stand_ins(self.spreads, labels, chance)
             rows.values[~own], rows.exponent[~own] = drawn.values[~own], drawn.exponent[~own]
         return rows, labels
+
+    def _stand_ins(self, spreads: Ints, labels: Ints, chance: Ints) -> Vector:
+        """Some are shifted by as much as one of the rows lies from the mean of its class.
+
+        A wearer who differs from the others in one class often differs alike in the rest.
+        """
+        weights = np.insert(2 * chance[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
+        mixed = ar.word((weights[:, :, None] * spreads[labels]).sum(axis=1))
+        chosen = chance[:, 20:23] @ [1, 1 << 8, 1 << 16] % len(self.rows)
+        own, means = _packed(self.rows.values[chosen]), spreads[self.rows.labels[chosen], 0]
+        plain = ar.pack(Vector(mixed, own.exponent - 7))
+        shifted = ar.pack(Vector(ar.word(mixed - MEAN_WEIGHT * means), own.exponent - 7), onto=own)
+        return Vector(
+            np.where(chance[:, 3:4] < _SHIFTED, shifted.values, plain.values),
+            np.where(chance[:, 3:4] < _SHIFTED, shifted.exponent, plain.exponent),
+        )
 
     def step(self, seed: int, number: int, rate: int) -> int:
         """One batch and one update. Returns the batch's loss from before it. With no rows, nothing moves."""
         return self.network.train(*self.batch(seed, number), rate) if len(self.rows) else 0
+
+    def shrink(self) -> None:
+        """Ends a tuning. The adapter goes back towards its start, by 3/8 if a class has no rows.
+
+        Nothing says where this wearer's rows of that class lie, and a lesson at full strength overruns them.
+        """
+        tuned, weight = self.adapter, self._lacking * _SHRINK
+        masters = {}
+        for name, each in tuned.masters.items():
+            moved = each.astype(np.int64) - self._start.masters[name]
+            masters[name] = ar.descend(each.astype(np.int64), weight * moved, 0).astype(np.int16)
+        self.adapter = replace(tuned, masters=masters)
 
     def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
         """The loss of these rows or its own, and the number that it gets right."""
