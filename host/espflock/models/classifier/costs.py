@@ -13,7 +13,7 @@ from flockcore.shard import padded, piece_rows
 
 # Bytes on the 64-bit interpreter, whose objects are the larger.
 _LEARNER_CODE = 5000
-_LEARNER_OBJECTS = 4500
+_LEARNER_OBJECTS = 3700
 _STAGE_OBJECTS = 2000
 _PIECE_OBJECTS = 80
 
