@@ -14,18 +14,22 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from esp32_mock_bootloader import registers
 from mpremote.transport_serial import SerialTransport
 
 from espflock import api
 from espflock.api.flashing import FlashObserver
 from espflock.demo import SHIP_LOG
 from espflock.devices.flashing import repl
+from espflock.devices.flashing.bootloader import Chip
+from espflock.devices.flashing.images import stock_choices
 from espflock.devices.flashing.install import Installation
 from espflock.devices.flashing.network import cluster_key
 from espflock.devices.known import known_ports
-from espflock.devices.profiles import profiles
+from espflock.devices.profiles import profile, profiles
 from espflock.errors import RunError, UserError
 from espflock.sim.interpreter import probe
+from espflock.sim.quirks import Quirks
 from tests.desk import files_on, make_image, on_board, usb_entry
 
 pytest_plugins = ["tests.desk"]
@@ -181,8 +185,10 @@ def test_a_download_with_the_wrong_hash_is_refused_before_the_erase(desk, impati
     assert (board.erases, board.flash.data[:4]) == (0, b"mine")
 
 
-def test_the_first_esp32_keeps_the_psram_image_only_if_that_finds_psram(desk, impatient, stock):
+def test_the_first_esp32_keeps_the_psram_image_only_if_that_finds_psram(desk, impatient, stock, monkeypatch):
     board = desk.whole_board("esp32")
+    for address, bit in {0x3FF5A00C: 15, 0x3FF5A014: 20, 0x3FF6607C: 31}.items():  # revision 3
+        monkeypatch.setitem(registers.rom_profile("esp32"), address, 1 << bit)
     spiram, plain = desk.folder / "spiram.bin", desk.image("esp32", "esp32")
     spiram.write_bytes(make_image("esp32", " esp32"))
     stock("esp32-psram", spiram)
@@ -195,6 +201,19 @@ def test_the_first_esp32_keeps_the_psram_image_only_if_that_finds_psram(desk, im
     [result] = desk.flash([board.port], "--erase", "--yes").boards
     assert (result["profile"], board.erases) == ("esp32-psram", 3)
     assert asked.count(f"/{plain.name}") == 1
+
+
+def test_an_early_esp32_is_not_run_with_its_faulty_psram(desk):
+    [port] = desk.virtual("esp32-psram", quirks={0: Quirks(early_revision=True)}).ports
+    questions = []
+    assert api.flash([port], ask=questions.append)["boards"][0]["status"] == "skipped"
+    assert "can compute wrongly in PSRAM" in questions[0] and "Erase it?" in questions[0]
+    with pytest.raises(UserError, match=r"wrongly in PSRAM\. Run `espflock flash`"):
+        api.deploy("fables-mini", where=api.Where(ports=[port]))
+    chip = Chip("ESP32", "", "Embedded PSRAM", 4 << 20, 1)
+    assert stock_choices(chip, None) == [profile("esp32")]
+    with pytest.raises(UserError, match="Leave out --profile"):
+        stock_choices(chip, profile("esp32-psram"))
 
 
 def test_a_suitable_board_keeps_its_files_and_loses_only_what_is_in_the_way(desk):

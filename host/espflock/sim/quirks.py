@@ -26,4 +26,5 @@ class Quirks:
     # Power and memory
     weak_supply: bool = False  # browns out if its radio starts within 100 ms of another board's
     brownout_above_dbm: float | None = None  # when it transmits
+    early_revision: bool = False  # a first ESP32 of revision 1, as its registers tell
     scarce_executable_ram: bool = False  # a native .mpy imports only once, and only before Wi-Fi

@@ -14,6 +14,9 @@ from espflock.errors import UserError
 from espflock.locations import cache_dir
 from espflock.units import size_text
 
+# Espressif's compiler works round the fault. Neither viper nor our own code generator does.
+FAULTY_PSRAM = "before revision 3, an ESP32 can compute wrongly in PSRAM"
+
 # magic, segments, chip id, whether a SHA-256 follows
 _HEADER = struct.Struct("<BB10xH9xB")
 _MAGIC = 0xE9
@@ -132,6 +135,10 @@ def stock_choices(chip: Chip, wanted: Profile | None) -> list[Profile]:
             "The stock image needs 4 MB of flash, and on the first ESP32 two cores. "
             "Give the D2WD or UNICORE variant from micropython.org with --image."
         )
+    if chip.name == "ESP32" and chip.revision is not None and chip.revision < 3:
+        if wanted and wanted.psram:
+            raise UserError(f"Nothing was erased: {FAULTY_PSRAM}. Leave out --profile.")
+        return [profile("esp32")]
     if wanted:
         return [wanted]
     if chip.name == "ESP32-S3" and re.search("Embedded PSRAM (8|16)MB", chip.features):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from espflock.devices.firmware import OLDEST_MICROPYTHON
-from espflock.devices.flashing.images import profiles_of
+from espflock.devices.flashing.images import FAULTY_PSRAM, profiles_of
 from espflock.devices.profiles import Profile, has_radio
 from espflock.errors import UserError
 
@@ -36,6 +36,12 @@ else:
     )) if os.statvfs('/')[2] else None)
 """
 
+# Of the first ESP32: 1 from revision 3 on, by the three bits that esptool reads.
+IS_REVISION_3 = """
+from machine import mem32
+print(mem32[0x3FF5A00C] >> 15 & mem32[0x3FF5A014] >> 20 & mem32[0x3FF6607C] >> 31 & 1)
+"""
+
 
 @dataclass(frozen=True)
 class Interpreter:
@@ -45,6 +51,7 @@ class Interpreter:
     mpy: int
     ram: int
     missing_modules: list[str]
+    has_faulty_psram: bool = False
 
     @property
     def release(self) -> str:
@@ -81,4 +88,4 @@ class Interpreter:
             return f"MicroPython {self.release} cannot load the firmware's machine code"
         if missing := [name for name in self.missing_modules if name != "espnow" or has_radio(self.chip)]:
             return f"MicroPython {self.release} was built without {' and '.join(missing)}"
-        return None
+        return f"Its MicroPython uses PSRAM, and {FAULTY_PSRAM}" if self.has_faulty_psram else None

@@ -1,13 +1,14 @@
 """One board on USB, followed through its resets, its bootloader and its changes of port."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from espflock.devices.flashing.bootloader import Bootloader, BootloaderError
 from espflock.devices.flashing.filesystem import Filesystem, parse
-from espflock.devices.flashing.interpreter import SURVEY, Interpreter
+from espflock.devices.flashing.interpreter import IS_REVISION_3, SURVEY, Interpreter
 from espflock.devices.flashing.repl import Repl
 from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port, find_again
@@ -60,6 +61,10 @@ class Target:
         if answer is None:
             return False
         interpreter = Interpreter(*answer)
+        if interpreter.chip == "ESP32" and interpreter.has_psram:
+            interpreter = dataclasses.replace(
+                interpreter, has_faulty_psram=not parse(repl.run(IS_REVISION_3))
+            )
         self._recognise(interpreter.mac, interpreter.chip)
         self.interpreter, self._bootloader = interpreter, None
         return True

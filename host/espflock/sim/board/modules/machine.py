@@ -16,6 +16,10 @@ from ..uart import UART  # noqa: F401
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
 PIN_WAKE, EXT0_WAKE, EXT1_WAKE, TIMER_WAKE = 2, 2, 3, 4
 
+# Only the registers that tell the first ESP32's revision.
+_LATER = not _outside.quirks["early_revision"]
+mem32 = {0x3FF5A00C: 1 << 15, 0x3FF5A014: _LATER << 20, 0x3FF6607C: -_LATER << 31}
+
 _IDLE_MS = 5 if _clock.costs else 15  # waking is most of what an idle board costs the PC
 
 
