@@ -195,6 +195,8 @@ class Model:
             self._swap()
         starts = [bytearray(blob) for blob in self._blobs]
         self._read(starts, 1)
+        for blob, start in zip(self._spare, starts):
+            self._learner.shrink(memoryview(blob)[8:-4], memoryview(start)[8:-4])
         self._write(self._tuning_for, starts)
         return self._tuned != sum(self._store.given)
 

@@ -195,6 +195,7 @@ def tune(model: QuantisedClassifier, rows: IntegerRows, start: Adapter, seed: in
     learner = Learner(model, start, rows, stand_ins=True)
     for number in range(BATCHES):
         learner.step(seed, number, rate_to_fixed(RATE) * (BATCHES - number) // BATCHES)
+    learner.shrink()
     return learner.adapter
 
 
