@@ -41,13 +41,13 @@ def boards():
 
 
 @contextlib.contextmanager
-def first_run(where, tmp_path):
-    """A run that keeps its boards after its first step, as long as the block lasts. It must not notice."""
+def first_run(where, tmp_path, is_suspended=False):
+    """A run that stays at its first step while the block lasts. It notices nothing, unless suspended."""
     training, ended, clusters = threading.Event(), threading.Event(), []
 
     def on_step(_):
         training.set()
-        while not ended.is_set():
+        while not ended.wait(None if is_suspended else 0):
             clusters[0].pump()
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
@@ -59,12 +59,13 @@ def first_run(where, tmp_path):
         try:
             while not training.wait(0.1):
                 assert not run.done(), run.exception()
-            yield
+            yield lambda: (ended.set(), run)[1]
         finally:
             ended.set()
         result = run.result()
     expected = api.train(MODEL, text, where=Where(reference=True), runs=tmp_path, **TRAINING)
-    assert (result["adapter_sha256"], result["recoveries"]) == (expected["adapter_sha256"], 0)
+    assert result["adapter_sha256"] == expected["adapter_sha256"]
+    assert bool(result["recoveries"]) == is_suspended
 
 
 def test_a_second_run_gets_only_the_boards_that_the_first_does_not_use(boards, tmp_path):
@@ -88,11 +89,18 @@ def test_a_second_run_gets_only_the_boards_that_the_first_does_not_use(boards, t
     assert not any(each.resets for each in boards.statistics())
 
 
-def test_the_boards_of_a_host_that_is_gone_are_free_for_one_on_another_port(boards):
-    """No host says goodbye, so one that ends is like one that dies."""
-    for ports in (boards.ports[:1], boards.ports[1:2]):
-        with connect(Where(ports=ports), Observer()) as (cluster, found):
-            assert len(discovery.usable(cluster, found)) == 3
+def test_a_silent_hosts_boards_are_free_and_it_does_not_take_them_back(boards, tmp_path):
+    split = f"{name_of(boards, 0)}=head..attention0,{name_of(boards, 1)}=feed-forward0"
+    with (
+        first_run(Where(ports=boards.ports[:1], split=split), tmp_path, is_suspended=True) as wake,
+        connect(Where(ports=boards.ports[1:2]), Observer()) as (cluster, found),
+    ):
+        assert not any(board.busy for board in found)
+        cluster.boards = discovery.usable(cluster, found[:1])
+        cluster.call_all("release")
+        cluster.wait(wake().done, 10**6)
+        assert cluster.call_all("statistics")
+    assert not any(each.resets for each in boards.statistics())
 
 
 def test_only_the_named_boards_work_even_through_another(boards, monkeypatch):
