@@ -201,6 +201,18 @@ def test_a_glitch_in_the_rows_of_an_import_sets_no_scale(table):
     assert result["integer_agreement"] > 0.98 and "rows[7], `x0`" in result["notes"][0]
 
 
+def test_a_scaler_that_a_glitch_has_set_is_refused_without_rows(table):
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    fitted = make_pipeline(StandardScaler(), network()).fit(*table)
+    fitted[0].scale_ *= 2000
+    fitted[-1].coefs_[0] *= 2000
+    with pytest.raises(UserError, match="rows=X"):
+        api.import_classifier(fitted, "m")
+    assert api.import_classifier(fitted, "m", rows=table[0])["integer_agreement"] > 0.98
+
+
 @pytest.mark.parametrize("with_rows", [True, False])
 def test_an_import_that_integers_would_ruin_is_refused(table, with_rows):
     from sklearn.pipeline import make_pipeline

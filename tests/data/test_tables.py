@@ -99,6 +99,7 @@ def test_a_workbook_and_a_packed_table_give_the_clean_rows(saved, tmp_path):
     [
         (CLEAN + "\ns1,NA,,2\n", "row 10, column `a_x`: the value is missing"),
         (CLEAN + "s1,NA,1,nan\n", "row 9, column `b`: `nan` is not a number"),
+        ("a_x,b,who,label\n1,2,s1,NA\n#N/A,2,s1,NA\n", "row 3, column `a_x`: `#N/A` is not a number"),
         (CLEAN + "s1,NA,1,1_0\n", "row 9, column `b`: `1_0` is not a number"),
         (CLEAN + "s1,NA,1,1e99\n", "row 9, column `b`: `1e99` is beyond"),
         (CLEAN + 's1,NA,1,"2,5"\n', "row 9, column `b`: `2,5` is not written with the decimal point"),

@@ -127,9 +127,9 @@ def import_classifier(
     model, is_scaled = from_scikit_learn(estimator, features, labels)
     model = replace(model, label_column=label, group_column=group)
     if rows is None:
-        if not is_scaled:
+        if not is_scaled or fidelity.is_steep(model):
             raise UserError(
-                "Without a scaler, nothing tells what range the board's integers must cover.\n"
+                "No scaler tells closely enough what range the board's integers must cover.\n"
                 "Pass the rows that it was fitted on, as in import_classifier(model, path, rows=X)."
             )
         note = (

@@ -35,15 +35,14 @@ def prepare_watch_exercises(folder: Path, known: Collection[str], seed: int) -> 
         "tuning": [row for row in others if int(row["window"]) in _TUNING],
         "held-out": [row for row in others if int(row["window"]) >= _FIRST_HELD_OUT],
     }
+    columns = [name for name in rows[0] if name not in ("side", "window")]
     for name, table in tables.items():
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, rows[0].keys())
+            writer = csv.DictWriter(file, columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows(table)
     model = folder / "watch.safetensors"
-    pretrained = pretrain(
-        folder / "pretraining.csv", model, group=GROUP, ignore=("side", "window"), seed=seed
-    )
+    pretrained = pretrain(folder / "pretraining.csv", model, group=GROUP, seed=seed)
     return {
         "model": model,
         "data": folder / "tuning.csv",

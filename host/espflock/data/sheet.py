@@ -25,6 +25,7 @@ MAX_ROWS = 2_000_000
 _SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".gz", ".xls", ".ods", *workbooks.SUFFIXES)
 _CELLS_AT_ONCE = 100_000
 _SAMPLED = 1000
+_COMMENT = re.compile(r"#(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")  # those are a spreadsheet's errors
 
 
 class MissingColumnError(UserError):
@@ -85,7 +86,7 @@ class Sheet:
                 cells[-1] = cells[-1].rstrip()[:-1]
                 self._notes.add("A `;` that ends a line is left out", self.source)
             if len(cells) != width:
-                if cells[0].startswith("#"):
+                if _COMMENT.match(cells[0]):
                     comments.append(number)
                     continue
                 cells = self._fitted(number, cells)
@@ -107,7 +108,7 @@ class Sheet:
         if "#" not in self._columns[0]:
             return []
         firsts = self._columns[0].split(SEPARATOR)
-        kept = np.array([not cell.startswith("#") for cell in firsts])
+        kept = np.array([not _COMMENT.match(cell) for cell in firsts])
         if not kept.any():
             return []
         plain = {name_key(cell) for cell in set(itertools.compress(firsts, kept))}

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from espflock.errors import UserError
 from espflock.models.classifier.model import Classifier
+from espflock.models.classifier.quantised import ROW_EXPONENT
 from espflock.models.classifier.scoring import answers
 
 _MOST_LOST = 0.03  # of all rows
@@ -12,6 +13,7 @@ _MOST_LOST_OF_A_CLASS = 0.2
 _FEWEST_LOST = 3  # rows; one or two may lie on a boundary
 _ROWS_A_CLASS = 1000
 _PROBES = 2000
+_STEEP = 2  # logits
 _COARSE = 0.25  # a step of single precision, in deviations
 
 
@@ -65,6 +67,16 @@ def agreement(model: Classifier, values: NDArray[np.float64]) -> float:
     except UserError:
         return 0.0
     return float(np.mean(floats == integers))
+
+
+def is_steep(model: Classifier) -> bool:
+    """True if the rounding of its inputs can overturn an answer, as when a glitch has set a deviation.
+
+    The real rows then lie in a sliver of the range, which `probes` miss.
+    """
+    rows = probes(model)
+    rounding = np.random.default_rng(0).choice([-0.5, 0.5], rows.shape) * 2.0**ROW_EXPONENT * model.deviation
+    return bool(np.median(np.ptp(model.logits(rows + rounding) - model.logits(rows), axis=1)) > _STEEP)
 
 
 def probes(model: Classifier) -> NDArray[np.float64]:
