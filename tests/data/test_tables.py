@@ -152,6 +152,7 @@ def spans(rows):
     [
         ("who", ["a"] * 7, ["b"] * 7),
         ("side", ["L"] * 7, ["R"] * 7),
+        ("side", ["left", "Left ", *["left"] * 5], ["right"] * 7),
         ("take", [1] * 7, [2] * 7),
         ("t_ms", range(0, 280, 40), range(0, 280, 40)),
         ("Time (s)", [n / 10 for n in range(7)], [5 + n / 10 for n in range(7)]),

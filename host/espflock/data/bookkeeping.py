@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.data import numbers
+from espflock.data.grids import tidy
+from espflock.data.labels import label_key
 from espflock.data.sheet import Sheet
 from espflock.errors import UserError
 
@@ -103,6 +105,8 @@ def recording_starts(sheet: Sheet, named: Sequence[str], length: int) -> NDArray
         elif changes.sum() <= len(sheet) / (
             2 if values is None or _ID.fullmatch(name) else max(length / 2, 2)
         ):
+            for row in np.flatnonzero(changes) if values is None else ():
+                changes[row] = label_key(tidy(cells[row])) != label_key(tidy(cells[row + 1]))
             starts[1:] |= changes
     return starts
 
