@@ -134,7 +134,7 @@ def import_classifier(
             )
         note = (
             "Without `rows` the integers were checked only on made-up rows, and the file has no class "
-            "statistics, so tuning on a few labels may harm the rest."
+            "statistics, so tuning knows less well where each label lies."
         )
         return _save(for_integers(model, fidelity.probes(model)), None, output, force, [note])
     given = _values(rows, model)
@@ -256,7 +256,7 @@ def _save(
                 *notes,
                 f"Fewer than {fitting.FEWEST_ROWS} different rows have {listed(scarce)}. "
                 "Class statistics would give them away, so the file has none, "
-                "and tuning on a few labels may harm the rest.",
+                "and tuning knows less well where each label lies.",
             ]
     quantise_classifier(model)  # refuses what no board could run
     _check_output(output, force)  # again, since training takes a while

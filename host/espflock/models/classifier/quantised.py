@@ -4,7 +4,7 @@
     adapter = Adapter.fresh(model, RANK, seed)
     rows = model.encode(table.values, table.labels)
 
-A board needs each `stage.blob()`, each `adapter.blob(index)`, `rows.blob()`, and perhaps
+A board needs each `stage.blob()`, each `adapter.blob(index)`, `rows.blob()`, and
 `model.stand_ins_blob()`. Only correctly rounded float operations are used, so every PC makes the same files.
 """
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from espflock.errors import UserError
+from espflock.models.classifier.class_statistics import class_statistics
 from espflock.models.classifier.model import Classifier
 from espflock.models.quantise import MAX_WEIGHT, MAX_WIDTH, Matrix, Stage, quantise_matrix
 from espflock.models.reference.arithmetic import Ints
@@ -97,7 +98,7 @@ class QuantisedClassifier:
     source: Classifier
     stages: tuple[Dense, ...] = field(repr=False)
     scaling: Scaling = field(repr=False)
-    spreads: Ints | None = field(repr=False)  # (classes, the mean and then DIRECTIONS, features)
+    spreads: Ints = field(repr=False)  # (classes, the mean and then DIRECTIONS, features)
 
     @property
     def sha256(self) -> str:
@@ -111,10 +112,8 @@ class QuantisedClassifier:
             self.scaling.apply(values)[np.argsort(classes, kind="stable")], tuple(counts.tolist())
         )
 
-    def stand_ins_blob(self) -> bytes | None:
-        """A rows file whose values are offset by 32768. None for a model without class statistics."""
-        if self.spreads is None:
-            return None
+    def stand_ins_blob(self) -> bytes:
+        """A rows file whose values are offset by 32768."""
         classes, each, features = self.spreads.shape
         return IntegerRows(self.spreads.reshape(-1, features) + 32768, (each,) * classes).blob()
 
@@ -152,12 +151,10 @@ def _scaling(model: Classifier) -> Scaling:
     return Scaling(*(tuple(map(int, each)) for each in (shifts, offsets, factors)))
 
 
-def _spreads(model: Classifier) -> Ints | None:
-    if model.class_means is None or model.class_covariances is None:
-        return None
+def _spreads(model: Classifier) -> Ints:
     spreads = [
-        [mean, *_directions(covariance.astype(np.float64)) * (MEAN_WEIGHT / _WEIGHT_DEVIATION)]
-        for mean, covariance in zip(model.class_means, model.class_covariances, strict=True)
+        [mean, *_directions(covariance) * (MEAN_WEIGHT / _WEIGHT_DEVIATION)]
+        for mean, covariance in class_statistics(model)
     ]
     return np.asarray(np.rint(np.ldexp(np.array(spreads), -ROW_EXPONENT)).clip(-32767, 32767), np.int64)
 
