@@ -102,8 +102,10 @@ def test_a_damaged_record_gives_a_message(espflock, train, finished):
 def test_a_rule_that_keeps_state_resumes_and_replays_in_a_moved_folder(espflock):
     unbroken = outcome(in_rounds(runs="unbroken", aggregate="rules.py:momentum"))
     run = interrupted(in_rounds, aggregate="rules.py:momentum")
-    (shutil.copytree(run, Path("damaged")) / "updates" / "3.npz").write_bytes(b"PK")
-    assert outcome(api.resume("damaged")) == outcome(api.resume(run)) == unbroken
+    copy = shutil.copytree(run, Path("copy"))
+    assert outcome(api.resume(run)) == unbroken
+    (copy / "updates" / "3.npz").write_bytes(b"PK")
+    assert outcome(api.resume(copy)) == unbroken
     Path("rules.py").rename("moved.py")
     assert "Give --aggregate" in espflock("train", "--replay", run).err
     assert (

@@ -34,6 +34,7 @@ def stored_settings(run: Run, *kinds: type, **moved: Any) -> dict[str, Any]:
     """They must suit the dataclasses `kinds`. `moved` gives the new place of a file, or of `more_data`."""
     stored = run.record["settings"]
     wrong = shapes.misfits(run.record, shapes.Progress)
+    wrong += shapes.misfits(run.record, shapes.ProgressInRounds) if run.in_rounds else []
     wrong += [key for kind in kinds for key in shapes.misfits(stored, kind)]
     # A default in the place of a lost setting would give another adapter.
     wrong += sorted(

@@ -6,9 +6,9 @@ import math
 import types
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
-_Score = list[int | list[int]]
+_Score = tuple[int, int, int] | tuple[int, int, int, list[int], list[int], list[int]]
 
 
 class Step(TypedDict):
@@ -38,13 +38,33 @@ class Round(TypedDict):
     held_out_loss: float | None
 
 
+class Tuned(TypedDict):
+    """A client that has finished tuning alone."""
+
+    board: str
+    before: _Score
+    after: _Score
+    last: _Score
+    kept: bool
+    share_kept: float
+    harmed_classes: list[str]
+    batches: int
+    loss: int
+    units: int
+    seconds: float
+    adapter_sha256: str
+
+
 class _Validation(TypedDict):
     step: int
     epoch: int
     tokens: int
     loss: float
-    accuracy: NotRequired[float | None]
-    scores: NotRequired[dict[str, _Score]]
+
+
+class _ValidationInRounds(_Validation):
+    accuracy: float | None
+    scores: dict[str, _Score]
 
 
 class Progress(TypedDict, total=False):
@@ -54,8 +74,12 @@ class Progress(TypedDict, total=False):
     validations: list[_Validation]
     recoveries: int
     resumed: list[dict[str, Any]]
-    tuned: dict[str, dict[str, Any]]
-    verdicts: dict[str, list[str | _Score]]
+
+
+class ProgressInRounds(TypedDict, total=False):
+    validations: list[_ValidationInRounds]
+    tuned: dict[str, Any]
+    verdicts: dict[str, tuple[str, _Score, _Score, str]]
 
 
 _hints = functools.cache(typing.get_type_hints)
@@ -66,6 +90,8 @@ def conforms(value: object, shape: Any) -> bool:
     origin, inner = typing.get_origin(shape), typing.get_args(shape)
     if origin in (types.UnionType, typing.Union):
         return any(conforms(value, each) for each in inner)
+    if origin is tuple and ... not in inner:
+        return isinstance(value, list) and len(value) == len(inner) and all(map(conforms, value, inner))
     if origin in (list, tuple, Sequence):
         return isinstance(value, list) and all(conforms(each, inner[0]) for each in value)
     if origin in (dict, Mapping):

@@ -11,6 +11,7 @@ from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated import averaging
 from espflock.modes.federated.interface import Federation, Masters, Score, Turn
 from espflock.progress import Observer
+from espflock.runs import shapes
 from espflock.runs.record import ADAPTERS_FOLDER, Run
 from espflock.training.federated import client_records
 from espflock.training.merit import comparison, figures, harmed_classes, merit
@@ -35,7 +36,7 @@ class LocalTrainer:
         self._done: dict[str, Any] = {
             name: each
             for name, each in run.record.get("tuned", {}).items()
-            if self._path(name).is_file() and "share_kept" in each
+            if self._path(name).is_file() and shapes.conforms(each, shapes.Tuned)
         }
 
     def train(self) -> None:
