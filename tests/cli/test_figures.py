@@ -1,5 +1,6 @@
 """A run's figures do not mislead: each class, the step that was kept, and rows that are held out."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 
 from espflock import api
 from espflock.demo import SHIP_LOG
+from espflock.models.classifier.model import Classifier
 from espflock.modes.federated.interface import Score
 from espflock.training.merit import harmed_classes
 from tests.runs.test_page import Page
@@ -49,9 +51,14 @@ def test_each_class_is_shown_and_one_that_is_not_checked_is_named(espflock, mode
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_a_gain_that_wrecks_a_class_is_not_kept(espflock, mode):
     """The lesson calls rows like class 0's by the name of class 1, and most held-out rows are such."""
-    write_table("rows.csv", SOURCE, random_rows(SOURCE, [0] * 40), [1] * 40)
+    write_table("rows.csv", SOURCE, random_rows(SOURCE, [0] * 40 + [2] * 20), [1] * 40 + [2] * 20)
     write_table("val.csv", SOURCE, random_rows(SOURCE, [0] * 40, 2), [1] * 30 + [0] * 10)
-    shown = espflock(*TRAIN, "--val=val.csv", "--adapter=good", *mode).out
+    replace(SOURCE, class_means=None, class_covariances=None).save("plain")  # no stand-ins defend class 0
+    plain = Classifier.load("plain")
+    tuned_on(plain, random_rows(SOURCE, ALL, 1), ALL).save("good")
+    shown = espflock(
+        "train", "plain", "rows.csv", "--reference", "--val=val.csv", "--adapter=good", *mode
+    ).out
     (run,) = espflock("runs", "--json").json["runs"]
     assert by_class(run, "after")[0] > by_class(run, "before")[0] * 2 / 3 and "harms class 0" in shown
     assert run["accuracy_last"] > run["accuracy_after"] and by_class(run, "last")[0] < 0.5
@@ -81,6 +88,13 @@ def test_rows_of_val_are_not_trained_on(espflock, mode):
     apart = espflock(*TRAIN, "--val=val.csv", *mode, "--json").json
     assert repeating.json["adapter_sha256"] == apart["adapter_sha256"] and "18 row(s)" in repeating.err
     assert whole["loss_after"] == default["loss_after"]
+
+
+@pytest.mark.parametrize("mode", ["pipeline", "local"])
+def test_a_text_is_not_its_own_val(espflock, mode):
+    Path("my.txt").write_text("The ship sailed on.\nRain all day.\nWe saw land.\n")
+    train = ("train", "fables-mini", "my.txt", f"--mode={mode}", "--tokens=16", "--reference", "--json")
+    assert espflock(*train, "--val=my.txt").json["loss_after"] == espflock(*train).json["loss_after"]
 
 
 @pytest.mark.parametrize("mode", ["pipeline", "federated", "local"])

@@ -49,6 +49,7 @@ class Shard:
         self.trainee = borrow("flock.modes.federated_" + kind).Trainee(node, stages, *settings)
         self.masters: list[memoryview] = self.trainee.masters
         self.spills = spills
+        self.kind = kind
         self.ahead = 4 if kind == "text" else 1  # pieces under way; a classifier's board may have little heap
         self.earlier: Any = None  # with several turns
         self.limit_ms = -1
@@ -116,6 +117,7 @@ class Shard:
             if self.earlier:
                 self.earlier.begin(len(results))
             self.trainee.open(key)
+            starts = [memoryview(bytes(view)) for view in self.masters if falls and self.kind == "rows"]
             since = time.ticks_ms()
             done = loss = units = 0
             while done < count and not 0 <= self.limit_ms < time.ticks_diff(time.ticks_ms(), started):
@@ -124,6 +126,8 @@ class Shard:
                 done += 1
                 loss += summed
                 units += scored
+            for masters, start in zip(self.masters, starts):
+                self.trainee.learner.shrink(masters, start)
             results.append([done, loss, units, time.ticks_diff(time.ticks_ms(), since)])
         return results
 

@@ -12,7 +12,7 @@ import numpy as np
 from espflock import defaults
 from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
-from espflock.api.resuming import fields_of, located, resumable, same_boards, stored_settings
+from espflock.api.resuming import changed, fields_of, located, resumable, same_boards, stored_settings
 from espflock.api.session import FilePath
 from espflock.api.studies import Inputs, RowsStudy, Shares, TextStudy, open_study
 from espflock.devices import names
@@ -190,9 +190,7 @@ class Federating:
             found["data_sha256"] = _digest(assembly.clients, assembly.held_out)
         for key, value in found.items():
             if self._settings.get(key, value) != value:
-                raise UserError(
-                    f"The {_FINGERPRINTS[key]} has changed since that run. Put it back, or train anew."
-                )
+                raise changed(_FINGERPRINTS[key], self.study.val_repeats and key == "data_sha256")
         return found
 
     def _record(self, assembly: Assembly) -> dict[str, Any]:

@@ -17,6 +17,17 @@ from espflock.units import command_text
 _ADDED_LATER = ("learned_rows",)  # which older runs lack
 
 
+def changed(what: str, val_repeats: bool = False) -> UserError:
+    """For an input that is not the run's. `val_repeats` says that --val has training data too."""
+    older = (
+        "\nIf nothing has changed, that run trained on the data of its --val, which espflock no longer does. "
+        "Give a new run its latest checkpoint as --adapter."
+    )
+    return UserError(
+        f"The {what} has changed since that run began. Put it back, or train anew.{older * val_repeats}"
+    )
+
+
 def located(**files: FilePath | None) -> dict[str, Any]:
     """Those given, so that a run resumes from any folder. A model may be a name."""
     return {

@@ -36,6 +36,8 @@ from espflock.training.recipe import Recipe, choose_recipe
 
 Shares = dict[str, Share]
 
+VAL_IS_ALL = "--val holds all the training data, so a part of that is held out in its place."
+
 _ALL = "all"
 _MOST_CLIENTS = 4096  # each must have a weight in 14 bits
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
@@ -72,6 +74,7 @@ class Study(abc.ABC):
 
     model: Trainable
     recipe: Recipe
+    val_repeats = False  # training data that older runs trained on
 
     def __init__(self, inputs: Inputs, observer: Observer) -> None:
         self.inputs, self._observer = inputs, observer
@@ -143,15 +146,16 @@ class TextStudy(Study):
         groups = text_groups.read(paths, reader, _MOST_CLIENTS)
         if inputs.mode == "experts":
             _check_experts(len(groups), inputs)
-        if inputs.val is None:
-            self._groups, self._held_out = text_groups.hold_out(groups, recipe.seed)
+        val = None if inputs.val is None else reader.read(inputs.val)
+        self._groups = {name: rest for name, each in groups.items() if val and (rest := each.without(val))}
+        if not (val and self._groups):
+            if val:
+                self.val_repeats = True
+                observer.note(VAL_IS_ALL)
+            self._groups, self._held_out = text_groups.hold_out(groups, recipe.seed, observer.note)
         else:
-            self._held_out = {_ALL: (val := reader.read(inputs.val))}
-            self._groups = {name: rest for name, each in groups.items() if (rest := each.without(val))}
-            if not self._groups:
-                observer.note("--val holds all the training text, so its loss shows only memory.")
-                self._groups = groups
-            elif sum(map(len, self._groups.values())) < sum(map(len, groups.values())):
+            self._held_out = {_ALL: val}
+            if sum(map(len, self._groups.values())) < sum(map(len, groups.values())):
                 observer.note("Examples that are in --val too are left out of training.")
             self._note_emptied(groups.keys() - self._groups.keys())
 
@@ -242,8 +246,9 @@ class RowsStudy(Study):
             values = np.concatenate([rows.values, held_out.values]).astype(np.float32) + np.float32(0)
         own, held = np.split(np.unique(values, axis=0, return_inverse=True)[1].ravel(), [len(rows)])
         repeated = np.isin(own, held)
+        self.val_repeats = bool(repeated.any())
         if repeated.all():
-            self._observer.note("--val holds every training row, so a part of them is held out in its place.")
+            self._observer.note(VAL_IS_ALL)
             self.held_out = None
             return rows
         rest = rows[~repeated]

@@ -11,7 +11,7 @@ from espflock.api.boards import Where
 from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
-from espflock.api.resuming import fields_of, located, resumable, same_boards, stored_settings
+from espflock.api.resuming import changed, fields_of, located, resumable, same_boards, stored_settings
 from espflock.api.session import (
     FilePath,
     Model,
@@ -21,6 +21,7 @@ from espflock.api.session import (
     choose_sampling,
     open_session,
 )
+from espflock.api.studies import VAL_IS_ALL
 from espflock.data.corpus import balanced
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError, check_range
@@ -122,9 +123,7 @@ def _resume_steps(
     tuning = _Tuning(Inputs(**inputs), recipe, same_boards(stored, where), hooks, stored.get("model_sha256"))
     for key, what in _FINGERPRINTS.items():
         if tuning.record()[key] != stored.get(key):
-            raise UserError(
-                f"The {what} has changed since {opened.folder} began. Put the old one back, or train anew."
-            )
+            raise changed(what, tuning.val_repeats and key == "windows_sha256")
 
     step, adapter = tuning.latest(opened) if chosen is None else (chosen, tuning.restored(opened, chosen))
     with tuning.session(adapter) as session:
@@ -154,15 +153,15 @@ class _Tuning:
         self._where, self._hooks = where, hooks
         reader = model.reader(context, hooks.observer)
         text = reader.read(inputs.data)
-        if inputs.val is None:
-            training, held_out = text.hold_out(recipe.seed)
-        else:
-            held_out = reader.read(inputs.val)
-            training = text.without(held_out) or text
-            if training is text:
-                hooks.observer.note("--val holds all the training text, so its loss shows only memory.")
-            elif len(training) < len(text):
-                hooks.observer.note("Examples that are in --val too are left out of training.")
+        val = None if inputs.val is None else reader.read(inputs.val)
+        self.val_repeats = bool(val and not text.without(val))
+        if self.val_repeats:
+            hooks.observer.note(VAL_IS_ALL)
+        training, held_out = (
+            (text.without(val), val) if val and not self.val_repeats else text.hold_out(recipe.seed)
+        )
+        if held_out is val and len(training) < len(text):
+            hooks.observer.note("Examples that are in --val too are left out of training.")
         self._windows_sha256 = [training.sha256, held_out.sha256]  # as read, since older runs recorded that
         (training,) = balanced([training], hooks.observer.note)
         start = earlier or Adapter.fresh(model.quantised, recipe.rank, recipe.seed, recipe.targets)

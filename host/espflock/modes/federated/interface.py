@@ -71,7 +71,8 @@ class Federation(Protocol):
     ) -> dict[str, Outcome]:
         """Unless it `waits`, a late board is cut short, and a lost one's clients have no outcome.
 
-        A rate that `falls` goes down to 0 over each turn.
+        A rate that `falls` goes down to 0 over each turn, which is then a whole tuning: a classifier's ends
+        with `Learner.shrink`.
         """
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:

@@ -50,7 +50,7 @@ class OnThePC:
                 for done in range(count)
             ]
             outcomes[name] = Outcome(count, sum(loss for loss, _ in steps), sum(n for _, n in steps), 0)
-            self._trained[name] = trainee.masters()
+            self._trained[name] = trainee.masters(falls)
         return outcomes
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:

@@ -48,9 +48,11 @@ class RowsModel(Trainable):
         return speeds.compute_seconds(work, profile) / BATCH
 
     def heap_bytes(self) -> int:
-        if self._deployed:  # the round's masters, and room to set the owner's aside
-            return 2 * np.dtype(np.int16).itemsize * sum(self.parts) + _DEPLOYED_ROUND_BYTES
-        return costs.heap_bytes(self._model.source.sizes, self._start.rank) + ROUND_BYTES - _TEXT_CODE_BYTES
+        masters = np.dtype(np.int16).itemsize * sum(self.parts)
+        if self._deployed:  # the round's masters, their start, and room to set the owner's aside
+            return 3 * masters + _DEPLOYED_ROUND_BYTES
+        learner = costs.heap_bytes(self._model.source.sizes, self._start.rank)
+        return learner + masters + ROUND_BYTES - _TEXT_CODE_BYTES
 
     def loading(self) -> Loading:
         if self._deployed:
@@ -74,5 +76,7 @@ class _Trainee:
         counts = (np.bincount(each, minlength=len(rows.counts)).tolist() for each in by_class)
         return Score(*self._learner.score(), len(rows), *counts)
 
-    def masters(self) -> Masters:
+    def masters(self, is_whole_tuning: bool) -> Masters:
+        if is_whole_tuning:
+            self._learner.shrink()
         return self._model.masters(self._learner.adapter)

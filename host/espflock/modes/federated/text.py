@@ -117,7 +117,7 @@ class _Trainee:
             count += window.targets
         return Score(loss, right, count)
 
-    def masters(self) -> Masters:
+    def masters(self, is_whole_tuning: bool) -> Masters:
         adapter = self._reference.adapter
         assert adapter
         return self._model.masters(adapter)
