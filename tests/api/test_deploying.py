@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+from pathlib import Path
 
 import pytest
 
@@ -105,3 +106,9 @@ def test_no_other_command_takes_a_deployed_board_unasked():
         assert known_ports(deployed=True) == []
         with at_the_prompt(deployed) as board:
             assert DEPLOYED not in board.listing().files
+
+
+def test_a_model_that_is_wrong_in_integers_is_not_deployed():
+    saved = Path(__file__).parents[1] / "data" / "samples" / "constant-with-rounding.safetensors"
+    with pytest.raises(UserError, match=r"on only 33% of rows .* `espflock pretrain` again"):
+        api.deploy(saved, where=Where("esp32"))

@@ -15,7 +15,7 @@ from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import conversion, deployed
+from espflock.models.classifier import conversion, deployed, fidelity
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.deployed import classifier, writer
@@ -55,6 +55,7 @@ def deploy(
         if context or tokenizer:
             raise UserError("--context and --tokenizer are for language models. Leave them out.")
         quantised = quantise_classifier(Classifier.load(model))
+        fidelity.check_saved(quantised.source)
         given = deployed.bare(quantised) if bare else read_adapter(adapter, quantised)
         wish = classifier.Wish(quantised, given, Path(adapter) if adapter else None)
         with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:

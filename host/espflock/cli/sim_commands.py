@@ -64,6 +64,8 @@ def read_motion(path: str, channels: str | None, units: str | None, rate: float 
 
 
 def _announced(path: str, recording: "Recording") -> "Recording":
+    for note in recording.notes:
+        tell(note)
     tell(f"Playing {path}: {recording.samples:,} samples, {recording.rate:g} a second, over and over.")
     return recording
 

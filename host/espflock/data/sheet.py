@@ -18,7 +18,6 @@ from espflock.data.notes import Notes, listed, quoted, rows_text
 from espflock.data.numbers import SEPARATOR
 from espflock.errors import UserError
 
-__all__ = ["MissingColumnError", "Sheet", "listed", "read_sheets"]
 
 MAX_ROWS = 2_000_000
 

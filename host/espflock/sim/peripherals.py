@@ -67,6 +67,7 @@ class Recording:
     data: bytes  # the samples, as the page holds them
     samples: int
     rate: float  # samples a second
+    notes: tuple[str, ...] = ()  # what its reader left out
 
     @property
     def is_motion(self) -> bool:

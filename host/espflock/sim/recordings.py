@@ -1,5 +1,6 @@
 """Tables of samples, turned into what a virtual board's sensor and ADC give."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from espflock.data.bookkeeping import suspicion_of_name
-from espflock.data.sheet import MissingColumnError, Sheet, listed, read_sheets
+from espflock.data.notes import Notes, listed
+from espflock.data.sheet import MissingColumnError, Sheet, read_sheets
 from espflock.errors import UserError, check_range
 from espflock.sim.peripherals import Recording
 
@@ -36,8 +38,9 @@ def read_motion(
         )
     if unknown := [unit for unit in units if unit not in _IN_G | _IN_DEGREES]:
         raise UserError(f"There is no unit {listed(unknown)}. Choose from {listed([*_IN_G, *_IN_DEGREES])}.")
+    notes = Notes()
     try:
-        sheets = read_sheets(Path(path), channels or [name + "x" for name in _ACCELERATIONS])
+        sheets = read_sheets(Path(path), channels or [name + "x" for name in _ACCELERATIONS], notes)
         values = np.concatenate([_motion(sheet, channels) for sheet in sheets])
     except MissingColumnError as error:
         raise UserError(f"{error}\nName the columns of acceleration and rotation with --channels.") from None
@@ -53,12 +56,15 @@ def read_motion(
         )
     scales = np.repeat(np.column_stack([_COUNTS_A_G, _COUNTS_A_DEGREE]), 3, axis=1)  # (ranges, 6)
     counts = np.clip(np.rint(values[:, None] * scales), -32768, 32767)
-    return Recording(counts.astype(">i2").tobytes(), len(values), _rate(sheets[0], rate))
+    return Recording(
+        counts.astype(">i2").tobytes(), len(values), _rate(sheets[0], rate), (*notes.sentences(),)
+    )
 
 
 def read_voltages(path: str | Path, column: str, rate: float | None = None) -> Recording:
-    sheets = read_sheets(Path(path), [column])
-    return voltages(np.concatenate([sheet.numbers([column]) for sheet in sheets]), _rate(sheets[0], rate))
+    sheets = read_sheets(Path(path), [column], notes := Notes())
+    played = voltages(np.concatenate([sheet.numbers([column]) for sheet in sheets]), _rate(sheets[0], rate))
+    return dataclasses.replace(played, notes=(*notes.sentences(),))
 
 
 def voltages(volts: ArrayLike, rate: float = USUAL_RATE) -> Recording:

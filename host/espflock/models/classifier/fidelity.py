@@ -11,6 +11,7 @@ from espflock.models.classifier.scoring import answers
 _MOST_LOST = 0.03  # of all rows
 _MOST_LOST_OF_A_CLASS = 0.2
 _FEWEST_LOST = 3  # rows; one or two may lie on a boundary
+_LEAST_AGREEMENT = 0.9
 _ROWS_A_CLASS = 1000
 _PROBES = 2000
 _STEEP = 2  # logits
@@ -58,6 +59,15 @@ def check(model: Classifier, values: NDArray[np.float64], labels: NDArray[np.int
             "a feature of its own, or take the logarithm of a feature with a very wide range."
         )
     raise UserError(f"{loss} Nothing was saved.\n{cure}")
+
+
+def check_saved(model: Classifier) -> None:
+    """For a file that may be from before `check`. With no real rows at hand, only a gross loss is certain."""
+    if (share := agreement(model, probes(model))) and share < _LEAST_AGREEMENT:
+        raise UserError(
+            f"In a board's integers, {model.name} gives the float model's answer on only {share:.0%} of rows "
+            "like its own. Run `espflock pretrain` again, which scales such features better."
+        )
 
 
 def agreement(model: Classifier, values: NDArray[np.float64]) -> float:
