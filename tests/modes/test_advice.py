@@ -1,5 +1,6 @@
 """What `plan` advises must work when it is followed."""
 
+import json
 import re
 
 import pytest
@@ -62,3 +63,13 @@ def test_each_cure_works_and_names_no_board_too_many(model, boards, options):
 def test_the_split_that_plan_prints_is_taken_back():
     planned = api.plan("fables", "esp32-c6,5xesp32-s3")
     assert api.plan("fables", planned["boards"], split=planned["split"])["split"] == planned["split"]
+
+
+@pytest.mark.parametrize(("width", "layers", "divides"), [(288, 6, True), (576, 40, False)])
+def test_tensor_mode_is_advised_only_where_it_fits(tmp_path, monkeypatch, width, layers, divides):
+    monkeypatch.setattr("espflock.api.planning.MAX_BOARDS", 4)  # which makes the search short
+    sizes = {"hidden_size": width, "intermediate_size": 768, "num_hidden_layers": layers, "vocab_size": 32000}
+    rest = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | rest))
+    assert ("--mode tensor" in api.plan(tmp_path, link="espnow")["verdict"]) == divides
+    assert api.plan(tmp_path, link="espnow", mode="tensor")["fits"] == divides

@@ -18,7 +18,7 @@ from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import shape_problems
-from espflock.modes import hand_split
+from espflock.modes import hand_split, tensor
 from espflock.modes.choice import AUTO, EXPERTS, check_mode, check_takes_split, fastest, survey, with_cures
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
@@ -147,11 +147,15 @@ def plan(
         return about | best | {"options": options}
     if refusals:
         raise refusals[0]
+    verdict, most = roomiest.text(), [offer(roomiest.profile)] * MAX_BOARDS
+    writing = Job(name, shape, generating_workload(context, 0, 1))
+    if workload.training and not roomiest.problems and tensor.fits(writing, most, Radio([roomiest.profile])):
+        verdict += "\nTo generate, `plan --mode tensor` divides the stages."
     return about | {
         "fits": False,
         "workload": dataclasses.asdict(workload),
         "shards": [],
         "estimate": roomiest.summary(),
-        "verdict": roomiest.text(),
+        "verdict": verdict,
         "options": options,
     }

@@ -65,8 +65,6 @@ class Needs:
             f"{', if a stage could be divided' * bool(self.oversized)}. "
             f"Uploading its {size_text(self.file_bytes)} would take {duration_text(summary['upload_s'])} "
             f"with every board on USB, or {duration_text(summary['upload_one_port_s'])} through one port."
-            + "\nTo generate, `plan --mode tensor` divides the stages."
-            * divisible
         )
 
 

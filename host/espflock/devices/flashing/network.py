@@ -49,7 +49,7 @@ def _path(cluster: str) -> Path:
 
 
 def _load(cluster: str) -> _Choices:
-    cure = "Delete it, and flash all boards again."
+    cure = f"Delete it, and flash all its boards again with --cluster {cluster}."
     return _Choices(**read_record(_path(cluster), _VERSION, vars(_Choices()), cure))
 
 
