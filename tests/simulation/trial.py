@@ -102,7 +102,7 @@ class Trial(Observer):
             retries=schedule.retries,
             wait=WAIT_S,
         )
-        model = SimpleNamespace(loaded=SimpleNamespace(name="chains"), quantised=task.model)
+        model = SimpleNamespace(loaded=SimpleNamespace(name="chains"), quantised=task.model, notes=())
         workload = Workload(16, schedule.in_flight, schedule.streams, 1, schedule.task == "train")
         self.began = False
         with open_session(model, task.adapter, workload, where, self) as session:

@@ -78,7 +78,7 @@ class Where:
             object.__setattr__(self, "split", with_macs(self.hand_split))
         if self.only and self.reference:
             raise UserError("--only names boards, and --reference uses none. Leave one of them out.")
-        object.__setattr__(self, "only", locating.macs_meant(self.only or ()))
+        object.__setattr__(self, "only", tuple(locating.macs_meant(self.only or ())))
         if any(map(names.mac_of, self.ports)):
             object.__setattr__(self, "ports", [names.mac_of(word) or word for word in self.ports])
 
