@@ -35,7 +35,9 @@ _DIRECTIONS = const(16)  # in which a class's stand-in rows vary
 _ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
 _HALVING_LOSS_BITS = const(14)  # 4 nats
 _SHIFTED = const(64)  # stand-ins in 256
+_FIRST_BATCHES = const(4)
 _SHRINK = const(768)  # Q14, for each row that a class is short of enough
+_SHRINK_UNRECOGNISED = const(256)
 _HEADER = const(8)
 _MEAN_WEIGHT = const(128)
 _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
@@ -126,6 +128,7 @@ class Learner:
         self.values = memoryview(network.row)[:-1]
         self.stand_ins = stand_ins and RowsFile(stand_ins)
         self.weight = array("i", (0,))
+        self.recognised = False  # whether a stored row was right in the first batches
 
     def read(self, rows: "Rows", label: int, index: int):
         rows.read(label, index, self.values)
@@ -161,12 +164,17 @@ class Learner:
             n + (level * max(2 * (_ENOUGH - n), lacking) + 2 * _ENOUGH - 1) // (2 * _ENOUGH) for n in counts
         ]
         total = sum(sizes)
+        if not number:
+            self.recognised = False
         for slot in range(_BATCH if total else 0):
             chance = sha256(struct.pack("<IIB", seed, number, slot)).digest()
             index = (slot * total + (chance[0] | chance[1] << 8 | chance[2] << 16) % total) // _BATCH
             label, index = _place(sizes, index)
             if index < counts[label]:
                 self.read(self.rows, label, index)
+                if number < _FIRST_BATCHES and not self.recognised:
+                    self.network.score(label)
+                    self.recognised = self.network.top == label
             elif self.stand_ins:
                 self.draw(self.stand_ins, label, chance)
             yield label
@@ -182,8 +190,10 @@ class Learner:
         return loss
 
     def shrink(self, masters: memoryview, start: memoryview):
-        """Ends a tuning. A stage's masters go back towards their start, by 3/8 if a class has no rows."""
-        weight = max(_ENOUGH - min(self.rows.counts), 0) * _SHRINK
+        """Ends a tuning. A stage's masters go back towards their start, as the reference explains."""
+        weight = max(_ENOUGH - min(self.rows.counts), 0) * (
+            _SHRINK if self.recognised else _SHRINK_UNRECOGNISED
+        )
         steps = self.network.scratch.input
         for index in range(0, len(masters), len(steps) // 2):
             count = min(len(masters) - index, len(steps) // 2) // 2

@@ -40,7 +40,9 @@ ENOUGH = 8  # rows of a class, for it to need no stand-ins
 
 _HALVING_LOSS = 4 << 12
 _SHIFTED = 64  # stand-ins in 256
+_FIRST_BATCHES = 4
 _SHRINK = 768  # Q14, for each row that a class is short of ENOUGH
+_SHRINK_UNRECOGNISED = 256
 
 
 class Network:
@@ -108,6 +110,7 @@ class Learner:
         self.rows = rows
         self.spreads = model.spreads if stand_ins else None
         self.adapter = adapter
+        self._recognised = False  # whether one of the rows was right in the first batches
 
     @property
     def adapter(self) -> Adapter:
@@ -148,6 +151,9 @@ class Learner:
         indices = places - (sizes.cumsum() - sizes)[labels]
         own = indices < counts[labels]
         rows = _packed(self.rows.values[np.where(own, (counts.cumsum() - counts)[labels] + indices, 0)])
+        if number < _FIRST_BATCHES:
+            right = self.network.predict(rows.values)[0] == labels
+            self._recognised = bool((number and self._recognised) or right[own].any())
         if self.spreads is not None:
             drawn = self._stand_ins(self.spreads, labels, chance)
             rows.values[~own], rows.exponent[~own] = drawn.values[~own], drawn.exponent[~own]
@@ -160,7 +166,7 @@ class Learner:
         """
         weights = np.insert(2 * chance[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
         mixed = ar.word((weights[:, :, None] * spreads[labels]).sum(axis=1))
-        chosen = chance[:, 20:23] @ [1, 1 << 8, 1 << 16] % len(self.rows)
+        chosen: Ints = chance[:, 20:23] @ np.array([1, 1 << 8, 1 << 16]) % len(self.rows)
         own, means = _packed(self.rows.values[chosen]), spreads[self.rows.labels[chosen], 0]
         plain = ar.pack(Vector(mixed, own.exponent - 7))
         shifted = ar.pack(Vector(ar.word(mixed - MEAN_WEIGHT * means), own.exponent - 7), onto=own)
@@ -177,8 +183,10 @@ class Learner:
         """Ends a tuning. The adapter goes back towards its start, by 3/8 if a class has no rows.
 
         Nothing says where this wearer's rows of that class lie, and a lesson at full strength overruns them.
+        If none of the rows was recognised at first, 3/8 would undo the lesson, so it goes back by 1/8.
         """
-        tuned, weight = self.adapter, self._lacking * _SHRINK
+        tuned = self.adapter
+        weight = self._lacking * (_SHRINK if self._recognised else _SHRINK_UNRECOGNISED)
         masters = {}
         for name, each in tuned.masters.items():
             moved = each.astype(np.int64) - self._start.masters[name]
