@@ -101,11 +101,14 @@ def keep(store: "Store", label: int) -> None:
 
 
 def undo(store: "Store") -> bool:
-    store.lesson = latest = size = 0
-    for number, name, length in _copies(store):
-        if name == "adapter" and number > latest:
-            latest, size = number, length
-    if size != os.stat(store.folder + "/adapter")[6]:  # there is none, or `deploy` has changed the rank
+    """Not past a change by `deploy`, which may have brought another rank, or another model's rows."""
+    store.lesson = latest = deployed = 0
+    for number, name, _ in _copies(store):
+        if name == "adapter":
+            latest = max(latest, number)
+        elif name == "deploy":
+            deployed = max(deployed, number)
+    if latest <= deployed:
         return False
 
     def lines() -> "Iterable[str]":

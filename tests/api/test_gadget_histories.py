@@ -132,7 +132,6 @@ class Classifiers:
         deploy("first", boards.ports)
         self.history = [[observe(port) for port in boards.ports]]
         self.undoable = None  # the board whose latest change was a whole lesson
-        self.since_retrained = 0
 
     @property
     def now(self):
@@ -172,7 +171,6 @@ class Classifiers:
     def retrain(self, kind):
         with mishap(kind, self.rng, self.boards, 150):
             deploy("first" if self.now[0].model == "retrained" else "retrained", self.boards.ports)
-        self.since_retrained = len(self.history)
         return self.unchanged()
 
     def give(self, kind):
@@ -184,7 +182,7 @@ class Classifiers:
 
     def go_back(self, kind):
         copies, allowed = copies_on_the_pc(), self.unchanged()
-        earlier = [each[0] for each in self.history[self.since_retrained :] if each[0].adapter in copies]
+        earlier = [each[0] for each in self.history if each[0].adapter in copies]
         if earlier:
             then = self.rng.choice(earlier)
             with mishap(kind, self.rng, self.boards, 60):
@@ -222,7 +220,7 @@ class Classifiers:
                 assert earlier.adapter in copies_on_the_pc()
         if step not in ("learn", "undo"):
             self.undoable = None
-        if kind != "death" and before[0].model == before[1].model:
+        if kind != "death" and step != "go_back" and before[0].model == before[1].model:
             assert self.now[0].model == self.now[1].model
 
 

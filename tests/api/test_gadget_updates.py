@@ -118,6 +118,22 @@ def test_an_update_keeps_the_adapter_and_the_rows_and_going_back_includes_the_ro
         values = np.vstack([rows[label] for label in taught])
         assert look(port) == state([1, 2, 2, 0], tuned_on(retrained, values, [3, 2, 2, 1, 1]), retrained)
 
+        # Going back reaches across a retrained model, and so do the rows that were set aside before it.
+        assert look(port, "assert not model.undo()\n" + lesson(BAD, [0] * 3))[0] == [4, 2, 2, 0]
+        [latest] = deploy("first", ports, adapter=board["adapter"])
+        assert latest["set_aside"] == 3 and look(port) == state([1, 2, 2], later)
+        deploy("retrained", ports, adapter=latest["adapter"])
+        assert look(port)[0] == [4, 2, 2, 0]
+        # The file tells that it is this board's, under any name, when the board's copies no longer do.
+        with at_the_prompt(port) as files:
+            for path in files.listing().files:
+                if "/past/" in path:
+                    files.remove(path)
+        assert deploy("first", ports, adapter=earlier)[0]["set_aside"] == 8
+        assert look(port, lesson(GOOD[:1], [0]))[0] == [1, 0, 0]
+        api.flash(ports, yes=True)
+        assert deploy("retrained", ports)[0]["carried"] == 1
+
 
 def test_rows_of_windows_are_converted_to_a_retrained_models_counts():
     samples = np.random.default_rng(0).normal([3, -40], [1, 9], (60, 2))
@@ -157,11 +173,15 @@ with open('/log', 'wb') as file:
     with boards_with("esp32-c3", OWN, stored={DEPLOYED: b'{"version": 1, "kind": "classifier"}'}) as boards:
         assert "description is damaged" in api.pull(where=Where(ports=boards.ports))["boards"][0]["error"]
         with at_the_prompt(boards.ports[0]) as board:
+            board.make_folder("/espflock/stages")
             board.evaluate(fill, "None")
         error = deploy("first", boards.ports)[0]["error"]
-        assert "Delete some of your files, or run `espflock flash --erase`" in error
+        assert "Delete some of your files, or remove an earlier model with `espflock flash" in error
         with at_the_prompt(boards.ports[0]) as board:
-            board.remove("/log")
+            board.rename("/log", "/espflock/stages/ab")
+            board.write(DEPLOYED, b'{"version": 1, "kind": "text", "name": "large", "sha256": "ab"}')
+        assert "remove an earlier model" in deploy("first", boards.ports, yes=True)[0]["error"]
+        api.flash(boards.ports, yes=True)
         assert deploy("first", boards.ports)[0]["status"] == "deployed"
 
 
@@ -187,7 +207,7 @@ def test_doctor_finds_a_gadget_with_its_own_program_healthy_and_deploy_leaves_it
         deploy("other", boards.ports[1:])
         outcomes = {board["port"]: board for board in deploy("first", [])}
         assert [outcomes[port]["status"] for port in boards.ports] == ["deployed", "refused"]
-        assert "Its main.py uses the classifier other" in outcomes[boards.ports[1]]["error"]
+        assert "It runs the classifier other" in outcomes[boards.ports[1]]["error"]
 
 
 def text_on(port):
@@ -234,6 +254,8 @@ def test_a_writer_keeps_its_adapter_and_outlives_an_interrupted_update(capsys):
         assert text_on(lead) == texts[2]
         deploy("fables-mini", ports, bare=True)
         assert text_on(lead) == texts[0]
+        deploy("classifier", [other], yes=True)
+        assert api.doctor(Where(ports=ports))["findings"][0]["code"] == "model-broken"
     with pytest.raises(UserError, match="--bare"):
         deploy("fables-mini", ports, bare=True, adapter="second")
 

@@ -15,12 +15,12 @@ from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import conversion, deployed, fidelity
+from espflock.models.classifier import deployed, fidelity
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.deployed import classifier, writer
+from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards, stopping
 from espflock.modes.deployed.update import Update
-from espflock.modes.deployed.visits import Stop, Visits, visiting
 
 LEARNED_FOLDER = "learned"
 
@@ -57,16 +57,18 @@ def deploy(
         quantised = quantise_classifier(Classifier.load(model))
         fidelity.check_saved(quantised.source)
         given = deployed.bare(quantised) if bare else read_adapter(adapter, quantised)
-        wish = classifier.Wish(quantised, given, Path(adapter) if adapter else None)
-        with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
-            return _deploy_classifier(visits, Update(visits, yes, ask, not where.sim), wish, are_named)
+        request = classifier.Request(quantised, given, Path(adapter) if adapter else None)
+        with open_ports(where, observer) as ports, stopping(ports, observer, Path(output)) as boards:
+            return _deploy_classifier(boards, Update(boards, yes, ask, not where.sim, are_named), request)
     open_model = functools.partial(Model.open, model, tokenizer, trust_tokenizer)
     opened = open_model(base_of(adapter))
     tuned = opened.read_adapter(adapter)
-    with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
-        update = Update(visits, yes, ask, not where.sim)
-        lead = visits.open and _lead_first(visits.open)[0]
-        for each in () if tuned or bare else sorted(update.writers, key=lambda each: lead not in each.stops):
+    with open_ports(where, observer) as ports, stopping(ports, observer, Path(output)) as boards:
+        update = Update(boards, yes, ask, not where.sim, are_named)
+        lead = boards.open and _lead_first(boards.open)[0]
+        for each in (
+            () if tuned or bare else sorted(update.writers, key=lambda each: lead not in each.members)
+        ):
             # An adapter from before a model was rescaled needs it as it was.
             base = open_model(each.record.model) if opened.notes and each.has_adapter else opened
             if each.record.model == base.quantised.sha256:
@@ -75,68 +77,66 @@ def deploy(
                 break
         for note in opened.notes:
             observer.note(note)
-        return _deploy_writer(visits, update, opened, tuned, context)
+        return _deploy_writer(boards, update, opened, tuned, context)
 
 
-def _deploy_classifier(visits: Visits, update: Update, wish: classifier.Wish, named: bool) -> dict[str, Any]:
-    about, parcels = deployed.contents(wish.model, None)[0], {}
-    # Among boards that differ, one that was not named may be another gadget.
-    are_alike = named or len({stop.visit.about.get("sha256") for stop in visits.open}) == 1
-    for stop in visits.open:
-        with visits.attempt(stop):
-            if update.is_agreed(
-                stop, None, not (are_alike or conversion.is_same_task(stop.visit.about, about))
-            ):
-                stop.visit.check(parcel := classifier.parcel_for(visits, stop, wish))
-                parcels[stop] = parcel
+def _deploy_classifier(boards: StoppedBoards, update: Update, request: classifier.Request) -> dict[str, Any]:
+    about, parcels = deployed.contents(request.model, None)[0], {}
+    for board in boards.open:
+        with boards.attempt(board):
+            if update.may_take_classifier(board, about):
+                board.visit.check(parcel := classifier.parcel_for(boards, board, request))
+                parcels[board] = parcel
             else:
-                visits.end([stop], "skipped")
+                boards.end([board], "skipped")
     update.carry_out(parcels)
     names = {"inputs": list(about["inputs"]), "labels": list(about["labels"])}
-    return {"model": wish.model.sha256, **names, "boards": [stop.summary for stop in visits.all]}
+    return {"model": request.model.sha256, **names, "boards": [board.summary for board in boards.all]}
 
 
 def _deploy_writer(
-    visits: Visits, update: Update, model: Model, adapter: Adapter | None, context: int | None
+    boards: StoppedBoards, update: Update, model: Model, adapter: Adapter | None, context: int | None
 ) -> dict[str, Any]:
     outlines = {}
-    for stop in visits.open:
-        with visits.attempt(stop):
-            outlines[stop.port] = stop.visit.outline()
-    for stop in visits.all:
-        if error := stop.summary["error"]:
-            raise UserError(f"{stop.port}: {error}")
-    stops = _lead_first(visits.all)
-    by_port, plan = shelving.pack(model, adapter, context, {stop.port: outlines[stop.port] for stop in stops})
-    used = [stop for port in by_port for stop in stops if stop.port == port]
-    for stop, shard in zip(used, plan["shards"], strict=True):
-        stop.summary["holds"] = shard["holds"]
-    for stop in used:
-        with visits.attempt(stop):
-            if not update.is_agreed(stop, stops[0]):
-                visits.end([stop], "skipped")
-            elif stop.visit.about.get("kind") == CLASSIFIER:
-                classifier.pull(visits, stop)
-        if stop.summary["status"]:
-            visits.end(used, "skipped")
+    for board in boards.open:
+        with boards.attempt(board):
+            outlines[board.port] = board.visit.outline()
+    for board in boards.all:
+        if error := board.summary["error"]:
+            raise UserError(f"{board.port}: {error}")
+    members = _lead_first(boards.all)
+    by_port, plan = shelving.pack(
+        model, adapter, context, {board.port: outlines[board.port] for board in members}
+    )
+    used = [board for port in by_port for board in members if board.port == port]
+    for board, shard in zip(used, plan["shards"], strict=True):
+        board.summary["holds"] = shard["holds"]
+    for board in used:
+        with boards.attempt(board):
+            if not update.may_take_writers_part(board, members[0]):
+                boards.end([board], "skipped")
+            elif board.visit.about.get("kind") == CLASSIFIER:
+                classifier.pull(boards, board)
+        if board.summary["status"]:
+            boards.end(used, "skipped")
             break
     else:
         if adapter:
             writer.keep_copy(adapter)
-        replaced = [each for each in update.writers if set(each.stops) & set(used)]
-        idle = [stop for each in replaced for stop in each.stops if stop not in used]
-        freed = [stop for stop in idle if not stop.visit.has_own_main]
-        update.carry_out({stop: by_port[stop.port] for stop in reversed(used)}, freed)
-    spare = [stop.port for stop in visits.all if stop not in used]
-    about = {"model": model.quantised.sha256, "lead": stops[0].port, "spare": spare}
-    return about | {"plan": plan, "boards": [stop.summary for stop in used]}
+        replaced = [each for each in update.writers if set(each.members) & set(used)]
+        idle = [board for each in replaced for board in each.members if board not in used]
+        freed = [board for board in idle if not board.visit.has_own_main]
+        update.carry_out({board: by_port[board.port] for board in reversed(used)}, freed)
+    spare = [board.port for board in boards.all if board not in used]
+    about = {"model": model.quantised.sha256, "lead": members[0].port, "spare": spare}
+    return about | {"plan": plan, "boards": [board.summary for board in used]}
 
 
-def _lead_first(stops: list[Stop]) -> list[Stop]:
+def _lead_first(members: list[StoppedBoard]) -> list[StoppedBoard]:
     """The one board with a main.py of its owner's leads, or else the first. A ring keeps its order."""
-    owned = [at for at, stop in enumerate(stops) if stop.visit.has_own_main]
+    owned = [at for at, board in enumerate(members) if board.visit.has_own_main]
     first = owned[0] if len(owned) == 1 else 0
-    return stops[first:] + stops[:first]
+    return members[first:] + members[:first]
 
 
 def pull(
@@ -148,24 +148,24 @@ def pull(
         if not (ports := known_ports(deployed=True)):
             raise UserError("No board that this PC has deployed a model to is on USB. Give --port.")
         where = dataclasses.replace(where, ports=ports)
-    with open_ports(where, observer) as ports, visiting(ports, observer, Path(output)) as visits:
-        for each in writer.writers(visits.open):
-            for stop in each.stops:
-                stop.summary["deployed"] = each.record.summary()
-            with visits.attempt(each.lead or each.stops[0]):
-                if not each.pull(visits):
+    with open_ports(where, observer) as ports, stopping(ports, observer, Path(output)) as boards:
+        for each in writer.writers(boards.open):
+            for board in each.members:
+                board.summary["deployed"] = each.record.summary()
+            with boards.attempt(each.lead or each.members[0]):
+                if not each.pull(boards):
                     raise UserError(each.missing)
-        for stop in visits.open:
-            with visits.attempt(stop):
-                if not stop.visit.record:
+        for board in boards.open:
+            with boards.attempt(board):
+                if not board.visit.record:
                     cause = (
-                        "Its model's description is damaged" if stop.visit.is_damaged else "It has no model"
+                        "Its model's description is damaged" if board.visit.is_damaged else "It has no model"
                     )
                     raise UserError(f"{cause}. `espflock deploy MODEL` leaves one on it.")
-                if stop.visit.record.kind == CLASSIFIER:
-                    classifier.pull(visits, stop)
-                visits.end([stop], "pulled")
-        return {"boards": [stop.summary for stop in visits.all]}
+                if board.visit.record.kind == CLASSIFIER:
+                    classifier.pull(boards, board)
+                boards.end([board], "pulled")
+        return {"boards": [board.summary for board in boards.all]}
 
 
 def including_deployed(where: Where) -> Where:

@@ -96,6 +96,8 @@ def _examine(where: Where, power: float | None, full: bool, observer: Observer) 
             report = _examine_boards(cluster, where, power, full, results, observer)
         if where.ports or where.only:  # since it restarts a program that is not ours
             _examine_gadgets(results, observer)
+    seen = report["boards"] + results.gadgets
+    results.findings += findings.of_deployments({each["mac"]: each["deployed"] for each in seen})
     report |= {"gadgets": results.gadgets} | _summed_up(results.findings)
     if full:
         is_run = all(finding.code != "not-run" for finding in results.findings)

@@ -19,9 +19,9 @@ _folder = click.option(
     "--output", "-o", default="learned", metavar="FOLDER", help="For the adapters that boards have learned."
 )
 _ROWS = {
-    "carried": "{} rows carry over from the model before.",
-    "not_carried": "{} rows stay with the model before, and return with it.",
-    "set_aside": "{} rows are set aside. `model.undo()` on the board brings them back.",
+    "carried": "{} rows carry over from an earlier model.",
+    "not_carried": "{} rows stay with models for another task, and return with them.",
+    "set_aside": "{} rows are set aside. Deploying the saved adapter, with its model, brings them back.",
 }
 _FIRST_LINES = """Use it from your own main.py (`mpremote cp main.py :`):
   from flock.sensor import Model

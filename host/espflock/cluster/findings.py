@@ -4,12 +4,14 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from espflock.cluster.board import RESET_CURES, SUPPLY_CURE, Board
 from espflock.cluster.checkup import Probed
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.restarts import BROWN_OUT_TEXT
 from espflock.cluster.timings import Timings
+from espflock.devices.deployment import TEXT
 from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.names import shown
 from espflock.units import size_text
@@ -136,6 +138,16 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         if board.profile.psram:
             cure = "Its PSRAM may not have started: run `espflock flash`. Or remove what its boot.py imports."
         yield Finding(WARNING, "low-capacity", mac, problem, cure)
+
+
+def of_deployments(records: Mapping[str, Mapping[str, Any] | None]) -> Iterator[Finding]:
+    """By MAC, for each board that was seen: its record, if it has one."""
+    for lead, record in records.items():
+        first, *others = (record or {}).get("boards") or [None]
+        for mac in others if first == lead else ():
+            if mac in records and (records[mac] or {}).get("kind") != TEXT:
+                problem = f"Its language model needs board {shown(mac)}, which has been given other work."
+                yield Finding(FAULT, "model-broken", lead, problem, "Run `espflock deploy MODEL` again.")
 
 
 def _defect_code(board: Board) -> str:

@@ -18,7 +18,6 @@ from espflock.data.notes import Notes, listed, quoted, rows_text
 from espflock.data.numbers import SEPARATOR
 from espflock.errors import UserError
 
-
 MAX_ROWS = 2_000_000
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".gz", ".xls", ".ods", *workbooks.SUFFIXES)

@@ -213,13 +213,15 @@ class Adapter:
                 blocks[layer] = replace(blocks[layer], **{matrix: tuned})
         return replace(llama, blocks=tuple(blocks))
 
-    def save(self, path: Path | str) -> None:
+    def save(self, path: Path | str, board: str | None = None) -> None:
+        """`board` is the MAC of a deployed board that had it."""
         metadata = {
             "format": _FORMAT,
             "version": _VERSION,
             "base_sha256": self.base_sha256,
             "sha256": self.sha256,
         }
+        metadata |= {"board": board} if board else {}
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
     @classmethod
@@ -259,3 +261,11 @@ class Adapter:
         raise UserError(
             f"{path} is damaged: its contents do not match its hash. Copy it again, or train again."
         )
+
+
+def was_on_board(path: Path, mac: str) -> bool:
+    """Of a file that `Adapter.load` has accepted. The first release put the MAC only in its name."""
+    if path.is_dir():
+        return False
+    with safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("board") == mac or mac.replace(":", "-") in path.name

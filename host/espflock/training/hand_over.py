@@ -124,5 +124,5 @@ class HandOver:
         adapter = self._model.adapter(masters)
         path = self._run.folder / folder / f"{name.replace(':', '-')}-{adapter.sha256[:8]}.safetensors"
         path.parent.mkdir(exist_ok=True)
-        adapter.save(path)
+        adapter.save(path, board=name)
         return str(path)

@@ -55,6 +55,9 @@ class Parcel:
         about |= {"sha256": record.model, "learned": folder_of(record.model), "deployed": record.summary()}
         files = {STAGES + key: data for key, data in self.stages.items()}
         files |= {MODEL_FOLDER + name: data for name, data in self.files.items()}
+        if record.kind == CLASSIFIER:
+            meaning = {key: about[key] for key in ("version", "name", "sha256", *_OF_A_CLASSIFIER)}
+            files[f"{about['learned']}/{learned.ABOUT}"] = json.dumps(meaning).encode()
         return files | {DEPLOYED: json.dumps(about, separators=(",", ":"), ensure_ascii=False).encode()}
 
 
@@ -126,6 +129,15 @@ class Visit:
     def learned_in(self, folder: str, features: int) -> learned.Learned:
         return learned.Learned(self._board, self._board.listing(), folder, features)
 
+    def classifiers(self) -> list[dict[str, Any]]:
+        """The description of each that the board has had, as far as it is known."""
+        paths = [path for path in self._contents.files if path.startswith(learned.LEARNED)]
+        found = [self._contents.json(path) for path in paths if path.endswith("/" + learned.ABOUT)]
+        found += [self.about]
+        known = {each["sha256"]: each for each in found if each.keys() >= {"sha256", *_OF_A_CLASSIFIER}}
+        self._marks = learned.marks(self._board)
+        return list(known.values())
+
     def read(self, path: str, count: int | None = None) -> bytes:
         """A file, or its beginning. One that is missing is empty."""
         if path not in self._contents.files:
@@ -192,6 +204,8 @@ class Visit:
         )
 
     def prepare(self) -> None:
+        if self._journal and learned.marks(self._board) != self._marks:
+            raise RunError("The board restarted, and its program changed its rows. Run this again.")
         self._installation.prepare(self._save, self._folders)
 
     def switch(self) -> None:

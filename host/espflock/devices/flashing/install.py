@@ -123,9 +123,7 @@ class Installation:
             what, cure = "The firmware", "give --erase, which saves them first"
             if not self._serves:
                 what = "The model, with the firmware,"
-                cure = (
-                    "run `espflock flash --erase`, which saves them first and also removes an earlier model"
-                )
+                cure = "remove an earlier model with `espflock flash --port PORT`"
             raise UserError(
                 f"{what} needs {size_text(needed * block)} of flash, and {size_text(free * block)} is free. "
                 f"Delete some of your files, or {cure}."

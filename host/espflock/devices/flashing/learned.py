@@ -3,9 +3,11 @@
 `flock.history` keeps the earlier states, and finishes a journal that a power cut has interrupted.
 """
 
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from espflock.devices.flashing.filesystem import Filesystem, Listing
 from espflock.errors import UserError
@@ -13,20 +15,20 @@ from espflock.errors import UserError
 LEARNED = "/espflock/learned/"
 JOURNAL = LEARNED + "journal"
 ADAPTER = "adapter"
+ABOUT = "about.json"  # what its rows mean, for a later model to take them over
 FRACTION_BITS = 24  # of a conversion's gains and biases
 
 _NEXT = LEARNED + "next"
 _MAGIC = "FLJ1"
 _HEADER_BYTES = 8
+_FROM_THE_PC = "deploy"  # an empty file among a change's copies
+_BLOCK, _MOST_BLOCKS = 4096, 64
 _ROWS = re.compile("rows([0-9]+)")
 _PAST = re.compile("past/([0-9]+)-(.+)")
 
 # The spaces keep the host waiting.
 _HELPERS = f"""
 import struct
-def given(path):
-    with open(path, 'rb') as file:
-        return struct.unpack('<4sI', file.read({_HEADER_BYTES}))[1]
 def copy(path, out, start=0):
     with open(path, 'rb') as file:
         file.seek(start)
@@ -61,6 +63,7 @@ class Learned:
     def __init__(self, board: Filesystem, listing: Listing, folder: str, features: int) -> None:
         self._board, self._sizes, self._row_bytes = board, listing.files, 2 * features
         self.folder = folder + "/"
+        self._given = functools.cache(lambda path: _given(board, path))
         names = [path.removeprefix(self.folder) for path in listing.files if path.startswith(self.folder)]
         self.now = {name: self.folder + name for name in names if name == ADAPTER or _ROWS.fullmatch(name)}
         self._copies = {
@@ -92,46 +95,75 @@ class Learned:
     def given(self, state: Mapping[str, str] | None = None) -> dict[int, int]:
         """By class, with the rows that newer ones have displaced."""
         state = self.now if state is None else state
-        paths = {label: state[f"rows{label}"] for label in self.counts(state)}
-        counts = self._board.evaluate(_HELPERS, f"[given(path) for path in {list(paths.values())!a}]")
-        return dict(zip(paths, counts, strict=True))
+        return {label: self._given(state[f"rows{label}"]) for label in self.counts(state)}
 
-    def change(self, files: Mapping[str, bytes | str | None]) -> Changes:
-        """Gives files, by name, new contents or those of a path. `undo` on the board takes it back."""
+    def change(self, files: Mapping[str, bytes | Made | None]) -> Changes:
+        """Gives files, by name, new contents. Their copies join the past, and `undo` stops there."""
         changes: dict[str, bytes | Made | None] = {}
         if ADAPTER in self.now:
-            number = 1 + max((number for number, _ in self._copies), default=0)
-            for name in sorted({*files, ADAPTER}):
-                earlier = self._copy(self.now[name]) if name in self.now else b""
-                changes[f"{self.folder}past/{number}-{name}"] = earlier
-        for name, contents in files.items():
-            changes[self.folder + name] = self._copy(contents) if isinstance(contents, str) else contents
-        return changes
+            changes |= dict.fromkeys(self._oldest_copies())
+            start = f"{self.folder}past/{1 + max((number for number, _ in self._copies), default=0)}-"
+            for name in sorted({*files, ADAPTER, _FROM_THE_PC}):
+                changes[start + name] = self._copy(self.now[name]) if name in self.now else b""
+        return changes | {self.folder + name: contents for name, contents in files.items()}
 
-    def change_to(self, state: Mapping[str, str]) -> Changes:
-        names = self.now.keys() | state.keys()
-        return self.change({name: state.get(name) for name in names if state.get(name) != self.now.get(name)})
+    def _oldest_copies(self) -> list[str]:
+        """Those that are too many, as `flock.history` counts. The latest change's stay."""
+        blocks, numbers = 0, sorted({number for number, _ in self._copies}, reverse=True)
+        for number in numbers:
+            sizes = (self._sizes[path] for (at, _), path in self._copies.items() if at == number)
+            blocks += sum(-(-size // _BLOCK) for size in sizes)
+            if blocks > _MOST_BLOCKS and number != numbers[0]:
+                return [path for (at, _), path in sorted(self._copies.items()) if at <= number]
+        return []
 
-    def move_from(self, other: "Learned", labels: Mapping[int, int], terms: Terms, room: int) -> Changes:
-        """Its rows of those classes follow ours of the classes that they map to. Neither keeps its past."""
-        changes: dict[str, bytes | Made | None] = {}
-        ours, theirs = self.counts(self.now), other.counts(other.now)
-        our_given, their_given = self.given(), other.given()
-        for old, new in labels.items():
-            source, path = other.now[f"rows{old}"], f"{self.folder}rows{new}"
-            moved = min(theirs[old], room)
-            kept = min(ours.get(new, 0), room - moved)
-            header = b"FLL\x01" + (our_given.get(new, 0) + their_given[old]).to_bytes(4, "little")
-            code = f"out.write({header!r})"
-            if kept:
-                code += f"; copy({path!a}, out, {self._sizes[path] - kept * self._row_bytes})"
-            start = self._sizes[source] - moved * other._row_bytes
-            code += f"; convert({source!a}, out, {start}, {other._row_bytes}, {tuple(terms)})"
-            changes |= {path: Made(code, _HEADER_BYTES + (kept + moved) * self._row_bytes), source: None}
-        return changes | dict.fromkeys([*self._copies.values(), *other._copies.values()])
+    def rows_of(self, state: Mapping[str, str]) -> dict[str, Made | None]:
+        """The files that give it that state's rows."""
+        names = (self.now.keys() | state.keys()) - {ADAPTER}
+        differing = (name for name in names if state.get(name) != self.now.get(name))
+        return {name: self._copy(state[name]) if name in state else None for name in differing}
+
+    def rows_with(self, arriving: Sequence["Arrival"], room: int) -> dict[str, Made]:
+        """The files in which other models' rows follow its own. A class keeps its latest `room`."""
+        files = {}
+        for label in {each.new for each in arriving}:
+            parts = [Arrival(self, label, label, None)] * (f"rows{label}" in self.now)
+            parts += [each for each in arriving if each.new == label]
+            left, steps = room, []
+            for source, old, _, terms in reversed(parts):
+                path, count = source.now[f"rows{old}"], min(source.counts(source.now)[old], left)
+                arguments = f"{path!a}, out, {source._sizes[path] - count * source._row_bytes}"
+                converting = f"convert({arguments}, {source._row_bytes}, {terms and tuple(terms)})"
+                steps.append(converting if terms else f"copy({arguments})")
+                left -= count
+            given = sum(each.source.given()[each.old] for each in parts)
+            header = b"FLL\x01" + given.to_bytes(4, "little")
+            code = "; ".join([f"out.write({header!r})", *reversed(steps)])
+            files[f"rows{label}"] = Made(code, _HEADER_BYTES + (room - left) * self._row_bytes)
+        return files
 
     def _copy(self, path: str) -> Made:
         return Made(f"copy({path!a}, out)", self._sizes[path])
+
+
+class Arrival(NamedTuple):
+    """A class's rows, on their way from another model's folder."""
+
+    source: Learned
+    old: int  # the class there
+    new: int
+    terms: Terms | None
+
+
+def _given(board: Filesystem, path: str) -> int:
+    return int.from_bytes(board.beginning(path, _HEADER_BYTES)[4:], "little")
+
+
+def marks(board: Filesystem) -> dict[str, int]:
+    """They differ once the board has learned a row, or taken one back."""
+    paths = board.listing().files
+    rows = (path for path in paths if path.startswith(LEARNED) and _ROWS.fullmatch(path.rpartition("/")[2]))
+    return {path: _given(board, path) for path in rows}
 
 
 def sizes_of(changes: Changes) -> list[int]:

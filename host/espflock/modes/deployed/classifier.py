@@ -1,22 +1,22 @@
 """What a board gets of a classifier, and what becomes of the rows and the adapter that it has."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from espflock.devices.deployment import CLASSIFIER, Deployment
 from espflock.devices.flashing.deployment import Parcel, Visit, folder_of
-from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Changes, Learned
+from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, Learned, Made
 from espflock.devices.names import shown
-from espflock.models.adapter import Adapter
+from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import conversion, deployed
 from espflock.models.classifier.quantised import QuantisedClassifier
-from espflock.modes.deployed.visits import Stop, Visits
+from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 
 
 @dataclass(frozen=True)
-class Wish:
+class Request:
     """Without an `adapter`, a board keeps its own."""
 
     model: QuantisedClassifier
@@ -24,60 +24,80 @@ class Wish:
     path: Path | None = None  # of the adapter; None if it is the bare model's
 
 
-def pull(visits: Visits, stop: Stop) -> None:
+def pull(boards: StoppedBoards, board: StoppedBoard) -> None:
     """Lets the board finish tuning, and saves its adapter."""
-    rows = stop.visit.exercise()
+    rows = board.visit.exercise()
     if isinstance(rows, str):
-        name = shown(stop.visit.mac)
-        visits.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
+        name = shown(board.visit.mac)
+        boards.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
     else:
-        stop.summary["rows"] = rows
-    about = stop.visit.about
-    learned = _learned(stop.visit, about)
+        board.summary["rows"] = rows
+    about = board.visit.about
+    learned = _learned(board.visit, about)
     state = _state(about, learned, learned.now)
     if state and state.changes_the_model:
-        visits.save(stop, state.live, about["name"])
+        boards.save(board, state.live, about["name"])
     elif ADAPTER in learned.now and not state:
-        visits.note(
-            f"The adapter on board {shown(stop.visit.mac)} is damaged. It tunes another from its rows."
+        boards.note(
+            f"The adapter on board {shown(board.visit.mac)} is damaged. It tunes another from its rows."
         )
 
 
-def parcel_for(visits: Visits, stop: Stop, wish: Wish) -> Parcel:
-    """Saves what the board has learned. Changes nothing."""
-    visit, summary = stop.visit, stop.summary
-    had = visit.about if visit.about.get("kind") == CLASSIFIER else {}
-    if had:
-        pull(visits, stop)
-    about = deployed.contents(wish.model, None)[0]
+@dataclass(frozen=True)
+class _Next:
+    """What a model's folder is to hold."""
+
+    state: deployed.State | None
+    rows: Mapping[str, Made | None] = field(default_factory=dict)  # the files that change
+    is_new: bool = True  # its state
+
+
+def parcel_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> Parcel:
+    """Saves what the board has learned. Changes nothing.
+
+    A task's rows lie in one model's folder at a time. Those of other models move here, or are set aside.
+    """
+    visit, summary = board.visit, board.summary
+    if visit.about.get("kind") == CLASSIFIER:
+        pull(boards, board)
+    about = deployed.contents(request.model, None)[0]
+    others = [each for each in visit.classifiers() if each["sha256"] != about["sha256"]]
     learned = _learned(visit, about)
     state = _state(about, learned, learned.now)
-    is_new = had.get("sha256") != about["sha256"]
-    if is_new and state and state.changes_the_model:  # it had this model earlier
-        summary["copies"].append(str(visits.copy(visit.mac, state.live)))
+    if visit.about.get("sha256") != about["sha256"] and state and state.changes_the_model:
+        summary["copies"].append(str(boards.copy(visit.mac, state.live)))  # it had this model earlier
 
-    changes: Changes = {}
-    if wish.adapter and (back := _going_back(visit, about, learned, state, wish)):
-        state, changes, summary["set_aside"] = back
-        summary["not_carried"] = is_new * sum((summary["rows"] or {}).values())
+    folders = [(each, _learned(visit, each)) for each in others]
+    arriving = [arrival for each, folder in folders for arrival in _arrivals(each, folder, about)]
+    moving = sum(each.source.counts(each.source.now)[each.old] for each in arriving)
+    summary["not_carried"] = sum(sum(folder.counts(folder.now).values()) for _, folder in folders) - moving
+    if request.adapter and (back := _going_back(visit.mac, about, learned, state, request)):
+        following, given = back, back.state.tuned if back.state else 0
+        had = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
+        summary["set_aside"] = min(max(had - given, 0), sum(learned.counts(learned.now).values()) + moving)
     else:
-        given = sum(learned.given().values())
-        if had and is_new:
-            changes, moved = _carried(stop, had, about, learned)
-            given += moved
-        if wish.adapter:
-            state = deployed.State(wish.adapter, wish.adapter, given)  # it holds until the next row
-        if state and changes:
-            tuned = given if wish.adapter else deployed.UNTUNED
-            changes = {**changes, learned.folder + ADAPTER: state.with_tuned(tuned).file()}
-        elif state and wish.adapter and learned.now:
-            changes = learned.change({ADAPTER: state.file()})
+        rows, summary["carried"] = learned.rows_with(arriving, about["room"]), moving
+        given = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
+        if request.adapter:  # it holds until the next row
+            following = _Next(deployed.State(request.adapter, request.adapter, given), rows)
+        else:
+            following = _Next(
+                state.with_tuned(deployed.UNTUNED) if state and rows else state, rows, bool(rows)
+            )
+
+    changes: dict[str, bytes | Made | None] = {}
+    state = following.state
+    if following.is_new and (learned.now or following.rows):
+        changes |= learned.change({**following.rows, **({ADAPTER: state.file()} if state else {})})
+    for _, folder in folders:
+        if gone := [f"rows{each.old}" for each in arriving if each.source is folder]:
+            changes |= folder.change(dict.fromkeys(gone))
 
     start = state.start if state else None
-    about, files = deployed.contents(wish.model, start)
-    live = state.live.sha256 if state and state.changes_the_model else None
+    about, files = deployed.contents(request.model, start)
+    live = state.live.sha256 if state and state.changes_the_model and state.tuned == given else None
     record = Deployment(about["sha256"], CLASSIFIER, about["name"], live, (visit.mac,))
-    return Parcel(record, about, files, deployed.heap_bytes(wish.model, start), {}, changes)
+    return Parcel(record, about, files, deployed.heap_bytes(request.model, start), {}, changes)
 
 
 def _learned(visit: Visit, about: Mapping[str, Any]) -> Learned:
@@ -91,49 +111,37 @@ def _state(about: Mapping[str, Any], learned: Learned, files: Mapping[str, str])
         return None
 
 
+def _arrivals(other: Mapping[str, Any], folder: Learned, about: Mapping[str, Any]) -> list[Arrival]:
+    """The other model's classes whose rows this one can use."""
+    if not (terms := conversion.terms(other, about, FRACTION_BITS)):
+        return []
+    labels = {old: other["labels"][old] for old in folder.counts(folder.now)}
+    return [
+        Arrival(folder, old, about["labels"].index(label), terms)
+        for old, label in labels.items()
+        if label in about["labels"]
+    ]
+
+
 def _going_back(
-    visit: Visit, about: Mapping[str, Any], learned: Learned, state: deployed.State | None, wish: Wish
-) -> tuple[deployed.State, Changes, int] | None:
-    """If the board has had that adapter: the state to return to, and how many rows came after it."""
-    assert wish.adapter
-    sha256, now = wish.adapter.sha256, learned.counts(learned.now)
-    if wish.path and state and state.live.sha256 == sha256:
-        return state, {}, 0
+    mac: str, about: Mapping[str, Any], learned: Learned, state: deployed.State | None, request: Request
+) -> _Next | None:
+    """The time at which the board had that adapter. None if it never had."""
+    assert request.adapter
+    sha256 = request.adapter.sha256
+    with_no_rows = _Next(deployed.State(request.adapter, request.adapter, 0), learned.rows_of({}))
+    if not request.path:
+        return with_no_rows
+    if state and state.live.sha256 == sha256 and state.tuned == sum(learned.given().values()):
+        return _Next(state, is_new=False)
     found = None
-    for files in learned.earlier() if wish.path else ():
+    for files in learned.earlier():
         if (earlier := _state(about, learned, files)) and earlier.live.sha256 == sha256:
             found = earlier, files  # an older one comes before rows that were not yet tuned on
         elif found:
             break
     if found:
-        then, given = learned.given(found[1]), learned.given()
-        later = sum(min(max(given[label] - then.get(label, 0), 0), count) for label, count in now.items())
-        return found[0], learned.change_to(found[1]), later
-    was_here = not wish.path or visit.mac.replace(":", "-") in wish.path.name
-    if learned.now and (was_here or (state and state.start.sha256 == sha256)):
-        # The board no longer knows which rows came after it, so none may stay.
-        state = deployed.State(wish.adapter, wish.adapter, 0)
-        return state, learned.change(dict.fromkeys(learned.now) | {ADAPTER: state.file()}), sum(now.values())
-    return None if wish.path else (deployed.State(wish.adapter, wish.adapter, 0), {}, 0)
-
-
-def _carried(
-    stop: Stop, had: Mapping[str, Any], about: Mapping[str, Any], learned: Learned
-) -> tuple[Changes, int]:
-    """Moves the earlier model's rows that this one can use. Also gives how many the board was ever given."""
-    earlier = _learned(stop.visit, had)
-    counts, terms = earlier.counts(earlier.now), conversion.terms(had, about, FRACTION_BITS)
-    labels = {
-        old: about["labels"].index(had["labels"][old])
-        for old in counts
-        if terms and had["labels"][old] in about["labels"]
-    }
-    stop.summary["carried"] = sum(counts[old] for old in labels)
-    stop.summary["not_carried"] = sum(counts.values()) - stop.summary["carried"]
-    if not (terms and labels):
-        return {}, 0
-    given = earlier.given()
-    changes = dict(learned.move_from(earlier, labels, terms, about["room"]))
-    if state := _state(had, earlier, earlier.now):  # should that model return, it tunes on what it then has
-        changes[earlier.folder + ADAPTER] = state.with_tuned(deployed.UNTUNED).file()
-    return changes, sum(given[old] for old in labels)
+        return _Next(found[0].with_tuned(sum(learned.given(found[1]).values())), learned.rows_of(found[1]))
+    # The board no longer knows which rows came after it, so none may stay.
+    was_here = was_on_board(request.path, mac) or (state and state.start.sha256 == sha256)
+    return with_no_rows if was_here else None

@@ -13,7 +13,7 @@ from espflock.devices.private import make_private_dir, private_dir
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter, Staged
 from espflock.models.outline import adapter_of
-from espflock.modes.deployed.visits import Stop, Visits
+from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 from flockcore import shard
 
 _HEADER_BYTES = 24  # of a stage file, with its checksum
@@ -24,8 +24,8 @@ class Writer:
     """The lead's plan decides what it is. Without the lead, only its other boards' record is known."""
 
     record: Deployment
-    lead: Stop | None
-    stops: list[Stop]  # those of its boards that are on USB
+    lead: StoppedBoard | None
+    members: list[StoppedBoard]  # those of its boards that are on USB
     adapter: Adapter | None = None  # once `pull` has it
 
     def _held(self) -> Iterator[tuple[str, int, str, str | None]]:
@@ -38,25 +38,25 @@ class Writer:
         """Or may have: a board that the first release deployed does not know."""
         return bool(self.record.adapter or not self.record.boards or any(key for *_, key in self._held()))
 
-    def files_on(self, stop: Stop) -> set[str] | None:
+    def files_on(self, board: StoppedBoard) -> set[str] | None:
         """The stage files that it needs there. None if that is not known."""
-        keys = [key for mac, _, *keys in self._held() if mac == stop.visit.mac for key in keys if key]
+        keys = [key for mac, _, *keys in self._held() if mac == board.visit.mac for key in keys if key]
         return {STAGES + key for key in keys} if self.lead else None
 
-    def pull(self, visits: Visits) -> bool:
+    def pull(self, boards: StoppedBoards) -> bool:
         """Saves its adapter. False if a part of that is missing."""
         if self.has_adapter and (adapter := self._read()):
             self.adapter = adapter
-            visits.save(self.lead or self.stops[0], adapter, self.record.name)
+            boards.save(self.lead or self.members[0], adapter, self.record.name)
         return bool(self.adapter) or not self.has_adapter
 
     def _read(self) -> Adapter | None:
-        visits, parts = {stop.visit.mac: stop.visit for stop in self.stops}, {}
+        boards, parts = {board.visit.mac: board.visit for board in self.members}, {}
         with contextlib.suppress(KeyError, ValueError):  # a board is absent, or a file is gone or damaged
             for mac, index, weights, adapter in self._held():
                 if adapter:
-                    start = io.BytesIO(visits[mac].read(STAGES + weights, _HEADER_BYTES))
-                    parts[index] = shard.Reader(start.readinto).header, visits[mac].read(STAGES + adapter)
+                    start = io.BytesIO(boards[mac].read(STAGES + weights, _HEADER_BYTES))
+                    parts[index] = shard.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
             return adapter_of(self.record.model, parts)
         return None
 
@@ -72,7 +72,7 @@ class Writer:
 
     @property
     def missing(self) -> str:
-        absent = [mac for mac in self.record.boards if all(mac != stop.visit.mac for stop in self.stops)]
+        absent = [mac for mac in self.record.boards if all(mac != board.visit.mac for board in self.members)]
         what = f"A part of the adapter of {self.record.name} is"
         if absent or not self.lead:
             boards = ", ".join(map(shown, absent)) or "another board"
@@ -80,20 +80,20 @@ class Writer:
         return f"{what} missing from its boards."
 
 
-def writers(stops: list[Stop]) -> list[Writer]:
+def writers(members: list[StoppedBoard]) -> list[Writer]:
     """A board whose lead is on USB and no longer lists it belongs to none."""
-    by_mac = {stop.visit.mac: stop for stop in stops}
+    by_mac = {board.visit.mac: board for board in members}
     found = [
-        Writer(record, stop, [by_mac[mac] for mac in record.boards if mac in by_mac])
-        for stop in stops
-        if (record := stop.visit.record) and "boards" in stop.visit.about
+        Writer(record, board, [by_mac[mac] for mac in record.boards if mac in by_mac])
+        for board in members
+        if (record := board.visit.record) and "boards" in board.visit.about
     ]
-    led = [stop for writer in found for stop in writer.stops]
-    rest: dict[Deployment, list[Stop]] = {}
-    for stop in stops:
-        record = stop.visit.record
-        if record and record.kind == TEXT and stop not in led and not by_mac.keys() & record.boards[:1]:
-            rest.setdefault(record, []).append(stop)
+    led = [board for writer in found for board in writer.members]
+    rest: dict[Deployment, list[StoppedBoard]] = {}
+    for board in members:
+        record = board.visit.record
+        if record and record.kind == TEXT and board not in led and not by_mac.keys() & record.boards[:1]:
+            rest.setdefault(record, []).append(board)
     return found + [Writer(record, None, own) for record, own in rest.items()]
 
 

@@ -27,51 +27,51 @@ class Listener(Protocol):
 
 
 @dataclass(eq=False)
-class Stop:
+class StoppedBoard:
     port: str
     target: Target
     summary: dict[str, Any]
     visit: Visit = field(init=False)  # once it has answered
 
 
-class Visits:
+class StoppedBoards:
     """A board that has a `status` takes no further part. Adapters are saved in `folder`."""
 
     def __init__(self, listener: Listener, folder: Path) -> None:
         self._listener, self._folder = listener, folder
         self.note = listener.note
-        self.all: list[Stop] = []
+        self.all: list[StoppedBoard] = []
 
     @property
-    def open(self) -> list[Stop]:
-        return [stop for stop in self.all if not stop.summary["status"]]
+    def open(self) -> list[StoppedBoard]:
+        return [board for board in self.all if not board.summary["status"]]
 
     @contextlib.contextmanager
-    def attempt(self, stop: Stop) -> Iterator[None]:
+    def attempt(self, board: StoppedBoard) -> Iterator[None]:
         """An error goes into the board's summary."""
         try:
             yield
         except (UserError, RunError, OSError) as error:
-            stop.summary["error"] = str(error)
-            self.end([stop], "refused" if isinstance(error, UserError) else "failed")
+            board.summary["error"] = str(error)
+            self.end([board], "refused" if isinstance(error, UserError) else "failed")
 
-    def end(self, stops: Sequence[Stop], status: str) -> None:
-        for stop in stops:
-            if not stop.summary["status"]:
-                stop.summary["status"] = status
-                self._listener.step(stop.port, status.capitalize(), float(not stop.summary["error"]))
+    def end(self, members: Sequence[StoppedBoard], status: str) -> None:
+        for board in members:
+            if not board.summary["status"]:
+                board.summary["status"] = status
+                self._listener.step(board.port, status.capitalize(), float(not board.summary["error"]))
 
     def copy(self, mac: str, adapter: Adapter) -> Path:
         """The file is named by its hash, so nothing that was saved earlier is replaced."""
         path = self._folder / f"{mac.replace(':', '-')}-{adapter.sha256[:12]}.safetensors"
         with explained(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        adapter.save(path)
+        adapter.save(path, board=mac)
         return path
 
-    def save(self, stop: Stop, adapter: Adapter, model: str | None) -> None:
-        path = self.copy(stop.visit.mac, adapter)
-        stop.summary.update(zip(_SAVED, (str(path), adapter.sha256, model), strict=True))
+    def save(self, board: StoppedBoard, adapter: Adapter, model: str | None) -> None:
+        path = self.copy(board.visit.mac, adapter)
+        board.summary.update(zip(_SAVED, (str(path), adapter.sha256, model), strict=True))
 
     def _greet(self, port: str) -> None:
         def report(step: str, share: float | None = None) -> None:
@@ -79,24 +79,24 @@ class Visits:
 
         summary: dict[str, Any] = {"port": port, "copies": []}
         summary |= dict.fromkeys(_UNKNOWN + _SAVED) | dict.fromkeys(_COUNTS, 0)
-        self.all.append(stop := Stop(port, Target(port_named(port), "mpremote", report), summary))
-        with self.attempt(stop):
-            visit = Visit(stop.target)
+        self.all.append(board := StoppedBoard(port, Target(port_named(port), "mpremote", report), summary))
+        with self.attempt(board):
+            visit = Visit(board.target)
             check_board(port, visit.mac)
-            remember_port(visit.mac, stop.target.port)
-            stop.visit = visit
-            stop.summary |= {"mac": visit.mac, "name": given_name(visit.mac), "own_main": visit.has_own_main}
-            stop.summary["deployed"] = visit.record and visit.record.summary()
+            remember_port(visit.mac, board.target.port)
+            board.visit = visit
+            board.summary |= {"mac": visit.mac, "name": given_name(visit.mac), "own_main": visit.has_own_main}
+            board.summary["deployed"] = visit.record and visit.record.summary()
 
 
 @contextlib.contextmanager
-def visiting(ports: Sequence[str], listener: Listener, folder: Path) -> Iterator[Visits]:
+def stopping(ports: Sequence[str], listener: Listener, folder: Path) -> Iterator[StoppedBoards]:
     """Each board stays stopped to the end, so that none is greeted again while it boots."""
-    visits = Visits(listener, folder)
+    boards = StoppedBoards(listener, folder)
     try:
         for port in ports:
-            visits._greet(port)
-        yield visits
+            boards._greet(port)
+        yield boards
     finally:
-        for stop in visits.all:
-            stop.target.release()
+        for board in boards.all:
+            board.target.release()
