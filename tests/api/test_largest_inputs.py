@@ -68,8 +68,9 @@ def test_windows_may_fill_the_longest_context(tmp_path):
     model = write_tiny_model(tmp_path, SHAPE)
     context = largest(lambda n: api.plan(model, boards, context=n), range(64, 8192))
     (text := tmp_path / "text.txt").write_text("q z " * context)
+    (val := tmp_path / "val.txt").write_text("z q " * context)
     settings = {
-        "val": text,
+        "val": val,
         "context": context,
         "tokens": 3 * context,
         "runs": tmp_path,

@@ -60,11 +60,12 @@ def test_boards_generate_and_train_with_the_references_bits(test_data, tmp_path,
     """The boards start with the weights on their flash, since uploading them would take a minute."""
     model, text = test_data / "test-only" / name, tmp_path / "text.txt"
     text.write_text("Ship log, day 9. We left Mars.")
+    (val := tmp_path / "val.txt").write_text("Ship log, day 9. We left Earth.")
     blobs = [stage.blob() for stage in quantise(load_model(model).llama).stages]
 
     def outcome(where):
         settings = {"tokens": 48, "rate": 0.002, "context": 16, "runs": tmp_path}
-        trained = api.train(model, text, val=text, where=where, **settings)
+        trained = api.train(model, text, val=val, where=where, **settings)
         assert trained["loss_after"] < trained["loss_before"] and trained["text_before"]
         return [trained[key] for key in ("adapter_sha256", "loss_after", "text_before", "text_after")]
 
