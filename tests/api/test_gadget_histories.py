@@ -117,8 +117,11 @@ def on_the_board(boards, index, code, cut):
     with at_the_prompt(boards.ports[index]) as board:
         board.evaluate(LOAD, "None")
         boards.cut_power(index, cut)
-        with contextlib.suppress(*[repl.ReplError] * bool(cut)):
+        try:
             board._repl.run(code)
+        except repl.ReplError:
+            assert cut
+            board._reconnect()  # or the restart would wait for a prompt
         boards.cut_power(index, 0)
 
 
