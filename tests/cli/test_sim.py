@@ -124,7 +124,7 @@ def test_the_recorder_gives_back_what_is_played(espflock):
 
 @pytest.mark.long
 @pytest.mark.timeout(300)
-def test_the_storyteller_tells_the_same_story_after_a_restart(espflock):
+def test_the_storyteller_tells_another_story_after_a_restart_unless_it_has_a_seed(espflock):
     def story(running):
         with serial.Serial(running.ports[0], timeout=60) as console:
             running.type("off\non")
@@ -136,9 +136,14 @@ def test_the_storyteller_tells_the_same_story_after_a_restart(espflock):
         ports = [f"--port={port}" for port in first.ports]
         deployed = espflock("deploy", "fables-mini", *ports, "--json").json
         assert deployed["lead"] == first.ports[0]
-        mpremote(deployed["lead"], "cp", EXAMPLES / "storyteller" / "main.py", ":")
-        told = story(first)
+        mpremote(deployed["lead"], "cp", example := EXAMPLES / "storyteller" / "main.py", ":")
+        earlier = story(first)
     with sim("--keep", "desk") as second:
+        later = story(second)
+        assert later != earlier and "Traceback" not in later + earlier
+        Path("main.py").write_text(example.read_text().replace("go_on=", "seed=0, go_on="))
+        mpremote(second.ports[0], "cp", "main.py", ":")
+        told = story(second)
         assert story(second) == told
     expected = api.generate("fables-mini", "Once upon a time", where=Where(reference=True), tokens=20)
     assert told.startswith(expected["text"])
