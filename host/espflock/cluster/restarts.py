@@ -36,14 +36,15 @@ def explained(cluster: Cluster, boards: Sequence[Board]) -> Iterator[None]:
 def _cause(cluster: Cluster, board: Board) -> str:
     about = board.about
     said = board.gateway.last_words() if board.on_usb else ""
+    is_lowered = board.has_radio and not board.deployed  # a call would take a writer's board from its lead
     if about["reset"] == "power-on" and BROWN_OUT_TEXT in said:
         about["reset"] = "brown-out"
-        if board.has_radio and (powers := _ask_each(cluster, [board], "limit", None)):
+        if is_lowered and (powers := _ask_each(cluster, [board], "limit", None)):
             about |= {"power": powers[board], "cause": "brown-out"}
     elif about["reset"] == "hard" and _PANIC_TEXT in said:
         about["reset"] = "panic"
     text = f"Lost board {board.name}: it restarted ({about['reset']}). {RESET_CURES[about['reset']]}"
-    if about["reset"] == "brown-out" and board.has_radio:
+    if about["reset"] == "brown-out" and is_lowered:
         return f"{text} It now sends at {about['power']:g} dBm, which may be enough."
     return text + said
 

@@ -9,11 +9,9 @@ from espflock.cluster import discovery
 from espflock.cluster.arrivals import PacedWait
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
-from flockcore.membership import Heartbeat
 from flockcore.messages import HEARTBEAT_MS
 from flockcore.wire import LEASE_MS
 
@@ -30,25 +28,21 @@ class KeepingCluster(Cluster):
         super().__init__(ports, observer, paced_wait)
         self._inventories: dict[int, bytes] = {}  # each ticket's MAC
         self._kept: dict[bytes, set[str]] = {}
-        self._only: set[bytes] | None = None
 
     def confine_to(self, boards: Sequence[Board]) -> None:
         """Closes the other ports for good. Each of `boards` is on USB."""
-        self._only, self.boards = {board.mac for board in boards}, []
-        others = [console for console, gateway in self.gateways.items() if gateway.mac not in self._only]
+        macs = {board.mac for board in boards}
+        self.only, self.boards = [board.key for board in boards], []
+        others = [console for console, gateway in self.gateways.items() if gateway.mac not in macs]
         for console in others:
             console.close()
         self.pump()  # what they have read
         for console in others:
             del self.gateways[console]
-        for mac in self.heard_through.keys() - self._only:
+        for mac in self.heard_through.keys() - macs:
             del self.heard_through[mac]
         find_ports, closed = self.find_ports, {console.port for console in others}
         self.find_ports = lambda: [port for port in find_ports() if port not in closed]
-
-    def _hear(self, gateway: Gateway, heartbeat: Heartbeat, direct: bool) -> None:
-        if self._only is None or heartbeat.mac in self._only:
-            super()._hear(gateway, heartbeat, direct)
 
     def ask(self, board: Board, *call: object) -> int:
         ticket = super().ask(board, *call)
