@@ -8,7 +8,6 @@ from espflock.api import Where, doctor_file
 from espflock.cli import main
 from espflock.cluster import discovery
 from espflock.cluster.links import Radio
-from espflock.cluster.planner import Offer
 from espflock.devices import inspection
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
@@ -204,8 +203,6 @@ def test_the_estimate_is_judged_on_paced_boards(faults, status):
 def test_every_board_has_a_stage_of_the_tests_model(spec):
     profiles = parse_boards(spec)
     offers, link = [offer_of(profile, wired=False) for profile in profiles], Radio(profiles)
-    if len(offers) == 1:  # it needs the 0.8 kB by which a board exceeds the least that `plan` expects
-        offers = [Offer(profiles[0], api.discover(Where(spec))["boards"][0]["capacity"])]
     assert len(plan_evenly(job_for(offers, link), offers, link).shards) == len(profiles)
 
 

@@ -39,6 +39,8 @@ _SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with
     (16, 16, 1, ("q", "down")),
     (8, 4, 1, ("down",)),
 )
+# Bytes. A plan leaves 8% of a heap for its fragments, but the last size needs no long stretch of it.
+_FROM_THE_MARGIN = 1000
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
 _MAX_LAYERS = 24  # more take long to plan
@@ -57,6 +59,7 @@ class Outcome:
 def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1) -> Plan:
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
     capacity = int(share * min(offer.capacity for offer in offers))
+    capacity += _FROM_THE_MARGIN * (job.shape.dim == _SIZES[-1][0])
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
 
 
