@@ -6,6 +6,7 @@ python scripts/lesson_figures.py --raw raw_25hz.csv
 
 import argparse
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,26 +24,52 @@ from espflock.models.classifier.reference import RANK, Network, tune
 TAUGHT = 5  # windows of each arm's recording
 FIRST_TESTED = 7  # those between overlap both
 ROOM = 90  # percent right, at most, for a class to have room
+WAYS = {
+    "learn": "on a deployed board",
+    "local": "with `train --mode local`",
+    "again": "on a board that was deployed with the wearer's own adapter, and has none of its rows",
+}
 
 
-def lessons(source: Classifier, own: pd.DataFrame, folder: Path) -> pd.DataFrame:
+def tuned_locally(path: Path, own: pd.DataFrame) -> dict[str, Path]:
+    """The adapter that `train --mode local` makes of each class's lesson."""
+    window = Classifier.load(path).window
+    length = window.length + (TAUGHT - 1) * window.hop if window else TAUGHT
+    table = own.groupby(["side", "label"]).head(length)
+    table.assign(lesson=table.label).to_csv(data := path.with_name("lessons.csv"), index=False)
+    where = api.Where(reference=True)
+    run = api.federate(path, data, mode="local", group="lesson", where=where, runs=path.parent)
+    return {client["name"]: Path(client["adapter"]) for client in run["clients"]}
+
+
+def lessons(path: Path, own: pd.DataFrame, way: str = "learn", taught: Sequence[str] = ()) -> pd.DataFrame:
     """For each class that one wearer teaches and each class tested: the percentage right, and its change."""
+    source = Classifier.load(path)
     model, parts = quantise_classifier(source), []
     for _, arm in own.groupby("side"):
-        arm.to_csv(folder / "arm.csv", index=False)
-        rows = rows_for(source, folder / "arm.csv")
+        arm.to_csv(table := path.with_name("arm.csv"), index=False)
+        rows = rows_for(source, table)
         parts.append((rows.values, rows.labels, pd.Series(rows.labels).groupby(rows.labels).cumcount()))
     values, labels, windows = map(np.concatenate, zip(*parts, strict=True))
+    start = Adapter.fresh(model, RANK, deployed.SEED)
+    if way == "again":
+        early = windows < TAUGHT
+        start = tune(model, model.encode(values[early], labels[early]), start, deployed.SEED)
+        values, labels, windows = values[~early], labels[~early], windows[~early] - TAUGHT
     tested = windows >= FIRST_TESTED
 
-    def right(adapter: Adapter | None) -> "np.typing.NDArray[np.float64]":
+    def right(adapter: Adapter) -> "np.typing.NDArray[np.float64]":
         answers = Network(model, adapter).predict(model.scaling.apply(values[tested]))[0]
         return 100 * np.bincount(labels[tested], answers == labels[tested]) / np.bincount(labels[tested])
 
-    before, start, results = right(None), Adapter.fresh(model, RANK, deployed.SEED), []
-    for index, label in enumerate(source.labels):
-        lesson = (labels == index) & (windows < TAUGHT)
-        after = right(tune(model, model.encode(values[lesson], labels[lesson]), start, deployed.SEED))
+    before, results = right(start), []
+    files = tuned_locally(path, own) if way == "local" else {}
+    for label in taught or source.labels:
+        lesson = (labels == source.labels.index(label)) & (windows < TAUGHT)
+        if files:
+            after = right(Adapter.load(files[label], model))
+        else:
+            after = right(tune(model, model.encode(values[lesson], labels[lesson]), start, deployed.SEED))
         results.append({"taught": label, "tested": source.labels, "before": before, "change": after - before})
     return pd.concat(map(pd.DataFrame, results))
 
@@ -68,6 +95,7 @@ def main() -> None:
     parser.add_argument("--raw", type=Path, help="the recordings at 25 Hz, in place of the shipped features")
     parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12], help="of pretraining")
     parser.add_argument("--no-statistics", action="store_true", help="as if the model file had none")
+    parser.add_argument("--way", choices=WAYS, default="learn", help="; ".join(map(": ".join, WAYS.items())))
     options = parser.parse_args()
     table = pd.read_csv(options.raw or demo.WATCH_EXERCISES)
     ignore, window = ("side,t_ms", 50) if options.raw else ("side,window", None)
@@ -87,11 +115,10 @@ def main() -> None:
                     seed=seed,
                     force=True,
                 )
-                source = Classifier.load(path)
                 if options.no_statistics:
-                    source = replace(source, class_means=None, class_covariances=None)
-                results.append(lessons(source, own, Path(scratch)))
-    print(f"{len(results)} models, tuned as a deployed board does (source: reference)")
+                    replace(Classifier.load(path), class_means=None, class_covariances=None).save(path)
+                results.append(lessons(path, own, options.way))
+    print(f"{len(results)} models (source: reference)")
     print(summary(pd.concat(results, ignore_index=True)).round(1).to_string())
 
 

@@ -36,8 +36,10 @@ _ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
 _HALVING_LOSS_BITS = const(14)  # 4 nats
 _SHIFTED = const(64)  # stand-ins in 256
 _FIRST_BATCHES = const(4)
-_SHRINK = const(768)  # Q14, for each row that a class is short of enough
+# Q14, for each row that a class is short of enough.
 _SHRINK_UNRECOGNISED = const(256)
+_SHRINK_TO_BASE = const(768)
+_SHRINK_TO_ADAPTER = const(1408)
 _HEADER = const(8)
 _MEAN_WEIGHT = const(128)
 _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
@@ -128,7 +130,7 @@ class Learner:
         self.values = memoryview(network.row)[:-1]
         self.stand_ins = stand_ins and RowsFile(stand_ins)
         self.weight = array("i", (0,))
-        self.recognised = False  # whether a stored row was right in the first batches
+        self.shrinkage = self.if_recognised = _SHRINK_UNRECOGNISED
 
     def read(self, rows: "Rows", label: int, index: int):
         rows.read(label, index, self.values)
@@ -165,16 +167,19 @@ class Learner:
         ]
         total = sum(sizes)
         if not number:
-            self.recognised = False
+            b = bytes(self.network.stages[-1].dense.factors[1].masters[:-4])  # less the checksum
+            self.if_recognised = _SHRINK_TO_BASE if b == b"\0\x80" * (len(b) // 2) else _SHRINK_TO_ADAPTER
+            self.shrinkage = _SHRINK_UNRECOGNISED
         for slot in range(_BATCH if total else 0):
             chance = sha256(struct.pack("<IIB", seed, number, slot)).digest()
             index = (slot * total + (chance[0] | chance[1] << 8 | chance[2] << 16) % total) // _BATCH
             label, index = _place(sizes, index)
             if index < counts[label]:
                 self.read(self.rows, label, index)
-                if number < _FIRST_BATCHES and not self.recognised:
+                if number < _FIRST_BATCHES and self.shrinkage != self.if_recognised:
                     self.network.score(label)
-                    self.recognised = self.network.top == label
+                    if self.network.top == label:
+                        self.shrinkage = self.if_recognised
             elif self.stand_ins:
                 self.draw(self.stand_ins, label, chance)
             yield label
@@ -191,9 +196,7 @@ class Learner:
 
     def shrink(self, masters: memoryview, start: memoryview):
         """Ends a tuning. A stage's masters go back towards their start, as the reference explains."""
-        weight = max(_ENOUGH - min(self.rows.counts), 0) * (
-            _SHRINK if self.recognised else _SHRINK_UNRECOGNISED
-        )
+        weight = max(_ENOUGH - min(self.rows.counts), 0) * self.shrinkage
         steps = self.network.scratch.input
         for index in range(0, len(masters), len(steps) // 2):
             count = min(len(masters) - index, len(steps) // 2) // 2

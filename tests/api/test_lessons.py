@@ -35,13 +35,27 @@ def lookalikes(tmp_path_factory):
     return pretrained(LOOKALIKES / "base.csv", tmp_path_factory.mktemp("lookalikes"), group="person")
 
 
-def test_on_the_watch_exercises_each_class_gains_5_points_and_no_other_loses_5(tmp_path):
-    table, results = pd.read_csv(demo.WATCH_EXERCISES), []
+@pytest.fixture(scope="module")
+def wearers(tmp_path_factory):
+    """Each one's rows, with a model that was pretrained without them."""
+    table, found = pd.read_csv(demo.WATCH_EXERCISES), []
     for _, new in table.groupby(table.subject % 5):
+        tmp_path = tmp_path_factory.mktemp("watch")
         table.drop(new.index).to_csv(others := tmp_path / "others.csv", index=False)
-        source = Classifier.load(pretrained(others, tmp_path, group="subject", ignore="side,window"))
-        results += [lessons(source, own, tmp_path) for _, own in new.groupby("subject")]
-    figures = summary(pd.concat(results, ignore_index=True))
+        path = pretrained(others, tmp_path, group="subject", ignore="side,window")
+        found += [(path, own) for _, own in new.groupby("subject")]
+    return found
+
+
+def test_a_lesson_keeps_what_the_starting_adapter_had_learned(wearers):
+    figures = summary(
+        pd.concat([lessons(*each, "again", ["ABD", "TRAP"]) for each in wearers], ignore_index=True)
+    )
+    assert figures["gain of all"].mean() > 0 and figures["its change"].min() >= -5
+
+
+def test_on_the_watch_exercises_each_class_gains_5_points_and_no_other_loses_5(wearers):
+    figures = summary(pd.concat([lessons(*each) for each in wearers], ignore_index=True))
     assert figures["their gain"].count() == 7
     assert figures["their gain"].min() >= 5 and figures["its change"].min() >= -5
 

@@ -54,8 +54,8 @@ borrow("flockcore.shard")
 learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
 gc.collect()
 report(gc.mem_alloc() - before)
-first = [bytes(stage.sealed()) for stage in network.stages]
-for learner in learners:
+for learner in learners + learners[1:]:
+    first = [bytes(stage.sealed()) for stage in network.stages]
     report([learner.step({SEED}, number, rate) for number, rate in enumerate({rates})])
     report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
     for stage, blob in zip(network.stages, first):
@@ -68,17 +68,19 @@ for learner in learners:
             scores.append((network.score(label), network.top == label))
     report([sum(each) for each in zip(*scores)])
     for stage, blob in zip(network.stages, first):
-        stage.blobs[0][:] = blob
+        if learner is learners[0]:
+            stage.blobs[0][:] = blob
 """,
     )
     expected = []
-    for stand_ins in (False, True):
+    for stand_ins in (False, True, True):  # the last goes on from a tuned adapter
         learner = Learner(model, adapter, rows, stand_ins)
         expected.append([learner.step(SEED, number, rate) for number, rate in enumerate(rates)])
         expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
         learner.shrink()
         expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
         expected.append(list(learner.score()))
+        adapter = learner.adapter if stand_ins else adapter
     assert results == expected
     assert expected[2] != expected[1] != expected[5] or not factor
     assert heap <= costs.heap_bytes(sizes, rank) < 2.5 * heap

@@ -41,8 +41,10 @@ ENOUGH = 8  # rows of a class, for it to need no stand-ins
 _HALVING_LOSS = 4 << 12
 _SHIFTED = 64  # stand-ins in 256
 _FIRST_BATCHES = 4
-_SHRINK = 768  # Q14, for each row that a class is short of ENOUGH
+# Q14, for each row that a class is short of ENOUGH.
 _SHRINK_UNRECOGNISED = 256
+_SHRINK_TO_BASE = 768
+_SHRINK_TO_ADAPTER = 1408
 
 
 class Network:
@@ -184,9 +186,12 @@ class Learner:
 
         Nothing says where this wearer's rows of that class lie, and a lesson at full strength overruns them.
         If none of the rows was recognised at first, 3/8 would undo the lesson, so it goes back by 1/8.
+        Otherwise it goes back by 11/16 to a start that was tuned, since stand-ins undo what that learned.
         """
         tuned = self.adapter
-        weight = self._lacking * (_SHRINK if self._recognised else _SHRINK_UNRECOGNISED)
+        last_b = self._start.masters[tensor_names(len(self.model.stages) - 1, DENSE)[1]]
+        if_recognised = _SHRINK_TO_ADAPTER if last_b.any() else _SHRINK_TO_BASE
+        weight = self._lacking * (if_recognised if self._recognised else _SHRINK_UNRECOGNISED)
         masters = {}
         for name, each in tuned.masters.items():
             moved = each.astype(np.int64) - self._start.masters[name]
