@@ -86,6 +86,14 @@ def test_killing_the_holder_of_the_roles_loses_no_checkpoint_and_replays(watch):
     assert outcome(api.replay(run["run"], where=Where("2xesp32-c3"))) == outcome(run)
 
 
+def test_a_replay_that_departs_from_its_run_says_so(watch):
+    run = federate(watch, REFERENCE)
+    lines = [line | {"loss": line["loss"] + (line["round"] == 2)} for line in rounds(run)]
+    Path(run["run"], "rounds.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with pytest.raises(RunError, match="Round 2 gives another loss"):
+        api.replay(run["run"], where=REFERENCE)
+
+
 def test_a_late_board_does_not_stall_a_round(watch):
     observer, where = Script(), Where("3xesp32-c3", paced=True, faults="slow=2x10")
     run = federate(watch, where, group=None, clients=3, rounds=2, anchor=24, observer=observer)

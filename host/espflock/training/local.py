@@ -84,7 +84,12 @@ class LocalTrainer:
     ) -> tuple[float, Masters, Score]:
         """The largest share of the tuning that is better than the start. Less of it may spare a class."""
         model, federation = self._syllabus.model, self._federation
-        if merit(model, last) > merit(model, before):
+
+        def gains(score: Score) -> bool:
+            """Held-out rows that are all right speak against no lesson, even if it is less sure of them."""
+            return merit(model, score) > merit(model, before) or figures(model, [score])[1] == 1
+
+        if gains(last):
             masters, score = trained, last
             for quarters in range(_QUARTERS, 0, -1):
                 if quarters < _QUARTERS:
@@ -92,7 +97,7 @@ class LocalTrainer:
                     masters = averaging.mean({"trained": trained, "start": model.start}, weights)
                     federation.prepare(masters)
                     score = federation.score([name])[name]
-                if merit(model, score) > merit(model, before) and not harmed_classes(model, before, score):
+                if gains(score) and not harmed_classes(model, before, score):
                     return quarters / _QUARTERS, masters, score
         return 0, model.start, before
 

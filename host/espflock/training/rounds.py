@@ -86,6 +86,11 @@ class Rounds:
         while not (done := persist(self._federation, self.masters, self._attempt)):
             pass  # every board that had work was lost
         self.masters, line = done
+        if (script := self._syllabus.script) is not None and script[self.number]["loss"] != line["loss"]:
+            raise RunError(
+                f"Round {self.number + 1} gives another loss than that run recorded, so this is no replay. "
+                "An earlier version of espflock may have made the run. Use that version, or train anew."
+            )
         self._observe(
             line := {"round": self.number + 1, "seconds": self._federation.seconds() - started} | line
         )
