@@ -1,6 +1,5 @@
 """A run's figures do not mislead: each class, the step that was kept, and rows that are held out."""
 
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +8,6 @@ import pytest
 
 from espflock import api
 from espflock.demo import SHIP_LOG
-from espflock.models.classifier.model import Classifier
 from espflock.modes.federated.interface import Score
 from espflock.training.merit import harmed_classes
 from tests.runs.test_page import Page
@@ -51,11 +49,12 @@ def test_each_class_is_shown_and_one_that_is_not_checked_is_named(espflock, mode
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_a_gain_that_wrecks_a_class_is_not_kept(espflock, mode):
     """The lesson calls rows like class 0's by the name of class 1, and most held-out rows are such."""
-    write_table("rows.csv", SOURCE, random_rows(SOURCE, [0] * 40 + [2] * 20), [1] * 40 + [2] * 20)
+    # With rows of every label, tuning holds nothing back.
+    like = [0] * 40 + [2] * 20 + [1] * 20
+    write_table("rows.csv", SOURCE, random_rows(SOURCE, like), [1] * 40 + [2] * 20 + [0] * 20)
     write_table("val.csv", SOURCE, random_rows(SOURCE, [0] * 40, 2), [1] * 30 + [0] * 10)
-    replace(SOURCE, class_means=None, class_covariances=None).save("plain")  # no stand-ins defend class 0
-    plain = Classifier.load("plain")
-    tuned_on(plain, random_rows(SOURCE, ALL, 1), ALL).save("good")
+    SOURCE.save("plain")
+    tuned_on(SOURCE, random_rows(SOURCE, ALL, 1), ALL).save("good")
     shown = espflock(
         "train", "plain", "rows.csv", "--reference", "--val=val.csv", "--adapter=good", *mode
     ).out

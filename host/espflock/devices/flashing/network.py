@@ -14,6 +14,7 @@ from espflock.devices import names
 from espflock.devices.private import make_private_dir, private_dir, read_record, write_record
 from espflock.devices.settings import DEFAULT_CLUSTER, Network
 from espflock.errors import UserError
+from espflock.locations import state_dir
 
 CHANNELS = range(1, 12)  # the stock images allow only those that are legal everywhere
 _VERSION = 1
@@ -25,7 +26,7 @@ def cluster_key(cluster: str = DEFAULT_CLUSTER) -> bytes:
     path = make_private_dir() / "key.json"
     cure = "Put it back from a backup, or delete it and flash all boards again."
     if not path.exists():
-        with filelock.FileLock(path.with_suffix(".lock"), mode=0o600):
+        with filelock.FileLock(state_dir() / "key.lock"):
             if not path.exists():
                 write_record(path, _VERSION, {"key": secrets.token_hex(16)})
     key = read_record(path, _VERSION, {"key": ""}, cure)["key"]
