@@ -7,4 +7,4 @@ use_venv dev
 cd "$root"
 unset PYTHONDONTWRITEBYTECODE # Hundreds of processes would each compile the package again.
 export OMP_NUM_THREADS=1 # The workers often wait, but with their virtual boards they fill the cores.
-exec python -m pytest --numprocesses 4 --dist worksteal "$@"
+exec python -m pytest --numprocesses 5 --dist worksteal "$@"

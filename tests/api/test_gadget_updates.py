@@ -135,6 +135,17 @@ def test_an_update_keeps_the_adapter_and_the_rows_and_going_back_includes_the_ro
         assert deploy("retrained", ports)[0]["carried"] == 1
 
 
+def test_the_result_of_rounds_can_be_deployed_with_the_rows_that_it_was_made_from():
+    SOURCE.save("first")
+    (result := random_adapter(quantise_classifier(SOURCE), 4, 0)).save("result")
+    adopt = "".join(f"model._spare[{at}][:] = {result.blob(at)}\n" for at in range(2))
+    adopt += "model._begin_with_spare(0)\nmodel.save()\n"
+    with boards_with("esp32-c3", OWN, stored=deployed_files(SOURCE)) as boards:
+        look(boards.ports[0], lesson(GOOD, LABELS) + adopt + lesson(BAD, [0] * 3))
+        assert deploy("first", boards.ports, adapter="result")[0]["set_aside"] == 3
+        assert look(boards.ports[0]) == state([1, 1, 2], result)
+
+
 def test_rows_of_windows_are_converted_to_a_retrained_models_counts():
     samples = np.random.default_rng(0).normal([3, -40], [1, 9], (60, 2))
 

@@ -66,9 +66,8 @@ def deploy(
     with open_ports(where, observer) as ports, stopping(ports, observer, Path(output)) as boards:
         update = Update(boards, yes, ask, not where.sim, are_named)
         lead = boards.open and _lead_first(boards.open)[0]
-        for each in (
-            () if tuned or bare else sorted(update.writers, key=lambda each: lead not in each.members)
-        ):
+        earlier = sorted(update.writers, key=lambda each: lead not in each.members)
+        for each in () if tuned or bare else earlier:
             # An adapter from before a model was rescaled needs it as it was.
             base = open_model(each.record.model) if opened.notes and each.has_adapter else opened
             if each.record.model == base.quantised.sha256:

@@ -1,6 +1,6 @@
 """What a board gets of a classifier, and what becomes of the rows and the adapter that it has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,13 +71,13 @@ def parcel_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> 
     arriving = [arrival for each, folder in folders for arrival in _arrivals(each, folder, about)]
     moving = sum(each.source.counts(each.source.now)[each.old] for each in arriving)
     summary["not_carried"] = sum(sum(folder.counts(folder.now).values()) for _, folder in folders) - moving
+    given = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
     if request.adapter and (back := _going_back(visit.mac, about, learned, state, request)):
-        following, given = back, back.state.tuned if back.state else 0
-        had = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
-        summary["set_aside"] = min(max(had - given, 0), sum(learned.counts(learned.now).values()) + moving)
+        following, then = back, back.state.tuned if back.state else 0
+        summary["set_aside"] = min(max(given - then, 0), sum(learned.counts(learned.now).values()) + moving)
+        given = then
     else:
         rows, summary["carried"] = learned.rows_with(arriving, about["room"]), moving
-        given = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
         if request.adapter:  # it holds until the next row
             following = _Next(deployed.State(request.adapter, request.adapter, given), rows)
         else:
@@ -134,14 +134,30 @@ def _going_back(
         return with_no_rows
     if state and state.live.sha256 == sha256 and state.tuned == sum(learned.given().values()):
         return _Next(state, is_new=False)
-    found = None
-    for files in learned.earlier():
-        if (earlier := _state(about, learned, files)) and earlier.live.sha256 == sha256:
-            found = earlier, files  # an older one comes before rows that were not yet tuned on
-        elif found:
-            break
-    if found:
-        return _Next(found[0].with_tuned(sum(learned.given(found[1]).values())), learned.rows_of(found[1]))
+    past = [(_state(about, learned, files), files) for files in learned.earlier()]
+    if (at := _since(past, lambda each: each.live.sha256 == sha256)) is not None:
+        then, files = past[at]
+        assert then
+        return _Next(then.with_tuned(sum(learned.given(files).values())), learned.rows_of(files))
+    # A board tunes on from the result of rounds at once, so it has had that only as its start.
+    states = [(state, learned.now), *past]
+    at = _since(states, lambda each: each.start.sha256 == sha256)
+    if at is not None and at < len(states) - 1:
+        files = states[at][1]
+        given = sum(learned.given(files).values())
+        return _Next(deployed.State(request.adapter, request.adapter, given), learned.rows_of(files))
     # The board no longer knows which rows came after it, so none may stay.
-    was_here = was_on_board(request.path, mac) or (state and state.start.sha256 == sha256)
-    return with_no_rows if was_here else None
+    return with_no_rows if at is not None or was_on_board(request.path, mac) else None
+
+
+def _since(
+    states: Sequence[tuple[deployed.State | None, object]], holds: Callable[[deployed.State], bool]
+) -> int | None:
+    """Among states, the latest first: where the latest stretch of which that holds began."""
+    found = None
+    for at, (state, _) in enumerate(states):
+        if state and holds(state):
+            found = at
+        elif found is not None:
+            break
+    return found
