@@ -225,6 +225,9 @@ class Node:
             if is_dense != (not (self.shard or stages.roomy)):
                 is_dense = not is_dense
                 gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
+                # A classifier's collections are quick, and its garbage would split the last stretch.
+                if getattr(self.shard, "kind", None) == "rows":
+                    gc.threshold(max(self.free // 4, 2048))
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
             if not self.safe_turn():
                 machine.idle()
