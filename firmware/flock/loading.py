@@ -1,5 +1,8 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
+import gc
+import sys
+
 from flock import borrow, stages
 from flockcore import const
 
@@ -10,6 +13,7 @@ if False:
 
 
 _FEW = const(8)
+_FOR_TEXT = const(("stages.attention", "stages.feedforward", "stages.head", "jobs", "pipeline"))
 
 
 def load(
@@ -34,6 +38,12 @@ def load(
         if is_crowded:
             _forget_neighbours(node.link)
 
+    is_classifier = "rows" in settings
+    # It needs their room, and small objects must fill the gaps before they split what the weights leave.
+    for name in _FOR_TEXT if is_classifier else ():
+        if "flock." + name in sys.modules:
+            borrow("flock." + name)
+            gc.collect()
     pause()
     files = borrow("flock.storage").files_of(held)
     try:
@@ -43,7 +53,7 @@ def load(
         raise
     borrow("flockcore.shard", False)  # which only the loader needed
     by_number = dict(zip([entry[0] for entry in held], loaded))
-    if 0 in by_number:
+    if 0 in by_number and not is_classifier:
         __import__("flock.jobs")  # only the lead needs it
     # Only now, since a small board has no room for a mode beside the loader.
     if mode:

@@ -96,7 +96,7 @@ def test_a_replay_that_departs_from_its_run_says_so(watch):
 
 def test_c3s_keep_their_radio_through_rounds_on_32_bits(watch, micropython32, monkeypatch):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
-    assert federate(watch, Where("4xesp32-c3"), group=None, clients=4, anchor=24)["recoveries"] == 0
+    assert federate(watch, Where("8xesp32-c3"), rounds=2)["recoveries"] == 0
 
 
 def test_a_late_board_does_not_stall_a_round(watch):

@@ -22,7 +22,7 @@ SYSTEM = "[area[1] for area in esp32.idf_heap_info(esp32.HEAP_DATA)]"
 
 def hidden(board):
     """What a 64-bit board has in its first area for its larger objects, and does not report."""
-    return 12000 * board.value("__import__('sys').maxsize > 1 << 32")
+    return 9000 * board.value("__import__('sys').maxsize > 1 << 32")
 
 
 def let_go(board):

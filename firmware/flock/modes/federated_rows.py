@@ -1,16 +1,7 @@
 """A classifier in rounds: one loaded for them, or a deployed one with the rows that `learn` gave it."""
 
-import sys
-
-from flock import borrow
+from flock.learner import Learner, Network, RowsFile
 from flockcore import const
-
-# A small board needs their room for the learner. A language model imports them again.
-for name in ("stages.attention", "stages.feedforward", "stages.head", "jobs", "pipeline"):
-    if "flock." + name in sys.modules:
-        borrow("flock." + name)
-
-from flock.learner import Learner, Network, RowsFile  # noqa: E402
 
 if False:
     from collections.abc import Generator
