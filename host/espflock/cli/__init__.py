@@ -23,13 +23,14 @@ from espflock.cli import (
     sim,
     train,
 )
+from espflock.cli.help import HELP, GroupedCommands, grouped
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
 _INTERRUPTED = 130
 
 
-class _Commands(click.Group):
+class _Commands(GroupedCommands):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         _refuse_repeats(self, ctx.info_name, None, args)
         return super().parse_args(ctx, args)
@@ -51,29 +52,33 @@ def _refuse_repeats(
         _refuse_repeats(inner, rest[0], context, rest[1:])
 
 
+_COMMANDS = (
+    train.demo,
+    train.train,
+    generate.generate,
+    evaluate.evaluate,
+    plan.plan,
+    flash.flash,
+    discover.discover,
+    doctor.doctor,
+    monitor.monitor,
+    name.name,
+    blink.blink,
+    sim.sim,
+    pretrain.pretrain,
+    deploy.deploy,
+    deploy.pull,
+    runs.runs,
+    report.report,
+    export.export,
+    bench.bench,
+)
+
+
 @click.group(
     cls=_Commands,
-    commands=[
-        train.demo,
-        flash.flash,
-        doctor.doctor,
-        sim.sim,
-        discover.discover,
-        blink.blink,
-        name.name,
-        monitor.monitor,
-        plan.plan,
-        generate.generate,
-        train.train,
-        evaluate.evaluate,
-        pretrain.pretrain,
-        deploy.deploy,
-        deploy.pull,
-        export.export,
-        runs.runs,
-        report.report,
-        bench.bench,
-    ],
+    layout=HELP[""],
+    commands=[grouped(command) for command in _COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(package_name="espflock")

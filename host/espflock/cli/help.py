@@ -1,0 +1,217 @@
+"""What `--help` shows: options in groups, those that a newcomer needs first, and examples at the end."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import click
+
+Row = tuple[str, str]  # an option or a command, and its meaning
+
+
+class Help(NamedTuple):
+    groups: Mapping[str, str]  # by title: the long names of options, or those of a group's commands
+    examples: tuple[str, ...]
+
+
+_WHERE = {"Where the work runs": "--sim --port --only --reference"}
+_DETAILS = {
+    "Virtual boards": "--paced --faults",
+    "Links": "--link --baud --topology --radio-rate",
+    "Recovery": "--retries --wait --samples",
+}
+_LINKS = {"Links": _DETAILS["Links"]}
+_TOKENIZER = {"Tokenizer": "--tokenizer --trust-tokenizer"}
+_OUTPUT = {"Output": "--json --help"}
+_SELDOM_NEEDED = _DETAILS | _TOKENIZER | _OUTPUT
+SHARED = _WHERE | _SELDOM_NEEDED
+
+_TRAINING = {
+    "The adapter": "--rank --targets --adapter --ewc",
+    "Updates": "--rate --schedule --context --batch --weight-decay --clip",
+    "Validation and checkpoints": "--val-every --patience --prompt --checkpoint-seconds",
+}
+_ROUNDS = {
+    "Federated rounds": "--rounds --fraction --aggregate --cadence --anchor --max-anchor --meta-controller "
+    "--checkpoint-board --evaluation-board --boards"
+}
+_CLIENTS = {"Modes and clients": "--mode --group --clients --replay"}
+_SPLIT = {"Placing stages": "--split"}
+_COMMON = "Common options"
+
+# By the words that follow `espflock`.
+HELP = {
+    "": Help(
+        {
+            "Train and generate": "demo train generate eval plan",
+            "Set up and check boards": "flash discover doctor monitor name blink sim",
+            "Make classifiers, and run without a PC": "pretrain deploy pull",
+            "Results and benchmarks": "runs report export bench",
+            "Options": "--version --help",
+        },
+        ("demo", "train --help"),
+    ),
+    "demo": Help(
+        {_COMMON: "--model --tokens --epochs --preset --seed"}
+        | _WHERE
+        | _TRAINING
+        | _ROUNDS
+        | _SELDOM_NEEDED,
+        ("demo", "demo sensors --reference"),
+    ),
+    "train": Help(
+        {_COMMON: "--tokens --epochs --val --preset --seed --resume"}
+        | _WHERE
+        | _TRAINING
+        | _CLIENTS
+        | _ROUNDS
+        | _SPLIT
+        | _SELDOM_NEEDED,
+        (
+            "train fables my.txt --sim 6xesp32-s3",
+            "train --resume runs/THE-RUN",
+            "train watch.safetensors rows.csv --mode federated --group subject",
+        ),
+    ),
+    "generate": Help(
+        {_COMMON: "--adapter --tokens --interactive"}
+        | _WHERE
+        | {"Sampling": "--temperature --top-k --top-p --seed", "Placing stages": "--mode --split --context"}
+        | _SELDOM_NEEDED,
+        (
+            'generate fables "Once upon a time" --sim 6xesp32-s3',
+            "generate fables --adapter runs/THE-RUN --temperature 0",
+        ),
+    ),
+    "eval": Help(
+        {_COMMON: "--adapter --context"} | _WHERE | _SPLIT | _SELDOM_NEEDED,
+        ("eval fables held-out.txt --adapter runs/THE-RUN --reference",),
+    ),
+    "plan": Help(
+        {
+            _COMMON: "--boards --train --context",
+            "The adapter": "--rank --targets",
+            "Generating": "--streams --mode --temperature",
+            "Placing stages": "--split",
+        }
+        | _LINKS
+        | _OUTPUT,
+        ("plan fables", "plan fables --boards 3xesp32-s3,2xesp32-c6 --generate"),
+    ),
+    "flash": Help(
+        {
+            _COMMON: "--port --only --yes --restore",
+            "The cluster": "--link --channel --baud --cluster",
+            "MicroPython and files": "--profile --image --erase --no-backup --transport",
+        }
+        | _OUTPUT,
+        ("flash", "flash --port /dev/ttyUSB0 --link uart"),
+    ),
+    "discover": Help(_WHERE | _DETAILS | _OUTPUT, ("discover", "discover --sim 2xesp32-s3")),
+    "doctor": Help(
+        {_COMMON: "--full --output --power"} | _WHERE | _DETAILS | _OUTPUT, ("doctor", "doctor --full")
+    ),
+    "monitor": Help(
+        {_COMMON: "--seconds --log --heartbeats", "Which boards": "--port --only --sim"} | _OUTPUT,
+        ("monitor --port /dev/ttyUSB0 --log boards.log",),
+    ),
+    "name": Help({"Options": "--remove"} | _OUTPUT, ("name /dev/ttyUSB0 left", "name left --remove")),
+    "blink": Help({"Options": "--seconds --pin --port"} | _OUTPUT, ("blink /dev/ttyUSB0",)),
+    "sim": Help(
+        {
+            _COMMON: "--keep --sensor",
+            "Recordings": "--channels --units --rate",
+            "Pins and faults": "--pin --show-pins --faults",
+        }
+        | _LINKS
+        | _OUTPUT,
+        ("sim 6xesp32-s3", "sim esp32-c3 --keep desk --sensor recordings/wave"),
+    ),
+    "pretrain": Help(
+        {
+            _COMMON: "--output --label --group --force",
+            "Features": "--ignore --keep --window --hop",
+            "The model and its validation": "--hidden --folds --seed",
+        }
+        | _OUTPUT,
+        (
+            "pretrain features.csv --group subject -o watch.safetensors",
+            "pretrain recordings/ --label folder --window 50 -o moves.safetensors",
+        ),
+    ),
+    "deploy": Help(
+        {_COMMON: "--adapter --bare --context --output --yes", "Which boards": "--port --only --sim"}
+        | _TOKENIZER
+        | _OUTPUT,
+        ("deploy moves.safetensors", "deploy fables --adapter runs/THE-RUN"),
+    ),
+    "pull": Help({"Options": "--output --port --only"} | _OUTPUT, ("pull -o adapters",)),
+    "runs": Help(_OUTPUT, ("runs", "runs runs/ONE-RUN runs/ANOTHER-RUN")),
+    "report": Help({"Options": "--output --csv"} | _OUTPUT, ("report runs/THE-RUN",)),
+    "export": Help(
+        {"Options": "--format --output --adapter --force"} | _TOKENIZER | _OUTPUT,
+        ("export fables --adapter runs/THE-RUN --format peft -o tuned",),
+    ),
+    "bench": Help({"Commands": "kernels scaling", "Options": "--help"}, ("bench kernels",)),
+    "bench kernels": Help(
+        {"Options": "--every-position"} | _TOKENIZER | _OUTPUT, ("bench kernels stories260K",)
+    ),
+    "bench scaling": Help(
+        {_COMMON: "--profile --counts --mode", "The work": "--tokens --context --prompts --temperature"}
+        | _LINKS
+        | _TOKENIZER
+        | _OUTPUT,
+        ("bench scaling fables --counts 1,2,4 --link uart",),
+    ),
+}
+
+_NAMES_WIDTH = 22  # the same in every group, and narrow enough to leave the meanings room in 80 columns
+_WHOLE_SENTENCE = 1000  # click cuts a command's first sentence off at so many characters
+
+
+class GroupedCommand(click.Command):
+    def __init__(self, name: str | None, layout: Help, **attributes: Any) -> None:
+        super().__init__(name, **attributes)
+        self.layout = layout
+
+    def groups(self, ctx: click.Context) -> Iterator[tuple[str, list[Row]]]:
+        rows = self._rows(ctx)
+        for title, names in self.layout.groups.items():
+            if found := [rows.pop(name) for name in names.split() if name in rows]:
+                yield title, found
+        if rows:  # an option that `HELP` lacks fails a test, but is never hidden
+            yield "Others", list(rows.values())
+
+    def _rows(self, ctx: click.Context) -> dict[str, Row]:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        records = ((option, option.get_help_record(ctx)) for option in options)
+        return {max(option.opts, key=len): record for option, record in records if record}
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, rows in self.groups(ctx):
+            width = _NAMES_WIDTH if rows[0][0].startswith("-") else 0
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), meaning) for name, meaning in rows], _NAMES_WIDTH)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples" if len(self.layout.examples) > 1 else "Example"):
+            for example in self.layout.examples:
+                formatter.write(f"  espflock {example}\n")  # never wrapped, so that it can be pasted
+
+
+class GroupedCommands(GroupedCommand, click.Group):
+    def _rows(self, ctx: click.Context) -> dict[str, Row]:
+        width = max(map(len, self.commands))
+        return super()._rows(ctx) | {
+            name: (name.ljust(width), command.get_short_help_str(_WHOLE_SENTENCE))
+            for name, command in self.commands.items()
+        }
+
+
+def grouped(command: click.Command, parents: str = "") -> GroupedCommand:
+    """The same command, with its help laid out as `HELP` says."""
+    path = f"{parents} {command.name}".strip()
+    same = {"callback": command.callback, "params": command.params, "help": command.help}
+    if isinstance(command, click.Group):
+        inner = [grouped(each, path) for each in command.commands.values()]
+        return GroupedCommands(command.name, HELP[path], commands=inner, **same)
+    return GroupedCommand(command.name, HELP[path], **same)
