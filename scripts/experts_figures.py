@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from espflock import api, defaults
-from espflock.api.session import Model
 from espflock.data.examples import read_examples
+from espflock.modes.opened import Model
 
 _PROMPT_WORDS = 10
 _MOST_HELD_OUT = 40

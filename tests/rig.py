@@ -8,12 +8,12 @@ from unittest import mock
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.cluster import discovery
 from espflock.cluster.upload import key_of
 from espflock.devices import firmware
 from espflock.devices.profiles import profile
 from espflock.devices.settings import board_files
+from espflock.modes.opened import Model
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 
@@ -91,7 +91,7 @@ def boards_with(where, changes=None, expected=None, **options):
         return (changes or {}).get(turn, dict)(board_files(profile, network, architecture, turn))
 
     with contextlib.ExitStack() as stack:
-        with mock.patch("espflock.api.boards.board_files", files):
+        with mock.patch("espflock.cluster.connection.board_files", files):
             boards = stack.enter_context(api.virtual_boards(where, **options))
         discover, count = discovery.discover, expected or len(boards.macs)
         stack.enter_context(mock.patch.object(discovery, "discover", lambda on, **_: discover(on, count)))

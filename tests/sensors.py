@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from espflock.devices.deployment import CLASSIFIER, Deployment
-from espflock.devices.flashing.deployment import Parcel, folder_of
+from espflock.devices.flashing.deployment import DeployedFiles, folder_of
 from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
 from espflock.models.adapter import Adapter
@@ -53,8 +53,8 @@ def write_table(path, classifier, values, labels):
 def deployed_files(classifier, adapter=None):
     """What `deploy` puts on a board, for boards that start with it."""
     record = Deployment(classifier.sha256, CLASSIFIER, classifier.name, adapter and adapter.sha256)
-    parcel = Parcel(record, *deployed.contents(quantise_classifier(classifier), adapter), 0)
-    return parcel.on_board() | {folder_of(record.model) + "/partial": b""}
+    deployed_files = DeployedFiles(record, *deployed.contents(quantise_classifier(classifier), adapter), 0)
+    return deployed_files.on_board() | {folder_of(record.model) + "/partial": b""}
 
 
 def tuned_on(classifier, values, labels, start=None):

@@ -1,9 +1,9 @@
-"""Follows the channel of an anchor: a board that its owner's access point holds, and that cannot move.
+"""Follows the channel of a fixed board: a board that its owner's access point holds, and that cannot move.
 
-An anchor sends beacons. A beacon may be a recording, so a board moves only once the anchor has answered its
-challenge, and stays while the beacons' count rises. Now and then it repeats one on the home channel, for the
-boards that are left. When the beacons stop, it challenges the anchor on the other channels: the anchor's
-radio acknowledges by itself, so each try takes milliseconds.
+A fixed board sends beacons. A beacon may be a recording, so a board moves only once the fixed board has
+answered its challenge, and stays while the beacons' count rises. Now and then it repeats one on the home
+channel, for the boards that are left. When the beacons stop, it challenges the fixed board on the other
+channels: that board's radio acknowledges by itself, so each try takes milliseconds.
 """
 
 import os
@@ -23,7 +23,7 @@ _LOST = const(2)  # beats without a beacon
 _GONE = const(60)  # then the cluster meets at home again
 _TRIES_A_BEAT = const(4)  # a send that nobody acknowledges holds the board up for tens of milliseconds
 _RARELY = const(4)  # beats
-_FRAMES_UNHEARD = const(4096)  # that an anchor may send between two beacons
+_FRAMES_UNHEARD = const(4096)  # that a fixed board may send between two beacons
 _LAYOUT = messages.LAYOUT + "6sI4s"
 _HEAP_BYTES = const(2500)
 
@@ -33,7 +33,7 @@ class Guide:
         self.node = node
         self.radio = radio
         self.channel = radio.home  # where it stays, between its visits to others
-        self.anchor = b""
+        self.fixed_board = b""
         self.silence = _GONE  # in beats
         self.tried = self.count = 0
         self.challenge = b""
@@ -56,9 +56,11 @@ class Guide:
         if kind != messages.BEACON or not 0 < channel <= _CHANNELS:
             return
         is_own = frames.field(frame, frames.SOURCE) == frames.address_of(mac)
-        is_next = self.silence <= _LOST and mac == self.anchor and 0 < count - self.count < _FRAMES_UNHEARD
+        is_next = (
+            self.silence <= _LOST and mac == self.fixed_board and 0 < count - self.count < _FRAMES_UNHEARD
+        )
         if is_own and (answer == self.challenge or (is_next and channel == self.channel)):
-            self.anchor, self.channel, self.count, self.visits = mac, channel, count, []
+            self.fixed_board, self.channel, self.count, self.visits = mac, channel, count, []
             self.silence = -1  # until the next beat
             self.challenge = b""
         else:
@@ -76,13 +78,13 @@ class Guide:
         if self.rumour and self.rumour[0] != radio.home and is_home and self.silence == _GONE:
             # Another host's boards call it away, where its own host would send it on a visit.
             self.rumour = None if node.lease and node.source else self.rumour
-        # A second access point does not move a board from an anchor that it hears.
+        # A second access point does not move a board from a fixed board that it hears.
         visit = self.ask(*self.rumour) if self.rumour and self.silence > _LOST else 0
         radio.beacon = self.rumour = None
         visit = visit or (self.visits.pop(0) if self.visits else self.search())
         if self.silence == 0 and self.channel != radio.home and not node.beats % _RARELY:
             self.tune(radio.home)
-            message = messages.pack(messages.BEACON, 0, self.channel, self.anchor + bytes(8))
+            message = messages.pack(messages.BEACON, 0, self.channel, self.fixed_board + bytes(8))
             radio.send(frames.build(frames.CAST, node.address, frames.EVERYONE, message), True)
         self.tune(visit or self.channel)
         return visit not in (0, self.channel)
@@ -100,12 +102,12 @@ class Guide:
         return 0
 
     def search(self) -> int:
-        """The channel on which the lost anchor's radio answers, or 0."""
+        """The channel on which the lost fixed board's radio answers, or 0."""
         node, tries = self.node, _TRIES_A_BEAT
-        if self.silence == _GONE:  # a pipeline, which has no calls of its own, has no use for an anchor
+        if self.silence == _GONE:  # a pipeline, which has no calls of its own, has no use for a fixed board
             tries = not node.beats % _RARELY and not (node.shard and not node.shard.CALLS)
-        for _ in range(tries if self.anchor and self.silence >= _LOST else 0):
+        for _ in range(tries if self.fixed_board and self.silence >= _LOST else 0):
             self.tried = self.tried % _CHANNELS + 1
-            if self.ask(self.tried, self.anchor):
+            if self.ask(self.tried, self.fixed_board):
                 return self.tried
         return 0

@@ -56,7 +56,7 @@ def product(node: "Node", rows: int, count: int, columns: int, calls: int) -> in
     return elapsed
 
 
-class Shard:
+class Probe:
     """Calls a kernel on one number as a stage would: from a method, with attributes as its arguments."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Shard:
 
 
 def forward(node: "Node", calls: int) -> int:
-    return run(Shard().forward, calls)
+    return run(Probe().forward, calls)
 
 
 def send(node: "Node", peer: int, size: int) -> "list[int]":

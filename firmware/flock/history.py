@@ -13,7 +13,7 @@ if False:
     from collections.abc import Iterable
 
     from flock.learned import Store
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _JOURNAL = const("/espflock/learned/journal")
 _MAGIC = const(b"FLJ1\n")

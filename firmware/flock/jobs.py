@@ -8,14 +8,14 @@ from flockcore import const, messages
 if False:
     from typing import Any
 
-    from flock.pipeline import Shard
+    from flock.modes.pipeline import PipelineWorker
 
 _MAX_UNREAD = const(16)  # frames
 _BATCH_MS = const(200)  # a frame for each token of several streams would fill the console
 
 
 class Job:
-    def __init__(self, shard: "Shard", stream: int, tokens: "list[int]") -> None:
+    def __init__(self, shard: "PipelineWorker", stream: int, tokens: "list[int]") -> None:
         self.shard = shard
         self.queue = shard.jobs[stream]
         self.queue.append(self)
@@ -37,7 +37,7 @@ class Window(Job):
 
     def __init__(
         self,
-        shard: "Shard",
+        shard: "PipelineWorker",
         tokens: "list[int]",
         unscored: int,
         weight: int = 0,
@@ -80,11 +80,11 @@ class Window(Job):
 
 
 class Text(Job):
-    """Writes up to `count` tokens, or until one of `ends`. `number` tells its chance from other texts'."""
+    """Writes up to `count` tokens, or until one of `ends`. `number` gives it random bits of its own."""
 
     def __init__(
         self,
-        shard: "Shard",
+        shard: "PipelineWorker",
         stream: int,
         number: int,
         prompt: "list[int]",

@@ -12,7 +12,7 @@ if False:
     from collections.abc import Iterable, Iterator
     from typing import Any
 
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 HEADER = const(8)  # of a class's file
 ROWS_MAGIC = b"FLL\x01"

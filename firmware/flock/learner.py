@@ -21,7 +21,7 @@ if False:
     from collections.abc import Iterator
     from typing import Any, Protocol
 
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
     class Rows(Protocol):
         counts: list[int]  # by class
@@ -66,7 +66,7 @@ class Network:
         return int(self.stages[index - 1].rectify() if index else unpack(self.features, self.row, s.input))
 
     def score(self, label: int) -> int:
-        """The loss of `row`. `top` becomes the likeliest class, and `scratch.scores` the shares in Q29."""
+        """The loss of `row`. `top` becomes the likeliest class, and `scratch.scores` Q29 probabilities."""
         s = self.scratch
         for index in range(len(self.stages)):
             self.stages[index].forward(self.input_of(index))
@@ -78,13 +78,13 @@ class Network:
     def backward(self, label: int):
         """Adds the gradient of the last `score` to the sums, halved for every 4 nats of its loss."""
         self.scratch.scores[label] -= 0x20000000
-        slope = -29 - (self.loss >> _HALVING_LOSS_BITS)
+        gradient = -29 - (self.loss >> _HALVING_LOSS_BITS)
         for index in range(len(self.stages) - 1, -1, -1):
             stage = self.stages[index]
-            slope = stage.dense.backward(slope, self.input_of(index), stage.terms, index > 0)
+            gradient = stage.dense.backward(gradient, self.input_of(index), stage.terms, index > 0)
             stage.terms += 1
             if index:
-                slope = self.stages[index - 1].rectify_backward(slope)
+                gradient = self.stages[index - 1].rectify_backward(gradient)
 
     def update(self, rate: int):
         body = bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, 0, 0, 16, 0))  # of an update message
@@ -140,18 +140,20 @@ class Learner:
         self.weight[0] = weight
         mix(values, self.network.scratch.input, 0, self.weight, 1, count, 1, add)
 
-    def draw(self, spreads: RowsFile, label: int, chance: bytes):
+    def draw(self, spreads: RowsFile, label: int, random_bits: bytes):
         """Each class has its mean, and then the directions, as rows for `mix`."""
         n, counts = self.network, self.rows.counts
         for index in range(_DIRECTIONS + 1):
             spreads.read(label, index, self.values)
-            self.mix(n.row, 2 * chance[index + 3] - 255 if index else _MEAN_WEIGHT, n.features, index)
-        if chance[3] < _SHIFTED:  # by as much as a stored row lies from the mean of its class
-            label, index = _place(counts, (chance[20] | chance[21] << 8 | chance[22] << 16) % sum(counts))
+            self.mix(n.row, 2 * random_bits[index + 3] - 255 if index else _MEAN_WEIGHT, n.features, index)
+        if random_bits[3] < _SHIFTED:  # by as much as a stored row lies from the mean of its class
+            label, index = _place(
+                counts, (random_bits[20] | random_bits[21] << 8 | random_bits[22] << 16) % sum(counts)
+            )
             spreads.read(label, 0, self.values)
             self.mix(n.row, -_MEAN_WEIGHT, n.features, True)
             self.read(self.rows, label, index)
-        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, chance[3] < _SHIFTED)
+        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, random_bits[3] < _SHIFTED)
 
     def batch(self, seed: int, number: int) -> "Iterator[int]":
         """Puts each row of a batch in the network's `row`, and yields its class.
@@ -171,8 +173,10 @@ class Learner:
             self.if_recognised = _SHRINK_TO_BASE if b == b"\0\x80" * (len(b) // 2) else _SHRINK_TO_ADAPTER
             self.shrinkage = _SHRINK_UNRECOGNISED
         for slot in range(_BATCH if total else 0):
-            chance = sha256(struct.pack("<IIB", seed, number, slot)).digest()
-            index = (slot * total + (chance[0] | chance[1] << 8 | chance[2] << 16) % total) // _BATCH
+            random_bits = sha256(struct.pack("<IIB", seed, number, slot)).digest()
+            index = (
+                slot * total + (random_bits[0] | random_bits[1] << 8 | random_bits[2] << 16) % total
+            ) // _BATCH
             label, index = _place(sizes, index)
             if index < counts[label]:
                 self.read(self.rows, label, index)
@@ -181,7 +185,7 @@ class Learner:
                     if self.network.top == label:
                         self.shrinkage = self.if_recognised
             elif self.stand_ins:
-                self.draw(self.stand_ins, label, chance)
+                self.draw(self.stand_ins, label, random_bits)
             yield label
 
     def step(self, seed: int, number: int, rate: int) -> int:

@@ -13,7 +13,7 @@ if False:
 
 
 _FEW = const(8)
-_FOR_TEXT = const(("stages.attention", "stages.feedforward", "stages.head", "jobs", "pipeline"))
+_FOR_TEXT = const(("stages.attention", "stages.feedforward", "stages.head", "jobs", "modes.pipeline"))
 
 
 def load(
@@ -51,17 +51,17 @@ def load(
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         borrow("flock.storage").discard(held)
         raise
-    borrow("flockcore.shard", False)  # which only the loader needed
+    borrow("flockcore.formats", False)  # which only the loader needed
     by_number = dict(zip([entry[0] for entry in held], loaded))
     if 0 in by_number and not is_classifier:
         __import__("flock.jobs")  # only the lead needs it
     # Only now, since a small board has no room for a mode beside the loader.
     if mode:
-        kind = borrow("flock.modes." + mode).Shard
+        kind = borrow("flock.modes." + mode).Worker
     else:
-        from flock.pipeline import Shard
+        from flock.modes.pipeline import PipelineWorker
 
-        kind = Shard
+        kind = PipelineWorker
     shard = kind(node, by_number, owners, in_flight, streams, *settings)
     if stages.roomy:
         node.pause()

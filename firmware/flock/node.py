@@ -25,7 +25,7 @@ if False:
     from typing import Any
 
     from flock.links.console import Console
-    from flock.pipeline import Shard
+    from flock.modes.pipeline import PipelineWorker
     from flockcore.frames import Buffer
 
     Caller = tuple[int, int, int]  # the host's address, its plan, the call's ticket
@@ -50,7 +50,7 @@ class Node:
         self.link = link  # to other boards; None if it would not start
         self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
         self.calls = Calls(self)
-        self.shard: Shard | None = None
+        self.shard: PipelineWorker | None = None
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call
         self.host = self.lease = 0  # the id of the host that it serves, and for how many more beats

@@ -36,7 +36,7 @@ def load(model: "Any", about: "Any") -> None:
     model._starts = [each[1] for each in about["stages"]]
     files = [(_FOLDER + each[0], _FOLDER + each[1]) for each in about["stages"]]
     model._network = network = Network(stages.load(files, 1, 1, 1, True))
-    borrow("flockcore.shard")  # which only the loader needed
+    borrow("flockcore.formats")  # which only the loader needed
     if not learned.shared:
         learned.shared = learned.Store(about["learned"], network.classes, network.features, about["room"])
     model._store = learned.shared

@@ -39,7 +39,7 @@ from flockcore import const, messages
 if False:
     from typing import Any
 
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _SLICE_MS = const(4)
 
@@ -73,7 +73,7 @@ class Calls(calls.Calls):
         if held or mode[:1] != ["federated"]:
             raise ValueError("a deployed board only takes part in rounds")
         self.release()
-        shard = borrow("flock.modes.federated").Shard
+        shard = borrow("flock.modes.federated").Worker
         self.node.learner.interrupt()
         serving = shard(self.node, {}, owners, in_flight, streams, *mode[1:])
         borrow("flock.loading").serve(self.node, serving, fast)

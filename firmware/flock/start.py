@@ -24,7 +24,7 @@ if False:
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
 _DEPLOYED = const("/espflock/model/model.json")
-_BORROWED = const(("flock.loading", "flock.storage", "flock.stages.loader", "flockcore.shard"))
+_BORROWED = const(("flock.loading", "flock.storage", "flock.stages.loader", "flockcore.formats"))
 _PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
@@ -95,7 +95,7 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     if deployed:
         about["deployed"] = deployed["deployed"]
     about["filesystem"] = bdev.info()[3]  # os.statvfs would follow every file's blocks
-    __import__("flock.pipeline")
+    __import__("flock.modes.pipeline")
     about.update(borrow("flock.tier").choose())
     gc.collect()
     for name in ("flock.stages.attention", "flock.stages.feedforward"):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from espflock.errors import UserError
 
+FilePath = str | Path
+
 
 class WriteError(UserError, OSError):
     """The disk is full, or the place cannot be written to. The file is as it was."""

@@ -16,12 +16,12 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.devices.flashing import repl
 from espflock.devices.flashing.ownership import DEPLOYED
 from espflock.errors import RunError, UserError
 from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
+from espflock.modes.opened import Model
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with
 from tests.sensors import at_the_prompt, predictions, random_classifier, random_rows

@@ -9,7 +9,6 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.cli import main
 from espflock.devices.flashing.ownership import DEPLOYED
 from espflock.devices.known import update_known
@@ -19,6 +18,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier import conversion, deployed
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
+from espflock.modes.opened import Model
 from espflock.sim.quirks import Quirks
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with, main_py, name_of

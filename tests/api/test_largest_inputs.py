@@ -8,13 +8,13 @@ import serial
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.devices.firmware import room_for_a_program
 from espflock.devices.profiles import profile
 from espflock.errors import UserError
 from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
+from espflock.modes.opened import Model
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, random_classifier
 from tests.tiny import tiny_shape, write_tiny_model

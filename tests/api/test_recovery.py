@@ -12,6 +12,7 @@ import pytest
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
+from espflock.cluster import connection
 from espflock.demo import SHIP_LOG
 from espflock.errors import RunError
 from espflock.runs.record import Run, list_runs
@@ -105,7 +106,7 @@ def train(options):
 @pytest.fixture
 def struck_at(monkeypatch):
     """Once a run on `--sim` ends, holds when each mishap struck."""
-    struck, start = {}, api.boards.virtual_boards
+    struck, start = {}, connection.virtual_boards
 
     @contextlib.contextmanager
     def watched(*arguments, **options):
@@ -113,7 +114,7 @@ def struck_at(monkeypatch):
             yield boards
             struck.update(boards.struck())
 
-    monkeypatch.setattr(api.boards, "virtual_boards", watched)
+    monkeypatch.setattr(connection, "virtual_boards", watched)
     return struck
 
 
@@ -211,8 +212,8 @@ def test_a_dead_board_is_named_in_3_s_and_replaced_in_30(train, struck_at, usb):
 
 
 def test_slow_kernels_and_flash_writes_are_not_taken_for_death(train, monkeypatch):
-    files, long_kernel = api.boards.board_files, in_mid_run("__import__('time').sleep_ms(2000)")
-    monkeypatch.setattr(api.boards, "board_files", lambda *arguments: long_kernel(files(*arguments)))
+    files, long_kernel = connection.board_files, in_mid_run("__import__('time').sleep_ms(2000)")
+    monkeypatch.setattr(connection, "board_files", lambda *arguments: long_kernel(files(*arguments)))
     result = train(Where("2xesp32", faults="slow=1x10@1", paced=True), tokens=128)
     assert result["recoveries"] == 0
     assert result["tokens_per_s"] < result["plan"]["estimate"]["tokens_per_s"] / 4

@@ -162,7 +162,7 @@ def test_files_may_move(unbroken):
 
 def kill_and_resume(model, where, kills, tokens, context):
     """Two kills in three wait for a new window. The others come at any time after the tool starts."""
-    chance = random.Random(kills)
+    rng = random.Random(kills)
     command = [model, "my.txt", "--val=val.txt", f"--tokens={tokens}", f"--context={context}", *where]
     common = [*TOOL, "train", "--checkpoint-seconds=0", "--json"]
     expected = outcome(train(model=model, tokens=tokens, context=context, runs="unbroken"))
@@ -176,12 +176,12 @@ def kill_and_resume(model, where, kills, tokens, context):
         with subprocess.Popen([*common, *command], stdout=subprocess.DEVNULL) as tool:
             try:
                 if kill % 3 == 2:
-                    time.sleep(chance.uniform(0, starting_s))
+                    time.sleep(rng.uniform(0, starting_s))
                 else:
-                    target = done + chance.randint(1, 3)
+                    target = done + rng.randint(1, 3)
                     until(lambda target=target: windows() >= target or tool.poll() is not None, 120)
                     starting_s = time.monotonic() - started
-                    time.sleep(chance.uniform(0, 0.02))
+                    time.sleep(rng.uniform(0, 0.02))
                 assert tool.poll() is None
             finally:
                 tool.kill()

@@ -10,11 +10,11 @@ import serial
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
 from espflock.models.reference import Reference
 from espflock.models.tokenizer.board_file import board_file
+from espflock.modes.opened import Model
 from espflock.sim.quirks import Quirks
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py

@@ -80,16 +80,16 @@ def earlier_air(train):
     return air
 
 
-def junk(chance, members, recordings):
+def junk(rng, members, recordings):
     """Random, truncated or replayed."""
-    recorded = chance.choice(chance.choice(recordings))
-    kind = chance.randrange(6)
+    recorded = rng.choice(rng.choice(recordings))
+    kind = rng.randrange(6)
     if kind < 2:
-        source = chance.choice(members) if kind else chance.randbytes(6)
-        size = 1470 if chance.random() < 0.1 else chance.randrange(1, 251)
-        return Frame(source, chance.choice([*members, BROADCAST]), chance.randbytes(size), CHANNEL)
+        source = rng.choice(members) if kind else rng.randbytes(6)
+        size = 1470 if rng.random() < 0.1 else rng.randrange(1, 251)
+        return Frame(source, rng.choice([*members, BROADCAST]), rng.randbytes(size), CHANNEL)
     if kind == 2:
-        return replace(recorded, payload=recorded.payload[: chance.randrange(1, len(recorded.payload))])
+        return replace(recorded, payload=recorded.payload[: rng.randrange(1, len(recorded.payload))])
     return replace(recorded, destination=BROADCAST) if kind == 3 else recorded
 
 
@@ -118,7 +118,7 @@ def room(tmp_path):
 @pytest.mark.parametrize("ports", [2, 1], ids=["all on ports", "one on a port"])
 def test_neighbours_and_junk_change_nothing(train, reference_hash, earlier_air, room, ports):
     medium, others = room
-    chance = random.Random(ports)
+    rng = random.Random(ports)
     with boards_with(BOARDS, key=KEY, medium=medium) as boards, medium.listen() as air:
         until(lambda: any(frame.source in boards.macs for frame in air))
         ours, looked_at, sent = [], 0, 0
@@ -128,7 +128,7 @@ def test_neighbours_and_junk_change_nothing(train, reference_hash, earlier_air, 
             latest, looked_at = air[looked_at:], len(air)
             ours.extend(frame for frame in latest if frame.source in boards.macs)
             for _ in range(count):
-                medium.inject(junk(chance, boards.macs, [earlier_air, ours, ours[-20:]]))
+                medium.inject(junk(rng, boards.macs, [earlier_air, ours, ours[-20:]]))
             sent += count
 
         class Jammer(Script):
@@ -159,11 +159,11 @@ def test_neighbours_and_junk_change_nothing(train, reference_hash, earlier_air, 
 
 def test_a_crowd_of_strangers_takes_no_memory_from_a_full_board(micropython, monkeypatch):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython))
-    chance = random.Random(0)
+    rng = random.Random(0)
     with boards_with(BOARDS, {0: LOCKED_TABLE, 1: LOCKED_TABLE}) as boards:
         before = write(boards.ports)
         for _ in range(500):
-            boards.medium.inject(Frame(chance.randbytes(6), BROADCAST, chance.randbytes(40), CHANNEL))
+            boards.medium.inject(Frame(rng.randbytes(6), BROADCAST, rng.randbytes(40), CHANNEL))
             time.sleep(0.001)
         after = write(boards.ports)
     assert after["tokens"] == reference_tokens()

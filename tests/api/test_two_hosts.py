@@ -9,9 +9,9 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.boards import connect
 from espflock.cluster import discovery
-from espflock.cluster.anchors import find_deployed
+from espflock.cluster.connection import connect
+from espflock.cluster.fixed_boards import find_deployed
 from espflock.cluster.recovery import Failure
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from espflock.api.session import Model
 from espflock.bench import baselines, callgrind, kernels
 from espflock.bench.emulator import ARCHITECTURES, emulated_kernels
 from espflock.bench.program import Pointer
@@ -21,6 +20,7 @@ from espflock.cli import main
 from espflock.devices.firmware import TIERS
 from espflock.devices.profiles import profile
 from espflock.models.reference import Reference
+from espflock.modes.opened import Model
 from tests.conftest import missing
 from tests.tiny import tiny_shape, write_tiny_model
 

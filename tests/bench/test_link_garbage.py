@@ -26,7 +26,7 @@ sys.modules.update(time=time, machine=machine, espnow=object, esp32=object)
 from flock.links.radio import Radio
 from flock.links.wires import Wires
 from flock.node import Node
-from flock.pipeline import Shard
+from flock.modes.pipeline import PipelineWorker
 from flockcore import frames, messages
 
 class Idle:
@@ -72,7 +72,8 @@ def garbage(link, vector_bytes, settling=32, measured=320):
     nodes = []
     for side in (0, 1):
         node = Node({}, macs[side], Idle(), link(macs[side], macs[1 - side], rings[side], rings[1 - side]))
-        node.shard = Shard(node, {stage: Idle() for stage in range(2 + side, len(owners), 2)}, owners, 1, 1)
+        stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
+        node.shard = PipelineWorker(node, stages, owners, 1, 1)
         nodes.append(node)
     nodes[0].shard.post(messages.ACTIVATION, 0, 2, 0, vector_bytes)
 

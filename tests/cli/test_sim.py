@@ -64,12 +64,12 @@ def shows(console, text):
 
 
 def write_recordings():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for label, swing in SWINGS.items():
         Path("recordings", label).mkdir(parents=True)
         for take in range(3):
             rows = np.outer(np.sin(np.arange(200) * np.pi / 2 + take), swing) + np.eye(6)[2]
-            rows += chance.normal(0, 0.05, rows.shape)
+            rows += rng.normal(0, 0.05, rows.shape)
             path = f"recordings/{label}/{take}.csv"
             np.savetxt(path, rows, delimiter=",", header="ax,ay,az,wx,wy,wz", comments="")
 

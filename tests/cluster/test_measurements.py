@@ -3,15 +3,16 @@ import json
 import numpy as np
 import pytest
 
-from espflock.api.boards import Where, connect
 from espflock.bench.emulator import ARCHITECTURES, EmulatedModule
 from espflock.cluster import findings, measurements, timings
 from espflock.cluster.board import Board
+from espflock.cluster.connection import connect
 from espflock.cluster.links import Radio, Traffic
 from espflock.cluster.measurements import Measurement
-from espflock.cluster.speeds import Slowness
+from espflock.cluster.where import Where
 from espflock.devices.firmware import sources
 from espflock.devices.profiles import profile as profile_named
+from espflock.devices.speeds import Slowness
 from espflock.models.kernel_costs import Call, instructions
 from espflock.progress import Observer
 

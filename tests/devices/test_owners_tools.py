@@ -24,9 +24,9 @@ def start_firmware(port):
             assert cluster.now < 20_000, gateway.text
 
 
-def commands(folder, chance):
+def commands(folder, rng):
     """Ten, each with what it must print."""
-    data = chance.randbytes(100)
+    data = rng.randbytes(100)
     (folder / "data").write_bytes(data)
     looks = [
         ("mpremote", "sha256sum :a", hashlib.sha256(data).hexdigest()),
@@ -37,7 +37,7 @@ def commands(folder, chance):
         ("ampy", "ls", "/main.py"),
         ("ampy", "mkdir made", ""),
     ]
-    chance.shuffle(looks)
+    rng.shuffle(looks)
     return [("mpremote", "cp data :a", ""), ("ampy", "put data b", ""), *looks, ("ampy", "rm a", "")]
 
 

@@ -102,7 +102,7 @@ def test_report_04_a_radio_that_refuses_a_rate_goes_on_at_the_default():
 
 def test_report_05_frames_with_a_members_address_change_nothing():
     """espressif/esp-idf#8574. Lost frames are acknowledged by the radio, and damaged ones are delivered."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     with (
         boards_with(Where("2xesp32", faults="loss=0.02,corrupt=0.03")) as boards,
         boards.medium.listen() as air,
@@ -112,9 +112,9 @@ def test_report_05_frames_with_a_members_address_change_nothing():
             def advance(self, count, loss=None):
                 frame = air[-1]
                 altered = frame.payload[:-1] + bytes([frame.payload[-1] ^ 1])
-                for payload in (altered, chance.randbytes(1470), chance.randbytes(60), frame.payload):
+                for payload in (altered, rng.randbytes(1470), rng.randbytes(60), frame.payload):
                     boards.medium.inject(replace(frame, payload=payload))
-                boards.medium.inject(chance.choice(air))
+                boards.medium.inject(rng.choice(air))
 
         assert write(boards.ports[:1], Forger())["tokens"] == reference_tokens()
         assert all(board.frames_lost and not board.resets for board in boards.statistics())

@@ -8,15 +8,16 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.boards import connect
 from espflock.api.planning import generating_workload
-from espflock.api.session import Model, open_session
 from espflock.cluster import discovery, health, measurements
+from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
 from espflock.devices import firmware
 from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.profiles import profile
 from espflock.devices.settings import Network, board_files
+from espflock.modes.opened import Model
+from espflock.modes.session import open_session
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 from espflock.sim.medium import shared_medium
@@ -253,7 +254,7 @@ def test_the_host_waits_for_a_board_that_boots_slowly(monkeypatch):
     assert result["tokens"] == reference_tokens() and result["recoveries"] == 1
 
 
-ANCHOR = """
+FIXED_BOARD = """
     from flock.rounds import Model
     import network, time
     station = network.WLAN(network.STA_IF)
@@ -268,15 +269,15 @@ ANCHOR = """
 
 @pytest.mark.long
 def test_a_board_follows_an_anchor_and_not_its_recording():
-    def anchor(files):
-        return main_py(ANCHOR)(files) | deployed_files(random_classifier((3, 2)))
+    def fixed_board(files):
+        return main_py(FIXED_BOARD)(files) | deployed_files(random_classifier((3, 2)))
 
     def channels_of_heartbeats():
         return [each.channel for each in air if each.source == boards.macs[0] and len(each.payload) == 83]
 
     options = {"key": bytes(16), "medium": None}
     with shared_medium() as options["medium"], options["medium"].listen() as air:
-        with boards_with("2xesp32-s3", {1: anchor}, expected=1, **options) as boards:
+        with boards_with("2xesp32-s3", {1: fixed_board}, expected=1, **options) as boards:
             boards.access_point(9)
             until(lambda: any(frame.channel == 9 for frame in air[-3:]) and len(air) > 20)
             with connect(Where(ports=boards.ports[:1]), Observer()) as (cluster, [board]):
@@ -330,7 +331,7 @@ def test_a_c6_sends_at_the_quick_rate():
 
 def test_a_plan_counts_the_flash_that_a_board_has(monkeypatch):
     larger = dataclasses.replace(profile("esp32-s3"), filesystem=14 << 20)
-    monkeypatch.setattr("espflock.api.boards.parse_boards", lambda _: [larger])
+    monkeypatch.setattr("espflock.cluster.connection.parse_boards", lambda _: [larger])
     with connect(Where("esp32-s3"), Observer()) as (_, found):
         [offer] = measurements.offers(found, {})
     assert offer.profile.filesystem == 2 << 20 and offer.holds(0, 13 << 20) and not offer.holds(0, 14 << 20)

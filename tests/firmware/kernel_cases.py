@@ -183,9 +183,9 @@ def softmax():
 
 
 def softmax_backward():
-    shares = np.array([32768, 0, 0, 0, 8193, 8192, 1, 16384], "<i4")
+    probabilities = np.array([32768, 0, 0, 0, 8193, 8192, 1, 16384], "<i4")
     for fill in FILLS:
-        yield 4, 2, shares, values(8, 30, fill, high=2**30)
+        yield 4, 2, probabilities, values(8, 30, fill, high=2**30)
 
 
 def tally():
@@ -202,9 +202,9 @@ def rescale():
 def draw():
     free = np.zeros(3, "<i4")
     for seed, stream, position in [(0, 0, 0), (2**30 - 1, 255, 8191), (12345, 1, 2)]:
-        for share in (1 << 20, 77777, 1):
-            yield 512, seed, np.full(512, share, "<i4"), 512 * share, stream, position, free
+        for probability in (1 << 20, 77777, 1):
+            yield 512, seed, np.full(512, probability, "<i4"), 512 * probability, stream, position, free
     yield 3, 7, values(3, 0, "zero"), 1 << 29, 0, 0, free
-    shares = np.array([5, 9, 5, 0, 5, 9], "<i4") << 20
+    probabilities = np.array([5, 9, 5, 0, 5, 9], "<i4") << 20
     for seed, (before, least, ties) in itertools.product(range(4), [(0, 5, 1), (9, 5, 2), (0, 9, 0)]):
-        yield 6, seed, shares, 30 << 20, 0, 0, np.array([before << 20, least << 20, ties], "<i4")
+        yield 6, seed, probabilities, 30 << 20, 0, 0, np.array([before << 20, least << 20, ties], "<i4")

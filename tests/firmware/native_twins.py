@@ -5,7 +5,7 @@ import numpy as np
 from espflock.models.quantise import Matrix
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
-from flockcore.shard import padded
+from flockcore.formats import padded
 from tests.firmware import twins
 from tests.firmware.twins import read, write
 

@@ -50,7 +50,7 @@ before = gc.mem_alloc()
 from flock import borrow, stages
 from flock.learner import Learner, Network, RowsFile
 network = Network(stages.load({write_files(tmp_path, model, adapter)}, 1, 1, 1, True))
-borrow("flockcore.shard")
+borrow("flockcore.formats")
 learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
 gc.collect()
 report(gc.mem_alloc() - before)

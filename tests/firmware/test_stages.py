@@ -186,7 +186,7 @@ def test_batches_and_every_kind_of_update_give_the_bits_of_the_reference(
 ):
     learner = Reference(model, Adapter.fresh(model, 3, 0, targets))
     learner.train(range(20), 9999)
-    adapter = learner.adapter.anchored(learner.adapter)
+    adapter = learner.adapter.with_prior(learner.adapter)
     batch = [(list(range(0, 320, 7)), 256), ([4, 5], 1), (list(range(99, 170)), 100)]
     updates = [MEASURE, Update(2621, 3000, 0, 2), Update(65535, 65535, 65535), Update(2621, 0, 5000)]
     script = f"""
@@ -202,7 +202,7 @@ for fields in {[tuple(update) for update in updates]}:
         for tokens, weight in batch:
             reference.learn(tokens, 0, weight)
         squares = reference.update(update)
-        held = (reference.adapter, reference.adapter.anchor.importance)
+        held = (reference.adapter, reference.adapter.prior.importance)
         expected.append([list(squares), *([b.hex() for i in range(6) if (b := a.blob(i))] for a in held)])
     assert run(micropython, tmp_path, script) == expected
     assert expected[0][1] == [blob.hex() for i in range(6) if (blob := adapter.blob(i))]
@@ -230,7 +230,7 @@ report([list(head.scratch.powers), list(stages.feedforward.SIGMOIDS)])
 def test_a_token_makes_no_garbage(micropython32, tmp_path, model):
     adapter = Adapter.fresh(model, 2, 0)
     script = f"""
-load({write_files(tmp_path, model, adapter.anchored(adapter))}, 80, 3, 1, True)
+load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True)
 tokens = list(range(0, 320, 4))
 losses, tops, update = tokens[:], tokens[:], update_of(2621, 99, 99)
 def work():

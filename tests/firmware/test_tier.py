@@ -3,7 +3,7 @@
 import pytest
 
 from espflock.api import Where
-from espflock.api.boards import connect
+from espflock.cluster.connection import connect
 from espflock.devices.firmware import TIER_MARKER, cross_compile, sources, tier_of
 from espflock.devices.profiles import profiles
 from espflock.progress import Observer

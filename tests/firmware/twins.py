@@ -171,8 +171,8 @@ def scale(count, rate, gradient, clip, down, out):
     write(gradient, ar.scale(values, rate, clip))
 
 
-def consolidate(count, pull, masters, steps, anchor, importance):
-    now, then, weights = (rows_of(buffer, 1, count)[0] for buffer in (masters, anchor, importance))
+def consolidate(count, pull, masters, steps, prior, importance):
+    now, then, weights = (rows_of(buffer, 1, count)[0] for buffer in (masters, prior, importance))
     if pull < 0:
         write(importance, ar.gain_importance(weights, read(steps, count)) + 32768, kind="<u2")
     write(steps, ar.pull_back(read(steps, count), now - then, weights, pull) * (pull >= 0))
@@ -199,14 +199,16 @@ def softmax(count, exponent, scores, vectors, powers, bits):
             whole = ar.powers_of(Vector(read(scores, count), exponent))
             write(scores, whole >> 15)
             return (whole & 32767).sum().item()
-        shares, mass = ar.softmax(Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits)
-    write(scores, shares)
+        probabilities, mass = ar.softmax(
+            Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits
+        )
+    write(scores, probabilities)
     return mass[-1].item()
 
 
-def softmax_backward(count, vectors, shares, slopes):
-    runs = [read(buffer, vectors * count).reshape(-1, count) for buffer in (shares, slopes)]
-    write(slopes, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
+def softmax_backward(count, vectors, probabilities, gradients):
+    runs = [read(buffer, vectors * count).reshape(-1, count) for buffer in (probabilities, gradients)]
+    write(gradients, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
 
 
 def tally(count, shift, source, least, by_mass):
@@ -218,8 +220,8 @@ def rescale(count, sums, scales):
     write(sums, (read(sums, count) >> 8) * read(scales, count, kind="u1"))
 
 
-def draw(count, seed, shares, mass, stream, position, limits):
-    values, (before, least, ties) = read(shares, count), read(limits, 3)
+def draw(count, seed, probabilities, mass, stream, position, limits):
+    values, (before, least, ties) = read(probabilities, count), read(limits, 3)
     counted = (values > least) | (values == least) & (np.cumsum(values == least) <= ties)
     return ar.draw(np.append(before, values * counted), mass, seed, stream, position, 0) - 1
 
@@ -231,17 +233,17 @@ def normalise(count, factor, x, gain, unit, out):
     return give(out, ar.multiply(vector, ar.gain_of(norm)))
 
 
-def normalise_backward(count, shift, slope, unit, out):
+def normalise_backward(count, shift, gradient, unit, out):
     assert shift == (count - 1).bit_length()
     return give(
-        out, ar.normalise_backward(packed(slope, count), packed(unit, count), packed(unit, 1, count + 1))
+        out, ar.normalise_backward(packed(gradient, count), packed(unit, count), packed(unit, 1, count + 1))
     )
 
 
-def swiglu(count, slopes, gate, up, out, sigmoids):
+def swiglu(count, gradients, gate, up, out, sigmoids):
     with mock.patch.object(ar, "SIGMOIDS", read(sigmoids, 129, kind="<u2")):
         hidden, by_up, by_gate = ar.swiglu(packed(gate, count), packed(up, count))
-    if slopes:
+    if gradients:
         write_packed(gate, by_up)
         write_packed(up, by_gate)
     return give(out, hidden)

@@ -9,7 +9,7 @@ from flockcore.delivery import Endpoint
 TICKS = 0x3FFFFFFF
 
 
-class Chance:
+class Rng:
     """The same numbers on every interpreter."""
 
     def __init__(self, seed):
@@ -27,7 +27,7 @@ class Network:
     """Two endpoints, 1 and 2, over a link whose faults are given in percent."""
 
     def __init__(self, seed=0, loss=0, repeats=0, delay=1, start=0):
-        self.chance = Chance(seed)
+        self.rng = Rng(seed)
         self.loss, self.repeats, self.delay = loss, repeats, delay
         self.start, self.elapsed = start, 0
         self.flying, self.recording = [], []
@@ -36,15 +36,15 @@ class Network:
         self.boot(2)
 
     def boot(self, address):
-        self.ends[address] = Endpoint(address, self.transmit, self.chance.bytes)
+        self.ends[address] = Endpoint(address, self.transmit, self.rng.bytes)
 
     def transmit(self, frame):
         assert frames.is_frame(frame)
         if self.recording is not None:
             self.recording.append(bytes(frame))
-        for _ in range(1 + (self.chance.below(100) < self.repeats)):
-            if self.chance.below(100) >= self.loss:
-                self.flying.append((self.elapsed + self.chance.below(self.delay), bytes(frame)))
+        for _ in range(1 + (self.rng.below(100) < self.repeats)):
+            if self.rng.below(100) >= self.loss:
+                self.flying.append((self.elapsed + self.rng.below(self.delay), bytes(frame)))
 
     def now(self):
         return (self.start + self.elapsed) & TICKS
@@ -105,9 +105,9 @@ def check_no_board_has_the_hosts_or_everyones_address():
 
 
 def check_lines_of_every_size_are_safe_for_a_console():
-    chance = Chance(1)
+    rng = Rng(1)
     for size in range(frames.MAX_FRAME - frames.HEADER + 1):
-        frame = frames.build(frames.CAST, 1, 2, chance.bytes(size))
+        frame = frames.build(frames.CAST, 1, 2, rng.bytes(size))
         line = lines.encode_line(lines.TO_HOST, frame)
         assert len(line) % 64 and len(line) <= lines.MAX_LINE
         assert min(line[:-1]) > 32 and line.count(b"#") == 1
@@ -117,21 +117,21 @@ def check_lines_of_every_size_are_safe_for_a_console():
 
 
 def check_a_wire_resynchronises_after_noise_and_lost_bytes():
-    chance = Chance(2)
+    rng = Rng(2)
     stream, intact = b"", []
     for _ in range(150):
-        frame = bytes(frames.build(frames.CAST, 1, 2, b"\xa5\x05\xfa" + chance.bytes(chance.below(200))))
+        frame = bytes(frames.build(frames.CAST, 1, 2, b"\xa5\x05\xfa" + rng.bytes(rng.below(200))))
         data = bytes(wire.wrap(frame))
-        harm = chance.below(4)
+        harm = rng.below(4)
         if harm == 0:
-            data = data[: chance.below(len(data))]
+            data = data[: rng.below(len(data))]
         else:
             intact.append(frame)
-        stream += chance.bytes(chance.below(9) * (harm == 1)) + data
+        stream += rng.bytes(rng.below(9) * (harm == 1)) + data
     stream += bytes(300)
     unwrapper, found = wire.Unwrapper(), []
     while stream:
-        size = 1 + chance.below(90)
+        size = 1 + rng.below(90)
         unwrapper.pending += stream[:size]
         stream = stream[size:]
         while frame := unwrapper.take():
@@ -146,7 +146,7 @@ def check_messages_arrive_whole_once_and_in_order():
         sent = {1: [], 2: []}
         for size in (1, 220, 221, 222, 442, 443, 900, 130, 130, 130, 130, 130):
             for source in (1, 2):
-                sent[3 - source].append(network.chance.bytes(size))
+                sent[3 - source].append(network.rng.bytes(size))
                 network.ends[source].send(3 - source, sent[3 - source][-1])
                 network.step()
         network.settle()
@@ -243,7 +243,7 @@ def check_a_wrapped_sequence_agrees_a_new_connection():
     sender, receiver = network.ends[1].senders[2], network.ends[2].receivers[1]
     first = sender.connection
     sender.sequence = receiver.sequence = 65530
-    long = network.chance.bytes(3000)
+    long = network.rng.bytes(3000)
     network.ends[1].send(2, long)
     network.settle()
     assert network.got[2] == [b"open", long]

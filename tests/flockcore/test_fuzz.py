@@ -17,7 +17,7 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
 from espflock.devices.console import Arrival
 from espflock.progress import Observer
-from flockcore import frames, lines, membership, messages, shard, wire
+from flockcore import formats, frames, lines, membership, messages, wire
 from flockcore.delivery import Endpoint
 
 MAC = bytes([2, 0, 0, 0, 0, 1])
@@ -106,12 +106,12 @@ def test_any_frame_can_be_put_in_words(frame):
 
 
 def stage_file(kind, body):
-    header = struct.pack(shard.HEADER, shard.STAGE_MAGIC, kind, 0, 8, 8, 1, 8, 0, 0)
-    return header + shard.checksum(header) + body + shard.checksum(body)
+    header = struct.pack(formats.HEADER, formats.STAGE_MAGIC, kind, 0, 8, 8, 1, 8, 0, 0)
+    return header + formats.checksum(header) + body + formats.checksum(body)
 
 
 def read_stage(data):
-    reader = shard.Reader(io.BytesIO(data).readinto)
+    reader = formats.Reader(io.BytesIO(data).readinto)
     body = reader.take(16)
     reader.verify()
     return body
@@ -138,15 +138,15 @@ def test_any_other_stage_is_refused(data):
         read_stage(data)
 
 
-STAGE = shard.Header(shard.ATTENTION, False, 2, 2)
+STAGE = formats.Header(formats.ATTENTION, False, 2, 2)
 
 
 def adapter_blob(rank, extra=0):
     data = STAGE.pack_adapter(rank).ljust(STAGE.adapter_bytes(rank) - 4 + extra, b"\x80")
-    return data + shard.checksum(data)
+    return data + formats.checksum(data)
 
 
-ranks = st.integers(1, shard.MAX_RANK)
+ranks = st.integers(1, formats.MAX_RANK)
 
 
 @given(
@@ -154,7 +154,7 @@ ranks = st.integers(1, shard.MAX_RANK)
     noise
     | with_a_flipped_bit(ranks.map(adapter_blob))
     | st.builds(adapter_blob, ranks, st.sampled_from([-2, -1, 1, 16]))
-    | st.sampled_from([0, shard.MAX_RANK + 1, 255]).map(adapter_blob),
+    | st.sampled_from([0, formats.MAX_RANK + 1, 255]).map(adapter_blob),
 )
 def test_only_a_whole_adapter_passes(rank, other):
     assert STAGE.check(adapter_blob(rank)) == rank
@@ -167,9 +167,9 @@ def test_an_endpoint_takes_any_frames_at_any_time(arrivals, seed):
     def transmit(frame):
         assert frames.is_frame(frame)
 
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     # Ids as few as those of the frames, so that many match.
-    endpoint = Endpoint(HOST, transmit, lambda _: bytes([chance.randrange(2), 0, 0]))
+    endpoint = Endpoint(HOST, transmit, lambda _: bytes([rng.randrange(2), 0, 0]))
     endpoint.send(BOARD, bytes(3 * ROOM))
     for frame, now in arrivals:
         endpoint.poll(now)

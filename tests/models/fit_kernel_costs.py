@@ -58,7 +58,7 @@ def real_calls():
             tempfile.TemporaryDirectory() as folder,
         ):
             stages.roomy, adapter = roomy, Adapter.fresh(model, rank, 0)
-            files = write_files(Path(folder), model, adapter.anchored(adapter), [0, 3, 4, -1])
+            files = write_files(Path(folder), model, adapter.with_prior(adapter), [0, 3, 4, -1])
             embedding, *middle, head = stages.load(files, 64, 1, 1, True)
             x = bytearray(2 * shape.dim + 2)
             for position in [0, 1, *range(max(POSITIONS) + 1)]:

@@ -60,8 +60,8 @@ def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_pat
     for line in SHIP_LOG_HELD_OUT.read_text().splitlines():
         tokens = [*tokenizer(line).input_ids, tokenizer.eos_token_id]
         for window in (tokens[at : at + 65] for at in range(0, len(tokens) - 1, 64)):
-            chances = torch.tensor(logits_of(model, window[:-1])).log_softmax(1)
-            losses += (-chances[range(len(window) - 1), window[1:]]).tolist()
+            log_p = torch.tensor(logits_of(model, window[:-1])).log_softmax(1)
+            losses += (-log_p[range(len(window) - 1), window[1:]]).tolist()
     before, after = trained["loss_before"], trained["loss_after"]
     print(f"{name}: {before:.4f} untuned, {after:.4f} tuned, {np.mean(losses):.4f} PEFT, {merged:.4f} merged")
     assert after < before - 0.5

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from espflock import api
-from espflock.api.session import Model, base_of
 from espflock.demo import FABLES_TOKENIZER, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
@@ -14,6 +13,7 @@ from espflock.models.formats import llama2c
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.rescaling import rescaled
+from espflock.modes.opened import Model, base_of
 from espflock.progress import Observer
 
 ON_THE_PC = api.Where(reference=True)

@@ -42,7 +42,7 @@ def model_of(shape):
 def files_for(folder, shape, workload, indices=None):
     model = model_of(shape)
     adapter = Adapter.fresh(model, workload.rank, 0, workload.targets) if workload.rank else None
-    return write_files(folder, model, adapter.anchored(adapter) if workload.anchored else adapter, indices)
+    return write_files(folder, model, adapter.with_prior(adapter) if workload.has_prior else adapter, indices)
 
 
 def load_arguments(workload):
@@ -54,7 +54,7 @@ def load_arguments(workload):
     ("shape", "workload"),
     [
         (STORIES, TRAINING),
-        (STORIES, replace(TRAINING, targets=("gate", "down"), anchored=True)),
+        (STORIES, replace(TRAINING, targets=("gate", "down"), has_prior=True)),
         (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False)),
         (RAGGED, Workload(context=33, in_flight=33, streams=1, rank=5, training=True)),
         (RAGGED, Workload(context=9, in_flight=1, streams=1, rank=1, training=False)),

@@ -105,7 +105,7 @@ def test_losses_follow_the_float_model_with_and_without_an_adapter(shape):
     "name", ["layers.1.q", "layers.1.o", "layers.1.gate", "layers.1.up", "layers.1.down"]
 )
 @pytest.mark.parametrize("factor", "AB")
-def test_steps_point_down_the_float_models_slope(name, factor):
+def test_steps_point_down_the_float_models_gradient(name, factor):
     """Nothing in the last layer reaches a key or a value, so there the gradient is the exact one."""
     adapter = with_random_b(Adapter.fresh(MODEL, 1, 0))
     name = f"{name}.{factor}"
@@ -116,14 +116,14 @@ def test_steps_point_down_the_float_models_slope(name, factor):
         changed = replace(adapter, masters=adapter.masters | {name: masters})
         return FloatReference(changed.merged(LLAMA)).score(TOKENS)[0].sum()
 
-    slope = np.array([loss(i, 400) - loss(i, -400) for i in range(adapter.masters[name].size)])
+    gradient = np.array([loss(i, 400) - loss(i, -400) for i in range(adapter.masters[name].size)])
     reference = Reference(MODEL, adapter)
     reference.learn(TOKENS)
     squares = reference._factors[name].update(Update(rate_to_fixed(0.01)))
     length = gradient_length(squares.values.item(), squares.exponent.item())
-    assert length == pytest.approx(np.linalg.norm(slope) / 800 * 2**14, rel=0.05)
+    assert length == pytest.approx(np.linalg.norm(gradient) / 800 * 2**14, rel=0.05)
     step = (reference.adapter.masters[name] - adapter.masters[name]).ravel() / 2**14
-    assert -step @ slope / np.linalg.norm(step) / np.linalg.norm(slope) > 0.995
+    assert -step @ gradient / np.linalg.norm(step) / np.linalg.norm(gradient) > 0.995
     assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
 
 
@@ -162,8 +162,8 @@ def test_draws_follow_the_float_models_chances(temperature):
     for stage in reference.stages:
         x = stage.forward(x, {})
     draws = [reference.head.sample(x, temperature_to_fixed(temperature), seed, 0, 0) for seed in range(1500)]
-    chances = np.exp(FloatReference(llama).logits([1])[0] / temperature)
-    assert np.bincount(draws, minlength=8) / 1500 == pytest.approx(chances / chances.sum(), abs=0.035)
+    log_p = np.exp(FloatReference(llama).logits([1])[0] / temperature)
+    assert np.bincount(draws, minlength=8) / 1500 == pytest.approx(log_p / log_p.sum(), abs=0.035)
 
 
 @pytest.mark.parametrize(
@@ -177,14 +177,14 @@ def test_draws_follow_the_float_models_chances(temperature):
     ],
 )
 def test_top_k_and_then_top_p_keep_the_likeliest_in_proportion(limits, kept, monkeypatch):
-    chances = np.array([0.1, 0.35, 0.12, 0.25, 0.18])
+    log_p = np.array([0.1, 0.35, 0.12, 0.25, 0.18])
     head = Reference(MODEL).head
-    logits = arithmetic.Vector(np.rint(np.log2(chances) * 2**20).astype(np.int64)[None], np.array([[-20]]))
+    logits = arithmetic.Vector(np.rint(np.log2(log_p) * 2**20).astype(np.int64)[None], np.array([[-20]]))
     monkeypatch.setattr(head, "logits", lambda *_: logits)
     draws = [head.sample(None, 4096, seed, 0, 0, limits) for seed in range(1000)]
-    chances[np.argsort(-chances)[kept:]] = 0
-    assert set(draws) == set(np.flatnonzero(chances))
-    assert np.bincount(draws, minlength=5) / 1000 == pytest.approx(chances / chances.sum(), abs=0.04)
+    log_p[np.argsort(-log_p)[kept:]] = 0
+    assert set(draws) == set(np.flatnonzero(log_p))
+    assert np.bincount(draws, minlength=5) / 1000 == pytest.approx(log_p / log_p.sum(), abs=0.04)
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["seed", "stream", "position"])

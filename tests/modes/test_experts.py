@@ -7,7 +7,7 @@ from espflock.api import Where
 from espflock.cli import main
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError
-from espflock.models import panel
+from espflock.models import experts
 
 MODEL = "fables-mini"
 REFERENCE = Where(reference=True)
@@ -97,8 +97,8 @@ def test_mistakes_are_named(run, texts, tmp_path):
     shutil.copy(first, second)
     with pytest.raises(UserError, match="not the adapter of expert train"):
         write(REFERENCE, copy)
-    whole = (copy / panel.FILE).read_bytes()
+    whole = (copy / experts.FILE).read_bytes()
     for damaged in (b"", whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1])):
-        (copy / panel.FILE).write_bytes(damaged)
+        (copy / experts.FILE).write_bytes(damaged)
         with pytest.raises(UserError, match="is damaged"):
             write(REFERENCE, copy)

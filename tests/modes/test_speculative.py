@@ -21,8 +21,8 @@ def tokens(result):
 
 
 def test_the_table_learns_what_follows_and_the_board_reads_it_alike(micropython32, tmp_path):
-    chance = np.random.default_rng(0)
-    texts = chance.integers(0, 6, (200, 40)) * 5000
+    rng = np.random.default_rng(0)
+    texts = rng.integers(0, 6, (200, 40)) * 5000
     likeliest = (texts // 5000 + np.roll(texts, 2, axis=1) // 5000) % 6 * 5000
     likeliest[:, :2] = -1
     made = table.build(texts, likeliest, 36_000)
@@ -30,11 +30,11 @@ def test_the_table_learns_what_follows_and_the_board_reads_it_alike(micropython3
     assert len(made) == 36_000 and (guesses == likeliest)[:, 2:].mean() > 0.95
     (tmp_path / "table").write_bytes(made)
     script = f"""
-from flock.modes.speculative import Shard
+from flock.modes.speculative import SpeculativeWorker
 class Lead:
     table = [open("table", "rb").read()[at : at + 1536] for at in range(0, 36000, 1536)]
     entries, vocabulary = 12000, 65535
-print([Shard.guess(Lead, {texts[0].tolist()}[: end + 1]) for end in range(40)])
+print([SpeculativeWorker.guess(Lead, {texts[0].tolist()}[: end + 1]) for end in range(40)])
 """
     assert run_with_firmware(micropython32, tmp_path, script).strip() == str(guesses[0].tolist())
 

@@ -6,12 +6,12 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.session import Model
 from espflock.cli import main
 from espflock.cluster.links import Radio, Wires
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.modes import tensor
+from espflock.modes.opened import Model
 from espflock.modes.tensor import exchanges, slices
 from espflock.modes.tensor.exchanges import Action
 from tests.rig import boards_with
@@ -47,8 +47,8 @@ def every_board(monkeypatch):
 
 def noisy_adapter(model, path, **options):
     fresh = Adapter.fresh(Model.open(model, None).quantised, 3, 0, **options)
-    chance = np.random.default_rng(0)
-    masters = {name: chance.integers(-3000, 3000, each.shape) for name, each in fresh.masters.items()}
+    rng = np.random.default_rng(0)
+    masters = {name: rng.integers(-3000, 3000, each.shape) for name, each in fresh.masters.items()}
     dataclasses.replace(fresh, masters=masters).save(path)
     return path
 

@@ -93,6 +93,6 @@ def bench(micropython):
 
 @pytest.fixture
 def bench64(micropython64):
-    """For slow tests of what only the supervisor does."""
+    """For slow tests of what only the pool does."""
     with contextlib.ExitStack() as cleanup:
         yield Bench(probe(micropython64), cleanup)

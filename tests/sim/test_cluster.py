@@ -52,8 +52,8 @@ def tool(tmp_path):
     ) as process:
         try:
             assert process.stdout.readline() == "ready\n"
-            [process.supervisor] = children(process.pid)
-            process.boards = children(process.supervisor)
+            [process.pool] = children(process.pid)
+            process.boards = children(process.pool)
             assert len(process.boards) == 2 and list(tmp_path.iterdir())
             yield process
         finally:
@@ -65,17 +65,17 @@ def test_nothing_outlives_the_tool(bench64, tool, tmp_path, ending):
     os.killpg(tool.pid, ending)  # as a terminal does
     if ending == signal.SIGINT:
         assert tool.stdout.readline() == "[(), ()]\n"
-    bench64.until(lambda: not {tool.supervisor, *tool.boards} & processes().keys())
+    bench64.until(lambda: not {tool.pool, *tool.boards} & processes().keys())
     assert list(tmp_path.iterdir()) == []
 
 
 def test_boards_are_outside_the_terminals_process_group(tool):
-    assert tool.pid not in {os.getpgid(pid) for pid in (tool.supervisor, *tool.boards)}
+    assert tool.pid not in {os.getpgid(pid) for pid in (tool.pool, *tool.boards)}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 def test_boards_die_with_a_killed_supervisor(bench64, tool, tmp_path):
-    os.kill(tool.supervisor, signal.SIGKILL)
+    os.kill(tool.pool, signal.SIGKILL)
     bench64.until(lambda: not set(tool.boards) & processes().keys())
     tool.send_signal(signal.SIGINT)
     tool.wait()

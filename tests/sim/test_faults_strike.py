@@ -9,8 +9,8 @@ IDLING = """
     import machine, sys
     class Firmware:
         at_head = work = load = None
-    Firmware.Window = Firmware.Text = Firmware.Shard = Firmware.Calls = Firmware
-    sys.modules["flock.calls"] = sys.modules["flock.jobs"] = sys.modules["flock.pipeline"] = Firmware
+    Firmware.Window = Firmware.Text = Firmware.PipelineWorker = Firmware.Calls = Firmware
+    sys.modules["flock.calls"] = sys.modules["flock.jobs"] = sys.modules["flock.modes.pipeline"] = Firmware
     machine.idle()
 """
 

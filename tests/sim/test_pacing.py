@@ -107,7 +107,7 @@ def test_radios_share_the_air_at_their_own_rates(bench, rates, last_us):
 
 def test_a_pc_that_stalls_changes_no_time(bench64):
     def stall(cluster):
-        group = cluster._supervisor.pid
+        group = cluster._pool.pid
         os.killpg(group, signal.SIGSTOP)
         threading.Timer(0.5, os.killpg, (group, signal.SIGCONT)).start()
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from hashlib import shake_128
 from types import SimpleNamespace
 
+from flockcore.formats import checksum
 from flockcore.messages import UPDATE_LAYOUT
-from flockcore.shard import checksum
 
 VOCABULARY = 23
 END = 0
@@ -36,7 +36,7 @@ class Stage:
         self.spend = spend
         self.cache = {}
         self.saved = [None] * in_flight
-        self.slope = b""
+        self.gradient = b""
 
     def chain(self, x, *parts):
         self.spend()
@@ -51,7 +51,7 @@ class Stage:
         self.cache[stream, position] = self.saved[position % len(self.saved)] = link
 
     def backward(self, x, position):
-        self.slope = mix(8, self.slope, self.chain(x, self.saved[position % len(self.saved)]))
+        self.gradient = mix(8, self.gradient, self.chain(x, self.saved[position % len(self.saved)]))
 
     def sealed(self, index=0):
         return self.adapter
@@ -59,9 +59,9 @@ class Stage:
     def update(self, body):
         self.spend()
         rate = bytes(body[4:])
-        body[:4] = mix(4, bytes(body), self.slope)
-        self.adapter = sealed(mix(len(self.adapter) - 4, self.adapter[-4:], self.slope, rate))
-        self.slope = b""
+        body[:4] = mix(4, bytes(body), self.gradient)
+        self.adapter = sealed(mix(len(self.adapter) - 4, self.adapter[-4:], self.gradient, rate))
+        self.gradient = b""
 
     def score(self, x, target, weight):
         link = self.chain(x, target, weight)

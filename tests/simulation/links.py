@@ -89,10 +89,10 @@ class Uart:
         random, noise = self.world.random, self.world.noise
         if not self.other or self.other.board.side != self.board.side:
             return
-        chance = random.random() * len(self.world.boards)  # a frame may cross every wire
-        if chance < noise.loss + noise.damage:
+        rng = random.random() * len(self.world.boards)  # a frame may cross every wire
+        if rng < noise.loss + noise.damage:
             at = random.randrange(len(data))
-            data = data[:at] + (b"" if chance < noise.loss else bytes([data[at] ^ 16])) + data[at + 1 :]
+            data = data[:at] + (b"" if rng < noise.loss else bytes([data[at] ^ 16])) + data[at + 1 :]
         self.world.at(self.board.clock + 1, self.other.arrive, data, self.baud)
 
     def arrive(self, data, baud):

@@ -87,23 +87,23 @@ class Schedule:
 
 
 def draw(seed):
-    chance = random.Random(seed)
-    pick = chance.choice
+    rng = random.Random(seed)
+    pick = rng.choice
     task = pick(["train", "train", "train", "score", "generate"])
     stages, operations = pick([4, 4, 5, 6]), pick([3, 4, 6])
     wired = pick([None] * 10 + ["ring", "line"])
-    boards = _boards(chance, stages, wired)
+    boards = _boards(rng, stages, wired)
     counts = {"work": operations * stages * (4 if task == "train" else 2), "upload": stages + 2, "load": 2}
     moments = ["work", "work", "work", "upload", "load"] + ["checkpoint", "copy"] * (task == "train")
     faults = []
-    for kind in chance.choices(list(KINDS), list(KINDS.values()), k=pick([0, 1, 1, 1, 2, 2, 2, 3, 4])):
+    for kind in rng.choices(list(KINDS), list(KINDS.values()), k=pick([0, 1, 1, 1, 2, 2, 2, 3, 4])):
         moment = pick(moments + _IN_RECOVERY * 2 * bool(faults))
         if kind == "power_cut":
             moment = pick(["upload", "checkpoint" if task == "train" else "upload"])
-        count = 1 if moment in _IN_RECOVERY else chance.randint(1, counts.get(moment, 4))
-        after_ms = chance.randrange(pick([1, 30, 600, 600, 3000] if moment in _IN_RECOVERY else [1, 30]))
-        board = pick([None, chance.randrange(len(boards))])
-        faults.append(Fault(kind, moment, count, after_ms, board, pick(_DURATIONS_MS), chance.random() < 0.3))
+        count = 1 if moment in _IN_RECOVERY else rng.randint(1, counts.get(moment, 4))
+        after_ms = rng.randrange(pick([1, 30, 600, 600, 3000] if moment in _IN_RECOVERY else [1, 30]))
+        board = pick([None, rng.randrange(len(boards))])
+        faults.append(Fault(kind, moment, count, after_ms, board, pick(_DURATIONS_MS), rng.random() < 0.3))
     if boards[-1].late:
         faults.append(Fault("newcomer", pick(["load", "load", "recovery"]), 1, 0, len(boards) - 1, 0, True))
     lingers = any(fault.kind in ("newcomer", "straggler") for fault in faults)  # these need time to show
@@ -123,21 +123,21 @@ def draw(seed):
         width=pick([1, 2, 2, 3, 3, 4]),
         wired=wired,
         baud=pick([None, 921_600]) if wired else None,
-        named_ports=chance.random() < 0.3,
+        named_ports=rng.random() < 0.3,
         retries=pick([0, 1, *[8] * 14]),
         sequences=pick([65535, 65535, 7, 23]),
-        noise=Noise(*(pick(level) * (chance.random() < 0.4) for level in levels)),
+        noise=Noise(*(pick(level) * (rng.random() < 0.4) for level in levels)),
         faults=tuple(faults),
     )
 
 
-def _boards(chance, stages, wired):
-    count, share_on_ports = chance.choice([1, 2, 2, 3, 3, 3, 4, 5]), chance.choice([0, 0.5, 1])
+def _boards(rng, stages, wired):
+    count, share_on_ports = rng.choice([1, 2, 2, 3, 3, 3, 4, 5]), rng.choice([0, 0.5, 1])
     sizes = [0]
     while not can_hold(sizes, stages):
-        sizes = [chance.choice([1, 2, 3, 4, stages]) for _ in range(count)]
-    sizes += [chance.choice([2, stages])] * (chance.random() < 0.15 and not wired)
+        sizes = [rng.choice([1, 2, 3, 4, stages]) for _ in range(count)]
+    sizes += [rng.choice([2, stages])] * (rng.random() < 0.15 and not wired)
     return tuple(
-        Outfit(slots, not number or chance.random() < share_on_ports, chance.random() < 0.5, number == count)
+        Outfit(slots, not number or rng.random() < share_on_ports, rng.random() < 0.5, number == count)
         for number, slots in enumerate(sizes)
     )

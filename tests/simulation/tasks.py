@@ -17,11 +17,9 @@ class Task:
         self.schedule = schedule
         self.model = Model(schedule.stages, schedule.dim, schedule.file_bytes, schedule.file_bytes)
         self.adapter, self.saved = self.model.adapter, 0
-        chance = random.Random(schedule.seed)
+        rng = random.Random(schedule.seed)
         self.windows = [
-            Window(
-                tokens := chance.choices(range(1, VOCABULARY), k=chance.randint(2, 4)), int(len(tokens) == 4)
-            )
+            Window(tokens := rng.choices(range(1, VOCABULARY), k=rng.randint(2, 4)), int(len(tokens) == 4))
             for _ in range(schedule.operations)
         ]
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
-from espflock.api.boards import Where
-from espflock.api.session import open_session
 from espflock.cluster.recovery import Recovery
+from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
 from espflock.models.footprint import Workload
+from espflock.modes.session import open_session
 from espflock.progress import Observer
 from tests.simulation import slots, verdict
 from tests.simulation.firmware import Firmware
@@ -79,7 +79,9 @@ class Trial(Observer):
             return (limit - 1 - world.random.randrange(4) - 100 * self.hosts) % limit
 
         return {
-            "espflock.api.boards.known_ports": lambda deployed=False: [] if deployed else list(world.ports()),
+            "espflock.cluster.connection.known_ports": lambda deployed=False: (
+                [] if deployed else list(world.ports())
+            ),
             "espflock.modes.pipeline.plan_pipeline": plan,
             "espflock.cluster.cluster.Arrivals": lambda _: Arrivals(world),
             "espflock.cluster.cluster.Console": functools.partial(Console, world),

@@ -62,13 +62,13 @@ class World:
 
     def delays(self):
         """For each copy of a radio frame that arrives."""
-        chance, noise = self.random.random, self.noise
+        rng, noise = self.random.random, self.noise
         usual = max(self.held_until - self.now, 1)
-        delays = [] if chance() < noise.loss else [usual + (chance() < noise.reordering) * int(30 * chance())]
-        if chance() < noise.duplicates:
-            delays.append(usual + int(10 * chance()))
-        if chance() < noise.echoes:
-            delays.append(usual + int(10_000 * chance()))
+        delays = [] if rng() < noise.loss else [usual + (rng() < noise.reordering) * int(30 * rng())]
+        if rng() < noise.duplicates:
+            delays.append(usual + int(10 * rng()))
+        if rng() < noise.echoes:
+            delays.append(usual + int(10_000 * rng()))
         return delays
 
     def ports(self):

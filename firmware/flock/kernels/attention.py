@@ -60,7 +60,7 @@ def remember(i: int, v: int, source: ptr32, first: int, cache: ptr16, position: 
 
 @micropython.viper
 def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: int) -> int:
-    """Turns runs of `i` base-2 scores, whose exponent is `v`, into shares of 2**bits.
+    """Turns runs of `i` base-2 scores, whose exponent is `v`, into probabilities of 2**bits.
 
     Returns the last run's sum of 2**(score - top score), in Q14.
     With no `bits`, a run becomes those powers in Q15, and it returns the sum of what they lack, in Q30.
@@ -115,8 +115,8 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
 
 
 @micropython.viper
-def softmax_backward(i: int, v: int, shares: ptr32, slopes: ptr32):
-    """Turns `v` runs of `i` gradients of Q15 shares into those of base-2 scores. The exponent rises by 1."""
+def softmax_backward(i: int, v: int, probabilities: ptr32, gradients: ptr32):
+    """Turns `v` runs of `i` gradients of Q15 probabilities into those of base-2 scores, one exponent up."""
     count = i
     vectors = v
     spare = int(uint(-1) >> 27) & 32
@@ -127,24 +127,24 @@ def softmax_backward(i: int, v: int, shares: ptr32, slopes: ptr32):
         i = count
         while i:
             i -= 1
-            share = shares[i]
-            v = slopes[i] << spare >> down
-            mean = ((v & 32767) * share >> 15) + mean + (v >> 15) * share
+            probability = probabilities[i]
+            v = gradients[i] << spare >> down
+            mean = ((v & 32767) * probability >> 15) + mean + (v >> 15) * probability
         i = count
         while i:
             i -= 1
-            share = shares[i] * 22713 + 16384 >> 15  # ln 2
-            v = (slopes[i] << spare >> down) - mean
-            slopes[i] = ((v & 32767) * share >> 15) + (v >> 15) * share
-        shares = ptr32(count * 4 + int(shares))
-        slopes = ptr32(count * 4 + int(slopes))
+            probability = probabilities[i] * 22713 + 16384 >> 15  # ln 2
+            v = (gradients[i] << spare >> down) - mean
+            gradients[i] = ((v & 32767) * probability >> 15) + (v >> 15) * probability
+        probabilities = ptr32(count * 4 + int(probabilities))
+        gradients = ptr32(count * 4 + int(gradients))
 
 
 @micropython.viper
-def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, limits: ptr32) -> int:
-    """Picks one of `i` shares of `mass` by a hash of the seed `v`, the stream and the position; or else -1.
+def draw(i: int, v: int, probabilities: ptr32, mass: int, stream: int, position: int, limits: ptr32) -> int:
+    """Picks one of `i` probabilities of `mass` by a hash of the seed `v`, stream and position; or else -1.
 
-    `limits` are the mass that lies before these, the least share that counts, and how many of that size do.
+    `limits` are the mass before these, the least probability that counts, and how many of that size do.
     """
     salt = stream + 0x1E3779B9
     count = i
@@ -167,10 +167,10 @@ def draw(i: int, v: int, shares: ptr32, mass: int, stream: int, position: int, l
     while v >= 0:
         i += 1
         if i == count:
-            return -1  # rounding leaves the shares a little short of the whole
-        share = shares[i]
-        if share == least:
+            return -1  # rounding leaves the probabilities a little short of the whole
+        probability = probabilities[i]
+        if probability == least:
             ties -= 1
-        if share + (ties >> 31) >= least:
-            v -= share
+        if probability + (ties >> 31) >= least:
+            v -= probability
     return i

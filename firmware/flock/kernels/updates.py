@@ -36,8 +36,8 @@ def scale(i: int, v: int, gradient: ptr32, clip: int, down: int, out: ptr32):
 
 
 @micropython.viper
-def consolidate(i: int, v: int, masters: ptr16, steps: ptr32, anchor: ptr16, importance: ptr16):
-    """Adds to each step a part of its master's way from the anchor: importance times `v` / 2**22, to a half.
+def consolidate(i: int, v: int, masters: ptr16, steps: ptr32, prior: ptr16, importance: ptr16):
+    """Adds to each step a part of its master's way from the prior: importance times `v` / 2**22, to a half.
 
     With `v` below 0, adds the square of each step to its importance, and cancels the step.
     """
@@ -57,7 +57,7 @@ def consolidate(i: int, v: int, masters: ptr16, steps: ptr32, anchor: ptr16, imp
         if v > 8192:
             v = 8192
         if v > 0:
-            step = (masters[i] - anchor[i]) * v + step
+            step = (masters[i] - prior[i]) * v + step
         steps[i] = step
 
 

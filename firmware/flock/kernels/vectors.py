@@ -210,18 +210,18 @@ def normalise(i: int, v: int, x: ptr16, gain: ptr16, unit: ptr16, out: ptr32) ->
 
 
 @micropython.viper
-def normalise_backward(i: int, v: int, slope: ptr16, unit: ptr16, out: ptr32) -> int:
+def normalise_backward(i: int, v: int, gradient: ptr16, unit: ptr16, out: ptr32) -> int:
     """From the gradient of `unit` to that of `x`, whose exponent it returns. `v` is each square's shift."""
     count = i
     down = v
     notes = ptr16(i * 2 + int(unit))
     coarse = v + 3 >> 1
     inverse = notes[1] >> coarse
-    exponent = (slope[i] ^ 32768) + (notes[2] ^ 32768) + coarse - 65536
+    exponent = (gradient[i] ^ 32768) + (notes[2] ^ 32768) + coarse - 65536
     v = 0
     while i:
         i -= 1
-        v = (((slope[i] ^ 32768) - 32768) * ((unit[i] ^ 32768) - 32768) >> down) + v
+        v = (((gradient[i] ^ 32768) - 32768) * ((unit[i] ^ 32768) - 32768) >> down) + v
     down = 65536 - notes[0]  # the exponent of `unit` is always negative
     if down > 31:
         down = 31
@@ -229,7 +229,7 @@ def normalise_backward(i: int, v: int, slope: ptr16, unit: ptr16, out: ptr32) ->
     i = count
     while i:
         i -= 1
-        out[i] = ((slope[i] ^ 32768) - 32768 - (((unit[i] ^ 32768) - 32768) * v >> down)) * inverse
+        out[i] = ((gradient[i] ^ 32768) - 32768 - (((unit[i] ^ 32768) - 32768) * v >> down)) * inverse
     return exponent
 
 
@@ -237,9 +237,9 @@ def normalise_backward(i: int, v: int, slope: ptr16, unit: ptr16, out: ptr32) ->
 def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) -> int:
     """`out` becomes silu(gate) * up; returns its exponent.
 
-    If `v` is set, `gate` becomes the slope of `out` by `up`, and `up` becomes its slope by `gate`.
+    If `v` is set, `gate` becomes the gradient of `out` by `up`, and `up` becomes its gradient by `gate`.
     """
-    slopes = v
+    gradients = v
     exponent = (gate[i] ^ 32768) - 32768
     down = 5 - exponent  # to Q10, after a shift up by 15
     if down < 0:
@@ -247,7 +247,7 @@ def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) 
     if down > 31:
         down = 31
     exponent = (up[i] ^ 32768) - 32768 + exponent
-    if slopes:
+    if gradients:
         up[i] += 1
     while i:
         i -= 1
@@ -263,7 +263,7 @@ def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) 
         v = (((v & 127) * (near[1] - low) >> 7) + low) * sign + 16384  # the sigmoid, in Q15
         g = g * v + 16384 >> 15
         out[i] = g * u
-        if slopes:
+        if gradients:
             gate[i] = g
             up[i] = (((z * sign * v >> 15) * (32768 - v) >> 11) + (v >> 1)) * u + 16384 >> 15
     return exponent

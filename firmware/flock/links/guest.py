@@ -1,6 +1,6 @@
 """The radio of a deployed board, which is its owner's first.
 
-Once the owner has named a network or started an access point, the board is an anchor: nothing here switches
+Once the owner has named a network or started an access point, the board is fixed: nothing here switches
 Wi-Fi on or off, or sets its channel or its power. It only keeps power saving off, under which ESP-NOW hears
 almost nothing. Until then, the board follows like any other.
 """
@@ -62,7 +62,7 @@ class Guest:
 
 
 class GuestRadio(Radio):
-    held_on = 0  # the channel, if it is an anchor
+    held_on = 0  # the channel, if it is a fixed board
     caller: object = None
     quiet_beats = 0
 
@@ -86,8 +86,8 @@ class GuestRadio(Radio):
         guide = self.guided(node)
         if node.host_beats or node.shard or node.caller is not self.caller:
             self.caller, self.quiet_beats = node.caller, _BEATS_AFTER_A_CALL * bool(node.caller[0])
-        # With no board on USB to lead the way, it must find an anchor itself: it is away every other beat.
+        # With no board on USB to lead the way, it must find a fixed board: it is away every other beat.
         self.quiet_beats = max(self.quiet_beats - 1, 0)
-        if not (guide.anchor or self.quiet_beats or node.host_beats or node.beats & 1):
+        if not (guide.fixed_board or self.quiet_beats or node.host_beats or node.beats & 1):
             guide.seek(((node.beats >> 1) % _CHANNELS + 1,))
         guide.tend()

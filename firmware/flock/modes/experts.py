@@ -2,7 +2,8 @@
 
 from binascii import crc32
 
-from flock import borrow, pipeline
+from flock import borrow
+from flock.modes import pipeline
 from flockcore import const, messages
 
 if False:
@@ -14,7 +15,7 @@ _HISTORY = const(3)
 _BUCKETS = const(8191)
 
 
-class Shard(pipeline.Shard):
+class ExpertsWorker(pipeline.PipelineWorker):
     CALLS = ("route", "wear")
 
     def __init__(
@@ -46,3 +47,6 @@ class Shard(pipeline.Shard):
                     self.storage.discard(held)  # once it is gone, the host sends it again
                     raise ValueError("damaged or foreign adapter")
         self.node.answer(self.node.caller, messages.REPLY, None)
+
+
+Worker = ExpertsWorker

@@ -30,7 +30,7 @@ _MEAN = const(12)
 _PIECE = const(212)  # bytes of masters: a mean fills one frame, and a sum two
 
 
-class Shard:
+class FederatedWorker:
     CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "own")
 
     def __init__(
@@ -198,3 +198,6 @@ def _distance(masters: "Buffer", mean: "Buffer") -> int:
     narrow(count, 2, gaps, 0, gaps, 30, 60)  # to 15 bits, so that a square fits
     scale(count, 0, gaps, 0, 7, squares)
     return int.from_bytes(squares, "little")
+
+
+Worker = FederatedWorker

@@ -6,7 +6,7 @@ from array import array
 from binascii import crc32
 
 from flock.jobs import Window
-from flock.pipeline import Shard
+from flock.modes.pipeline import PipelineWorker
 from flockcore import const
 
 if False:
@@ -28,7 +28,7 @@ class _Window(Window):
 class Trainee:
     def __init__(self, node: "Node", stages: "dict[int, Any]", batch: int, decay: int, clip: int) -> None:
         """`decay` is Q8, and is multiplied by the rate."""
-        self.pipeline = Shard(node, stages, [node.address] * len(stages), 1, 1)
+        self.pipeline = PipelineWorker(node, stages, [node.address] * len(stages), 1, 1)
         adapted = [stages[index] for index in range(1, len(stages) - 1)]
         self.masters = [memoryview(stage.blobs[0])[8:-4] for stage in adapted if stage.blobs]
         self.batch = batch

@@ -6,8 +6,9 @@ reads up to, until the right token's take their place.
 
 import os
 
-from flock import borrow, pipeline
+from flock import borrow
 from flock.jobs import Text
+from flock.modes import pipeline
 from flockcore import const, messages
 
 if False:
@@ -18,11 +19,11 @@ if False:
 _HISTORY = const(6)
 _PIECE_ENTRIES = const(512)
 _ONE = const(256)  # a share
-_LEAST_CHANCE = const(24)  # that a guess and all before it are right, for it to be worth feeding
+_LEAST_PROBABILITY = const(24)  # that a guess and all before it are right, for it to be worth feeding
 
 
 class Drafted(Text):
-    def __init__(self, shard: "Shard", *settings: "Any") -> None:
+    def __init__(self, shard: "SpeculativeWorker", *settings: "Any") -> None:
         super().__init__(shard, *settings)
         self.lead = shard
         self.drafts: list[int] = []  # fed after `tokens`
@@ -45,7 +46,7 @@ class Drafted(Text):
         return False
 
 
-class Shard(pipeline.Shard):
+class SpeculativeWorker(pipeline.PipelineWorker):
     CALLS = ("generate", "guesses")
 
     def __init__(
@@ -102,10 +103,10 @@ class Shard(pipeline.Shard):
         if job.fed < len(job.tokens):
             token = job.tokens[job.fed]
         else:
-            chance = self.acceptance
+            probability = self.acceptance
             for _ in job.drafts:
-                chance = chance * self.acceptance >> 8
-            if chance < _LEAST_CHANCE or job.fed + 1 >= job.length:
+                probability = probability * self.acceptance >> 8
+            if probability < _LEAST_PROBABILITY or job.fed + 1 >= job.length:
                 return
             token = self.guess(job.tokens[-_HISTORY:] + job.drafts)
             if token < 0:
@@ -121,3 +122,6 @@ class Shard(pipeline.Shard):
             self.inbox.pop(0)
             self.stale -= 1
         return super().work()
+
+
+Worker = SpeculativeWorker

@@ -36,7 +36,7 @@ class _Follower(Text):
         return False
 
 
-class Shard:
+class TensorWorker:
     CALLS = ("generate",)
 
     def __init__(
@@ -123,3 +123,6 @@ class Shard:
         yield from self.exchange(memoryview(words), size * self.place, size * (self.place + 1))
         everyones = list(struct.unpack("<%di" % (size * count), words))
         return [[everyones[at] for at in range(first, size * count, size)] for first in range(size)]
+
+
+Worker = TensorWorker

@@ -5,16 +5,16 @@ import os
 from flock import borrow
 from flock.stages.head import Embedding
 from flock.stages.projection import Factor
-from flockcore import shard as formats
+from flockcore import formats
 
 if False:
     from typing import Any
 
-    from flock.modes.tensor import Shard
+    from flock.modes.tensor import TensorWorker
 
 
 def load(
-    shard: "Shard",
+    shard: "TensorWorker",
     files: "list[list[Any]]",
     context: int,
     sizes: "list[int]",

@@ -15,7 +15,7 @@ if False:
     from typing import Any
 
     from flock.jobs import Text
-    from flock.modes.tensor import Shard, Task
+    from flock.modes.tensor import Task, TensorWorker
     from flock.stages import Scratch
     from flock.stages.loader import Reader
 
@@ -25,7 +25,9 @@ _ONE = const(0x1FFFFFFF)
 class Attention(attention.Stage):
     """Some groups of heads, or none, and some rows of the output's matrix."""
 
-    def __init__(self, reader: "Reader", s: "Scratch", shard: "Shard", rows: "list[int]", heads: "list[int]"):
+    def __init__(
+        self, reader: "Reader", s: "Scratch", shard: "TensorWorker", rows: "list[int]", heads: "list[int]"
+    ):
         """`heads` gives the place of its own among the values of all heads, and the number of those."""
         Learner.__init__(self, reader, s)
         header = reader.header
@@ -61,7 +63,7 @@ class Attention(attention.Stage):
 class FeedForward(Learner):
     """Some rows of `gate` and `up`, and those columns of `down`, which its file holds as rows."""
 
-    def __init__(self, reader: "Reader", s: "Scratch", shard: "Shard", hidden: int) -> None:
+    def __init__(self, reader: "Reader", s: "Scratch", shard: "TensorWorker", hidden: int) -> None:
         super().__init__(reader, s)
         self.shard = shard
         self.gate = reader.matrix(s, self.inner, self.dim)
@@ -126,7 +128,9 @@ class FeedForward(Learner):
 class Head(head.Stage):
     """The embedding and the head, for the tokens from `first` on."""
 
-    def __init__(self, reader: "Reader", s: "Scratch", shard: "Shard", embedding: "Any", first: int) -> None:
+    def __init__(
+        self, reader: "Reader", s: "Scratch", shard: "TensorWorker", embedding: "Any", first: int
+    ) -> None:
         super().__init__(reader, s)
         self.shard = shard
         self.embedding = embedding
@@ -171,13 +175,17 @@ class Head(head.Stage):
 
     def limiting(self, wanted: int, by_mass: bool) -> "Task":
         """As `flock.stages.limits`, for two bits in each exchange. Gives each board's sum."""
-        shard, rows, shares, least = self.shard, self.table.rows, self.scratch.scores, 0
+        shard, rows, probabilities, least = self.shard, self.table.rows, self.scratch.scores, 0
         for bit in range(28, -1, -2):
-            own = [tally(rows, 0, shares, least | step << bit, by_mass) for step in (1, 2, 3)]
+            own = [tally(rows, 0, probabilities, least | step << bit, by_mass) for step in (1, 2, 3)]
             totals = yield from shard.compare(*own)
             least |= sum(sum(each) >= wanted for each in totals) << bit
-        equal = tally(rows, 0, shares, least, False) - tally(rows, 0, shares, least + 1, False)
-        own = [tally(rows, 0, shares, least + 1, by_mass), tally(rows, 0, shares, least + 1, True), equal]
+        equal = tally(rows, 0, probabilities, least, False) - tally(rows, 0, probabilities, least + 1, False)
+        own = [
+            tally(rows, 0, probabilities, least + 1, by_mass),
+            tally(rows, 0, probabilities, least + 1, True),
+            equal,
+        ]
         above, masses, equals = yield from shard.compare(*own)
         ties = (wanted - sum(above) - 1) // (least if by_mass and least else 1) + 1
         self.limits[1] = least

@@ -32,7 +32,7 @@ class Scratch:
         third: bytearray
         packed: bytearray
         scores: array[int]
-        slopes: bytearray
+        gradients: bytearray
         weights: bytearray
         embedding: Any  # its matrix, for a tied head
         powers: array[int]  # 2**(-i / 256) in Q15

@@ -9,7 +9,7 @@ from flockcore import const
 if False:
     from flock.stages import Scratch
     from flock.stages.loader import Reader
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _ONE = const(0x1FFFFFFF)
 _LOWEST = const(-0x100000)  # below any exponent
@@ -68,7 +68,7 @@ class Stage(Learner):
             pack(self.inner, self.value_exponent - 15, s.input, attended, False)
 
     def weigh(self, query: bytearray, first: int, exponent: int, keys: bytearray, count: int):
-        """Leaves in `scratch.scores` the Q15 shares of each head in the group at `query[first]`."""
+        """Leaves in `scratch.scores` the Q15 probabilities of each head in the group at `query[first]`."""
         s, size = self.scratch, self.head_size
         exponent += narrow(self.group * size, _LOWEST, query, first, s.ratios, 12, 15)
         dots(keys, s.ratios, s.scores, count, size, self.group)
@@ -79,24 +79,26 @@ class Stage(Learner):
         if position >= s.context or not s.training:
             raise ValueError("context")
         unit, query, attended = self.saved[position % s.in_flight]
-        slope = self.o.backward(
+        gradient = self.o.backward(
             unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), self.terms
         )
-        slope += self.value_exponent + self.key_exponent + 1
+        gradient += self.value_exponent + self.key_exponent + 1
         exponent = unpack(self.inner, query, s.third)
         count, total, first = position + 1, _LOWEST, 0
         for keys, values in self.caches[0]:
             self.weigh(s.third, first, exponent, keys, count)
-            offered = slope + narrow(group * size, _LOWEST, s.second, first, s.ratios, 12, 15)
-            dots(values, s.ratios, s.slopes, count, size, group)
-            softmax_backward(count, group, s.scores, s.slopes)
-            total = make_room(s.first, first, total, s.slopes, group * count, offered, s.slopes)
-            mix(keys, s.first, first, s.slopes, count, size, group, False)
+            offered = gradient + narrow(group * size, _LOWEST, s.second, first, s.ratios, 12, 15)
+            dots(values, s.ratios, s.gradients, count, size, group)
+            softmax_backward(count, group, s.scores, s.gradients)
+            total = make_room(s.first, first, total, s.gradients, group * count, offered, s.gradients)
+            mix(keys, s.first, first, s.gradients, count, size, group, False)
             first += group * size
         rotate(s.first, -position, self.steps, size, self.inner)
         onward = not self.follows_embedding
-        slope = self.q.backward(total + 1, multiply(self.dim, unit, self.gain, s.input), self.terms, onward)
+        gradient = self.q.backward(
+            total + 1, multiply(self.dim, unit, self.gain, s.input), self.terms, onward
+        )
         self.terms += 1
         if onward:
-            pack(self.dim, slope, s.second, s.packed, False)
+            pack(self.dim, gradient, s.second, s.packed, False)
             norm_backward(s, self.dim, self.gain, unit, x, True)

@@ -43,13 +43,13 @@ class Stage(Learner):
         self.out[-1] = exponent
         return exponent - 14
 
-    def rectify_backward(self, slope: int) -> int:
+    def rectify_backward(self, gradient: int) -> int:
         """From the gradient of the ReLU in `scratch.second` to that of `out` in `scratch.first`.
 
         Takes and returns their exponents. `out` is lost.
         """
         s = self.scratch
-        pack(self.inner, slope, s.second, s.packed, False)
+        pack(self.inner, gradient, s.second, s.packed, False)
         self.out[-1] = _STEEP
         swiglu(self.inner, True, self.out, s.packed, s.third, self.ones)
         exponent: int = unpack(self.inner, s.packed, s.first)

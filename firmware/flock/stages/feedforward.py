@@ -9,7 +9,7 @@ from flockcore import const
 if False:
     from flock.stages import Scratch
     from flock.stages.loader import Reader
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _ONE = const(0x1FFFFFFF)
 
@@ -47,8 +47,8 @@ class Stage(Learner):
         pack(self.inner, exponent, s.second, s.packed, False)
         normed = multiply(self.dim, unit, self.gain, s.input)
         exponent = self.gate.backward(multiply(self.inner, s.packed, by_gate, s.first), normed, self.terms)
-        slope = multiply(self.inner, s.packed, by_up, s.first)
+        gradient = multiply(self.inner, s.packed, by_up, s.first)
         pack(self.dim, exponent, s.second, s.packed, False)
-        pack(self.dim, self.up.backward(slope, normed, self.terms), s.second, s.packed, True)
+        pack(self.dim, self.up.backward(gradient, normed, self.terms), s.second, s.packed, True)
         self.terms += 1
         norm_backward(s, self.dim, self.gain, unit, x, True)

@@ -15,7 +15,7 @@ if False:
     from flock.stages import Scratch
     from flock.stages.loader import Reader
     from flock.stages.projection import Projection
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _ONE = const(0x1FFFFFFF)
 
@@ -50,7 +50,7 @@ class Stage:
             self.table = reader.matrix(scratch, reader.header.inner, self.dim)
         elif not self.table:
             raise ValueError("no embedding")
-        self.table.slope_bits = 14  # the magnitudes sum to at most 256 times the largest
+        self.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
 
     def logits(self, x: "Buffer", temperature: int) -> int:
         """Fills `scratch.scores`, over the Q12 temperature unless that is 0, and returns their exponent."""

@@ -7,7 +7,7 @@ if False:
 
 
 def limit(head: "Any", top_k: int, top_p: int) -> int:
-    """Sets `head.limits` for `draw`, and gives the sum of the shares that are left."""
+    """Sets `head.limits` for `draw`, and gives the sum of the probabilities that are left."""
     mass = _keep(head, top_k, False) if top_k else 0x20000000
     if top_p:
         mass = _keep(head, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
@@ -15,13 +15,13 @@ def limit(head: "Any", top_k: int, top_p: int) -> int:
 
 
 def _keep(head: "Any", wanted: int, by_mass: bool) -> int:
-    """The largest shares, the first of equals, up to the `wanted` number or sum."""
-    rows, shares = head.table.rows, head.scratch.scores
+    """The largest probabilities, the first of equals, up to the `wanted` number or sum."""
+    rows, probabilities = head.table.rows, head.scratch.scores
     least = 0
     for bit in range(29, -1, -1):
-        if tally(rows, 0, shares, least | 1 << bit, by_mass) >= wanted:
+        if tally(rows, 0, probabilities, least | 1 << bit, by_mass) >= wanted:
             least |= 1 << bit
-    ties = wanted - tally(rows, 0, shares, least + 1, by_mass)
+    ties = wanted - tally(rows, 0, probabilities, least + 1, by_mass)
     head.limits[1] = least
     head.limits[2] = ties = (ties - 1) // (least if by_mass and least else 1) + 1
-    return int(tally(rows, 0, shares, least + 1, True) + ties * least)
+    return int(tally(rows, 0, probabilities, least + 1, True) + ties * least)

@@ -7,7 +7,7 @@ from array import array
 
 from flock.stages import Scratch, roomy
 from flock.stages.projection import Factor, Projection, ceil_log2
-from flockcore import const, shard
+from flockcore import const, formats
 
 if False:
     from collections.abc import Callable
@@ -16,7 +16,7 @@ if False:
 _ROOMY_PIECES = const(8)  # of the usual size, as one
 
 
-class Reader(shard.Reader):
+class Reader(formats.Reader):
     def __init__(self, readinto: "Callable[[bytearray], int]", pause: "Callable[[], object]") -> None:
         self.pause = pause
         super().__init__(readinto)
@@ -27,16 +27,16 @@ class Reader(shard.Reader):
 
     def matrix(self, scratch: Scratch, rows: int, columns: int) -> Projection:
         matrix = Projection(scratch, rows, columns)
-        matrix.width = width = shard.padded(columns)
-        matrix.step = step = shard.piece_rows(columns) * (_ROOMY_PIECES if roomy else 1)
+        matrix.width = width = formats.padded(columns)
+        matrix.step = step = formats.piece_rows(columns) * (_ROOMY_PIECES if roomy else 1)
         # 127 * 2**23 < 2**30, which leaves the top bit for the adapter.
         matrix.bits = min(14, 23 - ceil_log2(columns))
-        matrix.slope_bits = min(14, 23 - ceil_log2(rows))
+        matrix.gradient_bits = min(14, 23 - ceil_log2(rows))
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
         matrix.pieces = []
         for row in range(0, rows, step):
-            matrix.pieces.append(self.take(min(step, shard.padded(rows) - row) * width))
+            matrix.pieces.append(self.take(min(step, formats.padded(rows) - row) * width))
         return matrix
 
 
@@ -52,25 +52,25 @@ def load(
 
     It calls `pause` between short spells of work.
     """
-    if context > shard.MAX_CONTEXT:
+    if context > formats.MAX_CONTEXT:
         raise ValueError("context")
     kinds = []
-    width = scores = slopes = 0
+    width = scores = gradients = 0
     for path, _ in files:
         with open(path, "rb") as file:
             header = Reader(file.readinto, pause).header
         width = max(width, header.dim)
         name = header.kind
-        if name in (shard.EMBEDDING, shard.HEAD):
-            name = shard.HEAD
-            scores = shard.padded(header.inner) + 2
+        if name in (formats.EMBEDDING, formats.HEAD):
+            name = formats.HEAD
+            scores = formats.padded(header.inner) + 2
         else:
             width = max(width, header.inner)
-        if name == shard.ATTENTION:
-            slopes = header.inner // header.head_size // header.kv_heads * context
+        if name == formats.ATTENTION:
+            gradients = header.inner // header.head_size // header.kv_heads * context
         module: Any = __import__("flock.stages." + name, None, None, ["Stage"])
-        kinds.append(module.Embedding if header.kind == shard.EMBEDDING else module.Stage)
-    scratch = allocate(width, max(scores, slopes), slopes if training else 0)
+        kinds.append(module.Embedding if header.kind == formats.EMBEDDING else module.Stage)
+    scratch = allocate(width, max(scores, gradients), gradients if training else 0)
     scratch.context = context
     scratch.in_flight = in_flight if training else 1
     scratch.streams = streams
@@ -88,12 +88,12 @@ def load(
     return stages
 
 
-def read_blobs(path: str, header: shard.Header) -> "list[bytearray]":
-    """An adapter, alone or followed by an anchor and its importance."""
+def read_blobs(path: str, header: formats.Header) -> "list[bytearray]":
+    """An adapter, alone or followed by a prior and its importance."""
     blobs = []
     with open(path, "rb") as file:
-        start = file.read(shard.ADAPTER_START)
-        size = header.adapter_bytes(start[6], start[7]) if len(start) == shard.ADAPTER_START else 0
+        start = file.read(formats.ADAPTER_START)
+        size = header.adapter_bytes(start[6], start[7]) if len(start) == formats.ADAPTER_START else 0
         file.seek(0)
         for _ in range(3 if os.stat(path)[6] == 3 * size else 1):
             blobs.append(bytearray(min(size, os.stat(path)[6])))
@@ -102,9 +102,9 @@ def read_blobs(path: str, header: shard.Header) -> "list[bytearray]":
     return blobs
 
 
-def allocate(width: int, scores: int, slopes: int) -> Scratch:
+def allocate(width: int, scores: int, gradients: int) -> Scratch:
     s = Scratch()
-    size = 4 * shard.padded(width)
+    size = 4 * formats.padded(width)
     s.input = bytearray(size)
     s.ratios = bytearray(size + 8)
     s.first = bytearray(size)
@@ -112,8 +112,8 @@ def allocate(width: int, scores: int, slopes: int) -> Scratch:
     s.third = bytearray(size)
     s.packed = bytearray(2 * width + 2)
     s.scores = array("i", range(scores))
-    s.slopes = bytearray(4 * slopes)
-    s.weights = bytearray(4 * shard.MAX_RANK)
+    s.gradients = bytearray(4 * gradients)
+    s.weights = bytearray(4 * formats.MAX_RANK)
     s.embedding = None
     s.exponent = s.shift = 0
     s.powers = array("H", range(256))
@@ -127,12 +127,12 @@ def allocate(width: int, scores: int, slopes: int) -> Scratch:
 def adapt(stage: "Any", blobs: "list[bytearray]") -> None:
     stage.blobs = blobs
     rank, omitted = blobs[0][6], blobs[0][7]
-    start = shard.ADAPTER_START
+    start = formats.ADAPTER_START
     for projection in stage.adapted:
         for width in () if omitted & 1 else (projection.columns, projection.rows):
             factor = Factor(stage.scratch, memoryview(blobs[0])[start:], rank, width)
             if len(blobs) > 1:
-                factor.anchor = [memoryview(blob)[start:] for blob in blobs[1:]]
+                factor.prior = [memoryview(blob)[start:] for blob in blobs[1:]]
             projection.factors.append(factor)
             start += 2 * rank * width
         omitted >>= 1

@@ -15,7 +15,7 @@ from flockcore import const
 if False:
     from flock.stages import Scratch
     from flock.stages.loader import Reader
-    from flockcore.shard import Buffer
+    from flockcore.formats import Buffer
 
 _LOWEST = const(-0x100000)  # below any exponent
 _MAX_GAP = const(0x100000)  # 256 bits, in Q12
@@ -40,7 +40,7 @@ def norm_backward(s: "Scratch", dim: int, gain: bytearray, unit: bytearray, x: "
 
 
 def cross_entropy(s: "Scratch", count: int, exponent: int, top: int, target: int) -> int:
-    """The loss in Q12 nats. The base-2 logits in `s.scores` become shares in Q29."""
+    """The loss in Q12 nats. The base-2 logits in `s.scores` become probabilities in Q29."""
     bits = (s.scores[top] >> 1) - (s.scores[target] >> 1)
     shift = -13 - exponent
     bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
@@ -74,7 +74,7 @@ def make_room(
 class Factor:
     """A, or the transpose of B: `rank` rows of Q14 masters."""
 
-    anchor: "list[memoryview] | None" = None  # earlier masters, and their importance
+    prior: "list[memoryview] | None" = None  # earlier masters, and their importance
 
     def __init__(self, scratch: "Scratch", masters: memoryview, rank: int, width: int) -> None:
         self.weights = scratch.weights
@@ -115,9 +115,9 @@ class Factor:
         exponent = self.exponent + narrow(size, _LOWEST, total, 0, total, 15, bits + 10)
         scale(size, body[4] | body[5] << 8, total, body[10], down, self.weights)
         pack(1, 2 * exponent + down, self.weights, body, True)
-        if self.anchor:
+        if self.prior:
             pull = -1 if body[11] else body[8] | body[9] << 8
-            consolidate(size, pull, self.masters, total, self.anchor[0], self.anchor[1])
+            consolidate(size, pull, self.masters, total, self.prior[0], self.prior[1])
         descend(size, body[6] | body[7] << 8, self.masters, total)
 
 
@@ -131,7 +131,7 @@ class Projection:
         scales: bytearray
         exponent: int
         bits: int  # of an input
-        slope_bits: int
+        gradient_bits: int
 
     def __init__(self, scratch: "Scratch", rows: int, columns: int) -> None:
         self.scratch = scratch
@@ -157,31 +157,31 @@ class Projection:
             return b.expand(a.middle, s.exponent + a.reduce(s.input, s.third) - 14, out, exponent)
         return exponent
 
-    def transposed(self, slope: "Buffer", exponent: int, ratios: "Buffer") -> int:
+    def transposed(self, gradient: "Buffer", exponent: int, ratios: "Buffer") -> int:
         """The base matrix's part of the input's gradient, in `scratch.second`. Returns its exponent."""
-        exponent += prepare(self.rows, self.slope_bits, slope, self.scales, ratios)
+        exponent += prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios)
         row = 0
         for piece in self.pieces:
             transposed(piece, ratios, self.scratch.second, row, min(row + self.step, self.rows), self.width)
             row += self.step
         return exponent + self.exponent
 
-    def backward(self, slope: int, exponent: int, terms: int, onward: bool = True) -> int:
+    def backward(self, gradient: int, exponent: int, terms: int, onward: bool = True) -> int:
         """From the output's gradient in `scratch.first`, which is lost, to the input's in `scratch.second`.
 
         `scratch.input` must hold the input again. Takes the exponents of `first` and `input`, and returns
         that of `second`. Without `onward`, only the adapter's gradients are summed.
         """
         s = self.scratch
-        result = self.transposed(s.first, slope, s.ratios) if onward else 0
+        result = self.transposed(s.first, gradient, s.ratios) if onward else 0
         if self.factors:
             a, b = self.factors
-            slope += b.reduce(s.first, s.first) - 14
-            exponent += a.reduce(s.input, s.third) + slope
+            gradient += b.reduce(s.first, s.first) - 14
+            exponent += a.reduce(s.input, s.third) + gradient
             b.gather(a.middle, s.first, exponent, terms)
             a.gather(b.middle, s.third, exponent, terms)
             if onward:
-                return a.expand(b.middle, slope, s.second, result)
+                return a.expand(b.middle, gradient, s.second, result)
         return result
 
 
@@ -193,7 +193,7 @@ class Learner:
 
     def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
         self.scratch = scratch
-        self.blobs: list[bytearray] = []  # the adapter; with an anchor, also that and its importance
+        self.blobs: list[bytearray] = []  # the adapter; with a prior, also that and its importance
         self.terms = 0  # gradients summed since the last update
         self.dim = dim = reader.header.dim
         self.inner = inner = reader.header.inner

@@ -1,7 +1,7 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
 from espflock.api.blinking import blink
-from espflock.api.boards import Where, discover, virtual_boards
+from espflock.api.boards import discover
 from espflock.api.deploying import deploy, pull
 from espflock.api.doctor import doctor
 from espflock.api.exporting import export
@@ -15,6 +15,8 @@ from espflock.api.pretraining import import_classifier, pretrain
 from espflock.api.results import report, runs
 from espflock.api.sensors_demo import demo_sensors
 from espflock.api.tuning import demo, resume, train
+from espflock.cluster.connection import virtual_boards
+from espflock.cluster.where import Where
 
 __all__ = [
     "Where",

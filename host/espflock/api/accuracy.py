@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
 from espflock.api.pretraining import rows_for
-from espflock.api.session import FilePath, read_adapter
 from espflock.api.studies import Inputs, Shares, Study
+from espflock.cluster.where import Where
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.reference import RANK
 from espflock.models.classifier.scoring import float_logits
-from espflock.modes.federated.interface import Masters, Score, Share
+from espflock.modes.federated.interface import ClientData, Masters, Score
 from espflock.modes.federated.rows import RowsModel
+from espflock.modes.opened import read_adapter
 from espflock.progress import Observer
 from espflock.training.merit import comparison, figures
 from espflock.training.rounds import persist
@@ -29,7 +30,9 @@ _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once
 class _Examination(Study):
     """Each board scores one piece of the table after another."""
 
-    def __init__(self, inputs: Inputs, model: RowsModel, pieces: Sequence[Share], observer: Observer) -> None:
+    def __init__(
+        self, inputs: Inputs, model: RowsModel, pieces: Sequence[ClientData], observer: Observer
+    ) -> None:
         super().__init__(inputs, observer)
         self.model, self._pieces = model, pieces
 

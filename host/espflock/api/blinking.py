@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from espflock.api.boards import Where, connect, source_of
 from espflock.cluster import blinking
+from espflock.cluster.connection import connect, source_of
 from espflock.cluster.locating import board_meant
+from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.whereabouts import remembered_port
 from espflock.errors import UserError, check_range

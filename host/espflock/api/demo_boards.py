@@ -1,6 +1,6 @@
 """Where a demo runs when its user has not said."""
 
-from espflock.api.boards import Where
+from espflock.cluster.where import Where
 from espflock.progress import Observer
 
 

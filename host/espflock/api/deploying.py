@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from espflock.api import shelving
-from espflock.api.boards import Where, open_ports
 from espflock.api.flashing import FlashObserver
-from espflock.api.session import FilePath, Model, base_of, read_adapter
 from espflock.cluster import locating
+from espflock.cluster.connection import open_ports
+from espflock.cluster.where import Where
 from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed, fidelity
 from espflock.models.classifier.model import Classifier, is_classifier
@@ -21,6 +22,7 @@ from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards, stopping
 from espflock.modes.deployed.update import Update
+from espflock.modes.opened import Model, base_of, read_adapter
 
 LEARNED_FOLDER = "learned"
 
@@ -80,15 +82,15 @@ def deploy(
 
 
 def _deploy_classifier(boards: StoppedBoards, update: Update, request: classifier.Request) -> dict[str, Any]:
-    about, parcels = deployed.contents(request.model, None)[0], {}
+    about, files_by_board = deployed.contents(request.model, None)[0], {}
     for board in boards.open:
         with boards.attempt(board):
             if update.may_take_classifier(board, about):
-                board.visit.check(parcel := classifier.parcel_for(boards, board, request))
-                parcels[board] = parcel
+                board.visit.check(deployed_files := classifier.files_for(boards, board, request))
+                files_by_board[board] = deployed_files
             else:
                 boards.end([board], "skipped")
-    update.carry_out(parcels)
+    update.carry_out(files_by_board)
     names = {"inputs": list(about["inputs"]), "labels": list(about["labels"])}
     return {"model": request.model.sha256, **names, "boards": [board.summary for board in boards.all]}
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from espflock.api import doctor_file
-from espflock.api.boards import Where, open_ports, source_of, virtual_boards
 from espflock.cluster import (
     checkup,
     discovery,
@@ -26,10 +25,12 @@ from espflock.cluster.arrangement import survey
 from espflock.cluster.arrivals import PacedWait
 from espflock.cluster.board import SUPPLY_CURE, Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import open_ports, source_of, virtual_boards
 from espflock.cluster.findings import FAULT, WARNING, Finding
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.visits import KeepingCluster
+from espflock.cluster.where import Where
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
 from espflock.devices.names import given_name, shown

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from espflock import files
-from espflock.api.session import FilePath, Model, base_of
 from espflock.errors import UserError
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel, load_model
 from espflock.models.sources import source_files
+from espflock.modes.opened import Model, base_of
 from espflock.runs.record import ADAPTER_FILE
 
 # Writes into a scratch folder what belongs in the real one, and returns the rest of the result.

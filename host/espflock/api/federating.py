@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.federations import Assembly, assemble
 from espflock.api.resuming import changed, fields_of, located, resumable, same_boards, stored_settings
-from espflock.api.session import FilePath
 from espflock.api.studies import Inputs, RowsStudy, Shares, TextStudy, open_study
+from espflock.cluster.where import Where
 from espflock.devices import names
 from espflock.errors import UserError
-from espflock.models.panel import Panel
+from espflock.files import FilePath
+from espflock.models.experts import Experts
 from espflock.modes.federated.deployed import DeployedBoards
 from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
 from espflock.runs.history import last_part
 from espflock.runs.record import RUNS, START_FILE, Run
 from espflock.training.aggregation import Aggregator, read_updates
-from espflock.training.cadence import Timetable
+from espflock.training.cadence import RoundSettings
 from espflock.training.federated import FederatedTrainer
 from espflock.training.hand_over import HandOver, choose_start
 from espflock.training.local import LocalTrainer
 from espflock.training.recipe import Recipe
-from espflock.training.rounds import Line, Syllabus, persist
+from espflock.training.rounds import Line, RoundInputs, persist
 
 Callback = Callable[[Line], object]
 
@@ -57,8 +57,8 @@ def federate(
 ) -> dict[str, Any]:
     """Hands back the adapter that scored best on held-out data; in `local` and `experts`, one a client.
 
-    `options` are fields of `Inputs`, `Timetable` and `Recipe`. Without `data`, deployed boards train on the
-    rows that `learn` gave them. `on_round` gets each line of rounds.jsonl.
+    `options` are fields of `Inputs`, `RoundSettings` and `Recipe`. Without `data`, deployed boards train on
+    the rows that `learn` gave them. `on_round` gets each line of rounds.jsonl.
     """
     settings = {name: value for name, value in options.items() if value is not None}
     if mode not in ("federated", *defaults.MODES_ALONE):
@@ -128,8 +128,10 @@ class Federating:
     ) -> None:
         self._settings, self._where = settings, where
         self._observer, self._on_round = observer or Observer(), on_round
-        inputs, timetable, recipe = (fields_of(kind, settings) for kind in (Inputs, Timetable, Recipe))
-        if "where" not in settings and (unknown := settings.keys() - {*inputs, *timetable, *recipe}):
+        inputs, round_settings, recipe = (
+            fields_of(kind, settings) for kind in (Inputs, RoundSettings, Recipe)
+        )
+        if "where" not in settings and (unknown := settings.keys() - {*inputs, *round_settings, *recipe}):
             raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
         if earlier and settings.get("data") is None:  # the boards are the clients
             inputs["client_count"] = None
@@ -141,12 +143,14 @@ class Federating:
             Inputs(**inputs), recipe, self._observer, settings.get("model_sha256")
         )
         usual: dict[str, Any] = defaults.CLASSIFIER_ANCHORS if study.model.unit == "rows" else {}
-        self._timetable = Timetable(**usual | timetable)
+        self._round_settings = RoundSettings(**usual | round_settings)
         self._is_local = study.inputs.is_alone
         if self._is_local and study.recipe.schedule not in ("linear", "constant"):
             raise UserError(f"In --mode {study.inputs.mode}, --schedule is linear or constant.")
-        if not (self._is_local or self._timetable.rounds or study.recipe.tokens or study.recipe.epochs):
-            self._timetable = dataclasses.replace(self._timetable, rounds=defaults.CLASSIFIER_ROUNDS)
+        if not (self._is_local or self._round_settings.rounds or study.recipe.tokens or study.recipe.epochs):
+            self._round_settings = dataclasses.replace(
+                self._round_settings, rounds=defaults.CLASSIFIER_ROUNDS
+            )
         is_replay = settings.get("replay") and not self._is_local  # alone, the seed is enough
         self._script = _script(Path(settings["replay"])) if is_replay else None
         if earlier and study.inputs.learned_rows:
@@ -158,7 +162,7 @@ class Federating:
         with assemble(self.study, self._where, self._observer) as assembly:
             model, boards = self.study.model, assembly.federation
             if not self._has_start and isinstance(boards, DeployedBoards):
-                model.start = choose_start(self.syllabus(assembly), boards)
+                model.start = choose_start(self.round_inputs(assembly), boards)
             run = Run.create(runs, model.name, self._record(assembly))
             return self._carry_on(run, assembly, model.start)
 
@@ -177,9 +181,11 @@ class Federating:
             run.resume(step, record)
             return self._carry_on(run, assembly, masters)
 
-    def syllabus(self, assembly: Assembly) -> Syllabus:
+    def round_inputs(self, assembly: Assembly) -> RoundInputs:
         study, data = self.study, (assembly.clients, assembly.held_out)
-        return Syllabus(study.model, *data, study.recipe, self._timetable, self._aggregator, self._script)
+        return RoundInputs(
+            study.model, *data, study.recipe, self._round_settings, self._aggregator, self._script
+        )
 
     def _fingerprints(self, assembly: Assembly | None = None) -> dict[str, str]:
         """Raises UserError unless they are the earlier run's."""
@@ -198,7 +204,7 @@ class Federating:
         return {
             **dataclasses.asdict(study.inputs),
             **dataclasses.asdict(study.recipe),
-            **({} if self._is_local else dataclasses.asdict(self._timetable)),
+            **({} if self._is_local else dataclasses.asdict(self._round_settings)),
             **self._fingerprints(assembly),
             "client_count": len(assembly.clients),
             "replay": self._settings.get("replay"),
@@ -224,23 +230,25 @@ class Federating:
         return 0, self.study.model.start
 
     def _carry_on(self, run: Run, assembly: Assembly, masters: Masters) -> dict[str, Any]:
-        federation, syllabus, observer = assembly.federation, self.syllabus(assembly), self._observer
+        federation, round_inputs, observer = assembly.federation, self.round_inputs(assembly), self._observer
         with resumable(run, observer), run:
             try:
-                run.update(source=assembly.source, unit=syllabus.model.unit)
+                run.update(source=assembly.source, unit=round_inputs.model.unit)
                 if isinstance(federation, DeployedBoards):
-                    syllabus.model.adapter(syllabus.model.start).save(run.folder / START_FILE)
+                    round_inputs.model.adapter(round_inputs.model.start).save(run.folder / START_FILE)
                 if self._is_local:
-                    LocalTrainer(syllabus, federation, run, self._local_batches(syllabus), observer).train()
+                    LocalTrainer(
+                        round_inputs, federation, run, self._local_batches(round_inputs), observer
+                    ).train()
                 else:
                     masters = FederatedTrainer(
-                        syllabus, federation, run, masters, observer, self._on_round
+                        round_inputs, federation, run, masters, observer, self._on_round
                     ).train()
                 if isinstance(self.study, TextStudy) and self.study.inputs.mode == "experts":
-                    self._save_panel(run, self.study)
+                    self._save_experts(run, self.study)
                 if isinstance(federation, DeployedBoards) and isinstance(self.study, RowsStudy):
                     observer.phase("Comparing the result with each board's own adapter")
-                    hand_over = HandOver(syllabus.model, federation, run, self.study.overlap)
+                    hand_over = HandOver(round_inputs.model, federation, run, self.study.overlap)
                     hand_over.offer(masters, sums_up=self.study.held_out is None)
                 run.update(**persist(federation, masters, federation.report))
             finally:
@@ -248,25 +256,25 @@ class Federating:
                 run.save_samples(assembly.samples)
         return run.result()
 
-    def _save_panel(self, run: Run, study: TextStudy) -> None:
+    def _save_experts(self, run: Run, study: TextStudy) -> None:
         files = {client["name"]: Path(client["adapter"]) for client in run.record["clients"]}
         experts = {name: study.model.adapter(study.model.read(path)) for name, path in files.items()}
-        Panel(experts, study.router()).save(run.folder, files)
+        Experts(experts, study.router()).save(run.folder, files)
 
-    def _local_batches(self, syllabus: Syllabus) -> dict[str, int]:
+    def _local_batches(self, round_inputs: RoundInputs) -> dict[str, int]:
         """--tokens and --epochs count for each client."""
-        recipe, model = syllabus.recipe, syllabus.model
+        recipe, model = round_inputs.recipe, round_inputs.model
         if not (recipe.tokens or recipe.epochs):
-            return dict.fromkeys(syllabus.clients, defaults.LOCAL_BATCHES)
+            return dict.fromkeys(round_inputs.clients, defaults.LOCAL_BATCHES)
         return {
             name: math.ceil(recipe.budget(share.units) / model.batch_units(share))
-            for name, share in syllabus.clients.items()
+            for name, share in round_inputs.clients.items()
         }
 
 
 def _stored(run: Run, **moved: Any) -> dict[str, Any]:
-    timetable = [Timetable] * (run.record["settings"]["mode"] == "federated")
-    return stored_settings(run, Inputs, Recipe, *timetable, **moved)
+    round_settings = [RoundSettings] * (run.record["settings"]["mode"] == "federated")
+    return stored_settings(run, Inputs, Recipe, *round_settings, **moved)
 
 
 def _digest(*divisions: Shares) -> str:

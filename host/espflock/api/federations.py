@@ -7,23 +7,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from espflock.api.boards import Where, connect, source_of
 from espflock.api.deploying import including_deployed
 from espflock.api.studies import RowsStudy, Shares, Study
 from espflock.cluster import discovery, restarts
-from espflock.cluster.anchors import find_deployed
 from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import connect, source_of
+from espflock.cluster.fixed_boards import find_deployed
+from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
+from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, Assignment
 from espflock.modes.federated.boards import OnBoards
 from espflock.modes.federated.deployed import DeployedBoards
 from espflock.modes.federated.interface import Federation
 from espflock.modes.federated.reference import OnThePC
 from espflock.modes.federated.roster import Roster, fitting
-from espflock.modes.federated.seating import CHECKPOINT, EVALUATION, Seating
 from espflock.modes.supervision import Terms
 from espflock.progress import Observer
 
@@ -66,9 +67,9 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
             clients, held_out = study.divide(len(boards))
         named = {CHECKPOINT: inputs.checkpoint_board, EVALUATION: inputs.evaluation_board}
         speeds = {board.key: model.unit_seconds(board.profile) for board in boards}
-        seating = Seating(speeds, [*clients], named, fixed=on_own_rows)
+        assignment = Assignment(speeds, [*clients], named, fixed=on_own_rows)
         terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        roster = Roster(cluster, linked, model, (clients, held_out), seating, inputs.is_alone, terms)
+        roster = Roster(cluster, linked, model, (clients, held_out), assignment, inputs.is_alone, terms)
         source = source_of(boards, where.paced)
         observer.note(f"Found {len(boards)} {source} board(s) for {len(clients)} client(s).")
         cluster.statistics.sampling = where.samples
@@ -141,6 +142,8 @@ def _on_the_pc(study: Study) -> Assembly:
     profiles = parse_boards(inputs.boards) if inputs.boards else []
     clients, held_out = study.divide(len(profiles))
     speeds = [model.unit_seconds(profile) for profile in profiles] or [1.0] * len(clients)
-    seating = Seating({f"reference {number}": each for number, each in enumerate(speeds)}, [*clients], {})
-    federation = OnThePC(model, clients, held_out, seating, inputs.is_alone)
+    assignment = Assignment(
+        {f"reference {number}": each for number, each in enumerate(speeds)}, [*clients], {}
+    )
+    federation = OnThePC(model, clients, held_out, assignment, inputs.is_alone)
     return Assembly(federation, clients, held_out, "reference")

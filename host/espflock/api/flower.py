@@ -19,20 +19,21 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.federating import Federating
 from espflock.api.federations import assemble
 from espflock.api.flower_strategies import EQUAL_WEIGHT
-from espflock.api.session import FilePath, Model
+from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter, check_output
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.modes.federated.interface import Federation, Masters
+from espflock.modes.opened import Model
 from espflock.progress import Observer
 from espflock.training.aggregation import from_floats, to_floats
 from espflock.training.merit import figures
-from espflock.training.rounds import Rounds, Syllabus, persist
+from espflock.training.rounds import RoundInputs, Rounds, persist
 
 _OF_A_NODE = ("model", "data", "val", "group", "tokenizer", "context", "clients", "cadence", "boards")
 _OF_ITS_BOARDS = ("ports", "sim", "reference")
@@ -53,23 +54,23 @@ def _train(message: Message, context: Context) -> Message:
 
 
 def _tune(message: Message, context: Context) -> Message:
-    with _site(message, context) as (syllabus, federation, masters):
-        rounds, lines = Rounds(syllabus, federation, masters), []
+    with _site(message, context) as (round_inputs, federation, masters):
+        rounds, lines = Rounds(round_inputs, federation, masters), []
         while rounds.progress < 1:
             lines.append(rounds.advance())
-    metrics: dict[str, Any] = {"num-examples": syllabus.an_epoch, "train_loss": lines[-1]["loss"]}
+    metrics: dict[str, Any] = {"num-examples": round_inputs.an_epoch, "train_loss": lines[-1]["loss"]}
     metrics[EQUAL_WEIGHT] = 1
-    arrays = _arrays(syllabus.model.adapter(rounds.masters))
+    arrays = _arrays(round_inputs.model.adapter(rounds.masters))
     return Message(RecordDict({"arrays": arrays, "metrics": MetricRecord(metrics)}), reply_to=message)
 
 
 def _evaluate(message: Message, context: Context) -> Message:
     """Beside the figures of no adapter at all."""
     metrics: dict[str, Any] = {EQUAL_WEIGHT: 1}
-    with _site(message, context) as (syllabus, federation, masters):
-        for suffix, each in (("", masters), ("_before", syllabus.model.start)):
-            scores = persist(federation, each, lambda: federation.score(list(syllabus.held_out))).values()
-            metrics[f"loss{suffix}"], metrics[f"accuracy{suffix}"] = figures(syllabus.model, scores)
+    with _site(message, context) as (round_inputs, federation, masters):
+        for suffix, each in (("", masters), ("_before", round_inputs.model.start)):
+            scores = persist(federation, each, lambda: federation.score(list(round_inputs.held_out))).values()
+            metrics[f"loss{suffix}"], metrics[f"accuracy{suffix}"] = figures(round_inputs.model, scores)
             metrics["num-examples"] = sum(score.units for score in scores)
     metrics = {name: value for name, value in metrics.items() if value is not None}
     return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)
@@ -92,7 +93,7 @@ def _refuse_proximal_term(mu: float | None) -> None:
 
 
 @contextlib.contextmanager
-def _site(message: Message, context: Context) -> Iterator[tuple[Syllabus, Federation, Masters]]:
+def _site(message: Message, context: Context) -> Iterator[tuple[RoundInputs, Federation, Masters]]:
     """Flower starts a process for each message. Boards keep their files, so meeting them again is quick."""
     node: dict[str, Any] = dict(context.node_config)
     if "model" not in node or node.keys() - {*_OF_A_NODE, *_OF_ITS_BOARDS}:
@@ -119,15 +120,15 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Syllabus, Federa
     except ValueError as error:
         raise UserError(f"The server sent no adapter for {model.name}: {error}.") from None
     with assemble(federating.study, where, Observer()) as assembly:
-        syllabus = federating.syllabus(assembly)
-        number, recipe = config.get("server-round", 1), syllabus.recipe
+        round_inputs = federating.round_inputs(assembly)
+        number, recipe = config.get("server-round", 1), round_inputs.recipe
         left = 1 - (number - 1) / config["server-rounds"] if "server-rounds" in config else 1
         recipe = dataclasses.replace(
             recipe,
             seed=recipe.seed + _SEED_STRIDE * number & defaults.MAX_SEED,
             rate=max(recipe.rate * left, 0.0001),
         )
-        yield dataclasses.replace(syllabus, recipe=recipe), assembly.federation, masters
+        yield dataclasses.replace(round_inputs, recipe=recipe), assembly.federation, masters
 
 
 class _PatientGrid:

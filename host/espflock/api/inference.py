@@ -8,25 +8,19 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.accuracy import evaluate_rows
-from espflock.api.boards import Where
 from espflock.api.planning import generating_workload
-from espflock.api.session import (
-    FilePath,
-    Model,
-    Session,
-    base_of,
-    choose_context,
-    choose_sampling,
-    open_session,
-)
+from espflock.cluster.where import Where
 from espflock.errors import UserError, check_range
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import is_classifier
+from espflock.models.experts import Experts
 from espflock.models.float_reference import FloatReference
 from espflock.models.footprint import Workload
-from espflock.models.panel import Panel
 from espflock.modes.choice import AUTO, EXPERTS, check_mode
 from espflock.modes.interface import Prompt, Sampling
+from espflock.modes.opened import Model, base_of
+from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
 from espflock.training import loop
 
@@ -43,9 +37,9 @@ class Writer:
         tokens: int,
         sampling: Sampling,
         observer: Observer,
-        panel: Panel | None,
+        experts: Experts | None,
     ) -> None:
-        self._panel = panel
+        self._experts = experts
         self._session, self._context, self._tokens = session, context, tokens
         self._sampling, self._observer = sampling, observer
 
@@ -61,8 +55,8 @@ class Writer:
         started = session.seconds()
         streams = session.write(prompts, sampling, self._observer)
         seconds = session.seconds() - started
-        if self._panel:
-            streams = [stream | {"expert": self._panel.chosen[at]} for at, stream in enumerate(streams)]
+        if self._experts:
+            streams = [stream | {"expert": self._experts.chosen[at]} for at, stream in enumerate(streams)]
         return {
             **streams[0],
             "streams": streams,
@@ -103,13 +97,13 @@ def writer(
     check_mode(mode)
     opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
     sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
-    panel = Panel.find(adapter, opened.quantised)
-    if mode != AUTO and bool(panel) != (mode == EXPERTS):
+    experts = Experts.find(adapter, opened.quantised)
+    if mode != AUTO and bool(experts) != (mode == EXPERTS):
         raise UserError(
             "--mode experts goes with --adapter RUN, the folder of a run of `train --mode experts`. "
             "For another mode, give the file of one adapter."
         )
-    mode, tuned = (EXPERTS, panel.adapters[0]) if panel else (mode, opened.read_adapter(adapter))
+    mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, opened.read_adapter(adapter))
     shape = opened.quantised.shape
     limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
     known = [] if prompts is None else _prompts(opened, prompts, tokens, limit)
@@ -117,12 +111,12 @@ def writer(
     context = context or min(longest + tokens, limit)
     workload = _with_adapter(generating_workload(context, 0, len(known) or 1), tuned)
     hints: dict[str, Any] = {"temperature": temperature, "weights": opened.weights(tuned, observer)}
-    hints["panel"] = panel
+    hints["experts"] = experts
     if known:
         given = round(sum(len(each.tokens) for each in known) / len(known))
         hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
     with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
-        yield Writer(session, context, tokens, sampling, observer, panel)
+        yield Writer(session, context, tokens, sampling, observer, experts)
 
 
 def generate(model: FilePath, prompt: str | Sequence[str] = "", **options: Any) -> dict[str, Any]:

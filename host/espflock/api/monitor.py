@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from espflock.api.boards import Where, open_ports
+from espflock.cluster.connection import open_ports
 from espflock.cluster.locating import ports_of
 from espflock.cluster.monitor import Event, Monitor, Row
+from espflock.cluster.where import Where
 from espflock.devices.console import is_back
 from espflock.devices.known import known_ports
 from espflock.devices.ports import port_named

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from espflock.api.boards import Where, connect
+from espflock.cluster.connection import connect
 from espflock.cluster.locating import board_meant
+from espflock.cluster.where import Where
 from espflock.devices import names as record
 from espflock.devices.whereabouts import remember_port, remembered_port
 from espflock.errors import UserError

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where
-from espflock.api.session import FilePath, choose_context
 from espflock.cluster import measurements
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.planner import Offer
+from espflock.cluster.where import Where
 from espflock.devices.profiles import MAX_BOARDS, Profile, parse_boards, profiles
 from espflock.errors import UserError, check_range
+from espflock.files import FilePath
 from espflock.models.adapter import MAX_RANK, check_targets
 from espflock.models.catalog import open_checkpoint
 from espflock.models.footprint import Workload
@@ -23,6 +23,7 @@ from espflock.modes.choice import AUTO, EXPERTS, check_mode, check_takes_split, 
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
+from espflock.modes.session import choose_context
 
 _MAX_PROMPTS = 1000
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where, virtual_boards
+from espflock.cluster.connection import virtual_boards
+from espflock.cluster.where import Where
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.sim import kept

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from espflock.api.boards import Where
-from espflock.api.session import FilePath
+from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
+from espflock.files import FilePath
 from espflock.progress import Observer
 from espflock.runs import shapes
 from espflock.runs.record import Run

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import federate
 from espflock.api.pretraining import pretrain
 from espflock.api.results import report
-from espflock.api.session import FilePath
+from espflock.cluster.where import Where
 from espflock.demo import WATCH_EXERCISES
+from espflock.files import FilePath
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, new_folder
 

@@ -5,18 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from espflock.api.planning import generating_workload
-from espflock.api.session import Model, choose_context
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.upload import key_of
 from espflock.devices.deployment import TEXT, Deployment
-from espflock.devices.flashing.deployment import Outline, Parcel
+from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.wiring import wiring
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.tokenizer.board_file import board_file
 from espflock.modes import standalone
+from espflock.modes.opened import Model
 from espflock.modes.pipeline import loading_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of
+from espflock.modes.session import choose_context
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
 
@@ -25,7 +26,7 @@ _CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
 
 def pack(
     model: Model, adapter: Adapter | None, context: int | None, boards: Mapping[str, Outline]
-) -> tuple[dict[str, Parcel], dict[str, Any]]:
+) -> tuple[dict[str, DeployedFiles], dict[str, Any]]:
     """By port, for the boards that are needed; and the plan's summary. The first board leads."""
     tokenizer, quantised = model.loaded.tokenizer, model.quantised
     tables = board_file(tokenizer, quantised.shape.vocabulary)
@@ -36,7 +37,7 @@ def pack(
     by_stage = {stage: addresses[port] for port, shard in used.items() for stage in shard.stages}
     macs = tuple(boards[port].mac for port in used)
     record = Deployment(quantised.sha256, TEXT, model.loaded.name, adapter.sha256 if adapter else None, macs)
-    parcels, listed = {}, []
+    files_by_board, listed = {}, []
     for port, shard in used.items():
         if port != ports[0] and boards[port].main != "ours":
             raise UserError(
@@ -45,7 +46,9 @@ def pack(
             )
         loading = loading_of(quantised, adapter, shard.stages, [])
         listed.append([addresses[port], boards[port].mac, loading.held])
-        parcels[port] = Parcel(record, {}, {}, 0, {key_of(file): file for file in loading.files})
+        files_by_board[port] = DeployedFiles(
+            record, {}, {}, 0, {key_of(file): file for file in loading.files}
+        )
     leading = {
         "context": plan.workload.context,
         "in_flight": plan.workload.in_flight,
@@ -56,8 +59,8 @@ def pack(
         "unknown": tokenizer.unknown,
         "ends": sorted(tokenizer.end_tokens),
     }
-    lead = dataclasses.replace(parcels[ports[0]], about=leading, files={key_of(tables): tables})
-    return parcels | {ports[0]: lead}, plan.summary()
+    lead = dataclasses.replace(files_by_board[ports[0]], about=leading, files={key_of(tables): tables})
+    return files_by_board | {ports[0]: lead}, plan.summary()
 
 
 def _plan(model: Model, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:

@@ -13,7 +13,6 @@ import numpy as np
 
 from espflock import defaults
 from espflock.api.pretraining import rows_for
-from espflock.api.session import Model, base_of, choose_context, read_adapter
 from espflock.data.corpus import Corpus
 from espflock.data.rows import TABLE_OVERLAP, Rows
 from espflock.data.sheet import MissingColumnError
@@ -23,18 +22,20 @@ from espflock.models import router
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.panel import MOST_EXPERTS
+from espflock.models.experts import MOST_EXPERTS
 from espflock.modes.federated import deployed
-from espflock.modes.federated.interface import Share
+from espflock.modes.federated.interface import ClientData
 from espflock.modes.federated.roster import MOST_FILES_OF_DATA
 from espflock.modes.federated.rows import RowsModel
 from espflock.modes.federated.text import TextModel, share_of
 from espflock.modes.federated.trainable import Trainable
+from espflock.modes.opened import Model, base_of, read_adapter
+from espflock.modes.session import choose_context
 from espflock.progress import Observer
 from espflock.training import text_groups
 from espflock.training.recipe import Recipe, choose_recipe
 
-Shares = dict[str, Share]
+Shares = dict[str, ClientData]
 
 VAL_IS_ALL = "--val holds all the training data, so a part of that is held out in its place."
 
@@ -103,7 +104,7 @@ class Study(abc.ABC):
         if groups:
             self._observer.note(f"That leaves nothing to train on for: {', '.join(sorted(groups))}.")
 
-    def _own_parts(self, clients: Sequence[str], held_out: Shares, whole: Share) -> Shares:
+    def _own_parts(self, clients: Sequence[str], held_out: Shares, whole: ClientData) -> Shares:
         """A client that tunes alone is judged on its own part, or else on all."""
         if self.inputs.is_alone:
             return {name: held_out.get(name, whole) for name in clients}

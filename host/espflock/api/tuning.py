@@ -7,32 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
 from espflock.api.resuming import changed, fields_of, located, resumable, same_boards, stored_settings
-from espflock.api.session import (
-    FilePath,
-    Model,
-    Session,
-    base_of,
-    choose_context,
-    choose_sampling,
-    open_session,
-)
 from espflock.api.studies import VAL_IS_ALL
+from espflock.cluster.where import Where
 from espflock.data.corpus import balanced
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError, check_range
+from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Prompt
+from espflock.modes.opened import Model, base_of
+from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
 from espflock.training import stopping
 from espflock.training.consolidation import consolidate
 from espflock.training.recipe import Recipe, choose_recipe
-from espflock.training.trainer import Callback, Hooks, Lesson, Trainer
+from espflock.training.trainer import Callback, Hooks, StepInputs, Trainer
 
 _SAMPLE_TOKENS = 60
 _SAMPLE_TEMPERATURE = 0.5  # small models loop at 0
@@ -83,7 +77,7 @@ def train(
     inputs = Inputs(**files, trust_tokenizer=trust_tokenizer, context=context, prompt=prompt, preset=preset)
     hooks = Hooks(observer or Observer(), checkpoint_seconds, on_step, on_epoch)
     tuning = _Tuning(inputs, recipe, where, hooks)
-    with tuning.session(tuning.lesson.start) as session:
+    with tuning.session(tuning.inputs.start) as session:
         run = Run.create(Path(runs), tuning.model.loaded.name, tuning.record())
         return tuning.carry_on(run, session)
 
@@ -165,32 +159,32 @@ class _Tuning:
         self._windows_sha256 = [training.sha256, held_out.sha256]  # as read, since older runs recorded that
         (training,) = balanced([training], hooks.observer.note)
         start = earlier or Adapter.fresh(model.quantised, recipe.rank, recipe.seed, recipe.targets)
-        self.lesson = Lesson(start.anchored(start) if recipe.ewc else start, training, held_out, recipe)
+        self.inputs = StepInputs(start.with_prior(start) if recipe.ewc else start, training, held_out, recipe)
         prompt = model.encode_prompt(inputs.prompt, context)
         self._sample = Prompt(prompt, min(_SAMPLE_TOKENS, context - len(prompt)))
 
     def record(self) -> dict[str, Any]:
-        lesson = self.lesson
+        inputs = self.inputs
         return {
             **dataclasses.asdict(self._inputs),
-            **dataclasses.asdict(lesson.recipe),
+            **dataclasses.asdict(inputs.recipe),
             "model_sha256": self.model.quantised.sha256,
             "windows_sha256": self._windows_sha256,
-            "start_sha256": lesson.start.sha256,
+            "start_sha256": inputs.start.sha256,
             "where": dataclasses.asdict(self._where),
         }
 
     def restored(self, run: Run, step: int) -> Adapter:
         """The adapter after that step. Raises UserError unless all that the run needs from then is whole."""
         model = self.model.quantised
-        run.check_lines(step, every=self.lesson.recipe.schedule == "adaptive")
+        run.check_lines(step, every=self.inputs.recipe.schedule == "adaptive")
         adapter = Adapter.load(run.checkpoint(step), model)
         if not (validations := [each for each in run.record.get("validations", ()) if each["step"] <= step]):
             raise run.damage("at `validations`")
         if best := stopping.best(validations)["step"]:
             Adapter.load(run.checkpoint(best), model)
-        if anchor := self.lesson.start.anchor:
-            return adapter.anchored(anchor.adapter, Adapter.load(run.importance_path, model))
+        if prior := self.inputs.start.prior:
+            return adapter.with_prior(prior.adapter, Adapter.load(run.importance_path, model))
         return adapter
 
     def latest(self, run: Run) -> tuple[int, Adapter]:
@@ -199,14 +193,14 @@ class _Tuning:
                 return step, self.restored(run, step)
             except UserError as error:
                 self._hooks.observer.note(f"{error}\nGoing back to the checkpoint before it.")
-        return 0, self.lesson.start
+        return 0, self.inputs.start
 
     def session(self, adapter: Adapter) -> contextlib.AbstractContextManager[Session]:
-        training = self.lesson.training
+        training = self.inputs.training
         workload = dataclasses.replace(
             training_workload(self._context, adapter.rank),
             targets=adapter.targets,
-            anchored=adapter.anchor is not None,
+            has_prior=adapter.prior is not None,
         )
         window = round(training.positions / len(training))
         return open_session(self.model, adapter, workload, self._where, self._hooks.observer, window=window)
@@ -221,15 +215,15 @@ class _Tuning:
         with resumable(run, observer), run:
             try:
                 run.update(source=session.source, **mode.report())
-                trainer = Trainer(self.lesson, run, mode, self._hooks, session.seconds, tally)
+                trainer = Trainer(self.inputs, run, mode, self._hooks, session.seconds, tally)
                 trainer.score_start()
                 if "text_before" not in run.record:
                     self._write_sample("before", run, session)
-                if self.lesson.start.anchor and not any(run.steps()):
-                    tokenizer, seed = self.model.loaded.tokenizer, self.lesson.recipe.seed
-                    anchor = consolidate(mode, tokenizer, self._context, seed, observer).anchor
-                    assert anchor
-                    anchor.importance.save(run.importance_path)
+                if self.inputs.start.prior and not any(run.steps()):
+                    tokenizer, seed = self.model.loaded.tokenizer, self.inputs.recipe.seed
+                    prior = consolidate(mode, tokenizer, self._context, seed, observer).prior
+                    assert prior
+                    prior.importance.save(run.importance_path)
                 trainer.train()
                 self._write_sample("after", run, session)
                 run.update(**mode.report())
@@ -240,7 +234,7 @@ class _Tuning:
 
     def _write_sample(self, when: str, run: Run, session: Session) -> None:
         self._hooks.observer.phase(f"Writing a sample {when}")
-        sampling = choose_sampling(self.model, _SAMPLE_TEMPERATURE, self.lesson.recipe.seed)
+        sampling = choose_sampling(self.model, _SAMPLE_TEMPERATURE, self.inputs.recipe.seed)
         (sample,) = session.write([self._sample], sampling, Observer())
         run.update(**{f"text_{when}": sample["text"]})
 

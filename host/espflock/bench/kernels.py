@@ -7,17 +7,19 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from espflock import defaults
-from espflock.api.session import FilePath, Model, choose_context
 from espflock.bench import baselines
 from espflock.bench.callgrind import CallgrindError, InterpreterWork, count_interpreter
 from espflock.bench.emulator import ARCHITECTURES
 from espflock.bench.recording import Recording, record
 from espflock.bench.replay import Replayer
 from espflock.bench.tally import Tally, base_matrices, sampled_positions, tally
-from espflock.cluster import speeds
+from espflock.devices import speeds
 from espflock.devices.firmware import TIERS, tier_of
 from espflock.devices.profiles import profile
+from espflock.files import FilePath
 from espflock.models.footprint import Work
+from espflock.modes.opened import Model
+from espflock.modes.session import choose_context
 from espflock.progress import Observer
 
 BOARD = "esp32-s3-psram"

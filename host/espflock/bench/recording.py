@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from espflock import defaults
-from espflock.api.session import Model
 from espflock.bench.trace import Step, read_steps
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.discovery import discover
@@ -22,6 +21,7 @@ from espflock.models.reference import Reference, rate_to_fixed, temperature_to_f
 from espflock.models.reference.fixed import WEIGHT_ONE, Update
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.interface import Step as Batch
+from espflock.modes.opened import Model
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
 from espflock.progress import Observer

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.planning import plan
-from espflock.api.session import FilePath, Model, choose_context
 from espflock.bench import scaling_plot
 from espflock.bench.prompts import PROMPTS
 from espflock.bench.workloads import Measured, Work
+from espflock.cluster.where import Where
 from espflock.devices import profiles
 from espflock.errors import RunError, UserError, check_range
+from espflock.files import FilePath
 from espflock.modes.choice import AUTO, EXPERTS, check_mode
+from espflock.modes.opened import Model
 from espflock.modes.pipeline_plan import DoesNotFitError
+from espflock.modes.session import choose_context
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from espflock import defaults
-from espflock.api.boards import Where
 from espflock.api.planning import generating_workload, training_workload
-from espflock.api.session import Model, Session, choose_sampling, open_session
 from espflock.bench.prompts import PROMPTS
 from espflock.cluster.upload import flash_blocks, key_of
+from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.data.text import read_lines
 from espflock.demo import SHIP_LOG
@@ -17,10 +16,12 @@ from espflock.devices import profiles
 from espflock.devices.flashing.ownership import STAGES
 from espflock.models import router
 from espflock.models.adapter import Adapter
+from espflock.models.experts import Experts
 from espflock.models.footprint import Workload
-from espflock.models.panel import Panel
 from espflock.modes.choice import EXPERTS
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.modes.opened import Model
+from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
 from espflock.training.loop import Course
@@ -100,7 +101,7 @@ class Work:
         if mode == EXPERTS:  # one for each board, whose text is its share of the prompts
             count = len(profiles.parse_boards(where.sim or ""))
             experts = {str(at): Adapter.fresh(model.quantised, defaults.RANK, at) for at in range(count)}
-            hints["panel"] = Panel(
+            hints["experts"] = Experts(
                 experts, router.build([encoded[at::count] or encoded for at in range(count)])
             )
             workload = generating_workload(context, defaults.RANK, len(asked))

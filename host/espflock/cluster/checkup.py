@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from espflock.cluster import speeds
 from espflock.cluster.arrangement import Hearing
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.timings import MESSAGE_BYTES
+from espflock.devices import speeds
 from flockcore import frames
 from flockcore.wire import IDLE_BAUD
 

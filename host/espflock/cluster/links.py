@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from espflock.cluster import speeds
+from espflock.devices import speeds
 from espflock.devices.profiles import Profile
 from flockcore import frames
 

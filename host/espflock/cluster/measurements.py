@@ -11,9 +11,9 @@ from pathlib import Path
 from espflock.cluster.board import Board
 from espflock.cluster.links import Link, Traffic
 from espflock.cluster.planner import Offer
-from espflock.cluster.speeds import Slowness
 from espflock.devices.firmware import firmware_id
 from espflock.devices.profiles import Profile
+from espflock.devices.speeds import Slowness
 from espflock.files import write_whole
 from espflock.locations import state_dir
 

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from espflock.cluster.speeds import AS_ESTIMATED, Slowness
 from espflock.devices.profiles import Profile, room_in
+from espflock.devices.speeds import AS_ESTIMATED, Slowness
 
 Stages = tuple[int, ...]
 Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first

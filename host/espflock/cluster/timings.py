@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from espflock.cluster import speeds
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.devices import speeds
 from espflock.devices.firmware import tier_of
 from espflock.models.footprint import Work
 from espflock.models.kernel_costs import Call, instructions

@@ -8,7 +8,7 @@ from espflock.errors import UserError
 _PIECE = 1 << 14  # characters; a tokenizer takes tens of bytes for each
 _NEARBY = 128  # characters on either side that can decide whether a token ends at a place
 # Few tokens go on after one of these.
-_ANCHORS = ("\n", "\ue000", "0", ".", "a")
+_PREFIXES = ("\n", "\ue000", "0", ".", "a")
 
 
 class Encoder(Protocol):
@@ -34,10 +34,10 @@ def encode_after(tokenizer: Encoder, before: str, text: str) -> Iterator[list[in
 
 
 def _following(tokenizer: Encoder, before: str, text: str) -> list[int]:
-    """Alone, `text` might gain a leading space. Where it merges with `before`, it follows an anchor."""
+    """Alone, `text` might gain a leading space. Where it merges with `before`, it follows a prefix."""
     if not before:
         return tokenizer.encode(text)[1:]
-    for lead in (before, *_ANCHORS):
+    for lead in (before, *_PREFIXES):
         if ids := _unmerged(tokenizer, lead, text):
             return ids
     raise UserError(

@@ -19,9 +19,9 @@ from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.models.llama import Llama
 from espflock.models.quantise import Stage
-from flockcore import shard
+from flockcore import formats
 
-MAX_RANK = shard.MAX_RANK
+MAX_RANK = formats.MAX_RANK
 MASTER_ONE = 1 << 14
 MASTER_LIMIT = 32512
 
@@ -81,7 +81,7 @@ def omitted_bits(matrices: Iterable[str], targets: Collection[str]) -> int:
 
 def tensor_names(index: int, matrix: str) -> tuple[str, str]:
     """Of A, which is (rank, inputs), and of B, which is (outputs, rank), for a matrix of stage `index`."""
-    layer = index if matrix == shard.DENSE else (index - 1) // 2
+    layer = index if matrix == formats.DENSE else (index - 1) // 2
     prefix = f"layers.{layer}.{matrix}"
     return f"{prefix}.A", f"{prefix}.B"
 
@@ -106,11 +106,11 @@ def _shapes(model: Staged, rank: int, targets: Collection[str]) -> dict[str, tup
 
 
 def _targets_in(names: Collection[str]) -> tuple[str, ...]:
-    return tuple(matrix for matrix in (*TARGETS, shard.DENSE) if f"layers.0.{matrix}.A" in names)
+    return tuple(matrix for matrix in (*TARGETS, formats.DENSE) if f"layers.0.{matrix}.A" in names)
 
 
 @dataclass(frozen=True)
-class Anchor:
+class Prior:
     """What elastic weight consolidation pulls masters back to, and how much each of them matters."""
 
     adapter: "Adapter"
@@ -122,7 +122,7 @@ class Adapter:
     model: Staged = field(repr=False)
     rank: int
     masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `tensor_names`.
-    anchor: Anchor | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
+    prior: Prior | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
 
     def __post_init__(self) -> None:
         copies = {name: np.array(values, np.int16, order="C") for name, values in self.masters.items()}
@@ -138,16 +138,16 @@ class Adapter:
         """
         check_rank(rank)
         masters = {}
-        for name, shape in _shapes(model, rank, (*check_targets(targets), shard.DENSE)).items():
+        for name, shape in _shapes(model, rank, (*check_targets(targets), formats.DENSE)).items():
             noise = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * shape[0] * shape[1])
             values = np.frombuffer(noise, "<i2").reshape(shape) >> 4
             masters[name] = values if name.endswith("A") else np.zeros_like(values)
         return cls(model, rank, masters)
 
-    def anchored(self, to: "Adapter", importance: "Adapter | None" = None) -> "Adapter":
+    def with_prior(self, to: "Adapter", importance: "Adapter | None" = None) -> "Adapter":
         """Without `importance`, none is measured yet."""
         zeros = {name: np.zeros_like(values) for name, values in self.masters.items()}
-        return replace(self, anchor=Anchor(to, importance or Adapter(self.model, self.rank, zeros)))
+        return replace(self, prior=Prior(to, importance or Adapter(self.model, self.rank, zeros)))
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -173,13 +173,13 @@ class Adapter:
         for name in names:
             rows = self.masters[name] if name.endswith("A") else self.masters[name].T
             data += (rows.astype(np.int32) + 32768).astype("<u2").tobytes()
-        return data + shard.checksum(data)
+        return data + formats.checksum(data)
 
     def _blob_header(self, stage: Stage) -> bytes:
         return stage.header.pack_adapter(self.rank, omitted_bits(stage.adapted, self.targets))
 
     def board_file(self, stage_index: int) -> bytes | None:
-        parts = (self, self.anchor.adapter, self.anchor.importance) if self.anchor else (self,)
+        parts = (self, self.prior.adapter, self.prior.importance) if self.prior else (self,)
         return b"".join(part.blob(stage_index) or b"" for part in parts) or None
 
     def with_blobs(self, blobs: Mapping[int, bytes]) -> "Adapter":
@@ -193,7 +193,7 @@ class Adapter:
                 or not blob.startswith(self._blob_header(stage))
             ):
                 raise ValueError(f"not an adapter of rank {self.rank} for {stage.name}")
-            rest = np.frombuffer(blob[shard.ADAPTER_START : -4], "<u2").astype(np.int32) - 32768
+            rest = np.frombuffer(blob[formats.ADAPTER_START : -4], "<u2").astype(np.int32) - 32768
             if np.abs(rest).max() > MASTER_LIMIT:
                 raise ValueError(f"the adapter for {stage.name} holds a value out of range")
             for name, shape in _stage_shapes(index, stage, self.rank, self.targets).items():

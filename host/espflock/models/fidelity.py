@@ -9,7 +9,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models.catalog import LoadedModel
-from espflock.models.float_reference import FloatReference, log_chances
+from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.llama import Llama
 from espflock.models.quantise import QuantisedModel, quantise
 from espflock.models.reference import Reference
@@ -59,8 +59,8 @@ def perplexity_ratio(llama: Llama, quantised: QuantisedModel, tokens: Sequence[i
     while reference.stages:  # each is freed with the vectors that it keeps
         x = reference.stages.pop(0).forward(x, {})
     logits = reference.head.logits(x)
-    ours = log_chances((np.ldexp(logits.values, logits.exponent) * math.log(2)).astype(np.float32))
+    ours = log_probabilities((np.ldexp(logits.values, logits.exponent) * math.log(2)).astype(np.float32))
     with np.errstate(all="ignore"):
-        exact = log_chances(FloatReference(llama).logits(tokens))
+        exact = log_probabilities(FloatReference(llama).logits(tokens))
         ratio = float(np.exp((np.exp(exact) * (exact - ours)).sum(axis=1).mean()))
     return math.inf if math.isnan(ratio) else ratio

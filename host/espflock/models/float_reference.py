@@ -20,8 +20,8 @@ class FloatReference:
 
     def score(self, tokens: Sequence[int]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """For each of the targets tokens[1:], its loss in nats and the id that the model ranks first."""
-        chances = log_chances(self.logits(tokens[:-1]))
-        return -chances[np.arange(len(chances)), list(tokens[1:])], chances.argmax(axis=1)
+        log_p = log_probabilities(self.logits(tokens[:-1]))
+        return -log_p[np.arange(len(log_p)), list(tokens[1:])], log_p.argmax(axis=1)
 
     def generate(self, prompt: Sequence[int], count: int) -> list[int]:
         """The `count` greedy ids after `prompt`. An end token does not stop it."""
@@ -83,10 +83,10 @@ class FloatReference:
         return normed * gain
 
 
-def log_chances(logits: Floats) -> NDArray[np.float64]:
+def log_probabilities(logits: Floats) -> NDArray[np.float64]:
     gaps = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    chances: NDArray[np.float64] = gaps - np.log(np.exp(gaps).sum(axis=1, keepdims=True))
-    return chances
+    log_p: NDArray[np.float64] = gaps - np.log(np.exp(gaps).sum(axis=1, keepdims=True))
+    return log_p
 
 
 def _feedforward(block: Block, x: Floats) -> Floats:

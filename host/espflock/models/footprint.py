@@ -13,8 +13,8 @@ from espflock.models.adapter import check_rank, omitted_bits
 from espflock.models.kernel_costs import Call, instructions
 from espflock.models.llama import Shape
 from espflock.models.quantise import Attention, FeedForward
-from flockcore import shard
-from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
+from flockcore import formats
+from flockcore.formats import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded, piece_rows
 
 # Bytes on the 64-bit interpreter, whose objects are the larger.
 _BLOCK = 32
@@ -22,7 +22,7 @@ _SCRATCH_OBJECTS = 1088
 _STAGE_OBJECTS = {EMBEDDING: 64, ATTENTION: 544, FEEDFORWARD: 448, HEAD: 128}
 _PROJECTION_OBJECTS = 288
 _FACTOR_OBJECTS = 224
-_ANCHOR_OBJECTS = 192  # for each factor
+_PRIOR_OBJECTS = 192  # for each factor
 
 _ADAPTABLE = {ATTENTION: Attention.adapted, FEEDFORWARD: FeedForward.adapted}
 
@@ -37,11 +37,11 @@ class Workload:
     rank: int  # 0 for no adapter
     training: bool
     targets: tuple[str, ...] = TARGETS
-    anchored: bool = False  # the adapter comes with an anchor and its importance
+    has_prior: bool = False  # the adapter comes with a prior and its importance
 
     def __post_init__(self) -> None:
-        if not 1 <= self.context <= shard.MAX_CONTEXT:
-            raise UserError(f"The context is {self.context}. Choose one from 1 to {shard.MAX_CONTEXT}.")
+        if not 1 <= self.context <= formats.MAX_CONTEXT:
+            raise UserError(f"The context is {self.context}. Choose one from 1 to {formats.MAX_CONTEXT}.")
         if self.rank:
             check_rank(self.rank)
 
@@ -75,9 +75,9 @@ def _adapted(kind: str, workload: Workload) -> int:
 def _adapter_blobs(shape: Shape, kind: str, workload: Workload) -> list[int]:
     if not _adapted(kind, workload):
         return []
-    header = shard.Header(kind, False, shape.dim, _inner(shape, kind))
+    header = formats.Header(kind, False, shape.dim, _inner(shape, kind))
     size = header.adapter_bytes(workload.rank, omitted_bits(_ADAPTABLE[kind], workload.targets))
-    return [size] * (3 if workload.anchored else 1)
+    return [size] * (3 if workload.has_prior else 1)
 
 
 def _pieces(rows: int, columns: int, psram: bool = False) -> list[int]:
@@ -87,7 +87,7 @@ def _pieces(rows: int, columns: int, psram: bool = False) -> list[int]:
 
 def file_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     """The stage's file and its adapter's together."""
-    size = struct.calcsize(shard.HEADER) + 8
+    size = struct.calcsize(formats.HEADER) + 8
     size += (kind != EMBEDDING) * (2 * shape.dim + 8) + (kind == ATTENTION) * 2 * shape.head_size
     size += sum(2 + rows + padded(rows) * padded(columns) for rows, columns in _matrices(shape, kind))
     return size + sum(_adapter_blobs(shape, kind, workload))
@@ -117,11 +117,11 @@ def heap_bytes(shape: Shape, kinds: Iterable[str], workload: Workload) -> int:
 
 def _scratch_bytes(shape: Shape, kinds: set[str], workload: Workload) -> int:
     width = max([shape.dim] + [_inner(shape, kind) for kind in kinds & {ATTENTION, FEEDFORWARD}])
-    shares = shape.heads // shape.kv_heads * workload.context if ATTENTION in kinds else 0
-    scores = max(shares, padded(shape.vocabulary) + 2 if kinds & {EMBEDDING, HEAD} else 0)
+    probabilities = shape.heads // shape.kv_heads * workload.context if ATTENTION in kinds else 0
+    scores = max(probabilities, padded(shape.vocabulary) + 2 if kinds & {EMBEDDING, HEAD} else 0)
     wide = 4 * padded(width)
     return _SCRATCH_OBJECTS + _buffers(
-        *[wide] * 4, wide + 8, 4 * scores, 4 * shares * workload.training, 2 * width + 2
+        *[wide] * 4, wide + 8, 4 * scores, 4 * probabilities * workload.training, 2 * width + 2
     )
 
 
@@ -142,7 +142,7 @@ def _stage_bytes(shape: Shape, kind: str, workload: Workload) -> int:
     size += _list(slots) + slots * (2 * _BLOCK + unit + 2 * _buffers(2 * _inner(shape, kind) + 2))
     size += _list(1) + _buffers(*_adapter_blobs(shape, kind, workload))
     for width in (shape.dim, _inner(shape, kind)) * _adapted(kind, workload):
-        size += _FACTOR_OBJECTS + _ANCHOR_OBJECTS * workload.anchored
+        size += _FACTOR_OBJECTS + _PRIOR_OBJECTS * workload.has_prior
         size += _buffers(4 * workload.rank, 4 * workload.rank * width * workload.training)
     if kind == ATTENTION:
         cache = _BLOCK + 2 * _buffers(2 * shape.head_size * workload.context)
@@ -265,7 +265,7 @@ class Calls:
             if self.training:
                 self.backward(rows, columns, name)
         if self.training:
-            self.call("swiglu_slopes pack multiply multiply", hidden)
+            self.call("swiglu_gradients pack multiply multiply", hidden)
             self.call("unpack multiply pack pack_sum multiply pack normalise_backward pack_sum", dim)
 
     def head(self) -> None:

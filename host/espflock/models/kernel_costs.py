@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
-    kernel: str  # `pack_sum`, `prepare_scaled` and `swiglu_slopes` are kernels with their option set
+    kernel: str  # `pack_sum`, `prepare_scaled` and `swiglu_gradients` are kernels with their option set
     width: float
     rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; otherwise 1
     runs: int = 1  # vectors that `dots` or `mix` takes through the rows
@@ -38,7 +38,7 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
     "softmax": ((139, 0, 112, 117.27), (68, 0, 44, 30.06), (142, 0, 105, 113.24), (72, 0, 40, 35.09)),
     "softmax_backward": ((65, 0, 38, 108), (35, 0, 15, 30), (77, 0, 39, 101), (44, 0, 17, 34)),
     "swiglu": ((108, 0, 0, 121), (72, 0, 0, 36), (124, 0, 0, 115), (78, 0, 0, 34)),
-    "swiglu_slopes": ((129, 0, 0, 164), (75, 0, 0, 49), (142, 0, 0, 155), (81, 0, 0, 47)),
+    "swiglu_gradients": ((129, 0, 0, 164), (75, 0, 0, 49), (142, 0, 0, 155), (81, 0, 0, 47)),
     "tally": ((72, 0, 0, 34), (46, 0, 0, 8), (82, 0, 0, 29), (53, 0, 0, 9)),
     "transposed": ((0, 14.9, 0, 119.49), (0, 1.8, 27, 39.49), (0, 15.8, 0, 119.52), (0, 2.7, 5, 54.68)),
     "unpack": ((51, 0, 0, 20), (42, 0, 0, 6), (66, 0, 0, 22), (49, 0, 0, 9)),
@@ -46,17 +46,20 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
 
 # Each kernel's parameters, and its `Call`'s width, rows and runs in terms of them.
 _SIZES: dict[str, tuple[str, ...]] = {
-    "consolidate": ("i, v, masters, steps, anchor, importance", "i"),
+    "consolidate": ("i, v, masters, steps, prior, importance", "i"),
     "descend": ("i, v, masters, steps", "i"),
     "dots": ("row, x, out, count, width, vectors", "width", "count", "vectors"),
-    "draw": ("i, v, shares, mass, stream, position, limits", "(i >> 1)"),  # it stops halfway, on average
+    "draw": (
+        "i, v, probabilities, mass, stream, position, limits",
+        "(i >> 1)",
+    ),  # it stops halfway, on average
     "largest": ("i, source", "i"),
     "lookup": ("i, v, w, start, out", "i"),
     "mix": ("row, out, first, weights, count, width, vectors, add", "width", "count", "vectors"),
     "multiply": ("i, a, b, out", "i"),
     "narrow": ("i, v, source, first, out, bits, mass", "i"),
     "normalise": ("i, v, x, gain, unit, out", "i"),
-    "normalise_backward": ("i, v, slope, unit, out", "i"),
+    "normalise_backward": ("i, v, gradient, unit, out", "i"),
     "outer": ("total, x, weights, count, width", "width", "count"),
     "pack": ("i, v, source, x, add", "i"),
     "prepare": ("i, v, source, scales, t", "i"),
@@ -66,7 +69,7 @@ _SIZES: dict[str, tuple[str, ...]] = {
     "rotate": ("x, v, steps, head_size, width", "width"),
     "scale": ("i, v, gradient, clip, down, out", "i"),
     "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
-    "softmax_backward": ("i, v, shares, slopes", "i", "v"),
+    "softmax_backward": ("i, v, probabilities, gradients", "i", "v"),
     "swiglu": ("i, v, gate, up, out, sigmoids", "i"),
     "tally": ("i, v, source, least, by_mass", "i"),
     "transposed": ("w, t, out, row, last, columns", "columns", "(last - row + 15 >> 4)"),
@@ -77,7 +80,7 @@ _SIZES: dict[str, tuple[str, ...]] = {
 _OPTIONS = {
     "pack": ("pack_sum", "add"),
     "prepare": ("prepare_scaled", "not isinstance(scales, int)"),
-    "swiglu": ("swiglu_slopes", "v"),
+    "swiglu": ("swiglu_gradients", "v"),
 }
 
 

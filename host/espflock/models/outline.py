@@ -10,12 +10,12 @@ import numpy as np
 from espflock.defaults import TARGETS
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import Attention, FeedForward
-from flockcore import shard
+from flockcore import formats
 
 _ADAPTED = {
-    shard.ATTENTION: Attention.adapted,
-    shard.FEEDFORWARD: FeedForward.adapted,
-    shard.DENSE: (shard.DENSE,),
+    formats.ATTENTION: Attention.adapted,
+    formats.FEEDFORWARD: FeedForward.adapted,
+    formats.DENSE: (formats.DENSE,),
 }
 _TOWARDS_THE_STREAM = ("o", "down")
 
@@ -26,7 +26,7 @@ class _Outline:
     stages: tuple[Any, ...]
 
 
-def adapter_of(base_sha256: str, parts: Mapping[int, tuple[shard.Header, bytes]]) -> Adapter:
+def adapter_of(base_sha256: str, parts: Mapping[int, tuple[formats.Header, bytes]]) -> Adapter:
     """From each adapted stage's header and blob. Raises ValueError if one is damaged."""
     stages = [SimpleNamespace(adapted=())] * (max(parts) + 1)
     targets: set[str] = set()
@@ -39,5 +39,5 @@ def adapter_of(base_sha256: str, parts: Mapping[int, tuple[shard.Header, bytes]]
             for name in adapted
         }
         stages[index] = SimpleNamespace(name=f"stage {index}", header=header, adapted=adapted, **matrices)
-    fresh = Adapter.fresh(_Outline(base_sha256, tuple(stages)), rank, 0, targets - {shard.DENSE} or TARGETS)
+    fresh = Adapter.fresh(_Outline(base_sha256, tuple(stages)), rank, 0, targets - {formats.DENSE} or TARGETS)
     return fresh.with_blobs({index: blob for index, (_, blob) in parts.items()})

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from espflock.errors import UserError
-from espflock.models.float_reference import FloatReference, log_chances
+from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.llama import Floats, Llama
 from espflock.models.tokenizer import Tokenizer
 from espflock.models.tokenizer.sample import STORY
@@ -49,7 +49,7 @@ def closing_token(llama: Llama, tokenizer: Tokenizer) -> int:
     if tokenizer.end == tokenizer.start or not (windows := _windows(llama, tokenizer)):
         return tokenizer.end
     model = FloatReference(llama)
-    best = np.max([log_chances(model.logits(window)).max(axis=0) for window in windows], axis=0)
+    best = np.max([log_probabilities(model.logits(window)).max(axis=0) for window in windows], axis=0)
     # An id that never was a target stays some 12 to 19 nats below the one that ends the model's texts.
     never_used = best[tokenizer.start] > max(best[tokenizer.end] + 8, -7)
     return tokenizer.start if never_used else tokenizer.end
@@ -70,8 +70,8 @@ def _swaps(tokenizer: Tokenizer) -> dict[int, int]:
 
 def _is_trained(llama: Llama, window: list[int]) -> bool:
     """Random weights prefer no tokenizer. Training makes a model sure, and its head's rows alike."""
-    chances = log_chances(FloatReference(llama).logits(window))
-    entropy = -(np.exp(chances) * chances).sum(axis=1).mean()
+    log_p = log_probabilities(FloatReference(llama).logits(window))
+    entropy = -(np.exp(log_p) * log_p).sum(axis=1).mean()
     return (
         bool(entropy < _MAX_ENTROPY * math.log(llama.shape.vocabulary))
         and _structure(llama.classifier) > _MIN_STRUCTURE

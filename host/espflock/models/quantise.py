@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from espflock.errors import UserError
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
-from flockcore import shard
-from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD
+from flockcore import formats
+from flockcore.formats import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD
 
 MAX_WIDTH = 8192  # Beyond it, a product's inputs would have fewer than 10 bits.
 MAX_VOCABULARY = 65535
@@ -71,7 +71,7 @@ class Norm:
 @dataclass(frozen=True, eq=False)
 class Stage:
     name: str
-    header: shard.Header
+    header: formats.Header
 
     adapted: ClassVar[tuple[str, ...]] = ()  # The matrices that have an adapter, in the blob's order.
 
@@ -90,9 +90,9 @@ class Stage:
         h = self.header
         sizes = (h.dim, h.inner, h.kv_heads, h.head_size, h.key_exponent, h.value_exponent)
         header = struct.pack(
-            shard.HEADER, shard.STAGE_MAGIC, shard.KINDS.index(h.kind), h.follows_embedding, *sizes
+            formats.HEADER, formats.STAGE_MAGIC, formats.KINDS.index(h.kind), h.follows_embedding, *sizes
         )
-        return header + shard.checksum(header) + body + shard.checksum(body)
+        return header + formats.checksum(header) + body + formats.checksum(body)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,14 +182,14 @@ def quantise(llama: Llama) -> QuantisedModel:
     check_shape(shape)
     names = (name for name, _ in stage_kinds(shape))
     sha256 = _identity(llama)
-    header = shard.Header(EMBEDDING, False, shape.dim, shape.vocabulary)
+    header = formats.Header(EMBEDDING, False, shape.dim, shape.vocabulary)
     stages: list[Stage] = [Embedding(next(names), header, quantise_matrix(llama.embedding))]
     for layer, block in enumerate(llama.blocks):
         stages.append(_attention(next(names), shape, block, first=layer == 0))
-        header = shard.Header(FEEDFORWARD, False, shape.dim, shape.hidden)
+        header = formats.Header(FEEDFORWARD, False, shape.dim, shape.hidden)
         matrices = map(quantise_matrix, (block.gate, block.up, block.down))
         stages.append(FeedForward(next(names), header, _norm(shape, block.feedforward_gain), *matrices))
-    header = shard.Header(HEAD, shape.tied, shape.dim, shape.vocabulary)
+    header = formats.Header(HEAD, shape.tied, shape.dim, shape.vocabulary)
     classifier = None if shape.tied else quantise_matrix(llama.classifier)
     stages.append(Head(next(names), header, _norm(shape, llama.final_gain, _LOG2_E), classifier))
     return QuantisedModel(shape, sha256, tuple(stages))
@@ -230,7 +230,7 @@ def _attention(name: str, shape: Shape, block: Block, first: bool) -> Attention:
         [round(2**30 / _TWO_PI / base ** (Decimal(i) / size)) for i in range(0, size, 2)], np.int64
     )
     exponents = _cache_exponent(k, norm, together=2), _cache_exponent(v, norm, together=1)
-    header = shard.Header(ATTENTION, first, shape.dim, shape.heads * size, shape.kv_heads, size, *exponents)
+    header = formats.Header(ATTENTION, first, shape.dim, shape.heads * size, shape.kv_heads, size, *exponents)
     return Attention(name, header, norm, steps, q, k, v, o)
 
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from espflock.cluster import speeds
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
+from espflock.devices import speeds
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints
 from flockcore.barrier import Barrier

@@ -8,17 +8,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from espflock.cluster.planner import Stages
+from espflock.cluster.where import SPLIT_FORM, split_clauses
 from espflock.devices import names
 from espflock.errors import UserError
 from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
-
-_FORM = "Write BOARD=FIRST..LAST for each board, with commas between. `espflock plan` shows an example."
-
-
-def with_macs(text: str) -> str:
-    """The same split, in words that no renaming changes."""
-    return ",".join(f"{board}={','.join(runs)}" for board, runs in _clauses(text).items())
 
 
 def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
@@ -35,7 +29,7 @@ def parse(text: str, shape: Shape) -> dict[str, Stages]:
     count = len(stage_names)
     held = {
         board: [stage for run in runs for stage in _stages(run, stage_names)]
-        for board, runs in _clauses(text).items()
+        for board, runs in split_clauses(text).items()
     }
     times = Counter(stage for stages in held.values() for stage in stages)
     if twice := [stage_names[stage] for stage in sorted(times) if times[stage] > 1]:
@@ -80,28 +74,6 @@ def place(text: str, shape: Shape, boards: Sequence[str]) -> dict[str, Stages]:
     return placed
 
 
-def _clauses(text: str) -> dict[str, list[str]]:
-    """What follows each board, which is given as its MAC or its number."""
-    clauses: dict[str, list[str]] = {}
-    runs = None
-    for part in text.split(","):
-        board, equals, run = (each.strip() for each in part.rpartition("="))
-        if equals and board:
-            runs = clauses.setdefault(_board(board), [])
-        if runs is None or not run or (equals and not board):
-            raise UserError(f"--split cannot be read at '{part}'. {_FORM}")
-        runs.append(run)
-    return clauses
-
-
-def _board(word: str) -> str:
-    if mac := names.mac_of(word):
-        return mac
-    if re.fullmatch("[0-9]{1,4}", word):
-        return str(int(word))
-    raise UserError(f"--split takes a board's name, its MAC or its number. {names.unknown_name(word)}")
-
-
 def _stages(run: str, stage_names: Sequence[str]) -> list[int]:
     if run.lower() == "all":
         return list(range(len(stage_names)))
@@ -110,7 +82,9 @@ def _stages(run: str, stage_names: Sequence[str]) -> list[int]:
     for end in ends:
         if _plain(end) not in numbers:
             some = stage_names if len(stage_names) <= 6 else [*stage_names[:3], "...", *stage_names[-2:]]
-            raise UserError(f"--split names the stage '{end}', and this model has {', '.join(some)}. {_FORM}")
+            raise UserError(
+                f"--split names the stage '{end}', and this model has {', '.join(some)}. {SPLIT_FORM}"
+            )
     first, last = numbers[_plain(ends[0])], numbers[_plain(ends[-1])]
     return [(first + step) % len(numbers) for step in range((last - first) % len(numbers) + 1)]
 

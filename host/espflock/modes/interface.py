@@ -64,7 +64,7 @@ class Mode(Protocol):
     def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]: ...
 
     def consolidate(self, steps: Sequence[Step]) -> Adapter:
-        """The anchored adapter, with the importance that these steps add. They move no master."""
+        """The adapter with its prior, with the importance that these steps add. They move no master."""
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         """Each new id but an end token, after its prompt's number. The number also sets its chance."""

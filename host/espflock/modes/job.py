@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from espflock.models.adapter import Adapter
+from espflock.models.experts import Experts
 from espflock.models.footprint import Workload
 from espflock.models.llama import Llama, Shape
-from espflock.models.panel import Panel
 from espflock.progress import Observer
 
 
@@ -31,4 +31,4 @@ class Job:
     prompt: int = 1  # the mean number of a text's tokens that are given
     temperature: float = 0
     weights: Weights | None = None
-    panel: Panel | None = None
+    experts: Experts | None = None

@@ -161,11 +161,11 @@ class Pipeline:
             copier.finished(number)
 
     def consolidate(self, steps: Sequence[Step]) -> Adapter:
-        assert self._adapter and self._adapter.anchor
-        anchor = self._adapter.anchor
+        assert self._adapter and self._adapter.prior
+        prior = self._adapter.prior
         for _ in self._learn(steps, saves=lambda _: 0, beside=lambda: None):
             pass
-        self._adapter = self._adapter.anchored(anchor.adapter, self._copy(anchor.importance, IMPORTANCE))
+        self._adapter = self._adapter.with_prior(prior.adapter, self._copy(prior.importance, IMPORTANCE))
         return self._adapter
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

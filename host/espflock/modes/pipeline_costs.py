@@ -8,9 +8,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from espflock.cluster import speeds
 from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
+from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES, tier_of
 from espflock.models import footprint
 from espflock.models.footprint import Workload
@@ -18,7 +18,7 @@ from espflock.models.llama import Shape
 from espflock.models.quantise import stage_kinds
 from espflock.modes.interface import READ_AHEAD
 from flockcore import delivery, messages
-from flockcore.shard import HEAD
+from flockcore.formats import HEAD
 
 Hops = list[tuple[int, int]]  # from board, to board
 

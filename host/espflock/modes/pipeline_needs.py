@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from espflock.cluster import speeds
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Stages
+from espflock.devices import speeds
 from espflock.devices.profiles import MAX_BOARDS, Profile
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape

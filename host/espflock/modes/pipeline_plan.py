@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from espflock.cluster import speeds
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
+from espflock.devices import speeds
 from espflock.devices.firmware import expected_capacity
 from espflock.devices.names import given_name, shown
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles

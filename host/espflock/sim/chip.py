@@ -1,4 +1,4 @@
-"""One virtual board as its supervisor sees it: power, resets and the interpreter's process."""
+"""One virtual board as its pool sees it: power, resets and the interpreter's process."""
 
 import asyncio
 import dataclasses
@@ -68,7 +68,7 @@ class Chip:
             self.peripherals.drive(pin, level)
         self._station = medium.join(board.mac)
         self._inbox = medium.open_inbox(self._station)
-        self._chance = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
+        self._rng = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
         self.pace = Pace(pacing, self.registers) if pacing else None
         if pacing and self.pace:
             pacing.receivers[-1 - self._station] = self.pace
@@ -81,7 +81,7 @@ class Chip:
         self._output = ConsoleOutput(
             kind,
             board.quirks.console_loss,
-            self._chance.getrandbits(30),
+            self._rng.getrandbits(30),
             lambda: on_radio_start(self),
             self._take_record,
         )
@@ -249,7 +249,7 @@ class Chip:
             "wires_out": self.wires_out,
             "reset_cause": hardware.RESETS[cause].number,
             "ticks_ms": round(1000 * (self._clock.time() - self._powered_at)) - _TICKS_WRAP_MS,
-            "seed": self._chance.getrandbits(29),
+            "seed": self._rng.getrandbits(29),
             "faults": {
                 "loss": faults.loss,
                 "corrupt": faults.corrupt,

@@ -101,8 +101,8 @@ class VirtualCluster:
             ours, theirs = socket.socketpair()
             with theirs:
                 # Its own session keeps a terminal's Ctrl-C from the boards.
-                self._supervisor = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "espflock.sim.supervisor"],
+                self._pool = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "espflock.sim.pool"],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
@@ -234,9 +234,9 @@ class VirtualCluster:
         with ours, self._connection, contextlib.suppress(OSError):
             ours.shutdown(socket.SHUT_RDWR)
         try:
-            self._supervisor.wait(_STOP_S)
+            self._pool.wait(_STOP_S)
         except subprocess.TimeoutExpired:
-            os.killpg(self._supervisor.pid, signal.SIGKILL)
-            self._supervisor.wait()
-        if self._folder:  # a supervisor that was killed leaves it
+            os.killpg(self._pool.pid, signal.SIGKILL)
+            self._pool.wait()
+        if self._folder:  # a pool that was killed leaves it
             shutil.rmtree(self._folder, ignore_errors=True)

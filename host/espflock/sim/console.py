@@ -121,7 +121,7 @@ class ConsoleOutput:
         self._on_other_record = on_other_record
         self.sent = 0
         self._stalls = kind == "jtag"
-        self._loss, self._chance = loss, random.Random(seed)
+        self._loss, self._rng = loss, random.Random(seed)
         self._on_radio_start = on_radio_start
         self._undecoded = bytearray()
         self._traceback = self._stalled = b""
@@ -172,5 +172,5 @@ class ConsoleOutput:
         cut = len(data) - held_back
         output, self._stalled = self._stalled + data[:cut], data[cut:]
         if self._loss:
-            return bytes(byte for byte in output if self._chance.random() >= self._loss)
+            return bytes(byte for byte in output if self._rng.random() >= self._loss)
         return output

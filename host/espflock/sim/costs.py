@@ -1,6 +1,6 @@
 """What a paced board charges itself, in the form that its side of the simulator reads."""
 
-from espflock.cluster import speeds
+from espflock.devices import speeds
 from espflock.devices.profiles import Profile
 from espflock.models import kernel_costs
 

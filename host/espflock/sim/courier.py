@@ -1,4 +1,4 @@
-"""Frames that pass through the supervisor: those of paced boards, and any that may come late or twice."""
+"""Frames that pass through the pool: those of paced boards, and any that may come late or twice."""
 
 import asyncio
 import contextlib
@@ -22,16 +22,16 @@ class Courier:
         self.on_arrival: Callable[[int], None] = lambda target: None
         self._medium, self._faults, self._clock = medium, faults, clock
         self._inboxes: dict[int, int] = {}
-        self._chance = random.Random(faults.seed)
+        self._rng = random.Random(faults.seed)
 
     def post(self, record: bytes) -> None:
         """Takes the body of a delivery record; see board/clock.py."""
         [target], data = _TARGET.unpack_from(record), record[_TARGET.size :]
-        faults, chance = self._faults, self._chance
+        faults, rng = self._faults, self._rng
         delay = faults.delay / 1000
-        delays = [delay + chance.uniform(0, _STRAGGLING_S) * (chance.random() < faults.reorder)]
-        if chance.random() < faults.duplicate:
-            delays.append(delay + chance.uniform(0, _STRAGGLING_S))
+        delays = [delay + rng.uniform(0, _STRAGGLING_S) * (rng.random() < faults.reorder)]
+        if rng.random() < faults.duplicate:
+            delays.append(delay + rng.uniform(0, _STRAGGLING_S))
         for seconds in delays:
             if seconds:
                 self._clock.call_later(seconds, self._deliver, target, data)

@@ -16,7 +16,7 @@ _CUT_AFTER_BYTES = (300, 600)  # past the entry that opens a file, and within th
 class Mishaps:
     def __init__(self, faults: Faults, chips: Sequence[Chip], clock: Clock) -> None:
         self._chips, self._clock = chips, clock
-        self._chance = random.Random(faults.seed)
+        self._rng = random.Random(faults.seed)
         self._due = deque(sorted(faults.mishaps, key=lambda mishap: mishap.tokens))
         self._done: set[bytes] = set()  # a token that is done again has the same mark
         self._lasting: list[Mishap] = []
@@ -67,7 +67,7 @@ class Mishaps:
 
     def _arm_cut(self, chip: Chip) -> None:
         if self._cuts[chip] and not chip.registers.cut_after:
-            chip.registers.cut_after = self._chance.randrange(*_CUT_AFTER_BYTES)
+            chip.registers.cut_after = self._rng.randrange(*_CUT_AFTER_BYTES)
 
     def _power_was_cut(self, chip: Chip) -> None:
         if self._cuts[chip]:

@@ -1,4 +1,4 @@
-"""Paced boards as their supervisor sees them: whose turn it is, and when what they send arrives."""
+"""Paced boards as their pool sees them: whose turn it is, and when what they send arrives."""
 
 import asyncio
 import os
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from espflock.cluster import speeds
+from espflock.devices import speeds
 from espflock.sim.costs import STEP_S
 from espflock.sim.courier import Courier
 from espflock.sim.faults import Faults

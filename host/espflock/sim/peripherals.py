@@ -1,4 +1,4 @@
-"""A board's pins and what is connected to them, in a page of memory that it shares with its supervisor."""
+"""A board's pins and what is connected to them, in a page of memory that it shares with its pool."""
 
 import asyncio
 import ctypes

@@ -1,4 +1,4 @@
-"""The page of memory that a board shares with its supervisor. It outlasts the board's resets."""
+"""The page of memory that a board shares with its pool. It outlasts the board's resets."""
 
 import ctypes
 import enum
@@ -19,7 +19,7 @@ class Phase(enum.IntEnum):
 POWER_ON = {
     "phase": Phase.BOOTING,
     "raw_repl": 0,
-    "ring_head": 0,  # the supervisor moves it
+    "ring_head": 0,  # the pool moves it
     "ring_tail": 0,  # the board moves it
     "reading": 0,  # the board is blocked in a read of the console
     "interrupt": 0,  # a Ctrl-C waits to be raised
@@ -35,7 +35,7 @@ POWER_ON = {
     "power_saving": 1,
     "radio_rate": 0,
     "wifi_protocols": 0,  # a bit for each that the program has chosen, or 0
-    "held": 0,  # the board waits while the supervisor counts its token
+    "held": 0,  # the board waits while the pool counts its token
 }
 COUNTERS = (
     "radio_frames_sent",

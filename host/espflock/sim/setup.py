@@ -1,4 +1,4 @@
-"""What a cluster asks its supervisor to build."""
+"""What a cluster asks its pool to build."""
 
 from dataclasses import dataclass
 from pathlib import Path

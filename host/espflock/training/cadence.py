@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from espflock import defaults
-from espflock.cluster import speeds
 from espflock.data.shuffling import shuffled
+from espflock.devices import speeds
 from espflock.errors import UserError, check_range
 from espflock.modes.federated.averaging import pieces
 from espflock.modes.federated.interface import Seat
@@ -30,7 +30,7 @@ _FRAMES_A_PIECE = 3
 
 
 @dataclass(frozen=True)
-class Timetable:
+class RoundSettings:
     rounds: int | None = None  # in place of a number of tokens or epochs
     fraction: float = 1.0
     cadence: str = defaults.CADENCES[0]
@@ -60,11 +60,11 @@ def estimated_sync_seconds(parts: Sequence[int], clients: int) -> float:
 
 
 class Cadence:
-    def __init__(self, timetable: Timetable) -> None:
-        self._timetable = timetable
-        self.measures = timetable.cadence == "measured"  # also once a board has belied its profile
-        self._anchor = timetable.anchor
-        self._longest = max(timetable.anchor, timetable.max_anchor)
+    def __init__(self, round_settings: RoundSettings) -> None:
+        self._round_settings = round_settings
+        self.measures = round_settings.cadence == "measured"  # also once a board has belied its profile
+        self._anchor = round_settings.anchor
+        self._longest = max(round_settings.anchor, round_settings.max_anchor)
         self._is_timing = self.measures
         self._rate = 0.0
         self._drifts: deque[float] = deque(maxlen=3)
@@ -75,11 +75,11 @@ class Cadence:
         """For the next round, if it has this rate."""
         if self._is_timing:
             return min(self._anchor, _TIMING_BATCHES)
-        cliff = self._timetable.meta_controller and rate < _RATE_CLIFF * self._rate
+        cliff = self._round_settings.meta_controller and rate < _RATE_CLIFF * self._rate
         return max(self._anchor // 2, 1) if cliff else self._anchor
 
     def batches(self, anchor: int, seats: Mapping[str, Seat]) -> dict[str, int]:
-        if self._timetable.cadence == "equal":
+        if self._round_settings.cadence == "equal":
             return dict.fromkeys(seats, anchor)
         times = self._times({seat.board: seat.unit_s for seat in seats.values()})
         pace = min(max(times.values()), _LONGEST_LEAD * min(times.values()))
@@ -98,7 +98,7 @@ class Cadence:
         for board, milliseconds in line["batch_ms"].items():
             self._timings[board].append(milliseconds)
         for board in line["late"]:
-            self.measures = self._timetable.cadence != "equal"
+            self.measures = self._round_settings.cadence != "equal"
             self._timings[board] = deque(list(self._timings[board])[-1:], _TIMINGS)
         if self._is_timing:
             self._is_timing = False
@@ -108,7 +108,7 @@ class Cadence:
         drifting = len(drifts) == 3 and drifts[0] < drifts[1] < drifts[2] and drifts[2] > _DRIFTING
         self._warnings = self._warnings + 1 if drifting else 0
         anchor = line["anchor"]
-        if self._timetable.meta_controller and self._warnings >= _WARNINGS:
+        if self._round_settings.meta_controller and self._warnings >= _WARNINGS:
             anchor = math.floor(anchor / _GROWTH)
         elif line["sync_share"] > _COSTLY and not drifting:
             anchor = math.ceil(anchor * _GROWTH)

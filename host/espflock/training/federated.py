@@ -9,21 +9,21 @@ from espflock.progress import Observer
 from espflock.runs.record import Run
 from espflock.training import stopping
 from espflock.training.merit import comparison, figures, harmed_classes, merit, total
-from espflock.training.rounds import Line, Rounds, Syllabus, persist
+from espflock.training.rounds import Line, RoundInputs, Rounds, persist
 
 _TRAINED_TO_SCORED = 2  # tokens or rows
 
 
 def client_records(
-    syllabus: Syllabus, boards: Mapping[str, str], **scores: Mapping[str, Score]
+    round_inputs: RoundInputs, boards: Mapping[str, str], **scores: Mapping[str, Score]
 ) -> list[dict[str, Any]]:
     """A client has figures if a held-out part has its name. `scores` are named as for `comparison`."""
     return [
         {"name": name, "board": boards.get(name), "rows": share.examples}
         | comparison(
-            syllabus.model, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
+            round_inputs.model, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
         )
-        for name, share in syllabus.clients.items()
+        for name, share in round_inputs.clients.items()
     ]
 
 
@@ -32,29 +32,29 @@ class FederatedTrainer:
 
     def __init__(
         self,
-        syllabus: Syllabus,
+        round_inputs: RoundInputs,
         federation: Federation,
         run: Run,
         masters: Masters,
         observer: Observer,
         on_round: Callable[[Line], object] | None = None,
     ) -> None:
-        self._syllabus, self._federation, self._run = syllabus, federation, run
+        self._round_inputs, self._federation, self._run = round_inputs, federation, run
         self._observer, self._on_round = observer, on_round
-        self._rounds = Rounds(syllabus, federation, masters, run.steps())
+        self._rounds = Rounds(round_inputs, federation, masters, run.steps())
         self._validations: list[Any] = list(run.record.get("validations", []))
-        held_out = sum(share.units for share in syllabus.held_out.values())
-        self._every = syllabus.recipe.val_every or _TRAINED_TO_SCORED * held_out
+        held_out = sum(share.units for share in round_inputs.held_out.values())
+        self._every = round_inputs.recipe.val_every or _TRAINED_TO_SCORED * held_out
 
     def train(self) -> Masters:
         """Returns the best, which it leaves in the run's folder."""
-        syllabus, rounds, run, observer = self._syllabus, self._rounds, self._run, self._observer
+        round_inputs, rounds, run, observer = self._round_inputs, self._rounds, self._run, self._observer
         if not self._validations:
             self._validate()
-        if syllabus.rounds is None:
-            observer.phase("Training", syllabus.budget - rounds.units, syllabus.model.unit)
+        if round_inputs.rounds is None:
+            observer.phase("Training", round_inputs.budget - rounds.units, round_inputs.model.unit)
         else:
-            observer.phase("Training", syllabus.rounds - rounds.number, "rounds")
+            observer.phase("Training", round_inputs.rounds - rounds.number, "rounds")
         while not self._is_over():
             before = rounds.units
             line = rounds.advance()
@@ -65,21 +65,21 @@ class FederatedTrainer:
                 )
             if self._is_due():
                 line |= self._validate()
-            if syllabus.aggregator:
-                syllabus.aggregator.save_updates(run.updates(rounds.number))
+            if round_inputs.aggregator:
+                round_inputs.aggregator.save_updates(run.updates(rounds.number))
             run.add_step(line)
-            run.add_checkpoint(rounds.number, syllabus.model.adapter(rounds.masters).save)
-            observer.advance(rounds.units - before if syllabus.rounds is None else 1, line["loss"])
+            run.add_checkpoint(rounds.number, round_inputs.model.adapter(rounds.masters).save)
+            observer.advance(rounds.units - before if round_inputs.rounds is None else 1, line["loss"])
             if self._on_round:
                 self._on_round(line)
         return self._conclude()
 
     def _is_over(self) -> bool:
-        patience = 0 if self._syllabus.script is not None else self._syllabus.recipe.patience
+        patience = 0 if self._round_inputs.script is not None else self._round_inputs.recipe.patience
         return self._rounds.progress >= 1 or stopping.is_exhausted(self._validations, patience)
 
     def _is_due(self) -> bool:
-        rounds, script = self._rounds, self._syllabus.script
+        rounds, script = self._rounds, self._round_inputs.script
         if rounds.progress >= 1:
             return True
         if script is not None:
@@ -87,12 +87,12 @@ class FederatedTrainer:
         return bool(rounds.units - self._validations[-1]["tokens"] >= self._every)
 
     def _validate(self) -> Line:
-        syllabus, federation, rounds = self._syllabus, self._federation, self._rounds
-        scores = persist(federation, rounds.masters, lambda: federation.score(list(syllabus.held_out)))
+        round_inputs, federation, rounds = self._round_inputs, self._federation, self._rounds
+        scores = persist(federation, rounds.masters, lambda: federation.score(list(round_inputs.held_out)))
         if not scores:  # the boards that hold such rows are gone
             return {}
-        loss, accuracy = figures(syllabus.model, scores.values())
-        epoch = max(rounds.units - 1, 0) // syllabus.an_epoch + 1
+        loss, accuracy = figures(round_inputs.model, scores.values())
+        epoch = max(rounds.units - 1, 0) // round_inputs.an_epoch + 1
         validation: Line = {"step": rounds.number, "epoch": epoch, "tokens": rounds.units}
         validation |= {"loss": loss, "accuracy": accuracy, "scores": scores}
         self._validations.append(validation)
@@ -100,7 +100,9 @@ class FederatedTrainer:
         self._run.update(validations=list(self._validations), **self._figures(None))
         self._observer.validated(validation)
         own = {
-            name: figures(syllabus.model, [scores[name]])[1] for name in syllabus.clients if name in scores
+            name: figures(round_inputs.model, [scores[name]])[1]
+            for name in round_inputs.clients
+            if name in scores
         }
         return {"accuracy": accuracy, "held_out_loss": loss, "by_client": own}
 
@@ -116,12 +118,14 @@ class FederatedTrainer:
         chosen = {"before": self._validations[0], "after": best, "last": self._validations[-1]}
         scores = {when: self._scores(validation) for when, validation in chosen.items()}
         boards = {name: seat.board for name, seat in self._federation.seats().items()}
-        overall = comparison(self._syllabus.model, **{when: each.values() for when, each in scores.items()})
-        return overall | {"clients": client_records(self._syllabus, boards, **scores)}
+        overall = comparison(
+            self._round_inputs.model, **{when: each.values() for when, each in scores.items()}
+        )
+        return overall | {"clients": client_records(self._round_inputs, boards, **scores)}
 
     def _choose(self) -> tuple[Mapping[str, Any], list[str]]:
         """The best validation that harms no class, and the classes that a higher score would have cost."""
-        model, first = self._syllabus.model, self._validations[0]
+        model, first = self._round_inputs.model, self._validations[0]
         if not self._scores(first):
             return first, []
         totals = [(each, total(self._scores(each).values())) for each in self._validations]
@@ -130,7 +134,7 @@ class FederatedTrainer:
         return next(each for each, harmed in harms if not harmed), harms[0][1]
 
     def _conclude(self) -> Masters:
-        model, run = self._syllabus.model, self._run
+        model, run = self._round_inputs.model, self._run
         best, harmed = self._choose()
         masters = model.read(run.checkpoint(best["step"])) if best["step"] else model.start
         adapter = model.adapter(masters)

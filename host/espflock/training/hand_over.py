@@ -17,27 +17,27 @@ from espflock.modes.federated.interface import Masters, Score
 from espflock.modes.federated.trainable import Trainable
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
 from espflock.training.merit import comparison, harmed_classes, merit, total
-from espflock.training.rounds import Syllabus, persist
+from espflock.training.rounds import RoundInputs, persist
 
 
-def choose_start(syllabus: Syllabus, boards: DeployedBoards) -> Masters:
+def choose_start(round_inputs: RoundInputs, boards: DeployedBoards) -> Masters:
     """The mean of the boards' adapters, by their rows.
 
     Factors from different origins do not line up, so there is a mean for each origin, and the best is taken.
     """
-    model = syllabus.model
+    model = round_inputs.model
 
     def means() -> list[Masters]:
         names = list(boards.seats())
         families: dict[bytes, dict[str, int]] = defaultdict(dict)
         for name, origin in boards.own(names, origin=True).items():
-            families[origin.tobytes()][name] = syllabus.clients[name].examples
+            families[origin.tobytes()][name] = round_inputs.clients[name].examples
         boards.tune(names)
         tuned = boards.held(names)
         return [averaging.mean(tuned, averaging.weights_of(rows)) for rows in families.values()]
 
     def held_out_merit(masters: Masters) -> tuple[float, float]:
-        if not (scores := persist(boards, masters, lambda: boards.score(list(syllabus.held_out)))):
+        if not (scores := persist(boards, masters, lambda: boards.score(list(round_inputs.held_out)))):
             raise RunError("No board with held-out rows answers. Check their power, and train again.")
         return merit(model, total(scores.values()))
 

@@ -15,7 +15,7 @@ from espflock.runs import shapes
 from espflock.runs.record import ADAPTERS_FOLDER, Run
 from espflock.training.federated import client_records
 from espflock.training.merit import comparison, figures, harmed_classes, merit
-from espflock.training.rounds import Line, Syllabus, persist
+from espflock.training.rounds import Line, RoundInputs, persist
 
 _QUARTERS = 4
 
@@ -25,13 +25,13 @@ class LocalTrainer:
 
     def __init__(
         self,
-        syllabus: Syllabus,
+        round_inputs: RoundInputs,
         federation: Federation,
         run: Run,
         batches: Mapping[str, int],
         observer: Observer,
     ) -> None:
-        self._syllabus, self._federation, self._run = syllabus, federation, run
+        self._round_inputs, self._federation, self._run = round_inputs, federation, run
         self._batches, self._observer = batches, observer
         self._done: dict[str, Any] = {
             name: each
@@ -40,14 +40,14 @@ class LocalTrainer:
         }
 
     def train(self) -> None:
-        syllabus, federation, run = self._syllabus, self._federation, self._run
+        round_inputs, federation, run = self._round_inputs, self._federation, self._run
         (run.folder / ADAPTERS_FOLDER).mkdir(exist_ok=True)
-        persist(federation, syllabus.model.start, lambda: None)
-        self._observer.phase("Training", len(syllabus.clients) - len(self._done), "groups")
-        while len(self._done) < len(syllabus.clients):
-            wave = persist(federation, syllabus.model.start, self._wave)
+        persist(federation, round_inputs.model.start, lambda: None)
+        self._observer.phase("Training", len(round_inputs.clients) - len(self._done), "groups")
+        while len(self._done) < len(round_inputs.clients):
+            wave = persist(federation, round_inputs.model.start, self._wave)
             for name, (masters, record) in wave.items():
-                adapter = syllabus.model.adapter(masters)
+                adapter = round_inputs.model.adapter(masters)
                 adapter.save(self._path(name))
                 self._done[name] = record | {"adapter_sha256": adapter.sha256}
             run.tally(federation.tally())
@@ -57,7 +57,7 @@ class LocalTrainer:
 
     def _wave(self) -> dict[str, tuple[Masters, dict[str, Any]]]:
         """One client on each board. It keeps its first masters unless training has bettered them."""
-        model, recipe, federation = self._syllabus.model, self._syllabus.recipe, self._federation
+        model, recipe, federation = self._round_inputs.model, self._round_inputs.recipe, self._federation
         boards: dict[str, str] = {}
         for name, seat in federation.seats().items():
             if name not in self._done and seat.board not in boards.values():
@@ -83,7 +83,7 @@ class LocalTrainer:
         self, name: str, trained: Masters, before: Score, last: Score
     ) -> tuple[float, Masters, Score]:
         """The largest share of the tuning that is better than the start. Less of it may spare a class."""
-        model, federation = self._syllabus.model, self._federation
+        model, federation = self._round_inputs.model, self._federation
 
         def gains(score: Score) -> bool:
             """Held-out rows that are all right speak against no lesson, even if it is less sure of them."""
@@ -103,7 +103,7 @@ class LocalTrainer:
 
     def _path(self, name: str) -> Path:
         """Numbered, since names may differ only in what a file's name cannot hold."""
-        number = list(self._syllabus.clients).index(name)
+        number = list(self._round_inputs.clients).index(name)
         return (
             self._run.folder
             / ADAPTERS_FOLDER
@@ -111,11 +111,11 @@ class LocalTrainer:
         )
 
     def _conclude(self) -> None:
-        syllabus, model, run = self._syllabus, self._syllabus.model, self._run
+        round_inputs, model, run = self._round_inputs, self._round_inputs.model, self._run
 
         @functools.cache
         def each(key: str) -> dict[str, Any]:
-            return {name: self._done[name][key] for name in syllabus.clients}
+            return {name: self._done[name][key] for name in round_inputs.clients}
 
         scores = {
             when: {name: Score(*score) for name, score in each(when).items()}
@@ -129,7 +129,7 @@ class LocalTrainer:
         run.add_step(
             line | {"by_client": {name: figures(model, [s])[1] for name, s in scores["after"].items()}}
         )
-        clients = client_records(syllabus, each("board"), **scores)
+        clients = client_records(round_inputs, each("board"), **scores)
         for client in clients:
             client["adapter"] = str(self._path(client["name"]))
             client |= {

@@ -12,10 +12,10 @@ from espflock.devices.profiles import profile
 from espflock.errors import RunError
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Federation, Masters, Outcome, Share, Turn
+from espflock.modes.federated.interface import ClientData, Federation, Masters, Outcome, Turn
 from espflock.modes.federated.trainable import Trainable
 from espflock.training.aggregation import Aggregator
-from espflock.training.cadence import Cadence, Timetable, estimated_sync_seconds
+from espflock.training.cadence import Cadence, RoundSettings, estimated_sync_seconds
 from espflock.training.rates import Rates
 from espflock.training.recipe import Recipe
 
@@ -27,14 +27,14 @@ _SEED_STRIDE = 7919
 
 
 @dataclass(frozen=True)
-class Syllabus:
+class RoundInputs:
     """With a `script`, the lines of an earlier run, its rounds are repeated."""
 
     model: Trainable
-    clients: Mapping[str, Share]
-    held_out: Mapping[str, Share]
+    clients: Mapping[str, ClientData]
+    held_out: Mapping[str, ClientData]
     recipe: Recipe
-    timetable: Timetable
+    round_settings: RoundSettings
     aggregator: Aggregator | None = None
     script: Sequence[Line] | None = None
 
@@ -45,7 +45,7 @@ class Syllabus:
     @property
     def rounds(self) -> int | None:
         """None if a number of tokens or rows ends the run."""
-        return self.timetable.rounds if self.script is None else len(self.script)
+        return self.round_settings.rounds if self.script is None else len(self.script)
 
     @property
     def budget(self) -> int:
@@ -66,27 +66,27 @@ class Rounds:
     """`done` are the lines of the rounds that led to `masters`."""
 
     def __init__(
-        self, syllabus: Syllabus, federation: Federation, masters: Masters, done: Iterable[Line] = ()
+        self, round_inputs: RoundInputs, federation: Federation, masters: Masters, done: Iterable[Line] = ()
     ) -> None:
-        self._syllabus, self._federation = syllabus, federation
+        self._round_inputs, self._federation = round_inputs, federation
         self.masters = masters
         self.number = self.units = 0
         self._batches: Counter[str] = Counter()
-        self._cadence, self._rates = Cadence(syllabus.timetable), Rates(syllabus.recipe.schedule)
+        self._cadence, self._rates = Cadence(round_inputs.round_settings), Rates(round_inputs.recipe.schedule)
         for line in done:
             self._observe(line)
 
     @property
     def progress(self) -> float:
-        rounds = self._syllabus.rounds
-        return self.units / self._syllabus.budget if rounds is None else self.number / max(rounds, 1)
+        rounds = self._round_inputs.rounds
+        return self.units / self._round_inputs.budget if rounds is None else self.number / max(rounds, 1)
 
     def advance(self) -> Line:
         started = self._federation.seconds()
         while not (done := persist(self._federation, self.masters, self._attempt)):
             pass  # every board that had work was lost
         self.masters, line = done
-        if (script := self._syllabus.script) is not None and script[self.number]["loss"] != line["loss"]:
+        if (script := self._round_inputs.script) is not None and script[self.number]["loss"] != line["loss"]:
             raise RunError(
                 f"Round {self.number + 1} gives another loss than that run recorded, so this is no replay. "
                 "An earlier version of espflock may have made the run. Use that version, or train anew."
@@ -104,40 +104,43 @@ class Rounds:
 
     def _plan(self) -> tuple[float, int, dict[str, int]]:
         """The rate, the anchor, and each client's batches."""
-        syllabus, seats = self._syllabus, self._federation.seats()
+        round_inputs, seats = self._round_inputs, self._federation.seats()
         if not seats:
             raise RunError("The run cannot go on: no board with rows answers.")
-        if syllabus.script is not None:
-            line = syllabus.script[self.number]
+        if round_inputs.script is not None:
+            line = round_inputs.script[self.number]
             batches = {name: count for name, count in line["batches"].items() if count}
             if absent := batches.keys() - seats.keys():
                 raise RunError(f"The replay needs the rows on {', '.join(sorted(absent))}, which is gone.")
             return line["rate"], line["anchor"], batches
-        rate = syllabus.recipe.rate * self._rates.share(self.number + 1, self.progress)
+        rate = round_inputs.recipe.rate * self._rates.share(self.number + 1, self.progress)
         anchor = self._cadence.anchor(rate)
-        chosen = syllabus.timetable.chosen(list(seats), syllabus.recipe.seed, self.number + 1)
+        chosen = round_inputs.round_settings.chosen(list(seats), round_inputs.recipe.seed, self.number + 1)
         batches = self._cadence.batches(anchor, {name: seats[name] for name in chosen})
-        if syllabus.rounds is None and (left := (syllabus.budget - self.units) / self._units(batches)) < 1:
+        if (
+            round_inputs.rounds is None
+            and (left := (round_inputs.budget - self.units) / self._units(batches)) < 1
+        ):
             batches = {name: math.ceil(count * left) for name, count in batches.items()}
         return rate, anchor, batches
 
     def _units(self, batches: Mapping[str, int]) -> float:
-        model, clients = self._syllabus.model, self._syllabus.clients
+        model, clients = self._round_inputs.model, self._round_inputs.clients
         return math.fsum(count * model.batch_units(clients[name]) for name, count in batches.items())
 
     def _attempt(self) -> tuple[Masters, Line] | None:
-        syllabus, federation = self._syllabus, self._federation
+        round_inputs, federation = self._round_inputs, self._federation
         rate, anchor, planned = self._plan()
         boards = {name: seat.board for name, seat in federation.seats().items() if name in planned}
         turns = {
             name: Turn(
-                (syllabus.recipe.seed + _SEED_STRIDE * at) & defaults.MAX_SEED, self._batches[name], count
+                (round_inputs.recipe.seed + _SEED_STRIDE * at) & defaults.MAX_SEED, self._batches[name], count
             )
-            for at, name in enumerate(syllabus.clients)
+            for at, name in enumerate(round_inputs.clients)
             if (count := planned.get(name))
         }
         started = federation.seconds()
-        outcomes = federation.train(turns, rate_to_fixed(rate), waits=syllabus.script is not None)
+        outcomes = federation.train(turns, rate_to_fixed(rate), waits=round_inputs.script is not None)
         batches = {name: outcome.batches for name, outcome in outcomes.items() if outcome.batches}
         if not batches:
             return None
@@ -165,18 +168,18 @@ class Rounds:
         }
 
     def _combine(self, batches: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
-        syllabus, federation = self._syllabus, self._federation
-        if not syllabus.aggregator:
+        round_inputs, federation = self._round_inputs, self._federation
+        if not round_inputs.aggregator:
             return federation.average(averaging.weights_of(batches))
         trained = {
-            name: (syllabus.clients[name].examples, count, federation.trained(name))
+            name: (round_inputs.clients[name].examples, count, federation.trained(name))
             for name, count in batches.items()
         }
-        masters = syllabus.aggregator.combine(syllabus.model, self.masters, trained)
+        masters = round_inputs.aggregator.combine(round_inputs.model, self.masters, trained)
         return masters, {name: averaging.distance(own, masters) for name, (_, _, own) in trained.items()}
 
     def _estimated_sync_share(self, anchor: int, clients: Mapping[str, int]) -> float:
-        model = self._syllabus.model
+        model = self._round_inputs.model
         units = self._units(dict.fromkeys(clients, anchor)) / len(clients)
         sync_s = estimated_sync_seconds(model.parts, len(clients))
         return sync_s / (sync_s + units * model.unit_seconds(profile(_USUAL_BOARD)))

@@ -28,7 +28,7 @@ class Hooks:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class StepInputs:
     start: Adapter
     training: Corpus
     held_out: Corpus
@@ -40,23 +40,23 @@ class Trainer:
 
     def __init__(
         self,
-        lesson: Lesson,
+        inputs: StepInputs,
         run: Run,
         mode: Restorable,
         hooks: Hooks,
         seconds: Callable[[], float],
         tally: Callable[[], None],
     ) -> None:
-        self._lesson, self._run, self._mode, self._hooks = lesson, run, mode, hooks
+        self._lesson, self._run, self._mode, self._hooks = inputs, run, mode, hooks
         self._seconds, self._tally = seconds, tally
-        recipe, training = lesson.recipe, lesson.training
+        recipe, training = inputs.recipe, inputs.training
         tokens = recipe.budget(training.targets)
         self._course = loop.Course(training, tokens, recipe)
         self._course.skip(
             loop.StepResult(**{key: step[key] for key in vars(self._course.last)}) for step in run.steps()
         )
         self._every = recipe.val_every or stopping.interval(
-            tokens, training.targets, lesson.held_out.positions
+            tokens, training.targets, inputs.held_out.positions
         )
         self._validations: list[Validation] = list(run.record.get("validations", []))
         self._timed_tokens, self._timed_s = 0, 0.0

@@ -87,7 +87,7 @@ def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
-    pipeline: Any = __import__("flock.pipeline").pipeline
+    pipeline: Any = __import__("flock.modes.pipeline").modes.pipeline
     from flock.stages.head import Embedding
     from flock.stages.projection import Learner
 

@@ -40,7 +40,7 @@ def folder_of(sha256: str) -> str:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class DeployedFiles:
     record: Deployment
     about: dict[str, Any]  # what else the firmware needs
     files: Mapping[str, bytes]  # each named by a hash of its contents
@@ -153,13 +153,14 @@ class Visit:
         self._check_interpreter()
         return self._contents.in_the_way(self._firmware(lambda: 0))
 
-    def check(self, parcel: Parcel) -> None:
+    def check(self, deployed_files: DeployedFiles) -> None:
         profile = self._interpreter.profile
         room = firmware.room_for_a_program(profile)
-        if parcel.heap_bytes > room:
+        if deployed_files.heap_bytes > room:
             raise UserError(
-                f"{parcel.record.name} needs {size_text(parcel.heap_bytes)} of memory, and an "
-                f"{profile.name} has {size_text(room)}. Pretrain a smaller model, or use a board with PSRAM."
+                f"{deployed_files.record.name} needs {size_text(deployed_files.heap_bytes)} of memory, and "
+                f"an {profile.name} has {size_text(room)}. "
+                "Pretrain a smaller model, or use a board with PSRAM."
             )
 
     def _firmware(self, turn: Callable[[], int]) -> dict[str, bytes]:
@@ -185,14 +186,16 @@ class Visit:
     def save_writers_part(self) -> None:
         self._save(self._contents.writers_part(), set(), to_restore=False)
 
-    def stage(self, parcel: Parcel, in_use: Collection[str] | None) -> None:
+    def stage(self, deployed_files: DeployedFiles, in_use: Collection[str] | None) -> None:
         """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
 
         def turn() -> int:
             return network.join(network.choose_network(None, None, None), self.mac)
 
-        board, contents, files = self._board, self._contents, parcel.on_board()
-        changes = {DEPLOYED: files.pop(DEPLOYED), **parcel.learning} if parcel.learning else {}
+        board, contents, files = self._board, self._contents, deployed_files.on_board()
+        changes = (
+            {DEPLOYED: files.pop(DEPLOYED), **deployed_files.learning} if deployed_files.learning else {}
+        )
         learned.discard_unused(board, contents.files)
         self._installation = install.Installation(
             board, contents, self._firmware(turn), self._target.report, files
@@ -200,7 +203,7 @@ class Visit:
         self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
         self._journal = learned.stage(board, changes) if changes else None
         self._folders = folders_above(
-            [*changes, *[folder_of(parcel.record.model) + "/*"] * (not parcel.stages)]
+            [*changes, *[folder_of(deployed_files.record.model) + "/*"] * (not deployed_files.stages)]
         )
 
     def prepare(self) -> None:

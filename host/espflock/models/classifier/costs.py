@@ -9,7 +9,7 @@ from itertools import pairwise
 from espflock.models.classifier.reference import BATCH
 from espflock.models.footprint import Work
 from espflock.models.kernel_costs import Call, instructions
-from flockcore.shard import padded, piece_rows
+from flockcore.formats import padded, piece_rows
 
 # Bytes on the 64-bit interpreter, whose objects are the larger.
 _LEARNER_CODE = 5000
@@ -79,7 +79,7 @@ def _backward(sizes: Sequence[int], rank: int) -> list[Call]:
         for width in (inputs, outputs):
             calls += _reduce(width, rank) + _each("narrow", rank) + _each("outer", width, rank)
         if index:
-            calls += _each("swiglu pack swiglu_slopes unpack", inputs) + _each("prepare_scaled", outputs)
+            calls += _each("swiglu pack swiglu_gradients unpack", inputs) + _each("prepare_scaled", outputs)
             calls += [Call("transposed", padded(inputs), padded(n) // 16) for n in _pieces(outputs, inputs)]
             calls += _each("narrow", rank) + _each("mix", inputs, rank)
     return calls

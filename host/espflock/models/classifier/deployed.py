@@ -14,7 +14,7 @@ from espflock.models.classifier.quantised import QuantisedClassifier
 from espflock.models.classifier.reference import BATCHES, RANK, RATE
 from espflock.models.outline import adapter_of
 from espflock.models.reference.fixed import rate_to_fixed
-from flockcore import shard
+from flockcore import formats
 
 SEED = 0
 UNTUNED = -1  # in place of the rows given, so that the board tunes again
@@ -83,13 +83,13 @@ class State:
     def read(cls, about: Mapping[str, Any], file: bytes) -> Self:
         """Raises ValueError if it is damaged."""
         rest = file[_STATE.size :]
-        if not file.startswith(_MAGIC) or len(rest) < shard.ADAPTER_START:
+        if not file.startswith(_MAGIC) or len(rest) < formats.ADAPTER_START:
             raise ValueError("not a board's adapter")
         rank, adapters = rest[6], []
         for _ in range(2):
             parts = {}
             for index, (inputs, outputs) in enumerate(pairwise(about["sizes"])):
-                header = shard.Header(shard.DENSE, False, inputs, outputs)
+                header = formats.Header(formats.DENSE, False, inputs, outputs)
                 size = header.adapter_bytes(rank)
                 parts[index], rest = (header, rest[:size]), rest[size:]
             adapters.append(adapter_of(about["sha256"], parts))

@@ -20,7 +20,7 @@ from espflock.models.classifier.class_statistics import class_statistics
 from espflock.models.classifier.model import Classifier
 from espflock.models.quantise import MAX_WEIGHT, MAX_WIDTH, Matrix, Stage, quantise_matrix
 from espflock.models.reference.arithmetic import Ints
-from flockcore import shard
+from flockcore import formats
 
 MAX_CLASSES = 255
 ROW_EXPONENT = -8  # a row counts in 256ths of a deviation
@@ -49,7 +49,7 @@ class Dense(Stage):
     dense: Matrix
     bias: Bias
 
-    adapted = (shard.DENSE,)
+    adapted = (formats.DENSE,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ def quantise_classifier(model: Classifier) -> QuantisedClassifier:
     stages = []
     for layer, (weights, bias) in enumerate(zip(model.weights, model.biases, strict=True)):
         factor = _LOG2_E if layer == len(model.weights) - 1 else 1.0
-        header = shard.Header(shard.DENSE, False, *weights.shape[::-1])
+        header = formats.Header(formats.DENSE, False, *weights.shape[::-1])
         stages.append(Dense(f"dense {layer}", header, quantise_matrix(weights, factor), _bias(bias, factor)))
     return QuantisedClassifier(model, tuple(stages), _scaling(model), _spreads(model))
 

@@ -28,7 +28,7 @@ from espflock.models.reference.arithmetic import Ints, Vector
 from espflock.models.reference.fixed import Update, rate_to_fixed
 from espflock.models.reference.projection import Factor, Projection
 from espflock.models.reference.stages import cross_entropy
-from flockcore.shard import DENSE
+from flockcore.formats import DENSE
 
 # How a board tunes on its own: the rate falls evenly to 0.
 RANK = 4
@@ -73,13 +73,13 @@ class Network:
     def score(self, rows: Vector, labels: Ints) -> tuple[Ints, Ints, Ints]:
         """For each row: its loss, its likeliest class, and every class's share in Q29."""
         logits = self.logits(rows)
-        losses, shares = cross_entropy(logits, labels)
-        return losses, logits.values.argmax(axis=1), shares
+        losses, probabilities = cross_entropy(logits, labels)
+        return losses, logits.values.argmax(axis=1), probabilities
 
     def predict(self, values: Ints) -> tuple[Ints, Ints]:
         """For each row of `model.scaling.apply`: its class, and the confidence in Q29."""
-        _, tops, shares = self.score(_packed(values), np.zeros(len(values), np.int64))
-        return tops, shares[np.arange(len(tops)), tops]
+        _, tops, probabilities = self.score(_packed(values), np.zeros(len(values), np.int64))
+        return tops, probabilities[np.arange(len(tops)), tops]
 
     def total(self, rows: IntegerRows) -> tuple[int, int]:
         """The summed loss, and the number right."""
@@ -88,14 +88,14 @@ class Network:
 
     def train(self, rows: Vector, labels: Ints, rate: int) -> int:
         """A row's gradient is halved for every 4 nats of its loss, so that no outlier outweighs the rest."""
-        losses, _, shares = self.score(rows, labels)
-        shares[np.arange(len(labels)), labels] -= 1 << 29
-        slope = Vector(shares, -29 - losses[:, None] // _HALVING_LOSS)
+        losses, _, probabilities = self.score(rows, labels)
+        probabilities[np.arange(len(labels)), labels] -= 1 << 29
+        gradient = Vector(probabilities, -29 - losses[:, None] // _HALVING_LOSS)
         for index, projection in reversed(list(enumerate(self.projections))):
-            slope = ar.pack(projection.backward(slope, self._inputs[index]))
+            gradient = ar.pack(projection.backward(gradient, self._inputs[index]))
             if index:
-                passed = np.where(self._outputs[index - 1].values < 0, 0, slope.values + 1 >> 1)
-                slope = ar.unpack(Vector(passed, slope.exponent + 1))
+                passed = np.where(self._outputs[index - 1].values < 0, 0, gradient.values + 1 >> 1)
+                gradient = ar.unpack(Vector(passed, gradient.exponent + 1))
             for factor in projection.lora or ():
                 factor.gather(0)
                 factor.update(Update(rate))
@@ -146,9 +146,9 @@ class Learner:
         wanted = level * np.maximum(2 * (ENOUGH - counts), self._lacking)
         sizes = counts + (wanted + 2 * ENOUGH - 1) // (2 * ENOUGH)
         digests = (hashlib.sha256(struct.pack("<IIB", seed, number, slot)).digest() for slot in range(BATCH))
-        chance = np.array([list(digest) for digest in digests])
+        random_bits = np.array([list(digest) for digest in digests])
         total = sizes.sum()
-        places = (np.arange(BATCH) * total + chance[:, :3] @ [1, 1 << 8, 1 << 16] % total) // BATCH
+        places = (np.arange(BATCH) * total + random_bits[:, :3] @ [1, 1 << 8, 1 << 16] % total) // BATCH
         labels = np.searchsorted(sizes.cumsum(), places, side="right")
         indices = places - (sizes.cumsum() - sizes)[labels]
         own = indices < counts[labels]
@@ -157,24 +157,24 @@ class Learner:
             right = self.network.predict(rows.values)[0] == labels
             self._recognised = bool((number and self._recognised) or right[own].any())
         if self.spreads is not None:
-            drawn = self._stand_ins(self.spreads, labels, chance)
+            drawn = self._stand_ins(self.spreads, labels, random_bits)
             rows.values[~own], rows.exponent[~own] = drawn.values[~own], drawn.exponent[~own]
         return rows, labels
 
-    def _stand_ins(self, spreads: Ints, labels: Ints, chance: Ints) -> Vector:
+    def _stand_ins(self, spreads: Ints, labels: Ints, random_bits: Ints) -> Vector:
         """Some are shifted by as much as one of the rows lies from the mean of its class.
 
         A wearer who differs from the others in one class often differs alike in the rest.
         """
-        weights = np.insert(2 * chance[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
+        weights = np.insert(2 * random_bits[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
         mixed = ar.word((weights[:, :, None] * spreads[labels]).sum(axis=1))
-        chosen: Ints = chance[:, 20:23] @ np.array([1, 1 << 8, 1 << 16]) % len(self.rows)
+        chosen: Ints = random_bits[:, 20:23] @ np.array([1, 1 << 8, 1 << 16]) % len(self.rows)
         own, means = _packed(self.rows.values[chosen]), spreads[self.rows.labels[chosen], 0]
         plain = ar.pack(Vector(mixed, own.exponent - 7))
         shifted = ar.pack(Vector(ar.word(mixed - MEAN_WEIGHT * means), own.exponent - 7), onto=own)
         return Vector(
-            np.where(chance[:, 3:4] < _SHIFTED, shifted.values, plain.values),
-            np.where(chance[:, 3:4] < _SHIFTED, shifted.exponent, plain.exponent),
+            np.where(random_bits[:, 3:4] < _SHIFTED, shifted.values, plain.values),
+            np.where(random_bits[:, 3:4] < _SHIFTED, shifted.exponent, plain.exponent),
         )
 
     def step(self, seed: int, number: int, rate: int) -> int:

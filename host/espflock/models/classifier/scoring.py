@@ -10,7 +10,7 @@ from espflock.models.adapter import MASTER_ONE, Adapter, tensor_names
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.reference import Network
-from flockcore.shard import DENSE
+from flockcore.formats import DENSE
 
 _VALUES_AT_ONCE = 1 << 18
 

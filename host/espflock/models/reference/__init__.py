@@ -7,7 +7,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models import quantise
-from espflock.models.adapter import Adapter, Anchor, tensor_names
+from espflock.models.adapter import Adapter, Prior, tensor_names
 from espflock.models.reference.arithmetic import Ints, Vector, pack
 from espflock.models.reference.fixed import (
     LOSS_ONE,
@@ -20,7 +20,7 @@ from espflock.models.reference.fixed import (
 )
 from espflock.models.reference.projection import Factor, Projection
 from espflock.models.reference.stages import Attention, Cache, Embedding, FeedForward, Head
-from flockcore.shard import MAX_CONTEXT
+from flockcore.formats import MAX_CONTEXT
 
 __all__ = ["LOSS_ONE", "Reference", "Update", "rate_to_fixed", "temperature_to_fixed"]
 
@@ -56,8 +56,8 @@ class Reference:
             return _turned(name, holder.masters[name].astype(np.int64))
 
         factor = self._factors[name] = Factor(rows(adapter))
-        if adapter.anchor:
-            factor.anchor, factor.importance = rows(adapter.anchor.adapter), rows(adapter.anchor.importance)
+        if adapter.prior:
+            factor.prior, factor.importance = rows(adapter.prior.adapter), rows(adapter.prior.importance)
         return factor
 
     @property
@@ -68,10 +68,10 @@ class Reference:
 
         def holding(values: Callable[[Factor], Ints]) -> Adapter:
             masters = {name: _turned(name, values(f)).astype(np.int16) for name, f in self._factors.items()}
-            return replace(start, masters=masters, anchor=None)
+            return replace(start, masters=masters, prior=None)
 
-        anchor = start.anchor and Anchor(start.anchor.adapter, holding(lambda factor: factor.importance))
-        return replace(holding(lambda factor: factor.masters), anchor=anchor)
+        prior = start.prior and Prior(start.prior.adapter, holding(lambda factor: factor.importance))
+        return replace(holding(lambda factor: factor.masters), prior=prior)
 
     def score(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
         """For each of the targets tokens[1:], its loss and the id that the model ranks first."""

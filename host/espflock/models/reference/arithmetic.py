@@ -126,8 +126,10 @@ def product(matrix: Matrix, odd: Vector) -> Vector:
     return Vector((sums >> 8) * matrix.scales, odd.exponent + matrix.exponent + 8)
 
 
-def transposed(matrix: Matrix, slope: Vector, bits: int) -> Vector:
-    odd = prepare(Vector((slope.values >> 8) * matrix.scales, slope.exponent + matrix.exponent + 8), bits)
+def transposed(matrix: Matrix, gradient: Vector, bits: int) -> Vector:
+    odd = prepare(
+        Vector((gradient.values >> 8) * matrix.scales, gradient.exponent + matrix.exponent + 8), bits
+    )
     return Vector(word(exact_product(odd.values, matrix.weights), 30), odd.exponent)
 
 
@@ -148,23 +150,23 @@ def gain_of(norm: Norm) -> Vector:
     return Vector(norm.gain.astype(np.int64), np.array([norm.exponent]))
 
 
-def normalise_backward(slope: Vector, unit: Vector, inverse: Vector) -> Vector:
-    shift = ceil_log2(slope.values.shape[-1])
-    along = down(total(slope.values * unit.values >> shift), -unit.exponent)
-    across = slope.values - down(word(unit.values * along), -unit.exponent)
+def normalise_backward(gradient: Vector, unit: Vector, inverse: Vector) -> Vector:
+    shift = ceil_log2(gradient.values.shape[-1])
+    along = down(total(gradient.values * unit.values >> shift), -unit.exponent)
+    across = gradient.values - down(word(unit.values * along), -unit.exponent)
     coarse = shift + 3 >> 1
-    return Vector(word(across * (inverse.values >> coarse)), slope.exponent + inverse.exponent + coarse)
+    return Vector(word(across * (inverse.values >> coarse)), gradient.exponent + inverse.exponent + coarse)
 
 
 def swiglu(gate: Vector, up: Vector) -> tuple[Vector, Vector, Vector]:
-    """silu(gate) * up, its slope by `up`, and its slope by `gate`."""
+    """silu(gate) * up, its gradient by `up`, and its gradient by `gate`."""
     sign = np.where(gate.values < 0, -1, 1)
     z = np.minimum(np.abs(gate.values) << 15 >> np.clip(5 - gate.exponent, 0, 31), 16383)  # Q10
     low, high = SIGMOIDS[z >> 7], SIGMOIDS[(z >> 7) + 1]
     sigmoid = 16384 + sign * (low + ((high - low) * (z & 127) >> 7))
     silu = Vector(word(gate.values * sigmoid + 16384 >> 15, 15), gate.exponent)
-    slope = ((sign * z * sigmoid >> 15) * (32768 - sigmoid) >> 11) + (sigmoid >> 1)  # Q14
-    return multiply(silu, up), silu, Vector(word(slope * up.values + 16384 >> 15, 15), up.exponent + 1)
+    gradient = ((sign * z * sigmoid >> 15) * (32768 - sigmoid) >> 11) + (sigmoid >> 1)  # Q14
+    return multiply(silu, up), silu, Vector(word(gradient * up.values + 16384 >> 15, 15), up.exponent + 1)
 
 
 def _cosine(phase: Ints) -> Ints:
@@ -205,7 +207,7 @@ def powers_of(scores: Vector, seen: NDArray[np.bool_] | bool = True) -> Ints:
 
 
 def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:
-    """Shares of 2**bits among the scores that are `seen`, and the sum of 2**(score - top score) in Q14."""
+    """Probabilities in Q`bits` of the `seen` scores, and the sum of 2**(score - top score) in Q14."""
     powers = powers_of(scores, seen)
     mass = word(powers.sum(axis=-1, keepdims=True) >> 15)
     halvings = np.maximum(bit_length(mass - 1) - 16, 0)
@@ -214,30 +216,30 @@ def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) ->
     return word((powers >> 15) * inverse + (1 << drop >> 1)) >> drop, mass >> 1
 
 
-def softmax_backward(shares: Ints, slopes: Vector) -> Vector:
-    halved = slopes.values >> 1
-    mean = total(_split_product((halved, shares)))
-    by_base_2 = shares * 22713 + 16384 >> 15  # ln 2
-    return Vector(_split_product((halved - mean, by_base_2)), slopes.exponent + 1)
+def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
+    halved = gradients.values >> 1
+    mean = total(_split_product((halved, probabilities)))
+    by_base_2 = probabilities * 22713 + 16384 >> 15  # ln 2
+    return Vector(_split_product((halved - mean, by_base_2)), gradients.exponent + 1)
 
 
-def keep(shares: Ints, wanted: int, by_mass: bool) -> Ints:
-    """Only the largest shares, the first of equals, until their number or their sum reaches `wanted`."""
-    order = np.argsort(-shares, kind="stable")
-    counted = shares[order] if by_mass else np.ones_like(shares)
-    kept = shares.copy()
+def keep(probabilities: Ints, wanted: int, by_mass: bool) -> Ints:
+    """The largest probabilities, the first of equals, until their number or their sum reaches `wanted`."""
+    order = np.argsort(-probabilities, kind="stable")
+    counted = probabilities[order] if by_mass else np.ones_like(probabilities)
+    kept = probabilities.copy()
     kept[order[np.cumsum(counted) - counted >= wanted]] = 0
     return kept
 
 
-def draw(shares: Ints, mass: int, seed: int, stream: int, position: int, otherwise: int) -> int:
+def draw(probabilities: Ints, mass: int, seed: int, stream: int, position: int, otherwise: int) -> int:
     state = seed
     for salt in [stream + 0x1E3779B9] * 2 + [position + 0x297A2D39] * 4:
         state = ((state ^ state >> 15) * 0x2C1B3C6D + salt) % (1 << 30)
     high, low = divmod(state >> 1, 1 << 14)
     point = (high * mass >> 15) + (low * (mass >> 15) >> 14)
-    index = int(np.searchsorted(np.cumsum(shares), point, side="right"))
-    return index if index < len(shares) else otherwise
+    index = int(np.searchsorted(np.cumsum(probabilities), point, side="right"))
+    return index if index < len(probabilities) else otherwise
 
 
 def scale(gradient: Ints, rate: int, clip: int) -> Ints:

@@ -15,7 +15,7 @@ class Update(NamedTuple):
 
     rate: int  # Q18
     decay: int = 0  # Q20: the share of itself that a master loses
-    pull: int = 0  # Q22: the share of its way from the anchor that it loses, for each unit of importance
+    pull: int = 0  # Q22: the share of its way from the prior that it loses, for each unit of importance
     clip: int = MAX_CLIP  # in mean magnitudes
     measures: bool = False  # importance grows, and no master moves
 

@@ -17,7 +17,7 @@ class Factor:
 
     def __init__(self, masters: Ints) -> None:
         self.masters = masters
-        self.anchor: Ints | None = None
+        self.prior: Ints | None = None
         self.importance = np.zeros_like(masters)
         self.offered: tuple[Vector, Vector]  # by the latest backward pass
         self._clear()
@@ -59,10 +59,10 @@ class Factor:
         gradient = ar.rounded(self.gradient, shift)
         squares = Vector(ar.total(ar.word(gradient**2).ravel() >> down), 2 * (self.exponent + shift) + down)
         steps = ar.scale(gradient, update.rate, update.clip)
-        if self.anchor is not None and update.measures:
+        if self.prior is not None and update.measures:
             self.importance, steps = ar.gain_importance(self.importance, steps), 0 * steps
-        elif self.anchor is not None:
-            steps = ar.pull_back(steps, self.masters - self.anchor, self.importance, update.pull)
+        elif self.prior is not None:
+            steps = ar.pull_back(steps, self.masters - self.prior, self.importance, update.pull)
         self.masters = ar.descend(self.masters, steps, update.decay)
         self._clear()
         return squares
@@ -83,12 +83,12 @@ class Projection:
         a, b = self.lora
         return b.expand(a.reduce(ar.narrow(inputs)), out)
 
-    def backward(self, slope: Vector, inputs: Vector) -> Vector:
-        out = ar.transposed(self.matrix, slope, input_bits(len(self.matrix.weights)))
+    def backward(self, gradient: Vector, inputs: Vector) -> Vector:
+        out = ar.transposed(self.matrix, gradient, input_bits(len(self.matrix.weights)))
         if self.lora is None:
             return out
         a, b = self.lora
-        inputs, slope = ar.narrow(inputs), ar.narrow(slope)
-        middle, middle_slope = a.reduce(inputs), b.reduce(slope)
-        a.offered, b.offered = (middle_slope, inputs), (middle, slope)
-        return a.expand(middle_slope, out)
+        inputs, gradient = ar.narrow(inputs), ar.narrow(gradient)
+        middle, middle_gradient = a.reduce(inputs), b.reduce(gradient)
+        a.offered, b.offered = (middle_gradient, inputs), (middle, gradient)
+        return a.expand(middle_gradient, out)

@@ -34,8 +34,8 @@ class Norm:
         self.normed = ar.multiply(self.unit, self.gain)
         return self.normed
 
-    def backward(self, slope: Vector) -> Vector:
-        return ar.normalise_backward(ar.pack(ar.multiply(slope, self.gain)), self.unit, self.inverse)
+    def backward(self, gradient: Vector) -> Vector:
+        return ar.normalise_backward(ar.pack(ar.multiply(gradient, self.gain)), self.unit, self.inverse)
 
 
 Cache = dict[object, tuple[Ints, Ints]]  # One text's keys and values so far, by stage.
@@ -68,20 +68,22 @@ class Attention:
 
     def backward(self, x: Vector) -> Vector:
         header, tokens = self.header, len(x.values)
-        slope = self.o.backward(ar.unpack(x), ar.unpack(self.attended))
-        shares = self._weigh(ar.unpack(self.query))
-        slopes = ar.softmax_backward(shares, self._dots(self.values, header.value_exponent, slope))
-        count = shares.shape[2] * (self.positions + 1)
+        gradient = self.o.backward(ar.unpack(x), ar.unpack(self.attended))
+        probabilities = self._weigh(ar.unpack(self.query))
+        gradients = ar.softmax_backward(
+            probabilities, self._dots(self.values, header.value_exponent, gradient)
+        )
+        count = probabilities.shape[2] * (self.positions + 1)
         by_query = Vector(np.zeros((tokens, 0), np.int64), np.full((tokens, 1), LOWEST))
-        for keys, values, exponent in zip(self.keys, *slopes, strict=True):
+        for keys, values, exponent in zip(self.keys, *gradients, strict=True):
             offered = Vector(values.reshape(tokens, -1), exponent[:, 0] + header.key_exponent)
             by_query, weights = ar.make_room(by_query, offered, count)
             mixed = self._mix(keys[None], weights.reshape(1, *values.shape))[0]
             by_query = Vector(np.concatenate([by_query.values, mixed], axis=1), by_query.exponent)
-        slope = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), self.norm.normed)
+        gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), self.norm.normed)
         if header.follows_embedding:
             return x
-        return ar.pack(self.norm.backward(ar.pack(slope)), onto=x)
+        return ar.pack(self.norm.backward(ar.pack(gradient)), onto=x)
 
     def _split(self, values: Ints) -> Ints:
         """(KV heads, tokens, the elements that belong to one)"""
@@ -121,9 +123,9 @@ class FeedForward:
 
     def backward(self, x: Vector) -> Vector:
         hidden = ar.pack(self.down.backward(ar.unpack(x), self.hidden))
-        slope = ar.pack(self.gate.backward(ar.multiply(hidden, self.by_gate), self.norm.normed))
-        slope = ar.pack(self.up.backward(ar.multiply(hidden, self.by_up), self.norm.normed), onto=slope)
-        return ar.pack(self.norm.backward(slope), onto=x)
+        gradient = ar.pack(self.gate.backward(ar.multiply(hidden, self.by_gate), self.norm.normed))
+        gradient = ar.pack(self.up.backward(ar.multiply(hidden, self.by_up), self.norm.normed), onto=gradient)
+        return ar.pack(self.norm.backward(gradient), onto=x)
 
 
 class Head:
@@ -139,15 +141,15 @@ class Head:
         """Each token's loss in Q12 nats, and its most likely id."""
         logits = self.logits(x)
         self.targets = np.arange(len(targets)), list(targets)
-        losses, self.shares = cross_entropy(logits, np.array(targets))
+        losses, self.probabilities = cross_entropy(logits, np.array(targets))
         return losses.tolist(), logits.values.argmax(axis=1).tolist()
 
     def backward(self, weight: int = WEIGHT_ONE) -> Vector:
         """The gradient of the last `score`'s losses, counted in bits."""
         self.norm.inverse = Vector(self.norm.inverse.values * weight >> 8, self.norm.inverse.exponent)
-        self.shares[self.targets] -= 1 << 29
-        slope = ar.transposed(self.classifier.matrix, Vector(self.shares, np.array([-29])), 14)
-        return ar.pack(self.norm.backward(ar.pack(slope)))
+        self.probabilities[self.targets] -= 1 << 29
+        gradient = ar.transposed(self.classifier.matrix, Vector(self.probabilities, np.array([-29])), 14)
+        return ar.pack(self.norm.backward(ar.pack(gradient)))
 
     def sample(
         self, x: Vector, temperature: int, seed: int, stream: int, position: int, limits: Limits = NO_LIMITS
@@ -157,23 +159,25 @@ class Head:
             return int(self.logits(x).values.argmax())
         shift = 16 - temperature.bit_length()
         logits = self.logits(x, ar.ONE // (temperature << shift) << 15)
-        (shares,), _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
+        (probabilities,), _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
         mass = 1 << 29
         if limits.top_k:
-            mass = int((shares := ar.keep(shares, limits.top_k, by_mass=False)).sum())
+            mass = int((probabilities := ar.keep(probabilities, limits.top_k, by_mass=False)).sum())
         if limits.top_p:
-            mass = int((shares := ar.keep(shares, (mass * limits.top_p >> 15) + 1, by_mass=True)).sum())
-        return ar.draw(shares, mass, seed, stream, position, int(logits.values.argmax()))
+            mass = int(
+                (probabilities := ar.keep(probabilities, (mass * limits.top_p >> 15) + 1, by_mass=True)).sum()
+            )
+        return ar.draw(probabilities, mass, seed, stream, position, int(logits.values.argmax()))
 
 
 def cross_entropy(logits: Vector, targets: Ints) -> tuple[Ints, Ints]:
-    """Each row's loss in Q12 nats, and its shares in Q29. The logits are base 2."""
+    """Each row's loss in Q12 nats, and its probabilities in Q29. The logits are base 2."""
     gap = (logits.values.max(axis=1) >> 1) - (logits.values[np.arange(len(targets)), targets] >> 1)
     shift = -13 - logits.exponent[:, 0]
     gap = np.minimum(ar.down(gap, np.maximum(shift, 0)) << np.clip(-shift, 0, 9), _MAX_GAP)
-    shares, mass = ar.softmax(logits, 29)
+    probabilities, mass = ar.softmax(logits, 29)
     bits = gap + _log2(mass[:, 0])
-    return ar.word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9, shares  # times ln 2
+    return ar.word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9, probabilities  # times ln 2
 
 
 def _log2(values: Ints) -> Ints:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from espflock.devices.deployment import CLASSIFIER, Deployment
-from espflock.devices.flashing.deployment import Parcel, Visit, folder_of
+from espflock.devices.flashing.deployment import DeployedFiles, Visit, folder_of
 from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, Learned, Made
 from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
@@ -52,7 +52,7 @@ class _Next:
     is_new: bool = True  # its state
 
 
-def parcel_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> Parcel:
+def files_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> DeployedFiles:
     """Saves what the board has learned. Changes nothing.
 
     A task's rows lie in one model's folder at a time. Those of other models move here, or are set aside.
@@ -97,7 +97,7 @@ def parcel_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> 
     about, files = deployed.contents(request.model, start)
     live = state.live.sha256 if state and state.changes_the_model and state.tuned == given else None
     record = Deployment(about["sha256"], CLASSIFIER, about["name"], live, (visit.mac,))
-    return Parcel(record, about, files, deployed.heap_bytes(request.model, start), {}, changes)
+    return DeployedFiles(record, about, files, deployed.heap_bytes(request.model, start), {}, changes)
 
 
 def _learned(visit: Visit, about: Mapping[str, Any]) -> Learned:

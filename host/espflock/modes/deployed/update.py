@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from espflock.devices.deployment import CLASSIFIER, TEXT
-from espflock.devices.flashing.deployment import Parcel, Visit
+from espflock.devices.flashing.deployment import DeployedFiles, Visit
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again
 from espflock.errors import RunError, UserError
@@ -76,28 +76,32 @@ class Update:
             raise UserError(f"{question} There is no terminal to ask on. Give --yes.")
         return self._yes or bool(self._ask and self._ask(f"{board.target.port.name}: {question}"))
 
-    def carry_out(self, parcels: Mapping[StoppedBoard, Parcel], freed: Sequence[StoppedBoard] = ()) -> None:
+    def carry_out(
+        self, files_by_board: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard] = ()
+    ) -> None:
         """Boards switch in this order, so a lead comes last. Those `freed` serve again afterwards."""
-        boards, members = self._boards, list(parcels)
+        boards, members = self._boards, list(files_by_board)
         for board in members:
             with boards.attempt(board):
                 writer = self.writer_on(board)
                 if writer and not self.save(writer):
                     board.visit.save_writers_part()
-                board.visit.stage(parcels[board], writer.files_on(board) if writer else set())
+                board.visit.stage(files_by_board[board], writer.files_on(board) if writer else set())
             if board.summary["status"]:
                 boards.end(members, "skipped")
                 return
-        _uninterrupted(lambda: self._switch(parcels, freed), boards)
+        _uninterrupted(lambda: self._switch(files_by_board, freed), boards)
         for board in (board for board in members if board in boards.open):
             with boards.attempt(board):
-                if parcels[board].record.kind != TEXT:
+                if files_by_board[board].record.kind != TEXT:
                     _try_out(board)
                 boards.end([board], "deployed")
 
-    def _switch(self, parcels: Mapping[StoppedBoard, Parcel], freed: Sequence[StoppedBoard]) -> None:
-        boards, members = self._boards, list(parcels)
-        is_one_gadget = any(parcel.record.kind == TEXT for parcel in parcels.values())
+    def _switch(
+        self, files_by_board: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard]
+    ) -> None:
+        boards, members = self._boards, list(files_by_board)
+        is_one_gadget = any(deployed_files.record.kind == TEXT for deployed_files in files_by_board.values())
         for step in (Visit.prepare, Visit.switch):
             for board in (board for board in members if board in boards.open):
                 with boards.attempt(board):
@@ -107,11 +111,13 @@ class Update:
                     return
         for board in (board for board in (*members, *freed) if board in boards.open):
             with boards.attempt(board):
-                board.summary["deployed"] = parcels[board].record.summary() if board in parcels else None
+                board.summary["deployed"] = (
+                    files_by_board[board].record.summary() if board in files_by_board else None
+                )
                 board.summary["copies"] += [str(path) for path in board.visit.backups.saved]
                 if self._remembers and (port := find_again(board.target.port)):
-                    update_known(add=[port], deployed=board in parcels)
-                board.visit.tidy() if board in parcels else board.visit.remove_model()
+                    update_known(add=[port], deployed=board in files_by_board)
+                board.visit.tidy() if board in files_by_board else board.visit.remove_model()
 
 
 def _succeeds(writer: Writer, lead: StoppedBoard) -> bool:

@@ -14,7 +14,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter, Staged
 from espflock.models.outline import adapter_of
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
-from flockcore import shard
+from flockcore import formats
 
 _HEADER_BYTES = 24  # of a stage file, with its checksum
 
@@ -56,7 +56,7 @@ class Writer:
             for mac, index, weights, adapter in self._held():
                 if adapter:
                     start = io.BytesIO(boards[mac].read(STAGES + weights, _HEADER_BYTES))
-                    parts[index] = shard.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
+                    parts[index] = formats.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
             return adapter_of(self.record.model, parts)
         return None
 

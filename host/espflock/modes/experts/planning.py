@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from espflock.cluster import speeds
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
-from espflock.models.panel import Panel
+from espflock.devices import speeds
+from espflock.models.experts import Experts
 from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
@@ -20,16 +20,20 @@ _ROUTER_BYTES_A_TOKEN = 3 * 1024  # littlefs reads about 1 kB to reach each of t
 
 
 @dataclass(frozen=True)
-class Seats:
-    panel: Panel | None  # None when only the speed is asked for
-    experts: Sequence[Sequence[int]]  # for each of the plan's shards
+class Placement:
+    experts: Experts | None  # None when only the speed is asked for
+    held: Sequence[Sequence[int]]  # for each of the plan's shards
 
 
 class ExpertsPlan(Plan):
     def describe(self, shard: Shard) -> str:
-        seats = self.details
-        own = seats.experts[self.shards.index(shard)]
-        return f"all, for {', '.join(list(seats.panel.experts)[at] for at in own)}" if seats.panel else "all"
+        placement = self.details
+        own = placement.held[self.shards.index(shard)]
+        return (
+            f"all, for {', '.join(list(placement.experts.experts)[at] for at in own)}"
+            if placement.experts
+            else "all"
+        )
 
 
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
@@ -41,7 +45,7 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    """With more prompts than experts, further boards repeat them. Without a panel, each board is one."""
+    """With more prompts than experts, further boards repeat them. Without experts, each board is one."""
     check_shape(job.shape)
     workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
     costs = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
@@ -58,12 +62,12 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
             f"Each expert's board holds the whole model. {job.name} needs {size_text(needed)}, and the "
             f"largest board has {size_text(max(offer.room for offer in offers))}."
             + " To use one expert, give --adapter its file."
-            * bool(job.panel)
+            * bool(job.experts)
         )
-    experts = len(job.panel.experts) if job.panel else len(rates)
+    experts = len(job.experts.experts) if job.experts else len(rates)
     boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])
     count = len(boards)
-    seats = [list(range(place % experts, experts, count)) for place in range(count)]
+    placement = [list(range(place % experts, experts, count)) for place in range(count)]
     shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
     tokens = job.window or workload.context
     reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
@@ -73,5 +77,13 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
     estimate = Estimate(rate, rate / alone, limit)
     return ExpertsPlan(
-        names, workload, shards, estimate, len(offers), None, "experts", "mesh", Seats(job.panel, seats)
+        names,
+        workload,
+        shards,
+        estimate,
+        len(offers),
+        None,
+        "experts",
+        "mesh",
+        Placement(job.experts, placement),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from espflock.cluster.upload import key_of
-from espflock.models.panel import Panel
+from espflock.models.experts import Experts
 from espflock.models.quantise import QuantisedModel
 from espflock.models.router import route
 from espflock.modes.interface import Prompt, Sampling
@@ -13,29 +13,29 @@ from espflock.modes.reference import OnThePC
 
 class Mesh(Pipeline):
     def _loadings(self, model: QuantisedModel) -> list[Loading]:
-        self._panel: Panel = self._plan.details.panel
+        self._experts: Experts = self._plan.details.experts
         stages = range(len(model.stages))
-        each = [loading_of(model, adapter, stages, []) for adapter in self._panel.adapters]
+        each = [loading_of(model, adapter, stages, []) for adapter in self._experts.adapters]
         self._held = [loading.held for loading in each]
-        self._worn = [own[0] for own in self._plan.details.experts]
+        self._worn = [own[0] for own in self._plan.details.held]
         loadings = []
-        for board, own in zip(self._cluster.boards, self._plan.details.experts, strict=True):
+        for board, own in zip(self._cluster.boards, self._plan.details.held, strict=True):
             files = list(dict.fromkeys(file for expert in own for file in each[expert].files))
             loadings.append(Loading(files, self._held[own[0]], [board.address] * len(stages), ["experts"]))
-        loadings[0].files.append(self._panel.table.tobytes())
+        loadings[0].files.append(self._experts.table.tobytes())
         return loadings
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
-        cluster, panel, seats = self._cluster, self._panel, self._plan.details.experts
-        router = ("route", key_of(panel.table.tobytes()), len(panel.experts))
+        cluster, experts, held = self._cluster, self._experts, self._plan.details.held
+        router = ("route", key_of(experts.table.tobytes()), len(experts.experts))
         waiting = {}  # each prompt's expert
         for number, prompt in prompts.items():
             (expert,) = cluster.answers([cluster.ask(cluster.boards[0], *router, prompt.given)])
-            waiting[number] = panel.choose(number, expert)
+            waiting[number] = experts.choose(number, expert)
         running: dict[int, tuple[int, int]] = {}  # by ticket: the board's place, and the prompt's number
         while waiting or running:
-            for place in set(range(len(seats))) - {place for place, _ in running.values()}:
-                if own := [number for number, expert in waiting.items() if expert in seats[place]]:
+            for place in set(range(len(held))) - {place for place, _ in running.values()}:
+                if own := [number for number, expert in waiting.items() if expert in held[place]]:
                     self._wear(place, waiting.pop(own[0]))
                     call = generate_call(0, own[0], prompts[own[0]], sampling)
                     running[cluster.ask(cluster.boards[place], *call)] = (place, own[0])
@@ -52,13 +52,13 @@ class Mesh(Pipeline):
             self._worn[place] = expert
 
 
-class PanelOnThePC(OnThePC):
-    def __init__(self, model: QuantisedModel, panel: Panel) -> None:
+class ExpertsOnThePC(OnThePC):
+    def __init__(self, model: QuantisedModel, experts: Experts) -> None:
         super().__init__(model, None)
-        self._panel = panel
+        self._experts = experts
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
-        panel = self._panel
+        experts = self._experts
         for number, prompt in prompts.items():
-            self.restore(panel.adapters[panel.choose(number, route(panel.table, prompt.given))])
+            self.restore(experts.adapters[experts.choose(number, route(experts.table, prompt.given))])
             yield from super().generate({number: prompt}, sampling)

@@ -11,9 +11,9 @@ from espflock.cluster.board import Board
 from espflock.cluster.recovery import Failure, Kind
 from espflock.models.adapter import MASTER_LIMIT
 from espflock.modes.federated import averaging, lateness
-from espflock.modes.federated.interface import Masters, Outcome, Score, Seat, Share, Turn
+from espflock.modes.federated.assignment import CHECKPOINT
+from espflock.modes.federated.interface import ClientData, Masters, Outcome, Score, Seat, Turn
 from espflock.modes.federated.roster import Roster
-from espflock.modes.federated.seating import CHECKPOINT
 from espflock.modes.federated.trainable import Trainable
 from flockcore.barrier import Barrier
 
@@ -38,7 +38,7 @@ class OnBoards:
     def prepare(self, masters: Masters) -> None:
         if self._roster.settle():
             self._shared = None
-            slowest = max(self._roster.seating.unit_s.values())
+            slowest = max(self._roster.assignment.unit_s.values())
             units = self._model.batch if self._model.unit == "rows" else 1
             self._cluster.grace_ms = int(1000 * _LONG_KERNEL * units * slowest)
         if self._shared is None or not np.array_equal(masters, self._shared):
@@ -50,12 +50,12 @@ class OnBoards:
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
 
-    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
         self._roster.use(clients, held_out)
 
     def seats(self) -> dict[str, Seat]:
-        seating = self._roster.seating
-        return {name: Seat(board, seating.unit_s[board]) for name, board in seating.boards.items()}
+        assignment = self._roster.assignment
+        return {name: Seat(board, assignment.unit_s[board]) for name, board in assignment.boards.items()}
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
@@ -63,14 +63,14 @@ class OnBoards:
         roster, cluster = self._roster, self._cluster
         self._shared, self._turns = None, {}
         for name in turns:
-            self._turns.setdefault(roster.with_key(roster.seating.boards[name]), []).append(name)
+            self._turns.setdefault(roster.with_key(roster.assignment.boards[name]), []).append(name)
         pending, loads = {}, {}
         for board, names in self._turns.items():
             calls = [[roster.clients[name].key, *turns[name]] for name in names]
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
             units = sum(turns[n].batches * self._model.batch_units(roster.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
-            loads[board] = lateness.Load(batches, units * roster.seating.unit_s[board.key])
+            loads[board] = lateness.Load(batches, units * roster.assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
         finished: list[tuple[lateness.Load, int]] = []
         halts: dict[Board, Barrier] = {}
@@ -140,7 +140,7 @@ class OnBoards:
         return {part: scores[part] for part in parts if part in scores and scores[part].units}
 
     def roles(self) -> dict[str, str]:
-        return dict(self._roster.seating.roles)
+        return dict(self._roster.assignment.roles)
 
     def report(self) -> dict[str, Any]:
         rows = [
@@ -156,7 +156,7 @@ class OnBoards:
         self._roster.recovery.advanced()
 
     def _holder(self) -> Board:
-        return self._roster.with_key(self._roster.seating.roles[CHECKPOINT])
+        return self._roster.with_key(self._roster.assignment.roles[CHECKPOINT])
 
     def _pass_round(self, weights: Mapping[Board, list[int]]) -> dict[Board, list[int]]:
         """The chain follows the boards' order, which on wires is theirs, and ends at the role's holder."""

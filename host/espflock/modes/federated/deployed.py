@@ -6,14 +6,14 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.reference import BATCHES, RATE
 from espflock.models.reference.fixed import rate_to_fixed
 from espflock.modes.federated.boards import OnBoards
-from espflock.modes.federated.interface import Masters, Score, Share, Turn
+from espflock.modes.federated.interface import ClientData, Masters, Score, Turn
 
 Counts = Mapping[str, Sequence[int]]  # each board's rows, by class
 
 HELD_OUT_SHARE = 4  # one row in this many
 
 
-def divide(counts: Counts, overlap: int) -> tuple[dict[str, Share], dict[str, Share]]:
+def divide(counts: Counts, overlap: int) -> tuple[dict[str, ClientData], dict[str, ClientData]]:
     """To train on, and held out: the latest of each class. The `overlap` rows between them are in neither."""
     clients, held_out = {}, {}
     for name, stored in counts.items():
@@ -21,9 +21,9 @@ def divide(counts: Counts, overlap: int) -> tuple[dict[str, Share], dict[str, Sh
         kept = [count - (part and part + overlap) for count, part in zip(stored, held, strict=True)]
         firsts = [count - part for count, part in zip(stored, held, strict=True)]
         if any(kept):
-            clients[name] = Share(sum(kept), sum(kept), None, [[0] * len(kept), kept])
+            clients[name] = ClientData(sum(kept), sum(kept), None, [[0] * len(kept), kept])
         if any(held):
-            held_out[name] = Share(sum(held), sum(held), None, [firsts, held])
+            held_out[name] = ClientData(sum(held), sum(held), None, [firsts, held])
     return clients, held_out
 
 

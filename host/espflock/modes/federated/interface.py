@@ -13,7 +13,7 @@ Masters = NDArray[np.int16]  # all of an adapter's, in the order that a board ho
 
 
 @dataclass(frozen=True)
-class Share:
+class ClientData:
     """A client's data, or a part of what is held out."""
 
     examples: int  # rows, or windows
@@ -57,7 +57,7 @@ class Federation(Protocol):
     def prepare(self, masters: Masters) -> None:
         """Afterwards, every board holds these masters and its clients' data."""
 
-    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
         """Other data for some of the same clients, from the next `prepare` on."""
 
     def recover(self, failure: Failure) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 from espflock.cluster.recovery import Failure
 from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Masters, Outcome, Score, Seat, Share, Turn
-from espflock.modes.federated.seating import Seating
+from espflock.modes.federated.assignment import Assignment
+from espflock.modes.federated.interface import ClientData, Masters, Outcome, Score, Seat, Turn
 from espflock.modes.federated.trainable import Trainable
 
 
@@ -17,27 +17,27 @@ class OnThePC:
     def __init__(
         self,
         model: Trainable,
-        clients: Mapping[str, Share],
-        held_out: Mapping[str, Share],
-        seating: Seating,
+        clients: Mapping[str, ClientData],
+        held_out: Mapping[str, ClientData],
+        assignment: Assignment,
         at_home: bool,
     ) -> None:
         self._model, self._clients, self._held_out = model, clients, held_out
-        self._seating, self._at_home = seating, at_home
+        self._assignment, self._at_home = assignment, at_home
         self._masters = model.start
         self._trained: dict[str, Masters] = {}
 
     def prepare(self, masters: Masters) -> None:
         self._masters, self._trained = masters, {}
 
-    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
         self._clients, self._held_out = {**self._clients, **clients}, held_out
 
     def recover(self, failure: Failure) -> None:
         raise failure
 
     def seats(self) -> dict[str, Seat]:
-        return {name: Seat(at, self._seating.unit_s[at]) for name, at in self._seating.boards.items()}
+        return {name: Seat(at, self._assignment.unit_s[at]) for name, at in self._assignment.boards.items()}
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
@@ -68,7 +68,7 @@ class OnThePC:
         }
 
     def roles(self) -> dict[str, str]:
-        return dict(self._seating.roles)
+        return dict(self._assignment.roles)
 
     def seconds(self) -> float:
         return time.perf_counter()

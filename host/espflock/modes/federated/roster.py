@@ -14,8 +14,8 @@ from espflock.cluster.upload import FLASH_BYTES_PER_MS, upload
 from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
 from espflock.errors import RunError, UserError
-from espflock.modes.federated.interface import Share
-from espflock.modes.federated.seating import EVALUATION, Seating
+from espflock.modes.federated.assignment import EVALUATION, Assignment
+from espflock.modes.federated.interface import ClientData
 from espflock.modes.federated.trainable import Trainable
 from espflock.modes.supervision import Terms
 from espflock.units import size_text
@@ -55,12 +55,12 @@ class Roster:
         cluster: Cluster,
         boards: list[Board],
         model: Trainable,
-        data: tuple[Mapping[str, Share], Mapping[str, Share]],
-        seating: Seating,
+        data: tuple[Mapping[str, ClientData], Mapping[str, ClientData]],
+        assignment: Assignment,
         at_home: bool,
         terms: Terms,
     ) -> None:
-        self.cluster, self.boards, self.seating = cluster, boards, seating
+        self.cluster, self.boards, self.assignment = cluster, boards, assignment
         self.clients, self.held_out = data
         self.recovery = Recovery(terms.retries)
         self.uploaded: dict[str, int] = {}
@@ -84,13 +84,13 @@ class Roster:
     def with_key(self, key: str) -> Board:
         return next(board for board in self.boards if board.key == key)
 
-    def use(self, clients: Mapping[str, Share], held_out: Mapping[str, Share]) -> None:
+    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
         self.clients, self.held_out = {**self.clients, **clients}, held_out
         self._lacks_files = any(share.file for share in (*clients.values(), *held_out.values()))
 
     def board_of_part(self, part: str) -> str | None:
         at_home = self._at_home or self.held_out[part].file is None
-        return self.seating.boards.get(part) if at_home else self.seating.roles[EVALUATION]
+        return self.assignment.boards.get(part) if at_home else self.assignment.roles[EVALUATION]
 
     def settle(self) -> bool:
         """After a loss, or once another board is heard. True if the boards were loaded afresh."""
@@ -125,7 +125,7 @@ class Roster:
             raise failure
         self._decide(failure, lost, "The round goes on without it.")
         self.boards = self.cluster.boards = rest
-        self.seating.hand_on_roles({board.key: self.seating.unit_s[board.key] for board in rest})
+        self.assignment.hand_on_roles({board.key: self.assignment.unit_s[board.key] for board in rest})
         self._announce()
         return lost
 
@@ -181,7 +181,7 @@ class Roster:
             cluster.pause(_LOOK_AGAIN_MS)
         self.boards = next(sides(cluster, self.boards, terms.baud, terms.fast_radio))[0]
         self._expected = len(self.boards)
-        self.seating.settle({board.key: self._model.unit_seconds(board.profile) for board in self.boards})
+        self.assignment.settle({board.key: self._model.unit_seconds(board.profile) for board in self.boards})
 
     def _serving(self, found: Iterable[Board]) -> list[Board]:
         """A newcomer may take clients over, but not if they are deployed boards or it is one."""
@@ -205,7 +205,7 @@ class Roster:
         adapter_bytes = 2 * sum(self._model.parts)
         files, room = {}, {}
         for board in self.boards:
-            clients = self.seating.clients_of(board.key)
+            clients = self.assignment.clients_of(board.key)
             board.stages = ", ".join(map(shown, clients))
             shares = [self.clients[name] for name in clients]
             shares += [
@@ -244,7 +244,7 @@ class Roster:
             ) from error
 
     def _announce(self) -> None:
-        for role, board in self.seating.roles.items():
+        for role, board in self.assignment.roles.items():
             if self._announced.get(role) != board and not self._at_home:
                 self.cluster.observer.note(f"Board {shown(board)} has the {role} role.")
-        self._announced = dict(self.seating.roles)
+        self._announced = dict(self.assignment.roles)

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from espflock.cluster import speeds
 from espflock.cluster.upload import key_of
 from espflock.data.rows import Rows
+from espflock.devices import speeds
 from espflock.devices.firmware import tier_of
 from espflock.devices.profiles import Profile
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import costs
 from espflock.models.classifier.quantised import IntegerRows, QuantisedClassifier
 from espflock.models.classifier.reference import BATCH, Learner
-from espflock.modes.federated.interface import Masters, Score, Share
+from espflock.modes.federated.interface import ClientData, Masters, Score
 from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
@@ -30,13 +30,13 @@ class RowsModel(Trainable):
         self.labels = model.source.labels
         self._rows: dict[str, IntegerRows] = {}  # by key
 
-    def share_of(self, rows: Rows) -> Share:
+    def share_of(self, rows: Rows) -> ClientData:
         encoded = self._model.encode(rows.values, rows.labels)
         file = encoded.blob()
         self._rows[key_of(file)] = encoded
-        return Share(len(rows), len(rows), file, key_of(file))
+        return ClientData(len(rows), len(rows), file, key_of(file))
 
-    def trainee(self, masters: Masters, share: Share) -> "_Trainee":
+    def trainee(self, masters: Masters, share: ClientData) -> "_Trainee":
         return _Trainee(
             self, Learner(self._model, self.adapter(masters), self._rows[share.key], stand_ins=True)
         )

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from espflock.cluster import speeds
 from espflock.cluster.links import Radio
 from espflock.cluster.upload import key_of
 from espflock.data.corpus import Window
+from espflock.devices import speeds
 from espflock.devices.firmware import tier_of
 from espflock.devices.profiles import Profile
 from espflock.errors import UserError
@@ -20,7 +20,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel, stage_kinds
 from espflock.models.reference import Reference
 from espflock.models.reference.fixed import WEIGHT_ONE, Update, to_16_bits
-from espflock.modes.federated.interface import Masters, Score, Share
+from espflock.modes.federated.interface import ClientData, Masters, Score
 from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 from espflock.modes.pipeline_costs import PipelineCosts
 
@@ -31,7 +31,7 @@ _FULL_WINDOW = 64
 _MAX_VOCABULARY = 1 << 16
 
 
-def share_of(windows: Sequence[Window]) -> Share:
+def share_of(windows: Sequence[Window]) -> ClientData:
     entries, ids = [], []
     place = _HEADER.size + _ENTRY.size * len(windows)
     for window in windows:
@@ -40,7 +40,7 @@ def share_of(windows: Sequence[Window]) -> Share:
         entries.append(_ENTRY.pack(place, len(window.tokens), zlib.crc32(ids[-1]), window.unscored, weight))
         place += len(ids[-1])
     file = b"".join([_HEADER.pack(_MAGIC, len(windows)), *entries, *ids])
-    return Share(len(windows), sum(window.targets for window in windows), file, key_of(file))
+    return ClientData(len(windows), sum(window.targets for window in windows), file, key_of(file))
 
 
 class TextModel(Trainable):
@@ -63,7 +63,7 @@ class TextModel(Trainable):
         self._decay, self._clip = to_16_bits(decay, 1 << 8), clip
         self._workload = footprint.Workload(context, 1, 1, start.rank, True, start.targets)
 
-    def trainee(self, masters: Masters, share: Share) -> "_Trainee":
+    def trainee(self, masters: Masters, share: ClientData) -> "_Trainee":
         return _Trainee(self, Reference(self._model, self.adapter(masters)), share)
 
     def update(self, rate: int) -> Update:
@@ -84,7 +84,7 @@ class TextModel(Trainable):
 
 
 class _Trainee:
-    def __init__(self, model: TextModel, reference: Reference, share: Share) -> None:
+    def __init__(self, model: TextModel, reference: Reference, share: ClientData) -> None:
         assert share.file
         self._model, self._reference, self._file, self._count = model, reference, share.file, share.examples
 

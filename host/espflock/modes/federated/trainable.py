@@ -11,12 +11,12 @@ from espflock.cluster.upload import key_of
 from espflock.devices.profiles import Profile
 from espflock.models.adapter import Adapter
 from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Masters, Score, Share
-from flockcore import shard
+from espflock.modes.federated.interface import ClientData, Masters, Score
+from flockcore import formats
 
 Held = list[tuple[int, str, str | None]]  # each stage's number, and the keys of its weights and its adapter
 ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
-_MASTERS = slice(shard.ADAPTER_START, -4)  # of a blob
+_MASTERS = slice(formats.ADAPTER_START, -4)  # of a blob
 
 
 class Trainee(Protocol):
@@ -55,15 +55,15 @@ class Trainable(abc.ABC):
     def adapter(self, masters: Masters) -> Adapter:
         parts = np.split(masters, np.cumsum(self.parts)[:-1])
         blobs = {
-            index: blob[: shard.ADAPTER_START] + averaging.to_bytes(part)
+            index: blob[: formats.ADAPTER_START] + averaging.to_bytes(part)
             for (index, blob), part in zip(self._blobs.items(), parts, strict=True)
         }
-        return self._start.with_blobs({index: blob + shard.checksum(blob) for index, blob in blobs.items()})
+        return self._start.with_blobs({index: blob + formats.checksum(blob) for index, blob in blobs.items()})
 
     def read(self, path: Path) -> Masters:
         return self.masters(Adapter.load(path, self._start.model))
 
-    def batch_units(self, share: Share) -> float:
+    def batch_units(self, share: ClientData) -> float:
         """The tokens or rows in a batch of that data, on average."""
         return self.batch * share.units / share.examples
 
@@ -77,7 +77,7 @@ class Trainable(abc.ABC):
         ]
 
     @abc.abstractmethod
-    def trainee(self, masters: Masters, share: Share) -> Trainee: ...
+    def trainee(self, masters: Masters, share: ClientData) -> Trainee: ...
 
     @abc.abstractmethod
     def unit_seconds(self, profile: Profile) -> float:

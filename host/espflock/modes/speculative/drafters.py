@@ -81,7 +81,7 @@ def _make(weights: Weights) -> dict[str, np.ndarray]:
 
 def _write(llama: Llama, weights: Weights, seed: int) -> tuple[Ints, Ints]:
     """Texts, of which every other one turns greedy; and the likeliest token after each position."""
-    length, chance = min(_LENGTH, llama.shape.max_context), np.random.default_rng(seed)
+    length, rng = min(_LENGTH, llama.shape.max_context), np.random.default_rng(seed)
     texts = np.full((_TEXTS_AT_ONCE, length + 1), weights.start)
     likeliest = np.empty((_TEXTS_AT_ONCE, length), np.int64)
     step = FloatReference(llama).side_by_side(_TEXTS_AT_ONCE, length)
@@ -91,7 +91,7 @@ def _write(llama: Llama, weights: Weights, seed: int) -> tuple[Ints, Ints]:
         masses = np.exp(
             (logits - logits.max(axis=1, keepdims=True)) / (_WARM if position >= _OPENING else _HOT)
         ).cumsum(axis=1)
-        texts[:, position + 1] = (masses < masses[:, -1:] * chance.random((len(texts), 1), np.float32)).sum(
+        texts[:, position + 1] = (masses < masses[:, -1:] * rng.random((len(texts), 1), np.float32)).sum(
             axis=1
         )
         if position >= _OPENING:

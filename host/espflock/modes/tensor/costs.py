@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from espflock.cluster import speeds
 from espflock.cluster.planner import Offer
+from espflock.devices import speeds
 from espflock.devices.firmware import tier_of
 from espflock.models import footprint
 from espflock.models.llama import Shape
@@ -13,7 +13,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import LEAD_CODE_BYTES
 from espflock.modes.tensor.exchanges import Clocks
 from espflock.modes.tensor.slices import Slice
-from flockcore.shard import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded
+from flockcore.formats import ATTENTION, EMBEDDING, FEEDFORWARD, HEAD, padded
 
 _CODE_BYTES = 19_000  # the mode's modules with the loader's, connections, and garbage between collections
 _BYTES_A_STAGE = 450  # its entry in the call that loads it

@@ -10,7 +10,7 @@ import numpy as np
 from espflock.models.adapter import Adapter, tensor_names
 from espflock.models.llama import Shape
 from espflock.models.quantise import Attention, Embedding, FeedForward, Head, Matrix, QuantisedModel, Stage
-from flockcore.shard import Header, padded
+from flockcore.formats import Header, padded
 
 _PANEL = 16
 _PAIR = 2  # inputs round differently at odd places, so a slice begins at an even one

@@ -1,4 +1,4 @@
-"""The board's end of its console. The supervisor fills the input ring and decodes the output records."""
+"""The board's end of its console. The pool fills the input ring and decodes the output records."""
 
 import builtins
 import io

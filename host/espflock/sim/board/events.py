@@ -23,7 +23,7 @@ def take_interrupt() -> None:
 
 
 def _signalled(_: int) -> None:
-    """Ctrl-C for a program that calls no stand-in. The supervisor signals until it is taken.
+    """Ctrl-C for a program that calls no stand-in. The pool signals until it is taken.
 
     The interpreter's own handler would also raise inside the collector, and leave the heap locked.
     """

@@ -45,7 +45,7 @@ def _collect() -> None:
 
 
 def _run_next(_: object) -> None:
-    """Scheduled, as a chip's callbacks are. What it has to leave, the supervisor signals again."""
+    """Scheduled, as a chip's callbacks are. What it has to leave, the pool signals again."""
     global _scheduled
     _scheduled = False
     if _masked or _in_flash:

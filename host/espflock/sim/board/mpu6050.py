@@ -1,4 +1,4 @@
-"""An MPU-6050's registers. The supervisor plays a recording into the page, already as counts."""
+"""An MPU-6050's registers. The pool plays a recording into the page, already as counts."""
 
 from micropython import const
 

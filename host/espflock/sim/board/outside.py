@@ -1,4 +1,4 @@
-"""What a board has from its supervisor: settings, shared memory and the C library."""
+"""What a board has from its pool: settings, shared memory and the C library."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _exit = _libc.func("v", "_exit", "i")
 _mmap = _libc.func("p", "mmap", "pLiiil")
 
 if sys.platform == "linux":
-    _libc.func("i", "prctl", "iL")(1, 9)  # PR_SET_PDEATHSIG, SIGKILL: die with a killed supervisor
+    _libc.func("i", "prctl", "iL")(1, 9)  # PR_SET_PDEATHSIG, SIGKILL: die with a killed pool
 
 
 def shared(descriptor: int, size: int) -> int:

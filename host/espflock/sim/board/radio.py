@@ -7,8 +7,8 @@ import uctypes
 from micropython import const
 
 from . import clock, heap, outside
-from .chance import Chance
 from .outside import quirks, read, registers, settings, severed, write
+from .rng import Rng
 
 if False:
     from typing import Callable
@@ -26,7 +26,7 @@ inbox = settings["inbox_fd"]
 _table = uctypes.bytearray_at(outside.shared(settings["stations_fd"], 8 * _STATIONS), 8 * _STATIONS)
 _own = 8 * settings["station"]
 _inboxes = array("i", [-1] * _STATIONS)
-_chance = Chance(0)
+_rng = Rng(0)
 _longest = settings["max_data_len"]
 _brownout_above = quirks["brownout_above_dbm"] and int(4 * quirks["brownout_above_dbm"])
 _unheard_above = quirks["unheard_above_dbm"] and int(4 * quirks["unheard_above_dbm"])
@@ -118,7 +118,7 @@ def receive() -> int:
             outside.discard(inbox, payload_in)  # Ctrl-C came in the middle of a frame
         elif asleep or length > _longest or heap.left_for_wifi() < _reserve:
             registers.radio_frames_dropped += 1
-        elif not _chance.loses():
-            _chance.damage(payload_in, 0, length)
+        elif not _rng.loses():
+            _rng.damage(payload_in, 0, length)
             return length
     return -1

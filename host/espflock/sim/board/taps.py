@@ -86,10 +86,10 @@ def _load(calls: object, *arguments: object) -> None:
 def attach() -> None:
     """Whenever the board idles, which the firmware does before any work."""
     global attached
-    if _wanted and not attached and "flock.pipeline" in sys.modules:
+    if _wanted and not attached and "flock.modes.pipeline" in sys.modules:
         attached = True
         modules: Any = sys.modules
-        calls, pipeline = modules["flock.calls"], modules["flock.pipeline"]
-        _plain[0], _plain[3] = calls.Calls.load, pipeline.Shard.work
+        calls, pipeline = modules["flock.calls"], modules["flock.modes.pipeline"]
+        _plain[0], _plain[3] = calls.Calls.load, pipeline.PipelineWorker.work
         calls.Calls.load = _load
-        pipeline.Shard.work = _work
+        pipeline.PipelineWorker.work = _work

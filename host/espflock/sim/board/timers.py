@@ -1,4 +1,4 @@
-"""machine.Timer and machine.WDT, after ports/esp32. The supervisor keeps their time."""
+"""machine.Timer and machine.WDT, after ports/esp32. The pool keeps their time."""
 
 from . import interrupts, page
 from .outside import settings

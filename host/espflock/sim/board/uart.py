@@ -1,4 +1,4 @@
-"""machine.UART over the supervisor's wires.
+"""machine.UART over the pool's wires.
 
 A wire is a pipe of pieces: the sender's baud rate (3 bytes), a length (1 byte), the data.
 """
@@ -8,9 +8,9 @@ import io
 from micropython import RingIO, const
 
 from . import clock, events, heap, outside, pins
-from .chance import Chance
 from .console import ALL
 from .outside import quirks, read, registers, settings, severed, write
+from .rng import Rng
 
 if False:
     from typing import Any
@@ -23,8 +23,8 @@ _PIECE = const(255)
 _staging: "Any" = RingIO(_PIECE)
 _piece = bytearray(4 + _PIECE)
 _piece_data = memoryview(_piece)[4:]
-_faults = Chance(1)
-_timing = Chance(2)
+_faults = Rng(1)
+_timing = Rng(2)
 _highest_baud = quirks["highest_baud"]
 _uarts: "dict[int, UART]" = {}
 

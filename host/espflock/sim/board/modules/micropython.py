@@ -1,4 +1,4 @@
-"""Stands in for `micropython`, because the supervisor must know the interrupt character."""
+"""Stands in for `micropython`, because the pool must know the interrupt character."""
 
 from micropython import *  # noqa: F403
 

@@ -79,7 +79,7 @@ class WLAN:
             if on and not _registers.wifi_interfaces:
                 _console.send(_console.RADIO_STARTS, b"")
                 if _quirks["weak_supply"]:
-                    _events.sleep(_SURGE_MS)  # time for the supervisor to cut the power
+                    _events.sleep(_SURGE_MS)  # time for the pool to cut the power
             _registers.wifi_interfaces = _registers.wifi_interfaces & ~bit | (bit if on else 0)
             if not _registers.wifi_interfaces & 1:
                 _registers.wifi_wanted = _registers.wifi_connected = 0

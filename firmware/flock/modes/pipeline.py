@@ -22,7 +22,7 @@ _CHECKPOINT = const("/espflock/checkpoint")
 _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
-class Shard:
+class PipelineWorker:
     CALLS: "tuple[str, ...]" = ()
 
     def __init__(

@@ -1,6 +1,6 @@
 """The process that owns a cluster's boards and files, and ends them when the tool ends, however it does.
 
-Its standard input is a socket to the tool. It receives a ClusterSetup, then calls of `Supervisor`'s
+Its standard input is a socket to the tool. It receives a ClusterSetup, then calls of `ChipPool`'s
 methods, and answers each with a value or an exception.
 """
 
@@ -28,7 +28,7 @@ from espflock.sim.statistics import Statistics
 _SURGE_S = 0.1  # how long a starting radio loads the supply
 
 
-class Supervisor:
+class ChipPool:
     _mishaps: Mishaps
 
     def __init__(self, setup: ClusterSetup, folder: Path) -> None:
@@ -163,17 +163,17 @@ async def _serve(tool: Connection) -> None:
         try:
             method, arguments = tool.recv()
             if method == "wait":
-                supervisor.wait(arguments[0], answer_later)
+                pool.wait(arguments[0], answer_later)
             else:
-                tool.send(getattr(supervisor, method)(*arguments))
+                tool.send(getattr(pool, method)(*arguments))
         except (EOFError, ConnectionError):
             ended.set()
 
     loop.set_exception_handler(fail)
     with tempfile.TemporaryDirectory(prefix="espflock-sim-") as folder:
-        supervisor = Supervisor(tool.recv(), Path(folder))
+        pool = ChipPool(tool.recv(), Path(folder))
         try:
-            tool.send(await supervisor.start())
+            tool.send(await pool.start())
             loop.add_reader(tool.fileno(), answer)
             # A fork of the tool can hold the socket open after the tool is killed.
             while not ended.is_set() and os.getppid() == parent:
@@ -182,7 +182,7 @@ async def _serve(tool: Connection) -> None:
         except (UserError, RunError) as error:
             tool.send(error)
         finally:
-            supervisor.stop()
+            pool.stop()
 
 
 def main() -> None:

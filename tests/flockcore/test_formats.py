@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
-from flockcore import shard
+from flockcore import formats
 from tests.micropython import run_with_firmware
 from tests.tiny import random_llama, tiny_shape
 
@@ -16,7 +16,7 @@ FILE, BLOB = STAGE.blob(), Adapter.fresh(MODEL, 2, 0).blob(1)
 
 
 def read(data):
-    reader = shard.Reader(io.BytesIO(data).readinto)
+    reader = formats.Reader(io.BytesIO(data).readinto)
     reader.take(100)
     reader.take(len(FILE) - 128)
     reader.verify()
@@ -32,7 +32,7 @@ def damaged(data):
 
 def resealed(data, end, index, value):
     part = data[:index] + bytes([value]) + data[index + 1 : end]
-    return part + shard.checksum(part) + data[end + 4 :]
+    return part + formats.checksum(part) + data[end + 4 :]
 
 
 def test_whole_files_are_read():
@@ -57,7 +57,7 @@ def test_a_sound_file_of_another_version_or_kind_is_rejected(index, value):
         STAGE.header.check(resealed(BLOB, len(BLOB) - 4, index, value))
 
 
-@given(st.sampled_from([b"", shard.STAGE_MAGIC, BLOB[:6]]), st.binary(max_size=60))
+@given(st.sampled_from([b"", formats.STAGE_MAGIC, BLOB[:6]]), st.binary(max_size=60))
 def test_noise_raises_only_value_error(start, noise):
     for parse in (read, STAGE.header.check):
         with pytest.raises(ValueError, match="damaged"):
@@ -66,18 +66,18 @@ def test_noise_raises_only_value_error(start, noise):
 
 @given(st.integers(1, 8192))
 def test_a_piece_is_whole_panels_and_small_where_it_can_be(columns):
-    rows = shard.piece_rows(columns)
+    rows = formats.piece_rows(columns)
     assert rows % 16 == 0
-    assert rows == 16 or 1024 < rows * shard.padded(columns) <= 2048
+    assert rows == 16 or 1024 < rows * formats.padded(columns) <= 2048
 
 
 def test_micropython_accepts_and_rejects_the_same(micropython, tmp_path):
     script = f"""
 import io
-from flockcore import shard
+from flockcore import formats
 
 def read(data):
-    reader = shard.Reader(io.BytesIO(data).readinto)
+    reader = formats.Reader(io.BytesIO(data).readinto)
     reader.take({len(FILE) - 28})
     reader.verify()
     return reader.header

@@ -5,7 +5,7 @@ from .outside import registers, settings
 _RANGE = 1 << 15
 
 
-class Chance:
+class Rng:
     """A multiply-with-carry generator. Each `stream` of a board has its own sequence."""
 
     def __init__(self, stream: int) -> None:

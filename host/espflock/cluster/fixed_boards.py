@@ -46,7 +46,7 @@ def _seek(cluster: Cluster, visits: dict[Board, Sequence[int]]) -> dict[Board, i
 
 
 def _visit(cluster: Cluster, visits: dict[Board, Sequence[int]]) -> dict[Board, int]:
-    """Until one of them has found an anchor, or all have been everywhere."""
+    """Until one of them has found a fixed board, or all have been everywhere."""
     channels = _seek(cluster, visits)
     for _ in range(max(map(len, visits.values()), default=0) + _SPARE_BEATS):
         if any(channels.values()) or not visits:

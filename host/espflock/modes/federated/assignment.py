@@ -9,7 +9,7 @@ from espflock.errors import UserError
 CHECKPOINT, EVALUATION = "checkpoint", "evaluation"
 
 
-class Seating:
+class Assignment:
     """`unit_s` gives each board's time for a token or a row, in the boards' order.
 
     `named` gives a role to a board, by its MAC or its number. `fixed` clients cannot leave their board.

@@ -21,7 +21,7 @@ _VERSION = "1"
 
 
 @dataclass(frozen=True, eq=False)
-class Panel:
+class Experts:
     experts: Mapping[str, Adapter]  # by name, in the order of the table's columns
     table: Table
     chosen: dict[int, str] = field(default_factory=dict)  # by a prompt's number, once a router has answered
@@ -42,7 +42,7 @@ class Panel:
         write_whole(folder / FILE, safetensors.numpy.save({"router": self.table}, metadata))
 
     @classmethod
-    def find(cls, path: Path | str | None, model: Staged) -> "Panel | None":
+    def find(cls, path: Path | str | None, model: Staged) -> "Experts | None":
         """In the folder of a run, if that trained experts."""
         if path is None:
             return None

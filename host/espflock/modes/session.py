@@ -5,117 +5,33 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from espflock import defaults
-from espflock.api.boards import Where, connect, source_of
 from espflock.cluster import discovery, measurements, restarts
 from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
+from espflock.cluster.connection import connect, source_of
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
-from espflock.data import alphabet
-from espflock.data.corpus import CorpusReader
-from espflock.data.text import clean
+from espflock.cluster.where import Where
 from espflock.errors import UserError, check_range
-from espflock.models.adapter import Adapter, Staged
-from espflock.models.catalog import LoadedModel, load_model
-from espflock.models.fidelity import quantise_faithfully
+from espflock.models.adapter import Adapter
 from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
-from espflock.models.quantise import QuantisedModel
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
 from espflock.modes import choice, hand_split
-from espflock.modes.experts.running import PanelOnThePC
+from espflock.modes.experts.running import ExpertsOnThePC
 from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
-from espflock.modes.job import Job, Weights
+from espflock.modes.job import Job
+from espflock.modes.opened import Model
 from espflock.modes.pipeline_plan import Plan, plan_by_hand
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.modes.supervision import Supervision, Terms
 from espflock.progress import Observer
-from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
 
-FilePath = str | Path
 _MAX_TEMPERATURE = 4
-
-
-def read_adapter(path: FilePath | None, model: Staged) -> Adapter | None:
-    """`path` is an adapter file, or the folder of the run that made it."""
-    if path is None:
-        return None
-    path = Path(path)
-    if (path / ADAPTERS_FOLDER).is_dir() and not (path / ADAPTER_FILE).exists():
-        raise UserError(
-            f"{path} has an adapter for each client or expert. Give one of those in {path / ADAPTERS_FOLDER}."
-        )
-    return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, model)
-
-
-def base_of(adapter: FilePath | None) -> str | None:
-    """The hash of the model that an adapter or a run was trained on. `read_adapter` reports any fault."""
-    if adapter is None:
-        return None
-    path = Path(adapter)
-    folder = path if path.is_dir() else path.parent
-    files = (path, folder / ADAPTER_FILE, *folder.glob(f"{ADAPTERS_FOLDER}/*.safetensors"))
-    for file in filter(Path.is_file, files):
-        with contextlib.suppress(OSError, SafetensorError), safe_open(file, "numpy") as opened:
-            if base := (opened.metadata() or {}).get("base_sha256"):
-                return str(base)
-    return None
-
-
-@dataclass(frozen=True)
-class Model:
-    loaded: LoadedModel
-    quantised: QuantisedModel
-    notes: Sequence[str] = ()  # on what the integers lose
-
-    @classmethod
-    def open(
-        cls,
-        model: FilePath,
-        tokenizer: FilePath | None,
-        trust_tokenizer: bool = False,
-        trained_on: str | None = None,
-    ) -> "Model":
-        """`trained_on` is the hash of the model that an adapter or a run was made with."""
-        return cls(*quantise_faithfully(load_model(model, tokenizer, trust_tokenizer), trained_on))
-
-    def read_adapter(self, path: FilePath | None) -> Adapter | None:
-        return read_adapter(path, self.quantised)
-
-    def weights(self, adapter: Adapter | None, observer: Observer) -> Weights:
-        llama, tokenizer = self.loaded.llama, self.loaded.tokenizer
-        ends = frozenset(tokenizer.end_tokens)
-        return Weights(llama, self.quantised.sha256, adapter, tokenizer.start, ends, observer)
-
-    def reader(self, context: int, observer: Observer, group: str | None = None) -> CorpusReader:
-        longest = self.quantised.shape.max_context
-        return CorpusReader(self.loaded.tokenizer, context, longest, group, observer.note)
-
-    def encode_prompt(self, prompt: str, context: int) -> list[int]:
-        try:  # bytes that the locale cannot decode reach Python as surrogates
-            text = clean(prompt.encode(errors="surrogateescape").decode())
-        except UnicodeError:
-            raise UserError(
-                "The prompt is not UTF-8.\nSet the terminal or the file to that encoding."
-            ) from None
-        tokens = self.loaded.tokenizer.encode(text)
-        if lost := alphabet.Alphabet(self.loaded.tokenizer).lost(text, tokens):
-            raise alphabet.refusal("The prompt", lost)
-        if len(tokens) >= context:
-            longest = self.quantised.shape.max_context
-            cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
-            raise UserError(
-                f"The prompt has {len(tokens)} tokens, and leaves no room in a context of {context}.\n"
-                f"Shorten the prompt{cure}."
-            )
-        return tokens
 
 
 @dataclass(frozen=True)
@@ -159,7 +75,7 @@ def choose_sampling(
     check_range("--seed", seed, 0, defaults.MAX_SEED)
     check_range("--top-k", top_k, 0, 10**6)
     check_range("--top-p", top_p, 0, 1)
-    if top_k == 1 or top_p == 0:  # shares are rounded, so only the logits tell which token is first
+    if top_k == 1 or top_p == 0:  # probabilities are rounded, so only the logits tell which token is first
         temperature = 0
     limits = Limits(top_k, min(to_16_bits(top_p, 1 << 15), 32767) if top_p < 1 else 0)
     return Sampling(temperature_to_fixed(temperature), seed, tuple(model.loaded.tokenizer.end_tokens), limits)
@@ -192,8 +108,8 @@ def open_session(
     for note in model.notes:
         observer.note(note)
     if where.reference:
-        panel = hints.get("panel")
-        on_the_pc = PanelOnThePC(model.quantised, panel) if panel else OnThePC(model.quantised, adapter)
+        experts = hints.get("experts")
+        on_the_pc = ExpertsOnThePC(model.quantised, experts) if experts else OnThePC(model.quantised, adapter)
         yield Session(model, on_the_pc, "reference")
         return
     if where.hand_split:  # before any board is opened

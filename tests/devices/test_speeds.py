@@ -4,9 +4,9 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.boards import connect
 from espflock.cluster.arrangement import survey
 from espflock.cluster.baud import BaudRate
+from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
 from espflock.progress import Observer
 from espflock.sim.quirks import Quirks
