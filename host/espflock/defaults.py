@@ -1,6 +1,6 @@
 """Default settings, where the command line can show them without importing anything heavy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 CONTEXT = 64
 MAX_SEED = 2**30 - 1  # a board's small integer
@@ -23,8 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "continual": {"ewc": 3},
     "federated": {"rate": 0.005},
 }
-MODES = ("pipeline", "federated", "local", "experts")
-MODES_ALONE = ("local", "experts")  # in which each client keeps an adapter of its own
 CADENCES = ("profile", "measured", "equal")
 ANCHOR = 10
 MAX_ANCHOR = 30
@@ -40,7 +38,6 @@ LOCAL_BATCHES = 60
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
 TEMPERATURE = 0.8
-GENERATING_MODES = ("pipeline", "speculative", "tensor")  # which all write the same text
 BAUD = 2_000_000
 BAUDS = (9600, 5_000_000)  # the least and the most
 RETRIES = 8
@@ -48,3 +45,45 @@ WAIT_S = 60.0
 DEMO_MODEL = "fables"
 DEMO_BOARDS = "6xesp32-s3"
 SENSOR_BOARDS = "8xesp32-c3"
+
+
+class Mode(NamedTuple):
+    """A way to place work on boards."""
+
+    generates: bool = False
+    trains: bool = False
+    splits: bool = False  # whole stages go to boards in their order, so --split can place them
+    guesses: bool = False  # its rate depends on how often a draft is right
+    slices: bool = False  # each board holds a slice of every matrix
+    in_rounds: bool = False  # each board trains the whole model, on its clients' data
+    alone: bool = False  # each client keeps an adapter of its own
+    routed: bool = False  # a router chooses among those adapters
+    options: tuple[str, ...] = ()  # of `train`: those that it takes, and some other mode does not
+
+    @property
+    def averages(self) -> bool:
+        return self.in_rounds and not self.alone
+
+
+_OF_STEPS = ("prompt", "checkpoint_seconds", "on_step", "on_epoch")
+_OF_CLIENTS = ("group", "clients", "checkpoint_board", "evaluation_board", "boards", "on_round")
+_OF_AVERAGING = ("rounds", "fraction", "cadence", "anchor", "max_anchor", "meta_controller", "aggregate")
+MODES = {
+    "pipeline": Mode(generates=True, trains=True, splits=True, options=_OF_STEPS),
+    "speculative": Mode(generates=True, guesses=True),
+    "tensor": Mode(generates=True, slices=True),
+    "federated": Mode(trains=True, in_rounds=True, options=_OF_CLIENTS + _OF_AVERAGING),
+    "local": Mode(trains=True, in_rounds=True, alone=True, options=_OF_CLIENTS),
+    "experts": Mode(
+        generates=True, trains=True, in_rounds=True, alone=True, routed=True, options=_OF_CLIENTS
+    ),
+}
+TRAINING_MODES = tuple(name for name, mode in MODES.items() if mode.trains)
+# Those that write the same text, so that `auto` may take any.
+GENERATING_MODES = tuple(name for name, mode in MODES.items() if mode.generates and not mode.routed)
+GENERATING_CHOICES = ("auto", *(name for name, mode in MODES.items() if mode.generates))
+
+
+def mode_named(name: object) -> Mode:
+    """`auto` has no property, nor has whatever else a run's record may hold."""
+    return MODES.get(str(name), Mode())

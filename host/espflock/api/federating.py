@@ -61,13 +61,13 @@ def federate(
     the rows that `learn` gave them. `on_round` gets each line of rounds.jsonl.
     """
     settings = {name: value for name, value in options.items() if value is not None}
-    if mode not in ("federated", *defaults.MODES_ALONE):
+    if not defaults.mode_named(mode).in_rounds:
         raise UserError(f"The mode is '{mode}'. Choose federated, local or experts.")
     if settings.get("boards") and not where.reference:
         raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
     if len(lengths := [f"--{name}" for name in ("rounds", "tokens", "epochs") if name in settings]) > 1:
         raise UserError(f"Both {lengths[0]} and {lengths[1]} say how long to train. Give one of them.")
-    for name in _NOT_WHEN_ALONE if mode in defaults.MODES_ALONE else ():
+    for name in _NOT_WHEN_ALONE if defaults.MODES[mode].alone else ():
         if name in settings:
             raise UserError(f"--{name.replace('_', '-')} is for --mode federated. Leave it out.")
     settings |= {"model": model, "data": data, "mode": mode, "client_count": clients}

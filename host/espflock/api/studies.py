@@ -67,7 +67,7 @@ class Inputs:
 
     @property
     def is_alone(self) -> bool:
-        return self.mode in defaults.MODES_ALONE
+        return defaults.mode_named(self.mode).alone
 
 
 class Study(abc.ABC):

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from espflock.cli import output
+from espflock.defaults import MODES
 from espflock.progress import BoardStatus, Observer
 from espflock.units import duration_text, size_text
 from flockcore.membership import ALIVE
@@ -73,7 +74,7 @@ class Display(Observer):
         self._numbers = [shard["board"] for shard in plan["shards"]]
         self._statuses, self._planned = [], True
         self._speedup = plan["estimate"]["speedup"]
-        if plan["mode"] != "pipeline":
+        if not MODES[plan["mode"]].splits:
             self.note(f"Mode: {plan['mode']}.")
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))

@@ -19,7 +19,7 @@ from espflock.progress import Observer
 @options.where(splits=True)
 @click.option(
     "--mode",
-    type=click.Choice(["auto", *defaults.GENERATING_MODES, "experts"]),
+    type=click.Choice(defaults.GENERATING_CHOICES),
     default="auto",
     help="How boards share the work.",
 )

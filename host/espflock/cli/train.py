@@ -72,7 +72,7 @@ _training = options.stack(
 @click.option("--replay", metavar="RUN", help="Repeat a federated run exactly, as a new run.")
 @click.option(
     "--mode",
-    type=click.Choice(defaults.MODES),
+    type=click.Choice(defaults.TRAINING_MODES),
     help="Split the model; or give each board a group of the data, and average their adapters, keep them "
     "apart, or add a router.  "
     "[default: pipeline, and local for a classifier]",

@@ -101,9 +101,10 @@ def print_result(result: dict[str, Any]) -> None:
     say_all(conclusions.hand_over(result, shown))
     say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
     say(f"Report: {command_text('report', result['run'])}")
-    if settings["mode"] == "federated":
+    mode = defaults.mode_named(settings["mode"])
+    if mode.averages:
         say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
-    if settings["mode"] == "experts":
+    if mode.routed:
         where = settings["where"]
         place = ["--sim", where["sim"]] if where["sim"] else ["--reference"] * where["reference"]
         command = command_text("generate", settings["model"], "PROMPT", "--adapter", result["run"], *place)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.defaults import mode_named
 from espflock.errors import UserError
 from espflock.runs.record import Run, read_lines
 
@@ -57,7 +58,11 @@ class History:
 
     @property
     def in_rounds(self) -> bool:
-        return self.mode in ("federated", "local", "experts")
+        return mode_named(self.mode).in_rounds
+
+    @property
+    def averages(self) -> bool:
+        return mode_named(self.mode).averages
 
     @property
     def unit(self) -> str:

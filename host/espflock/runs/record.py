@@ -20,7 +20,7 @@ from typing import Any, Self
 
 import filelock
 
-from espflock.defaults import MODES_ALONE
+from espflock.defaults import mode_named
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.runs import shapes
@@ -36,7 +36,6 @@ _NEWER = "from a newer espflock"
 _RECORD = "run.json"
 _LOCK = "lock"
 _CHECKPOINTS = "checkpoints"
-_MODES_OF_ROUNDS = ("federated", *MODES_ALONE)
 _LATEST_KEPT = 2  # beside those that were validated
 _OF_THE_END = ("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early")
 _OF_A_HAND_OVER = ("verdicts", "adopted", "earlier")  # which a fork does not repeat
@@ -57,7 +56,7 @@ class Run:
 
     @property
     def in_rounds(self) -> bool:
-        return self.record["settings"].get("mode") in _MODES_OF_ROUNDS
+        return mode_named(self.record["settings"].get("mode")).in_rounds
 
     @property
     def _steps(self) -> Path:

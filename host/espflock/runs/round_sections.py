@@ -24,9 +24,7 @@ def summary(history: History) -> Iterator[Block]:
     if after is not None:
         figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
     if clients := record.get("clients"):
-        manner = (
-            "each learning alone" if history.mode != "federated" else f"in {len(history.rounds):,} rounds"
-        )
+        manner = f"in {len(history.rounds):,} rounds" if history.averages else "each learning alone"
         figures.append(Figure("Clients", str(len(clients)), manner))
         boards = {each.get("board") for each in clients} - {None}
         if boards and record.get("source") != "reference":
@@ -37,7 +35,7 @@ def summary(history: History) -> Iterator[Block]:
 
 def by_round(history: History) -> Iterator[Block]:
     record, rounds = history.record, history.rounds
-    if history.mode != "federated" or not rounds:
+    if not (history.averages and rounds):
         return
     best = record.get("best_step")
     marks = [] if best is None else [(best, "Adapter kept")]
