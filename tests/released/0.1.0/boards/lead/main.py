@@ -1,0 +1,4 @@
+# Installed by espflock.
+import flock
+
+flock.serve()

@@ -1,0 +1,1 @@
+"""A Flower app whose clients are PCs with ESP32 boards."""

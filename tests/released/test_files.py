@@ -1,0 +1,110 @@
+"""The release's adapters, classifier, experts and runs give today what they gave then."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from espflock import api
+from espflock.api import Where
+from tests.released.release import EXPECTED, FIXTURES
+
+REFERENCE = Where(reference=True)
+RUNS = sorted(path.name for path in (FIXTURES / "runs").iterdir())
+OUTCOME = ("status", "adapter_sha256", "loss_before", "loss_after", "tokens_trained")
+
+
+def record_of(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def outcome(record):
+    return {key: record[key] for key in OUTCOME}
+
+
+def lines_of(run, keys=("step", "round", "tokens", "loss", "rate", "batches")):
+    files = (Path(run, name) for name in ("steps.jsonl", "rounds.jsonl"))
+    lines = (json.loads(line) for file in files if file.exists() for line in file.read_text().splitlines())
+    return [{key: line.get(key) for key in keys} for line in lines]
+
+
+def table(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "adapter", "scores"),
+    [pytest.param(*case, id=case[2] or case[0]) for case in EXPECTED["scores"]],
+)
+def test_a_model_and_its_adapter_score_the_same(model, data, adapter, scores):
+    found = api.evaluate(model, data, where=REFERENCE, adapter=adapter)
+    assert {key: found[key] for key in scores} == pytest.approx(scores, rel=1e-12)
+
+
+@pytest.mark.parametrize("run", EXPECTED["streams"])
+def test_a_runs_adapter_or_experts_write_the_same_tokens(run):
+    prompts, expected = ["Ship log", "Take two"], EXPECTED["streams"][run]
+    found = api.generate("fables-mini", prompts, where=REFERENCE, adapter=f"runs/{run}", tokens=8)["streams"]
+    assert [{key: stream[key] for key in expected[0]} for stream in found] == expected
+
+
+def test_runs_are_listed_and_compared():
+    assert api.runs()["runs"] == [
+        record_of(Path("runs", run)) | {"run": str(Path("runs", run))} for run in RUNS
+    ]
+    expected = json.loads(Path("expected.json").read_text())  # with this folder's paths
+    assert api.runs("text", "continual")["differing"] == expected["differing"]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_report_shows_the_runs_figures(run):
+    record, page = record_of(f"runs/{run}"), Path(api.report(run)["report"]).read_text("utf-8")
+    shown = [run, record["status"]]
+    if record.get("unit") == "rows":
+        shown += [f"{record[key]:.1%}" for key in ("accuracy_before", "accuracy_after") if record.get(key)]
+    else:
+        shown += [f"{record[key]:.3f}" for key in ("loss_before", "loss_after") if record.get(key)]
+    assert [each for each in shown if each not in page.lower()] == []
+
+
+def test_the_table_of_rounds_replaces_the_releases_and_keeps_its_cells():
+    released = table("runs/federated/rounds.csv")
+    found = table(api.report("federated", csv=True)["csv"])
+    assert [{key: row[key] for key in released[0]} for row in found] == released
+
+
+@pytest.mark.parametrize("run", ["text", "continual", "federated-text", "experts"])
+def test_an_interrupted_run_on_text_ends_as_the_whole_one_did(run):
+    resumed = api.resume(f"runs/{run}-interrupted")
+    assert outcome(resumed) == outcome(record_of(f"runs/{run}"))
+    assert lines_of(resumed["run"]) == lines_of(f"runs/{run}")
+
+
+def test_a_finished_run_goes_on_from_a_checkpoint_or_replays_to_the_same_end():
+    again = api.resume("runs/text/checkpoints/4.safetensors")
+    assert outcome(again) == outcome(record_of("runs/text"))
+    assert lines_of(again["run"]) == lines_of("runs/text")
+    assert outcome(api.replay("runs/federated-text")) == outcome(record_of("runs/federated-text"))
+
+
+def test_a_classifiers_interrupted_rounds_go_on_from_their_checkpoint():
+    """Tuning a classifier has changed since the release, so the last round comes out only nearly alike."""
+    before, whole = lines_of("runs/federated-interrupted"), record_of("runs/federated")
+    resumed = api.resume("runs/federated-interrupted")
+    *kept, last = lines_of(resumed["run"])
+    released = lines_of("runs/federated")[-1]
+    assert kept == before and last == released | {"loss": pytest.approx(released["loss"], rel=0.05)}
+    assert resumed["loss_before"] == whole["loss_before"]
+    assert resumed["loss_after"] == pytest.approx(whole["loss_after"], rel=0.01)
+
+
+def test_an_interrupted_local_run_keeps_the_client_that_had_finished():
+    done, anew = api.resume("runs/local-interrupted")["clients"]
+    first, second = record_of("runs/local")["clients"]
+    assert [done[key] for key in ("adapter_sha256", "loss_after")] == [
+        first["adapter_sha256"],
+        first["loss_after"],
+    ]
+    assert anew["loss_before"] == second["loss_before"] > anew["loss_after"]
