@@ -112,7 +112,8 @@ class Calls:
 
     def load(self, *plan: object) -> None:
         self.release()
-        borrow("flock.loading").load(self.node, *plan)
+        module = borrow("flock.loading")
+        module.load(self.node, *module.positional(*plan))
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> bytes:
         """A piece of one of the stage's blobs, or with None, of its checkpoint."""

@@ -87,3 +87,20 @@ def serve(node: "Node", shard: "Any", fast: bool) -> None:
     node.tokens = node.busy_ms = node.endpoint.resends = 0
     if node.link:
         node.link.set_busy(fast)
+
+
+def positional(plan: "Any", *rest: "Any") -> "Any":
+    """Until the workers take the plan."""
+    if rest:
+        return (plan,) + rest
+    names = (
+        "stages owners context in_flight streams training fast_radio "
+        + {
+            "pipeline": "",
+            "experts": "mode",
+            "speculative": "mode table",
+            "tensor": "mode place steps slices context sizes rows heads first_token",
+            "federated": "mode spills trainee " + ("batch decay clip" if "batch" in plan else "stand_ins"),
+        }[plan["mode"]]
+    )
+    return [plan[name] for name in names.split()]

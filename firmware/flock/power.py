@@ -96,6 +96,7 @@ def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:
         levels = lower(state["power"])
         update(about, state, levels[0] if levels else state["power"], "brown-out")
         if not levels:
+            about["link_cause"] = "brown-out"
             raise OSError("brown-out")  # with its radio off, the board can at least say so
         wait += 2 * os.urandom(1)[0]  # another board may have the same turn
     elif state["power"] < state["limit"] and about["boots"] - state["boots"] >= _BOOTS_LOWERED:

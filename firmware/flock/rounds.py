@@ -69,7 +69,7 @@ class Calls(calls.Calls):
         return node.about
 
     def load(self, *plan: "Any") -> None:
-        held, owners, _, in_flight, streams, _, fast, *mode = plan
+        held, owners, _, in_flight, streams, _, fast, *mode = borrow("flock.loading").positional(*plan)
         if held or mode[:1] != ["federated"]:
             raise ValueError("a deployed board only takes part in rounds")
         self.release()

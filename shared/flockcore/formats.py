@@ -7,19 +7,23 @@ import struct
 from binascii import crc32
 
 from flockcore import const
+from flockcore.adapters import is_sealed
 
 if False:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     Buffer = Any  # what a kernel takes: a bytearray, a memoryview or an array
+    Shapes = Sequence[tuple[int, int]]  # the rows and columns of each matrix that an adapter may have
 
 EMBEDDING = "embedding"
 ATTENTION = "attention"
 FEEDFORWARD = "feedforward"
 HEAD = "head"
 DENSE = "dense"
-KINDS = (EMBEDDING, ATTENTION, FEEDFORWARD, HEAD, DENSE)
+# A file gives its kind as an index, so a new kind goes last. Each names a module of `flock.stages`, and one
+# of `espflock.models.stages`.
+KINDS = ("embedding", "attention", "feedforward", "head", "dense")
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
@@ -43,6 +47,34 @@ def piece_rows(columns: int) -> int:
 
 def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:
     return struct.pack("<I", crc32(data, start))
+
+
+def adapter_header(kind: str, rank: int, omitted: int = 0) -> bytes:
+    """`omitted` has a bit for each matrix that the adapter leaves as it is."""
+    return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, KINDS.index(kind), rank, omitted)
+
+
+def rank_and_omitted(blob: "bytes | bytearray") -> "tuple[int, int]":
+    """From the header alone, which is not checked."""
+    return (blob[6], blob[7]) if len(blob) >= ADAPTER_START else (0, 0)
+
+
+def adapter_bytes(shapes: "Shapes", rank: int, omitted: int = 0) -> int:
+    widths = sum(sum(shape) for bit, shape in enumerate(shapes) if not omitted >> bit & 1)
+    return ADAPTER_START + 2 * rank * widths + 4
+
+
+def check_adapter(blob: "bytes | bytearray", kind: str, shapes: "Shapes") -> "tuple[int, int]":
+    """Gives its rank and its omitted bits, if `blob` is a whole adapter for such a stage."""
+    rank, omitted = rank_and_omitted(blob)
+    if (
+        not 0 < rank <= MAX_RANK
+        or blob[:ADAPTER_START] != adapter_header(kind, rank, omitted)
+        or len(blob) != adapter_bytes(shapes, rank, omitted)
+        or not is_sealed(blob)
+    ):
+        raise ValueError("damaged or foreign adapter")
+    return rank, omitted
 
 
 class Header:

@@ -6,6 +6,9 @@ if False:
     from flockcore.frames import Buffer
 
 LAYOUT = "<BBHHH"  # kind, stream, plan, stage, position
+PLAN = 2  # offsets, for `word`
+STAGE = 4
+POSITION = 6
 BODY = 8  # keeps a vector aligned for the kernels
 
 # Unacknowledged
@@ -20,7 +23,7 @@ CHALLENGE = 21  # as long as a beacon, and ends in four random bytes
 # Between host and board. `position` is the call's ticket.
 CALL = 3  # JSON: [name, arguments...]; `stage` is the host's id
 REPLY = 4  # JSON, or bytes of an adapter
-ERROR = 5  # a traceback
+ERROR = 5  # a traceback, for people; `stage` is the cause: NO_MEMORY, or 0 for any other
 TOKENS = 6  # JSON: generated ids; the reply brings the last
 CHUNK = 7  # the next bytes of the file being uploaded; no ticket
 BUSY = 14  # in place of a reply, while another host has the lease; JSON, as `describe` gives
@@ -28,7 +31,17 @@ BUSY = 14  # in place of a reply, while another host has the lease; JSON, as `de
 # Between boards. `stage` is the one to run next.
 ACTIVATION = 8  # a vector
 GRADIENT = 9  # a vector
-UPDATE = 10  # follows a batch's last gradient; stream 1 asks for a checkpoint
+UPDATE = 10  # follows a batch's last gradient; flockcore.adapters gives its layout
+CHECKPOINT = 15  # an update, after which each board writes its adapters to flash
+
+# Between boards that average their adapters. `position` is the piece.
+SUM = 11
+MEAN = 12
+
+# Between boards that share a stage. `stream` is the sender's place, and `position` that of the first word.
+WORDS = 13
+
+NO_MEMORY = 1
 
 # The gradient's squared length so far and its exponent; rate, decay, pull, clip, and 1 to measure importance
 UPDATE_LAYOUT = "<hhHHHBB"
@@ -46,3 +59,8 @@ def pack(kind: int, plan: int, position: int, body: "Buffer" = b"", stage: int =
 
 def header(message: "Buffer") -> "tuple[int, ...]":
     return struct.unpack_from(LAYOUT, message)
+
+
+def word(data: "Buffer", at: int) -> int:
+    """A field of 16 bits. Unlike `header`, it allocates nothing."""
+    return data[at] | data[at + 1] << 8

@@ -83,20 +83,29 @@ class Board:
         return bool(self.about.get("busy"))
 
     @property
+    def link(self) -> str:
+        return str(self.about["installed"]["link"])
+
+    @property
+    def network(self) -> str:
+        """Boards hear one another only if it is the same."""
+        return str(self.about["installed"]["network"])
+
+    @property
     def has_radio(self) -> bool:
-        return self.about["installed"]["link"] == "espnow" and not self.about["link_error"]
+        return self.link == "espnow" and not self.about["link_error"]
 
     @property
     def defect(self) -> tuple[str, str] | None:
         """Why it cannot serve, and the cure."""
         about = self.about
+        reinstall = f"Run `espflock {'deploy' if self.deployed else 'flash'}`."
         if not self.runs_our_firmware:
-            command = "deploy" if self.deployed else "flash"
-            return "its firmware is from another version of espflock", f"Run `espflock {command}`."
+            return "its firmware is from another version of espflock", reinstall
         if about["failed_kernels"]:
             kernels = ", ".join(about["failed_kernels"])
-            return f"these kernels give wrong answers: {kernels}", "Run `espflock flash`."
-        if about["link_error"] and "brown-out" in about["link_error"]:
+            return f"these kernels give wrong answers: {kernels}", reinstall
+        if about.get("link_cause") == "brown-out":
             return "its radio browns out even at the lowest power", SUPPLY_CURE
         if about["link_error"]:
             return f"its link did not start: {about['link_error']}", "Remove what its boot.py imports."

@@ -3,14 +3,15 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
+from espflock.cluster.loading import Loading as Loading
+from espflock.cluster.loading import load_plan
 from espflock.cluster.planner import Offer
-from espflock.cluster.upload import FLASH_BYTES_PER_MS, key_of, upload
+from espflock.cluster.upload import key_of, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
@@ -28,17 +29,6 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     return plan_pipeline(
         job.name, job.shape, offers, link, job.workload, job.window, job.every_board, job.prompt
     )
-
-
-@dataclass
-class Loading:
-    """What one board is sent, and then told to load."""
-
-    files: list[bytes]
-    held: list[tuple[int, str, str | None]]  # each stage's number, and the keys of its weights and adapter
-    owners: list[int]
-    mode: list[object] = field(default_factory=list)  # the firmware's module, and its settings
-    adapter_sizes: list[int] = field(default_factory=list)
 
 
 def loading_of(
@@ -96,16 +86,22 @@ class Pipeline:
         self._uploaded = upload(cluster, {board: each.files for board, each in loadings.items()}, room)
 
         cluster.observer.phase("Loading shards")
-        settings = (workload.context, workload.in_flight, workload.streams, workload.training, fast)
-        largest = max(sum(map(len, each.files)) for each in loadings.values())
-        # Replies are the barrier: no vector moves before every board serves the plan.
-        tickets = [
-            cluster.ask(board, "load", each.held, each.owners, *settings, *each.mode)
-            for board, each in loadings.items()
-        ]
-        cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
-        # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
-        cluster.wait(lambda: not any(map(cluster.backlog, loadings)))
+        for each in loadings.values():  # until every mode names its settings
+            if isinstance(mode := cast(Any, each.mode), list):
+                names = ("place", "steps", "slices", "context", "sizes", "rows", "heads", "first_token")
+                each.mode = mode[0]
+                each.settings = dict(
+                    zip(names if mode[0] == "tensor" else ("table",), mode[1:], strict=False)
+                )
+        load_plan(
+            cluster,
+            loadings,
+            context=workload.context,
+            in_flight=workload.in_flight,
+            streams=workload.streams,
+            training=workload.training,
+            fast_radio=fast,
+        )
 
     def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
         """The next call is on its way while the boards work, so that they never wait for the console."""

@@ -72,7 +72,7 @@ def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
 def _load(calls: object, *arguments: object) -> None:
     """The lead's jobs and a classifier's learner are imported only with a shard that needs them."""
     global _training
-    _training = bool(arguments[5])
+    _training = bool(arguments[5] if len(arguments) > 1 else arguments[0]["training"])  # type: ignore[index]
     _plain[0](calls, *arguments)
     module: Any = sys.modules.get("flock.jobs")
     if module and module.Window.at_head is not _window_at_head:
