@@ -23,7 +23,7 @@ from espflock.progress import Observer
     default="auto",
     help="How boards share the work.",
 )
-@click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most to write.")
+@click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most tokens to write.")
 @click.option("--temperature", default=defaults.TEMPERATURE, help="0 always takes the most likely token.")
 @click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")
 @click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")

@@ -18,27 +18,33 @@ adapter = click.option("--adapter", metavar="FILE", help="An adapter from `train
 seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
 context = click.option("--context", type=int, help=f"Tokens in a window.  [default: {defaults.CONTEXT}]")
 faults = click.option(
-    "--faults", metavar="SPEC", help="Harm virtual boards' links, as in loss=0.2,corrupt=0.02."
+    "--faults", metavar="SPEC", help="Inject faults into virtual boards, as in loss=0.2,kill=2@500."
 )
 
 link = click.option(
-    "--link", type=click.Choice(["espnow", "uart"]), help="Between boards.  [default: espnow; uart with a P4]"
+    "--link",
+    type=click.Choice(["espnow", "uart"]),
+    help="The link between boards.  [default: espnow; uart with a P4]",
 )
 baud = click.option(
     "--baud",
+    metavar="N",
     type=click.IntRange(*defaults.BAUDS),
-    help=f"For UART.  [default: the fastest that works, up to {defaults.BAUD}]",
+    help=f"The speed of wires.  [default: the fastest that works, up to {defaults.BAUD}]",
 )
-topology = click.option("--topology", type=click.Choice(["ring", "line"]), help="For UART.  [default: ring]")
+topology = click.option(
+    "--topology", type=click.Choice(["ring", "line"]), help="How wires join the boards.  [default: ring]"
+)
 radio_rate = click.option(
-    "--radio-rate", type=click.Choice(["1M", "24M"]), help="For ESP-NOW; 1M reaches furthest.  [default: 24M]"
+    "--radio-rate",
+    type=click.Choice(["1M", "24M"]),
+    help="The radio's bit rate; 1M reaches furthest.  [default: 24M]",
 )
 linking = (link, baud, topology, radio_rate)
 split = click.option(
     "--split",
     metavar="BOARD=STAGES,...",
-    help="Place the stages by hand, as in left=head..attention0,right=feed-forward0..feed-forward1.  "
-    "[default: auto]",
+    help="Place the stages by hand, as in left=head..attention0,right=feed-forward0.  [default: auto]",
 )
 
 only = click.option(
@@ -51,7 +57,11 @@ only = click.option(
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
     click.option(
-        "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
+        "--port",
+        "ports",
+        metavar="PORT",
+        multiple=True,
+        help="Use this port, or this board by name or MAC; repeatable.",
     ),
     only,
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
@@ -73,8 +83,10 @@ def stack(*options: Callable[[Command], Command]) -> Callable[[Command], Command
 
 
 tokenizer = stack(
-    click.option("--tokenizer", metavar="FILE", help="Needed only if none lies beside the model."),
-    click.option("--trust-tokenizer", is_flag=True, help="Go on although it seems to be another model's."),
+    click.option("--tokenizer", metavar="FILE", help="The model's tokenizer, if none lies beside it."),
+    click.option(
+        "--trust-tokenizer", is_flag=True, help="Accept a tokenizer that seems to be another model's."
+    ),
 )
 
 

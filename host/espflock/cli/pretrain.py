@@ -28,7 +28,7 @@ def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, .
     metavar="COLS",
     multiple=True,
     callback=_joined,
-    help="Columns that are no features, as in side,time.",
+    help="Columns that are not features, as in side,time.",
 )
 @click.option(
     "--keep",

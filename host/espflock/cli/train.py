@@ -36,24 +36,24 @@ def _setting(name: str, kind: Any, meaning: str, default: object = None) -> Any:
 
 
 _training = options.stack(
-    _setting("--preset", click.Choice(list(defaults.PRESETS)), "Sets several of the options below."),
+    _setting("--preset", click.Choice(list(defaults.PRESETS)), "A ready-made set of training options."),
     _setting("--tokens", int, "How many tokens to train on.", defaults.TRAINING_TOKENS),
     _setting("--epochs", float, "Passes over the text, in place of --tokens."),
     _setting("--rank", int, "The adapter's rank.", defaults.RANK),
     _setting("--targets", str, "The projections to adapt.", ",".join(defaults.TARGETS)),
     _setting("--rate", float, "The highest learning rate.", defaults.RATE),
-    _setting("--schedule", click.Choice(defaults.SCHEDULES), "How it changes.", defaults.SCHEDULES[0]),
-    _setting("--batch", int, "Windows behind one update.", 1),
+    _setting("--schedule", click.Choice(defaults.SCHEDULES), "How the rate changes.", defaults.SCHEDULES[0]),
+    _setting("--batch", int, "Windows in one update.", 1),
     _setting("--weight-decay", float, "Each update shrinks the adapter by this times the rate.", 0),
     _setting("--clip", int, "The largest gradient, as a multiple of its tensor's mean.", 16),
     _setting("--val-every", int, "Tokens between validations, each of which keeps a checkpoint."),
     _setting(
         "--patience", int, "Stop after so many validations without gain; 0 for never.", defaults.PATIENCE
     ),
-    click.option("--adapter", metavar="FILE", help="Train on from this adapter, or from that of this run."),
-    _setting("--ewc", float, "How firmly to hold on to what that adapter has learned.", 0),
-    click.option("--prompt", default="", help="Begins the samples written before and after."),
-    _setting("--checkpoint-seconds", float, "Between checkpoints.", "as often as costs under 5%"),
+    click.option("--adapter", metavar="FILE", help="Start from this adapter, checkpoint or run."),
+    _setting("--ewc", float, "How firmly to keep what --adapter has learned.", 0),
+    click.option("--prompt", default="", help="The prompt of the samples before and after training."),
+    _setting("--checkpoint-seconds", float, "Seconds between checkpoints.", "as often as costs under 5%"),
     options.context,
     options.seed,
     options.tokenizer,
@@ -73,8 +73,8 @@ _training = options.stack(
 @click.option(
     "--mode",
     type=click.Choice(defaults.TRAINING_MODES),
-    help="Split the model; or give each board a group of the data, and average their adapters, keep them "
-    "apart, or add a router.  "
+    help="pipeline splits the model. The others train on each client's data: federated averages the "
+    "adapters, local keeps them apart, and experts adds a router.  "
     "[default: pipeline, and local for a classifier]",
 )
 @click.option("--val", metavar="FILE", help="Held-out data.  [default: a part of DATA]")
@@ -113,7 +113,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
 
 @click.command()
 @click.argument("which", type=click.Choice(["text", "sensors"]), default="text")
-@click.option("--model", default=defaults.DEMO_MODEL, help="As for `train`.")
+@click.option("--model", default=defaults.DEMO_MODEL, help="The language model to train.")
 @options.where(default_sim=defaults.DEMO_BOARDS)
 @_training
 @train_rounds.rounds

@@ -25,18 +25,19 @@ def _default(name: str, for_text: int) -> str:
 
 
 grouping = options.stack(
-    click.option("--group", metavar="COLUMN", help="Names each row's or record's client."),
+    click.option("--group", metavar="COLUMN", help="The column or key that names each example's client."),
     click.option(
         "--clients",
         type=int,
-        help=f"For data without groups.  [default: one a board, and at least {defaults.EVEN_CLIENTS}]",
+        help=f"How many clients share data without groups.  "
+        f"[default: one a board, and at least {defaults.EVEN_CLIENTS}]",
     ),
 )
 rounds = options.stack(
     click.option(
         "--rounds",
         type=int,
-        help=f"In place of --tokens.  [default: {defaults.CLASSIFIER_ROUNDS} for a classifier]",
+        help=f"Rounds, in place of --tokens.  [default: {defaults.CLASSIFIER_ROUNDS} for a classifier]",
     ),
     click.option("--fraction", type=float, help="The share of clients in each round.  [default: 1]"),
     click.option(
@@ -48,12 +49,12 @@ rounds = options.stack(
     click.option(
         "--anchor",
         type=int,
-        help=f"The slowest board's batches at first.  {_default('anchor', defaults.ANCHOR)}",
+        help=f"The slowest board's batches in the first round.  {_default('anchor', defaults.ANCHOR)}",
     ),
     click.option(
         "--max-anchor",
         type=int,
-        help=f"The most that this grows to.  {_default('max_anchor', defaults.MAX_ANCHOR)}",
+        help=f"The most that --anchor grows to.  {_default('max_anchor', defaults.MAX_ANCHOR)}",
     ),
     click.option(
         "--meta-controller/--no-meta-controller",
@@ -64,13 +65,17 @@ rounds = options.stack(
         "--aggregate", metavar="FILE:FUNCTION", help="Combine updates on the PC, with your own rule."
     ),
     click.option(
-        "--checkpoint-board", metavar="BOARD", help="A name, a MAC or a number.  [default: the fastest]"
+        "--checkpoint-board",
+        metavar="BOARD",
+        help="The board that sends the mean to the PC: a name, MAC or number.  [default: the fastest]",
     ),
     click.option(
-        "--evaluation-board", metavar="BOARD", help="A name, a MAC or a number.  [default: the fastest]"
+        "--evaluation-board",
+        metavar="BOARD",
+        help="The board that scores held-out data: a name, MAC or number.  [default: the fastest]",
     ),
     click.option(
-        "--boards", metavar="BOARDS", help="Those that --reference stands for.  [default: all alike]"
+        "--boards", metavar="BOARDS", help="The boards that --reference stands for.  [default: all alike]"
     ),
 )
 
