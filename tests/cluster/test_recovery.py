@@ -31,7 +31,7 @@ def test_a_board_that_keeps_failing(kind, actions):
 
 
 def test_the_manual_gives_the_table():
-    manual = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "internals" / "protocol.md").read_text("utf-8")
     rows = re.findall(
         rf"^\| ({'|'.join(Kind)}) \|.*\| ?(\d*)[ a-z]*\|$", manual, re.MULTILINE | re.IGNORECASE
     )
