@@ -89,7 +89,7 @@ class Trial(Observer):
             "espflock.cluster.gateway.is_back": lambda port, _: port in world.ports(),
             "espflock.cluster.gateway.os": SimpleNamespace(urandom=world.random.randbytes),
             "espflock.cluster.measurements.load": dict,
-            "espflock.modes.supervision.Recovery": Watched,
+            "espflock.cluster.supervisor.Recovery": Watched,
             "flockcore.delivery._SEQUENCES": schedule.sequences,
         }
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from espflock.api import shelving
 from espflock.api.flashing import FlashObserver
-from espflock.cluster import locating
-from espflock.cluster.connection import open_ports
+from espflock.cluster.connection import including_deployed, open_ports
 from espflock.cluster.where import Where
 from espflock.devices.deployment import CLASSIFIER
 from espflock.devices.known import known_ports
@@ -167,10 +166,3 @@ def pull(
                     classifier.pull(boards, board)
                 boards.end([board], "pulled")
         return {"boards": [board.summary for board in boards.all]}
-
-
-def including_deployed(where: Where) -> Where:
-    """For a command that is asked to use deployed boards. No other opens their ports."""
-    if where.ports or locating.ports_of(where.only) or where.sim is not None or where.reference:
-        return where
-    return dataclasses.replace(where, ports=known_ports() + known_ports(deployed=True))

@@ -37,7 +37,6 @@ from espflock.devices.names import given_name, shown
 from espflock.devices.ports import candidate_ports
 from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError, check_range
-from espflock.modes.supervision import Terms
 from espflock.progress import Observer
 from espflock.training.acceptance import Acceptance
 
@@ -148,8 +147,7 @@ def _examine_boards(
     if where.sim is None:  # a board may return on another port
         named = where.ports or where.only
         cluster.find_ports = lambda: locating.ports_of(named) if named else known_ports()
-    terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-    suite = Acceptance(cluster, results.boards if results.measured else [], terms, where.paced)
+    suite = Acceptance(cluster, results.boards if results.measured else [], where)
     suite.run()
     if not suite.boards:
         cure = "Mend what else was found, and plug in a board that runs no deployed model."

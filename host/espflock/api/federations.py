@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from espflock.api.deploying import including_deployed
 from espflock.api.studies import RowsStudy, Shares, Study
 from espflock.cluster import discovery, restarts
 from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.connection import connect, source_of
+from espflock.cluster.connection import connect, including_deployed
 from espflock.cluster.fixed_boards import find_deployed
 from espflock.cluster.where import Where
 from espflock.devices.names import shown
@@ -21,15 +20,11 @@ from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, Assignment
 from espflock.modes.federated.boards import OnBoards
+from espflock.modes.federated.clients import fitting
 from espflock.modes.federated.deployed import DeployedBoards
 from espflock.modes.federated.interface import Federation
 from espflock.modes.federated.reference import OnThePC
-from espflock.modes.federated.roster import Roster, fitting
-from espflock.modes.supervision import Terms
 from espflock.progress import Observer
-
-_SLACK_MS = 1000
-_SLACK_MS_ON_A_PC = 5000  # where plain virtual boards wait for a core
 
 
 @dataclass(frozen=True)
@@ -68,14 +63,10 @@ def assemble(study: Study, where: Where, observer: Observer) -> Iterator[Assembl
         named = {CHECKPOINT: inputs.checkpoint_board, EVALUATION: inputs.evaluation_board}
         speeds = {board.key: model.unit_seconds(board.profile) for board in boards}
         assignment = Assignment(speeds, [*clients], named, fixed=on_own_rows)
-        terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        roster = Roster(cluster, linked, model, (clients, held_out), assignment, inputs.is_alone, terms)
-        source = source_of(boards, where.paced)
-        observer.note(f"Found {len(boards)} {source} board(s) for {len(clients)} client(s).")
-        cluster.statistics.sampling = where.samples
-        slack_ms = _SLACK_MS_ON_A_PC if source == "virtual" else _SLACK_MS
-        federation = (DeployedBoards if on_own_rows else OnBoards)(roster, model, slack_ms)
-        yield Assembly(federation, clients, held_out, source, cluster.statistics.samples)
+        kind = DeployedBoards if on_own_rows else OnBoards
+        federation = kind(cluster, linked, model, (clients, held_out), assignment, inputs.is_alone, where)
+        observer.note(f"Found {len(boards)} {federation.source} board(s) for {len(clients)} client(s).")
+        yield Assembly(federation, clients, held_out, federation.source, federation.samples)
 
 
 def _deployed(study: RowsStudy, cluster: Cluster, found: Sequence[Board], where: Where) -> list[Board]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import federate
 from espflock.api.pretraining import pretrain
 from espflock.api.results import report
+from espflock.cluster.connection import demo_boards
 from espflock.cluster.where import Where
 from espflock.demo import WATCH_EXERCISES
 from espflock.files import FilePath

@@ -24,8 +24,8 @@ from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.experts import MOST_EXPERTS
 from espflock.modes.federated import deployed
+from espflock.modes.federated.assignment import MOST_FILES_OF_DATA
 from espflock.modes.federated.interface import ClientData
-from espflock.modes.federated.roster import MOST_FILES_OF_DATA
 from espflock.modes.federated.rows import RowsModel
 from espflock.modes.federated.text import TextModel, share_of
 from espflock.modes.federated.trainable import Trainable

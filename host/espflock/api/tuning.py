@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.demo_boards import demo_boards
 from espflock.api.federating import resume_rounds
 from espflock.api.planning import training_workload
 from espflock.api.resuming import changed, fields_of, located, resumable, same_boards, stored_settings
 from espflock.api.studies import VAL_IS_ALL
+from espflock.cluster.connection import demo_boards
 from espflock.cluster.where import Where
 from espflock.data.corpus import balanced
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT

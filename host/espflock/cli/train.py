@@ -125,7 +125,7 @@ def demo(which: str, as_json: bool, **settings: Any) -> None:
     On a PC that cannot run virtual boards, the reference stands in for them, unless you give --sim.
     """
     from espflock import api
-    from espflock.api.demo_boards import demo_boards
+    from espflock.cluster.connection import demo_boards
 
     def on_demo_boards(observer: Observer, where: api.Where, **settings: Any) -> dict[str, Any]:
         if where.sim and not _is_given("sim"):

@@ -1,6 +1,7 @@
 """How the boards that were found are linked, from what each of them hears."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.cluster.baud import BaudRate
@@ -39,6 +40,34 @@ def arrange(
         )
         raise UserError(f"Board {hearer.name} does not hear board {sender.name}. {cure}.")
     return found.order, found.link
+
+
+def sides(
+    cluster: Cluster, boards: list[Board], baud: int | None, fast_radio: bool
+) -> Iterator[tuple[list[Board], Link]]:
+    """After a failure: groups that hear one another, the larger side of a partition first."""
+    while boards:
+        side, link = _larger_side(cluster, boards, baud, fast_radio)
+        yield side, link
+        boards = [board for board in boards if board not in side]
+
+
+def _larger_side(
+    cluster: Cluster, boards: list[Board], baud: int | None, fast_radio: bool
+) -> tuple[list[Board], Link]:
+    while True:
+        cluster.boards = boards  # so that one that fails now is noticed
+        cluster.call_all("release")
+        cluster.call_all("neighbours", True)  # whom it heard before the failure says nothing now
+        found = survey(cluster, boards, baud, fast_radio)
+        if not found.apart:
+            return found.order, found.link
+        apart = found.apart
+        while apart:
+            troubles = Counter(board for pair in apart for board in pair)
+            worst = max(troubles, key=lambda board: (troubles[board], -board.capacity, board.mac))
+            boards = [board for board in boards if board is not worst]
+            apart = [pair for pair in apart if worst not in pair]
 
 
 def survey(

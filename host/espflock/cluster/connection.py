@@ -51,6 +51,28 @@ def virtual_boards(
         yield boards
 
 
+def demo_boards(sim: str, observer: Observer | None) -> Where:
+    """Those virtual boards, or the reference on a PC that cannot run them."""
+    # Imported late: no other work without virtual boards loads the simulator.
+    from espflock.sim.interpreter import NoInterpreterError, find_interpreter
+
+    try:
+        find_interpreter()
+    except NoInterpreterError as error:
+        (observer or Observer()).note(
+            f"{error.reason}\nSo this demo runs on the reference, which computes the same integers on the PC."
+        )
+        return Where(reference=True)
+    return Where(sim)
+
+
+def including_deployed(where: Where) -> Where:
+    """For a command that is asked to use deployed boards. No other opens their ports."""
+    if where.ports or locating.ports_of(where.only) or where.sim is not None or where.reference:
+        return where
+    return dataclasses.replace(where, ports=known_ports() + known_ports(deployed=True))
+
+
 @contextlib.contextmanager
 def open_ports(where: Where, observer: Observer) -> Iterator[list[str]]:
     """The ports that `where` means, with virtual boards behind them if it asks for those."""

@@ -14,6 +14,7 @@ from espflock.devices.known import known_ports
 from espflock.devices.names import shown
 from espflock.errors import UserError
 from flockcore import frames, messages
+from flockcore.wire import LEASE_MS
 
 _QUIET_MS = 4 * messages.HEARTBEAT_MS  # with nobody new: any of three heartbeats may be lost
 _PATIENCE_MS = 10_000  # some boards restart when their port opens
@@ -43,8 +44,13 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
     return _meet(cluster, boards)
 
 
-def discover_again(cluster: Cluster, expected: int, left_out: Collection[bytes]) -> list[Board]:
+def discover_again(
+    cluster: Cluster, before: Iterable[Board], expected: int, left_out: Collection[bytes] = ()
+) -> list[Board]:
     """After a failure, when a port may well stay silent. Boards left out are not among the `expected`."""
+    cluster.start_afresh()
+    if any(board.about["installed"]["link"] == "uart" for board in before):
+        cluster.pause(LEASE_MS + 2 * messages.HEARTBEAT_MS)  # a restarted board listens at the idle rate
     _listen(cluster, expected, every_port=False, left_out=cluster.unavailable.union(left_out))
     return _meet(cluster, describe(cluster, cluster.heard_through))
 

@@ -12,8 +12,6 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
-from flockcore.messages import HEARTBEAT_MS
-from flockcore.wire import LEASE_MS
 
 Result = TypeVar("Result")
 
@@ -92,12 +90,9 @@ def meet_again(cluster: Cluster, boards: Sequence[Board], wait_s: float) -> list
     macs = {board.mac for board in boards}
     deadline = cluster.now + 1000 * wait_s
     while True:
-        cluster.start_afresh()
         found = []
         with contextlib.suppress(Failure):
-            if any(board.about["installed"]["link"] == "uart" for board in boards):
-                cluster.pause(LEASE_MS + 2 * HEARTBEAT_MS)  # a restarted board listens at the idle rate
-            found = discovery.discover_again(cluster, len(macs), ())
+            found = discovery.discover_again(cluster, boards, len(macs))
         found = [board for board in found if board.mac in macs and board.on_usb]
         if len(found) == len(macs) or cluster.now > deadline:
             return found

@@ -14,28 +14,27 @@ from espflock.cluster.recovery import Failure
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import Checkpoints, Learned, Mode, Prompt, Sampling, Step
-from espflock.modes.supervision import Supervision
+from espflock.modes.placement import PlanSupervisor
 
 Result = TypeVar("Result")
 
 
 class Recovering:
-    def __init__(self, supervision: Supervision, adapter: Adapter | None) -> None:
-        self._supervision = supervision
-        self._adapter = adapter  # as of the last checkpoint
-        self._mode: Mode | None = None
+    def __init__(self, supervisor: PlanSupervisor, adapter: Adapter | None) -> None:
+        self._supervisor = supervisor
+        supervisor.adapter = adapter  # from now on, that of the last checkpoint
         list(self._attempt(lambda _: ()))  # loads the plan
 
     def _attempt(self, work: Callable[[Mode], Iterable[Result]]) -> Iterator[Result]:
         """`work` is called again after each failure, and must go on from where it was."""
         while True:
             try:
-                self._mode = self._mode or self._supervision.start(self._adapter)
-                yield from work(self._mode)
+                if not self._supervisor.is_settled:
+                    self._supervisor.settle()
+                yield from work(self._supervisor.mode)
                 return
             except Failure as failure:
-                self._mode = None
-                self._supervision.recover(failure)
+                self._supervisor.recover(failure)
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
         unanswered: deque[Window] = deque()
@@ -44,7 +43,7 @@ class Recovering:
         def work(mode: Mode) -> Iterator[tuple[int, list[int]]]:
             for result in mode.score(itertools.chain(list(unanswered), fresh)):
                 unanswered.popleft()
-                self._supervision.worked(is_new=True)
+                self._supervisor.worked()
                 yield result
 
         return self._attempt(work)
@@ -62,7 +61,7 @@ class Recovering:
             yield from list(unsaved)
             for step in fresh:
                 yield step
-                if self._supervision.should_regroup(tokens_left):
+                if self._supervisor.should_regroup(tokens_left):
                     return
             finished = True
 
@@ -75,16 +74,16 @@ class Recovering:
                 while saved < first + count:
                     unsaved.popleft()
                     saved += 1
-                self._adapter = adapter
+                self._supervisor.adapter = adapter
                 checkpoints.save(saved, adapter)
 
             done = first
-            troubled = self._supervision.recovery.attempted > 0
+            troubled = self._supervisor.recovery.attempted > 0
             for learned in mode.train(
                 feed(), dataclasses.replace(checkpoints, save=save, after_failure=troubled)
             ):
                 done += 1
-                self._supervision.worked(is_new=done > reported)
+                self._supervisor.worked(is_new=done > reported)
                 if done > reported:
                     reported = done
                     tokens_left -= unsaved[done - saved - 1].positions
@@ -95,15 +94,15 @@ class Recovering:
             yield from self._attempt(work)
             if finished:
                 return
-            self._mode = None
+            self._supervisor.is_settled = False
 
     def consolidate(self, steps: Sequence[Step]) -> Adapter:
-        (self._adapter,) = self._attempt(lambda mode: [mode.consolidate(steps)])
-        self._supervision.worked(is_new=True)
-        return self._adapter
+        (self._supervisor.adapter,) = self._attempt(lambda mode: [mode.consolidate(steps)])
+        self._supervisor.worked()
+        return self.adapter()
 
     def restore(self, adapter: Adapter) -> None:
-        self._adapter, self._mode = adapter, None
+        self._supervisor.adapter, self._supervisor.is_settled = adapter, False
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         written: dict[int, list[int]] = {number: [] for number in prompts}
@@ -116,18 +115,18 @@ class Recovering:
             }
             for number, token in mode.generate(rest, sampling):
                 written[number].append(token)
-                self._supervision.worked(is_new=True)
+                self._supervisor.worked()
                 yield number, token
 
         return self._attempt(work)
 
     def adapter(self) -> Adapter:
-        assert self._adapter
-        return self._adapter
+        assert self._supervisor.adapter
+        return self._supervisor.adapter
 
     def report(self) -> dict[str, Any]:
         (report,) = self._attempt(lambda mode: [mode.report()])
-        return report | {"plan": self._supervision.plan.summary()}
+        return report | {"plan": self._supervisor.plan.summary()}
 
 
 def _noted(items: Iterable[Result], taken: deque[Result]) -> Iterator[Result]:

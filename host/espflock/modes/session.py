@@ -26,9 +26,9 @@ from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
 from espflock.modes.job import Job
 from espflock.modes.opened import Model
 from espflock.modes.pipeline_plan import Plan, plan_by_hand
+from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
-from espflock.modes.supervision import Supervision, Terms
 from espflock.progress import Observer
 
 _MAX_TEMPERATURE = 4
@@ -122,12 +122,13 @@ def open_session(
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
 
         job = Job(model.loaded.name, model.quantised.shape, workload, **hints)
+        falls_back = mode in defaults.GENERATING_MODES and not defaults.MODES[mode].splits
 
         def plan(offers: Sequence[Offer], link: Link) -> Plan:
             try:
                 return choice.choose(mode, job, offers, link)
             except UserError:
-                if len(offers) >= len(boards) or mode not in ("speculative", "tensor"):
+                if len(offers) >= len(boards) or not falls_back:
                     raise
                 return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 
@@ -143,16 +144,14 @@ def open_session(
             loaded: Mode = choice.module_of(plan.mode).load(cluster, boards, plan, *settings)
             return loaded
 
-        cluster.statistics.sampling = where.samples
-        terms = Terms(where.retries, where.wait, where.baud, where.fast_radio)
-        supervision = Supervision(cluster, boards, link, plan, load, terms, by_hand)
+        supervisor = PlanSupervisor(cluster, boards, link, where, plan, load, by_hand)
         source = source_of(boards, where.paced)
-        observer.planned(supervision.plan.summary(), source)
+        observer.planned(supervisor.plan.summary(), source)
         yield Session(
             model,
-            Recovering(supervision, adapter),
+            Recovering(supervisor, adapter),
             source,
             cluster.seconds,
-            supervision.tally,
+            supervisor.tally,
             cluster.statistics.samples,
         )

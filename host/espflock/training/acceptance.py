@@ -11,10 +11,10 @@ from espflock.cluster import checkup, discovery, findings, visits
 from espflock.cluster.arrangement import survey
 from espflock.cluster.board import Board
 from espflock.cluster.findings import FAULT, FAULT_LOSS, REPORT_IT, Finding
+from espflock.cluster.where import Where
 from espflock.devices import inspection
 from espflock.devices.firmware import tier_of
 from espflock.errors import RunError, UserError
-from espflock.modes.supervision import Terms
 from espflock.training.trial import Outcome, Trial
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -39,10 +39,8 @@ class Acceptance:
     Paced boards run only while the cluster waits, so their REPLs are out of reach.
     """
 
-    def __init__(
-        self, cluster: visits.KeepingCluster, found: Sequence[Board], terms: Terms, paced: bool
-    ) -> None:
-        self._cluster, self._terms, self._paced = cluster, terms, paced
+    def __init__(self, cluster: visits.KeepingCluster, found: Sequence[Board], where: Where) -> None:
+        self._cluster, self._where, self._paced = cluster, where, where.paced
         self.checks: list[Check] = []
         self.findings: list[Finding] = []
         self.boards: list[Board] = []  # under test, as they last answered
@@ -76,7 +74,7 @@ class Acceptance:
             self.findings.append(Finding(FAULT, "check", self.checks[-1].subject, problem, cure))
 
     def _meet_again(self) -> list[Board]:
-        found = visits.meet_again(self._cluster, self.boards, self._terms.wait_s)
+        found = visits.meet_again(self._cluster, self.boards, self._where.wait)
         latest = {board.mac: board for board in (*self.boards, *found)}
         self.boards = list(latest.values())
         return found
@@ -157,9 +155,9 @@ class Acceptance:
 
     def _steps(self, boards: list[Board]) -> Iterator[str]:
         """Yields the name of each check that is done."""
-        cluster, terms = self._cluster, self._terms
+        cluster, where = self._cluster, self._where
         cluster.boards = boards
-        found = survey(cluster, boards, terms.baud, terms.fast_radio)
+        found = survey(cluster, boards, where.baud, where.fast_radio)
         if found.apart:
             sender, hearer = found.apart[0]
             rest = " Every board on the wires must be on USB." * found.link.ordered
@@ -176,13 +174,13 @@ class Acceptance:
 
         trial = Trial(cluster, found.order, found.link)
         wanted = trial.reference_sha256()
-        outcome = trial.run(dataclasses.replace(terms, retries=0))
+        outcome = trial.run(dataclasses.replace(where, retries=0))
         self._judge_adapter("training", outcome, wanted, "Training")
         yield "training"
         self._judge_estimate(outcome, boards)
         yield "estimate"
         if outcome.adapter_sha256 == wanted:
-            outcome = trial.run(dataclasses.replace(terms, retries=_RETRIES), reboot=True)
+            outcome = trial.run(dataclasses.replace(where, retries=_RETRIES), reboot=True)
             if names := ", ".join(board.name for board in outcome.restarted):
                 self._judge_adapter("reboot", outcome, wanted, f"With a restart of {names}, training")
             else:

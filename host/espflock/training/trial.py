@@ -15,6 +15,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
+from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
@@ -25,9 +26,9 @@ from espflock.modes import pipeline
 from espflock.modes.interface import Checkpoints, Mode
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
+from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
-from espflock.modes.supervision import Supervision, Terms
 from espflock.training import schedule
 from espflock.training.rates import Rates
 from espflock.training.recipe import Recipe
@@ -111,15 +112,15 @@ class Trial:
         list(reference.train(self._steps, _NEVER))
         return reference.adapter().sha256
 
-    def run(self, terms: Terms, reboot: bool = False) -> Outcome:
+    def run(self, where: Where, reboot: bool = False) -> Outcome:
         """With `reboot`, the PC copies the adapter half-way, and the last board restarts one step later."""
         cluster, window = self._cluster, self._job.workload.context
 
         def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
-            return pipeline.load(cluster, boards, plan, self._model, adapter, terms.fast_radio)
+            return pipeline.load(cluster, boards, plan, self._model, adapter, where.fast_radio)
 
-        supervision = Supervision(cluster, self._boards, self._link, self._plan, load, terms)
-        mode = Recovering(supervision, self._fresh)
+        supervisor = PlanSupervisor(cluster, self._boards, self._link, where, self._plan, load)
+        mode = Recovering(supervisor, self._fresh)
         boots = {board.mac: board.about["boots"] for board in self._boards}
         cluster.observer.phase("Training through a reboot" if reboot else "Training", _TOKENS)
         half = len(self._steps) // 2
@@ -133,7 +134,7 @@ class Trial:
         return Outcome(
             mode.adapter().sha256,
             (_TOKENS - window) / (times[-1] - times[0]),
-            supervision.plan.estimate.tokens_per_s,
+            supervisor.plan.estimate.tokens_per_s,
             [board for board in cluster.boards if board.about["boots"] > boots[board.mac]],
         )
 

@@ -7,6 +7,7 @@ from espflock.devices.names import shown
 from espflock.errors import UserError
 
 CHECKPOINT, EVALUATION = "checkpoint", "evaluation"
+MOST_FILES_OF_DATA = 40  # of each kind on a board, since their list must fit its heap
 
 
 class Assignment:

@@ -8,37 +8,55 @@ from typing import Any
 import numpy as np
 
 from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import source_of
 from espflock.cluster.recovery import Failure, Kind
+from espflock.cluster.where import Where
 from espflock.models.adapter import MASTER_LIMIT
 from espflock.modes.federated import averaging, lateness
-from espflock.modes.federated.assignment import CHECKPOINT
+from espflock.modes.federated.assignment import CHECKPOINT, Assignment
+from espflock.modes.federated.clients import ClientSupervisor
 from espflock.modes.federated.interface import ClientData, Masters, Outcome, Score, Seat, Turn
-from espflock.modes.federated.roster import Roster
 from espflock.modes.federated.trainable import Trainable
 from flockcore.barrier import Barrier
 
 _PIECES_A_CALL = 4
 _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
 _NEWEST = 0.3  # the weight of the latest checkpoint's time
+_SLACK_MS = 1000  # by which a board may lag for no fault of its own
+_SLACK_MS_ON_A_PC = 5000  # where plain virtual boards wait for a core
 
 
 class OnBoards:
-    """`slack_ms` is how far a board may lag for no fault of its own."""
+    """`data` is the clients', and what is held out. For `at_home`, see `ClientSupervisor`."""
 
-    def __init__(self, roster: Roster, model: Trainable, slack_ms: int) -> None:
-        self._roster, self._cluster, self._model, self._slack_ms = roster, roster.cluster, model, slack_ms
+    def __init__(
+        self,
+        cluster: Cluster,
+        boards: list[Board],
+        model: Trainable,
+        data: tuple[Mapping[str, ClientData], Mapping[str, ClientData]],
+        assignment: Assignment,
+        at_home: bool,
+        where: Where,
+    ) -> None:
+        self._supervisor = supervisor = ClientSupervisor(
+            cluster, boards, model, data, assignment, at_home, where
+        )
+        self._cluster, self._model, self._assignment = cluster, model, assignment
+        self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
+        self._slack_ms = _SLACK_MS_ON_A_PC if self.source == "virtual" else _SLACK_MS
         self._pieces = list(averaging.pieces(model.parts))
         self._shared: Masters | None = None  # what every board holds
         self._turns: dict[Board, list[str]] = {}  # the clients that each has just trained
         self._checkpoint_s: float | None = None
-        self.seconds = self._cluster.seconds
-        self.recover = roster.recover
-        self.tally = roster.tally
+        self.seconds = cluster.seconds
+        self.use, self.recover, self.tally = supervisor.use, supervisor.recover, supervisor.tally
 
     def prepare(self, masters: Masters) -> None:
-        if self._roster.settle():
+        if self._supervisor.refresh():
             self._shared = None
-            slowest = max(self._roster.assignment.unit_s.values())
+            slowest = max(self._assignment.unit_s.values())
             units = self._model.batch if self._model.unit == "rows" else 1
             self._cluster.grace_ms = int(1000 * _LONG_KERNEL * units * slowest)
         if self._shared is None or not np.array_equal(masters, self._shared):
@@ -50,27 +68,24 @@ class OnBoards:
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
 
-    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
-        self._roster.use(clients, held_out)
-
     def seats(self) -> dict[str, Seat]:
-        assignment = self._roster.assignment
+        assignment = self._assignment
         return {name: Seat(board, assignment.unit_s[board]) for name, board in assignment.boards.items()}
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
     ) -> dict[str, Outcome]:
-        roster, cluster = self._roster, self._cluster
+        supervisor, cluster = self._supervisor, self._cluster
         self._shared, self._turns = None, {}
         for name in turns:
-            self._turns.setdefault(roster.with_key(roster.assignment.boards[name]), []).append(name)
+            self._turns.setdefault(supervisor.with_key(self._assignment.boards[name]), []).append(name)
         pending, loads = {}, {}
         for board, names in self._turns.items():
-            calls = [[roster.clients[name].key, *turns[name]] for name in names]
+            calls = [[supervisor.clients[name].key, *turns[name]] for name in names]
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
-            units = sum(turns[n].batches * self._model.batch_units(roster.clients[n]) for n in names)
+            units = sum(turns[n].batches * self._model.batch_units(supervisor.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
-            loads[board] = lateness.Load(batches, units * roster.assignment.unit_s[board.key])
+            loads[board] = lateness.Load(batches, units * self._assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
         finished: list[tuple[lateness.Load, int]] = []
         halts: dict[Board, Barrier] = {}
@@ -95,13 +110,13 @@ class OnBoards:
             except Failure as failure:
                 if waits:
                     raise
-                for board in roster.drop(failure):
+                for board in supervisor.drop(failure):
                     pending.pop(board, None)
                     for name in self._turns.pop(board, ()):
                         outcomes.pop(name, None)
         for barrier in halts.values():
             cluster.collect(barrier)
-        self._worked()
+        supervisor.worked()
         return {name: outcomes[name] for name in turns if name in outcomes}
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
@@ -123,13 +138,15 @@ class OnBoards:
         return self._fetch(board, self._turns[board].index(client))
 
     def score(self, parts: Sequence[str]) -> dict[str, Score]:
-        roster = self._roster
+        supervisor = self._supervisor
         by_board: dict[str, list[str]] = {}
         for part in parts:
-            if board := roster.board_of_part(part):
+            if board := supervisor.board_of_part(part):
                 by_board.setdefault(board, []).append(part)
         tickets = [
-            self._cluster.ask(roster.with_key(board), "score", [roster.held_out[part].key for part in own])
+            self._cluster.ask(
+                supervisor.with_key(board), "score", [supervisor.held_out[part].key for part in own]
+            )
             for board, own in by_board.items()
         ]
         answers = zip(by_board.values(), self._cluster.answers(tickets), strict=True)
@@ -140,27 +157,23 @@ class OnBoards:
         return {part: scores[part] for part in parts if part in scores and scores[part].units}
 
     def roles(self) -> dict[str, str]:
-        return dict(self._roster.assignment.roles)
+        return dict(self._assignment.roles)
 
     def report(self) -> dict[str, Any]:
         rows = [
-            board.summary() | statistics | {"uploaded": self._roster.uploaded.get(board.key, 0)}
+            board.summary() | statistics | {"uploaded": self._supervisor.uploaded.get(board.key, 0)}
             for board, statistics in zip(
-                self._roster.boards, self._cluster.call_all("statistics"), strict=True
+                self._supervisor.boards, self._cluster.call_all("statistics"), strict=True
             )
         ]
         return {"boards": rows, "checkpoint_seconds": self._checkpoint_s}
 
-    def _worked(self) -> None:
-        self._roster.recovery.moving(self._cluster.now)
-        self._roster.recovery.advanced()
-
     def _holder(self) -> Board:
-        return self._roster.with_key(self._roster.assignment.roles[CHECKPOINT])
+        return self._supervisor.with_key(self._assignment.roles[CHECKPOINT])
 
     def _pass_round(self, weights: Mapping[Board, list[int]]) -> dict[Board, list[int]]:
         """The chain follows the boards' order, which on wires is theirs, and ends at the role's holder."""
-        boards = self._roster.boards
+        boards = self._supervisor.boards
         end = boards.index(self._holder()) + 1
         chain = boards[end:] + boards[:end]
         addresses = [-1, *(board.address for board in chain), -1]
@@ -178,7 +191,7 @@ class OnBoards:
                 masters = self._fetch(self._holder(), -1)
                 break
             except Failure as failure:
-                self._roster.drop(failure)
+                self._supervisor.drop(failure)
         taken = self.seconds() - started
         before = taken if self._checkpoint_s is None else self._checkpoint_s
         self._checkpoint_s = before + _NEWEST * (taken - before)

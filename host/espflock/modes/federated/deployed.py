@@ -35,7 +35,7 @@ class DeployedBoards(OnBoards):
 
     def counts(self) -> dict[str, list[int]]:
         """The clients' rows now, since their owners' programs go on learning."""
-        about = zip(self._roster.boards, self._cluster.call_all("describe"), strict=True)
+        about = zip(self._supervisor.boards, self._cluster.call_all("describe"), strict=True)
         return {board.key: each["deployed"]["rows"] for board, each in about if board.key in self.seats()}
 
     def own(self, names: Sequence[str], *, origin: bool = False) -> dict[str, Masters]:
@@ -45,17 +45,17 @@ class DeployedBoards(OnBoards):
         return self.held(names)
 
     def held(self, names: Sequence[str]) -> dict[str, Masters]:
-        return {name: self._fetch(self._roster.with_key(name), -1) for name in names}
+        return {name: self._fetch(self._supervisor.with_key(name), -1) for name in names}
 
     def tune(self, names: Sequence[str]) -> dict[str, Score]:
         """As a board tunes by itself, but without its held-out rows. Returns its score on those."""
         turns = dict.fromkeys(names, Turn(deployed.SEED, 0, BATCHES))
         self.train(turns, rate_to_fixed(RATE), falls=True, waits=True)
-        return self.score([name for name in names if name in self._roster.held_out])
+        return self.score([name for name in names if name in self._supervisor.held_out])
 
     def adopt(self, names: Sequence[str]) -> None:
         """The masters that each holds become its origin."""
         self._call(names, "adopt")
 
     def _call(self, names: Sequence[str], *call: object) -> None:
-        self._cluster.replies([self._cluster.ask(self._roster.with_key(name), *call) for name in names])
+        self._cluster.replies([self._cluster.ask(self._supervisor.with_key(name), *call) for name in names])

@@ -1,0 +1,202 @@
+"""Keeping a plan of stages on boards that come and go."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+from espflock.cluster import discovery, measurements
+from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
+from espflock.cluster.links import Link, Radio
+from espflock.cluster.planner import Offer
+from espflock.cluster.supervisor import Supervisor
+from espflock.cluster.where import Where
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.modes.interface import Mode
+from espflock.modes.pipeline_plan import Plan
+
+_SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
+_CAPACITY_NOISE = 1000
+_BYTES_A_NEIGHBOUR = 150  # to remember it; a relay, which also sends to it, needs twice that
+_NEIGHBOURS_PLANNED_FOR = 8  # within a shard's working memory
+_REGROUPING_S = 5  # beside the upload
+_WORTH_JOINING = 1.05  # in rate
+
+
+class PlanSupervisor(Supervisor):
+    """`plan` raises UserError when the model does not fit. `load` puts a plan on its boards.
+
+    `by_hand` also takes the boards' MACs. Its first refusal is final; later, `plan` stands in for it.
+    """
+
+    mode: Mode  # once it is settled
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        boards: list[Board],
+        link: Link,
+        where: Where,
+        plan: Callable[[Sequence[Offer], Link], Plan],
+        load: Callable[[Sequence[Board], Plan, Adapter | None], Mode],
+        by_hand: Callable[[Sequence[str], Sequence[Offer], Link], Plan] | None = None,
+    ) -> None:
+        super().__init__(cluster, boards, where)
+        self.adapter: Adapter | None = None  # to load
+        self._make_plan, self._load, self._by_hand = plan, load, by_hand
+        self._capacities: dict[bytes, int] = {}  # where a board has less than it said
+        self._shrunk: set[bytes] = set()  # and is yet to be asked how much
+        self._said_free: dict[bytes, int] = {}  # after a memory error
+        self._believed: set[bytes] = set()  # once
+        self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
+        self.plan = self._plan(boards, link, is_first=True)
+
+    def place(self, boards: list[Board], link: Link) -> None:
+        self._measure_shrunk(boards)
+        self.plan = self._plan_or_believe(boards, link)
+        if self._by_hand and not self.plan.by_hand:
+            self.cluster.observer.note(
+                "A board of --split is missing or short of memory, so the planner places the stages "
+                "for now. The result is the same."
+            )
+        self.cluster.observer.replanned(self.plan.summary())
+
+    def load(self) -> None:
+        working = [self.boards[shard.board] for shard in self.plan.shards]
+        for board in self.boards:
+            # On wires a spare passes frames on, at a rate that is the whole cluster's.
+            if board not in working and board.has_radio and not board.on_usb:
+                self.cluster.give_back(board)
+        self.mode = self._load(self.boards, self.plan, self.adapter)
+        for board, shard in zip(working, self.plan.shards, strict=True):
+            self._held.setdefault(board.mac, set()).update(shard.stages)
+        # A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has.
+        for gateway in self.cluster.gateways.values():
+            gateway.scouting = gateway is working[-1].gateway
+
+    def shrink(self, boards: list[Board]) -> None:
+        for shard in self.plan.shards:
+            if (board := self.boards[shard.board]) in boards:
+                self._capacities[board.mac] = int(_SHRINK * shard.heap_bytes)
+                self._shrunk.add(board.mac)
+
+    def should_regroup(self, tokens_left: int) -> bool:
+        """True if boards that have appeared since the plan would save more time than they cost."""
+        cluster, new = self.cluster, self.newcomers()
+        if not new or self.plan.by_hand:
+            return False
+        self.considered.update(new)
+        network = self.boards[0].about["installed"]["network"]
+        boards = self.boards + [
+            board
+            for board in discovery.describe(cluster, new)
+            if not discovery.unfit(board) and board.about["installed"]["network"] == network
+        ]
+        if len(boards) == len(self.boards):
+            return False
+        self.expected = len(boards)
+        if not boards[0].has_radio:  # only a survey tells where it is on the wires
+            return True
+        better = self._plan(boards, Radio([b.profile for b in boards], self.where.fast_radio))
+        before, after = self.plan.estimate.tokens_per_s, better.estimate.tokens_per_s
+        cost_s = better.summary()["estimate"]["upload_s"] + _REGROUPING_S
+        pays = after >= _WORTH_JOINING * before and tokens_left * (1 / before - 1 / after) >= cost_s
+        if not (pays or better.by_hand):
+            return False
+        cluster.observer.note(f"{', '.join(board.name for board in boards[len(self.boards) :])} can join.")
+        return True
+
+    def _measure_shrunk(self, boards: Sequence[Board]) -> None:
+        for board in boards:
+            if board.mac in self._shrunk:
+                calls = [self.cluster.ask(board, name) for name in ("release", "statistics")]
+                free = self.cluster.answers(calls)[1]["free"]
+                self._said_free[board.mac] = max(free, 0)
+                self._capacities[board.mac] = min(self._capacities[board.mac], self._said_free[board.mac])
+                self._shrunk.remove(board.mac)
+
+    def _plan_or_believe(self, boards: Sequence[Board], link: Link) -> Plan:
+        """One failed allocation must not end a run: if nothing else fits, boards are taken at their word."""
+        cautious = self._capacities
+        try:
+            return self._plan(boards, link)
+        except UserError:
+            doubted = (self._said_free.keys() & {board.mac for board in boards}) - self._believed
+            if not doubted:
+                raise
+        self._capacities = cautious | {mac: self._said_free[mac] for mac in doubted}
+        try:
+            plan = self._plan(boards, link)
+        except UserError:
+            self._capacities = cautious
+            raise
+        self._believed |= doubted
+        return plan
+
+    def _offers(self, boards: Sequence[Board]) -> list[Offer]:
+        offers = _evened(measurements.offers(boards, measurements.of_boards(boards)))
+        offers = [_less_neighbours(offer, board, boards) for board, offer in zip(boards, offers, strict=True)]
+        limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
+        return [
+            dataclasses.replace(offer, capacity=min(offer.capacity, limits.get(board.mac, offer.capacity)))
+            for board, offer in zip(boards, offers, strict=True)
+        ]
+
+    def _plan(self, boards: Sequence[Board], link: Link, is_first: bool = False) -> Plan:
+        offers, macs = self._offers(boards), tuple(board.key for board in boards)
+        lossy = measurements.with_losses(link, boards, measurements.of_boards(boards))
+        if self._by_hand:
+            with contextlib.nullcontext() if is_first else contextlib.suppress(UserError):
+                return dataclasses.replace(self._by_hand(macs, offers, lossy), macs=macs)
+        plan = dataclasses.replace(self._make_plan(offers, lossy), macs=macs)
+        held = [self._held.get(board.mac, set()) for board in boards]
+        return plan if link.ordered else _with_least_upload(plan, offers, held)
+
+
+def _evened(offers: Sequence[Offer]) -> list[Offer]:
+    """Boards of one kind differ a little from boot to boot. That must not move stages, and their weights."""
+
+    def least_like(offer: Offer) -> int:
+        kind = (other.capacity for other in offers if other.profile is offer.profile)
+        return min(capacity for capacity in kind if capacity > offer.capacity - _CAPACITY_NOISE)
+
+    return [dataclasses.replace(offer, capacity=least_like(offer)) for offer in offers]
+
+
+def _less_neighbours(offer: Offer, board: Board, boards: Sequence[Board]) -> Offer:
+    """A board states its capacity before it has heard the others."""
+    relays = board.on_usb and any(other.gateway is board.gateway for other in boards if other is not board)
+    taken = max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
+    return dataclasses.replace(offer, capacity=max(offer.capacity - taken, 0))
+
+
+def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[int]]) -> Plan:
+    """Boards of one kind change places, so that most keep the stages that they have."""
+    places = {shard.board: shard for shard in plan.shards}
+
+    def kept(board: int, place: int) -> float:
+        if place not in places:
+            return 0
+        shard, offer = places[place], offers[board]
+        alike = (offer.profile, offer.slowness) == (shard.offer.profile, shard.offer.slowness)
+        return (
+            len(held[board].intersection(shard.stages))
+            if alike and offer.holds(shard.heap_bytes, shard.file_bytes)
+            else -1e9
+        )
+
+    at = list(range(len(offers)))  # the board in each place
+    swapped = True
+    while swapped:
+        swapped = False
+        for one, other in itertools.combinations(range(len(at)), 2):
+            if kept(at[one], other) + kept(at[other], one) > kept(at[one], one) + kept(at[other], other):
+                at[one], at[other] = at[other], at[one]
+                swapped = True
+    shards = (
+        dataclasses.replace(shard, board=at[shard.board], offer=offers[at[shard.board]])
+        for shard in plan.shards
+    )
+    return dataclasses.replace(plan, shards=tuple(shards))
