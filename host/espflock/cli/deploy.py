@@ -16,7 +16,7 @@ _ports = click.option(
     help="Only this board: a port, a name or a MAC; repeatable.",
 )
 _folder = click.option(
-    "--output", "-o", default="learned", metavar="FOLDER", help="For the adapters that boards have learned."
+    "--output", "-o", default="learned", metavar="FOLDER", help="Where to save the boards' adapters."
 )
 _ROWS = {
     "carried": "{} rows carry over from an earlier model.",
@@ -37,15 +37,15 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @click.argument("model")
 @options.adapter
 @click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
-@click.option("--context", type=int, help="Of a language model.  [default: the most that fits, up to 128]")
+@click.option(
+    "--context", type=int, help="A language model's context.  [default: the most that fits, up to 128]"
+)
 @options.tokenizer
 @_ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
-@click.option(
-    "--yes", "-y", is_flag=True, help="Agree to replace files, and to end a gadget that is in the way."
-)
+@click.option("--yes", "-y", is_flag=True, help="Agree to replace files, and models of other tasks.")
 @options.as_json
 def deploy(
     as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], sim: str | None, **settings: Any

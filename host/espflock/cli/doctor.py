@@ -31,7 +31,12 @@ _WORKS: dict[
     "--power", type=float, metavar="DBM", help="Set the boards' highest transmit power, from 2 to 20 (full)."
 )
 @click.option("--full", is_flag=True, help="Also run the acceptance suite, and write a file for a report.")
-@click.option("-o", "--output", metavar="FILE", help="That file.  [default: espflock-doctor-DATE-TIME.json]")
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="The file that --full writes.  [default: espflock-doctor-DATE-TIME.json]",
+)
 @options.as_json
 def doctor(as_json: bool, **settings: Any) -> None:
     """Check the ports, the boards and their links. Exits with 1 if it finds a fault.

@@ -27,11 +27,22 @@ from espflock.units import size_text
 @click.option("--channel", type=int, help="The radio's channel, 1 to 11.  [default: 6]")
 @options.link
 @options.baud
-@click.option("--image", "image_files", metavar="FILE", multiple=True, help="MicroPython's .bin; one a chip.")
+@click.option(
+    "--image",
+    "image_files",
+    metavar="FILE",
+    multiple=True,
+    help="A MicroPython .bin to write; one for each chip.",
+)
 @click.option("--profile", metavar="NAME", help="Write this profile's image, as in esp32-psram.")
 @click.option("--erase", is_flag=True, help="Write MicroPython even where a suitable one runs.")
 @click.option("--no-backup", is_flag=True, help="Erase without saving a copy first.")
-@click.option("--transport", type=click.Choice(["mpremote", "ampy"]), default="mpremote", help="For files.")
+@click.option(
+    "--transport",
+    type=click.Choice(["mpremote", "ampy"]),
+    default="mpremote",
+    help="The tool that copies files.",
+)
 @options.as_json
 def flash(as_json: bool, no_backup: bool, only: tuple[str, ...], **settings: Any) -> None:
     """Put MicroPython and the firmware on the boards on USB.

@@ -11,7 +11,11 @@ from espflock.errors import UserError
 
 @click.command()
 @click.option(
-    "--port", "ports", metavar="PORT", multiple=True, help="A port, or a board's name or MAC; repeatable."
+    "--port",
+    "ports",
+    metavar="PORT",
+    multiple=True,
+    help="Use this port, or this board by name or MAC; repeatable.",
 )
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Watch new virtual boards, as in 2xesp32-s3.")
