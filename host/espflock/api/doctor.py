@@ -271,7 +271,7 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
     networks: dict[str, list[Board]] = {}
     for board in cluster.boards:
         if not board.about["link_error"]:
-            networks.setdefault(board.about["installed"]["network"], []).append(board)
+            networks.setdefault(board.network, []).append(board)
     if len(networks) > 1:
         groups = "; ".join(", ".join(board.name for board in group) for group in networks.values())
         problem = f"These groups differ in key, channel or link, so they cannot hear one another: {groups}."
@@ -284,7 +284,7 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
         probed = list(checkup.probe_links(cluster, group, found.hearing))
         neighbours |= {each.sender: each.hearer for each in probed}
         results.links += probed
-        results.findings += findings.of_links(group[0].about["installed"]["link"], found.apart, probed)
+        results.findings += findings.of_links(group[0].link, found.apart, probed)
     cluster.observer.phase("Timing the boards", len(cluster.boards), "boards")
     for board in cluster.boards:
         results.timed[board] = timings.of_board(cluster, board, neighbours.get(board))
@@ -297,7 +297,7 @@ def _measure(cluster: Cluster, power: float | None, results: _Results) -> None:
 
 
 def _expected_capacity(board: Board) -> int:
-    is_wired = board.about["installed"]["link"] == "uart"
+    is_wired = board.link == "uart"
     tier = board.about.get("tier") if board.is_hardware else None  # a virtual board counts its chip's
     return firmware.expected_capacity(board.profile, is_wired, tier)
 
@@ -306,7 +306,7 @@ def _store(results: _Results) -> bool:
     measured = {
         board.key: measurements.Measurement(
             board.profile.name,
-            board.about["installed"]["link"],
+            board.link,
             board.capacity,
             board.about.get("filesystem"),
             timed.slowness,
@@ -364,7 +364,7 @@ def _board_row(board: Board, results: _Results) -> dict[str, Any]:
     }
     return board.summary() | {
         "firmware": board.about["installed"]["firmware"],
-        "link": board.about["installed"]["link"],
+        "link": board.link,
         "boots": board.about["boots"],
         "estimated_capacity": _expected_capacity(board),
         "failed_kernels": board.about["failed_kernels"],

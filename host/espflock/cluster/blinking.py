@@ -33,7 +33,7 @@ def choose_pins(board: Board, pin: int | None) -> list[int]:
             f"An {profile.chip} may need GPIO {pin} for its flash, PSRAM, USB, console or start, or cannot "
             "drive it. Give another --pin."
         )
-    if board.about["installed"]["link"] == "uart" and any(pin in uart[1:] for uart in profile.uarts):
+    if board.link == "uart" and any(pin in uart[1:] for uart in profile.uarts):
         raise UserError(f"GPIO {pin} is for the wires between the boards. Give another --pin.")
     return [pin]
 

@@ -182,7 +182,7 @@ def _note_unstruck(virtual: "VirtualCluster", observer: Observer) -> None:
 
 
 def _check_link(where: Where, board: Board) -> None:
-    installed = board.about["installed"]["link"]
+    installed = board.link
     if where.link == "espnow" and not board.profile.radio:
         raise UserError(f"Board {board.name} is an {board.profile.chip}, with no radio. Leave --link out.")
     if where.link not in (None, installed):

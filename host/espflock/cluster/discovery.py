@@ -49,7 +49,7 @@ def discover_again(
 ) -> list[Board]:
     """After a failure, when a port may well stay silent. Boards left out are not among the `expected`."""
     cluster.start_afresh()
-    if any(board.about["installed"]["link"] == "uart" for board in before):
+    if any(board.link == "uart" for board in before):
         cluster.pause(LEASE_MS + 2 * messages.HEARTBEAT_MS)  # a restarted board listens at the idle rate
     _listen(cluster, expected, every_port=False, left_out=cluster.unavailable.union(left_out))
     return _meet(cluster, describe(cluster, cluster.heard_through))
@@ -190,5 +190,5 @@ def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> lis
 def _by_network(boards: Iterable[Board]) -> list[list[Board]]:
     groups: dict[str, list[Board]] = {}
     for board in boards:
-        groups.setdefault(board.about["installed"]["network"], []).append(board)
+        groups.setdefault(board.network, []).append(board)
     return list(groups.values())

@@ -113,8 +113,7 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         yield Finding(WARNING, "deployed", mac, "It runs a deployed model, so it was not measured.", cure)
         return
     if defect := board.defect:
-        cure = defect[1].replace("espflock flash", "espflock deploy") if board.deployed else defect[1]
-        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", cure)
+        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", defect[1])
         return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."

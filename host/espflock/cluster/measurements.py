@@ -72,7 +72,7 @@ def of_boards(boards: Sequence[Board]) -> dict[str, Measurement]:
         for board in boards
         if board.is_hardware
         and (found := stored.get(board.key))
-        and (found.profile, found.link) == (board.profile.name, board.about["installed"]["link"])
+        and (found.profile, found.link) == (board.profile.name, board.link)
     }
 
 

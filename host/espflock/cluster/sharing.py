@@ -30,9 +30,8 @@ def keep_clear(cluster: Cluster, boards: Sequence[Board]) -> list[Board]:
         board.gateway.busy = board.busy
     relays = {board.gateway: board for board in on_usb}
     for board in boards:
-        installed = board.about["installed"]
-        peers = [other for other in boards if other.about["installed"]["network"] == installed["network"]]
-        if installed["link"] == "uart" and any(peer.busy for peer in peers):
+        peers = [other for other in boards if other.network == board.network]
+        if board.link == "uart" and any(peer.busy for peer in peers):
             board.obstacle = f"another run uses its wires. {leases.CURE}"
         elif board.gateway.busy and not board.on_usb:
             if free := next((peer for peer in peers if peer.on_usb and not peer.busy), None):

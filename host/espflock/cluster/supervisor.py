@@ -143,8 +143,7 @@ class Supervisor(abc.ABC):
         found = [
             board
             for board in discovery.discover_again(cluster, [like], self.expected, self.recovery.left_out)
-            if not discovery.unfit(board, bool(like.deployed))
-            and board.about["installed"]["network"] == like.about["installed"]["network"]
+            if not discovery.unfit(board, bool(like.deployed)) and board.network == like.network
         ]
         self.considered = {board.mac for board in found} | cluster.unavailable
         self._found = self.admit(found)

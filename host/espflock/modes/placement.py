@@ -88,11 +88,11 @@ class PlanSupervisor(Supervisor):
         if not new or self.plan.by_hand:
             return False
         self.considered.update(new)
-        network = self.boards[0].about["installed"]["network"]
+        network = self.boards[0].network
         boards = self.boards + [
             board
             for board in discovery.describe(cluster, new)
-            if not discovery.unfit(board) and board.about["installed"]["network"] == network
+            if not discovery.unfit(board) and board.network == network
         ]
         if len(boards) == len(self.boards):
             return False

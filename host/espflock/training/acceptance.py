@@ -133,9 +133,9 @@ class Acceptance:
     def _serving(self, ready: Sequence[Board]) -> list[Board]:
         """The largest group that can work together. Plain `doctor` has a finding for each of the rest."""
         fit = [board for board in ready if not discovery.unfit(board)]
-        networks = Counter(board.about["installed"]["network"] for board in fit)
+        networks = Counter(board.network for board in fit)
         largest = max(networks, key=networks.__getitem__, default=None)
-        serving = [board for board in fit if board.about["installed"]["network"] == largest]
+        serving = [board for board in fit if board.network == largest]
         for board in ready:
             if board not in serving:
                 self._judge("board", board, False, "It cannot serve, so it did not train.", "See the rest.")
@@ -165,7 +165,7 @@ class Acceptance:
         for probed in checkup.probe_links(cluster, boards, found.hearing, checkup.FULL):
             sent, arrived, hearer = probed.sent, probed.arrived, probed.hearer
             detail = f"{arrived} of {sent} full frames reached {hearer.name}."
-            cure = findings.LINK_CURES[hearer.about["installed"]["link"]]
+            cure = findings.LINK_CURES[hearer.link]
             figures = {"to": hearer.key, "sent": sent, "arrived": arrived}
             self._judge("links", probed.sender, probed.loss < FAULT_LOSS, detail, cure, **figures)
         if not found.hearing:

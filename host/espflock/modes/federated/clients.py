@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
+from espflock.cluster.loading import Loading, load_plan
 from espflock.cluster.recovery import Failure
 from espflock.cluster.supervisor import Supervisor
-from espflock.cluster.upload import FLASH_BYTES_PER_MS, upload
+from espflock.cluster.upload import upload
 from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
@@ -145,14 +146,17 @@ class ClientSupervisor(Supervisor):
         for board, size in self._upload(files, room, loading.files).items():
             self.uploaded[board.key] = self.uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
-        workload: tuple[object, ...] = (loading.held, [], loading.context, 1, 1, True, self.where.fast_radio)
-        tickets = [
-            cluster.ask(board, "load", *workload, "federated", bool(room[board]), *loading.settings)
-            for board in self.boards
-        ]
-        cluster.replies(tickets, sum(map(len, loading.files)) // FLASH_BYTES_PER_MS)
-        # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
-        cluster.wait(lambda: not any(map(cluster.backlog, self.boards)))
+        names = (
+            ("trainee", "batch", "decay", "clip")
+            if loading.settings[0] == "text"
+            else ("trainee", "stand_ins")
+        )
+        settings = dict(zip(names, loading.settings, strict=True))
+        loadings = {
+            board: Loading(loading.files, loading.held, [], "federated", settings | {"spills": bool(spill)})
+            for board, spill in room.items()
+        }
+        load_plan(cluster, loadings, context=loading.context, training=True, fast_radio=self.where.fast_radio)
         self._lacks_files = False
 
     def _upload(
