@@ -10,6 +10,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_SKIPS_IN_CI = ("needs ESPFLOCK_TEST_FULL", "needs a git checkout")
+
 
 def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
@@ -24,10 +26,26 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all that was imported
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    """CI gets every tool and model, so there a test that lacks one has failed, however it was skipped."""
+    if report.skipped and os.environ.get("ESPFLOCK_TEST_ALL_TOOLS") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in _SKIPS_IN_CI:
+            report.outcome, report.longrepr = "failed", f"ESPFLOCK_TEST_ALL_TOOLS allows no skip: {reason}"
+    return report
+
+
 def missing(what):
-    """CI installs every tool, so there a missing one is a failure."""
-    if os.environ.get("ESPFLOCK_TEST_ALL_TOOLS"):
-        pytest.fail(f"needs {what}")
     pytest.skip(f"needs {what}")
 
 

@@ -1,4 +1,8 @@
-"""Opt-in: these need torch, transformers and peft, and the last one downloads 270 MB."""
+"""These need torch, transformers and peft, and the last one downloads 270 MB.
+
+Each imports those itself, so that only the worker that runs them spends seconds on it.
+ESPFLOCK_TEST_FULL gives the sizes of the documented figures.
+"""
 
 import os
 
@@ -13,29 +17,38 @@ from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
 from espflock.models.reference import LOSS_ONE, Reference
+from tests.released.release import run_program
 
-if not os.environ.get("ESPFLOCK_TEST_TRANSFORMERS"):
-    pytest.skip("needs ESPFLOCK_TEST_TRANSFORMERS=1", allow_module_level=True)
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(
+        not os.environ.get("ESPFLOCK_TEST_TRANSFORMERS"), reason="needs ESPFLOCK_TEST_TRANSFORMERS=1"
+    ),
+]
 
-import peft
-import torch
-import transformers
-
+FULL = bool(os.environ.get("ESPFLOCK_TEST_FULL"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def logits_of(model, tokens):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_folder_as_transformers_saves_it(tmp_path, dtype):
+    import torch
+    import transformers
+
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 70, "head_dim": 20, "vocab_size": 512}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **counts, rope_theta=321.0, initializer_range=0.2)
-    transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(tmp_path, max_shard_size="60KB")
+    transformers.LlamaForCausalLM(config).to(getattr(torch, dtype)).save_pretrained(
+        tmp_path, max_shard_size="60KB"
+    )
     theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     ours, tokens = load_model(tmp_path, SHIP_LOG.parents[1] / "fables-tokenizer.bin"), [*range(1, 500, 9)]
     np.testing.assert_allclose(
@@ -46,18 +59,23 @@ def test_a_folder_as_transformers_saves_it(tmp_path, dtype):
 @pytest.mark.parametrize(
     "name", ["fables", "stories260K", "stories260K-gguf", "stories3M-q80", "tinystories-656K"]
 )
-def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_path, name):
+def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_path, monkeypatch, name):
+    import torch
+
+    monkeypatch.chdir(tmp_path)
     path = name if name == "fables" else test_data / "test-only" / name
     where = Where(reference=True)
-    trained = api.train(path, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, tokens=2048, runs=tmp_path)
-    api.export(path, tmp_path / "out", format="peft", adapter=trained["adapter"])
+    lines, tokens = SHIP_LOG_HELD_OUT.read_text().splitlines()[: None if FULL else 2], 2048 if FULL else 512
+    (held_out := tmp_path / "held-out.txt").write_text("\n".join(lines))
+    trained = api.train(path, SHIP_LOG, val=held_out, where=where, tokens=tokens)
+    api.export(path, "tuned", format="peft", adapter=trained["adapter"])
     api.export(path, tmp_path / "merged.bin", format="llama2c", adapter=trained["adapter"])
-    merged = api.evaluate(tmp_path / "merged.bin", SHIP_LOG_HELD_OUT, where=where)["loss"]
+    merged = api.evaluate(tmp_path / "merged.bin", held_out, where=where)["loss"]
 
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    loaded = run_program("docs/export-1.py")
+    model, tokenizer = loaded["model"], loaded["tokenizer"]
     losses = []
-    for line in SHIP_LOG_HELD_OUT.read_text().splitlines():
+    for line in lines:
         tokens = [*tokenizer(line).input_ids, tokenizer.eos_token_id]
         for window in (tokens[at : at + 65] for at in range(0, len(tokens) - 1, 64)):
             log_p = torch.tensor(logits_of(model, window[:-1])).log_softmax(1)
@@ -66,9 +84,15 @@ def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_pat
     print(f"{name}: {before:.4f} untuned, {after:.4f} tuned, {np.mean(losses):.4f} PEFT, {merged:.4f} merged")
     assert after < before - 0.5
     assert [np.mean(losses), merged] == pytest.approx([after] * 2, abs=0.02)
+    if name == "fables":  # its base is exported too, so the folder can move
+        moved = run_program("docs/export-2.py", **{key: loaded[key] for key in ("peft", "transformers")})
+        np.testing.assert_array_equal(logits_of(moved["model"], window), logits_of(model, window))
 
 
 def test_smollm2(test_data, tmp_path):
+    import torch
+    import transformers
+
     ours = load_model(SMOL)
     text = (test_data / "test-only/tinystories-text/tinystories_val.txt").read_text("utf-8")[:10_000]
     tokens = ours.tokenizer.encode(text)
@@ -81,7 +105,7 @@ def test_smollm2(test_data, tmp_path):
 
     quantised = quantise(ours.llama)
     reference = Reference(quantised)
-    for context, count in ((64, 16), (256, 6)):
+    for context, count in ((64, 16), (256, 6)) if FULL else ((256, 1),):
         windows = [[tokens[0], *tokens[1 + at * context :][:context]] for at in range(count)]
         integer = np.mean([reference.score(window)[0] for window in windows]) / LOSS_ONE
         ratio = np.exp(integer - np.mean([in_float.score(window)[0] for window in windows]))

@@ -14,7 +14,7 @@ EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 
 def run_program(name, **given):
     """Gives the program's variables. `given` are those that its page leaves to the reader."""
-    return runpy.run_path(FIXTURES / "programs" / name, given)
+    return runpy.run_path(str(FIXTURES / "programs" / name), given)
 
 
 def flash_of(name):
