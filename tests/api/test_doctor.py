@@ -5,7 +5,6 @@ import json
 import os
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -188,7 +187,6 @@ def test_boards_that_work_for_another_program_are_left_to_it(tmp_path):
         run = pool.submit(api.train, MODEL, SHIP_LOG, where=Where(ports=boards.ports[:1]), **options)
         try:
             assert training.wait(120)
-            time.sleep(0.6)  # a heartbeat, which carries the load
             report = api.doctor(Where(ports=boards.ports[1:]), full=True, output=tmp_path / "report.json")
         finally:
             checked.set()

@@ -100,12 +100,9 @@ def test_boards_report_the_capacity_that_plan_expects(micropython, monkeypatch, 
     found = {board["profile"]: board["capacity"] for board in api.discover(Where(spec, link=link))["boards"]}
     slack = 5000 if link == "uart" else 1500  # wires need less than the radio, and some chips have only one
     for profile in parse_boards(spec):
-        assert 0 <= found[profile.name] - firmware.expected_capacity(profile, link == "uart") < slack, found
-
-
-def test_the_firmware_takes_at_most_45_kb():
-    """The test above shows that this is what it takes."""
-    assert firmware.HEAP_BYTES[32] <= 45_000
+        spare = found[profile.name] - firmware.expected_capacity(profile, link == "uart")
+        assert 0 <= spare < slack, found
+        assert firmware.HEAP_BYTES[32] - spare <= 45_000  # what the idle firmware took on this board
 
 
 def test_the_firmwares_names_fit_what_is_counted_for_them(micropython32, monkeypatch):

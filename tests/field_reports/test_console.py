@@ -63,13 +63,15 @@ def test_report_06_a_board_that_resets_when_its_port_opens_is_found():
         assert boards.statistics()[0].resets == ("power",)
 
 
-def test_report_06_a_board_that_never_answers_gives_a_timely_error(monkeypatch):
-    monkeypatch.setattr(discovery, "_PATIENCE_MS", discovery._PATIENCE_MS // 10)
-    with boards_with("esp32", quirks={0: Quirks(never_answers=True)}) as boards:
-        started = time.monotonic()
+def test_report_06_a_board_that_never_answers_gives_a_timely_error():
+    paced = Where("esp32", paced=True)  # so that the time is the board's, and not a busy PC's
+    with (
+        boards_with(paced, quirks={0: Quirks(never_answers=True)}) as boards,
+        cluster.Cluster(boards.ports, Observer(), boards.wait) as opened,
+    ):
         with pytest.raises(UserError, match=f"No espflock firmware answers on {boards.ports[0]}"):
-            found(boards.ports)
-        assert time.monotonic() - started < 5
+            discovery.discover(opened)
+        assert opened.now < 11_000
 
 
 def test_report_06_boards_that_mpremote_left_at_either_repl_are_started_again():

@@ -20,7 +20,6 @@ with VirtualCluster(parse_boards("2xesp32"), [{"/main.py": b"while True: pass"}]
         print("ready", flush=True)
         time.sleep(60)
     except KeyboardInterrupt:
-        time.sleep(0.3)
         print([board.resets for board in cluster.statistics()], flush=True)
         raise
 """
