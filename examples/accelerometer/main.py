@@ -1,6 +1,6 @@
 """Names the movement of an MPU-6050. The BOOT button starts a lesson, which asks for each movement in turn.
 
-docs/sensors.md gives the steps. The pins are those of an ESP32-C3.
+docs/guides/sensors.md gives the steps. The pins are those of an ESP32-C3.
 """
 
 import time

@@ -24,7 +24,7 @@ from espflock.errors import RunError, UserError
 
 ROOT = Path(__file__).parents[2]
 APP = ROOT / "examples" / "flower"
-DOCS = (ROOT / "docs" / "federated.md").read_text().replace("\\\n", " ")
+DOCS = (ROOT / "docs" / "guides" / "federated.md").read_text().replace("\\\n", " ")
 
 
 class Pcs:
