@@ -204,7 +204,7 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap)
+        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap, self._cluster.bits)
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         self._interrupts.restart()

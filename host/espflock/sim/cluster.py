@@ -83,6 +83,7 @@ class VirtualCluster:
         self._setup = ClusterSetup(
             boards,
             self.interpreter.path,
+            self.interpreter.bits,
             extra_heap,
             self.faults,
             wiring,

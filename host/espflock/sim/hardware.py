@@ -11,7 +11,8 @@ DRIVER_RESERVE = 20_000  # the radio hears nothing once less is free
 WIFI_BYTES = 49_152
 _SMALL_REGIONS = (21_000, 16_600)  # of the system's heap, which Wi-Fi fills
 
-_STAND_IN_HEAP = 448 * 1024  # outside the chip's, and enough to compile them
+# Outside the chip's heap, by word size, with 25 kB to spare. Each collection walks all of it several times.
+_STAND_IN_HEAP = {32: 148_000, 64: 214_000}
 _BOARD_NAMES = {
     "ESP32": "Generic ESP32 module",
     "ESP32-S2": "Generic ESP32S2 module",
@@ -107,8 +108,8 @@ def _with_tables(size: int) -> int:
     return size * 128 // 125
 
 
-def interpreter_heap(profile: Profile, extra_heap: int) -> int:
-    return _with_tables(sum(heap_areas(profile, extra_heap)) + _STAND_IN_HEAP)
+def interpreter_heap(profile: Profile, extra_heap: int, bits: int) -> int:
+    return _with_tables(sum(heap_areas(profile, extra_heap)) + _STAND_IN_HEAP[bits])
 
 
 def settings(profile: Profile, extra_heap: int) -> dict[str, object]:

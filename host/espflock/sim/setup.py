@@ -28,6 +28,7 @@ class BoardSetup:
 class ClusterSetup:
     boards: list[BoardSetup]
     interpreter: Path
+    bits: int  # in its word
     extra_heap: int
     faults: Faults
     wiring: list[Wire]

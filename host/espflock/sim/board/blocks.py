@@ -62,10 +62,12 @@ def open_up(count: int) -> None:
 @micropython.viper
 def _mark(table: ptr8, start: int, end: int, kind: int, rest: int):
     """The first block gets that `kind`: 0 for free, 1 for a head and 2 for a tail."""
+    words = ptr32(table)
+    sixteen = rest * 0x5555 * 0x10001
     while start < end:
-        if start & 3 == 0 and start + 4 <= end and kind == rest:
-            table[start >> 2] = kind * 0x55
-            start += 4
+        if start & 15 == 0 and start + 16 <= end and kind == rest:
+            words[start >> 4] = sixteen
+            start += 16
         else:
             shift = (start & 3) << 1
             table[start >> 2] = table[start >> 2] & (255 ^ 3 << shift) | kind << shift
@@ -76,10 +78,11 @@ def _mark(table: ptr8, start: int, end: int, kind: int, rest: int):
 @micropython.viper
 def _skip(table: ptr8, start: int, end: int, kind: int) -> int:
     """The first block that is not of that kind."""
-    four = kind * 0x55
+    words = ptr32(table)
+    sixteen = kind * 0x5555 * 0x10001
     while start < end:
-        if start & 3 == 0 and table[start >> 2] == four:
-            start += 4
+        if start & 15 == 0 and start + 16 <= end and words[start >> 4] == sixteen:
+            start += 16
         elif table[start >> 2] >> ((start & 3) << 1) & 3 == kind:
             start += 1
         else:
@@ -89,14 +92,15 @@ def _skip(table: ptr8, start: int, end: int, kind: int) -> int:
 
 @micropython.viper
 def _survey(table: ptr8, start: int, end: int, longest: bool) -> int:
+    words = ptr32(table)
     free = 0
     run = 0
     best = 0
     while start < end:
         step = 1
         kind = table[start >> 2] >> ((start & 3) << 1) & 3
-        if start & 3 == 0 and start + 4 <= end and table[start >> 2] == kind * 0x55:
-            step = 4
+        if start & 15 == 0 and start + 16 <= end and words[start >> 4] == kind * 0x5555 * 0x10001:
+            step = 16
         start += step
         run += step
         if kind:

@@ -7,6 +7,9 @@ import sys
 
 
 def main() -> None:
+    import gc
+
+    gc.threshold(32768)  # or the compiler's garbage would scatter the stand-ins over twice the room
     sys.path[0] = __file__.rsplit("/", 2)[0]
     from board import console, flash, heap, imports, interrupts, metering, repl
 
@@ -33,6 +36,7 @@ def main() -> None:
     namespace = globals()
     namespace.clear()
     namespace["__name__"] = "__main__"
+    gc.threshold(-1)
     heap.lay_out()
     repl.serve(namespace)
 
