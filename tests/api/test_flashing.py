@@ -18,13 +18,13 @@ from esp32_mock_bootloader import registers
 from mpremote.transport_serial import SerialTransport
 
 from espflock import api
-from espflock.api.flashing import FlashObserver
 from espflock.demo import SHIP_LOG
 from espflock.devices.flashing import repl
 from espflock.devices.flashing.bootloader import Chip
 from espflock.devices.flashing.images import stock_choices
 from espflock.devices.flashing.install import Installation
 from espflock.devices.flashing.network import cluster_key
+from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import profile, profiles
 from espflock.errors import RunError, UserError

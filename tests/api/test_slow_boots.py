@@ -4,9 +4,9 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.flashing import FlashObserver
 from espflock.devices.flashing import repl, target
 from espflock.devices.flashing.ownership import DEPLOYED
+from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
 from espflock.sim.quirks import Quirks

@@ -6,8 +6,8 @@ import pytest
 from esptool.targets import CHIP_DEFS
 
 from espflock import api
-from espflock.api.flashing import FlashObserver
 from espflock.devices.flashing import repl, target
+from espflock.devices.flashing.reporting import FlashObserver
 from espflock.sim.quirks import Quirks
 from tests.desk import CHIPS
 

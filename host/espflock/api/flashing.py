@@ -18,6 +18,7 @@ from espflock.devices import names, profiles
 from espflock.devices.flashing import images, network
 from espflock.devices.flashing.jobs import Job, Restore, SetUp, Wishes
 from espflock.devices.flashing.repl import TRANSPORTS
+from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.flashing.target import BOOT_S, Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
@@ -27,11 +28,6 @@ from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 
 _CTRL_C_S = 0.2  # Windows cannot interrupt a wait that has no timeout
-
-
-class FlashObserver(Observer):
-    def step(self, port: str, text: str, share: float | None) -> None:
-        """Where the board that was on `port` is now. Called from that board's own thread."""
 
 
 class _InterruptedError(BaseException):

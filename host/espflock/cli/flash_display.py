@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from espflock.api.flashing import FlashObserver
 from espflock.cli.output import printable
+from espflock.devices.flashing.reporting import FlashObserver
 
 
 class FlashDisplay(FlashObserver):

@@ -4,9 +4,10 @@ import contextlib
 from dataclasses import dataclass
 
 from espflock.cluster.findings import FAULT, WATCH_IT, Finding
-from espflock.devices.deployment import CLASSIFIER, Deployment
+from espflock.devices.deployment import Deployment
 from espflock.devices.flashing.deployment import Visit
-from espflock.devices.flashing.ownership import MODEL_FOLDER, STAGES
+from espflock.devices.flashing.ownership import MODEL_FOLDER
+from espflock.devices.flashing.reporting import unreported
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports
 from espflock.devices.ports import port_named
@@ -25,7 +26,7 @@ class Gadget:
 
 def examine(silence: Finding) -> Gadget | None:
     """Stops the program on that finding's port, and starts it again. None if the board has no model."""
-    target = Target(port_named(silence.subject), "mpremote", lambda step, share=None: None)
+    target = Target(port_named(silence.subject), "mpremote", unreported)
     try:
         visit = Visit(target)
         return _examine(visit, silence) if visit.record or visit.is_damaged else None
@@ -44,7 +45,7 @@ def is_known(port: str) -> bool:
 
 def _examine(visit: Visit, silence: Finding) -> Gadget:
     record, port, rows = visit.record, silence.subject, None
-    if record and record.kind == CLASSIFIER:
+    if visit.runs_a_classifier:
         loaded = visit.exercise()
         rows = None if isinstance(loaded, str) else [loaded[label] for label in visit.about["labels"]]
         is_whole = rows is not None or "before Wi-Fi" in loaded
@@ -66,5 +67,4 @@ def _examine(visit: Visit, silence: Finding) -> Gadget:
 def _files_of_a_lead(visit: Visit) -> list[str]:
     if "boards" not in visit.about:
         return []
-    keys = [key for _, *pair in visit.about["boards"][0][2] for key in pair if key]
-    return [MODEL_FOLDER + visit.about["tokenizer"], *(STAGES + key for key in keys)]
+    return [MODEL_FOLDER + visit.about["tokenizer"], *visit.stages_on(visit.about["boards"][0][1])]

@@ -11,6 +11,7 @@ from typing import Any
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.ownership import STAGES
 from espflock.devices.flashing.repl import TRANSPORTS, Repl, ReplError
+from espflock.devices.flashing.reporting import unreported
 from espflock.devices.flashing.target import BOOT_S, GREETING_S
 from espflock.devices.ports import port_named
 from espflock.errors import UserError
@@ -68,7 +69,7 @@ def stopped(port: str) -> Iterator[Repl]:
                 raise
             time.sleep(_RETRY_S)
     try:
-        if not repl.enter(GREETING_S, lambda step, share=None: None, ""):
+        if not repl.enter(GREETING_S, unreported, ""):
             raise ReplError("Its REPL does not answer.")
         repl.run(_PRELUDE)
         yield repl

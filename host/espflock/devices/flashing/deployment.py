@@ -108,6 +108,15 @@ class Visit:
     def has_own_main(self) -> bool:
         return MAIN in self._contents.owners
 
+    @property
+    def runs_a_classifier(self) -> bool:
+        return bool(self.record and self.record.kind == CLASSIFIER)
+
+    def stages_on(self, mac: str) -> set[str]:
+        """Of a language model that this board leads: the paths of that board's stages and their adapters."""
+        held = [stage for _, each, stages in self.about["boards"] if each == mac for stage in stages]
+        return {STAGES + key for _, *keys in held for key in keys if key}
+
     def outline(self) -> Outline:
         self._check_interpreter()
         installed = json.loads(self._firmware(lambda: 0)[SETTINGS_PATH])["installed"]
@@ -153,12 +162,12 @@ class Visit:
         self._check_interpreter()
         return self._contents.in_the_way(self._firmware(lambda: 0))
 
-    def check(self, deployed_files: DeployedFiles) -> None:
+    def check(self, files: DeployedFiles) -> None:
         profile = self._interpreter.profile
         room = firmware.room_for_a_program(profile)
-        if deployed_files.heap_bytes > room:
+        if files.heap_bytes > room:
             raise UserError(
-                f"{deployed_files.record.name} needs {size_text(deployed_files.heap_bytes)} of memory, and "
+                f"{files.record.name} needs {size_text(files.heap_bytes)} of memory, and "
                 f"an {profile.name} has {size_text(room)}. "
                 "Pretrain a smaller model, or use a board with PSRAM."
             )
@@ -186,24 +195,22 @@ class Visit:
     def save_writers_part(self) -> None:
         self._save(self._contents.writers_part(), set(), to_restore=False)
 
-    def stage(self, deployed_files: DeployedFiles, in_use: Collection[str] | None) -> None:
+    def stage(self, files: DeployedFiles, in_use: Collection[str] | None) -> None:
         """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
 
         def turn() -> int:
             return network.join(network.choose_network(None, None, None), self.mac)
 
-        board, contents, files = self._board, self._contents, deployed_files.on_board()
-        changes = (
-            {DEPLOYED: files.pop(DEPLOYED), **deployed_files.learning} if deployed_files.learning else {}
-        )
+        board, contents, by_path = self._board, self._contents, files.on_board()
+        changes = {DEPLOYED: by_path.pop(DEPLOYED), **files.learning} if files.learning else {}
         learned.discard_unused(board, contents.files)
         self._installation = install.Installation(
-            board, contents, self._firmware(turn), self._target.report, files
+            board, contents, self._firmware(turn), self._target.report, by_path
         )
         self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
         self._journal = learned.stage(board, changes) if changes else None
         self._folders = folders_above(
-            [*changes, *[folder_of(deployed_files.record.model) + "/*"] * (not deployed_files.stages)]
+            [*changes, *[folder_of(files.record.model) + "/*"] * (not files.stages)]
         )
 
     def prepare(self) -> None:

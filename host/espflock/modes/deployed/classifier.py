@@ -1,5 +1,6 @@
 """What a board gets of a classifier, and what becomes of the rows and the adapter that it has."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import Any
 
 from espflock.devices.deployment import CLASSIFIER, Deployment
 from espflock.devices.flashing.deployment import DeployedFiles, Visit, folder_of
-from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, Learned, Made
+from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, Changes, Learned, Made
 from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import conversion, deployed
 from espflock.models.classifier.quantised import QuantisedClassifier
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
+from espflock.modes.deployed.update import Update
 
 
 @dataclass(frozen=True)
@@ -24,25 +26,6 @@ class Request:
     path: Path | None = None  # of the adapter; None if it is the bare model's
 
 
-def pull(boards: StoppedBoards, board: StoppedBoard) -> None:
-    """Lets the board finish tuning, and saves its adapter."""
-    rows = board.visit.exercise()
-    if isinstance(rows, str):
-        name = shown(board.visit.mac)
-        boards.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
-    else:
-        board.summary["rows"] = rows
-    about = board.visit.about
-    learned = _learned(board.visit, about)
-    state = _state(about, learned, learned.now)
-    if state and state.changes_the_model:
-        boards.save(board, state.live, about["name"])
-    elif ADAPTER in learned.now and not state:
-        boards.note(
-            f"The adapter on board {shown(board.visit.mac)} is damaged. It tunes another from its rows."
-        )
-
-
 @dataclass(frozen=True)
 class _Next:
     """What a model's folder is to hold."""
@@ -52,100 +35,154 @@ class _Next:
     is_new: bool = True  # its state
 
 
-def files_for(boards: StoppedBoards, board: StoppedBoard, request: Request) -> DeployedFiles:
-    """Saves what the board has learned. Changes nothing.
+class _Folder:
+    """What a board has learned on the classifier that `about` describes."""
 
-    A task's rows lie in one model's folder at a time. Those of other models move here, or are set aside.
-    """
-    visit, summary = board.visit, board.summary
-    if visit.about.get("kind") == CLASSIFIER:
-        pull(boards, board)
-    about = deployed.contents(request.model, None)[0]
-    others = [each for each in visit.classifiers() if each["sha256"] != about["sha256"]]
-    learned = _learned(visit, about)
-    state = _state(about, learned, learned.now)
-    if visit.about.get("sha256") != about["sha256"] and state and state.changes_the_model:
-        summary["copies"].append(str(boards.copy(visit.mac, state.live)))  # it had this model earlier
+    def __init__(self, visit: Visit, about: Mapping[str, Any]) -> None:
+        self.about, self.learned = about, visit.learned_in(folder_of(about["sha256"]), about["sizes"][0])
+        self.counts = self.learned.counts(self.learned.now)  # of rows, by class
 
-    folders = [(each, _learned(visit, each)) for each in others]
-    arriving = [arrival for each, folder in folders for arrival in _arrivals(each, folder, about)]
+    @functools.cached_property
+    def state(self) -> deployed.State | None:
+        return self.state_in(self.learned.now)
+
+    def state_in(self, files: Mapping[str, str]) -> deployed.State | None:
+        try:
+            return deployed.State.read(self.about, self.learned.adapter(files) or b"")
+        except ValueError:
+            return None
+
+    def given(self, files: Mapping[str, str] | None = None) -> int:
+        return sum(self.learned.given(files).values())
+
+    def arrivals_at(self, about: Mapping[str, Any]) -> list[Arrival]:
+        """Its classes whose rows that model can use."""
+        terms, labels = conversion.terms(self.about, about, FRACTION_BITS), self.about["labels"]
+        return [
+            Arrival(self.learned, old, about["labels"].index(labels[old]), terms)
+            for old in self.counts
+            if terms and labels[old] in about["labels"]
+        ]
+
+
+def deploy(update: Update, request: Request) -> dict[str, Any]:
+    """Each board gets the whole model."""
+    boards, about, files = update.boards, deployed.contents(request.model, None)[0], {}
+    for board in boards.open:
+        with boards.attempt(board):
+            if update.may_take_classifier(board, about):
+                own, others = _save_folders(boards, board, about)
+                board.visit.check(new := _files_for(board, own, others, request))
+                files[board] = new
+            else:
+                boards.end([board], "skipped")
+    update.carry_out(files)
+    names = {"inputs": list(about["inputs"]), "labels": list(about["labels"])}
+    return {"model": request.model.sha256, **names, "boards": [board.summary for board in boards.all]}
+
+
+def pull(boards: StoppedBoards, board: StoppedBoard) -> None:
+    """If it runs a classifier: lets it finish tuning, and saves its adapter."""
+    if board.visit.runs_a_classifier:
+        _finish_tuning(boards, board)
+        _save(boards, board, _Folder(board.visit, board.visit.about))
+
+
+def _finish_tuning(boards: StoppedBoards, board: StoppedBoard) -> None:
+    rows = board.visit.exercise()
+    if isinstance(rows, str):
+        name = shown(board.visit.mac)
+        boards.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
+    else:
+        board.summary["rows"] = rows
+
+
+def _save(boards: StoppedBoards, board: StoppedBoard, running: _Folder) -> None:
+    if running.state and running.state.changes_the_model:
+        boards.save(board, running.state.live, board.visit.about["name"])
+    elif ADAPTER in running.learned.now and not running.state:
+        name = shown(board.visit.mac)
+        boards.note(f"The adapter on board {name} is damaged. It tunes another from its rows.")
+
+
+def _save_folders(
+    boards: StoppedBoards, board: StoppedBoard, about: Mapping[str, Any]
+) -> tuple[_Folder, list[_Folder]]:
+    """Saves the adapters that the update may replace. Gives that model's folder, and the other models'."""
+    visit = board.visit
+    if visit.runs_a_classifier:
+        _finish_tuning(boards, board)
+    known = {each["sha256"]: each for each in (*visit.classifiers(), about)}
+    others = {sha256: _Folder(visit, each) for sha256, each in known.items()}
+    running = others[visit.about["sha256"]] if visit.runs_a_classifier else None
+    own = others.pop(about["sha256"])
+    if running:
+        _save(boards, board, running)
+    if own is not running and own.state and own.state.changes_the_model:  # it had this model earlier
+        board.summary["copies"].append(str(boards.copy(visit.mac, own.state.live)))
+    return own, list(others.values())
+
+
+def _files_for(board: StoppedBoard, own: _Folder, others: list[_Folder], request: Request) -> DeployedFiles:
+    """A task's rows lie in one model's folder at a time. Other models' move here, or are set aside."""
+    summary, adapter = board.summary, request.adapter
+    arriving = [arrival for folder in others for arrival in folder.arrivals_at(own.about)]
     moving = sum(each.source.counts(each.source.now)[each.old] for each in arriving)
-    summary["not_carried"] = sum(sum(folder.counts(folder.now).values()) for _, folder in folders) - moving
-    given = sum(learned.given().values()) + sum(each.source.given()[each.old] for each in arriving)
-    if request.adapter and (back := _going_back(visit.mac, about, learned, state, request)):
-        following, then = back, back.state.tuned if back.state else 0
-        summary["set_aside"] = min(max(given - then, 0), sum(learned.counts(learned.now).values()) + moving)
+    summary["not_carried"] = sum(sum(folder.counts.values()) for folder in others) - moving
+    given = own.given() + sum(each.source.given()[each.old] for each in arriving)
+    if following := _going_back(board.visit.mac, own, request):
+        then = following.state.tuned if following.state else 0
+        summary["set_aside"] = min(max(given - then, 0), sum(own.counts.values()) + moving)
         given = then
     else:
-        rows, summary["carried"] = learned.rows_with(arriving, about["room"]), moving
-        if request.adapter:  # it holds until the next row
-            following = _Next(deployed.State(request.adapter, request.adapter, given), rows)
+        rows, summary["carried"] = own.learned.rows_with(arriving, own.about["room"]), moving
+        if adapter:  # it holds until the next row
+            following = _Next(deployed.State(adapter, adapter, given), rows)
         else:
-            following = _Next(
-                state.with_tuned(deployed.UNTUNED) if state and rows else state, rows, bool(rows)
-            )
+            untuned = own.state and own.state.with_tuned(deployed.UNTUNED)
+            following = _Next(untuned if rows else own.state, rows, bool(rows))
 
-    changes: dict[str, bytes | Made | None] = {}
     state = following.state
-    if following.is_new and (learned.now or following.rows):
-        changes |= learned.change({**following.rows, **({ADAPTER: state.file()} if state else {})})
-    for _, folder in folders:
-        if gone := [f"rows{each.old}" for each in arriving if each.source is folder]:
-            changes |= folder.change(dict.fromkeys(gone))
-
     start = state.start if state else None
     about, files = deployed.contents(request.model, start)
     live = state.live.sha256 if state and state.changes_the_model and state.tuned == given else None
-    record = Deployment(about["sha256"], CLASSIFIER, about["name"], live, (visit.mac,))
-    return DeployedFiles(record, about, files, deployed.heap_bytes(request.model, start), {}, changes)
+    record = Deployment(about["sha256"], CLASSIFIER, about["name"], live, (board.visit.mac,))
+    heap_bytes = deployed.heap_bytes(request.model, start)
+    return DeployedFiles(record, about, files, heap_bytes, {}, _changes(own.learned, following, arriving))
 
 
-def _learned(visit: Visit, about: Mapping[str, Any]) -> Learned:
-    return visit.learned_in(folder_of(about["sha256"]), about["sizes"][0])
+def _changes(own: Learned, following: _Next, arriving: Sequence[Arrival]) -> Changes:
+    changes: dict[str, bytes | Made | None] = {}
+    if following.is_new and (own.now or following.rows):
+        adapter = {ADAPTER: following.state.file()} if following.state else {}
+        changes |= own.change({**following.rows, **adapter})
+    for source in dict.fromkeys(each.source for each in arriving):
+        changes |= source.change({f"rows{each.old}": None for each in arriving if each.source is source})
+    return changes
 
 
-def _state(about: Mapping[str, Any], learned: Learned, files: Mapping[str, str]) -> deployed.State | None:
-    try:
-        return deployed.State.read(about, learned.adapter(files) or b"")
-    except ValueError:
+def _going_back(mac: str, own: _Folder, request: Request) -> _Next | None:
+    """The time at which the board had the adapter that is asked for. None if it never had."""
+    adapter, learned, state = request.adapter, own.learned, own.state
+    if not adapter:
         return None
-
-
-def _arrivals(other: Mapping[str, Any], folder: Learned, about: Mapping[str, Any]) -> list[Arrival]:
-    """The other model's classes whose rows this one can use."""
-    if not (terms := conversion.terms(other, about, FRACTION_BITS)):
-        return []
-    labels = {old: other["labels"][old] for old in folder.counts(folder.now)}
-    return [
-        Arrival(folder, old, about["labels"].index(label), terms)
-        for old, label in labels.items()
-        if label in about["labels"]
-    ]
-
-
-def _going_back(
-    mac: str, about: Mapping[str, Any], learned: Learned, state: deployed.State | None, request: Request
-) -> _Next | None:
-    """The time at which the board had that adapter. None if it never had."""
-    assert request.adapter
-    sha256 = request.adapter.sha256
-    with_no_rows = _Next(deployed.State(request.adapter, request.adapter, 0), learned.rows_of({}))
+    sha256 = adapter.sha256
+    with_no_rows = _Next(deployed.State(adapter, adapter, 0), learned.rows_of({}))
     if not request.path:
         return with_no_rows
-    if state and state.live.sha256 == sha256 and state.tuned == sum(learned.given().values()):
+    if state and state.live.sha256 == sha256 and state.tuned == own.given():
         return _Next(state, is_new=False)
-    past = [(_state(about, learned, files), files) for files in learned.earlier()]
+    past = [(own.state_in(files), files) for files in learned.earlier()]
     if (at := _since(past, lambda each: each.live.sha256 == sha256)) is not None:
         then, files = past[at]
         assert then
-        return _Next(then.with_tuned(sum(learned.given(files).values())), learned.rows_of(files))
+        return _Next(then.with_tuned(own.given(files)), learned.rows_of(files))
     # A board tunes on from the result of rounds at once, so it has had that only as its start.
     states = [(state, learned.now), *past]
     at = _since(states, lambda each: each.start.sha256 == sha256)
     if at is not None and at < len(states) - 1:
         files = states[at][1]
-        given = sum(learned.given(files).values())
-        return _Next(deployed.State(request.adapter, request.adapter, given), learned.rows_of(files))
+        return _Next(deployed.State(adapter, adapter, own.given(files)), learned.rows_of(files))
     # The board no longer knows which rows came after it, so none may stay.
     return with_no_rows if at is not None or was_on_board(request.path, mac) else None
 

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from espflock.cluster.connection import open_ports
+from espflock.cluster.where import Where
 from espflock.devices.flashing.deployment import Visit
+from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.flashing.target import Target
 from espflock.devices.names import given_name
 from espflock.devices.ports import port_named
@@ -20,12 +23,6 @@ _SAVED = ("adapter", "adapter_sha256", "adapter_of")
 _COUNTS = ("carried", "not_carried", "set_aside")
 
 
-class Listener(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def step(self, port: str, text: str, share: float | None) -> None: ...
-
-
 @dataclass(eq=False)
 class StoppedBoard:
     port: str
@@ -37,9 +34,9 @@ class StoppedBoard:
 class StoppedBoards:
     """A board that has a `status` takes no further part. Adapters are saved in `folder`."""
 
-    def __init__(self, listener: Listener, folder: Path) -> None:
-        self._listener, self._folder = listener, folder
-        self.note = listener.note
+    def __init__(self, observer: FlashObserver, folder: Path) -> None:
+        self._observer, self._folder = observer, folder
+        self.note = observer.note
         self.all: list[StoppedBoard] = []
 
     @property
@@ -59,7 +56,7 @@ class StoppedBoards:
         for board in members:
             if not board.summary["status"]:
                 board.summary["status"] = status
-                self._listener.step(board.port, status.capitalize(), float(not board.summary["error"]))
+                self._observer.step(board.port, status.capitalize(), float(not board.summary["error"]))
 
     def copy(self, mac: str, adapter: Adapter) -> Path:
         """The file is named by its hash, so nothing that was saved earlier is replaced."""
@@ -75,7 +72,7 @@ class StoppedBoards:
 
     def _greet(self, port: str) -> None:
         def report(step: str, share: float | None = None) -> None:
-            self._listener.step(port, step, share)
+            self._observer.step(port, step, share)
 
         summary: dict[str, Any] = {"port": port, "copies": []}
         summary |= dict.fromkeys(_UNKNOWN + _SAVED) | dict.fromkeys(_COUNTS, 0)
@@ -90,13 +87,14 @@ class StoppedBoards:
 
 
 @contextlib.contextmanager
-def stopping(ports: Sequence[str], listener: Listener, folder: Path) -> Iterator[StoppedBoards]:
+def stopping(where: Where, observer: FlashObserver, folder: Path) -> Iterator[StoppedBoards]:
     """Each board stays stopped to the end, so that none is greeted again while it boots."""
-    boards = StoppedBoards(listener, folder)
-    try:
-        for port in ports:
-            boards._greet(port)
-        yield boards
-    finally:
-        for board in boards.all:
-            board.target.release()
+    boards = StoppedBoards(observer, folder)
+    with open_ports(where, observer) as ports:
+        try:
+            for port in ports:
+                boards._greet(port)
+            yield boards
+        finally:
+            for board in boards.all:
+                board.target.release()

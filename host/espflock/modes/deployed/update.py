@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from espflock.devices.deployment import CLASSIFIER, TEXT
+from espflock.cluster.where import Where
+from espflock.devices.deployment import TEXT
 from espflock.devices.flashing.deployment import DeployedFiles, Visit
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again
@@ -16,19 +17,14 @@ from espflock.modes.deployed.writer import Writer, writers
 
 
 class Update:
-    """With `remembers`, the PC lists the boards as deployed ones, and no other command opens their ports."""
+    """The PC lists real boards as deployed ones, so that no other command opens their ports."""
 
     def __init__(
-        self,
-        boards: StoppedBoards,
-        yes: bool,
-        ask: Callable[[str], bool] | None,
-        remembers: bool,
-        are_named: bool,
+        self, boards: StoppedBoards, where: Where, yes: bool, ask: Callable[[str], bool] | None
     ) -> None:
-        self._boards, self._yes, self._ask, self._remembers = boards, yes, ask, remembers
-        self._are_named, self._greeted = are_named, boards.open
-        if remembers:
+        self.boards, self._greeted, self._yes, self._ask = boards, boards.open, yes, ask
+        self._remembers, self._are_named = not where.sim, bool(where.ports or where.only)
+        if self._remembers:
             known_ports(deployed=True)  # a damaged list must stop the update before it begins
         self.writers = writers(boards.open)
         self._answers: dict[Writer, bool] = {}
@@ -40,7 +36,7 @@ class Update:
     def save(self, writer: Writer) -> bool:
         """Whether its adapter, if it has one, is now on the PC."""
         if writer not in self._saved:
-            self._saved[writer] = writer.pull(self._boards)
+            self._saved[writer] = writer.pull(self.boards)
         return self._saved[writer]
 
     def may_take_writers_part(self, board: StoppedBoard, lead: StoppedBoard) -> bool:
@@ -56,20 +52,20 @@ class Update:
         return self._may_take(board, self.writer_on(board), not is_meant)
 
     def _may_take(self, board: StoppedBoard, broken: Writer | None, ends_a_classifier: bool) -> bool:
-        visit, record = board.visit, board.visit.record
+        visit = board.visit
         if broken:
             if broken not in self._answers:
                 problem = f"It holds a part of the language model {broken.record}, which would stop working."
                 self._answers[broken] = self._agrees(board, f"{problem} Go on?")
             if not self._answers[broken]:
                 return False
-        elif ends_a_classifier and record and record.kind == CLASSIFIER:
-            question = f"It runs the classifier {record}, which would go. Go on?"
+        elif ends_a_classifier and visit.runs_a_classifier:
+            question = f"It runs the classifier {visit.record}, which would go. Go on?"
             if not self._agrees(board, question):
                 return False
-        files = ", ".join(sorted(visit.in_the_way()))
-        question = f"The firmware takes the place of your {files}. Save a copy, then replace?"
-        return not files or self._agrees(board, question)
+        paths = ", ".join(sorted(visit.in_the_way()))
+        question = f"The firmware takes the place of your {paths}. Save a copy, then replace?"
+        return not paths or self._agrees(board, question)
 
     def _agrees(self, board: StoppedBoard, question: str) -> bool:
         if not (self._yes or self._ask):
@@ -77,31 +73,29 @@ class Update:
         return self._yes or bool(self._ask and self._ask(f"{board.target.port.name}: {question}"))
 
     def carry_out(
-        self, files_by_board: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard] = ()
+        self, files: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard] = ()
     ) -> None:
         """Boards switch in this order, so a lead comes last. Those `freed` serve again afterwards."""
-        boards, members = self._boards, list(files_by_board)
+        boards, members = self.boards, list(files)
         for board in members:
             with boards.attempt(board):
                 writer = self.writer_on(board)
                 if writer and not self.save(writer):
                     board.visit.save_writers_part()
-                board.visit.stage(files_by_board[board], writer.files_on(board) if writer else set())
+                board.visit.stage(files[board], writer.files_on(board) if writer else set())
             if board.summary["status"]:
                 boards.end(members, "skipped")
                 return
-        _uninterrupted(lambda: self._switch(files_by_board, freed), boards)
+        _uninterrupted(lambda: self._switch(files, freed), boards)
         for board in (board for board in members if board in boards.open):
             with boards.attempt(board):
-                if files_by_board[board].record.kind != TEXT:
+                if files[board].record.kind != TEXT:
                     _try_out(board)
                 boards.end([board], "deployed")
 
-    def _switch(
-        self, files_by_board: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard]
-    ) -> None:
-        boards, members = self._boards, list(files_by_board)
-        is_one_gadget = any(deployed_files.record.kind == TEXT for deployed_files in files_by_board.values())
+    def _switch(self, files: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard]) -> None:
+        boards, members = self.boards, list(files)
+        is_one_gadget = any(each.record.kind == TEXT for each in files.values())
         for step in (Visit.prepare, Visit.switch):
             for board in (board for board in members if board in boards.open):
                 with boards.attempt(board):
@@ -111,13 +105,11 @@ class Update:
                     return
         for board in (board for board in (*members, *freed) if board in boards.open):
             with boards.attempt(board):
-                board.summary["deployed"] = (
-                    files_by_board[board].record.summary() if board in files_by_board else None
-                )
+                board.summary["deployed"] = files[board].record.summary() if board in files else None
                 board.summary["copies"] += [str(path) for path in board.visit.backups.saved]
                 if self._remembers and (port := find_again(board.target.port)):
-                    update_known(add=[port], deployed=board in files_by_board)
-                board.visit.tidy() if board in files_by_board else board.visit.remove_model()
+                    update_known(add=[port], deployed=board in files)
+                board.visit.tidy() if board in files else board.visit.remove_model()
 
 
 def _succeeds(writer: Writer, lead: StoppedBoard) -> bool:

@@ -40,8 +40,7 @@ class Writer:
 
     def files_on(self, board: StoppedBoard) -> set[str] | None:
         """The stage files that it needs there. None if that is not known."""
-        keys = [key for mac, _, *keys in self._held() if mac == board.visit.mac for key in keys if key]
-        return {STAGES + key for key in keys} if self.lead else None
+        return self.lead.visit.stages_on(board.visit.mac) if self.lead else None
 
     def pull(self, boards: StoppedBoards) -> bool:
         """Saves its adapter. False if a part of that is missing."""

@@ -1,0 +1,165 @@
+"""What each board gets of a language model that is to run with no PC."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from espflock.cluster.links import Radio, Wires
+from espflock.cluster.upload import key_of
+from espflock.devices.deployment import TEXT, Deployment
+from espflock.devices.flashing.deployment import DeployedFiles, Outline
+from espflock.devices.wiring import wiring
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.footprint import Workload
+from espflock.models.tokenizer.board_file import board_file
+from espflock.modes import standalone
+from espflock.modes.deployed import classifier, writer
+from espflock.modes.deployed.stopped import StoppedBoard
+from espflock.modes.deployed.update import Update
+from espflock.modes.opened import Model
+from espflock.modes.pipeline import loading_of
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of
+from espflock.modes.session import choose_context
+from flockcore.frames import address_of
+from flockcore.wire import IDLE_BAUD
+
+_CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
+
+
+def deploy(
+    update: Update,
+    model: Model,
+    adapter: Adapter | None,
+    context: int | None,
+    bare: bool,
+    reopen: Callable[[str], Model],
+) -> dict[str, Any]:
+    """`reopen` gives the model as it was under that hash, from before it was rescaled."""
+    boards, outlines = update.boards, {}
+    if not (adapter or bare):
+        model, adapter = _with_boards_adapter(update, model, reopen)
+    for note in model.notes:
+        boards.note(note)
+    for board in boards.open:
+        with boards.attempt(board):
+            outlines[board] = board.visit.outline()
+    for board in boards.all:
+        if error := board.summary["error"]:
+            raise UserError(f"{board.port}: {error}")
+    members = _lead_first(boards.all)
+    plan = _plan(model, adapter, context, [outlines[board] for board in members])
+    used = [members[shard.board] for shard in plan.shards]
+    for board in used:
+        if board is not members[0] and outlines[board].main != "ours":
+            raise UserError(
+                f"Only the lead runs its owner's program, and the board on {board.port} does not start "
+                f"espflock. Run `espflock flash --port {board.port}`, or leave that board out."
+            )
+    files, summary = _files(model, adapter, plan, members), plan.summary()
+    for board, shard in zip(used, summary["shards"], strict=True):
+        board.summary["holds"] = shard["holds"]
+    _give(update, files, members[0], adapter)
+    spare = [board.port for board in boards.all if board not in used]
+    about = {"model": model.quantised.sha256, "lead": members[0].port, "spare": spare}
+    return about | {"plan": summary, "boards": [board.summary for board in used]}
+
+
+def _with_boards_adapter(
+    update: Update, model: Model, reopen: Callable[[str], Model]
+) -> tuple[Model, Adapter | None]:
+    """Boards that run this model already keep their adapter. The lead's comes first."""
+    lead = update.boards.open and _lead_first(update.boards.open)[0]
+    for each in sorted(update.writers, key=lambda each: lead not in each.members):
+        base = reopen(each.record.model) if model.notes and each.has_adapter else model
+        if each.record.model == base.quantised.sha256:
+            update.save(each)
+            return base, each.adapter_for(base.quantised)
+    return model, None
+
+
+def _lead_first(members: list[StoppedBoard]) -> list[StoppedBoard]:
+    """The one board with a main.py of its owner's leads, or else the first. A ring keeps its order."""
+    owned = [at for at, board in enumerate(members) if board.visit.has_own_main]
+    first = owned[0] if len(owned) == 1 else 0
+    return members[first:] + members[:first]
+
+
+def _give(
+    update: Update, files: dict[StoppedBoard, DeployedFiles], lead: StoppedBoard, adapter: Adapter | None
+) -> None:
+    """To all of them, or to none."""
+    boards = update.boards
+    for board in files:
+        with boards.attempt(board):
+            if update.may_take_writers_part(board, lead):
+                classifier.pull(boards, board)
+            else:
+                boards.end([board], "skipped")
+        if board.summary["status"]:
+            boards.end(list(files), "skipped")
+            return
+    if adapter:
+        writer.keep_copy(adapter)
+    replaced = [each for each in update.writers if files.keys() & each.members]
+    idle = [board for each in replaced for board in each.members if board not in files]
+    update.carry_out(dict(reversed(files.items())), [board for board in idle if not board.visit.has_own_main])
+
+
+def _files(
+    model: Model, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard]
+) -> dict[StoppedBoard, DeployedFiles]:
+    """For the boards that are needed. The first of the `members` leads."""
+    tokenizer, quantised = model.loaded.tokenizer, model.quantised
+    tables = board_file(tokenizer, quantised.shape.vocabulary)
+    macs = tuple(members[shard.board].visit.mac for shard in plan.shards)
+    record = Deployment(quantised.sha256, TEXT, model.loaded.name, adapter.sha256 if adapter else None, macs)
+    files, listed = {}, []
+    by_stage: dict[int, int] = {}
+    for shard, mac in zip(plan.shards, macs, strict=True):
+        address = address_of(bytes.fromhex(mac.replace(":", "")))
+        by_stage |= dict.fromkeys(shard.stages, address)
+        loading = loading_of(quantised, adapter, shard.stages, [])
+        listed.append([address, mac, loading.held])
+        stages = {key_of(file): file for file in loading.files}
+        files[members[shard.board]] = DeployedFiles(record, {}, {}, 0, stages)
+    leading = {
+        "context": plan.workload.context,
+        "in_flight": plan.workload.in_flight,
+        "boards": listed,
+        "owners": [by_stage[stage] for stage in sorted(by_stage)],
+        "tokenizer": key_of(tables),
+        "start": tokenizer.start,
+        "unknown": tokenizer.unknown,
+        "ends": sorted(tokenizer.end_tokens),
+    }
+    lead = dataclasses.replace(files[members[0]], about=leading, files={key_of(tables): tables})
+    return files | {members[0]: lead}
+
+
+def _plan(model: Model, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:
+    if len({board.network for board in boards}) > 1:
+        raise UserError(
+            "These boards differ in key, channel or link. Give --only those of one cluster, "
+            "or run `espflock flash --cluster default` once for all of them."
+        )
+    name, shape, profiles = model.loaded.name, model.quantised.shape, [board.profile for board in boards]
+    wired = boards[0].link == "uart"
+    wires = Wires([(wire.source, wire.target) for wire in wiring(profiles, "ring")], IDLE_BAUD)
+    offers = [
+        dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
+    ]
+    longest = max(len(model.loaded.tokenizer.spelling(token)) for token in range(shape.vocabulary))
+
+    def at(length: int) -> Plan:
+        workload = Workload(length, 1, 1, adapter.rank if adapter else 0, training=False)
+        workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
+        return standalone.plan(name, shape, workload, offers, wires if wired else Radio(profiles), longest)
+
+    *longer, shortest = (choose_context(name, shape, context, default) for default in _CONTEXTS)
+    for length in longer:
+        try:
+            return at(length)
+        except DoesNotFitError:
+            continue
+    return at(shortest)
