@@ -30,6 +30,10 @@ def borrow(name: str, collect: bool = True) -> "Any":
         densely(__import__, name)
     else:
         __import__(name)
+    return forget(name)
+
+
+def forget(name: str) -> "Any":
     package, last = name.rsplit(".", 1)
     delattr(sys.modules[package], last)
     return sys.modules.pop(name)
@@ -50,7 +54,9 @@ def serve() -> None:
     """Makes this board part of its cluster, until Ctrl-C."""
     node = densely(borrow("flock.start").prepare)
     if not node:
-        borrow("flock.rounds").stand_by()
+        from flock.rounds import stand_by
+
+        stand_by()
     # From two depths, since a pointer that start-up has left on the stack can keep a whole module alive.
     node.measure()
     free = node.free

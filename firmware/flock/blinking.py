@@ -7,8 +7,6 @@ from machine import Pin, bitstream
 if False:
     from flock.node import Node
 
-CALLS = ("blink",)
-
 
 def blink(node: "Node", number: int) -> "bool | None":
     """Once, for 0.3 s. False if a program drives that pin, and None if the chip has none such.

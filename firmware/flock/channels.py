@@ -13,8 +13,8 @@ from flockcore import const, frames, messages
 
 if False:
     from collections.abc import Sequence
+    from typing import Any
 
-    from flock.links.radio import Radio
     from flock.node import Node
     from flockcore.frames import Buffer
 
@@ -29,10 +29,10 @@ _HEAP_BYTES = const(2500)
 
 
 class Guide:
-    def __init__(self, node: "Node", radio: "Radio") -> None:
+    def __init__(self, node: "Node", radio: "Any") -> None:
         self.node = node
         self.radio = radio
-        self.channel = radio.home  # where it stays, between its visits to others
+        self.channel: int = radio.home  # where it stays, between its visits to others
         self.fixed_board = b""
         self.silence = _GONE  # in beats
         self.tried = self.count = 0
@@ -104,8 +104,8 @@ class Guide:
     def search(self) -> int:
         """The channel on which the lost fixed board's radio answers, or 0."""
         node, tries = self.node, _TRIES_A_BEAT
-        if self.silence == _GONE:  # a pipeline, which has no calls of its own, has no use for a fixed board
-            tries = not node.beats % _RARELY and not (node.shard and not node.shard.CALLS)
+        if self.silence == _GONE:
+            tries = not node.beats % _RARELY and node.may_follow()
         for _ in range(tries if self.fixed_board and self.silence >= _LOST else 0):
             self.tried = self.tried % _CHANNELS + 1
             if self.ask(self.tried, self.fixed_board):

@@ -18,7 +18,6 @@ if False:
 
     from flock.node import Node
 
-CALLS = ("kernels", "product", "forward", "send", "read", "probe")
 _BATCHES = const(8)
 _TIMING_US = const(150_000)  # after which no batch begins
 _CALL_MS = const(400)  # a call holds up the heartbeats and the console

@@ -1,9 +1,9 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
-import gc
-import sys
+import os
 
-from flock import borrow, stages
+from flock import densely, stages
+from flock.stages import path_of
 from flockcore import const
 
 if False:
@@ -13,94 +13,66 @@ if False:
 
 
 _FEW = const(8)
-_FOR_TEXT = const(("stages.attention", "stages.feedforward", "stages.head", "jobs", "modes.pipeline"))
 
 
-def load(
-    node: "Node",
-    held: "list[list[Any]]",
-    owners: "list[int]",
-    context: int,
-    in_flight: int,
-    streams: int,
-    training: bool,
-    fast: bool,
-    mode: str = "",
-    *settings: object,
-) -> None:
-    """`held` lists each stage's number, its weights' key, and its adapter's key or None."""
+def load(node: "Node", plan: "dict[str, Any]") -> None:
+    """`espflock.cluster.loading` makes the plan, and `flock.modes` says what its worker gets."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
+    stages.roomy = node.roomy
+    by_number = _load_stages(node, plan) if plan["stages"] else {}
+    # Only now, since a small board has no room for a worker beside the loader.
+    module = densely(__import__, "flock.modes." + plan["mode"], None, None, ("Worker",))
+    worker = module.Worker(node, by_number, *_positional(plan))
+    if node.roomy:
+        from flock.pinning import make_room
+
+        node.pause()
+        make_room(node)
+    node.pause()
+    node.measure()  # for the last time until the shard has gone
+    if node.free < 0:
+        raise MemoryError("the shard leaves the radio too little")
+    node.shard = worker
+    node.plan = node.caller[1]
+    node.tokens = node.busy_ms = node.endpoint.resends = 0
+    if node.link:
+        node.link.set_busy(plan["fast_radio"])
+
+
+def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
+    """The plan lists each stage's number, the key of its weights, and that of its adapter or None."""
     is_crowded = len(getattr(node.link, "macs", ())) > _FEW
 
     def pause() -> None:
         node.pause()
         if is_crowded:
-            _forget_neighbours(node.link)
+            node.link.forget_all()
 
-    is_classifier = "rows" in settings
-    # It needs their room, and small objects must fill the gaps before they split what the weights leave.
-    for name in _FOR_TEXT if is_classifier else ():
-        if "flock." + name in sys.modules:
-            borrow("flock." + name)
-            gc.collect()
     pause()
-    files = borrow("flock.storage").files_of(held)
+    files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
     try:
-        loaded = stages.load(files, context, in_flight, streams, training, pause)
+        loaded = stages.load(
+            files, plan["context"], plan["in_flight"], plan["streams"], plan["training"], pause
+        )
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
-        borrow("flock.storage").discard(held)
+        for pair in files:
+            for path in filter(None, pair):
+                os.remove(path)
         raise
-    borrow("flockcore.formats", False)  # which only the loader needed
-    by_number = dict(zip([entry[0] for entry in held], loaded))
-    if 0 in by_number and not is_classifier:
-        __import__("flock.jobs")  # only the lead needs it
-    # Only now, since a small board has no room for a mode beside the loader.
-    if mode:
-        kind = borrow("flock.modes." + mode).Worker
-    else:
-        from flock.modes.pipeline import PipelineWorker
-
-        kind = PipelineWorker
-    shard = kind(node, by_number, owners, in_flight, streams, *settings)
-    if stages.roomy:
-        node.pause()
-        borrow("flock.pinning", False).make_room(node)
-    serve(node, shard, fast)
+    return dict(zip([entry[0] for entry in plan["stages"]], loaded))
 
 
-def _forget_neighbours(radio: "Any") -> None:
-    """Their scattered entries leave few long stretches for weights. Heartbeats bring them back."""
-    radio.macs.clear()
-    radio.senders().clear()
-    while radio.peers:
-        radio.driver.del_peer(radio.peers.pop())
-
-
-def serve(node: "Node", shard: "Any", fast: bool) -> None:
-    node.pause()
-    node.measure()  # for the last time until the shard has gone
-    if node.free < 0:
-        raise MemoryError("the shard leaves the radio too little")
-    node.shard = shard
-    node.plan = node.caller[1]
-    node.tokens = node.busy_ms = node.endpoint.resends = 0
-    if node.link:
-        node.link.set_busy(fast)
-
-
-def positional(plan: "Any", *rest: "Any") -> "Any":
+def _positional(plan: "Any") -> "Any":
     """Until the workers take the plan."""
-    if rest:
-        return (plan,) + rest
     names = (
-        "stages owners context in_flight streams training fast_radio "
+        "owners in_flight streams "
         + {
             "pipeline": "",
-            "experts": "mode",
-            "speculative": "mode table",
-            "tensor": "mode place steps slices context sizes rows heads first_token",
-            "federated": "mode spills trainee " + ("batch decay clip" if "batch" in plan else "stand_ins"),
+            "experts": "",
+            "speculative": "table",
+            "tensor": "place steps slices context sizes rows heads first_token",
+            "federated": "spills trainee " + ("batch decay clip" if "batch" in plan else "stand_ins"),
         }[plan["mode"]]
     )
     return [plan[name] for name in names.split()]

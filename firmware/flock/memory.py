@@ -23,6 +23,10 @@ def spare() -> int:
     return total
 
 
+def has_psram() -> bool:
+    return bool(max(esp32.idf_heap_info(esp32.HEAP_DATA))[0] > _PSRAM_BYTES)
+
+
 def is_starved() -> bool:
     """Frames on their way take some of the reserve, and Python's heap takes far more when it grows."""
     return spare() < -_IN_USE
@@ -36,7 +40,7 @@ def free_bytes() -> int:
     blocks = [area[2] for area in areas]
     free = gc.mem_free() - max(blocks)  # mem_free counts the system's largest block too
     used = gc.mem_alloc()
-    if max(areas)[0] > _PSRAM_BYTES:
+    if has_psram():
         return free + max(areas)[2] // 128 * 125  # the collector's tables take the rest
     while True:
         blocks.sort()

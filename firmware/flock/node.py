@@ -15,8 +15,7 @@ import time
 
 import machine
 
-from flock import stages
-from flock.calls import Calls
+from flock import borrow, forget
 from flock.memory import free_bytes, is_starved
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
@@ -25,7 +24,6 @@ if False:
     from typing import Any
 
     from flock.links.console import Console
-    from flock.modes.pipeline import PipelineWorker
     from flockcore.frames import Buffer
 
     Caller = tuple[int, int, int]  # the host's address, its plan, the call's ticket
@@ -37,20 +35,38 @@ _PAUSE_MS = const(100)  # of a long call, between turns
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
+def _empty(holders: "Any") -> None:
+    for holder in holders:
+        for name in holder.__dict__:
+            setattr(holder, name, None)
+
+
 class Node:
+    """`calls` is a table as in `flock.calls`. A `roomy` board has PSRAM, which its plans may fill."""
+
     if False:
-        learner: Any  # of a deployed board
         pin: object  # keeps an area of the heap
 
-    def __init__(self, about: "dict[str, Any]", mac: bytes, console: "Console", link: "Any") -> None:
+    def __init__(
+        self,
+        about: "dict[str, Any]",
+        mac: bytes,
+        console: "Console",
+        link: "Any",
+        calls: "dict[str, Any]",
+        roomy: bool = False,
+    ) -> None:
         self.about = about
         self.mac = mac
         self.address = frames.address_of(mac)
         self.console = console
         self.link = link  # to other boards; None if it would not start
         self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
-        self.calls = Calls(self)
-        self.shard: PipelineWorker | None = None
+        self.calls = calls
+        self.roomy = roomy
+        self.modules = tuple(sys.modules)  # any that comes later leaves with its plan
+        self.shard: Any = None  # the worker of a plan, as `flock.modes` describes it
+        self.upload: Any = None  # the file that is arriving
         self.plan = 0
         self.caller: Caller = (0, 0, 0)  # of the latest call
         self.host = self.lease = 0  # the id of the host that it serves, and for how many more beats
@@ -81,12 +97,19 @@ class Node:
         gc.collect()
         self.free = free_bytes() - self.margin
 
+    def damaged(self) -> int:
+        return self.console.damaged + (self.link.damaged if self.link else 0)
+
+    def may_follow(self) -> bool:
+        """Whether it may move to the channel of a fixed board."""
+        return not self.shard or getattr(self.shard, "follows_beacons", False)
+
     def beat(self) -> bytearray:
         if not (self.beats % _BEATS_A_COLLECTION or self.shard or self.in_call):
             self.measure()
         self.beats += 1
         values = (self.mac, self.about["boots"], self.beats, self.load, max(self.free, 0), self.tokens)
-        errors = (self.endpoint.resends, self.console.damaged + (self.link.damaged if self.link else 0))
+        errors = (self.endpoint.resends, self.damaged())
         message = messages.pack(
             messages.HEARTBEAT,
             self.plan,
@@ -119,14 +142,11 @@ class Node:
             self.console.send(self.beat())
             if self.link:
                 self.link.greeted(frame, self.relaying)
-        else:
-            if self.host and len(frame) > 18 and frame[17] | frame[18] << 8 == self.host:
+        elif len(frame) >= frames.HEADER + messages.BODY:
+            if self.host and messages.word(frame, frames.HEADER + messages.STAGE) == self.host:
                 self.lease = messages.LEASE_BEATS
-            if (
-                self.host_beats
-                and self.relaying
-                and (self.relaying == 1 or frame[15] | frame[16] << 8 != self.plan)
-            ):
+            is_outside = messages.word(frame, frames.HEADER + messages.PLAN) != self.plan
+            if self.host_beats and self.relaying and (self.relaying == 1 or is_outside):
                 self.console.send(frame)  # which holds the board up for 10 ms, and with it the whole pipeline
 
     def handle(self, source: int, message: bytearray) -> None:
@@ -140,17 +160,53 @@ class Node:
             call = json.loads(bytes(message[messages.BODY :]))
             if call[0] != "describe":  # a call with the id 0 gives the lease back
                 self.host, self.source, self.lease = host, source, host and messages.LEASE_BEATS
-            self.calls.run(call)
+            self.call(*call)
         elif kind == messages.CHUNK:
             # Not after a restart; the call that ends the file then fails.
-            if self.calls.storage and source == self.source:
-                self.calls.storage.write(memoryview(message)[messages.BODY :])
+            if self.upload and source == self.source:
+                self.upload.write(memoryview(message)[messages.BODY :])
         elif self.shard and plan == self.plan:
             self.shard.inbox.append(message)
 
-    def answer(self, caller: "Caller", kind: int, result: object) -> None:
+    def call(self, name: str, *arguments: "Any") -> None:
+        if self.shard and self.caller[1] == self.plan and name in self.shard.CALLS:
+            getattr(self.shard, name)(*arguments)  # which answers when its work is done
+            return
+        function = self.calls.get(name)
+        if not function:
+            raise ValueError("no such call in this plan", name, self.caller[1])
+        if isinstance(function, str):
+            function = getattr(borrow(function), name)
+        self.answer(self.caller, messages.REPLY, function(self, *arguments))
+
+    def release(self) -> None:
+        """Ends the plan, and frees its weights and its code."""
+        shard = self.shard
+        self.shard = self.upload = None
+        if shard:  # a pointer that its work has left on the stack would keep all of it in the heap
+            shard.inbox.clear()
+            try:
+                _empty(getattr(shard, "stages", {}).values())
+                _empty((shard,))
+            except MemoryError:  # which may be why it is released
+                pass
+            shard = None
+        self.plan = 0
+        # No late frame of an older plan is then delivered, even one that came by another relay.
+        for connections in (self.endpoint.senders, self.endpoint.receivers):
+            for peer in list(connections):
+                if peer != self.caller[0]:
+                    del connections[peer]
+        for name in sorted(sys.modules, reverse=True):  # a package after its modules
+            if name not in self.modules and name.split(".")[0] in ("flock", "flockcore"):
+                forget(name)
+        if self.link:
+            self.link.set_busy(False)
+        gc.collect()
+
+    def answer(self, caller: "Caller", kind: int, result: object, cause: int = 0) -> None:
         body = result if isinstance(result, bytes) else json.dumps(result).encode()
-        self.endpoint.send(caller[0], messages.pack(kind, caller[1], caller[2], body))
+        self.endpoint.send(caller[0], messages.pack(kind, caller[1], caller[2], body, cause))
 
     def turn(self) -> bool:
         """False if there was nothing to do."""
@@ -209,12 +265,13 @@ class Node:
         try:
             return self.turn()
         except Exception as error:
-            self.calls.release()
+            self.release()
             text = io.BytesIO()
             sys.print_exception(error, text)
             sys.print_exception(error)
             if self.caller[0]:
-                self.answer(self.caller, messages.ERROR, text.getvalue())
+                cause = messages.NO_MEMORY if isinstance(error, MemoryError) else 0
+                self.answer(self.caller, messages.ERROR, text.getvalue(), cause)
             return True
 
     def run(self) -> None:
@@ -222,11 +279,10 @@ class Node:
         is_dense = False
         while True:
             # Between shards, what stays must lie together, or a small heap has no stretch for the weights.
-            if is_dense != (not (self.shard or stages.roomy)):
+            if is_dense != (not (self.shard or self.roomy)):
                 is_dense = not is_dense
                 gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
-                # A classifier's collections are quick, and its garbage would split the last stretch.
-                if getattr(self.shard, "kind", None) == "rows":
+                if getattr(self.shard, "collects_early", False):
                     gc.threshold(max(self.free // 4, 2048))
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
             if not self.safe_turn():

@@ -5,7 +5,6 @@ import struct
 
 import esp32
 
-from flock import stages
 from flock.memory import spare
 from flockcore import const
 
@@ -48,7 +47,7 @@ def claim(node: "Node") -> None:
     """
     block, used, free = sizes()
     size = min(block, spare() - _SLACK)
-    if stages.roomy or size * 125 // 128 < used + free:  # PSRAM is taken before the memory that Wi-Fi needs
+    if node.roomy or size * 125 // 128 < used + free:  # PSRAM is taken before the memory that Wi-Fi needs
         return
     node.pin = pin(size)
     node.margin = _MARGIN if node.pin and size < block else 0

@@ -14,7 +14,6 @@ import espnow
 import network
 
 from flock.links.cipher import passes_check
-from flock.links.radio import Radio
 from flockcore import const, frames
 
 if False:
@@ -22,7 +21,6 @@ if False:
 
     from flock.node import Node
 
-CALLS = ("limit",)
 _PATH = const("/espflock/power.json")
 _VERSION = const(1)
 _LEVELS = const((20, 15, 11, 8.5, 5))  # dBm
@@ -65,7 +63,8 @@ def lower(power: float) -> "list[float]":
     return [level for level in _LEVELS if level < power]
 
 
-def switch_on(key: bytes, channel: int, power: float) -> Radio:
+def switch_on(channel: int, power: float) -> "tuple[Any, Any]":
+    """Gives the station, and ESP-NOW's driver."""
     if not passes_check():
         raise RuntimeError("the cipher gave a wrong answer")
     # Wi-Fi keeps its state through a soft reset.
@@ -81,12 +80,10 @@ def switch_on(key: bytes, channel: int, power: float) -> Radio:
     driver.active(False)
     driver.config(rxbuf=_RING_BYTES)
     driver.active(True)
-    radio = Radio(station, driver, key)
-    radio.home = channel
-    return radio
+    return station, driver
 
 
-def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:
+def start(about: "dict[str, Any]", settings: "dict[str, Any]", make_radio: "Any") -> "Any":
     """A chip reports a brown-out as a power-on. The evidence is a mark that the last start left on flash."""
     state = read()
     wait = settings["turn"] % _TURNS * _TURN_MS
@@ -106,7 +103,8 @@ def start(about: "dict[str, Any]", settings: "dict[str, Any]") -> Radio:
     state["start"] = True
     try:
         write(state)
-        radio = switch_on(unhexlify(settings["key"]), settings["channel"], state["power"])
+        station, driver = switch_on(settings["channel"], state["power"])
+        radio = make_radio(station, driver, unhexlify(settings["key"]), settings["channel"])
         # The longest frames, at the slowest rate, draw the most. They are for no other board.
         address = frames.address_of(radio.cipher.mac)
         frame = frames.build(frames.CAST, address, address, bytes(frames.MAX_FRAME - frames.HEADER))

@@ -4,11 +4,6 @@
 
 Its `poll` also gives the node a turn, so it reads the console and ESP-NOW. The node answers only the calls
 of a round: none restarts the board, loads another model, or reads a row.
-
-For flock.modes, `node.about["deployed"]` has the base's hash as `model`, the adapter's `rank`, and the
-`rows` of each class. `node.learner` is the `Learner` over those rows. Its network holds the owner's adapter
-between turns, and `node.learner.adopt(masters)` replaces that for good. `node.learner.start()` gives the
-masters that its own tuning starts from.
 """
 
 # ruff: noqa: E402
@@ -32,62 +27,69 @@ with open("/espflock/settings.json") as file:
 del file
 
 from flock import calls
+from flock.links.console import Console
 from flock.memory import free_bytes
-from flock.stages import projection
-from flockcore import const, messages
+from flock.node import Node
+from flockcore import const
+from flockcore.adapters import RANK, masters_of
 
 if False:
     from typing import Any
 
-    from flockcore.formats import Buffer
-
 _SLICE_MS = const(4)
 
-# These serve language models, and an ESP32-C3 needs their heap.
-calls.Calls.load = calls.Calls.adapter = calls.Calls.run_other = None  # type: ignore[assignment, method-assign]
-projection.norm_backward = projection.Learner.__init__ = None  # type: ignore[assignment, method-assign]
 
+class _Node(Node):
+    """A round's trainee works with its `learner`, whose network holds the owner's adapter between turns.
 
-class Calls(calls.Calls):
-    CALLS = ("describe", "release", "load", "statistics", "neighbours", "seek")
+    `about["deployed"]` has the base's hash as `model`, the adapter's `rank`, and the `rows` of each class.
+    """
 
-    def run_other(self, name: str, arguments: "list[Any]") -> None:
-        if name != "probe":  # which finds the speed of wires
-            raise ValueError("no such call", name)
-        node = self.node
-        node.answer(node.caller, messages.REPLY, borrow("flock.checkup").probe(node, *arguments))
-
-    def seek(self, *channels: int) -> int:
-        link = self.node.link
-        return int(link.held_on) if is_owned(link.station) else super().seek(*channels)
+    def __init__(self, model: "Any", about: "dict[str, Any]", mac: bytes, link: "Any") -> None:
+        allowed = {name: calls.CALLS[name] for name in ("release", "statistics", "neighbours", "probe")}
+        allowed.update(describe=_Node.describe, seek=_Node.seek, load=_Node.load_round)
+        super().__init__(about, mac, Console(), link, allowed)
+        self.model = model
+        self.learner = model._learner
 
     def describe(self) -> "dict[str, Any]":
-        node = self.node
         gc.collect()
-        node.about["capacity"] = free_bytes()
-        node.about["deployed"]["rows"] = node.learner.rows.counts
-        return node.about
+        self.about["capacity"] = free_bytes()
+        self.about["deployed"]["rows"] = self.learner.rows.counts
+        return self.about
 
-    def load(self, *plan: "Any") -> None:
-        held, owners, _, in_flight, streams, _, fast, *mode = borrow("flock.loading").positional(*plan)
-        if held or mode[:1] != ["federated"]:
+    def seek(self, *channels: int) -> int:
+        return int(self.link.held_on) if is_owned(self.link.station) else calls.seek(self, *channels)
+
+    def load_round(self, plan: "dict[str, Any]") -> None:
+        if plan["stages"] or plan["mode"] != "federated":
             raise ValueError("a deployed board only takes part in rounds")
-        self.release()
-        shard = borrow("flock.modes.federated").Worker
-        self.node.learner.interrupt()
-        serving = shard(self.node, {}, owners, in_flight, streams, *mode[1:])
-        borrow("flock.loading").serve(self.node, serving, fast)
+        self.model._interrupt()
+        calls.load(self, plan)
+
+    def starts(self) -> "list[memoryview]":
+        """The masters that the board's own tuning starts from. They hold only until the next `poll`."""
+        model = self.model
+        model._interrupt()
+        model._learned.read_adapter(model._spare, 1)
+        return [masters_of(blob) for blob in model._spare]
+
+    def adopt(self, masters: "list[memoryview]") -> None:
+        """Replaces the owner's adapter, as a change that `undo` takes back. The board tunes on from it."""
+        model = self.model
+        model._interrupt()
+        for spare, live, values in zip(model._spare, model._blobs, masters):
+            spare[:] = live
+            masters_of(spare)[:] = values
+        sensor._history().begin(model._learned)
+        model._write(0, model._spare)
 
 
 class Model(sensor.Model):
-    if False:
-        _node: Any
-
     def __init__(self) -> None:
         super().__init__()
-        self._guest: Any = None
-        densely(borrow("flock.opening").join, self, sensor.KERNELS, Calls)
-        self._node.learner.start = self._start
+        join = borrow("flock.deployed.join").join
+        self._node, self._guest = densely(join, lambda *rest: _Node(self, *rest), self._blobs[0][RANK])
 
     def poll(self) -> bool:
         """Call it at least every 200 ms. True while there is more to do at once."""
@@ -104,21 +106,8 @@ class Model(sensor.Model):
 
     def _interrupt(self) -> None:
         self._tuning = None
-        for stage in self._network.stages:
+        for stage in self._learner.network.stages:
             stage.terms = 0
-
-    def _start(self) -> "list[memoryview]":
-        """They lie in the spare adapter, so they hold only until the next `poll`."""
-        self._interrupt()
-        self._read(self._spare, 1)
-        return [memoryview(blob)[8:-4] for blob in self._spare]
-
-    def _adopt(self, masters: "list[Buffer]") -> None:
-        """For each stage, its blob without the header and the checksum. The board tunes on from them."""
-        for spare, live, values in zip(self._spare, self._blobs, masters):
-            spare[:] = live
-            memoryview(spare)[8:-4] = values
-        self._begin_with_spare(0)
 
 
 def stand_by() -> None:

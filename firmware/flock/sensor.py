@@ -12,81 +12,59 @@ The adapter is always made anew from one start and all the stored rows, so the o
 arrive does not matter, and tuning that a power cut ended is simply done again. See docs/sensors.md.
 """
 
-import json
 import math
-import struct
 import time
+from array import array
 
 from flock import borrow, densely
+from flock.deployed.learned import adapter_file, replace
 from flockcore import const
-
-try:
-    KERNELS = borrow("flock.tier").choose()
-except MemoryError:
-    raise MemoryError("no room for the kernels: import flock before Wi-Fi starts, and press RESET") from None
-
-from flock.learned import replace
-from flock.stages.projection import seal
+from flockcore.adapters import masters_of
 
 if False:
-    from array import array
     from collections.abc import Iterator, Sequence
     from typing import Any
 
-    from flock.learned import Store
-    from flock.learner import Learner, Network
-
-_FOLDER = const("/espflock/model/")
-_STATE_BYTES = const(12)
 _REACH = const(0x40000)  # of a shifted value from its offset
 _SLICE_MS = const(4)
 _BREAK_MS = const(10000)  # with no call of `learn`, which ends a lesson
 
 
-def _about() -> "Any":
-    try:
-        with open(_FOLDER + "model.json") as file:
-            return json.load(file)
-    except OSError:
-        raise OSError("no model is on this board; run `espflock deploy MODEL`") from None
+def _load() -> "Any":
+    return borrow("flock.deployed.load")
+
+
+def _history() -> "Any":
+    return borrow("flock.deployed.history")
 
 
 class Model:
     """`labels` names the classes, and `sha256` is the hash of the base model."""
 
-    if False:
-        labels: list[str]
-        sha256: str
-        _inputs: int
-        _scaling: Any
-        _recipe: list[int]
-        _starts: list[str]  # the files of the adapter that it was deployed with
-        _network: Network
-        _store: Store
-        _learner: Learner
-        _path: str
-        _single: array[float]
-        _blobs: list[bytearray]
-        _spare: list[bytearray]  # the adapter that is being tuned
-        # For `predict` and for `learn`: the windows, and the samples that only the other has had since.
-        _features: list[Any]  # empty for a model of rows
-        _missed: list[int]
-
     def __init__(self) -> None:
-        if KERNELS["failed_kernels"]:
-            raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
+        _history().finish()  # an update, which may change the model itself
+        load = _load()
+        about, self._features, self._learner = densely(load.load)
+        self.labels: list[str] = about["labels"]
+        self.sha256: str = about["sha256"]
+        self._inputs, self._scaling, self._recipe = about["inputs"], about["scaling"], about["recipe"]
+        self._starts = [each[1] for each in about["stages"]]  # the adapter that it was deployed with
+        self._learned = self._learner.rows
+        self._single = array("f", (0,))
+        self._blobs = [stage.blobs[0] for stage in self._learner.network.stages]
+        self._spare = list(map(bytearray, self._blobs))  # the adapter that is being tuned
+        self._missed = [0, 0]  # for `predict` and for `learn`: the samples that only the other has had since
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
         self._learning = self._seen = -1
-        borrow("flock.history").finish()  # an update, which may change the model itself
-        densely(borrow("flock.opening").load, self, _about())
+        self._restore(load)
 
     def predict(self, sample: "Sequence[float]") -> "tuple[str | None, float]":
         """A label, and a confidence from 0 to 1. A raw sample that ends no window gives (None, 0.0)."""
         self._refresh()
         if not self._take(sample, 0):
             return None, 0.0
-        network = self._network
+        network = self._learner.network
         network.score(0)
         return self.labels[network.top], min(network.scratch.scores[network.top] / 0x20000000, 1.0)
 
@@ -98,15 +76,15 @@ class Model:
         if index != self._learning:
             self._learning, self._missed[1] = index, 2
         self._refresh()
-        store = self._store
-        if not 0 <= time.ticks_diff(time.ticks_ms(), store.taught_at) < _BREAK_MS:
-            store.lesson = 0
+        learned = self._learned
+        if not 0 <= time.ticks_diff(time.ticks_ms(), learned.taught_at) < _BREAK_MS:
+            learned.lesson = 0
         is_row = self._take(sample, 1)
         if is_row:
-            if not store.lesson or index not in store.kept:
-                borrow("flock.history").keep(store, index)
-            store.add(index, self._learner.values)
-        store.taught_at = time.ticks_ms()
+            if not learned.lesson or index not in learned.kept:
+                _history().keep(learned, index)
+            learned.add(index, self._learner.values)
+        learned.taught_at = time.ticks_ms()
         return is_row
 
     def pause(self) -> None:
@@ -115,12 +93,12 @@ class Model:
 
     def inputs(self) -> "list[str]":
         """The names of a sample's values, in their order."""
-        return list(_about()["inputs"])
+        return list(_load().description()["inputs"])
 
     def rows(self) -> "dict[str, int]":
         """How many are stored, by label."""
         self._refresh()
-        return dict(zip(self.labels, self._store.counts))
+        return dict(zip(self.labels, self._learned.counts))
 
     def poll(self) -> bool:
         """Tunes for a few milliseconds. True while there is more to do."""
@@ -128,8 +106,8 @@ class Model:
 
     def save(self) -> None:
         """Returns once `predict` and the flash have an adapter that is tuned on every row. Ends a lesson."""
-        self._store.lesson = 0
-        if self._tuning_for != sum(self._store.given):
+        self._learned.lesson = 0
+        if self._tuning_for != sum(self._learned.given):
             self._tuning = None
         while self._tune(_SLICE_MS):
             pass
@@ -137,18 +115,29 @@ class Model:
     def undo(self) -> bool:
         """Takes back the latest lesson, with its rows, or whatever else came last. False if nothing did."""
         self._refresh()
-        return bool(borrow("flock.history").undo(self._store))
+        return bool(_history().undo(self._learned))
 
     def reset(self) -> None:
         """Back to the base model: drops every row and the adapter."""
         self._refresh()
         self._tuning = None
-        borrow("flock.opening").reset(self)
+        _load().read_base(self._spare, self._starts, self._learner.network)
+        _history().reset(self._learned, adapter_file(0, self._spare, self._spare))
 
     def _refresh(self) -> None:
         """Another model, or a step back, may have changed the files."""
-        if self._seen != self._store.changes:
-            borrow("flock.opening").restore(self)
+        if self._seen != self._learned.changes:
+            _history().finish()
+            self._restore(_load())
+
+    def _restore(self, load: "Any") -> None:
+        self._tuning = None
+        tuned = load.restore(self._learned, self._blobs)
+        if tuned is None:
+            load.read_deployed(self._spare, self._starts)
+            self._write(0, self._spare)
+        else:
+            self._tuned, self._seen = tuned, self._learned.changes
 
     def _take(self, sample: "Sequence[float]", use: int) -> bool:
         """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
@@ -162,7 +151,7 @@ class Model:
             sample = self._features[use].add(sample)
             if sample is None:
                 return False
-        row, single = self._network.row, self._single
+        row, single = self._learner.network.row, self._single
         shifts, offsets, factors = self._scaling
         for index, value in enumerate(sample):
             single[0] = value
@@ -178,10 +167,10 @@ class Model:
         """With a negative slice, to the end of a batch."""
         self._refresh()
         if not self._tuning:
-            self._tuning_for = sum(self._store.given)
+            self._tuning_for = sum(self._learned.given)
             if self._tuning_for == self._tuned:
                 return False
-            self._read(self._spare, 1)
+            self._learned.read_adapter(self._spare, 1)
             self._tuning = self._batches()
         tuning, self._tuning = self._tuning, None  # after an error, it begins again
         started = time.ticks_ms()
@@ -193,16 +182,16 @@ class Model:
                     return True
         finally:
             self._swap()
-        starts = [bytearray(blob) for blob in self._blobs]
-        self._read(starts, 1)
+        starts = list(map(bytearray, self._blobs))
+        self._learned.read_adapter(starts, 1)
         for blob, start in zip(self._spare, starts):
-            self._learner.shrink(memoryview(blob)[8:-4], memoryview(start)[8:-4])
+            self._learner.shrink(masters_of(blob), masters_of(start))
         self._write(self._tuning_for, starts)
-        return self._tuned != sum(self._store.given)
+        return self._tuned != sum(self._learned.given)
 
     def _batches(self) -> "Iterator[bool]":
         """After each row, yields whether that was the end of a batch."""
-        network = self._network
+        network = self._learner.network
         seed, count, rate = self._recipe
         for stage in network.stages:
             stage.terms = 0
@@ -220,28 +209,9 @@ class Model:
             live[:] = spare
             spare[:] = aside
 
-    def _read(self, blobs: "list[bytearray]", which: int) -> None:
-        """Of the two adapters in the file: 0 is in use, and 1 is where tuning starts."""
-        with open(self._path, "rb") as file:
-            file.seek(_STATE_BYTES + which * sum(map(len, blobs)))
-            for blob in blobs:
-                file.readinto(blob)
-
-    def _state(self, tuned: int, starts: "list[bytearray]") -> "list[Any]":
-        """The file, with the spare adapter as the one in use."""
-        for blob in self._spare:
-            seal(blob)
-        return [struct.pack("<4sii", b"FLT\x01", 0, tuned)] + self._spare + starts
-
     def _write(self, tuned: int, starts: "list[bytearray]") -> None:
         """The spare adapter goes to flash, and only then into use."""
-        self._store.changes += 1
-        replace(self._path, self._state(tuned, starts))
+        self._learned.changes += 1
+        replace(self._learned.adapter_path, adapter_file(tuned, self._spare, starts))
         self._swap()
-        self._tuned, self._seen = tuned, self._store.changes
-
-    def _begin_with_spare(self, tuned: int) -> None:
-        """A change of its own, for `undo`."""
-        self._tuning = None
-        borrow("flock.history").begin(self._store)
-        self._write(tuned, self._spare)
+        self._tuned, self._seen = tuned, self._learned.changes

@@ -1,7 +1,6 @@
 """Start-up. Its order matters: kernels need executable RAM before Wi-Fi takes it, and Wi-Fi needs
 its heap before the weights take it."""
 
-import gc
 import json
 import os
 import sys
@@ -11,9 +10,10 @@ import machine
 import network
 from flashbdev import bdev
 
-from flock import borrow, stages
+from flock import borrow, densely
+from flock.calls import CALLS
 from flock.links.console import Console
-from flock.memory import free_bytes
+from flock.memory import has_psram
 from flock.node import Node
 from flockcore import const
 from flockcore.frames import address_of
@@ -24,8 +24,7 @@ if False:
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
 _DEPLOYED = const("/espflock/model/model.json")
-_BORROWED = const(("flock.loading", "flock.storage", "flock.stages.loader", "flockcore.formats"))
-_PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
+_IN_EVERY_PLAN = const(("flock.storage", "flock.loading", "flock.stages.loader"))
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
 
@@ -46,7 +45,9 @@ def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) 
         from flock.links.wires import Wires
 
         return Wires(address_of(mac), settings["uarts"])
-    return borrow("flock.power").start(about, settings)
+    from flock.links.radio import Radio
+
+    return borrow("flock.power").start(about, settings, Radio)
 
 
 def introduce() -> "tuple[dict[str, Any], dict[str, Any]]":
@@ -77,7 +78,8 @@ def deployment() -> "dict[str, Any]":
             about: dict[str, Any] = json.load(file)
     except OSError:
         return {}
-    about.setdefault("deployed", {"model": about["sha256"]})  # the record, which the first release lacked
+    # The first release lacked this record.
+    about.setdefault("deployed", {"model": about["sha256"], "kind": about["kind"]})
     return about
 
 
@@ -95,12 +97,7 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     if deployed:
         about["deployed"] = deployed["deployed"]
     about["filesystem"] = bdev.info()[3]  # os.statvfs would follow every file's blocks
-    __import__("flock.modes.pipeline")
     about.update(borrow("flock.tier").choose())
-    gc.collect()
-    for name in ("flock.stages.attention", "flock.stages.feedforward"):
-        __import__(name)
-    stages.roomy = free_bytes() > _PSRAM_BYTES
     link = None
     mac = machine.unique_id()
     try:
@@ -108,10 +105,14 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
         link = None if is_alone else start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
-    node = kind(about, mac, Console(), link)
+    node = kind(about, mac, Console(), link, CALLS, has_psram())
     if kind is Node or "power" in about:  # an owner's program on wires may want the rest for its own Wi-Fi
-        borrow("flock.pinning").claim(node)
+        from flock.pinning import claim
+
+        claim(node)
     # A module's names stay in the heap for good, so the capacity must count them.
-    for name in _BORROWED:
-        borrow(name)
+    for name in _IN_EVERY_PLAN:
+        node.release()
+        densely(__import__, name)
+    node.release()
     return node

@@ -18,8 +18,10 @@ import machine
 import network
 
 from flock import borrow, densely
+from flock.deployed import FOLDER
 from flock.jobs import Text
 from flock.node import Node
+from flock.vocabulary import Vocabulary
 from flockcore import const, frames, messages
 
 if False:
@@ -27,8 +29,6 @@ if False:
     from typing import Any
 
     from flockcore.frames import Buffer
-
-borrow("flock.tier").choose()  # now, since Wi-Fi may take the memory that kernels need
 
 _VERSION = const(1)
 _OWN = const(0)  # the address of a caller that is this board
@@ -45,16 +45,19 @@ def _whole(name: str, value: "Any") -> int:
 
 
 class _Lead(Node):
-    if False:
-        boots: dict[int, int]  # of each other board of the plan, by address; 0 until it is heard
-        loading: list[int]
-        trouble: str
+    def __init__(self, *settings: "Any") -> None:
+        super().__init__(*settings)
+        self.boots: dict[int, int] = {}  # of each other board of the plan, by address; 0 until it is heard
+        self.loading: list[int] = []
+        self.trouble = ""  # why the plan must begin again
+        self.has_failed = False  # by an error on a board
 
     def route(self, frame: "Buffer", from_host: bool) -> None:
         source = frames.field(frame, frames.SOURCE)
-        is_cast = frames.type_of(frame) == frames.CAST and len(frame) > frames.HEADER + messages.BODY + 10
+        start, layout = frames.HEADER + messages.BODY, messages.HEARTBEAT_LAYOUT
+        is_cast = frames.type_of(frame) == frames.CAST and len(frame) == start + struct.calcsize(layout)
         if is_cast and source in self.boots and frame[frames.HEADER] == messages.HEARTBEAT:
-            boots = struct.unpack_from("<I", frame, frames.HEADER + messages.BODY + 6)[0]
+            boots = struct.unpack_from(layout, frame, start)[1]
             if 0 < self.boots[source] < boots:
                 self.trouble = "restart"
             self.boots[source] = max(self.boots[source], boots)  # a lower count is a recording
@@ -65,13 +68,14 @@ class _Lead(Node):
         if kind not in (messages.REPLY, messages.ERROR):
             super().handle(source, message)
         elif plan == self.plan and kind == messages.ERROR:
+            self.has_failed = True
             self.trouble = bytes(message[messages.BODY :]).decode()
         elif plan == self.plan and source in self.loading:
             self.loading.remove(source)
 
-    def answer(self, caller: "tuple[int, int, int]", kind: int, result: object) -> None:
+    def answer(self, caller: "tuple[int, int, int]", kind: int, result: object, cause: int = 0) -> None:
         if caller[0] != _OWN:
-            super().answer(caller, kind, result)
+            super().answer(caller, kind, result, cause)
 
 
 class Model:
@@ -96,8 +100,7 @@ class Model:
             raise OSError("the link did not start: " + node.about["link_error"])
         node.about["capacity"] = 0
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
-        node.loading, node.trouble = [], ""
-        self._vocabulary = borrow("flock.vocabulary").Vocabulary("/espflock/model/" + plan["tokenizer"])
+        self._vocabulary = Vocabulary(FOLDER + plan["tokenizer"])
         self._patience = patience
         self.context: int = plan["context"]
 
@@ -153,7 +156,7 @@ class Model:
         moved_at = time.ticks_ms()
         while True:
             if node.trouble or not node.shard or time.ticks_diff(time.ticks_ms(), moved_at) > _STALL_MS:
-                errors += "Traceback" in node.trouble
+                errors += node.has_failed
                 if errors == _ERRORS:
                     raise OSError("a board fails; run `espflock deploy` again\n" + node.trouble)
                 job = None
@@ -182,27 +185,31 @@ class Model:
             if not self._node.turn():
                 machine.idle()
         except BaseException:  # also Ctrl-C. The work is half done, so the next text begins with a new plan.
-            self._node.calls.release()
+            self._node.release()
             raise
+
+    def _part_of(self, board: "list[Any]") -> "dict[str, Any]":
+        """As `espflock.cluster.loading` would send it."""
+        part = {key: self._plan[key] for key in ("owners", "context", "in_flight")}
+        return dict(part, mode="pipeline", stages=board[2], streams=1, training=False, fast_radio=True)
 
     def _gather(self) -> None:
         """Returns once every board serves a new plan, or with new trouble."""
         node, plan = self._node, self._plan
-        node.trouble = ""
+        node.trouble, node.has_failed = "", False
         node.caller = (_OWN, (node.plan or struct.unpack("<H", os.urandom(2))[0]) % 0xFFFF + 1, 0)
-        settings = [plan["owners"], self.context, plan["in_flight"], 1, False, True]
-        node.calls.load(plan["boards"][0][2], *settings)
+        node.call("load", self._part_of(plan["boards"][0]))
         node.loading = list(node.boots)
         unasked, waited_ms = plan["boards"][1:], 0
         while node.loading and not node.trouble:
             started = time.ticks_ms()
             for board in [board for board in unasked if node.boots[board[0]]]:
                 unasked.remove(board)
-                call = json.dumps(["load", board[2]] + settings).encode()
+                call = json.dumps(["load", self._part_of(board)]).encode()
                 node.endpoint.send(board[0], messages.pack(messages.CALL, node.plan, 0, call))
             self._turn()
             waited_ms += time.ticks_diff(time.ticks_ms(), started)
             if self._patience is not None and waited_ms > 1000 * self._patience:
-                node.calls.release()
+                node.release()
                 missing = [board[1] for board in plan["boards"] if board[0] in node.loading]
                 raise OSError("no answer from " + ", ".join(missing))

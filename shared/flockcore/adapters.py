@@ -8,7 +8,8 @@ from binascii import crc32
 
 from flockcore import const
 
-_HEADER_BYTES = const(8)
+RANK = 6  # offsets in a blob
+ADAPTER_START = 8
 _CRC_OF_SEALED_DATA = const(0x2144DF1C)
 
 # The gradient's squared length so far and its exponent, and then the fields that have offsets below.
@@ -21,7 +22,7 @@ MEASURES = 11  # 1 to measure importance
 
 
 def masters_of(blob: "bytes | bytearray") -> memoryview:
-    return memoryview(blob)[_HEADER_BYTES:-4]
+    return memoryview(blob)[ADAPTER_START:-4]
 
 
 def seal(blob: bytearray) -> bytearray:

@@ -7,7 +7,8 @@ import struct
 from binascii import crc32
 
 from flockcore import const
-from flockcore.adapters import is_sealed
+from flockcore.adapters import ADAPTER_START as ADAPTER_START
+from flockcore.adapters import RANK, is_sealed
 
 if False:
     from collections.abc import Callable, Sequence
@@ -27,7 +28,6 @@ KINDS = ("embedding", "attention", "feedforward", "head", "dense")
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
-ADAPTER_START = const(8)
 STAGE_MAGIC = b"FLKS\x01"  # with the version
 HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` in order
 
@@ -56,7 +56,7 @@ def adapter_header(kind: str, rank: int, omitted: int = 0) -> bytes:
 
 def rank_and_omitted(blob: "bytes | bytearray") -> "tuple[int, int]":
     """From the header alone, which is not checked."""
-    return (blob[6], blob[7]) if len(blob) >= ADAPTER_START else (0, 0)
+    return (blob[RANK], blob[RANK + 1]) if len(blob) >= ADAPTER_START else (0, 0)
 
 
 def adapter_bytes(shapes: "Shapes", rank: int, omitted: int = 0) -> int:

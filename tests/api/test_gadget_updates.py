@@ -69,11 +69,11 @@ def test_undo_takes_back_each_lesson_and_a_reset_and_open_models_agree():
         later = tuned_on(SOURCE, [*GOOD, BAD[0]], [*LABELS, 1])
         assert after(lesson(BAD[:1], [1]) + "model.save()") == state([1, 2, 2], later)
         # With no `save`, a break ends a lesson.
-        pause = "import time\nmodel._store.taught_at = time.ticks_add(time.ticks_ms(), -10_000)\n"
+        pause = "import time\nmodel._learned.taught_at = time.ticks_add(time.ticks_ms(), -10_000)\n"
         assert after(lesson(BAD[:1], [0]) + pause + lesson(BAD, [2] * 3) + "model.undo()")[0] == [2, 2, 2]
         assert after("while model.undo():\n pass") == state([0, 0, 0], None)
 
-        board.evaluate(f"for _ in range(40):\n {lesson(BAD[:1], [0])} model._store.lesson = 0", "None")
+        board.evaluate(f"for _ in range(40):\n {lesson(BAD[:1], [0])} model._learned.lesson = 0", "None")
         copies = [path for path in board.listing().files if "/past/" in path]
         assert 60 <= len(copies) <= 66
 
@@ -139,7 +139,8 @@ def test_the_result_of_rounds_can_be_deployed_with_the_rows_that_it_was_made_fro
     SOURCE.save("first")
     (result := random_adapter(quantise_classifier(SOURCE), 4, 0)).save("result")
     adopt = "".join(f"model._spare[{at}][:] = {result.blob(at)}\n" for at in range(2))
-    adopt += "model._begin_with_spare(0)\nmodel.save()\n"
+    adopt += "from flock.deployed import history\nhistory.begin(model._learned)\n"
+    adopt += "model._write(0, model._spare)\nmodel.save()\n"
     with boards_with("esp32-c3", OWN, stored=deployed_files(SOURCE)) as boards:
         look(boards.ports[0], lesson(GOOD, LABELS) + adopt + lesson(BAD, [0] * 3))
         assert deploy("first", boards.ports, adapter="result")[0]["set_aside"] == 3

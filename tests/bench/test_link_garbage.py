@@ -71,7 +71,8 @@ def garbage(link, vector_bytes, settling=32, measured=320):
     owners = [frames.address_of(macs[stage & 1]) for stage in range(settling + measured + 8)]
     nodes = []
     for side in (0, 1):
-        node = Node({}, macs[side], Idle(), link(macs[side], macs[1 - side], rings[side], rings[1 - side]))
+        own = link(macs[side], macs[1 - side], rings[side], rings[1 - side])
+        node = Node({}, macs[side], Idle(), own, {})
         stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
         node.shard = PipelineWorker(node, stages, owners, 1, 1)
         nodes.append(node)

@@ -134,13 +134,13 @@ def test_frames_on_their_way_are_not_taken_for_a_starved_radio():
 
 
 FULL_HEAP = """
-import gc
-from flock.calls import Calls
+import gc, sys
+sys.modules["esp32"] = object
+from flock.node import Node
 class Thing:
-    link = None
-    senders = receivers = {}
-node, shard, stage = Thing(), Thing(), Thing()
-node.endpoint, node.shard, node.plan, calls = node, shard, 1, Calls(node)
+    pass
+node, shard, stage = Node({}, bytes(6), None, None, {}), Thing(), Thing()
+node.shard, node.plan = shard, 1
 stage.weights, shard.stages, shard.inbox = None, {0: stage}, []
 for size in (4096, 64, 0):
     try:
@@ -149,7 +149,7 @@ for size in (4096, 64, 0):
     except MemoryError:
         pass
 shard = stage = None
-calls.release()
+node.release()
 print(node.shard, node.plan)
 """
 

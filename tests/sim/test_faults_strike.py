@@ -8,9 +8,8 @@ SENT = list(range(40))
 IDLING = """
     import machine, sys
     class Firmware:
-        at_head = work = load = None
-    Firmware.Window = Firmware.Text = Firmware.PipelineWorker = Firmware.Calls = Firmware
-    sys.modules["flock.calls"] = sys.modules["flock.jobs"] = sys.modules["flock.modes.pipeline"] = Firmware
+        CALLS = {"load": None}
+    sys.modules["flock.calls"] = Firmware
     machine.idle()
 """
 

@@ -60,7 +60,7 @@ class Board:
         }
         world.firmware.board = self
         link = world.firmware.Wires(self.address, [[0, 0, 0], [1, 0, 0]]) if schedule.wired else Radio(self)
-        self.node = world.firmware.Node(about, self.mac, self.cable, link)
+        self.node = world.firmware.Node(about, self.mac, self.cable, link, world.firmware.CALLS)
         if console := self.cable.console:
             console.deliver(Arrival(console, text="rst:0x1 (POWERON)"))
         self.wake()

@@ -45,11 +45,19 @@ class Firmware:
             "__import__": self._import,
             "open": lambda path, mode: self.board.flash.open(path, mode),
         }
+        stages = SimpleNamespace(
+            load=lambda *settings: self.board.load(*settings),
+            FOLDER="/espflock/stages",
+            path_of=lambda key: f"/espflock/stages/{key}",
+        )
         self._modules = {
             "flock": SimpleNamespace(
                 borrow=lambda name, collect=True: self._import(name),
-                stages=SimpleNamespace(load=lambda *settings: self.board.load(*settings), roomy=False),
+                densely=lambda work, name, *_: self._import(name),
+                forget=None,
+                stages=stages,
             ),
+            "flock.stages": stages,
             "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), is_starved=None),
             "gc": SimpleNamespace(collect=lambda: None, threshold=lambda _: None),
             "machine": SimpleNamespace(
@@ -67,13 +75,15 @@ class Firmware:
                 remove=lambda path: self.board.flash.remove(path),
                 rename=lambda old, new: self.board.flash.rename(old, new),
             ),
-            "sys": SimpleNamespace(print_exception=_print_exception),
+            "sys": SimpleNamespace(print_exception=_print_exception, modules={}),
             "time": SimpleNamespace(
                 ticks_ms=lambda: (self.board.clock + self.board.epoch) % TICKS,
                 ticks_us=lambda: 1000 * (self.board.clock + self.board.epoch) % TICKS,
                 ticks_diff=lambda late, early: (late - early + TICKS // 2) % TICKS - TICKS // 2,
             ),
         }
+        self._modules["flock"].jobs = self._import("flock.jobs")
+        self.CALLS = self._import("flock.calls").CALLS
         self.Node = self._import("flock.node").Node
         self.Wires = self._import("flock.links.wires").Wires
 

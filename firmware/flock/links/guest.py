@@ -9,11 +9,11 @@ import time
 
 import network
 
-from flock import borrow
 from flock.links.radio import Radio
 from flockcore import const, frames, messages
 
 if False:
+    from collections.abc import Callable
     from typing import Any
 
     from flock.node import Node
@@ -35,16 +35,19 @@ def is_owned(station: "Any") -> bool:
 class Guest:
     """It starts at the first poll, so the owner may connect before or after loading the model."""
 
-    if False:
-        node: Node
-        settings: Any  # the key and the home channel, until it has started
-        beacon_at: int
+    def __init__(self, node: "Node", start: "Callable[[], GuestRadio] | None") -> None:
+        self.node = node
+        self.start = start
+        self.beacon_at = time.ticks_ms()
 
     def poll(self) -> None:
         node = self.node
-        if self.settings:
-            settings, self.settings = self.settings, None
-            borrow("flock.opening").start_radio(node, *settings)
+        if self.start:
+            start, self.start = self.start, None
+            try:
+                node.link = start()
+            except (OSError, RuntimeError, MemoryError) as error:
+                node.about["link_error"] = repr(error)
         if not node.link or 0 <= time.ticks_diff(time.ticks_ms(), self.beacon_at) < _BEACON_MS:
             return
         self.beacon_at = time.ticks_ms()

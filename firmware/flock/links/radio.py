@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 
 import espnow
 import uctypes
@@ -23,13 +24,14 @@ _RATES = const(("RATE_1M", "RATE_6M", "RATE_12M", "RATE_24M"))
 _RATE_SAMPLE = const(32)  # sends between looks at the share that failed
 _NO_MEMORY = const(-12391)
 _BEACON_BYTES = const(35)  # no other broadcast has this length
+_FIRST_UNCHECKED = const((1, 30))  # version of MicroPython, whose dicts may be laid out otherwise
 _QUIET_DBM = const(8)  # boards with a poor antenna are heard at this power
 
 
 class Radio:
     """flock.power starts it."""
 
-    def __init__(self, station: "Any", driver: "Any", key: bytes) -> None:
+    def __init__(self, station: "Any", driver: "Any", key: bytes, home: int = 0) -> None:
         self.station = station
         self.driver = driver
         # The driver's own buffer, which takes the largest packet: a smaller one would empty the ring.
@@ -45,7 +47,7 @@ class Radio:
         self.damaged = 0
         self.quiet = True
         self.heard = False  # by any other board, since the power was set
-        self.home = 0  # the cluster's own channel
+        self.home = home  # the cluster's own channel
         self.blocked = False
         self.beacon: bytes | None = None  # the first, until there is a guide
         self.guide: Any = None
@@ -59,7 +61,7 @@ class Radio:
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
         # A run or a writer must stay together, and a pipeline has no heap to spare for a guide.
-        if (node.lease and node.source) or "deployed" in node.about or (node.shard and not node.shard.CALLS):
+        if (node.lease and node.source) or "deployed" in node.about or not node.may_follow():
             self.beacon = None
         if (self.guide or self.beacon) and self.guided(node).tend():
             return
@@ -82,6 +84,13 @@ class Radio:
         if forget:
             self.macs.clear()
         return list(self.macs)
+
+    def forget_all(self) -> None:
+        """Their scattered entries leave few long stretches for weights. Heartbeats bring them back."""
+        self.macs.clear()
+        self._senders().clear()
+        while self.peers:
+            self.driver.del_peer(self.peers.pop())
 
     def set_rate(self, rate: int) -> None:
         try:
@@ -135,14 +144,16 @@ class Radio:
                 return None
             return frame
         self.damaged += 1
-        del self.senders()[mac]  # or strangers would fill the heap
+        self._senders().pop(mac, None)  # or strangers would fill the heap
         return None
 
     def hear(self, frame: "Buffer") -> None:
         self.beacon = bytes(frame)
 
-    def senders(self) -> "Any":
+    def _senders(self) -> "Any":
         """The driver keeps each for ever in a read-only dict. This unlocks it until the next packet."""
+        if sys.implementation.version >= _FIRST_UNCHECKED:
+            return {}
         # Its lock is bit 1 of the dict's second word (`is_fixed` of mp_map_t in py/obj.h).
         # `id` is no address from 2**30 on, where the C6 has its RAM.
         table = self.driver.peers_table

@@ -77,7 +77,7 @@ class Wires:
                 uart.init(baudrate=baud)
 
     def greeted(self, frame: "Buffer", pass_on: bool, came_by: int = -1) -> None:
-        baud = 100 * messages.header(frame[frames.HEADER :])[3]
+        baud = 100 * messages.word(frame, frames.HEADER + messages.STAGE)
         if baud:
             if pass_on:
                 if came_by < 0:

@@ -1,33 +1,26 @@
 """A whole model on one board, with the adapter of one expert at a time, and perhaps the router."""
 
+import os
 from binascii import crc32
 
-from flock import borrow
 from flock.modes import pipeline
+from flock.stages import path_of
 from flockcore import const, messages
 
 if False:
     from typing import Any
-
-    from flock.node import Node
 
 _HISTORY = const(3)
 _BUCKETS = const(8191)
 
 
 class ExpertsWorker(pipeline.PipelineWorker):
-    CALLS = ("route", "wear")
-
-    def __init__(
-        self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
-    ) -> None:
-        super().__init__(node, stages, owners, in_flight, streams)
-        self.storage = borrow("flock.storage")
+    CALLS = pipeline.PipelineWorker.CALLS + ("route", "wear")
 
     def route(self, key: str, experts: int, tokens: "list[int]") -> None:
         """Answers with the expert whose text the tokens are most like. The table stays on flash."""
         penalties = [0] * experts
-        with open(self.storage.path_of(key), "rb") as file:
+        with open(path_of(key), "rb") as file:
             for end in range(1, len(tokens)):
                 place = 0
                 for back in range(min(_HISTORY, end + 1)):
@@ -41,10 +34,10 @@ class ExpertsWorker(pipeline.PipelineWorker):
         """Reads another expert's adapter over the one in place."""
         for stage, _, key in held:
             for blob in self.stages[stage].blobs if key else ():
-                with open(self.storage.path_of(key), "rb") as file:
+                with open(path_of(key), "rb") as file:
                     is_whole = file.readinto(blob) == len(blob)
                 if not is_whole or crc32(blob) != 0x2144DF1C:  # that of all that ends in its own
-                    self.storage.discard(held)  # once it is gone, the host sends it again
+                    os.remove(path_of(key))  # once it is gone, the host sends it again
                     raise ValueError("damaged or foreign adapter")
         self.node.answer(self.node.caller, messages.REPLY, None)
 

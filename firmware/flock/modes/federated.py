@@ -32,6 +32,7 @@ _PIECE = const(212)  # bytes of masters: a mean fills one frame, and a sum two
 
 class FederatedWorker:
     CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "own")
+    follows_beacons = True
 
     def __init__(
         self,
@@ -50,6 +51,8 @@ class FederatedWorker:
         self.masters: list[memoryview] = self.trainee.masters
         self.spills = spills
         self.kind = kind
+        # A classifier's collections are quick, and its garbage would split the last stretch.
+        self.collects_early = kind == "rows"
         self.ahead = 4 if kind == "text" else 1  # pieces under way; a classifier's board may have little heap
         self.earlier: Any = None  # with several turns
         self.limit_ms = -1
@@ -98,7 +101,7 @@ class FederatedWorker:
 
     def own(self, start: bool) -> None:
         """The masters become those that a deployed board predicts with, or that its tuning starts from."""
-        for masters, own in zip(self.masters, self.node.learner.start() if start else self.trainee.live):
+        for masters, own in zip(self.masters, self.trainee.starts() if start else self.trainee.live):
             masters[:] = own
         self.reply()
 

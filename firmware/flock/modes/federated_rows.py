@@ -1,14 +1,15 @@
 """A classifier in rounds: one loaded for them, or a deployed one with the rows that `learn` gave it."""
 
 from flock.learner import Learner, Network, RowsFile
+from flock.stages import path_of
 from flockcore import const
+from flockcore.adapters import masters_of
 
 if False:
     from collections.abc import Generator
     from typing import Any
 
 
-_FOLDER = const("/espflock/stages/")
 _BATCH = const(16)
 
 
@@ -31,8 +32,8 @@ class Trainee:
         self.node = node
         self.deployed = not stages
         network = Network([stages[at] for at in sorted(stages)]) if stages else node.learner.network
-        self.learner = Learner(network, None, stand_ins and _FOLDER + stand_ins)  # type: ignore[arg-type]
-        self.masters = self.live = [memoryview(stage.blobs[0])[8:-4] for stage in network.stages]
+        self.learner = Learner(network, None, stand_ins and path_of(stand_ins))  # type: ignore[arg-type]
+        self.masters = self.live = [masters_of(stage.blobs[0]) for stage in network.stages]
         if self.deployed:
             self.learner.stand_ins = node.learner.stand_ins
             self.masters = [memoryview(bytearray(view)) for view in self.live]
@@ -49,11 +50,13 @@ class Trainee:
         if isinstance(key, list):
             self.learner.rows = _Part(self.node.learner.rows, *key)
         else:
-            int(key, 16)  # raises for any name that could leave the folder
-            self.learner.rows = RowsFile(_FOLDER + key)
+            self.learner.rows = RowsFile(path_of(key))
 
     def adopt(self) -> None:
-        self.node.learner.adopt(self.masters)
+        self.node.adopt(self.masters)
+
+    def starts(self) -> "Any":
+        return self.node.starts()
 
     def step(self, seed: int, number: int, rate: int) -> "Generator[bool, None, tuple[int, int]]":
         self.swap()

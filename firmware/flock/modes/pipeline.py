@@ -23,7 +23,7 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class PipelineWorker:
-    CALLS: "tuple[str, ...]" = ()
+    CALLS: "tuple[str, ...]" = ("score", "train", "generate", "adapter")
 
     def __init__(
         self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
@@ -36,6 +36,29 @@ class PipelineWorker:
         self.unsaved: list[int] = []  # stages whose adapter is due on flash
         # A queue for each stream, on the board with the embedding and the head.
         self.jobs: list[list[Any]] = [[] for _ in range(streams if 0 in stages else 0)]
+        if self.jobs:  # only the lead needs them
+            from flock import jobs
+
+            self.job_kinds = jobs
+
+    def train(self, *settings: "Any") -> None:
+        self.job_kinds.Window(self, *settings)
+
+    score = train
+
+    def generate(self, *settings: "Any") -> None:
+        self.job_kinds.Text(self, *settings)
+
+    def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> None:
+        """Answers with a piece of one of the stage's blobs, or with None, of its checkpoint."""
+        if blob is None:
+            self.save()
+            with open(self.path_of(stage), "rb") as file:
+                file.seek(start)
+                piece = file.read(size)
+        else:
+            piece = bytes(memoryview(self.stages[stage].sealed(blob))[start : start + size])
+        self.node.answer(self.node.caller, messages.REPLY, piece)
 
     def post(self, kind: int, stream: int, stage: int, position: int, size: int) -> memoryview:
         """Queues a new message here, and returns its body."""
@@ -111,3 +134,6 @@ class PipelineWorker:
         # The embedding does not learn, so it is told only that the token is done.
         self.node.endpoint.send(self.owners[index], message if index or kind != GRADIENT else message[:BODY])
         return True
+
+
+Worker = PipelineWorker

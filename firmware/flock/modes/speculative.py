@@ -6,9 +6,9 @@ reads up to, until the right token's take their place.
 
 import os
 
-from flock import borrow
 from flock.jobs import Text
 from flock.modes import pipeline
+from flock.stages import path_of
 from flockcore import const, messages
 
 if False:
@@ -47,7 +47,7 @@ class Drafted(Text):
 
 
 class SpeculativeWorker(pipeline.PipelineWorker):
-    CALLS = ("generate", "guesses")
+    CALLS = pipeline.PipelineWorker.CALLS + ("guesses",)
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class SpeculativeWorker(pipeline.PipelineWorker):
         self.stale = 0  # vectors of wrong guesses that are still on their way
         self.acceptance = _ONE * 3 // 4
         self.checked = self.right = self.drafted = 0
-        path = borrow("flock.storage").path_of(key)
+        path = path_of(key)
         self.entries = os.stat(path)[6] // 3
         self.table = []
         with open(path, "rb") as file:

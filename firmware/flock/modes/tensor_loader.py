@@ -3,6 +3,7 @@
 import os
 
 from flock import borrow
+from flock.stages import path_of
 from flock.stages.head import Embedding
 from flock.stages.projection import Factor
 from flockcore import formats
@@ -30,10 +31,9 @@ def load(
     s = loader.allocate(sizes[1], sizes[2], 0)
     s.context, s.in_flight, s.streams, s.training = context, 1, 1, False
     stages: list[Any] = []
-    storage = borrow("flock.storage")
 
     def read(key: str, take: "Any") -> None:
-        path = storage.path_of(key)
+        path = path_of(key)
         try:
             with open(path, "rb") as file:
                 reader = loader.Reader(file.readinto, shard.node.pause)

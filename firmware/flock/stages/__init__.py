@@ -6,7 +6,14 @@ if False:
     from array import array
     from typing import Any
 
+FOLDER = "/espflock/stages"
+
 roomy = False  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
+
+
+def path_of(key: str) -> str:
+    int(key, 16)  # raises for any name that could leave the folder
+    return FOLDER + "/" + key
 
 
 def load(*settings: object) -> "list[Any]":

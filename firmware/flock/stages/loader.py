@@ -5,13 +5,18 @@ import os
 import struct
 from array import array
 
+from flock import borrow
 from flock.stages import Scratch, roomy
 from flock.stages.projection import Factor, Projection, ceil_log2
-from flockcore import const, formats
+from flockcore import const
 
 if False:
     from collections.abc import Callable
     from typing import Any
+
+    from flockcore import formats
+else:
+    formats = borrow("flockcore.formats")  # so that it leaves the heap with this module
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
 

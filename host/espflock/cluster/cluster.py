@@ -287,15 +287,15 @@ class Cluster:
             self._handle(board, source, message)
 
     def _handle(self, board: Board | None, source: int, message: bytearray) -> None:
-        kind, _, plan, _, ticket = messages.header(message)
+        kind, _, plan, cause, ticket = messages.header(message)
         body = bytes(message[messages.BODY :])
         if plan != self.plan:
             return
         if kind == messages.ERROR:
             mac = next((mac for mac in self.heard_through if frames.address_of(mac) == source), b"")
             traceback = body.decode(errors="backslashreplace").rstrip()
-            cause = Kind.MEMORY if "\nMemoryError" in traceback else Kind.COMPUTATION
-            failure = Failure(cause, f"Board {shown(mac)} failed:\n{traceback}", mac)
+            failed = Kind.MEMORY if cause == messages.NO_MEMORY else Kind.COMPUTATION
+            failure = Failure(failed, f"Board {shown(mac)} failed:\n{traceback}", mac)
             self._failure = self._failure or (board, failure)
         elif (call := self._calls.get(ticket)) and call.board.address == source:
             if kind == messages.BUSY:

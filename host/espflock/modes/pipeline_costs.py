@@ -24,6 +24,7 @@ Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
+CODE_BYTES = 7700  # of the stages and the worker, on 32 bits
 LEAD_CODE_BYTES = 3700  # of the jobs and the head, which only a board with the embedding imports
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
@@ -79,7 +80,7 @@ class PipelineCosts:
             QUEUED_WINDOWS * self._workload.context * _BYTES_AN_ID + LEAD_CODE_BYTES if 0 in stages else 0
         )
         kinds = tuple(self._kinds[stage] for stage in sorted(stages))
-        return self._stage_bytes(kinds) + queues + leading + _WORKING_BYTES
+        return self._stage_bytes(kinds) + queues + leading + CODE_BYTES + _WORKING_BYTES
 
     def file_bytes(self, stages: Stages) -> int:
         return sum(self._file_bytes[self._kinds[stage]] for stage in stages)

@@ -1,28 +1,28 @@
 """What a deployed classifier has learned, as files on its board. Rows are copied there, and never read.
 
-`flock.history` keeps the earlier states, and finishes a journal that a power cut has interrupted.
+`flock.deployed.history` keeps the earlier states, and finishes a journal that a power cut has interrupted.
 """
 
 import functools
 import re
+import struct
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from espflock.devices.flashing.filesystem import Filesystem, Listing
 from espflock.errors import UserError
+from flockcore.learned import BLOCK, JOURNAL_MAGIC, MOST_BLOCKS, ROWS_LAYOUT, ROWS_MAGIC
+from flockcore.learned import JOURNAL as JOURNAL
 
 LEARNED = "/espflock/learned/"
-JOURNAL = LEARNED + "journal"
 ADAPTER = "adapter"
 ABOUT = "about.json"  # what its rows mean, for a later model to take them over
 FRACTION_BITS = 24  # of a conversion's gains and biases
 
 _NEXT = LEARNED + "next"
-_MAGIC = "FLJ1"
-_HEADER_BYTES = 8
+_HEADER = struct.Struct(ROWS_LAYOUT)
 _FROM_THE_PC = "deploy"  # an empty file among a change's copies
-_BLOCK, _MOST_BLOCKS = 4096, 64
 _ROWS = re.compile("rows([0-9]+)")
 _PAST = re.compile("past/([0-9]+)-(.+)")
 
@@ -87,7 +87,7 @@ class Learned:
     def counts(self, state: Mapping[str, str]) -> dict[int, int]:
         """Rows by class."""
         return {
-            int(found[1]): (self._sizes[path] - _HEADER_BYTES) // self._row_bytes
+            int(found[1]): (self._sizes[path] - _HEADER.size) // self._row_bytes
             for name, path in state.items()
             if (found := _ROWS.fullmatch(name))
         }
@@ -108,12 +108,12 @@ class Learned:
         return changes | {self.folder + name: contents for name, contents in files.items()}
 
     def _oldest_copies(self) -> list[str]:
-        """Those that are too many, as `flock.history` counts. The latest change's stay."""
+        """Those that are too many, as `flock.deployed.history` counts. The latest change's stay."""
         blocks, numbers = 0, sorted({number for number, _ in self._copies}, reverse=True)
         for number in numbers:
             sizes = (self._sizes[path] for (at, _), path in self._copies.items() if at == number)
-            blocks += sum(-(-size // _BLOCK) for size in sizes)
-            if blocks > _MOST_BLOCKS and number != numbers[0]:
+            blocks += sum(-(-size // BLOCK) for size in sizes)
+            if blocks > MOST_BLOCKS and number != numbers[0]:
                 return [path for (at, _), path in sorted(self._copies.items()) if at <= number]
         return []
 
@@ -137,9 +137,9 @@ class Learned:
                 steps.append(converting if terms else f"copy({arguments})")
                 left -= count
             given = sum(each.source.given()[each.old] for each in parts)
-            header = b"FLL\x01" + given.to_bytes(4, "little")
+            header = _HEADER.pack(ROWS_MAGIC, given)
             code = "; ".join([f"out.write({header!r})", *reversed(steps)])
-            files[f"rows{label}"] = Made(code, _HEADER_BYTES + (room - left) * self._row_bytes)
+            files[f"rows{label}"] = Made(code, _HEADER.size + (room - left) * self._row_bytes)
         return files
 
     def _copy(self, path: str) -> Made:
@@ -156,7 +156,7 @@ class Arrival(NamedTuple):
 
 
 def _given(board: Filesystem, path: str) -> int:
-    return int.from_bytes(board.beginning(path, _HEADER_BYTES)[4:], "little")
+    return int.from_bytes(board.beginning(path, _HEADER.size)[len(ROWS_MAGIC) :], "little")
 
 
 def marks(board: Filesystem) -> dict[str, int]:
@@ -179,7 +179,7 @@ def discard_unused(board: Filesystem, paths: Collection[str]) -> None:
 
 def stage(board: Filesystem, changes: Changes) -> bytes:
     """Makes the new files under other names. Gives the journal that puts them in place."""
-    lines = [_MAGIC]
+    lines = []
     for number, (path, contents) in enumerate(changes.items()):
         staged = f"{_NEXT}{number}"
         if isinstance(contents, Made):
@@ -187,14 +187,13 @@ def stage(board: Filesystem, changes: Changes) -> bytes:
         elif contents is not None:
             board.write(staged, contents)
         lines.append(path if contents is None else f"{staged} {path}")
-    return "".join(line + "\n" for line in lines).encode()
+    return JOURNAL_MAGIC + "".join(line + "\n" for line in lines).encode()
 
 
 def finish(board: Filesystem, journal: bytes) -> None:
-    magic, *lines = journal.decode().splitlines()
-    if magic != _MAGIC:
+    if not journal.startswith(JOURNAL_MAGIC):
         raise UserError("A later espflock began an update of this board. Upgrade espflock.")
-    for paths in map(str.split, lines):
+    for paths in map(str.split, journal.decode().splitlines()[1:]):
         if len(paths) > 1:
             board.rename(*paths)
         else:

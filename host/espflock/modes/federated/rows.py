@@ -16,7 +16,7 @@ from espflock.modes.federated.trainable import ROUND_BYTES, Loading, Trainable
 
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
 _DEPLOYED_ROUND_BYTES = 9700
-_TEXT_CODE_BYTES = 11_000  # of a language model's stages, pipeline and trainee, which a classifier drops
+_TEXT_CODE_BYTES = 3300  # of ROUND_BYTES, which a classifier does not need
 
 
 class RowsModel(Trainable):

@@ -19,7 +19,7 @@ _WITNESS = const(4)  # blocks at the very end, whose garbage shows whether there
 _LEAST_SLACK = 2048 // BYTES  # in an area, beside the allocation that it was added for
 _SIZES = [size // BYTES for size in settings["heap_areas"]]
 # On 64 bits, modules and garbage take up to this much more. It is in the first area, and is not reported.
-_HIDDEN = 9000 // BYTES * (blocks.HALVES - 1)
+_HIDDEN = 11_600 // BYTES * (blocks.HALVES - 1)
 _SIZES[0] += _HIDDEN
 _END = sum(_SIZES) + len(_SIZES) + 3 & -4
 _WITNESS_AT = _END // 4  # in the table

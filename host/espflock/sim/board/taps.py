@@ -69,15 +69,18 @@ def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
     return loss
 
 
-def _load(calls: object, *arguments: object) -> None:
-    """The lead's jobs and a classifier's learner are imported only with a shard that needs them."""
+def _load(node: object, plan: "Any") -> None:
+    """Each plan imports its code anew."""
     global _training
-    _training = bool(arguments[5] if len(arguments) > 1 else arguments[0]["training"])  # type: ignore[index]
-    _plain[0](calls, *arguments)
+    _training = plan["training"]
+    _plain[0](node, plan)
     module: Any = sys.modules.get("flock.jobs")
     if module and module.Window.at_head is not _window_at_head:
         _plain[1:3] = [module.Window.at_head, module.Text.at_head]
         module.Window.at_head, module.Text.at_head = _window_at_head, _text_at_head
+    module = sys.modules.get("flock.modes.pipeline")
+    if module:
+        _plain[3], module.PipelineWorker.work = module.PipelineWorker.work, _work
     module = sys.modules.get("flock.learner")
     if module and module.Learner.step is not _learner_step:
         _plain[4], module.Learner.step = module.Learner.step, _learner_step
@@ -86,10 +89,7 @@ def _load(calls: object, *arguments: object) -> None:
 def attach() -> None:
     """Whenever the board idles, which the firmware does before any work."""
     global attached
-    if _wanted and not attached and "flock.modes.pipeline" in sys.modules:
+    if _wanted and not attached and "flock.calls" in sys.modules and "flock.rounds" not in sys.modules:
         attached = True
-        modules: Any = sys.modules
-        calls, pipeline = modules["flock.calls"], modules["flock.modes.pipeline"]
-        _plain[0], _plain[3] = calls.Calls.load, pipeline.PipelineWorker.work
-        calls.Calls.load = _load
-        pipeline.PipelineWorker.work = _work
+        calls: Any = sys.modules["flock.calls"]
+        _plain[0], calls.CALLS["load"] = calls.CALLS["load"], _load

@@ -1,4 +1,4 @@
-"""What a deployed board has learned: its rows and its adapter. docs/formats.md gives the files.
+"""What a deployed board has learned: its rows and its adapter. flockcore.learned gives the files.
 
 Every file is written under another name and then renamed, so a power cut leaves the old one or the new one.
 """
@@ -7,6 +7,8 @@ import os
 import struct
 
 from flockcore import const
+from flockcore.adapters import seal
+from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC, ROWS_LAYOUT, ROWS_MAGIC
 
 if False:
     from collections.abc import Iterable, Iterator
@@ -14,11 +16,7 @@ if False:
 
     from flockcore.formats import Buffer
 
-HEADER = const(8)  # of a class's file
-ROWS_MAGIC = b"FLL\x01"
 _PIECE = const(256)
-
-shared: "Any" = None  # the one `Store`, however many models are open
 
 
 def replace(path: str, pieces: "Iterable[Buffer]") -> None:
@@ -36,11 +34,18 @@ def pieces_of(path: str, start: int) -> "Iterator[bytes]":
             yield piece
 
 
-class Store:
-    """A file for each class, which holds its latest `room` rows, the oldest first."""
+def adapter_file(tuned: int, blobs: "list[bytearray]", starts: "list[bytearray]") -> "list[Buffer]":
+    return [struct.pack(ADAPTER_LAYOUT, ADAPTER_MAGIC, 0, tuned)] + list(map(seal, blobs)) + starts
+
+
+class Learned:
+    """The adapter's file, and one for each class, which holds its latest `room` rows, the oldest first."""
+
+    shared: "Any" = None  # the only one, however many models are open
 
     def __init__(self, folder: str, classes: int, features: int, room: int) -> None:
         self.folder = folder
+        self.adapter_path = folder + "/adapter"
         self.size = 2 * features
         self.room = room
         self.file: Any = None  # of one class. A batch takes them in order, and each open file holds a cache.
@@ -63,16 +68,17 @@ class Store:
         if not self.file or label != self.label:
             self.close()
             self.file, self.label = open(self.path(label), "rb"), label  # noqa: SIM115
-        self.file.seek(HEADER + self.size * index)
+        self.file.seek(struct.calcsize(ROWS_LAYOUT) + self.size * index)
         self.file.readinto(into)
 
     def add(self, label: int, row: "Buffer") -> None:
         kept = min(self.counts[label], self.room - 1)
 
         def pieces() -> "Iterator[Buffer]":
-            yield ROWS_MAGIC + struct.pack("<I", self.given[label] + 1)
+            yield struct.pack(ROWS_LAYOUT, ROWS_MAGIC, self.given[label] + 1)
             if kept:
-                yield from pieces_of(self.path(label), HEADER + (self.counts[label] - kept) * self.size)
+                dropped = (self.counts[label] - kept) * self.size
+                yield from pieces_of(self.path(label), struct.calcsize(ROWS_LAYOUT) + dropped)
             yield row
 
         self.close()
@@ -81,3 +87,10 @@ class Store:
         self.given[label] += 1
         self.counts[label] = kept + 1
         self.changes -= 1
+
+    def read_adapter(self, blobs: "list[bytearray]", which: int) -> None:
+        """Of the two in the file: 0 is in use, and 1 is where tuning starts."""
+        with open(self.adapter_path, "rb") as file:
+            file.seek(struct.calcsize(ADAPTER_LAYOUT) + which * sum(map(len, blobs)))
+            for blob in blobs:
+                file.readinto(blob)

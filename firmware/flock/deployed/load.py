@@ -1,0 +1,103 @@
+"""Reads a deployed classifier, and what it has learned. It is borrowed: an ESP32-C3 has no heap to spare."""
+
+import json
+import struct
+
+from flock import stages
+from flock.deployed import FOLDER, KERNELS
+from flock.deployed.learned import Learned
+from flock.learner import Learner, Network
+from flockcore import const
+from flockcore.adapters import ADAPTER_START, RANK, is_sealed, masters_of
+from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC, ROWS_LAYOUT, ROWS_MAGIC
+
+if False:
+    from typing import Any
+
+_VERSION = const(1)
+_ENOENT = const(2)
+
+
+def description() -> "Any":
+    try:
+        with open(FOLDER + "model.json") as file:
+            about = json.load(file)
+    except OSError:
+        raise OSError("no model is on this board; run `espflock deploy MODEL`") from None
+    if about["version"] != _VERSION or about["kind"] != "classifier":
+        raise ValueError("this is another kind of model; run `espflock deploy MODEL`")
+    return about
+
+
+def load() -> "tuple[Any, list[Any], Learner]":
+    """The description, the windows for `predict` and for `learn` if it takes raw samples, and the learner."""
+    if KERNELS["failed_kernels"]:
+        raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
+    about = description()
+    about["inputs"] = len(about["inputs"])  # their names would split the heap
+    features = []
+    if about["window"]:  # first, since their rings are the longest objects
+        from flock.features import Features
+
+        features = [Features(about["window"]), Features(about["window"])]
+    files = [(FOLDER + weights, FOLDER + adapter) for weights, adapter in about["stages"]]
+    network = Network(stages.load(files, 1, 1, 1, True))
+    if not Learned.shared:
+        Learned.shared = Learned(about["learned"], network.classes, network.features, about["room"])
+    return (
+        about,
+        features,
+        Learner(network, Learned.shared, about["stand_ins"] and FOLDER + about["stand_ins"]),
+    )
+
+
+def restore(learned: Learned, blobs: "list[bytearray]") -> "int | None":
+    """Counts the rows, and reads the adapter in use into `blobs`. Gives the rows that it was tuned on.
+
+    None for a new deployment, or a file that has gone bad.
+    """
+    learned.close()
+    for label in range(len(learned.counts)):
+        (magic, learned.given[label]), size = _beginning(learned.path(label), ROWS_LAYOUT)
+        if size is not None and (size < 0 or size % learned.size or magic != ROWS_MAGIC):
+            raise ValueError("damaged rows; delete " + learned.path(label))
+        learned.counts[label] = (size or 0) // learned.size
+    (magic, _, tuned), _ = _beginning(learned.adapter_path, ADAPTER_LAYOUT)
+    if magic != ADAPTER_MAGIC:
+        return None
+    with open(learned.adapter_path, "rb") as file:
+        file.seek(struct.calcsize(ADAPTER_LAYOUT))
+        for own in blobs * 2:
+            blob = file.read(len(own))
+            if len(blob) != len(own) or own[:ADAPTER_START] != blob[:ADAPTER_START] or not is_sealed(blob):
+                return None
+    learned.read_adapter(blobs, 0)
+    return int(tuned)
+
+
+def _beginning(path: str, layout: str) -> "tuple[Any, int | None]":
+    """The header's fields, and the bytes that follow them. A missing or empty file has zeros, and None."""
+    header, size = bytearray(struct.calcsize(layout)), 0
+    try:
+        with open(path, "rb") as file:
+            file.readinto(header)
+            size = file.seek(0, 2)
+    except OSError as error:
+        if error.args[0] != _ENOENT:
+            raise
+    return struct.unpack(layout, header), size - len(header) if size else None
+
+
+def read_deployed(blobs: "list[bytearray]", keys: "list[str]") -> None:
+    """The adapter that came with the model."""
+    for blob, key in zip(blobs, keys):
+        with open(FOLDER + key, "rb") as file:
+            file.readinto(blob)
+
+
+def read_base(blobs: "list[bytearray]", keys: "list[str]", network: Network) -> None:
+    """That adapter with zeros for B, so that it changes nothing."""
+    read_deployed(blobs, keys)
+    for stage, blob in zip(network.stages, blobs):
+        count = blob[RANK] * stage.inner
+        masters_of(blob)[-2 * count :] = b"\0\x80" * count
