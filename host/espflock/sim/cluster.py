@@ -101,12 +101,13 @@ class VirtualCluster:
         with contextlib.ExitStack() as cleanup:
             ours, theirs = socket.socketpair()
             with theirs:
-                # Its own session keeps a terminal's Ctrl-C from the boards.
+                # Its own group keeps a terminal's Ctrl-C from the boards. Not a session: Linux gives each
+                # of those one share of a busy processor, and many boards would then miss their heartbeats.
                 self._pool = subprocess.Popen(
                     [sys.executable, "-P", "-m", "espflock.sim.pool"],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    start_new_session=True,
+                    process_group=0,
                 )
             self._connection = Connection(os.dup(ours.fileno()))
             cleanup.callback(self._stop, ours)
