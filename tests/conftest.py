@@ -10,7 +10,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_SKIPS_IN_CI = ("needs ESPFLOCK_TEST_FULL", "needs a git checkout")
+# What .ci/run cannot install. Once ESPFLOCK_TEST_DATA is set, a file that is missing there is a failure.
+_SKIPS_IN_CI = ("needs ESPFLOCK_TEST_FULL", "needs ESPFLOCK_TEST_DATA", "needs a git checkout")
 
 
 def pytest_configure():
@@ -37,7 +38,7 @@ def pytest_make_collect_report():
 
 
 def _refuse_skip(report):
-    """CI gets every tool and model, so there a test that lacks one has failed, however it was skipped."""
+    """CI installs every tool, so there a test that lacks one has failed, however it was skipped."""
     if report.skipped and os.environ.get("ESPFLOCK_TEST_ALL_TOOLS") and not hasattr(report, "wasxfail"):
         reason = report.longrepr[2].removeprefix("Skipped: ")
         if reason not in _SKIPS_IN_CI:
