@@ -21,7 +21,7 @@ from espflock.errors import UserError
 from espflock.sim.quirks import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
 
-doctor_module = importlib.import_module("espflock.api.doctor")
+doctor_module = importlib.import_module("espflock.cluster.doctor")
 KEY = bytes(range(100, 116))
 
 

@@ -4,9 +4,9 @@ import textwrap
 import pytest
 
 from espflock import api
-from espflock.api import Where, doctor_file
+from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import discovery
+from espflock.cluster import discovery, doctor_file
 from espflock.cluster.links import Radio
 from espflock.devices import inspection
 from espflock.devices.profiles import parse_boards

@@ -1,21 +1,17 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
-from espflock.api.blinking import blink
-from espflock.api.boards import discover
+from espflock.api.boards import blink, discover, doctor, monitor, name
 from espflock.api.deploying import deploy, pull
-from espflock.api.doctor import doctor
 from espflock.api.exporting import export
 from espflock.api.federating import federate, replay
-from espflock.api.flashing import flash
 from espflock.api.inference import evaluate, generate, writer
-from espflock.api.monitor import monitor
-from espflock.api.naming import name
 from espflock.api.planning import plan
 from espflock.api.pretraining import import_classifier, pretrain
 from espflock.api.results import report, runs
 from espflock.api.sensors_demo import demo_sensors
 from espflock.api.tuning import demo, resume, train
 from espflock.cluster.connection import virtual_boards
+from espflock.cluster.flashing import flash
 from espflock.cluster.where import Where
 
 __all__ = [

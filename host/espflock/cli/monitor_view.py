@@ -9,9 +9,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from espflock.api.monitor import MonitorObserver
 from espflock.cli import output
-from espflock.cluster.monitor import Event, Row
+from espflock.cluster.monitor import Event, MonitorObserver, Row
 from espflock.units import size_text
 
 _MARKS = {"text": "|", "frame": ">", "heartbeat": ">", "note": "*"}  # a board cannot print a false note

@@ -1,9 +1,18 @@
 """Making a board light its LED, on pins where that does no harm."""
 
+import dataclasses
+from typing import Any
+
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import connect, source_of
+from espflock.cluster.locating import board_meant
+from espflock.cluster.where import Where
 from espflock.devices import leases
+from espflock.devices.names import shown
+from espflock.devices.whereabouts import remembered_port
 from espflock.errors import RunError, UserError
+from espflock.progress import Observer
 
 # Of Espressif's development boards, and of the DOIT DevKit, since Espressif's ESP32 board has no LED.
 _USUAL_PINS = {"ESP32": [2], "ESP32-S2": [18], "ESP32-S3": [48, 38], "ESP32-C3": [8], "ESP32-C6": [8]}
@@ -13,7 +22,26 @@ _ANSWER_MS = 5000
 _DARK_MS = 200
 
 
-def choose_pins(board: Board, pin: int | None) -> list[int]:
+def blink(board: str, where: Where, pin: int | None, seconds: float, observer: Observer) -> dict[str, Any]:
+    mac = board_meant(board)
+    if mac is None:
+        where = dataclasses.replace(where, ports=[board])
+    elif not (where.ports or where.sim) and remembered_port(mac):
+        where = dataclasses.replace(where, ports=[mac])
+    with connect(where, observer, reserves=False) as (cluster, found):
+        chosen = next((each for each in found if (each.key == mac if mac else each.on_usb)), None)
+        if chosen is None:
+            raise UserError(
+                f"Board {shown(mac or board)} does not answer. Check its power, and that it or a board that "
+                "hears it is on USB. `espflock discover` lists those that answer."
+            )
+        pins = _choose_pins(chosen, pin)
+        observer.phase(f"Board {chosen.name} blinks for {seconds:g} s")
+        driven = _drive(cluster, chosen, pins, seconds)
+        return chosen.summary() | {"pins": driven, "source": source_of([chosen], where.paced)}
+
+
+def _choose_pins(board: Board, pin: int | None) -> list[int]:
     profile = board.profile
     if board.deployed:
         raise UserError(
@@ -38,7 +66,7 @@ def choose_pins(board: Board, pin: int | None) -> list[int]:
     return [pin]
 
 
-def blink(cluster: Cluster, board: Board, pins: list[int], seconds: float) -> list[int]:
+def _drive(cluster: Cluster, board: Board, pins: list[int], seconds: float) -> list[int]:
     """At least once. Returns the pins that it drove: one that the board's boot.py drives is left alone."""
     until = cluster.now + 1000 * seconds
     while True:

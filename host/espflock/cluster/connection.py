@@ -17,6 +17,7 @@ from espflock.devices.console import PortInUseError
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import parse_boards
 from espflock.devices.settings import Network, board_files
+from espflock.devices.whereabouts import remember_port
 from espflock.errors import UserError
 from espflock.progress import Observer
 
@@ -148,6 +149,19 @@ def connect(
         yield cluster, boards
         if where.sim:
             _note_unstruck(virtual, observer)
+
+
+def mac_on(port: str, observer: Observer) -> str:
+    try:
+        with connect(Where(ports=[port]), observer, reserves=False) as (cluster, _):
+            [(console, gateway)] = cluster.gateways.items()
+    except UserError as error:
+        raise UserError(
+            f"{error}\nOr give the board's MAC, which `flash`, `deploy` and `pull` show."
+        ) from None
+    assert gateway.mac
+    remember_port(mac := gateway.mac.hex(":"), console.device)
+    return mac
 
 
 def _open_each(cluster: Cluster, ports: Sequence[str], named: bool) -> None:

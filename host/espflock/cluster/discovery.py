@@ -1,10 +1,9 @@
-"""Finding the boards on the ports, and those that they hear."""
+"""Finding the boards on the ports, and those that they hear, clear of other hosts' boards."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from espflock.cluster import sharing
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
@@ -39,7 +38,7 @@ def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
             cluster.observer.note(_silence(gateway))
     _refuse_clashes(sorted(cluster.heard_through))
     boards = describe(cluster, cluster.heard_through)
-    if sharing.outwait_dead_hosts(cluster, boards):
+    if _outwait_dead_hosts(cluster, boards):
         boards = describe(cluster, cluster.heard_through)
     return _meet(cluster, boards)
 
@@ -56,7 +55,7 @@ def discover_again(
 
 
 def _meet(cluster: Cluster, boards: list[Board]) -> list[Board]:
-    boards = sharing.keep_clear(cluster, boards)
+    boards = _keep_clear(cluster, boards)
     for gateway in cluster.gateways.values():
         gateway.text.clear()
         gateway.relaying = any(board.gateway is gateway and not board.on_usb for board in boards)
@@ -109,6 +108,50 @@ def _nudge(gateway: Gateway, restarts: Counter[Gateway]) -> None:
         gateway.console.write(_HARD_RESET)
 
 
+def _outwait_dead_hosts(cluster: Cluster, boards: Sequence[Board]) -> bool:
+    """Until each busy board's lease has run out, or shows that it is renewed. False if none is busy."""
+    if not (busy := [board for board in boards if board.busy and _is_allowed(cluster, board)]):
+        return False
+    cluster.observer.phase("Asking whether another run still uses its boards")
+    started, heard = cluster.now, cluster.membership
+    while busy and not leases.is_settled(1, cluster.now - started):
+        cluster.pump()
+        busy = [
+            board
+            for board in busy
+            if not leases.is_settled(heard.latest[board.mac].lease, heard.heard_at[board.mac] - started)
+        ]
+    return True
+
+
+def _keep_clear(cluster: Cluster, boards: Sequence[Board]) -> list[Board]:
+    """Those that --only allows. None is then reached through a busy board, or else has an `obstacle`."""
+    on_usb = [board for board in boards if board.on_usb]
+    for board in on_usb:
+        board.gateway.busy = board.busy
+    relays = {board.gateway: board for board in on_usb}
+    for board in boards:
+        peers = [other for other in boards if other.network == board.network]
+        if board.link == "uart" and any(peer.busy for peer in peers):
+            board.obstacle = f"another run uses its wires. {leases.CURE}"
+        elif board.gateway.busy and not board.on_usb:
+            if free := next((peer for peer in peers if peer.on_usb and not peer.busy), None):
+                board.gateway = cluster.heard_through[board.mac] = free.gateway
+            elif relay := relays.get(board.gateway):
+                board.obstacle = (
+                    f"it is reached only through board {relay.name}, which is busy. "
+                    "Give --port the port of a free board"
+                )
+    cluster.unavailable = {
+        board.mac for board in boards if board.busy or board.obstacle or not _is_allowed(cluster, board)
+    }
+    return [board for board in boards if _is_allowed(cluster, board)]
+
+
+def _is_allowed(cluster: Cluster, board: Board) -> bool:
+    return not cluster.only or board.key in cluster.only
+
+
 def _silence(gateway: Gateway) -> str:
     port = gateway.console.port
     if gateway.lost is not None:
@@ -158,18 +201,20 @@ def unfit(board: Board, deployed: bool = False) -> str | None:
         return board.obstacle
     if board.deployed and not deployed:
         return "it runs a deployed model. `espflock flash --port PORT` makes it serve again"
-    if board.problem:
-        return board.problem
+    return board.problem or ((age := too_old(board)) and f"its {age}. Run `espflock flash`")
+
+
+def too_old(board: Board) -> str | None:
     release = board.about["micropython"]
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= OLDEST_MICROPYTHON:
+    if tuple(map(int, re.findall("[0-9]+", release)[:2])) >= OLDEST_MICROPYTHON:
         return None
     oldest = ".".join(map(str, OLDEST_MICROPYTHON))
-    return f"its MicroPython {release} is older than {oldest}, and may compute wrongly. Run `espflock flash`"
+    return f"MicroPython {release} is older than {oldest}, and may compute wrongly"
 
 
 def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> list[Board]:
     """Those that can serve together, with their leases. The user hears of the others."""
-    groups = _by_network(board for board in boards if not unfit(board, deployed))
+    groups = by_network(board for board in boards if not unfit(board, deployed))
     if len(groups) > 1:
         choices = " or ".join(f"--only {','.join(board.name for board in group)}" for group in groups)
         raise UserError(
@@ -187,7 +232,7 @@ def usable(cluster: Cluster, boards: list[Board], deployed: bool = False) -> lis
     return good
 
 
-def _by_network(boards: Iterable[Board]) -> list[list[Board]]:
+def by_network(boards: Iterable[Board]) -> list[list[Board]]:
     groups: dict[str, list[Board]] = {}
     for board in boards:
         groups.setdefault(board.network, []).append(board)

@@ -1,18 +1,17 @@
 """What is wrong with boards and their links, each with its cure. No I/O."""
 
-import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from espflock.cluster import discovery
 from espflock.cluster.board import RESET_CURES, SUPPLY_CURE, Board
 from espflock.cluster.checkup import Probed
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.restarts import BROWN_OUT_TEXT
 from espflock.cluster.timings import Timings
 from espflock.devices.deployment import TEXT
-from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.names import shown
 from espflock.units import size_text
 
@@ -81,6 +80,10 @@ class Finding:
     cure: str
 
 
+_MEND_THE_REST = "Mend what else was found, and plug in a board that runs no deployed model."
+NOT_RUN = Finding(FAULT, "not-run", "boards", "No board could be tested in full.", _MEND_THE_REST)
+
+
 def of_silence(port: str, last_words: str) -> Finding:
     code, problem, cure = next(rest for sign, *rest in _SILENCES if sign in last_words)
     return Finding(FAULT, code, port, problem, cure)
@@ -101,11 +104,8 @@ def of_error(error: Exception, boards: Sequence[Board]) -> Finding:
 
 def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
     about, mac = board.about, board.key
-    version = tuple(int(part) for part in re.findall("[0-9]+", about["micropython"])[:2])
-    if version < OLDEST_MICROPYTHON:
-        oldest = ".".join(map(str, OLDEST_MICROPYTHON))
-        problem = f"Its MicroPython {about['micropython']} is older than {oldest}, and may compute wrongly."
-        yield Finding(FAULT, "old-micropython", mac, problem, "Run `espflock flash`.")
+    if age := discovery.too_old(board):
+        yield Finding(FAULT, "old-micropython", mac, f"Its {age}.", _FLASH)
     if board.deployed and not (about["failed_kernels"] or about["link_error"]):
         cure = "Nothing is needed."
         if not board.runs_our_firmware:

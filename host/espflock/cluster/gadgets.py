@@ -1,26 +1,23 @@
 """Looking at a board that does not answer because it runs its owner's program on a deployed model."""
 
 import contextlib
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from espflock.cluster.findings import FAULT, WATCH_IT, Finding
-from espflock.devices.deployment import Deployment
 from espflock.devices.flashing.deployment import Visit
 from espflock.devices.flashing.ownership import MODEL_FOLDER
 from espflock.devices.flashing.reporting import unreported
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports
+from espflock.devices.names import given_name
 from espflock.devices.ports import port_named
 from espflock.errors import RunError, UserError
 
 SILENT = ("silent", "start-fails", "start-memory")  # the findings that such a board may cause
 
 
-@dataclass(frozen=True)
-class Gadget:
-    mac: str
-    record: Deployment | None  # None if it is damaged
-    rows: list[int] | None  # of a classifier, by class
+class Gadget(NamedTuple):
+    summary: dict[str, Any]
     finding: Finding | None
 
 
@@ -61,7 +58,9 @@ def _examine(visit: Visit, silence: Finding) -> Gadget:
         finding = Finding(
             FAULT, "main-py-fails", port, "Its model is sound, but its main.py fails.", WATCH_IT
         )
-    return Gadget(visit.mac, record, rows, finding)
+    deployed = record and record.summary() | {"rows": rows}
+    place = {"port": port, "mac": visit.mac, "name": given_name(visit.mac)}
+    return Gadget(place | {"deployed": deployed}, finding)
 
 
 def _files_of_a_lead(visit: Visit) -> list[str]:

@@ -1,23 +1,36 @@
 """Watching boards. It sends greetings and no call, so no board's state changes, and a run can go on."""
 
+import contextlib
+import dataclasses
 import functools
+import math
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from espflock.cluster.arrivals import Arrivals
+from espflock.cluster.connection import open_ports
 from espflock.cluster.decoding import frame_text, heartbeat_text
 from espflock.cluster.gateway import Gateway
-from espflock.devices.console import Arrival, Console
+from espflock.cluster.locating import ports_of
+from espflock.cluster.where import Where
+from espflock.devices.console import Arrival, Console, is_back
+from espflock.devices.known import known_ports
 from espflock.devices.names import given_name, shown
-from espflock.devices.whereabouts import check_board
+from espflock.devices.ports import port_named
+from espflock.devices.whereabouts import BoardsPort, check_board
+from espflock.errors import UserError
+from espflock.progress import Observer
 from flockcore import frames, membership
 from flockcore.membership import Heartbeat
 
 Kind = Literal["text", "frame", "heartbeat", "note"]
 _NO_ANSWER_MS = 5000
+_REFRESH_S = 0.25
+_KEPT_EVENTS = 10_000
 _RECENT_FRAMES = 64  # nobody acknowledges what a board still owes an earlier host, so it repeats that
 
 
@@ -56,9 +69,18 @@ class _Seen:
     inactive: bool = False  # and the user has been told
 
 
-class Monitor:
-    def __init__(self, report: Callable[[Event], None]) -> None:
-        self._report = report
+class MonitorObserver(Observer):
+    def event(self, event: Event) -> None:
+        """A line of the scroll."""
+
+    def table(self, rows: list[Row]) -> None:
+        """Every board's state, a few times a second."""
+
+
+class _Monitor:
+    def __init__(self, observer: MonitorObserver, heartbeats: bool) -> None:
+        self._observer, self._heartbeats = observer, heartbeats
+        self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self._arrivals = Arrivals()
         self._gateways: dict[Console, Gateway] = {}
         self._awaited: dict[Gateway, int] = {}  # since when its first answer is due
@@ -113,7 +135,9 @@ class Monitor:
         ]
 
     def _tell(self, board: str, kind: Kind, text: str) -> None:
-        self._report(Event(datetime.now().astimezone(), board, kind, text, self._name_of(board)))
+        if self._heartbeats or kind != "heartbeat":
+            self.events.append(Event(datetime.now().astimezone(), board, kind, text, self._name_of(board)))
+            self._observer.event(self.events[-1])
 
     def _take(self, gateway: Gateway, arrival: Arrival) -> None:
         was_at_repl = gateway.at_repl
@@ -196,3 +220,68 @@ def _label(gateway: Gateway) -> str:
 
 def _port_state(gateway: Gateway) -> str | None:
     return "unplugged" if gateway.lost is not None else "repl" if gateway.at_repl else None
+
+
+class _PortFinder:
+    """Opens only what the user named, or has confirmed to `flash`."""
+
+    def __init__(self, monitor: _Monitor, named: Sequence[str]) -> None:
+        self._monitor = monitor
+        self._macs = [port.mac for port in named if isinstance(port, BoardsPort)]
+        self._named = {port: port_named(port) for port in named if not isinstance(port, BoardsPort)}
+        self._count = len(named)
+        self._not_ours = set(known_ports()) if named else set()  # other boards' ports, while they stay
+        self._refused: set[str] = set()
+
+    def open_first(self, ports: Sequence[str]) -> None:
+        for port in ports:
+            try:
+                self._monitor.open(port)
+            except UserError:
+                if self._count or (port == ports[-1] and not self._monitor.ports):
+                    raise
+
+    def open_new(self) -> None:
+        opened = self._monitor.ports
+        known = set(known_ports())
+        self._not_ours &= known
+        wanted = set(ports_of(self._macs)) | (set() if self._macs else known - self._not_ours)
+        if self._count:
+            if len(opened) >= self._count:
+                self._not_ours = known - opened
+                return
+            wanted |= {port for port, device in self._named.items() if is_back(port, device)}
+        self._refused &= wanted - opened
+        for port in sorted(wanted - opened):
+            try:
+                self._monitor.open(port)
+            except UserError as error:
+                if port in known and port not in self._refused:
+                    self._monitor.note(port, str(error))
+                self._refused.add(port)
+                continue
+            if port in self._named:
+                self._named[port] = port_named(port)
+            if len(self._monitor.ports) == self._count > 0:
+                return  # the next may be the same port under another name
+
+
+def watch(where: Where, seconds: float | None, heartbeats: bool, observer: MonitorObserver) -> dict[str, Any]:
+    with open_ports(where, observer) as ports, contextlib.closing(_Monitor(observer, heartbeats)) as monitor:
+        finder = _PortFinder(monitor, ports if where.ports or where.sim or where.only else ())
+        with contextlib.suppress(KeyboardInterrupt):
+            finder.open_first(ports)
+            refresh_at = time.monotonic()
+            end = refresh_at + (seconds or math.inf)
+            while time.monotonic() < end:
+                monitor.turn()
+                if time.monotonic() >= refresh_at:
+                    finder.open_new()
+                    observer.table(monitor.rows())
+                    refresh_at = time.monotonic() + _REFRESH_S
+        return {
+            "boards": [dataclasses.asdict(row) for row in monitor.rows()],
+            "events": [
+                dataclasses.asdict(event) | {"time": event.time.isoformat()} for event in monitor.events
+            ],
+        }

@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from espflock.cluster import checkup, discovery, findings, visits
@@ -24,16 +22,15 @@ _ESTIMATE_ERROR = 0.25  # of the measured rate
 _RETRIES = 3
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    subject: str  # a MAC, or "boards"
-    status: str
-    detail: str
-    figures: dict[str, Any] = field(default_factory=dict)
+def run_checks(
+    cluster: visits.KeepingCluster, found: Sequence[Board], where: Where
+) -> tuple[list[dict[str, Any]], list[Finding]]:
+    suite = _Acceptance(cluster, found, where)
+    suite.run()
+    return suite.checks, suite.findings
 
 
-class Acceptance:
+class _Acceptance:
     """`found` are all the boards that answer, and none of them works for another program.
 
     Paced boards run only while the cluster waits, so their REPLs are out of reach.
@@ -41,7 +38,7 @@ class Acceptance:
 
     def __init__(self, cluster: visits.KeepingCluster, found: Sequence[Board], where: Where) -> None:
         self._cluster, self._where, self._paced = cluster, where, where.paced
-        self.checks: list[Check] = []
+        self.checks: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
         self.boards: list[Board] = []  # under test, as they last answered
         for board in found:
@@ -53,6 +50,7 @@ class Acceptance:
 
     def run(self) -> None:
         if not self.boards:
+            self.findings.append(findings.NOT_RUN)
             return
         self._cluster.confine_to(self.boards)
         try:
@@ -63,7 +61,8 @@ class Acceptance:
                 self._restore()
 
     def _add(self, name: str, board: Board | None, status: str, detail: str, **figures: Any) -> None:
-        self.checks.append(Check(name, board.key if board else "boards", status, detail, figures))
+        check = {"name": name, "subject": board.key if board else "boards", "status": status}
+        self.checks.append(check | {"detail": detail, "figures": figures})
 
     def _judge(
         self, name: str, board: Board | None, ok: bool, detail: str, cure: str = REPORT_IT, **figures: Any
@@ -71,7 +70,7 @@ class Acceptance:
         self._add(name, board, PASSED if ok else FAILED, detail, **figures)
         if not ok:
             problem = f"The check `{name}` failed. {detail}"
-            self.findings.append(Finding(FAULT, "check", self.checks[-1].subject, problem, cure))
+            self.findings.append(Finding(FAULT, "check", self.checks[-1]["subject"], problem, cure))
 
     def _meet_again(self) -> list[Board]:
         found = visits.meet_again(self._cluster, self.boards, self._where.wait)
@@ -132,10 +131,8 @@ class Acceptance:
 
     def _serving(self, ready: Sequence[Board]) -> list[Board]:
         """The largest group that can work together. Plain `doctor` has a finding for each of the rest."""
-        fit = [board for board in ready if not discovery.unfit(board)]
-        networks = Counter(board.network for board in fit)
-        largest = max(networks, key=networks.__getitem__, default=None)
-        serving = [board for board in fit if board.network == largest]
+        groups = discovery.by_network(board for board in ready if not discovery.unfit(board))
+        serving = max(groups, key=len, default=[])
         for board in ready:
             if board not in serving:
                 self._judge("board", board, False, "It cannot serve, so it did not train.", "See the rest.")

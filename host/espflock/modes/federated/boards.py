@@ -2,8 +2,9 @@
 
 import base64
 import json
+import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from espflock.cluster.connection import source_of
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.where import Where
 from espflock.models.adapter import MASTER_LIMIT
-from espflock.modes.federated import averaging, lateness
+from espflock.modes.federated import averaging
 from espflock.modes.federated.assignment import CHECKPOINT, Assignment
 from espflock.modes.federated.clients import ClientSupervisor
 from espflock.modes.federated.interface import ClientData, Masters, Outcome, Score, Seat, Turn
@@ -25,6 +26,25 @@ _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
 _NEWEST = 0.3  # the weight of the latest checkpoint's time
 _SLACK_MS = 1000  # by which a board may lag for no fault of its own
 _SLACK_MS_ON_A_PC = 5000  # where plain virtual boards wait for a core
+_LATE = 3  # times what it should have taken
+
+
+class _Load(NamedTuple):
+    """A board's work in a round."""
+
+    batches: int
+    seconds: float  # by its profile
+
+
+def _limit_ms(load: _Load, finished: Sequence[tuple[_Load, int]], boards: int, slack_ms: int) -> int | None:
+    """How long a round waits for a board, by the loads and times of those that are done. None until half are.
+
+    Profiles may misjudge boards, so it goes by their batches where that gives more time.
+    """
+    if 2 * len(finished) < boards:
+        return None
+    due = (ms * max(load.batches / other.batches, load.seconds / other.seconds) for other, ms in finished)
+    return round(_LATE * statistics.median(due)) + slack_ms
 
 
 class OnBoards:
@@ -85,9 +105,9 @@ class OnBoards:
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
             units = sum(turns[n].batches * self._model.batch_units(supervisor.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
-            loads[board] = lateness.Load(batches, units * self._assignment.unit_s[board.key])
+            loads[board] = _Load(batches, units * self._assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
-        finished: list[tuple[lateness.Load, int]] = []
+        finished: list[tuple[_Load, int]] = []
         halts: dict[Board, Barrier] = {}
         started = cluster.now
 
@@ -97,9 +117,7 @@ class OnBoards:
                 outcomes.update(zip(self._turns[board], own, strict=True))
                 finished.append((loads[board], sum(each.milliseconds for each in own)))
             for board in () if waits else pending.keys() - halts.keys():
-                limit = lateness.limit_ms(
-                    loads[board], finished, len(finished) + len(pending), self._slack_ms
-                )
+                limit = _limit_ms(loads[board], finished, len(finished) + len(pending), self._slack_ms)
                 if limit is not None and cluster.now - started > limit:
                     halts[board] = Barrier([cluster.ask(board, "halt", limit)])
             return not pending
@@ -161,8 +179,8 @@ class OnBoards:
 
     def report(self) -> dict[str, Any]:
         rows = [
-            board.summary() | statistics | {"uploaded": self._supervisor.uploaded.get(board.key, 0)}
-            for board, statistics in zip(
+            board.summary() | counters | {"uploaded": self._supervisor.uploaded.get(board.key, 0)}
+            for board, counters in zip(
                 self._supervisor.boards, self._cluster.call_all("statistics"), strict=True
             )
         ]

@@ -34,12 +34,13 @@ class _InterruptedError(BaseException):
     pass
 
 
-class _Task:
+class _Flashing:
     """One board's job and how it has gone."""
 
     def __init__(self, port: Port, kind: type[Job], wishes: Wishes, transport: str, observer: FlashObserver):
         self.name, self._observer = port.name, observer
-        self.job = kind(Target(port, transport, self._report), wishes)
+        self.target = Target(port, transport, self._report)
+        self.job = kind(self.target, wishes)
         self.interrupted = threading.Event()
         self.question: str | None = None
         self.status: str | None = None
@@ -48,15 +49,14 @@ class _Task:
 
     @property
     def description(self) -> str:
-        target = self.job.target
-        return ", ".join(filter(None, (names.given_name(target.mac or ""), target.chip)))
+        return ", ".join(filter(None, (names.given_name(self.target.mac or ""), self.target.chip)))
 
     def _report(self, step: str, share: float | None = None) -> None:
         if self.interrupted.is_set():
             raise _InterruptedError
         self._observer.step(self.name, step, share)
 
-    def attempt(self, work: Callable[["_Task"], None]) -> None:
+    def attempt(self, work: Callable[["_Flashing"], None]) -> None:
         try:
             work(self)
         except (UserError, RunError, OSError) as error:
@@ -64,28 +64,28 @@ class _Task:
             self.end("refused" if isinstance(error, UserError) and not self.job.began else "failed")
 
     def survey(self, asked_for: Sequence[str]) -> None:
-        own = [port for port in asked_for if port_named(port) == self.job.target.port]
+        own = [port for port in asked_for if port_named(port) == self.target.port]
         self.question = self.job.survey()
         for port in own:
-            check_board(port, self.job.target.mac or "")
+            check_board(port, self.target.mac or "")
         self._report("Waiting for the others", 0)
 
     def work(self) -> None:
         self.job.run()
-        self.job.target.release()
+        self.target.release()
         if isinstance(self.job, SetUp):
-            self.board = _await_heartbeat(self.job.target)
+            self.board = _await_heartbeat(self.target)
             if self.board.problem:
                 raise RunError(f"It cannot serve: {self.board.problem}.")
         self.end("ready" if self.board else "restored")
 
     def end(self, status: str) -> None:
-        self.job.target.release()
+        self.target.release()
         self.status = status
         self._report(status.capitalize(), float(status in ("ready", "restored")))
 
     def summary(self) -> dict[str, Any]:
-        target, backups = self.job.target, self.job.backups
+        target, backups = self.target, self.job.backups
         return {
             "port": target.port.name,
             "status": self.status,
@@ -129,7 +129,7 @@ def _await_heartbeat(target: Target) -> Board:
     )
 
 
-def _together(boards: Sequence[_Task], work: Callable[[_Task], None]) -> None:
+def _together(boards: Sequence[_Flashing], work: Callable[[_Flashing], None]) -> None:
     boards = [board for board in boards if board.status is None]
     with ThreadPoolExecutor(len(boards) or 1) as pool:
         futures = [pool.submit(board.attempt, work) for board in boards]
@@ -172,7 +172,7 @@ def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> li
     return chosen
 
 
-def _ask_all(boards: Sequence[_Task], ask: Callable[[str], bool] | None) -> None:
+def _ask_all(boards: Sequence[_Flashing], ask: Callable[[str], bool] | None) -> None:
     questions = {
         board: f"{board.name} ({board.description}): {board.question}" for board in boards if board.question
     }
@@ -183,26 +183,26 @@ def _ask_all(boards: Sequence[_Task], ask: Callable[[str], bool] | None) -> None
         board.end("skipped")
 
 
-def _refuse_second_ports(boards: Sequence[_Task]) -> None:
+def _refuse_second_ports(boards: Sequence[_Flashing]) -> None:
     """Many boards have two USB sockets, and both may be plugged in."""
-    first: dict[str | None, _Task] = {}
+    first: dict[str | None, _Flashing] = {}
     for board in boards:
-        if board.status is None and first.setdefault(board.job.target.mac, board) is not board:
+        if board.status is None and first.setdefault(board.target.mac, board) is not board:
             raise UserError(
-                f"{first[board.job.target.mac].name} and {board.name} are the same board. Unplug one of them."
+                f"{first[board.target.mac].name} and {board.name} are the same board. Unplug one of them."
             )
 
 
-def _remember(boards: Sequence[_Task]) -> None:
+def _remember(boards: Sequence[_Flashing]) -> None:
     """A board that runs its owner's program again must be left alone by other commands."""
     ours = (
         board for board in boards if board.status == "ready" or (board.status == "failed" and board.job.began)
     )
     update_known(
-        add=filter(None, (find_again(board.job.target.port) for board in ours)),
-        remove=(board.job.target.port for board in boards if board.status == "restored"),
+        add=filter(None, (find_again(board.target.port) for board in ours)),
+        remove=(board.target.port for board in boards if board.status == "restored"),
     )
-    for target in (board.job.target for board in boards):
+    for target in (board.target for board in boards):
         if target.mac and (port := find_again(target.port)):
             remember_port(target.mac, port)
 
@@ -243,31 +243,31 @@ def flash(
     wishes = Wishes(chosen, given, wanted, erase, backup, network.objection_to_wires(link, chosen.cluster))
     kind = Restore if restore else SetUp
     ports = locate(ports)
-    boards = [_Task(port, kind, wishes, transport, observer) for port in _choose_ports(ports, ask)]
+    boards = [_Flashing(port, kind, wishes, transport, observer) for port in _choose_ports(ports, ask)]
     try:
         _together(boards, lambda board: board.survey(ports))
         _refuse_second_ports(boards)
         _ask_all(boards, (lambda question: True) if yes else ask)
-        clusters: dict[str, list[_Task]] = {}
+        clusters: dict[str, list[_Flashing]] = {}
         for board in boards:
             if board.status != "skipped":
-                clusters.setdefault(cluster or network.cluster_of(board.job.target.mac), []).append(board)
+                clusters.setdefault(cluster or network.cluster_of(board.target.mac), []).append(board)
         behind: set[str] = set()
         for name, members in clusters.items():
             chosen = network.choose_network(channel, link, baud, name)
             behind.update(network.left_behind(chosen))
-            chips = [board.job.target.chip for board in members]
+            chips = [board.target.chip for board in members]
             if not (restore or network.objection_to_wires(link, name) or all(map(profiles.has_radio, chips))):
                 chosen = chosen.on_wires()
             for board in members:
                 board.job.wishes = dataclasses.replace(wishes, network=chosen)
-        _together(boards, _Task.work)
+        _together(boards, _Flashing.work)
     finally:
         for board in boards:
             board.interrupted.clear()
-            board.job.target.release()
+            board.target.release()
     _remember(boards)
-    ready = {board.job.target.mac for board in boards if board.status == "ready"}
+    ready = {board.target.mac for board in boards if board.status == "ready"}
     if ready and (behind := behind - ready):
         listed = ", ".join(sorted(map(names.shown, behind)))
         observer.note(f"These boards keep the old link until you flash them too: {listed}")
