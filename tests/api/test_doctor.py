@@ -1,6 +1,5 @@
 import dataclasses
 import errno
-import importlib
 import json
 import os
 import sys
@@ -13,7 +12,7 @@ import serial
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import board, discovery, measurements, timings
+from espflock.cluster import board, discovery, measurements, port_checks, timings
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
 from espflock.devices.settings import SETTINGS_PATH
@@ -21,7 +20,6 @@ from espflock.errors import UserError
 from espflock.sim.quirks import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
 
-doctor_module = importlib.import_module("espflock.cluster.doctor")
 KEY = bytes(range(100, 116))
 
 
@@ -147,7 +145,7 @@ def test_the_systems_refusals_are_told_apart(monkeypatch, error, expected):
 
 
 def test_a_port_that_flash_has_not_set_up_is_named_and_never_opened(monkeypatch, pty):
-    monkeypatch.setattr(doctor_module, "candidate_ports", lambda: [pty[0]])
+    monkeypatch.setattr(port_checks, "candidate_ports", lambda: [pty[0]])
     monkeypatch.setattr(serial, "serial_for_url", lambda *_, **__: pytest.fail("opened"))
     monkeypatch.setattr(os, "access", lambda *_: False)
     report = api.doctor()
@@ -159,7 +157,7 @@ def test_a_port_that_flash_has_not_set_up_is_named_and_never_opened(monkeypatch,
 
 
 def test_with_no_board_it_still_reports(capsys, monkeypatch):
-    monkeypatch.setattr(doctor_module, "candidate_ports", list)
+    monkeypatch.setattr(port_checks, "candidate_ports", list)
     assert main(["doctor"]) == 1
     shown = capsys.readouterr().out
     assert "Python 3" in shown

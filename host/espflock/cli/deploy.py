@@ -1,20 +1,13 @@
 """`espflock deploy` and `espflock pull`."""
 
-import sys
 from typing import Any
 
 import click
 
 from espflock.cli import options, output
+from espflock.cli.flash import exit_by_status, only_ports
 from espflock.devices.deployment import CLASSIFIER
 
-_ports = click.option(
-    "--port",
-    "ports",
-    metavar="PORT",
-    multiple=True,
-    help="Only this board: a port, a name or a MAC; repeatable.",
-)
 _folder = click.option(
     "--output", "-o", default="learned", metavar="FOLDER", help="Where to save the boards' adapters."
 )
@@ -41,7 +34,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
     "--context", type=int, help="A language model's context.  [default: the most that fits, up to 128]"
 )
 @options.tokenizer
-@_ports
+@only_ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
@@ -59,9 +52,9 @@ def deploy(
     from espflock import api
     from espflock.cli.flash_display import FlashDisplay
 
+    where = api.Where(sim, ports, only=only)
     with FlashDisplay() as display:
-        ask = display.ask if sys.stdin and sys.stdin.isatty() else None
-        result = api.deploy(where=api.Where(sim, ports, only=only), ask=ask, observer=display, **settings)
+        result = api.deploy(where=where, ask=display.ask, observer=display, **settings)
     _show(result, as_json)
     done = [board for board in result["boards"] if board["status"] == "deployed"]
     if "lead" in result and not as_json:
@@ -72,11 +65,11 @@ def deploy(
         if not all(board["own_main"] for board in done):
             output.say(_FIRST_LINES)
         output.say("Other commands now leave such a board alone. `espflock flash --port PORT` takes it back.")
-    _end(result)
+    exit_by_status(result)
 
 
 @click.command()
-@_ports
+@only_ports
 @options.only
 @_folder
 @options.as_json
@@ -90,7 +83,7 @@ def pull(as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], **setting
     _show(result, as_json)
     if not as_json and any(board["adapter"] and board["rows"] for board in result["boards"]):
         output.say("To measure one: espflock eval MODEL TABLE --adapter FILE --reference")
-    _end(result)
+    exit_by_status(result)
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:
@@ -138,11 +131,3 @@ def _show_plan(result: dict[str, Any], is_whole: bool) -> None:
     name = result["boards"][0]["name"]
     lead = f"Board {name}" if name else f"The board on {result['lead']}"
     output.say(f"{lead} leads. {_LEADING}")
-
-
-def _end(result: dict[str, Any]) -> None:
-    for board in result["boards"]:
-        if board["error"]:
-            click.echo(output.printable(f"Error: {board['port']}: {board['error']}"), err=True)
-    statuses = {board["status"] for board in result["boards"]}
-    click.get_current_context().exit(1 if "failed" in statuses else 2 if "refused" in statuses else 0)

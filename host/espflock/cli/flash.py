@@ -1,6 +1,5 @@
 """`espflock flash`."""
 
-import sys
 from collections import Counter
 from typing import Any
 
@@ -9,15 +8,17 @@ import click
 from espflock.cli import options, output
 from espflock.units import size_text
 
-
-@click.command()
-@click.option(
+only_ports = click.option(
     "--port",
     "ports",
     metavar="PORT",
     multiple=True,
     help="Only this board: a port, a name or a MAC; repeatable.",
 )
+
+
+@click.command()
+@only_ports
 @options.only
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
 @click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")
@@ -57,12 +58,15 @@ def flash(as_json: bool, no_backup: bool, only: tuple[str, ...], **settings: Any
     if only:
         settings["ports"] = ports_among(macs_meant(only), settings["ports"])
     with FlashDisplay() as display:
-        ask = display.ask if sys.stdin and sys.stdin.isatty() else None
-        result = api.flash(backup=not no_backup, ask=ask, observer=display, **settings)
+        result = api.flash(backup=not no_backup, ask=display.ask, observer=display, **settings)
     if as_json:
         output.print_json(result)
     else:
         _print(result)
+    exit_by_status(result)
+
+
+def exit_by_status(result: dict[str, Any]) -> None:
     for board in result["boards"]:
         if board["error"]:
             click.echo(output.printable(f"Error: {board['port']}: {board['error']}"), err=True)

@@ -1,5 +1,6 @@
 """A bar for each board on a terminal, and a line for each step when piped."""
 
+import sys
 import threading
 from typing import Self
 
@@ -20,6 +21,7 @@ class FlashDisplay(FlashObserver):
         self._steps: dict[str, tuple[str, float | None]] = {}
         self._live: Live | None = None
         self._lock = threading.Lock()
+        self.ask = self._ask if sys.stdin and sys.stdin.isatty() else None
 
     def __enter__(self) -> Self:
         return self
@@ -41,7 +43,7 @@ class FlashDisplay(FlashObserver):
                 self._live = Live(console=self._console, get_renderable=self._render, transient=True)
                 self._live.start()
 
-    def ask(self, question: str) -> bool:
+    def _ask(self, question: str) -> bool:
         self._hide()
         return click.confirm(printable(question), err=True)
 

@@ -35,13 +35,13 @@ def blink(board: str, where: Where, pin: int | None, seconds: float, observer: O
                 f"Board {shown(mac or board)} does not answer. Check its power, and that it or a board that "
                 "hears it is on USB. `espflock discover` lists those that answer."
             )
-        pins = _choose_pins(chosen, pin)
+        pins = choose_pins(chosen, pin)
         observer.phase(f"Board {chosen.name} blinks for {seconds:g} s")
         driven = _drive(cluster, chosen, pins, seconds)
         return chosen.summary() | {"pins": driven, "source": source_of([chosen], where.paced)}
 
 
-def _choose_pins(board: Board, pin: int | None) -> list[int]:
+def choose_pins(board: Board, pin: int | None) -> list[int]:
     profile = board.profile
     if board.deployed:
         raise UserError(

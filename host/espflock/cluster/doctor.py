@@ -31,7 +31,6 @@ from espflock.cluster.where import Where
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
 from espflock.devices.names import shown
-from espflock.devices.ports import candidate_ports
 from espflock.devices.profiles import parse_boards
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
@@ -85,35 +84,13 @@ class Doctor:
             observer.phase("Starting virtual boards")
             with virtual_boards(where) as virtual:
                 yield [port for port in virtual.ports if port], virtual.wait
-            return
-        if where.sim is not None or where.ports or where.only or where.reference:
+        elif where.sim is not None or where.ports or where.only or where.reference:
             with open_ports(where, observer) as ports:
                 yield ports, None
-            return
-        try:
-            ports, deployed = known_ports(), known_ports(deployed=True)
-        except UserError as error:
-            ports, deployed = [], []
-            self._add(
-                FAULT, "port-list", "PC", "The list of boards that are set up cannot be read.", str(error)
-            )
-        strangers = [port for port in candidate_ports() if port not in ports + deployed]
-        for port in deployed:
-            cure = f"`espflock doctor --port {port}` checks its model, and may restart it."
-            self._add(WARNING, "deployed", port, "It runs a deployed model. It was not opened.", cure)
-        for port in strangers:
-            problem = "This may be an ESP32 that `flash` has not set up. It was not opened."
-            cure = f"If it is one, run `espflock flash`, or check it with `espflock doctor --port {port}`."
-            self._add(WARNING if ports else FAULT, "not-set-up", port, problem, cure)
-            if finding := port_checks.inspect(port):
-                self._findings.append(dataclasses.replace(finding, level=WARNING))
-        if not ports and not strangers and not deployed:
-            cure = (
-                "Plug one in, with a cable that carries data. Windows and macOS may need the driver for its "
-                "CP210x or CH340 chip. With no board, try `espflock doctor --sim 2xesp32-s3`."
-            )
-            self._add(FAULT, "no-board", "PC", "No ESP32 board is on USB.", cure)
-        yield ports, None
+        else:
+            ports, found = port_checks.survey()
+            self._findings += found
+            yield ports, None
 
     def _open(self, ports: Sequence[str], wait: PacedWait | None) -> KeepingCluster:
         """Opens each port only once if it can, since that resets some boards."""
@@ -173,22 +150,13 @@ class Doctor:
         cluster.boards = [board for board in self._boards if board.runs_our_firmware and not board.deployed]
         cluster.call_all("release")
         if power is not None:
-            cluster.replies(
-                [cluster.ask(board, "limit", power) for board in cluster.boards if board.has_radio]
-            )
+            radios = [board for board in cluster.boards if board.has_radio]
+            cluster.replies([cluster.ask(board, "limit", power) for board in radios])
         cluster.observer.phase("Checking kernels")
         checkup.check_kernels(cluster, cluster.boards)
 
         networks = discovery.by_network(board for board in cluster.boards if not board.about["link_error"])
-        if len(networks) > 1:
-            groups = "; ".join(", ".join(board.name for board in group) for group in networks)
-            problem = (
-                f"These groups differ in key, channel or link, so they cannot hear one another: {groups}."
-            )
-            cure = (
-                "If they are to be one cluster, run `espflock flash --cluster default` once for all of them."
-            )
-            self._add(WARNING, "networks", "boards", problem, cure)
+        self._findings += findings.of_networks(networks)
         neighbours: dict[Board, Board] = {}
         for group in networks:
             cluster.observer.phase("Listening for neighbours")
@@ -284,9 +252,8 @@ class Doctor:
 
 
 def _expected_capacity(board: Board) -> int:
-    is_wired = board.link == "uart"
     tier = board.about.get("tier") if board.is_hardware else None  # a virtual board counts its chip's
-    return firmware.expected_capacity(board.profile, is_wired, tier)
+    return firmware.expected_capacity(board.profile, board.link == "uart", tier)
 
 
 class _ProgressOnly(Observer):

@@ -165,6 +165,14 @@ def of_speeds(timings: Mapping[Board, Timings]) -> Iterator[Finding]:
             yield Finding(WARNING, "slow-kernels", board.key, problem, cure)
 
 
+def of_networks(networks: Sequence[Sequence[Board]]) -> Iterator[Finding]:
+    if len(networks) > 1:
+        groups = "; ".join(", ".join(board.name for board in group) for group in networks)
+        problem = f"These groups differ in key, channel or link, so they cannot hear one another: {groups}."
+        cure = "If they are to be one cluster, run `espflock flash --cluster default` once for all of them."
+        yield Finding(WARNING, "networks", "boards", problem, cure)
+
+
 def of_links(link: str, apart: Sequence[tuple[Board, Board]], probed: Sequence[Probed]) -> Iterator[Finding]:
     """One finding for each sort of trouble, since a single cause touches many links."""
     if apart:

@@ -1,16 +1,47 @@
-"""Why the PC cannot use a serial port."""
+"""Which serial ports the PC has, and why it cannot use one."""
 
 import contextlib
+import dataclasses
 import errno
 import os
 import sys
 from pathlib import Path
 
-from espflock.cluster.findings import FAULT, Finding
+from espflock.cluster.findings import FAULT, WARNING, Finding
 from espflock.devices.console import close_port, open_port
+from espflock.devices.known import known_ports
+from espflock.devices.ports import candidate_ports
 from espflock.errors import UserError
 
 _CLOSE_IT = "Close the other program: Thonny, a serial monitor, mpremote or another espflock."
+
+
+def survey() -> tuple[list[str], list[Finding]]:
+    """The ports of boards that are set up, and a finding for each of the others. It opens none."""
+    found = []
+    try:
+        ports, deployed = known_ports(), known_ports(deployed=True)
+    except UserError as error:
+        ports, deployed = [], []
+        problem = "The list of boards that are set up cannot be read."
+        found.append(Finding(FAULT, "port-list", "PC", problem, str(error)))
+    strangers = [port for port in candidate_ports() if port not in ports + deployed]
+    for port in deployed:
+        cure = f"`espflock doctor --port {port}` checks its model, and may restart it."
+        found.append(Finding(WARNING, "deployed", port, "It runs a deployed model. It was not opened.", cure))
+    for port in strangers:
+        problem = "This may be an ESP32 that `flash` has not set up. It was not opened."
+        cure = f"If it is one, run `espflock flash`, or check it with `espflock doctor --port {port}`."
+        found.append(Finding(WARNING if ports else FAULT, "not-set-up", port, problem, cure))
+        if finding := inspect(port):
+            found.append(dataclasses.replace(finding, level=WARNING))
+    if not ports and not strangers and not deployed:
+        cure = (
+            "Plug one in, with a cable that carries data. Windows and macOS may need the driver for its "
+            "CP210x or CH340 chip. With no board, try `espflock doctor --sim 2xesp32-s3`."
+        )
+        found.append(Finding(FAULT, "no-board", "PC", "No ESP32 board is on USB.", cure))
+    return ports, found
 
 
 def inspect(port: str) -> Finding | None:
@@ -39,13 +70,8 @@ def try_opening(port: str) -> Finding | None:
         if code == errno.EACCES:
             return _forbidden(port)
         cure = "Check the name. Plug the board in again, with a cable that carries data."
-        return Finding(
-            FAULT,
-            "port-closed",
-            port,
-            f"The port does not open: {getattr(cause, 'strerror', None) or cause}.",
-            cure,
-        )
+        problem = f"The port does not open: {getattr(cause, 'strerror', None) or cause}."
+        return Finding(FAULT, "port-closed", port, problem, cure)
     return None
 
 

@@ -1,0 +1,96 @@
+"""`espflock discover`, `name` and `blink`: which boards there are, and which is which."""
+
+from typing import Any
+
+import click
+
+from espflock.cli import options, output
+from espflock.units import size_text
+
+
+@click.command()
+@options.where()
+@options.as_json
+def discover(as_json: bool, **settings: Any) -> None:
+    """List the boards on USB, and those that they hear."""
+    from espflock import api
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = api.discover(observer=observer, **settings)
+    if as_json:
+        output.print_json(result)
+        return
+    named = any(board["name"] for board in result["boards"])
+    rows = (
+        (
+            *[b["name"] or ""] * named,
+            b["mac"],
+            b["chip"],
+            b["profile"],
+            size_text(b["capacity"]),
+            b["reset"],
+            "through " * b["relayed"] + b["port"],
+        )
+        for b in result["boards"]
+    )
+    headings = (*["Name"] * named, "Board", "Chip", "Profile", ">Capacity", "Last reset", "Port")
+    output.print_table(output.table(headings, rows))
+    output.say(f"Source: {result['source']}")
+    for line in output.deployment_lines(result["boards"]):
+        output.say(line)
+    for board in result["boards"]:
+        if board["busy"]:
+            output.say(f"Board {output.board_text(board)} is busy for another run, and is left alone.")
+        if board["problem"]:
+            output.say(f"Board {output.board_text(board)} cannot serve: {board['problem']}.")
+
+
+@click.command()
+@click.argument("board", required=False)
+@click.argument("name", required=False)
+@click.option("--remove", is_flag=True, help="Take BOARD's name away.")
+@options.as_json
+def name(as_json: bool, **settings: Any) -> None:
+    """Give BOARD a NAME, which tables show and --port accepts. With neither, list the names.
+
+    BOARD is a port, a MAC or the board's present name. Names are kept on this PC.
+    """
+    from espflock import api
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = api.name(observer=observer, **settings)
+    if as_json:
+        output.print_json(result)
+    elif result["boards"]:
+        rows = ((board["name"], board["mac"], board["port"] or "") for board in result["boards"])
+        output.print_table(output.table(("Name", "MAC", "Port, if known"), rows))
+    else:
+        output.say("No board has a name. `espflock name PORT NAME` gives one.")
+
+
+@click.command()
+@click.argument("board")
+@click.option("--pin", type=int, help="The LED's GPIO.  [default: the usual one for the chip]")
+@click.option("--seconds", default=10.0, help="How long to blink.")
+@click.option("--port", "ports", metavar="PORT", multiple=True, help="Reach BOARD through this board.")
+@options.as_json
+def blink(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
+    """Make BOARD blink its LED, to show which it is. BOARD is a port, a name or a MAC."""
+    from espflock import api
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = api.blink(where=api.Where(ports=ports), observer=observer, **settings)
+    if as_json:
+        output.print_json(result)
+        return
+    pins = " and ".join(map(str, result["pins"]))
+    output.say(f"Board {output.board_text(result)} blinked GPIO {pins} (source: {result['source']}).")
+    output.say(
+        "If nothing lit, look its LED's GPIO up in the board's pinout, and give --pin.\n"
+        "If it has no LED, run `espflock monitor` and press each board's RESET button in turn."
+    )
+    if not result["name"]:
+        output.say(f"To name it: espflock name {result['mac']} NAME")
