@@ -105,7 +105,7 @@ def compile_tier(source: Path, architecture: str, tier: str) -> bytes:
     return native.native_module(source.read_bytes(), mpy, architecture) if tier == "native" else mpy
 
 
-def _module_name(path: str) -> str:
+def module_name(path: str) -> str:
     """For tracebacks: the board holds this text anyway, and a file's name would take more heap."""
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
@@ -116,7 +116,7 @@ def modules(architecture: str) -> dict[str, bytes]:
     found = {}
     for name, source in sources().items():
         path = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy"
-        found[path] = cross_compile(source, architecture, _module_name(name))
+        found[path] = cross_compile(source, architecture, module_name(name))
         if path.startswith("/kernels/") and architecture in native.FUNCTIONS:  # a PC has only viper
             found["/native" + path] = native.native_module(source.read_bytes(), found[path], architecture)
     return found
