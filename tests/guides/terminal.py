@@ -16,6 +16,9 @@ from pathlib import Path
 
 from espflock import api
 from espflock.cli import main
+from espflock.devices.flashing.network import cluster_key
+from espflock.devices.known import update_known
+from espflock.devices.ports import port_named
 from tests.desk import make_image, usb_entry
 from tests.guides.pages import ROOT
 
@@ -52,11 +55,15 @@ class Terminal:
             Path(blank[2]).write_bytes(make_image(chip, blank[1]))
             self._ports.append(self._desk.whole_board(chip).port)
             return
-        ports = self._desk.virtual(boards.removesuffix(", flashed")).ports
+        kinds, flashed, _ = boards.partition(", flashed")
+        if flashed:  # as `flash` leaves them, which would take a second of processor time for each
+            ports = self._cleanup.enter_context(api.virtual_boards(kinds, cluster_key())).ports
+        else:
+            ports = self._desk.virtual(kinds).ports
         self._desk.other_usb += [usb_entry(port, _NATIVE_USB, f"serial of {port}") for port in ports]
         self._ports += ports
-        if boards.endswith(", flashed"):
-            assert {board["status"] for board in api.flash(ports)["boards"]} == {"ready"}
+        if flashed:
+            update_known(add=map(port_named, ports))
 
     def run(self, line):
         line = re.sub(r"/dev/ttyUSB(\d)", lambda found: self._ports[int(found[1])], line)

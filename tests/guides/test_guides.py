@@ -35,7 +35,7 @@ def without(arguments, *options):
 def shrunk(arguments):
     """The same command with less work: the reference for boards that add nothing, and short training."""
     command, given = arguments[0], set(arguments)
-    if command == "demo" or ("--sim" in given and not given & {"--faults", "speculative", "tensor"}):
+    if command == "demo" or ("--sim" in given and "--faults" not in given):
         arguments = [*without(arguments, "--sim"), "--reference"]
     if command == "train" or "--adapter" in given:
         arguments = ["fables-mini" if word == "fables" else word for word in arguments]
