@@ -10,10 +10,11 @@ from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.formats import llama2c
+from espflock.models.language import open_language_model
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.rescaling import rescaled
-from espflock.modes.opened import Model, base_of
+from espflock.modes.opened import base_of
 from espflock.progress import Observer
 
 ON_THE_PC = api.Where(reference=True)
@@ -81,10 +82,10 @@ def test_a_rescaled_model_says_so_and_trains(tmp_path):
 
 def test_a_rescaled_model_is_exported_as_its_adapters_base(tmp_path):
     model = saved(tmp_path, with_outliers("feed-forward"))
-    opened = Model.open(model, None)
-    Adapter.fresh(opened.quantised, 2, 0).save(tmp_path / "a.safetensors")
+    opened = open_language_model(model)
+    Adapter.fresh(opened, 2, 0).save(tmp_path / "a.safetensors")
     exported = api.export(model, tmp_path / "out", format="peft", adapter=tmp_path / "a.safetensors")
-    assert quantise(load_model(exported["base"]).llama).sha256 == opened.quantised.sha256
+    assert quantise(load_model(exported["base"]).llama).sha256 == opened.sha256
 
 
 def test_a_model_that_cannot_be_mended_is_refused(tmp_path):
@@ -97,10 +98,10 @@ def test_a_model_that_cannot_be_mended_is_refused(tmp_path):
 
 def test_a_model_that_quantises_well_keeps_its_hash_and_its_bits(tmp_path):
     llama = with_outliers("hidden", 0.1)
-    opened, plain = Model.open(saved(tmp_path, llama), None), quantise(llama)
+    opened, plain = open_language_model(saved(tmp_path, llama), None), quantise(llama)
     assert quantise(rescaled(llama)).sha256 != plain.sha256
-    assert (opened.quantised.sha256, list(opened.notes)) == (plain.sha256, [])
-    assert [stage.blob() for stage in opened.quantised.stages] == [stage.blob() for stage in plain.stages]
+    assert (opened.sha256, list(opened.notes)) == (plain.sha256, [])
+    assert [stage.blob() for stage in opened.stages] == [stage.blob() for stage in plain.stages]
 
 
 def test_an_adapter_of_the_model_without_rescaling_opens_and_gives_its_bits(tmp_path):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from espflock.errors import UserError
-from espflock.models.quantise import check_shape, quantise, quantise_matrix, stage_kinds
+from espflock.models.quantise import check_shape, outline, quantise
+from espflock.models.stages.matrix import quantise_matrix
 from tests.tiny import SHAPE, random_llama
 
 LLAMA = random_llama()
@@ -15,8 +16,9 @@ def with_up(up):
 
 
 def test_stages_are_those_that_the_shape_names():
-    assert [(stage.name, stage.kind) for stage in quantise(LLAMA).stages] == stage_kinds(SHAPE)
-    assert [name for name, _ in stage_kinds(SHAPE)][:3] == ["embedding", "attention 0", "feed-forward 0"]
+    made, planned = quantise(LLAMA), outline("", SHAPE)
+    assert [(s.name, s.likeness) for s in made.stages] == [(s.name, s.likeness) for s in planned.stages]
+    assert planned.stage_names[:3] == ("embedding", "attention 0", "feed-forward 0")
 
 
 def test_each_weight_is_within_half_a_step_and_large_rows_use_the_whole_range():

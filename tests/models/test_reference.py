@@ -12,7 +12,14 @@ from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Block, Llama
 from espflock.models.quantise import quantise
-from espflock.models.reference import LOSS_ONE, Reference, arithmetic, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference import (
+    LOSS_ONE,
+    Reference,
+    arithmetic,
+    packed_ids,
+    rate_to_fixed,
+    temperature_to_fixed,
+)
 from espflock.models.reference.fixed import Limits, Update, gradient_length
 from tests.tiny import SHAPE, random_llama, tiny_shape
 
@@ -47,12 +54,12 @@ def with_rounded_weights(llama, model):
     for block, attention, feedforward in zip(
         llama.blocks, model.stages[1::2], model.stages[2::2], strict=False
     ):
-        matrices = {name: floats(getattr(attention, name)) for name in "qkvo"}
-        matrices |= {name: floats(getattr(feedforward, name)) for name in feedforward.adapted}
+        matrices = {name: floats(attention.matrices[name]) for name in "qkvo"}
+        matrices |= {name: floats(feedforward.matrices[name]) for name in feedforward.adapted}
         matrices["k"] *= np.log(2) * llama.shape.head_size**0.5
         blocks.append(replace(block, **matrices))
-    table = model.stages[0].table
-    classifier = model.stages[-1].classifier or table
+    table = model.stages[0].matrices["table"]
+    classifier = model.stages[-1].matrices["classifier"]
     return replace(llama, embedding=floats(table), blocks=tuple(blocks), classifier=floats(classifier))
 
 
@@ -158,9 +165,7 @@ def test_generating_token_by_token_agrees_with_scoring_at_once():
 def test_draws_follow_the_float_models_chances(temperature):
     llama = random_llama(tiny_shape(vocabulary=8, layers=1))
     reference = Reference(quantise(llama))
-    x = reference.embedding.embed([1])
-    for stage in reference.stages:
-        x = stage.forward(x, {})
+    x = reference.forward(packed_ids([1]), {})
     draws = [reference.head.sample(x, temperature_to_fixed(temperature), seed, 0, 0) for seed in range(1500)]
     log_p = np.exp(FloatReference(llama).logits([1])[0] / temperature)
     assert np.bincount(draws, minlength=8) / 1500 == pytest.approx(log_p / log_p.sum(), abs=0.035)

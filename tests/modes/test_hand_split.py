@@ -6,7 +6,8 @@ from espflock.cluster.planner import Offer
 from espflock.devices.profiles import profile
 from espflock.errors import UserError
 from espflock.models.catalog import open_checkpoint
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
+from espflock.models.quantise import outline
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import offer_of, plan_by_hand
 from espflock.units import size_text
@@ -72,7 +73,7 @@ def test_a_split_that_does_not_fit_is_refused_with_figures():
 
 def test_a_split_must_fit_the_flash_too():
     offer = Offer(profile("esp32-s3-psram"), 10**7, filesystem=300_000)
-    job = Job("fables", open_checkpoint("fables").shape, Workload(16, 1, 1, 0, False))
+    job = Job(outline("fables", open_checkpoint("fables").shape), Workload(16, 1, 1, 0, False))
     with pytest.raises(UserError, match=f"of {size_text(offer.flash)} of flash"):
         plan_by_hand(job, {"0": (11, *range(11))}, ["0"], [offer], Radio([offer.profile]))
 

@@ -3,13 +3,16 @@ import re
 import pytest
 
 from espflock import api
-from espflock.api.planning import training_workload
 from espflock.cli.output import estimate_text
 from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import parse_boards
 from espflock.models.catalog import read_shape
-from espflock.modes.pipeline_plan import offer_of, plan_pipeline
+from espflock.models.cost import Workload
+from espflock.models.quantise import outline
+from espflock.modes import pipeline_plan
+from espflock.modes.job import Job
+from espflock.modes.pipeline_plan import offer_of
 
 
 def shards(boards, **options):
@@ -55,19 +58,19 @@ def test_at_the_default_radio_rate_one_board_is_said_to_beat_six(boards):
     assert "is faster than" not in estimate_text(api.plan("fables", boards))
 
 
+def estimate_for(offers, window=None):
+    job = Job(outline("fables", read_shape("fables")), Workload.for_training(64, 2), window)
+    return pipeline_plan.plan(job, offers, Radio([offer.profile for offer in offers])).estimate
+
+
 def test_short_windows_gain_less_from_more_boards():
     profiles = parse_boards("6xesp32-s3-psram")
     offers = [offer_of(profile, wired=False) for profile in profiles]
-    arguments = ("fables", read_shape("fables"), offers, Radio(profiles), training_workload(64, 2))
-    short, full = (plan_pipeline(*arguments, window).estimate.speedup for window in (8, 64))
+    short, full = (estimate_for(offers, window).speedup for window in (8, 64))
     assert short < 0.8 * full
 
 
 def test_a_board_that_fell_back_to_viper_is_planned_as_such():
     [profile] = parse_boards("esp32-s3-psram")
-    rest = (Radio([profile]), training_workload(64, 2))
-    viper, best = (
-        plan_pipeline("fables", read_shape("fables"), [Offer(profile, 10**7, tier=tier)], *rest).estimate
-        for tier in ("viper", None)
-    )
+    viper, best = (estimate_for([Offer(profile, 10**7, tier=tier)]) for tier in ("viper", None))
     assert viper.tokens_per_s < best.tokens_per_s

@@ -10,8 +10,9 @@ from espflock.cli import main
 from espflock.cluster.links import Radio, Wires
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
+from espflock.models.language import open_language_model
+from espflock.models.quantise import outline
 from espflock.modes import tensor
-from espflock.modes.opened import Model
 from espflock.modes.tensor import exchanges, slices
 from espflock.modes.tensor.exchanges import Action
 from tests.rig import boards_with
@@ -46,7 +47,7 @@ def every_board(monkeypatch):
 
 
 def noisy_adapter(model, path, **options):
-    fresh = Adapter.fresh(Model.open(model, None).quantised, 3, 0, **options)
+    fresh = Adapter.fresh(open_language_model(model), 3, 0, **options)
     rng = np.random.default_rng(0)
     masters = {name: rng.integers(-3000, 3000, each.shape) for name, each in fresh.masters.items()}
     dataclasses.replace(fresh, masters=masters).save(path)
@@ -74,7 +75,7 @@ def test_every_pattern_brings_each_boards_part_to_all_once_and_in_runs(count, li
 
 def test_slices_follow_the_boards_speeds():
     shape = tiny_shape(dim=192, hidden=512, heads=6, kv_heads=3, vocabulary=4090)
-    slow, fast = slices.divide(shape, [1, 2])
+    slow, fast = slices.Widths.of(outline("", shape)).divide([1, 2])
     assert (slow.groups, slow.rows, slow.hidden) == (range(1), range(64), range(176))
     assert (fast.groups, fast.rows, fast.tokens) == (range(1, 3), range(64, 192), range(1360, 4090))
 

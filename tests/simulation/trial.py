@@ -11,7 +11,7 @@ from unittest import mock
 from espflock.cluster.recovery import Recovery
 from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
 from espflock.modes.session import open_session
 from espflock.progress import Observer
 from tests.simulation import slots, verdict
@@ -71,8 +71,8 @@ class Trial(Observer):
                 world.reach("recovery")
                 return decision
 
-        def plan(name, stages, offers, link, workload, *_):
-            return slots.plan(schedule.width, stages, offers, workload)
+        def plan(job, offers, link):
+            return slots.plan(schedule.width, len(job.model.stages), offers, job.workload)
 
         def soon_to_wrap(limit):
             # Hosts start apart, as they do by chance in all but one of thousands of runs.
@@ -82,7 +82,7 @@ class Trial(Observer):
             "espflock.cluster.connection.known_ports": lambda deployed=False: (
                 [] if deployed else list(world.ports())
             ),
-            "espflock.modes.pipeline.plan_pipeline": plan,
+            "espflock.modes.pipeline.plan": plan,
             "espflock.cluster.cluster.Arrivals": lambda _: Arrivals(world),
             "espflock.cluster.cluster.Console": functools.partial(Console, world),
             "espflock.cluster.cluster.secrets": SimpleNamespace(randbelow=soon_to_wrap),
@@ -104,7 +104,8 @@ class Trial(Observer):
             retries=schedule.retries,
             wait=WAIT_S,
         )
-        model = SimpleNamespace(loaded=SimpleNamespace(name="chains"), quantised=task.model, notes=())
+        model = SimpleNamespace(name="chains", stages=task.model.stages, notes=())
+        model.loaded = model.quantised = model.shape = model  # TRANSITION
         workload = Workload(16, schedule.in_flight, schedule.streams, 1, schedule.task == "train")
         self.began = False
         with open_session(model, task.adapter, workload, where, self) as session:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from espflock.bench.trace import Step
-from espflock.models import quantise
-from espflock.models.quantise import Matrix, QuantisedModel
+from espflock.models.model import Model
+from espflock.models.stages.matrix import Matrix
 
 _PREPARATION, _FORWARD, _BACKWARD = "prepare", "product", "transposed"  # parts of kernels' names
 
@@ -58,14 +58,9 @@ def sampled_positions(context: int, count: int) -> list[int]:
     return sorted({*lower, *(context - 1 - position for position in lower)})
 
 
-def base_matrices(model: QuantisedModel) -> tuple[list[Matrix], list[Matrix]]:
+def base_matrices(model: Model) -> tuple[list[Matrix], list[Matrix]]:
     """Those that a token is multiplied by on its way forward, and on its way back."""
-    embedding, first, *_, head = model.stages
-    assert isinstance(embedding, quantise.Embedding) and isinstance(head, quantise.Head)
-    assert isinstance(first, quantise.Attention)
-    forward, backward = [head.classifier or embedding.table], [head.classifier or embedding.table]
-    for stage in model.stages[1:-1]:
-        adapted = [getattr(stage, name) for name in stage.adapted]
-        forward += adapted + ([stage.k, stage.v] if isinstance(stage, quantise.Attention) else [])
-        backward += [matrix for matrix in adapted if matrix is not first.q]  # nothing before it learns
-    return forward, backward
+    _, first, *rest = model.stages
+    forward = [matrix for stage in (first, *rest) for matrix in stage.matrices.values()]
+    backward = [stage.matrices[name] for stage in (first, *rest) for name in stage.adapted or stage.matrices]
+    return forward, backward[1:]  # nothing before the first matrix learns

@@ -149,7 +149,7 @@ class Work:
         blobs = [stage.blob() for stage in stages]
         blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
         if mode == "tensor":
-            slices = tensor_slices.divide(self._model.quantised.shape, [1] * len(boards))
+            slices = tensor_slices.Widths.of(self._model).divide([1] * len(boards))
             blobs = [
                 blob for own in slices for blob, _ in tensor_slices.files(self._model.quantised, None, own)
             ]

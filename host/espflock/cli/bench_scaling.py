@@ -27,9 +27,9 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
     default="pipeline",
     help="How boards share the work.",
 )
-@click.option("--tokens", default=defaults.BENCH_TOKENS, help="To train on, and at most in each stream.")
-@click.option("--prompts", default=20, help="To write from, in the modes other than the pipeline.")
-@click.option("--temperature", default=0.0, help="For those.")
+@click.option("--tokens", default=defaults.BENCH_TOKENS, help="Tokens to train on, and the most in a stream.")
+@click.option("--prompts", default=20, help="Prompts to continue, in modes other than pipeline.")
+@click.option("--temperature", default=0.0, help="The temperature in those modes.")
 @options.stack(options.context, options.tokenizer, *options.linking, options.as_json)
 def scaling(as_json: bool, **settings: Any) -> None:
     """Measure what more boards gain for MODEL, on paced virtual boards."""

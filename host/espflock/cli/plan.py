@@ -13,7 +13,9 @@ from espflock.units import duration_text, size_text
 @click.command()
 @click.argument("model")
 @click.option(
-    "--boards", metavar="BOARDS", help="As in 2xesp32-s3,4xesp32-c3.  [default: the fewest that hold it]"
+    "--boards",
+    metavar="BOARDS",
+    help="The boards, as in 2xesp32-s3,4xesp32-c3.  [default: the fewest that fit]",
 )
 @click.option("--train/--generate", "training", default=True, help="The work to plan for.")
 @click.option("--rank", type=int, help=f"The adapter's rank.  [default: {defaults.RANK}; none to generate]")
@@ -21,10 +23,12 @@ from espflock.units import duration_text, size_text
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
 @click.option(
     "--mode",
-    type=click.Choice(["auto", *defaults.GENERATING_MODES, "experts"]),
-    help="Any but the pipeline implies --generate.  [default: auto]",
+    type=click.Choice(defaults.GENERATING_CHOICES),
+    help="Any mode but pipeline implies --generate.  [default: auto]",
 )
-@click.option("--temperature", default=defaults.TEMPERATURE, help="Speculative mode is quicker at a low one.")
+@click.option(
+    "--temperature", default=defaults.TEMPERATURE, help="The temperature to plan speculative mode for."
+)
 @options.stack(options.split, options.context, *options.linking, options.as_json)
 def plan(as_json: bool, **settings: Any) -> None:
     """Show what boards MODEL takes, its split, and its estimated speed. Needs no boards and no weights."""
@@ -79,7 +83,7 @@ def _print_modes(plans: Collection[dict[str, Any]]) -> None:
         elif plan["estimate"]["speedup"] < 1:
             several = f"{len(plan['shards'])} in {plan['mode']} mode"
             output.say(f"One board with room for the model is faster than {several}.")
-    if any(plan["mode"] == "speculative" for plan in fitting):
+    if any(defaults.MODES[plan["mode"]].guesses for plan in fitting):
         output.say("The speculative rate assumes that guesses are right as often as for stories260K.")
 
 

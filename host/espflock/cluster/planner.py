@@ -10,8 +10,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from espflock.devices.firmware import tier_of
 from espflock.devices.profiles import Profile, room_in
-from espflock.devices.speeds import AS_ESTIMATED, Slowness
+from espflock.devices.speeds import AS_ESTIMATED, Slowness, compute_seconds
+from espflock.models.cost import Cost
 
 Stages = tuple[int, ...]
 Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first
@@ -43,6 +45,15 @@ class Offer:
 
     def holds(self, heap_bytes: int, file_bytes: int = 0) -> bool:
         return heap_bytes <= self.room and file_bytes <= self.flash
+
+    @property
+    def kernels(self) -> tuple[str, str]:
+        """Their architecture and tier."""
+        return self.profile.architecture, self.tier or tier_of(self.profile)
+
+    def seconds(self, cost: Cost) -> float:
+        """To compute one token."""
+        return compute_seconds(cost.work(*self.kernels, self.profile.psram), self.profile, self.slowness)
 
 
 class Planner:

@@ -1,6 +1,7 @@
 """A whole model's MicroLoRA masters: as the boards hold them, and as a file."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
@@ -18,8 +19,16 @@ from espflock.defaults import TARGETS
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.models.llama import Llama
-from espflock.models.quantise import Stage
 from flockcore import formats
+from flockcore.adapters import masters_of
+
+if TYPE_CHECKING:
+    from espflock.models.model import Model
+    from espflock.models.stages.spec import StageSpec
+
+    Staged = Model  # TRANSITION
+else:
+    Staged = object
 
 MAX_RANK = formats.MAX_RANK
 MASTER_ONE = 1 << 14
@@ -29,16 +38,6 @@ _FORMAT = "espflock-adapter"
 _VERSION = "1"
 
 Masters = NDArray[np.int16]
-
-
-class Staged(Protocol):
-    """A quantised language model or classifier."""
-
-    @property
-    def sha256(self) -> str: ...
-
-    @property
-    def stages(self) -> tuple[Stage, ...]: ...
 
 
 def check_rank(rank: int) -> None:
@@ -75,38 +74,24 @@ def check_targets(targets: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in TARGETS if name in chosen)
 
 
-def omitted_bits(matrices: Iterable[str], targets: Collection[str]) -> int:
-    return sum(1 << bit for bit, matrix in enumerate(matrices) if matrix not in targets)
-
-
-def tensor_names(index: int, matrix: str) -> tuple[str, str]:
-    """Of A, which is (rank, inputs), and of B, which is (outputs, rank), for a matrix of stage `index`."""
-    layer = index if matrix == formats.DENSE else (index - 1) // 2
-    prefix = f"layers.{layer}.{matrix}"
-    return f"{prefix}.A", f"{prefix}.B"
-
-
-def _stage_shapes(
-    index: int, stage: Stage, rank: int, targets: Collection[str]
-) -> dict[str, tuple[int, int]]:
-    """In the blob's order."""
-    shapes: dict[str, tuple[int, int]] = {}
-    for matrix in (matrix for matrix in stage.adapted if matrix in targets):
-        rows, columns = getattr(stage, matrix).weights.shape
-        a, b = tensor_names(index, matrix)
-        shapes |= {a: (rank, columns), b: (rows, rank)}
-    return shapes
-
-
-def _shapes(model: Staged, rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
-    stages = enumerate(model.stages)
+def _shapes(model: "Model", rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
     return {
-        name: shape for i, stage in stages for name, shape in _stage_shapes(i, stage, rank, targets).items()
+        name: shape for stage in model.stages for name, shape in stage.tensor_shapes(rank, targets).items()
     }
 
 
-def _targets_in(names: Collection[str]) -> tuple[str, ...]:
-    return tuple(matrix for matrix in (*TARGETS, formats.DENSE) if f"layers.0.{matrix}.A" in names)
+def _targets_in(model: "Model", names: Collection[str]) -> tuple[str, ...]:
+    held = (name for stage in model.stages for name in stage.adapted if stage.tensor_names(name)[0] in names)
+    return tuple(dict.fromkeys(held))
+
+
+def _turned(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    """Between a tensor and the `rank` rows that a board holds: A, or the transpose of B."""
+    return values if name.endswith("A") else values.T
+
+
+def stored_rows(rows: NDArray[np.int64]) -> bytes:
+    return (rows + 32768).astype("<u2").tobytes()
 
 
 @dataclass(frozen=True)
@@ -119,9 +104,9 @@ class Prior:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    model: Staged = field(repr=False)
+    model: "Model" = field(repr=False)
     rank: int
-    masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `tensor_names`.
+    masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `StageSpec.tensor_names`.
     prior: Prior | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
 
     def __post_init__(self) -> None:
@@ -131,14 +116,14 @@ class Adapter:
         object.__setattr__(self, "masters", MappingProxyType(copies))
 
     @classmethod
-    def fresh(cls, model: Staged, rank: int, seed: int, targets: Iterable[str] = TARGETS) -> "Adapter":
+    def fresh(cls, model: "Model", rank: int, seed: int, targets: Iterable[str] = TARGETS) -> "Adapter":
         """A is uniform within 1/8, drawn from a hash so that no library's generator matters. B is zero.
 
         `targets` are those of a language model. Every layer of a classifier is adapted.
         """
         check_rank(rank)
         masters = {}
-        for name, shape in _shapes(model, rank, (*check_targets(targets), formats.DENSE)).items():
+        for name, shape in _shapes(model, rank, check_targets(targets)).items():
             noise = hashlib.shake_256(f"{seed} {name}".encode()).digest(2 * shape[0] * shape[1])
             values = np.frombuffer(noise, "<i2").reshape(shape) >> 4
             masters[name] = values if name.endswith("A") else np.zeros_like(values)
@@ -149,9 +134,9 @@ class Adapter:
         zeros = {name: np.zeros_like(values) for name, values in self.masters.items()}
         return replace(self, prior=Prior(to, importance or Adapter(self.model, self.rank, zeros)))
 
-    @property
+    @functools.cached_property
     def targets(self) -> tuple[str, ...]:
-        return _targets_in(self.masters)
+        return _targets_in(self.model, self.masters)
 
     @property
     def base_sha256(self) -> str:
@@ -165,18 +150,21 @@ class Adapter:
             digest.update(name.encode() + self.masters[name].astype("<i2").tobytes())
         return digest.hexdigest()
 
+    def rows(self, name: str) -> NDArray[np.int64]:
+        return _turned(name, self.masters[name].astype(np.int64))
+
+    def with_rows(self, rows: Mapping[str, NDArray[Any]]) -> "Adapter":
+        """With those factors in place of its own, and no prior."""
+        masters = {name: _turned(name, values) for name, values in rows.items()}
+        return replace(self, masters={**self.masters, **masters}, prior=None)
+
     def blob(self, stage_index: int) -> bytes | None:
         stage = self.model.stages[stage_index]
-        if not (names := _stage_shapes(stage_index, stage, self.rank, self.targets)):
+        if not (names := stage.tensor_shapes(self.rank, self.targets)):
             return None
-        data = self._blob_header(stage)
-        for name in names:
-            rows = self.masters[name] if name.endswith("A") else self.masters[name].T
-            data += (rows.astype(np.int32) + 32768).astype("<u2").tobytes()
+        data = formats.adapter_header(stage.kind, self.rank, stage.omitted(self.targets))
+        data += b"".join(stored_rows(self.rows(name)) for name in names)
         return data + formats.checksum(data)
-
-    def _blob_header(self, stage: Stage) -> bytes:
-        return stage.header.pack_adapter(self.rank, omitted_bits(stage.adapted, self.targets))
 
     def board_file(self, stage_index: int) -> bytes | None:
         parts = (self, self.prior.adapter, self.prior.importance) if self.prior else (self,)
@@ -184,33 +172,32 @@ class Adapter:
 
     def with_blobs(self, blobs: Mapping[int, bytes]) -> "Adapter":
         """Raises ValueError for a blob that is damaged, or not of its stage's kind and this rank."""
-        masters = dict(self.masters)
+        rows = {}
         for index, blob in blobs.items():
             stage = self.model.stages[index]
-            if (
-                not stage.adapted
-                or not stage.header.check(blob)
-                or not blob.startswith(self._blob_header(stage))
-            ):
+            own = self.rank, stage.omitted(self.targets)
+            if not stage.adapted or formats.check_adapter(blob, stage.kind, stage.adapted_layouts) != own:
                 raise ValueError(f"not an adapter of rank {self.rank} for {stage.name}")
-            rest = np.frombuffer(blob[formats.ADAPTER_START : -4], "<u2").astype(np.int32) - 32768
+            rest = np.frombuffer(masters_of(blob), "<u2").astype(np.int32) - 32768
             if np.abs(rest).max() > MASTER_LIMIT:
                 raise ValueError(f"the adapter for {stage.name} holds a value out of range")
-            for name, shape in _stage_shapes(index, stage, self.rank, self.targets).items():
+            for name, shape in stage.tensor_shapes(self.rank, self.targets).items():
                 values, rest = np.split(rest, [shape[0] * shape[1]])
-                rows = values.astype(np.int16).reshape(self.rank, -1)
-                masters[name] = rows if name.endswith("A") else rows.T
-        return replace(self, masters=masters)
+                rows[name] = values.reshape(self.rank, -1)
+        return replace(self.with_rows(rows), prior=self.prior)
+
+    def change(self, stage: "StageSpec", matrix: str) -> NDArray[np.float64]:
+        """B A, which it adds to that matrix."""
+        a, b = (self.masters[name] / MASTER_ONE for name in stage.tensor_names(matrix))
+        return b @ a
 
     def merged(self, llama: Llama) -> Llama:
         """The float model with B A added to each adapted matrix."""
         blocks = list(llama.blocks)
-        for index, stage in enumerate(self.model.stages):
-            for matrix in set(stage.adapted).intersection(self.targets):
-                a, b = (self.masters[name] / MASTER_ONE for name in tensor_names(index, matrix))
-                layer = (index - 1) // 2
-                tuned = (getattr(blocks[layer], matrix) + b @ a).astype(np.float32)
-                blocks[layer] = replace(blocks[layer], **{matrix: tuned})
+        for stage in self.model.stages:
+            for matrix in stage.targeted(self.targets):
+                tuned = getattr(blocks[stage.layer], matrix) + self.change(stage, matrix)
+                blocks[stage.layer] = replace(blocks[stage.layer], **{matrix: tuned.astype(np.float32)})
         return replace(llama, blocks=tuple(blocks))
 
     def save(self, path: Path | str, board: str | None = None) -> None:
@@ -225,7 +212,7 @@ class Adapter:
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
     @classmethod
-    def load(cls, path: Path | str, model: Staged) -> "Adapter":
+    def load(cls, path: Path | str, model: "Model") -> "Adapter":
         cure = "Give the adapter file that `espflock train` wrote."
         if not Path(path).is_file():
             raise UserError(f"There is no file {path}. {cure}")
@@ -251,7 +238,7 @@ class Adapter:
         if (
             1 <= rank <= MAX_RANK
             and {name: values.shape for name, values in masters.items()}
-            == _shapes(model, rank, _targets_in(masters))
+            == _shapes(model, rank, _targets_in(model, masters))
             and all(
                 v.dtype == np.int16 and np.abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()
             )

@@ -32,6 +32,10 @@ class LoadedModel:
     tokenizer: Tokenizer
     hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
 
+    @property
+    def shape(self) -> Shape:
+        return self.llama.shape
+
 
 @dataclass(frozen=True)
 class KnownModel:

@@ -10,7 +10,8 @@ import safetensors.numpy
 
 from espflock.errors import UserError
 from espflock.files import write_whole
-from espflock.models.adapter import Adapter, Staged
+from espflock.models.adapter import Adapter
+from espflock.models.model import Model
 from espflock.models.router import BUCKETS, Table
 
 FILE = "experts.safetensors"
@@ -42,7 +43,7 @@ class Experts:
         write_whole(folder / FILE, safetensors.numpy.save({"router": self.table}, metadata))
 
     @classmethod
-    def find(cls, path: Path | str | None, model: Staged) -> "Experts | None":
+    def find(cls, path: Path | str | None, model: Model) -> "Experts | None":
         """In the folder of a run, if that trained experts."""
         if path is None:
             return None

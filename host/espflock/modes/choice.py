@@ -14,8 +14,7 @@ from espflock import defaults
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.errors import UserError
-from espflock.models.footprint import Workload
-from espflock.models.quantise import shape_problems
+from espflock.models.cost import Workload
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan, cures_for
 
@@ -29,12 +28,12 @@ def module_of(mode: str) -> Any:
 
 
 def check_mode(mode: str) -> None:
-    if mode not in (names := (AUTO, *defaults.GENERATING_MODES, EXPERTS)):
-        raise UserError(f"--mode is '{mode}'. Choose from {', '.join(names)}.")
+    if mode not in defaults.GENERATING_CHOICES:
+        raise UserError(f"--mode is '{mode}'. Choose from {', '.join(defaults.GENERATING_CHOICES)}.")
 
 
 def check_takes_split(mode: str) -> None:
-    if mode not in (AUTO, "pipeline"):
+    if mode != AUTO and not defaults.mode_named(mode).splits:
         raise UserError(
             f"--split is for the pipeline, and {mode} mode places its own work. Leave one of them out."
         )
@@ -60,14 +59,16 @@ def fastest(found: dict[str, Plan | UserError]) -> Plan:
         raise next(refusal for refusal in found.values() if isinstance(refusal, UserError))
 
     def merit(plan: Plan) -> float:
-        return plan.estimate.tokens_per_s * (_WORTH_LEAVING_THE_PIPELINE if plan.mode == "pipeline" else 1)
+        return plan.estimate.tokens_per_s * (
+            _WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1
+        )
 
     return max(plans, key=merit)
 
 
 def with_cures(refusal: UserError, mode: str, job: Job, offers: Sequence[Offer], link: Link) -> UserError:
     """For the mode that the user has asked for. Finding them takes too long to do it for every mode."""
-    if mode == "pipeline" or shape_problems(job.shape):
+    if defaults.MODES[mode].splits:
         return refusal
 
     def fits(offers: Sequence[Offer], workload: Workload) -> bool:
@@ -90,6 +91,6 @@ def choose(mode: str, job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     # Looking at the weights takes seconds, so it is done only for a mode that might win.
     found = survey(dataclasses.replace(job, weights=None), offers, link)
     best = fastest(found).mode
-    if best != "pipeline" and job.weights:
+    if defaults.MODES[best].guesses and job.weights:
         found[best] = choose(best, job, offers, link)
     return fastest(found)

@@ -11,8 +11,8 @@ from espflock.cluster.planner import Stages
 from espflock.cluster.where import SPLIT_FORM, split_clauses
 from espflock.devices import names
 from espflock.errors import UserError
-from espflock.models.llama import Shape
-from espflock.models.quantise import stage_kinds
+from espflock.models.model import Model
+from espflock.models.quantise import as_model
 
 
 def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
@@ -23,9 +23,9 @@ def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
     return ",".join(f"{board}={run(stages)}" for board, stages in placed.items())
 
 
-def parse(text: str, shape: Shape) -> dict[str, Stages]:
+def parse(text: str, model: Model) -> dict[str, Stages]:
     """Each board's stages, by its MAC or its number. Both follow the ring, from the lead on."""
-    stage_names = [name.replace(" ", "") for name, _ in stage_kinds(shape)]
+    stage_names = [name.replace(" ", "") for name in as_model(model).stage_names]  # TRANSITION
     count = len(stage_names)
     held = {
         board: [stage for run in runs for stage in _stages(run, stage_names)]
@@ -53,11 +53,11 @@ def parse(text: str, shape: Shape) -> dict[str, Stages]:
     return dict(sorted(placed.items(), key=lambda pair: min(pair[1])))
 
 
-def place(text: str, shape: Shape, boards: Sequence[str]) -> dict[str, Stages]:
+def place(text: str, model: Model, boards: Sequence[str]) -> dict[str, Stages]:
     """As `parse`, by the entries of `boards`: their MACs, or their numbers if they are not at hand."""
     meant = {word: board for number, board in enumerate(boards) for word in (board, str(number))}
     placed: dict[str, Stages] = {}
-    for board, stages in parse(text, shape).items():
+    for board, stages in parse(text, model).items():
         if board not in meant:
             listed = ", ".join(f"{number} ({names.shown(mac)})" for number, mac in enumerate(boards))
             cure = (

@@ -1,8 +1,6 @@
 """A language model, opened with its tokenizer and its adapter."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -13,9 +11,7 @@ from espflock.data.text import clean
 from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter, Staged
-from espflock.models.catalog import LoadedModel, load_model
-from espflock.models.fidelity import quantise_faithfully
-from espflock.models.quantise import QuantisedModel
+from espflock.models.language import LanguageModel, open_language_model
 from espflock.modes.job import Weights
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
@@ -47,12 +43,7 @@ def base_of(adapter: FilePath | None) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class Model:
-    loaded: LoadedModel
-    quantised: QuantisedModel
-    notes: Sequence[str] = ()  # on what the integers lose
-
+class Model(LanguageModel):
     @classmethod
     def open(
         cls,
@@ -62,19 +53,17 @@ class Model:
         trained_on: str | None = None,
     ) -> "Model":
         """`trained_on` is the hash of the model that an adapter or a run was made with."""
-        return cls(*quantise_faithfully(load_model(model, tokenizer, trust_tokenizer), trained_on))
+        return cls(**vars(open_language_model(model, tokenizer, trust_tokenizer, trained_on)))
 
     def read_adapter(self, path: FilePath | None) -> Adapter | None:
-        return read_adapter(path, self.quantised)
+        return read_adapter(path, self)
 
     def weights(self, adapter: Adapter | None, observer: Observer) -> Weights:
-        llama, tokenizer = self.loaded.llama, self.loaded.tokenizer
-        ends = frozenset(tokenizer.end_tokens)
-        return Weights(llama, self.quantised.sha256, adapter, tokenizer.start, ends, observer)
+        return Weights(self, adapter, observer)
 
     def reader(self, context: int, observer: Observer, group: str | None = None) -> CorpusReader:
-        longest = self.quantised.shape.max_context
-        return CorpusReader(self.loaded.tokenizer, context, longest, group, observer.note)
+        longest = self.source.shape.max_context
+        return CorpusReader(self.source.tokenizer, context, longest, group, observer.note)
 
     def encode_prompt(self, prompt: str, context: int) -> list[int]:
         try:  # bytes that the locale cannot decode reach Python as surrogates
@@ -83,11 +72,11 @@ class Model:
             raise UserError(
                 "The prompt is not UTF-8.\nSet the terminal or the file to that encoding."
             ) from None
-        tokens = self.loaded.tokenizer.encode(text)
-        if lost := alphabet.Alphabet(self.loaded.tokenizer).lost(text, tokens):
+        tokens = self.source.tokenizer.encode(text)
+        if lost := alphabet.Alphabet(self.source.tokenizer).lost(text, tokens):
             raise alphabet.refusal("The prompt", lost)
         if len(tokens) >= context:
-            longest = self.quantised.shape.max_context
+            longest = self.source.shape.max_context
             cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
             raise UserError(
                 f"The prompt has {len(tokens)} tokens, and leaves no room in a context of {context}.\n"

@@ -7,28 +7,20 @@ from typing import Any, cast
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.links import Link
 from espflock.cluster.loading import Loading as Loading
 from espflock.cluster.loading import load_plan
-from espflock.cluster.planner import Offer
 from espflock.cluster.upload import key_of, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import QuantisedModel
 from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
 from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Step
-from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
-from espflock.modes.pipeline_plan import Plan, plan_pipeline
+from espflock.modes.pipeline_plan import Plan
+from espflock.modes.pipeline_plan import plan as plan
 from flockcore.barrier import Barrier
 
 _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
-
-
-def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    return plan_pipeline(
-        job.name, job.shape, offers, link, job.workload, job.window, job.every_board, job.prompt
-    )
 
 
 def loading_of(

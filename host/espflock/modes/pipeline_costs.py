@@ -7,18 +7,18 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
-from espflock.devices.firmware import HEAP_BYTES, tier_of
-from espflock.models import footprint
-from espflock.models.footprint import Workload
-from espflock.models.llama import Shape
-from espflock.models.quantise import stage_kinds
+from espflock.devices.firmware import HEAP_BYTES
+from espflock.models.cost import Cost, Workload
+from espflock.models.model import Model
+from espflock.models.quantise import as_model
 from espflock.modes.interface import READ_AHEAD
+from espflock.modes.job import Job
 from flockcore import delivery, messages
-from flockcore.formats import HEAD
 
 Hops = list[tuple[int, int]]  # from board, to board
 
@@ -59,37 +59,43 @@ class PipelineCosts:
     """
 
     def __init__(
-        self, shape: Shape, workload: Workload, link: Link, window: int | None = None, prompt: int = 1
+        self, model: Model, workload: Workload, link: Link, window: int | None = None, prompt: int = 1
     ) -> None:
         self._window = window or workload.context
         self._drawn = max(1 - (prompt - 1) / self._window, 0)
         self._prompt = prompt
         self._link = link
-        self._shape = shape
-        self._workload = workload
-        self._kinds = [kind for _, kind in stage_kinds(shape)]
-        self._vector = 2 * shape.dim + 2
+        model = as_model(model)  # TRANSITION
+        self.model: Model = model
+        self.workload = workload
+        self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
         self._passes = 2 if workload.training else 1
         self._stage_seconds = functools.cache(self._time_stage)
-        self._stage_bytes = functools.cache(lambda kinds: footprint.heap_bytes(shape, kinds, workload))
-        self._file_bytes = {kind: footprint.file_bytes(shape, kind, workload) for kind in set(self._kinds)}
+        self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
+        self._alike_cost = functools.cache(lambda alike: Cost.together(map(self._stage_cost, alike)))
+
+    @classmethod
+    def of(cls, job: Job, link: Link, in_flight: int) -> Self:
+        return cls(job.model, job.workload.with_in_flight(in_flight), link, job.window, job.prompt)
+
+    def _cost(self, stages: Stages) -> Cost:
+        return self._alike_cost(tuple(sorted(map(self.model.alike.__getitem__, stages))))
 
     def heap_bytes(self, stages: Stages) -> int:
-        queues = self._workload.in_flight * (self._vector + _MESSAGE_BYTES)
+        queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
         leading = (
-            QUEUED_WINDOWS * self._workload.context * _BYTES_AN_ID + LEAD_CODE_BYTES if 0 in stages else 0
+            QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID + LEAD_CODE_BYTES if 0 in stages else 0
         )
-        kinds = tuple(self._kinds[stage] for stage in sorted(stages))
-        return self._stage_bytes(kinds) + queues + leading + CODE_BYTES + _WORKING_BYTES
+        return self._cost(stages).heap_bytes + queues + leading + CODE_BYTES + _WORKING_BYTES
 
     def file_bytes(self, stages: Stages) -> int:
-        return sum(self._file_bytes[self._kinds[stage]] for stage in stages)
+        return self._cost(stages).file_bytes
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
         """A board's time a token, or infinity if the stages do not fit it."""
         if not offer.holds(self.heap_bytes(stages), self.file_bytes(stages)):
             return math.inf
-        if len(stages) == len(self._kinds):
+        if len(stages) == len(self.model.stages):
             return self._computing(offer, stages)
         frames = 2 * self._passes * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
         return self._computing(offer, stages) + frames * self._frame_seconds(offer, stages)
@@ -104,28 +110,24 @@ class PipelineCosts:
 
     def _console_seconds(self, offer: Offer) -> float:
         """Of the lead's processor, for the call that brings a window, or for the ids that it has written."""
-        ids = self._window if self._workload.in_flight > self._workload.streams else self._prompt
+        ids = self._window if self.workload.in_flight > self.workload.streams else self._prompt
         characters = _CALL_CHARACTERS + ids * _CHARACTERS_AN_ID
         lines = frame_count(characters * 3 // 4) + _LINES_A_CALL
         reading = speeds.console_reading_seconds(characters, offer.profile, offer.slowness)
         return reading + lines * speeds.WIRE_FRAME_S * offer.slowness.frames
 
-    def _time_stage(self, kind: str, offer: Offer) -> float:
-        profile = offer.profile
+    def _time_stage(self, stage: int, offer: Offer) -> float:
         # Attention looks back over a window's real length, and the update is shared among its tokens.
-        workload = dataclasses.replace(self._workload, context=self._window)
-        work = footprint.stage_work(
-            self._shape, kind, workload, profile.architecture, offer.tier or tier_of(profile), profile.psram
-        )
-        return speeds.compute_seconds(work, profile, offer.slowness) * (self._drawn if kind == HEAD else 1)
+        cost = self.model.stages[stage].cost(dataclasses.replace(self.workload, context=self._window))
+        return offer.seconds(cost) * (self._drawn if stage == self.model.indices[-1] else 1)
 
     def _computing(self, offer: Offer, stages: Stages) -> float:
-        return sum(self._stage_seconds(self._kinds[stage], offer) for stage in stages)
+        return sum(self._stage_seconds(self.model.alike[stage], offer) for stage in stages)
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
         """For window after window, or for `texts` written on the workload's streams."""
         rate, bottleneck = self._rate(offers, split, texts)
-        every_stage = tuple(range(len(self._kinds)))
+        every_stage = self.model.indices
         quickest = min(
             (board for board, _ in split), key=lambda board: self._computing(offers[board], every_stage)
         )
@@ -136,7 +138,7 @@ class PipelineCosts:
         """Tokens a second, and what limits them."""
         ring = [board for board, _ in split]
         onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
-        back = [(target, source) for source, target in onward] if self._workload.training else []
+        back = [(target, source) for source, target in onward] if self.workload.training else []
         held = dict(split)
         slowness = [
             self._frame_seconds(offer, held.get(board, ())) / self._link.frame_seconds
@@ -158,7 +160,7 @@ class PipelineCosts:
                 lap = (trip**_KNEE + (in_flight * slowest) ** _KNEE) ** (1 / _KNEE)
             return trip + laps * lap + rest * slowest
 
-        in_flight, streams, window = self._workload.in_flight, self._workload.streams, self._window
+        in_flight, streams, window = self.workload.in_flight, self.workload.streams, self._window
         if streams == 1:
             seconds = texts * passing(window, in_flight)
         else:
@@ -168,7 +170,7 @@ class PipelineCosts:
             seconds += sum(self._carrying(_UPDATE_BYTES, back[:1], slowness).by_name().values())
         if in_flight * slowest < trip and len(ring) > 1:
             bottleneck = "each token's trip round the boards"
-        if in_flight == streams and not self._workload.training:  # no text is queued behind another
+        if in_flight == streams and not self.workload.training:  # no text is queued behind another
             laps = math.ceil(texts / streams)
             seconds = laps * text_seconds(window, seconds / laps, min(texts, streams))
         console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
@@ -196,7 +198,7 @@ class PipelineCosts:
         self._link.broadcast(_HEARTBEAT_BYTES, beats)
         beating = beats.by_name()
         trip = sum(token.by_name().values())
-        period = max(*token.by_name().values(), trip / self._workload.in_flight)
+        period = max(*token.by_name().values(), trip / self.workload.in_flight)
         # A receiver acknowledges after some frames or after some time, whichever comes first.
         count = frame_count(messages.BODY + self._vector)
         acks = max(count / delivery.ACK_EVERY, 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period))

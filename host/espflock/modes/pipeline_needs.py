@@ -1,16 +1,15 @@
 """How many boards of one kind a model takes, also where no cluster could run it."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from espflock.cluster.links import Link
+from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer, Stages
 from espflock.devices import speeds
 from espflock.devices.profiles import MAX_BOARDS, Profile
-from espflock.models.footprint import Workload
-from espflock.models.llama import Shape
-from espflock.models.quantise import shape_problems, stage_kinds
+from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.units import duration_text, size_text
 
@@ -68,10 +67,10 @@ class Needs:
         )
 
 
-def needs_of(shape: Shape, offer: Offer, link: Link, workload: Workload) -> Needs:
+def needs_of(job: Job, offer: Offer, problems: Sequence[str] = ()) -> Needs:
     """With one token in flight. Among equal boards, filling each in turn takes the fewest."""
-    costs = PipelineCosts(shape, replace(workload, in_flight=1, streams=1), link)
-    names = [name for name, _ in stage_kinds(shape)]
+    costs = PipelineCosts.of(job, Radio([offer.profile]), 1)  # memory does not depend on the link
+    names = job.model.stage_names
     last = len(names) - 1
 
     def fits(stages: Stages) -> bool:
@@ -105,5 +104,5 @@ def needs_of(shape: Shape, offer: Offer, link: Link, workload: Workload) -> Need
         sum(map(costs.file_bytes, shards)),
         max(costs.file_bytes(stages) // boards_for(stages) for stages in shards),
         oversized,
-        tuple(shape_problems(shape)),
+        tuple(problems),
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from espflock import defaults
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.devices import speeds
@@ -15,9 +16,8 @@ from espflock.devices.firmware import expected_capacity
 from espflock.devices.names import given_name, shown
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
-from espflock.models.footprint import Workload
-from espflock.models.llama import Shape
-from espflock.models.quantise import check_shape, stage_kinds
+from espflock.models.cost import Workload
+from espflock.models.quantise import as_model
 from espflock.modes import hand_split
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
@@ -89,9 +89,11 @@ class Plan:
         return {
             "mode": self.mode,
             "topology": self.topology if len(self.shards) > 1 else "one board",
-            "workload": dataclasses.asdict(self.workload),
+            "workload": self.workload.summary(),
             "shards": shards,
-            "split": hand_split.text_of(placed, self.stage_names) if self.mode == "pipeline" else None,
+            "split": hand_split.text_of(placed, self.stage_names)
+            if defaults.MODES[self.mode].splits
+            else None,
             "by_hand": self.by_hand,
             "names": names,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
@@ -104,40 +106,29 @@ def offer_of(profile: Profile, wired: bool) -> Offer:
     return Offer(profile, expected_capacity(profile, wired))
 
 
-def plan_pipeline(
-    name: str,
-    shape: Shape,
-    offers: Sequence[Offer],
-    link: Link,
-    workload: Workload,
-    window: int | None = None,
-    every_board: bool = False,
-    prompt: int = 1,
-) -> Plan:
-    """`workload.in_flight` is the most tokens that could be in flight; the plan may choose fewer.
+def plan_pipeline(name: str, shape: Any, offers: Any, link: Link, workload: Workload) -> Plan:  # TRANSITION
+    return plan(Job(as_model(shape, name), workload), offers, link)
 
-    `window` is the mean length of the windows. With `every_board`, none is left out.
-    """
-    check_shape(shape)
-    names = tuple(name for name, _ in stage_kinds(shape))
+
+def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    """It may choose fewer tokens in flight than the job's workload has."""
+    name, stages = job.model.name, len(job.model.stages)
     plans: list[Plan] = []
     with_all = []
-    for chosen in _depths(workload, len(offers)):
-        costs = PipelineCosts(shape, chosen, link, window, prompt)
-        plan_of = functools.partial(_plan_of, names, offers, chosen, costs, workload.streams)
-        planner = Planner(offers, len(names), costs.seconds, link.ordered)
-        plans += map(plan_of, dict.fromkeys(planner.splits()))
+    for costs in _depths(job, link, len(offers)):
+        planner = Planner(offers, stages, costs.seconds, link.ordered)
+        plans += (_plan_of(job, costs, offers, split) for split in dict.fromkeys(planner.splits()))
         if split := planner.over_all_boards():
-            with_all.append(plan_of(split))
+            with_all.append(_plan_of(job, costs, offers, split))
     if not plans:
-        raise DoesNotFitError(_refusal(name, shape, offers, link, _with_in_flight(workload, 1)))
-    if every_board and not with_all:
-        if len(offers) >= len(names):
+        raise DoesNotFitError(_refusal(job, offers, link))
+    if job.every_board and not with_all:
+        if len(offers) >= stages:
             raise UserError(f"{name} has too few stages to give each of {len(offers)} boards one. Use fewer.")
         raise DoesNotFitError(
             f"Not each of these boards has room for a stage of {name}. Leave the smallest out."
         )
-    best = _best(with_all if every_board else plans)
+    best = _best(with_all if job.every_board else plans)
     if len(best.shards) < len(offers) and with_all:
         return dataclasses.replace(best, with_all_boards=_best(with_all).estimate)
     return best
@@ -150,12 +141,7 @@ def plan_by_hand(
     if absent := [shown(board) for board in placed if board not in boards]:
         raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
-    check_shape(job.shape)
-    names = tuple(name for name, _ in stage_kinds(job.shape))
-    plans = []
-    for chosen in _depths(job.workload, len(split)):
-        costs = PipelineCosts(job.shape, chosen, link, job.window, job.prompt)
-        plans.append(_plan_of(names, offers, chosen, costs, job.workload.streams, split))
+    plans = [_plan_of(job, costs, offers, split) for costs in _depths(job, link, len(split))]
     if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
         return dataclasses.replace(_best(fitting), by_hand=True)
     lines = [
@@ -166,31 +152,28 @@ def plan_by_hand(
         for shard in plans[0].shards
         if not shard.fits
     ]
-    cause = f"{job.name} does not fit this --split at a context of {job.workload.context}."
+    cause = f"{job.model.name} does not fit this --split at a context of {job.workload.context}."
     cure = "Move stages to other boards, or lower --context. With --split auto, the planner places them."
     raise DoesNotFitError("\n".join([cause, *lines, cure]))
 
 
-def _depths(workload: Workload, boards: int) -> Iterator[Workload]:
+def _depths(job: Job, link: Link, boards: int) -> Iterator[PipelineCosts]:
     """With each number of tokens in flight that is worth a try, the fewest first."""
-    for in_flight in _IN_FLIGHT if workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
-        if in_flight <= min(workload.in_flight, 2 * boards):
-            yield _with_in_flight(workload, in_flight)
+    for in_flight in _IN_FLIGHT if job.workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
+        if in_flight <= min(job.workload.in_flight, 2 * boards):
+            yield PipelineCosts.of(job, link, in_flight)
 
 
-def _plan_of(
-    names: tuple[str, ...],
-    offers: Sequence[Offer],
-    workload: Workload,
-    costs: PipelineCosts,
-    texts: int,
-    split: Split,
-) -> Plan:
+def _plan_of(job: Job, costs: PipelineCosts, offers: Sequence[Offer], split: Split) -> Plan:
+    return plan_of(costs, offers, split, costs.estimate(offers, split, job.workload.streams))
+
+
+def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, estimate: Estimate) -> Plan:
     shards = tuple(
         Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
         for board, stages in split
     )
-    return Plan(names, workload, shards, costs.estimate(offers, split, texts), len(offers))
+    return Plan(costs.model.stage_names, costs.workload, shards, estimate, len(offers))
 
 
 def leanest(plans: Sequence[Plan]) -> Plan:
@@ -214,21 +197,15 @@ def _best(plans: Sequence[Plan]) -> Plan:
     )
 
 
-def _with_in_flight(workload: Workload, in_flight: int) -> Workload:
-    """Streams that are not in flight wait their turn, and take no memory."""
-    return dataclasses.replace(workload, in_flight=in_flight, streams=min(workload.streams, in_flight))
-
-
-def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workload: Workload) -> str:
+def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
     def fits(offers: Sequence[Offer], changed: Workload) -> bool:
-        return Planner(
-            offers, last + 1, PipelineCosts(shape, changed, link).seconds, link.ordered
-        ).can_split()
+        seconds = PipelineCosts(job.model, changed, link).seconds
+        return Planner(offers, last + 1, seconds, link.ordered).can_split()
 
-    costs = PipelineCosts(shape, workload, link)
-    last = len(stage_kinds(shape)) - 1
-    largest = max(costs.heap_bytes(stages) for stages in ((0, last), (1,), (2,)))
-    whole = costs.heap_bytes(tuple(range(last + 1)))
+    costs, last = PipelineCosts.of(job, link, 1), job.model.indices[-1]
+    name, workload = job.model.name, costs.workload
+    largest = max(map(costs.heap_bytes, [(0, last), *((stage,) for stage in range(1, last))]))
+    whole = costs.heap_bytes(job.model.indices)
     boards = "this board has" if len(offers) == 1 else f"these {len(offers)} boards have"
     cause = (
         f"{name} does not fit. At a context of {workload.context} it needs "
@@ -239,11 +216,11 @@ def _refusal(name: str, shape: Shape, offers: Sequence[Offer], link: Link, workl
         cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
 
     if not (cures := cures_for(fits, offers, link, workload)):
-        needs = needs_of(shape, offer_of(profiles()[ROOMIEST], link.ordered), link, workload)
+        needs = needs_of(job, offer_of(profiles()[ROOMIEST], link.ordered))
         if needs.possible:  # these boards take up too many of the places
             return f"{cause}.\nIt fits on {needs.boards} x {ROOMIEST} in their place."
         for profile in (each for each in profiles().values() if not each.radio):  # these hold more still
-            wired = needs_of(shape, offer_of(profile, wired=True), link, workload)
+            wired = needs_of(job, offer_of(profile, wired=True))
             if wired.possible:
                 return f"{cause}.\nIt fits on {wired.boards} x {profile.name}, on wires, in their place."
         return f"{cause}.\n{needs.text()}\nChoose a smaller model, or use --reference."

@@ -6,14 +6,13 @@ from typing import Any
 
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
-from espflock.models.quantise import QuantisedModel
-from espflock.models.reference import Reference
+from espflock.models.model import Model
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints, Learned, Prompt, Sampling, Step
 
 
 class OnThePC:
-    def __init__(self, model: QuantisedModel, adapter: Adapter | None) -> None:
-        self._reference = Reference(model, adapter)
+    def __init__(self, model: Model, adapter: Adapter | None) -> None:
+        self._reference = model.reference(adapter)
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
         for window in windows:
@@ -40,8 +39,7 @@ class OnThePC:
         return self.adapter()
 
     def restore(self, adapter: Adapter) -> None:
-        assert isinstance(adapter.model, QuantisedModel)
-        self._reference = Reference(adapter.model, adapter)
+        self._reference = adapter.model.reference(adapter)
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         for number, prompt in prompts.items():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from espflock.models.classifier.reference import BATCH
-from espflock.models.footprint import Work
+from espflock.models.cost import Work
 from espflock.models.kernel_costs import Call, instructions
 from flockcore.formats import padded, piece_rows
 

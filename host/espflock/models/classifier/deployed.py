@@ -9,27 +9,26 @@ from itertools import pairwise
 from typing import Any, Self
 
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import costs
-from espflock.models.classifier.quantised import QuantisedClassifier
-from espflock.models.classifier.reference import BATCHES, RANK, RATE
-from espflock.models.outline import adapter_of
+from espflock.models.classifier.quantised import ClassifierModel
+from espflock.models.classifier.reference import BATCHES, RANK, RATE, row_workload
+from espflock.models.model import adapter_of, stages_of
 from espflock.models.reference.fixed import rate_to_fixed
 from flockcore import formats
+from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC
 
 SEED = 0
 UNTUNED = -1  # in place of the rows given, so that the board tunes again
 
-_STATE = struct.Struct("<4sii")
-_MAGIC = b"FLT\x01"
+_STATE = struct.Struct(ADAPTER_LAYOUT)
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
-_API_BYTES = 11_500  # of 32-bit heap, for the modules that `costs` leaves out
+_API_BYTES = 11_500  # of 32-bit heap, for the modules that `cost` leaves out
 # `inputs` and `reset` read the model's description again, while its first copy is in use.
 _FEATURE_BYTES = 144  # its scaling and its name, and its value in the owner's sample
 _CLASS_BYTES = 160  # its label, and its counts of rows
 
 
-def contents(model: QuantisedClassifier, adapter: Adapter | None) -> tuple[dict[str, Any], dict[str, bytes]]:
+def contents(model: ClassifierModel, adapter: Adapter | None) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What the board is told, and the files that this names. Tuning starts from the `adapter`."""
     files: dict[str, bytes] = {}
 
@@ -47,9 +46,9 @@ def contents(model: QuantisedClassifier, adapter: Adapter | None) -> tuple[dict[
         "labels": source.labels,
         "inputs": source.window.channels if source.window else source.features,
         "window": source.window and source.window.spec,
-        "scaling": dataclasses.astuple(model.scaling),
+        "scaling": dataclasses.astuple(source.scaling),
         "stages": [[named(stage.blob()), named(start.blob(i))] for i, stage in enumerate(model.stages)],
-        "stand_ins": named(model.stand_ins_blob()),
+        "stand_ins": named(source.stand_ins_blob()),
         "room": rows_a_class(len(source.features)),
         "recipe": [SEED, BATCHES, rate_to_fixed(RATE)],
     }
@@ -60,15 +59,15 @@ def rows_a_class(features: int) -> int:
     return min(max(_BLOCK // (2 * features), _ROOM[0]), _ROOM[1])
 
 
-def heap_bytes(model: QuantisedClassifier, adapter: Adapter | None) -> int:
+def heap_bytes(model: ClassifierModel, adapter: Adapter | None) -> int:
     """At most, for `flock.sensor.Model`, while it saves."""
     source, rank = model.source, adapter.rank if adapter else RANK
-    adapters = 3 * sum(stage.header.adapter_bytes(rank) for stage in model.stages)
+    adapters = 3 * sum(stage.adapter_bytes(rank) for stage in model.stages)
     # A ring a channel for `predict` and for `learn`, and two more since short stretches hold none.
     windows = 4 * source.window.length * (len(source.window.channels) + 1) if source.window else 0
     names = sum(len(name.encode()) for name in (*source.features, *source.labels))
     description = _FEATURE_BYTES * len(source.features) + _CLASS_BYTES * len(source.labels) + 2 * names
-    return _API_BYTES + costs.heap_bytes(source.sizes, rank) + adapters + windows + description
+    return _API_BYTES + model.cost(row_workload(rank)).heap_bytes + adapters + windows + description
 
 
 @dataclass(frozen=True)
@@ -83,15 +82,15 @@ class State:
     def read(cls, about: Mapping[str, Any], file: bytes) -> Self:
         """Raises ValueError if it is damaged."""
         rest = file[_STATE.size :]
-        if not file.startswith(_MAGIC) or len(rest) < formats.ADAPTER_START:
+        if not file.startswith(ADAPTER_MAGIC) or len(rest) < formats.ADAPTER_START:
             raise ValueError("not a board's adapter")
-        rank, adapters = rest[6], []
+        rank, adapters = formats.rank_and_omitted(rest)[0], []
+        stages = stages_of(formats.Header("dense", False, *sizes) for sizes in pairwise(about["sizes"]))
         for _ in range(2):
             parts = {}
-            for index, (inputs, outputs) in enumerate(pairwise(about["sizes"])):
-                header = formats.Header(formats.DENSE, False, inputs, outputs)
-                size = header.adapter_bytes(rank)
-                parts[index], rest = (header, rest[:size]), rest[size:]
+            for index, stage in enumerate(stages):
+                size = stage.adapter_bytes(rank)
+                parts[index], rest = (stage.header, rest[:size]), rest[size:]
             adapters.append(adapter_of(about["sha256"], parts))
         return cls(adapters[0], adapters[1], _STATE.unpack_from(file)[2])
 
@@ -105,8 +104,8 @@ class State:
     def file(self) -> bytes:
         stages = range(len(self.live.model.stages))
         blobs = [adapter.blob(index) or b"" for adapter in (self.live, self.start) for index in stages]
-        return b"".join([_STATE.pack(_MAGIC, 0, self.tuned), *blobs])
+        return b"".join([_STATE.pack(ADAPTER_MAGIC, 0, self.tuned), *blobs])
 
 
-def bare(model: QuantisedClassifier) -> Adapter:
+def bare(model: ClassifierModel) -> Adapter:
     return Adapter.fresh(model, RANK, SEED)

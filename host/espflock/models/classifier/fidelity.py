@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from espflock.errors import UserError
 from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import ROW_EXPONENT
-from espflock.models.classifier.scoring import answers
+from espflock.models.classifier.quantised import answers
+from espflock.models.reference import ROW_EXPONENT
 
 _MOST_LOST = 0.03  # of all rows
 _MOST_LOST_OF_A_CLASS = 0.2

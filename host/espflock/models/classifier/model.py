@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from espflock.errors import UserError
 from espflock.files import write_whole
+from espflock.models.classifier.rows import IntegerRows, Scaling, spreads_of
 from espflock.models.classifier.windowing import Windowing
 
 Floats = NDArray[np.float32]
@@ -84,6 +85,27 @@ class Classifier:
         for name, values in sorted(self._tensors().items()):
             digest.update(name.encode() + values.astype(values.dtype.newbyteorder("<")).tobytes())
         return digest.hexdigest()
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        return Scaling.of(self.mean, self.deviation)
+
+    @functools.cached_property
+    def spreads(self) -> NDArray[np.int64]:
+        return spreads_of(self)
+
+    def encode(self, values: ArrayLike, labels: ArrayLike) -> IntegerRows:
+        """From unscaled features, and the index of each row's class."""
+        classes = np.asarray(labels, np.int64)
+        counts = np.bincount(classes, minlength=len(self.labels))
+        return IntegerRows(
+            self.scaling.apply(values)[np.argsort(classes, kind="stable")], tuple(counts.tolist())
+        )
+
+    def stand_ins_blob(self) -> bytes:
+        """A rows file whose values are offset by 32768."""
+        classes, each, features = self.spreads.shape
+        return IntegerRows(self.spreads.reshape(-1, features) + 32768, (each,) * classes).blob()
 
     def scaled(self, rows: ArrayLike) -> NDArray[np.float64]:
         return (np.asarray(rows, np.float64) - self.mean) / self.deviation

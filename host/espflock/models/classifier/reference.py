@@ -1,6 +1,6 @@
-"""The integer classifier in numpy. It is the specification: `flock.learner` must give its bits.
+"""How a classifier learns from rows. It is the specification: `flock.learner` must give its bits.
 
-    learner = Learner(model, adapter, model.encode(values, labels), stand_ins=True)
+    learner = Learner(model, adapter, model.source.encode(values, labels), stand_ins=True)
     loss = learner.step(seed, number, rate_to_fixed(0.01))
     loss, right = learner.score(other_rows)
     learner.adapter = average_of(learner.adapter, ...)
@@ -14,21 +14,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from espflock.errors import UserError
-from espflock.models.adapter import Adapter, tensor_names
-from espflock.models.classifier.quantised import (
-    DIRECTIONS,
-    MEAN_WEIGHT,
-    ROW_EXPONENT,
-    IntegerRows,
-    QuantisedClassifier,
-)
+from espflock.models.adapter import Adapter
+from espflock.models.classifier.quantised import ClassifierModel
+from espflock.models.classifier.rows import DIRECTIONS, MEAN_WEIGHT, IntegerRows
+from espflock.models.cost import Workload
+from espflock.models.reference import Reference, packed_rows
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
 from espflock.models.reference.fixed import Update, rate_to_fixed
-from espflock.models.reference.projection import Factor, Projection
-from espflock.models.reference.stages import cross_entropy
-from flockcore.formats import DENSE
 
 # How a board tunes on its own: the rate falls evenly to 0.
 RANK = 4
@@ -47,87 +40,38 @@ _SHRINK_TO_BASE = 768
 _SHRINK_TO_ADAPTER = 1408
 
 
-class Network:
-    def __init__(self, model: QuantisedClassifier, adapter: Adapter | None = None) -> None:
-        if adapter is not None and adapter.base_sha256 != model.sha256:
-            raise UserError("The adapter was trained on another base model. Use that model, or train again.")
-        self.model = model
-        self.projections = [Projection(stage.dense) for stage in model.stages]
-        for index, projection in enumerate(self.projections if adapter else ()):
-            assert adapter
-            a, b = (adapter.masters[name].astype(np.int64) for name in tensor_names(index, DENSE))
-            projection.lora = Factor(a), Factor(b.T)
+Network = Reference  # TRANSITION
 
-    def logits(self, rows: Vector) -> Vector:
-        self._inputs: list[Vector] = []
-        self._outputs: list[Vector] = []
-        x = ar.unpack(rows)
-        for stage, projection in zip(self.model.stages, self.projections, strict=True):
-            bias = Vector(stage.bias.values.astype(np.int64), np.array([stage.bias.exponent]))
-            out = ar.pack(projection.forward(x, projection.prepare(x)), onto=bias)
-            self._inputs.append(x)
-            self._outputs.append(out)
-            x = Vector(np.maximum(out.values, 0) << 14, out.exponent - 14)
-        return ar.unpack(out)
 
-    def score(self, rows: Vector, labels: Ints) -> tuple[Ints, Ints, Ints]:
-        """For each row: its loss, its likeliest class, and every class's share in Q29."""
-        logits = self.logits(rows)
-        losses, probabilities = cross_entropy(logits, labels)
-        return losses, logits.values.argmax(axis=1), probabilities
-
-    def predict(self, values: Ints) -> tuple[Ints, Ints]:
-        """For each row of `model.scaling.apply`: its class, and the confidence in Q29."""
-        _, tops, probabilities = self.score(_packed(values), np.zeros(len(values), np.int64))
-        return tops, probabilities[np.arange(len(tops)), tops]
-
-    def total(self, rows: IntegerRows) -> tuple[int, int]:
-        """The summed loss, and the number right."""
-        losses, tops, _ = self.score(_packed(rows.values), rows.labels)
-        return int(losses.sum()), int((tops == rows.labels).sum())
-
-    def train(self, rows: Vector, labels: Ints, rate: int) -> int:
-        """A row's gradient is halved for every 4 nats of its loss, so that no outlier outweighs the rest."""
-        losses, _, probabilities = self.score(rows, labels)
-        probabilities[np.arange(len(labels)), labels] -= 1 << 29
-        gradient = Vector(probabilities, -29 - losses[:, None] // _HALVING_LOSS)
-        for index, projection in reversed(list(enumerate(self.projections))):
-            gradient = ar.pack(projection.backward(gradient, self._inputs[index]))
-            if index:
-                passed = np.where(self._outputs[index - 1].values < 0, 0, gradient.values + 1 >> 1)
-                gradient = ar.unpack(Vector(passed, gradient.exponent + 1))
-            for factor in projection.lora or ():
-                factor.gather(0)
-                factor.update(Update(rate))
-        return int(losses.sum())
+def row_workload(rank: int, training: bool = True) -> Workload:
+    """Under it, a model's work is that of one row, with its share of a batch's update."""
+    return Workload(BATCH, in_flight=1, streams=1, rank=rank, training=training)
 
 
 class Learner:
     """With `stand_ins`, classes that have few rows or none get rows drawn from their spread."""
 
     def __init__(
-        self, model: QuantisedClassifier, adapter: Adapter, rows: IntegerRows, stand_ins: bool = False
+        self, model: ClassifierModel, adapter: Adapter, rows: IntegerRows, stand_ins: bool = False
     ) -> None:
         self.model = model
         self.rows = rows
-        self.spreads = model.spreads if stand_ins else None
+        self.spreads = model.source.spreads if stand_ins else None
         self.adapter = adapter
         self._recognised = False  # whether one of the rows was right in the first batches
 
     @property
     def adapter(self) -> Adapter:
         """As it stands after the steps so far. It may be assigned."""
-        masters: dict[str, Ints] = {}
-        for index, projection in enumerate(self.network.projections):
-            assert projection.lora
-            a, b = projection.lora
-            masters |= dict(zip(tensor_names(index, DENSE), (a.masters, b.masters.T), strict=True))
-        return replace(self._start, masters={name: each.astype(np.int16) for name, each in masters.items()})
+        adapter = self.reference.adapter
+        assert adapter
+        return adapter
 
     @adapter.setter
     def adapter(self, adapter: Adapter) -> None:
         self._start = adapter
-        self.network = Network(self.model, adapter)
+        self.reference = self.model.reference(adapter)
+        self.network = self.reference  # TRANSITION
 
     @property
     def _lacking(self) -> int:
@@ -152,9 +96,9 @@ class Learner:
         labels = np.searchsorted(sizes.cumsum(), places, side="right")
         indices = places - (sizes.cumsum() - sizes)[labels]
         own = indices < counts[labels]
-        rows = _packed(self.rows.values[np.where(own, (counts.cumsum() - counts)[labels] + indices, 0)])
+        rows = packed_rows(self.rows.values[np.where(own, (counts.cumsum() - counts)[labels] + indices, 0)])
         if number < _FIRST_BATCHES:
-            right = self.network.predict(rows.values)[0] == labels
+            right = self.reference.predict(rows.values)[0] == labels
             self._recognised = bool((number and self._recognised) or right[own].any())
         if self.spreads is not None:
             drawn = self._stand_ins(self.spreads, labels, random_bits)
@@ -169,7 +113,7 @@ class Learner:
         weights = np.insert(2 * random_bits[:, 4 : 4 + DIRECTIONS] - 255, 0, MEAN_WEIGHT, axis=1)
         mixed = ar.word((weights[:, :, None] * spreads[labels]).sum(axis=1))
         chosen: Ints = random_bits[:, 20:23] @ np.array([1, 1 << 8, 1 << 16]) % len(self.rows)
-        own, means = _packed(self.rows.values[chosen]), spreads[self.rows.labels[chosen], 0]
+        own, means = packed_rows(self.rows.values[chosen]), spreads[self.rows.labels[chosen], 0]
         plain = ar.pack(Vector(mixed, own.exponent - 7))
         shifted = ar.pack(Vector(ar.word(mixed - MEAN_WEIGHT * means), own.exponent - 7), onto=own)
         return Vector(
@@ -178,8 +122,17 @@ class Learner:
         )
 
     def step(self, seed: int, number: int, rate: int) -> int:
-        """One batch and one update. Returns the batch's loss from before it. With no rows, nothing moves."""
-        return self.network.train(*self.batch(seed, number), rate) if len(self.rows) else 0
+        """One batch and one update. Returns the batch's loss from before it. With no rows, nothing moves.
+
+        A row's gradient is halved for every 4 nats of its loss, so that no outlier outweighs the rest.
+        """
+        if not len(self.rows):
+            return 0
+        rows, labels = self.batch(seed, number)
+        losses, _, probabilities = self.reference.classify(rows, labels)
+        self.reference.backward(probabilities, labels, losses[:, None] // _HALVING_LOSS)
+        self.reference.descend(Update(rate))
+        return int(losses.sum())
 
     def shrink(self) -> None:
         """Ends a tuning. The adapter goes back towards its start, by 3/8 if a class has no rows.
@@ -189,7 +142,7 @@ class Learner:
         Otherwise it goes back by 11/16 to a start that was tuned, since stand-ins undo what that learned.
         """
         tuned = self.adapter
-        last_b = self._start.masters[tensor_names(len(self.model.stages) - 1, DENSE)[1]]
+        last_b = self._start.masters[self.model.stages[-1].tensor_names("dense")[1]]
         if_recognised = _SHRINK_TO_ADAPTER if last_b.any() else _SHRINK_TO_BASE
         weight = self._lacking * (if_recognised if self._recognised else _SHRINK_UNRECOGNISED)
         masters = {}
@@ -200,17 +153,13 @@ class Learner:
 
     def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
         """The loss of these rows or its own, and the number that it gets right."""
-        return self.network.total(self.rows if rows is None else rows)
+        return self.reference.total(self.rows if rows is None else rows)
 
 
-def tune(model: QuantisedClassifier, rows: IntegerRows, start: Adapter, seed: int) -> Adapter:
+def tune(model: ClassifierModel, rows: IntegerRows, start: Adapter, seed: int) -> Adapter:
     """What a deployed board makes of its rows."""
     learner = Learner(model, start, rows, stand_ins=True)
     for number in range(BATCHES):
         learner.step(seed, number, rate_to_fixed(RATE) * (BATCHES - number) // BATCHES)
     learner.shrink()
     return learner.adapter
-
-
-def _packed(values: Ints) -> Vector:
-    return Vector(values, np.full((len(values), 1), ROW_EXPONENT))

@@ -1,14 +1,13 @@
 """The integer model in numpy. It is the specification: boards must give its bits."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from espflock.errors import UserError
-from espflock.models import quantise
-from espflock.models.adapter import Adapter, Prior, tensor_names
-from espflock.models.reference.arithmetic import Ints, Vector, pack
+from espflock.models.adapter import Adapter
+from espflock.models.reference.arithmetic import Ints, Vector, cross_entropy, pack
 from espflock.models.reference.fixed import (
     LOSS_ONE,
     NO_LIMITS,
@@ -18,86 +17,102 @@ from espflock.models.reference.fixed import (
     rate_to_fixed,
     temperature_to_fixed,
 )
-from espflock.models.reference.projection import Factor, Projection
-from espflock.models.reference.stages import Attention, Cache, Embedding, FeedForward, Head
+from espflock.models.reference.stage import Cache, LastStage
 from flockcore.formats import MAX_CONTEXT
+
+if TYPE_CHECKING:
+    from espflock.models.classifier.rows import IntegerRows
+    from espflock.models.model import Model
+    from espflock.models.stages.head import Head
 
 __all__ = ["LOSS_ONE", "Reference", "Update", "rate_to_fixed", "temperature_to_fixed"]
 
 
+ROW_EXPONENT = -8  # a classifier's row counts in 256ths of a deviation
+
+
 class Reference:
-    def __init__(self, model: quantise.QuantisedModel, adapter: Adapter | None = None) -> None:
+    """Tokens go through a language model, and rows through a classifier."""
+
+    def __init__(self, model: "Model", adapter: Adapter | None = None) -> None:
         if adapter is not None and adapter.base_sha256 != model.sha256:
             raise UserError("The adapter was trained on another base model. Use that model, or train again.")
-        self._vocabulary = model.shape.vocabulary
+        self._classes = model.stages[-1].header.inner
         self._start = adapter
-        self._factors: dict[str, Factor] = {}
-        embedding, *middle, head = model.stages
-        assert isinstance(embedding, quantise.Embedding) and isinstance(head, quantise.Head)
-        self.embedding = Embedding(embedding.table)
-        self._by_stage: list[list[Factor]] = []
-        self.stages = [self._stage(index, stage) for index, stage in enumerate(middle, 1)]
-        self.head = Head(head.norm, head.classifier or embedding.table)
+        *self.body, last = (stage.reference(adapter) for stage in model.stages)
+        self.last = cast(LastStage, last)
+        # In the order in which boards update them.
+        self._factors = {name: f for stage in (last, *self.body[::-1]) for name, f in stage.factors.items()}
 
-    def _stage(self, index: int, stage: quantise.Stage) -> Attention | FeedForward:
-        adapted = {name: Projection(getattr(stage, name)) for name in stage.adapted}
-        for name, projection in adapted.items():
-            if self._start is not None and name in self._start.targets:
-                a, b = (self._factor(self._start, tensor) for tensor in tensor_names(index, name))
-                projection.lora = a, b
-        self._by_stage.append([factor for each in adapted.values() for factor in each.lora or ()])
-        if isinstance(stage, quantise.Attention):
-            return Attention(stage, adapted)
-        assert isinstance(stage, quantise.FeedForward)
-        return FeedForward(stage, adapted)
-
-    def _factor(self, adapter: Adapter, name: str) -> Factor:
-        def rows(holder: Adapter) -> Ints:
-            return _turned(name, holder.masters[name].astype(np.int64))
-
-        factor = self._factors[name] = Factor(rows(adapter))
-        if adapter.prior:
-            factor.prior, factor.importance = rows(adapter.prior.adapter), rows(adapter.prior.importance)
-        return factor
+    @property
+    def head(self) -> "Head":
+        return cast("Head", self.last)
 
     @property
     def adapter(self) -> Adapter | None:
         """As it stands after the updates so far."""
         if (start := self._start) is None:
             return None
+        tuned = start.with_rows({name: factor.masters for name, factor in self._factors.items()})
+        if not start.prior:
+            return tuned
+        importance = start.with_rows({name: factor.importance for name, factor in self._factors.items()})
+        return tuned.with_prior(start.prior.adapter, importance)
 
-        def holding(values: Callable[[Factor], Ints]) -> Adapter:
-            masters = {name: _turned(name, values(f)).astype(np.int16) for name, f in self._factors.items()}
-            return replace(start, masters=masters, prior=None)
+    def forward(self, x: Vector, cache: Cache) -> Vector:
+        """As far as the last stage."""
+        for stage in self.body:
+            x = stage.forward(x, cache)
+        return x
 
-        prior = start.prior and Prior(start.prior.adapter, holding(lambda factor: factor.importance))
-        return replace(holding(lambda factor: factor.masters), prior=prior)
+    def classify(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each vector: its loss in Q12 nats, its likeliest class, and all probabilities in Q29."""
+        logits = self.last.logits(self.forward(x, {}))
+        losses, probabilities = cross_entropy(logits, targets)
+        return losses, logits.values.argmax(axis=1), probabilities
 
-    def score(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
-        """For each of the targets tokens[1:], its loss and the id that the model ranks first."""
-        self._check(tokens, len(tokens) - 1)
-        return self.head.score(self._forward(tokens[:-1], {}), tokens[1:])
-
-    def learn(self, tokens: Sequence[int], unscored: int = 0, weight: int = WEIGHT_ONE) -> list[int]:
-        """Adds a window's gradient to the sums, and returns its losses; both from after the `unscored`."""
-        losses, _ = self.score(tokens)
-        x = self.head.backward(weight)
-        for stage in reversed(self.stages):
+    def backward(self, probabilities: Ints, targets: Ints, halvings: Ints, unscored: int = 0) -> None:
+        """Adds to the sums the gradients of the last `classify`, in bits, from after the `unscored`."""
+        probabilities[np.arange(len(targets)), targets] -= 1 << 29
+        x = self.last.from_logits(Vector(probabilities, -29 - halvings))
+        for stage in reversed(self.body):
             x = stage.backward(x)
-        self.gather(unscored)
-        return losses[unscored:]
-
-    def gather(self, unscored: int = 0) -> None:
         for factor in self._factors.values():
             factor.gather(unscored)
 
+    def descend(self, update: Update) -> list[Vector]:
+        """Returns the squared length of each factor's gradient."""
+        return [factor.update(update) for factor in self._factors.values()]
+
     def update(self, update: Update) -> tuple[int, int]:
-        """Returns the gradient's squared length and its exponent, summed in the order that boards keep."""
+        """Returns the whole gradient's squared length, and its exponent."""
         squares = Vector(np.array([0]), np.array([-32768]))
-        for factors in reversed(self._by_stage):
-            for factor in factors:
-                squares = pack(factor.update(update), onto=squares)
+        for each in self.descend(update):
+            squares = pack(each, onto=squares)
         return squares.values.item(), squares.exponent.item()
+
+    def predict(self, values: Ints) -> tuple[Ints, Ints]:
+        """For each scaled row: its class, and the confidence in Q29."""
+        _, tops, probabilities = self.classify(packed_rows(values), np.zeros(len(values), np.int64))
+        return tops, probabilities[np.arange(len(tops)), tops]
+
+    def total(self, rows: "IntegerRows") -> tuple[int, int]:
+        """The summed loss, and the number right."""
+        losses, tops, _ = self.classify(packed_rows(rows.values), rows.labels)
+        return int(losses.sum()), int((tops == rows.labels).sum())
+
+    def score(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
+        """For each of the targets tokens[1:], its loss and the id that the model ranks first."""
+        losses, tops, _ = self._classify_next(tokens)
+        return losses.tolist(), tops.tolist()
+
+    def learn(self, tokens: Sequence[int], unscored: int = 0, weight: int = WEIGHT_ONE) -> list[int]:
+        """Adds a window's gradient to the sums, and returns its losses; both from after the `unscored`."""
+        losses, _, probabilities = self._classify_next(tokens)
+        self.head.weigh(weight)
+        self.backward(probabilities, np.array(tokens[1:]), np.array([0]), unscored)
+        scored: list[int] = losses[unscored:].tolist()
+        return scored
 
     def train(self, tokens: Sequence[int], rate: int) -> list[int]:
         """One window and one plain update. Returns the losses from before it."""
@@ -122,31 +137,29 @@ class Reference:
         cache: Cache = {}
         tokens = list(prompt)
         for position in range(len(prompt) - 1, len(prompt) - 1 + count):
-            x = self._forward(tokens, cache)
-            tokens = [
-                self.head.sample(
-                    Vector(x.values[-1:], x.exponent[-1:]), temperature, seed, stream, position, limits
-                )
-            ]
+            x = self.forward(packed_ids(tokens), cache)
+            latest = Vector(x.values[-1:], x.exponent[-1:])
+            tokens = [self.head.sample(latest, temperature, seed, stream, position, limits)]
             yield tokens[0]
 
-    def _forward(self, tokens: Sequence[int], cache: Cache) -> Vector:
-        x = self.embedding.embed(tokens)
-        for stage in self.stages:
-            x = stage.forward(x, cache)
-        return x
+    def _classify_next(self, tokens: Sequence[int]) -> tuple[Ints, Ints, Ints]:
+        self._check(tokens, len(tokens) - 1)
+        return self.classify(packed_ids(tokens[:-1]), np.array(tokens[1:]))
 
     def _check(self, tokens: Sequence[int], positions: int) -> None:
         if not 1 <= positions <= MAX_CONTEXT:
             raise UserError(
                 f"The model was given {positions} positions to compute. Give it 1 to {MAX_CONTEXT}."
             )
-        if not all(0 <= token < self._vocabulary for token in tokens):
+        if not all(0 <= token < self._classes for token in tokens):
             raise UserError(
-                f"A token lies outside the model's {self._vocabulary} ids. Use the model's own tokenizer."
+                f"A token lies outside the model's {self._classes} ids. Use the model's own tokenizer."
             )
 
 
-def _turned(name: str, values: Ints) -> Ints:
-    """Between an adapter's tensor and a factor's rows."""
-    return values if name.endswith("A") else values.T
+def packed_ids(tokens: Sequence[int]) -> Vector:
+    return Vector(np.array(tokens, np.int64)[:, None], np.array([0]))
+
+
+def packed_rows(values: Ints) -> Vector:
+    return Vector(values, np.full((len(values), 1), ROW_EXPONENT))

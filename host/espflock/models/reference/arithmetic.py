@@ -4,19 +4,23 @@ The last axis is a vector and the ones before it count vectors. An exponent has 
 Values are held in int64, and `word` asserts that they would fit a board's 32 bits.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.adapter import MASTER_LIMIT
-from espflock.models.quantise import Matrix, Norm, ceil_log2
+
+if TYPE_CHECKING:
+    from espflock.models.stages.norm import Norm
 
 Ints = NDArray[np.int64]
 Amount = Ints | int
 
 LOWEST = -(1 << 20)
 ONE = (1 << 29) - 1
+
+_MAX_GAP = 256 << 12
 
 # No entry lies near enough to a half for the platform's `exp` to matter.
 POWERS: Ints = np.rint(32768 * np.exp2(-np.arange(256) / 256)).astype(np.int64)
@@ -28,6 +32,10 @@ class Vector(NamedTuple):
 
     values: Ints
     exponent: Ints
+
+
+def ceil_log2(count: int) -> int:
+    return (count - 1).bit_length()
 
 
 def word(values: Ints, bits: int = 31) -> Ints:
@@ -121,19 +129,7 @@ def prepare(wide: Vector, bits: int) -> Vector:
     return Vector(word(values) >> np.maximum(shift, 0) | 1, wide.exponent + shift)
 
 
-def product(matrix: Matrix, odd: Vector) -> Vector:
-    sums = word(exact_product(odd.values, matrix.weights.T), 30)
-    return Vector((sums >> 8) * matrix.scales, odd.exponent + matrix.exponent + 8)
-
-
-def transposed(matrix: Matrix, gradient: Vector, bits: int) -> Vector:
-    odd = prepare(
-        Vector((gradient.values >> 8) * matrix.scales, gradient.exponent + matrix.exponent + 8), bits
-    )
-    return Vector(word(exact_product(odd.values, matrix.weights), 30), odd.exponent)
-
-
-def normalise(x: Vector, norm: Norm, factor: int = ONE) -> tuple[Vector, Vector]:
+def normalise(x: Vector, norm: "Norm", factor: int = ONE) -> tuple[Vector, Vector]:
     """The unit vector, times `factor / 2**29`, and the number that `x` was multiplied by."""
     squares = total(x.values * x.values >> ceil_log2(x.values.shape[-1]))
     gap = 2 * x.exponent - norm.epsilon_exponent
@@ -144,10 +140,6 @@ def normalise(x: Vector, norm: Norm, factor: int = ONE) -> tuple[Vector, Vector]
     lift += 1 - spare
     unit = word(x.values * inverse + 16384 >> 15, 15)
     return Vector(unit, -14 - lift), Vector(inverse, word(-29 - lift - x.exponent, 15))
-
-
-def gain_of(norm: Norm) -> Vector:
-    return Vector(norm.gain.astype(np.int64), np.array([norm.exponent]))
 
 
 def normalise_backward(gradient: Vector, unit: Vector, inverse: Vector) -> Vector:
@@ -223,6 +215,26 @@ def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
     return Vector(_split_product((halved - mean, by_base_2)), gradients.exponent + 1)
 
 
+def cross_entropy(logits: Vector, targets: Ints) -> tuple[Ints, Ints]:
+    """Each row's loss in Q12 nats, and its probabilities in Q29. The logits are base 2."""
+    gap = (logits.values.max(axis=1) >> 1) - (logits.values[np.arange(len(targets)), targets] >> 1)
+    shift = -13 - logits.exponent[:, 0]
+    gap = np.minimum(down(gap, np.maximum(shift, 0)) << np.clip(-shift, 0, 9), _MAX_GAP)
+    probabilities, mass = softmax(logits, 29)
+    bits = gap + _log2(mass[:, 0])
+    return word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9, probabilities  # times ln 2
+
+
+def _log2(values: Ints) -> Ints:
+    """From Q14 to Q12."""
+    whole = bit_length(values) - 15
+    fraction = (values >> whole) - 16384
+    series = np.full_like(fraction, 1389)
+    for coefficient in (5335, 11141, 23577):
+        series = coefficient - (series * fraction >> 14)
+    return word((whole << 12) + (series * fraction + 32768 >> 16))
+
+
 def keep(probabilities: Ints, wanted: int, by_mass: bool) -> Ints:
     """The largest probabilities, the first of equals, until their number or their sum reaches `wanted`."""
     order = np.argsort(-probabilities, kind="stable")
@@ -259,3 +271,16 @@ def pull_back(steps: Ints, moved: Ints, importance: Ints, pull: int) -> Ints:
 def descend(masters: Ints, steps: Ints, decay: int) -> Ints:
     change = word(steps + (word(masters * decay) >> 6) + 8192) >> 14
     return np.clip(masters - change, -MASTER_LIMIT, MASTER_LIMIT)
+
+
+# TRANSITION
+def product(matrix: Any, odd: Vector) -> Any:
+    return matrix.product(odd)
+
+
+def transposed(matrix: Any, gradient: Vector, bits: int) -> Any:
+    return matrix.transposed(gradient, bits)
+
+
+def gain_of(norm: Any) -> Any:
+    return norm.vector

@@ -1,6 +1,5 @@
 """Which boards hold which experts."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.devices import speeds
 from espflock.models.experts import Experts
-from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
@@ -37,8 +35,7 @@ class ExpertsPlan(Plan):
 
 
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
-    costs = PipelineCosts(job.shape, dataclasses.replace(job.workload, in_flight=1, streams=1), link)
-    stages = tuple(range(len(stage_kinds(job.shape))))
+    costs, stages = PipelineCosts.of(job, link, 1), job.model.indices
     return any(
         offer.holds(costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)) for offer in offers
     )
@@ -46,11 +43,7 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     """With more prompts than experts, further boards repeat them. Without experts, each board is one."""
-    check_shape(job.shape)
-    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
-    costs = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
-    names = tuple(name for name, _ in stage_kinds(job.shape))
-    stages, texts = tuple(range(len(names))), job.workload.streams
+    costs, stages, texts = PipelineCosts.of(job, link, 1), job.model.indices, job.workload.streams
     needed = costs.heap_bytes(stages) + _CODE_BYTES
     rates = {
         board: costs.estimate(offers, ((board, stages),)).tokens_per_s
@@ -59,7 +52,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     }
     if not rates:
         raise DoesNotFitError(
-            f"Each expert's board holds the whole model. {job.name} needs {size_text(needed)}, and the "
+            f"Each expert's board holds the whole model. {job.model.name} needs {size_text(needed)}, and the "
             f"largest board has {size_text(max(offer.room for offer in offers))}."
             + " To use one expert, give --adapter its file."
             * bool(job.experts)
@@ -69,21 +62,11 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     count = len(boards)
     placement = [list(range(place % experts, experts, count)) for place in range(count)]
     shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
-    tokens = job.window or workload.context
     reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
-    routing = texts * text_seconds(job.prompt, reading) / tokens  # all before the first text begins
+    routing = texts * text_seconds(job.prompt, reading) / job.tokens  # all before the first text begins
     rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
     alone = texts / (routing + texts / max(rates.values()))
     limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
     estimate = Estimate(rate, rate / alone, limit)
-    return ExpertsPlan(
-        names,
-        workload,
-        shards,
-        estimate,
-        len(offers),
-        None,
-        "experts",
-        "mesh",
-        Placement(job.experts, placement),
-    )
+    common = (job.model.stage_names, costs.workload, shards, estimate, len(offers))
+    return ExpertsPlan(*common, mode="experts", topology="mesh", details=Placement(job.experts, placement))

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 
+from espflock.cluster.loading import Loading
 from espflock.cluster.upload import key_of
 from espflock.models.experts import Experts
-from espflock.models.quantise import QuantisedModel
+from espflock.models.model import Model
 from espflock.models.router import route
 from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.pipeline import Loading, Pipeline, generate_call, loading_of
+from espflock.modes.pipeline import Pipeline, generate_call, loading_of
 from espflock.modes.reference import OnThePC
 
 
 class Mesh(Pipeline):
-    def _loadings(self, model: QuantisedModel) -> list[Loading]:
+    def _loadings(self, model: Model) -> list[Loading]:
         self._experts: Experts = self._plan.details.experts
         stages = range(len(model.stages))
         each = [loading_of(model, adapter, stages, []) for adapter in self._experts.adapters]
@@ -21,7 +22,7 @@ class Mesh(Pipeline):
         loadings = []
         for board, own in zip(self._cluster.boards, self._plan.details.held, strict=True):
             files = list(dict.fromkeys(file for expert in own for file in each[expert].files))
-            loadings.append(Loading(files, self._held[own[0]], [board.address] * len(stages), ["experts"]))
+            loadings.append(Loading(files, self._held[own[0]], [board.address] * len(stages), "experts"))
         loadings[0].files.append(self._experts.table.tobytes())
         return loadings
 
@@ -53,7 +54,7 @@ class Mesh(Pipeline):
 
 
 class ExpertsOnThePC(OnThePC):
-    def __init__(self, model: QuantisedModel, experts: Experts) -> None:
+    def __init__(self, model: Model, experts: Experts) -> None:
         super().__init__(model, None)
         self._experts = experts
 

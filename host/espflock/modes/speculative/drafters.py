@@ -11,6 +11,7 @@ from espflock import locations
 from espflock.files import write_whole
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Llama, parameter_count
+from espflock.models.tokenizer import Tokenizer
 from espflock.modes.job import Weights
 from espflock.modes.speculative import table
 from espflock.modes.speculative.table import Ints
@@ -41,7 +42,8 @@ TYPICAL = (Drafter(36_000, 0.8, 0.52), Drafter(9_000, 0.77, 0.47), Drafter(1_500
 
 def drafters(weights: Weights) -> list[Drafter]:
     """The largest first."""
-    identity = f"{_VERSION} {weights.sha256} {weights.adapter and weights.adapter.sha256} {weights.start}"
+    model, adapter = weights.model, weights.adapter
+    identity = f"{_VERSION} {model.sha256} {adapter and adapter.sha256} {model.source.tokenizer.start}"
     path = locations.cache_dir() / "drafters" / hashlib.sha256(identity.encode()).hexdigest()[:24]
     try:
         stored = safetensors.numpy.load_file(path)
@@ -57,13 +59,14 @@ def drafters(weights: Weights) -> list[Drafter]:
 
 
 def _make(weights: Weights) -> dict[str, np.ndarray]:
-    llama = weights.adapter.merged(weights.llama) if weights.adapter else weights.llama
+    source = weights.model.source
+    llama = weights.adapter.merged(source.llama) if weights.adapter else source.llama
     wanted = _PRODUCTS / parameter_count(llama.shape) / _TEXTS_AT_ONCE / _LENGTH
     count = int(np.clip(wanted, _BATCHES[0], _BATCHES[-1]))
     weights.observer.phase("Building the drafter's table, on the PC", count + 1, "batches")
     batches = []
     for seed in range(count + 1):
-        batches.append(_write(llama, weights, seed))
+        batches.append(_write(llama, source.tokenizer, seed))
         weights.observer.advance(1)
     unseen, ended = batches.pop()
     texts, likeliest = map(np.concatenate, zip(*batches, strict=True))
@@ -79,10 +82,10 @@ def _make(weights: Weights) -> dict[str, np.ndarray]:
     return made | {"acceptance": np.array(acceptance)}
 
 
-def _write(llama: Llama, weights: Weights, seed: int) -> tuple[Ints, Ints]:
+def _write(llama: Llama, tokenizer: Tokenizer, seed: int) -> tuple[Ints, Ints]:
     """Texts, of which every other one turns greedy; and the likeliest token after each position."""
     length, rng = min(_LENGTH, llama.shape.max_context), np.random.default_rng(seed)
-    texts = np.full((_TEXTS_AT_ONCE, length + 1), weights.start)
+    texts = np.full((_TEXTS_AT_ONCE, length + 1), tokenizer.start)
     likeliest = np.empty((_TEXTS_AT_ONCE, length), np.int64)
     step = FloatReference(llama).side_by_side(_TEXTS_AT_ONCE, length)
     for position in range(length):
@@ -96,5 +99,5 @@ def _write(llama: Llama, weights: Weights, seed: int) -> tuple[Ints, Ints]:
         )
         if position >= _OPENING:
             texts[::2, position + 1] = likeliest[::2, position]
-    likeliest[:, 1:][np.isin(texts[:, 1:-1], list(weights.end_tokens)).cumsum(axis=1) > 0] = -1
+    likeliest[:, 1:][np.isin(texts[:, 1:-1], list(tokenizer.end_tokens)).cumsum(axis=1) > 0] = -1
     return texts[:, :-1], likeliest

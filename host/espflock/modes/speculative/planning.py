@@ -8,11 +8,9 @@ from collections.abc import Iterator, Sequence
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.errors import UserError
-from espflock.models.footprint import Workload
-from espflock.models.quantise import check_shape, stage_kinds
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
-from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, leanest, plan_of
 from espflock.modes.speculative.drafters import TYPICAL, Drafter, drafters
 
 _CODE_BYTES = 3000  # the lead's module and its names
@@ -22,11 +20,10 @@ _LATE = 0.25  # of a beat for each board: how long the right token waits behind 
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    check_shape(job.shape)
     if len(offers) == 1:
         raise UserError("Speculative mode keeps several boards busy, and there is one.")
     if not fits(job, offers, link):
-        raise DoesNotFitError(f"No two or more of these boards have room for {job.name} and a drafter.")
+        raise DoesNotFitError(f"No two or more of these boards have room for {job.model.name} and a drafter.")
     choices = drafters(job.weights) if job.weights else TYPICAL
     return leanest([each for drafter in choices for each in _plans(job, offers, link, drafter)])
 
@@ -35,9 +32,14 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
     return len(offers) > 1 and any(_splits(job, offers, link, TYPICAL[-1]))
 
 
-def _workload(job: Job, boards: int) -> Workload:
+def _depth(boards: int) -> int:
     """More guesses than fill the ring would only delay the right token."""
-    return dataclasses.replace(job.workload, in_flight=min(boards + 1, _DEEPEST), streams=1)
+    return min(boards + 1, _DEEPEST)
+
+
+def _costs(job: Job, link: Link, depth: int) -> PipelineCosts:
+    workload = dataclasses.replace(job.workload, in_flight=depth, streams=1)
+    return PipelineCosts(job.model, workload, link, job.window, job.prompt)
 
 
 def _extra_bytes(drafter: Drafter, stages: Stages) -> int:
@@ -46,11 +48,11 @@ def _extra_bytes(drafter: Drafter, stages: Stages) -> int:
 
 def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Split]:
     """Over two boards or more, even where one alone would be quicker."""
-    stages = len(stage_kinds(job.shape))
+    stages = len(job.model.stages)
 
     @functools.cache
-    def planner(workload: Workload) -> Planner:
-        costs = PipelineCosts(job.shape, workload, link, job.window, job.prompt)
+    def planner(depth: int) -> Planner:
+        costs = _costs(job, link, depth)
 
         def seconds(offer: Offer, own: Stages) -> float:
             holds = offer.holds(costs.heap_bytes(own) + _extra_bytes(drafter, own))
@@ -58,27 +60,25 @@ def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> 
 
         return Planner(offers, stages, seconds, link.ordered)
 
-    deepest = planner(_workload(job, len(offers)))
+    deepest = planner(_depth(len(offers)))
     quickest = [deepest.over_all_boards(), *(() if job.every_board else deepest.splits())]
     if several := [split for split in dict.fromkeys(quickest) if split and len(split) > 1]:
         yield from several
     elif not job.every_board:
         for count in range(2, min(len(offers), stages)):
-            shallower = planner(_workload(job, count))
+            shallower = planner(_depth(count))
             if shallower.can_split() and (split := shallower.over(count)):
                 yield split
 
 
 def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Plan]:
-    names = tuple(name for name, _ in stage_kinds(job.shape))
-
     @functools.cache
     def costs(boards: int) -> PipelineCosts:
-        return PipelineCosts(job.shape, _workload(job, boards), link, job.window, job.prompt)
+        return _costs(job, link, _depth(boards))
 
     def estimate(split: Split) -> Estimate:
         """A right guess takes one beat of the full pipeline, and a wrong one a whole trip."""
-        tokens = max(job.window or job.workload.context, 2)
+        tokens = max(job.tokens, 2)
         full, waiting = costs(len(split)).estimate(offers, split), costs(0).estimate(offers, split)
         trip = 1 / waiting.tokens_per_s
         beat = (tokens / full.tokens_per_s - trip) / (tokens - 1)
@@ -88,16 +88,8 @@ def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> I
         return Estimate(rate, waiting.speedup * rate * trip, bottleneck)
 
     for split in _splits(job, offers, link, drafter):
-        own = costs(len(split))
-        shards = tuple(
-            Shard(
-                board,
-                offers[board],
-                stages,
-                own.heap_bytes(stages) + _extra_bytes(drafter, stages),
-                own.file_bytes(stages) + drafter.size * (0 in stages),
-            )
-            for board, stages in split
-        )
-        workload = _workload(job, len(split))
-        yield Plan(names, workload, shards, estimate(split), len(offers), mode="speculative", details=drafter)
+        plain = plan_of(costs(len(split)), offers, split, estimate(split))
+        lead, *others = plain.shards
+        heap, files = lead.heap_bytes + _extra_bytes(drafter, lead.stages), lead.file_bytes + drafter.size
+        shards = (dataclasses.replace(lead, heap_bytes=heap, file_bytes=files), *others)
+        yield dataclasses.replace(plain, shards=shards, mode="speculative", details=drafter)

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+from espflock.cluster.loading import Loading
 from espflock.cluster.upload import key_of
-from espflock.models.quantise import QuantisedModel
-from espflock.modes.pipeline import Loading, Pipeline
+from espflock.models.model import Model
+from espflock.modes.pipeline import Pipeline
 
 
 class Speculative(Pipeline):
-    def _loadings(self, model: QuantisedModel) -> list[Loading]:
+    def _loadings(self, model: Model) -> list[Loading]:
         lead, *others = super()._loadings(model)
         lead.files.append(table := self._plan.details.table)
-        lead.mode = ["speculative", key_of(table)]
+        lead.mode, lead.settings = "speculative", {"table": key_of(table)}
         return [lead, *others]
 
     def report(self) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The boards, their slices and the pattern of exchange that write one text fastest."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,13 +7,13 @@ from dataclasses import dataclass
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.errors import UserError
-from espflock.models.quantise import check_shape, stage_kinds
+from espflock.models.stages.spec import Slice
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
-from espflock.modes.tensor.costs import TensorCosts
+from espflock.modes.tensor import costs
 from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
-from espflock.modes.tensor.slices import Slice, divide, most_boards
+from espflock.modes.tensor.slices import Widths
 from espflock.units import size_text
 
 _TRIES = 40
@@ -35,10 +34,8 @@ class TensorPlan(Plan):
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    check_shape(job.shape)
     if len(offers) == 1:
         raise UserError("Tensor mode divides each stage among boards, and there is one.")
-    whole, stages = _whole(job, link)
     alone = _rates_alone(job, offers, link)
     plans: list[Plan] = []
     for boards in _groups(job, offers, alone):
@@ -47,8 +44,9 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
             break  # more boards only talk more
         plans += found
     if not plans:
+        whole = PipelineCosts.of(job, link, 1).heap_bytes(job.model.indices)
         raise DoesNotFitError(
-            f"Even divided, {job.name} does not fit: it needs over {size_text(whole.heap_bytes(stages))}, "
+            f"Even divided, {job.model.name} does not fit: it needs over {size_text(whole)}, "
             f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}."
         )
     return leanest(plans)
@@ -57,19 +55,11 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
     alone = _rates_alone(job, offers, link)
     groups = ([offers[board] for board in boards] for boards in _groups(job, offers, alone))
-    return any(
-        _fitting(job, TensorCosts(job, len(own)), own, [*map(alone.__getitem__, own)]) for own in groups
-    )
-
-
-def _whole(job: Job, link: Link) -> tuple[PipelineCosts, tuple[int, ...]]:
-    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
-    stages = tuple(range(len(stage_kinds(job.shape))))
-    return PipelineCosts(job.shape, workload, link, job.window, job.prompt), stages
+    return any(_fitting(job, own, [*map(alone.__getitem__, own)]) for own in groups)
 
 
 def _rates_alone(job: Job, offers: Sequence[Offer], link: Link) -> dict[Offer, float]:
-    whole, stages = _whole(job, link)
+    whole, stages = PipelineCosts.of(job, link, 1), job.model.indices
     return {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
 
 
@@ -77,7 +67,8 @@ def _groups(job: Job, offers: Sequence[Offer], alone: dict[Offer, float]) -> Ite
     """The largest two boards, the largest three, and so on."""
     usable = [board for board, offer in enumerate(offers) if offer.capacity]
     best_first = sorted(usable, key=lambda board: (-offers[board].capacity, -alone[offers[board]]))
-    for count in range(len(offers) if job.every_board else 2, min(len(usable), most_boards(job.shape)) + 1):
+    most = min(len(usable), Widths.of(job.model).most_boards)
+    for count in range(len(offers) if job.every_board else 2, most + 1):
         yield sorted(best_first[:count])
 
 
@@ -88,42 +79,34 @@ def _rate(plan: Plan) -> float:
 def _plans(
     job: Job, offers: Sequence[Offer], link: Link, boards: Sequence[int], alone: dict[Offer, float]
 ) -> Iterator[Plan]:
-    costs, chosen = TensorCosts(job, len(boards)), [offers[board] for board in boards]
-    if not (slices := _fitting(job, costs, chosen, [alone[offer] for offer in chosen])):
+    model, chosen = job.model, [offers[board] for board in boards]
+    if not (slices := _fitting(job, chosen, [alone[offer] for offer in chosen])):
         return
-    names = tuple(name for name, _ in stage_kinds(job.shape))
     shards = tuple(
-        Shard(board, offers[board], tuple(range(len(names))), costs.heap_bytes(own), costs.file_bytes(own))
+        Shard(board, offers[board], model.indices, *costs.needs(job, own, len(boards)))
         for board, own in zip(boards, slices, strict=True)
     )
-    window = job.window or job.workload.context
-    workload = dataclasses.replace(job.workload, in_flight=1, streams=1)
     for pattern in patterns(len(boards), link):
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
-        seconds, computing = costs.token_seconds(chosen, slices, clocks)
-        rate = window / text_seconds(window, window * seconds)
+        seconds, computing = costs.token_seconds(job, chosen, slices, clocks)
+        rate = job.tokens / text_seconds(job.tokens, job.tokens * seconds)
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
-        details = Division(slices, pattern)
-        yield TensorPlan(
-            names, workload, shards, estimate, len(offers), None, "tensor", pattern.topology, details
-        )
+        common = (model.stage_names, job.workload.with_in_flight(1), shards, estimate, len(offers))
+        yield TensorPlan(*common, mode="tensor", topology=pattern.topology, details=Division(slices, pattern))
 
 
-def _fitting(job: Job, costs: TensorCosts, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
+def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
     """In proportion to the boards' speeds, as far as their memory allows. Empty if it allows no division."""
 
     @functools.cache
     def needs(*lengths: int) -> tuple[int, int]:
-        own = Slice(*map(range, lengths))
-        return costs.heap_bytes(own), costs.file_bytes(own)
+        return costs.needs(job, Slice(*map(range, lengths)), len(offers))
 
+    widths = Widths.of(job.model)
     for _ in range(_TRIES):
-        slices = divide(job.shape, weights)
-        full = [
-            not offer.holds(*needs(*map(len, vars(own).values())))
-            for offer, own in zip(offers, slices, strict=True)
-        ]
+        slices = widths.divide(weights)
+        full = [not offer.holds(*needs(*map(len, own))) for offer, own in zip(offers, slices, strict=True)]
         if not any(full):
             return slices
         if all(full):

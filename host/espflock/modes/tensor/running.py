@@ -2,26 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 
+from espflock.cluster.loading import Loading
 from espflock.cluster.upload import key_of
-from espflock.models.quantise import QuantisedModel
+from espflock.models.model import Model
 from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.pipeline import Loading, Pipeline, generate_call
+from espflock.modes.pipeline import Pipeline, generate_call
 from espflock.modes.tensor import slices
 
 
 class InStep(Pipeline):
-    def _loadings(self, model: QuantisedModel) -> list[Loading]:
-        shape, boards, division = model.shape, self._cluster.boards, self._plan.details
+    def _loadings(self, model: Model) -> list[Loading]:
+        widths, boards, division = slices.Widths.of(model), self._cluster.boards, self._plan.details
         context, loadings = self._plan.workload.context, []
         for place, (own, steps) in enumerate(zip(division.slices, division.pattern.steps, strict=True)):
             pairs = slices.files(model, self._adapter, own)
-            keys = [[key_of(weights), adapter and key_of(adapter)] for weights, adapter in pairs]
-            sizes = [shape.hidden, own.widest(shape, len(boards)), own.scores(shape, context)]
-            heads = [own.heads(shape).start, shape.heads * shape.head_size]
-            layout = [keys, context, sizes, [own.rows.start, own.rows.stop], heads, own.tokens.start]
+            settings = {
+                "place": place,
+                "steps": steps,
+                "slices": [[key_of(weights), adapter and key_of(adapter)] for weights, adapter in pairs],
+                "sizes": [widths.hidden, widths.widest(own, len(boards)), widths.scores(own, context)],
+                "rows": [own.rows.start, own.rows.stop],
+                "heads": [own.heads.start, widths.heads],
+                "first_token": own.tokens.start,
+            }
             files = [file for pair in pairs for file in pair if file]
             addresses = [board.address for board in boards]
-            loadings.append(Loading(files, [], addresses, ["tensor", place, steps, *layout]))
+            loadings.append(Loading(files, [], addresses, "tensor", settings))
         return loadings
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

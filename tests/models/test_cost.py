@@ -8,9 +8,9 @@ from espflock.bench.emulator import ARCHITECTURES
 from espflock.devices.firmware import TIERS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import Workload, file_bytes, heap_bytes, stage_work
+from espflock.models.cost import Workload
 from espflock.models.kernel_costs import formulas, instructions
-from espflock.models.quantise import quantise, stage_kinds
+from espflock.models.quantise import outline, quantise
 from espflock.models.reference import Update
 from espflock.sim.interpreter import probe
 from flockcore import messages
@@ -61,8 +61,8 @@ def load_arguments(workload):
     ],
 )
 def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, indices):
-    kinds = stage_kinds(shape)
-    files = files_for(tmp_path, shape, workload, [index % len(kinds) for index in indices])
+    model = outline("", shape)
+    files = files_for(tmp_path, shape, workload, [model.indices[index] for index in indices])
     script = f"""
 import flock.kernels
 from flock import stages
@@ -73,10 +73,7 @@ second = stages.load(*arguments)
 print(used() - before)
 """
     buffers = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
-    estimate, bits = (
-        heap_bytes(shape, [kinds[index][1] for index in indices], workload),
-        probe(micropython).bits,
-    )
+    estimate, bits = model.cost(workload, indices).heap_bytes, probe(micropython).bits
     # Objects are half the size on 32 bits, which shows most where vectors are short.
     slack = 1.01 if bits == 64 else 1.15 if shape is STORIES else 1.4
     assert buffers <= estimate <= buffers * slack + 500
@@ -93,7 +90,7 @@ print(used() - before)
 
 
 def test_a_block_of_stories260k_trains_in_103_kb():
-    assert heap_bytes(STORIES, ["attention", "feedforward"], TRAINING) <= 103_000
+    assert outline("", STORIES).cost(TRAINING, [1, 2]).heap_bytes <= 103_000
 
 
 @pytest.mark.parametrize("rank", [0, 3])
@@ -103,7 +100,7 @@ def test_file_bytes_are_exact(shape, rank):
     adapter = Adapter.fresh(model, rank or 1, 0)
     for index, stage in enumerate(model.stages):
         masters = (rank and adapter.blob(index)) or b""
-        assert file_bytes(shape, stage.kind, replace(TRAINING, rank=rank)) == len(stage.blob()) + len(masters)
+        assert stage.cost(replace(TRAINING, rank=rank)).file_bytes == len(stage.blob()) + len(masters)
 
 
 def count_a_token(folder, shape, workload, architecture, tier, psram):
@@ -162,15 +159,19 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
 )
 def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture, tier, psram):
     counts = count_a_token(tmp_path, shape, workload, architecture, tier, psram)
+    stages = outline("", shape).stages
     assert len(counts) == 4
     for kind, (counted, calls) in counts.items():
-        work = stage_work(shape, kind, workload, architecture, tier, psram)
+        work = (
+            next(stage for stage in stages if stage.kind == kind)
+            .cost(workload)
+            .work(architecture, tier, psram)
+        )
         assert work.instructions == pytest.approx(counted, rel=0.05 if shape is STORIES else 0.1), kind
         assert work.calls == pytest.approx(calls, abs=4 * workload.training), kind
     if workload is GENERATING:
         assert (
-            sum(counts[kind][0] for _, kind in stage_kinds(shape))
-            <= {"viper": 3_600_000, "native": 1_300_000}[tier]
+            sum(counts[stage.kind][0] for stage in stages) <= {"viper": 3_600_000, "native": 1_300_000}[tier]
         )
 
 
@@ -187,7 +188,7 @@ def test_formulas_take_each_kernels_arguments_and_agree_with_the_planner(archite
 
 def test_a_token_reads_each_weight_once_in_each_direction():
     def read(workload):
-        return stage_work(STORIES, "feedforward", workload, "rv32imc", "native").weight_bytes
+        return outline("", STORIES).cost(workload, [2]).work("rv32imc", "native").weight_bytes
 
     assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 6 * 64 * 176)
 

@@ -1,13 +1,20 @@
-"""A base matrix and its adapter."""
+"""What the reference's stages share: base matrices with their adapters."""
 
 import itertools
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from espflock.models.quantise import Matrix, ceil_log2, input_bits
+from espflock.models.adapter import Adapter
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 from espflock.models.reference.fixed import Update
+
+if TYPE_CHECKING:
+    from espflock.models.stages.matrix import Matrix
+    from espflock.models.stages.spec import StageSpec
+
+Cache = dict[object, tuple[Ints, Ints]]  # What each stage keeps of one text so far.
 
 _BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 29 bits.
 
@@ -15,10 +22,10 @@ _BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 29 bits.
 class Factor:
     """A, or the transpose of B: `rank` rows of Q14 masters."""
 
-    def __init__(self, masters: Ints) -> None:
-        self.masters = masters
-        self.prior: Ints | None = None
-        self.importance = np.zeros_like(masters)
+    def __init__(self, adapter: Adapter, name: str) -> None:
+        self.masters = adapter.rows(name)
+        self.prior = adapter.prior.adapter.rows(name) if adapter.prior else None
+        self.importance = adapter.prior.importance.rows(name) if adapter.prior else 0 * self.masters
         self.offered: tuple[Vector, Vector]  # by the latest backward pass
         self._clear()
 
@@ -54,7 +61,7 @@ class Factor:
 
     def update(self, update: Update) -> Vector:
         """Returns the gradient's squared length."""
-        bits = ceil_log2(self.gradient.size)
+        bits = ar.ceil_log2(self.gradient.size)
         shift, down = ar.narrowing(self.gradient.ravel(), 15, bits + 10), max(bits - 4, 0)
         gradient = ar.rounded(self.gradient, shift)
         squares = Vector(ar.total(ar.word(gradient**2).ravel() >> down), 2 * (self.exponent + shift) + down)
@@ -69,22 +76,19 @@ class Factor:
 
 
 class Projection:
-    def __init__(self, matrix: Matrix, lora: tuple[Factor, Factor] | None = None) -> None:
-        self.matrix = matrix
-        self.lora = lora
+    def __init__(self, matrix: "Matrix") -> None:
+        self.matrix, self.prepare = matrix, matrix.prepare
+        self.lora: tuple[Factor, Factor] | None = None
 
-    def prepare(self, inputs: Vector) -> Vector:
-        return ar.prepare(inputs, input_bits(self.matrix.weights.shape[1]))
-
-    def forward(self, inputs: Vector, odd: Vector) -> Vector:
-        out = ar.product(self.matrix, odd)
+    def forward(self, inputs: Vector, prepared: Vector) -> Vector:
+        out = self.matrix.product(prepared)
         if self.lora is None:
             return out
         a, b = self.lora
         return b.expand(a.reduce(ar.narrow(inputs)), out)
 
     def backward(self, gradient: Vector, inputs: Vector) -> Vector:
-        out = ar.transposed(self.matrix, gradient, input_bits(len(self.matrix.weights)))
+        out = self.matrix.transposed(gradient)
         if self.lora is None:
             return out
         a, b = self.lora
@@ -92,3 +96,33 @@ class Projection:
         middle, middle_gradient = a.reduce(inputs), b.reduce(gradient)
         a.offered, b.offered = (middle_gradient, inputs), (middle, gradient)
         return a.expand(middle_gradient, out)
+
+
+class ReferenceStage:
+    """Takes and gives packed vectors, of a run of tokens where a board's stage takes one."""
+
+    def __init__(self, spec: "StageSpec", adapter: Adapter | None) -> None:
+        self.projections = {name: Projection(matrix) for name, matrix in spec.matrices.items()}
+        self.factors: dict[str, Factor] = {}  # by tensor, in the blob's order
+        if adapter is not None:
+            for matrix in spec.targeted(adapter.targets):
+                a, b = spec.tensor_names(matrix)
+                self.factors |= {a: Factor(adapter, a), b: Factor(adapter, b)}
+                self.projections[matrix].lora = self.factors[a], self.factors[b]
+
+    def forward(self, x: Vector, cache: Cache) -> Vector:
+        raise NotImplementedError
+
+    def backward(self, x: Vector) -> Vector:
+        """From the gradient of the last outputs to that of their inputs."""
+        raise NotImplementedError
+
+
+class LastStage(ReferenceStage):
+    """One that can end a model. Logits and their gradient are never packed."""
+
+    def logits(self, x: Vector) -> Vector:
+        raise NotImplementedError
+
+    def from_logits(self, gradient: Vector) -> Vector:
+        raise NotImplementedError

@@ -1,0 +1,100 @@
+"""What stages take of a board's heap, flash and time. Tests compare each with the real firmware's."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from espflock.defaults import TARGETS
+from espflock.errors import UserError, check_range
+from espflock.models.adapter import MAX_RANK, Adapter, check_rank
+from flockcore.formats import MAX_CONTEXT
+
+BLOCK = 32  # bytes. Heap is counted on the 64-bit interpreter, whose objects are the larger.
+
+_MAX_STREAMS = 1000
+
+
+@dataclass(frozen=True)
+class Workload:
+    context: int
+    in_flight: int
+    streams: int
+    rank: int  # 0 for no adapter
+    training: bool
+    targets: tuple[str, ...] = TARGETS
+    has_prior: bool = False  # the adapter comes with a prior and its importance
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.context <= MAX_CONTEXT:
+            raise UserError(f"The context is {self.context}. Choose one from 1 to {MAX_CONTEXT}.")
+        if self.rank:
+            check_rank(self.rank)
+
+    @classmethod
+    def for_training(cls, context: int, rank: int) -> Self:
+        check_range("--rank", rank, 1, MAX_RANK)
+        return cls(context, in_flight=context, streams=1, rank=rank, training=True)
+
+    @classmethod
+    def for_generating(cls, context: int, rank: int, streams: int) -> Self:
+        """A stream has one token in flight, since each waits for the one before it."""
+        check_range("The number of streams", streams, 1, _MAX_STREAMS)
+        check_range("--rank", rank, 0, MAX_RANK)
+        return cls(context, in_flight=streams, streams=streams, rank=rank, training=False)
+
+    def with_adapter(self, adapter: Adapter | None) -> Self:
+        if adapter is None:
+            return self
+        return replace(self, rank=adapter.rank, targets=adapter.targets, has_prior=bool(adapter.prior))
+
+    def summary(self) -> dict[str, Any]:
+        return {"anchored" if key == "has_prior" else key: value for key, value in vars(self).items()}
+
+    def with_in_flight(self, in_flight: int) -> Self:
+        """Streams that are not in flight wait their turn, and take no memory."""
+        return replace(self, in_flight=in_flight, streams=min(self.streams, in_flight))
+
+
+class Work(NamedTuple):
+    instructions: int  # inside kernels
+    calls: int
+    weight_bytes: int  # of base matrices, read
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of some stages on one board."""
+
+    own_bytes: int  # of heap
+    shared: Mapping[str, int]  # by name, heap that a board's stages share: the largest claim counts
+    file_bytes: int  # with the adapter's
+    works: tuple[Callable[[str, str, bool], Work], ...]  # of each stage
+
+    @property
+    def heap_bytes(self) -> int:
+        """What loading them allocates, at most."""
+        return self.own_bytes + sum(self.shared.values())
+
+    def work(self, architecture: str, tier: str, psram: bool = False) -> Work:
+        """For one token at the mean position: forward, and backward too in training."""
+        return Work(*map(sum, zip(*(work(architecture, tier, psram) for work in self.works), strict=True)))
+
+    @classmethod
+    def together(cls, stages: Iterable["Cost"]) -> "Cost":
+        costs = list(stages)
+        shared: dict[str, int] = {}
+        for cost in costs:
+            for name, size in cost.shared.items():
+                shared[name] = max(size, shared.get(name, 0))
+        own = sum(cost.own_bytes for cost in costs) + list_bytes(len(costs)) * bool(costs)
+        works = tuple(work for cost in costs for work in cost.works)
+        return cls(own, shared, sum(cost.file_bytes for cost in costs), works)
+
+
+def buffer_bytes(*sizes: int) -> int:
+    return sum(BLOCK + size + -size % BLOCK for size in sizes)
+
+
+def list_bytes(items: int) -> int:
+    """It doubles as it grows."""
+    return BLOCK + 8 * max(4, 1 << (items - 1).bit_length())

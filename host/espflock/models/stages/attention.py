@@ -1,0 +1,221 @@
+"""Grouped attention with RoPE. The header's `inner` is the width of all query heads."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.models.adapter import Adapter
+from espflock.models.cost import BLOCK, Cost, Workload, buffer_bytes, list_bytes
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
+from espflock.models.reference.stage import Cache, ReferenceStage
+from espflock.models.stages.matrix import Layout, Matrix, exponent_for
+from espflock.models.stages.norm import Norm, NormedSpec, ReferenceNorm
+from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
+
+_OBJECTS = 544
+_TWO_PI = Decimal("6.283185307179586476925286767")
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    steps: Ints  # Each pair's angle a position, in 2**-30 turns.
+
+    @classmethod
+    def of(cls, base: float, size: int) -> Self:
+        exact = Decimal(float(np.float32(base)))
+        steps = [round(2**30 / _TWO_PI / exact ** (Decimal(i) / size)) for i in range(0, size, 2)]
+        return cls(np.array(steps, np.int64))
+
+    def __bytes__(self) -> bytes:
+        return self.steps.astype("<u4").tobytes()
+
+
+def cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
+    """One at which any output fits an int16, even after RoPE has mixed `together` rows.
+
+    The norm's output has a known length, so the Cauchy-Schwarz inequality bounds each output.
+    """
+    bits = ar.ceil_log2(len(norm.gain))
+    bound = math.sqrt(matrix.squared_lengths(norm.gain).reshape(-1, together).sum(axis=1).max() * 2**bits)
+    # The highest exponent that the product can have after RoPE: the shift into the cache is to the right.
+    highest = 15 + bits // 2 + 2 + matrix.product_exponent + 1
+    return max(exponent_for(bound, 32000), highest + 1) + matrix.exponent + norm.exponent
+
+
+class Attention(ReferenceStage):
+    def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
+        super().__init__(spec, adapter)
+        self.header, self.steps = spec.header, spec.sections["rope"].steps
+        self.norm = ReferenceNorm(spec.sections["norm"])
+        self.q, self.k, self.v, self.o = self.projections.values()
+
+    def forward(self, x: Vector, cache: Cache) -> Vector:
+        header, tokens = self.header, len(x.values)
+        empty = np.zeros((header.kv_heads, 0, header.head_size), np.int64)
+        keys, values = cache.get(self, (empty, empty))
+        self.positions = keys.shape[1] + np.arange(tokens)[:, None]
+        normed = self.norm.forward(x)
+        odd = self.q.prepare(normed)
+        q, k, v = (projection.forward(normed, odd) for projection in (self.q, self.k, self.v))
+        q, k = (ar.rotate(vector, self.steps, self.positions) for vector in (q, k))
+        self.query = ar.pack(q)
+        self.keys = np.concatenate([keys, self._split(ar.remember(k, header.key_exponent))], axis=1)
+        self.values = np.concatenate([values, self._split(ar.remember(v, header.value_exponent))], axis=1)
+        cache[self] = self.keys, self.values
+        mixed = self._mix(self.values, self._weigh(q)).swapaxes(0, 1).reshape(tokens, -1)
+        attended = Vector(mixed, np.full((tokens, 1), header.value_exponent - 15))
+        self.attended = ar.pack(attended)
+        return ar.pack(self.o.forward(attended, self.o.prepare(attended)), onto=x)
+
+    def backward(self, x: Vector) -> Vector:
+        header, tokens = self.header, len(x.values)
+        gradient = self.o.backward(ar.unpack(x), ar.unpack(self.attended))
+        probabilities = self._weigh(ar.unpack(self.query))
+        gradients = ar.softmax_backward(
+            probabilities, self._dots(self.values, header.value_exponent, gradient)
+        )
+        count = probabilities.shape[2] * (self.positions + 1)
+        by_query = Vector(np.zeros((tokens, 0), np.int64), np.full((tokens, 1), LOWEST))
+        for keys, values, exponent in zip(self.keys, *gradients, strict=True):
+            offered = Vector(values.reshape(tokens, -1), exponent[:, 0] + header.key_exponent)
+            by_query, weights = ar.make_room(by_query, offered, count)
+            mixed = self._mix(keys[None], weights.reshape(1, *values.shape))[0]
+            by_query = Vector(np.concatenate([by_query.values, mixed], axis=1), by_query.exponent)
+        gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), self.norm.normed)
+        if header.follows_embedding:
+            return x
+        return ar.pack(self.norm.backward(ar.pack(gradient)), onto=x)
+
+    def _split(self, values: Ints) -> Ints:
+        """(KV heads, tokens, the elements that belong to one)"""
+        return values.reshape(len(values), self.header.kv_heads, -1).swapaxes(0, 1)
+
+    def _seen(self) -> NDArray[np.bool_]:
+        seen: NDArray[np.bool_] = np.arange(self.keys.shape[1]) <= self.positions[:, None]
+        return seen
+
+    def _dots(self, rows: Ints, exponent: int, wide: Vector) -> Vector:
+        """(KV heads, tokens, heads that share one, positions). Those heads are narrowed together."""
+        groups = ar.narrow(Vector(self._split(wide.values), wide.exponent))
+        kv_heads, tokens, _ = groups.values.shape
+        dots = ar.exact_product(groups.values.reshape(kv_heads, -1, rows.shape[2]), rows.swapaxes(1, 2))
+        dots = dots.reshape(kv_heads, tokens, -1, rows.shape[1]) * self._seen()
+        return Vector(dots, groups.exponent[..., None] + exponent)
+
+    def _weigh(self, q: Vector) -> Ints:
+        return ar.softmax(self._dots(self.keys, self.header.key_exponent, q), 15, self._seen())[0]
+
+    def _mix(self, rows: Ints, weights: Ints) -> Ints:
+        kv_heads, tokens, _, positions = weights.shape
+        return ar.exact_product(weights.reshape(kv_heads, -1, positions), rows).reshape(kv_heads, tokens, -1)
+
+
+class Spec(NormedSpec):
+    """`k` carries log2(e) / sqrt(head size), so that scores are base 2."""
+
+    label = "attention {}"
+    adapted = ("q", "o")
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        h = self.header
+        keys = Layout(h.kv_heads * h.head_size, h.dim)
+        return {"q": Layout(h.inner, h.dim), "k": keys, "v": keys, "o": Layout(h.dim, h.inner)}
+
+    @property
+    def _group(self) -> int:
+        """The heads that share a key."""
+        return self.header.inner // self.header.head_size // self.header.kv_heads
+
+    def reference(self, adapter: Adapter | None) -> Attention:
+        return Attention(self, adapter)
+
+    def file_bytes(self) -> int:
+        return super().file_bytes() + 2 * self.header.head_size
+
+    def heap_bytes(self, workload: Workload) -> int:
+        h = self.header
+        cache = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context)
+        size = _OBJECTS + self.saved_bytes(workload) + buffer_bytes(2 * h.head_size)
+        size += list_bytes(workload.streams) + workload.streams * (
+            list_bytes(h.kv_heads) + h.kv_heads * cache
+        )
+        return super().heap_bytes(workload) + size
+
+    def shared_bytes(self, workload: Workload) -> dict[str, int]:
+        scores = self._group * workload.context
+        return scratch_bytes(max(self.header.dim, self.header.inner), scores, scores * workload.training)
+
+    def list_calls(self, calls: Calls) -> None:
+        h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2
+        self._attend(calls)
+        self._project(calls, h.dim)
+        if calls.workload.training:
+            self._weigh(calls)
+            calls.call("pack pack unpack unpack rotate", h.inner)
+            calls.call("narrow", h.inner / 2)
+            calls.call("narrow", group * h.head_size, times=h.kv_heads)
+            calls.call("dots", h.head_size, positions, group, times=h.kv_heads)
+            calls.call("softmax_backward", positions, group, times=h.kv_heads)
+            calls.call("narrow", group * positions, times=h.kv_heads)
+            for name in "oq":
+                calls.backward(self.layouts[name], name)
+            calls.call("unpack multiply pack multiply pack normalise_backward pack_sum", h.dim)
+
+    def _attend(self, calls: Calls) -> None:
+        h = self.header
+        calls.call("normalise prepare", h.dim)
+        for name in "qkv":
+            calls.forward(self.layouts[name], name)
+        calls.call("rotate", h.inner)
+        calls.call("rotate", h.kv_heads * h.head_size)
+        calls.call("remember", h.head_size, times=2 * h.kv_heads)
+        self._weigh(calls)
+
+    def _weigh(self, calls: Calls) -> None:
+        h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2
+        calls.call("narrow", group * h.head_size, times=h.kv_heads)
+        calls.call("dots mix", h.head_size, positions, group, times=h.kv_heads)
+        calls.call("softmax", positions, group, times=h.kv_heads)
+
+    def _project(self, calls: Calls, rows: int) -> None:
+        calls.call("prepare", self.header.inner)
+        calls.forward(Layout(rows, self.header.inner), "o")
+        calls.call("pack_sum", self.header.dim)
+
+    def widths(self) -> dict[str, int]:
+        h = self.header
+        return {"groups": h.kv_heads, "heads": h.inner, "rows": h.dim, "heads_a_group": self._group}
+
+    def split(self, part: Slice) -> Self:
+        keys = range(part.groups.start * self.header.head_size, part.groups.stop * self.header.head_size)
+        runs = {"q": part.heads, "k": keys, "v": keys, "o": part.rows}
+        return self._narrowed(runs, inner=len(part.heads), kv_heads=len(part.groups))
+
+    def factor_runs(self, part: Slice, matrix: str) -> tuple[range | None, range | None]:
+        return None, part.heads if matrix == "q" else part.rows
+
+    def slice_cost(self, part: Slice, workload: Workload) -> Cost:
+        """That of a stage with the slice's heads, but its `o` takes all heads. No heads count as a group."""
+        h, groups = self.header, max(len(part.groups), 1)
+        like = self._narrowed({}, inner=groups * self._group * h.head_size, kv_heads=groups)
+        cost, o = like.cost(workload), Layout(len(part.rows), h.inner)
+        absent = [like.layouts[name] for name in ("o" if part.groups else "qkvo")]
+        factor = 2 * workload.rank * h.inner
+        heap = o.heap_bytes + factor - sum(layout.heap_bytes for layout in absent)
+        heap -= 0 if part.groups else 4 * h.head_size * workload.context
+        files = o.weight_bytes + factor - sum(layout.weight_bytes for layout in absent)
+        return replace(cost, own_bytes=cost.own_bytes + heap, file_bytes=cost.file_bytes + files)
+
+    def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
+        if part.groups:
+            self.split(part)._attend(calls)
+        yield Exchange(len(part.heads))
+        self._project(calls, len(part.rows))
+        yield Exchange(len(part.rows))

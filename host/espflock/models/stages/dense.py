@@ -1,0 +1,104 @@
+"""A layer of a classifier, from `dim` inputs to `inner` outputs. All but the first begin with ReLU."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.models.adapter import Adapter
+from espflock.models.cost import Workload
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.stage import Cache, LastStage
+from espflock.models.stages.matrix import Layout, exponent_for
+from espflock.models.stages.spec import Calls, StageSpec
+from flockcore.formats import padded
+
+_OBJECTS = 2000
+_PIECE_OBJECTS = 80
+_LEARNER_CODE = 5000
+_LEARNER_OBJECTS = 3604
+
+
+@dataclass(frozen=True, eq=False)
+class Bias:
+    vector: Vector
+
+    def __bytes__(self) -> bytes:
+        return self.vector.values.astype("<i2").tobytes() + struct.pack("<h", self.vector.exponent.item())
+
+
+def quantise_bias(bias: NDArray[np.float32], factor: float) -> Bias:
+    values = bias.astype(np.float64) * factor
+    exponent = exponent_for(np.abs(values).max(), 32767)
+    return Bias(Vector(np.rint(np.ldexp(values, -exponent)).astype(np.int64), np.array([exponent])))
+
+
+class Dense(LastStage):
+    def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
+        super().__init__(spec, adapter)
+        self.dense, self.bias = self.projections["dense"], spec.sections["bias"].vector
+        self.rectifies = spec.layer > 0
+
+    def forward(self, x: Vector, cache: Cache) -> Vector:
+        self.x = x
+        self.inputs = (
+            Vector(np.maximum(x.values, 0) << 14, x.exponent - 14) if self.rectifies else ar.unpack(x)
+        )
+        return ar.pack(self.dense.forward(self.inputs, self.dense.prepare(self.inputs)), onto=self.bias)
+
+    def backward(self, x: Vector) -> Vector:
+        return self.from_logits(ar.unpack(x))
+
+    def logits(self, x: Vector) -> Vector:
+        return ar.unpack(self.forward(x, {}))
+
+    def from_logits(self, gradient: Vector) -> Vector:
+        gradient = ar.pack(self.dense.backward(gradient, self.inputs))
+        if not self.rectifies:
+            return gradient
+        return Vector(np.where(self.x.values < 0, 0, gradient.values + 1 >> 1), gradient.exponent + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Spec(StageSpec):
+    is_last: bool = False  # It then carries log2(e), so that logits are base 2.
+
+    label = "dense {}"
+    adapted = ("dense",)
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return {"dense": Layout(self.header.inner, self.header.dim)}
+
+    @property
+    def out_bytes(self) -> int:
+        return 2 * self.header.inner + 2
+
+    def reference(self, adapter: Adapter | None) -> Dense:
+        return Dense(self, adapter)
+
+    def file_bytes(self) -> int:
+        return super().file_bytes() + 2 * self.header.inner + 2
+
+    def heap_bytes(self, workload: Workload) -> int:
+        layout = self.layouts["dense"]
+        size = _OBJECTS + _PIECE_OBJECTS * len(layout.pieces()) + layout.weight_bytes + 5 * layout.rows
+        return size + 6 * workload.rank * (layout.rows + layout.columns)
+
+    def shared_bytes(self, workload: Workload) -> dict[str, int]:
+        widest = padded(max(self.header.dim, self.header.inner))
+        return {"learner": _LEARNER_CODE + _LEARNER_OBJECTS, "vectors": 28 * widest}
+
+    def list_calls(self, calls: Calls) -> None:
+        layout = self.layouts["dense"]
+        calls.call("swiglu prepare" if self.layer else "unpack prepare", layout.columns)
+        calls.forward(layout, "dense")
+        calls.call("pack_sum unpack largest softmax" if self.is_last else "pack_sum", layout.rows)
+        if calls.workload.training and self.layer:
+            calls.backward(layout, "dense")
+            calls.call("swiglu pack swiglu_gradients unpack", layout.columns)
+        elif calls.workload.training:  # nothing before it learns
+            calls.call("unpack", layout.columns)
+            calls.learn(layout)

@@ -1,0 +1,102 @@
+"""From a vector to the next token's logits. The header's `inner` is the vocabulary."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from espflock.models.adapter import Adapter
+from espflock.models.cost import Workload
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits
+from espflock.models.reference.stage import LastStage
+from espflock.models.stages.matrix import Layout
+from espflock.models.stages.norm import NormedSpec, ReferenceNorm
+from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
+from flockcore.formats import padded
+
+_OBJECTS = 128
+
+
+class Head(LastStage):
+    def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
+        super().__init__(spec, adapter)
+        self.norm = ReferenceNorm(spec.sections["norm"])
+        self.classifier = self.projections["classifier"]
+
+    def logits(self, x: Vector, factor: int = ar.ONE) -> Vector:
+        normed = self.norm.forward(x, factor)
+        return self.classifier.forward(normed, self.classifier.prepare(normed))
+
+    def weigh(self, weight: int) -> None:
+        """Multiplies the next gradient by `weight / WEIGHT_ONE`."""
+        self.norm.inverse = Vector(
+            self.norm.inverse.values * weight // WEIGHT_ONE, self.norm.inverse.exponent
+        )
+
+    def from_logits(self, gradient: Vector) -> Vector:
+        return ar.pack(self.norm.backward(ar.pack(self.classifier.matrix.transposed(gradient, 14))))
+
+    def sample(
+        self, x: Vector, temperature: int, seed: int, stream: int, position: int, limits: Limits = NO_LIMITS
+    ) -> int:
+        """`x` holds one token."""
+        if not temperature:
+            return int(self.logits(x).values.argmax())
+        shift = 16 - temperature.bit_length()
+        logits = self.logits(x, ar.ONE // (temperature << shift) << 15)
+        (probabilities,), _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
+        mass = 1 << 29
+        if limits.top_k:
+            mass = int((probabilities := ar.keep(probabilities, limits.top_k, by_mass=False)).sum())
+        if limits.top_p:
+            mass = int(
+                (probabilities := ar.keep(probabilities, (mass * limits.top_p >> 15) + 1, by_mass=True)).sum()
+            )
+        return ar.draw(probabilities, mass, seed, stream, position, int(logits.values.argmax()))
+
+
+class Spec(NormedSpec):
+    """The norm carries log2(e), so that logits are base 2. A tied classifier is the embedding's table."""
+
+    label = "head"
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        h = self.header
+        return {} if h.follows_embedding else {"classifier": Layout(h.inner, h.dim)}
+
+    def reference(self, adapter: Adapter | None) -> Head:
+        return Head(self, adapter)
+
+    def heap_bytes(self, workload: Workload) -> int:
+        return super().heap_bytes(workload) + _OBJECTS + self.unit_bytes()
+
+    def shared_bytes(self, workload: Workload) -> dict[str, int]:
+        return scratch_bytes(self.header.dim, padded(self.header.inner) + 2)
+
+    def list_calls(self, calls: Calls) -> None:
+        dim, vocabulary = self.header.dim, self.header.inner
+        self._rank(calls, vocabulary)
+        calls.call("softmax", vocabulary)
+        if calls.workload.training:
+            calls.backward(Layout(vocabulary, dim))
+            calls.call("pack multiply pack normalise_backward pack", dim)
+        else:
+            calls.call("draw", vocabulary / 2)
+
+    def _rank(self, calls: Calls, tokens: int) -> None:
+        calls.call("normalise prepare", self.header.dim)
+        calls.forward(Layout(tokens, self.header.dim))
+        calls.call("largest", tokens)
+
+    def widths(self) -> dict[str, int]:
+        return {"tokens": self.header.inner}
+
+    def split(self, part: Slice) -> Self:
+        return self._narrowed({"classifier": part.tokens}, inner=len(part.tokens))
+
+    def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
+        self._rank(calls, len(part.tokens))
+        if samples:
+            calls.call("softmax tally outer narrow tally", len(part.tokens))
+        yield from [Exchange(2)] * (4 if samples else 1)

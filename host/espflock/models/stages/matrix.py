@@ -1,0 +1,142 @@
+"""A base matrix. No other module of the host knows how its weights lie, in a file or in a board's heap."""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from espflock.models.cost import buffer_bytes, list_bytes
+from espflock.models.kernel_costs import Call
+from espflock.models.reference import arithmetic as ar
+from espflock.models.reference.arithmetic import Ints, Vector
+from flockcore.formats import padded, piece_rows
+
+MAX_WIDTH = 8192  # Beyond it, a product's inputs would have fewer than 10 bits.
+MAX_WEIGHT = 2.0**16  # Keeps every exponent far inside an int16.
+PANEL = 16  # rows that lie together
+
+_OBJECTS = 288
+_ROOMY_PIECES = 8  # of the usual size, that a board with PSRAM holds as one
+
+
+def input_bits(terms: int) -> int:
+    """Of the inputs to a product, so that the sum stays below 2**30."""
+    return min(14, 23 - ar.ceil_log2(terms))
+
+
+def exponent_for(largest: float, limit: int) -> int:
+    """The lowest at which `largest` is below `limit`."""
+    return math.frexp(max(largest, 2.0**-200) / limit)[1]
+
+
+class Layout(NamedTuple):
+    """What a matrix of this size takes."""
+
+    rows: int
+    columns: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return padded(self.rows) * padded(self.columns)
+
+    @property
+    def file_bytes(self) -> int:
+        return 2 + self.rows + self.weight_bytes
+
+    @property
+    def heap_bytes(self) -> int:
+        pieces = [piece.weight_bytes for piece in self.pieces()]
+        return _OBJECTS + list_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
+
+    def pieces(self, psram: bool = False) -> list["Layout"]:
+        step = piece_rows(self.columns) * (_ROOMY_PIECES if psram else 1)
+        return [Layout(min(step, self.rows - row), self.columns) for row in range(0, self.rows, step)]
+
+    def product_calls(self, psram: bool) -> list[Call]:
+        return [Call("product", padded(self.columns), piece.rows) for piece in self.pieces(psram)]
+
+    def transposed_calls(self, psram: bool) -> list[Call]:
+        panels = (padded(piece.rows) // PANEL for piece in self.pieces(psram))
+        calls = [Call("transposed", padded(self.columns), count) for count in panels]
+        return [Call("prepare_scaled", self.rows, 1), *calls]
+
+    def row_calls(self) -> list[Call]:
+        return [Call("lookup", self.columns, 1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Element (i, j) is `weights[i, j] * scales[i] * 2**exponent`."""
+
+    weights: NDArray[np.int8]
+    scales: NDArray[np.uint8]
+    exponent: int
+
+    def panels(self) -> NDArray[np.uint8]:
+        """(panels, padded columns, PANEL), each byte a weight plus 128."""
+        padding = [(0, padded(count) - count) for count in self.weights.shape]
+        full = np.pad(self.weights, padding).view(np.uint8) ^ np.uint8(128)
+        return np.ascontiguousarray(full.reshape(-1, PANEL, full.shape[1]).swapaxes(1, 2))
+
+    def __bytes__(self) -> bytes:
+        return struct.pack("<h", self.exponent) + self.scales.tobytes() + self.panels().tobytes()
+
+    def of_rows(self, run: range) -> "Matrix":
+        return Matrix(self.weights[run.start : run.stop], self.scales[run.start : run.stop], self.exponent)
+
+    def of_columns(self, run: range) -> "Columns":
+        return Columns(self, run)
+
+    def prepare(self, inputs: Vector) -> Vector:
+        return ar.prepare(inputs, input_bits(self.weights.shape[1]))
+
+    def product(self, prepared: Vector) -> Vector:
+        sums = ar.word(ar.exact_product(prepared.values, self.weights.T), 30)
+        return Vector((sums >> 8) * self.scales, prepared.exponent + self.exponent + 8)
+
+    def transposed(self, gradient: Vector, bits: int | None = None) -> Vector:
+        """A gradient whose magnitudes have a small sum can keep more `bits` than the rows allow others."""
+        scaled = Vector((gradient.values >> 8) * self.scales, gradient.exponent + self.exponent + 8)
+        odd = ar.prepare(scaled, bits or input_bits(len(self.weights)))
+        return Vector(ar.word(ar.exact_product(odd.values, self.weights), 30), odd.exponent)
+
+    def rows(self, indices: Ints) -> Vector:
+        values = self.weights[indices].astype(np.int64) * self.scales[indices, None]
+        return Vector(values, np.full((len(indices), 1), self.exponent))
+
+    def squared_lengths(self, gain: NDArray[np.int16]) -> NDArray[np.float64]:
+        """Of each row, without the exponent, once each column is multiplied by its gain."""
+        gained = self.weights.astype(np.int64) * gain
+        lengths: NDArray[np.float64] = (gained * gained).sum(axis=1) * self.scales.astype(np.float64) ** 2
+        return lengths
+
+    @property
+    def product_exponent(self) -> int:
+        """The most by which a product's exponent exceeds the matrix's and its inputs' highest bit."""
+        return 8 - input_bits(self.weights.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """Some of a matrix's, for a board that adds up its part of each row's sum. They lie transposed."""
+
+    whole: Matrix
+    run: range
+
+    def __bytes__(self) -> bytes:
+        weights = self.whole.weights.T
+        turned = Matrix(weights, np.zeros(len(weights), np.uint8), self.whole.exponent)
+        return bytes(turned.of_rows(self.run)) + self.whole.scales.tobytes()
+
+
+def quantise_matrix(matrix: NDArray[np.float32], factor: float = 1.0) -> Matrix:
+    """Scales are rounded up before the weights are rounded, so their 8 bits add no error."""
+    values = matrix.astype(np.float64) * factor
+    steps = np.abs(values).max(axis=1) / 127
+    exponent = exponent_for(steps.max(), 255)
+    scales = np.clip(np.ceil(np.ldexp(steps, -exponent)), 1, 255)
+    weights = np.rint(np.ldexp(values, -exponent) / scales[:, None])
+    return Matrix(weights.astype(np.int8), scales.astype(np.uint8), exponent)

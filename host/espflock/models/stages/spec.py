@@ -1,0 +1,254 @@
+"""What every kind of stage has: a file, a reference, a cost and perhaps an adapter."""
+
+import copy
+import functools
+import struct
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+from espflock.defaults import TARGETS
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
+from espflock.models.kernel_costs import Call, instructions
+from espflock.models.reference.stage import ReferenceStage
+from espflock.models.stages.matrix import Layout, Matrix
+from flockcore import formats
+
+_SCRATCH_OBJECTS = 1088
+_FACTOR_OBJECTS = 224
+_PRIOR_OBJECTS = 192  # for each factor
+
+
+class Slice(NamedTuple):
+    """A board's part of every stage, in tensor mode."""
+
+    groups: range  # KV heads, each with the heads that share it
+    heads: range  # the places of those heads' values
+    rows: range  # of attention's output
+    hidden: range
+    tokens: range
+
+
+class Exchange(NamedTuple):
+    words: int  # that a board brings
+    adds: bool = False  # they are summed with the others', and not put side by side
+
+
+@dataclass(frozen=True, eq=False)
+class StageSpec:
+    """Its header says all that planning needs, so an outline of a model has no `sections`."""
+
+    header: formats.Header
+    layer: int = 0  # its place among the model's stages of its kind
+    sections: Mapping[str, Any] = field(default_factory=dict, repr=False)  # in the file's order
+
+    label: ClassVar[str] = "stage {}"  # takes the layer
+    adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
+
+    @property
+    def kind(self) -> str:
+        return self.header.kind
+
+    @property
+    def name(self) -> str:
+        return self.label.format(self.layer)
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """Of the matrices in its file."""
+        return {}
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return {name: each for name, each in self.sections.items() if isinstance(each, Matrix)}
+
+    @property
+    def out_bytes(self) -> int:
+        """Of the packed vector that it hands on."""
+        return 2 * self.header.dim + 2
+
+    def blob(self) -> bytes:
+        """The stage file. A matrix without a layout is in another stage's."""
+        borrowed = self.matrices.keys() - self.layouts.keys()
+        return self.file(
+            b"".join(bytes(each) for name, each in self.sections.items() if name not in borrowed)
+        )
+
+    def file(self, body: bytes) -> bytes:
+        h = self.header
+        sizes = (h.dim, h.inner, h.kv_heads, h.head_size, h.key_exponent, h.value_exponent)
+        header = struct.pack(
+            formats.HEADER, formats.STAGE_MAGIC, formats.KINDS.index(h.kind), h.follows_embedding, *sizes
+        )
+        return header + formats.checksum(header) + body + formats.checksum(body)
+
+    def reference(self, adapter: Adapter | None) -> ReferenceStage:
+        raise NotImplementedError
+
+    # Its adapter
+
+    def targeted(self, targets: Collection[str]) -> list[str]:
+        """The matrices that have one. Those that --targets cannot name always do."""
+        return [name for name in self.adapted if name in targets or name not in TARGETS]
+
+    def tensor_names(self, matrix: str) -> tuple[str, str]:
+        """Of A, which is (rank, inputs), and of B, which is (outputs, rank)."""
+        return f"layers.{self.layer}.{matrix}.A", f"layers.{self.layer}.{matrix}.B"
+
+    def tensor_shapes(self, rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
+        """In the blob's order."""
+        shapes: dict[str, tuple[int, int]] = {}
+        for matrix in self.targeted(targets) if rank else ():
+            (a, b), layout = self.tensor_names(matrix), self.layouts[matrix]
+            shapes |= {a: (rank, layout.columns), b: (layout.rows, rank)}
+        return shapes
+
+    @property
+    def adapted_layouts(self) -> list[Layout]:
+        return [self.layouts[name] for name in self.adapted]
+
+    def omitted(self, targets: Collection[str]) -> int:
+        """A bit for each matrix that could have one, and has none."""
+        return sum(1 << bit for bit, name in enumerate(self.adapted) if name not in self.targeted(targets))
+
+    def adapter_bytes(self, rank: int, targets: Collection[str] = TARGETS) -> int:
+        if not (rank and self.targeted(targets)):
+            return 0
+        return formats.adapter_bytes(self.adapted_layouts, rank, self.omitted(targets))
+
+    # Its cost
+
+    def cost(self, workload: Workload) -> Cost:
+        def work(architecture: str, tier: str, psram: bool) -> Work:
+            self.list_calls(calls := Calls(self, workload, psram))
+            return calls.take(architecture, tier)
+
+        files = self.file_bytes() + sum(self._adapter_blobs(workload))
+        return Cost(self.heap_bytes(workload), self.shared_bytes(workload), files, (work,))
+
+    @functools.cached_property
+    def likeness(self) -> Hashable:
+        """The same for two stages only if they cost the same."""
+        h = self.header
+        return h.kind, h.follows_embedding, h.dim, h.inner, h.kv_heads, h.head_size, self.layer == 0
+
+    def file_bytes(self) -> int:
+        """A kind adds its sections that are not matrices."""
+        return len(self.file(b"")) + sum(layout.file_bytes for layout in self.layouts.values())
+
+    def heap_bytes(self, workload: Workload) -> int:
+        """A kind adds all but its matrices and its adapter."""
+        size = sum(layout.heap_bytes for layout in self.layouts.values())
+        size += list_bytes(1) + buffer_bytes(*self._adapter_blobs(workload)) if self.adapted else 0
+        for rows, columns in self.tensor_shapes(workload.rank, workload.targets).values():
+            size += _FACTOR_OBJECTS + _PRIOR_OBJECTS * workload.has_prior
+            size += buffer_bytes(4 * workload.rank, 4 * rows * columns * workload.training)
+        return size
+
+    def _adapter_blobs(self, workload: Workload) -> list[int]:
+        size = self.adapter_bytes(workload.rank, workload.targets)
+        return [size] * (3 if workload.has_prior else 1) if size else []
+
+    def shared_bytes(self, workload: Workload) -> dict[str, int]:
+        return scratch_bytes(self.header.dim)
+
+    def list_calls(self, calls: "Calls") -> None:
+        """Those for one token."""
+        raise NotImplementedError
+
+    # Its slices, if tensor mode can divide it
+
+    def widths(self) -> dict[str, int]:
+        """The whole of what a `Slice` divides here."""
+        raise UserError(f"Tensor mode cannot divide {self.name}.")
+
+    def split(self, part: Slice) -> Self:
+        """The stage whose file a board holds for that slice."""
+        raise NotImplementedError
+
+    def factor_runs(self, part: Slice, matrix: str) -> tuple[range | None, range | None]:
+        """The slice's columns and rows of an adapted matrix. None is all."""
+        raise NotImplementedError
+
+    def slice_cost(self, part: Slice, workload: Workload) -> Cost:
+        """Of heap and flash. Its time comes from `exchanges`."""
+        return self.split(part).cost(workload)
+
+    def exchanges(self, part: Slice, calls: "Calls", boards: int, samples: bool) -> Iterator[Exchange]:
+        """Those of a token, each after listing the calls before it."""
+        raise NotImplementedError
+
+    def _narrowed(self, runs: Mapping[str, range], **sizes: int) -> Self:
+        """With only those rows of the named matrices, and those sizes in its header."""
+        header = copy.copy(self.header)
+        vars(header).update(sizes)
+        kept = {name: matrix.of_rows(runs[name]) for name, matrix in self.matrices.items() if name in runs}
+        return replace(self, header=header, sections={**self.sections, **kept})
+
+
+def scratch_bytes(width: int, scores: int = 0, probabilities: int = 0) -> dict[str, int]:
+    """For working vectors of so many elements."""
+    wide = 4 * formats.padded(width)
+    return {
+        "vectors": _SCRATCH_OBJECTS + buffer_bytes(*[wide] * 4, wide + 8, 2 * width + 2),
+        "scores": buffer_bytes(4 * scores),
+        "probabilities": buffer_bytes(4 * probabilities),
+    }
+
+
+class Calls:
+    """Lists a stage's kernel calls, each with how often a token makes it."""
+
+    def __init__(self, stage: StageSpec, workload: Workload, psram: bool) -> None:
+        self.workload, self._psram = workload, psram
+        self.adapted = stage.targeted(workload.targets) if workload.rank else []
+        self._made: list[tuple[Call, float]] = []
+        self._weight_bytes = 0
+
+    def take(self, architecture: str, tier: str) -> Work:
+        """Of the calls since the last time."""
+        total = sum(times * instructions(call, architecture, tier) for call, times in self._made)
+        work = Work(round(total), round(sum(times for _, times in self._made)), self._weight_bytes)
+        self._made, self._weight_bytes = [], 0
+        return work
+
+    def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:
+        self._made += [(Call(kernel, width, rows, runs), times) for kernel in kernels.split()]
+
+    def read(self, calls: list[Call], weight_bytes: int) -> None:
+        self._made += [(call, 1) for call in calls]
+        self._weight_bytes += weight_bytes
+
+    def forward(self, layout: Layout, name: str = "") -> None:
+        self.read(layout.product_calls(self._psram), layout.weight_bytes)
+        if name in self.adapted:
+            self._reduce(layout.columns)
+            self._expand(layout.rows)
+
+    def backward(self, layout: Layout, name: str = "") -> None:
+        self.read(layout.transposed_calls(self._psram), layout.weight_bytes)
+        if name in self.adapted:
+            self.learn(layout)
+            self._expand(layout.columns)
+
+    def learn(self, layout: Layout) -> None:
+        """The sums of both factors' gradients, and a token's share of their update."""
+        rank, context = self.workload.rank, self.workload.context
+        for width in (layout.rows, layout.columns):
+            self._reduce(width)
+            self.call("narrow", rank)
+            self.call("outer", width, rank)
+            # In a window, a gradient's exponent rises about three times before the update narrows it.
+            self.call("narrow", width * rank, times=(min(3, context) + 1) / context)
+            self.call("scale descend", width * rank, times=1 / context)
+            self.call("pack_sum", 1, times=1 / context)
+
+    def _reduce(self, width: int) -> None:
+        self.call("narrow", width)
+        self.call("dots", width, self.workload.rank)
+
+    def _expand(self, width: int) -> None:
+        self.call("narrow", self.workload.rank)
+        self.call("mix", width, self.workload.rank)
