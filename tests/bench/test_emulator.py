@@ -127,7 +127,7 @@ def test_division_wraps_where_the_firmware_does(module):
 
 def test_each_division_is_charged(module, monkeypatch):
     counts = {module.count(name, a, 3)[1] for name in ("divide", "modulo") for a in (7, -7)}
-    monkeypatch.setattr(module._runtime, "charges", {})
+    monkeypatch.setattr(module, "_charges", {})
     assert counts == {module.count("divide", 7, 3)[1] + DIVISION_INSTRUCTIONS}
 
 
@@ -136,7 +136,7 @@ def test_block_counts_equal_single_steps(module, vectors, monkeypatch):
     monkeypatch.setenv("QEMU_SINGLESTEP", "1")  # Before QEMU 8.1.
     monkeypatch.setenv("QEMU_ONE_INSN_PER_TB", "1")
     monkeypatch.setattr(
-        qemu_runner, "read_log", lambda lines, _: (sum(line.startswith(b"Trace") for line in lines), "")
+        qemu_runner, "read_log", lambda lines, _: ([sum(line.startswith(b"Trace") for line in lines)], "")
     )
     assert module.count("dot", *vectors, 300) == by_blocks
     assert by_blocks[1] > 3000

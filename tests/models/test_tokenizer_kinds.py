@@ -12,7 +12,7 @@ from espflock.demo import FABLES_TOKENIZER, SHIP_LOG
 from espflock.errors import UserError
 from espflock.models.formats.tokenizer_files import read_tokenizer
 from espflock.models.tokenizer import conversion
-from espflock.models.tokenizer.sample import ORDINARY_TEXT
+from espflock.models.tokenizer.interface import ORDINARY_TEXT
 
 LINES = [*SHIP_LOG.read_text().splitlines(), ORDINARY_TEXT, "a <s> b </s> c"]
 SPECIAL = ["<unk>", "<s>", "</s>"]

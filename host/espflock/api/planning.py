@@ -6,15 +6,11 @@ from typing import Any
 
 from espflock import defaults
 from espflock.cluster.where import Where
-from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models.adapter import check_targets
 from espflock.models.catalog import open_checkpoint
 from espflock.models.cost import Workload
-from espflock.models.llama import parameter_count
-from espflock.models.quantise import outline, shape_problems
 from espflock.modes.choice import AUTO, check_mode
-from espflock.modes.job import Job
 from espflock.modes.planning import Planning
 from espflock.modes.session import choose_context
 
@@ -43,19 +39,13 @@ def plan(
     A `mode` other than the pipeline implies generating; `modes` then has the plan of each, or its refusal.
     If no cluster can run the model, `fits` is then false and there are no shards.
     """
-    checkpoint = open_checkpoint(model)
-    name, shape = checkpoint.name, checkpoint.shape
-    context = choose_context(name, shape, context)
     check_mode(mode or AUTO)
+    checkpoint = open_checkpoint(model)
+    context = choose_context(checkpoint.name, checkpoint.shape, context)
     if training and streams == 1 and (mode is None or defaults.mode_named(mode).splits):
         workload = Workload.for_training(context, defaults.RANK if rank is None else rank)
     else:
         workload = Workload.for_generating(context, rank or 0, streams)
-    names = targets.split(",") if isinstance(targets, str) else targets
-    workload = dataclasses.replace(workload, targets=check_targets(names))
+    workload = dataclasses.replace(workload, targets=check_targets(targets))
     where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate, split=split)
-    if where.hand_split and boards is None:
-        raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
-    job = Job(outline(name, shape), workload, temperature=temperature)
-    about = {"model": name, "parameters": parameter_count(shape), "fits": True}
-    return about | Planning(job, where, mode, shape_problems(shape)).result()
+    return Planning(checkpoint, workload, where, mode, temperature).result()

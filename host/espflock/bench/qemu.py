@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,23 +36,30 @@ class EmulationError(RunError):
 class Meter:
     code: range  # Each instruction at these addresses counts.
     charges: Mapping[int, int]  # Instructions added for each call, by the address called.
+    entries: Collection[int]  # Of the functions. Each call of one gets a count of its own.
+
+    @property
+    def options(self) -> list[str]:
+        ranges = [f"{self.code.start:#x}+{len(self.code):#x}", *(f"{at:#x}+1" for at in self.charges)]
+        return ["-d", "in_asm,exec,nochain", "-dfilter", ",".join(ranges)]
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: int
     output: bytes
-    instructions: int
+    counts: list[int]
+
+
+def check_installed(command: Sequence[str]) -> None:
+    if not shutil.which(command[0]):
+        raise UserError(f"{command[0]} is not on PATH. It runs on Linux; on Debian: apt install qemu-user")
 
 
 def run(command: Sequence[str], program: bytes, meter: Meter | None) -> Outcome:
     """With no `meter` nothing is traced, which is several times quicker."""
-    if not shutil.which(command[0]):
-        raise UserError(f"{command[0]} is not on PATH. It runs on Linux; on Debian: apt install qemu-user")
-    options = ["-strace"]  # Names the address of a fault.
-    if meter:
-        ranges = [f"{meter.code.start:#x}+{len(meter.code):#x}", *(f"{at:#x}+1" for at in meter.charges)]
-        options += ["-d", "in_asm,exec,nochain", "-dfilter", ",".join(ranges)]
+    check_installed(command)
+    options = ["-strace", *(meter.options if meter else ())]  # The first names the address of a fault.
     environment = os.environ | _STEPPING if any(loads in program for loads in _M_LOADS) else None
     # A crash may leave a core file in the working directory.
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
@@ -67,7 +74,7 @@ def run(command: Sequence[str], program: bytes, meter: Meter | None) -> Outcome:
             assert process.stderr
             try:
                 timer.start()
-                instructions, messages = read_log(process.stderr, meter.charges if meter else {})
+                counts, messages = read_log(process.stderr, meter)
                 process.wait()
             finally:
                 timer.cancel()
@@ -75,32 +82,37 @@ def run(command: Sequence[str], program: bytes, meter: Meter | None) -> Outcome:
         if process.returncode < 0 or process.returncode == 1:  # 1 is QEMU's own failure.
             raise EmulationError(_describe_crash(process.returncode, messages))
         output.seek(0)
-        return Outcome(process.returncode, output.read(), instructions)
+        return Outcome(process.returncode, output.read(), counts)
 
 
-def read_log(lines: Iterable[bytes], charges: Mapping[int, int]) -> tuple[int, str]:
-    """Gives the instructions executed, and the log's other lines.
+def read_log(lines: Iterable[bytes], meter: Meter | None) -> tuple[list[int], str]:
+    """Gives the instructions of each call, and the log's other lines.
 
     QEMU lists a block once, an instruction a line, just before it first runs. Then each run of it prints
     the same line: `Trace 0: HOST [BASE/ADDRESS/FLAGS/FLAGS]`.
     """
-    sizes: dict[bytes, int] = {}
-    messages = []
+    inner: dict[bytes, int] = {}
+    first: dict[bytes, int] = {}
+    counts, messages = [], []
     total = listed = 0
     for line in lines:
-        if line in sizes:
-            total += sizes[line]
-        elif line.startswith(b"Trace"):
-            sizes[line] = charges.get(int(line.split(b"/")[1], 16), listed)
-            if not listed:
-                raise EmulationError("cannot be counted: this QEMU does not disassemble")
-            total += sizes[line]
-            listed = 0
+        if size := inner.get(line):
+            total += size
         elif line.startswith(b"0x"):
             listed += 1
+        elif meter and line.startswith(b"Trace"):
+            address = int(line.split(b"/")[1], 16)
+            if not listed and line not in first:
+                raise EmulationError("cannot be counted: this QEMU does not disassemble")
+            if address in meter.entries:
+                counts.append(total)
+                total = first.setdefault(line, listed)
+            else:
+                total += inner.setdefault(line, meter.charges.get(address, listed))
+            listed = 0
         else:
             messages.append(line)
-    return total, b"".join(messages).decode(errors="replace")
+    return [*counts, total][1:], b"".join(messages).decode(errors="replace")
 
 
 def _describe_crash(status: int, messages: str) -> str:

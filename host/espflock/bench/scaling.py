@@ -8,14 +8,12 @@ from typing import Any
 
 from espflock import defaults
 from espflock.api.planning import plan
-from espflock.bench import scaling_plot
-from espflock.bench.prompts import PROMPTS
-from espflock.bench.workloads import Measured, Work
+from espflock.bench.workloads import PROMPTS, Measured, Work
 from espflock.cluster.where import Where
 from espflock.devices import profiles
 from espflock.errors import RunError, UserError, check_range
-from espflock.files import FilePath
-from espflock.modes.choice import AUTO, EXPERTS, check_mode
+from espflock.files import FilePath, replacing
+from espflock.modes.choice import AUTO, check_mode
 from espflock.modes.opened import Model
 from espflock.modes.pipeline_plan import DoesNotFitError
 from espflock.modes.session import choose_context
@@ -24,6 +22,7 @@ from espflock.runs.record import RUNS, Run
 
 WORKLOADS = ("train", "generate", "streams")
 _COUNTS = (1, 2, 4, 6)
+_NAMES = {"train": "Training", "generate": "One stream", "streams": "Six streams"}
 _RATES = ("used", "tokens_per_s", "estimated_tokens_per_s")
 
 
@@ -52,9 +51,9 @@ def scaling(
     check_range("--prompts", prompts, 1, len(PROMPTS))
     check_mode(mode)
     opened = Model.open(model, tokenizer, trust_tokenizer)
-    name = opened.loaded.name
-    context = choose_context(name, opened.quantised.shape, context)
-    most = min(len(opened.quantised.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages
+    name = opened.name
+    context = choose_context(name, opened.source.shape, context)
+    most = min(len(opened.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages
     counts = counts or [count for count in _COUNTS if count <= most]
     for count in counts:
         check_range("A count in --counts", count, 1, most)
@@ -74,7 +73,7 @@ def scaling(
     measures: dict[str, Callable[[Where], Measured]] = {
         workload: functools.partial(work.measure, workload) for workload in WORKLOADS
     }
-    if mode != "pipeline":
+    if not defaults.mode_named(mode).splits:
         settings |= {"prompts": prompts, "temperature": temperature}
         measures = {"generate": functools.partial(_generating, work, mode, prompts, temperature)}
     rows: list[dict[str, Any]] = []
@@ -88,7 +87,7 @@ def scaling(
 
 def _generating(work: Work, mode: str, prompts: int, temperature: float, where: Where) -> Measured:
     """One board runs the pipeline. `auto` is free to leave boards out, and its row has each mode's rate."""
-    if len(profiles.parse_boards(where.sim or "")) == 1 and mode != EXPERTS:
+    if len(profiles.parse_boards(where.sim or "")) == 1 and not defaults.mode_named(mode).routed:
         return work.measure_prompts("pipeline", where, prompts, temperature, every_board=True)
     row, computed = work.measure_prompts(mode, where, prompts, temperature, every_board=mode != AUTO)
     if mode == AUTO:
@@ -132,8 +131,38 @@ def _rows(
 def _plot(folder: Path, record: dict[str, Any], observer: Observer) -> str | None:
     path = folder / "scaling.png"
     try:
-        scaling_plot.draw(record["rows"], record["settings"], path)
+        _draw(record["rows"], record["settings"], path)
     except ModuleNotFoundError:
         observer.note("There is no plot, since matplotlib is missing: pip install 'espflock[plots]'")
         return None
     return str(path)
+
+
+def _draw(rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path) -> None:
+    """Speedup against the number of boards."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for index, (workload, name) in enumerate(_NAMES.items()):
+        boards, measured, estimated = (
+            [row[key] for row in rows if row["workload"] == workload]
+            for key in ("boards", "measured", "estimated")
+        )
+        if not boards:
+            continue
+        axes.plot(boards, measured, "o-", color=f"C{index}", label=f"{name}, {settings['mode']}")
+        axes.plot(boards, estimated, "x--", color=f"C{index}", alpha=0.6)
+    axes.plot([], [], "x--", color="grey", label="Estimates")
+    if settings.get("link") == "uart":
+        link = f"UART at {settings['baud']:,} baud" if settings.get("baud") else "UART"
+    else:
+        link = f"ESP-NOW at {settings['radio_rate']}" if settings.get("radio_rate") else "ESP-NOW"
+    title = f"{Path(settings['model']).stem} on paced virtual {settings['profile']} boards, {link}"
+    axes.set_title(title, parse_math=False, fontsize="medium")
+    axes.set(xlabel="Boards", ylabel="Speedup against one board", xticks=settings["counts"])
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with replacing(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:])

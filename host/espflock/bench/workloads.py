@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from espflock import defaults
-from espflock.api.planning import generating_workload, training_workload
-from espflock.bench.prompts import PROMPTS
 from espflock.cluster.upload import flash_blocks, key_of
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
@@ -16,16 +14,40 @@ from espflock.devices import profiles
 from espflock.devices.flashing.ownership import STAGES
 from espflock.models import router
 from espflock.models.adapter import Adapter
+from espflock.models.cost import Workload
 from espflock.models.experts import Experts
-from espflock.models.footprint import Workload
-from espflock.modes.choice import EXPERTS
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.modes.job import Weights
 from espflock.modes.opened import Model
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
 from espflock.training.loop import Course
 from espflock.training.recipe import Recipe
+
+# Openings for measuring the ways of generating. Nothing is tuned on them.
+PROMPTS = (
+    "Mia found a shiny key under the mat.",
+    "The old dog did not want to go outside.",
+    "Ben and his sister built a tall tower.",
+    "It was raining, so the two frogs",
+    "Once there was a fox who liked to sing.",
+    "Grandma baked a big cake for",
+    "A little boat was lost on the lake.",
+    "Tom woke up and saw snow.",
+    '"Can I have your ball?" asked Sam.',
+    "Deep in the forest lived a shy bear.",
+    "Anna had a red kite, but",
+    "The farmer's hen laid a blue egg.",
+    "One morning, the moon forgot to go to bed.",
+    "Max was scared of the dark.",
+    "There was a tiny mouse in the kitchen.",
+    "At the beach, Lucy dug a hole",
+    "The train was late, and everyone",
+    "A kind girl shared her lunch with",
+    "Once upon a time, a robot wanted a friend.",
+    "The cat jumped on the table and",
+)
 
 _STREAMS = 6
 _BLOCK = 4096
@@ -41,7 +63,7 @@ class Work:
 
     def train(self, session: Session) -> tuple[int, object]:
         """On full windows."""
-        tokenizer, context = self._model.loaded.tokenizer, self._context
+        tokenizer, context = self._model.source.tokenizer, self._context
         ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
         windows = [
             Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
@@ -57,7 +79,7 @@ class Work:
 
     def generate(self, session: Session, streams: int = 1) -> tuple[int, object]:
         """At temperature 0, to the end of the context whatever the model writes."""
-        prompt = Prompt([self._model.loaded.tokenizer.start], min(self._tokens, self._context - 1))
+        prompt = Prompt([self._model.source.tokenizer.start], min(self._tokens, self._context - 1))
         written = session.mode.generate(dict.fromkeys(range(streams), prompt), Sampling(0, 0, ()))
         return streams * prompt.count, sorted(written, key=lambda pair: pair[0])
 
@@ -68,11 +90,11 @@ class Work:
         """Of the pipeline, on every board."""
         model, context = self._model, self._context
         if name == "train":
-            adapter = Adapter.fresh(model.quantised, defaults.RANK, 0)
-            workload, window = training_workload(context, defaults.RANK), min(self._tokens, context)
+            adapter = Adapter.fresh(model, defaults.RANK, 0)
+            workload, window = Workload.for_training(context, defaults.RANK), min(self._tokens, context)
         else:
             adapter, window = None, min(self._tokens, context - 1)
-            workload = generating_workload(context, 0, _STREAMS if name == "streams" else 1)
+            workload = Workload.for_generating(context, 0, _STREAMS if name == "streams" else 1)
         return self._timed(
             getattr(self, name), name, where, adapter, workload, window=window, every_board=True
         )
@@ -95,16 +117,16 @@ class Work:
             "prompt": round(given / len(asked)),
             "window": round((given + sum(each.count for each in asked.values())) / len(asked)) - 1,
             "temperature": temperature,
-            "weights": model.weights(None, Observer()),
+            "weights": Weights(model, None, Observer()),
         }
-        workload = generating_workload(context, 0, 1)
-        if mode == EXPERTS:  # one for each board, whose text is its share of the prompts
+        workload = Workload.for_generating(context, 0, 1)
+        if defaults.mode_named(mode).routed:  # one for each board, whose text is its share of the prompts
             count = len(profiles.parse_boards(where.sim or ""))
-            experts = {str(at): Adapter.fresh(model.quantised, defaults.RANK, at) for at in range(count)}
+            experts = {str(at): Adapter.fresh(model, defaults.RANK, at) for at in range(count)}
             hints["experts"] = Experts(
                 experts, router.build([encoded[at::count] or encoded for at in range(count)])
             )
-            workload = generating_workload(context, defaults.RANK, len(asked))
+            workload = Workload.for_generating(context, defaults.RANK, len(asked))
         return self._timed(
             write, "generate", where, None, workload, mode=mode, every_board=every_board, **hints
         )
@@ -145,13 +167,11 @@ class Work:
         self, adapter: Adapter | None, boards: list[profiles.Profile], mode: str | None
     ) -> dict[str, bytes]:
         """The flash as an earlier run leaves it, which spares the upload. Empty if it would be crowded."""
-        stages = self._model.quantised.stages
+        stages = self._model.stages
         blobs = [stage.blob() for stage in stages]
         blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
-        if mode == "tensor":
+        if defaults.mode_named(mode).slices:
             slices = tensor_slices.Widths.of(self._model).divide([1] * len(boards))
-            blobs = [
-                blob for own in slices for blob, _ in tensor_slices.files(self._model.quantised, None, own)
-            ]
+            blobs = [blob for own in slices for blob, _ in tensor_slices.files(self._model, None, own)]
         size = _BLOCK * sum(flash_blocks(len(blob), _BLOCK) for blob in blobs)
         return {STAGES + key_of(blob): blob for blob in blobs} if size < boards[0].filesystem * 2 / 3 else {}

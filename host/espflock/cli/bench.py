@@ -1,10 +1,145 @@
 """`espflock bench`."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import click
 
-from espflock.cli import bench_kernels, bench_scaling
+from espflock import defaults
+from espflock.cli import options, output
+
+_CHIPS = {"xtensawin": "Xtensa", "rv32imc": "RV32"}
+_HEADINGS = ("Work", "Mode", ">Boards", ">Speedup", ">Estimate", ">Tokens/s", ">Estimate", "Limit")
 
 
-@click.group(commands=[bench_kernels.kernels, bench_scaling.scaling])
+@click.group()
 def bench() -> None:
     """Measure the kernels, and what more boards gain."""
+
+
+@bench.command()
+@click.argument("model", default=defaults.DEMO_MODEL)
+@click.option("--every-position", is_flag=True, help="Replay all tokens, not a sample. Takes minutes.")
+@options.stack(options.tokenizer, options.as_json)
+def kernels(as_json: bool, **settings: Any) -> None:
+    """Run MODEL's kernel calls as ESP32 machine code under QEMU, check them, and count instructions."""
+    from espflock.bench.kernels import measure_kernels
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = measure_kernels(observer=observer, **settings)
+    if as_json:
+        output.print_json(result)
+        return
+    output.say(f"{result['model']}, at a context of {result['context']}. Every result was right.\n")
+    _print_counts(result)
+    output.say()
+    _print_profile(result["profile"])
+    for line in ("", *_estimates(result), *result["notes"]):
+        output.say(line)
+
+
+def _print_counts(result: dict[str, Any]) -> None:
+    figures = (
+        ("per_mac", "A multiply-accumulate, forward", ".2f"),
+        ("per_mac_backward", "A multiply-accumulate, backward", ".2f"),
+        ("per_token", "A generated token", ","),
+        ("per_token_adapted", f"The same, with an adapter of rank {result['rank']}", ","),
+        ("per_token_training", "A training token", ","),
+    )
+    columns = [(chip, tier) for chip, tiers in result["per_token"].items() for tier in tiers]
+    rows = [
+        [
+            name,
+            *(format(result[key][c][tier], style) if tier in result[key][c] else "" for c, tier in columns),
+        ]
+        for key, name, style in figures
+    ]
+    output.print_table(output.table(["Instructions (emulated)", *_headings(columns)], rows))
+    for chip, count in (result["per_mac_c"] or {}).items():
+        output.say(f"C at -O2 takes {count:.2f} a multiply-accumulate on {_CHIPS[chip]}.")
+
+
+def _print_profile(profile: dict[str, dict[str, Any]]) -> None:
+    columns = [(chip, tier) for chip, tiers in profile.items() for tier in tiers]
+    counts = [profile[chip][tier] for chip, tier in columns]
+    rows = [
+        [kernel, f"{first['calls']:g}", *(f"{count[kernel]['instructions']:,}" for count in counts)]
+        for kernel, first in counts[0].items()
+    ]
+    output.print_table(output.table(["A generated token, by kernel", ">Calls", *_headings(columns)], rows))
+
+
+def _headings(columns: list[tuple[str, str]]) -> list[str]:
+    return [f">{_CHIPS[chip]}\n{tier}" for chip, tier in columns]
+
+
+def _estimates(result: dict[str, Any]) -> Iterator[str]:
+    def rates(by_tier: dict[str, float]) -> str:
+        return ", ".join(f"{tier} {rate:.1f}" for tier, rate in by_tier.items())
+
+    estimate, interpreter = result["estimate"], result["interpreter"]
+    ms = {part: f"{seconds * 1000:.1f} ms" for part, seconds in estimate["seconds"].items()}
+    yield f"Estimate for one {estimate['profile']}, in tokens/s: {rates(estimate['tokens_per_s'])}."
+    yield (
+        f"A {estimate['tier']} token spends {ms['kernels']} in kernels, {ms['calls']} in the interpreter "
+        f"and {ms['psram']} reading PSRAM."
+    )
+    if interpreter:
+        yield (
+            f"Callgrind counts {interpreter['per_token']['generating']:,} {interpreter['architecture']} "
+            f"instructions of the interpreter a token, {interpreter['per_call']['generating']:,} a call."
+        )
+        yield f"With those in place of a fixed time a call: {rates(estimate['tokens_per_s_callgrind'])}."
+
+
+def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")] if text is not None else []
+    except ValueError:
+        raise click.BadParameter("give numbers of boards with commas between, as in 1,2,6.") from None
+
+
+@bench.command()
+@click.argument("model")
+@click.option("--profile", default="esp32-s3-psram", help="The kind of board.")
+@click.option("--counts", callback=_counts, help="Numbers of boards.  [default: 1,2,4,6]")
+@click.option(
+    "--mode",
+    type=click.Choice(defaults.GENERATING_CHOICES),
+    default="pipeline",
+    help="How boards share the work.",
+)
+@click.option("--tokens", default=defaults.BENCH_TOKENS, help="Tokens to train on, and the most in a stream.")
+@click.option("--prompts", default=20, help="Prompts to continue, in modes other than pipeline.")
+@click.option("--temperature", default=0.0, help="The temperature in those modes.")
+@options.stack(options.context, options.tokenizer, *options.linking, options.as_json)
+def scaling(as_json: bool, **settings: Any) -> None:
+    """Measure what more boards gain for MODEL, on paced virtual boards."""
+    from espflock.bench.scaling import scaling as measure
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = measure(**settings, observer=observer)
+    if as_json:
+        output.print_json(result)
+        return
+    output.print_table(output.table(_HEADINGS, map(_row, result["rows"])))
+    for row in result["rows"]:
+        rates = [
+            f"{mode} on {each['used']}, {each['tokens_per_s']:.1f} ({each['estimated_tokens_per_s']:.1f})"
+            for mode, each in row.get("modes", {}).items()
+        ]
+        if rates:
+            output.say(f"Tokens/s (and estimates) with {row['boards']} boards: {'; '.join(rates)}.")
+    output.say(f"Measured {output.SOURCES[result['source']]}.")
+    if any(row["baseline_source"] == "estimate" for row in result["rows"]):
+        output.say("* One board cannot hold the model, so this is against its estimated rate.")
+    output.say(f"Record: {result['run']}" + (f"\nPlot: {result['plot']}" if result["plot"] else ""))
+
+
+def _row(row: dict[str, Any]) -> tuple[object, ...]:
+    mark = "*" * (row["baseline_source"] == "estimate")
+    speedups = (f"{mark}{row['measured']:.2f}", f"{row['estimated']:.2f}")
+    rates = (f"{row['tokens_per_s']:.1f}", f"{row['estimated_tokens_per_s']:.1f}")
+    return (row["workload"], row["mode"], row["boards"], *speedups, *rates, row["bottleneck"])

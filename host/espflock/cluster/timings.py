@@ -8,7 +8,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.devices import speeds
 from espflock.devices.firmware import tier_of
-from espflock.models.footprint import Work
+from espflock.models.cost import Work
 from espflock.models.kernel_costs import Call, instructions
 from flockcore.delivery import ACK_EVERY
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from espflock.devices.profiles import Profile
 
 if TYPE_CHECKING:  # virtual boards start sooner without numpy
-    from espflock.models.footprint import Work
+    from espflock.models.cost import Work
 
 CYCLES_AN_INSTRUCTION = 1.3
 CALL_S = 21e-6  # one kernel call from Python, at 240 MHz

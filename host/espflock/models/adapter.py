@@ -60,9 +60,10 @@ def check_output(path: Path | str) -> None:
         tempfile.TemporaryFile(dir=Path(path).parent).close()
 
 
-def check_targets(targets: Iterable[str]) -> tuple[str, ...]:
+def check_targets(targets: str | Iterable[str]) -> tuple[str, ...]:
     """In their usual order. PEFT's names are understood too."""
-    chosen = {name.strip().lower().removesuffix("_proj") for name in targets}
+    names = targets.split(",") if isinstance(targets, str) else targets
+    chosen = {name.strip().lower().removesuffix("_proj") for name in names}
     cure = f"Choose from {', '.join(TARGETS)}."
     if chosen & {"k", "v"}:
         raise UserError(

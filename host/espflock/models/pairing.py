@@ -10,7 +10,7 @@ from espflock.errors import UserError
 from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.llama import Floats, Llama
 from espflock.models.tokenizer import Tokenizer
-from espflock.models.tokenizer.sample import STORY
+from espflock.models.tokenizer.interface import STORY
 
 # Of the loss on English to that with shuffled ids. docs/models.md has the figures on either side.
 _MAX_LOSS_RATIO = 0.78

@@ -12,28 +12,38 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import MAX_BOARDS, Profile, parse_boards, profiles
 from espflock.errors import UserError
 from espflock.models.cost import Workload
+from espflock.models.formats.checkpoint import Checkpoint
+from espflock.models.llama import parameter_count
+from espflock.models.quantise import outline, shape_problems
 from espflock.modes import hand_split, tensor
-from espflock.modes.choice import AUTO, EXPERTS, check_takes_split, fastest, survey, with_cures
+from espflock.modes.choice import AUTO, check_takes_split, fastest, survey, with_cures
 from espflock.modes.job import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
 
 
 class Planning:
-    """For the boards that `where.sim` lists, if any. `problems` are why no board could run the model."""
+    """For the boards that `where.sim` lists, or else for the fewest."""
 
-    def __init__(self, job: Job, where: Where, mode: str | None, problems: list[str]) -> None:
-        self._job, self._where, self._mode, self._problems = job, where, mode, problems
+    def __init__(
+        self, checkpoint: Checkpoint, workload: Workload, where: Where, mode: str | None, temperature: float
+    ) -> None:
+        if where.hand_split and where.sim is None:
+            raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
+        name, shape = checkpoint.name, checkpoint.shape
+        self._about = {"model": name, "parameters": parameter_count(shape), "fits": True}
+        self._job = Job(outline(name, shape), workload, temperature=temperature)
+        self._where, self._mode, self._problems = where, mode, shape_problems(shape)
         self._stored = measurements.load()
         self._roomiest = self._needs(profiles()[ROOMIEST])
 
     def result(self) -> dict[str, Any]:
         if self._where.sim is None:
-            return self._with_fewest_boards()
+            return self._about | self._with_fewest_boards()
         if self._problems:
             cause = f"{self._job.model.name} does not fit. {self._roomiest.text()}"
             raise DoesNotFitError(f"{cause}\nChoose a smaller model.")
-        return self._with_boards(self._where.sim)
+        return self._about | self._with_boards(self._where.sim)
 
     def _link_of(self, profile: Profile) -> str:
         return "uart" if self._where.wired or not profile.radio else "espnow"
@@ -54,7 +64,7 @@ class Planning:
         link, offers = wired if where.wired else Radio(chosen, where.fast_radio), [*map(self._offer, chosen)]
         found: dict[str, Plan | UserError]
         if where.hand_split is None:
-            found = survey(job, offers, link, (*defaults.GENERATING_MODES, EXPERTS))
+            found = survey(job, offers, link, defaults.GENERATING_CHOICES[1:])
         else:
             check_takes_split(mode or AUTO)
             numbers = [str(number) for number in range(len(offers))]

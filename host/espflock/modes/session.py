@@ -21,7 +21,7 @@ from espflock.models.footprint import Workload
 from espflock.models.llama import Shape
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
 from espflock.modes import choice, hand_split
-from espflock.modes.experts.running import ExpertsOnThePC
+from espflock.modes.experts import ExpertsOnThePC
 from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
 from espflock.modes.job import Job
 from espflock.modes.opened import Model

@@ -9,7 +9,7 @@ from espflock.errors import UserError
 from espflock.models.formats import files
 from espflock.models.formats.files import Kind
 from espflock.models.tokenizer import Marks, ScoredTokenizer, Tokenizer
-from espflock.models.tokenizer.sample import ORDINARY_TEXT
+from espflock.models.tokenizer.interface import ORDINARY_TEXT
 from espflock.models.tokenizer.scored import LLAMA2C_MARKS
 
 _LONGEST_PIECE = struct.Struct("<I")

@@ -18,7 +18,6 @@ from espflock.models.stages.matrix import Layout, Matrix, exponent_for
 from espflock.models.stages.norm import Norm, NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
 
-_OBJECTS = 544
 _TWO_PI = Decimal("6.283185307179586476925286767")
 
 
@@ -121,6 +120,8 @@ class Spec(NormedSpec):
 
     label = "attention {}"
     adapted = ("q", "o")
+    reference_class = Attention
+    object_bytes = 544
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -133,16 +134,13 @@ class Spec(NormedSpec):
         """The heads that share a key."""
         return self.header.inner // self.header.head_size // self.header.kv_heads
 
-    def reference(self, adapter: Adapter | None) -> Attention:
-        return Attention(self, adapter)
-
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.head_size
 
     def heap_bytes(self, workload: Workload) -> int:
         h = self.header
         cache = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context)
-        size = _OBJECTS + self.saved_bytes(workload) + buffer_bytes(2 * h.head_size)
+        size = self.saved_bytes(workload) + buffer_bytes(2 * h.head_size)
         size += list_bytes(workload.streams) + workload.streams * (
             list_bytes(h.kv_heads) + h.kv_heads * cache
         )

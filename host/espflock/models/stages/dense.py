@@ -15,7 +15,6 @@ from espflock.models.stages.matrix import Layout, exponent_for
 from espflock.models.stages.spec import Calls, StageSpec
 from flockcore.formats import padded
 
-_OBJECTS = 2000
 _PIECE_OBJECTS = 80
 _LEARNER_CODE = 5000
 _LEARNER_OBJECTS = 3604
@@ -67,6 +66,8 @@ class Spec(StageSpec):
 
     label = "dense {}"
     adapted = ("dense",)
+    reference_class = Dense
+    object_bytes = 2000
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -76,15 +77,14 @@ class Spec(StageSpec):
     def out_bytes(self) -> int:
         return 2 * self.header.inner + 2
 
-    def reference(self, adapter: Adapter | None) -> Dense:
-        return Dense(self, adapter)
-
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.inner + 2
 
     def heap_bytes(self, workload: Workload) -> int:
         layout = self.layouts["dense"]
-        size = _OBJECTS + _PIECE_OBJECTS * len(layout.pieces()) + layout.weight_bytes + 5 * layout.rows
+        size = (
+            self.object_bytes + _PIECE_OBJECTS * len(layout.pieces()) + layout.weight_bytes + 5 * layout.rows
+        )
         return size + 6 * workload.rank * (layout.rows + layout.columns)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Self
 
-from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
@@ -12,8 +11,6 @@ from espflock.models.reference.stage import Cache, ReferenceStage
 from espflock.models.stages.matrix import Layout
 from espflock.models.stages.spec import Calls, Exchange, Slice, StageSpec, scratch_bytes
 from flockcore.formats import padded
-
-_OBJECTS = 64
 
 
 class Embedding(ReferenceStage):
@@ -24,31 +21,31 @@ class Embedding(ReferenceStage):
         return x
 
 
-class Spec(StageSpec):
-    label = "embedding"
-
-    @property
-    def layouts(self) -> dict[str, Layout]:
-        return {"table": Layout(self.header.inner, self.header.dim)}
-
-    def reference(self, adapter: Adapter | None) -> Embedding:
-        return Embedding(self, adapter)
-
-    def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + _OBJECTS
+class VocabularySpec(StageSpec):
+    """Its matrix has a row for each token."""
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         return scratch_bytes(self.header.dim, padded(self.header.inner) + 2)
-
-    def list_calls(self, calls: Calls) -> None:
-        calls.read(self.layouts["table"].row_calls(), self.header.dim)
-        calls.call("pack", self.header.dim)
 
     def widths(self) -> dict[str, int]:
         return {"tokens": self.header.inner}
 
     def split(self, part: Slice) -> Self:
-        return self._narrowed({"table": part.tokens}, inner=len(part.tokens))
+        return self._narrowed(dict.fromkeys(self.matrices, part.tokens), inner=len(part.tokens))
+
+
+class Spec(VocabularySpec):
+    label = "embedding"
+    reference_class = Embedding
+    object_bytes = 64
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return {"table": Layout(self.header.inner, self.header.dim)}
+
+    def list_calls(self, calls: Calls) -> None:
+        calls.read(self.layouts["table"].row_calls(), self.header.dim)
+        calls.call("pack", self.header.dim)
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         """One board has the token's row. Say the first."""

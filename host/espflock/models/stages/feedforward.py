@@ -13,8 +13,6 @@ from espflock.models.stages.matrix import Layout
 from espflock.models.stages.norm import NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
 
-_OBJECTS = 448
-
 
 class FeedForward(ReferenceStage):
     def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
@@ -39,17 +37,16 @@ class FeedForward(ReferenceStage):
 class Spec(NormedSpec):
     label = "feed-forward {}"
     adapted = ("gate", "up", "down")
+    reference_class = FeedForward
+    object_bytes = 448
 
     @property
     def layouts(self) -> dict[str, Layout]:
         dim, hidden = self.header.dim, self.header.inner
         return {"gate": Layout(hidden, dim), "up": Layout(hidden, dim), "down": Layout(dim, hidden)}
 
-    def reference(self, adapter: Adapter | None) -> FeedForward:
-        return FeedForward(self, adapter)
-
     def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + _OBJECTS + self.saved_bytes(workload)
+        return super().heap_bytes(workload) + self.saved_bytes(workload)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         return scratch_bytes(max(self.header.dim, self.header.inner))

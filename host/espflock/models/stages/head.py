@@ -1,7 +1,6 @@
 """From a vector to the next token's logits. The header's `inner` is the vocabulary."""
 
 from collections.abc import Iterator
-from typing import Self
 
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
@@ -9,12 +8,10 @@ from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
 from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits
 from espflock.models.reference.stage import LastStage
+from espflock.models.stages.embedding import VocabularySpec
 from espflock.models.stages.matrix import Layout
 from espflock.models.stages.norm import NormedSpec, ReferenceNorm
-from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
-from flockcore.formats import padded
-
-_OBJECTS = 128
+from espflock.models.stages.spec import Calls, Exchange, Slice
 
 
 class Head(LastStage):
@@ -55,24 +52,20 @@ class Head(LastStage):
         return ar.draw(probabilities, mass, seed, stream, position, int(logits.values.argmax()))
 
 
-class Spec(NormedSpec):
+class Spec(NormedSpec, VocabularySpec):
     """The norm carries log2(e), so that logits are base 2. A tied classifier is the embedding's table."""
 
     label = "head"
+    reference_class = Head
+    object_bytes = 128
 
     @property
     def layouts(self) -> dict[str, Layout]:
         h = self.header
         return {} if h.follows_embedding else {"classifier": Layout(h.inner, h.dim)}
 
-    def reference(self, adapter: Adapter | None) -> Head:
-        return Head(self, adapter)
-
     def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + _OBJECTS + self.unit_bytes()
-
-    def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return scratch_bytes(self.header.dim, padded(self.header.inner) + 2)
+        return super().heap_bytes(workload) + self.unit_bytes()
 
     def list_calls(self, calls: Calls) -> None:
         dim, vocabulary = self.header.dim, self.header.inner
@@ -88,12 +81,6 @@ class Spec(NormedSpec):
         calls.call("normalise prepare", self.header.dim)
         calls.forward(Layout(tokens, self.header.dim))
         calls.call("largest", tokens)
-
-    def widths(self) -> dict[str, int]:
-        return {"tokens": self.header.inner}
-
-    def split(self, part: Slice) -> Self:
-        return self._narrowed({"classifier": part.tokens}, inner=len(part.tokens))
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         self._rank(calls, len(part.tokens))

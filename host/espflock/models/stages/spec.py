@@ -46,6 +46,8 @@ class StageSpec:
 
     label: ClassVar[str] = "stage {}"  # takes the layer
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
+    reference_class: ClassVar[type[ReferenceStage]] = ReferenceStage
+    object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
 
     @property
     def kind(self) -> str:
@@ -85,7 +87,7 @@ class StageSpec:
         return header + formats.checksum(header) + body + formats.checksum(body)
 
     def reference(self, adapter: Adapter | None) -> ReferenceStage:
-        raise NotImplementedError
+        return self.reference_class(self, adapter)
 
     # Its adapter
 
@@ -139,8 +141,8 @@ class StageSpec:
         return len(self.file(b"")) + sum(layout.file_bytes for layout in self.layouts.values())
 
     def heap_bytes(self, workload: Workload) -> int:
-        """A kind adds all but its matrices and its adapter."""
-        size = sum(layout.heap_bytes for layout in self.layouts.values())
+        """A kind adds its buffers that are neither matrices nor its adapter."""
+        size = self.object_bytes + sum(layout.heap_bytes for layout in self.layouts.values())
         size += list_bytes(1) + buffer_bytes(*self._adapter_blobs(workload)) if self.adapted else 0
         for rows, columns in self.tensor_shapes(workload.rank, workload.targets).values():
             size += _FACTOR_OBJECTS + _PRIOR_OBJECTS * workload.has_prior

@@ -6,8 +6,14 @@ import tokenizers
 from tokenizers import decoders, models, normalizers
 
 from espflock.models.tokenizer.hugging_face import JsonTokenizer
-from espflock.models.tokenizer.interface import SPACE_MARK, Marks, Tokenizer, byte_of
-from espflock.models.tokenizer.sample import ORDINARY_TEXT, UNTIDY_TEXT
+from espflock.models.tokenizer.interface import (
+    ORDINARY_TEXT,
+    SPACE_MARK,
+    UNTIDY_TEXT,
+    Marks,
+    Tokenizer,
+    byte_of,
+)
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 from espflock.models.tokenizer.sentence_piece import SentencePieceTokenizer
 

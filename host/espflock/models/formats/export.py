@@ -1,0 +1,124 @@
+"""Writing a model or its adapter for other programs, without harm to the files that it came from."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from espflock import files
+from espflock.errors import UserError
+from espflock.files import FilePath
+from espflock.models.adapter import Adapter
+from espflock.models.catalog import KNOWN_MODELS, LoadedModel
+from espflock.models.formats.files import files_in
+from espflock.models.formats.tokenizer_files import companion_of, seems_tokenizer
+
+_OF_HUGGING_FACE = (".json", ".safetensors")
+
+# Writes into a scratch folder what belongs in the real one, and returns the rest of the result.
+_Writer = Callable[[Path], dict[str, Any]]
+
+
+def check(format: str, output: FilePath) -> None:
+    if format not in _FORMATS:
+        raise UserError(f"There is no export format {format!r}. Choose from: {', '.join(_FORMATS)}.")
+    if not str(output):
+        raise UserError("The output's name is empty. Give -o a path.")
+
+
+def write(
+    format: str,
+    model: LoadedModel,
+    adapter: Adapter | None,
+    output: FilePath,
+    force: bool,
+    inputs: list[Path],
+) -> dict[str, Any]:
+    """Not even `force` replaces one of the `inputs`."""
+    folder, fill = _FORMATS[format](model, adapter, output)
+    with files.explained(output):
+        # Beside the target, so that a refusal or a full disk leaves nothing, and each file moves in whole.
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
+            result = fill(Path(scratch))
+            written = _move(Path(scratch), folder, force, inputs)
+    return {"format": format, "files": [str(path) for path in written], **result}
+
+
+def _peft(model: LoadedModel, adapter: Adapter | None, output: FilePath) -> tuple[Path, _Writer]:
+    from espflock.models.formats import peft
+
+    if adapter is None:
+        raise UserError(
+            "--format peft exports an adapter. Give --adapter one from `train`, or the folder of its run."
+        )
+    folder = Path(os.path.abspath(output))
+    base = model.hugging_face or str(folder / peft.BASE_FOLDER)
+
+    def fill(scratch: Path) -> dict[str, Any]:
+        return {"path": str(folder), "base": base, "notes": peft.write(scratch, model, adapter, base)}
+
+    return folder, fill
+
+
+def _llama2c(model: LoadedModel, adapter: Adapter | None, output: FilePath) -> tuple[Path, _Writer]:
+    from espflock.models.formats import llama2c_export
+
+    path = Path(os.path.abspath(output))
+    if path.is_dir() or str(output).endswith(("/", os.sep)):
+        path /= "model.bin"
+    tokenizer = companion_of(path)
+
+    def fill(scratch: Path) -> dict[str, Any]:
+        merged = adapter.merged(model.llama) if adapter else model.llama
+        paths = scratch / path.name, scratch / tokenizer.name
+        notes = llama2c_export.write(*paths, model.name, merged, model.tokenizer)
+        return {"path": str(path), "tokenizer": str(tokenizer), "notes": notes}
+
+    return path.parent, fill
+
+
+_FORMATS = {"peft": _peft, "llama2c": _llama2c}
+
+
+def _move(scratch: Path, folder: Path, force: bool, inputs: list[Path]) -> list[Path]:
+    """Checks every target before it touches any."""
+    moves = {
+        path: folder / path.relative_to(scratch) for path in sorted(scratch.rglob("*")) if path.is_file()
+    }
+    for target in moves.values():
+        files.refuse_inputs(target, inputs)
+    for path, target in moves.items():
+        if target.exists() and not target.is_file():
+            raise UserError(f"{target} is a folder or a device. Give -o another path.")
+        if os.path.lexists(target) and not force:
+            raise UserError(f"{target} exists already. Give -o another path, or add --force to replace it.")
+        files.flush(path)
+    for target in moves.values():
+        target.parent.mkdir(parents=True, exist_ok=True)
+    return [path.replace(target) for path, target in moves.items()]
+
+
+def source_files(model: str | Path, tokenizer: str | Path | None) -> list[Path]:
+    """With the place of the tokenizer that would come before the model's own, if there were one."""
+    path = Path(model)
+    found = [] if tokenizer is None else _tokenizers_in(Path(tokenizer))
+    if path.is_dir():
+        return found + [file for file in path.iterdir() if file.is_file()]
+    if not path.is_file():
+        known = KNOWN_MODELS.get(str(model))
+        return found + ([known.weights(), known.tokenizer()] if known else [])
+    if path.suffix.lower() in _OF_HUGGING_FACE:
+        found += files_in(path.parent, *_OF_HUGGING_FACE)
+    if tokenizer is None and not companion_of(path).is_file():
+        found += _tokenizers_in(path.parent)
+    return [*found, path, companion_of(path)]
+
+
+def _tokenizers_in(place: Path) -> list[Path]:
+    """As in the search for one, those that `export` left count only where there is no other."""
+    if not place.is_dir():
+        return [place]
+    found = list(filter(seems_tokenizer, files_in(place, ".json", ".model", ".bin")))
+    return [path for path in found if not path.name.endswith("-tokenizer.bin")] or found

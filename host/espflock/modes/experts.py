@@ -1,0 +1,137 @@
+"""Each board holds the whole model, and the adapter for one subject. A router deals out the prompts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from espflock.cluster.links import Link
+from espflock.cluster.loading import Loading
+from espflock.cluster.planner import Offer
+from espflock.cluster.upload import key_of
+from espflock.devices import speeds
+from espflock.models.experts import Experts
+from espflock.models.model import Model
+from espflock.models.router import route
+from espflock.modes.interface import Prompt, Sampling
+from espflock.modes.job import Job
+from espflock.modes.pipeline import Pipeline, generate_call, loading_of
+from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
+from espflock.modes.reference import OnThePC
+from espflock.units import size_text
+
+_CODE_BYTES = 3500  # the mode's module, and the call that changes its adapter
+_ROUTER_BYTES_A_TOKEN = 3 * 1024  # littlefs reads about 1 kB to reach each of three entries
+
+
+@dataclass(frozen=True)
+class Placement:
+    experts: Experts | None  # None when only the speed is asked for
+    held: Sequence[Sequence[int]]  # for each of the plan's shards
+
+
+class ExpertsPlan(Plan):
+    def describe(self, shard: Shard) -> str:
+        placement = self.details
+        own = placement.held[self.shards.index(shard)]
+        return (
+            f"all, for {', '.join(list(placement.experts.experts)[at] for at in own)}"
+            if placement.experts
+            else "all"
+        )
+
+
+def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
+    costs, stages = PipelineCosts.of(job, link, 1), job.model.indices
+    return any(
+        offer.holds(costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)) for offer in offers
+    )
+
+
+def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    """With more prompts than experts, further boards repeat them. Without experts, each board is one."""
+    costs, stages, texts = PipelineCosts.of(job, link, 1), job.model.indices, job.workload.streams
+    needed = costs.heap_bytes(stages) + _CODE_BYTES
+    rates = {
+        board: costs.estimate(offers, ((board, stages),)).tokens_per_s
+        for board, offer in enumerate(offers)
+        if offer.holds(needed, costs.file_bytes(stages))
+    }
+    if not rates:
+        raise DoesNotFitError(
+            f"Each expert's board holds the whole model. {job.model.name} needs {size_text(needed)}, and the "
+            f"largest board has {size_text(max(offer.room for offer in offers))}."
+            + " To use one expert, give --adapter its file."
+            * bool(job.experts)
+        )
+    experts = len(job.experts.experts) if job.experts else len(rates)
+    boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])
+    count = len(boards)
+    placement = [list(range(place % experts, experts, count)) for place in range(count)]
+    shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
+    reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
+    routing = texts * text_seconds(job.prompt, reading) / job.tokens  # all before the first text begins
+    rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
+    alone = texts / (routing + texts / max(rates.values()))
+    limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
+    estimate = Estimate(rate, rate / alone, limit)
+    common = (job.model.stage_names, costs.workload, shards, estimate, len(offers))
+    return ExpertsPlan(*common, mode="experts", topology="mesh", details=Placement(job.experts, placement))
+
+
+class Mesh(Pipeline):
+    """The first board routes, and each prompt waits for a free board with its expert."""
+
+    def _loadings(self, model: Model) -> list[Loading]:
+        self._experts: Experts = self._plan.details.experts
+        stages = range(len(model.stages))
+        each = [loading_of(model, adapter, stages, []) for adapter in self._experts.adapters]
+        self._held = [loading.held for loading in each]
+        self._worn = [own[0] for own in self._plan.details.held]
+        loadings = []
+        for board, own in zip(self._cluster.boards, self._plan.details.held, strict=True):
+            files = list(dict.fromkeys(file for expert in own for file in each[expert].files))
+            loadings.append(Loading(files, self._held[own[0]], [board.address] * len(stages), "experts"))
+        loadings[0].files.append(self._experts.table.tobytes())
+        return loadings
+
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        cluster, experts, held = self._cluster, self._experts, self._plan.details.held
+        router = ("route", key_of(experts.table.tobytes()), len(experts.experts))
+        waiting = {}  # each prompt's expert
+        for number, prompt in prompts.items():
+            (expert,) = cluster.answers([cluster.ask(cluster.boards[0], *router, prompt.given)])
+            waiting[number] = experts.choose(number, expert)
+        running: dict[int, tuple[int, int]] = {}  # by ticket: the board's place, and the prompt's number
+        while waiting or running:
+            for place in set(range(len(held))) - {place for place, _ in running.values()}:
+                if own := [number for number, expert in waiting.items() if expert in held[place]]:
+                    self._wear(place, waiting.pop(own[0]))
+                    call = generate_call(0, own[0], prompts[own[0]], sampling)
+                    running[cluster.ask(cluster.boards[place], *call)] = (place, own[0])
+            ticket, tokens, is_last = cluster.tokens(running)
+            yield from ((running[ticket][1], token) for token in tokens)
+            if is_last:
+                del running[ticket]
+
+    def _wear(self, place: int, expert: int) -> None:
+        if self._worn[place] != expert:
+            self._cluster.replies(
+                [self._cluster.ask(self._cluster.boards[place], "wear", self._held[expert])]
+            )
+            self._worn[place] = expert
+
+
+load = Mesh
+
+
+class ExpertsOnThePC(OnThePC):
+    def __init__(self, model: Model, experts: Experts) -> None:
+        super().__init__(model, None)
+        self._experts = experts
+
+    def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
+        experts = self._experts
+        for number, prompt in prompts.items():
+            self.restore(experts.adapters[experts.choose(number, route(experts.table, prompt.given))])
+            yield from super().generate({number: prompt}, sampling)
