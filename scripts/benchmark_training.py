@@ -9,9 +9,9 @@ from espflock import api, defaults
 from espflock.data.corpus import Corpus, Window, read_corpus
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.models.catalog import load_model
+from espflock.tasks.settings import Settings
 from espflock.training import schedule
-from espflock.training.rates import Rates
-from espflock.training.recipe import Recipe
+from espflock.training.schedule import Rates
 
 ON_THE_PC = api.Where(reference=True)
 ADAM_RATES = (0.005, 0.01, 0.02, 0.04)
@@ -34,8 +34,8 @@ def loss_with_adam(base: str, training: Corpus, held_out: Corpus, rate: float) -
         logits = model(ids[None, :-1]).logits[0, window.unscored :]
         return torch.nn.functional.cross_entropy(logits, ids[window.unscored + 1 :], reduction="sum")
 
-    recipe = Recipe(rate=rate)
-    for planned in schedule.steps(training, defaults.TRAINING_TOKENS, recipe, Rates(recipe.schedule)):
+    settings = Settings(rate=rate)
+    for planned in schedule.steps(training, defaults.TRAINING_TOKENS, settings, Rates(settings.schedule)):
         adam.param_groups[0]["lr"] = planned.rate
         adam.zero_grad()
         (summed_loss(*planned.step.windows) / planned.targets).backward()

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from espflock import api
-from espflock.api.sensors_demo import GROUP, prepare_watch_exercises
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
+from espflock.training.sensors_demo import GROUP, prepare_watch_exercises
 
 SPLITS = (("1", "2"), ("3", "4"), ("5", "6"), ("7", "8"), ("9", "10"))
 POOLED_BATCHES = 800

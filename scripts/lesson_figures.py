@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from espflock import api, demo
-from espflock.api.pretraining import rows_for
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.reference import RANK, Network, tune
+from espflock.tasks.rows import rows_for
 
 TAUGHT = 5  # windows of each arm's recording
 FIRST_TESTED = 7  # those between overlap both

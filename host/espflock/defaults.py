@@ -65,11 +65,10 @@ class Mode(NamedTuple):
         return self.in_rounds and not self.alone
 
 
-_OF_STEPS = ("prompt", "checkpoint_seconds", "on_step", "on_epoch")
-_OF_CLIENTS = ("group", "clients", "checkpoint_board", "evaluation_board", "boards", "on_round")
+_OF_CLIENTS = ("group", "clients", "checkpoint_board", "evaluation_board", "boards")
 _OF_AVERAGING = ("rounds", "fraction", "cadence", "anchor", "max_anchor", "meta_controller", "aggregate")
 MODES = {
-    "pipeline": Mode(generates=True, trains=True, splits=True, options=_OF_STEPS),
+    "pipeline": Mode(generates=True, trains=True, splits=True, options=("prompt",)),
     "speculative": Mode(generates=True, guesses=True),
     "tensor": Mode(generates=True, slices=True),
     "federated": Mode(trains=True, in_rounds=True, options=_OF_CLIENTS + _OF_AVERAGING),
@@ -78,6 +77,7 @@ MODES = {
         generates=True, trains=True, in_rounds=True, alone=True, routed=True, options=_OF_CLIENTS
     ),
 }
+MODE_OPTIONS = sorted({name for mode in MODES.values() for name in mode.options})
 TRAINING_MODES = tuple(name for name, mode in MODES.items() if mode.trains)
 # Those that write the same text, so that `auto` may take any.
 GENERATING_MODES = tuple(name for name, mode in MODES.items() if mode.generates and not mode.routed)

@@ -8,11 +8,11 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.sensors_demo import prepare_watch_exercises
 from espflock.cli import main
 from espflock.demo import SHIP_LOG
 from espflock.errors import RunError, UserError
 from espflock.sim.hardware import mac_address
+from espflock.training.sensors_demo import prepare_watch_exercises
 from tests.rig import Script
 
 REFERENCE = Where(reference=True)

@@ -13,7 +13,7 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.sensors_demo import prepare_watch_exercises
+from espflock.training.sensors_demo import prepare_watch_exercises
 from tests.rig import until
 
 pytest.importorskip("flwr")

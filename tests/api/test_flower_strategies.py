@@ -18,9 +18,9 @@ from flwr.serverapp import strategy
 from flwr.serverapp.strategy import strategy_utils
 from flwr.supercore.task_identity import TaskIdentity
 
-from espflock.api import flower
-from espflock.api.sensors_demo import prepare_watch_exercises
 from espflock.errors import RunError, UserError
+from espflock.training import flower
+from espflock.training.sensors_demo import prepare_watch_exercises
 
 ROOT = Path(__file__).parents[2]
 APP = ROOT / "examples" / "flower"

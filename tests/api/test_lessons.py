@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from espflock import api, demo
-from espflock.api.pretraining import rows_for
 from espflock.models.classifier.model import Classifier
+from espflock.tasks.rows import rows_for
 from scripts.lesson_figures import lessons, summary
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, predictions, tuned_on

@@ -9,7 +9,7 @@ import pytest
 from espflock import api
 from espflock.demo import SHIP_LOG
 from espflock.modes.federated.interface import Score
-from espflock.training.merit import harmed_classes
+from espflock.tasks.merit import harmed_classes
 from tests.runs.test_page import Page
 from tests.sensors import random_classifier, random_rows, tuned_on, write_table
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from espflock import api
-from espflock.api.pretraining import rows_for
 from espflock.demo import FABLES_MINI, WATCH_EXERCISES
 from espflock.errors import UserError
 from espflock.models.classifier import fidelity, fitting
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.scoring import answers
+from espflock.tasks.rows import rows_for
 
 LABELS = ("01", "<b>[red]", "=cmd")
 TABLE = ("pretrain", "t.csv", "--group", "who")

@@ -3,16 +3,14 @@
 import pytest
 
 from espflock.errors import UserError
-from espflock.modes.federated.interface import Seat
-from espflock.training.cadence import Cadence, RoundSettings, estimated_sync_seconds
+from espflock.tasks.settings import Settings
+from espflock.training.cadence import Cadence, chosen, estimated_sync_seconds
 
 RATE = 0.01
 
 
 def batches(cadence, **profile_seconds):
-    """Each board has one client, of its own name."""
-    seats = {board: Seat(board, seconds) for board, seconds in profile_seconds.items()}
-    return cadence.batches(cadence.anchor(RATE), seats)
+    return cadence.batches(cadence.anchor(RATE), profile_seconds)
 
 
 def play(cadence, *, rate=RATE, sync_share=0.07, drift=0.0, late=(), **batch_ms):
@@ -23,7 +21,7 @@ def play(cadence, *, rate=RATE, sync_share=0.07, drift=0.0, late=(), **batch_ms)
 
 
 def cadence_of(**options):
-    return Cadence(RoundSettings(**options))
+    return Cadence(Settings(**options))
 
 
 def test_equal_gives_every_board_the_anchor_even_one_that_was_late():
@@ -113,7 +111,7 @@ def test_a_fraction_draws_other_clients_each_round_and_the_same_for_a_seed():
     clients = list("abcdefgh")
 
     def draws(fraction, seed=0):
-        return [RoundSettings(fraction=fraction).chosen(clients, seed, number) for number in range(1, 31)]
+        return [chosen(Settings(fraction=fraction, seed=seed), clients, number) for number in range(1, 31)]
 
     assert draws(0.25) == draws(0.25) != draws(0.25, seed=1)
     assert {len(set(each)) for each in draws(0.25)} == {2}
@@ -140,4 +138,4 @@ def test_syncing_is_estimated_to_take_longer_for_more_clients_or_a_larger_adapte
 )
 def test_a_setting_out_of_range_is_refused_by_its_option(name, value):
     with pytest.raises(UserError, match=f"^--{name.replace('_', '-')} "):
-        RoundSettings(**{name: value})
+        Settings(**{name: value})

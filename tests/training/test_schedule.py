@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from espflock.data.corpus import Window
-from espflock.training import schedule, stopping
-from espflock.training.rates import Rates
-from espflock.training.recipe import Recipe
+from espflock.tasks.settings import Settings
+from espflock.training import schedule
+from espflock.training.schedule import Rates
+from espflock.training.trainer import is_exhausted
 
 
 def lines(count):
@@ -13,8 +14,8 @@ def lines(count):
 
 
 def steps(windows, tokens, **options):
-    recipe = Recipe(**options)
-    return list(schedule.steps(windows, tokens, recipe, Rates(recipe.schedule)))
+    settings = Settings(**options)
+    return list(schedule.steps(windows, tokens, settings, Rates(settings.schedule)))
 
 
 @given(st.integers(64, 2000), st.integers(0, 99), st.integers(1, 9))
@@ -94,4 +95,4 @@ def test_the_adaptive_rate_follows_the_loss_however_far_boards_read_ahead():
 )
 def test_patience(epoch, losses, patience, stops):
     validations = [{"step": step, "epoch": epoch, "loss": loss} for step, loss in enumerate(losses)]
-    assert stopping.is_exhausted(validations, patience) == stops
+    assert is_exhausted(validations, patience) == stops

@@ -5,8 +5,7 @@ import json
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from espflock.api.flower import serve
-from espflock.api.flower_strategies import build_strategy
+from espflock.api.flower import build_strategy, serve
 
 app = ServerApp()
 

@@ -2,17 +2,17 @@
 
 from espflock.api.boards import blink, discover, doctor, monitor, name
 from espflock.api.deploying import deploy, pull
+from espflock.api.evaluating import evaluate
 from espflock.api.exporting import export
-from espflock.api.federating import federate, replay
-from espflock.api.inference import evaluate, generate, writer
 from espflock.api.planning import plan
-from espflock.api.pretraining import import_classifier, pretrain
-from espflock.api.results import report, runs
-from espflock.api.sensors_demo import demo_sensors
-from espflock.api.tuning import demo, resume, train
+from espflock.api.training import demo, federate, replay, resume, train
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash
 from espflock.cluster.where import Where
+from espflock.runs.results import report, runs
+from espflock.tasks.pretraining import import_classifier, pretrain
+from espflock.tasks.writing import generate, writer
+from espflock.training.sensors_demo import demo_sensors
 
 __all__ = [
     "Where",

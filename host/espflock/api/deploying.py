@@ -1,7 +1,6 @@
 """Leaving a model on boards, and fetching what they learn."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,10 @@ from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.classifier import deployed, fidelity
-from espflock.models.classifier.model import Classifier, is_classifier
-from espflock.models.classifier.quantised import quantise_classifier
-from espflock.modes.deployed import classifier, text
 from espflock.modes.deployed.pulling import pull_adapters
 from espflock.modes.deployed.stopped import stopping
 from espflock.modes.deployed.update import Update
-from espflock.modes.opened import Model, base_of, read_adapter
+from espflock.tasks import open_task
 
 LEARNED_FOLDER = "learned"
 
@@ -49,21 +44,8 @@ def deploy(
         raise UserError("`deploy` places the stages itself. Leave the split out.")
     if bare and adapter:
         raise UserError("--bare deploys the model with no adapter. Leave it out, or --adapter.")
-    if is_classifier(model):
-        if context or tokenizer:
-            raise UserError("--context and --tokenizer are for language models. Leave them out.")
-        quantised = quantise_classifier(Classifier.load(model))
-        fidelity.check_saved(quantised.source)
-        given = deployed.bare(quantised) if bare else read_adapter(adapter, quantised)
-        request = classifier.Request(quantised, given, Path(adapter) if adapter else None)
-        work = functools.partial(classifier.deploy, request=request)
-    else:
-        reopen = functools.partial(Model.open, model, tokenizer, trust_tokenizer)
-        opened = reopen(base_of(adapter))
-        tuned = opened.read_adapter(adapter)
-        work = functools.partial(
-            text.deploy, model=opened, adapter=tuned, context=context, bare=bare, reopen=reopen
-        )
+    options = {"model": model, "adapter": adapter, "context": context, "tokenizer": tokenizer}
+    work = open_task(options | {"trust_tokenizer": trust_tokenizer}, observer).deployment(bare)
     with stopping(including_deployed(where), observer, Path(output)) as boards:
         return work(Update(boards, where, yes, ask))
 

@@ -22,8 +22,8 @@ from espflock.modes.opened import Model
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
-from espflock.training.loop import Course
-from espflock.training.recipe import Recipe
+from espflock.tasks.settings import Settings
+from espflock.training.schedule import Course
 
 # Openings for measuring the ways of generating. Nothing is tuned on them.
 PROMPTS = (
@@ -68,7 +68,7 @@ class Work:
         windows = [
             Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
         ]
-        course = Course(windows, self._tokens, Recipe())
+        course = Course(windows, self._tokens, Settings())
         never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
         losses = []
         for step in course.train(session.mode, self._tokens, never, Observer()):

@@ -47,6 +47,13 @@ split = click.option(
     help="Place the stages by hand, as in left=head..attention0,right=feed-forward0.  [default: auto]",
 )
 
+ports = click.option(
+    "--port",
+    "ports",
+    metavar="PORT",
+    multiple=True,
+    help="Use this port, or this board by name or MAC; repeatable.",
+)
 only = click.option(
     "--only",
     metavar="BOARD,...",
@@ -56,13 +63,7 @@ only = click.option(
 
 _WHERE = (
     click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
-    click.option(
-        "--port",
-        "ports",
-        metavar="PORT",
-        multiple=True,
-        help="Use this port, or this board by name or MAC; repeatable.",
-    ),
+    ports,
     only,
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
     click.option("--paced", is_flag=True, help="Give virtual boards and links the speed of real ones."),

@@ -16,16 +16,8 @@ from espflock.progress import Observer
 from espflock.runs import conclusions
 from espflock.units import command_text
 
-_MAY_CHANGE_ON_RESUME = (
-    "where",
-    "checkpoint_seconds",
-    "model",
-    "data",
-    "val",
-    "tokenizer",
-    "adapter",
-    "aggregate",
-)
+_MOVABLE_FILES = ("model", "data", "val", "tokenizer", "adapter", "aggregate")
+_MAY_CHANGE_ON_RESUME = ("where", "checkpoint_seconds", *_MOVABLE_FILES)
 
 
 def _setting(name: str, kind: Any, meaning: str, default: object = None) -> Any:
@@ -91,12 +83,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
     """
     from espflock import api
 
-    tune: Callable[..., dict[str, Any]]
     settings["data"], *more_data = settings["data"] or [None]
-    if more_data and not (resume or replay) and settings["mode"] in (None, "pipeline"):
-        raise click.UsageError(
-            "Several texts are for --mode experts, federated or local. Or give their folder."
-        )
     if resume is not None and replay is not None:
         raise click.UsageError("Give either --resume or --replay.")
     if resume is not None:
@@ -104,10 +91,11 @@ def train(as_json: bool, resume: str | None, replay: str | None, **settings: Any
         tune = functools.partial(api.resume, resume, more_data=more_data)
     elif replay is not None:
         _refuse(settings, settings.keys() - _MAY_CHANGE_ON_RESUME, "A replay keeps the run's own {}.")
-        del settings["checkpoint_seconds"]
         tune = functools.partial(api.replay, replay, more_data=more_data)
+    elif settings["model"] is None:
+        raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
     else:
-        tune = functools.partial(_in_mode(settings), settings.pop("model"), settings.pop("data"), *more_data)
+        tune = functools.partial(api.train, settings.pop("model"), settings.pop("data"), *more_data)
     _show(tune, settings, as_json)
 
 
@@ -136,7 +124,7 @@ def demo(which: str, as_json: bool, **settings: Any) -> None:
         return tune(observer=observer, where=where, **settings)
 
     if which == "text":
-        _refuse(settings, settings.keys() & train_rounds.ROUND_OPTIONS, "{} is for `demo sensors`.")
+        _refuse(settings, settings.keys() & defaults.MODES["federated"].options, "{} is for `demo sensors`.")
     else:
         _refuse(settings, ("model", "prompt", "checkpoint_seconds"), "`demo sensors` takes no {}.")
     _show(on_demo_boards, settings, as_json)
@@ -151,26 +139,6 @@ def _refuse(settings: dict[str, Any], names: Iterable[str], reason: str) -> None
         del settings[name]
         if _is_given(name):
             raise click.UsageError(f"{reason.format('--' + name.replace('_', '-'))} Leave it out.")
-
-
-def _in_mode(settings: dict[str, Any]) -> Callable[..., dict[str, Any]]:
-    """Takes from the settings those that the mode has no use for."""
-    from espflock import api
-    from espflock.models.classifier.model import is_classifier
-
-    classifies = settings["model"] is not None and is_classifier(settings["model"])
-    if settings["data"] is None and not classifies:
-        raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
-    usual = "pipeline" if not classifies else "local" if settings["data"] else "federated"
-    mode = settings.pop("mode") or usual
-    if mode != "pipeline":
-        _refuse(settings, ["prompt"], "{} is for --mode pipeline.")
-        del settings["checkpoint_seconds"]  # every round ends in one
-        return functools.partial(api.federate, mode=mode)
-    if classifies:
-        raise click.UsageError("A classifier fits one board. Choose --mode local or --mode federated.")
-    _refuse(settings, train_rounds.ROUND_OPTIONS, "{} is for --mode federated.")
-    return api.train
 
 
 def _show(tune: Callable[..., dict[str, Any]], settings: dict[str, Any], as_json: bool) -> None:

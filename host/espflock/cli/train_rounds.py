@@ -14,11 +14,6 @@ from espflock.units import command_text
 
 _MOST_LISTED = 40
 
-ROUND_OPTIONS = (
-    *("group", "clients", "rounds", "fraction", "cadence", "anchor", "max_anchor", "meta_controller"),
-    *("aggregate", "checkpoint_board", "evaluation_board", "boards"),
-)
-
 
 def _default(name: str, for_text: int) -> str:
     return f"[default: {for_text}, and {defaults.CLASSIFIER_ANCHORS[name]} for a classifier]"

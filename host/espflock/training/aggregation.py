@@ -7,7 +7,7 @@ import io
 import runpy
 import traceback
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from espflock.errors import UserError
 from espflock.files import write_whole
 from espflock.models.adapter import MASTER_LIMIT, MASTER_ONE, Adapter
 from espflock.modes.federated.interface import Masters
-from espflock.modes.federated.trainable import Trainable
+from espflock.tasks.task import Task
 
 Tensors = dict[str, NDArray[np.float64]]
 Trained = Mapping[str, tuple[int, int, Masters]]  # each client's rows, batches and masters
@@ -68,7 +68,7 @@ def read_updates(path: Path) -> tuple[Masters, Trained]:
 class Aggregator:
     """`spec` is FILE:FUNCTION. The function takes a list of `Update`, and returns one change."""
 
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, task: Task[Any]) -> None:
         file, _, name = spec.rpartition(":")
         if not (file and name.isidentifier()):
             raise UserError(f"--aggregate is '{spec}'. Write it as FILE:FUNCTION, as in rules.py:median.")
@@ -76,7 +76,7 @@ class Aggregator:
             raise UserError(
                 f"There is no file {file}. Give --aggregate a Python file, as in rules.py:median."
             )
-        self._file = str(Path(file).absolute())
+        self._file, self._task = str(Path(file).absolute()), task
         self.spec = f"{self._file}:{name}"
         self.sha256 = hashlib.sha256(Path(file).read_bytes()).hexdigest()
         self._function = self._guarded(runpy.run_path, self._file).get(name)
@@ -84,7 +84,7 @@ class Aggregator:
             raise UserError(f"{file} has no function `{name}`. Define `def {name}(updates):` in it.")
 
     def save_updates(self, path: Path) -> None:
-        """Those of the latest round, for `catch_up`."""
+        """Those of the latest round, for `read_updates`."""
         start, trained = self._latest
         rows, batches, masters = zip(*trained.values(), strict=True)
         file = io.BytesIO()
@@ -100,27 +100,15 @@ class Aggregator:
         path.parent.mkdir(exist_ok=True)
         write_whole(path, file.getvalue())
 
-    def catch_up(self, model: Trainable, rounds: Iterable[Path]) -> Masters:
-        """Gives the rule its earlier rounds again, since it may keep state. Returns the last one's result."""
-        masters = model.start
-        for path in rounds:
-            masters = self.combine(model, *read_updates(path))
-        return masters
-
-    def combine(self, model: Trainable, start: Masters, trained: Trained) -> Masters:
-        self._latest = start, trained
-        before = to_floats(like := model.adapter(start))
-        updates = [
-            Update(
-                client,
-                rows,
-                batches,
-                {k: v - before[k] for k, v in to_floats(model.adapter(masters)).items()},
-            )
-            for client, (rows, batches, masters) in trained.items()
-        ]
+    def combine(self, start: Masters, trained: Trained) -> Masters:
+        self._latest, task = (start, trained), self._task
+        before = to_floats(like := task.adapter(start))
+        updates = []
+        for client, (rows, batches, masters) in trained.items():
+            change = {name: own - before[name] for name, own in to_floats(task.adapter(masters)).items()}
+            updates.append(Update(client, rows, batches, change))
         try:
-            return model.masters(from_floats(like, self._guarded(self._function, updates), before))
+            return task.masters(from_floats(like, self._guarded(self._function, updates), before))
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"{self.spec} returned a wrong result: {error}. Return a dict like an update's `change`."

@@ -7,15 +7,12 @@ import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from espflock import defaults
 from espflock.data.shuffling import shuffled
 from espflock.devices import speeds
-from espflock.errors import UserError, check_range
 from espflock.modes.federated.averaging import pieces
-from espflock.modes.federated.interface import Seat
+from espflock.tasks.settings import Settings
 
 _TIMINGS = 5  # the latest of a board, whose mean is its speed
 _TIMING_BATCHES = 2  # in the first round, which only tells how fast each board is
@@ -29,27 +26,10 @@ _CALL_CHARACTERS = 200  # a call and its answer
 _FRAMES_A_PIECE = 3
 
 
-@dataclass(frozen=True)
-class RoundSettings:
-    rounds: int | None = None  # in place of a number of tokens or epochs
-    fraction: float = 1.0
-    cadence: str = defaults.CADENCES[0]
-    anchor: int = defaults.ANCHOR
-    max_anchor: int = defaults.MAX_ANCHOR
-    meta_controller: bool = True
-
-    def __post_init__(self) -> None:
-        check_range("--rounds", 1 if self.rounds is None else self.rounds, 1, 10**6)
-        check_range("--fraction", self.fraction, 0.001, 1)
-        check_range("--anchor", self.anchor, 1, 10**4)
-        check_range("--max-anchor", self.max_anchor, 1, 10**4)
-        if self.cadence not in defaults.CADENCES:
-            raise UserError(f"--cadence is '{self.cadence}'. Choose from {', '.join(defaults.CADENCES)}.")
-
-    def chosen(self, clients: Sequence[str], seed: int, number: int) -> list[str]:
-        """Those that take part in that round."""
-        count = max(round(self.fraction * len(clients)), 1)
-        return [clients[at] for at in sorted(shuffled(len(clients), "clients", seed, number)[:count])]
+def chosen(settings: Settings, clients: Sequence[str], number: int) -> list[str]:
+    """Those that take part in that round."""
+    count = max(round(settings.fraction * len(clients)), 1)
+    return [clients[at] for at in sorted(shuffled(len(clients), "clients", settings.seed, number)[:count])]
 
 
 def estimated_sync_seconds(parts: Sequence[int], clients: int) -> float:
@@ -60,11 +40,11 @@ def estimated_sync_seconds(parts: Sequence[int], clients: int) -> float:
 
 
 class Cadence:
-    def __init__(self, round_settings: RoundSettings) -> None:
-        self._round_settings = round_settings
-        self.measures = round_settings.cadence == "measured"  # also once a board has belied its profile
-        self._anchor = round_settings.anchor
-        self._longest = max(round_settings.anchor, round_settings.max_anchor)
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.measures = settings.cadence == "measured"  # also once a board has belied its profile
+        self._anchor = settings.anchor
+        self._longest = max(settings.anchor, settings.max_anchor)
         self._is_timing = self.measures
         self._rate = 0.0
         self._drifts: deque[float] = deque(maxlen=3)
@@ -75,17 +55,18 @@ class Cadence:
         """For the next round, if it has this rate."""
         if self._is_timing:
             return min(self._anchor, _TIMING_BATCHES)
-        cliff = self._round_settings.meta_controller and rate < _RATE_CLIFF * self._rate
+        cliff = self._settings.meta_controller and rate < _RATE_CLIFF * self._rate
         return max(self._anchor // 2, 1) if cliff else self._anchor
 
-    def batches(self, anchor: int, seats: Mapping[str, Seat]) -> dict[str, int]:
-        if self._round_settings.cadence == "equal":
-            return dict.fromkeys(seats, anchor)
-        times = self._times({seat.board: seat.unit_s for seat in seats.values()})
+    def batches(self, anchor: int, unit_s: Mapping[str, float]) -> dict[str, int]:
+        """For each client of a board. `unit_s` is that board's time for a token or a row, by its profile."""
+        if self._settings.cadence == "equal":
+            return dict.fromkeys(unit_s, anchor)
+        times = self._times(unit_s)
         pace = min(max(times.values()), _LONGEST_LEAD * min(times.values()))
-        return {name: max(round(anchor * pace / times[seat.board]), 1) for name, seat in seats.items()}
+        return {board: max(round(anchor * pace / time), 1) for board, time in times.items()}
 
-    def _times(self, by_profile: dict[str, float]) -> dict[str, float]:
+    def _times(self, by_profile: Mapping[str, float]) -> Mapping[str, float]:
         """A board that has no timing yet is taken to differ from its profile as the others do."""
         timed = {board: statistics.fmean(own) for board in by_profile if (own := self._timings.get(board))}
         if not (self.measures and timed):
@@ -98,7 +79,7 @@ class Cadence:
         for board, milliseconds in line["batch_ms"].items():
             self._timings[board].append(milliseconds)
         for board in line["late"]:
-            self.measures = self._round_settings.cadence != "equal"
+            self.measures = self._settings.cadence != "equal"
             self._timings[board] = deque(list(self._timings[board])[-1:], _TIMINGS)
         if self._is_timing:
             self._is_timing = False
@@ -108,7 +89,7 @@ class Cadence:
         drifting = len(drifts) == 3 and drifts[0] < drifts[1] < drifts[2] and drifts[2] > _DRIFTING
         self._warnings = self._warnings + 1 if drifting else 0
         anchor = line["anchor"]
-        if self._round_settings.meta_controller and self._warnings >= _WARNINGS:
+        if self._settings.meta_controller and self._warnings >= _WARNINGS:
             anchor = math.floor(anchor / _GROWTH)
         elif line["sync_share"] > _COSTLY and not drifting:
             anchor = math.ceil(anchor * _GROWTH)

@@ -1,112 +1,199 @@
-"""Taking a federated run from its last checkpoint to its best adapter."""
+"""Training with one group of the data to a client, whose adapters are averaged after each round."""
 
-from collections.abc import Callable, Mapping
+import abc
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from espflock.cluster.where import Where
 from espflock.devices.names import shown
-from espflock.modes.federated.interface import Federation, Masters, Score
-from espflock.progress import Observer
-from espflock.runs.record import Run
-from espflock.training import stopping
-from espflock.training.merit import comparison, figures, harmed_classes, merit, total
-from espflock.training.rounds import Line, RoundInputs, Rounds, persist
+from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.interface import Federation, Masters, Score, persist, score_held_out
+from espflock.runs.record import START_FILE, Run
+from espflock.tasks.federation import open_federation
+from espflock.tasks.learned_rows import LearnedRowsTask
+from espflock.tasks.merit import comparison, figures, harmed_classes, merit, total
+from espflock.tasks.task import Task
+from espflock.training.aggregation import Aggregator, read_updates
+from espflock.training.hand_over import HandOver, choose_start
+from espflock.training.rounds import Rounds
+from espflock.training.trainer import Hooks, Line, Trainer, Validation, is_exhausted
 
 _TRAINED_TO_SCORED = 2  # tokens or rows
 
 
-def client_records(
-    round_inputs: RoundInputs, boards: Mapping[str, str], **scores: Mapping[str, Score]
-) -> list[dict[str, Any]]:
-    """A client has figures if a held-out part has its name. `scores` are named as for `comparison`."""
-    return [
-        {"name": name, "board": boards.get(name), "rows": share.examples}
-        | comparison(
-            round_inputs.model, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
+class ClientsTrainer(Trainer):
+    """What the modes of rounds have in common."""
+
+    _boards: Federation
+
+    def __init__(self, task: Task[Any], hooks: Hooks) -> None:
+        super().__init__(task, hooks)
+        if hooks.checkpoint_seconds is not None:
+            hooks.observer.note(
+                f"--checkpoint-seconds has no effect: in --mode {task.settings.mode}, every round ends in a "
+                "checkpoint."
+            )
+        if hooks.on_epoch:
+            hooks.observer.note(
+                "`on_epoch` is never called, since rounds make no whole passes over the data."
+            )
+        self._fingerprints = {"aggregate_sha256": ""}
+
+    def fingerprints(self) -> dict[str, Any]:
+        return super().fingerprints() | self._fingerprints
+
+    @contextlib.contextmanager
+    def connected(self, where: Where, adapter: Adapter | None) -> Iterator[None]:
+        task = self.task
+        with open_federation(task, functools.partial(task.divide, self.dataset), where) as self._boards:
+            division = (self._boards.clients, self._boards.held_out)
+            keys = [[(name, data.key) for name, data in each.items()] for each in division]
+            self._fingerprints["data_sha256"] = hashlib.sha256(ascii(keys).encode()).hexdigest()
+            task.change(client_count=len(self._boards.clients))
+            if isinstance(self._boards, DeployedBoards) and not (adapter or task.earlier):
+                task.start_from(task.adapter(choose_start(task, self._boards)))
+            self._first = task.masters(adapter or task.start)  # of this sitting
+            yield
+
+    def _restored(self, run: Run, step: int) -> Adapter:
+        """Every validated checkpoint could still be the best."""
+        run.check_lines(step, every=True)
+        for validation in run.record.get("validations", []):
+            if validation["step"] < step:
+                self._adapter_at(run, validation["step"])
+        return self._adapter_at(run, step)
+
+    def _train(self) -> None:
+        self._run.update(unit=self.task.unit)
+        self._run.update(**persist(self._boards, self._train_clients(), self._boards.report))
+
+    @abc.abstractmethod
+    def _train_clients(self) -> Masters:
+        """Returns the masters to leave on the boards."""
+
+    def _figures(self, boards: Mapping[str, str], **scores: Mapping[str, Score]) -> dict[str, Any]:
+        """Overall, and of each client that a held-out part is named for. `scores` are as for `comparison`."""
+        clients = [
+            {"name": name, "board": boards.get(name), "rows": data.examples}
+            | comparison(
+                self.task, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
+            )
+            for name, data in self._boards.clients.items()
+        ]
+        return comparison(self.task, **{when: own.values() for when, own in scores.items()}) | {
+            "clients": clients
+        }
+
+    def _held_out_figures(self, scores: Mapping[str, Score]) -> Line:
+        """As a round's line has them."""
+        loss, accuracy = figures(self.task, scores.values())
+        own = {name: figures(self.task, [scores[name]])[1] for name in self._boards.clients if name in scores}
+        return {"accuracy": accuracy, "held_out_loss": loss, "by_client": own}
+
+
+class FederatedTrainer(ClientsTrainer):
+    def __init__(self, task: Task[Any], hooks: Hooks) -> None:
+        super().__init__(task, hooks)
+        settings = task.settings
+        self._script = _script(Path(settings.replay)) if settings.replay else ()
+        self._aggregator = Aggregator(settings.aggregate, task) if settings.aggregate else None
+        if self._aggregator:
+            task.change(aggregate=self._aggregator.spec)
+            self._fingerprints["aggregate_sha256"] = self._aggregator.sha256
+
+    def restore(self, run: Run, chosen: int | None) -> tuple[int, Adapter]:
+        """The user's rule gets its earlier rounds again, since it may keep state."""
+        step, adapter = super().restore(run, chosen)
+        if rule := self._aggregator:
+            results = [rule.combine(*read_updates(run.updates(number))) for number in range(1, step + 1)]
+            if results and not np.array_equal(results[-1], self.task.masters(adapter)):
+                self._observer.note(
+                    f"{rule.spec} gives other results for the same updates, so no two of its runs are alike, "
+                    "resumed or not. Seed its random numbers, and keep state in variables."
+                )
+        return step, adapter
+
+    def _restored(self, run: Run, step: int) -> Adapter:
+        for number in range(1, step + 1) if self._aggregator else ():
+            read_updates(run.updates(number))
+        return super()._restored(run, step)
+
+    def _train_clients(self) -> Masters:
+        task, boards, run = self.task, self._boards, self._run
+        if task.is_deployed:
+            task.start.save(run.folder / START_FILE)
+        rounds = Rounds(task, boards, self._first, run.steps(), self._aggregator, self._script)
+        self._train_rounds(rounds)
+        best, harmed = self._choose()
+        adapter = self._keep(
+            best,
+            **self._figures_with(best),
+            harmed_classes=harmed,
+            rounds=rounds.number,
+            tokens_trained=rounds.units,
+            tokens_per_s=rounds.units / sum(line["seconds"] for line in run.steps()),
+            stopped_early=rounds.progress < 1,
+            roles=dict(boards.assignment.roles),
         )
-        for name, share in round_inputs.clients.items()
-    ]
+        if isinstance(task, LearnedRowsTask) and isinstance(boards, DeployedBoards):
+            self._observer.phase("Comparing the result with each board's own adapter")
+            HandOver(task, boards, run).offer(task.masters(adapter))
+        return task.masters(adapter)
 
-
-class FederatedTrainer:
-    """`masters` are those after the rounds that `run` has recorded."""
-
-    def __init__(
-        self,
-        round_inputs: RoundInputs,
-        federation: Federation,
-        run: Run,
-        masters: Masters,
-        observer: Observer,
-        on_round: Callable[[Line], object] | None = None,
-    ) -> None:
-        self._round_inputs, self._federation, self._run = round_inputs, federation, run
-        self._observer, self._on_round = observer, on_round
-        self._rounds = Rounds(round_inputs, federation, masters, run.steps())
-        self._validations: list[Any] = list(run.record.get("validations", []))
-        held_out = sum(share.units for share in round_inputs.held_out.values())
-        self._every = round_inputs.recipe.val_every or _TRAINED_TO_SCORED * held_out
-
-    def train(self) -> Masters:
-        """Returns the best, which it leaves in the run's folder."""
-        round_inputs, rounds, run, observer = self._round_inputs, self._rounds, self._run, self._observer
+    def _train_rounds(self, rounds: Rounds) -> None:
+        task, run, observer = self.task, self._run, self._observer
         if not self._validations:
-            self._validate()
-        if round_inputs.rounds is None:
-            observer.phase("Training", round_inputs.budget - rounds.units, round_inputs.model.unit)
+            self._validate(rounds)
+        if rounds.count:
+            observer.phase("Training", rounds.count - rounds.number, "rounds")
         else:
-            observer.phase("Training", round_inputs.rounds - rounds.number, "rounds")
-        while not self._is_over():
+            observer.phase("Training", rounds.budget - rounds.units, task.unit)
+        patience = 0 if self._script else task.settings.patience
+        while rounds.progress < 1 and not is_exhausted(self._validations, patience):
             before = rounds.units
-            line = rounds.advance()
-            line.update(accuracy=None, held_out_loss=None, by_client={})
+            line: Line = rounds.advance() | {"accuracy": None, "held_out_loss": None, "by_client": {}}
             for board in line["late"]:
                 observer.note(
                     f"Board {shown(board)} was late, so round {rounds.number} took what it had done."
                 )
-            if self._is_due():
-                line |= self._validate()
-            if round_inputs.aggregator:
-                round_inputs.aggregator.save_updates(run.updates(rounds.number))
+            if rounds.progress >= 1 or self._is_due(rounds):
+                line |= self._validate(rounds)
+            if self._aggregator:
+                self._aggregator.save_updates(run.updates(rounds.number))
             run.add_step(line)
-            run.add_checkpoint(rounds.number, round_inputs.model.adapter(rounds.masters).save)
-            observer.advance(rounds.units - before if round_inputs.rounds is None else 1, line["loss"])
-            if self._on_round:
-                self._on_round(line)
-        return self._conclude()
+            run.add_checkpoint(rounds.number, task.adapter(rounds.masters).save)
+            observer.advance(1 if rounds.count else rounds.units - before, line["loss"])
+            if self._hooks.on_step:
+                self._hooks.on_step(line)
 
-    def _is_over(self) -> bool:
-        patience = 0 if self._round_inputs.script is not None else self._round_inputs.recipe.patience
-        return self._rounds.progress >= 1 or stopping.is_exhausted(self._validations, patience)
+    def _is_due(self, rounds: Rounds) -> bool:
+        if self._script:
+            return self._script[rounds.number - 1]["held_out_loss"] is not None
+        usual = _TRAINED_TO_SCORED * sum(data.units for data in self._boards.held_out.values())
+        return bool(rounds.units - self._validations[-1]["tokens"] >= (self.task.settings.val_every or usual))
 
-    def _is_due(self) -> bool:
-        rounds, script = self._rounds, self._round_inputs.script
-        if rounds.progress >= 1:
-            return True
-        if script is not None:
-            return script[rounds.number - 1]["held_out_loss"] is not None
-        return bool(rounds.units - self._validations[-1]["tokens"] >= self._every)
-
-    def _validate(self) -> Line:
-        round_inputs, federation, rounds = self._round_inputs, self._federation, self._rounds
-        scores = persist(federation, rounds.masters, lambda: federation.score(list(round_inputs.held_out)))
-        if not scores:  # the boards that hold such rows are gone
-            return {}
-        loss, accuracy = figures(round_inputs.model, scores.values())
-        epoch = max(rounds.units - 1, 0) // round_inputs.an_epoch + 1
+    def _validate(self, rounds: Rounds) -> Line:
+        if not (scores := score_held_out(self._boards, rounds.masters)):
+            return {}  # the boards that hold such rows are gone
+        found = self._held_out_figures(scores)
+        epoch = max(rounds.units - 1, 0) // rounds.an_epoch + 1
         validation: Line = {"step": rounds.number, "epoch": epoch, "tokens": rounds.units}
-        validation |= {"loss": loss, "accuracy": accuracy, "scores": scores}
-        self._validations.append(validation)
-        self._run.tally(federation.tally())
-        self._run.update(validations=list(self._validations), **self._figures(None))
+        validation |= {"loss": found["held_out_loss"], "accuracy": found["accuracy"], "scores": scores}
+        self._run.record["validations"] = [*self._validations, validation]
+        self._tally()
+        self._run.update(**self._figures_with(None))
         self._observer.validated(validation)
-        own = {
-            name: figures(round_inputs.model, [scores[name]])[1]
-            for name in round_inputs.clients
-            if name in scores
-        }
-        return {"accuracy": accuracy, "held_out_loss": loss, "by_client": own}
+        return found
 
-    def _scores(self, validation: Mapping[str, Any] | None) -> dict[str, Score]:
+    def _scores(self, validation: Validation | None) -> dict[str, Score]:
         """Of the parts that every validation had: those on a deployed board are lost with it."""
         return {
             name: Score(*score)
@@ -114,41 +201,26 @@ class FederatedTrainer:
             if all(name in other["scores"] for other in self._validations)
         }
 
-    def _figures(self, best: Mapping[str, Any] | None) -> dict[str, Any]:
-        chosen = {"before": self._validations[0], "after": best, "last": self._validations[-1]}
-        scores = {when: self._scores(validation) for when, validation in chosen.items()}
-        boards = {name: seat.board for name, seat in self._federation.seats().items()}
-        overall = comparison(
-            self._round_inputs.model, **{when: each.values() for when, each in scores.items()}
-        )
-        return overall | {"clients": client_records(self._round_inputs, boards, **scores)}
+    def _figures_with(self, best: Validation | None) -> dict[str, Any]:
+        before, after, last = map(self._scores, (self._validations[0], best, self._validations[-1]))
+        return self._figures(self._boards.assignment.boards, before=before, after=after, last=last)
 
-    def _choose(self) -> tuple[Mapping[str, Any], list[str]]:
+    def _choose(self) -> tuple[Validation, list[str]]:
         """The best validation that harms no class, and the classes that a higher score would have cost."""
-        model, first = self._round_inputs.model, self._validations[0]
+        task, first = self.task, self._validations[0]
         if not self._scores(first):
             return first, []
         totals = [(each, total(self._scores(each).values())) for each in self._validations]
-        ranked = sorted(totals, key=lambda each: merit(model, each[1]), reverse=True)
-        harms = [(each, harmed_classes(model, totals[0][1], score)) for each, score in ranked]
+        ranked = sorted(totals, key=lambda each: merit(task, each[1]), reverse=True)
+        harms = [(each, harmed_classes(task, totals[0][1], score)) for each, score in ranked]
         return next(each for each, harmed in harms if not harmed), harms[0][1]
 
-    def _conclude(self) -> Masters:
-        model, run = self._round_inputs.model, self._run
-        best, harmed = self._choose()
-        masters = model.read(run.checkpoint(best["step"])) if best["step"] else model.start
-        adapter = model.adapter(masters)
-        adapter.save(run.adapter_path)
-        seconds = sum(line["seconds"] for line in run.steps())
-        run.update(
-            **self._figures(best),
-            harmed_classes=harmed,
-            adapter_sha256=adapter.sha256,
-            best_step=best["step"],
-            rounds=self._rounds.number,
-            tokens_trained=self._rounds.units,
-            tokens_per_s=self._rounds.units / seconds,
-            stopped_early=self._rounds.progress < 1,
-            roles=self._federation.roles(),
+
+def _script(folder: Path) -> Sequence[Line]:
+    run = Run.open(folder)
+    lines = list(run.steps())
+    if not (lines and len(lines) == run.record.get("rounds", len(lines)) == lines[-1]["round"]):
+        raise UserError(
+            f"The list of rounds in {folder} is empty or damaged, so that run cannot be replayed."
         )
-        return masters
+    return lines

@@ -12,42 +12,41 @@ import numpy as np
 
 from espflock.errors import RunError
 from espflock.modes.federated import averaging
-from espflock.modes.federated.deployed import DeployedBoards, divide
-from espflock.modes.federated.interface import Masters, Score
-from espflock.modes.federated.trainable import Trainable
+from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.interface import Masters, Score, persist, score_held_out
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
-from espflock.training.merit import comparison, harmed_classes, merit, total
-from espflock.training.rounds import RoundInputs, persist
+from espflock.tasks.learned_rows import LearnedRowsTask
+from espflock.tasks.merit import comparison, harmed_classes, merit, total
+from espflock.tasks.task import Task
 
 
-def choose_start(round_inputs: RoundInputs, boards: DeployedBoards) -> Masters:
+def choose_start(task: Task[Any], boards: DeployedBoards) -> Masters:
     """The mean of the boards' adapters, by their rows.
 
     Factors from different origins do not line up, so there is a mean for each origin, and the best is taken.
     """
-    model = round_inputs.model
 
     def means() -> list[Masters]:
-        names = list(boards.seats())
+        names = list(boards.assignment.boards)
         families: dict[bytes, dict[str, int]] = defaultdict(dict)
         for name, origin in boards.own(names, origin=True).items():
-            families[origin.tobytes()][name] = round_inputs.clients[name].examples
+            families[origin.tobytes()][name] = boards.clients[name].examples
         boards.tune(names)
         tuned = boards.held(names)
         return [averaging.mean(tuned, averaging.weights_of(rows)) for rows in families.values()]
 
     def held_out_merit(masters: Masters) -> tuple[float, float]:
-        if not (scores := persist(boards, masters, lambda: boards.score(list(round_inputs.held_out)))):
+        if not (scores := score_held_out(boards, masters)):
             raise RunError("No board with held-out rows answers. Check their power, and train again.")
-        return merit(model, total(scores.values()))
+        return merit(task, total(scores.values()))
 
-    return max(persist(boards, model.start, means), key=held_out_merit)
+    return max(persist(boards, task.masters(task.start), means), key=held_out_merit)
 
 
 class _Verdict(NamedTuple):
     """As `run.json` holds it."""
 
-    outcome: str  # docs/federated.md lists them
+    outcome: str  # "adopted", or why not
     before: Score | None = None
     last: Score | None = None  # with the result
     earlier: str | None = None  # the copy of the adapter that the result replaces
@@ -56,26 +55,26 @@ class _Verdict(NamedTuple):
 class HandOver:
     """A verdict and a board's copy reach the disk before that board changes, so this can be done again."""
 
-    def __init__(self, model: Trainable, boards: DeployedBoards, run: Run, overlap: int) -> None:
-        self._model, self._boards, self._run, self._overlap = model, boards, run, overlap
+    def __init__(self, task: LearnedRowsTask, boards: DeployedBoards, run: Run) -> None:
+        self._task, self._boards, self._run = task, boards, run
 
-    def offer(self, result: Masters, *, sums_up: bool) -> None:
-        """If it `sums_up`, the run's figures become those of the boards, before and afterwards."""
+    def offer(self, result: Masters) -> None:
+        """Unless --val has judged it, the run's figures become those of the boards, before and afterwards."""
         verdicts = persist(self._boards, result, lambda: self._attempt(result))
-        model, clients = self._model, []
+        task, clients = self._task, []
         scores: dict[str, list[Score]] = {"before": [], "after": []}
         for client in self._run.record["clients"]:
             outcome, before, last, earlier = verdicts.get(client["name"], _Verdict("absent"))
             own = {"before": before, "after": last if outcome == "adopted" else before, "last": last}
-            figures = comparison(model, **{when: [each] if each else [] for when, each in own.items()})
-            harmed = harmed_classes(model, before, last) if before and last else []
+            figures = comparison(task, **{when: [each] if each else [] for when, each in own.items()})
+            harmed = harmed_classes(task, before, last) if before and last else []
             clients.append(
                 client | figures | {"outcome": outcome, "harmed_classes": harmed, "earlier": earlier}
             )
             for when, each in scores.items():
                 each += filter(None, [own[when]])
         self._run.update(
-            **(comparison(model, **scores) if sums_up and scores["before"] else {}),
+            **(comparison(task, **scores) if task.settings.val is None and scores["before"] else {}),
             clients=clients,
             adopted=[each["name"] for each in clients if each["outcome"] == "adopted"],
             earlier=str(self._run.folder / EARLIER_FOLDER),
@@ -84,7 +83,7 @@ class HandOver:
     def _attempt(self, result: Masters) -> dict[str, _Verdict]:
         boards, run = self._boards, self._run
         counts = boards.counts()
-        clients, held_out = divide(counts, self._overlap)
+        clients, held_out = self._task.divide_counts(counts)
         boards.use(clients, held_out)
         recorded: dict[str, Any] = run.record.get("verdicts", {})
         origins = boards.own(list(counts), origin=True)
@@ -98,7 +97,7 @@ class HandOver:
         live = boards.own(names)
         untuned = [name for name in names if np.array_equal(live[name], origins[name])]
         for name, score in boards.score(untuned).items():  # it holds until the board's next row
-            before[name] = max(before[name], score, key=lambda each: merit(self._model, each))
+            before[name] = max(before[name], score, key=lambda each: merit(self._task, each))
         boards.prepare(result)
         last = boards.tune(names)
         takers = {}
@@ -110,18 +109,18 @@ class HandOver:
         if takers:
             run.update(verdicts=recorded | takers)
             boards.prepare(result)
-            boards.adopt([name for name in takers if name in boards.seats()])
+            boards.adopt([name for name in takers if name in boards.assignment.boards])
         judged = dict.fromkeys(counts, _Verdict("too few rows")) | verdicts | takers
-        return {name: each for name, each in judged.items() if name in boards.seats()}
+        return {name: each for name, each in judged.items() if name in boards.assignment.boards}
 
     def _outcome(self, before: Score, last: Score) -> str:
-        if merit(self._model, last) <= merit(self._model, before):
+        if merit(self._task, last) <= merit(self._task, before):
             return "no better"
-        return "harms a class" if harmed_classes(self._model, before, last) else "adopted"
+        return "harms a class" if harmed_classes(self._task, before, last) else "adopted"
 
     def _save(self, folder: str, name: str, masters: Masters) -> str:
         """Under its hash too: after an interruption, the board may have another that needs a copy."""
-        adapter = self._model.adapter(masters)
+        adapter = self._task.adapter(masters)
         path = self._run.folder / folder / f"{name.replace(':', '-')}-{adapter.sha256[:8]}.safetensors"
         path.parent.mkdir(exist_ok=True)
         adapter.save(path, board=name)

@@ -1,72 +1,70 @@
 """Each client tunes an adapter of its own, and none is averaged."""
 
-import functools
 import hashlib
+import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from espflock import defaults
+from espflock.models.adapter import Adapter
+from espflock.models.experts import Experts
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Federation, Masters, Score, Turn
-from espflock.progress import Observer
+from espflock.modes.federated.interface import ClientData, Masters, Score, Turn, persist
 from espflock.runs import shapes
-from espflock.runs.record import ADAPTERS_FOLDER, Run
-from espflock.training.federated import client_records
-from espflock.training.merit import comparison, figures, harmed_classes, merit
-from espflock.training.rounds import Line, RoundInputs, persist
+from espflock.runs.record import ADAPTERS_FOLDER
+from espflock.tasks.merit import figures, harmed_classes, merit
+from espflock.tasks.text import TextTask
+from espflock.training.federated import ClientsTrainer
+from espflock.training.trainer import Line
 
 _QUARTERS = 4
 
 
-class LocalTrainer:
+class LocalTrainer(ClientsTrainer):
     """A client's result does not depend on its board, so after a failure it is simply done again."""
 
-    def __init__(
-        self,
-        round_inputs: RoundInputs,
-        federation: Federation,
-        run: Run,
-        batches: Mapping[str, int],
-        observer: Observer,
-    ) -> None:
-        self._round_inputs, self._federation, self._run = round_inputs, federation, run
-        self._batches, self._observer = batches, observer
-        self._done: dict[str, Any] = {
+    def _train_clients(self) -> Masters:
+        boards, run = self._boards, self._run
+        done = {
             name: each
             for name, each in run.record.get("tuned", {}).items()
             if self._path(name).is_file() and shapes.conforms(each, shapes.Tuned)
         }
-
-    def train(self) -> None:
-        round_inputs, federation, run = self._round_inputs, self._federation, self._run
         (run.folder / ADAPTERS_FOLDER).mkdir(exist_ok=True)
-        persist(federation, round_inputs.model.start, lambda: None)
-        self._observer.phase("Training", len(round_inputs.clients) - len(self._done), "groups")
-        while len(self._done) < len(round_inputs.clients):
-            wave = persist(federation, round_inputs.model.start, self._wave)
-            for name, (masters, record) in wave.items():
-                adapter = round_inputs.model.adapter(masters)
+        persist(boards, self._first, lambda: None)
+        self._observer.phase("Training", len(boards.clients) - len(done), "groups")
+        while len(done) < len(boards.clients):
+            wave = persist(boards, self._first, lambda: self._wave(done))
+            for name, (adapter, record) in wave.items():
                 adapter.save(self._path(name))
-                self._done[name] = record | {"adapter_sha256": adapter.sha256}
-            run.tally(federation.tally())
-            run.update(tuned=dict(self._done))
+                done[name] = record | {"adapter_sha256": adapter.sha256}
+            self._tally()
+            run.update(tuned=dict(done))
             self._observer.advance(len(wave))
-        self._conclude()
+        self._conclude(done)
+        return self._first
 
-    def _wave(self) -> dict[str, tuple[Masters, dict[str, Any]]]:
+    def _batches(self, data: ClientData) -> int:
+        """--tokens and --epochs count for each client."""
+        settings = self.task.settings
+        if not (settings.tokens or settings.epochs):
+            return defaults.LOCAL_BATCHES
+        return math.ceil(settings.budget(data.units) / self.task.batch_units(data))
+
+    def _wave(self, done: Line) -> dict[str, tuple[Adapter, Line]]:
         """One client on each board. It keeps its first masters unless training has bettered them."""
-        model, recipe, federation = self._round_inputs.model, self._round_inputs.recipe, self._federation
+        task, settings, federation = self.task, self.task.settings, self._boards
         boards: dict[str, str] = {}
-        for name, seat in federation.seats().items():
-            if name not in self._done and seat.board not in boards.values():
-                boards[name] = seat.board
+        for name, board in federation.assignment.boards.items():
+            if name not in done and board not in boards.values():
+                boards[name] = board
         before = federation.score(list(boards))
-        turns = {name: Turn(recipe.seed, 0, self._batches[name]) for name in boards}
+        turns = {name: Turn(settings.seed, 0, self._batches(federation.clients[name])) for name in boards}
         started = federation.seconds()
-        falls = recipe.schedule == "linear"
-        outcomes = federation.train(turns, rate_to_fixed(recipe.rate), falls=falls, waits=True)
+        falls = settings.schedule == "linear"
+        outcomes = federation.train(turns, rate_to_fixed(settings.rate), falls=falls, waits=True)
         seconds = (federation.seconds() - started) / len(boards)
         last = federation.score(list(boards))
         trained = {name: federation.trained(name) for name in boards}
@@ -75,77 +73,64 @@ class LocalTrainer:
             share, masters, score = self._choose(name, trained[name], before[name], last[name])
             record: Line = {"board": board, "before": before[name], "after": score, "last": last[name]}
             record |= {"kept": bool(share), "share_kept": share, "seconds": seconds}
-            record |= {"harmed_classes": harmed_classes(model, before[name], last[name])}
-            wave[name] = (masters, record | outcomes[name]._asdict())
+            record |= {"harmed_classes": harmed_classes(task, before[name], last[name])}
+            wave[name] = (task.adapter(masters), record | outcomes[name]._asdict())
         return wave
 
     def _choose(
         self, name: str, trained: Masters, before: Score, last: Score
     ) -> tuple[float, Masters, Score]:
         """The largest share of the tuning that is better than the start. Less of it may spare a class."""
-        model, federation = self._round_inputs.model, self._federation
+        task = self.task
 
         def gains(score: Score) -> bool:
             """Held-out rows that are all right speak against no lesson, even if it is less sure of them."""
-            return merit(model, score) > merit(model, before) or figures(model, [score])[1] == 1
+            return merit(task, score) > merit(task, before) or figures(task, [score])[1] == 1
 
-        if gains(last):
-            masters, score = trained, last
-            for quarters in range(_QUARTERS, 0, -1):
-                if quarters < _QUARTERS:
-                    weights = averaging.weights_of({"trained": quarters, "start": _QUARTERS - quarters})
-                    masters = averaging.mean({"trained": trained, "start": model.start}, weights)
-                    federation.prepare(masters)
-                    score = federation.score([name])[name]
-                if gains(score) and not harmed_classes(model, before, score):
-                    return quarters / _QUARTERS, masters, score
-        return 0, model.start, before
+        masters, score = trained, last
+        for quarters in range(_QUARTERS, 0, -1) if gains(last) else ():
+            if quarters < _QUARTERS:
+                weights = averaging.weights_of({"trained": quarters, "start": _QUARTERS - quarters})
+                masters = averaging.mean({"trained": trained, "start": self._first}, weights)
+                self._boards.prepare(masters)
+                score = self._boards.score([name])[name]
+            if gains(score) and not harmed_classes(task, before, score):
+                return quarters / _QUARTERS, masters, score
+        return 0, self._first, before
 
     def _path(self, name: str) -> Path:
         """Numbered, since names may differ only in what a file's name cannot hold."""
-        number = list(self._round_inputs.clients).index(name)
-        return (
-            self._run.folder
-            / ADAPTERS_FOLDER
-            / f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}.safetensors"
-        )
+        number, safe = list(self._boards.clients).index(name), re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
+        return self._run.folder / ADAPTERS_FOLDER / f"{number}-{safe}.safetensors"
 
-    def _conclude(self) -> None:
-        round_inputs, model, run = self._round_inputs, self._round_inputs.model, self._run
+    def _conclude(self, done: Line) -> None:
+        task, run = self.task, self._run
+        files = {name: self._path(name) for name in self._boards.clients}
 
-        @functools.cache
         def each(key: str) -> dict[str, Any]:
-            return {name: self._done[name][key] for name in round_inputs.clients}
+            return {name: done[name][key] for name in files}
 
         scores = {
             when: {name: Score(*score) for name, score in each(when).items()}
             for when in ("before", "after", "last")
         }
-        overall = comparison(model, **{when: own.values() for when, own in scores.items()})
         units, seconds = sum(each("units").values()), sum(each("seconds").values())
         line = {"round": 1, "seconds": seconds, "batches": each("batches"), "boards": each("board")}
         line |= {"loss": sum(each("loss").values()) / LOSS_ONE / units, "tokens": units}
-        line |= {"accuracy": overall["accuracy_after"], "held_out_loss": overall["loss_after"]}
-        run.add_step(
-            line | {"by_client": {name: figures(model, [s])[1] for name, s in scores["after"].items()}}
-        )
-        clients = client_records(round_inputs, each("board"), **scores)
-        for client in clients:
-            client["adapter"] = str(self._path(client["name"]))
+        run.add_step(line | self._held_out_figures(scores["after"]))
+        found = self._figures(each("board"), **scores)
+        for client, (name, file) in zip(found["clients"], files.items(), strict=True):
+            client["adapter"] = str(file)
             client |= {
-                key: each(key)[client["name"]]
-                for key in ("adapter_sha256", "kept", "share_kept", "harmed_classes")
+                key: done[name][key] for key in ("adapter_sha256", "kept", "share_kept", "harmed_classes")
             }
         sha256, *others = each("adapter_sha256").values()
         if others:
             sha256 = hashlib.sha256(" ".join([sha256, *others]).encode()).hexdigest()
             run.update(adapters=ADAPTERS_FOLDER)
         else:
-            model.adapter(model.read(self._path(clients[0]["name"]))).save(run.adapter_path)
-        run.update(
-            **overall,
-            clients=clients,
-            adapter_sha256=sha256,
-            tokens_trained=units,
-            tokens_per_s=units / seconds,
-        )
+            Adapter.load(next(iter(files.values())), task.model).save(run.adapter_path)
+        run.update(**found, adapter_sha256=sha256, tokens_trained=units, tokens_per_s=units / seconds)
+        if task.mode.routed and isinstance(task, TextTask):
+            experts = {name: Adapter.load(file, task.model) for name, file in files.items()}
+            Experts(experts, task.router(self.dataset)).save(run.folder, files)

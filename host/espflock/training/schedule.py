@@ -3,18 +3,79 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from espflock.data.corpus import Window
 from espflock.data.shuffling import shuffled
-from espflock.models.reference.fixed import WEIGHT_ONE, Update, rate_to_fixed, to_16_bits
-from espflock.modes.interface import Step
+from espflock.models.reference.fixed import (
+    LOSS_ONE,
+    WEIGHT_ONE,
+    Update,
+    gradient_length,
+    rate_to_fixed,
+    to_16_bits,
+)
+from espflock.modes.interface import READ_AHEAD, Checkpoints, Mode, Step
+from espflock.progress import Observer
+from espflock.tasks.settings import Settings
+from espflock.tasks.text import FULL_WINDOW
 from espflock.training.consolidation import pull
-from espflock.training.rates import Rates
-from espflock.training.recipe import Recipe
 
-_FULL_WINDOW = 64
+_SMOOTHING_TOKENS = 512
+_WARM_UP = 0.1  # of the run
+_FIRST_SHARE = 0.1
+_PERIOD = 8  # steps between changes of an adaptive rate
+_UP, _DOWN = 1.25, 0.75
+_HIGHEST, _STARTING, _LOWEST = 1.0, 0.75, 1 / 16
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def _warm_up(progress: float) -> float:
+    if progress < _WARM_UP:
+        return _FIRST_SHARE + (1 - _FIRST_SHARE) * progress / _WARM_UP
+    return _cosine((progress - _WARM_UP) / (1 - _WARM_UP))
+
+
+_BY_PROGRESS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "constant": lambda _: 1,
+    "cosine": _cosine,
+    "warmup": _warm_up,
+}
+
+
+class Rates:
+    """Shares of --rate. The adaptive one rises while a period's loss is the best so far, or else falls."""
+
+    def __init__(self, schedule: str) -> None:
+        self._by_progress = _BY_PROGRESS.get(schedule)
+        self._period: list[float] = []
+        self._best = math.inf
+        self._observed = 0
+        self._after_steps = deque([_STARTING] * READ_AHEAD, READ_AHEAD)
+
+    def observe(self, loss: float) -> None:
+        """Of each step in turn."""
+        share = self._after_steps[-1]
+        self._period.append(loss)
+        if len(self._period) == _PERIOD:
+            total = math.fsum(self._period)
+            share = min(share * _UP, _HIGHEST) if total < self._best else max(share * _DOWN, _LOWEST)
+            self._best, self._period = min(total, self._best), []
+        self._after_steps.append(share)
+        self._observed += 1
+
+    def share(self, step: int, progress: float) -> float:
+        """It ignores the latest losses, which boards may not have reported yet."""
+        if self._by_progress:
+            return self._by_progress(progress)
+        assert self._observed < step <= self._observed + READ_AHEAD
+        return self._after_steps[step - self._observed - 1]
 
 
 @dataclass(frozen=True)
@@ -28,22 +89,22 @@ class Planned:
     rate: float
 
 
-def steps(windows: Sequence[Window], tokens: int, recipe: Recipe, rates: Rates) -> Iterator[Planned]:
+def steps(windows: Sequence[Window], tokens: int, settings: Settings, rates: Rates) -> Iterator[Planned]:
     """Shuffled passes until exactly `tokens` targets are done. No weight is above 1."""
     done, numbers = 0, itertools.count(1)
     for epoch in itertools.count():
-        order = shuffled(len(windows), "epoch", epoch, recipe.seed)
-        for first in range(0, len(order), recipe.batch):
-            whole = [windows[index] for index in order[first : first + recipe.batch]]
+        order = shuffled(len(windows), "epoch", epoch, settings.seed)
+        for first in range(0, len(order), settings.batch):
+            whole = [windows[index] for index in order[first : first + settings.batch]]
             batch = list(_cut(whole, tokens - done))
             targets, number = sum(window.targets for window in batch), next(numbers)
             # An update has the same size whatever is behind it, so few or poor tokens must step less far.
-            size = math.sqrt(min(targets, _FULL_WINDOW) / _FULL_WINDOW)
+            size = math.sqrt(min(targets, FULL_WINDOW) / FULL_WINDOW)
             size *= math.fsum(window.weight * window.targets for window in batch) / targets
-            rate = recipe.rate * size * rates.share(number, done / tokens)
+            rate = settings.rate * size * rates.share(number, done / tokens)
             done += targets
-            ends_epoch = first + recipe.batch >= len(order) and batch == whole
-            yield Planned(_step(batch, rate, recipe), number, epoch + 1, ends_epoch, targets, done, rate)
+            ends_epoch = first + settings.batch >= len(order) and batch == whole
+            yield Planned(_step(batch, rate, settings), number, epoch + 1, ends_epoch, targets, done, rate)
             if done == tokens:
                 return
 
@@ -55,8 +116,72 @@ def _cut(windows: Sequence[Window], targets: int) -> Iterator[Window]:
         targets -= window.targets
 
 
-def _step(batch: Sequence[Window], rate: float, recipe: Recipe) -> Step:
+def _step(batch: Sequence[Window], rate: float, settings: Settings) -> Step:
     heaviest = max(window.weight for window in batch)
     weights = [to_16_bits(window.weight / heaviest, WEIGHT_ONE) for window in batch]
-    decay = to_16_bits(rate * recipe.weight_decay, 1 << 20)
-    return Step(batch, weights, Update(rate_to_fixed(rate), decay, pull(rate * recipe.ewc), recipe.clip))
+    decay = to_16_bits(rate * settings.weight_decay, 1 << 20)
+    return Step(batch, weights, Update(rate_to_fixed(rate), decay, pull(rate * settings.ewc), settings.clip))
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int
+    epoch: int
+    ends_epoch: bool
+    tokens: int  # so far
+    loss: float  # nats a token in this batch, before its update
+    smoothed_loss: float
+    best_loss: float  # the lowest smoothed one
+    rate: float
+    gradient_norm: float  # of the mean loss, before clipping
+
+
+class Course:
+    """A run's steps. Each follows from the seed and from the losses before it."""
+
+    def __init__(self, windows: Sequence[Window], tokens: int, settings: Settings) -> None:
+        self.tokens = tokens
+        self.last = StepResult(0, 0, False, 0, 0, 0, math.inf, 0, 0)
+        self._rates = Rates(settings.schedule)
+        self._ahead = steps(windows, tokens, settings, self._rates)
+
+    def skip(self, done: Iterable[StepResult]) -> None:
+        """Only the adaptive schedule needs every step."""
+        for result in done:
+            for _ in range(result.step - self.last.step):
+                next(self._ahead)
+            self._rates.observe(result.loss)
+            self.last = result
+
+    def train(
+        self, mode: Mode, until: int, checkpoints: Checkpoints, observer: Observer
+    ) -> Iterator[StepResult]:
+        """Up to the step that brings the tokens to `until`."""
+        unanswered: deque[Planned] = deque()
+
+        def feed() -> Iterator[Step]:
+            for planned in self._ahead:
+                unanswered.append(planned)
+                yield planned.step
+                if planned.tokens >= until:
+                    return
+
+        for summed, squares in mode.train(feed(), checkpoints):
+            planned, smoothed = unanswered.popleft(), self.last.smoothed_loss
+            count = planned.targets
+            loss = summed / LOSS_ONE / count
+            smoothed += (loss - smoothed) * count / min(planned.tokens, max(count, _SMOOTHING_TOKENS))
+            self._rates.observe(loss)
+            self.last = StepResult(
+                planned.number,
+                planned.epoch,
+                planned.ends_epoch,
+                planned.tokens,
+                loss,
+                smoothed,
+                min(smoothed, self.last.best_loss),
+                planned.rate,
+                gradient_length(*squares) / count,
+            )
+            observer.advance(count, smoothed)
+            yield self.last

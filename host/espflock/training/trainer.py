@@ -1,20 +1,24 @@
-"""Taking a run from its last checkpoint to its best adapter."""
+"""Taking a run from its last checkpoint to its best adapter: what every mode does alike."""
 
-import dataclasses
-from collections.abc import Callable
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from espflock.data.corpus import Corpus
+from espflock.cluster.where import Where
+from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
-from espflock.modes.interface import Checkpoints, Restorable
+from espflock.modes.federated.interface import Federation
+from espflock.modes.session import Session
 from espflock.progress import Observer
 from espflock.runs.record import Run
-from espflock.training import loop, stopping
-from espflock.training.recipe import Recipe
-from espflock.training.stopping import Validation
+from espflock.tasks.task import Task
+from espflock.units import command_text
 
-Callback = Callable[[dict[str, Any]], object]
+Line = dict[str, Any]  # of steps.jsonl or rounds.jsonl
+Callback = Callable[[Line], object]
+Validation = Mapping[str, Any]  # the held-out `loss` after a `step`, with its `epoch` and `tokens`
 
 
 @dataclass(frozen=True)
@@ -23,113 +27,89 @@ class Hooks:
 
     observer: Observer
     checkpoint_seconds: float | None = None
-    on_step: Callback | None = None
+    on_step: Callback | None = None  # or a round
     on_epoch: Callback | None = None
 
 
-@dataclass(frozen=True)
-class StepInputs:
-    start: Adapter
-    training: Corpus
-    held_out: Corpus
-    recipe: Recipe
+def best_of(validations: Sequence[Validation]) -> Validation:
+    """The first is that of the adapter before training."""
+    return min(validations, key=lambda validation: validation["loss"])
 
 
-class Trainer:
-    """`mode` holds the adapter after the run's recorded steps. `tally` notes failures in the record."""
+def is_exhausted(validations: Sequence[Validation], patience: int) -> bool:
+    """In the first pass nothing is memorised yet, so there a check counts only if training has done harm."""
+    top, before = best_of(validations), validations[0]["loss"]
+    later = [each for each in validations if each["step"] > top["step"]]
+    return 0 < patience <= sum(each["epoch"] > 1 or each["loss"] >= before for each in later)
 
-    def __init__(
-        self,
-        inputs: StepInputs,
-        run: Run,
-        mode: Restorable,
-        hooks: Hooks,
-        seconds: Callable[[], float],
-        tally: Callable[[], None],
-    ) -> None:
-        self._lesson, self._run, self._mode, self._hooks = inputs, run, mode, hooks
-        self._seconds, self._tally = seconds, tally
-        recipe, training = inputs.recipe, inputs.training
-        tokens = recipe.budget(training.targets)
-        self._course = loop.Course(training, tokens, recipe)
-        self._course.skip(
-            loop.StepResult(**{key: step[key] for key in vars(self._course.last)}) for step in run.steps()
-        )
-        self._every = recipe.val_every or stopping.interval(
-            tokens, training.targets, inputs.held_out.positions
-        )
-        self._validations: list[Validation] = list(run.record.get("validations", []))
-        self._timed_tokens, self._timed_s = 0, 0.0
 
-    def score_start(self) -> None:
-        if not self._validations:
-            self._validate("Held-out loss before")
+class Trainer(abc.ABC):
+    """It reads and checks the data before any board is asked."""
 
-    def train(self) -> None:
-        """Leaves the best adapter in the run's folder, and in the mode."""
-        course, run, observer = self._course, self._run, self._hooks.observer
-        observer.phase("Training", course.tokens - course.last.tokens)
-        while not self._is_over():
-            due = min((self._validations[-1]["tokens"] // self._every + 1) * self._every, course.tokens)
-            if course.last.tokens < due:
-                self._train_until(due)
-            if course.last.tokens == course.tokens:
-                observer.phase("Fetching the adapter")
-            run.add_checkpoint(course.last.step, self._mode.adapter().save)
-            with observer.interlude():
-                self._validate("Validating")
-            observer.validated(dict(self._validations[-1]))
-        best = stopping.best(self._validations)
-        adapter = self._mode.adapter()
-        if best["step"] != course.last.step:
-            start = self._lesson.start
-            adapter = Adapter.load(run.checkpoint(best["step"]), start.model) if best["step"] else start
-            self._mode.restore(adapter)
-        adapter.save(run.adapter_path)
-        run.update(
-            adapter_sha256=adapter.sha256,
-            loss_after=best["loss"],
-            loss_last=self._validations[-1]["loss"],
-            best_step=best["step"],
-            tokens_trained=course.last.tokens,
-            stopped_early=course.last.tokens < course.tokens,
-        )
+    _boards: Session | Federation  # once it is connected
+    _run: Run  # once it carries on
 
-    def _is_over(self) -> bool:
-        validations, patience = self._validations, self._lesson.recipe.patience
-        return validations[-1]["tokens"] == self._course.tokens or stopping.is_exhausted(
-            validations, patience
-        )
+    def __init__(self, task: Task[Any], hooks: Hooks) -> None:
+        self.task, self._hooks, self._observer = task, hooks, hooks.observer
+        self.dataset = task.read()
 
-    def _train_until(self, due: int) -> None:
-        course, run, hooks = self._course, self._run, self._hooks
-        first, started, before_s = course.last, self._seconds(), self._timed_s
+    def fingerprints(self) -> dict[str, Any]:
+        """The hashes of the run's inputs, as far as they are known."""
+        return {"model_sha256": self.task.model.sha256, "start_sha256": self.task.start.sha256}
 
-        def save(count: int, adapter: Adapter) -> None:
-            self._record()
-            run.add_checkpoint(first.step + count, adapter.save)
+    def restore(self, run: Run, chosen: int | None) -> tuple[int, Adapter]:
+        """The step to go on from, which by default is the latest that is whole, and its adapter."""
+        for step in run.checkpoints() if chosen is None else [chosen]:
+            try:
+                return step, self._restored(run, step)
+            except UserError as error:
+                if chosen is not None:
+                    raise
+                self._observer.note(f"{error}\nGoing back to the checkpoint before it.")
+        return 0, self.task.start
 
-        checkpoints = Checkpoints(save, course.tokens - first.tokens, hooks.checkpoint_seconds)
-        done = first.tokens
-        for result in course.train(self._mode, due, checkpoints, hooks.observer):
-            self._timed_tokens, done = self._timed_tokens + result.tokens - done, result.tokens
-            self._timed_s = before_s + self._seconds() - started
-            run.add_step(step := dataclasses.asdict(result))
-            if hooks.on_step:
-                hooks.on_step(step)
-            if hooks.on_epoch and result.ends_epoch:
-                hooks.on_epoch(step)
-        self._record()
+    @abc.abstractmethod
+    def connected(self, where: Where, adapter: Adapter | None) -> AbstractContextManager[None]:
+        """`adapter` is that to go on from, or None if no earlier run says where this one starts."""
 
-    def _validate(self, phase: str) -> None:
-        loss = loop.score(self._mode, self._lesson.held_out, self._hooks.observer, phase).loss
-        last = self._course.last
-        self._validations.append(
-            {"step": last.step, "epoch": last.epoch, "tokens": last.tokens, "loss": loss}
-        )
-        self._run.update(validations=list(self._validations), loss_before=self._validations[0]["loss"])
+    def carry_on(self, run: Run) -> dict[str, Any]:
+        self._run = run
+        advice = f"To go on from the last checkpoint: {command_text('train', '--resume', str(run.folder))}"
+        try:
+            with run:
+                try:
+                    run.update(source=self._boards.source)
+                    self._train()
+                finally:
+                    self._tally()
+                    run.save_samples(self._boards.samples)
+        except KeyboardInterrupt:
+            self._observer.note(advice)
+            raise
+        except (RunError, UserError, OSError) as error:
+            raise RunError(f"{error}\n{advice}") from error
+        return run.result()
 
-    def _record(self) -> None:
-        self._tally()
-        if self._timed_s:
-            self._run.update(tokens_per_s=self._timed_tokens / self._timed_s)
+    @abc.abstractmethod
+    def _restored(self, run: Run, step: int) -> Adapter:
+        """The adapter after that step. Raises UserError unless all that the run needs from then is whole."""
+
+    @abc.abstractmethod
+    def _train(self) -> None: ...
+
+    @property
+    def _validations(self) -> list[Validation]:
+        return list(self._run.record.get("validations", []))
+
+    def _tally(self) -> None:
+        self._run.tally(self._boards.tally())
+
+    def _adapter_at(self, run: Run, step: int) -> Adapter:
+        return Adapter.load(run.checkpoint(step), self.task.model) if step else self.task.start
+
+    def _keep(self, best: Validation, **figures: Any) -> Adapter:
+        """Leaves the best adapter in the run's folder."""
+        adapter = self._adapter_at(self._run, best["step"])
+        adapter.save(self._run.adapter_path)
+        self._run.update(adapter_sha256=adapter.sha256, best_step=best["step"], **figures)
+        return adapter

@@ -29,9 +29,9 @@ from espflock.modes.pipeline_plan import Plan
 from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
+from espflock.tasks.settings import Settings
 from espflock.training import schedule
-from espflock.training.rates import Rates
-from espflock.training.recipe import Recipe
+from espflock.training.schedule import Rates
 
 _TOKENS = 256
 _SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with its radio on.
@@ -104,8 +104,10 @@ class Trial:
         self._fresh = Adapter.fresh(self._model, workload.rank, 0, workload.targets)
         size = (_TOKENS // workload.context, workload.context + 1)
         ids = random.integers(self._job.shape.vocabulary, size=size)
-        windows, recipe = [Window(row) for row in ids.tolist()], Recipe()
-        self._steps = [each.step for each in schedule.steps(windows, _TOKENS, recipe, Rates(recipe.schedule))]
+        windows, settings = [Window(row) for row in ids.tolist()], Settings()
+        self._steps = [
+            each.step for each in schedule.steps(windows, _TOKENS, settings, Rates(settings.schedule))
+        ]
 
     def reference_sha256(self) -> str:
         reference = OnThePC(self._model, self._fresh)

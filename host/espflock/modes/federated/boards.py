@@ -17,8 +17,7 @@ from espflock.models.adapter import MASTER_LIMIT
 from espflock.modes.federated import averaging
 from espflock.modes.federated.assignment import CHECKPOINT, Assignment
 from espflock.modes.federated.clients import ClientSupervisor
-from espflock.modes.federated.interface import ClientData, Masters, Outcome, Score, Seat, Turn
-from espflock.modes.federated.trainable import Trainable
+from espflock.modes.federated.interface import Division, Masters, Outcome, Score, Trainable, Turn
 from flockcore.barrier import Barrier
 
 _PIECES_A_CALL = 4
@@ -55,7 +54,7 @@ class OnBoards:
         cluster: Cluster,
         boards: list[Board],
         model: Trainable,
-        data: tuple[Mapping[str, ClientData], Mapping[str, ClientData]],
+        data: Division,
         assignment: Assignment,
         at_home: bool,
         where: Where,
@@ -63,7 +62,8 @@ class OnBoards:
         self._supervisor = supervisor = ClientSupervisor(
             cluster, boards, model, data, assignment, at_home, where
         )
-        self._cluster, self._model, self._assignment = cluster, model, assignment
+        self._cluster, self._model, self.assignment = cluster, model, assignment
+        self.clients, self.held_out = data
         self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
         self._slack_ms = _SLACK_MS_ON_A_PC if self.source == "virtual" else _SLACK_MS
         self._pieces = list(averaging.pieces(model.parts))
@@ -76,9 +76,8 @@ class OnBoards:
     def prepare(self, masters: Masters) -> None:
         if self._supervisor.refresh():
             self._shared = None
-            slowest = max(self._assignment.unit_s.values())
-            units = self._model.batch if self._model.unit == "rows" else 1
-            self._cluster.grace_ms = int(1000 * _LONG_KERNEL * units * slowest)
+            slowest = max(self.assignment.unit_s.values())
+            self._cluster.grace_ms = int(1000 * _LONG_KERNEL * self._model.units_at_once * slowest)
         if self._shared is None or not np.array_equal(masters, self._shared):
             self._shared, self._turns = None, {}
             holder = self._holder()
@@ -88,24 +87,20 @@ class OnBoards:
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
 
-    def seats(self) -> dict[str, Seat]:
-        assignment = self._assignment
-        return {name: Seat(board, assignment.unit_s[board]) for name, board in assignment.boards.items()}
-
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
     ) -> dict[str, Outcome]:
         supervisor, cluster = self._supervisor, self._cluster
         self._shared, self._turns = None, {}
         for name in turns:
-            self._turns.setdefault(supervisor.with_key(self._assignment.boards[name]), []).append(name)
+            self._turns.setdefault(supervisor.with_key(self.assignment.boards[name]), []).append(name)
         pending, loads = {}, {}
         for board, names in self._turns.items():
             calls = [[supervisor.clients[name].key, *turns[name]] for name in names]
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
             units = sum(turns[n].batches * self._model.batch_units(supervisor.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
-            loads[board] = _Load(batches, units * self._assignment.unit_s[board.key])
+            loads[board] = _Load(batches, units * self.assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
         finished: list[tuple[_Load, int]] = []
         halts: dict[Board, Barrier] = {}
@@ -174,9 +169,6 @@ class OnBoards:
         # A deployed board's owner may have removed the rows.
         return {part: scores[part] for part in parts if part in scores and scores[part].units}
 
-    def roles(self) -> dict[str, str]:
-        return dict(self._assignment.roles)
-
     def report(self) -> dict[str, Any]:
         rows = [
             board.summary() | counters | {"uploaded": self._supervisor.uploaded.get(board.key, 0)}
@@ -187,7 +179,7 @@ class OnBoards:
         return {"boards": rows, "checkpoint_seconds": self._checkpoint_s}
 
     def _holder(self) -> Board:
-        return self._supervisor.with_key(self._assignment.roles[CHECKPOINT])
+        return self._supervisor.with_key(self.assignment.roles[CHECKPOINT])
 
     def _pass_round(self, weights: Mapping[Board, list[int]]) -> dict[Board, list[int]]:
         """The chain follows the boards' order, which on wires is theirs, and ends at the role's holder."""

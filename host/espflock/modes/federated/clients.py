@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
-from espflock.cluster.loading import Loading, load_plan
+from espflock.cluster.loading import load_plan
 from espflock.cluster.recovery import Failure
 from espflock.cluster.supervisor import Supervisor
 from espflock.cluster.upload import upload
@@ -15,8 +16,7 @@ from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
 from espflock.errors import UserError
 from espflock.modes.federated.assignment import EVALUATION, MOST_FILES_OF_DATA, Assignment
-from espflock.modes.federated.interface import ClientData
-from espflock.modes.federated.trainable import Trainable
+from espflock.modes.federated.interface import ClientData, Trainable
 from espflock.units import size_text
 
 _LARGEST_BLOCK = 8192  # that a heap is sure to have in one stretch
@@ -32,7 +32,7 @@ def fitting(model: Trainable, boards: Sequence[Board], note: Callable[[str], Non
             f"In this mode each board holds the whole model. {model.name} needs {size_text(needed)}, and the "
             f"largest board has {size_text(max(rooms.values()))}.\n"
             "Use boards with PSRAM, a lower --rank or a smaller model"
-            f"{', or --mode pipeline' * (model.unit == 'tokens')}."
+            f"{', or --mode pipeline' * model.can_be_split}."
         )
     for board in small:
         note(f"Board {board.name} is left out: it has {size_text(rooms[board])} of {size_text(needed)}.")
@@ -146,17 +146,12 @@ class ClientSupervisor(Supervisor):
         for board, size in self._upload(files, room, loading.files).items():
             self.uploaded[board.key] = self.uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
-        names = (
-            ("trainee", "batch", "decay", "clip")
-            if loading.settings[0] == "text"
-            else ("trainee", "stand_ins")
-        )
-        settings = dict(zip(names, loading.settings, strict=True))
         loadings = {
-            board: Loading(loading.files, loading.held, [], "federated", settings | {"spills": bool(spill)})
+            board: replace(loading, mode="federated", settings={**loading.settings, "spills": bool(spill)})
             for board, spill in room.items()
         }
-        load_plan(cluster, loadings, context=loading.context, training=True, fast_radio=self.where.fast_radio)
+        context = self._model.workload.context
+        load_plan(cluster, loadings, context=context, training=True, fast_radio=self.where.fast_radio)
         self._lacks_files = False
 
     def _upload(

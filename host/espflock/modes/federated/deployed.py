@@ -1,30 +1,12 @@
 """Deployed boards, which have rows and an adapter of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from espflock.models.classifier import deployed
 from espflock.models.classifier.reference import BATCHES, RATE
 from espflock.models.reference.fixed import rate_to_fixed
 from espflock.modes.federated.boards import OnBoards
-from espflock.modes.federated.interface import ClientData, Masters, Score, Turn
-
-Counts = Mapping[str, Sequence[int]]  # each board's rows, by class
-
-HELD_OUT_SHARE = 4  # one row in this many
-
-
-def divide(counts: Counts, overlap: int) -> tuple[dict[str, ClientData], dict[str, ClientData]]:
-    """To train on, and held out: the latest of each class. The `overlap` rows between them are in neither."""
-    clients, held_out = {}, {}
-    for name, stored in counts.items():
-        held = [max(count - overlap, 0) // HELD_OUT_SHARE for count in stored]
-        kept = [count - (part and part + overlap) for count, part in zip(stored, held, strict=True)]
-        firsts = [count - part for count, part in zip(stored, held, strict=True)]
-        if any(kept):
-            clients[name] = ClientData(sum(kept), sum(kept), None, [[0] * len(kept), kept])
-        if any(held):
-            held_out[name] = ClientData(sum(held), sum(held), None, [firsts, held])
-    return clients, held_out
+from espflock.modes.federated.interface import Masters, Score, Turn
 
 
 class DeployedBoards(OnBoards):
@@ -36,7 +18,11 @@ class DeployedBoards(OnBoards):
     def counts(self) -> dict[str, list[int]]:
         """The clients' rows now, since their owners' programs go on learning."""
         about = zip(self._supervisor.boards, self._cluster.call_all("describe"), strict=True)
-        return {board.key: each["deployed"]["rows"] for board, each in about if board.key in self.seats()}
+        return {
+            board.key: each["deployed"]["rows"]
+            for board, each in about
+            if board.key in self.assignment.boards
+        }
 
     def own(self, names: Sequence[str], *, origin: bool = False) -> dict[str, Masters]:
         """The adapters that they predict with, or their origins. Each then holds its own for the run."""

@@ -1,15 +1,21 @@
-"""What rounds ask of the boards, or of the reference in their place."""
+"""What rounds ask of a task, and of the boards or the reference in their place."""
 
-from collections.abc import Mapping, Sequence
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.cluster.loading import Loading
 from espflock.cluster.recovery import Failure
+from espflock.devices.profiles import Profile
+from espflock.models.cost import Workload
+from espflock.modes.federated.assignment import Assignment
 
 Masters = NDArray[np.int16]  # all of an adapter's, in the order that a board holds them
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,10 @@ class ClientData:
     units: int  # rows, or tokens
     file: bytes | None  # None: it lies on a deployed board, and the PC never sees it
     key: Any  # a file's name; or of a board's own rows, each class's first and their numbers
+    source: Any = None  # what the file was made from, for the reference
+
+
+Division = tuple[dict[str, ClientData], dict[str, ClientData]]  # the clients' data, and the held-out parts
 
 
 class Turn(NamedTuple):
@@ -28,6 +38,11 @@ class Turn(NamedTuple):
     seed: int
     first: int  # its batches in earlier rounds
     batches: int
+
+    def rates(self, rate: int, falls: bool) -> Iterator[tuple[int, int]]:
+        """Each batch's number and its rate."""
+        for done in range(self.batches):
+            yield self.first + done, rate * (self.batches - done) // self.batches if falls else rate
 
 
 class Outcome(NamedTuple):
@@ -46,13 +61,51 @@ class Score(NamedTuple):
     answers_by_class: Sequence[int] = ()  # how often it gave each label
 
 
-class Seat(NamedTuple):
-    board: str
-    unit_s: float  # for a token or a row, by its profile
+class Trainable(abc.ABC):
+    """A model that each board holds whole. Its units are tokens or rows."""
+
+    name: str
+    workload: Workload
+    parts: list[int]  # its adapter's masters, by stage
+    units_at_once: int  # a board is silent while it trains on so many
+    can_be_split: bool  # in a pipeline
+
+    @abc.abstractmethod
+    def batch_units(self, data: ClientData) -> float:
+        """The units in a batch of that data, on average."""
+
+    @abc.abstractmethod
+    def unit_seconds(self, profile: Profile) -> float:
+        """An estimate of the time to train on one."""
+
+    @abc.abstractmethod
+    def heap_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def loading(self) -> Loading:
+        """Its `settings` name the kind of trainee on the board, and what that is made from."""
+
+    @abc.abstractmethod
+    def train(
+        self, masters: Masters, data: ClientData, turn: Turn, rate: int, falls: bool
+    ) -> tuple[Masters, Outcome]:
+        """The reference for a board's turn. For `falls`, see `Federation.train`."""
+
+    @abc.abstractmethod
+    def score(self, masters: Masters, data: ClientData) -> Score:
+        """The reference for a board's score."""
 
 
 class Federation(Protocol):
     """Any method but `recover` may raise Failure. After `recover`, the work begins again with `prepare`."""
+
+    source: str
+    assignment: Assignment  # of the clients that have a live board
+    clients: dict[str, ClientData]
+    held_out: dict[str, ClientData]
+
+    @property
+    def samples(self) -> Sequence[dict[str, Any]]: ...
 
     def prepare(self, masters: Masters) -> None:
         """Afterwards, every board holds these masters and its clients' data."""
@@ -62,9 +115,6 @@ class Federation(Protocol):
 
     def recover(self, failure: Failure) -> None:
         """Raises RunError if the policy gives up."""
-
-    def seats(self) -> dict[str, Seat]:
-        """By client, for those that have a live board."""
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
@@ -84,11 +134,23 @@ class Federation(Protocol):
     def score(self, parts: Sequence[str]) -> dict[str, Score]:
         """Of the masters that each part's board holds."""
 
-    def roles(self) -> dict[str, str]: ...
-
     def seconds(self) -> float: ...
 
     def tally(self) -> dict[str, Any]:
         """Asks no board, so it cannot fail."""
 
     def report(self) -> dict[str, Any]: ...
+
+
+def persist(federation: Federation, masters: Masters, work: Callable[[], Result]) -> Result:
+    """Does the work on boards that hold these masters, and again after each failure."""
+    while True:
+        try:
+            federation.prepare(masters)
+            return work()
+        except Failure as failure:
+            federation.recover(failure)
+
+
+def score_held_out(federation: Federation, masters: Masters) -> dict[str, Score]:
+    return persist(federation, masters, lambda: federation.score(list(federation.held_out)))

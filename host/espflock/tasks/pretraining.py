@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from espflock import defaults
-from espflock.api import cross_validation
 from espflock.data.notes import Notes, listed, quoted
 from espflock.data.rows import Rows
+from espflock.data.rows import folds as group_folds
 from espflock.data.survey import survey
-from espflock.data.tables import Samples, read_samples, rows_of
+from espflock.data.tables import Samples, rows_of
 from espflock.errors import UserError, check_range
 from espflock.models.classifier import fidelity, fitting
 from espflock.models.classifier.balancing import for_integers
 from espflock.models.classifier.glitches import SAMPLE_GAP, fit_around_glitches, without_glitches
 from espflock.models.classifier.importing import from_scikit_learn
 from espflock.models.classifier.model import Classifier, is_classifier
-from espflock.models.classifier.quantised import MAX_CLASSES, quantise_classifier
+from espflock.models.classifier.quantised import MAX_CLASSES, answers, quantise_classifier
 from espflock.models.classifier.windowing import MAX_LENGTH, Windowing
 from espflock.progress import Observer
+from espflock.tasks.rows import SATURATED
 
 HIDDEN = (32,)
 FOLDS = 5
@@ -34,24 +35,6 @@ MAX_LAYERS = 4
 _MAX_STATISTICS = 1 << 24  # values of the classes' covariances; 64 MB
 _GLITCHES = "Values far from all others of their column may be glitches"
 _MOVED = f"{_GLITCHES}, so training moves them closer"
-_SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
-
-
-def rows_for(
-    classifier: Classifier, path: str | Path, group: str | None = None, observer: Observer | None = None
-) -> Rows:
-    """The rows of a table or of recordings. Without `group`, they are all of one group."""
-    window, observer = classifier.window, observer or Observer()
-    columns = window.channels if window else classifier.features
-    samples = read_samples(path, columns, classifier.label_column, group, classifier.labels)
-    rows = rows_of(samples, window)
-    limits = window or quantise_classifier(classifier).scaling
-    samples.note_cells(_SATURATED, limits.saturated(samples.rows.values))
-    for note in samples.notes.sentences():
-        observer.note(note)
-    if shortfall := fidelity.shortfall(classifier, rows.values, rows.labels):
-        observer.note(f"{shortfall} Pretrain it again, on rows like these.")
-    return rows
 
 
 def pretrain(
@@ -84,7 +67,7 @@ def pretrain(
     rows = rows_of(samples, windowing)
     _check_rows(table, rows, labels)
 
-    splits, notes = cross_validation.split(rows, labels, folds, seed)
+    splits, notes = _split(rows, labels, folds, seed)
     phases = (f"Validating, fold {number} of {len(splits)}" for number in range(1, len(splits) + 1))
 
     def fit(part: Rows) -> tuple[Classifier, NDArray[np.float64]]:
@@ -95,7 +78,7 @@ def pretrain(
             lambda each: fitting.fit(each, part.labels, features, labels, hidden, seed),
         )
 
-    scores = cross_validation.validate(splits, labels, lambda part: fit(part)[0])
+    scores = _validate(splits, labels, lambda part: fit(part)[0])
     model, values = fit(rows)
     model = replace(model, label_column=label, group_column=group, window=windowing)
     fidelity.check(model, values, rows.labels)
@@ -147,10 +130,67 @@ def import_classifier(
     return result | {"integer_agreement": fidelity.agreement(model, given)}
 
 
+def _split(
+    rows: Rows, labels: Sequence[str], count: int, seed: int
+) -> tuple[list[tuple[Rows, Rows]], list[str]]:
+    """Pairs of training and tested rows, and notes on what the accuracy then means."""
+    if not count:
+        return [], []
+    if len(rows.places()) == 1:
+        note = (
+            "The accuracy is on held-out rows of the same recordings. Another person or board will do worse: "
+            "to measure that, give --group a column that tells them apart."
+        )
+        try:
+            return [rows.hold_out(seed)], [note]
+        except UserError:
+            raise UserError(
+                "There are too few different rows of each label to measure the accuracy.\n"
+                "Add rows, give --group, or skip the measuring with --folds 0."
+            ) from None
+    splits = [(rows[~tested], rows[tested]) for tested in group_folds(rows, count, seed)]
+    unseen = [np.setdiff1d(tested.labels, training.labels) for training, tested in splits]
+    lonely = [labels[index] for index in np.unique(np.concatenate(unseen))]
+    if len(lonely) == len(labels) or any(len(np.unique(training.labels)) < 2 for training, _ in splits):
+        raise UserError(
+            f"Too few groups have {listed(lonely)} to test on one group what was learned from others.\n"
+            "Record each label in two groups or more, or leave out --group."
+        )
+    note = (
+        f"Too few groups have {listed(lonely)}: with them left out it cannot be learned, and counts as wrong."
+    )
+    return splits, [note] * bool(lonely)
+
+
+def _validate(
+    splits: list[tuple[Rows, Rows]], labels: Sequence[str], fit: Callable[[Rows], Classifier]
+) -> dict[str, Any]:
+    if not splits:
+        return {"accuracy": None, "integer_accuracy": None, "confusion": None, "by_group": {}}
+    given = []
+    for training, tested in splits:
+        model = fit(training)
+        given.append(np.array(list(map(labels.index, model.labels)))[answers(model, tested.values)])
+    floats, integers = np.concatenate(given).T
+    truth, groups = (
+        np.concatenate([getattr(each, key) for _, each in splits]) for key in ("labels", "groups")
+    )
+    confusion = np.zeros((len(labels), len(labels)), int)
+    np.add.at(confusion, (truth, floats), 1)
+    right = floats == truth
+    places = Rows(np.empty((len(truth), 0)), truth, groups).places()
+    return {
+        "accuracy": float(right.mean()),
+        "integer_accuracy": float(np.mean(integers == truth)),
+        "confusion": confusion.tolist(),
+        "by_group": {group: float(right[own].mean()) for group, own in places.items()},
+    }
+
+
 def _windowing(samples: Samples, length: int, hop: int) -> Windowing:
     ordinary = without_glitches(samples.rows.values, samples.rows.labels, SAMPLE_GAP)
     windowing = Windowing.fitting(tuple(samples.columns), length, hop, ordinary)
-    samples.note_cells(_SATURATED, windowing.saturated(samples.rows.values))
+    samples.note_cells(SATURATED, windowing.saturated(samples.rows.values))
     return windowing
 
 

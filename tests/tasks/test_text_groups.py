@@ -4,7 +4,7 @@ import pytest
 
 from espflock.data.corpus import Corpus, CorpusReader
 from espflock.errors import UserError
-from espflock.training import text_groups
+from espflock.tasks import text_groups
 from tests.data.test_corpus import CodePoints, texts
 
 

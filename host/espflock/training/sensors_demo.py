@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.federating import federate
-from espflock.api.pretraining import pretrain
-from espflock.api.results import report
 from espflock.cluster.connection import demo_boards
 from espflock.cluster.where import Where
 from espflock.demo import WATCH_EXERCISES
 from espflock.files import FilePath
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, new_folder
+from espflock.runs.results import report
+from espflock.tasks.pretraining import pretrain
+from espflock.training.run import begin
+from espflock.training.trainer import Hooks
 
 GROUP = "subject"
 _KNOWN = ("1", "2")
@@ -61,10 +62,10 @@ def demo_sensors(
         new_folder(Path(runs), "watch-exercises"), _KNOWN, options.get("seed") or 0
     )
     pretrained = files.pop("pretrain")
-    common: dict[str, Any] = {"where": where, "group": GROUP, "runs": runs, "observer": observer, **files}
     observer.note("Eight other people have 70 rows each. First their boards learn together.")
-    together = federate(**common, **options)
+    hooks = Hooks(observer, on_step=options.pop("on_round", None))
+    together = begin({**files, "group": GROUP, "mode": "federated", **options}, where, Path(runs), hooks)
     observer.note("Now each learns alone.")
-    common |= {name: options.get(name) for name in _SHARED_OPTIONS}
-    alone = federate(**common, mode="local")
+    shared = {name: options.get(name) for name in _SHARED_OPTIONS}
+    alone = begin({**files, "group": GROUP, "mode": "local", **shared}, where, Path(runs), hooks)
     return together | {"pretrain": pretrained, "local": alone, "report": report(together["run"])["report"]}

@@ -1,47 +1,39 @@
-"""Generating text, and measuring quality."""
+"""Generating text from prompts."""
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from espflock import defaults
-from espflock.api.accuracy import evaluate_rows
-from espflock.api.planning import generating_workload
 from espflock.cluster.where import Where
+from espflock.data import alphabet
+from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.files import FilePath
-from espflock.models.adapter import Adapter
-from espflock.models.classifier.model import is_classifier
+from espflock.models.cost import Workload
 from espflock.models.experts import Experts
-from espflock.models.float_reference import FloatReference
-from espflock.models.footprint import Workload
+from espflock.models.language import LanguageModel, open_language_model
 from espflock.modes.choice import AUTO, EXPERTS, check_mode
 from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.opened import Model, base_of
+from espflock.modes.job import Weights
 from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
-from espflock.training import loop
+from espflock.tasks.task import base_of, read_adapter
 
 _CONVERSATION_PROMPT = 64  # tokens that the boards keep room for, when the prompts are not yet known
 
 
+@dataclasses.dataclass
 class Writer:
     """A model that stays on its boards between prompts."""
 
-    def __init__(
-        self,
-        session: Session,
-        context: int,
-        tokens: int,
-        sampling: Sampling,
-        observer: Observer,
-        experts: Experts | None,
-    ) -> None:
-        self._experts = experts
-        self._session, self._context, self._tokens = session, context, tokens
-        self._sampling, self._observer = sampling, observer
+    _session: Session
+    _context: int
+    _tokens: int
+    _sampling: Sampling
+    _observer: Observer
+    _experts: Experts | None
 
     def write(self, prompt: str | Sequence[str] = "") -> dict[str, Any]:
         """Each call draws with the next seed, so a repeated prompt gets a new text."""
@@ -67,9 +59,27 @@ class Writer:
         }
 
 
-def _prompts(model: Model, prompt: str | Sequence[str], tokens: int, context: int) -> list[Prompt]:
+def encode_prompt(model: LanguageModel, prompt: str, context: int) -> list[int]:
+    try:  # bytes that the locale cannot decode reach Python as surrogates
+        text = clean(prompt.encode(errors="surrogateescape").decode())
+    except UnicodeError:
+        raise UserError("The prompt is not UTF-8.\nSet the terminal or the file to that encoding.") from None
+    tokens = model.source.tokenizer.encode(text)
+    if lost := alphabet.Alphabet(model.source.tokenizer).lost(text, tokens):
+        raise alphabet.refusal("The prompt", lost)
+    if len(tokens) >= context:
+        longest = model.source.shape.max_context
+        cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
+        raise UserError(
+            f"The prompt has {len(tokens)} tokens, and leaves no room in a context of {context}.\n"
+            f"Shorten the prompt{cure}."
+        )
+    return tokens
+
+
+def _prompts(model: LanguageModel, prompt: str | Sequence[str], tokens: int, context: int) -> list[Prompt]:
     texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
-    encoded = [model.encode_prompt(text, context) for text in texts]
+    encoded = [encode_prompt(model, text, context) for text in texts]
     return [Prompt(ids, min(tokens, context - len(ids))) for ids in encoded]
 
 
@@ -95,22 +105,22 @@ def writer(
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
     check_mode(mode)
-    opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
+    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
     sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
-    experts = Experts.find(adapter, opened.quantised)
-    if mode != AUTO and bool(experts) != (mode == EXPERTS):
+    experts = Experts.find(adapter, opened)
+    if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
         raise UserError(
             "--mode experts goes with --adapter RUN, the folder of a run of `train --mode experts`. "
             "For another mode, give the file of one adapter."
         )
-    mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, opened.read_adapter(adapter))
-    shape = opened.quantised.shape
-    limit = choose_context(opened.loaded.name, shape, context, default=shape.max_context)
+    mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, read_adapter(adapter, opened))
+    shape = opened.source.shape
+    limit = choose_context(opened.name, shape, context, default=shape.max_context)
     known = [] if prompts is None else _prompts(opened, prompts, tokens, limit)
     longest = max((len(each.tokens) for each in known), default=_CONVERSATION_PROMPT)
     context = context or min(longest + tokens, limit)
-    workload = _with_adapter(generating_workload(context, 0, len(known) or 1), tuned)
-    hints: dict[str, Any] = {"temperature": temperature, "weights": opened.weights(tuned, observer)}
+    workload = Workload.for_generating(context, 0, len(known) or 1).with_adapter(tuned)
+    hints: dict[str, Any] = {"temperature": temperature, "weights": Weights(opened, tuned, observer)}
     hints["experts"] = experts
     if known:
         given = round(sum(len(each.tokens) for each in known) / len(known))
@@ -123,53 +133,3 @@ def generate(model: FilePath, prompt: str | Sequence[str] = "", **options: Any) 
     """Several prompts run side by side. `options` are those of `writer`."""
     with writer(model, prompt, **options) as loaded:
         return loaded.write(prompt)
-
-
-def _with_adapter(workload: Workload, adapter: Adapter | None) -> Workload:
-    return dataclasses.replace(workload, rank=adapter.rank, targets=adapter.targets) if adapter else workload
-
-
-def evaluate(
-    model: FilePath,
-    data: FilePath,
-    *,
-    where: Where,
-    adapter: FilePath | None = None,
-    context: int | None = None,
-    tokenizer: FilePath | None = None,
-    trust_tokenizer: bool = False,
-    observer: Observer | None = None,
-) -> dict[str, Any]:
-    """The integer model's loss, beside the float model's with the same adapter."""
-    observer = observer or Observer()
-    if is_classifier(model):
-        if context or tokenizer:
-            raise UserError("--context and --tokenizer are for language models. Leave them out.")
-        return evaluate_rows(model, data, adapter, where, observer)
-    opened = Model.open(model, tokenizer, trust_tokenizer, base_of(adapter))
-    tuned = opened.read_adapter(adapter)
-    context = choose_context(opened.loaded.name, opened.quantised.shape, context)
-    windows = opened.reader(context, observer).read(data)
-    workload = _with_adapter(Workload(context, in_flight=context, streams=1, rank=0, training=False), tuned)
-    with open_session(opened, tuned, workload, where, observer) as session:
-        score = loop.score(session.mode, windows, observer, "Scoring")
-
-    observer.phase("Scoring in float, on the PC", len(score.tops))
-    in_float = FloatReference(tuned.merged(opened.loaded.llama) if tuned else opened.loaded.llama)
-    float_total = 0.0
-    float_tops: list[int] = []
-    for window in windows:
-        losses, tops = (values[window.unscored :] for values in in_float.score(window.tokens))
-        float_total += float(losses.sum())
-        float_tops += tops.tolist()
-        observer.advance(len(tops), float_total / len(float_tops))
-    count = len(float_tops)
-    return {
-        "tokens": count,
-        "loss": score.loss,
-        "float_loss": float_total / count,
-        "perplexity_ratio": math.exp(score.loss - float_total / count),
-        "top1_agreement": sum(ours == theirs for ours, theirs in zip(score.tops, float_tops, strict=True))
-        / count,
-        "source": session.source,
-    }

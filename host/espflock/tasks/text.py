@@ -1,0 +1,218 @@
+"""A language model, and the windows of text that it learns from."""
+
+import functools
+import itertools
+import math
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from espflock.cluster.links import Radio
+from espflock.cluster.loading import Loading
+from espflock.cluster.upload import key_of
+from espflock.cluster.where import Where
+from espflock.data.corpus import Corpus, CorpusReader, Window
+from espflock.data.shuffling import shuffled
+from espflock.errors import UserError
+from espflock.models import router
+from espflock.models.cost import Workload
+from espflock.models.experts import MOST_EXPERTS
+from espflock.models.float_reference import FloatReference
+from espflock.models.language import LanguageModel, open_language_model
+from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
+from espflock.modes.deployed import text as on_boards
+from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
+from espflock.modes.interface import Mode
+from espflock.modes.pipeline_costs import PipelineCosts
+from espflock.modes.session import choose_context, open_session
+from espflock.progress import Observer
+from espflock.tasks import text_groups
+from espflock.tasks.task import ALL, MOST_CLIENTS, ROUND_BYTES, Dataset, Deploy, Task, base_of
+
+FULL_WINDOW = 64  # targets; an update from fewer steps less far
+
+_MAGIC = b"FLKW\x01"  # of a client's file, with the version
+_HEADER = struct.Struct("<5sI")  # and the number of windows
+_ENTRY = struct.Struct("<IHIHH")  # where a window's ids lie, their number and CRC-32, unscored, Q8 weight
+_MAX_VOCABULARY = 1 << 16  # in that file
+_MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
+
+
+class TextTask(Task[Corpus]):
+    model: LanguageModel
+    unit, units_at_once, can_be_split = "tokens", 1, True
+    _kept_by_adapter = ("rank", "targets")
+
+    def __init__(self, given: Mapping[str, Any], observer: Observer, trained_on: str | None = None) -> None:
+        files = (given["model"], given.get("tokenizer"), given.get("trust_tokenizer", False))
+        self._open = functools.partial(open_language_model, *files)
+        model = self._open(trained_on or base_of(given.get("adapter")))
+        self.context = choose_context(model.name, model.source.shape, given.get("context"))
+        super().__init__(model, given, {"context": self.context}, observer)
+        self.batch, self._decay = self.settings.batch, to_16_bits(self.settings.weight_decay, 1 << 8)
+        self.workload = Workload(self.context, 1, 1, self.start.rank, True, self.start.targets)
+
+    def read(self) -> Dataset[Corpus]:
+        settings, reader = self.settings, self._reader()
+        if settings.data is None:
+            raise UserError("A language model needs text to learn from. Give MODEL and DATA.")
+        if self.mode.in_rounds:
+            groups = self._read_groups([Path(path) for path in (settings.data, *settings.more_data)], reader)
+        elif settings.more_data:
+            raise UserError("Several texts are for --mode experts, federated or local. Or give their folder.")
+        else:
+            groups = {ALL: reader.read(settings.data)}
+        if settings.val is not None:
+            val = reader.read(settings.val)
+            if rest := self._without_val(groups, lambda each: each.without(val), "Examples"):
+                return Dataset(rest, {ALL: val})
+        if self.mode.in_rounds:
+            groups, held_out = text_groups.hold_out(groups, settings.seed, self.observer.note)
+        else:
+            groups, held_out = ({ALL: part} for part in groups[ALL].hold_out(settings.seed))
+        return Dataset(groups, held_out, val_repeats=settings.val is not None)
+
+    def _reader(self) -> CorpusReader:
+        source, note = self.model.source, self.observer.note
+        return CorpusReader(
+            source.tokenizer, self.context, source.shape.max_context, self.settings.group, note
+        )
+
+    def _read_groups(self, paths: Sequence[Path], reader: CorpusReader) -> dict[str, Corpus]:
+        for note in self.model.notes:
+            self.observer.note(note)
+        if self.model.source.shape.vocabulary > _MAX_VOCABULARY:
+            raise UserError(f"{self.name} has too many tokens to fit one board. Use --mode pipeline.")
+        if len(paths) > 1 and reader.group:
+            raise UserError("Each of several texts is a group. Leave out --group.")
+        groups = text_groups.read(paths, reader, MOST_CLIENTS)
+        if self.mode.routed and not 2 <= len(groups) <= MOST_EXPERTS:
+            raise UserError(
+                f"--mode experts takes 2 to {MOST_EXPERTS} texts, one for each expert, and there are "
+                f"{len(groups)}. Give several files, a folder of them, or --group."
+            )
+        if self.mode.routed and self.settings.val is not None:
+            raise UserError("Each expert is judged on a part of its own text. Leave out --val.")
+        return groups
+
+    def divide(self, dataset: Dataset[Corpus], boards: int) -> Division:
+        groups = self._dealt(dataset.groups, boards, lambda corpus, number, count: corpus[number::count])
+        clients = {}
+        for name, corpus in text_groups.balance(groups, self.mode.alone, self.observer.note).items():
+            if len(windows := self._sample(corpus)) < len(corpus):
+                self.observer.note(f"Client {name} gets a sample of its text: about {_MOST_TOKENS:,} tokens.")
+            clients[name] = _packed(windows)
+        parts = {name: _packed(each) for name, each in dataset.held_out.items()}
+        return self._division(clients, parts, _packed([*itertools.chain(*dataset.held_out.values())]))
+
+    def router(self, dataset: Dataset[Corpus]) -> router.Table:
+        return router.build([[each.tokens for each in self._sample(own)] for own in dataset.groups.values()])
+
+    def _sample(self, corpus: Corpus) -> Sequence[Window]:
+        count = math.ceil(len(corpus) * _MOST_TOKENS / corpus.positions)
+        if count >= len(corpus):
+            return corpus
+        return [corpus[at] for at in shuffled(len(corpus), "sample", self.settings.seed)[:count]]
+
+    def heap_bytes(self) -> int:
+        costs = PipelineCosts(self.model, self.workload, Radio([]))
+        return costs.heap_bytes(self.model.indices) + ROUND_BYTES
+
+    def loading(self) -> Loading:
+        return self._whole_model(trainee="text", batch=self.batch, decay=self._decay, clip=self.settings.clip)
+
+    def train(
+        self, masters: Masters, data: ClientData, turn: Turn, rate: int, falls: bool
+    ) -> tuple[Masters, Outcome]:
+        reference, loss, units = self.model.reference(self.adapter(masters)), 0, 0
+        for number, own_rate in turn.rates(rate, falls):
+            places = range(number * self.batch, (number + 1) * self.batch)
+            batch = [data.source[drawn(turn.seed, place, data.examples)] for place in places]
+            weighted = [(window, _weight(window)) for window in batch]
+            heaviest, targets = max(map(_weight, batch)), sum(window.targets for window in batch)
+            for window, weight in weighted:
+                share = max(weight * WEIGHT_ONE // heaviest, 1)
+                loss += sum(reference.learn(window.tokens, window.unscored, share))
+            quality = sum(window.targets * weight for window, weight in weighted) // targets
+            size = math.isqrt(65536 * min(targets, FULL_WINDOW) // FULL_WINDOW)
+            step = (own_rate * size >> 8) * quality >> 8
+            reference.update(Update(step, min(step * self._decay >> 6, 65535), 0, self.settings.clip))
+            units += targets
+        assert reference.adapter
+        return self.masters(reference.adapter), Outcome(turn.batches, loss, units, 0)
+
+    def score(self, masters: Masters, data: ClientData) -> Score:
+        reference, loss, right = self.model.reference(self.adapter(masters)), 0, 0
+        for window in data.source:
+            losses, tops = reference.score(window.tokens)
+            loss += sum(losses[window.unscored :])
+            right += int(np.equal(tops, window.tokens[1:])[window.unscored :].sum())
+        return Score(loss, right, data.units)
+
+    def score_in(self, mode: Mode, windows: Corpus, phase: str) -> tuple[float, list[int]]:
+        """The loss in nats a token, and the most likely id for each target."""
+        self.observer.phase(phase, windows.targets)
+        total = 0
+        tops: list[int] = []
+        for summed, window_tops in mode.score(windows):
+            total += summed
+            tops += window_tops
+            self.observer.advance(len(window_tops), total / LOSS_ONE / len(tops))
+        return total / LOSS_ONE / len(tops), tops
+
+    def evaluate(self, where: Where) -> dict[str, Any]:
+        observer, tuned, llama = self.observer, self.earlier, self.model.source.llama
+        windows = self._reader().read(self._given["data"])
+        workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
+        with open_session(self.model, tuned, workload.with_adapter(tuned), where, observer) as session:
+            loss, tops = self.score_in(session.mode, windows, "Scoring")
+
+        observer.phase("Scoring in float, on the PC", len(tops))
+        in_float = FloatReference(tuned.merged(llama) if tuned else llama)
+        float_total = 0.0
+        float_tops: list[int] = []
+        for window in windows:
+            losses, own = (values[window.unscored :] for values in in_float.score(window.tokens))
+            float_total += float(losses.sum())
+            float_tops += own.tolist()
+            observer.advance(len(own), float_total / len(float_tops))
+        return {
+            "tokens": len(tops),
+            "loss": loss,
+            "float_loss": float_total / len(tops),
+            "perplexity_ratio": math.exp(loss - float_total / len(tops)),
+            "top1_agreement": float(np.equal(tops, float_tops).mean()),
+            "source": session.source,
+        }
+
+    def deployment(self, bare: bool) -> Deploy:
+        context = self._given.get("context")  # by default, the longest that fits
+        return lambda update: on_boards.deploy(update, self.model, self.earlier, context, bare, self._open)
+
+
+def _weight(window: Window) -> int:
+    return to_16_bits(window.weight, WEIGHT_ONE)
+
+
+def _packed(windows: Sequence[Window]) -> ClientData:
+    entries, ids = [], []
+    place = _HEADER.size + _ENTRY.size * len(windows)
+    for window in windows:
+        ids.append(np.array(window.tokens, "<u2").tobytes())
+        checksum = zlib.crc32(ids[-1])
+        entries.append(_ENTRY.pack(place, len(window.tokens), checksum, window.unscored, _weight(window)))
+        place += len(ids[-1])
+    file = b"".join([_HEADER.pack(_MAGIC, len(windows)), *entries, *ids])
+    return ClientData(len(windows), sum(window.targets for window in windows), file, key_of(file), windows)
+
+
+def drawn(seed: int, place: int, count: int) -> int:
+    """The window at that place in a client's passes. Each pass has an offset and a stride of its own."""
+    epoch, place = divmod(place, count)
+    offset, least = divmod(zlib.crc32(struct.pack("<II", seed, epoch)), 65536)
+    stride = next(stride for stride in itertools.count(least + 1) if math.gcd(stride, count) == 1)
+    return (offset + place * stride) % count

@@ -1,0 +1,174 @@
+"""A run's life cycle in any mode: it begins, and may be resumed or replayed."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.cluster.where import Where
+from espflock.devices import names
+from espflock.errors import UserError
+from espflock.files import FilePath
+from espflock.runs import shapes
+from espflock.runs.history import last_part
+from espflock.runs.record import START_FILE, Run
+from espflock.tasks import open_task
+from espflock.tasks.settings import Settings, flag
+from espflock.tasks.task import Task
+from espflock.tasks.text import TextTask
+from espflock.training.federated import FederatedTrainer
+from espflock.training.local import LocalTrainer
+from espflock.training.steps import StepTrainer
+from espflock.training.trainer import Hooks, Trainer
+
+_FILES = ("model", "data", "val", "adapter", "tokenizer")
+_FINGERPRINTS = {
+    "model_sha256": "model",
+    "windows_sha256": "text or the tokenizer",
+    "start_sha256": "earlier adapter",
+    "aggregate_sha256": "file of --aggregate",
+    "data_sha256": "data",
+}
+_ADDED_LATER = ("learned_rows", "replay")  # which older runs lack
+
+
+def begin(options: Mapping[str, Any], where: Where, runs: Path, hooks: Hooks) -> dict[str, Any]:
+    """`options` are those of the command. One that is None has its default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.get("boards") and not where.reference:
+        raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
+    if len(lengths := [flag(name) for name in ("rounds", "epochs", "tokens") if name in given]) > 1:
+        raise UserError(f"Both {lengths[0]} and {lengths[1]} say how long to train. Give one of them.")
+    settings = given | _located(**{name: given.get(name) for name in _FILES})
+    settings["more_data"] = [*map(_absolute, given.get("more_data", ()))]
+    settings["client_count"] = settings.pop("clients", None)
+    for role in given.keys() & {"checkpoint_board", "evaluation_board"}:  # a name may change
+        settings[role] = names.mac_of(given[role]) or given[role]
+    task = open_task(settings, hooks.observer)
+    for name in defaults.MODE_OPTIONS:
+        if given.get(name, "") != "" and name not in task.mode.options:
+            owner = next(each for each, mode in defaults.MODES.items() if name in mode.options)
+            raise UserError(f"{flag(name)} is for --mode {owner}. Leave it out.")
+    trainer = _trainer(task, hooks)
+    with trainer.connected(where, None):
+        return trainer.carry_on(Run.create(runs, task.name, _record(trainer, where)))
+
+
+def resume(run: Run, step: int | None, where: Where | None, hooks: Hooks, **moved: Any) -> dict[str, Any]:
+    """From the last checkpoint; or from that after `step`, as a new run. For `moved`, see `_stored`."""
+    with run.locked():
+        if not (run.in_rounds or "windows_sha256" in run.record["settings"]):
+            raise UserError(f"{run.folder} is not a run of `train`, so it cannot be resumed.")
+        if run.record.get("status") == "finished" and step is None:
+            return run.result()
+        stored = _stored(run, **moved)
+        if (replayed := stored.get("replay")) and not Path(replayed).exists():  # both may have moved
+            stored |= _located(replay=run.folder.absolute().parent / last_part(replayed))
+        trainer, where = _reopened(run, stored, hooks), _same_boards(stored, where)
+        restored, adapter = trainer.restore(run, step)
+        with trainer.connected(where, adapter):
+            _check_inputs(trainer, stored)
+            resumed = run if step is None else run.fork(trainer.task.name)
+            resumed.resume(restored, _record(trainer, where))
+            return trainer.carry_on(resumed)
+
+
+def replay(run: Run, where: Where | None, hooks: Hooks, **moved: Any) -> dict[str, Any]:
+    """Repeats its rounds with the batch counts that it recorded, as a new run beside it."""
+    folder = run.folder
+    if not run.in_rounds:
+        raise UserError(f"{folder} has no rounds. Its command and seed are enough to repeat it exactly.")
+    stored = _stored(run, replay=folder, **moved)
+    trainer, where = _reopened(run, stored, hooks), _same_boards(stored, where)
+    with trainer.connected(where, trainer.task.start):
+        _check_inputs(trainer, stored)
+        runs = folder.absolute().parent if folder.name in ("", "..") else folder.parent
+        return trainer.carry_on(Run.create(runs, trainer.task.name, _record(trainer, where)))
+
+
+def _trainer(task: Task[Any], hooks: Hooks) -> Trainer:
+    if task.mode.in_rounds:
+        return (LocalTrainer if task.mode.alone else FederatedTrainer)(task, hooks)
+    assert isinstance(task, TextTask)
+    return StepTrainer(task, hooks)
+
+
+def _record(trainer: Trainer, where: Where) -> dict[str, Any]:
+    settings = {name: getattr(trainer.task.settings, name) for name in Settings.recorded(trainer.task.mode)}
+    return settings | trainer.fingerprints() | {"where": asdict(where)}
+
+
+def _fields_of(run: Run) -> list[str]:
+    return Settings.recorded(
+        defaults.MODES[run.record["settings"]["mode"] if run.in_rounds else Settings.mode]
+    )
+
+
+def _reopened(run: Run, stored: Mapping[str, Any], hooks: Hooks) -> Trainer:
+    settings = {name: stored.get(name) for name in _fields_of(run)}
+    if stored["data"] is None:  # the boards are the clients
+        settings["client_count"] = None
+    if stored.get("learned_rows"):  # their adapters gave the start
+        settings["adapter"] = str(run.folder / START_FILE)
+    task = open_task(settings, hooks.observer, stored.get("model_sha256"))
+    task.change(adapter=stored["adapter"])
+    _check_inputs(trainer := _trainer(task, hooks), stored)
+    return trainer
+
+
+def _check_inputs(trainer: Trainer, stored: Mapping[str, Any]) -> None:
+    found = trainer.fingerprints()
+    for key, what in _FINGERPRINTS.items():
+        if key in found and found[key] != stored.get(key):
+            older = (
+                "\nIf nothing has changed, that run trained on the data of its --val, which espflock no "
+                "longer does. Give a new run its latest checkpoint as --adapter."
+            ) * (trainer.dataset.val_repeats and key in ("windows_sha256", "data_sha256"))
+            raise UserError(
+                f"The {what} has changed since that run began. Put it back, or train anew.{older}"
+            )
+
+
+def _stored(run: Run, **moved: Any) -> dict[str, Any]:
+    """The run's settings. `moved` gives the new place of a file, or of `more_data`."""
+    stored = run.record["settings"]
+    wrong = shapes.misfits(run.record, shapes.Progress)
+    wrong += shapes.misfits(run.record, shapes.ProgressInRounds) if run.in_rounds else []
+    wrong += shapes.misfits(stored, Settings)
+    # A default in the place of a lost setting would give another adapter.
+    wrong += [name for name in _fields_of(run) if name not in (*stored, *_ADDED_LATER)]
+    where = stored.get("where")
+    if not (shapes.conforms(where, Where) and where.keys() <= vars(Where()).keys()):
+        wrong.append("where")
+    if wrong:
+        raise run.damage(f"at `{wrong[0]}`")
+    if rule := moved.get("aggregate"):
+        if not (own := stored.get("aggregate")):
+            raise UserError("That run has no rule of its own. Leave --aggregate out.")
+        if str(rule).rpartition(":")[2] != (name := own.rpartition(":")[2]):
+            raise UserError(f"That run's rule is `{name}`, and it keeps it. Give --aggregate FILE:{name}.")
+    texts = [*map(_absolute, moved.pop("more_data", ()))]
+    if texts and len(texts) != (count := len(stored.get("more_data", ()))):
+        raise UserError(f"That run has {count + 1} file(s) of data. Give as many, in the same order.")
+    return dict(stored) | _located(**moved) | ({"more_data": texts} if texts else {})
+
+
+def _same_boards(stored: Mapping[str, Any], where: Where | None) -> Where:
+    """Those of the earlier run, unless `where` names others. Its faults are not carried over."""
+    where = where or Where()
+    if where.sim is not None or where.ports or where.reference:
+        return where
+    kept = {name: getattr(where, name) for name in ("faults", "retries", "wait", "samples")}
+    kept |= {"only": where.only} if where.only else {}
+    return Where(**stored["where"] | kept | ({} if where.split is None else {"split": where.split}))
+
+
+def _located(**files: FilePath | None) -> dict[str, Any]:
+    return {name: _absolute(path) for name, path in files.items() if path is not None}
+
+
+def _absolute(path: FilePath) -> str:
+    """So that a run resumes from any folder. A model may be a name."""
+    return os.path.abspath(path) if os.path.exists(path) else str(path)

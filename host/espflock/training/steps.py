@@ -1,0 +1,149 @@
+"""Training in a pipeline, one update after another."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from espflock.cluster.where import Where
+from espflock.data.corpus import balanced
+from espflock.errors import check_range
+from espflock.models.adapter import Adapter
+from espflock.models.cost import Workload
+from espflock.modes.interface import Checkpoints, Prompt
+from espflock.modes.session import Session, choose_sampling, open_session
+from espflock.progress import Observer
+from espflock.runs.record import Run
+from espflock.tasks.task import ALL
+from espflock.tasks.text import TextTask
+from espflock.tasks.writing import encode_prompt
+from espflock.training.consolidation import consolidate
+from espflock.training.schedule import Course, StepResult
+from espflock.training.trainer import Hooks, Trainer, best_of, is_exhausted
+
+_SAMPLE_TOKENS = 60
+_SAMPLE_TEMPERATURE = 0.5  # small models loop at 0
+_SHORTEST_INTERVAL = 1024  # tokens between validations
+_USUAL_INTERVAL = 4096
+_TRAINED_TO_SCORED = 4  # tokens; scoring then takes about a tenth of the time
+_MOST_CHECKS = 50
+
+
+class StepTrainer(Trainer):
+    task: TextTask
+    _boards: Session
+
+    def __init__(self, task: TextTask, hooks: Hooks) -> None:
+        check_range("--checkpoint-seconds", hooks.checkpoint_seconds or 0, 0, 10**6)
+        super().__init__(task, hooks)
+        settings, self._held_out = task.settings, self.dataset.held_out[ALL]
+        (self._windows,) = balanced([self.dataset.groups[ALL]], hooks.observer.note)
+        if settings.ewc:
+            task.start_from(task.start.with_prior(task.start))
+        prompt = encode_prompt(task.model, settings.prompt, task.context)
+        self._sample = Prompt(prompt, min(_SAMPLE_TOKENS, task.context - len(prompt)))
+        self._course = Course(self._windows, settings.budget(self._windows.targets), settings)
+        self._timed_tokens, self._timed_s = 0, 0.0
+
+    def fingerprints(self) -> dict[str, Any]:
+        as_read = self.dataset.groups[ALL]  # and not as balanced, since older runs recorded that
+        return super().fingerprints() | {"windows_sha256": [as_read.sha256, self._held_out.sha256]}
+
+    @contextlib.contextmanager
+    def connected(self, where: Where, adapter: Adapter | None) -> Iterator[None]:
+        task, adapter = self.task, adapter or self.task.start
+        workload = Workload.for_training(task.context, adapter.rank).with_adapter(adapter)
+        window = round(self._windows.positions / len(self._windows))
+        with open_session(
+            task.model, adapter, workload, where, self._observer, window=window
+        ) as self._boards:
+            yield
+
+    def _restored(self, run: Run, step: int) -> Adapter:
+        run.check_lines(step, every=self.task.settings.schedule == "adaptive")
+        adapter = self._adapter_at(run, step)
+        if not (validations := [each for each in run.record.get("validations", ()) if each["step"] <= step]):
+            raise run.damage("at `validations`")
+        self._adapter_at(run, best_of(validations)["step"])
+        if prior := self.task.start.prior:
+            return adapter.with_prior(prior.adapter, Adapter.load(run.importance_path, self.task.model))
+        return adapter
+
+    def _train(self) -> None:
+        task, run, mode, course = self.task, self._run, self._boards.mode, self._course
+        run.update(**mode.report())
+        course.skip(StepResult(**{key: step[key] for key in vars(course.last)}) for step in run.steps())
+        if not self._validations:
+            self._validate("Held-out loss before")
+        if "text_before" not in run.record:
+            self._write_sample("before")
+        if task.start.prior and not course.last.step:
+            tokenizer = task.model.source.tokenizer
+            prior = consolidate(mode, tokenizer, task.context, task.settings.seed, self._observer).prior
+            assert prior
+            prior.importance.save(run.importance_path)
+        self._train_to_the_end()
+        best, trained = best_of(self._validations), course.last.tokens
+        losses = {"loss_after": best["loss"], "loss_last": self._validations[-1]["loss"]}
+        adapter = self._keep(best, **losses, tokens_trained=trained, stopped_early=trained < course.tokens)
+        if best["step"] != course.last.step:
+            mode.restore(adapter)
+        self._write_sample("after")
+        run.update(**mode.report())
+
+    def _train_to_the_end(self) -> None:
+        course, observer, settings = self._course, self._observer, self.task.settings
+        # Once an epoch for a short text, which is soon memorised.
+        floor = max(
+            _SHORTEST_INTERVAL, _TRAINED_TO_SCORED * self._held_out.positions, course.tokens // _MOST_CHECKS
+        )
+        every = settings.val_every or max(min(self._windows.targets, _USUAL_INTERVAL), floor)
+        observer.phase("Training", course.tokens - course.last.tokens)
+        while (done := self._validations[-1]["tokens"]) != course.tokens:
+            if is_exhausted(self._validations, settings.patience):
+                return
+            if course.last.tokens < (due := min((done // every + 1) * every, course.tokens)):
+                self._train_until(due)
+            if course.last.tokens == course.tokens:
+                observer.phase("Fetching the adapter")
+            self._run.add_checkpoint(course.last.step, self._boards.mode.adapter().save)
+            with observer.interlude():
+                self._validate("Validating")
+            observer.validated(dict(self._validations[-1]))
+
+    def _train_until(self, due: int) -> None:
+        course, run, hooks, seconds = self._course, self._run, self._hooks, self._boards.seconds
+        first, started, before_s = course.last, seconds(), self._timed_s
+
+        def save(count: int, adapter: Adapter) -> None:
+            self._record_rate()
+            run.add_checkpoint(first.step + count, adapter.save)
+
+        checkpoints = Checkpoints(save, course.tokens - first.tokens, hooks.checkpoint_seconds)
+        done = first.tokens
+        for result in course.train(self._boards.mode, due, checkpoints, hooks.observer):
+            self._timed_tokens, done = self._timed_tokens + result.tokens - done, result.tokens
+            self._timed_s = before_s + seconds() - started
+            run.add_step(step := dataclasses.asdict(result))
+            if hooks.on_step:
+                hooks.on_step(step)
+            if hooks.on_epoch and result.ends_epoch:
+                hooks.on_epoch(step)
+        self._record_rate()
+
+    def _record_rate(self) -> None:
+        self._tally()
+        if self._timed_s:
+            self._run.update(tokens_per_s=self._timed_tokens / self._timed_s)
+
+    def _validate(self, phase: str) -> None:
+        last, (loss, _) = self._course.last, self.task.score_in(self._boards.mode, self._held_out, phase)
+        latest = {"step": last.step, "epoch": last.epoch, "tokens": last.tokens, "loss": loss}
+        validations = [*self._validations, latest]
+        self._run.update(validations=validations, loss_before=validations[0]["loss"])
+
+    def _write_sample(self, when: str) -> None:
+        self._observer.phase(f"Writing a sample {when}")
+        sampling = choose_sampling(self.task.model, _SAMPLE_TEMPERATURE, self.task.settings.seed)
+        (sample,) = self._boards.write([self._sample], sampling, Observer())
+        self._run.update(**{f"text_{when}": sample["text"]})
