@@ -21,7 +21,7 @@ from espflock.devices.flashing.ownership import DEPLOYED
 from espflock.errors import RunError, UserError
 from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.modes.opened import Model
+from espflock.models.language import open_language_model
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with
 from tests.sensors import at_the_prompt, predictions, random_classifier, random_rows
@@ -244,7 +244,7 @@ def test_classifiers(seed):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_writers(seed):
-    rng, model = random.Random(seed), Model.open("fables-mini", None).quantised
+    rng, model = random.Random(seed), open_language_model("fables-mini")
     _FIRST_MODEL.save("classifier")
     steps = ["give", "give", "update", "bare", "pull", "classifier"]
     rng.shuffle(steps)

@@ -18,7 +18,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier import conversion, deployed
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
-from espflock.modes.opened import Model
+from espflock.models.language import open_language_model
 from espflock.sim.quirks import Quirks
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with, main_py, name_of
@@ -229,7 +229,7 @@ def text_on(port):
 
 @pytest.mark.long
 def test_a_writer_keeps_its_adapter_and_outlives_an_interrupted_update(capsys):
-    model = Model.open("fables-mini", None).quantised
+    model = open_language_model("fables-mini")
     first, second = random_adapter(model, 2, 0, targets=("o", "up")), random_adapter(model, 1, 1)
     first.save("first")
     second.save("second")

@@ -12,9 +12,9 @@ from espflock import api
 from espflock.api import Where
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
-from espflock.models.reference import Reference
+from espflock.models.adapter import Adapter
+from espflock.models.language import open_language_model
 from espflock.models.tokenizer.board_file import board_file
-from espflock.modes.opened import Model
 from espflock.sim.quirks import Quirks
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py
@@ -25,7 +25,7 @@ PROMPT = "Once upon a time"
 
 
 def test_a_board_tokenizes_as_the_pc_does(micropython32, tmp_path):
-    tokenizer = Model.open("fables", None).loaded.tokenizer
+    tokenizer = open_language_model("fables").source.tokenizer
     (tmp_path / "tables").write_bytes(board_file(tokenizer, tokenizer.size + 2))
     texts = ["", " ", "a", '  the  the\n<s> thé 🦊 "said"', *SHIP_LOG.read_text().splitlines()[:5]]
     ids = random.Random(0).choices(range(3, tokenizer.size + 2), k=300) + tokenizer.encode("é🦊 a")[1:]
@@ -62,8 +62,8 @@ def tell(boards, model, adapter, tmp_path, mishap=None):
 def rolled(model, adapter, context):
     """The example's 1,000 tokens, from the reference."""
 
-    opened = Model.open(model, None)
-    tokenizer, reference = opened.loaded.tokenizer, Reference(opened.quantised, opened.read_adapter(adapter))
+    opened = open_language_model(model)
+    tokenizer, reference = opened.source.tokenizer, opened.reference(Adapter.load(adapter, opened))
     known = tokenizer.encode(PROMPT)
     shown, left, number = list(known), 1000, 0
     while left:

@@ -66,6 +66,11 @@ class Supervisor(abc.ABC):
         new = self.cluster.heard_through.keys() - self.considered - self.recovery.left_out
         return new if self.where.retries else set()
 
+    def fit(self, found: list[Board]) -> list[Board]:
+        """Those that could serve beside the present ones."""
+        like = self.boards[0]
+        return [b for b in found if not discovery.unfit(b, bool(like.deployed)) and b.network == like.network]
+
     def worked(self, is_new: bool = True) -> None:
         self.recovery.moving(self.cluster.now)
         if is_new:
@@ -137,14 +142,12 @@ class Supervisor(abc.ABC):
             cluster.pause(_LOOK_AGAIN_MS)
 
     def _find(self) -> list[Board]:
-        cluster, like = self.cluster, self.boards[0]
+        cluster = self.cluster
         cluster.observer.phase("Finding the boards again")
         self._found = []  # a search forgets every connection
-        found = [
-            board
-            for board in discovery.discover_again(cluster, [like], self.expected, self.recovery.left_out)
-            if not discovery.unfit(board, bool(like.deployed)) and board.network == like.network
-        ]
+        found = self.fit(
+            discovery.discover_again(cluster, self.boards, self.expected, self.recovery.left_out)
+        )
         self.considered = {board.mac for board in found} | cluster.unavailable
         self._found = self.admit(found)
         return self._found

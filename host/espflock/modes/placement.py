@@ -14,8 +14,10 @@ from espflock.cluster.supervisor import Supervisor
 from espflock.cluster.where import Where
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
+from espflock.modes import choice, hand_split
 from espflock.modes.interface import Mode
-from espflock.modes.pipeline_plan import Plan
+from espflock.modes.job import Job
+from espflock.modes.pipeline_plan import Plan, plan_by_hand
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
 _CAPACITY_NOISE = 1000
@@ -26,9 +28,9 @@ _WORTH_JOINING = 1.05  # in rate
 
 
 class PlanSupervisor(Supervisor):
-    """`plan` raises UserError when the model does not fit. `load` puts a plan on its boards.
+    """`choose` raises UserError when the model does not fit.
 
-    `by_hand` also takes the boards' MACs. Its first refusal is final; later, `plan` stands in for it.
+    The first refusal of a split by hand is final. Later, `choose` stands in for it.
     """
 
     mode: Mode  # once it is settled
@@ -39,13 +41,14 @@ class PlanSupervisor(Supervisor):
         boards: list[Board],
         link: Link,
         where: Where,
-        plan: Callable[[Sequence[Offer], Link], Plan],
-        load: Callable[[Sequence[Board], Plan, Adapter | None], Mode],
-        by_hand: Callable[[Sequence[str], Sequence[Offer], Link], Plan] | None = None,
+        job: Job,
+        choose: Callable[[Sequence[Offer], Link], Plan],
     ) -> None:
         super().__init__(cluster, boards, where)
         self.adapter: Adapter | None = None  # to load
-        self._make_plan, self._load, self._by_hand = plan, load, by_hand
+        self._job, self._choose = job, choose
+        split, macs = where.hand_split, [board.key for board in boards]
+        self._by_hand = hand_split.place(split, job.model, macs) if split else None
         self._capacities: dict[bytes, int] = {}  # where a board has less than it said
         self._shrunk: set[bytes] = set()  # and is yet to be asked how much
         self._said_free: dict[bytes, int] = {}  # after a memory error
@@ -69,7 +72,8 @@ class PlanSupervisor(Supervisor):
             # On wires a spare passes frames on, at a rate that is the whole cluster's.
             if board not in working and board.has_radio and not board.on_usb:
                 self.cluster.give_back(board)
-        self.mode = self._load(self.boards, self.plan, self.adapter)
+        load, model = choice.module_of(self.plan.mode).load, self._job.model
+        self.mode = load(self.cluster, self.boards, self.plan, model, self.adapter, self.where.fast_radio)
         for board, shard in zip(working, self.plan.shards, strict=True):
             self._held.setdefault(board.mac, set()).update(shard.stages)
         # A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has.
@@ -88,12 +92,7 @@ class PlanSupervisor(Supervisor):
         if not new or self.plan.by_hand:
             return False
         self.considered.update(new)
-        network = self.boards[0].network
-        boards = self.boards + [
-            board
-            for board in discovery.describe(cluster, new)
-            if not discovery.unfit(board) and board.network == network
-        ]
+        boards = self.boards + self.fit(discovery.describe(cluster, new))
         if len(boards) == len(self.boards):
             return False
         self.expected = len(boards)
@@ -149,8 +148,10 @@ class PlanSupervisor(Supervisor):
         lossy = measurements.with_losses(link, boards, measurements.of_boards(boards))
         if self._by_hand:
             with contextlib.nullcontext() if is_first else contextlib.suppress(UserError):
-                return dataclasses.replace(self._by_hand(macs, offers, lossy), macs=macs)
-        plan = dataclasses.replace(self._make_plan(offers, lossy), macs=macs)
+                return dataclasses.replace(
+                    plan_by_hand(self._job, self._by_hand, macs, offers, lossy), macs=macs
+                )
+        plan = dataclasses.replace(self._choose(offers, lossy), macs=macs)
         held = [self._held.get(board.mac, set()) for board in boards]
         return plan if link.ordered else _with_least_upload(plan, offers, held)
 

@@ -1,7 +1,6 @@
 """A model made ready to run where the user asked."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,22 +9,21 @@ from typing import Any
 from espflock import defaults
 from espflock.cluster import discovery, measurements, restarts
 from espflock.cluster.arrangement import arrange
-from espflock.cluster.board import Board
 from espflock.cluster.connection import connect, source_of
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.cluster.where import Where
 from espflock.errors import UserError, check_range
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
+from espflock.models.language import LanguageModel
 from espflock.models.llama import Shape
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
 from espflock.modes import choice, hand_split
 from espflock.modes.experts import ExpertsOnThePC
-from espflock.modes.interface import Mode, Prompt, Restorable, Sampling
+from espflock.modes.interface import Prompt, Restorable, Sampling
 from espflock.modes.job import Job
-from espflock.modes.opened import Model
-from espflock.modes.pipeline_plan import Plan, plan_by_hand
+from espflock.modes.pipeline_plan import Plan
 from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
@@ -36,7 +34,7 @@ _MAX_TEMPERATURE = 4
 
 @dataclass(frozen=True)
 class Session:
-    model: Model
+    model: LanguageModel
     mode: Restorable
     source: str
     seconds: Callable[[], float] = time.perf_counter  # the clock for rates
@@ -47,7 +45,7 @@ class Session:
         self, prompts: Sequence[Prompt], sampling: Sampling, observer: Observer
     ) -> list[dict[str, Any]]:
         """One text is shown as it grows."""
-        tokenizer = self.model.loaded.tokenizer
+        tokenizer = self.model.source.tokenizer
         written: list[list[int]] = [[] for _ in prompts]
         decoder = tokenizer.decoder() if len(prompts) == 1 else None
         if decoder:
@@ -69,7 +67,7 @@ class Session:
 
 
 def choose_sampling(
-    model: Model, temperature: float, seed: int, top_k: int = 0, top_p: float = 1
+    model: LanguageModel, temperature: float, seed: int, top_k: int = 0, top_p: float = 1
 ) -> Sampling:
     check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
     check_range("--seed", seed, 0, defaults.MAX_SEED)
@@ -78,7 +76,7 @@ def choose_sampling(
     if top_k == 1 or top_p == 0:  # probabilities are rounded, so only the logits tell which token is first
         temperature = 0
     limits = Limits(top_k, min(to_16_bits(top_p, 1 << 15), 32767) if top_p < 1 else 0)
-    return Sampling(temperature_to_fixed(temperature), seed, tuple(model.loaded.tokenizer.end_tokens), limits)
+    return Sampling(temperature_to_fixed(temperature), seed, tuple(model.source.tokenizer.end_tokens), limits)
 
 
 def choose_context(name: str, shape: Shape, context: int | None, default: int = defaults.CONTEXT) -> int:
@@ -94,7 +92,7 @@ def choose_context(name: str, shape: Shape, context: int | None, default: int = 
 
 @contextlib.contextmanager
 def open_session(
-    model: Model,
+    model: LanguageModel,
     adapter: Adapter | None,
     workload: Workload,
     where: Where,
@@ -109,19 +107,19 @@ def open_session(
         observer.note(note)
     if where.reference:
         experts = hints.get("experts")
-        on_the_pc = ExpertsOnThePC(model.quantised, experts) if experts else OnThePC(model.quantised, adapter)
+        on_the_pc = ExpertsOnThePC(model, experts) if experts else OnThePC(model, adapter)
         yield Session(model, on_the_pc, "reference")
         return
     if where.hand_split:  # before any board is opened
         choice.check_takes_split(mode)
-        hand_split.parse(where.hand_split, model.quantised.shape)
+        hand_split.parse(where.hand_split, model)
     with connect(where, observer, stored) as (cluster, found):
         with restarts.explained(cluster, found):
             boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
         if measured := measurements.of_boards(boards):
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")
 
-        job = Job(model.loaded.name, model.quantised.shape, workload, **hints)
+        job = Job(model, workload, **hints)
         falls_back = mode in defaults.GENERATING_MODES and not defaults.MODES[mode].splits
 
         def plan(offers: Sequence[Offer], link: Link) -> Plan:
@@ -132,26 +130,8 @@ def open_session(
                     raise
                 return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 
-        by_hand = None
-        if where.hand_split:
-            placed = hand_split.place(
-                where.hand_split, model.quantised.shape, [board.key for board in boards]
-            )
-            by_hand = functools.partial(plan_by_hand, job, placed)
-
-        def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
-            settings = (model.quantised, adapter, where.fast_radio)
-            loaded: Mode = choice.module_of(plan.mode).load(cluster, boards, plan, *settings)
-            return loaded
-
-        supervisor = PlanSupervisor(cluster, boards, link, where, plan, load, by_hand)
+        supervisor = PlanSupervisor(cluster, boards, link, where, job, plan)
         source = source_of(boards, where.paced)
         observer.planned(supervisor.plan.summary(), source)
-        yield Session(
-            model,
-            Recovering(supervisor, adapter),
-            source,
-            cluster.seconds,
-            supervisor.tally,
-            cluster.statistics.samples,
-        )
+        running = Recovering(supervisor, adapter)
+        yield Session(model, running, source, cluster.seconds, supervisor.tally, cluster.statistics.samples)

@@ -19,11 +19,11 @@ from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
-from espflock.models.quantise import quantise
+from espflock.models.quantise import outline, quantise
 from espflock.modes import pipeline
-from espflock.modes.interface import Checkpoints, Mode
+from espflock.modes.interface import Checkpoints
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.placement import PlanSupervisor
@@ -60,7 +60,7 @@ class Outcome:
 def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1) -> Plan:
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
     capacity = int(share * min(offer.capacity for offer in offers))
-    capacity += _FROM_THE_MARGIN * (job.shape.dim == _SIZES[-1][0])
+    capacity += _FROM_THE_MARGIN * (job.workload.context == _SIZES[-1][1])
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
 
 
@@ -72,7 +72,7 @@ def job_for(offers: Sequence[Offer], link: Link) -> Job:
     for dim, context, rank, targets in _SIZES:
         shape = Shape(dim, 2 * dim, layers, 2, 1, dim // 2, 2 * dim, context, tied=True)
         workload = Workload(context, context, streams=1, rank=rank, training=True, targets=targets)
-        job = Job("The test's model", shape, workload, every_board=True)
+        job = Job(outline("The test's model", shape), workload, every_board=True)
         with contextlib.suppress(UserError):
             plan_evenly(job, offers, link, _SHARE)
             break
@@ -99,15 +99,15 @@ class Trial:
     def __init__(self, cluster: Cluster, boards: list[Board], link: Link) -> None:
         self._cluster, self._boards, self._link = cluster, boards, link
         self._job = job_for(measurements.offers(boards, {}), link)
-        random, workload = np.random.default_rng(0), self._job.workload
-        self._model = quantise(_random_model(self._job.shape, random))
+        random, workload, shape = np.random.default_rng(0), self._job.workload, self._job.model.source
+        assert isinstance(shape, Shape)  # of an outline
+        self._model = quantise(_random_model(shape, random))
         self._fresh = Adapter.fresh(self._model, workload.rank, 0, workload.targets)
         size = (_TOKENS // workload.context, workload.context + 1)
-        ids = random.integers(self._job.shape.vocabulary, size=size)
-        windows, settings = [Window(row) for row in ids.tolist()], Settings()
-        self._steps = [
-            each.step for each in schedule.steps(windows, _TOKENS, settings, Rates(settings.schedule))
-        ]
+        ids, settings = random.integers(shape.vocabulary, size=size), Settings()
+        windows = [Window(row) for row in ids.tolist()]
+        steps = schedule.steps(windows, _TOKENS, settings, Rates(settings.schedule))
+        self._steps = [each.step for each in steps]
 
     def reference_sha256(self) -> str:
         reference = OnThePC(self._model, self._fresh)
@@ -117,11 +117,8 @@ class Trial:
     def run(self, where: Where, reboot: bool = False) -> Outcome:
         """With `reboot`, the PC copies the adapter half-way, and the last board restarts one step later."""
         cluster, window = self._cluster, self._job.workload.context
-
-        def load(boards: Sequence[Board], plan: Plan, adapter: Adapter | None) -> Mode:
-            return pipeline.load(cluster, boards, plan, self._model, adapter, where.fast_radio)
-
-        supervisor = PlanSupervisor(cluster, self._boards, self._link, where, self._plan, load)
+        job, where = dataclasses.replace(self._job, model=self._model), dataclasses.replace(where, split=None)
+        supervisor = PlanSupervisor(cluster, self._boards, self._link, where, job, self._plan)
         mode = Recovering(supervisor, self._fresh)
         boots = {board.mac: board.about["boots"] for board in self._boards}
         cluster.observer.phase("Training through a reboot" if reboot else "Training", _TOKENS)

@@ -12,7 +12,7 @@ from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, C
 from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import conversion, deployed
-from espflock.models.classifier.quantised import QuantisedClassifier
+from espflock.models.classifier.quantised import ClassifierModel
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 from espflock.modes.deployed.update import Update
 
@@ -21,7 +21,7 @@ from espflock.modes.deployed.update import Update
 class Request:
     """Without an `adapter`, a board keeps its own."""
 
-    model: QuantisedClassifier
+    model: ClassifierModel
     adapter: Adapter | None = None
     path: Path | None = None  # of the adapter; None if it is the bare model's
 

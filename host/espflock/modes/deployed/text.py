@@ -11,13 +11,14 @@ from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.wiring import wiring
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
+from espflock.models.language import LanguageModel
 from espflock.models.tokenizer.board_file import board_file
 from espflock.modes import standalone
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard
 from espflock.modes.deployed.update import Update
-from espflock.modes.opened import Model
+from espflock.modes.job import Job
 from espflock.modes.pipeline import loading_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of
 from espflock.modes.session import choose_context
@@ -29,11 +30,11 @@ _CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
 
 def deploy(
     update: Update,
-    model: Model,
+    model: LanguageModel,
     adapter: Adapter | None,
     context: int | None,
     bare: bool,
-    reopen: Callable[[str], Model],
+    reopen: Callable[[str], LanguageModel],
 ) -> dict[str, Any]:
     """`reopen` gives the model as it was under that hash, from before it was rescaled."""
     boards, outlines = update.boards, {}
@@ -61,20 +62,20 @@ def deploy(
         board.summary["holds"] = shard["holds"]
     _give(update, files, members[0], adapter)
     spare = [board.port for board in boards.all if board not in used]
-    about = {"model": model.quantised.sha256, "lead": members[0].port, "spare": spare}
+    about = {"model": model.sha256, "lead": members[0].port, "spare": spare}
     return about | {"plan": summary, "boards": [board.summary for board in used]}
 
 
 def _with_boards_adapter(
-    update: Update, model: Model, reopen: Callable[[str], Model]
-) -> tuple[Model, Adapter | None]:
+    update: Update, model: LanguageModel, reopen: Callable[[str], LanguageModel]
+) -> tuple[LanguageModel, Adapter | None]:
     """Boards that run this model already keep their adapter. The lead's comes first."""
     lead = update.boards.open and _lead_first(update.boards.open)[0]
     for each in sorted(update.writers, key=lambda each: lead not in each.members):
         base = reopen(each.record.model) if model.notes and each.has_adapter else model
-        if each.record.model == base.quantised.sha256:
+        if each.record.model == base.sha256:
             update.save(each)
-            return base, each.adapter_for(base.quantised)
+            return base, each.adapter_for(base)
     return model, None
 
 
@@ -107,19 +108,19 @@ def _give(
 
 
 def _files(
-    model: Model, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard]
+    model: LanguageModel, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard]
 ) -> dict[StoppedBoard, DeployedFiles]:
     """For the boards that are needed. The first of the `members` leads."""
-    tokenizer, quantised = model.loaded.tokenizer, model.quantised
-    tables = board_file(tokenizer, quantised.shape.vocabulary)
+    tokenizer = model.source.tokenizer
+    tables = board_file(tokenizer, model.source.shape.vocabulary)
     macs = tuple(members[shard.board].visit.mac for shard in plan.shards)
-    record = Deployment(quantised.sha256, TEXT, model.loaded.name, adapter.sha256 if adapter else None, macs)
+    record = Deployment(model.sha256, TEXT, model.name, adapter.sha256 if adapter else None, macs)
     files, listed = {}, []
     by_stage: dict[int, int] = {}
     for shard, mac in zip(plan.shards, macs, strict=True):
         address = address_of(bytes.fromhex(mac.replace(":", "")))
         by_stage |= dict.fromkeys(shard.stages, address)
-        loading = loading_of(quantised, adapter, shard.stages, [])
+        loading = loading_of(model, adapter, shard.stages, [])
         listed.append([address, mac, loading.held])
         stages = {key_of(file): file for file in loading.files}
         files[members[shard.board]] = DeployedFiles(record, {}, {}, 0, stages)
@@ -137,24 +138,24 @@ def _files(
     return files | {members[0]: lead}
 
 
-def _plan(model: Model, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:
+def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:
     if len({board.network for board in boards}) > 1:
         raise UserError(
             "These boards differ in key, channel or link. Give --only those of one cluster, "
             "or run `espflock flash --cluster default` once for all of them."
         )
-    name, shape, profiles = model.loaded.name, model.quantised.shape, [board.profile for board in boards]
+    name, shape, profiles = model.name, model.source.shape, [board.profile for board in boards]
     wired = boards[0].link == "uart"
     wires = Wires([(wire.source, wire.target) for wire in wiring(profiles, "ring")], IDLE_BAUD)
     offers = [
         dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
     ]
-    longest = max(len(model.loaded.tokenizer.spelling(token)) for token in range(shape.vocabulary))
+    longest = max(len(model.source.tokenizer.spelling(token)) for token in range(shape.vocabulary))
 
     def at(length: int) -> Plan:
-        workload = Workload(length, 1, 1, adapter.rank if adapter else 0, training=False)
+        workload = Workload.for_generating(length, adapter.rank if adapter else 0, 1)
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
-        return standalone.plan(name, shape, workload, offers, wires if wired else Radio(profiles), longest)
+        return standalone.plan(Job(model, workload), offers, wires if wired else Radio(profiles), longest)
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in _CONTEXTS)
     for length in longer:

@@ -11,8 +11,8 @@ from espflock.devices.flashing.ownership import STAGES
 from espflock.devices.names import shown
 from espflock.devices.private import make_private_dir, private_dir
 from espflock.errors import UserError
-from espflock.models.adapter import Adapter, Staged
-from espflock.models.outline import adapter_of
+from espflock.models.adapter import Adapter
+from espflock.models.model import Model, adapter_of
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 from flockcore import formats
 
@@ -59,7 +59,7 @@ class Writer:
             return adapter_of(self.record.model, parts)
         return None
 
-    def adapter_for(self, model: Staged) -> Adapter | None:
+    def adapter_for(self, model: Model) -> Adapter | None:
         """From its boards, or else the copy that `deploy` kept on this PC."""
         if self.adapter:
             return Adapter(model, self.adapter.rank, self.adapter.masters)
