@@ -70,7 +70,7 @@ class PipelineCosts:
         self.workload = workload
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
         self._passes = 2 if workload.training else 1
-        self._stage_seconds = functools.cache(self._time_stage)
+        self._stage_seconds = functools.cache(self._time_stages)
         self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
         self._alike_cost = functools.cache(lambda alike: Cost.together(map(self._stage_cost, alike)))
 
@@ -116,13 +116,15 @@ class PipelineCosts:
         reading = speeds.console_reading_seconds(characters, offer.profile, offer.slowness)
         return reading + lines * speeds.WIRE_FRAME_S * offer.slowness.frames
 
-    def _time_stage(self, stage: int, offer: Offer) -> float:
+    def _time_stages(self, offer: Offer) -> list[float]:
         # Attention looks back over a window's real length, and the update is shared among its tokens.
-        cost = self.model.stages[stage].cost(dataclasses.replace(self.workload, context=self._window))
-        return offer.seconds(cost) * (self._drawn if stage == self.model.indices[-1] else 1)
+        model, workload = self.model, dataclasses.replace(self.workload, context=self._window)
+        seconds = {stage: offer.seconds(model.stages[stage].cost(workload)) for stage in set(model.alike)}
+        seconds[model.indices[-1]] *= self._drawn
+        return [seconds[stage] for stage in model.alike]
 
     def _computing(self, offer: Offer, stages: Stages) -> float:
-        return sum(self._stage_seconds(self.model.alike[stage], offer) for stage in stages)
+        return sum(map(self._stage_seconds(offer).__getitem__, stages))
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
         """For window after window, or for `texts` written on the workload's streams."""

@@ -1,5 +1,6 @@
 """A base matrix. No other module of the host knows how its weights lie, in a file or in a board's heap."""
 
+import functools
 import math
 import struct
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
         return 2 + self.rows + self.weight_bytes
 
     @property
+    @functools.cache  # noqa: B019 (a planner asks for few sizes, very often)
     def heap_bytes(self) -> int:
         pieces = [piece.weight_bytes for piece in self.pieces()]
         return _OBJECTS + list_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
