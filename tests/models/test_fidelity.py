@@ -14,8 +14,8 @@ from espflock.models.language import open_language_model
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.rescaling import rescaled
-from espflock.modes.opened import base_of
 from espflock.progress import Observer
+from espflock.tasks.task import base_of
 
 ON_THE_PC = api.Where(reference=True)
 LLAMA = load_model("fables-mini").llama

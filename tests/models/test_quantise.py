@@ -5,7 +5,7 @@ import pytest
 
 from espflock.errors import UserError
 from espflock.models.quantise import check_shape, outline, quantise
-from espflock.models.stages.matrix import quantise_matrix
+from espflock.models.stages.matrix import Layout
 from tests.tiny import SHAPE, random_llama
 
 LLAMA = random_llama()
@@ -23,7 +23,7 @@ def test_stages_are_those_that_the_shape_names():
 
 def test_each_weight_is_within_half_a_step_and_large_rows_use_the_whole_range():
     values = LLAMA.embedding * np.geomspace(1, 1e-4, SHAPE.vocabulary, dtype=np.float32)[:, None]
-    matrix = quantise_matrix(values)
+    matrix = Layout.quantise(values)
     steps = matrix.scales[:, None] * 2.0**matrix.exponent
     assert (np.abs(matrix.weights * steps - values) <= steps / 2).all()
     assert matrix.weights.min() >= -127
@@ -31,7 +31,7 @@ def test_each_weight_is_within_half_a_step_and_large_rows_use_the_whole_range():
 
 
 def test_panels_are_laid_out_as_documented():
-    matrix = quantise_matrix(LLAMA.embedding[:19, :21])
+    matrix = Layout.quantise(LLAMA.embedding[:19, :21])
     stored = matrix.panels().ravel().astype(int) - 128
     i, j = np.indices((19, 21))
     assert np.array_equal(stored[i // 16 * 16 * 32 + 16 * j + i % 16], matrix.weights)

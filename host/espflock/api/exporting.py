@@ -7,8 +7,8 @@ from espflock.files import FilePath
 from espflock.models.catalog import load_model
 from espflock.models.formats import export as exporter
 from espflock.models.language import open_language_model
-from espflock.modes.opened import base_of, read_adapter
 from espflock.runs.record import ADAPTER_FILE
+from espflock.tasks.task import base_of, read_adapter
 
 
 def export(

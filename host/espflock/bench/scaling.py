@@ -13,8 +13,8 @@ from espflock.cluster.where import Where
 from espflock.devices import profiles
 from espflock.errors import RunError, UserError, check_range
 from espflock.files import FilePath, replacing
+from espflock.models.language import open_language_model
 from espflock.modes.choice import AUTO, check_mode
-from espflock.modes.opened import Model
 from espflock.modes.pipeline_plan import DoesNotFitError
 from espflock.modes.session import choose_context
 from espflock.progress import Observer
@@ -50,7 +50,7 @@ def scaling(
     check_range("--tokens", tokens, 1, 10**9)
     check_range("--prompts", prompts, 1, len(PROMPTS))
     check_mode(mode)
-    opened = Model.open(model, tokenizer, trust_tokenizer)
+    opened = open_language_model(model, tokenizer, trust_tokenizer)
     name = opened.name
     context = choose_context(name, opened.source.shape, context)
     most = min(len(opened.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages

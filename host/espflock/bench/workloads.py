@@ -16,13 +16,14 @@ from espflock.models import router
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.experts import Experts
+from espflock.models.language import LanguageModel
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.job import Weights
-from espflock.modes.opened import Model
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
 from espflock.tasks.settings import Settings
+from espflock.tasks.writing import encode_prompt
 from espflock.training.schedule import Course
 
 # Openings for measuring the ways of generating. Nothing is tuned on them.
@@ -58,7 +59,7 @@ Measured = tuple[dict[str, Any], object]  # a row, and what was computed
 class Work:
     """Each workload gives the number of its tokens, and what it computed."""
 
-    def __init__(self, model: Model, context: int, tokens: int) -> None:
+    def __init__(self, model: LanguageModel, context: int, tokens: int) -> None:
         self._model, self._context, self._tokens = model, context, tokens
 
     def train(self, session: Session) -> tuple[int, object]:
@@ -104,7 +105,7 @@ class Work:
     ) -> Measured:
         """One text after another, each until it ends or fills the context."""
         model, context = self._model, self._context
-        encoded = [model.encode_prompt(text, context) for text in PROMPTS[:prompts]]
+        encoded = [encode_prompt(model, text, context) for text in PROMPTS[:prompts]]
         asked = {n: Prompt(ids, min(self._tokens, context - len(ids))) for n, ids in enumerate(encoded)}
         given = sum(map(len, encoded))
 

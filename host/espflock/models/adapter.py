@@ -45,17 +45,20 @@ def check_rank(rank: int) -> None:
         raise UserError(f"The rank is {rank}. Choose one from 1 to {MAX_RANK}.")
 
 
+def metadata_of(path: Path | str) -> dict[str, str]:
+    """Empty if it is no safetensors file."""
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
+        return file.metadata() or {}
+    return {}
+
+
 def check_output(path: Path | str) -> None:
     """An adapter may replace another, and no other file."""
-    if os.path.exists(path):
-        kind = None
-        with (
-            contextlib.suppress(OSError, safetensors.SafetensorError),
-            safetensors.safe_open(path, "numpy") as file,
-        ):
-            kind = (file.metadata() or {}).get("format")
-        if kind != _FORMAT:
-            raise UserError(f"{path} exists and is no adapter, so it is left alone. Give another output.")
+    if os.path.exists(path) and metadata_of(path).get("format") != _FORMAT:
+        raise UserError(f"{path} exists and is no adapter, so it is left alone. Give another output.")
     with explained(path):
         tempfile.TemporaryFile(dir=Path(path).parent).close()
 
@@ -253,7 +256,4 @@ class Adapter:
 
 def was_on_board(path: Path, mac: str) -> bool:
     """Of a file that `Adapter.load` has accepted. The first release put the MAC only in its name."""
-    if path.is_dir():
-        return False
-    with safetensors.safe_open(path, "numpy") as file:
-        return (file.metadata() or {}).get("board") == mac or mac.replace(":", "-") in path.name
+    return not path.is_dir() and (metadata_of(path).get("board") == mac or mac.replace(":", "-") in path.name)

@@ -11,6 +11,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload
 from espflock.models.reference import Reference
 from espflock.models.stages import spec_class
+from espflock.models.stages.matrix import Layout
 from espflock.models.stages.spec import StageSpec
 from flockcore import formats
 
@@ -65,12 +66,12 @@ class Model(Generic[Source]):
         raise AttributeError(name)
 
 
-def stages_of(headers: Iterable[formats.Header]) -> tuple[StageSpec, ...]:
+def stages_of(headers: Iterable[formats.Header], layout: type[Layout] = Layout) -> tuple[StageSpec, ...]:
     """Without their weights."""
     seen: Counter[str] = Counter()
     stages = []
     for header in headers:
-        stages.append(spec_class(header.kind)(header, seen[header.kind]))
+        stages.append(spec_class(header.kind)(header, seen[header.kind], layout=layout))
         seen[header.kind] += 1
     return tuple(stages)
 

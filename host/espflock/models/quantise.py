@@ -15,8 +15,9 @@ from espflock.errors import UserError
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.model import Model, stages_of
 from espflock.models.stages.attention import Rope, cache_exponent
-from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, quantise_matrix
+from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
 from espflock.models.stages.norm import LOG2_E, quantise_norm
+from espflock.models.stages.spec import StageSpec
 from flockcore.formats import Header
 
 MAX_VOCABULARY = 65535
@@ -55,7 +56,7 @@ def shape_problems(shape: Shape) -> list[str]:
     return problems
 
 
-def outline(name: str, shape: Shape) -> Model[Shape]:
+def outline(name: str, shape: Shape, layout: type[Layout] = Layout) -> Model[Shape]:
     """Enough to plan with, even for a shape that has problems."""
     dim, size = shape.dim, shape.head_size
     headers = [Header("embedding", False, dim, shape.vocabulary)]
@@ -63,40 +64,38 @@ def outline(name: str, shape: Shape) -> Model[Shape]:
         headers.append(Header("attention", layer == 0, dim, shape.heads * size, shape.kv_heads, size))
         headers.append(Header("feedforward", False, dim, shape.hidden))
     headers.append(Header("head", shape.tied, dim, shape.vocabulary))
-    return Model(name, "", stages_of(headers), shape)
+    return Model(name, "", stages_of(headers, layout), shape)
 
 
-def quantise(llama: Llama, name: str = "The model") -> Model[Llama]:
-    check_shape(llama.shape)
-    sha256, table, epsilon = _identity(llama), quantise_matrix(llama.embedding), llama.shape.norm_epsilon
+def quantise(llama: Llama, name: str = "The model", layout: type[Layout] = Layout) -> Model[Llama]:
+    check_shape(shape := llama.shape)
+    sha256, table = _identity(llama), layout.quantise(llama.embedding)
     stages = []
-    for stage in outline(name, llama.shape).stages:
-        block, sections = llama.blocks[stage.layer], dict[str, Any]()
+    for stage in outline(name, shape, layout).stages:
+        sections: dict[str, Any] = {}
         if stage.kind == "embedding":
             sections["table"] = table
         elif stage.kind == "attention":
-            sections = _attention(llama.shape, block, stage.header)
+            sections = _attention(stage, shape, llama.blocks[stage.layer])
         elif stage.kind == "feedforward":
-            sections["norm"] = quantise_norm(block.feedforward_gain, epsilon)
-            sections |= {matrix: quantise_matrix(getattr(block, matrix)) for matrix in stage.layouts}
+            block = llama.blocks[stage.layer]
+            sections["norm"] = quantise_norm(block.feedforward_gain, shape.norm_epsilon)
+            sections |= {matrix: layout.quantise(getattr(block, matrix)) for matrix in stage.layouts}
         elif stage.kind == "head":
-            sections["norm"] = quantise_norm(llama.final_gain, epsilon, LOG2_E)
-            sections["classifier"] = table if llama.shape.tied else quantise_matrix(llama.classifier)
+            sections["norm"] = quantise_norm(llama.final_gain, shape.norm_epsilon, LOG2_E)
+            sections["classifier"] = table if shape.tied else layout.quantise(llama.classifier)
         stages.append(replace(stage, sections=sections))
     return Model(name, sha256, tuple(stages), llama)
 
 
-def _attention(shape: Shape, block: Block, header: Header) -> dict[str, Any]:
-    """Its sections. Also gives `header` the exponents of the cache."""
-    norm, rope = (
-        quantise_norm(block.attention_gain, shape.norm_epsilon),
-        Rope.of(shape.rope_base, shape.head_size),
-    )
-    q, v, o = map(quantise_matrix, (block.q, block.v, block.o))
-    k = quantise_matrix(block.k, LOG2_E / math.sqrt(shape.head_size))
-    header.key_exponent = cache_exponent(k, norm, together=2)
-    header.value_exponent = cache_exponent(v, norm, together=1)
-    return {"norm": norm, "rope": rope, "q": q, "k": k, "v": v, "o": o}
+def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
+    """Its sections. Also gives its header the exponents of the cache."""
+    norm = quantise_norm(block.attention_gain, shape.norm_epsilon)
+    q, v, o = map(stage.layout.quantise, (block.q, block.v, block.o))
+    k = stage.layout.quantise(block.k, LOG2_E / math.sqrt(shape.head_size))
+    stage.header.key_exponent = cache_exponent(k, norm, together=2)
+    stage.header.value_exponent = cache_exponent(v, norm, together=1)
+    return {"norm": norm, "rope": Rope.of(shape.rope_base, shape.head_size), "q": q, "k": k, "v": v, "o": o}
 
 
 def _identity(llama: Llama) -> str:

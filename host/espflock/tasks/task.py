@@ -1,7 +1,6 @@
 """A model with its settings, and what text and rows have in common."""
 
 import abc
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from espflock import defaults
 from espflock.cluster import discovery
@@ -21,7 +19,7 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import Profile
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.adapter import Adapter
+from espflock.models.adapter import Adapter, metadata_of
 from espflock.models.model import Model
 from espflock.modes.deployed.update import Update
 from espflock.modes.federated import averaging
@@ -61,11 +59,9 @@ def base_of(adapter: FilePath | None) -> str | None:
     path = Path(adapter)
     folder = path if path.is_dir() else path.parent
     files = (path, folder / ADAPTER_FILE, *folder.glob(f"{ADAPTERS_FOLDER}/*.safetensors"))
-    for file in filter(Path.is_file, files):
-        with contextlib.suppress(OSError, SafetensorError), safe_open(file, "numpy") as opened:
-            if base := (opened.metadata() or {}).get("base_sha256"):
-                return str(base)
-    return None
+    return next(
+        filter(None, (metadata_of(file).get("base_sha256") for file in files if file.is_file())), None
+    )
 
 
 @dataclass(frozen=True)

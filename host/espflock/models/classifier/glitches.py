@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.scoring import answers
+from espflock.models.classifier.quantised import answers
 
 FEATURE_GAP = 8
 SAMPLE_GAP = 64  # a knock is a real sample, and a window's counts have bits to spare for it

@@ -12,7 +12,7 @@ from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.rows import IntegerRows as IntegerRows  # TRANSITION
 from espflock.models.model import Model
 from espflock.models.stages import dense
-from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, quantise_matrix
+from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
 from espflock.models.stages.norm import LOG2_E
 from flockcore.formats import Header
 
@@ -21,7 +21,6 @@ MAX_CLASSES = 255
 _VALUES_AT_ONCE = 1 << 18
 
 ClassifierModel = Model[Classifier]
-QuantisedClassifier = ClassifierModel  # TRANSITION
 
 
 def quantise_classifier(model: Classifier) -> ClassifierModel:
@@ -29,8 +28,10 @@ def quantise_classifier(model: Classifier) -> ClassifierModel:
     stages = []
     for layer, (weights, bias) in enumerate(zip(model.weights, model.biases, strict=True)):
         factor = LOG2_E if (is_last := layer == len(model.weights) - 1) else 1.0
-        sections = {"dense": quantise_matrix(weights, factor), "bias": dense.quantise_bias(bias, factor)}
-        stages.append(dense.Spec(Header("dense", False, *weights.shape[::-1]), layer, sections, is_last))
+        sections = {"dense": Layout.quantise(weights, factor), "bias": dense.quantise_bias(bias, factor)}
+        stages.append(
+            dense.Spec(Header("dense", False, *weights.shape[::-1]), layer, sections, is_last=is_last)
+        )
     return Model(model.name, model.sha256, tuple(stages), model)
 
 

@@ -126,8 +126,8 @@ class Spec(NormedSpec):
     @property
     def layouts(self) -> dict[str, Layout]:
         h = self.header
-        keys = Layout(h.kv_heads * h.head_size, h.dim)
-        return {"q": Layout(h.inner, h.dim), "k": keys, "v": keys, "o": Layout(h.dim, h.inner)}
+        keys = self.layout(h.kv_heads * h.head_size, h.dim)
+        return {"q": self.layout(h.inner, h.dim), "k": keys, "v": keys, "o": self.layout(h.dim, h.inner)}
 
     @property
     def _group(self) -> int:
@@ -184,7 +184,7 @@ class Spec(NormedSpec):
 
     def _project(self, calls: Calls, rows: int) -> None:
         calls.call("prepare", self.header.inner)
-        calls.forward(Layout(rows, self.header.inner), "o")
+        calls.forward(self.layout(rows, self.header.inner), "o")
         calls.call("pack_sum", self.header.dim)
 
     def widths(self) -> dict[str, int]:
@@ -203,7 +203,7 @@ class Spec(NormedSpec):
         """That of a stage with the slice's heads, but its `o` takes all heads. No heads count as a group."""
         h, groups = self.header, max(len(part.groups), 1)
         like = self._narrowed({}, inner=groups * self._group * h.head_size, kv_heads=groups)
-        cost, o = like.cost(workload), Layout(len(part.rows), h.inner)
+        cost, o = like.cost(workload), self.layout(len(part.rows), h.inner)
         absent = [like.layouts[name] for name in ("o" if part.groups else "qkvo")]
         factor = 2 * workload.rank * h.inner
         heap = o.heap_bytes + factor - sum(layout.heap_bytes for layout in absent)

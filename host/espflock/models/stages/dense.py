@@ -71,7 +71,7 @@ class Spec(StageSpec):
 
     @property
     def layouts(self) -> dict[str, Layout]:
-        return {"dense": Layout(self.header.inner, self.header.dim)}
+        return {"dense": self.layout(self.header.inner, self.header.dim)}
 
     @property
     def out_bytes(self) -> int:

@@ -41,10 +41,10 @@ class Spec(VocabularySpec):
 
     @property
     def layouts(self) -> dict[str, Layout]:
-        return {"table": Layout(self.header.inner, self.header.dim)}
+        return {"table": self.layout(self.header.inner, self.header.dim)}
 
     def list_calls(self, calls: Calls) -> None:
-        calls.read(self.layouts["table"].row_calls(), self.header.dim)
+        calls.read(*self.layouts["table"].lookup())
         calls.call("pack", self.header.dim)
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:

@@ -42,8 +42,8 @@ class Spec(NormedSpec):
 
     @property
     def layouts(self) -> dict[str, Layout]:
-        dim, hidden = self.header.dim, self.header.inner
-        return {"gate": Layout(hidden, dim), "up": Layout(hidden, dim), "down": Layout(dim, hidden)}
+        outward = self.layout(self.header.inner, self.header.dim)
+        return {"gate": outward, "up": outward, "down": self.layout(self.header.dim, self.header.inner)}
 
     def heap_bytes(self, workload: Workload) -> int:
         return super().heap_bytes(workload) + self.saved_bytes(workload)
@@ -65,7 +65,7 @@ class Spec(NormedSpec):
     def _activate(self, calls: Calls, hidden: int) -> None:
         calls.call("normalise prepare", self.header.dim)
         for name in ("gate", "up"):
-            calls.forward(Layout(hidden, self.header.dim), name)
+            calls.forward(self.layout(hidden, self.header.dim), name)
         calls.call("pack pack swiglu prepare", hidden)
 
     def widths(self) -> dict[str, int]:
@@ -89,7 +89,7 @@ class Spec(NormedSpec):
         self._activate(calls, hidden)
         yield Exchange(3)
         calls.call("pack pack swiglu prepare", hidden, times=0.5)  # where another board's peak is higher
-        calls.backward(Layout(hidden, dim))
+        calls.backward(self.layout(hidden, dim))
         calls.call("outer rescale pack_sum", dim)
         yield Exchange(dim + boards + 1, adds=True)
         if "down" in calls.adapted:

@@ -62,7 +62,7 @@ class Spec(NormedSpec, VocabularySpec):
     @property
     def layouts(self) -> dict[str, Layout]:
         h = self.header
-        return {} if h.follows_embedding else {"classifier": Layout(h.inner, h.dim)}
+        return {} if h.follows_embedding else {"classifier": self.layout(h.inner, h.dim)}
 
     def heap_bytes(self, workload: Workload) -> int:
         return super().heap_bytes(workload) + self.unit_bytes()
@@ -72,14 +72,14 @@ class Spec(NormedSpec, VocabularySpec):
         self._rank(calls, vocabulary)
         calls.call("softmax", vocabulary)
         if calls.workload.training:
-            calls.backward(Layout(vocabulary, dim))
+            calls.backward(self.layout(vocabulary, dim))
             calls.call("pack multiply pack normalise_backward pack", dim)
         else:
             calls.call("draw", vocabulary / 2)
 
     def _rank(self, calls: Calls, tokens: int) -> None:
         calls.call("normalise prepare", self.header.dim)
-        calls.forward(Layout(tokens, self.header.dim))
+        calls.forward(self.layout(tokens, self.header.dim))
         calls.call("largest", tokens)
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:

@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ def exponent_for(largest: float, limit: int) -> int:
 
 
 class Layout(NamedTuple):
-    """What a matrix of this size takes."""
+    """What a matrix of this size takes in int8. Another format of weights would be a subclass."""
 
     rows: int
     columns: int
@@ -48,14 +48,14 @@ class Layout(NamedTuple):
         return 2 + self.rows + self.weight_bytes
 
     @property
-    @functools.cache  # noqa: B019 (a planner asks for few sizes, very often)
+    @functools.lru_cache(None, typed=True)  # noqa: B019 (a planner asks for few sizes, very often)
     def heap_bytes(self) -> int:
         pieces = [piece.weight_bytes for piece in self.pieces()]
         return _OBJECTS + list_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
 
-    def pieces(self, psram: bool = False) -> list["Layout"]:
+    def pieces(self, psram: bool = False) -> list[Self]:
         step = piece_rows(self.columns) * (_ROOMY_PIECES if psram else 1)
-        return [Layout(min(step, self.rows - row), self.columns) for row in range(0, self.rows, step)]
+        return [self._replace(rows=min(step, self.rows - row)) for row in range(0, self.rows, step)]
 
     def product_calls(self, psram: bool) -> list[Call]:
         return [Call("product", padded(self.columns), piece.rows) for piece in self.pieces(psram)]
@@ -65,8 +65,19 @@ class Layout(NamedTuple):
         calls = [Call("transposed", padded(self.columns), count) for count in panels]
         return [Call("prepare_scaled", self.rows, 1), *calls]
 
-    def row_calls(self) -> list[Call]:
-        return [Call("lookup", self.columns, 1)]
+    def lookup(self) -> tuple[list[Call], int]:
+        """The calls that read one row, and its bytes."""
+        return [Call("lookup", self.columns, 1)], self.columns
+
+    @staticmethod
+    def quantise(matrix: NDArray[np.float32], factor: float = 1.0) -> "Matrix":
+        """Scales are rounded up before the weights are rounded, so their 8 bits add no error."""
+        values = matrix.astype(np.float64) * factor
+        steps = np.abs(values).max(axis=1) / 127
+        exponent = exponent_for(steps.max(), 255)
+        scales = np.clip(np.ceil(np.ldexp(steps, -exponent)), 1, 255)
+        weights = np.rint(np.ldexp(values, -exponent) / scales[:, None])
+        return Matrix(weights.astype(np.int8), scales.astype(np.uint8), exponent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,13 +143,3 @@ class Columns:
         weights = self.whole.weights.T
         turned = Matrix(weights, np.zeros(len(weights), np.uint8), self.whole.exponent)
         return bytes(turned.of_rows(self.run)) + self.whole.scales.tobytes()
-
-
-def quantise_matrix(matrix: NDArray[np.float32], factor: float = 1.0) -> Matrix:
-    """Scales are rounded up before the weights are rounded, so their 8 bits add no error."""
-    values = matrix.astype(np.float64) * factor
-    steps = np.abs(values).max(axis=1) / 127
-    exponent = exponent_for(steps.max(), 255)
-    scales = np.clip(np.ceil(np.ldexp(steps, -exponent)), 1, 255)
-    weights = np.rint(np.ldexp(values, -exponent) / scales[:, None])
-    return Matrix(weights.astype(np.int8), scales.astype(np.uint8), exponent)

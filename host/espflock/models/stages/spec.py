@@ -43,6 +43,7 @@ class StageSpec:
     header: formats.Header
     layer: int = 0  # its place among the model's stages of its kind
     sections: Mapping[str, Any] = field(default_factory=dict, repr=False)  # in the file's order
+    layout: type[Layout] = Layout  # the format of its matrices
 
     label: ClassVar[str] = "stage {}"  # takes the layer
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
