@@ -12,7 +12,7 @@ from espflock.cli import main
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.reference import Network
-from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.boards import DeployedBoards
 from tests.rig import boards_with, main_py, name_of
 from tests.runs.test_page import Page
 from tests.sensors import at_the_prompt, deployed_files, random_classifier, random_rows, tuned_on

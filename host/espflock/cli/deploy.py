@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from espflock.cli import options, output
-from espflock.cli.flash import exit_by_status, only_ports
+from espflock.cli.flash import exit_by_status
 from espflock.devices.deployment import CLASSIFIER
 
 _folder = click.option(
@@ -34,7 +34,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
     "--context", type=int, help="A language model's context.  [default: the most that fits, up to 128]"
 )
 @options.tokenizer
-@only_ports
+@options.ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
@@ -69,7 +69,7 @@ def deploy(
 
 
 @click.command()
-@only_ports
+@options.ports
 @options.only
 @_folder
 @options.as_json

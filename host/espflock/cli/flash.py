@@ -8,17 +8,9 @@ import click
 from espflock.cli import options, output
 from espflock.units import size_text
 
-only_ports = click.option(
-    "--port",
-    "ports",
-    metavar="PORT",
-    multiple=True,
-    help="Only this board: a port, a name or a MAC; repeatable.",
-)
-
 
 @click.command()
-@only_ports
+@options.ports
 @options.only
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
 @click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")

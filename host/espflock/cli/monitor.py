@@ -10,13 +10,7 @@ from espflock.errors import UserError
 
 
 @click.command()
-@click.option(
-    "--port",
-    "ports",
-    metavar="PORT",
-    multiple=True,
-    help="Use this port, or this board by name or MAC; repeatable.",
-)
+@options.ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Watch new virtual boards, as in 2xesp32-s3.")
 @click.option("--seconds", type=float, help="Stop after this time.  [default: at Ctrl-C]")

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from espflock.cluster import discovery, measurements
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link, Radio
+from espflock.cluster.measurements import Measurement
 from espflock.cluster.planner import Offer
 from espflock.cluster.supervisor import Supervisor
 from espflock.cluster.where import Where
@@ -134,8 +135,8 @@ class PlanSupervisor(Supervisor):
         self._believed |= doubted
         return plan
 
-    def _offers(self, boards: Sequence[Board]) -> list[Offer]:
-        offers = _evened(measurements.offers(boards, measurements.of_boards(boards)))
+    def _offers(self, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list[Offer]:
+        offers = _evened(measurements.offers(boards, measured))
         offers = [_less_neighbours(offer, board, boards) for board, offer in zip(boards, offers, strict=True)]
         limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
         return [
@@ -144,8 +145,8 @@ class PlanSupervisor(Supervisor):
         ]
 
     def _plan(self, boards: Sequence[Board], link: Link, is_first: bool = False) -> Plan:
-        offers, macs = self._offers(boards), tuple(board.key for board in boards)
-        lossy = measurements.with_losses(link, boards, measurements.of_boards(boards))
+        measured, macs = measurements.of_boards(boards), tuple(board.key for board in boards)
+        offers, lossy = self._offers(boards, measured), measurements.with_losses(link, boards, measured)
         if self._by_hand:
             with contextlib.nullcontext() if is_first else contextlib.suppress(UserError):
                 return dataclasses.replace(

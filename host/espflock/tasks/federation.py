@@ -11,8 +11,7 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, Assignment
-from espflock.modes.federated.boards import OnBoards
-from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.boards import DeployedBoards, OnBoards
 from espflock.modes.federated.interface import Division, Federation
 from espflock.modes.federated.reference import OnThePC
 from espflock.tasks.task import Task

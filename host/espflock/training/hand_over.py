@@ -12,7 +12,7 @@ import numpy as np
 
 from espflock.errors import RunError
 from espflock.modes.federated import averaging
-from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.boards import DeployedBoards
 from espflock.modes.federated.interface import Masters, Score, persist, score_held_out
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
 from espflock.tasks.learned_rows import LearnedRowsTask

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espflock.cluster.board import Board
-from espflock.cluster.cluster import Cluster
-from espflock.cluster.connection import source_of
 from espflock.cluster.recovery import Failure, Kind
-from espflock.cluster.where import Where
 from espflock.models.adapter import MASTER_LIMIT
+from espflock.models.classifier import deployed
+from espflock.models.classifier.reference import BATCHES, RATE
+from espflock.models.reference.fixed import rate_to_fixed
 from espflock.modes.federated import averaging
-from espflock.modes.federated.assignment import CHECKPOINT, Assignment
+from espflock.modes.federated.assignment import CHECKPOINT
 from espflock.modes.federated.clients import ClientSupervisor
-from espflock.modes.federated.interface import Division, Masters, Outcome, Score, Trainable, Turn
+from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
 from flockcore.barrier import Barrier
 
 _PIECES_A_CALL = 4
@@ -46,59 +46,40 @@ def _limit_ms(load: _Load, finished: Sequence[tuple[_Load, int]], boards: int, s
     return round(_LATE * statistics.median(due)) + slack_ms
 
 
-class OnBoards:
-    """`data` is the clients', and what is held out. For `at_home`, see `ClientSupervisor`."""
+class OnBoards(ClientSupervisor):
+    _shared: Masters | None = None  # what every board holds
+    _turns: dict[Board, list[str]]  # the clients that each has just trained
+    _checkpoint_s: float | None = None
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        boards: list[Board],
-        model: Trainable,
-        data: Division,
-        assignment: Assignment,
-        at_home: bool,
-        where: Where,
-    ) -> None:
-        self._supervisor = supervisor = ClientSupervisor(
-            cluster, boards, model, data, assignment, at_home, where
-        )
-        self._cluster, self._model, self.assignment = cluster, model, assignment
-        self.clients, self.held_out = data
-        self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
-        self._slack_ms = _SLACK_MS_ON_A_PC if self.source == "virtual" else _SLACK_MS
-        self._pieces = list(averaging.pieces(model.parts))
-        self._shared: Masters | None = None  # what every board holds
-        self._turns: dict[Board, list[str]] = {}  # the clients that each has just trained
-        self._checkpoint_s: float | None = None
-        self.seconds = cluster.seconds
-        self.use, self.recover, self.tally = supervisor.use, supervisor.recover, supervisor.tally
+    def seconds(self) -> float:
+        return self.cluster.seconds()
 
     def prepare(self, masters: Masters) -> None:
-        if self._supervisor.refresh():
+        if self._refresh():
             self._shared = None
             slowest = max(self.assignment.unit_s.values())
-            self._cluster.grace_ms = int(1000 * _LONG_KERNEL * self._model.units_at_once * slowest)
+            self.cluster.grace_ms = int(1000 * _LONG_KERNEL * self._model.units_at_once * slowest)
         if self._shared is None or not np.array_equal(masters, self._shared):
             self._shared, self._turns = None, {}
             holder = self._holder()
-            for index, piece in enumerate(self._pieces):
+            for index, piece in enumerate(averaging.pieces(self._model.parts)):
                 text = base64.b64encode(averaging.to_bytes(masters[piece])).decode()
-                self._cluster.replies([self._cluster.ask(holder, "put", index, text)])
+                self.cluster.replies([self.cluster.ask(holder, "put", index, text)])
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
     ) -> dict[str, Outcome]:
-        supervisor, cluster = self._supervisor, self._cluster
-        self._shared, self._turns = None, {}
+        cluster, self._shared, self._turns = self.cluster, None, {}
+        slack_ms = _SLACK_MS_ON_A_PC if self.source == "virtual" else _SLACK_MS
         for name in turns:
-            self._turns.setdefault(supervisor.with_key(self.assignment.boards[name]), []).append(name)
+            self._turns.setdefault(self._with_key(self.assignment.boards[name]), []).append(name)
         pending, loads = {}, {}
         for board, names in self._turns.items():
-            calls = [[supervisor.clients[name].key, *turns[name]] for name in names]
+            calls = [[self.clients[name].key, *turns[name]] for name in names]
             pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
-            units = sum(turns[n].batches * self._model.batch_units(supervisor.clients[n]) for n in names)
+            units = sum(turns[n].batches * self._model.batch_units(self.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
             loads[board] = _Load(batches, units * self.assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
@@ -112,7 +93,7 @@ class OnBoards:
                 outcomes.update(zip(self._turns[board], own, strict=True))
                 finished.append((loads[board], sum(each.milliseconds for each in own)))
             for board in () if waits else pending.keys() - halts.keys():
-                limit = _limit_ms(loads[board], finished, len(finished) + len(pending), self._slack_ms)
+                limit = _limit_ms(loads[board], finished, len(finished) + len(pending), slack_ms)
                 if limit is not None and cluster.now - started > limit:
                     halts[board] = Barrier([cluster.ask(board, "halt", limit)])
             return not pending
@@ -123,13 +104,13 @@ class OnBoards:
             except Failure as failure:
                 if waits:
                     raise
-                for board in supervisor.drop(failure):
+                for board in self.drop(failure):
                     pending.pop(board, None)
                     for name in self._turns.pop(board, ()):
                         outcomes.pop(name, None)
         for barrier in halts.values():
             cluster.collect(barrier)
-        supervisor.worked()
+        self.worked()
         return {name: outcomes[name] for name in turns if name in outcomes}
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
@@ -151,18 +132,15 @@ class OnBoards:
         return self._fetch(board, self._turns[board].index(client))
 
     def score(self, parts: Sequence[str]) -> dict[str, Score]:
-        supervisor = self._supervisor
         by_board: dict[str, list[str]] = {}
         for part in parts:
-            if board := supervisor.board_of_part(part):
+            if board := self._board_of_part(part):
                 by_board.setdefault(board, []).append(part)
         tickets = [
-            self._cluster.ask(
-                supervisor.with_key(board), "score", [supervisor.held_out[part].key for part in own]
-            )
+            self.cluster.ask(self._with_key(board), "score", [self.held_out[part].key for part in own])
             for board, own in by_board.items()
         ]
-        answers = zip(by_board.values(), self._cluster.answers(tickets), strict=True)
+        answers = zip(by_board.values(), self.cluster.answers(tickets), strict=True)
         scores = {
             part: Score(*each) for own, answer in answers for part, each in zip(own, answer, strict=True)
         }
@@ -171,27 +149,25 @@ class OnBoards:
 
     def report(self) -> dict[str, Any]:
         rows = [
-            board.summary() | counters | {"uploaded": self._supervisor.uploaded.get(board.key, 0)}
-            for board, counters in zip(
-                self._supervisor.boards, self._cluster.call_all("statistics"), strict=True
-            )
+            board.summary() | counters | {"uploaded": self._uploaded.get(board.key, 0)}
+            for board, counters in zip(self.boards, self.cluster.call_all("statistics"), strict=True)
         ]
         return {"boards": rows, "checkpoint_seconds": self._checkpoint_s}
 
     def _holder(self) -> Board:
-        return self._supervisor.with_key(self.assignment.roles[CHECKPOINT])
+        return self._with_key(self.assignment.roles[CHECKPOINT])
 
     def _pass_round(self, weights: Mapping[Board, list[int]]) -> dict[Board, list[int]]:
         """The chain follows the boards' order, which on wires is theirs, and ends at the role's holder."""
-        boards = self._supervisor.boards
+        boards = self.boards
         end = boards.index(self._holder()) + 1
         chain = boards[end:] + boards[:end]
         addresses = [-1, *(board.address for board in chain), -1]
         tickets = [
-            self._cluster.ask(board, "average", weights.get(board, []), addresses[at], addresses[at + 2])
+            self.cluster.ask(board, "average", weights.get(board, []), addresses[at], addresses[at + 2])
             for at, board in enumerate(chain)
         ]
-        return dict(zip(chain, self._cluster.answers(tickets), strict=True))
+        return dict(zip(chain, self.cluster.answers(tickets), strict=True))
 
     def _checkpoint(self) -> Masters:
         """Every board holds the mean, so if the role's holder fails, the next one hands it over."""
@@ -201,7 +177,7 @@ class OnBoards:
                 masters = self._fetch(self._holder(), -1)
                 break
             except Failure as failure:
-                self._supervisor.drop(failure)
+                self.drop(failure)
         taken = self.seconds() - started
         before = taken if self._checkpoint_s is None else self._checkpoint_s
         self._checkpoint_s = before + _NEWEST * (taken - before)
@@ -209,12 +185,45 @@ class OnBoards:
 
     def _fetch(self, board: Board, turn: int) -> Masters:
         data = b""
-        for first in range(0, len(self._pieces), _PIECES_A_CALL):
-            data += self._cluster.replies([self._cluster.ask(board, "adapter", turn, first, _PIECES_A_CALL)])[
-                0
-            ]
+        for first in range(0, len(list(averaging.pieces(self._model.parts))), _PIECES_A_CALL):
+            data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, _PIECES_A_CALL)])[0]
         if len(data) == 2 * sum(self._model.parts):
             masters = averaging.from_bytes(data)
             if np.abs(masters.astype(np.int32)).max() <= MASTER_LIMIT:
                 return masters
         raise Failure(Kind.COMPUTATION, f"Board {board.name} handed back a damaged adapter.", board.mac)
+
+
+class DeployedBoards(OnBoards):
+    """A board predicts with an adapter that it has tuned from its origin, on all its rows.
+
+    Each method works on the masters that a board holds for the run. Only `adopt` changes what it predicts.
+    """
+
+    def counts(self) -> dict[str, list[int]]:
+        """The clients' rows now, since their owners' programs go on learning."""
+        about = zip(self.boards, self.cluster.call_all("describe"), strict=True)
+        rows = {board.key: each["deployed"]["rows"] for board, each in about}
+        return {key: each for key, each in rows.items() if key in self.assignment.boards}
+
+    def own(self, names: Sequence[str], *, origin: bool = False) -> dict[str, Masters]:
+        """The adapters that they predict with, or their origins. Each then holds its own for the run."""
+        self._shared = None
+        self._call(names, "own", origin)
+        return self.held(names)
+
+    def held(self, names: Sequence[str]) -> dict[str, Masters]:
+        return {name: self._fetch(self._with_key(name), -1) for name in names}
+
+    def tune(self, names: Sequence[str]) -> dict[str, Score]:
+        """As a board tunes by itself, but without its held-out rows. Returns its score on those."""
+        turns = dict.fromkeys(names, Turn(deployed.SEED, 0, BATCHES))
+        self.train(turns, rate_to_fixed(RATE), falls=True, waits=True)
+        return self.score([name for name in names if name in self.held_out])
+
+    def adopt(self, names: Sequence[str]) -> None:
+        """The masters that each holds become its origin."""
+        self._call(names, "adopt")
+
+    def _call(self, names: Sequence[str], *call: object) -> None:
+        self.cluster.replies([self.cluster.ask(self._with_key(name), *call) for name in names])

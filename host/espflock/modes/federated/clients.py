@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import source_of
 from espflock.cluster.links import Link
 from espflock.cluster.loading import load_plan
 from espflock.cluster.recovery import Failure
@@ -16,7 +17,7 @@ from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
 from espflock.errors import UserError
 from espflock.modes.federated.assignment import EVALUATION, MOST_FILES_OF_DATA, Assignment
-from espflock.modes.federated.interface import ClientData, Trainable
+from espflock.modes.federated.interface import ClientData, Division, Trainable
 from espflock.units import size_text
 
 _LARGEST_BLOCK = 8192  # that a heap is sure to have in one stretch
@@ -53,14 +54,15 @@ class ClientSupervisor(Supervisor):
         cluster: Cluster,
         boards: list[Board],
         model: Trainable,
-        data: tuple[Mapping[str, ClientData], Mapping[str, ClientData]],
+        data: Division,
         assignment: Assignment,
         at_home: bool,
         where: Where,
     ) -> None:
         super().__init__(cluster, boards, where)
         self.assignment, (self.clients, self.held_out) = assignment, data
-        self.uploaded: dict[str, int] = {}
+        self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
+        self._uploaded: dict[str, int] = {}
         self._model, self._at_home = model, at_home
         self._first = [board.mac for board in boards]
         if boards[0].deployed:  # no other may join
@@ -74,18 +76,18 @@ class ClientSupervisor(Supervisor):
                 "most. Add boards, merge groups, or use --reference."
             )
 
-    def with_key(self, key: str) -> Board:
+    def _with_key(self, key: str) -> Board:
         return next(board for board in self.boards if board.key == key)
 
     def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
-        self.clients, self.held_out = {**self.clients, **clients}, held_out
+        self.clients, self.held_out = {**self.clients, **clients}, dict(held_out)
         self._lacks_files = any(share.file for share in (*clients.values(), *held_out.values()))
 
-    def board_of_part(self, part: str) -> str | None:
+    def _board_of_part(self, part: str) -> str | None:
         at_home = self._at_home or self.held_out[part].file is None
         return self.assignment.boards.get(part) if at_home else self.assignment.roles[EVALUATION]
 
-    def refresh(self) -> bool:
+    def _refresh(self) -> bool:
         """After a loss, once another board is heard, or for other data. True if the boards were loaded."""
         appeared = self.newcomers()
         if self.is_settled and self.cluster.now >= self._retry_at:
@@ -136,15 +138,13 @@ class ClientSupervisor(Supervisor):
             clients = self.assignment.clients_of(board.key)
             board.stages = ", ".join(map(shown, clients))
             shares = [self.clients[name] for name in clients]
-            shares += [
-                share for name, share in self.held_out.items() if self.board_of_part(name) == board.key
-            ]
+            shares += [each for name, each in self.held_out.items() if self._board_of_part(name) == board.key]
             files[board] = loading.files + [share.file for share in shares if share.file]
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
             spare = (room_in(board.capacity) - self._model.heap_bytes()) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
         for board, size in self._upload(files, room, loading.files).items():
-            self.uploaded[board.key] = self.uploaded.get(board.key, 0) + size
+            self._uploaded[board.key] = self._uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
         loadings = {
             board: replace(loading, mode="federated", settings={**loading.settings, "spills": bool(spill)})
