@@ -13,7 +13,7 @@ from espflock.cluster.upload import key_of
 from espflock.devices import firmware
 from espflock.devices.profiles import profile
 from espflock.devices.settings import board_files
-from espflock.modes.opened import Model
+from espflock.models.language import open_language_model
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 
@@ -100,7 +100,7 @@ def boards_with(where, changes=None, expected=None, **options):
 
 def stage_files(model):
     """The flash as an earlier run leaves it, which spares the upload."""
-    blobs = [stage.blob() for stage in Model.open(model, None).quantised.stages]
+    blobs = [stage.blob() for stage in open_language_model(model).stages]
     return {f"/espflock/stages/{key_of(blob)}": blob for blob in blobs}
 
 

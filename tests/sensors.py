@@ -14,7 +14,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.classifier.reference import RANK, Network, tune
+from espflock.models.classifier.reference import RANK, tune
 
 
 def random_classifier(sizes=(24, 32, 7), seed=0, **changes):
@@ -61,12 +61,12 @@ def tuned_on(classifier, values, labels, start=None):
     """The adapter that a deployed board must make of these rows."""
     model = quantise_classifier(classifier)
     start = start or Adapter.fresh(model, RANK, deployed.SEED)
-    return tune(model, model.encode(values, labels), start, deployed.SEED)
+    return tune(model, classifier.encode(values, labels), start, deployed.SEED)
 
 
 def predictions(classifier, adapter, values):
     model = quantise_classifier(classifier)
-    tops, shares = Network(model, adapter).predict(model.scaling.apply(values))
+    tops, shares = model.reference(adapter).predict(classifier.scaling.apply(values))
     return [(classifier.labels[top], min(share / 2**29, 1)) for top, share in zip(tops, shares, strict=True)]
 
 

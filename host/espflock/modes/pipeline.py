@@ -12,7 +12,7 @@ from espflock.cluster.loading import load_plan
 from espflock.cluster.upload import key_of, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
-from espflock.models.quantise import QuantisedModel
+from espflock.models.model import Model
 from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
 from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Step
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
@@ -23,9 +23,7 @@ from flockcore.barrier import Barrier
 _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
 
 
-def loading_of(
-    model: QuantisedModel, adapter: Adapter | None, stages: Iterable[int], owners: list[int]
-) -> Loading:
+def loading_of(model: Model, adapter: Adapter | None, stages: Iterable[int], owners: list[int]) -> Loading:
     loading = Loading([], [], owners)
     for index in sorted(stages):
         weights, tuned = model.stages[index].blob(), adapter.board_file(index) if adapter else None
@@ -48,7 +46,7 @@ class Pipeline:
         cluster: Cluster,
         boards: Sequence[Board],
         plan: Plan,
-        model: QuantisedModel,
+        model: Model,
         adapter: Adapter | None,
         fast_radio: bool = True,
     ) -> None:
@@ -64,12 +62,12 @@ class Pipeline:
         cluster.call_all("release")
         self._load(model, fast_radio)
 
-    def _loadings(self, model: QuantisedModel) -> list[Loading]:
+    def _loadings(self, model: Model) -> list[Loading]:
         """For each of the plan's boards. A mode that builds on this one adds its own."""
         owners = [board.address for _, board in sorted(self._owners.items())]
         return [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
 
-    def _load(self, model: QuantisedModel, fast: bool) -> None:
+    def _load(self, model: Model, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload
         loadings = dict(zip(cluster.boards, self._loadings(model), strict=True))
         room = {
