@@ -12,19 +12,15 @@ from flockcore import const
 
 _DRIVER_RESERVE = const(20000)  # with less than this, Wi-Fi stops receiving and says nothing
 _IN_USE = const(8000)
-_PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
+PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
 
 
 def spare() -> int:
     """What the system has beyond Wi-Fi's reserve, which must not be in PSRAM. It walks none of our heap."""
     total = -_DRIVER_RESERVE
     for area in esp32.idf_heap_info(esp32.HEAP_DATA):
-        total += area[1] if area[0] < _PSRAM_BYTES else 0
+        total += area[1] if area[0] < PSRAM_BYTES else 0
     return total
-
-
-def has_psram() -> bool:
-    return bool(max(esp32.idf_heap_info(esp32.HEAP_DATA))[0] > _PSRAM_BYTES)
 
 
 def is_starved() -> bool:
@@ -40,7 +36,7 @@ def free_bytes() -> int:
     blocks = [area[2] for area in areas]
     free = gc.mem_free() - max(blocks)  # mem_free counts the system's largest block too
     used = gc.mem_alloc()
-    if has_psram():
+    if max(areas)[0] > PSRAM_BYTES:
         return free + max(areas)[2] // 128 * 125  # the collector's tables take the rest
     while True:
         blocks.sort()

@@ -13,7 +13,7 @@ from flashbdev import bdev
 from flock import borrow, densely
 from flock.calls import CALLS
 from flock.links.console import Console
-from flock.memory import has_psram
+from flock.memory import PSRAM_BYTES, free_bytes
 from flock.node import Node
 from flockcore import const
 from flockcore.frames import address_of
@@ -105,7 +105,7 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
         link = None if is_alone else start_link(about, settings, mac)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
-    node = kind(about, mac, Console(), link, CALLS, has_psram())
+    node = kind(about, mac, Console(), link, CALLS, free_bytes() > PSRAM_BYTES)
     if kind is Node or "power" in about:  # an owner's program on wires may want the rest for its own Wi-Fi
         from flock.pinning import claim
 

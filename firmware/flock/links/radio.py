@@ -80,17 +80,13 @@ class Radio:
         """A radio finds its own speed."""
 
     def neighbours(self, forget: bool = False) -> "list[int]":
-        """The boards that have been heard."""
+        """The boards that have been heard. Heartbeats bring back those that it forgets."""
         if forget:
             self.macs.clear()
+            self._senders().clear()
+            while self.peers:
+                self.driver.del_peer(self.peers.pop())
         return list(self.macs)
-
-    def forget_all(self) -> None:
-        """Their scattered entries leave few long stretches for weights. Heartbeats bring them back."""
-        self.macs.clear()
-        self._senders().clear()
-        while self.peers:
-            self.driver.del_peer(self.peers.pop())
 
     def set_rate(self, rate: int) -> None:
         try:
