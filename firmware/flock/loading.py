@@ -42,12 +42,12 @@ def load(node: "Node", plan: "dict[str, Any]") -> None:
 
 def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
     """The plan lists each stage's number, the key of its weights, and that of its adapter or None."""
-    is_crowded = len(getattr(node.link, "macs", ())) > _FEW
+    is_crowded = node.link and len(node.link.neighbours()) > _FEW
 
     def pause() -> None:
         node.pause()
         if is_crowded:
-            node.link.forget_all()
+            node.link.neighbours(True)  # their scattered entries leave few long stretches for weights
 
     pause()
     files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
