@@ -58,7 +58,7 @@ CALLS: "dict[str, Any]" = {
     "remove": "flock.storage",
     "begin": "flock.storage",
     "commit": "flock.storage",
-    "kernels": "flock.checkup",
+    "kernels": "flock.selftest",
     "product": "flock.checkup",
     "forward": "flock.checkup",
     "send": "flock.checkup",

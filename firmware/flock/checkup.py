@@ -7,7 +7,6 @@ import gc
 import os
 import time
 
-from flock import borrow
 from flock.kernels import products
 from flock.kernels.vectors import multiply
 from flockcore import const, frames
@@ -35,13 +34,6 @@ def run(work: "Callable[[], object]", calls: int) -> int:
         times.append(time.ticks_diff(time.ticks_us(), started))
     gc.threshold(usual)
     return min(times)
-
-
-def kernels(node: "Node") -> "list[str]":
-    """Those that give wrong answers."""
-    failed: list[str] = borrow("flock.selftest").failures()
-    node.about["failed_kernels"] = failed
-    return failed
 
 
 def product(node: "Node", rows: int, count: int, columns: int, calls: int) -> int:

@@ -4,29 +4,32 @@ import struct
 import time
 
 from flockcore import const, messages
+from flockcore.adapters import UPDATE_LAYOUT
 
 if False:
     from typing import Any
 
-    from flock.modes.pipeline import PipelineWorker
+    from flock.stages.chain import Chunk
 
 _MAX_UNREAD = const(16)  # frames
 _BATCH_MS = const(200)  # a frame for each token of several streams would fill the console
 
 
 class Job:
-    def __init__(self, shard: "PipelineWorker", stream: int, tokens: "list[int]") -> None:
-        self.shard = shard
-        self.queue = shard.jobs[stream]
+    """A worker has it `ask` the head for something as each chunk arrives, and then calls `at_head`."""
+
+    def __init__(self, worker: "Any", stream: int, tokens: "list[int]") -> None:
+        self.worker = worker
+        self.queue = worker.jobs[stream]
         self.queue.append(self)
-        self.caller = shard.node.caller
+        self.caller = worker.node.caller
         self.tokens = tokens
         self.fed = 0  # tokens that have entered the pipeline
         self.done = 0  # and left it
 
     def finish(self, result: object) -> None:
         self.queue.pop(0)
-        self.shard.node.answer(self.caller, messages.REPLY, result)
+        self.worker.node.answer(self.caller, messages.REPLY, result)
 
 
 class Window(Job):
@@ -37,44 +40,47 @@ class Window(Job):
 
     def __init__(
         self,
-        shard: "PipelineWorker",
+        worker: "Any",
         tokens: "list[int]",
         unscored: int,
         weight: int = 0,
         update: "list[int] | None" = None,
         save: int = 0,
     ) -> None:
-        super().__init__(shard, 0, tokens)
+        super().__init__(worker, 0, tokens)
         self.unscored = unscored
         self.weight = weight
         self.update = update
-        self.save = save
+        self.update_kind = messages.CHECKPOINT if save else messages.UPDATE
         self.loss = 0
         self.tops: list[int] = []
 
     def ready(self) -> int:
         return len(self.tokens) - 1
 
-    def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
-        """True if `x` now holds a gradient."""
-        if position >= self.unscored:
-            self.loss += head.score(x, self.tokens[position + 1], self.weight)
+    def ask(self, chunk: "Chunk") -> None:
+        position = chunk.positions[0]
+        chunk.target = self.tokens[position + 1] if position >= self.unscored else None
+        chunk.weight, chunk.sampling = self.weight, None
+
+    def at_head(self, chunk: "Chunk") -> bool:
+        """True if the chunk is to go backward."""
+        if chunk.target is not None:
+            self.loss += chunk.loss
             if self.weight:
-                if self.update and position + 1 == self.ready():
-                    body = struct.pack(messages.UPDATE_LAYOUT, 0, -32768, *self.update)
-                    self.shard.post(messages.UPDATE, self.save, len(self.shard.owners) - 2, 0, len(body))[
-                        :
-                    ] = body
+                if self.update and chunk.positions[0] + 1 == self.ready():
+                    body = struct.pack(UPDATE_LAYOUT, 0, -32768, *self.update)
+                    self.worker.post(self.update_kind, 0, len(self.worker.owners) - 2, 0, body)
                 return True
-            self.tops.append(head.top)
-        self.returned(messages.ACTIVATION, x)
+            self.tops.append(chunk.top)
+        self.returned(chunk, False)
         return False
 
-    def returned(self, kind: int, body: memoryview) -> None:
+    def returned(self, chunk: "Chunk", is_update: bool) -> None:
         """A token, or the update behind the last, has left the pipeline."""
         self.done += 1
-        if kind == messages.UPDATE:
-            self.finish([self.loss, struct.unpack_from("<hh", body)])
+        if is_update:
+            self.finish([self.loss, struct.unpack_from(UPDATE_LAYOUT, chunk.x)[:2]])
         elif self.done == self.ready() and not self.update:
             self.finish([self.loss, self.tops])
 
@@ -82,9 +88,11 @@ class Window(Job):
 class Text(Job):
     """Writes up to `count` tokens, or until one of `ends`. `number` gives it random bits of its own."""
 
+    limit: "Any" = None
+
     def __init__(
         self,
-        shard: "PipelineWorker",
+        worker: "Any",
         stream: int,
         number: int,
         prompt: "list[int]",
@@ -95,7 +103,7 @@ class Text(Job):
         top_p: int,
         ends: "list[int]",
     ) -> None:
-        super().__init__(shard, stream, prompt)
+        super().__init__(worker, stream, prompt)
         self.number = number
         self.sent = len(prompt)
         self.sent_at = time.ticks_ms()
@@ -108,20 +116,26 @@ class Text(Job):
 
     def ready(self) -> int:
         # A slow console must not fill the heap with tokens.
-        waiting = self.shard.node.endpoint.backlog(self.caller[0])
+        waiting = self.worker.node.endpoint.backlog(self.caller[0])
         return len(self.tokens) if waiting < _MAX_UNREAD else 0
 
-    def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
+    def ask(self, chunk: "Chunk") -> None:
+        chunk.target, chunk.sampling = None, self if chunk.positions[0] + 1 == len(self.tokens) else None
+        if (self.top_k or self.top_p) and not self.limit:  # the head cannot import with the heap locked
+            from flock.stages.sampling import limit
+
+            self.limit = limit
+
+    def at_head(self, chunk: "Chunk") -> bool:
         self.done += 1
-        tokens = self.tokens
+        tokens, token = self.tokens, chunk.top
         if self.done == len(tokens):
-            token = head.sample(x, self.temperature, self.seed, self.number, position, self.top_k, self.top_p)
             if token not in self.ends:
                 tokens.append(token)
             if token in self.ends or len(tokens) == self.length:
                 self.finish(tokens[self.sent :])
             elif time.ticks_diff(time.ticks_ms(), self.sent_at) >= _BATCH_MS:
-                self.shard.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
+                self.worker.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
                 self.sent = len(tokens)
                 self.sent_at = time.ticks_ms()
         return False

@@ -13,8 +13,8 @@ from hashlib import sha256
 
 from flock.kernels.products import mix
 from flock.kernels.updates import descend
-from flock.kernels.vectors import largest, pack, unpack
-from flock.stages.projection import cross_entropy
+from flock.kernels.vectors import pack
+from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore import const
 
 if False:
@@ -30,10 +30,10 @@ if False:
 
 
 _BATCH = const(16)
+_CLIP = const(16)
 _ROW_EXPONENT = const(-8)
 _DIRECTIONS = const(16)  # in which a class's stand-in rows vary
 _ENOUGH = const(8)  # rows of a class, for it to need no stand-ins
-_HALVING_LOSS_BITS = const(14)  # 4 nats
 _SHIFTED = const(64)  # stand-ins in 256
 _FIRST_BATCHES = const(4)
 # Q14, for each row that a class is short of enough.
@@ -46,50 +46,46 @@ _STAND_IN_EXPONENT = const(-15)  # Q8 rows, and Q7 weights
 
 
 class Network:
-    """Dense stages with a ReLU between them."""
+    """Takes `row` through a classifier's stages."""
 
     def __init__(self, stages: "list[Any]") -> None:
         self.stages = stages
-        self.scratch = s = self.stages[0].scratch
-        s.first = s.scores = array("i", s.first)
-        ones = array("H", b"\0\x40" * max(len(s.first) + 1, 129))
-        for stage in self.stages:
-            stage.ones = ones
-        self.features: int = self.stages[0].dim
-        self.classes: int = self.stages[-1].inner
-        self.row = array("h", bytes(2 * self.features + 2))  # packed
-        self.top = self.loss = 0
+        self.chain = Chain(dict(enumerate(stages)))
+        self.chunk = Chunk(
+            array("h", bytes(max(max(each.in_bytes, each.out_bytes) for each in stages))), True
+        )
+        self.features: int = stages[0].dim
+        self.classes: int = stages[-1].inner
+        self.row = array("h", bytes(stages[0].in_bytes))  # packed
+        self.probabilities = stages[0].scratch.scores  # Q29
+        self.top = 0
 
-    def input_of(self, index: int) -> int:
-        """Fills `scratch.input`, and returns its exponent."""
-        s = self.scratch
-        return int(self.stages[index - 1].rectify() if index else unpack(self.features, self.row, s.input))
+    def run(self, way: int):
+        self.chain.index, self.chain.step = 0 if way == FORWARD else len(self.stages) - 1, 0
+        while not self.chain.run(self.chunk, way):
+            pass
 
     def score(self, label: int) -> int:
-        """The loss of `row`. `top` becomes the likeliest class, and `scratch.scores` Q29 probabilities."""
-        s = self.scratch
-        for index in range(len(self.stages)):
-            self.stages[index].forward(self.input_of(index))
-        exponent = unpack(self.classes, self.stages[-1].out, s.scores)
-        self.top = largest(self.classes, s.scores)
-        self.loss = cross_entropy(s, self.classes, exponent, self.top, label)
-        return self.loss
+        """The loss of `row`. Also sets `probabilities`, and the likeliest class as `top`."""
+        chunk = self.chunk
+        chunk.x[: len(self.row)], chunk.target = self.row, label
+        self.run(FORWARD)
+        self.top = chunk.top
+        return chunk.loss
 
-    def backward(self, label: int):
-        """Adds the gradient of the last `score` to the sums, halved for every 4 nats of its loss."""
-        self.scratch.scores[label] -= 0x20000000
-        gradient = -29 - (self.loss >> _HALVING_LOSS_BITS)
-        for index in range(len(self.stages) - 1, -1, -1):
-            stage = self.stages[index]
-            gradient = stage.dense.backward(gradient, self.input_of(index), stage.terms, index > 0)
-            stage.terms += 1
-            if index:
-                gradient = self.stages[index - 1].rectify_backward(gradient)
+    def backward(self) -> None:
+        """Adds the gradient of the last `score` to the sums."""
+        self.run(BACKWARD)
 
     def update(self, rate: int):
-        body = bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, 0, 0, 16, 0))  # of an update message
+        self.chunk.settings = rate, 0, 0, _CLIP, 0
+        self.run(UPDATE)
+
+    def discard(self) -> None:
+        """Drops the gradients summed since the last update."""
         for stage in self.stages:
-            stage.update(body)
+            for factor in stage.factors:
+                factor.terms = 0
 
 
 class RowsFile:
@@ -129,6 +125,7 @@ class Learner:
         self.rows = rows
         self.values = memoryview(network.row)[:-1]
         self.stand_ins = stand_ins and RowsFile(stand_ins)
+        self.sums = network.stages[0].scratch.vectors[0]  # of `mix`
         self.weight = array("i", (0,))
         self.shrinkage = self.if_recognised = _SHRINK_UNRECOGNISED
 
@@ -138,7 +135,7 @@ class Learner:
 
     def mix(self, values: "Buffer", weight: int, count: int, add: int):
         self.weight[0] = weight
-        mix(values, self.network.scratch.input, 0, self.weight, 1, count, 1, add)
+        mix(values, self.sums, 0, self.weight, 1, count, 1, add)
 
     def draw(self, spreads: RowsFile, label: int, random_bits: bytes):
         """Each class has its mean, and then the directions, as rows for `mix`."""
@@ -153,7 +150,7 @@ class Learner:
             spreads.read(label, 0, self.values)
             self.mix(n.row, -_MEAN_WEIGHT, n.features, True)
             self.read(self.rows, label, index)
-        pack(n.features, _STAND_IN_EXPONENT, n.scratch.input, n.row, random_bits[3] < _SHIFTED)
+        pack(n.features, _STAND_IN_EXPONENT, self.sums, n.row, random_bits[3] < _SHIFTED)
 
     def batch(self, seed: int, number: int) -> "Iterator[int]":
         """Puts each row of a batch in the network's `row`, and yields its class.
@@ -169,7 +166,7 @@ class Learner:
         ]
         total = sum(sizes)
         if not number:
-            b = bytes(self.network.stages[-1].dense.factors[1].masters[:-4])  # less the checksum
+            b = bytes(self.network.stages[-1].factors[1].masters)
             self.if_recognised = _SHRINK_TO_BASE if b == b"\0\x80" * (len(b) // 2) else _SHRINK_TO_ADAPTER
             self.shrinkage = _SHRINK_UNRECOGNISED
         for slot in range(_BATCH if total else 0):
@@ -193,15 +190,15 @@ class Learner:
         network, loss = self.network, 0
         for label in self.batch(seed, number):
             loss += network.score(label)
-            network.backward(label)
-        if network.stages[0].terms:
+            network.backward()
+        if sum(self.rows.counts):
             network.update(rate)
         return loss
 
     def shrink(self, masters: memoryview, start: memoryview):
         """Ends a tuning. A stage's masters go back towards their start, as the reference explains."""
         weight = max(_ENOUGH - min(self.rows.counts), 0) * self.shrinkage
-        steps = self.network.scratch.input
+        steps = self.sums
         for index in range(0, len(masters), len(steps) // 2):
             count = min(len(masters) - index, len(steps) // 2) // 2
             self.mix(masters[index:], weight, count, False)

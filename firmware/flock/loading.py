@@ -19,11 +19,10 @@ def load(node: "Node", plan: "dict[str, Any]") -> None:
     """`espflock.cluster.loading` makes the plan, and `flock.modes` says what its worker gets."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
-    stages.roomy = node.roomy
     by_number = _load_stages(node, plan) if plan["stages"] else {}
     # Only now, since a small board has no room for a worker beside the loader.
     module = densely(__import__, "flock.modes." + plan["mode"], None, None, ("Worker",))
-    worker = module.Worker(node, by_number, *_positional(plan))
+    worker = module.Worker(node, by_number, plan)
     if node.roomy:
         from flock.pinning import make_room
 
@@ -53,7 +52,7 @@ def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
     files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
     try:
         loaded = stages.load(
-            files, plan["context"], plan["in_flight"], plan["streams"], plan["training"], pause
+            files, plan["context"], plan["in_flight"], plan["streams"], plan["training"], pause, node.roomy
         )
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         for pair in files:
@@ -61,18 +60,3 @@ def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
                 os.remove(path)
         raise
     return dict(zip([entry[0] for entry in plan["stages"]], loaded))
-
-
-def _positional(plan: "Any") -> "Any":
-    """Until the workers take the plan."""
-    names = (
-        "owners in_flight streams "
-        + {
-            "pipeline": "",
-            "experts": "",
-            "speculative": "table",
-            "tensor": "place steps slices context sizes rows heads first_token",
-            "federated": "spills trainee " + ("batch decay clip" if "batch" in plan else "stand_ins"),
-        }[plan["mode"]]
-    )
-    return [plan[name] for name in names.split()]

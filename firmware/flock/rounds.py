@@ -106,8 +106,7 @@ class Model(sensor.Model):
 
     def _interrupt(self) -> None:
         self._tuning = None
-        for stage in self._learner.network.stages:
-            stage.terms = 0
+        self._learner.network.discard()
 
 
 def stand_by() -> None:

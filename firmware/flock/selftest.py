@@ -58,12 +58,13 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
     yield attention, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15)
     yield attention, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
     yield vectors, "tally", 0x3868F60E, (21, 5, _wide(), 4_000_000, 1)
-    yield vectors, "rescale", 0x2CA8DB77, (21, _wide(), scales)
+    yield products, "prepare", 0xECF74D40, (21, 0, _wide(), scales, _wide())
     yield attention, "draw", 0xF6434350, (64, 12345, _noise("I", 64, 4), 300, 1, 9, array("i", (7, 5, 1)))
     gain, unit = _packed(-14, 21475, -46, 5), _packed(0, 0, 0)
     yield vectors, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
     yield vectors, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
     yield vectors, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
+    yield vectors, "relu", 0x813E4E24, (21, _packed(-11), _packed(-13, 0), _wide())
 
 
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
@@ -79,4 +80,10 @@ def failures() -> "list[str]":
     for module, name, known, arguments in cases():
         if answer(getattr(module, name), arguments) != known and name not in failed:
             failed.append(name)
+    return failed
+
+
+def kernels(node: "Any") -> "list[str]":
+    """The call by which `espflock doctor` repeats the check."""
+    node.about["failed_kernels"] = failed = failures()
     return failed

@@ -66,7 +66,7 @@ class Model:
             return None, 0.0
         network = self._learner.network
         network.score(0)
-        return self.labels[network.top], min(network.scratch.scores[network.top] / 0x20000000, 1.0)
+        return self.labels[network.top], min(network.probabilities[network.top] / 0x20000000, 1.0)
 
     def learn(self, sample: "Sequence[float]", label: "str | int") -> bool:
         """Stores a row, for `poll` or `save` to tune on. False for a raw sample that ends no window."""
@@ -193,12 +193,11 @@ class Model:
         """After each row, yields whether that was the end of a batch."""
         network = self._learner.network
         seed, count, rate = self._recipe
-        for stage in network.stages:
-            stage.terms = 0
+        network.discard()
         for number in range(count):
             for label in self._learner.batch(seed, number):
                 network.score(label)
-                network.backward(label)
+                network.backward()
                 yield False
             network.update(rate * (count - number) // count)
             yield True

@@ -12,13 +12,8 @@ RANK = 6  # offsets in a blob
 ADAPTER_START = 8
 _CRC_OF_SEALED_DATA = const(0x2144DF1C)
 
-# The gradient's squared length so far and its exponent, and then the fields that have offsets below.
+# The gradient's squared length so far and its exponent; rate, decay, pull, clip, and 1 to measure importance
 UPDATE_LAYOUT = "<hhHHHBB"
-RATE = 4
-DECAY = 6
-PULL = 8
-CLIP = 10
-MEASURES = 11  # 1 to measure importance
 
 
 def masters_of(blob: "bytes | bytearray") -> memoryview:

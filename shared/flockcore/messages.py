@@ -38,7 +38,7 @@ CHECKPOINT = 15  # an update, after which each board writes its adapters to flas
 SUM = 11
 MEAN = 12
 
-# Between boards that share a stage. `stream` is the sender's place, and `position` that of the first word.
+# Between boards that share a stage. `stage` is the sender's place, and `position` that of the first word.
 WORDS = 13
 
 NO_MEMORY = 1

@@ -125,7 +125,7 @@ def test_each_kernel_is_missed_if_it_does_nothing(recording):
     sound = Replayer("rv32imc", "native")
     names = set(sound.program.kernels) - {
         "tally",
-        "rescale",
+        "relu",
         "consolidate",
     }  # only options call for those
     assert {call.kernel for step in steps for call in step.calls} == names

@@ -31,7 +31,7 @@ from flockcore import frames, messages
 
 class Idle:
     def receive(self): pass
-    def forward(self, x, position, stream): passed[0] += 1
+    def forward(self, chunk, step): passed[0] += 1
 
 class Uart:
     def __init__(self, incoming, outgoing):
@@ -69,14 +69,15 @@ def wires(own, other, incoming, outgoing):
 def garbage(link, vector_bytes, settling=32, measured=320):
     macs, rings = (b"board1", b"board2"), (RingIO(4096), RingIO(4096))
     owners = [frames.address_of(macs[stage & 1]) for stage in range(settling + measured + 8)]
-    nodes = []
+    nodes, plan = [], dict(owners=owners, in_flight=1, streams=1, training=False)
+    Idle.in_bytes = Idle.out_bytes = vector_bytes
     for side in (0, 1):
         own = link(macs[side], macs[1 - side], rings[side], rings[1 - side])
         node = Node({}, macs[side], Idle(), own, {})
         stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
-        node.shard = PipelineWorker(node, stages, owners, 1, 1)
+        node.shard = PipelineWorker(node, stages, plan)
         nodes.append(node)
-    nodes[0].shard.post(messages.ACTIVATION, 0, 2, 0, vector_bytes)
+    nodes[0].shard.post(messages.ACTIVATION, 0, 2, 0, bytes(vector_bytes))
 
     def run_until(count):
         for turn in range(10000):

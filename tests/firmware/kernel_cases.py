@@ -54,6 +54,7 @@ def prepare():
         yield 21, 14, (in_place := values(34, 30, fill)), 0, in_place
     for fill in FILLS:
         yield 16, 14, (in_place := values(18, 31, fill)), scales(16), in_place
+        yield 9, 0, (sums := values(9, 30, fill)), scales(9), sums
 
 
 def product():
@@ -165,6 +166,13 @@ def swiglu():
         yield 40, exponent != 90, gate, up, room(40), SIGMOIDS.astype("<u2")
 
 
+def relu():
+    for fill in FILLS:
+        yield 9, packed(9, fill, -14), 0, room(9)
+        yield 9, packed(9, fill, 0), packed(9, "ends", -1), room(9)
+        yield 9, packed(9, "noise", 7), packed(9, fill, -30), room(9)
+
+
 def rotate():
     steps = np.array([170891319, 17089132, 1], "<i4")
     for fill, position in itertools.product(FILLS, (0, 8191, -37)):
@@ -192,11 +200,6 @@ def tally():
     for fill, by_mass in itertools.product(FILLS, (False, True)):
         yield 9, 18, values(9, 31, fill), 0, by_mass
         yield 9, 0, values(9, 26, fill), 1 << 25, by_mass
-
-
-def rescale():
-    for fill in FILLS:
-        yield 9, values(9, 30, fill), scales(9)
 
 
 def draw():

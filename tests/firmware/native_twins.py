@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from espflock.models.quantise import Matrix
-from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
+from espflock.models.stages.matrix import Matrix
 from flockcore.formats import padded
 from tests.firmware import twins
 from tests.firmware.twins import read, write
@@ -22,6 +21,8 @@ def from_ratios(ratios):
 
 
 def prepare(count, bits, source, scales, t):
+    if not bits:
+        return twins.prepare(count, bits, source, scales, t)
     ratios = bytearray(4 * padded(count) + 8)
     shift = twins.prepare(count, bits, source, scales, ratios)
     if not isinstance(scales, int):
@@ -33,7 +34,7 @@ def prepare(count, bits, source, scales, t):
 def product(w, t, out, scales, row, last, columns):
     weights = twins.weights_of(w, last - row, columns)[: last - row]
     matrix = Matrix(weights, read(scales, last - row, row, "u1"), 0)
-    write(out, ar.product(matrix, Vector(read(t, columns, kind="<i2"), 0)).values, row)
+    write(out, matrix.product(Vector(read(t, columns, kind="<i2"), 0)).values, row)
 
 
 def transposed(w, t, out, row, last, columns):

@@ -1,13 +1,39 @@
-"""Runs the firmware's stages on CPython, and records their kernel calls."""
+"""Records the kernel calls of the firmware's stages."""
 
+import ast
 import contextlib
+from types import SimpleNamespace
 
 from tests.firmware import twins
+from tests.micropython import run_with_firmware
+
+_PRINT_CALLS = """
+from flock.kernels import attention, products, updates, vectors
+from flock.stages import chain
+chain.heap_lock = chain.heap_unlock = lambda: None
+def printing(name, kernel):
+    def call(*arguments):
+        print((name, [a if isinstance(a, (int, bool)) else bytes(a) for a in arguments]))
+        return kernel(*arguments)
+    return call
+for module in (attention, products, updates, vectors):
+    for name in dir(module):
+        if type(getattr(module, name)).__name__ == "function":
+            setattr(module, name, printing(name, getattr(module, name)))
+"""
+
+
+def calls_of(interpreter, folder, script):
+    """Each call's name and arguments, from a real interpreter."""
+    calls = map(ast.literal_eval, run_with_firmware(interpreter, folder, _PRINT_CALLS + script).splitlines())
+    return [
+        (name, [a if isinstance(a, int) else bytearray(a) for a in arguments]) for name, arguments in calls
+    ]
 
 
 @contextlib.contextmanager
 def recorded_firmware(kernels):
-    """Yields `flock.stages`, and a list that gains each call's name and a copy of its arguments."""
+    """Yields `flock.stages` on CPython, and a list that gains each call's name and copied arguments."""
     calls = []
 
     def recorder(name):
@@ -21,6 +47,28 @@ def recorded_firmware(kernels):
         from flock import stages
 
         yield stages, calls
+
+
+def chunk_of(token, position, size, training, top_k=0):
+    """The head scores it if it is for `training`, and otherwise samples."""
+    from flock.stages.chain import Chunk
+    from flock.stages.sampling import limit
+
+    chunk = Chunk(bytearray(token.to_bytes(size, "little")), training)
+    chunk.positions[0], chunk.weight, chunk.settings = position, 256, (2621, 0, 0, 16, 0)
+    if training:
+        chunk.target = 1
+    else:
+        chunk.sampling = SimpleNamespace(
+            temperature=4096, seed=0, number=0, top_k=top_k, top_p=0, limit=top_k and limit
+        )
+    return chunk
+
+
+def all_steps(work, chunk):
+    step = 0
+    while step := work(chunk, step):
+        pass
 
 
 def by_module(kernels, function_named):

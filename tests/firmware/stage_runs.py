@@ -26,36 +26,54 @@ DRIVER = """
 import binascii, gc, json, micropython, struct
 import flock.kernels
 from flock import stages
+from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flockcore.adapters import seal
 
-def load(files, context, in_flight, streams, training):
-    global embedding, middle, back, head, vectors
-    loaded = stages.load(files, context, in_flight, streams, training)
-    embedding, middle, head = loaded[0], loaded[1:-1], loaded[-1]
-    back = middle[::-1]
-    vectors = [memoryview(bytearray(2 * embedding.dim + 6))[4:] for _ in range(in_flight)]
+class Sampling:
+    def __init__(self, temperature, seed, number, top_k=0, top_p=0):
+        self.temperature, self.seed, self.number = temperature, seed, number
+        self.top_k, self.top_p = top_k, top_p
+        self.limit = (top_k or top_p) and flock.borrow("flock.stages.sampling").limit
 
-def forward(token, position, stream):
-    x = vectors[position % len(vectors)]
-    embedding.embed(x, token)
-    for stage in middle:
-        stage.forward(x, position, stream)
-    return x
+def load(files, context, in_flight, streams, training, *rest):
+    global middle, head, whole, top, below, chunks
+    loaded = stages.load(files, context, in_flight, streams, training, *rest)
+    middle, head = loaded[1:-1], loaded[-1]
+    whole, below = Chain(dict(enumerate(loaded))), Chain(dict(enumerate(loaded[:-1])))
+    top = Chain({0: head})
+    size = head.in_bytes + 4
+    chunks = [Chunk(memoryview(bytearray(size))[4:], training) for _ in range(in_flight)]
+
+def through(chain, chunk, way):
+    chain.index = 0 if way == FORWARD else len(chain.stages) - 1
+    while not chain.run(chunk, way):
+        pass
+
+def forward(token, position, stream, target=None, sampling=None):
+    chunk = chunks[position % len(chunks)]
+    chunk.x[0], chunk.x[1] = token & 255, token >> 8
+    chunk.positions[0], chunk.slots[0] = position, stream
+    chunk.target, chunk.sampling = target, sampling
+    through(whole, chunk, FORWARD)
+    return chunk
 
 def update_of(rate, decay=0, pull=0, clip=16, measures=False):
-    return bytearray(struct.pack("<hhHHHBB", 0, -32768, rate, decay, pull, clip, measures))
+    chunk = Chunk(bytearray(struct.pack("<hh", 0, -32768)), True)
+    chunk.settings = rate, decay, pull, clip, measures
+    return chunk
 
 def window(tokens, weight, update, losses, tops):
-    for step in range(len(tokens) + len(vectors) - 2):
+    for step in range(len(tokens) + len(chunks) - 2):
         if step < len(tokens) - 1:
-            losses[step] = head.score(forward(tokens[step], step, 0), tokens[step + 1], weight)
-            tops[step] = head.top
-        position = step - len(vectors) + 1
+            chunk = forward(tokens[step], step, 0, tokens[step + 1])
+            losses[step], tops[step], chunk.weight = chunk.loss, chunk.top, weight
+            if weight:
+                through(top, chunk, BACKWARD)
+        position = step - len(chunks) + 1
         if position >= 0 and weight:
-            for stage in back:
-                stage.backward(vectors[position % len(vectors)], position)
+            through(below, chunks[position % len(chunks)], BACKWARD)
     if update:
-        for stage in back:
-            stage.update(update)
+        through(below, update, UPDATE)
 
 def score(tokens, rate=None):
     losses, tops = tokens[1:], tokens[1:]
@@ -64,16 +82,18 @@ def score(tokens, rate=None):
 
 def generate(prompts, count, temperature, seed, *limits):
     texts = [list(prompt) for prompt in prompts]
+    samplings = [Sampling(temperature, seed, stream, *limits) for stream in range(len(texts))]
     for position in range(max(map(len, prompts)) + count - 1):
         for stream, text in enumerate(texts):
             if position < len(prompts[stream]) + count - 1:
-                x = forward(text[position], position, stream)
-                if position == len(text) - 1:
-                    text.append(head.sample(x, temperature, seed, stream, position, *limits))
+                sampling = samplings[stream] if position == len(text) - 1 else None
+                chunk = forward(text[position], position, stream, None, sampling)
+                if sampling:
+                    text.append(chunk.top)
     return [text[-count:] for text in texts]
 
-def blobs(which=0):
-    return [binascii.hexlify(stage.sealed(which)).decode() for stage in middle if stage.blobs]
+def blobs(which=0, holders=None):
+    return [binascii.hexlify(seal(stage.blobs[which])).decode() for stage in holders or middle if stage.blobs]
 
 def report(value):
     print(json.dumps(value))

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import costs
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.classifier.reference import Learner
+from espflock.models.classifier.reference import Learner, row_workload
 from espflock.models.reference import rate_to_fixed
 from tests.firmware.stage_runs import run, write_files
 from tests.sensors import random_classifier, random_rows
@@ -35,9 +34,9 @@ def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, 
     labels = [1] * 12 + [0] * 3
     values = random_rows(source, labels)
     values[0], values[1], values[2] = source.mean, 1e30, -np.inf
-    rows, adapter = model.encode(values, labels), Adapter.fresh(model, rank, seed=1)
+    rows, adapter = model.source.encode(values, labels), Adapter.fresh(model, rank, seed=1)
     (tmp_path / "rows").write_bytes(rows.blob())
-    (tmp_path / "stand-ins").write_bytes(model.stand_ins_blob())
+    (tmp_path / "stand-ins").write_bytes(model.source.stand_ins_blob())
     rates = [rate_to_fixed(rate) for rate in (0.01, 0.25, 0.25, 0.002)]
     heap, *results = run(
         micropython,
@@ -47,20 +46,19 @@ import flock.stages.projection
 flock.borrow("flock.stages.loader")
 gc.collect()
 before = gc.mem_alloc()
-from flock import borrow, stages
+from flockcore.adapters import masters_of
 from flock.learner import Learner, Network, RowsFile
 network = Network(stages.load({write_files(tmp_path, model, adapter)}, 1, 1, 1, True))
-borrow("flockcore.formats")
 learners = [Learner(network, RowsFile("rows"), path) for path in (None, "stand-ins")]
 gc.collect()
 report(gc.mem_alloc() - before)
 for learner in learners + learners[1:]:
-    first = [bytes(stage.sealed()) for stage in network.stages]
+    first = [bytes(seal(stage.blobs[0])) for stage in network.stages]
     report([learner.step({SEED}, number, rate) for number, rate in enumerate({rates})])
-    report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
+    report(blobs(0, network.stages))
     for stage, blob in zip(network.stages, first):
-        learner.shrink(memoryview(stage.blobs[0])[8:-4], memoryview(blob)[8:-4])
-    report([binascii.hexlify(stage.sealed()).decode() for stage in network.stages])
+        learner.shrink(masters_of(stage.blobs[0]), masters_of(blob))
+    report(blobs(0, network.stages))
     scores = []
     for label, count in enumerate(learner.rows.counts):
         for index in range(count):
@@ -83,4 +81,4 @@ for learner in learners + learners[1:]:
         adapter = learner.adapter if stand_ins else adapter
     assert results == expected
     assert expected[2] != expected[1] != expected[5] or not factor
-    assert heap <= costs.heap_bytes(sizes, rank) < 2.5 * heap
+    assert heap <= model.cost(row_workload(rank)).heap_bytes < 2.5 * heap

@@ -10,10 +10,15 @@ import serial
 
 from espflock.devices import firmware
 from espflock.devices.profiles import profile
-from espflock.models.classifier import costs, deployed
+from espflock.models.adapter import Adapter
+from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.reference import row_workload
 from espflock.models.classifier.windowing import Windowing
 from espflock.sim.quirks import Quirks
+from tests.firmware.recording import calls_of
+from tests.firmware.stage_runs import write_files
+from tests.models.fit_kernel_costs import count_calls, program_of
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, predictions, random_classifier, random_rows, tuned_on
 
@@ -70,11 +75,25 @@ def test_a_board_learns_what_the_reference_does_in_under_30_kb(micropython32, mo
     assert heap < deployed.heap_bytes(quantise_classifier(source), None) < heap + 10_000
 
 
-def test_a_prediction_takes_under_50_000_instructions_in_either_tier():
+def test_a_prediction_takes_under_50_000_instructions_in_either_tier(qemu, micropython32, tmp_path):
+    model, architecture = (
+        quantise_classifier(random_classifier((24, 32, 7))),
+        profile("esp32-c3").architecture,
+    )
+    files = write_files(tmp_path, model, Adapter.fresh(model, 4, 0))
+    script = f"""
+from flock.learner import Network
+network = Network(flock.stages.load({files}, 1, 1, 1, True))
+for index in range(25):
+    network.row[index] = index * 97 % 601 - 300 if index < 24 else -8
+network.score(0)
+"""
+    calls = calls_of(micropython32, tmp_path, script)
     for tier in firmware.TIERS:
-        work = costs.prediction_work((24, 32, 7), 4, profile("esp32-c3").architecture, tier)
-        print(tier, work)
-        assert work.instructions < 50_000
+        counted = sum(count_calls(program_of(architecture, tier), calls))
+        estimate = model.cost(row_workload(4, training=False)).work(architecture, tier)
+        assert counted < 50_000
+        assert (estimate.instructions, estimate.calls) == (pytest.approx(counted, rel=0.1), len(calls))
 
 
 def test_a_class_keeps_its_latest_rows():

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from espflock.models.adapter import MASTER_LIMIT, Adapter
-from espflock.models.quantise import MAX_WEIGHT, quantise
+from espflock.models.quantise import quantise
 from espflock.models.reference import Reference, Update, rate_to_fixed, temperature_to_fixed
-from espflock.models.reference.arithmetic import POWERS, SIGMOIDS, Vector
+from espflock.models.reference.arithmetic import POWERS, SIGMOIDS, Vector, cross_entropy
 from espflock.models.reference.fixed import MEASURE, Limits
+from espflock.models.stages.matrix import MAX_WEIGHT
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape
 
@@ -59,14 +60,14 @@ EXTREMES = {
 def check_against_reference(interpreters, folder, model, adapter, context, in_flight, rate):
     rng = np.random.default_rng(0)
     lengths = (context + 1, 2, min(context, 7), min(context + 1, 70))
-    windows = [rng.integers(0, model.shape.vocabulary, length).tolist() for length in lengths]
+    windows = [rng.integers(0, model.source.shape.vocabulary, length).tolist() for length in lengths]
     prompts, count = [windows[0][:1], windows[0][1:3]], min(context - 1, 8)
     temperatures = [temperature_to_fixed(t) for t in (0, 1e-4, 0.8, 16)]
     files = write_files(folder, model, adapter)
     script = f"""
 load({files}, {context + 3}, 1, 2, False)
 report([generate({prompts}, {count}, temperature, 2**30 - 1) for temperature in {temperatures}])
-del embedding, middle, back, head
+del middle, head, whole, top, below
 load({files}, {context}, {in_flight}, 1, True)
 report([score(tokens, {rate})[0] for tokens in {windows}])
 report(blobs())
@@ -102,10 +103,9 @@ def test_every_shape_gives_the_bits_of_the_reference(micropythons, tmp_path, nam
 @pytest.mark.parametrize("name", ["ragged", "wide", "wordy"])
 def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
     model = quantise(random_llama(SHAPES[name][0]))
-    tokens = [model.shape.vocabulary - 1, 0, 37, 5]
+    tokens = [model.source.shape.vocabulary - 1, 0, 37, 5]
     script = f"""
-stages.roomy = True
-load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True)
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True, bool, True)
 report([score({tokens}, 999)[0] for _ in range(2)])
 report(head.table.step * head.table.width)
 """
@@ -137,7 +137,7 @@ def model():
 @pytest.mark.parametrize("exponent", [-3000, -30, -14, 0, 3000])
 def test_extreme_vectors_give_the_bits_of_the_reference(micropython, tmp_path, model, exponent):
     """Each stage gets them both as activations and as gradients."""
-    dim = model.shape.dim
+    dim = model.source.shape.dim
     spike = [32767] + [1] * (dim - 1)
     values = np.array([[32767] * dim, [-32768] * dim, [0] * dim, spike, [32767, -32768] * (dim // 2)])
     x = Vector(values, np.array([[exponent], [exponent], [exponent], [-14], [exponent + 40]]))
@@ -149,23 +149,31 @@ def test_extreme_vectors_give_the_bits_of_the_reference(micropython, tmp_path, m
     trained.train(range(20), 9999)
     script = f"""
 load({write_files(tmp_path, model, trained.adapter)}, 5, 5, 1, True)
-def each(step, *rest):
+def each(stage, *ways):
     xs = [bytearray(binascii.unhexlify(x)) for x in {on_the_link(x)}]
     for position, x in enumerate(xs):
-        step(x, position, *rest)
+        chunk = Chunk(x, True)
+        chunk.positions[0], chunk.target, chunk.weight = position, position, 256
+        for way in ways:
+            through(Chain({{0: stage}}), chunk, way)
     report([x.hex() for x in xs])
 for stage in middle:
-    each(stage.forward, 0)
-    each(stage.backward)
+    each(stage, FORWARD)
+    each(stage, BACKWARD)
     stage.update(update_of(9999))
-each(head.score, 256)
+each(head, FORWARD, BACKWARD)
 report(blobs())
 """
-    expected = [step for stage in trained.stages for step in (stage.forward(x, {}), stage.backward(x))]
-    trained.gather()
+    expected = [step for stage in trained.body[1:] for step in (stage.forward(x, {}), stage.backward(x))]
+    for stage in trained.body:
+        for factor in stage.factors.values():
+            factor.gather(0)
     trained.update(Update(9999))
-    trained.head.score(x, range(5))
-    expected = [*map(on_the_link, [*expected, trained.head.backward()])]
+    _, probabilities = cross_entropy(trained.head.logits(x), np.arange(5))
+    probabilities[range(5), range(5)] -= 1 << 29
+    expected = [
+        *map(on_the_link, [*expected, trained.head.from_logits(Vector(probabilities, np.array([-29])))])
+    ]
     assert run(micropython, tmp_path, script) == [
         *expected,
         [trained.adapter.blob(i).hex() for i in range(1, 5)],
@@ -195,7 +203,7 @@ for fields in {[tuple(update) for update in updates]}:
     update = update_of(*fields)
     for tokens, weight in {batch}:
         window(tokens, weight, update if weight == 100 else None, tokens[:], tokens[:])
-    report([struct.unpack_from("<hh", update), blobs(), blobs(2)])
+    report([struct.unpack_from("<hh", update.x), blobs(), blobs(2)])
 """
     reference, expected = Reference(model, adapter), []
     for update in updates:
@@ -227,23 +235,49 @@ report([list(head.scratch.powers), list(stages.feedforward.SIGMOIDS)])
     assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
 
 
-def test_a_token_makes_no_garbage(micropython32, tmp_path, model):
+def test_a_chain_makes_no_garbage(micropython32, tmp_path, model):
     adapter = Adapter.fresh(model, 2, 0)
     script = f"""
 load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True)
 tokens = list(range(0, 320, 4))
 losses, tops, update = tokens[:], tokens[:], update_of(2621, 99, 99)
+sampling = Sampling(3277, 0x3FFFFFFF, 0, 40, 32767)
 def work():
     micropython.heap_lock()  # any allocation now raises MemoryError
     window(tokens, 256, update, losses, tops)
     window(tokens, 77, update, losses, tops)
-    head.sample(forward(5, 0, 0), 3277, 0x3FFFFFFF, 0, 0, 40, 32767)
+    forward(5, 0, 0, None, sampling)
     micropython.heap_unlock()
-head.sample(forward(5, 0, 0), 3277, 0, 0, 0, 40)  # which imports top-k
 work()
 report(min(losses[:-1]))
+sampling.limit = lambda *_: len([0])  # the chain itself locks the heap, around the head too
+try:
+    forward(5, 0, 0, None, sampling)
+except MemoryError:
+    report("locked")
 """
-    assert run(micropython32, tmp_path, script)[0] > 0
+    least, said = run(micropython32, tmp_path, script)
+    assert least > 0 and said == "locked"
+
+
+def test_a_long_head_gives_the_links_turns_and_the_same_bits(micropython32, tmp_path):
+    model = quantise(random_llama(SHAPES["wordy"][0]))
+    script = f"""
+class time:  # a slice ends after each step
+    now = 0
+    def ticks_ms():
+        time.now += 15
+        return time.now
+    ticks_diff = lambda a, b: a - b
+stages.chain.time = time
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 1, 1, True)
+report([score([9, 4095, 3], 999)[0] for _ in range(2)])
+top.index = 0
+report([top.run(chunks[0], FORWARD) for _ in range(4)])
+"""
+    reference = Reference(model, Adapter.fresh(model, 2, 0))
+    losses = [reference.train([9, 4095, 3], 999) for _ in range(2)]
+    assert run(micropython32, tmp_path, script) == [losses, [False, False, False, True]]
 
 
 @pytest.mark.parametrize(
@@ -252,7 +286,8 @@ report(min(losses[:-1]))
         ("forward(1, 4, 0)", "ValueError"),
         ("forward(320, 0, 0)", "IndexError"),
         ("forward(1, 0, 1)", "IndexError"),
-        ("head.score(forward(1, 0, 0), 320, 256)", "IndexError"),
+        ("forward(1, 0, 0, 320)", "IndexError"),
+        ("through(whole, forward(1, 0, 0, 2), BACKWARD)", "ValueError"),
         ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
         ("load(files, 8193, 1, 1, False)", "ValueError"),
         ("load([(files[1][0], files[2][1])], 4, 1, 1, False)", "ValueError"),

@@ -14,9 +14,10 @@ import numpy as np
 
 from espflock.bench.emulator import EmulatedModule
 from espflock.locations import shipped
-from espflock.models.quantise import Matrix, Norm
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
+from espflock.models.stages.matrix import Matrix
+from espflock.models.stages.norm import Norm
 
 WORD = 1 << 32
 
@@ -36,7 +37,7 @@ def firmware_with(kernels):
     with mock.patch.dict(sys.modules):
         sys.modules["flock"] = flock = types.ModuleType("flock")  # whose own code opens a board's archive
         flock.__path__, flock.borrow = [str(shipped("firmware") / "flock")], importlib.import_module
-        sys.modules["flock.kernels"] = package
+        sys.modules["flock.kernels"], sys.modules["micropython"] = package, mock.Mock()
         for stem, functions in kernels.items():
             sys.modules[f"flock.kernels.{stem}"] = module = types.ModuleType(stem)
             vars(module).update(functions)
@@ -99,6 +100,8 @@ def prepare(count, bits, source, scales, t):
     values = read(source, count)
     if not isinstance(scales, int):
         values = (values >> 8) * read(scales, count, kind="u1")
+    if not bits:
+        return write(t, values)
     odd = ar.prepare(Vector(values, 0), bits)
     x = odd.values.tolist() + [1] * (-count % 16)
     ratios = [a * pow(b, -1, WORD) % WORD for a, b in zip(x, [*x[1:], 1], strict=True)]
@@ -108,7 +111,7 @@ def prepare(count, bits, source, scales, t):
 
 def product(w, t, out, scales, row, last, columns):
     matrix = Matrix(weights_of(w, last - row, columns)[: last - row], read(scales, last - row, row, "u1"), 0)
-    write(out, ar.product(matrix, Vector(inputs_of(t), 0)).values, row)
+    write(out, matrix.product(Vector(inputs_of(t), 0)).values, row)
 
 
 def transposed(w, t, out, row, last, columns):
@@ -216,10 +219,6 @@ def tally(count, shift, source, least, by_mass):
     return int(ar.total(np.where(sizes >= least, sizes if by_mass else 1, 0)).item())
 
 
-def rescale(count, sums, scales):
-    write(sums, (read(sums, count) >> 8) * read(scales, count, kind="u1"))
-
-
 def draw(count, seed, probabilities, mass, stream, position, limits):
     values, (before, least, ties) = read(probabilities, count), read(limits, 3)
     counted = (values > least) | (values == least) & (np.cumsum(values == least) <= ties)
@@ -230,7 +229,7 @@ def normalise(count, factor, x, gain, unit, out):
     norm = Norm(read(gain, count, kind="<i2"), *read(gain, 3, count, "<i2").tolist())
     vector, inverse = ar.normalise(packed(x, count), norm, factor)
     write_packed(unit, vector, inverse)
-    return give(out, ar.multiply(vector, ar.gain_of(norm)))
+    return give(out, ar.multiply(vector, norm.vector))
 
 
 def normalise_backward(count, shift, gradient, unit, out):
@@ -247,3 +246,10 @@ def swiglu(count, gradients, gate, up, out, sigmoids):
         write_packed(gate, by_up)
         write_packed(up, by_gate)
     return give(out, hidden)
+
+
+def relu(count, x, gradient, out):
+    values = read(x, count, kind="<i2")
+    write(out, np.maximum(values, 0) << 14)
+    if not isinstance(gradient, int):
+        write(gradient, np.where(values < 0, 0, read(gradient, count, kind="<i2") + 1 >> 1), kind="<i2")

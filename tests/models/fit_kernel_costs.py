@@ -1,6 +1,5 @@
 """Prints the table of `kernel_costs`, fitted under QEMU. Run `python -m tests.models.fit_kernel_costs`."""
 
-import struct
 import sys
 import tempfile
 from collections import defaultdict
@@ -13,10 +12,8 @@ from espflock.devices.firmware import sources
 from espflock.models import kernel_costs
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
-from espflock.models.reference import Update
-from flockcore import messages
-from tests.firmware import twins
-from tests.firmware.recording import recorded_firmware
+from tests.firmware import kernel_cases, twins
+from tests.firmware.recording import all_steps, chunk_of, recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
 from tests.tiny import random_llama, tiny_shape
 
@@ -57,35 +54,37 @@ def real_calls():
             recorded_firmware(twins.emulated_kernels("rv32imc")) as (stages, calls),
             tempfile.TemporaryDirectory() as folder,
         ):
-            stages.roomy, adapter = roomy, Adapter.fresh(model, rank, 0)
+            adapter = Adapter.fresh(model, rank, 0)
             files = write_files(Path(folder), model, adapter.with_prior(adapter), [0, 3, 4, -1])
-            embedding, *middle, head = stages.load(files, 64, 1, 1, True)
-            x = bytearray(2 * shape.dim + 2)
+            loaded = stages.load(files, 64, 1, 1, True, bool, roomy)
             for position in [0, 1, *range(max(POSITIONS) + 1)]:
-                embedding.embed(x, position)
-                for stage in middle:
-                    stage.forward(x, position, 0)
-                head.sample(x, 4096, 0, 0, position, 40)
-                head.score(x, position, 256)
-                for stage in reversed(middle):
-                    stage.backward(x, position)
+                chunk = chunk_of(position, position, loaded[0].out_bytes, True)
+                for stage in loaded:
+                    all_steps(stage.forward, chunk)
+                sampled = chunk_of(0, position, len(chunk.x), False, 40)
+                sampled.x[:] = chunk.x
+                for stage in reversed(loaded):
+                    all_steps(stage.backward, chunk)
+                all_steps(loaded[-1].forward, sampled)
                 if position not in POSITIONS:
                     calls.clear()
                 if position in (1, max(POSITIONS)):  # the first leaves no factor at zero
-                    for stage in middle:
-                        stage.update(bytearray(struct.pack(messages.UPDATE_LAYOUT, 0, 0, *Update(2621))))
+                    for stage in loaded:
+                        stage.update(chunk)
                 yield from calls
-        yield "rescale", (shape.dim, bytearray(4 * shape.dim), bytearray(shape.dim))  # of tensor mode
+        x, sums, out = (bytearray(kernel_cases.room(shape.dim)) for _ in range(3))
+        yield "prepare", (shape.dim, 0, sums, x, out)  # of tensor mode
+        yield from (("relu", (shape.dim, x, gradient, out)) for gradient in (0, sums))  # of a classifier
 
 
 def call_of(kernel, arguments):
     parameters, *sizes = kernel_costs._SIZES[kernel]
     values = dict(zip(parameters.split(", "), arguments, strict=True))
-    name, test = kernel_costs._OPTIONS.get(kernel, (kernel, "True"))
+    names = [name for name, test in kernel_costs._OPTIONS.get(kernel, {}).items() if eval(test, values)]
     width, rows, runs = [*(eval(size, values) for size in sizes), 1, 1][:3]
     if kernel == "draw":
         width = twins.draw(*arguments)
-    return kernel_costs.Call(name if eval(test, values) else kernel, width, rows, runs)
+    return kernel_costs.Call([kernel, *names][-1], width, rows, runs)
 
 
 def fit(calls, counts):

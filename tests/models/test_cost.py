@@ -1,5 +1,4 @@
 import functools
-import struct
 from dataclasses import replace
 
 import pytest
@@ -11,11 +10,10 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.kernel_costs import formulas, instructions
 from espflock.models.quantise import outline, quantise
-from espflock.models.reference import Update
 from espflock.sim.interpreter import probe
-from flockcore import messages
+from flockcore.formats import KINDS
 from tests.firmware import kernel_cases, twins
-from tests.firmware.recording import recorded_firmware
+from tests.firmware.recording import all_steps, chunk_of, recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
 from tests.micropython import run_with_firmware
 from tests.models.fit_kernel_costs import call_of, count_calls, program_of
@@ -115,32 +113,22 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
             counts[kind] = before[0] + counted * share, before[1] + len(calls) * share
             calls.clear()
 
-        stages.roomy = psram
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
-        embedding, attention, feedforward, head = stages.load(files, *load_arguments(workload))
-        x, middle = bytearray(2 * shape.dim + 2), {"attention": attention, "feedforward": feedforward}
+        loaded = dict(zip(KINDS, stages.load(files, *load_arguments(workload), bool, psram), strict=False))
         last = workload.context // 2
         for position in range(last + 1):
             done = charge if position == last else lambda kind: calls.clear()
-            embedding.embed(x, position)
-            done("embedding")
-            if position < last - 6:  # only its keys and values matter; later ones settle the sums' exponents
-                attention.forward(x, position, 0)
-                continue
-            for kind, stage in middle.items():
-                stage.forward(x, position, 0)
+            chunk = chunk_of(position, position, loaded["head"].in_bytes, workload.training)
+            # Of an early token, only the keys and values matter. Later ones settle the sums' exponents.
+            passed = list(loaded.items())[: 2 if position < last - 6 else None]
+            for kind, stage in passed:
+                all_steps(stage.forward, chunk)
                 done(kind)
-            if not workload.training:
-                head.sample(x, 4096, 0, 0, position)
-                done("head")
-                continue
-            head.score(x, 1, 256)
-            done("head")
-            for kind, stage in reversed(middle.items()):
-                stage.backward(x, position)
+            for kind, stage in reversed(passed) if workload.training and position >= last - 6 else ():
+                all_steps(stage.backward, chunk)
                 done(kind)
-        for kind, stage in middle.items() if workload.training else ():
-            stage.update(bytearray(struct.pack(messages.UPDATE_LAYOUT, 0, 0, *Update(100))))
+        for kind, stage in loaded.items() if workload.training else ():
+            stage.update(chunk)
             charge(kind, 1 / workload.context)
     return counts
 

@@ -117,7 +117,7 @@ class Board:
         held = len(self.node.shard.stages) if self.node.shard else 0
         return (self.slots - held) * SLOT + SLOT // 2
 
-    def load(self, files, context, in_flight, streams, training, pause):
+    def load(self, files, context, in_flight, streams, training, pause, roomy):
         self.world.reach("load", self)
         if len(files) > self.slots:
             raise MemoryError("memory allocation failed")

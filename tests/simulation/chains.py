@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from hashlib import shake_128
 from types import SimpleNamespace
 
+from flockcore.adapters import UPDATE_LAYOUT
 from flockcore.formats import checksum
-from flockcore.messages import UPDATE_LAYOUT
 
 VOCABULARY = 23
 END = 0
+EMBEDDING, BLOCK, HEAD = range(3)
 
 
 def mix(size, *parts):
@@ -30,13 +31,43 @@ class Stage:
     """Any of a board's stages, with the state that the real ones keep between tokens."""
 
     def __init__(self, weights, adapter, in_flight, spend=lambda: None):
-        self.dim, self.weights = unsealed(weights)[0], weights[-4:]
+        (self.dim, self.role), self.weights = unsealed(weights)[:2], weights[-4:]
+        self.out_bytes = 2 * self.dim + 2
+        self.in_bytes = 2 if self.role == EMBEDDING else self.out_bytes
         self.adapter = adapter and sealed(unsealed(adapter))
-        self.blobs = bool(adapter)
         self.spend = spend
         self.cache = {}
         self.saved = [None] * in_flight
         self.gradient = b""
+
+    @property
+    def blobs(self):
+        return [bytearray(self.adapter)] if self.adapter else []
+
+    def forward(self, chunk, step):
+        """The head takes two steps."""
+        x, position, asked = chunk.x[: self.out_bytes], chunk.positions[0], chunk.sampling
+        if self.role == EMBEDDING:
+            self.embed(x, int.from_bytes(x[:2], "little"))
+        elif self.role == BLOCK:
+            self.climb(x, position, chunk.slots[0])
+        elif not step:
+            return 1
+        elif chunk.target is not None:
+            chunk.loss, chunk.top = self.score(x, chunk.target, chunk.weight), self.top
+        elif asked:
+            limits = asked.top_k, asked.top_p
+            chunk.top = self.sample(x, asked.temperature, asked.seed, asked.number, position, *limits)
+        return 0
+
+    def backward(self, chunk, step):
+        if self.role == BLOCK:
+            self.descend(chunk.x[: self.out_bytes], chunk.positions[0])
+        return 0
+
+    def update(self, chunk):
+        if self.role == BLOCK:
+            self.learn(chunk.x, chunk.settings)
 
     def chain(self, x, *parts):
         self.spend()
@@ -44,23 +75,20 @@ class Stage:
         return bytes(x[:8])
 
     def embed(self, x, token):
+        x[:] = bytes(len(x))
         self.chain(x, token)
 
-    def forward(self, x, position, stream):
+    def climb(self, x, position, stream):
         link = self.chain(x, self.cache.get((stream, position - 1)))
         self.cache[stream, position] = self.saved[position % len(self.saved)] = link
 
-    def backward(self, x, position):
+    def descend(self, x, position):
         self.gradient = mix(8, self.gradient, self.chain(x, self.saved[position % len(self.saved)]))
 
-    def sealed(self, index=0):
-        return self.adapter
-
-    def update(self, body):
+    def learn(self, squares, settings):
         self.spend()
-        rate = bytes(body[4:])
-        body[:4] = mix(4, bytes(body), self.gradient)
-        self.adapter = sealed(mix(len(self.adapter) - 4, self.adapter[-4:], self.gradient, rate))
+        squares[:4] = mix(4, bytes(squares[:4]), settings, self.gradient)
+        self.adapter = sealed(mix(len(self.adapter) - 4, self.adapter[-4:], self.gradient, settings))
         self.gradient = b""
 
     def score(self, x, target, weight):
@@ -87,7 +115,8 @@ class Adapter:
 
 class Model:
     def __init__(self, stages, dim, weight_bytes, adapter_bytes):
-        self.files = [sealed(bytes([dim]) + mix(weight_bytes, index)) for index in range(stages)]
+        roles = [EMBEDDING, *[BLOCK] * (stages - 2), HEAD]
+        self.files = [sealed(bytes([dim, role]) + mix(weight_bytes, at)[1:]) for at, role in enumerate(roles)]
         self.stages = [SimpleNamespace(blob=lambda file=file: file) for file in self.files]
         self.shape = stages
         self.adapter = Adapter({i: sealed(mix(adapter_bytes, "adapter", i)) for i in range(1, stages - 1)})
@@ -104,7 +133,7 @@ class Reference:
         x = bytearray(2 * self.embedding.dim + 2)
         self.embedding.embed(x, token)
         for block in self.blocks:
-            block.forward(x, position, 0)
+            block.climb(x, position, 0)
         return x
 
     def score(self, window, weight=0):
@@ -115,14 +144,14 @@ class Reference:
                 loss += self.head.score(x, target, weight)
                 tops.append(self.head.top)
                 for block in reversed(self.blocks) if weight else ():
-                    block.backward(x, position)
+                    block.descend(x, position)
         return loss, tops
 
     def train(self, step):
         loss = sum(self.score(*pair)[0] for pair in zip(step.windows, step.weights, strict=True))
         body = bytearray(struct.pack(UPDATE_LAYOUT, 0, -32768, *step.update))
         for block in reversed(self.blocks):
-            block.update(body)
+            block.learn(body, struct.unpack(UPDATE_LAYOUT, body)[2:])
         adapter = Adapter({index: block.adapter for index, block in enumerate(self.blocks, 1)})
         return (loss, struct.unpack_from("<hh", body)), adapter
 

@@ -82,7 +82,6 @@ class Firmware:
                 ticks_diff=lambda late, early: (late - early + TICKS // 2) % TICKS - TICKS // 2,
             ),
         }
-        self._modules["flock"].jobs = self._import("flock.jobs")
         self.CALLS = self._import("flock.calls").CALLS
         self.Node = self._import("flock.node").Node
         self.Wires = self._import("flock.links.wires").Wires

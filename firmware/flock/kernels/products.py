@@ -12,13 +12,12 @@ import micropython
 def prepare(i: int, v: int, source: ptr32, scales: ptr8, t: ptr32) -> int:
     """Turns `i` inputs into ratios of odd numbers of `v` bits, and returns the shift. It may work in place.
 
-    Unless `scales` is 0, each input is first multiplied by its scale / 256.
+    Unless `scales` is 0, each input is first multiplied by its scale / 256. With no bits, that is all.
     After the ratios, padded to 16, come a zero and the start of the chain, which cancels the 128s.
     """
     count = i
     shift = 31 - v
     spare = int(uint(-1) >> 27) & 32
-    top = 31
     peak = 1
     if int(scales):
         down = spare + 8
@@ -27,23 +26,26 @@ def prepare(i: int, v: int, source: ptr32, scales: ptr8, t: ptr32) -> int:
             v = (source[i] << spare >> down) * scales[i]
             t[i] = v
             peak = v + v ^ v | peak
+        if shift == 31:
+            return 0
         source = t
     while i:
         i -= 1
         v = source[i]
         peak = v + v ^ v | peak
-    while not peak >> top & 1:
-        top -= 1
+    v = peak << spare
+    while v > 0:
+        v += v
         shift -= 1
     up = spare
     down = spare + shift
     if shift < 0:
         up = spare - shift
         down = spare
-    end = count + 15 & -16
-    total = end - count
-    t[end] = 0
-    i = end
+    i = count + 15 & -16
+    end = i
+    total = i - count
+    t[i] = 0
     while i ^ count:
         i -= 1
         t[i] = 1
@@ -75,7 +77,7 @@ def product(w: ptr8, t: ptr32, out: ptr32, scales: ptr8, row: int, last: int, co
     scales = ptr8(row + int(scales))
     while last ^ int(scales):
         stop = int(scales) + 16
-        if last - stop < 0:
+        if uint(last) < uint(stop):
             stop = last
         while stop ^ int(scales):
             t = ratios

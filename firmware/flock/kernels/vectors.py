@@ -1,4 +1,4 @@
-"""Element by element: changes of width, RMSNorm and SwiGLU."""
+"""Element by element: changes of width, RMSNorm, SwiGLU and ReLU."""
 
 import micropython
 
@@ -14,10 +14,10 @@ def pack(i: int, v: int, source: ptr32, x: ptr16, add: int):
         exponent += 1
         if own > exponent:
             exponent = own
-        down = exponent - v
-        if down > 31:
-            down = 31
-        down += spare
+        v = exponent - v
+        if v > 31:
+            v = 31
+        down = v + spare
         own = exponent - own
         if own > 31:
             own = 31
@@ -32,14 +32,13 @@ def pack(i: int, v: int, source: ptr32, x: ptr16, add: int):
         v = source[i]
         peak = v + v ^ v | peak
     i = 31
-    while not peak >> i & 1:
+    v = peak << spare
+    while v > 0:
+        v += v
         i -= 1
     x[count] = i + exponent - 15
-    up = spare
-    down = i + spare - 16
-    if i < 16:
-        up = spare + 16 - i
-        down = spare
+    up = spare + 31 - i
+    down = spare + 15
     i = count
     while i:
         i -= 1
@@ -85,11 +84,13 @@ def narrow(i: int, v: int, source: ptr32, first: int, out: ptr32, bits: int, mas
     i = 31
     while not total >> i & 1:
         i -= 1
-    if i - bits > shift:
-        shift = i - bits
-    down = 0
-    if i > 13:
-        down = i - 13
+    up = spare + 31 - i
+    v = i - bits
+    if v > shift:
+        shift = v
+    down = i - 13
+    if down < 0:
+        down = 0
     mass = down - mass
     down += spare
     i = count
@@ -104,14 +105,10 @@ def narrow(i: int, v: int, source: ptr32, first: int, out: ptr32, bits: int, mas
         mass += 1
     if mass > shift:
         shift = mass
-    up = spare
-    down = shift - 1
-    if down > 31:
-        down = 31
-    if down < 0:
-        up -= down
-        down = 0
-    down += spare
+    down = shift - 1 + up
+    v = spare + 31
+    if down > v:
+        down = v
     i = count
     while i:
         i -= 1
@@ -147,14 +144,6 @@ def tally(i: int, v: int, source: ptr32, least: int, by_mass: int) -> int:
         if v >= least:
             total = (v - 1) * by_mass + 1 + total
     return total
-
-
-@micropython.viper
-def rescale(i: int, sums: ptr32, scales: ptr8):
-    """Ends a product whose sums came in parts: each becomes itself times its scale / 256."""
-    while i:
-        i -= 1
-        sums[i] = (((sums[i] >> 8) + 0x400000 & 0x7FFFFF) - 0x400000) * scales[i]
 
 
 @micropython.viper
@@ -237,18 +226,17 @@ def normalise_backward(i: int, v: int, gradient: ptr16, unit: ptr16, out: ptr32)
 def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) -> int:
     """`out` becomes silu(gate) * up; returns its exponent.
 
-    If `v` is set, `gate` becomes the gradient of `out` by `up`, and `up` becomes its gradient by `gate`.
+    If `v` is 1, `gate` becomes the gradient of `out` by `up`, and `up` becomes its gradient by `gate`.
     """
     gradients = v
-    exponent = (gate[i] ^ 32768) - 32768
-    down = 5 - exponent  # to Q10, after a shift up by 15
-    if down < 0:
-        down = 0
-    if down > 31:
-        down = 31
-    exponent = (up[i] ^ 32768) - 32768 + exponent
-    if gradients:
-        up[i] += 1
+    v = 32773 - (gate[i] ^ 32768)  # to Q10, after a shift up by 15
+    exponent = (up[i] ^ 32768) - 32763 - v
+    up[i] = up[i] + gradients
+    if v < 0:
+        v = 0
+    if v > 31:
+        v = 31
+    down = v
     while i:
         i -= 1
         g = (gate[i] ^ 32768) - 32768
@@ -267,3 +255,17 @@ def swiglu(i: int, v: int, gate: ptr16, up: ptr16, out: ptr32, sigmoids: ptr16) 
             gate[i] = g
             up[i] = (((z * sign * v >> 15) * (32768 - v) >> 11) + (v >> 1)) * u + 16384 >> 15
     return exponent
+
+
+@micropython.viper
+def relu(i: int, x: ptr16, gradient: ptr16, out: ptr32):
+    """`out` becomes max(x, 0), with an exponent 14 below that of `x`.
+
+    Unless the packed `gradient` is 0, it is halved, and cleared where `x` is negative.
+    """
+    while i:
+        i -= 1
+        passes = (x[i] >> 15) - 1
+        out[i] = (x[i] & passes) << 14
+        if int(gradient):
+            gradient[i] = (gradient[i] ^ 32768) - 32767 >> 1 & passes

@@ -1,6 +1,6 @@
-"""Ways of working other than the pipeline. A board imports one only while it serves it.
+"""Ways of moving work between boards. A board imports one only while it serves it.
 
-Each module has a class `Worker`, made from the node, the loaded stages by number, each stage's board, the
-tokens in flight, the streams and the mode's own settings. The node appends the plan's messages to its
-`inbox`, calls its `work` at each turn, and hands it the calls that its `CALLS` names, which it answers.
+Each module has a class `Worker`, made from the node, the loaded stages by number, and the plan. The node
+appends the plan's messages to its `inbox`, calls its `work` at each turn, and hands it the calls that its
+`CALLS` names, which it answers.
 """

@@ -1,11 +1,11 @@
 """A whole model on one board, with the adapter of one expert at a time, and perhaps the router."""
 
 import os
-from binascii import crc32
 
 from flock.modes import pipeline
 from flock.stages import path_of
 from flockcore import const, messages
+from flockcore.adapters import is_sealed
 
 if False:
     from typing import Any
@@ -36,7 +36,7 @@ class ExpertsWorker(pipeline.PipelineWorker):
             for blob in self.stages[stage].blobs if key else ():
                 with open(path_of(key), "rb") as file:
                     is_whole = file.readinto(blob) == len(blob)
-                if not is_whole or crc32(blob) != 0x2144DF1C:  # that of all that ends in its own
+                if not is_whole or not is_sealed(blob):
                     os.remove(path_of(key))  # once it is gone, the host sends it again
                     raise ValueError("damaged or foreign adapter")
         self.node.answer(self.node.caller, messages.REPLY, None)

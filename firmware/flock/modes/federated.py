@@ -34,22 +34,13 @@ class FederatedWorker:
     CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "own")
     follows_beacons = True
 
-    def __init__(
-        self,
-        node: "Node",
-        stages: "dict[int, Any]",
-        owners: "list[int]",
-        in_flight: int,
-        streams: int,
-        spills: bool,
-        kind: str,
-        *settings: object,
-    ) -> None:
+    def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
+        kind = plan["trainee"]
         self.node = node
         self.inbox: list[bytearray] = []
-        self.trainee = borrow("flock.modes.federated_" + kind).Trainee(node, stages, *settings)
+        self.trainee = borrow("flock.modes.federated_" + kind).Trainee(node, stages, plan)
         self.masters: list[memoryview] = self.trainee.masters
-        self.spills = spills
+        self.spills = plan["spills"]
         self.kind = kind
         # A classifier's collections are quick, and its garbage would split the last stretch.
         self.collects_early = kind == "rows"

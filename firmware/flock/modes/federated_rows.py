@@ -28,7 +28,8 @@ class _Part:
 class Trainee:
     """A deployed network has the round's masters only during a batch, so its owner never sees them."""
 
-    def __init__(self, node: "Any", stages: "dict[int, Any]", stand_ins: "str | None") -> None:
+    def __init__(self, node: "Any", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
+        stand_ins = plan["stand_ins"]
         self.node = node
         self.deployed = not stages
         network = Network([stages[at] for at in sorted(stages)]) if stages else node.learner.network

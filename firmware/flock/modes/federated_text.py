@@ -7,7 +7,9 @@ from binascii import crc32
 
 from flock.jobs import Window
 from flock.modes.pipeline import PipelineWorker
+from flock.stages import path_of
 from flockcore import const
+from flockcore.adapters import masters_of
 
 if False:
     from collections.abc import Generator
@@ -15,7 +17,6 @@ if False:
 
     from flock.node import Node
 
-_FOLDER = const("/espflock/stages/")
 _MAGIC = const(b"FLKW\x01")  # with the version
 _FULL_WINDOW = const(64)
 
@@ -26,20 +27,18 @@ class _Window(Window):
 
 
 class Trainee:
-    def __init__(self, node: "Node", stages: "dict[int, Any]", batch: int, decay: int, clip: int) -> None:
-        """`decay` is Q8, and is multiplied by the rate."""
-        self.pipeline = PipelineWorker(node, stages, [node.address] * len(stages), 1, 1)
-        adapted = [stages[index] for index in range(1, len(stages) - 1)]
-        self.masters = [memoryview(stage.blobs[0])[8:-4] for stage in adapted if stage.blobs]
-        self.batch = batch
-        self.decay = decay
-        self.clip = clip
+    def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
+        alone = dict(plan, owners=[node.address] * len(stages), in_flight=1, streams=1)
+        self.pipeline = PipelineWorker(node, stages, alone)
+        self.masters = [masters_of(stages[at].blobs[0]) for at in range(len(stages)) if stages[at].blobs]
+        self.batch: int = plan["batch"]
+        self.decay = plan["decay"]  # Q8, and multiplied by the rate
+        self.clip = plan["clip"]
         self.path = ""
         self.count = 0
 
     def open(self, key: str) -> None:
-        int(key, 16)  # raises for any name that could leave the folder
-        self.path = _FOLDER + key
+        self.path = path_of(key)
         with open(self.path, "rb") as file:
             magic, self.count = struct.unpack("<5sI", file.read(9))
         if magic != _MAGIC:

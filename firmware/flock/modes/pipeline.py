@@ -1,4 +1,4 @@
-"""A board's part in a pipeline: run its stages on each vector that arrives, and pass it on.
+"""A board's part in a pipeline: run its stages on each chunk that arrives, and pass it on.
 
 Activations climb from stage 0, the embedding, to the head. Gradients come back down, and an update
 follows a batch's last gradient. Every queue and link keeps order, so timing changes no result.
@@ -6,12 +6,11 @@ follows a batch's last gradient. Every queue and link keeps order, so timing cha
 
 import os
 import struct
-import time
 
-from micropython import heap_lock, heap_unlock
-
+from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore import const, messages
-from flockcore.messages import ACTIVATION, BODY, GRADIENT
+from flockcore.adapters import UPDATE_LAYOUT, seal
+from flockcore.messages import ACTIVATION, BODY, CHECKPOINT, GRADIENT
 
 if False:
     from typing import Any
@@ -19,35 +18,41 @@ if False:
     from flock.node import Node
 
 _CHECKPOINT = const("/espflock/checkpoint")
-_SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class PipelineWorker:
     CALLS: "tuple[str, ...]" = ("score", "train", "generate", "adapter")
 
-    def __init__(
-        self, node: "Node", stages: "dict[int, Any]", owners: "list[int]", in_flight: int, streams: int
-    ) -> None:
+    def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         self.node = node
         self.stages = stages
-        self.owners = owners  # each stage's board
-        self.in_flight = in_flight // streams  # for each stream
-        self.inbox: list[bytearray] = []
+        self.owners: list[int] = plan["owners"]  # each stage's board
+        self.in_flight: int = plan["in_flight"] // plan["streams"]  # for each stream
+        self.inbox: list[Any] = []
         self.unsaved: list[int] = []  # stages whose adapter is due on flash
         # A queue for each stream, on the board with the embedding and the head.
-        self.jobs: list[list[Any]] = [[] for _ in range(streams if 0 in stages else 0)]
-        if self.jobs:  # only the lead needs them
-            from flock import jobs
-
-            self.job_kinds = jobs
+        self.jobs: list[list[Any]] = [[] for _ in range(plan["streams"] if 0 in stages else 0)]
+        if self.jobs:
+            __import__("flock.jobs")  # now, so that the board's free memory counts it
+        size = struct.calcsize(UPDATE_LAYOUT)
+        for stage in stages.values():
+            size = max(size, stage.in_bytes, stage.out_bytes)
+        self.message = memoryview(bytearray(BODY + size))  # the one in hand, whose body is the chunk's
+        self.kind = self.way = 0  # of that message, until it has left
+        self.chunk = Chunk(self.message[BODY:], plan["training"])
+        self.chain = Chain(stages)
 
     def train(self, *settings: "Any") -> None:
-        self.job_kinds.Window(self, *settings)
+        from flock.jobs import Window
+
+        Window(self, *settings)
 
     score = train
 
     def generate(self, *settings: "Any") -> None:
-        self.job_kinds.Text(self, *settings)
+        from flock.jobs import Text
+
+        Text(self, *settings)
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> None:
         """Answers with a piece of one of the stage's blobs, or with None, of its checkpoint."""
@@ -57,15 +62,8 @@ class PipelineWorker:
                 file.seek(start)
                 piece = file.read(size)
         else:
-            piece = bytes(memoryview(self.stages[stage].sealed(blob))[start : start + size])
+            piece = bytes(memoryview(seal(self.stages[stage].blobs[blob]))[start : start + size])
         self.node.answer(self.node.caller, messages.REPLY, piece)
-
-    def post(self, kind: int, stream: int, stage: int, position: int, size: int) -> memoryview:
-        """Queues a new message here, and returns its body."""
-        message = bytearray(BODY + size)
-        struct.pack_into(messages.LAYOUT, message, 0, kind, stream, self.node.plan, stage, position)
-        self.inbox.append(message)
-        return memoryview(message)[BODY:]
 
     def path_of(self, stage: int) -> str:
         return _CHECKPOINT + str(sorted(self.stages).index(stage))
@@ -75,16 +73,21 @@ class PipelineWorker:
         while self.unsaved:
             stage = self.unsaved.pop()
             with open(_CHECKPOINT, "wb") as file:
-                file.write(self.stages[stage].sealed())
+                file.write(seal(self.stages[stage].blobs[0]))
             os.rename(_CHECKPOINT, self.path_of(stage))
+
+    def post(self, kind: int, stream: int, stage: int, position: int, body: bytes) -> None:
+        """Queues a new message here."""
+        self.inbox.append(struct.pack(messages.LAYOUT, kind, stream, self.node.plan, stage, position) + body)
+
+    def enter(self, stream: int, job: "Any", token: int) -> None:
+        self.post(ACTIVATION, stream, 0, job.fed, bytes((token & 255, token >> 8)))
+        job.fed += 1
 
     def feed(self, stream: int) -> None:
         job = self.jobs[stream][0]
         if job.fed - job.done < self.in_flight and job.fed < job.ready():
-            embedding = self.stages[0]
-            x = self.post(ACTIVATION, stream, 1, job.fed, 2 * embedding.dim + 2)
-            embedding.embed(x, job.tokens[job.fed])
-            job.fed += 1
+            self.enter(stream, job, job.tokens[job.fed])
 
     def work(self) -> bool:
         """Moves one message on. False if there was nothing to do."""
@@ -93,47 +96,50 @@ class PipelineWorker:
         for stream in range(len(self.jobs)):
             if self.jobs[stream]:
                 self.feed(stream)
-        if not self.inbox:
-            return False
-        message = self.inbox.pop(0)
-        kind, stream, plan, index, position = messages.header(message)
-        x = memoryview(message)[BODY:]
-        started = time.ticks_ms()
-        while index in self.stages and time.ticks_diff(time.ticks_ms(), started) < _SLICE_MS:
-            stage = self.stages[index]
-            if index == 0:
-                self.jobs[0][0].returned(kind, x)
-                return True
-            if index == len(self.owners) - 1:
-                self.node.tokens += 1
-                if not self.jobs[stream][0].at_head(stage, x, position):
-                    return True
-                kind = GRADIENT
-            else:
-                # A stage's frames then go on the stack. Finding each a place in the heap is slower
-                # than the kernels, since the search passes over all the weights.
-                heap_lock()
-                try:
-                    if kind == ACTIVATION:
-                        stage.forward(x, position, stream)
-                    elif kind == GRADIENT:
-                        stage.backward(x, position)
-                    else:
-                        stage.update(x)
-                finally:
-                    heap_unlock()
-                if stream and kind == messages.UPDATE and stage.blobs:
-                    self.unsaved.append(index)
-            index += 1 if kind == ACTIVATION else -1
-        struct.pack_into(messages.LAYOUT, message, 0, kind, stream, plan, index, position)
-        if index in self.stages:
-            self.inbox.insert(0, message)
-            return True
-        if kind == ACTIVATION and 0 not in self.stages:
-            self.node.tokens += 1
-        # The embedding does not learn, so it is told only that the token is done.
-        self.node.endpoint.send(self.owners[index], message if index or kind != GRADIENT else message[:BODY])
+        if not self.kind:
+            if not self.inbox:
+                return False
+            self.take(self.inbox.pop(0))
+        while self.kind and self.chain.run(self.chunk, self.way):
+            self.pass_on()
         return True
+
+    def take(self, message: "Any") -> None:
+        chunk = self.chunk
+        self.message[: len(message)] = message
+        self.kind, chunk.slots[0], _, self.chain.index, chunk.positions[0] = messages.header(message)
+        self.way = FORWARD if self.kind == ACTIVATION else BACKWARD if self.kind == GRADIENT else UPDATE
+        if self.way == UPDATE:
+            chunk.settings = struct.unpack_from(UPDATE_LAYOUT, message, BODY)[2:]
+        elif self.way == FORWARD and self.jobs and self.jobs[chunk.slots[0]]:
+            self.jobs[chunk.slots[0]][0].ask(chunk)
+
+    def pass_on(self) -> None:
+        """The chunk has left this board's stages: past the head, past the embedding, or for another board."""
+        node, chunk, index = self.node, self.chunk, self.chain.index
+        kind, self.kind = self.kind, 0
+        if kind == CHECKPOINT:
+            for stage in range(index + 1, messages.word(self.message, messages.STAGE) + 1):
+                if self.stages[stage].blobs:
+                    self.unsaved.append(stage)
+        if index < 0:
+            self.jobs[0][0].returned(chunk, self.way == UPDATE)
+        elif index == len(self.owners):
+            node.tokens += chunk.count
+            if self.jobs[chunk.slots[0]][0].at_head(chunk):
+                self.kind, self.way, self.chain.index = GRADIENT, BACKWARD, index - 1
+        else:
+            size = struct.calcsize(UPDATE_LAYOUT)
+            if kind == ACTIVATION:
+                size = self.stages[index - 1].out_bytes
+                node.tokens += 0 if self.jobs else chunk.count
+            elif kind == GRADIENT:  # the embedding does not learn, so it is told only that the token is done
+                size = index and self.stages[index + 1].in_bytes
+            message = self.message[: BODY + size]
+            struct.pack_into(
+                messages.LAYOUT, message, 0, kind, chunk.slots[0], node.plan, index, chunk.positions[0]
+            )
+            node.endpoint.send(self.owners[index], message)
 
 
 Worker = PipelineWorker

@@ -15,6 +15,7 @@ if False:
     from typing import Any
 
     from flock.node import Node
+    from flock.stages.chain import Chunk
 
 _HISTORY = const(6)
 _PIECE_ENTRIES = const(512)
@@ -23,18 +24,17 @@ _LEAST_PROBABILITY = const(24)  # that a guess and all before it are right, for 
 
 
 class Drafted(Text):
-    def __init__(self, shard: "SpeculativeWorker", *settings: "Any") -> None:
-        super().__init__(shard, *settings)
-        self.lead = shard
+    def __init__(self, *settings: "Any") -> None:
+        super().__init__(*settings)
         self.drafts: list[int] = []  # fed after `tokens`
 
-    def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
-        lead, tokens, drafts = self.lead, self.tokens, self.drafts
+    def at_head(self, chunk: "Chunk") -> bool:
+        lead, tokens, drafts = self.worker, self.tokens, self.drafts
         known = len(tokens)
-        if position + 1 < known:
-            return super().at_head(head, x, position)
+        if chunk.positions[0] + 1 < known:
+            return super().at_head(chunk)
         guess = drafts.pop(0) if drafts else lead.guess(tokens)
-        super().at_head(head, x, position)
+        super().at_head(chunk)
         right = len(tokens) > known and tokens[known] == guess
         lead.checked += 1
         lead.right += right
@@ -49,24 +49,16 @@ class Drafted(Text):
 class SpeculativeWorker(pipeline.PipelineWorker):
     CALLS = pipeline.PipelineWorker.CALLS + ("guesses",)
 
-    def __init__(
-        self,
-        node: "Node",
-        stages: "dict[int, Any]",
-        owners: "list[int]",
-        in_flight: int,
-        streams: int,
-        key: str,
-    ) -> None:
-        super().__init__(node, stages, owners, in_flight, streams)
-        self.vocabulary = stages[0].table.rows
-        self.tail = len(owners) - 1  # the stage at which a vector comes back
+    def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
+        super().__init__(node, stages, plan)
+        self.vocabulary = stages[0].inner
+        self.tail = len(self.owners) - 1  # the stage at which a vector comes back
         while self.tail - 1 in stages:
             self.tail -= 1
         self.stale = 0  # vectors of wrong guesses that are still on their way
         self.acceptance = _ONE * 3 // 4
         self.checked = self.right = self.drafted = 0
-        path = path_of(key)
+        path = path_of(plan["table"])
         self.entries = os.stat(path)[6] // 3
         self.table = []
         with open(path, "rb") as file:
@@ -98,7 +90,7 @@ class SpeculativeWorker(pipeline.PipelineWorker):
         """Only when nothing waits here, since a vector that has come back may prove the guess wrong."""
         job = self.jobs[0][0]
         live = job.fed - job.done
-        if self.inbox or not job.ready() or (live and live + self.stale >= self.in_flight):
+        if self.inbox or self.kind or not job.ready() or (live and live + self.stale >= self.in_flight):
             return
         if job.fed < len(job.tokens):
             token = job.tokens[job.fed]
@@ -113,12 +105,10 @@ class SpeculativeWorker(pipeline.PipelineWorker):
                 return
             job.drafts.append(token)
             self.drafted += 1
-        embedding = self.stages[0]
-        embedding.embed(self.post(messages.ACTIVATION, 0, 1, job.fed, 2 * embedding.dim + 2), token)
-        job.fed += 1
+        self.enter(0, job, token)
 
     def work(self) -> bool:
-        while self.stale and self.inbox and messages.header(self.inbox[0])[3] >= self.tail:
+        while self.stale and self.inbox and messages.word(self.inbox[0], messages.STAGE) >= self.tail:
             self.inbox.pop(0)
             self.stale -= 1
         return super().work()

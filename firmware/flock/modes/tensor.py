@@ -8,18 +8,16 @@ import struct
 from flock import borrow
 from flock.jobs import Text
 from flock.kernels.products import outer
+from flock.stages.chain import Chunk
 from flockcore import const, messages
 from flockcore.messages import BODY
 
 if False:
-    from collections.abc import Generator
     from typing import Any
 
+    from flock.modes.tensor_stages import Task
     from flock.node import Node
 
-    Task = Generator[bool, None, Any]  # yields False while it waits
-
-_WORDS = const(13)  # a kind of message; `stream` is the sender's place, and `position` that of the first word
 _SEND = const(0)
 _MERGE = const(1)  # otherwise a step takes the other board's words in place of its own
 _UNIT = const(b"\x01\0\0\0")
@@ -28,10 +26,10 @@ _UNIT = const(b"\x01\0\0\0")
 class _Follower(Text):
     """Only the lead sends the text to the host."""
 
-    def at_head(self, head: "Any", x: memoryview, position: int) -> bool:
-        if position + 1 == len(self.tokens):
-            self.tokens.append(head.token)
-            if head.token in self.ends or len(self.tokens) == self.length:
+    def at_head(self, chunk: Chunk) -> bool:
+        if chunk.positions[0] + 1 == len(self.tokens):
+            self.tokens.append(chunk.top)
+            if chunk.top in self.ends or len(self.tokens) == self.length:
                 self.finish([])
         return False
 
@@ -39,53 +37,37 @@ class _Follower(Text):
 class TensorWorker:
     CALLS = ("generate",)
 
-    def __init__(
-        self,
-        node: "Node",
-        stages: object,
-        boards: "list[int]",
-        in_flight: int,
-        streams: int,
-        place: int,
-        steps: "list[list[int]]",
-        *slices: "Any",
-    ) -> None:
-        """`steps` make up one exchange. Each is what to do, and with which place among the `boards`."""
+    def __init__(self, node: "Node", stages: object, plan: "dict[str, Any]") -> None:
         self.node = node
-        self.boards = boards
-        self.place = place
-        self.steps = steps
+        self.boards: list[int] = plan["owners"]
+        self.place: int = plan["place"]
+        self.steps = plan["steps"]  # of one exchange: what to do, and with which place among the boards
         self.inbox: list[bytearray] = []
         self.jobs: list[list[Any]] = [[]]
         self.task: Task | None = None
-        self.token = 0
-        self.head, *self.middle = borrow("flock.modes.tensor_loader").load(self, *slices)
-        self.x = bytearray(2 * self.head.dim + 7 & -4)  # in whole words
+        self.head, *self.middle = borrow("flock.modes.tensor_loader").load(self, plan)
+        self.chunk = Chunk(memoryview(bytearray(self.head.in_bytes + 5 & -4)), False)  # in whole words
 
     def generate(self, *settings: "Any") -> None:
-        self.task = self.writing((_Follower if self.place else Text)(self, *settings))  # type: ignore[arg-type]
+        self.task = self.writing((_Follower if self.place else Text)(self, *settings))
 
     def work(self) -> bool:
         return bool(self.task and next(self.task))
 
-    def sample(self, *_: object) -> int:
-        """For a job, this stands for the head, whose token the boards have already agreed on."""
-        return self.token
-
     def writing(self, job: Text) -> "Task":
-        x: Any = self.x
-        position = 0
+        chunk = self.chunk
         while job.queue:
             while not job.ready():
                 yield False
-            yield from self.head.embed(x, job.tokens[position])
+            chunk.positions[0] = position = job.fed
+            yield from self.head.embed(chunk, job.tokens[position])
             for stage in self.middle:
-                yield from stage.run(x, position)
+                yield from stage.run(chunk)
             if position + 1 == len(job.tokens):
-                self.token = yield from self.head.choose(x, job, position)
+                chunk.top = yield from self.head.choose(chunk, job)
             self.node.tokens += 1
-            job.at_head(self, x, position)
-            position += 1
+            job.at_head(chunk)
+            job.fed += 1
         self.task = None
         yield True
 
@@ -97,18 +79,20 @@ class TensorWorker:
         node, inbox = self.node, self.inbox
         for action, other in self.steps:
             if action == _SEND:
-                header = struct.pack(messages.LAYOUT, _WORDS, self.place, node.plan, 0, first)
-                node.endpoint.send(self.boards[other], header + words[4 * first : 4 * end])
+                message = messages.pack(
+                    messages.WORDS, node.plan, first, words[4 * first : 4 * end], self.place
+                )
+                node.endpoint.send(self.boards[other], message)
                 yield True
                 continue
             at = 0
-            while at == len(inbox) or inbox[at][1] != other:
+            while at == len(inbox) or messages.word(inbox[at], messages.STAGE) != other:
                 if at == len(inbox):
                     yield False
                 else:
                     at += 1
             message = inbox.pop(at)
-            start, count = message[6] | message[7] << 8, len(message) - BODY >> 2
+            start, count = messages.word(message, messages.POSITION), len(message) - BODY >> 2
             if adds and action == _MERGE:
                 outer(words, memoryview(message)[BODY:], _UNIT, 1, count)
             else:

@@ -3,65 +3,60 @@
 import os
 
 from flock import borrow
-from flock.stages import path_of
-from flock.stages.head import Embedding
-from flock.stages.projection import Factor
-from flockcore import formats
+from flock.modes.tensor_stages import Attention, FeedForward, Head
+from flock.stages import embedding, path_of
 
 if False:
     from typing import Any
 
-    from flock.modes.tensor import TensorWorker
+    from flock.stages import loader
+    from flock.stages.matrix import Matrix
+    from flock.stages.projection import Factor
+else:
+    loader = borrow("flock.stages.loader")
+
+_SLICES = {"attention": Attention, "feedforward": FeedForward, "head": Head}
 
 
-def load(
-    shard: "TensorWorker",
-    files: "list[list[Any]]",
-    context: int,
-    sizes: "list[int]",
-    rows: "list[int]",
-    heads: "list[int]",
-    first_token: int,
-) -> "list[Any]":
-    """The head, then the stages between. `files` holds the keys of each stage's slice and adapter.
+class Reader(loader.Reader):
+    """Its `blobs` is a reader of the adapter's slice, or None."""
+
+    def adapter(self, rows: int, columns: int) -> "tuple[Factor, ...]":
+        rank = self.blobs.take(1)[0] if self.blobs else 0
+        widths = (columns, rows) if rank else ()
+        return tuple(self.factor(self.blobs.take(2 * rank * width), rank, width) for width in widths)
+
+    def columns(self, rows: int, columns: int, all_columns: int) -> "Matrix":
+        """Some columns of a matrix. They lie as rows, so `transposed` multiplies by them, without scales."""
+        matrix = self.matrix(columns, rows, self.adapter(rows, columns))
+        matrix.scales = self.take(rows)
+        matrix.bits = loader.input_bits(all_columns)
+        return matrix
+
+
+def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
+    """The head, then the stages between. `slices` holds the keys of each stage's slice and adapter.
 
     `sizes` are the whole model's hidden size, the widest working vector, and the most scores.
     """
-    loader, slices = borrow("flock.stages.loader"), borrow("flock.modes.tensor_stages")
-    s = loader.allocate(sizes[1], sizes[2], 0)
-    s.context, s.in_flight, s.streams, s.training = context, 1, 1, False
-    stages: list[Any] = []
-
-    def read(key: str, take: "Any") -> None:
-        path = path_of(key)
+    scratch = loader.allocate(4, plan["sizes"][1], plan["sizes"][2], 0)
+    limits, pause = loader.Limits(plan["context"], 1, 1, False, worker.node.roomy), worker.node.pause
+    loaded: list[Any] = []
+    for keys in plan["slices"]:
+        paths = [path_of(key) for key in keys if key]
         try:
-            with open(path, "rb") as file:
-                reader = loader.Reader(file.readinto, shard.node.pause)
-                take(reader)
+            with open(paths[0], "rb") as weights, open(paths[-1], "rb") as masters:
+                adapter = loader.Reader(masters, pause) if keys[1] else None
+                reader = Reader(weights, pause, scratch, limits, loaded, adapter)
+                kind = _SLICES.get(reader.header.kind)
+                loaded.append(
+                    kind(reader, worker, plan) if kind else embedding.Stage(reader, scratch, limits)
+                )
                 reader.verify()
+                if adapter:
+                    adapter.verify()
         except ValueError:
-            os.remove(path)  # it has gone bad on flash; once it is gone, the host sends it again
+            for path in paths:
+                os.remove(path)  # it has gone bad on flash; once it is gone, the host sends it again
             raise
-
-    def take_weights(reader: "Any") -> None:
-        kind = reader.header.kind
-        if kind == formats.EMBEDDING:
-            stages.append(Embedding(reader, s))
-        elif kind == formats.ATTENTION:
-            stages.append(slices.Attention(reader, s, shard, rows, heads))
-        elif kind == formats.FEEDFORWARD:
-            stages.append(slices.FeedForward(reader, s, shard, sizes[0]))
-        else:
-            stages[0] = slices.Head(reader, s, shard, stages[0], first_token)
-
-    def take_adapter(reader: "Any") -> None:
-        for projection in stages[-1].adapted:
-            rank = reader.take(1)[0]
-            for width in (projection.columns, projection.rows) if rank else ():
-                projection.factors.append(Factor(s, reader.take(2 * rank * width), rank, width))
-
-    for weights, adapter in files:
-        read(weights, take_weights)
-        if adapter:
-            read(adapter, take_adapter)
-    return stages
+    return loaded[-1:] + loaded[1:-1]

@@ -1,14 +1,15 @@
-"""A board's stages. Those of espflock.models.reference take the same steps, under the same names."""
+"""A board's stages, with one module for each kind. Those of espflock.models.stages take the same steps.
+
+A kind's module has a class `Stage`, and `needs(header, limits)`. That gives the scratch that the stage
+needs: the number of working vectors, their width, and the elements of `scores` and of `gradients`.
+"""
 
 from flock import borrow
 
 if False:
-    from array import array
     from typing import Any
 
 FOLDER = "/espflock/stages"
-
-roomy = False  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
 
 
 def path_of(key: str) -> str:
@@ -20,26 +21,3 @@ def load(*settings: object) -> "list[Any]":
     """As `flock.stages.loader.load`, which then leaves the heap."""
     stages: list[Any] = borrow("flock.stages.loader").load(*settings)
     return stages
-
-
-class Scratch:
-    """The working vectors that a board's stages share, and their workload. The loader fills it."""
-
-    if False:
-        context: int
-        in_flight: int
-        streams: int
-        training: bool
-        input: bytearray  # of the projection at hand
-        exponent: int  # of `input`
-        ratios: bytearray
-        shift: int  # from `input` to the odd numbers behind `ratios`
-        first: bytearray
-        second: bytearray
-        third: bytearray
-        packed: bytearray
-        scores: array[int]
-        gradients: bytearray
-        weights: bytearray
-        embedding: Any  # its matrix, for a tied head
-        powers: array[int]  # 2**(-i / 256) in Q15

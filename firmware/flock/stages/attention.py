@@ -3,102 +3,114 @@
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
 from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
-from flock.stages.projection import Learner, make_room, norm_backward
+from flock.stages.norm import Normed
+from flock.stages.projection import make_room
 from flockcore import const
 
 if False:
-    from flock.stages import Scratch
-    from flock.stages.loader import Reader
-    from flockcore.formats import Buffer
+    from flock.stages.chain import Chunk
+    from flock.stages.loader import Limits, Reader, Scratch
+    from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)
 _LOWEST = const(-0x100000)  # below any exponent
 
 
-class Stage(Learner):
-    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
-        super().__init__(reader, scratch)
+def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
+    scores = header.inner // header.head_size // header.kv_heads * limits.context
+    return 4, max(header.dim, header.inner), scores, scores * limits.training
+
+
+class Stage(Normed):
+    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits", *o_shape: int) -> None:
+        """A slice in tensor mode gives `o_shape`, and may have no heads."""
+        super().__init__(reader, scratch, limits)
         header = reader.header
         size, kv_heads = header.head_size, header.kv_heads
+        self.context = limits.context
         self.head_size = size
         self.key_exponent = header.key_exponent
         self.value_exponent = header.value_exponent
         self.follows_embedding = header.follows_embedding
-        self.group = self.inner // size // kv_heads
+        self.group = self.inner // size // max(kv_heads, 1)
         self.steps = reader.take(2 * size)
-        self.q = reader.matrix(scratch, self.inner, self.dim)
-        self.k = reader.matrix(scratch, kv_heads * size, self.dim)
-        self.v = reader.matrix(scratch, kv_heads * size, self.dim)
-        self.o = reader.matrix(scratch, self.dim, self.inner)
-        self.adapted = (self.q, self.o)
-        size *= 2 * scratch.context
-        self.caches: list[list[tuple[bytearray, bytearray]]] = []  # by stream, then by KV head
-        for _ in range(scratch.streams):
+        self.q = reader.projection(self.inner, self.dim)
+        self.k = reader.matrix(kv_heads * size, self.dim)
+        self.v = reader.matrix(kv_heads * size, self.dim)
+        self.o = reader.projection(*(o_shape or (self.dim, self.inner)))
+        size *= 2 * limits.context
+        self.caches: list[list[tuple[bytearray, bytearray]]] = []  # by slot, then by KV head
+        for _ in range(limits.slots):
             self.caches.append([])
             for _ in range(kv_heads):
                 self.caches[-1].append((bytearray(size), bytearray(size)))
 
-    def forward(self, x: "Buffer", position: int, stream: int):
-        self.attend(x, position, stream)
-        self.o.prepare(self.value_exponent - 15)
-        pack(self.dim, self.o.forward(self.scratch.first), self.scratch.first, x, True)
+    def forward(self, chunk: "Chunk", step: int) -> int:
+        mixed, out, _, _ = self.scratch.vectors
+        self.attend(chunk, mixed)
+        pack(
+            self.dim, self.o.product(self.o.prepare(mixed, self.value_exponent - 15), out), out, chunk.x, True
+        )
+        return 0
 
-    def attend(self, x: "Buffer", position: int, stream: int):
-        """Leaves each head's mix of values in `scratch.input`."""
-        s, size = self.scratch, self.head_size
-        if position >= s.context:
+    def attend(self, chunk: "Chunk", mixed: "Buffer"):
+        """Gives each head's mix of values. `mixed` is the first working vector; this uses all four."""
+        position, size, group = chunk.positions[0], self.head_size, self.group
+        if position >= self.context:
             raise ValueError("context")
-        unit, query, attended = self.saved[position % s.in_flight]
-        self.q.prepare(normalise(self.dim, _ONE, x, self.gain, unit, s.input))
-        exponent = self.q.forward(s.first) + 1
-        key_shift = self.key_exponent - self.k.forward(s.second) - 1
-        value_shift = self.value_exponent - self.v.forward(s.third)
-        rotate(s.first, position, self.steps, size, self.inner)
-        rotate(s.second, position, self.steps, size, self.k.rows)
-        if s.training:
-            pack(self.inner, exponent, s.first, query, False)
+        normed, q, k, v = self.scratch.vectors
+        unit, query, attended = self.saved[position % len(self.saved)]
+        prepared = self.q.prepare(normed, normalise(self.dim, _ONE, chunk.x, self.gain, unit, normed))
+        exponent = self.q.product(prepared, q) + 1
+        key_shift = self.key_exponent - self.k.product(prepared, k) - 1
+        value_shift = self.value_exponent - self.v.product(prepared, v)
+        rotate(q, position, self.steps, size, self.inner)
+        rotate(k, position, self.steps, size, self.k.rows)
         first = 0
-        for keys, values in self.caches[stream]:
-            remember(size, key_shift, s.second, first, keys, position)
-            remember(size, value_shift, s.third, first, values, position)
-            self.weigh(s.first, first * self.group, exponent, keys, position + 1)
-            mix(values, s.input, first * self.group, s.scores, position + 1, size, self.group, False)
+        for keys, values in self.caches[chunk.slots[0]]:
+            remember(size, key_shift, k, first, keys, position)
+            remember(size, value_shift, v, first, values, position)
+            self.weigh(q, first * group, exponent, keys, position + 1)
+            mix(values, mixed, first * group, self.scratch.scores, position + 1, size, group, False)
             first += size
-        if s.training:
-            pack(self.inner, self.value_exponent - 15, s.input, attended, False)
+        if chunk.keep:
+            pack(self.inner, exponent, q, query, False)
+            pack(self.inner, self.value_exponent - 15, mixed, attended, False)
 
-    def weigh(self, query: bytearray, first: int, exponent: int, keys: bytearray, count: int):
-        """Leaves in `scratch.scores` the Q15 probabilities of each head in the group at `query[first]`."""
-        s, size = self.scratch, self.head_size
-        exponent += narrow(self.group * size, _LOWEST, query, first, s.ratios, 12, 15)
-        dots(keys, s.ratios, s.scores, count, size, self.group)
-        softmax(count, exponent + self.key_exponent, s.scores, self.group, s.powers, 15)
-
-    def backward(self, x: "Buffer", position: int):
+    def weigh(self, q: "Buffer", first: int, exponent: int, keys: bytearray, count: int):
+        """Leaves in `scratch.scores` the Q15 probabilities of each head in the group at `q[first]`."""
         s, size, group = self.scratch, self.head_size, self.group
-        if position >= s.context or not s.training:
+        narrowed, scores = s.ratios, s.scores
+        exponent += narrow(group * size, _LOWEST, q, first, narrowed, 12, 15)
+        dots(keys, narrowed, scores, count, size, group)
+        softmax(count, exponent + self.key_exponent, scores, group, s.powers, 15)
+
+    def backward(self, chunk: "Chunk", step: int) -> int:
+        s, dim = self.scratch, self.dim
+        position, size, group = chunk.positions[0], self.head_size, self.group
+        if position >= self.context:
             raise ValueError("context")
-        unit, query, attended = self.saved[position % s.in_flight]
-        gradient = self.o.backward(
-            unpack(self.dim, x, s.first), unpack(self.inner, attended, s.input), self.terms
+        x, gradient, by_x, q = s.vectors  # `x` is each projection's input in turn, and `by_x` its gradient
+        unit, query, attended = self.saved[position % len(self.saved)]
+        exponent = self.o.backward(
+            gradient, unpack(dim, chunk.x, gradient), x, unpack(self.inner, attended, x), by_x
         )
-        gradient += self.value_exponent + self.key_exponent + 1
-        exponent = unpack(self.inner, query, s.third)
+        exponent += self.value_exponent + self.key_exponent + 1
+        q_exponent = unpack(self.inner, query, q)
+        narrowed, by_scores = s.ratios, s.gradients
         count, total, first = position + 1, _LOWEST, 0
-        for keys, values in self.caches[0]:
-            self.weigh(s.third, first, exponent, keys, count)
-            offered = gradient + narrow(group * size, _LOWEST, s.second, first, s.ratios, 12, 15)
-            dots(values, s.ratios, s.gradients, count, size, group)
-            softmax_backward(count, group, s.scores, s.gradients)
-            total = make_room(s.first, first, total, s.gradients, group * count, offered, s.gradients)
-            mix(keys, s.first, first, s.gradients, count, size, group, False)
+        for keys, values in self.caches[chunk.slots[0]]:
+            self.weigh(q, first, q_exponent, keys, count)
+            offered = exponent + narrow(group * size, _LOWEST, by_x, first, narrowed, 12, 15)
+            dots(values, narrowed, by_scores, count, size, group)
+            softmax_backward(count, group, s.scores, by_scores)
+            total = make_room(gradient, first, total, by_scores, group * count, offered, by_scores)
+            mix(keys, gradient, first, by_scores, count, size, group, False)
             first += group * size
-        rotate(s.first, -position, self.steps, size, self.inner)
-        onward = not self.follows_embedding
-        gradient = self.q.backward(
-            total + 1, multiply(self.dim, unit, self.gain, s.input), self.terms, onward
-        )
-        self.terms += 1
-        if onward:
-            pack(self.dim, gradient, s.second, s.packed, False)
-            norm_backward(s, self.dim, self.gain, unit, x, True)
+        rotate(gradient, -position, self.steps, size, self.inner)
+        out = None if self.follows_embedding else by_x
+        exponent = self.q.backward(gradient, total + 1, x, multiply(dim, unit, self.gain, x), out)
+        if out:
+            pack(dim, exponent, out, q, False)
+            self.norm_backward(q, unit, chunk.x, True)
+        return 0

@@ -1,56 +1,65 @@
-"""A layer of a classifier: a matrix and a bias. The next layer applies the ReLU."""
+"""A layer of a classifier. All but the first begin with a ReLU, and the last scores the chunk's `target`."""
 
 from array import array
+from struct import pack_into
 
-from flock.kernels.vectors import pack, swiglu, unpack
-from flock.stages.projection import Learner
+from flock.kernels.vectors import pack, relu, unpack
+from flock.stages import chain
+from flock.stages.projection import cross_entropy
 from flockcore import const
 
 if False:
-    from flock.stages import Scratch
-    from flock.stages.loader import Reader
+    from flock.stages.chain import Chunk
+    from flock.stages.loader import Limits, Reader, Scratch
+    from flockcore.formats import Buffer, Header
 
-_STEEP = const(5)  # under this exponent, every gate but 0 reads the end of the table of sigmoids
+_HALVING_LOSS_BITS = const(14)  # 4 nats
 
 
-class Stage(Learner):
-    if False:
-        # Q14 ones, which the network lends. As the table of sigmoids they make SwiGLU a ReLU times `up`.
-        ones: array[int]
+def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
+    return 2, max(header.dim, header.inner), header.inner, 0
 
-    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
-        self.scratch = scratch
-        self.blobs = []
-        self.terms = 0
-        self.dim = reader.header.dim
-        self.inner = reader.header.inner
-        self.dense = reader.matrix(scratch, self.inner, self.dim)
-        self.bias = array("h", reader.take(2 * self.inner + 2))
-        self.out = array("h", self.bias)  # packed, and before the ReLU
-        self.adapted = (self.dense,)
 
-    def forward(self, exponent: int):
-        """From `scratch.input`, which has this exponent, to `out`."""
-        s = self.scratch
-        self.dense.prepare(exponent)
-        self.out[:] = self.bias
-        pack(self.inner, self.dense.forward(s.first), s.first, self.out, True)
+class Stage(chain.Stage):
+    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
+        super().__init__(reader, scratch, limits)
+        self.out_bytes = 2 * self.inner + 2
+        self.is_first = self.is_last = True
+        for stage in reader.earlier:
+            if isinstance(stage, Stage):
+                stage.is_last = self.is_first = False
+        self.dense = reader.projection(self.inner, self.dim)
+        self.bias = reader.take(self.out_bytes)
+        self.saved = array("h", bytes(self.in_bytes))  # before the ReLU
+        self.sizes = "%ds" % self.in_bytes, "%ds" % self.out_bytes  # for copies, since a slice allocates
 
-    def rectify(self) -> int:
-        """`scratch.input` becomes the ReLU of `out`. Returns its exponent."""
-        exponent, self.out[-1] = self.out[-1], _STEEP
-        swiglu(self.inner, False, self.out, self.ones, self.scratch.input, self.ones)
-        self.out[-1] = exponent
-        return exponent - 14
+    def rectify(self, out: "Buffer") -> int:
+        """Gives the matrix's input, and returns its exponent."""
+        if self.is_first:
+            return unpack(self.dim, self.saved, out)
+        relu(self.dim, self.saved, 0, out)
+        return self.saved[-1] - 14
 
-    def rectify_backward(self, gradient: int) -> int:
-        """From the gradient of the ReLU in `scratch.second` to that of `out` in `scratch.first`.
+    def forward(self, chunk: "Chunk", step: int) -> int:
+        s, inner = self.scratch, self.inner
+        x, out = s.vectors[0], s.vectors[1]
+        pack_into(self.sizes[0], self.saved, 0, chunk.x)
+        exponent = self.dense.product(self.dense.prepare(x, self.rectify(x)), out)
+        pack_into(self.sizes[1], chunk.x, 0, self.bias)
+        pack(inner, exponent, out, chunk.x, True)
+        if self.is_last:
+            cross_entropy(s, inner, unpack(inner, chunk.x, s.scores), chunk)
+        return 0
 
-        Takes and returns their exponents. `out` is lost.
-        """
-        s = self.scratch
-        pack(self.inner, gradient, s.second, s.packed, False)
-        self.out[-1] = _STEEP
-        swiglu(self.inner, True, self.out, s.packed, s.third, self.ones)
-        exponent: int = unpack(self.inner, s.packed, s.first)
-        return exponent
+    def backward(self, chunk: "Chunk", step: int) -> int:
+        gradient, x, out = self.scratch.scores, self.scratch.vectors[0], self.scratch.vectors[1]
+        if self.is_last:  # a row's gradient is halved for every 4 nats of its loss
+            gradient[chunk.target] -= 0x20000000
+            exponent = -29 - (chunk.loss >> _HALVING_LOSS_BITS)
+        else:
+            exponent = unpack(self.inner, chunk.x, gradient)
+        exponent = self.dense.backward(gradient, exponent, x, self.rectify(x), None if self.is_first else out)
+        if not self.is_first:
+            pack(self.dim, exponent + 1, out, chunk.x, False)
+            relu(self.dim, self.saved, chunk.x, x)
+        return 0

@@ -3,13 +3,13 @@
 from array import array
 
 from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
-from flock.stages.projection import Learner, norm_backward
+from flock.stages.norm import Normed
 from flockcore import const
 
 if False:
-    from flock.stages import Scratch
-    from flock.stages.loader import Reader
-    from flockcore.formats import Buffer
+    from flock.stages.chain import Chunk
+    from flock.stages.loader import Limits, Reader, Scratch
+    from flockcore.formats import Header
 
 _ONE = const(0x1FFFFFFF)
 
@@ -20,35 +20,41 @@ for i in range(129):
     power = power * 947573834 >> 30
 
 
-class Stage(Learner):
-    def __init__(self, reader: "Reader", scratch: "Scratch") -> None:
-        super().__init__(reader, scratch)
-        self.gate = reader.matrix(scratch, self.inner, self.dim)
-        self.up = reader.matrix(scratch, self.inner, self.dim)
-        self.down = reader.matrix(scratch, self.dim, self.inner)
-        self.adapted = (self.gate, self.up, self.down)
+def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
+    return 4, max(header.dim, header.inner), 0, 0
 
-    def forward(self, x: "Buffer", position: int, stream: int):
-        s = self.scratch
-        unit, gate, up = self.saved[position % s.in_flight]
-        self.gate.prepare(normalise(self.dim, _ONE, x, self.gain, unit, s.input))
-        pack(self.inner, self.gate.forward(s.first), s.first, gate, False)
-        pack(self.inner, self.up.forward(s.first), s.first, up, False)
-        self.down.prepare(swiglu(self.inner, False, gate, up, s.input, SIGMOIDS))
-        pack(self.dim, self.down.forward(s.first), s.first, x, True)
 
-    def backward(self, x: "Buffer", position: int):
-        s = self.scratch
-        if not s.training:
-            raise ValueError("training")
-        unit, by_up, by_gate = self.saved[position % s.in_flight]
-        exponent = swiglu(self.inner, True, by_up, by_gate, s.input, SIGMOIDS)
-        exponent = self.down.backward(unpack(self.dim, x, s.first), exponent, self.terms)
-        pack(self.inner, exponent, s.second, s.packed, False)
-        normed = multiply(self.dim, unit, self.gain, s.input)
-        exponent = self.gate.backward(multiply(self.inner, s.packed, by_gate, s.first), normed, self.terms)
-        gradient = multiply(self.inner, s.packed, by_up, s.first)
-        pack(self.dim, exponent, s.second, s.packed, False)
-        pack(self.dim, self.up.backward(gradient, normed, self.terms), s.second, s.packed, True)
-        self.terms += 1
-        norm_backward(s, self.dim, self.gain, unit, x, True)
+class Stage(Normed):
+    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
+        super().__init__(reader, scratch, limits)
+        self.gate = reader.projection(self.inner, self.dim)
+        self.up = reader.projection(self.inner, self.dim)
+        self.down = reader.projection(self.dim, self.inner)
+
+    def forward(self, chunk: "Chunk", step: int) -> int:
+        dim, inner = self.dim, self.inner
+        normed, hidden, out, _ = self.scratch.vectors
+        unit, gate, up = self.saved[chunk.positions[0] % len(self.saved)]
+        prepared = self.gate.prepare(normed, normalise(dim, _ONE, chunk.x, self.gain, unit, normed))
+        pack(inner, self.gate.product(prepared, out), out, gate, False)
+        pack(inner, self.up.product(prepared, out), out, up, False)
+        prepared = self.down.prepare(hidden, swiglu(inner, False, gate, up, hidden, SIGMOIDS))
+        pack(dim, self.down.product(prepared, out), out, chunk.x, True)
+        return 0
+
+    def backward(self, chunk: "Chunk", step: int) -> int:
+        dim, inner = self.dim, self.inner
+        normed, hidden, gradient, out = self.scratch.vectors
+        unit, by_up, by_gate = self.saved[chunk.positions[0] % len(self.saved)]
+        exponent = swiglu(inner, True, by_up, by_gate, hidden, SIGMOIDS)
+        exponent = self.down.backward(gradient, unpack(dim, chunk.x, gradient), hidden, exponent, out)
+        packed = hidden  # which has served
+        pack(inner, exponent, out, packed, False)
+        normed_exponent = multiply(dim, unit, self.gain, normed)
+        exponent = multiply(inner, packed, by_gate, gradient)
+        through_gate = self.gate.backward(gradient, exponent, normed, normed_exponent, out)
+        exponent = multiply(inner, packed, by_up, gradient)
+        pack(dim, through_gate, out, packed, False)
+        pack(dim, self.up.backward(gradient, exponent, normed, normed_exponent, out), out, packed, True)
+        self.norm_backward(packed, unit, chunk.x, True)
+        return 0

@@ -1,4 +1,4 @@
-"""Turns files into stages. Only this module knows their format, so neither stays in the heap."""
+"""Turns files into stages, of any kind. Only this module knows their format, so neither stays in the heap."""
 
 import gc
 import os
@@ -6,121 +6,58 @@ import struct
 from array import array
 
 from flock import borrow
-from flock.stages import Scratch, roomy
-from flock.stages.projection import Factor, Projection, ceil_log2
+from flock.stages.matrix import Matrix, Prepared, ceil_log2
+from flock.stages.projection import Factor, Projection
 from flockcore import const
+from flockcore.adapters import masters_of
 
 if False:
     from collections.abc import Callable
     from typing import Any
 
     from flockcore import formats
+    from flockcore.formats import Buffer
 else:
     formats = borrow("flockcore.formats")  # so that it leaves the heap with this module
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
+_LOWEST = const(-0x100000)  # below any exponent
 
 
-class Reader(formats.Reader):
-    def __init__(self, readinto: "Callable[[bytearray], int]", pause: "Callable[[], object]") -> None:
-        self.pause = pause
-        super().__init__(readinto)
-
-    def take(self, size: int) -> bytearray:
-        self.pause()
-        return super().take(size)
-
-    def matrix(self, scratch: Scratch, rows: int, columns: int) -> Projection:
-        matrix = Projection(scratch, rows, columns)
-        matrix.width = width = formats.padded(columns)
-        matrix.step = step = formats.piece_rows(columns) * (_ROOMY_PIECES if roomy else 1)
-        # 127 * 2**23 < 2**30, which leaves the top bit for the adapter.
-        matrix.bits = min(14, 23 - ceil_log2(columns))
-        matrix.gradient_bits = min(14, 23 - ceil_log2(rows))
-        matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
-        matrix.scales = self.take(rows)
-        matrix.pieces = []
-        for row in range(0, rows, step):
-            matrix.pieces.append(self.take(min(step, formats.padded(rows) - row) * width))
-        return matrix
+class Limits:
+    def __init__(self, context: int, in_flight: int, slots: int, training: bool, roomy: bool) -> None:
+        if context > formats.MAX_CONTEXT:
+            raise ValueError("context")
+        self.context = context
+        self.in_flight = in_flight if training else 1  # tokens whose inputs a stage keeps
+        self.slots = slots
+        self.training = training
+        self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
 
 
-def load(
-    files: "list[tuple[str, str | None]]",
-    context: int,
-    in_flight: int,
-    streams: int,
-    training: bool,
-    pause: "Callable[[], object]" = bool,
-) -> "list[Any]":
-    """`files` holds the path of each stage's weights, and that of its adapter or None.
+class Scratch:
+    """The working vectors that a board's stages share. A method would keep this module in the heap."""
 
-    It calls `pause` between short spells of work.
-    """
-    if context > formats.MAX_CONTEXT:
-        raise ValueError("context")
-    kinds = []
-    width = scores = gradients = 0
-    for path, _ in files:
-        with open(path, "rb") as file:
-            header = Reader(file.readinto, pause).header
-        width = max(width, header.dim)
-        name = header.kind
-        if name in (formats.EMBEDDING, formats.HEAD):
-            name = formats.HEAD
-            scores = formats.padded(header.inner) + 2
-        else:
-            width = max(width, header.inner)
-        if name == formats.ATTENTION:
-            gradients = header.inner // header.head_size // header.kv_heads * context
-        module: Any = __import__("flock.stages." + name, None, None, ["Stage"])
-        kinds.append(module.Embedding if header.kind == formats.EMBEDDING else module.Stage)
-    scratch = allocate(width, max(scores, gradients), gradients if training else 0)
-    scratch.context = context
-    scratch.in_flight = in_flight if training else 1
-    scratch.streams = streams
-    scratch.training = training
-    gc.collect()  # what importing left would split the heap
-    stages = []
-    for path, adapter in files:
-        with open(path, "rb") as file:
-            reader = Reader(file.readinto, pause)
-            blobs = read_blobs(adapter, reader.header) if adapter else None
-            stages.append(kinds.pop(0)(reader, scratch))
-            reader.verify()
-        if blobs:
-            adapt(stages[-1], blobs)
-    return stages
+    if False:
+        vectors: tuple[bytearray, ...]  # each has room for a wide vector, or a packed one
+        ratios: bytearray  # of the matrices' prepared input, and free between products
+        scores: array[int]
+        gradients: bytearray  # of the scores
+        weights: bytearray  # of an adapter's rows
+        powers: array[int]  # 2**(-i / 256) in Q15
+        prepared: Prepared
 
 
-def read_blobs(path: str, header: formats.Header) -> "list[bytearray]":
-    """An adapter, alone or followed by a prior and its importance."""
-    blobs = []
-    with open(path, "rb") as file:
-        start = file.read(formats.ADAPTER_START)
-        size = header.adapter_bytes(start[6], start[7]) if len(start) == formats.ADAPTER_START else 0
-        file.seek(0)
-        for _ in range(3 if os.stat(path)[6] == 3 * size else 1):
-            blobs.append(bytearray(min(size, os.stat(path)[6])))
-            file.readinto(blobs[-1])
-            header.check(blobs[-1])
-    return blobs
-
-
-def allocate(width: int, scores: int, gradients: int) -> Scratch:
+def allocate(vectors: int, width: int, scores: int, gradients: int) -> Scratch:
     s = Scratch()
     size = 4 * formats.padded(width)
-    s.input = bytearray(size)
-    s.ratios = bytearray(size + 8)
-    s.first = bytearray(size)
-    s.second = bytearray(size)
-    s.third = bytearray(size)
-    s.packed = bytearray(2 * width + 2)
+    s.vectors = tuple(bytearray(size) for _ in range(vectors))
+    s.prepared = Prepared()
+    s.prepared.x = s.prepared.ratios = s.ratios = bytearray(size + 8)
+    s.prepared.exponent = s.prepared.shift = 0
     s.scores = array("i", range(scores))
     s.gradients = bytearray(4 * gradients)
     s.weights = bytearray(4 * formats.MAX_RANK)
-    s.embedding = None
-    s.exponent = s.shift = 0
     s.powers = array("H", range(256))
     power = 1 << 30
     for i in range(256):
@@ -129,15 +66,115 @@ def allocate(width: int, scores: int, gradients: int) -> Scratch:
     return s
 
 
-def adapt(stage: "Any", blobs: "list[bytearray]") -> None:
-    stage.blobs = blobs
-    rank, omitted = blobs[0][6], blobs[0][7]
-    start = formats.ADAPTER_START
-    for projection in stage.adapted:
-        for width in () if omitted & 1 else (projection.columns, projection.rows):
-            factor = Factor(stage.scratch, memoryview(blobs[0])[start:], rank, width)
-            if len(blobs) > 1:
-                factor.prior = [memoryview(blob)[start:] for blob in blobs[1:]]
-            projection.factors.append(factor)
-            start += 2 * rank * width
-        omitted >>= 1
+def input_bits(terms: int) -> int:
+    return min(14, 23 - ceil_log2(terms))  # 127 * 2**23 < 2**30, which leaves the top bit for the adapter
+
+
+class Reader(formats.Reader):
+    """What a stage reads itself from: its file, and the `blobs` of its adapter."""
+
+    def __init__(self, file: "Any", pause: "Callable[[], object]", *rest: "Any") -> None:
+        self.pause = pause
+        super().__init__(file.readinto)
+        self.scratch, self.limits, self.earlier, self.blobs = rest or (None,) * 4  # stages of this board
+        self.factors: list[Factor] = []
+        self.shapes: list[tuple[int, int]] = []  # of the matrices that may have an adapter
+
+    def take(self, size: int) -> bytearray:
+        self.pause()
+        return super().take(size)
+
+    def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> Matrix:
+        matrix = Projection() if factors else Matrix()
+        matrix.rows, matrix.columns, matrix.factors = rows, columns, factors
+        matrix.prepared = self.scratch.prepared
+        matrix.width = width = formats.padded(columns)
+        matrix.step = step = formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
+        matrix.bits, matrix.gradient_bits = input_bits(columns), input_bits(rows)
+        matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
+        matrix.scales = self.take(rows)
+        matrix.store = pieces = []
+        for row in range(0, rows, step):
+            pieces.append(self.take(min(step, formats.padded(rows) - row) * width))
+        matrix.pieces = len(pieces)
+        return matrix
+
+    def projection(self, rows: int, columns: int) -> Matrix:
+        """A matrix that the adapter may change."""
+        factors = self.adapter(rows, columns)
+        self.factors += factors
+        return self.matrix(rows, columns, factors)
+
+    def adapter(self, rows: int, columns: int) -> "tuple[Factor, ...]":
+        """The next matrix's A and B, if it has them. They lie in the blobs."""
+        rank, omitted = formats.rank_and_omitted(self.blobs[0] if self.blobs else b"")
+        self.shapes.append((rows, columns))
+        if not 0 < rank <= formats.MAX_RANK or omitted >> len(self.shapes) - 1 & 1:
+            return ()
+        start, factors = sum(len(each.masters) for each in self.factors), []
+        for width in (columns, rows):
+            masters, *prior = (masters_of(blob)[start : start + 2 * rank * width] for blob in self.blobs)
+            factors.append(self.factor(masters, rank, width))
+            if prior:
+                factors[-1].prior = prior
+            start += len(masters)
+        return tuple(factors)
+
+    def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
+        factor = Factor()
+        factor.masters, factor.rank, factor.width = masters, rank, width
+        factor.middle, factor.weights = bytearray(4 * rank), self.scratch.weights
+        factor.gradient = bytearray(4 * rank * width * self.limits.training)
+        factor.exponent, factor.terms = _LOWEST, 0
+        return factor
+
+
+def load(
+    files: "list[tuple[str, str | None]]",
+    context: int,
+    in_flight: int,
+    slots: int,
+    training: bool,
+    pause: "Callable[[], object]" = bool,
+    roomy: bool = False,
+) -> "list[Any]":
+    """`files` holds the path of each stage's weights, and that of its adapter or None.
+
+    It calls `pause` between short spells of work.
+    """
+    limits = Limits(context, in_flight, slots, training, roomy)
+    kinds, needs = [], [(0, 0, 0, 0)]
+    for path, _ in files:
+        with open(path, "rb") as file:
+            header = Reader(file, pause).header
+        module: Any = __import__("flock.stages." + header.kind, None, None, ["Stage"])
+        kinds.append(module.Stage)
+        needs.append(module.needs(header, limits))
+    scratch = allocate(*map(max, zip(*needs)))
+    gc.collect()  # what importing left would split the heap
+    stages: list[Any] = []
+    for path, adapter in files:
+        with open(path, "rb") as file:
+            blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
+            reader = Reader(file, pause, scratch, limits, stages, blobs)
+            stages.append(kinds.pop(0)(reader, scratch, limits))
+            reader.verify()
+        for blob in blobs:
+            formats.check_adapter(blob, reader.header.kind, reader.shapes)
+        stages[-1].blobs, stages[-1].factors = blobs, tuple(reader.factors)
+    return stages
+
+
+def read_blobs(path: str) -> "tuple[bytearray, ...]":
+    """An adapter, alone or followed by a prior and its importance, which begin as it does."""
+    size, count = os.stat(path)[6], 1
+    with open(path, "rb") as file:
+        start = file.read(formats.ADAPTER_START)
+        file.seek(size // 3)
+        if not size % 3 and file.read(formats.ADAPTER_START) == start:
+            count = 3
+        file.seek(0)
+        blobs = tuple(bytearray(size // count) for _ in range(count))
+        for blob in blobs:
+            file.readinto(blob)
+    return blobs

@@ -12,7 +12,7 @@ from pathlib import Path
 from espflock.bench.recording import BOARD_CODE, TEMPERATURE
 from espflock.devices.firmware import firmware_files
 from espflock.models.adapter import Adapter
-from espflock.models.quantise import QuantisedModel
+from espflock.models.model import Model
 from espflock.sim.interpreter import Interpreter, find_interpreter, probe
 
 _TOKENS = 2  # Python does the same work at every position
@@ -30,7 +30,7 @@ class InterpreterWork:
     per_token: dict[str, float]  # by workload
 
 
-def count_interpreter(model: QuantisedModel, adapter: Adapter) -> InterpreterWork:
+def count_interpreter(model: Model, adapter: Adapter) -> InterpreterWork:
     """On the 32-bit interpreter that ESPFLOCK_MICROPYTHON32 names, or else on that of virtual boards."""
     if not shutil.which("valgrind"):
         raise CallgrindError("valgrind is not on PATH. On Debian: apt install valgrind")
@@ -40,7 +40,7 @@ def count_interpreter(model: QuantisedModel, adapter: Adapter) -> InterpreterWor
     return _count(find_interpreter(), model, adapter)
 
 
-def _count(interpreter: Interpreter, model: QuantisedModel, adapter: Adapter) -> InterpreterWork:
+def _count(interpreter: Interpreter, model: Model, adapter: Adapter) -> InterpreterWork:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for path, contents in firmware_files(interpreter.architecture).items():
@@ -77,7 +77,7 @@ def _count(interpreter: Interpreter, model: QuantisedModel, adapter: Adapter) ->
     return InterpreterWork(interpreter.architecture, per_token)
 
 
-def _write_stages(folder: Path, model: QuantisedModel, adapter: Adapter) -> list[tuple[str, str | None]]:
+def _write_stages(folder: Path, model: Model, adapter: Adapter) -> list[tuple[str, str | None]]:
     files = []
     for index, stage in enumerate(model.stages):
         (folder / f"{index}.stage").write_bytes(stage.blob())

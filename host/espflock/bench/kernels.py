@@ -17,8 +17,8 @@ from espflock.devices import speeds
 from espflock.devices.firmware import TIERS, tier_of
 from espflock.devices.profiles import profile
 from espflock.files import FilePath
-from espflock.models.footprint import Work
-from espflock.modes.opened import Model
+from espflock.models.cost import Work
+from espflock.models.language import open_language_model
 from espflock.modes.session import choose_context
 from espflock.progress import Observer
 
@@ -40,9 +40,9 @@ def measure_kernels(
     """The document that `--json` prints. A wrong result from any tier raises RunError."""
     observer = observer or Observer()
     replayers = {kernels: Replayer(*kernels) for kernels in itertools.product(ARCHITECTURES, TIERS)}
-    opened = Model.open(model, tokenizer, trust_tokenizer)
-    context = choose_context(opened.loaded.name, opened.quantised.shape, None)
-    forward, backward = base_matrices(opened.quantised)
+    opened = open_language_model(model, tokenizer, trust_tokenizer)
+    context = choose_context(opened.name, opened.source.shape, None)
+    forward, backward = base_matrices(opened)
     macs, backward_macs = (sum(each.weights.size for each in matrices) for matrices in (forward, backward))
     positions = [sampled_positions(context, context if every_position else count) for count in _SAMPLES]
 
@@ -52,7 +52,7 @@ def measure_kernels(
 
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        counting = pool.submit(count_interpreter, opened.quantised, recording.adapter)
+        counting = pool.submit(count_interpreter, opened, recording.adapter)
         in_viper = {
             each: pool.submit(baselines.textbook_instructions, forward, each) for each in ARCHITECTURES
         }
@@ -81,7 +81,7 @@ def measure_kernels(
     calls = {name: sum(any_tallies[name].calls.values()) for name in ("generating", "adapted", "training")}
     weight_bytes = sum(matrix.panels().size for matrix in forward)
     return {
-        "model": opened.loaded.name,
+        "model": opened.name,
         "context": context,
         "rank": recording.adapter.rank,
         "positions": {name: [at + 1 for at in each] for name, each in zip(calls, positions, strict=True)},

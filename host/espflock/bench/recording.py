@@ -16,14 +16,16 @@ from espflock.devices.profiles import Profile
 from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
-from espflock.models.footprint import Workload
+from espflock.models.cost import Workload
+from espflock.models.language import LanguageModel
 from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
 from espflock.models.reference.fixed import WEIGHT_ONE, Update
+from espflock.modes import pipeline_plan
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.interface import Step as Batch
-from espflock.modes.opened import Model
+from espflock.modes.job import Job
 from espflock.modes.pipeline import Pipeline
-from espflock.modes.pipeline_plan import Plan, offer_of, plan_pipeline
+from espflock.modes.pipeline_plan import Plan, offer_of
 from espflock.progress import Observer
 
 BOARD_CODE = Path(__file__).parent / "board"
@@ -41,7 +43,11 @@ class Recording:
 
 
 def record(
-    model: Model, profile: Profile, context: int, positions: Sequence[Sequence[int]], kernels: Sequence[str]
+    model: LanguageModel,
+    profile: Profile,
+    context: int,
+    positions: Sequence[Sequence[int]],
+    kernels: Sequence[str],
 ) -> Recording:
     """`positions` count from 0: for generating, for generating with an adapter, and for training."""
     # Imported late: it needs ptys.
@@ -72,39 +78,39 @@ def record(
     return Recording(generating, adapted, training, steps[-1], adapter)
 
 
-def _plan(model: Model, profile: Profile, context: int, rank: int, training: bool) -> Plan:
+def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, training: bool) -> Plan:
     """One token is in flight, so that the calls of two do not mingle."""
     workload = Workload(context, in_flight=1, streams=1, rank=rank, training=training)
     offers, link = [offer_of(profile, wired=True)], Wires([], defaults.BAUD)
     try:
-        return plan_pipeline(model.loaded.name, model.quantised.shape, offers, link, workload)
+        return pipeline_plan.plan(Job(model, workload), offers, link)
     except UserError as error:  # its cure is more boards
         cause = str(error).splitlines()[0]
         raise UserError(f"{cause}\nThe bench runs on one {profile.name}. Give a smaller model.") from None
 
 
-def _work(cluster: Cluster, model: Model, plans: Sequence[Plan]) -> Adapter:
+def _work(cluster: Cluster, model: LanguageModel, plans: Sequence[Plan]) -> Adapter:
     """A window of tokens for each plan, checked against the reference. Gives the adapter that they use."""
     plain, adapted, training = plans
-    base, prompt, context = model.quantised, [model.loaded.tokenizer.start], plain.workload.context
+    prompt, context = [model.source.tokenizer.start], plain.workload.context
     boards = discover(cluster, expected=1)
 
     def generate(plan: Plan, adapter: Adapter | None) -> list[int]:
-        pipeline = Pipeline(cluster, boards, plan, base, adapter)
+        pipeline = Pipeline(cluster, boards, plan, model, adapter)
         written = pipeline.generate({0: Prompt(prompt, context)}, Sampling(TEMPERATURE, 0, ()))
         text = [token for _, token in written]
-        _check("text", text, list(Reference(base, adapter).generate(prompt, context, TEMPERATURE, 0)))
+        _check("text", text, list(Reference(model, adapter).generate(prompt, context, TEMPERATURE, 0)))
         return text
 
     window = prompt + generate(plain, None)
     # A fresh adapter is half zeros, which would hide a wrong kernel.
-    learner = Reference(base, Adapter.fresh(base, defaults.RANK, 0))
+    learner = Reference(model, Adapter.fresh(model, defaults.RANK, 0))
     learner.train(window, _RATE)
     adapter = learner.adapter
     assert adapter
     generate(adapted, adapter)
 
-    pipeline = Pipeline(cluster, boards, training, base, adapter)
+    pipeline = Pipeline(cluster, boards, training, model, adapter)
     losses = pipeline.train(
         [Batch([Window(window)], [WEIGHT_ONE], Update(_RATE))],
         Checkpoints(lambda *_: None, context, every_s=math.inf),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Call(NamedTuple):
-    kernel: str  # `pack_sum`, `prepare_scaled` and `swiglu_gradients` are kernels with their option set
+    kernel: str  # or one of the names in `_OPTIONS`
     width: float
     rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; otherwise 1
     runs: int = 1  # vectors that `dots` or `mix` takes through the rows
@@ -22,23 +22,25 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
     "lookup": ((47, 0, 0, 24), (39, 0, 0, 9), (60, 0, 0, 25), (47, 0, 0, 11)),
     "mix": ((176, 0, 37, 15.1), (115, 5.3, 3, 3.8), (191, 0, 39, 14.1), (128, 5, 4, 4.07)),
     "multiply": ((66, 0, 0, 29), (52, 0, 0, 8), (82, 0, 0, 34), (57, 0, 0, 11)),
-    "narrow": ((511, 0, 0, 76.01), (193, 0, 0, 21.91), (488, 0, 0, 70.01), (181, 0, 0, 27.93)),
+    "narrow": ((509, 0, 0, 75.99), (195, 0, 0, 21.91), (487, 0, 0, 70), (182, 0, 0, 27.93)),
     "normalise": ((597, 0, 0, 65.33), (196, 0, 0, 19.09), (556, 0, 0, 70.31), (196, 0, 0, 24.09)),
     "normalise_backward": ((130, 0, 0, 71), (77, 0, 0, 19), (137, 0, 0, 76), (77, 0, 0, 24)),
     "outer": ((56, 0, 25, 25), (38, 0, 12, 5.5), (70, 0, 28, 24), (47, 0, 13, 5.75)),
-    "pack": ((366, 0, 0, 55.38), (169, 0, 0, 18.75), (356, 0, 0, 53.43), (151, 0, 0, 23.79)),
+    "pack": ((374, 0, 0, 55.38), (123, 0, 0, 18.86), (363, 0, 0, 53.42), (125, 0, 0, 23.86)),
     "pack_sum": ((309, 0, 0, 94.87), (137, 0, 0, 30.95), (306, 0, 0, 90.89), (128, 0, 0, 36.96)),
-    "prepare": ((216, 0, 0, 90.19), (79, 0, 0, 15.03), (220, 0, 0, 90.2), (85, 0, 0, 17.04)),
-    "prepare_scaled": ((222, 0, 0, 108.16), (82, 0, 0, 21.02), (228, 0, 0, 106.15), (88, 0, 0, 23.02)),
-    "product": ((112, 0, 51, 6.94), (55, 0, 15, 2.06), (123, 0, 49, 6.87), (82, 0, 7, 3.25)),
+    "prepare": ((183, 0, 0, 90.18), (79, 0, 0, 15.03), (191, 0, 0, 90.19), (84, 0, 0, 17.04)),
+    "prepare_scaled": ((201, 0, 0, 108.12), (83, 0, 0, 21.02), (210, 0, 0, 106.12), (87, 0, 0, 23.02)),
+    "product": ((112, 0, 50, 6.94), (55, 0, 15, 2.06), (123, 0, 49, 6.87), (82, 0, 7, 3.25)),
+    "relu": ((42, 0, 0, 34), (38, 0, 0, 12), (55, 0, 0, 36), (45, 0, 0, 14)),
+    "relu_gradient": ((42, 0, 0, 50), (38, 0, 0, 19), (55, 0, 0, 54), (45, 0, 0, 21)),
     "remember": ((99, 0, 0, 35), (57, 0, 0, 11), (106, 0, 0, 34), (62, 0, 0, 13)),
-    "rescale": ((37, 0, 0, 27), (36, 0, 0, 11), (50, 0, 0, 30), (41, 0, 0, 13)),
+    "rescale": ((81, 0, 0, 37), (53, 0, 0, 11), (93, 0, 0, 36), (61, 0, 0, 12)),
     "rotate": ((774, 0, 0, 74.04), (296, 0, 0, 15.23), (751, 0, 0, 62.97), (292, 0, 0, 15.06)),
     "scale": ((137, 0, 0, 87), (66, 0, 0, 17), (147, 0, 0, 73), (72, 0, 0, 21)),
     "softmax": ((139, 0, 112, 117.27), (68, 0, 44, 30.06), (142, 0, 105, 113.24), (72, 0, 40, 35.09)),
     "softmax_backward": ((65, 0, 38, 108), (35, 0, 15, 30), (77, 0, 39, 101), (44, 0, 17, 34)),
-    "swiglu": ((108, 0, 0, 121), (72, 0, 0, 36), (124, 0, 0, 115), (78, 0, 0, 34)),
-    "swiglu_gradients": ((129, 0, 0, 164), (75, 0, 0, 49), (142, 0, 0, 155), (81, 0, 0, 47)),
+    "swiglu": ((106, 0, 0, 121), (80, 0, 0, 36), (125, 0, 0, 115), (88, 0, 0, 34)),
+    "swiglu_gradients": ((106, 0, 0, 164), (80, 0, 0, 49), (125, 0, 0, 155), (88, 0, 0, 47)),
     "tally": ((72, 0, 0, 34), (46, 0, 0, 8), (82, 0, 0, 29), (53, 0, 0, 9)),
     "transposed": ((0, 14.9, 0, 119.49), (0, 1.8, 27, 39.49), (0, 15.8, 0, 119.52), (0, 2.7, 5, 54.68)),
     "unpack": ((51, 0, 0, 20), (42, 0, 0, 6), (66, 0, 0, 22), (49, 0, 0, 9)),
@@ -64,8 +66,8 @@ _SIZES: dict[str, tuple[str, ...]] = {
     "pack": ("i, v, source, x, add", "i"),
     "prepare": ("i, v, source, scales, t", "i"),
     "product": ("w, t, out, scales, row, last, columns", "columns", "(last - row)"),
+    "relu": ("i, x, gradient, out", "i"),
     "remember": ("i, v, source, first, cache, position", "i"),
-    "rescale": ("i, sums, scales", "i"),
     "rotate": ("x, v, steps, head_size, width", "width"),
     "scale": ("i, v, gradient, clip, down, out", "i"),
     "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
@@ -76,11 +78,12 @@ _SIZES: dict[str, tuple[str, ...]] = {
     "unpack": ("i, x, out", "i"),
 }
 
-# A kernel with an option: the name that it then goes by, and the test for the option.
+# A kernel with options: the name that it goes by with each, and the test for it. The last that holds counts.
 _OPTIONS = {
-    "pack": ("pack_sum", "add"),
-    "prepare": ("prepare_scaled", "not isinstance(scales, int)"),
-    "swiglu": ("swiglu_gradients", "v"),
+    "pack": {"pack_sum": "add"},
+    "prepare": {"prepare_scaled": "not isinstance(scales, int)", "rescale": "not v"},
+    "relu": {"relu_gradient": "not isinstance(gradient, int)"},
+    "swiglu": {"swiglu_gradients": "v"},
 }
 
 
@@ -112,8 +115,7 @@ def formulas(architecture: str, tier: str) -> dict[str, str]:
     lambdas = {}
     for kernel, (parameters, *sizes) in _SIZES.items():
         body = formula(kernel, *sizes)
-        if kernel in _OPTIONS:
-            name, test = _OPTIONS[kernel]
+        for name, test in _OPTIONS.get(kernel, {}).items():
             body = f"{formula(name, *sizes)} if {test} else {body}"
         lambdas[kernel] = f"lambda {parameters}: {body}"
     return lambdas

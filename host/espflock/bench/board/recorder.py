@@ -30,7 +30,8 @@ class Recorder:
         self.updating = name == "update"
         self.seen = {}
         if recording:
-            self.emit("step", name, [place for place in map(place_of, scratch.__dict__.values()) if place])
+            working = list(scratch.__dict__.values()) + list(scratch.vectors)
+            self.emit("step", name, [place for place in map(place_of, working) if place])
 
     def look(self, when: str, buffers: "list[Any]") -> None:
         for buffer in buffers:
@@ -55,10 +56,10 @@ class Recorder:
         return recorded
 
     def embed(self, method: "Any") -> "Any":
-        def recorded(stage: "Any", *arguments: "Any") -> None:
-            self.begin("token", stage.table.scratch, self.tokens in self.wanted)
+        def recorded(stage: "Any", *arguments: "Any") -> "Any":
+            self.begin("token", stage.scratch, self.tokens in self.wanted)
             self.tokens += 1
-            method(stage, *arguments)
+            return method(stage, *arguments)
 
         return recorded
 
@@ -87,10 +88,9 @@ def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
-    pipeline: Any = __import__("flock.modes.pipeline").modes.pipeline
-    from flock.stages.head import Embedding
-    from flock.stages.projection import Learner
-
-    pipeline.heap_lock = pipeline.heap_unlock = lambda: None  # recording allocates
-    Embedding.embed = recorder.embed(Embedding.embed)  # type: ignore[method-assign]
-    Learner.update = recorder.update(Learner.update)  # type: ignore[method-assign]
+    __import__("flock.stages.embedding")
+    chain: Any = sys.modules["flock.stages.chain"]
+    embedding: Any = sys.modules["flock.stages.embedding"]
+    chain.heap_lock = chain.heap_unlock = lambda: None  # recording allocates
+    embedding.Stage.forward = recorder.embed(embedding.Stage.forward)
+    chain.Stage.update = recorder.update(chain.Stage.update)

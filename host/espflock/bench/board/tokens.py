@@ -4,30 +4,34 @@ import json
 import os
 
 from flock import stages
+from flock.stages.chain import BACKWARD, FORWARD, Chain, Chunk
+
+
+class Sampling:
+    def __init__(self, temperature: int) -> None:
+        self.temperature = temperature
+        self.seed = self.number = self.limit = 0
 
 
 def run(
     name: str, files: "list[tuple[str, str | None]]", training: bool, tokens: int, temperature: int
 ) -> None:
-    loaded = stages.load(files, tokens, 1, 1, training)
-    embedding, middle, head = loaded[0], loaded[1:-1], loaded[-1]
-    backwards = middle[::-1]
-    x = bytearray(2 * embedding.dim + 2)
+    loaded = stages.load(files, tokens, 1, 1, training, bool, True)  # as on a board with PSRAM
+    chain, chunk = Chain(dict(enumerate(loaded))), Chunk(bytearray(loaded[0].out_bytes), training)
+    chunk.weight, chunk.sampling = 256, None if training else Sampling(temperature)
     os.mkdir(name + " begins")
     for position in range(tokens):
-        embedding.embed(x, position)
-        for stage in middle:
-            stage.forward(x, position, 0)
-        if training:
-            head.score(x, position, 256)
-            for stage in backwards:
-                stage.backward(x, position)
-        else:
-            head.sample(x, temperature, 0, 0, position)
+        chunk.x[0] = chunk.positions[0] = position
+        chunk.x[1] = chain.index = 0
+        chunk.target = position if training else None
+        while not chain.run(chunk, FORWARD):
+            pass
+        chain.index -= 1
+        while training and not chain.run(chunk, BACKWARD):
+            pass
     os.mkdir(name + " ends")
 
 
-stages.roomy = True  # as on a board with PSRAM
 with open("runs.json") as file:
     for arguments in json.load(file):
         run(*arguments)

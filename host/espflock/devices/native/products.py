@@ -69,6 +69,8 @@ def prepare(f: Function) -> None:
             f.store("ptr32", scaled, 0, value)
             scaled.set(scaled + 4)
             peak.set(value + value ^ value | peak)
+        with f.when(Test(bits, "==", 0)):
+            f.leave(0)
     shift = f.variable(f.held(31) - bits)
     with f.loop(lambda: Test(peak, ">=", 0)):
         peak.set(peak + peak)

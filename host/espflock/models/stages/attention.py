@@ -121,7 +121,7 @@ class Spec(NormedSpec):
     label = "attention {}"
     adapted = ("q", "o")
     reference_class = Attention
-    object_bytes = 544
+    object_bytes = 352
 
     @property
     def layouts(self) -> dict[str, Layout]:

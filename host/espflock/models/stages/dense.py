@@ -16,7 +16,7 @@ from espflock.models.stages.spec import Calls, StageSpec
 from flockcore.formats import padded
 
 _PIECE_OBJECTS = 80
-_LEARNER_CODE = 5000
+_LEARNER_CODE = 5600
 _LEARNER_OBJECTS = 3604
 
 
@@ -93,12 +93,12 @@ class Spec(StageSpec):
 
     def list_calls(self, calls: Calls) -> None:
         layout = self.layouts["dense"]
-        calls.call("swiglu prepare" if self.layer else "unpack prepare", layout.columns)
+        calls.call("relu prepare" if self.layer else "unpack prepare", layout.columns)
         calls.forward(layout, "dense")
         calls.call("pack_sum unpack largest softmax" if self.is_last else "pack_sum", layout.rows)
         if calls.workload.training and self.layer:
             calls.backward(layout, "dense")
-            calls.call("swiglu pack swiglu_gradients unpack", layout.columns)
+            calls.call("relu pack relu_gradient unpack", layout.columns)
         elif calls.workload.training:  # nothing before it learns
             calls.call("unpack", layout.columns)
             calls.learn(layout)

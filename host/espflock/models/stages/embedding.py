@@ -25,7 +25,7 @@ class VocabularySpec(StageSpec):
     """Its matrix has a row for each token."""
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return scratch_bytes(self.header.dim, padded(self.header.inner) + 2)
+        return scratch_bytes(self.header.dim, padded(self.header.inner) + 2, vectors=2)
 
     def widths(self) -> dict[str, int]:
         return {"tokens": self.header.inner}
@@ -37,7 +37,7 @@ class VocabularySpec(StageSpec):
 class Spec(VocabularySpec):
     label = "embedding"
     reference_class = Embedding
-    object_bytes = 64
+    object_bytes = 224
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -38,7 +38,7 @@ class Spec(NormedSpec):
     label = "feed-forward {}"
     adapted = ("gate", "up", "down")
     reference_class = FeedForward
-    object_bytes = 448
+    object_bytes = 256
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -57,7 +57,7 @@ class Spec(NormedSpec, VocabularySpec):
 
     label = "head"
     reference_class = Head
-    object_bytes = 128
+    object_bytes = 416
 
     @property
     def layouts(self) -> dict[str, Layout]:

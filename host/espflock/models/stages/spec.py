@@ -191,11 +191,11 @@ class StageSpec:
         return replace(self, header=header, sections={**self.sections, **kept})
 
 
-def scratch_bytes(width: int, scores: int = 0, probabilities: int = 0) -> dict[str, int]:
+def scratch_bytes(width: int, scores: int = 0, probabilities: int = 0, vectors: int = 4) -> dict[str, int]:
     """For working vectors of so many elements."""
     wide = 4 * formats.padded(width)
     return {
-        "vectors": _SCRATCH_OBJECTS + buffer_bytes(*[wide] * 4, wide + 8, 2 * width + 2),
+        "vectors": _SCRATCH_OBJECTS + buffer_bytes(*[wide] * vectors, wide + 8),
         "scores": buffer_bytes(4 * scores),
         "probabilities": buffer_bytes(4 * probabilities),
     }

@@ -34,18 +34,18 @@ def _report(content: int, kind: int, position: int, state: int) -> None:
             time.sleep_us(50)
 
 
-def _window_at_head(job: "Any", head: object, x: object, position: int) -> object:
-    result = _plain[1](job, head, x, position)
+def _window_at_head(job: "Any", chunk: "Any") -> object:
+    result = _plain[1](job, chunk)
     if job.weight or not _training:
-        _report(sum(job.tokens), job.update[0] if job.update else 0, position, job.loss)
+        _report(sum(job.tokens), job.update[0] if job.update else 0, chunk.positions[0], job.loss)
     return result
 
 
-def _text_at_head(job: "Any", head: object, x: object, position: int) -> object:
+def _text_at_head(job: "Any", chunk: "Any") -> object:
     length = len(job.tokens)
-    result = _plain[2](job, head, x, position)
+    result = _plain[2](job, chunk)
     if len(job.tokens) > length and not _training:
-        _report(sum(job.tokens), -1 - job.number, position, job.seed)
+        _report(sum(job.tokens), -1 - job.number, chunk.positions[0], job.seed)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Top-k and top-p. Few texts ask for them, so the head imports this only then."""
+"""Top-k and top-p. Few texts ask for them, so a job imports this only then."""
 
 from flock.kernels.vectors import tally
 
@@ -7,7 +7,7 @@ if False:
 
 
 def limit(head: "Any", top_k: int, top_p: int) -> int:
-    """Sets `head.limits` for `draw`, and gives the sum of the probabilities that are left."""
+    """Sets `head.bounds` for `draw`, and gives the sum of the probabilities that are left."""
     mass = _keep(head, top_k, False) if top_k else 0x20000000
     if top_p:
         mass = _keep(head, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
@@ -22,6 +22,6 @@ def _keep(head: "Any", wanted: int, by_mass: bool) -> int:
         if tally(rows, 0, probabilities, least | 1 << bit, by_mass) >= wanted:
             least |= 1 << bit
     ties = wanted - tally(rows, 0, probabilities, least + 1, by_mass)
-    head.limits[1] = least
-    head.limits[2] = ties = (ties - 1) // (least if by_mass and least else 1) + 1
+    head.bounds[1] = least
+    head.bounds[2] = ties = (ties - 1) // (least if by_mass and least else 1) + 1
     return int(tally(rows, 0, probabilities, least + 1, True) + ties * least)

@@ -1,0 +1,106 @@
+"""A frozen int8 matrix. Only this module and the loader know how its weights lie."""
+
+from flock.kernels.products import lookup, prepare, product, transposed
+from flockcore import const
+
+if False:
+    from collections.abc import Sequence
+    from typing import Any, Protocol
+
+    from flockcore.formats import Buffer
+
+    class Store(Protocol):
+        """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a list."""
+
+        def __getitem__(self, piece: int) -> Buffer: ...
+
+
+_ALL = const(0x10000)  # pieces
+
+
+def ceil_log2(count: int) -> int:
+    bits = 0
+    while 1 << bits < count:
+        bits += 1
+    return bits
+
+
+class Prepared:
+    """An input, ready for products with any matrix of as many columns. A board's matrices share one."""
+
+    if False:
+        x: Buffer
+        exponent: int
+        ratios: Buffer  # in the form that the kernels' tier multiplies by
+        shift: int  # from `x` to the odd numbers behind `ratios`
+
+
+class Matrix:
+    """The loader fills it in. A long product can be taken in steps, from piece `first` up to `end`."""
+
+    factors: "Sequence[Any]" = ()  # of an adapter
+
+    if False:
+        rows: int
+        columns: int
+        pieces: int
+        store: Store
+        step: int  # rows in a piece
+        width: int  # the columns with their padding
+        scales: bytearray
+        exponent: int
+        bits: int  # of an input
+        gradient_bits: int
+        prepared: Prepared
+
+    def prepare(self, x: "Buffer", exponent: int) -> Prepared:
+        """The result holds until the next `prepare` or `backward` of any matrix."""
+        into = self.prepared
+        into.x = x
+        into.exponent = exponent
+        into.shift = prepare(self.columns, self.bits, x, 0, into.ratios)
+        return into
+
+    def product(self, prepared: Prepared, out: "Buffer", first: int = 0, end: int = _ALL) -> int:
+        """Returns the exponent of `out`."""
+        rows, step = self.rows, self.step
+        row = first * step
+        while row < rows and first < end:
+            last = row + step if row + step < rows else rows
+            product(self.store[first], prepared.ratios, out, self.scales, row, last, self.width)
+            row = last
+            first += 1
+        return prepared.exponent + prepared.shift + self.exponent
+
+    def prepare_gradient(self, gradient: "Buffer", exponent: int, ratios: "Buffer") -> int:
+        """Fills `ratios`, which may be `gradient`. Returns the exponent of what `transposed` makes of it."""
+        return (
+            exponent + prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios) + self.exponent
+        )
+
+    def transposed(self, ratios: "Buffer", out: "Buffer", first: int = 0, end: int = _ALL):
+        rows, step = self.rows, self.step
+        row = first * step
+        while row < rows and first < end:
+            last = row + step if row + step < rows else rows
+            transposed(self.store[first], ratios, out, row, last, self.width)
+            row = last
+            first += 1
+
+    def backward(self, gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int, out: "Buffer") -> int:
+        """From the output's `gradient`, which is lost, to that of the input `x`, whose exponent it returns.
+
+        That is not computed if `out` is None. Only an adapter needs `x`.
+        """
+        if out:
+            ratios = self.prepared.ratios
+            exponent = self.prepare_gradient(gradient, exponent, ratios)
+            self.transposed(ratios, out)
+        return exponent
+
+    def row(self, index: int, out: "Buffer") -> int:
+        """Returns the exponent of `out`."""
+        row = index % self.step
+        start = (row & -16) * self.width + (row & 15)
+        lookup(self.columns, self.scales[index], self.store[index // self.step], start, out)
+        return self.exponent - 8
