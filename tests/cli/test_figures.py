@@ -1,7 +1,6 @@
 """A run's figures do not mislead: each class, the step that was kept, and rows that are held out."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from espflock import api
 from espflock.demo import SHIP_LOG
 from espflock.modes.federated.interface import Score
-from espflock.tasks.merit import harmed_classes
+from espflock.tasks.rows import harmed_classes
 from tests.runs.test_page import Page
 from tests.sensors import random_classifier, random_rows, tuned_on, write_table
 
@@ -74,7 +73,7 @@ def test_a_gain_that_wrecks_a_class_is_not_kept(espflock, mode):
 )
 def test_what_harms_a_class(before, after, harmed):
     scores = (Score(0, right, 100, [right], [100], [answers]) for right, answers in (before, after))
-    assert harmed_classes(SimpleNamespace(labels=["a"]), *scores) == ["a"] * harmed
+    assert harmed_classes(["a"], *scores) == ["a"] * harmed
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

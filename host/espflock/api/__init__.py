@@ -2,10 +2,9 @@
 
 from espflock.api.boards import blink, discover, doctor, monitor, name
 from espflock.api.deploying import deploy, pull
-from espflock.api.evaluating import evaluate
 from espflock.api.exporting import export
 from espflock.api.planning import plan
-from espflock.api.training import demo, federate, replay, resume, train
+from espflock.api.training import demo, evaluate, federate, replay, resume, train
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash
 from espflock.cluster.where import Where

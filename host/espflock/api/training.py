@@ -1,4 +1,4 @@
-"""Fine-tuning. A run's result is its record, with the places of its folder and its adapter."""
+"""Fine-tuning a model, and measuring it."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
+from espflock.tasks import open_task
 from espflock.training import run as life_cycle
 from espflock.training.trainer import Callback, Hooks
 
@@ -100,6 +101,23 @@ def replay(
     """Repeats a run's rounds exactly, as a new run beside it. `where` and `moved` are as for `resume`."""
     hooks = Hooks(observer or Observer(), checkpoint_seconds, on_round)
     return life_cycle.replay(Run.open(Path(run)), where, hooks, **moved)
+
+
+def evaluate(
+    model: FilePath,
+    data: FilePath,
+    *,
+    where: Where,
+    adapter: FilePath | None = None,
+    context: int | None = None,
+    tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """The integer model's loss on a text or a table, beside the float model's with the same adapter."""
+    files = {"model": model, "data": data, "adapter": adapter, "tokenizer": tokenizer}
+    task = open_task(files | {"context": context, "trust_tokenizer": trust_tokenizer}, observer or Observer())
+    return task.evaluate(where)
 
 
 def demo(

@@ -73,8 +73,8 @@ class Work:
         never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
         losses = []
         for step in course.train(session.mode, self._tokens, never, Observer()):
-            losses.append(step.loss)
-            if step.tokens == self._tokens:
+            losses.append(step["loss"])
+            if step["tokens"] == self._tokens:
                 break  # fetching the adapter is no part of the rate
         return self._tokens, losses
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import click
@@ -10,59 +10,50 @@ import click
 from espflock import defaults
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def option(name: str, kind: Any, meaning: str, default: object = None, **details: Any) -> Decorator:
+    """Left out, it is None, and the library takes the `default` that the help names.
+
+    `kind` is a type, the choices, or the word that stands for a text.
+    """
+    if isinstance(kind, str):
+        details["metavar"] = kind
+    else:
+        details["type"] = click.Choice(list(kind)) if isinstance(kind, Collection) else kind
+    return click.option(
+        *name.split(), help=meaning if default is None else f"{meaning}  [default: {default}]", **details
+    )
+
 
 as_json = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON document; progress goes to stderr."
 )
-adapter = click.option("--adapter", metavar="FILE", help="An adapter from `train`, or the folder of its run.")
+adapter = option("--adapter", "FILE", "An adapter from `train`, or the folder of its run.")
 seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
-context = click.option("--context", type=int, help=f"Tokens in a window.  [default: {defaults.CONTEXT}]")
-faults = click.option(
-    "--faults", metavar="SPEC", help="Inject faults into virtual boards, as in loss=0.2,kill=2@500."
-)
+context = option("--context", int, "Tokens in a window.", defaults.CONTEXT)
+faults = option("--faults", "SPEC", "Inject faults into virtual boards, as in loss=0.2,kill=2@500.")
 
-link = click.option(
-    "--link",
-    type=click.Choice(["espnow", "uart"]),
-    help="The link between boards.  [default: espnow; uart with a P4]",
-)
-baud = click.option(
-    "--baud",
-    metavar="N",
-    type=click.IntRange(*defaults.BAUDS),
-    help=f"The speed of wires.  [default: the fastest that works, up to {defaults.BAUD}]",
-)
-topology = click.option(
-    "--topology", type=click.Choice(["ring", "line"]), help="How wires join the boards.  [default: ring]"
-)
-radio_rate = click.option(
-    "--radio-rate",
-    type=click.Choice(["1M", "24M"]),
-    help="The radio's bit rate; 1M reaches furthest.  [default: 24M]",
-)
+_FASTEST = f"the fastest that works, up to {defaults.BAUD}"
+link = option("--link", ("espnow", "uart"), "The link between boards.", "espnow; uart with a P4")
+baud = option("--baud", click.IntRange(*defaults.BAUDS), "The speed of wires.", _FASTEST, metavar="N")
+topology = option("--topology", ("ring", "line"), "How wires join the boards.", "ring")
+radio_rate = option("--radio-rate", ("1M", "24M"), "The radio's bit rate; 1M reaches furthest.", "24M")
 linking = (link, baud, topology, radio_rate)
-split = click.option(
+split = option(
     "--split",
-    metavar="BOARD=STAGES,...",
-    help="Place the stages by hand, as in left=head..attention0,right=feed-forward0.  [default: auto]",
+    "BOARD=STAGES,...",
+    "Place the stages by hand, as in left=head..attention0,right=feed-forward0.",
+    "auto",
 )
-
-ports = click.option(
-    "--port",
-    "ports",
-    metavar="PORT",
-    multiple=True,
-    help="Use this port, or this board by name or MAC; repeatable.",
+ports = option(
+    "--port ports", "PORT", "Use this port, or this board by name or MAC; repeatable.", multiple=True
 )
-only = click.option(
-    "--only",
-    metavar="BOARD,...",
-    multiple=True,
-    help="Use no other boards: names, MACs, or a cluster's name.",
-)
+only = option("--only", "BOARD,...", "Use no other boards: names, MACs, or a cluster's name.", multiple=True)
 
 _WHERE = (
-    click.option("--sim", metavar="BOARDS", help="Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
+    option("--sim", "BOARDS", "Use virtual boards, as in 2xesp32-s3,4xesp32-c3."),
     ports,
     only,
     click.option("--reference", is_flag=True, help="Use no boards: the same integers, computed on the PC."),
@@ -79,19 +70,19 @@ _WHERE = (
 )
 
 
-def stack(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def stack(*options: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 tokenizer = stack(
-    click.option("--tokenizer", metavar="FILE", help="The model's tokenizer, if none lies beside it."),
+    option("--tokenizer", "FILE", "The model's tokenizer, if none lies beside it."),
     click.option(
         "--trust-tokenizer", is_flag=True, help="Accept a tokenizer that seems to be another model's."
     ),
 )
 
 
-def where(default_sim: str | None = None, splits: bool = False) -> Callable[[Command], Command]:
+def where(default_sim: str | None = None, splits: bool = False) -> Decorator:
     """Adds the options that say where the work runs, and hands the command one `where`."""
 
     def decorate(command: Command) -> Command:

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -44,6 +44,20 @@ def say(text: str = "", *, nl: bool = True) -> None:
 
 def print_json(document: dict[str, Any]) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def show(
+    work: Callable[..., dict[str, Any]],
+    settings: dict[str, Any],
+    as_json: bool,
+    in_words: Callable[[dict[str, Any]], None],
+) -> None:
+    """Does the work with its progress on display, and prints the result."""
+    from espflock.cli.display import display
+
+    with display() as observer:
+        result = work(observer=observer, **settings)
+    (print_json if as_json else in_words)(result)
 
 
 def deployment_lines(boards: Iterable[dict[str, Any]]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from espflock.cli import options, output
+from espflock.cli.options import option
 
 _WIDEST_MATRIX = 16  # labels
 _LISTED_FEATURES = 40
@@ -22,27 +23,13 @@ def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @click.argument("table")
 @click.option("-o", "--output", required=True, metavar="MODEL", help="The file to write.")
 @click.option("--label", default="label", metavar="COL", help="The column with each row's class.")
-@click.option("--group", metavar="COL", help="Who or what recorded a row. Accuracy is that on unseen groups.")
-@click.option(
-    "--ignore",
-    metavar="COLS",
-    multiple=True,
-    callback=_joined,
-    help="Columns that are not features, as in side,time.",
+@option("--group", "COL", "Who or what recorded a row. Accuracy is that on unseen groups.")
+@option(
+    "--ignore", "COLS", "Columns that are not features, as in side,time.", multiple=True, callback=_joined
 )
-@click.option(
-    "--keep",
-    metavar="COLS",
-    multiple=True,
-    callback=_joined,
-    help="Features that only look like a time or an id.",
-)
-@click.option(
-    "--window", type=int, metavar="N", help="TABLE holds raw samples: summarise N of them at a time."
-)
-@click.option(
-    "--hop", type=int, metavar="N", help="Samples from one window to the next.  [default: half a window]"
-)
+@option("--keep", "COLS", "Features that only look like a time or an id.", multiple=True, callback=_joined)
+@option("--window", int, "TABLE holds raw samples: summarise N of them at a time.", metavar="N")
+@option("--hop", int, "Samples from one window to the next.", "half a window", metavar="N")
 @click.option("--hidden", default="32", metavar="SIZES", callback=_sizes, help="Hidden layers, as in 64,32.")
 @click.option("--folds", default=5, help="Parts to split the groups into for validation; 0 for none.")
 @click.option("--seed", default=0, help="The same seed gives the same model on this PC.")
@@ -55,13 +42,11 @@ def pretrain(as_json: bool, **settings: Any) -> None:
     sheet. `prefix` stands for the start of the file's name: `wave` in wave.3f2a.csv or wave_03.csv.
     """
     from espflock import api
-    from espflock.cli.display import display
 
-    with display() as shown:
-        result = api.pretrain(**settings, observer=shown)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(api.pretrain, settings, as_json, _print_result)
+
+
+def _print_result(result: dict[str, Any]) -> None:
     _print_inputs(result)
     if result["folds"]:
         _print_confusion(result["labels"], result["confusion"])

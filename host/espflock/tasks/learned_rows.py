@@ -70,7 +70,7 @@ class LearnedRowsTask(RowsTask):
     def loading(self) -> Loading:
         return Loading([], [], [], settings={"trainee": "rows", "stand_ins": None})
 
-    def choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
+    def _choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
         """The first time, it also settles the run's rank and its rows."""
         running = discovery.usable(
             cluster, self._running(find_deployed(cluster, found), where), deployed=True

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,6 @@ from espflock.models.classifier.reference import BATCH, Learner, row_workload
 from espflock.modes.deployed import classifier as on_boards
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn, persist
 from espflock.progress import Observer
-from espflock.tasks.federation import open_federation
-from espflock.tasks.merit import comparison, figures
 from espflock.tasks.settings import Settings, flag
 from espflock.tasks.task import ALL, MOST_CLIENTS, ROUND_BYTES, Dataset, Deploy, Task, size_of
 
@@ -37,6 +35,8 @@ SATURATED = "Values far outside the model's range are cut off at its edge, as on
 _ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
 _TEXT_CODE_BYTES = 3300  # of ROUND_BYTES, which a classifier does not need
 _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once, to be scored
+_SLIGHT_LOSS = 0.1  # of a class's held-out rows
+_HEAVY_LOSS = 1 / 3  # of those that it had right
 
 
 def rows_for(
@@ -53,6 +53,19 @@ def rows_for(
     if shortfall := fidelity.shortfall(classifier, rows.values, rows.labels):
         observer.note(f"{shortfall} Pretrain it again, on rows like these.")
     return rows
+
+
+def harmed_classes(labels: Sequence[str], before: Score, after: Score) -> list[str]:
+    """A label that was given too often must lose some rows for the others to gain. Its F1 score tells."""
+    harmed = []
+    for at, rows in enumerate(before.rows_by_class):
+        was, now = before.right_by_class[at], after.right_by_class[at]
+        if was - now <= _SLIGHT_LOSS * rows or (was - now == 1 and now):  # one row may be chance
+            continue
+        f1_falls = now / (rows + after.answers_by_class[at]) < was / (rows + before.answers_by_class[at])
+        if f1_falls or was - now > _HEAVY_LOSS * was:
+            harmed.append(labels[at])
+    return harmed
 
 
 class RowsTask(Task[Rows]):
@@ -149,6 +162,15 @@ class RowsTask(Task[Rows]):
         counts = (np.bincount(each, minlength=len(self.labels)).tolist() for each in by_class)
         return Score(*reference.total(rows), len(rows), *counts)
 
+    def comparison(self, **scores: Collection[Score]) -> dict[str, Any]:
+        blank = {f"accuracy_{when}": None for when in scores}
+        classes: list[dict[str, Any]] = [{"label": label, "rows": 0, **blank} for label in self.labels]
+        for when, score in ((when, Score.total(each)) for when, each in scores.items() if each):
+            for own, right, rows in zip(classes, score.right_by_class, score.rows_by_class, strict=False):
+                own |= {"rows": rows, f"accuracy_{when}": right / rows} if rows else {}
+        unchecked = [each["label"] for each in classes if not each["rows"]]
+        return super().comparison(**scores) | {"classes": classes, "unchecked_classes": unchecked}
+
     def evaluate(self, where: Where) -> dict[str, Any]:
         """A board counts the rows that it gets right. With the float model's answers as labels, it agrees."""
         rows = self._rows(self._given["data"])
@@ -171,8 +193,8 @@ class RowsTask(Task[Rows]):
         def without(other: str, scores: Sequence[Score]) -> list[Score]:
             return [score for (kind, _), score in zip(pieces, scores, strict=False) if kind != other]
 
-        found = comparison(
-            self, before=without("answers", before[0] if before else []), after=without("answers", after)
+        found = self.comparison(
+            before=without("answers", before[0] if before else []), after=without("answers", after)
         )
         losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(rows)), rows.labels]
         return {
@@ -181,7 +203,7 @@ class RowsTask(Task[Rows]):
             "float_accuracy": float(alike.mean()),
             "loss": found.pop("loss_after"),
             "float_loss": float(losses.mean()),
-            "top1_agreement": figures(self, without("labels", after))[1],
+            "top1_agreement": self.figures(*without("labels", after))[1],
             **found,
             "source": source,
         }
@@ -197,7 +219,7 @@ class RowsTask(Task[Rows]):
 
         masters = [*map(self.masters, adapters)]
         scores: list[list[Score]] = [[] for _ in adapters]
-        with open_federation(self, first_wave, where) as federation:
+        with self.federation(first_wave, where) as federation:
             names = list(federation.clients)
             persist(federation, masters[0], lambda: None)
             self.observer.phase("Scoring", sum(piece.units for piece in pieces), "rows")

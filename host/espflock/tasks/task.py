@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,22 +10,27 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from espflock import defaults
-from espflock.cluster import discovery
+from espflock.cluster import discovery, restarts
+from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import connect, including_deployed
 from espflock.cluster.loading import Loading
-from espflock.cluster.planner import Offer
 from espflock.cluster.where import Where
-from espflock.devices.profiles import Profile
+from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter, metadata_of
 from espflock.models.model import Model
+from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
 from espflock.modes.federated import averaging
-from espflock.modes.federated.assignment import MOST_FILES_OF_DATA
+from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment
+from espflock.modes.federated.boards import OnBoards
 from espflock.modes.federated.clients import fitting
-from espflock.modes.federated.interface import ClientData, Division, Masters, Trainable
+from espflock.modes.federated.deployed import DeployedBoards
+from espflock.modes.federated.interface import ClientData, Division, Federation, Masters, Score, Trainable
+from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
@@ -75,7 +80,6 @@ class Task(Trainable, Generic[Data]):
     """`given` are the user's settings, and `usual` the task's own defaults."""
 
     unit: str  # "tokens" or "rows"
-    batch: int  # windows or rows
     labels: Sequence[str] = ()  # a classifier's
     is_deployed = False  # the boards have the model and the data already
     _kept_by_adapter: tuple[str, ...]  # the settings that an earlier adapter fixes
@@ -129,14 +133,62 @@ class Task(Trainable, Generic[Data]):
             adapters.masters_of(blob)[:] = averaging.to_bytes(part)
         return self.start.with_blobs({at: bytes(adapters.seal(blob)) for at, blob in blobs.items()})
 
-    def batch_units(self, data: ClientData) -> float:
-        return self.batch * data.units / data.examples
+    def figures(self, *scores: Score) -> tuple[float, float | None]:
+        """The mean loss, and a classifier's accuracy."""
+        loss, right, units, *_ = Score.total(scores)
+        return loss / LOSS_ONE / units, right / units if self.labels else None
 
-    def unit_seconds(self, profile: Profile) -> float:
-        return Offer(profile, 0).seconds(self.model.cost(self.workload))
+    def merit(self, *scores: Score) -> tuple[float, float]:
+        """Higher is better. For a classifier accuracy comes first, since that is what its owner sees."""
+        loss, accuracy = self.figures(*scores)
+        return accuracy or 0, -loss
 
-    def choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
-        """Those that take part in rounds."""
+    def comparison(self, **scores: Collection[Score]) -> dict[str, Any]:
+        """Figures whose names end in each keyword, such as `loss_before`. Without scores, they are None."""
+        found: dict[str, Any] = {}
+        for when, each in scores.items():
+            found[f"loss_{when}"], found[f"accuracy_{when}"] = self.figures(*each) if each else (None, None)
+        return found
+
+    @contextlib.contextmanager
+    def federation(self, divide: Callable[[int], Division], where: Where) -> Iterator[Federation]:
+        """Clients that are ready for rounds. `divide` gets the number of boards."""
+        settings, alone = self.settings, self.mode.alone
+        if where.hand_split:
+            raise UserError(
+                "--split is for a language model's pipeline. Here each board holds the whole model. "
+                "Leave it out."
+            )
+        if where.reference and self.is_deployed:
+            raise UserError(
+                "The rows that `learn` gave a board never leave it. Give a table, or leave out --reference."
+            )
+        if where.reference:  # unless it is told which boards it stands for, each client has one, all alike
+            profiles = parse_boards(settings.boards) if settings.boards else []
+            data = divide(len(profiles))
+            times = [*map(self.unit_seconds, profiles)] or [1.0] * len(data[0])
+            speeds = {f"reference {number}": each for number, each in enumerate(times)}
+            yield OnThePC(self, data, Assignment(speeds, [*data[0]], {}), alone)
+            return
+        with connect(including_deployed(where) if self.is_deployed else where, self.observer) as (
+            cluster,
+            found,
+        ):
+            boards = self._choose_boards(cluster, found, where)
+            with restarts.explained(cluster, found):
+                linked = arrange(cluster, boards, where.baud, where.fast_radio)[0]
+            data = divide(len(boards))
+            named = {CHECKPOINT: settings.checkpoint_board, EVALUATION: settings.evaluation_board}
+            speeds = {board.key: self.unit_seconds(board.profile) for board in boards}
+            assignment = Assignment(speeds, [*data[0]], named, fixed=self.is_deployed)
+            kind = DeployedBoards if self.is_deployed else OnBoards
+            federation = kind(cluster, linked, self, data, assignment, alone, where)
+            self.observer.note(
+                f"Found {len(boards)} {federation.source} board(s) for {len(data[0])} client(s)."
+            )
+            yield federation
+
+    def _choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
         return fitting(self, discovery.usable(cluster, found), self.observer.note)
 
     def _whole_model(self, **trainee: object) -> Loading:

@@ -17,9 +17,8 @@ from espflock.models.adapter import Adapter
 from espflock.modes.federated.boards import DeployedBoards
 from espflock.modes.federated.interface import Federation, Masters, Score, persist, score_held_out
 from espflock.runs.record import START_FILE, Run
-from espflock.tasks.federation import open_federation
 from espflock.tasks.learned_rows import LearnedRowsTask
-from espflock.tasks.merit import comparison, figures, harmed_classes, merit, total
+from espflock.tasks.rows import harmed_classes
 from espflock.tasks.task import Task
 from espflock.training.aggregation import Aggregator, read_updates
 from espflock.training.hand_over import HandOver, choose_start
@@ -53,7 +52,7 @@ class ClientsTrainer(Trainer):
     @contextlib.contextmanager
     def connected(self, where: Where, adapter: Adapter | None) -> Iterator[None]:
         task = self.task
-        with open_federation(task, functools.partial(task.divide, self.dataset), where) as self._boards:
+        with task.federation(functools.partial(task.divide, self.dataset), where) as self._boards:
             division = (self._boards.clients, self._boards.held_out)
             keys = [[(name, data.key) for name, data in each.items()] for each in division]
             self._fingerprints["data_sha256"] = hashlib.sha256(ascii(keys).encode()).hexdigest()
@@ -83,19 +82,19 @@ class ClientsTrainer(Trainer):
         """Overall, and of each client that a held-out part is named for. `scores` are as for `comparison`."""
         clients = [
             {"name": name, "board": boards.get(name), "rows": data.examples}
-            | comparison(
-                self.task, **{when: [own[name]] if name in own else [] for when, own in scores.items()}
+            | self.task.comparison(
+                **{when: [own[name]] if name in own else [] for when, own in scores.items()}
             )
             for name, data in self._boards.clients.items()
         ]
-        return comparison(self.task, **{when: own.values() for when, own in scores.items()}) | {
+        return self.task.comparison(**{when: own.values() for when, own in scores.items()}) | {
             "clients": clients
         }
 
     def _held_out_figures(self, scores: Mapping[str, Score]) -> Line:
         """As a round's line has them."""
-        loss, accuracy = figures(self.task, scores.values())
-        own = {name: figures(self.task, [scores[name]])[1] for name in self._boards.clients if name in scores}
+        loss, accuracy = self.task.figures(*scores.values())
+        own = {name: self.task.figures(scores[name])[1] for name in self._boards.clients if name in scores}
         return {"accuracy": accuracy, "held_out_loss": loss, "by_client": own}
 
 
@@ -210,9 +209,9 @@ class FederatedTrainer(ClientsTrainer):
         task, first = self.task, self._validations[0]
         if not self._scores(first):
             return first, []
-        totals = [(each, total(self._scores(each).values())) for each in self._validations]
-        ranked = sorted(totals, key=lambda each: merit(task, each[1]), reverse=True)
-        harms = [(each, harmed_classes(task, totals[0][1], score)) for each, score in ranked]
+        totals = [(each, Score.total(self._scores(each).values())) for each in self._validations]
+        ranked = sorted(totals, key=lambda each: task.merit(each[1]), reverse=True)
+        harms = [(each, harmed_classes(task.labels, totals[0][1], score)) for each, score in ranked]
         return next(each for each, harmed in harms if not harmed), harms[0][1]
 
 

@@ -28,8 +28,6 @@ from espflock.models.adapter import Adapter, check_output
 from espflock.modes.federated.interface import Federation, Masters, score_held_out
 from espflock.progress import Observer
 from espflock.tasks import open_task
-from espflock.tasks.federation import open_federation
-from espflock.tasks.merit import figures
 from espflock.tasks.task import Task
 from espflock.training.aggregation import from_floats, to_floats
 from espflock.training.rounds import Rounds
@@ -78,7 +76,7 @@ def _evaluate(message: Message, context: Context) -> Message:
     with _site(message, context) as (task, federation, masters):
         for suffix, each in (("", masters), ("_before", task.masters(task.start))):
             scores = score_held_out(federation, each).values()
-            metrics[f"loss{suffix}"], metrics[f"accuracy{suffix}"] = figures(task, scores)
+            metrics[f"loss{suffix}"], metrics[f"accuracy{suffix}"] = task.figures(*scores)
             metrics["num-examples"] = sum(score.units for score in scores)
     metrics = {name: value for name, value in metrics.items() if value is not None}
     return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)
@@ -126,7 +124,7 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Task[Any], Feder
         masters = task.masters(from_floats(like, tensors))
     except ValueError as error:
         raise UserError(f"The server sent no adapter for {task.name}: {error}.") from None
-    with open_federation(task, divide, where) as federation:
+    with task.federation(divide, where) as federation:
         number, seed, rate = config.get("server-round", 1), task.settings.seed, task.settings.rate
         left = 1 - (number - 1) / config["server-rounds"] if "server-rounds" in config else 1
         task.change(seed=seed + _SEED_STRIDE * number & defaults.MAX_SEED, rate=max(rate * left, 0.0001))

@@ -16,7 +16,7 @@ from espflock.modes.federated.boards import DeployedBoards
 from espflock.modes.federated.interface import Masters, Score, persist, score_held_out
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
 from espflock.tasks.learned_rows import LearnedRowsTask
-from espflock.tasks.merit import comparison, harmed_classes, merit, total
+from espflock.tasks.rows import harmed_classes
 from espflock.tasks.task import Task
 
 
@@ -38,7 +38,7 @@ def choose_start(task: Task[Any], boards: DeployedBoards) -> Masters:
     def held_out_merit(masters: Masters) -> tuple[float, float]:
         if not (scores := score_held_out(boards, masters)):
             raise RunError("No board with held-out rows answers. Check their power, and train again.")
-        return merit(task, total(scores.values()))
+        return task.merit(*scores.values())
 
     return max(persist(boards, task.masters(task.start), means), key=held_out_merit)
 
@@ -66,15 +66,15 @@ class HandOver:
         for client in self._run.record["clients"]:
             outcome, before, last, earlier = verdicts.get(client["name"], _Verdict("absent"))
             own = {"before": before, "after": last if outcome == "adopted" else before, "last": last}
-            figures = comparison(task, **{when: [each] if each else [] for when, each in own.items()})
-            harmed = harmed_classes(task, before, last) if before and last else []
+            figures = task.comparison(**{when: [each] if each else [] for when, each in own.items()})
+            harmed = harmed_classes(task.labels, before, last) if before and last else []
             clients.append(
                 client | figures | {"outcome": outcome, "harmed_classes": harmed, "earlier": earlier}
             )
             for when, each in scores.items():
                 each += filter(None, [own[when]])
         self._run.update(
-            **(comparison(task, **scores) if task.settings.val is None and scores["before"] else {}),
+            **(task.comparison(**scores) if task.settings.val is None and scores["before"] else {}),
             clients=clients,
             adopted=[each["name"] for each in clients if each["outcome"] == "adopted"],
             earlier=str(self._run.folder / EARLIER_FOLDER),
@@ -97,7 +97,7 @@ class HandOver:
         live = boards.own(names)
         untuned = [name for name in names if np.array_equal(live[name], origins[name])]
         for name, score in boards.score(untuned).items():  # it holds until the board's next row
-            before[name] = max(before[name], score, key=lambda each: merit(self._task, each))
+            before[name] = max(before[name], score, key=lambda each: self._task.merit(each))
         boards.prepare(result)
         last = boards.tune(names)
         takers = {}
@@ -114,9 +114,9 @@ class HandOver:
         return {name: each for name, each in judged.items() if name in boards.assignment.boards}
 
     def _outcome(self, before: Score, last: Score) -> str:
-        if merit(self._task, last) <= merit(self._task, before):
+        if self._task.merit(last) <= self._task.merit(before):
             return "no better"
-        return "harms a class" if harmed_classes(self._task, before, last) else "adopted"
+        return "harms a class" if harmed_classes(self._task.labels, before, last) else "adopted"
 
     def _save(self, folder: str, name: str, masters: Masters) -> str:
         """Under its hash too: after an interruption, the board may have another that needs a copy."""

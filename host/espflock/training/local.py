@@ -14,7 +14,7 @@ from espflock.modes.federated import averaging
 from espflock.modes.federated.interface import ClientData, Masters, Score, Turn, persist
 from espflock.runs import shapes
 from espflock.runs.record import ADAPTERS_FOLDER
-from espflock.tasks.merit import figures, harmed_classes, merit
+from espflock.tasks.rows import harmed_classes
 from espflock.tasks.text import TextTask
 from espflock.training.federated import ClientsTrainer
 from espflock.training.trainer import Line
@@ -73,7 +73,7 @@ class LocalTrainer(ClientsTrainer):
             share, masters, score = self._choose(name, trained[name], before[name], last[name])
             record: Line = {"board": board, "before": before[name], "after": score, "last": last[name]}
             record |= {"kept": bool(share), "share_kept": share, "seconds": seconds}
-            record |= {"harmed_classes": harmed_classes(task, before[name], last[name])}
+            record |= {"harmed_classes": harmed_classes(task.labels, before[name], last[name])}
             wave[name] = (task.adapter(masters), record | outcomes[name]._asdict())
         return wave
 
@@ -85,7 +85,7 @@ class LocalTrainer(ClientsTrainer):
 
         def gains(score: Score) -> bool:
             """Held-out rows that are all right speak against no lesson, even if it is less sure of them."""
-            return merit(task, score) > merit(task, before) or figures(task, [score])[1] == 1
+            return task.merit(score) > task.merit(before) or task.figures(score)[1] == 1
 
         masters, score = trained, last
         for quarters in range(_QUARTERS, 0, -1) if gains(last) else ():
@@ -94,7 +94,7 @@ class LocalTrainer(ClientsTrainer):
                 masters = averaging.mean({"trained": trained, "start": self._first}, weights)
                 self._boards.prepare(masters)
                 score = self._boards.score([name])[name]
-            if gains(score) and not harmed_classes(task, before, score):
+            if gains(score) and not harmed_classes(task.labels, before, score):
                 return quarters / _QUARTERS, masters, score
         return 0, self._first, before
 

@@ -4,13 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from espflock.data.corpus import Window
 from espflock.data.shuffling import shuffled
 from espflock.models.reference.fixed import (
     LOSS_ONE,
+    MEAN_IMPORTANCE,
     WEIGHT_ONE,
     Update,
     gradient_length,
@@ -21,7 +23,8 @@ from espflock.modes.interface import READ_AHEAD, Checkpoints, Mode, Step
 from espflock.progress import Observer
 from espflock.tasks.settings import Settings
 from espflock.tasks.text import FULL_WINDOW
-from espflock.training.consolidation import pull
+
+IMPORTANCE_TEXTS = 16  # on which EWC measures how much each master matters
 
 _SMOOTHING_TOKENS = 512
 _WARM_UP = 0.1  # of the run
@@ -120,20 +123,9 @@ def _step(batch: Sequence[Window], rate: float, settings: Settings) -> Step:
     heaviest = max(window.weight for window in batch)
     weights = [to_16_bits(window.weight / heaviest, WEIGHT_ONE) for window in batch]
     decay = to_16_bits(rate * settings.weight_decay, 1 << 20)
-    return Step(batch, weights, Update(rate_to_fixed(rate), decay, pull(rate * settings.ewc), settings.clip))
-
-
-@dataclass(frozen=True)
-class StepResult:
-    step: int
-    epoch: int
-    ends_epoch: bool
-    tokens: int  # so far
-    loss: float  # nats a token in this batch, before its update
-    smoothed_loss: float
-    best_loss: float  # the lowest smoothed one
-    rate: float
-    gradient_norm: float  # of the mean loss, before clipping
+    # It takes a master of mean gradient that share of the way back to the prior.
+    pull = to_16_bits(rate * settings.ewc, (1 << 22) // (MEAN_IMPORTANCE * IMPORTANCE_TEXTS))
+    return Step(batch, weights, Update(rate_to_fixed(rate), decay, pull, settings.clip))
 
 
 class Course:
@@ -141,22 +133,27 @@ class Course:
 
     def __init__(self, windows: Sequence[Window], tokens: int, settings: Settings) -> None:
         self.tokens = tokens
-        self.last = StepResult(0, 0, False, 0, 0, 0, math.inf, 0, 0)
+        self.step = self.epoch = self.done = 0  # of the latest, and the tokens so far
+        self._smoothed, self._best = 0.0, math.inf
         self._rates = Rates(settings.schedule)
         self._ahead = steps(windows, tokens, settings, self._rates)
 
-    def skip(self, done: Iterable[StepResult]) -> None:
-        """Only the adaptive schedule needs every step."""
-        for result in done:
-            for _ in range(result.step - self.last.step):
+    def _observe(self, line: Mapping[str, Any]) -> None:
+        self._rates.observe(line["loss"])
+        self.step, self.epoch, self.done = line["step"], line["epoch"], line["tokens"]
+        self._smoothed, self._best = line["smoothed_loss"], line["best_loss"]
+
+    def skip(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """Only the adaptive schedule needs every step's line."""
+        for line in lines:
+            for _ in range(line["step"] - self.step):
                 next(self._ahead)
-            self._rates.observe(result.loss)
-            self.last = result
+            self._observe(line)
 
     def train(
         self, mode: Mode, until: int, checkpoints: Checkpoints, observer: Observer
-    ) -> Iterator[StepResult]:
-        """Up to the step that brings the tokens to `until`."""
+    ) -> Iterator[dict[str, Any]]:
+        """The lines of steps.jsonl, up to the step that brings the tokens to `until`."""
         unanswered: deque[Planned] = deque()
 
         def feed() -> Iterator[Step]:
@@ -167,21 +164,21 @@ class Course:
                     return
 
         for summed, squares in mode.train(feed(), checkpoints):
-            planned, smoothed = unanswered.popleft(), self.last.smoothed_loss
+            planned, smoothed = unanswered.popleft(), self._smoothed
             count = planned.targets
             loss = summed / LOSS_ONE / count
             smoothed += (loss - smoothed) * count / min(planned.tokens, max(count, _SMOOTHING_TOKENS))
-            self._rates.observe(loss)
-            self.last = StepResult(
-                planned.number,
-                planned.epoch,
-                planned.ends_epoch,
-                planned.tokens,
-                loss,
-                smoothed,
-                min(smoothed, self.last.best_loss),
-                planned.rate,
-                gradient_length(*squares) / count,
-            )
+            line = {
+                "step": planned.number,
+                "epoch": planned.epoch,
+                "ends_epoch": planned.ends_epoch,
+                "tokens": planned.tokens,
+                "loss": loss,  # nats a token in this batch, before its update
+                "smoothed_loss": smoothed,
+                "best_loss": min(smoothed, self._best),
+                "rate": planned.rate,
+                "gradient_norm": gradient_length(*squares) / count,  # of the mean loss, before clipping
+            }
+            self._observe(line)
             observer.advance(count, smoothed)
-            yield self.last
+            yield line

@@ -1,24 +1,23 @@
 """Training in a pipeline, one update after another."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from espflock.cluster.where import Where
-from espflock.data.corpus import balanced
+from espflock.data.corpus import Window, balanced
 from espflock.errors import check_range
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
-from espflock.modes.interface import Checkpoints, Prompt
+from espflock.models.reference.fixed import MEASURE, WEIGHT_ONE
+from espflock.modes.interface import Checkpoints, Prompt, Step
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.progress import Observer
 from espflock.runs.record import Run
 from espflock.tasks.task import ALL
 from espflock.tasks.text import TextTask
 from espflock.tasks.writing import encode_prompt
-from espflock.training.consolidation import consolidate
-from espflock.training.schedule import Course, StepResult
+from espflock.training.schedule import IMPORTANCE_TEXTS, Course
 from espflock.training.trainer import Hooks, Trainer, best_of, is_exhausted
 
 _SAMPLE_TOKENS = 60
@@ -72,24 +71,39 @@ class StepTrainer(Trainer):
     def _train(self) -> None:
         task, run, mode, course = self.task, self._run, self._boards.mode, self._course
         run.update(**mode.report())
-        course.skip(StepResult(**{key: step[key] for key in vars(course.last)}) for step in run.steps())
+        course.skip(run.steps())
         if not self._validations:
             self._validate("Held-out loss before")
         if "text_before" not in run.record:
             self._write_sample("before")
-        if task.start.prior and not course.last.step:
-            tokenizer = task.model.source.tokenizer
-            prior = consolidate(mode, tokenizer, task.context, task.settings.seed, self._observer).prior
-            assert prior
-            prior.importance.save(run.importance_path)
+        if task.start.prior and not course.step:
+            self._measure_importance()
         self._train_to_the_end()
-        best, trained = best_of(self._validations), course.last.tokens
+        best, trained = best_of(self._validations), course.done
         losses = {"loss_after": best["loss"], "loss_last": self._validations[-1]["loss"]}
         adapter = self._keep(best, **losses, tokens_trained=trained, stopped_early=trained < course.tokens)
-        if best["step"] != course.last.step:
+        if best["step"] != course.step:
             mode.restore(adapter)
         self._write_sample("after")
         run.update(**mode.report())
+
+    def _measure_importance(self) -> None:
+        """For elastic weight consolidation: each master's squared gradient on text that the adapter writes.
+
+        So the text that it has learned from is not needed.
+        """
+        task, mode, tokenizer = self.task, self._boards.mode, self.task.model.source.tokenizer
+        self._observer.phase("Recalling what the adapter knows", IMPORTANCE_TEXTS * task.context)
+        texts = [[tokenizer.start] for _ in range(IMPORTANCE_TEXTS)]
+        prompts = dict.fromkeys(range(IMPORTANCE_TEXTS), Prompt([tokenizer.start], task.context))
+        for number, token in mode.generate(prompts, choose_sampling(task.model, 1, task.settings.seed)):
+            texts[number].append(token)
+            self._observer.advance(1)
+        self._observer.phase("Measuring what matters to it")
+        windows = [Window([*text, tokenizer.end][: task.context + 1]) for text in texts]
+        prior = mode.consolidate([Step([window], [WEIGHT_ONE], MEASURE) for window in windows]).prior
+        assert prior
+        prior.importance.save(self._run.importance_path)
 
     def _train_to_the_end(self) -> None:
         course, observer, settings = self._course, self._observer, self.task.settings
@@ -98,37 +112,35 @@ class StepTrainer(Trainer):
             _SHORTEST_INTERVAL, _TRAINED_TO_SCORED * self._held_out.positions, course.tokens // _MOST_CHECKS
         )
         every = settings.val_every or max(min(self._windows.targets, _USUAL_INTERVAL), floor)
-        observer.phase("Training", course.tokens - course.last.tokens)
-        while (done := self._validations[-1]["tokens"]) != course.tokens:
+        observer.phase("Training", course.tokens - course.done)
+        while (validated := self._validations[-1]["tokens"]) != course.tokens:
             if is_exhausted(self._validations, settings.patience):
                 return
-            if course.last.tokens < (due := min((done // every + 1) * every, course.tokens)):
+            if course.done < (due := min((validated // every + 1) * every, course.tokens)):
                 self._train_until(due)
-            if course.last.tokens == course.tokens:
+            if course.done == course.tokens:
                 observer.phase("Fetching the adapter")
-            self._run.add_checkpoint(course.last.step, self._boards.mode.adapter().save)
+            self._run.add_checkpoint(course.step, self._boards.mode.adapter().save)
             with observer.interlude():
                 self._validate("Validating")
             observer.validated(dict(self._validations[-1]))
 
     def _train_until(self, due: int) -> None:
         course, run, hooks, seconds = self._course, self._run, self._hooks, self._boards.seconds
-        first, started, before_s = course.last, seconds(), self._timed_s
+        first, started, before = course.step, seconds(), (self._timed_tokens - course.done, self._timed_s)
 
         def save(count: int, adapter: Adapter) -> None:
             self._record_rate()
-            run.add_checkpoint(first.step + count, adapter.save)
+            run.add_checkpoint(first + count, adapter.save)
 
-        checkpoints = Checkpoints(save, course.tokens - first.tokens, hooks.checkpoint_seconds)
-        done = first.tokens
-        for result in course.train(self._boards.mode, due, checkpoints, hooks.observer):
-            self._timed_tokens, done = self._timed_tokens + result.tokens - done, result.tokens
-            self._timed_s = before_s + seconds() - started
-            run.add_step(step := dataclasses.asdict(result))
+        checkpoints = Checkpoints(save, course.tokens - course.done, hooks.checkpoint_seconds)
+        for line in course.train(self._boards.mode, due, checkpoints, hooks.observer):
+            self._timed_tokens, self._timed_s = before[0] + course.done, before[1] + seconds() - started
+            run.add_step(line)
             if hooks.on_step:
-                hooks.on_step(step)
-            if hooks.on_epoch and result.ends_epoch:
-                hooks.on_epoch(step)
+                hooks.on_step(line)
+            if hooks.on_epoch and line["ends_epoch"]:
+                hooks.on_epoch(line)
         self._record_rate()
 
     def _record_rate(self) -> None:
@@ -137,8 +149,8 @@ class StepTrainer(Trainer):
             self._run.update(tokens_per_s=self._timed_tokens / self._timed_s)
 
     def _validate(self, phase: str) -> None:
-        last, (loss, _) = self._course.last, self.task.score_in(self._boards.mode, self._held_out, phase)
-        latest = {"step": last.step, "epoch": last.epoch, "tokens": last.tokens, "loss": loss}
+        course, (loss, _) = self._course, self.task.score_in(self._boards.mode, self._held_out, phase)
+        latest = {"step": course.step, "epoch": course.epoch, "tokens": course.done, "loss": loss}
         validations = [*self._validations, latest]
         self._run.update(validations=validations, loss_before=validations[0]["loss"])
 

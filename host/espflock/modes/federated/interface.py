@@ -1,7 +1,7 @@
 """What rounds ask of a task, and of the boards or the reference in their place."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.cluster.loading import Loading
+from espflock.cluster.planner import Offer
 from espflock.cluster.recovery import Failure
 from espflock.devices.profiles import Profile
 from espflock.models.cost import Workload
+from espflock.models.model import Model
 from espflock.modes.federated.assignment import Assignment
 
 Masters = NDArray[np.int16]  # all of an adapter's, in the order that a board holds them
@@ -60,23 +62,30 @@ class Score(NamedTuple):
     rows_by_class: Sequence[int] = ()
     answers_by_class: Sequence[int] = ()  # how often it gave each label
 
+    @classmethod
+    def total(cls, scores: Iterable["Score"]) -> "Score":
+        loss, right, units, *by_class = zip(*scores, strict=True)
+        return cls(sum(loss), sum(right), sum(units), *(np.sum(each, axis=0).tolist() for each in by_class))
+
 
 class Trainable(abc.ABC):
     """A model that each board holds whole. Its units are tokens or rows."""
 
     name: str
+    model: Model
     workload: Workload
+    batch: int  # windows or rows
     parts: list[int]  # its adapter's masters, by stage
     units_at_once: int  # a board is silent while it trains on so many
     can_be_split: bool  # in a pipeline
 
-    @abc.abstractmethod
     def batch_units(self, data: ClientData) -> float:
         """The units in a batch of that data, on average."""
+        return self.batch * data.units / data.examples
 
-    @abc.abstractmethod
     def unit_seconds(self, profile: Profile) -> float:
         """An estimate of the time to train on one."""
+        return Offer(profile, 0).seconds(self.model.cost(self.workload))
 
     @abc.abstractmethod
     def heap_bytes(self) -> int: ...

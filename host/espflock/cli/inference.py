@@ -1,4 +1,4 @@
-"""`espflock generate`."""
+"""`espflock generate` and `espflock eval`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ import click
 
 from espflock import defaults
 from espflock.cli import options
-from espflock.cli.output import SOURCES, print_json, say
+from espflock.cli.output import SOURCES, print_json, say, show
+from espflock.cli.train_results import print_classes
 from espflock.errors import UserError
 from espflock.progress import Observer
 
@@ -44,7 +45,7 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
                 observer.note("Type the start of a text, and press Enter. Ctrl-D or Ctrl-C ends.")
                 for line in _lines():
                     try:
-                        _print_result(writer.write(line), observer)
+                        _print_texts(writer.write(line), observer)
                     except UserError as error:
                         observer.note(str(error))
             return
@@ -52,7 +53,7 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
     if as_json:
         print_json(result)
     else:
-        _print_result(result, observer)
+        _print_texts(result, observer)
 
 
 def _lines() -> Iterator[str]:
@@ -62,10 +63,39 @@ def _lines() -> Iterator[str]:
             yield from line.splitlines() or [""]  # a piped file may have another system's line ends
 
 
-def _print_result(result: dict[str, Any], observer: Observer) -> None:
+def _print_texts(result: dict[str, Any], observer: Observer) -> None:
     streams = result["streams"]
     say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
     if "expert" in result:
         observer.note(f"Written by: {', '.join(stream['expert'] for stream in streams)}.")
     count = sum(len(stream["tokens"]) for stream in streams)
     observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("data")
+@options.where(splits=True)
+@options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
+def evaluate(as_json: bool, **settings: Any) -> None:
+    """Measure MODEL on the text or the table in DATA, beside the float model."""
+    from espflock import api
+
+    show(api.evaluate, settings, as_json, _print_quality)
+
+
+def _print_quality(result: dict[str, Any]) -> None:
+    if "accuracy" in result:
+        print_classes(result)
+        say(f"Over {result['rows']:,} rows:")
+        say(f"  {result['accuracy']:.1%} right in integers (source: {result['source']})")
+        say(f"  {result['float_accuracy']:.1%} right in float, on the PC")
+        if result["accuracy_before"] is not None:
+            say(f"  {result['accuracy_before']:.1%} right in integers before, without the adapter")
+        say(f"The answers in integers and in float agree {result['top1_agreement']:.1%} of the time.")
+        return
+    say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
+    say(f"  {result['loss']:.4f} in integers (source: {result['source']})")
+    say(f"  {result['float_loss']:.4f} in float, on the PC")
+    say(f"Perplexity is {result['perplexity_ratio']:.4f} times the float model's.")
+    say(f"Their top tokens agree {result['top1_agreement']:.1%} of the time.")

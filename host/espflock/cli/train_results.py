@@ -1,0 +1,116 @@
+"""The result of `train` and `demo`, in words."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.cli.output import SOURCES, print_table, say, table
+from espflock.devices.names import shown
+from espflock.runs import conclusions
+from espflock.units import command_text
+
+_MOST_LISTED = 40
+
+
+def print_run(result: dict[str, Any]) -> None:
+    from espflock.runs.history import History
+
+    with History(Path(result["run"]), result).reading():  # that of a finished run comes from its file
+        mode = defaults.mode_named(result["settings"].get("mode"))
+        if mode.in_rounds:
+            _print_clients(result)
+        else:
+            say(f"\nBefore: {result['text_before']}\n\nAfter:  {result['text_after']}\n")
+        _print_ending(result, mode)
+
+
+def _print_clients(result: dict[str, Any]) -> None:
+    key = "accuracy" if result["accuracy_before"] is not None else "loss"
+    say()
+    if len(result["clients"]) <= _MOST_LISTED:
+        rows = [
+            (shown(each["name"]), shown(each["board"] or ""), each["rows"], *_change(each, key))
+            for each in result["clients"]
+        ]
+        headings = ("Client", "Board", ">Rows" if key == "accuracy" else ">Windows", ">Before", ">After")
+        columns = len(headings) if any(row[-1] for row in rows) else 3
+        print_table(table(headings[:columns], (row[:columns] for row in rows)))
+        say()
+    print_classes(result)
+    if key == "accuracy":
+        say("Held-out accuracy: {} before, {} after".format(*_change(result)))
+
+
+def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
+    in_steps = not mode.in_rounds
+    say("Held-out loss: {} before, {} after".format(*_change(result, "loss")) + " (nats a token)" * in_steps)
+    _say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
+    length = f" in {result['rounds']} rounds" if "rounds" in result else ""
+    work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
+    say(f"Trained on {work} at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
+    if result["recoveries"]:
+        say(
+            f"Recoveries: {result['recoveries']}."
+            + " The adapter is that of a run without faults." * in_steps
+        )
+    _say_all(conclusions.hand_over(result, shown))
+    say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
+    say(f"Report: {command_text('report', result['run'])}")
+    if mode.averages:
+        say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
+    if in_steps or mode.routed:
+        settings = result["settings"]
+        arguments = ["generate", settings["model"], *["PROMPT"] * mode.routed, "--adapter", result["run"]]
+        arguments += ["--tokenizer", settings["tokenizer"]] if settings["tokenizer"] else []
+        arguments += ["--trust-tokenizer"] * settings["trust_tokenizer"]
+        say(f"Try it: {command_text(*arguments, *_where_arguments(settings['where']))}")
+
+
+def _where_arguments(where: dict[str, Any]) -> list[str]:
+    arguments = ["--sim", where["sim"]] if where["sim"] else []
+    arguments += [word for port in where["ports"] for word in ("--port", shown(port))]
+    arguments += ["--only", ",".join(map(shown, where["only"]))] if where.get("only") else []
+    for option in ("link", "baud", "topology"):
+        arguments += [f"--{option}", str(where[option])] if where[option] else []
+    return arguments + ["--reference"] * where["reference"]
+
+
+def print_classes(result: dict[str, Any]) -> None:
+    if not (classes := result.get("classes")):
+        return
+    rows = [(each["label"], each["rows"], *_change(each)) for each in classes if each["rows"]]
+    if any(row[2] for row in rows):
+        print_table(table(("Class", ">Tested on", ">Before", ">After"), rows))
+    else:
+        print_table(table(("Class", ">Tested on", ">Right"), [(*row[:2], row[3]) for row in rows]))
+    _say_all(conclusions.unchecked(result, shown))
+    say()
+
+
+def _say_all(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        say(sentence)
+
+
+def print_demo(result: dict[str, Any]) -> None:
+    alone, settings = result["local"], result["settings"]
+    pairs = [*zip(result["clients"], alone["clients"], strict=True), (result | {"name": "All"}, alone)]
+    rows = [(each["name"], *_change(own), _change(each)[1]) for each, own in pairs]
+    say("\nAccuracy on each person's later windows:")
+    print_table(table(("Person", ">Pretrained", ">Alone", ">Together"), rows))
+    say("\nBy exercise:")
+    pairs = list(zip(result["classes"], alone["classes"], strict=True))
+    rows = [(each["label"], *_change(own), _change(each)[1]) for each, own in pairs]
+    print_table(table(("Exercise", ">Pretrained", ">Alone", ">Together"), rows))
+    say(f"\nSource: {result['source']}. Only adapters went from board to board.")
+    say(f"Report: {result['report']}")
+    data = (settings["model"], settings["data"], "--group", settings["group"], "--val", settings["val"])
+    where = _where_arguments(settings["where"])
+    say(f"Try it: {command_text('train', *data, '--mode', 'federated', *where)}")
+
+
+def _change(figures: dict[str, Any], name: str = "accuracy") -> list[str]:
+    form = ".1%" if name == "accuracy" else ".2f"
+    values = (figures[f"{name}_{when}"] for when in ("before", "after"))
+    return ["" if value is None else format(value, form) for value in values]
