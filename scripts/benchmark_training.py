@@ -1,4 +1,4 @@
-"""Prints the figures of docs/training.md. The benchmark `peft` needs torch, transformers and peft."""
+"""Measures training for docs/reference/performance.md. `peft` needs torch, transformers and peft."""
 
 import argparse
 import tempfile

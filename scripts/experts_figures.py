@@ -1,4 +1,4 @@
-"""Measures the figures in docs/experts.md: python scripts/experts_figures.py MODEL TEXT TEXT TEXT
+"""Measures experts for docs/reference/performance.md: python scripts/experts_figures.py MODEL TEXT TEXT TEXT
 
 Every fifth line of each text is held out. One adapter for all gets as many tokens as the experts together.
 """
@@ -11,7 +11,7 @@ import click
 
 from espflock import api, defaults
 from espflock.data.examples import read_examples
-from espflock.modes.opened import Model
+from espflock.models.language import open_language_model
 
 _PROMPT_WORDS = 10
 _MOST_HELD_OUT = 40
@@ -23,7 +23,7 @@ _MOST_HELD_OUT = 40
 @click.option("--sim", help="Virtual boards, in place of the reference. The bits are the same.")
 def main(model: str, texts: tuple[Path, ...], sim: str | None) -> None:
     where, reference = api.Where(sim, reference=not sim), api.Where(reference=True)
-    tokenizer = Model.open(model, None).loaded.tokenizer
+    tokenizer = open_language_model(model).source.tokenizer
     with tempfile.TemporaryDirectory() as scratch:
         folder, prompts = Path(scratch), {}
         for part in ("train", "held-out", "all"):

@@ -1,4 +1,4 @@
-"""Measures the figures in docs/federated.md, and prints each with its source.
+"""Measures rounds for docs/reference/performance.md, and prints each figure with its source.
 
 python scripts/federated_figures.py accuracy --sim 8xesp32-c3
 python scripts/federated_figures.py cadence

@@ -1,4 +1,4 @@
-"""Measures what teaching one class does to it and to the others. docs/lessons.md gives the results.
+"""Measures what teaching one class does to it and to the others, for docs/reference/performance.md.
 
 python scripts/lesson_figures.py
 python scripts/lesson_figures.py --raw raw_25hz.csv
@@ -18,7 +18,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.classifier.reference import RANK, Network, tune
+from espflock.models.classifier.reference import RANK, tune
 from espflock.tasks.rows import rows_for
 
 TAUGHT = 5  # windows of each arm's recording
@@ -54,12 +54,12 @@ def lessons(path: Path, own: pd.DataFrame, way: str = "learn", taught: Sequence[
     start = Adapter.fresh(model, RANK, deployed.SEED)
     if way == "again":
         early = windows < TAUGHT
-        start = tune(model, model.encode(values[early], labels[early]), start, deployed.SEED)
+        start = tune(model, source.encode(values[early], labels[early]), start, deployed.SEED)
         values, labels, windows = values[~early], labels[~early], windows[~early] - TAUGHT
     tested = windows >= FIRST_TESTED
 
     def right(adapter: Adapter) -> "np.typing.NDArray[np.float64]":
-        answers = Network(model, adapter).predict(model.scaling.apply(values[tested]))[0]
+        answers = model.reference(adapter).predict(source.scaling.apply(values[tested]))[0]
         return 100 * np.bincount(labels[tested], answers == labels[tested]) / np.bincount(labels[tested])
 
     before, results = right(start), []
@@ -69,7 +69,7 @@ def lessons(path: Path, own: pd.DataFrame, way: str = "learn", taught: Sequence[
         if files:
             after = right(Adapter.load(files[label], model))
         else:
-            after = right(tune(model, model.encode(values[lesson], labels[lesson]), start, deployed.SEED))
+            after = right(tune(model, source.encode(values[lesson], labels[lesson]), start, deployed.SEED))
         results.append({"taught": label, "tested": source.labels, "before": before, "change": after - before})
     return pd.concat(map(pd.DataFrame, results))
 

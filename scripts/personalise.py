@@ -1,7 +1,8 @@
 """Measures what a deployed board gains by learning its wearer, on the watch exercises.
 
 For each subject and seed, a model is pretrained on the other nine and deployed to a virtual ESP32-C3. The
-board learns windows 0 to 4 through `learn`, and predicts windows 7 and up. docs/sensors.md gives the results.
+board learns windows 0 to 4 through `learn`, and predicts windows 7 and up.
+docs/reference/performance.md gives the results.
 """
 
 import argparse

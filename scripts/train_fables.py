@@ -1,6 +1,6 @@
 """Trains the demo models and their tokenizer on a folder of books, one paragraph a line.
 
-Needs espflock, torch and sentencepiece. docs/models.md gives the command and the results.
+Needs espflock, torch and sentencepiece. docs/reference/performance.md gives the command and the results.
 """
 
 import argparse

@@ -29,10 +29,8 @@ MAX_ANCHOR = 30
 EVEN_CLIENTS = 4  # of data without groups, unless there are more boards
 CLASSIFIER_RANK = 4
 CLASSIFIER_ROUNDS = 60
-CLASSIFIER_ANCHORS = {
-    "anchor": 5,
-    "max_anchor": 10,
-}  # in longer rounds, each client learns its few rows by heart
+# In longer rounds, each client learns its few rows by heart.
+CLASSIFIER_ANCHORS = {"anchor": 5, "max_anchor": 10}
 CLASSIFIER_RATES = {"local": 0.01, "federated": 0.02}
 LOCAL_BATCHES = 60
 BENCH_TOKENS = 256

@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.defaults import mode_named
+from espflock.defaults import Mode, mode_named
 from espflock.errors import UserError
-from espflock.runs.record import Run, read_lines
-
-_RECORD = "run.json"
+from espflock.runs.record import RECORD_FILE, Run, read_lines
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class History:
         """`run` is a run's folder, a file in it, or its name under `runs`."""
         path = Path(run)
         places = (path.parent if path.is_file() else path, runs / path)
-        folder = next((place for place in places if (place / _RECORD).is_file()), None)
+        folder = next((place for place in places if (place / RECORD_FILE).is_file()), None)
         if folder is None:
             raise UserError(f"{run} is not the folder of a run. `espflock runs` lists them.")
         return cls(folder, Run.open(folder).record)
@@ -53,16 +51,8 @@ class History:
         return flat_settings(self.record)
 
     @property
-    def mode(self) -> object:
-        return self.settings.get("mode")
-
-    @property
-    def in_rounds(self) -> bool:
-        return mode_named(self.mode).in_rounds
-
-    @property
-    def averages(self) -> bool:
-        return mode_named(self.mode).averages
+    def mode(self) -> Mode:
+        return mode_named(self.settings.get("mode"))
 
     @property
     def unit(self) -> str:

@@ -47,7 +47,7 @@ def render(history: History) -> str:
     with history.reading():
         record, settings = history.record, history.settings
         model, data = (last_part(settings.get(key) or "") for key in ("model", "data"))
-        sections = (_OF_ROUNDS if history.in_rounds else _OF_STEPS) | _SECTIONS
+        sections = (_OF_ROUNDS if history.mode.in_rounds else _OF_STEPS) | _SECTIONS
         return environment.get_template("page.html").render(
             title=f"{model} on {data}" if data else f"{settings.get('command', 'Run')}: {model}",
             name=history.name,

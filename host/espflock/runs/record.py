@@ -27,13 +27,13 @@ from espflock.runs import shapes
 
 RUNS = Path("runs")
 FORMAT_VERSION = 1
+RECORD_FILE = "run.json"
 ADAPTER_FILE = "adapter.safetensors"
 ADAPTERS_FOLDER = "adapters"  # where each client has its own
 START_FILE = "start.safetensors"  # of rounds on deployed boards
 EARLIER_FOLDER = "earlier"  # the adapters that those boards predicted with
 ORIGINS_FOLDER = "origins"  # and those that they tuned from
 _NEWER = "from a newer espflock"
-_RECORD = "run.json"
 _LOCK = "lock"
 _CHECKPOINTS = "checkpoints"
 _LATEST_KEPT = 2  # beside those that were validated
@@ -65,7 +65,7 @@ class Run:
     @classmethod
     def create(cls, runs: Path, name: str, settings: dict[str, Any]) -> Self:
         started = datetime.now().astimezone()
-        folder = new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}")
+        folder = new_folder(runs, f"{started:%Y%m%d-%H%M%S}-{file_name(name)}")
         run = cls(folder, {"version": FORMAT_VERSION, "status": "unfinished", "started": started.isoformat()})
         run._acquire()
         run.update(settings=settings)
@@ -73,9 +73,9 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        if not (folder / _RECORD).is_file():
+        if not (folder / RECORD_FILE).is_file():
             raise UserError(f"{folder} is not the folder of a run. `espflock runs` lists them.")
-        record = _read(folder / _RECORD)
+        record = _read(folder / RECORD_FILE)
         if record.get("status") == _NEWER:
             raise UserError(f"The record in {folder} is {_NEWER}. Upgrade espflock.")
         if "settings" not in record:
@@ -128,7 +128,7 @@ class Run:
     def fork(self, name: str) -> Self:
         """A copy to resume, so that this run loses nothing."""
         copy = self.create(self.folder.absolute().parent, name, self.record["settings"])
-        skipped = (_RECORD, _LOCK, ADAPTER_FILE, EARLIER_FOLDER, ORIGINS_FOLDER, "*.html", "*.part")
+        skipped = (RECORD_FILE, _LOCK, ADAPTER_FILE, EARLIER_FOLDER, ORIGINS_FOLDER, "*.html", "*.part")
         shutil.copytree(self.folder, copy.folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
         kept = {key: value for key, value in self.record.items() if key not in _OF_A_HAND_OVER}
         copy.record = kept | copy.record | {"forked_from": str(self.folder)}
@@ -159,7 +159,7 @@ class Run:
 
     def update(self, **fields: Any) -> None:
         self.record |= fields
-        write_whole(self.folder / _RECORD, json.dumps(self.record, indent=2).encode() + b"\n")
+        write_whole(self.folder / RECORD_FILE, json.dumps(self.record, indent=2).encode() + b"\n")
 
     def tally(self, counts: dict[str, Any]) -> None:
         """Since the start or the last resume. It reaches the disk with the next update."""
@@ -235,6 +235,10 @@ class Run:
         return sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True)
 
 
+def file_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
+
+
 def new_folder(runs: Path, name: str) -> Path:
     try:
         runs.mkdir(parents=True, exist_ok=True)
@@ -255,7 +259,7 @@ def new_folder(runs: Path, name: str) -> Path:
 
 def list_runs(runs: Path) -> list[dict[str, Any]]:
     """Oldest first. A record that cannot be read is listed with the reason as its status."""
-    return [{**_read(file), "run": str(file.parent)} for file in sorted(runs.glob(f"*/{_RECORD}"))]
+    return [{**_read(file), "run": str(file.parent)} for file in sorted(runs.glob(f"*/{RECORD_FILE}"))]
 
 
 def read_lines(file: Path) -> Iterator[dict[str, Any]]:

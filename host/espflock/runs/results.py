@@ -60,7 +60,7 @@ def _place(history: History, given: str | Path | None, default: str) -> Path:
 
 
 def _check_table(history: History, table: Path, page: Path) -> None:
-    if not history.in_rounds:
+    if not history.mode.in_rounds:
         raise UserError(
             f"--csv writes the rounds of a federated or local run, and {history.folder} is neither.\n"
             "Leave it out. A run's steps are in its steps.jsonl."

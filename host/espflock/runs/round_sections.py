@@ -24,7 +24,7 @@ def summary(history: History) -> Iterator[Block]:
     if after is not None:
         figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
     if clients := record.get("clients"):
-        manner = f"in {len(history.rounds):,} rounds" if history.averages else "each learning alone"
+        manner = f"in {len(history.rounds):,} rounds" if history.mode.averages else "each learning alone"
         figures.append(Figure("Clients", str(len(clients)), manner))
         boards = {each.get("board") for each in clients} - {None}
         if boards and record.get("source") != "reference":
@@ -35,7 +35,7 @@ def summary(history: History) -> Iterator[Block]:
 
 def by_round(history: History) -> Iterator[Block]:
     record, rounds = history.record, history.rounds
-    if not (history.averages and rounds):
+    if not (history.mode.averages and rounds):
         return
     best = record.get("best_step")
     marks = [] if best is None else [(best, "Adapter kept")]
@@ -98,17 +98,9 @@ def by_board(history: History) -> Iterator[Block]:
     key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
     rows = [_client_row(client, batches[client["name"]], key, history) for client in clients]
     align = ">" * (key == "loss")
-    count = ">Rows" if history.unit == "rows" else ">Examples"
-    headings = (
-        "Client",
-        "Board",
-        count,
-        ">Batches",
-        f"{align}{key.title()} before",
-        f"{align}After",
-        ">Change",
-    )
-    yield Table(headings, rows)
+    counts = (">Rows" if key == "accuracy" else ">Examples", ">Batches")
+    figures = (f"{align}{key.title()} before", f"{align}After", ">Change")
+    yield Table(("Client", "Board", *counts, *figures), rows)
     yield from notes(conclusions.dropped_tuning(history.record, history.shown))
     yield from notes(conclusions.hand_over(history.record, history.shown))
     if any(client.get(f"{key}_before") is None and "outcome" not in client for client in clients):

@@ -1,6 +1,7 @@
 """A model with its settings, and what text and rows have in common."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -26,9 +27,8 @@ from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
 from espflock.modes.federated import averaging
 from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment
-from espflock.modes.federated.boards import OnBoards
+from espflock.modes.federated.boards import DeployedBoards, OnBoards
 from espflock.modes.federated.clients import fitting
-from espflock.modes.federated.deployed import DeployedBoards
 from espflock.modes.federated.interface import ClientData, Division, Federation, Masters, Score, Trainable
 from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
 from espflock.modes.federated import averaging
 from espflock.modes.federated.interface import ClientData, Masters, Score, Turn, persist
 from espflock.runs import shapes
-from espflock.runs.record import ADAPTERS_FOLDER
+from espflock.runs.record import ADAPTERS_FOLDER, file_name
 from espflock.tasks.rows import harmed_classes
 from espflock.tasks.text import TextTask
 from espflock.training.federated import ClientsTrainer
@@ -100,8 +99,8 @@ class LocalTrainer(ClientsTrainer):
 
     def _path(self, name: str) -> Path:
         """Numbered, since names may differ only in what a file's name cannot hold."""
-        number, safe = list(self._boards.clients).index(name), re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
-        return self._run.folder / ADAPTERS_FOLDER / f"{number}-{safe}.safetensors"
+        number = list(self._boards.clients).index(name)
+        return self._run.folder / ADAPTERS_FOLDER / f"{number}-{file_name(name)}.safetensors"
 
     def _conclude(self, done: Line) -> None:
         task, run = self.task, self._run

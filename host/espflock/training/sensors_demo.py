@@ -1,7 +1,5 @@
 """Learning from sensors in one go: pretrain on two people, then tune on eight others, alone and together."""
 
-import csv
-import gzip
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -28,20 +26,17 @@ _SHARED_OPTIONS = ("seed", "rank", "boards")
 
 def prepare_watch_exercises(folder: Path, known: Collection[str], seed: int) -> dict[str, Any]:
     """Pretrains on the `known` subjects. Each other has 70 early rows, and late ones that are held out."""
-    with gzip.open(WATCH_EXERCISES, "rt", newline="") as file:
-        rows = list(csv.DictReader(file))
-    others = [row for row in rows if row[GROUP] not in known]
-    tables = {
-        "pretraining": [row for row in rows if row[GROUP] in known],
-        "tuning": [row for row in others if int(row["window"]) in _TUNING],
-        "held-out": [row for row in others if int(row["window"]) >= _FIRST_HELD_OUT],
+    import pandas as pd
+
+    rows = pd.read_csv(WATCH_EXERCISES, dtype=str)  # as text, so that each value is written as it was
+    is_known, window = rows[GROUP].isin(known), rows["window"].astype(int)
+    parts = {
+        "pretraining": is_known,
+        "tuning": ~is_known & window.isin(_TUNING),
+        "held-out": ~is_known & (window >= _FIRST_HELD_OUT),
     }
-    columns = [name for name in rows[0] if name not in ("side", "window")]
-    for name, table in tables.items():
-        with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, columns, extrasaction="ignore")
-            writer.writeheader()
-            writer.writerows(table)
+    for name, chosen in parts.items():
+        rows[chosen].drop(columns=["side", "window"]).to_csv(folder / f"{name}.csv", index=False)
     model = folder / "watch.safetensors"
     pretrained = pretrain(folder / "pretraining.csv", model, group=GROUP, seed=seed)
     return {
