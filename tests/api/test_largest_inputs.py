@@ -14,7 +14,7 @@ from espflock.errors import UserError
 from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
-from espflock.modes.opened import Model
+from espflock.models.language import open_language_model
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, random_classifier
 from tests.tiny import tiny_shape, write_tiny_model
@@ -56,7 +56,7 @@ def test_a_prompt_may_fill_the_longest_context(tmp_path, boards, mode):
     context = largest(
         lambda n: api.plan(model, boards, mode=mode, training=False, context=n), range(64, 8192)
     )
-    prompt = text_of(Model.open(model, None).loaded.tokenizer, context - 1, "q z ")
+    prompt = text_of(open_language_model(model).source.tokenizer, context - 1, "q z ")
     settings = {"context": context, "tokens": 1, "top_k": 9, "trust_tokenizer": True}
     result = api.generate(model, prompt, where=Where(boards, retries=0), mode=mode, **settings)
     assert len(result["prompt_tokens"]) == context - 1
@@ -95,7 +95,7 @@ WRITING = """
 
 
 def check_a_writer(model, spec, context, tmp_path):
-    tokenizer = Model.open(model, None).loaded.tokenizer
+    tokenizer = open_language_model(model).source.tokenizer
     longest = max((tokenizer.spelling(token) for token in range(259, tokenizer.size)), key=len).decode()
     fitting = [text_of(tokenizer, context - 1, words) for words in (longest, "Once upon a time ", "🦊q")]
     beyond = [text_of(tokenizer, context, longest), longest * (context + 1)]

@@ -19,8 +19,8 @@ from espflock.bench.targets import TARGETS
 from espflock.cli import main
 from espflock.devices.firmware import TIERS
 from espflock.devices.profiles import profile
+from espflock.models.language import open_language_model
 from espflock.models.reference import Reference
-from espflock.modes.opened import Model
 from tests.conftest import missing
 from tests.tiny import tiny_shape, write_tiny_model
 
@@ -62,7 +62,9 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="module")
 def recording(small):
     names = Replayer("rv32imc", "viper").program.kernels
-    return record(Model.open(small, None), profile(kernels.BOARD), 64, [range(64), [21, 42], [21, 42]], names)
+    return record(
+        open_language_model(small), profile(kernels.BOARD), 64, [range(64), [21, 42], [21, 42]], names
+    )
 
 
 @pytest.fixture
@@ -167,7 +169,7 @@ def test_a_wrong_baseline_is_noticed(monkeypatch, tmp_path, small):
     (tmp_path / "textbook.py").write_text(source.replace("weight -= 256", "weight -= 255"))
     monkeypatch.setattr(baselines, "BOARD_CODE", tmp_path)
     with pytest.raises(EmulationError, match="textbook product on rv32imc is wrong"):
-        baselines.textbook_instructions(base_matrices(Model.open(small, None).quantised)[0], "rv32imc")
+        baselines.textbook_instructions(base_matrices(open_language_model(small))[0], "rv32imc")
 
 
 def hide(monkeypatch, *parts):

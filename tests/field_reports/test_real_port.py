@@ -8,7 +8,6 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.api.planning import generating_workload
 from espflock.cluster import discovery, health, measurements
 from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
@@ -16,7 +15,8 @@ from espflock.devices import firmware
 from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.profiles import profile
 from espflock.devices.settings import Network, board_files
-from espflock.modes.opened import Model
+from espflock.models.cost import Workload
+from espflock.models.language import open_language_model
 from espflock.modes.session import open_session
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
@@ -234,7 +234,7 @@ def test_heartbeats_go_on_during_a_load_also_through_a_relay(monkeypatch, tmp_pa
     observer = Timing()
     settings = {"stored": stage_files(path), "every_board": True}
     with open_session(
-        Model.open(path, None), None, generating_workload(8, 0, 1), where, observer, **settings
+        open_language_model(path), None, Workload.for_generating(8, 0, 1), where, observer, **settings
     ):
         pass
     assert len(heard) == 2

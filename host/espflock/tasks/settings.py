@@ -111,9 +111,11 @@ class Settings:
         length = {"tokens": None} if "epochs" in given else {}
         settings = cls(**{**usual, **preset, **kept, **length, **given})
         if any(getattr(settings, name) != value for name, value in kept.items()):
-            held = f"on {','.join(kept['targets'])}, and keeps them" if "targets" in kept else "and keeps it"
+            held = (
+                f" on {','.join(kept['targets'])}, and keeps them" if "targets" in kept else ", and keeps it"
+            )
             flags = " and ".join(map(flag, kept))
-            raise UserError(f"The earlier adapter has rank {kept['rank']} {held}. Leave out {flags}.")
+            raise UserError(f"The earlier adapter has rank {kept['rank']}{held}. Leave out {flags}.")
         return settings
 
     @classmethod
