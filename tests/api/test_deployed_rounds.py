@@ -86,7 +86,7 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
     for link in (b"".join(console), b"".join(map(opened, air))):
         assert averaging.to_bytes(together.masters["layers.0.dense.A"][0, :4]) in link  # so a row would show
         for values in ROWS:
-            stored = quantised.scaling.apply(values)
+            stored = quantised.source.scaling.apply(values)
             for form in (values.astype("<f4"), stored.astype("<i2"), (stored + 32768).astype("<u2")):
                 assert not any(row[at : at + 3].tobytes() in link for row in form for at in range(0, 24, 3))
 

@@ -11,7 +11,6 @@ from espflock.api import Where
 from espflock.cli import main
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.classifier.reference import Network
 from espflock.modes.federated.boards import DeployedBoards
 from tests.rig import boards_with, main_py, name_of
 from tests.runs.test_page import Page
@@ -46,7 +45,7 @@ def owner(origin, values=(), labels=()):
 
 
 def accuracy(adapter, values, labels):
-    return Network(MODEL, adapter).total(MODEL.encode(values, labels))[1] / len(labels)
+    return MODEL.reference(adapter).total(MODEL.source.encode(values, labels))[1] / len(labels)
 
 
 def pulled(boards, folder):

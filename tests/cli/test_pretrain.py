@@ -10,8 +10,7 @@ from espflock.demo import FABLES_MINI, WATCH_EXERCISES
 from espflock.errors import UserError
 from espflock.models.classifier import fidelity, fitting
 from espflock.models.classifier.model import Classifier, is_classifier
-from espflock.models.classifier.quantised import quantise_classifier
-from espflock.models.classifier.scoring import answers
+from espflock.models.classifier.quantised import answers, quantise_classifier
 from espflock.tasks.rows import rows_for
 
 LABELS = ("01", "<b>[red]", "=cmd")
@@ -232,8 +231,8 @@ def test_a_released_model_keeps_its_bits_and_is_called_poor_in_integers():
     quantised = quantise_classifier(model)
     parts = [
         *(stage.blob() for stage in quantised.stages),
-        quantised.stand_ins_blob(),
-        repr(quantised.scaling).encode(),
+        quantised.source.stand_ins_blob(),
+        repr(quantised.source.scaling).encode(),
     ]
     assert model.sha256[:16] == "ccea48cad540d89c"
     assert hashlib.sha256(b"".join(parts)).hexdigest()[:16] == "465603541f30d5cd"

@@ -8,8 +8,9 @@ import pytest
 
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.float_reference import FloatReference
-from espflock.models.quantise import MAX_WEIGHT, MAX_WIDTH, input_bits, quantise
+from espflock.models.quantise import quantise
 from espflock.models.reference import LOSS_ONE, Reference
+from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, input_bits
 from tests.tiny import random_llama, tiny_shape
 
 SMALL = {"dim": 4, "hidden": 4, "heads": 2, "kv_heads": 1, "layers": 1, "vocabulary": 8, "tied": False}

@@ -105,7 +105,6 @@ class Trial(Observer):
             wait=WAIT_S,
         )
         model = SimpleNamespace(name="chains", stages=task.model.stages, notes=())
-        model.loaded = model.quantised = model.shape = model  # TRANSITION
         workload = Workload(16, schedule.in_flight, schedule.streams, 1, schedule.task == "train")
         self.began = False
         with open_session(model, task.adapter, workload, where, self) as session:

@@ -14,8 +14,6 @@ from espflock.modes.choice import AUTO, check_mode
 from espflock.modes.planning import Planning
 from espflock.modes.session import choose_context
 
-training_workload, generating_workload = Workload.for_training, Workload.for_generating  # TRANSITION
-
 
 def plan(
     model: FilePath,

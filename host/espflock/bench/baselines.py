@@ -13,7 +13,7 @@ from espflock.bench.program import Call, Pointer, Program
 from espflock.bench.qemu import EmulationError
 from espflock.bench.recording import BOARD_CODE
 from espflock.errors import RunError
-from espflock.models.quantise import Matrix, input_bits
+from espflock.models.stages.matrix import Matrix, input_bits
 
 C_ARCHITECTURE = "rv32imc"
 NO_COMPILER = "No C baseline: RISC-V gcc is not on PATH. On Debian: apt install gcc-riscv64-unknown-elf"

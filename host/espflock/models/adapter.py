@@ -26,10 +26,6 @@ if TYPE_CHECKING:
     from espflock.models.model import Model
     from espflock.models.stages.spec import StageSpec
 
-    Staged = Model  # TRANSITION
-else:
-    Staged = object
-
 MAX_RANK = formats.MAX_RANK
 MASTER_ONE = 1 << 14
 MASTER_LIMIT = 32512

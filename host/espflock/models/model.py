@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Generic
 
 from espflock.defaults import TARGETS
 from espflock.models.adapter import Adapter
@@ -57,13 +57,6 @@ class Model(Generic[Source]):
         firsts: dict[object, int] = {}
         body = (firsts.setdefault(stage.likeness, index) for index, stage in enumerate(self.stages[:-1]))
         return (*body, len(self.stages) - 1)
-
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        if name in ("loaded", "quantised"):
-            return self.source if name == "loaded" else self
-        if name in ("shape", "encode", "scaling", "stand_ins_blob", "spreads"):
-            return getattr(self.source, name)
-        raise AttributeError(name)
 
 
 def stages_of(headers: Iterable[formats.Header], layout: type[Layout] = Layout) -> tuple[StageSpec, ...]:

@@ -121,19 +121,3 @@ def _identity(llama: Llama) -> str:
             )
         digest.update((tensor + 0).astype("<f4").tobytes())  # Adding 0 turns -0.0 into 0.0.
     return digest.hexdigest()
-
-
-# TRANSITION
-from espflock.models.stages.matrix import Matrix as Matrix  # noqa: E402
-from espflock.models.stages.matrix import input_bits as input_bits  # noqa: E402
-from espflock.models.stages.norm import Norm as Norm  # noqa: E402
-
-QuantisedModel = Model[Any]
-
-
-def stage_kinds(shape: Shape) -> list[tuple[str, str]]:
-    return [(stage.name, stage.kind) for stage in outline("", shape).stages]
-
-
-def as_model(model: Any, name: str = "") -> Any:
-    return outline(name, model) if isinstance(model, Shape) else model

@@ -19,7 +19,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan, cures_for
 
 AUTO = "auto"
-EXPERTS = "experts"  # TRANSITION
+EXPERTS = "experts"
 _WORTH_LEAVING_THE_PIPELINE = 1.05  # in rate: about what an estimate can tell
 
 

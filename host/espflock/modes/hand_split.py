@@ -12,7 +12,6 @@ from espflock.cluster.where import SPLIT_FORM, split_clauses
 from espflock.devices import names
 from espflock.errors import UserError
 from espflock.models.model import Model
-from espflock.models.quantise import as_model
 
 
 def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
@@ -25,7 +24,7 @@ def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
 
 def parse(text: str, model: Model) -> dict[str, Stages]:
     """Each board's stages, by its MAC or its number. Both follow the ring, from the lead on."""
-    stage_names = [name.replace(" ", "") for name in as_model(model).stage_names]  # TRANSITION
+    stage_names = [name.replace(" ", "") for name in model.stage_names]
     count = len(stage_names)
     held = {
         board: [stage for run in runs for stage in _stages(run, stage_names)]

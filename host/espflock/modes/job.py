@@ -1,7 +1,6 @@
 """What a mode is asked to plan for."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
@@ -35,19 +34,3 @@ class Job:
     def tokens(self) -> int:
         """In a window or a text, on average."""
         return self.window or self.workload.context
-
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        if name == "shape":
-            return self.model.shape
-        raise AttributeError(name)
-
-
-def _old_arguments(self: Job, *arguments: Any, _init: Any = Job.__init__, **named: Any) -> None:  # TRANSITION
-    from espflock.models.quantise import as_model
-
-    if arguments and isinstance(arguments[0], str):
-        arguments = (as_model(arguments[1], arguments[0]), *arguments[2:])
-    _init(self, *arguments, **named)
-
-
-Job.__init__ = _old_arguments  # type: ignore[method-assign]

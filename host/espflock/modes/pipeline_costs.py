@@ -15,7 +15,6 @@ from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
 from espflock.models.cost import Cost, Workload
 from espflock.models.model import Model
-from espflock.models.quantise import as_model
 from espflock.modes.interface import READ_AHEAD
 from espflock.modes.job import Job
 from flockcore import delivery, messages
@@ -65,8 +64,7 @@ class PipelineCosts:
         self._drawn = max(1 - (prompt - 1) / self._window, 0)
         self._prompt = prompt
         self._link = link
-        model = as_model(model)  # TRANSITION
-        self.model: Model = model
+        self.model = model
         self.workload = workload
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
         self._passes = 2 if workload.training else 1
@@ -83,9 +81,8 @@ class PipelineCosts:
 
     def heap_bytes(self, stages: Stages) -> int:
         queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
-        leading = (
-            QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID + LEAD_CODE_BYTES if 0 in stages else 0
-        )
+        ids = QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID
+        leading = ids + LEAD_CODE_BYTES if 0 in stages else 0
         return self._cost(stages).heap_bytes + queues + leading + CODE_BYTES + _WORKING_BYTES
 
     def file_bytes(self, stages: Stages) -> int:

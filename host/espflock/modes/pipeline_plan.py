@@ -17,7 +17,6 @@ from espflock.devices.names import given_name, shown
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
 from espflock.models.cost import Workload
-from espflock.models.quantise import as_model
 from espflock.modes import hand_split
 from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
@@ -85,15 +84,14 @@ class Plan:
         uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
         loads = [speeds.flash_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
         starting = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads), "load_s": max(loads)}
+        splits = defaults.MODES[self.mode].splits
         placed = {names[shard.board] or str(shard.board): shard.stages for shard in self.shards}
         return {
             "mode": self.mode,
             "topology": self.topology if len(self.shards) > 1 else "one board",
             "workload": self.workload.summary(),
             "shards": shards,
-            "split": hand_split.text_of(placed, self.stage_names)
-            if defaults.MODES[self.mode].splits
-            else None,
+            "split": hand_split.text_of(placed, self.stage_names) if splits else None,
             "by_hand": self.by_hand,
             "names": names,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
@@ -104,10 +102,6 @@ class Plan:
 
 def offer_of(profile: Profile, wired: bool) -> Offer:
     return Offer(profile, expected_capacity(profile, wired))
-
-
-def plan_pipeline(name: str, shape: Any, offers: Any, link: Link, workload: Workload) -> Plan:  # TRANSITION
-    return plan(Job(as_model(shape, name), workload), offers, link)
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Stages
@@ -19,13 +18,7 @@ _BYTES_TO_ENCODE_ONE = 5  # of a prompt
 OWNERS_BYTES = 7_000  # left on the lead for its main.py
 
 
-def plan(*arguments: Any) -> Plan:  # TRANSITION
-    if isinstance(arguments[0], str):
-        arguments = (Job(*arguments[:3]), *arguments[3:])
-    return _plan(*arguments)
-
-
-def _plan(job: Job, offers: Sequence[Offer], link: Link, longest: int) -> Plan:
+def plan(job: Job, offers: Sequence[Offer], link: Link, longest: int) -> Plan:
     """The first board leads. `longest` is the most bytes that one token spells."""
     leading = _LEAD_BYTES + OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
     lead = dataclasses.replace(offers[0], capacity=offers[0].capacity - leading)

@@ -30,7 +30,7 @@ def meters(profile: Profile) -> dict[str, str]:
     """For each kernel, the source of a function that spends its time and then calls it."""
     # Imported late: plain boards start sooner without numpy.
     from espflock.devices.firmware import tier_of
-    from espflock.models.footprint import Work
+    from espflock.models.cost import Work
 
     def steps(work: Work) -> int:
         return round(speeds.compute_seconds(work, profile) / STEP_S)

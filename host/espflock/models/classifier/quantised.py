@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from espflock.errors import UserError
 from espflock.models.adapter import MASTER_ONE, Adapter
 from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.rows import IntegerRows as IntegerRows  # TRANSITION
 from espflock.models.model import Model
 from espflock.models.stages import dense
 from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout

@@ -18,8 +18,8 @@ from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import ClassifierModel
 from espflock.models.classifier.rows import DIRECTIONS, MEAN_WEIGHT, IntegerRows
 from espflock.models.cost import Workload
-from espflock.models.reference import Reference, packed_rows
 from espflock.models.reference import arithmetic as ar
+from espflock.models.reference import packed_rows
 from espflock.models.reference.arithmetic import Ints, Vector
 from espflock.models.reference.fixed import Update, rate_to_fixed
 
@@ -38,9 +38,6 @@ _FIRST_BATCHES = 4
 _SHRINK_UNRECOGNISED = 256
 _SHRINK_TO_BASE = 768
 _SHRINK_TO_ADAPTER = 1408
-
-
-Network = Reference  # TRANSITION
 
 
 def row_workload(rank: int, training: bool = True) -> Workload:
@@ -71,7 +68,6 @@ class Learner:
     def adapter(self, adapter: Adapter) -> None:
         self._start = adapter
         self.reference = self.model.reference(adapter)
-        self.network = self.reference  # TRANSITION
 
     @property
     def _lacking(self) -> int:

@@ -271,16 +271,3 @@ def pull_back(steps: Ints, moved: Ints, importance: Ints, pull: int) -> Ints:
 def descend(masters: Ints, steps: Ints, decay: int) -> Ints:
     change = word(steps + (word(masters * decay) >> 6) + 8192) >> 14
     return np.clip(masters - change, -MASTER_LIMIT, MASTER_LIMIT)
-
-
-# TRANSITION
-def product(matrix: Any, odd: Vector) -> Any:
-    return matrix.product(odd)
-
-
-def transposed(matrix: Any, gradient: Vector, bits: int) -> Any:
-    return matrix.transposed(gradient, bits)
-
-
-def gain_of(norm: Any) -> Any:
-    return norm.vector
