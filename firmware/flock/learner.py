@@ -50,10 +50,9 @@ class Network:
 
     def __init__(self, stages: "list[Any]") -> None:
         self.stages = stages
-        self.chain = Chain(dict(enumerate(stages)))
-        self.chunk = Chunk(
-            array("h", bytes(max(max(each.in_bytes, each.out_bytes) for each in stages))), True
-        )
+        self.chain = Chain(dict(enumerate(stages)), False)  # the owner's callbacks may allocate
+        size = max(max(each.in_bytes, each.out_bytes) for each in stages)
+        self.chunk = Chunk(array("h", bytes(size)), True)
         self.features: int = stages[0].dim
         self.classes: int = stages[-1].inner
         self.row = array("h", bytes(stages[0].in_bytes))  # packed

@@ -9,8 +9,6 @@ from tests.micropython import run_with_firmware
 
 _PRINT_CALLS = """
 from flock.kernels import attention, products, updates, vectors
-from flock.stages import chain
-chain.heap_lock = chain.heap_unlock = lambda: None
 def printing(name, kernel):
     def call(*arguments):
         print((name, [a if isinstance(a, (int, bool)) else bytes(a) for a in arguments]))

@@ -82,3 +82,16 @@ for learner in learners + learners[1:]:
     assert results == expected
     assert expected[2] != expected[1] != expected[5] or not factor
     assert heap <= model.cost(row_workload(rank)).heap_bytes < 2.5 * heap
+
+
+def test_the_owners_callbacks_may_allocate_while_a_network_computes(micropython32, tmp_path):
+    """On a chip, those of timers and pins run between any two of the firmware's statements."""
+    model = quantise_classifier(random_classifier((6, 9, 4)))
+    script = f"""
+from flock.learner import Network
+network = Network(stages.load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 1, 1, 1, True))
+relu = stages.dense.relu
+stages.dense.relu = lambda *arguments: report([len(arguments)]) or relu(*arguments)
+network.score(0)
+"""
+    assert run(micropython32, tmp_path, script) == [[4]]

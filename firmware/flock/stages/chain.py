@@ -61,10 +61,15 @@ class Stage:
 
 
 class Chain:
-    """Nothing else may compute between two steps of a stage, since all stages share one scratch."""
+    """Nothing else may compute between two steps of a stage, since all stages share one scratch.
 
-    def __init__(self, stages: "dict[int, Any]") -> None:
+    If it `locks` the heap, a stage's frames go on the stack. Finding each a place in the heap is slower than
+    the kernels, since the search passes over all the weights.
+    """
+
+    def __init__(self, stages: "dict[int, Any]", locks: bool = True) -> None:
         self.stages = stages
+        self.locks = locks
         self.index = self.step = 0  # of the stage to run next
 
     def run(self, chunk: Chunk, way: int) -> bool:
@@ -72,9 +77,8 @@ class Chain:
         if way != FORWARD and not chunk.keep:
             raise ValueError("training")
         stages, started = self.stages, time.ticks_ms()
-        # A stage's frames then go on the stack. Finding each a place in the heap is slower than the kernels,
-        # since the search passes over all the weights.
-        heap_lock()
+        if self.locks:
+            heap_lock()
         try:
             while self.index in stages:
                 if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
@@ -89,5 +93,6 @@ class Chain:
                 if not self.step:
                     self.index += 1 if way == FORWARD else -1
         finally:
-            heap_unlock()
+            if self.locks:
+                heap_unlock()
         return True

@@ -27,7 +27,7 @@ MAX_NAMES = 620
 NAME_BYTES = 5_200
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 13_500, "native": 6_400},
+    "xtensawin": {"viper": 13_400, "native": 6_300},
     "rv32imc": {"viper": 14_000, "native": 8_900},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed

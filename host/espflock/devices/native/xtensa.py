@@ -242,10 +242,6 @@ def nop() -> bytes:
     return _rrrn(0b1101, 0b1111, 0, 0b0011)
 
 
-def memw() -> bytes:
-    return _rrr(0, 0, 0b0010, 0, 0b1100)
-
-
 # MAC16. `half` picks the signed 16 bits of the first factor: 0 the low, 1 the high. Of the second, the low.
 
 

@@ -88,12 +88,8 @@ class XtensaFunction(Function):
             # A branch to the very end would leave the loop; and a loop cannot be empty.
             if any(each.target for each in self.code) or all(each.pure for each in self.code):
                 self.emit(xt.nop)
-            stores = any(each.encode in self.STORES.values() for each in self.code)
             self.code.append(Instruction(nothing, target=top))
         self.code.append(end)
-        if stores:
-            # Before revision 3, an ESP32 can go wrong on loading from PSRAM what it has only just stored.
-            self.emit(xt.memw)
 
     def hoist(self, body: list[Instruction]) -> list[Instruction]:
         """Also sets the one shift register before the loop, if the loop can do with a single amount."""
