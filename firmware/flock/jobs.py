@@ -91,28 +91,14 @@ class Text(Job):
     limit: "Any" = None
 
     def __init__(
-        self,
-        worker: "Any",
-        stream: int,
-        number: int,
-        prompt: "list[int]",
-        count: int,
-        temperature: int,
-        seed: int,
-        top_k: int,
-        top_p: int,
-        ends: "list[int]",
+        self, worker: "Any", stream: int, number: int, prompt: "list[int]", count: int, *sampling: "Any"
     ) -> None:
         super().__init__(worker, stream, prompt)
         self.number = number
         self.sent = len(prompt)
         self.sent_at = time.ticks_ms()
         self.length = len(prompt) + count
-        self.temperature = temperature
-        self.seed = seed
-        self.top_k = top_k
-        self.top_p = top_p
-        self.ends = ends
+        self.temperature, self.seed, self.top_k, self.top_p, self.ends = sampling
 
     def ready(self) -> int:
         # A slow console must not fill the heap with tokens.

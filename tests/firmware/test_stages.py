@@ -107,7 +107,7 @@ def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
     script = f"""
 load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True, bool, True)
 report([score({tokens}, 999)[0] for _ in range(2)])
-report(head.table.step * head.table.width)
+report(head.table.piece_rows * head.table.width)
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
     losses, piece_bytes = run(micropython, tmp_path, script)

@@ -16,7 +16,6 @@ if False:
     from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)
-_PIECES = const(16)  # in a step
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
@@ -24,7 +23,7 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
 
 
 class Stage(Normed):
-    """Its gain carries log2(e), so logits are base 2."""
+    """Its gain carries log2(e), so logits are base 2. A step's number is its first row."""
 
     def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
         super().__init__(reader, scratch, limits, False)
@@ -55,9 +54,10 @@ class Stage(Normed):
             return 0
         if not step:
             self.prepare(chunk.x, sampling.temperature if sampling else 0)
-        exponent = table.product(table.prepared, s.scores, step, step + _PIECES)
-        if step + _PIECES < table.pieces:
-            return step + _PIECES
+        end = min(step + table.step_rows, table.rows)
+        exponent = table.product(table.prepared, s.scores, step, end)
+        if end < table.rows:
+            return end
         if sampling:
             self.sample(chunk, exponent)
         else:
@@ -83,9 +83,10 @@ class Stage(Normed):
         if not step:
             s.scores[chunk.target] -= 0x20000000
             self.exponent = table.prepare_gradient(s.scores, -29, s.scores)
-        table.transposed(s.scores, out, step, step + _PIECES)
-        if step + _PIECES < table.pieces:
-            return step + _PIECES
+        end = min(step + table.step_rows, table.rows)
+        table.transposed(s.scores, out, step, end)
+        if end < table.rows:
+            return end
         unit = self.unit  # its factor scales the gradient
         factor = (unit[-3] << 8 | unit[-4]) * chunk.weight >> 8
         unit[-4] = factor & 255

@@ -21,6 +21,7 @@ else:
     formats = borrow("flockcore.formats")  # so that it leaves the heap with this module
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
+_STEP_PIECES = const(16)
 _LOWEST = const(-0x100000)  # below any exponent
 
 
@@ -89,14 +90,14 @@ class Reader(formats.Reader):
         matrix.rows, matrix.columns, matrix.factors = rows, columns, factors
         matrix.prepared = self.scratch.prepared
         matrix.width = width = formats.padded(columns)
-        matrix.step = step = formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
+        matrix.piece_rows = step = formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
+        matrix.step_rows = _STEP_PIECES * step
         matrix.bits, matrix.gradient_bits = input_bits(columns), input_bits(rows)
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
         matrix.store = pieces = []
         for row in range(0, rows, step):
             pieces.append(self.take(min(step, formats.padded(rows) - row) * width))
-        matrix.pieces = len(pieces)
         return matrix
 
     def projection(self, rows: int, columns: int) -> Matrix:

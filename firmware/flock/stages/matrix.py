@@ -1,7 +1,6 @@
 """A frozen int8 matrix. Only this module and the loader know how its weights lie."""
 
 from flock.kernels.products import lookup, prepare, product, transposed
-from flockcore import const
 
 if False:
     from collections.abc import Sequence
@@ -13,9 +12,6 @@ if False:
         """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a list."""
 
         def __getitem__(self, piece: int) -> Buffer: ...
-
-
-_ALL = const(0x10000)  # pieces
 
 
 def ceil_log2(count: int) -> int:
@@ -36,16 +32,16 @@ class Prepared:
 
 
 class Matrix:
-    """The loader fills it in. A long product can be taken in steps, from piece `first` up to `end`."""
+    """The loader fills it in. A long product can be taken in steps, from `row` up to `end`."""
 
     factors: "Sequence[Any]" = ()  # of an adapter
 
     if False:
         rows: int
         columns: int
-        pieces: int
         store: Store
-        step: int  # rows in a piece
+        piece_rows: int
+        step_rows: int  # whole pieces
         width: int  # the columns with their padding
         scales: bytearray
         exponent: int
@@ -61,15 +57,13 @@ class Matrix:
         into.shift = prepare(self.columns, self.bits, x, 0, into.ratios)
         return into
 
-    def product(self, prepared: Prepared, out: "Buffer", first: int = 0, end: int = _ALL) -> int:
+    def product(self, prepared: Prepared, out: "Buffer", row: int = 0, end: int = 0) -> int:
         """Returns the exponent of `out`."""
-        rows, step = self.rows, self.step
-        row = first * step
-        while row < rows and first < end:
-            last = row + step if row + step < rows else rows
-            product(self.store[first], prepared.ratios, out, self.scales, row, last, self.width)
+        end, size = end or self.rows, self.piece_rows
+        while row < end:
+            last = row + size if row + size < end else end
+            product(self.store[row // size], prepared.ratios, out, self.scales, row, last, self.width)
             row = last
-            first += 1
         return prepared.exponent + prepared.shift + self.exponent
 
     def prepare_gradient(self, gradient: "Buffer", exponent: int, ratios: "Buffer") -> int:
@@ -78,14 +72,12 @@ class Matrix:
             exponent + prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios) + self.exponent
         )
 
-    def transposed(self, ratios: "Buffer", out: "Buffer", first: int = 0, end: int = _ALL):
-        rows, step = self.rows, self.step
-        row = first * step
-        while row < rows and first < end:
-            last = row + step if row + step < rows else rows
-            transposed(self.store[first], ratios, out, row, last, self.width)
+    def transposed(self, ratios: "Buffer", out: "Buffer", row: int = 0, end: int = 0):
+        end, size = end or self.rows, self.piece_rows
+        while row < end:
+            last = row + size if row + size < end else end
+            transposed(self.store[row // size], ratios, out, row, last, self.width)
             row = last
-            first += 1
 
     def backward(self, gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int, out: "Buffer") -> int:
         """From the output's `gradient`, which is lost, to that of the input `x`, whose exponent it returns.
@@ -100,7 +92,7 @@ class Matrix:
 
     def row(self, index: int, out: "Buffer") -> int:
         """Returns the exponent of `out`."""
-        row = index % self.step
+        row = index % self.piece_rows
         start = (row & -16) * self.width + (row & 15)
-        lookup(self.columns, self.scales[index], self.store[index // self.step], start, out)
+        lookup(self.columns, self.scales[index], self.store[index // self.piece_rows], start, out)
         return self.exponent - 8

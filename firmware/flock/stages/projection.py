@@ -113,8 +113,8 @@ class Factor:
 class Projection(Matrix):
     """Its `factors` are A and B."""
 
-    def product(self, prepared: "Prepared", out: "Buffer", first: int = 0, end: int = 0) -> int:
-        """It takes all pieces at once, and `out` must have room for the input too."""
+    def product(self, prepared: "Prepared", out: "Buffer", row: int = 0, end: int = 0) -> int:
+        """It takes all rows at once, and `out` must have room for the input too."""
         a, b = self.factors
         offered = prepared.exponent + a.reduce(prepared.x, out) - 14
         exponent: int = b.expand(a.middle, offered, out, Matrix.product(self, prepared, out))

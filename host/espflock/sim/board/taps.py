@@ -58,8 +58,8 @@ def _slowly(work: "Any", *arguments: object) -> "Any":
     return result
 
 
-def _work(shard: object) -> object:
-    return _slowly(_plain[3], shard)
+def _work(worker: object) -> object:
+    return _slowly(_plain[3], worker)
 
 
 def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
