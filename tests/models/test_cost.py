@@ -10,6 +10,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.kernel_costs import formulas, instructions
 from espflock.models.quantise import outline, quantise
+from espflock.models.stages import spec_class
 from espflock.sim.interpreter import probe
 from flockcore.formats import KINDS
 from tests.firmware import kernel_cases, twins
@@ -71,7 +72,7 @@ second = stages.load(*arguments)
 print(used() - before)
 """
     buffers = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
-    estimate, bits = model.cost(workload, indices).heap_bytes, probe(micropython).bits
+    estimate, bits = model.cost(workload, indices).data_bytes, probe(micropython).bits
     # Objects are half the size on 32 bits, which shows most where vectors are short.
     slack = 1.01 if bits == 64 else 1.15 if shape is STORIES else 1.4
     assert buffers <= estimate <= buffers * slack + 500
@@ -87,8 +88,24 @@ print(used() - before)
     assert int(run_with_firmware(micropython32, tmp_path, MEASURE + script)) <= 15_000
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kinds_code_is_counted(micropython32, tmp_path, kind):
+    counted = sum(size for module, size in spec_class(kind).code.items() if module != "learner")
+    script = f"""
+import flock.stages.{kind}, flock.stages.projection  # which also brings their names and the kernels
+first = [sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flock.stages")]
+before = used()
+import flock.stages.{kind}, flock.stages.projection
+print(used() - before)
+"""
+    measured = int(run_with_firmware(micropython32, tmp_path, MEASURE + script))
+    assert measured == pytest.approx(
+        counted, abs=400
+    )
+
+
 def test_a_block_of_stories260k_trains_in_103_kb():
-    assert outline("", STORIES).cost(TRAINING, [1, 2]).heap_bytes <= 103_000
+    assert outline("", STORIES).cost(TRAINING, [1, 2]).data_bytes <= 103_000
 
 
 @pytest.mark.parametrize("rank", [0, 3])

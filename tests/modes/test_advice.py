@@ -67,7 +67,7 @@ def test_the_split_that_plan_prints_is_taken_back():
 
 @pytest.mark.parametrize(("width", "layers", "divides"), [(288, 6, True), (576, 40, False)])
 def test_tensor_mode_is_advised_only_where_it_fits(tmp_path, monkeypatch, width, layers, divides):
-    monkeypatch.setattr("espflock.api.planning.MAX_BOARDS", 4)  # which makes the search short
+    monkeypatch.setattr("espflock.modes.planning.MAX_BOARDS", 4)  # which makes the search short
     sizes = {"hidden_size": width, "intermediate_size": 768, "num_hidden_layers": layers, "vocab_size": 32000}
     rest = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(sizes | rest))

@@ -9,7 +9,7 @@ from espflock.errors import UserError, check_range
 from espflock.models.adapter import MAX_RANK, Adapter, check_rank
 from flockcore.formats import MAX_CONTEXT
 
-BLOCK = 32  # bytes. Heap is counted on the 64-bit interpreter, whose objects are the larger.
+BLOCK = 32  # bytes. Data is counted on the 64-bit interpreter, whose objects are the larger.
 
 _MAX_STREAMS = 1000
 
@@ -67,13 +67,18 @@ class Cost:
 
     own_bytes: int  # of heap
     shared: Mapping[str, int]  # by name, heap that a board's stages share: the largest claim counts
+    code: Mapping[str, int]  # heap that the firmware's modules take once a board imports them, on 32 bits
     file_bytes: int  # with the adapter's
     works: tuple[Callable[[str, str, bool], Work], ...]  # of each stage
 
     @property
-    def heap_bytes(self) -> int:
+    def data_bytes(self) -> int:
         """What loading them allocates, at most."""
         return self.own_bytes + sum(self.shared.values())
+
+    @property
+    def heap_bytes(self) -> int:
+        return self.data_bytes + sum(self.code.values())
 
     def work(self, architecture: str, tier: str, psram: bool = False) -> Work:
         """For one token at the mean position: forward, and backward too in training."""
@@ -83,12 +88,14 @@ class Cost:
     def together(cls, stages: Iterable["Cost"]) -> "Cost":
         costs = list(stages)
         shared: dict[str, int] = {}
+        code: dict[str, int] = {}
         for cost in costs:
+            code |= cost.code
             for name, size in cost.shared.items():
                 shared[name] = max(size, shared.get(name, 0))
         own = sum(cost.own_bytes for cost in costs) + list_bytes(len(costs)) * bool(costs)
         works = tuple(work for cost in costs for work in cost.works)
-        return cls(own, shared, sum(cost.file_bytes for cost in costs), works)
+        return cls(own, shared, code, sum(cost.file_bytes for cost in costs), works)
 
 
 def buffer_bytes(*sizes: int) -> int:

@@ -22,9 +22,12 @@ from flockcore import delivery, messages
 Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
-_WORKING_BYTES = 6500  # connections, calls, and garbage between collections
-CODE_BYTES = 7700  # of the stages and the worker, on 32 bits
-LEAD_CODE_BYTES = 3700  # of the jobs and the head, which only a board with the embedding imports
+_WORKING_BYTES = 5380  # connections, calls, and garbage between collections
+# Data is counted on 64 bits, and takes so much less on a chip for each matrix. That is working room too.
+_SPARE_BYTES_A_MATRIX = 480
+_MOST_SPARE_BYTES = 8 * _SPARE_BYTES_A_MATRIX  # a virtual board of 64 bits has none
+_WORKER_BYTES = 3300  # its code, its chunk and its message
+LEAD_CODE_BYTES = 2300  # of the jobs, which only a board with the embedding imports
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
@@ -70,27 +73,34 @@ class PipelineCosts:
         self._passes = 2 if workload.training else 1
         self._stage_seconds = functools.cache(self._time_stages)
         self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
-        self._alike_cost = functools.cache(lambda alike: Cost.together(map(self._stage_cost, alike)))
+        self._needs_of_alike = functools.cache(self._add_up)
 
     @classmethod
     def of(cls, job: Job, link: Link, in_flight: int) -> Self:
         return cls(job.model, job.workload.with_in_flight(in_flight), link, job.window, job.prompt)
 
-    def _cost(self, stages: Stages) -> Cost:
-        return self._alike_cost(tuple(sorted(map(self.model.alike.__getitem__, stages))))
-
-    def heap_bytes(self, stages: Stages) -> int:
+    def _add_up(self, stages: Stages) -> tuple[int, int]:
+        cost = Cost.together(map(self._stage_cost, stages))
+        matrices = sum(len(self.model.stages[stage].layouts) for stage in stages)
+        working = _WORKING_BYTES - min(_SPARE_BYTES_A_MATRIX * matrices, _MOST_SPARE_BYTES)
         queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
         ids = QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID
         leading = ids + LEAD_CODE_BYTES if 0 in stages else 0
-        return self._cost(stages).heap_bytes + queues + leading + CODE_BYTES + _WORKING_BYTES
+        return cost.heap_bytes + queues + leading + _WORKER_BYTES + working, cost.file_bytes
+
+    def needs(self, stages: Stages) -> tuple[int, int]:
+        """Of heap, and of flash."""
+        return self._needs_of_alike(tuple(sorted(map(self.model.alike.__getitem__, stages))))
+
+    def heap_bytes(self, stages: Stages) -> int:
+        return self.needs(stages)[0]
 
     def file_bytes(self, stages: Stages) -> int:
-        return self._cost(stages).file_bytes
+        return self.needs(stages)[1]
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
         """A board's time a token, or infinity if the stages do not fit it."""
-        if not offer.holds(self.heap_bytes(stages), self.file_bytes(stages)):
+        if not offer.holds(*self.needs(stages)):
             return math.inf
         if len(stages) == len(self.model.stages):
             return self._computing(offer, stages)

@@ -163,10 +163,7 @@ def _plan_of(job: Job, costs: PipelineCosts, offers: Sequence[Offer], split: Spl
 
 
 def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, estimate: Estimate) -> Plan:
-    shards = tuple(
-        Shard(board, offers[board], stages, costs.heap_bytes(stages), costs.file_bytes(stages))
-        for board, stages in split
-    )
+    shards = tuple(Shard(board, offers[board], stages, *costs.needs(stages)) for board, stages in split)
     return Plan(costs.model.stage_names, costs.workload, shards, estimate, len(offers))
 
 

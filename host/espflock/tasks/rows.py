@@ -33,7 +33,7 @@ from espflock.tasks.task import ALL, MOST_CLIENTS, ROUND_BYTES, Dataset, Deploy,
 SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
 
 _ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
-_TEXT_CODE_BYTES = 3300  # of ROUND_BYTES, which a classifier does not need
+_TEXT_CODE_BYTES = 7000  # of ROUND_BYTES, which a classifier does not need
 _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once, to be scored
 _SLIGHT_LOSS = 0.1  # of a class's held-out rows
 _HEAVY_LOSS = 1 / 3  # of those that it had right

@@ -22,7 +22,7 @@ UNTUNED = -1  # in place of the rows given, so that the board tunes again
 _STATE = struct.Struct(ADAPTER_LAYOUT)
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
-_API_BYTES = 11_500  # of 32-bit heap, for the modules that `cost` leaves out
+_API_BYTES = 8900  # of 32-bit heap, for the modules that `cost` leaves out
 # `inputs` and `reset` read the model's description again, while its first copy is in use.
 _FEATURE_BYTES = 144  # its scaling and its name, and its value in the owner's sample
 _CLASS_BYTES = 160  # its label, and its counts of rows

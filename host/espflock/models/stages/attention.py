@@ -122,6 +122,7 @@ class Spec(NormedSpec):
     adapted = ("q", "o")
     reference_class = Attention
     object_bytes = 352
+    code = NormedSpec.code | {"attention": 1900}
 
     @property
     def layouts(self) -> dict[str, Layout]:

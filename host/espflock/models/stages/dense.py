@@ -16,8 +16,7 @@ from espflock.models.stages.spec import Calls, StageSpec
 from flockcore.formats import padded
 
 _PIECE_OBJECTS = 80
-_LEARNER_CODE = 5300
-_LEARNER_OBJECTS = 3604
+_LEARNER_OBJECTS = 3600
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +67,7 @@ class Spec(StageSpec):
     adapted = ("dense",)
     reference_class = Dense
     object_bytes = 2000
+    code = StageSpec.code | {"dense": 1050, "learner": 3000}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -89,7 +89,7 @@ class Spec(StageSpec):
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         widest = padded(max(self.header.dim, self.header.inner))
-        return {"learner": _LEARNER_CODE + _LEARNER_OBJECTS, "vectors": 20 * widest}
+        return {"learner": _LEARNER_OBJECTS, "vectors": 20 * widest}
 
     def list_calls(self, calls: Calls) -> None:
         layout = self.layouts["dense"]

@@ -38,6 +38,7 @@ class Spec(VocabularySpec):
     label = "embedding"
     reference_class = Embedding
     object_bytes = 224
+    code = StageSpec.code | {"embedding": 550}
 
     @property
     def layouts(self) -> dict[str, Layout]:

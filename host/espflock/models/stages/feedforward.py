@@ -39,6 +39,7 @@ class Spec(NormedSpec):
     adapted = ("gate", "up", "down")
     reference_class = FeedForward
     object_bytes = 256
+    code = NormedSpec.code | {"feedforward": 1450}
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -58,6 +58,7 @@ class Spec(NormedSpec, VocabularySpec):
     label = "head"
     reference_class = Head
     object_bytes = 416
+    code = NormedSpec.code | {"head": 1400}
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -60,6 +60,8 @@ class ReferenceNorm:
 class NormedSpec(StageSpec):
     """Its first section is "norm"."""
 
+    code = StageSpec.code | {"norm": 600}
+
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.dim + 8
 

@@ -16,6 +16,7 @@ from espflock.models.reference.stage import ReferenceStage
 from espflock.models.stages.matrix import Layout, Matrix
 from flockcore import formats
 
+_FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
 _SCRATCH_OBJECTS = 1088
 _FACTOR_OBJECTS = 224
 _PRIOR_OBJECTS = 192  # for each factor
@@ -49,6 +50,7 @@ class StageSpec:
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
     reference_class: ClassVar[type[ReferenceStage]] = ReferenceStage
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
+    code: ClassVar[dict[str, int]] = {"stages": 350, "matrix": 1100, "projection": 1700, "chain": 1050}
 
     @property
     def kind(self) -> str:
@@ -129,7 +131,7 @@ class StageSpec:
             return calls.take(architecture, tier)
 
         files = self.file_bytes() + sum(self._adapter_blobs(workload))
-        return Cost(self.heap_bytes(workload), self.shared_bytes(workload), files, (work,))
+        return Cost(self.heap_bytes(workload), self.shared_bytes(workload), self.code, files, (work,))
 
     @functools.cached_property
     def likeness(self) -> Hashable:
@@ -139,7 +141,7 @@ class StageSpec:
 
     def file_bytes(self) -> int:
         """A kind adds its sections that are not matrices."""
-        return len(self.file(b"")) + sum(layout.file_bytes for layout in self.layouts.values())
+        return _FRAME_BYTES + sum(layout.file_bytes for layout in self.layouts.values())
 
     def heap_bytes(self, workload: Workload) -> int:
         """A kind adds its buffers that are neither matrices nor its adapter."""

@@ -14,7 +14,7 @@ from espflock.modes.tensor.exchanges import Clocks
 from espflock.modes.tensor.slices import Widths
 from flockcore.formats import padded
 
-_CODE_BYTES = 25_000  # the mode's modules with the loader's, connections, and garbage between collections
+_CODE_BYTES = 17_300  # the mode's modules with the loader's, connections, and garbage between collections
 _BYTES_A_STAGE = 450  # its entry in the call that loads it
 _BYTES_AN_ID = 12
 _COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
