@@ -79,10 +79,10 @@ class TensorWorker:
         node, inbox = self.node, self.inbox
         for action, other in self.steps:
             if action == _SEND:
-                message = messages.pack(
-                    messages.WORDS, node.plan, first, words[4 * first : 4 * end], self.place
+                own = words[4 * first : 4 * end]
+                node.endpoint.send(
+                    self.boards[other], messages.pack(messages.WORDS, node.plan, first, own, self.place)
                 )
-                node.endpoint.send(self.boards[other], message)
                 yield True
                 continue
             at = 0
