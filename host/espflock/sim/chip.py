@@ -19,9 +19,8 @@ from espflock.sim.medium import Medium
 from espflock.sim.pacing import Pace, Pacing
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
-from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, TARGETS, Phase, create_registers
+from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, TARGETS, Phase, Statistics, create_registers
 from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
-from espflock.sim.statistics import Statistics
 from espflock.sim.timeline import Event
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
@@ -98,7 +97,6 @@ class Chip:
     def has_power(self) -> bool:
         return bool(self._process or self._boot_timer or self._interrupts.in_deep_sleep)
 
-    @property
     def state(self) -> str:
         return "asleep" if self._interrupts.in_deep_sleep else "on" if self.has_power else "off"
 
@@ -116,6 +114,22 @@ class Chip:
         if not self.has_power:
             self.resets.append("power")
             self.power_on()
+
+    def restore_power(self) -> None:
+        self.cut_power(0, stays_off=False)
+        if not self.has_power:
+            self.reset("power")
+
+    def cut_power(self, writes: int, stays_off: bool) -> None:
+        self.registers.cut_at_write, self.stays_off = writes, stays_off
+
+    def hear_access_point(self, channel: int) -> None:
+        self.registers.access_point = channel
+
+    def unplug(self, keeps_power: bool = False) -> None:
+        self.port.unplug()
+        if not keeps_power:
+            self.power_off()
 
     def power_off(self) -> None:
         self._stop_process()

@@ -21,8 +21,8 @@ from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.medium import Medium
 from espflock.sim.peripherals import Output, Recording, boot_button
 from espflock.sim.quirks import Quirks
+from espflock.sim.registers import Statistics
 from espflock.sim.setup import BoardSetup, ClusterSetup, Wire
-from espflock.sim.statistics import Statistics
 
 _STOP_S = 10
 
@@ -123,35 +123,35 @@ class VirtualCluster:
     @property
     def ports(self) -> list[str]:
         """The pty of each board that has a cable; empty while it is unplugged."""
-        return list(self._ask(("ports", ())))
+        return list(self._call(None, "ports"))
 
     def statistics(self) -> list[Statistics]:
-        return list(self._ask(("statistics", ())))
+        return self._each("statistics")
 
     def outputs(self, index: int) -> dict[int, Output]:
         """The pins that the board's program has made outputs, by number."""
-        return dict(self._ask(("outputs", (self._check(index),))))
+        return dict(self._call(index, "peripherals.outputs"))
 
     def states(self) -> list[str]:
         """For each board: "on", "off", or "asleep" in deep sleep."""
-        return list(self._ask(("states", ())))
+        return self._each("state")
 
     def boot_button(self, index: int) -> int:
         return boot_button(self.profiles[self._check(index)].chip)
 
     def drive(self, index: int, pin: int, level: int | None) -> None:
         """Holds an input at 0 or 1, or with None lets go of it."""
-        self._ask(("drive", (index, self._pin(index, pin), None if level is None else int(bool(level)))))
+        self._call(index, "peripherals.drive", self._pin(index, pin), level and 1)
 
     def play(self, index: int, recording: Recording, pin: int | None = None) -> None:
         """Repeats one of `recordings.read_motion` on an MPU-6050, or one of voltages on a pin's ADC."""
         if recording.is_motion != (pin is None):
             raise UserError("A recording of voltages needs a pin, and one of motion takes none.")
-        self._ask(("play", (self._check(index), recording, None if pin is None else self._pin(index, pin))))
+        self._call(index, "peripherals.play", recording, None if pin is None else self._pin(index, pin))
 
     def struck(self) -> list[tuple[str, float]]:
         """The mishaps so far, each with its time: that of `wait` if paced, or else the monotonic clock's."""
-        return list(self._ask(("struck", ())))
+        return list(self._call(None, "struck"))
 
     def wait(self, seconds: float) -> tuple[float, int]:
         """Lets paced boards run that long, or until a port has output. Gives their time, and those bytes.
@@ -160,45 +160,45 @@ class VirtualCluster:
         """
         if not self._setup.paced:
             raise UserError("These boards keep the PC's time. Start them with paced=True.")
-        now, count = self._ask(("wait", (seconds,)))
+        now, count = self._call(None, "wait", seconds)
         return now, count
 
     def reset(self, index: int, cause: str = "hard") -> None:
         """The causes: power, brownout, hard, panic, watchdog and soft. It also revives a killed board."""
         if cause not in hardware.RESETS:
             raise UserError(f"There is no reset cause {cause!r}. Choose from: {', '.join(hardware.RESETS)}.")
-        self._ask(("reset", (self._check(index), cause)))
+        self._call(index, "reset", cause)
 
     def kill(self, index: int) -> None:
         """The board stops. Its port stays, silent."""
-        self._ask(("kill", (self._check(index),)))
+        self._call(index, "power_off")
 
     def access_point(self, channel: int) -> None:
         """Starts or moves the access point that any `connect` reaches. 0 switches it off."""
-        self._ask(("access_point", (channel,)))
+        self._each("hear_access_point", channel)
 
     def cut_power(self, index: int, writes: int) -> None:
         """Halfway through that write or erase of its flash from now, counted from 1. It then restarts."""
-        self._ask(("cut_power", (self._check(index), writes, False)))
+        self._call(index, "cut_power", writes, False)
 
     def power_off(self, index: int, writes: int = 0) -> None:
         """Until `power_on`. It goes at once, or as in `cut_power`."""
         check_range("The number of writes", writes, 0, 2**30)
         if writes:
-            self._ask(("cut_power", (self._check(index), writes, True)))
+            self._call(index, "cut_power", writes, True)
         else:
             self.kill(index)
 
     def power_on(self, index: int) -> None:
         """Also calls off a cut that has not come yet."""
-        self._ask(("power_on", (self._check(index),)))
+        self._call(index, "restore_power")
 
     def unplug(self, index: int, *, keeps_power: bool = False) -> None:
-        self._ask(("unplug", (self._check(index), keeps_power)))
+        self._call(index, "unplug", keeps_power)
 
     def plug(self, index: int) -> str:
         """Gives the port's new name."""
-        self._ask(("plug", (self._check(index),)))
+        self._call(index, "plug")
         return self.ports[index]
 
     def _check(self, index: int) -> int:
@@ -213,6 +213,13 @@ class VirtualCluster:
                 f"Board {index} is an {profile.name}, which has no pin {pin}. Give a GPIO number."
             )
         return pin
+
+    def _call(self, index: int | None, method: str, *arguments: object) -> Any:
+        """Calls a method of that board's `Chip`, or with None, of the pool."""
+        return self._ask((None if index is None else self._check(index), method, arguments))
+
+    def _each(self, method: str, *arguments: object) -> list[Any]:
+        return [self._call(index, method, *arguments) for index in range(len(self.macs))]
 
     def _ask(self, request: object) -> Any:
         with self._lock:

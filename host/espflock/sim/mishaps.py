@@ -59,8 +59,7 @@ class Mishaps:
         elif mishap.kind == "reboot" and chip.has_power:
             chip.reset("hard")
         elif mishap.kind == "unplug":
-            chip.port.unplug()
-            chip.power_off()
+            chip.unplug()
         elif mishap.kind == "powercut":
             self._cuts[chip].append(mishap)
             self._arm_cut(chip)

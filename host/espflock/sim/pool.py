@@ -1,7 +1,7 @@
 """The process that owns a cluster's boards and files, and ends them when the tool ends, however it does.
 
-Its standard input is a socket to the tool. It receives a ClusterSetup, then calls of `ChipPool`'s
-methods, and answers each with a value or an exception.
+Its standard input is a socket to the tool. It receives a ClusterSetup, then calls of a method of
+`ChipPool`, or of `Chip` for one board, and answers each with a value or an exception.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import signal
 import tempfile
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,7 @@ from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
 from espflock.sim.pacing import Pacing
-from espflock.sim.peripherals import Output, Recording
 from espflock.sim.setup import ClusterSetup
-from espflock.sim.statistics import Statistics
 
 _SURGE_S = 0.1  # how long a starting radio loads the supply
 
@@ -33,7 +32,7 @@ class ChipPool:
 
     def __init__(self, setup: ClusterSetup, folder: Path) -> None:
         self._setup, self._folder = setup, folder
-        self._chips: list[Chip] = []
+        self.chips: list[Chip] = []
         self._radio_starts: dict[Chip, float] = {}
         self._pacing: Pacing | None = None
 
@@ -44,22 +43,22 @@ class ChipPool:
         pacing = self._pacing = Pacing(medium, faults) if self._setup.paced else None
         courier = pacing.courier if pacing else Courier(medium, faults, loop)
         for board in self._setup.boards:
-            self._chips.append(
+            self.chips.append(
                 Chip(board, self._setup, self._folder, medium, self._radio_started, pacing, courier)
             )
         for sender, tx, receiver, rx in self._setup.wiring:
             output, source = os.pipe()
             os.set_blocking(output, False)
             os.set_blocking(source, False)
-            self._chips[sender].wires_out.append((tx, source))
-            self._chips[receiver].wires_in.append((rx, output))
-            self._chips[receiver].wire_ends.append(source)
-            if pacing and (pace := self._chips[receiver].pace):
+            self.chips[sender].wires_out.append((tx, source))
+            self.chips[receiver].wires_in.append((rx, output))
+            self.chips[receiver].wire_ends.append(source)
+            if pacing and (pace := self.chips[receiver].pace):
                 pacing.receivers[source] = pace
-        self._mishaps = Mishaps(faults, self._chips, pacing.timeline if pacing else loop)
-        for chip in self._chips:
+        self._mishaps = Mishaps(faults, self.chips, pacing.timeline if pacing else loop)
+        for chip in self.chips:
             chip.power_on()
-        for chip in self._chips:
+        for chip in self.chips:
             while not chip.has_booted:
                 if not chip.has_power:
                     raise self._did_not_start(chip)
@@ -75,9 +74,8 @@ class ChipPool:
         return RunError(f"Virtual board {index} did not start: {chip.failure}{cure}")
 
     def stop(self) -> None:
-        for chip in self._chips:
-            chip.power_off()
-            chip.port.unplug()  # or its link would soon lead to another program's terminal
+        for chip in self.chips:
+            chip.unplug()  # or its link would soon lead to another program's terminal
 
     def _radio_started(self, chip: Chip) -> None:
         loop = asyncio.get_running_loop()
@@ -89,59 +87,16 @@ class ChipPool:
     def wait(self, seconds: float, answer: Callable[[object], None]) -> None:
         """Lets paced time pass, once all that the host has written is on its way."""
         assert self._pacing
-        for chip in self._chips:
+        for chip in self.chips:
             chip.port.look()
         asyncio.get_running_loop().call_soon(self._pacing.timeline.wait, seconds, answer)
 
     def ports(self) -> list[str]:
-        ports = [chip.port for chip in self._chips[: self._setup.faults.usb]]
+        ports = [chip.port for chip in self.chips[: self._setup.faults.usb]]
         return [str(port.link or port.name) if port.name else "" for port in ports]
 
     def struck(self) -> list[tuple[str, float]]:
         return self._mishaps.struck
-
-    def statistics(self) -> list[Statistics]:
-        return [chip.statistics() for chip in self._chips]
-
-    def outputs(self, index: int) -> dict[int, Output]:
-        return self._chips[index].peripherals.outputs()
-
-    def states(self) -> list[str]:
-        return [chip.state for chip in self._chips]
-
-    def drive(self, index: int, pin: int, level: int | None) -> None:
-        self._chips[index].peripherals.drive(pin, level)
-
-    def play(self, index: int, recording: Recording, pin: int | None) -> None:
-        self._chips[index].peripherals.play(recording, pin)
-
-    def power_on(self, index: int) -> None:
-        chip = self._chips[index]
-        chip.registers.cut_at_write, chip.stays_off = 0, False
-        if not chip.has_power:
-            chip.reset("power")
-
-    def reset(self, index: int, cause: str) -> None:
-        self._chips[index].reset(cause)
-
-    def kill(self, index: int) -> None:
-        self._chips[index].power_off()
-
-    def access_point(self, channel: int) -> None:
-        for chip in self._chips:
-            chip.registers.access_point = channel
-
-    def cut_power(self, index: int, writes: int, stays_off: bool) -> None:
-        self._chips[index].registers.cut_at_write = writes
-        self._chips[index].stays_off = stays_off
-
-    def unplug(self, index: int, keeps_power: bool) -> None:
-        self._chips[index].port.unplug()
-        if not keeps_power:
-            self._chips[index].power_off()
-
-    def plug(self, index: int) -> None:
-        self._chips[index].plug()
 
 
 async def _serve(tool: Connection) -> None:
@@ -161,11 +116,11 @@ async def _serve(tool: Connection) -> None:
 
     def answer() -> None:
         try:
-            method, arguments = tool.recv()
+            index, method, arguments = tool.recv()
             if method == "wait":
                 pool.wait(arguments[0], answer_later)
             else:
-                tool.send(getattr(pool, method)(*arguments))
+                tool.send(attrgetter(method)(pool if index is None else pool.chips[index])(*arguments))
         except (EOFError, ConnectionError):
             ended.set()
 

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import mmap
 import os
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 RING_SIZE = 260  # one byte stays empty
@@ -16,6 +17,38 @@ class Phase(enum.IntEnum):
     RUNNING = 2
 
 
+@dataclass(frozen=True)
+class _Counters:
+    radio_frames_sent: int
+    radio_bytes_sent: int
+    radio_frames_received: int
+    radio_frames_dropped: int  # a full ring, a frame too long for this board, or no memory for the driver
+    wire_writes: int
+    wire_bytes_sent: int
+    wire_bytes_dropped: int  # a full receive buffer
+    frames_lost: int  # to injected faults
+    frames_damaged: int
+    wire_interrupts: int  # that received bytes would raise on a chip
+    flash_lookups: int  # of a path
+    flash_reads: int  # by the filesystem
+    flash_bytes_read: int
+    collections: int  # of garbage, asked for or not
+    heap_walks: int  # calls of gc.collect, gc.mem_free and gc.mem_alloc
+
+
+@dataclass(frozen=True)
+class Statistics(_Counters):
+    """What a virtual board has done since its cluster started."""
+
+    console_bytes_in: int  # from the host
+    console_bytes_out: int
+    console_bytes_dropped: int  # input that met a full ring
+    resets: tuple[str, ...]  # the cause of each
+    tx_power_dbm: float
+    radio_rate: int  # one of espnow's RATE_ constants
+
+
+COUNTERS = [field.name for field in fields(_Counters)]
 POWER_ON = {
     "phase": Phase.BOOTING,
     "raw_repl": 0,
@@ -37,23 +70,6 @@ POWER_ON = {
     "wifi_protocols": 0,  # a bit for each that the program has chosen, or 0
     "held": 0,  # the board waits while the pool counts its token
 }
-COUNTERS = (
-    "radio_frames_sent",
-    "radio_bytes_sent",
-    "radio_frames_received",
-    "radio_frames_dropped",
-    "wire_writes",
-    "wire_bytes_sent",
-    "wire_bytes_dropped",
-    "frames_lost",
-    "frames_damaged",
-    "wire_interrupts",
-    "flash_lookups",
-    "flash_reads",
-    "flash_bytes_read",
-    "collections",
-    "heap_walks",
-)
 TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
 MISHAPS = ("counting", "slowness", "cut_after")  # the last in bytes written to flash; see mishaps.py
 ROOM = ("access_point", "cut_at_write")  # its channel, or 0; writes and erases until the power goes
