@@ -45,11 +45,16 @@ def test_every_source_path_exists(page):
     assert [path for path in from_the_root if not (ROOT / path.rstrip(".")).exists()] == []
 
 
-@pytest.mark.parametrize("page", sorted(DOCS.glob("internals/*.md")), ids=lambda page: page.stem)
-def test_every_module_and_folder_of_the_internals_exists(page):
-    """These pages give the end of a path where its beginning is clear."""
-    paths = [
-        path.as_posix() + "/" * path.is_dir() for folder in SOURCE for path in (ROOT / folder).glob("**/*")
-    ] + [f"/{folder}/" for folder in (*SOURCE, "docs")]
-    named = set(re.findall(r"`(\w[\w./-]*(?:\.py|/))`", page.read_text("utf-8"))) - {"boot.py"}
-    assert [name for name in sorted(named) if not any(path.endswith(f"/{name}") for path in paths)] == []
+def test_every_path_in_the_architecture_exists():
+    """That page begins most paths at a package."""
+    starts = (ROOT, ROOT / "host" / "espflock", ROOT / "firmware", ROOT / "shared")
+    text = (DOCS / "internals" / "architecture.md").read_text("utf-8")
+    named = sorted(set(re.findall(r"`(\w[\w./-]*(?:\.py|/))`", text)))
+    assert len(named) > 100
+    assert [name for name in named if not any((start / name).exists() for start in starts)] == []
+
+
+def test_the_generator_has_the_files_that_numerics_lists():
+    named = re.findall(r"`(\w+\.py)`", (DOCS / "internals" / "numerics.md").read_text("utf-8"))
+    assert named
+    assert [name for name in named if not (ROOT / "host/espflock/devices/native" / name).exists()] == []
