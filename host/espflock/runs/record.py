@@ -243,12 +243,9 @@ def new_folder(runs: Path, name: str) -> Path:
     try:
         runs.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
-            folder = runs / (name if attempt == 1 else f"{name}-{attempt}")
-            try:
-                folder.mkdir()
-            except FileExistsError:
-                continue
-            break
+            with contextlib.suppress(FileExistsError):
+                (folder := runs / (name if attempt == 1 else f"{name}-{attempt}")).mkdir()
+                break
     except OSError as error:
         raise UserError(
             f"Cannot make a folder in {runs.absolute()}: {error.strerror}. "

@@ -84,11 +84,8 @@ def pretrain(
     fidelity.check(model, values, rows.labels)
     _note_values(samples, model, rows, values)
     result = _save(model, replace(rows, values=values), output, force, samples.notes.sentences() + notes)
-    return (
-        result
-        | {"rows": len(rows), "groups": len(rows.places()), "folds": len(splits), "seed": seed}
-        | scores
-    )
+    result |= {"rows": len(rows), "groups": len(rows.places()), "folds": len(splits), "seed": seed}
+    return result | scores
 
 
 def import_classifier(
@@ -292,12 +289,11 @@ def _save(
     if rows is not None:
         model, scarce = fitting.with_class_statistics(model, rows.values, rows.labels)
         if scarce:
-            notes = [
-                *notes,
-                f"Fewer than {fitting.FEWEST_ROWS} different rows have {listed(scarce)}. "
-                "Class statistics would give them away, so the file has none, "
-                "and tuning knows less well where each label lies.",
-            ]
+            notes.append(
+                f"Fewer than {fitting.FEWEST_ROWS} different rows have {listed(scarce)}. Class statistics "
+                "would give them away, so the file has none, and tuning knows less well where each label "
+                "lies."
+            )
     quantise_classifier(model)  # refuses what no board could run
     _check_output(output, force)  # again, since training takes a while
     model.save(output)

@@ -25,15 +25,16 @@ from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import ClassifierModel, float_logits, quantise_classifier
 from espflock.models.classifier.reference import BATCH, Learner, row_workload
 from espflock.modes.deployed import classifier as on_boards
-from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn, persist
+from espflock.modes.federated import persist
+from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
 from espflock.progress import Observer
 from espflock.tasks.settings import Settings, flag
-from espflock.tasks.task import ALL, MOST_CLIENTS, ROUND_BYTES, Dataset, Deploy, Task, size_of
+from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, size_of
 
 SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
 
 _ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
-_TEXT_CODE_BYTES = 7000  # of ROUND_BYTES, which a classifier does not need
+_ROUND_BYTES = 6000  # of heap: the modules for rounds, and the pieces of an average
 _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once, to be scored
 _SLIGHT_LOSS = 0.1  # of a class's held-out rows
 _HEAVY_LOSS = 1 / 3  # of those that it had right
@@ -136,9 +137,7 @@ class RowsTask(Task[Rows]):
         return ClientData(len(rows), len(rows), file, key_of(file), encoded)
 
     def heap_bytes(self) -> int:
-        return (
-            self.model.cost(self.workload).heap_bytes + 2 * sum(self.parts) + ROUND_BYTES - _TEXT_CODE_BYTES
-        )
+        return self.model.cost(self.workload).heap_bytes + 2 * sum(self.parts) + _ROUND_BYTES
 
     def loading(self) -> Loading:
         stand_ins = self.model.source.stand_ins_blob()
@@ -178,24 +177,19 @@ class RowsTask(Task[Rows]):
         answered = dataclasses.replace(rows, labels=logits.argmax(axis=1))
         alike = answered.labels == rows.labels  # one score of these rows serves both counts
         size = max(_PIECE_BYTES // (2 * len(self.model.source.features)), 1)
+        kinds = {"both": rows[alike], "labels": rows[~alike], "answers": answered[~alike]}
         pieces = [
             (kind, self._packed(part[first : first + size]))
-            for kind, part in {
-                "both": rows[alike],
-                "labels": rows[~alike],
-                "answers": answered[~alike],
-            }.items()
+            for kind, part in kinds.items()
             for first in range(0, len(part), size)
         ]
         adapters = [self.start, self.fresh()] if self.earlier else [self.start]
-        source, (after, *before) = self._score_pieces([piece for _, piece in pieces], adapters, where)
+        source, (after, *bare) = self._score_pieces([piece for _, piece in pieces], adapters, where)
 
-        def without(other: str, scores: Sequence[Score]) -> list[Score]:
+        def without(other: str, scores: Sequence[Score] = ()) -> list[Score]:
             return [score for (kind, _), score in zip(pieces, scores, strict=False) if kind != other]
 
-        found = self.comparison(
-            before=without("answers", before[0] if before else []), after=without("answers", after)
-        )
+        found = self.comparison(before=without("answers", *bare), after=without("answers", after))
         losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(rows)), rows.labels]
         return {
             "rows": len(rows),

@@ -25,11 +25,11 @@ from espflock.models.adapter import Adapter, metadata_of
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
-from espflock.modes.federated import averaging
+from espflock.modes.federated import Federation, averaging
 from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment
 from espflock.modes.federated.boards import DeployedBoards, OnBoards
 from espflock.modes.federated.clients import fitting
-from espflock.modes.federated.interface import ClientData, Division, Federation, Masters, Score, Trainable
+from espflock.modes.federated.interface import ClientData, Division, Masters, Score, Trainable
 from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of
 from espflock.progress import Observer
@@ -42,7 +42,6 @@ Deploy = Callable[[Update], dict[str, Any]]
 
 ALL = "all"  # the name of data that is not divided
 MOST_CLIENTS = 4096  # each must have a weight in 14 bits
-ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
 
 
 def read_adapter(path: FilePath | None, model: Model) -> Adapter | None:
@@ -64,9 +63,8 @@ def base_of(adapter: FilePath | None) -> str | None:
     path = Path(adapter)
     folder = path if path.is_dir() else path.parent
     files = (path, folder / ADAPTER_FILE, *folder.glob(f"{ADAPTERS_FOLDER}/*.safetensors"))
-    return next(
-        filter(None, (metadata_of(file).get("base_sha256") for file in files if file.is_file())), None
-    )
+    bases = (metadata_of(file).get("base_sha256") for file in files if file.is_file())
+    return next(filter(None, bases), None)
 
 
 @dataclass(frozen=True)
@@ -123,9 +121,8 @@ class Task(Trainable, Generic[Data]):
         self.parts = [len(adapters.masters_of(blob)) // 2 for blob in self._blobs.values()]
 
     def masters(self, adapter: Adapter) -> Masters:
-        return averaging.from_bytes(
-            b"".join(adapters.masters_of(adapter.blob(at) or b"") for at in self._blobs)
-        )
+        blobs = (adapter.blob(at) or b"" for at in self._blobs)
+        return averaging.from_bytes(b"".join(map(adapters.masters_of, blobs)))
 
     def adapter(self, masters: Masters) -> Adapter:
         blobs = {at: bytearray(blob) for at, blob in self._blobs.items()}
@@ -153,7 +150,7 @@ class Task(Trainable, Generic[Data]):
     @contextlib.contextmanager
     def federation(self, divide: Callable[[int], Division], where: Where) -> Iterator[Federation]:
         """Clients that are ready for rounds. `divide` gets the number of boards."""
-        settings, alone = self.settings, self.mode.alone
+        settings, alone, note = self.settings, self.mode.alone, self.observer.note
         if where.hand_split:
             raise UserError(
                 "--split is for a language model's pipeline. Here each board holds the whole model. "
@@ -170,10 +167,8 @@ class Task(Trainable, Generic[Data]):
             speeds = {f"reference {number}": each for number, each in enumerate(times)}
             yield OnThePC(self, data, Assignment(speeds, [*data[0]], {}), alone)
             return
-        with connect(including_deployed(where) if self.is_deployed else where, self.observer) as (
-            cluster,
-            found,
-        ):
+        where = including_deployed(where) if self.is_deployed else where
+        with connect(where, self.observer) as (cluster, found):
             boards = self._choose_boards(cluster, found, where)
             with restarts.explained(cluster, found):
                 linked = arrange(cluster, boards, where.baud, where.fast_radio)[0]
@@ -183,9 +178,7 @@ class Task(Trainable, Generic[Data]):
             assignment = Assignment(speeds, [*data[0]], named, fixed=self.is_deployed)
             kind = DeployedBoards if self.is_deployed else OnBoards
             federation = kind(cluster, linked, self, data, assignment, alone, where)
-            self.observer.note(
-                f"Found {len(boards)} {federation.source} board(s) for {len(data[0])} client(s)."
-            )
+            note(f"Found {len(boards)} {federation.source} board(s) for {len(data[0])} client(s).")
             yield federation
 
     def _choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:

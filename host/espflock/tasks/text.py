@@ -31,7 +31,7 @@ from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
 from espflock.tasks import text_groups
-from espflock.tasks.task import ALL, MOST_CLIENTS, ROUND_BYTES, Dataset, Deploy, Task, base_of
+from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, base_of
 
 FULL_WINDOW = 64  # targets; an update from fewer steps less far
 
@@ -39,6 +39,7 @@ _MAGIC = b"FLKW\x01"  # of a client's file, with the version
 _HEADER = struct.Struct("<5sI")  # and the number of windows
 _ENTRY = struct.Struct("<IHIHH")  # where a window's ids lie, their number and CRC-32, unscored, Q8 weight
 _MAX_VOCABULARY = 1 << 16  # in that file
+_ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
 
 
@@ -120,7 +121,7 @@ class TextTask(Task[Corpus]):
 
     def heap_bytes(self) -> int:
         costs = PipelineCosts(self.model, self.workload, Radio([]))
-        return costs.heap_bytes(self.model.indices) + ROUND_BYTES
+        return costs.heap_bytes(self.model.indices) + _ROUND_BYTES
 
     def loading(self) -> Loading:
         return self._whole_model(trainee="text", batch=self.batch, decay=self._decay, clip=self.settings.clip)

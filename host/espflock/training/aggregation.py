@@ -25,6 +25,7 @@ Tensors = dict[str, NDArray[np.float64]]
 Trained = Mapping[str, tuple[int, int, Masters]]  # each client's rows, batches and masters
 
 _VERSION = 1  # of a round's file of updates
+_COLUMNS = ("rows", "batches", "masters")
 
 
 @dataclass(frozen=True)
@@ -86,17 +87,8 @@ class Aggregator:
     def save_updates(self, path: Path) -> None:
         """Those of the latest round, for `read_updates`."""
         start, trained = self._latest
-        rows, batches, masters = zip(*trained.values(), strict=True)
-        file = io.BytesIO()
-        np.savez(
-            file,
-            version=_VERSION,
-            start=start,
-            clients=list(trained),
-            rows=rows,
-            batches=batches,
-            masters=masters,
-        )
+        columns: dict[str, Any] = dict(zip(_COLUMNS, zip(*trained.values(), strict=True), strict=True))
+        np.savez(file := io.BytesIO(), version=_VERSION, start=start, clients=list(trained), **columns)
         path.parent.mkdir(exist_ok=True)
         write_whole(path, file.getvalue())
 

@@ -14,8 +14,9 @@ from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
+from espflock.modes.federated import Federation, persist, score_held_out
 from espflock.modes.federated.boards import DeployedBoards
-from espflock.modes.federated.interface import Federation, Masters, Score, persist, score_held_out
+from espflock.modes.federated.interface import Masters, Score
 from espflock.runs.record import START_FILE, Run
 from espflock.tasks.learned_rows import LearnedRowsTask
 from espflock.tasks.rows import harmed_classes
@@ -41,9 +42,7 @@ class ClientsTrainer(Trainer):
                 "checkpoint."
             )
         if hooks.on_epoch:
-            hooks.observer.note(
-                "`on_epoch` is never called, since rounds make no whole passes over the data."
-            )
+            hooks.observer.note("`on_epoch` is never called, since rounds make no whole passes.")
         self._fingerprints = {"aggregate_sha256": ""}
 
     def fingerprints(self) -> dict[str, Any]:
@@ -62,14 +61,6 @@ class ClientsTrainer(Trainer):
             self._first = task.masters(adapter or task.start)  # of this sitting
             yield
 
-    def _restored(self, run: Run, step: int) -> Adapter:
-        """Every validated checkpoint could still be the best."""
-        run.check_lines(step, every=True)
-        for validation in run.record.get("validations", []):
-            if validation["step"] < step:
-                self._adapter_at(run, validation["step"])
-        return self._adapter_at(run, step)
-
     def _train(self) -> None:
         self._run.update(unit=self.task.unit)
         self._run.update(**persist(self._boards, self._train_clients(), self._boards.report))
@@ -80,16 +71,11 @@ class ClientsTrainer(Trainer):
 
     def _figures(self, boards: Mapping[str, str], **scores: Mapping[str, Score]) -> dict[str, Any]:
         """Overall, and of each client that a held-out part is named for. `scores` are as for `comparison`."""
-        clients = [
-            {"name": name, "board": boards.get(name), "rows": data.examples}
-            | self.task.comparison(
-                **{when: [own[name]] if name in own else [] for when, own in scores.items()}
-            )
-            for name, data in self._boards.clients.items()
-        ]
-        return self.task.comparison(**{when: own.values() for when, own in scores.items()}) | {
-            "clients": clients
-        }
+        compare, clients = self.task.comparison, []
+        for name, data in self._boards.clients.items():
+            own = compare(**{when: [each[name]] if name in each else [] for when, each in scores.items()})
+            clients.append({"name": name, "board": boards.get(name), "rows": data.examples, **own})
+        return compare(**{when: each.values() for when, each in scores.items()}) | {"clients": clients}
 
     def _held_out_figures(self, scores: Mapping[str, Score]) -> Line:
         """As a round's line has them."""

@@ -25,7 +25,8 @@ from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError, check_range
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter, check_output
-from espflock.modes.federated.interface import Federation, Masters, score_held_out
+from espflock.modes.federated import Federation, score_held_out
+from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
 from espflock.tasks import open_task
 from espflock.tasks.task import Task
@@ -51,6 +52,7 @@ _MOST_PCS = 10_000
 client_app = ClientApp()
 
 
+@client_app.train()
 def _train(message: Message, context: Context) -> Message:
     config = _config(message)
     _refuse_proximal_term(config.get("proximal-mu"))
@@ -70,6 +72,7 @@ def _tune(message: Message, context: Context) -> Message:
     return Message(RecordDict({"arrays": arrays, "metrics": MetricRecord(metrics)}), reply_to=message)
 
 
+@client_app.evaluate()
 def _evaluate(message: Message, context: Context) -> Message:
     """Beside the figures of no adapter at all."""
     metrics: dict[str, Any] = {_EQUAL_WEIGHT: 1}
@@ -80,10 +83,6 @@ def _evaluate(message: Message, context: Context) -> Message:
             metrics["num-examples"] = sum(score.units for score in scores)
     metrics = {name: value for name, value in metrics.items() if value is not None}
     return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)
-
-
-client_app.train()(_train)
-client_app.evaluate()(_evaluate)
 
 
 def _config(message: Message) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espflock.errors import RunError
-from espflock.modes.federated import averaging
+from espflock.modes.federated import averaging, persist, score_held_out
 from espflock.modes.federated.boards import DeployedBoards
-from espflock.modes.federated.interface import Masters, Score, persist, score_held_out
+from espflock.modes.federated.interface import Masters, Score
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
 from espflock.tasks.learned_rows import LearnedRowsTask
 from espflock.tasks.rows import harmed_classes
@@ -83,8 +83,7 @@ class HandOver:
     def _attempt(self, result: Masters) -> dict[str, _Verdict]:
         boards, run = self._boards, self._run
         counts = boards.counts()
-        clients, held_out = self._task.divide_counts(counts)
-        boards.use(clients, held_out)
+        boards.use(*self._task.divide_counts(counts))
         recorded: dict[str, Any] = run.record.get("verdicts", {})
         origins = boards.own(list(counts), origin=True)
         verdicts = {
@@ -92,12 +91,12 @@ class HandOver:
             for name, (outcome, before, last, earlier) in recorded.items()
             if name in origins and np.array_equal(origins[name], result)
         }
-        names = [name for name in held_out if name not in verdicts]
+        names = [name for name in boards.held_out if name not in verdicts]
         before = boards.tune(names)
         live = boards.own(names)
         untuned = [name for name in names if np.array_equal(live[name], origins[name])]
         for name, score in boards.score(untuned).items():  # it holds until the board's next row
-            before[name] = max(before[name], score, key=lambda each: self._task.merit(each))
+            before[name] = max(before[name], score, key=self._task.merit)
         boards.prepare(result)
         last = boards.tune(names)
         takers = {}

@@ -9,8 +9,8 @@ from espflock import defaults
 from espflock.devices.profiles import profile
 from espflock.errors import RunError
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
-from espflock.modes.federated import averaging
-from espflock.modes.federated.interface import Federation, Masters, Turn, persist
+from espflock.modes.federated import Federation, averaging, persist
+from espflock.modes.federated.interface import Masters, Turn
 from espflock.tasks.task import Task
 from espflock.training.aggregation import Aggregator
 from espflock.training.cadence import Cadence, chosen, estimated_sync_seconds

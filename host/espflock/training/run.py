@@ -101,9 +101,7 @@ def _record(trainer: Trainer, where: Where) -> dict[str, Any]:
 
 
 def _fields_of(run: Run) -> list[str]:
-    return Settings.recorded(
-        defaults.MODES[run.record["settings"]["mode"] if run.in_rounds else Settings.mode]
-    )
+    return Settings.recorded(defaults.mode_named(run.record["settings"].get("mode", Settings.mode)))
 
 
 def _reopened(run: Run, stored: Mapping[str, Any], hooks: Hooks) -> Trainer:

@@ -5,8 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from espflock.data.corpus import Window
 from espflock.data.shuffling import shuffled
@@ -81,8 +80,7 @@ class Rates:
         return self._after_steps[step - self._observed - 1]
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(NamedTuple):
     step: Step
     number: int  # from 1
     epoch: int  # from 1

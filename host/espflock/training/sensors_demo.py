@@ -35,16 +35,12 @@ def prepare_watch_exercises(folder: Path, known: Collection[str], seed: int) -> 
         "tuning": ~is_known & window.isin(_TUNING),
         "held-out": ~is_known & (window >= _FIRST_HELD_OUT),
     }
+    tables = {name: folder / f"{name}.csv" for name in parts}
     for name, chosen in parts.items():
-        rows[chosen].drop(columns=["side", "window"]).to_csv(folder / f"{name}.csv", index=False)
+        rows[chosen].drop(columns=["side", "window"]).to_csv(tables[name], index=False)
     model = folder / "watch.safetensors"
-    pretrained = pretrain(folder / "pretraining.csv", model, group=GROUP, seed=seed)
-    return {
-        "model": model,
-        "data": folder / "tuning.csv",
-        "val": folder / "held-out.csv",
-        "pretrain": pretrained,
-    }
+    pretrained = pretrain(tables["pretraining"], model, group=GROUP, seed=seed)
+    return {"model": model, "data": tables["tuning"], "val": tables["held-out"], "pretrain": pretrained}
 
 
 def demo_sensors(

@@ -3,13 +3,12 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
-from espflock.modes.federated.interface import Federation
+from espflock.modes.federated import Federation
 from espflock.modes.session import Session
 from espflock.progress import Observer
 from espflock.runs.record import Run
@@ -21,8 +20,7 @@ Callback = Callable[[Line], object]
 Validation = Mapping[str, Any]  # the held-out `loss` after a `step`, with its `epoch` and `tokens`
 
 
-@dataclass(frozen=True)
-class Hooks:
+class Hooks(NamedTuple):
     """What may differ between a run and its resumption, and never changes the adapter."""
 
     observer: Observer
@@ -90,9 +88,13 @@ class Trainer(abc.ABC):
             raise RunError(f"{error}\n{advice}") from error
         return run.result()
 
-    @abc.abstractmethod
     def _restored(self, run: Run, step: int) -> Adapter:
-        """The adapter after that step. Raises UserError unless all that the run needs from then is whole."""
+        """The adapter after that step. Raises UserError unless all that the run may still need is whole."""
+        run.check_lines(step, every=True)
+        for validation in run.record.get("validations", []):
+            if validation["step"] < step:  # it could still be the best
+                self._adapter_at(run, validation["step"])
+        return self._adapter_at(run, step)
 
     @abc.abstractmethod
     def _train(self) -> None: ...

@@ -1,27 +1,22 @@
-"""What rounds ask of a task, and of the boards or the reference in their place."""
+"""What rounds ask of a task, and what they exchange with their clients."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from espflock.cluster.loading import Loading
 from espflock.cluster.planner import Offer
-from espflock.cluster.recovery import Failure
 from espflock.devices.profiles import Profile
 from espflock.models.cost import Workload
 from espflock.models.model import Model
-from espflock.modes.federated.assignment import Assignment
 
 Masters = NDArray[np.int16]  # all of an adapter's, in the order that a board holds them
-Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class ClientData:
+class ClientData(NamedTuple):
     """A client's data, or a part of what is held out."""
 
     examples: int  # rows, or windows
@@ -98,68 +93,8 @@ class Trainable(abc.ABC):
     def train(
         self, masters: Masters, data: ClientData, turn: Turn, rate: int, falls: bool
     ) -> tuple[Masters, Outcome]:
-        """The reference for a board's turn. For `falls`, see `Federation.train`."""
+        """The reference for a board's turn. For `falls`, see `OnThePC.train`."""
 
     @abc.abstractmethod
     def score(self, masters: Masters, data: ClientData) -> Score:
         """The reference for a board's score."""
-
-
-class Federation(Protocol):
-    """Any method but `recover` may raise Failure. After `recover`, the work begins again with `prepare`."""
-
-    source: str
-    assignment: Assignment  # of the clients that have a live board
-    clients: dict[str, ClientData]
-    held_out: dict[str, ClientData]
-
-    @property
-    def samples(self) -> Sequence[dict[str, Any]]: ...
-
-    def prepare(self, masters: Masters) -> None:
-        """Afterwards, every board holds these masters and its clients' data."""
-
-    def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
-        """Other data for some of the same clients, from the next `prepare` on."""
-
-    def recover(self, failure: Failure) -> None:
-        """Raises RunError if the policy gives up."""
-
-    def train(
-        self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
-    ) -> dict[str, Outcome]:
-        """Unless it `waits`, a late board is cut short, and a lost one's clients have no outcome.
-
-        A rate that `falls` goes down to 0 over each turn, which is then a whole tuning: a classifier's ends
-        with `Learner.shrink`.
-        """
-
-    def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
-        """The mean by Q14 weights, which every board then holds, and each client's distance from it."""
-
-    def trained(self, client: str) -> Masters:
-        """As its latest turn left them."""
-
-    def score(self, parts: Sequence[str]) -> dict[str, Score]:
-        """Of the masters that each part's board holds."""
-
-    def seconds(self) -> float: ...
-
-    def tally(self) -> dict[str, Any]:
-        """Asks no board, so it cannot fail."""
-
-    def report(self) -> dict[str, Any]: ...
-
-
-def persist(federation: Federation, masters: Masters, work: Callable[[], Result]) -> Result:
-    """Does the work on boards that hold these masters, and again after each failure."""
-    while True:
-        try:
-            federation.prepare(masters)
-            return work()
-        except Failure as failure:
-            federation.recover(failure)
-
-
-def score_held_out(federation: Federation, masters: Masters) -> dict[str, Score]:
-    return persist(federation, masters, lambda: federation.score(list(federation.held_out)))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from espflock.cluster.recovery import Failure
 from espflock.modes.federated import averaging
 from espflock.modes.federated.assignment import Assignment
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Trainable, Turn
@@ -22,17 +21,21 @@ class OnThePC:
         self._trained: dict[str, Masters] = {}
 
     def prepare(self, masters: Masters) -> None:
+        """Afterwards, every board holds these masters and its clients' data."""
         self._masters, self._trained = masters, {}
 
     def use(self, clients: Mapping[str, ClientData], held_out: Mapping[str, ClientData]) -> None:
+        """Other data for some of the same clients, from the next `prepare` on."""
         self.clients, self.held_out = {**self.clients, **clients}, dict(held_out)
-
-    def recover(self, failure: Failure) -> None:
-        raise failure
 
     def train(
         self, turns: Mapping[str, Turn], rate: int, *, falls: bool = False, waits: bool = False
     ) -> dict[str, Outcome]:
+        """Unless it `waits`, a late board is cut short, and a lost one's clients have no outcome.
+
+        A rate that `falls` goes down to 0 over each turn, which is then a whole tuning: a classifier's ends
+        with `Learner.shrink`.
+        """
         outcomes = {}
         for name, turn in turns.items():
             data = self.clients[name]
@@ -40,13 +43,16 @@ class OnThePC:
         return outcomes
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
+        """The mean by Q14 weights, which every board then holds, and each client's distance from it."""
         mean = averaging.mean(self._trained, weights)
         return mean, {name: averaging.distance(self._trained[name], mean) for name in weights}
 
     def trained(self, client: str) -> Masters:
+        """As its latest turn left them."""
         return self._trained[client]
 
     def score(self, parts: Sequence[str]) -> dict[str, Score]:
+        """Of the masters that each part's board holds."""
         own = self._trained if self._at_home else {}
         return {name: self._model.score(own.get(name, self._masters), self.held_out[name]) for name in parts}
 
