@@ -22,6 +22,12 @@ from tests.guides.terminal import Agreeing, Terminal
 pytest_plugins = ["tests.desk"]
 
 AS_TYPED = bool(os.environ.get("ESPFLOCK_TEST_FULL"))
+# No option shortens the tuning of `demo sensors`, of a deployed board, or of its copies in rounds.
+LENGTHS_OF_TUNING = (
+    "defaults.LOCAL_BATCHES",
+    "models.classifier.deployed.BATCHES",
+    "modes.federated.boards.BATCHES",
+)
 NOT_RUN = [block for page in PAGES for block in blocks_of(page) if "not run" in block.markers]
 
 
@@ -91,6 +97,8 @@ def follow(block, terminal):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_reader_can_follow(page, desk, capfd, monkeypatch):
     monkeypatch.setattr("sys.stdin", Agreeing())
+    for name in () if AS_TYPED else LENGTHS_OF_TUNING:
+        monkeypatch.setattr(f"espflock.{name}", 8)
     with contextlib.ExitStack() as cleanup:
         terminal = Terminal(desk, capfd, cleanup, list if AS_TYPED else shrunk)
         for block in blocks_of(page):
