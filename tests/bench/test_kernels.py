@@ -14,8 +14,8 @@ from espflock.bench.program import Pointer
 from espflock.bench.qemu import EmulationError
 from espflock.bench.recording import record
 from espflock.bench.replay import Replayer
+from espflock.bench.runtime import TARGETS
 from espflock.bench.tally import base_matrices, sampled_positions
-from espflock.bench.targets import TARGETS
 from espflock.cli import main
 from espflock.devices.firmware import TIERS
 from espflock.devices.profiles import profile

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES, EmulatedModule, EmulationError
-from espflock.bench.targets import TARGETS
+from espflock.bench.runtime import TARGETS
 from espflock.devices.firmware import compile_tier, modules, sources
 from espflock.devices.native import mpyfile, rv32, xtensa
 from espflock.devices.native.instructions import Instruction

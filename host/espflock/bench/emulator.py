@@ -6,7 +6,7 @@ from espflock.bench import qemu
 from espflock.bench.memory import Argument, GuardedMemory
 from espflock.bench.program import MEMORY, Call, Kernels
 from espflock.bench.qemu import EmulationError
-from espflock.bench.targets import TARGETS
+from espflock.bench.runtime import TARGETS
 from espflock.devices.firmware import sources
 
 ARCHITECTURES = tuple(TARGETS)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from espflock.bench import elf, qemu
 from espflock.bench.qemu import EmulationError
-from espflock.bench.runtime import Runtime, describe_refusal
-from espflock.bench.targets import TARGETS
+from espflock.bench.runtime import TARGETS, Runtime, describe_refusal
 from espflock.devices.firmware import compile_tier
 from espflock.devices.native import viper_definitions
 from espflock.devices.native.mpyfile import Constant, read_module

@@ -5,9 +5,12 @@ identity, None and False are 0, and True is 1. Division works. Any other call en
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from espflock.bench.elf import Segment
-from espflock.bench.targets import Target
+from espflock.devices.native import rv32 as rv
+from espflock.devices.native import xtensa as xt
+from espflock.devices.native.instructions import InstructionSet
 from espflock.devices.native.mpyfile import Constant, Opaque
 
 # The charge for one `//` or `%` inside the runtime, an estimate: entry and return, the division itself,
@@ -19,6 +22,7 @@ _SLOTS = 50
 _NONE, _FALSE, _TRUE, _FROM_OBJECT, _TO_OBJECT, _SWAP_GLOBALS = range(6)
 _WRONG_ARGUMENT_COUNT, _FLOOR_DIVIDE, _MODULO = 44, 46, 47
 
+_STDOUT = 1
 _FIRST_STATUS = 64  # A refused call exits with this plus its slot.
 _REFUSALS = {
     _SWAP_GLOBALS: "uses a global or calls a function, which needs the MicroPython runtime",
@@ -26,6 +30,79 @@ _REFUSALS = {
     _FLOOR_DIVIDE: "divided by zero",
     _MODULO: "divided by zero",
 }
+
+
+@dataclass
+class Target:
+    """An architecture under QEMU, and the few routines that stand in for MicroPython around a kernel."""
+
+    isa: InstructionSet
+    qemu: tuple[str, ...]
+    elf_machine: int
+    enter: bytes  # A function's first instructions,
+    leave: bytes  # and its last.
+    system_call: bytes
+    system_registers: Sequence[int]  # For that call's number, and then its arguments.
+    write_number: int
+    exit_number: int
+
+    def call(self, function: int, arguments: Sequence[int], result: int) -> bytes:
+        """Calls the address `function`, and stores what it returns at the address `result`."""
+        isa = self.isa
+        code = b"".join(map(isa.constant, isa.outgoing, arguments))
+        code += isa.constant(isa.spare, function) + isa.call(isa.spare)
+        return code + isa.constant(isa.spare, result) + isa.stores["ptr32"](isa.outgoing[0], isa.spare, 0)
+
+    def write(self, address: int, size: int) -> bytes:
+        """Copies memory to standard output."""
+        return self._system_call(self.write_number, _STDOUT, address, size)
+
+    def exit(self, status: int) -> bytes:
+        return self._system_call(self.exit_number, status)
+
+    def identity(self) -> bytes:
+        """A function that returns its first argument."""
+        return self.enter + self.leave
+
+    def floor_divide(self, on_zero: bytes) -> bytes:
+        """`mp_small_int_floor_divide`: where the signs differ, it moves the dividend, which may wrap."""
+        isa, (dividend, divisor, signs, _) = self.isa, self.isa.incoming
+        move = isa.operations["-"](dividend, dividend, divisor) + isa.add_immediate(dividend, dividend, -1)
+        move += isa.unless(divisor, "<", isa.add_immediate(dividend, dividend, 2))
+        code = isa.operations["^"](signs, dividend, divisor) + isa.unless(signs, ">=", move)
+        return self._division(code + isa.operations["/"](dividend, dividend, divisor), on_zero)
+
+    def modulo(self, on_zero: bytes) -> bytes:
+        """`mp_small_int_modulo`: the result has the divisor's sign."""
+        isa, (rest, divisor, signs, _) = self.isa, self.isa.incoming
+        correct = isa.operations["^"](signs, rest, divisor)
+        correct += isa.unless(signs, ">=", isa.operations["+"](rest, rest, divisor))
+        code = isa.operations["%"](rest, rest, divisor) + isa.unless(rest, "==", correct)
+        return self._division(code, on_zero)
+
+    def _division(self, code: bytes, on_zero: bytes) -> bytes:
+        return self.enter + self.isa.unless(self.isa.incoming[1], "==", code + self.leave) + on_zero
+
+    def _system_call(self, *number_and_arguments: int) -> bytes:
+        loads = map(self.isa.constant, self.system_registers, number_and_arguments)
+        return b"".join(loads) + self.system_call
+
+
+TARGETS = {
+    "xtensawin": Target(
+        # Like the ESP32's core, dc233c has register windows and MAC16, and traps unaligned accesses.
+        xt.ISA, qemu=("qemu-xtensa", "-cpu", "dc233c"), elf_machine=94,
+        enter=xt.entry(xt.A1, 32), leave=xt.retw(),
+        system_call=xt.syscall(), system_registers=(xt.A2, xt.A6, xt.A3, xt.A4),
+        write_number=13, exit_number=118,
+    ),
+    "rv32imc": Target(
+        rv.ISA, qemu=("qemu-riscv32",), elf_machine=243,
+        enter=b"", leave=rv.ret(),
+        system_call=rv.ecall(), system_registers=(rv.A7, rv.A0, rv.A1, rv.A2),
+        write_number=64, exit_number=93,
+    ),
+}  # fmt: skip
 
 
 class Runtime:

@@ -1,4 +1,4 @@
-"""The native tier: machine code for the kernels, generated on the PC. See docs/native.md."""
+"""The native tier: machine code for the kernels, generated on the PC. See docs/internals/numerics.md."""
 
 import ast
 import functools

@@ -5,14 +5,21 @@ change is computed before it.
 """
 
 import contextlib
+import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 from espflock.devices.native import registers
-from espflock.devices.native.bitfields import wrapped
-from espflock.devices.native.instructions import Encoder, Instruction, Register, assemble
+from espflock.devices.native.instructions import (
+    Encoder,
+    Instruction,
+    InstructionSet,
+    Register,
+    assemble,
+    wrapped,
+)
 
 # Slots of mp_fun_table, from py/nativeglue.h, as offsets in bytes.
 NONE, FROM_OBJECT, TO_OBJECT, WRONG_ARGUMENT_COUNT = 0, 4 * 3, 4 * 4, 4 * 44
@@ -73,15 +80,8 @@ class Function(ABC):
     Word 0 of its frame holds the address of mp_fun_table. The converted arguments follow, and then spills.
     """
 
-    CHOICES: ClassVar[Sequence[int]]  # The registers to give out, the best first.
-    STACK_POINTER: ClassVar[int]
-    OPERATIONS: ClassVar[Mapping[str, Encoder]]  # Between two registers.
-    BRANCHES: ClassVar[Mapping[str, Encoder]]
-    LOADS: ClassVar[Mapping[str, Encoder]]
-    STORES: ClassVar[Mapping[str, Encoder]]
-    MOVE: ClassVar[Encoder]
-    CONSTANT: ClassVar[Encoder]
-    JUMP: ClassVar[Encoder]
+    isa: ClassVar[InstructionSet]
+    choices: ClassVar[Sequence[int]]  # The registers to give out, the best first.
 
     def __init__(self, types: Sequence[str], returns: bool, table_index: int) -> None:
         self.types, self.returns, self.table_index = types, returns, table_index
@@ -89,13 +89,11 @@ class Function(ABC):
         self._depth = 0
         self._computed: dict[tuple[Encoder, tuple[Register, ...], tuple[int, ...]], Value] = {}
         self._stack = Value(self)
-        self.fixed: dict[Register, int] = {self._stack: self.STACK_POINTER}
+        self.fixed: dict[Register, int] = {self._stack: self.isa.stack_pointer}
         self.parameters = [Value(self, variable=True) for _ in types]
         self._slots: dict[Register, int] = {each: 4 + 4 * i for i, each in enumerate(self.parameters)}
-        for each in self.parameters:
-            self.code.append(
-                Instruction(self.LOADS["ptr32"], each, (self._stack,), (self._slots[each],), True)
-            )
+        for each, slot in self._slots.items():
+            self.code.append(Instruction(self.isa.loads["ptr32"], each, (self._stack,), (slot,), pure=True))
         self._result, self._exit = Value(self, variable=True), Instruction()
 
     # Values
@@ -112,7 +110,7 @@ class Function(ABC):
         return self._computed[key]
 
     def held(self, value: Operand) -> Value:
-        return value if isinstance(value, Value) else self.compute(self.CONSTANT, value)
+        return value if isinstance(value, Value) else self.compute(self.isa.constant, value)
 
     def variable(self, value: Operand) -> Value:
         variable = Value(self, variable=True)
@@ -120,7 +118,7 @@ class Function(ABC):
         return variable
 
     def assign(self, variable: Value, value: Operand) -> None:
-        encode = self.MOVE if isinstance(value, Value) else self.CONSTANT
+        encode = self.isa.move if isinstance(value, Value) else self.isa.constant
         self.code.append(Instruction(encode, variable, *_split([value]), pure=True, depth=self._depth))
         self._computed = {key: known for key, known in self._computed.items() if variable not in key[1]}
 
@@ -141,12 +139,12 @@ class Function(ABC):
                 return left
             if result := self.immediate(symbol, left, right):
                 return result
-        return self.compute(self.OPERATIONS[symbol], self.held(left), self.held(right))
+        return self.compute(self.isa.operations[symbol], self.held(left), self.held(right))
 
     def _floor_divide(self, left: Value, right: Value) -> Value:
         quotient, rest = Value(self, variable=True), Value(self)
-        self.emit(self.OPERATIONS["/"], left, right, result=quotient)
-        self.emit(self.OPERATIONS["%"], left, right, result=rest)
+        self.emit(self.isa.operations["/"], left, right, result=quotient)
+        self.emit(self.isa.operations["%"], left, right, result=rest)
         with self.when(Test(rest ^ right, "<", 0)), self.when(Test(rest, "!=", 0)):
             quotient.set(quotient - 1)
         return quotient
@@ -158,11 +156,11 @@ class Function(ABC):
 
     def load(self, kind: str, pointer: Value, index: Operand = 0) -> Value:
         result = Value(self)
-        self.emit(self.LOADS[kind], *self._address(kind, pointer, index), result=result)
+        self.emit(self.isa.loads[kind], *self._address(kind, pointer, index), result=result)
         return result
 
     def store(self, kind: str, pointer: Value, index: Operand, value: Operand) -> None:
-        self.emit(self.STORES[kind], self.held(value), *self._address(kind, pointer, index))
+        self.emit(self.isa.stores[kind], self.held(value), *self._address(kind, pointer, index))
 
     def _address(self, kind: str, pointer: Value, index: Operand) -> tuple[Value, int]:
         if isinstance(index, int):
@@ -175,12 +173,12 @@ class Function(ABC):
     # Control
 
     def branch(self, test: Test, target: Instruction) -> None:
-        sources = (self.held(test.left), self.held(test.right))
-        self._branch(self.BRANCHES, test.relation, sources, target)
-
-    def _branch(
-        self, encoders: Mapping[str, Encoder], relation: str, sources: tuple[Value, ...], target: Instruction
-    ) -> None:
+        left, relation, right = test
+        if right == 0 and relation in self.isa.against_zero:
+            encoders, operands = self.isa.against_zero, [left]
+        else:
+            encoders, operands = self.isa.branches, [left, right]
+        sources = tuple(map(self.held, operands))
         taken, opposite = encoders[relation], encoders[OPPOSITES[relation]]
         self.code.append(
             Instruction(taken, None, sources, target=target, opposite=opposite, depth=self._depth)
@@ -188,7 +186,7 @@ class Function(ABC):
 
     def leave(self, result: Operand) -> None:
         self._result.set(result)
-        self.code.append(Instruction(self.JUMP, target=self._exit, falls_through=False))
+        self.code.append(Instruction(self.isa.jump, target=self._exit, falls_through=False))
 
     def leave_if(self, test: Test) -> None:
         """For a function that returns nothing."""
@@ -251,20 +249,37 @@ class Function(ABC):
             self.code.pop()
         self.code.append(self._exit)
         if self.returns:
-            self.emit(self.hand_over, self._result)
-        code = registers.tidied(self.code, self.MOVE)
-        code, places = registers.allocate(code, self.CHOICES, self.fixed, self.MOVE, self._slot_access)
+            self.emit(functools.partial(self.isa.move, self.isa.outgoing[0]), self._result)
+        code = registers.tidied(self.code, self.isa.move)
+        code, places = registers.allocate(code, self.choices, self.fixed, self.isa.move, self._slot_access)
         prologue, epilogue = self.frame(4 + 4 * len(self._slots), set(places.values()))
-        return prologue + assemble(code, places, len(prologue), self.JUMP, self.padding) + epilogue
+        return prologue + assemble(code, places, len(prologue), self.isa.jump, self.padding) + epilogue
 
     def _slot_access(self, register: Register) -> tuple[Instruction, Instruction]:
         slot = (self._stack,), (self._slots.setdefault(register, 4 + 4 * len(self._slots)),)
-        return Instruction(self.LOADS["ptr32"], None, *slot), Instruction(self.STORES["ptr32"], None, *slot)
+        load, store = self.isa.loads["ptr32"], self.isa.stores["ptr32"]
+        return Instruction(load, None, *slot), Instruction(store, None, *slot)
 
-    @property
-    def signature(self) -> int:
-        """The least and the most arguments, as the runtime's error about them wants it."""
-        return len(self.types) << 17 | len(self.types) << 1
+    def take_arguments(self, table: int, arguments: int, convert: int) -> bytes:
+        """Checks their number, and converts each into its slot. A call must keep `arguments` and `convert`.
+
+        At the start, `table` holds the function object, and `arguments` the address of the arguments.
+        """
+        isa, load, store = self.isa, self.isa.loads["ptr32"], self.isa.stores["ptr32"]
+        (_, count, keywords, _), (first, second, third, _) = isa.incoming, isa.outgoing
+        due = len(self.types)
+        code = b"".join(load(table, table, offset) for offset in (*TO_CONSTANTS, 4 * self.table_index))
+        code += isa.add_immediate(isa.spare, count, -due)
+        code += isa.operations["|"](isa.spare, isa.spare, keywords)
+        signature = due << 17 | due << 1  # The least and the most arguments, as the runtime's error wants it.
+        refuse = isa.move(first, count) + isa.move(second, keywords) + isa.constant(third, signature)
+        refuse += load(isa.spare, table, WRONG_ARGUMENT_COUNT) + isa.call(isa.spare)
+        code += isa.unless(isa.spare, "==", refuse)
+        code += store(table, isa.stack_pointer, 0) + load(convert, table, FROM_OBJECT)
+        for index, kind in enumerate(self.types):
+            code += load(first, arguments, 4 * index) + isa.constant(second, TYPE_CODES[kind])
+            code += isa.call(convert) + store(first, isa.stack_pointer, 4 + 4 * index)
+        return code
 
     def padding(self, instruction: Instruction, address: int) -> bytes:
         return b""
@@ -274,15 +289,10 @@ class Function(ABC):
         """The result, if an instruction can hold the constant."""
 
     @abstractmethod
-    def hand_over(self, result: int) -> bytes:
-        """Moves the result to where the epilogue expects it."""
-
-    @abstractmethod
     def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
-        """The prologue, which checks and converts the arguments, and the epilogue."""
+        """The prologue, and the epilogue, which finds any result in the first outgoing register."""
 
 
 def _split(operands: Sequence[Operand]) -> tuple[tuple[Register, ...], tuple[int, ...]]:
-    return tuple(o for o in operands if isinstance(o, Value)), tuple(
-        o for o in operands if isinstance(o, int)
-    )
+    values = tuple(each for each in operands if isinstance(each, Value))
+    return values, tuple(each for each in operands if isinstance(each, int))

@@ -1,10 +1,57 @@
-"""Instructions whose registers and distances are still open, and their assembly into bytes."""
+"""What the chips' instructions have in common: their fields, their roles, and their assembly into bytes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 Encoder = Callable[..., bytes]
+
+
+def unsigned(value: int, bits: int, scale: int = 1) -> int:
+    """The field that holds `value`, in units of `scale`."""
+    if value % scale or not 0 <= value // scale < 1 << bits:
+        raise ValueError(f"{value} does not fit {bits} unsigned bits in units of {scale}")
+    return value // scale
+
+
+def signed(value: int, bits: int) -> int:
+    """The two's complement field that holds `value`."""
+    if value != wrapped(value, bits):
+        raise ValueError(f"{value} does not fit {bits} signed bits")
+    return value % (1 << bits)
+
+
+def wrapped(value: int, bits: int) -> int:
+    """The low `bits` of `value`, read as a signed number."""
+    half = 1 << bits - 1
+    return (value + half) % (2 * half) - half
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A chip's encoders and registers by their roles, for code that is written once for both chips."""
+
+    operations: Mapping[str, Encoder]  # Between two registers.
+    branches: Mapping[str, Encoder]
+    against_zero: Mapping[str, Encoder]  # Branches on one register.
+    loads: Mapping[str, Encoder]
+    stores: Mapping[str, Encoder]
+    add_immediate: Encoder
+    move: Encoder
+    constant: Encoder
+    jump: Encoder
+    call: Encoder  # To the address in a register.
+    stack_pointer: int
+    outgoing: Sequence[
+        int
+    ]  # A call's first four arguments, as the caller sees them. The result is the first.
+    incoming: Sequence[int]  # The same, as the callee sees them.
+    spare: int  # It holds no argument, and a call does not keep it.
+
+    def unless(self, register: int, relation: str, *steps: bytes) -> bytes:
+        """The steps, behind a branch that skips them if `register` has that relation to zero."""
+        branch, body = self.against_zero[relation], b"".join(steps)
+        return branch(register, len(branch(register, 0)) + len(body)) + body
 
 
 class Register:
@@ -19,9 +66,9 @@ def nothing(*_: int) -> bytes:
 
 @dataclass(eq=False)
 class Instruction:
-    """`encode` takes the result, the sources, the numbers and the distance to the target, in that order.
+    """Its registers and distances are still open. One that encodes to nothing serves as a label.
 
-    One that encodes to nothing serves as a label.
+    `encode` takes the result, the sources, the numbers and the distance to the target, in that order.
     """
 
     encode: Encoder = nothing

@@ -4,6 +4,8 @@ There are no ratios here. `prepare` leaves in `t` the odd inputs as int16, padde
 that cancels the weights' 128s. Between pieces, the `out` of `transposed` holds plain sums.
 """
 
+import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -30,11 +32,7 @@ def _loads(f: Function, kind: str, pointer: Value, indices: Iterable[int]) -> It
 
 
 def _total(values: Iterable[Value]) -> Value:
-    rest = iter(values)
-    total = next(rest)
-    for value in rest:
-        total += value
-    return total
+    return functools.reduce(operator.add, values)
 
 
 def _clear(f: Function, out: Value, count: Value) -> None:
@@ -51,6 +49,11 @@ def _accumulated(f: Function) -> Value:
 
 def _products(loads: Iterable[Value], factors: Iterable[Value]) -> Iterator[Value]:
     return _ahead((load * factor for load, factor in zip(_ahead(loads, 1), factors, strict=True)), 1)
+
+
+def _add_products(sums: Sequence[Value], loads: Iterable[Value], factor: Value) -> None:
+    for total, term in zip(sums, _products(loads, [factor] * len(sums)), strict=True):
+        total.set(total + term)
 
 
 def prepare(f: Function) -> None:
@@ -139,10 +142,7 @@ def product_blocked(f: Function) -> None:
         with f.sweep(w, _PANEL, columns):
             x = f.load("signed16", inputs)
             inputs.set(inputs + 2)
-            for total, term in zip(
-                sums, _products(_loads(f, "ptr8", w, range(_PANEL)), [x] * _PANEL), strict=True
-            ):
-                total.set(total + term)
+            _add_products(sums, _loads(f, "ptr8", w, range(_PANEL)), x)
         for row, total in enumerate(sums):
             scale = f.load("ptr8", scales)
             scales.set(scales + 1)
@@ -172,8 +172,7 @@ def transposed(f: Function) -> None:
                     f.emit(xt.mula_aa, inputs[index // 2], weight, index % 2)
                 total = _accumulated(f)
             else:
-                for term in _products(weights, inputs):
-                    total += term
+                total = sum(_products(weights, inputs), total)
             f.store("ptr32", word, 0, total)
             word.set(word + 4)
         row.set(row + _PANEL)
@@ -205,9 +204,7 @@ def dots(f: Function) -> None:
                         f.emit(xt.mula_aa, factor, value - 32768, _LOW)
                     total = _accumulated(f)
                 else:
-                    total -= _total(inputs) << 15
-                    for term in _products(values, inputs):
-                        total += term
+                    total = sum(_products(values, inputs), total - (_total(inputs) << 15))
                 f.store("ptr32", word, 0, total)
                 row.set(row + stride)
             x.set(x + 4 * size)
@@ -232,9 +229,7 @@ def mix(f: Function) -> None:
             word.set(weights)
             sums = [f.variable(value - excess) for value in _ahead(_loads(f, "ptr32", out, range(size)), 1)]
             with f.sweep(word, 4, count):
-                terms = _products(_loads(f, "ptr16", row, range(size)), [f.load("ptr32", word)] * size)
-                for total, term in zip(sums, terms, strict=True):
-                    total.set(total + term)
+                _add_products(sums, _loads(f, "ptr16", row, range(size)), f.load("ptr32", word))
                 row.set(row + stride)
             for index, total in enumerate(sums):
                 f.store("ptr32", out, index, total)

@@ -4,16 +4,18 @@ A branch takes the distance in bytes from its own first byte to its target. The 
 take their compressed form where the operands allow.
 """
 
-from espflock.devices.native.bitfields import signed, unsigned, wrapped
+from functools import partial
+
+from espflock.devices.native.instructions import Encoder, InstructionSet, signed, unsigned, wrapped
 
 ZERO, RA, SP = range(3)
 T0, T1, T2, S0, S1 = range(5, 10)
 A0, A1, A2, A3, A4, A5, A6, A7 = range(10, 18)
-SIZE = 4  # Bytes an instruction, unless it is compressed.
+_LOAD, _WITH_IMMEDIATE = 0b0000011, 0b0010011  # Opcodes.
 
 
 def _word(bits: int) -> bytes:
-    return bits.to_bytes(SIZE, "little")
+    return bits.to_bytes(4, "little")
 
 
 def _compressed(funct3: int, register: int, field: int, quadrant: int) -> bytes:
@@ -30,7 +32,7 @@ def _i_type(opcode: int, funct3: int, rd: int, rs1: int, immediate: int) -> byte
     return _word(signed(immediate, 12) << 20 | rs1 << 15 | funct3 << 12 | rd << 7 | opcode)
 
 
-def _s_type(funct3: int, rs1: int, rs2: int, offset: int) -> bytes:
+def _s_type(funct3: int, rs2: int, rs1: int, offset: int) -> bytes:
     high, low = divmod(signed(offset, 12), 32)
     return _word(high << 25 | rs2 << 20 | rs1 << 15 | funct3 << 12 | low << 7 | 0b0100011)
 
@@ -42,50 +44,39 @@ def _b_type(funct3: int, rs1: int, rs2: int, distance: int) -> bytes:
     return _word(high << 25 | rs2 << 20 | rs1 << 15 | funct3 << 12 | low << 7 | 0b1100011)
 
 
+sub = partial(_r_type, 0b0100000, 0b000)
+xor = partial(_r_type, 0, 0b100)
+and_ = partial(_r_type, 0, 0b111)
+or_ = partial(_r_type, 0, 0b110)
+sll = partial(_r_type, 0, 0b001)
+srl = partial(_r_type, 0, 0b101)
+sra = partial(_r_type, 0b0100000, 0b101)
+mul = partial(_r_type, 1, 0b000)
+div = partial(_r_type, 1, 0b100)
+rem = partial(_r_type, 1, 0b110)
+
+andi = partial(_i_type, _WITH_IMMEDIATE, 0b111)
+ori = partial(_i_type, _WITH_IMMEDIATE, 0b110)
+xori = partial(_i_type, _WITH_IMMEDIATE, 0b100)
+
+lbu = partial(_i_type, _LOAD, 0b100)
+lhu = partial(_i_type, _LOAD, 0b101)
+lh = partial(_i_type, _LOAD, 0b001)
+sb = partial(_s_type, 0b000)
+sh = partial(_s_type, 0b001)
+
+beq = partial(_b_type, 0b000)
+bne = partial(_b_type, 0b001)
+blt = partial(_b_type, 0b100)
+bge = partial(_b_type, 0b101)
+bltu = partial(_b_type, 0b110)
+bgeu = partial(_b_type, 0b111)
+
+
 def add(target: int, left: int, right: int) -> bytes:
     if target in (left, right) and left and right:
         return _compressed(0b100, target, 32 | (right if target == left else left), 0b10)
     return _r_type(0, 0b000, target, left, right)
-
-
-def sub(target: int, left: int, right: int) -> bytes:
-    return _r_type(0b0100000, 0b000, target, left, right)
-
-
-def xor(target: int, left: int, right: int) -> bytes:
-    return _r_type(0, 0b100, target, left, right)
-
-
-def and_(target: int, left: int, right: int) -> bytes:
-    return _r_type(0, 0b111, target, left, right)
-
-
-def or_(target: int, left: int, right: int) -> bytes:
-    return _r_type(0, 0b110, target, left, right)
-
-
-def sll(target: int, left: int, right: int) -> bytes:
-    return _r_type(0, 0b001, target, left, right)
-
-
-def srl(target: int, left: int, right: int) -> bytes:
-    return _r_type(0, 0b101, target, left, right)
-
-
-def sra(target: int, left: int, right: int) -> bytes:
-    return _r_type(0b0100000, 0b101, target, left, right)
-
-
-def mul(target: int, left: int, right: int) -> bytes:
-    return _r_type(1, 0b000, target, left, right)
-
-
-def div(target: int, left: int, right: int) -> bytes:
-    return _r_type(1, 0b100, target, left, right)
-
-
-def rem(target: int, left: int, right: int) -> bytes:
-    return _r_type(1, 0b110, target, left, right)
 
 
 def addi(target: int, source: int, value: int) -> bytes:
@@ -96,91 +87,35 @@ def addi(target: int, source: int, value: int) -> bytes:
             return _compressed(0b100, target, source, 0b10)
         if source == target:
             return _compressed(0b000, target, signed(value, 6), 0b01)
-    return _i_type(0b0010011, 0b000, target, source, value)
+    return _i_type(_WITH_IMMEDIATE, 0b000, target, source, value)
 
 
 def mv(target: int, source: int) -> bytes:
     return addi(target, source, 0)
 
 
-def andi(target: int, source: int, value: int) -> bytes:
-    return _i_type(0b0010011, 0b111, target, source, value)
-
-
-def ori(target: int, source: int, value: int) -> bytes:
-    return _i_type(0b0010011, 0b110, target, source, value)
-
-
-def xori(target: int, source: int, value: int) -> bytes:
-    return _i_type(0b0010011, 0b100, target, source, value)
-
-
 def slli(target: int, source: int, shift: int) -> bytes:
-    return _i_type(0b0010011, 0b001, target, source, unsigned(shift, 5))
+    return _i_type(_WITH_IMMEDIATE, 0b001, target, source, unsigned(shift, 5))
 
 
 def srai(target: int, source: int, shift: int) -> bytes:
-    return _i_type(0b0010011, 0b101, target, source, 0x400 | unsigned(shift, 5))
+    return _i_type(_WITH_IMMEDIATE, 0b101, target, source, 0x400 | unsigned(shift, 5))
 
 
 def lui(target: int, upper: int) -> bytes:
     return _word(unsigned(upper, 20) << 12 | target << 7 | 0b0110111)
 
 
-def lbu(target: int, base: int, offset: int) -> bytes:
-    return _i_type(0b0000011, 0b100, target, base, offset)
-
-
-def lhu(target: int, base: int, offset: int) -> bytes:
-    return _i_type(0b0000011, 0b101, target, base, offset)
-
-
-def lh(target: int, base: int, offset: int) -> bytes:
-    return _i_type(0b0000011, 0b001, target, base, offset)
-
-
 def lw(target: int, base: int, offset: int) -> bytes:
     if base == SP and offset in range(0, 256, 4):
         return _compressed(0b010, target, offset & 0x3C | offset >> 6, 0b10)
-    return _i_type(0b0000011, 0b010, target, base, offset)
-
-
-def sb(source: int, base: int, offset: int) -> bytes:
-    return _s_type(0b000, base, source, offset)
-
-
-def sh(source: int, base: int, offset: int) -> bytes:
-    return _s_type(0b001, base, source, offset)
+    return _i_type(_LOAD, 0b010, target, base, offset)
 
 
 def sw(source: int, base: int, offset: int) -> bytes:
     if base == SP and offset in range(0, 256, 4):
         return _compressed(0b110, offset & 0x1C | offset >> 6, offset & 32 | source, 0b10)
-    return _s_type(0b010, base, source, offset)
-
-
-def beq(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b000, left, right, distance)
-
-
-def blt(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b100, left, right, distance)
-
-
-def bge(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b101, left, right, distance)
-
-
-def bne(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b001, left, right, distance)
-
-
-def bltu(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b110, left, right, distance)
-
-
-def bgeu(left: int, right: int, distance: int) -> bytes:
-    return _b_type(0b111, left, right, distance)
+    return _s_type(0b010, source, base, offset)
 
 
 def j(distance: int) -> bytes:
@@ -207,3 +142,22 @@ def load_constant(target: int, value: int) -> bytes:
     if value == low:
         return addi(target, ZERO, value)
     return lui(target, (value - low) % 2**32 >> 12) + (addi(target, target, low) if low else b"")
+
+
+def _with_zero(branch: Encoder) -> Encoder:
+    return lambda source, distance: branch(source, ZERO, distance)
+
+
+ISA = InstructionSet(
+    operations={
+        "+": add, "-": sub, "*": mul, "/": div, "%": rem,
+        "&": and_, "|": or_, "^": xor,
+        "<<": sll, ">>": sra, ">>u": srl,
+    },
+    branches={"==": beq, "!=": bne, "<": blt, ">=": bge, "<u": bltu, ">=u": bgeu},
+    against_zero={"==": _with_zero(beq), "!=": _with_zero(bne), "<": _with_zero(blt), ">=": _with_zero(bge)},
+    loads={"ptr8": lbu, "ptr16": lhu, "signed16": lh, "ptr32": lw},
+    stores={"ptr8": sb, "ptr16": sh, "ptr32": sw},
+    add_immediate=addi, move=mv, constant=load_constant, jump=j, call=partial(jalr, RA),
+    stack_pointer=SP, outgoing=(A0, A1, A2, A3), incoming=(A0, A1, A2, A3), spare=T2,
+)  # fmt: skip

@@ -4,7 +4,9 @@ A branch takes the distance in bytes from its own first byte to its target. An i
 narrow form takes it where the operands allow.
 """
 
-from espflock.devices.native.bitfields import signed, unsigned, wrapped
+from functools import partial
+
+from espflock.devices.native.instructions import InstructionSet, signed, unsigned, wrapped
 
 A0, A1, A2, A3, A4, A5, A6, A7, A8, A9, A10, A11, A12, A13, A14, A15 = range(16)
 SIZE = 3  # Bytes an instruction, unless it is narrow.
@@ -31,52 +33,55 @@ def _bri12(imm12: int, s: int, m: int, n: int) -> bytes:
     return _word(imm12 << 12 | s << 8 | m << 6 | n << 4 | 0b0110)
 
 
-def add(target: int, left: int, right: int) -> bytes:
-    return _rrrn(0b1010, target, left, right)
+def _access(r: int, size: int, register: int, base: int, offset: int) -> bytes:
+    return _rri8(unsigned(offset, 8, scale=size), r, base, register)
 
 
-def sub(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1100, 0, target, left, right)
+def _word_access(narrow_op0: int, r: int, register: int, base: int, offset: int) -> bytes:
+    if offset < 64:
+        return _rrrn(narrow_op0, unsigned(offset, 4, scale=4), base, register)
+    return _access(r, 4, register, base, offset)
 
 
-def xor(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b0011, 0, target, left, right)
+def _branch(r: int, left: int, right: int, distance: int) -> bytes:
+    return _rri8(signed(distance - 4, 8), r, left, right, 0b0111)
 
 
-def quos(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1101, 2, target, left, right)
+def _branch_on_zero(m: int, source: int, distance: int) -> bytes:
+    return _bri12(signed(distance - 4, 12), source, m, 0b01)
 
 
-def rems(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1111, 2, target, left, right)
+add = partial(_rrrn, 0b1010)
+sub = partial(_rrr, 0b1100, 0)
+addx2 = partial(_rrr, 0b1001, 0)
+addx4 = partial(_rrr, 0b1010, 0)
+and_ = partial(_rrr, 0b0001, 0)
+or_ = partial(_rrr, 0b0010, 0)
+xor = partial(_rrr, 0b0011, 0)
+mull = partial(_rrr, 0b1000, 2)
+quos = partial(_rrr, 0b1101, 2)
+rems = partial(_rrr, 0b1111, 2)
+min_ = partial(_rrr, 0b0100, 3)
+max_ = partial(_rrr, 0b0101, 3)
 
+l8ui = partial(_access, 0b0000, 1)
+l16ui = partial(_access, 0b0001, 2)
+l16si = partial(_access, 0b1001, 2)
+l32i = partial(_word_access, 0b1000, 0b0010)
+s8i = partial(_access, 0b0100, 1)
+s16i = partial(_access, 0b0101, 2)
+s32i = partial(_word_access, 0b1001, 0b0110)
 
-def addx2(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1001, 0, target, left, right)
-
-
-def addx4(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1010, 0, target, left, right)
-
-
-def and_(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b0001, 0, target, left, right)
-
-
-def or_(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b0010, 0, target, left, right)
-
-
-def mull(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b1000, 2, target, left, right)
-
-
-def min_(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b0100, 3, target, left, right)
-
-
-def max_(target: int, left: int, right: int) -> bytes:
-    return _rrr(0b0101, 3, target, left, right)
+beq = partial(_branch, 0b0001)
+bne = partial(_branch, 0b1001)
+blt = partial(_branch, 0b0010)
+bge = partial(_branch, 0b1010)
+bltu = partial(_branch, 0b0011)
+bgeu = partial(_branch, 0b1011)
+beqz = partial(_branch_on_zero, 0b00)
+bnez = partial(_branch_on_zero, 0b01)
+bltz = partial(_branch_on_zero, 0b10)
+bgez = partial(_branch_on_zero, 0b11)
 
 
 def mov(target: int, source: int) -> bytes:
@@ -107,6 +112,18 @@ def srl(target: int, source: int) -> bytes:
 
 def sll(target: int, source: int) -> bytes:
     return _rrr(0b1010, 1, target, source, 0)
+
+
+def shift_left(target: int, source: int, shift: int) -> bytes:
+    return ssl(shift) + sll(target, source)
+
+
+def shift_right(target: int, source: int, shift: int) -> bytes:
+    return ssr(shift) + sra(target, source)
+
+
+def shift_right_unsigned(target: int, source: int, shift: int) -> bytes:
+    return ssr(shift) + srl(target, source)
 
 
 def srai(target: int, source: int, shift: int) -> bytes:
@@ -141,62 +158,6 @@ def addmi(target: int, source: int, value: int) -> bytes:
     return _rri8(unsigned(signed(value, 16), 8, scale=256), 0b1101, source, target)
 
 
-def l8ui(target: int, base: int, offset: int) -> bytes:
-    return _rri8(unsigned(offset, 8), 0b0000, base, target)
-
-
-def l16ui(target: int, base: int, offset: int) -> bytes:
-    return _rri8(unsigned(offset, 8, scale=2), 0b0001, base, target)
-
-
-def l16si(target: int, base: int, offset: int) -> bytes:
-    return _rri8(unsigned(offset, 8, scale=2), 0b1001, base, target)
-
-
-def s8i(source: int, base: int, offset: int) -> bytes:
-    return _rri8(unsigned(offset, 8), 0b0100, base, source)
-
-
-def s16i(source: int, base: int, offset: int) -> bytes:
-    return _rri8(unsigned(offset, 8, scale=2), 0b0101, base, source)
-
-
-def l32i(target: int, base: int, offset: int) -> bytes:
-    if offset < 64:
-        return _rrrn(0b1000, unsigned(offset, 4, scale=4), base, target)
-    return _rri8(unsigned(offset, 8, scale=4), 0b0010, base, target)
-
-
-def s32i(source: int, base: int, offset: int) -> bytes:
-    if offset < 64:
-        return _rrrn(0b1001, unsigned(offset, 4, scale=4), base, source)
-    return _rri8(unsigned(offset, 8, scale=4), 0b0110, base, source)
-
-
-def beq(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b0001, left, right, 0b0111)
-
-
-def bne(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b1001, left, right, 0b0111)
-
-
-def blt(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b0010, left, right, 0b0111)
-
-
-def bge(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b1010, left, right, 0b0111)
-
-
-def bltu(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b0011, left, right, 0b0111)
-
-
-def bgeu(left: int, right: int, distance: int) -> bytes:
-    return _rri8(signed(distance - 4, 8), 0b1011, left, right, 0b0111)
-
-
 def j(distance: int) -> bytes:
     return _word(signed(distance - 4, 18) << 6 | 0b0110)
 
@@ -204,22 +165,6 @@ def j(distance: int) -> bytes:
 def loopnez(count: int, distance: int) -> bytes:
     """Repeats all that lies before its target, with no instruction spent on looping."""
     return _rri8(unsigned(distance - 4, 8), 0b1001, count, 0b0111, 0b0110)
-
-
-def bnez(source: int, distance: int) -> bytes:
-    return _bri12(signed(distance - 4, 12), source, 0b01, 0b01)
-
-
-def beqz(source: int, distance: int) -> bytes:
-    return _bri12(signed(distance - 4, 12), source, 0b00, 0b01)
-
-
-def bltz(source: int, distance: int) -> bytes:
-    return _bri12(signed(distance - 4, 12), source, 0b10, 0b01)
-
-
-def bgez(source: int, distance: int) -> bytes:
-    return _bri12(signed(distance - 4, 12), source, 0b11, 0b01)
 
 
 def entry(stack: int, frame_bytes: int) -> bytes:
@@ -283,3 +228,18 @@ def load_constant(target: int, value: int) -> bytes:
         return load_constant(target, value - low) + addi(target, target, low)
     zeros = (value & -value).bit_length() - 1
     return load_constant(target, value >> zeros) + slli(target, target, zeros)
+
+
+ISA = InstructionSet(
+    operations={
+        "+": add, "-": sub, "*": mull, "/": quos, "%": rems,
+        "&": and_, "|": or_, "^": xor,
+        "<<": shift_left, ">>": shift_right, ">>u": shift_right_unsigned,
+    },
+    branches={"==": beq, "!=": bne, "<": blt, ">=": bge, "<u": bltu, ">=u": bgeu},
+    against_zero={"==": beqz, "!=": bnez, "<": bltz, ">=": bgez},
+    loads={"ptr8": l8ui, "ptr16": l16ui, "signed16": l16si, "ptr32": l32i},
+    stores={"ptr8": s8i, "ptr16": s16i, "ptr32": s32i},
+    add_immediate=addi, move=mov, constant=load_constant, jump=j, call=callx8,
+    stack_pointer=A1, outgoing=(A10, A11, A12, A13), incoming=(A2, A3, A4, A5), spare=A8,
+)  # fmt: skip
