@@ -9,7 +9,7 @@ if False:
     from typing import Any
 
 # Until they are listed here, each import of these looks for six files on the flash first.
-for name in "array binascii hashlib io json machine os select struct time".split():  # noqa: SIM905
+for name in ("array", "binascii", "hashlib", "io", "json", "machine", "os", "select", "struct", "time"):
     sys.modules[name] = __import__(name)
 
 
@@ -25,11 +25,18 @@ def densely(work: "Any", *arguments: object) -> "Any":
 
 
 def borrow(name: str, collect: bool = True) -> "Any":
-    """A module that stays in the heap only while the caller holds on to it."""
+    """A module that stays in the heap only while the caller holds on to it, as do the layouts of files."""
+    layouts = []
+    for each in ("formats", "adapters", "learned"):
+        if "flockcore." + each not in sys.modules:
+            layouts.append("flockcore." + each)
     if collect:
         densely(__import__, name)
     else:
         __import__(name)
+    for each in layouts:
+        if each in sys.modules:
+            forget(each)
     return forget(name)
 
 
@@ -57,9 +64,5 @@ def serve() -> None:
         from flock.rounds import stand_by
 
         stand_by()
-    # From two depths, since a pointer that start-up has left on the stack can keep a whole module alive.
-    node.measure()
-    free = node.free
-    densely(node.measure)
-    node.about["capacity"] = max(free, node.free)
+    densely(node.measure_capacity)
     node.run()

@@ -15,7 +15,7 @@ import time
 
 import machine
 
-from flock import borrow, forget
+from flock import borrow, densely, forget
 from flock.memory import free_bytes, is_starved
 from flockcore import const, frames, messages
 from flockcore.delivery import Endpoint
@@ -35,10 +35,10 @@ _PAUSE_MS = const(100)  # of a long call, between turns
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
-def _empty(holders: "Any") -> None:
-    for holder in holders:
-        for name in holder.__dict__:
-            setattr(holder, name, None)
+def _empty(values: "Any") -> None:
+    for value in values:
+        for name in value.__dict__:
+            setattr(value, name, None)
 
 
 class Node:
@@ -96,6 +96,13 @@ class Node:
         """It takes longer the more weights there are, so no heartbeat of a shard waits for it."""
         gc.collect()
         self.free = free_bytes() - self.margin
+
+    def measure_capacity(self) -> None:
+        """From two depths, since a pointer that start-up has left on the stack can keep a module alive."""
+        self.measure()
+        free = self.free
+        densely(self.measure)
+        self.about["capacity"] = max(free, self.free)
 
     def damaged(self) -> int:
         return self.console.damaged + (self.link.damaged if self.link else 0)

@@ -83,8 +83,11 @@ def switch_on(channel: int, power: float) -> "tuple[Any, Any]":
     return station, driver
 
 
-def start(about: "dict[str, Any]", settings: "dict[str, Any]", make_radio: "Any") -> "Any":
-    """A chip reports a brown-out as a power-on. The evidence is a mark that the last start left on flash."""
+def start(about: "dict[str, Any]", settings: "dict[str, Any]", kind: "Any") -> "Any":
+    """Gives a radio of that kind.
+
+    A chip reports a brown-out as a power-on. The evidence is a mark that the last start left on flash.
+    """
     state = read()
     wait = settings["turn"] % _TURNS * _TURN_MS
     if state["start"] and about["reset"] == "power-on":
@@ -104,7 +107,7 @@ def start(about: "dict[str, Any]", settings: "dict[str, Any]", make_radio: "Any"
     try:
         write(state)
         station, driver = switch_on(settings["channel"], state["power"])
-        radio = make_radio(station, driver, unhexlify(settings["key"]), settings["channel"])
+        radio = kind(station, driver, unhexlify(settings["key"]), settings["channel"])
         # The longest frames, at the slowest rate, draw the most. They are for no other board.
         address = frames.address_of(radio.cipher.mac)
         frame = frames.build(frames.CAST, address, address, bytes(frames.MAX_FRAME - frames.HEADER))

@@ -71,7 +71,7 @@ class _Node(Node):
         """The masters that the board's own tuning starts from. They hold only until the next `poll`."""
         model = self.model
         model._interrupt()
-        model._learned.read_adapter(model._spare, 1)
+        sensor._history().read_start(model._learned, model._spare)
         return [masters_of(blob) for blob in model._spare]
 
     def adopt(self, masters: "list[memoryview]") -> None:
@@ -82,7 +82,7 @@ class _Node(Node):
             spare[:] = live
             masters_of(spare)[:] = values
         sensor._history().begin(model._learned)
-        model._write(0, model._spare)
+        model._write(0, None)
 
 
 class Model(sensor.Model):

@@ -16,10 +16,8 @@ import math
 import time
 from array import array
 
-from flock import borrow, densely
-from flock.deployed.learned import adapter_file, replace
+from flock import borrow, densely, deployed  # noqa: F401  # the last brings the kernels
 from flockcore import const
-from flockcore.adapters import masters_of
 
 if False:
     from collections.abc import Iterator, Sequence
@@ -35,7 +33,44 @@ def _load() -> "Any":
 
 
 def _history() -> "Any":
-    return borrow("flock.deployed.history")
+    return borrow("flock.deployed.history", False)  # a collection would cost more than the write
+
+
+class _Learned:
+    """A file for each class, which holds its latest `room` rows, the oldest first.
+
+    `flock.deployed.history` changes the files.
+    """
+
+    shared: "Any" = None  # the only one, however many models are open
+
+    def __init__(self, folder: str, classes: int, features: int, room: int, start: int) -> None:
+        self.folder = folder
+        self.start = start  # of the rows in a file
+        self.size = 2 * features
+        self.room = room
+        self.file: Any = None  # of one class. A batch takes them in order, and each open file holds a cache.
+        self.label = 0
+        self.given = [0] * classes  # with those that were dropped
+        self.counts = [0] * classes
+        self.changes = 0  # of the files, that a model has to read again
+        self.lesson = self.taught_at = 0  # the number of the change that further rows belong to
+        self.kept: list[int] = []  # the classes whose files that change has copied
+
+    def path(self, label: int) -> str:
+        return self.folder + "/rows" + str(label)
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+        self.file = None
+
+    def read(self, label: int, index: int, into: "Any") -> None:
+        if not self.file or label != self.label:
+            self.close()
+            self.file, self.label = open(self.path(label), "rb"), label  # noqa: SIM115
+        self.file.seek(self.start + self.size * index)
+        self.file.readinto(into)
 
 
 class Model:
@@ -44,12 +79,11 @@ class Model:
     def __init__(self) -> None:
         _history().finish()  # an update, which may change the model itself
         load = _load()
-        about, self._features, self._learner = densely(load.load)
+        about, self._features, self._learner = densely(load.load, _Learned.shared, _Learned)
         self.labels: list[str] = about["labels"]
         self.sha256: str = about["sha256"]
         self._inputs, self._scaling, self._recipe = about["inputs"], about["scaling"], about["recipe"]
-        self._starts = [each[1] for each in about["stages"]]  # the adapter that it was deployed with
-        self._learned = self._learner.rows
+        self._learned = _Learned.shared = self._learner.rows
         self._single = array("f", (0,))
         self._blobs = [stage.blobs[0] for stage in self._learner.network.stages]
         self._spare = list(map(bytearray, self._blobs))  # the adapter that is being tuned
@@ -81,9 +115,7 @@ class Model:
             learned.lesson = 0
         is_row = self._take(sample, 1)
         if is_row:
-            if not learned.lesson or index not in learned.kept:
-                _history().keep(learned, index)
-            learned.add(index, self._learner.values)
+            _history().add(learned, index, self._learner.values)
         learned.taught_at = time.ticks_ms()
         return is_row
 
@@ -121,8 +153,8 @@ class Model:
         """Back to the base model: drops every row and the adapter."""
         self._refresh()
         self._tuning = None
-        _load().read_base(self._spare, self._starts, self._learner.network)
-        _history().reset(self._learned, adapter_file(0, self._spare, self._spare))
+        _load().read_base(self._spare, self._learner.network)
+        _history().reset(self._learned, self._spare)
 
     def _refresh(self) -> None:
         """Another model, or a step back, may have changed the files."""
@@ -134,15 +166,15 @@ class Model:
         self._tuning = None
         tuned = load.restore(self._learned, self._blobs)
         if tuned is None:
-            load.read_deployed(self._spare, self._starts)
-            self._write(0, self._spare)
+            load.read_deployed(self._spare)
+            self._write(0, None)
         else:
             self._tuned, self._seen = tuned, self._learned.changes
 
     def _take(self, sample: "Sequence[float]", use: int) -> bool:
         """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
         if len(sample) != self._inputs:
-            raise ValueError("a sample has %d values: %s" % (self._inputs, ", ".join(self.inputs())))
+            _load().refuse(None)
         if self._features:
             if self._missed[use] > 1:
                 self._features[use].reset()
@@ -156,7 +188,7 @@ class Model:
         for index, value in enumerate(sample):
             single[0] = value
             if not math.isfinite(single[0]):
-                raise ValueError(self.inputs()[index] + " is not a finite number")
+                _load().refuse(index)
             single[0] = max(-1e38, min(math.ldexp(single[0], shifts[index]), 1e38))
             centred = max(-_REACH, min(int(single[0]) - offsets[index], _REACH))
             row[index] = max(-32767, min(centred * factors[index] + 4096 >> 13, 32767))
@@ -170,7 +202,7 @@ class Model:
             self._tuning_for = sum(self._learned.given)
             if self._tuning_for == self._tuned:
                 return False
-            self._learned.read_adapter(self._spare, 1)
+            _history().read_start(self._learned, self._spare)
             self._tuning = self._batches()
         tuning, self._tuning = self._tuning, None  # after an error, it begins again
         started = time.ticks_ms()
@@ -182,11 +214,7 @@ class Model:
                     return True
         finally:
             self._swap()
-        starts = list(map(bytearray, self._blobs))
-        self._learned.read_adapter(starts, 1)
-        for blob, start in zip(self._spare, starts):
-            self._learner.shrink(masters_of(blob), masters_of(start))
-        self._write(self._tuning_for, starts)
+        self._write(self._tuning_for, self._learner)
         return self._tuned != sum(self._learned.given)
 
     def _batches(self) -> "Iterator[bool]":
@@ -208,9 +236,8 @@ class Model:
             live[:] = spare
             spare[:] = aside
 
-    def _write(self, tuned: int, starts: "list[bytearray]") -> None:
+    def _write(self, tuned: int, learner: "Any") -> None:
         """The spare adapter goes to flash, and only then into use."""
-        self._learned.changes += 1
-        replace(self._learned.adapter_path, adapter_file(tuned, self._spare, starts))
+        _history().save(self._learned, self._spare, tuned, learner)
         self._swap()
         self._tuned, self._seen = tuned, self._learned.changes

@@ -82,6 +82,14 @@ def _has_native(package: "Any") -> bool:
 
 def choose() -> "dict[str, Any]":
     """What the board tells of its kernels."""
+    try:
+        return _choose()
+    except MemoryError:
+        cure = "import flock before Wi-Fi starts, and press RESET"
+        raise MemoryError("no room for the kernels: " + cure) from None
+
+
+def _choose() -> "dict[str, Any]":
     package: Any = flock
     note = None
     # The S2 loads the same files as the ESP32 and the S3, but has neither MAC16 nor loops.

@@ -7,8 +7,7 @@ import struct
 from binascii import crc32
 
 from flockcore import const
-from flockcore.adapters import ADAPTER_START as ADAPTER_START
-from flockcore.adapters import RANK, is_sealed
+from flockcore.adapters import ADAPTER_START, RANK, is_sealed
 
 if False:
     from collections.abc import Callable, Sequence
@@ -17,11 +16,6 @@ if False:
     Buffer = Any  # what a kernel takes: a bytearray, a memoryview or an array
     Shapes = Sequence[tuple[int, int]]  # the rows and columns of each matrix that an adapter may have
 
-EMBEDDING = "embedding"
-ATTENTION = "attention"
-FEEDFORWARD = "feedforward"
-HEAD = "head"
-DENSE = "dense"
 # A file gives its kind as an index, so a new kind goes last. Each names a module of `flock.stages`, and one
 # of `espflock.models.stages`.
 KINDS = ("embedding", "attention", "feedforward", "head", "dense")
@@ -102,26 +96,6 @@ class Header:
         self.head_size = head_size
         self.key_exponent = key_exponent
         self.value_exponent = value_exponent
-
-    def adapter_bytes(self, rank: int, omitted: int = 0) -> int:
-        """Each adapted matrix joins `dim` to `inner`, and has a bit in `omitted`."""
-        matrices = bin(~omitted & {ATTENTION: 3, DENSE: 1}.get(self.kind, 7)).count("1")
-        return ADAPTER_START + 2 * matrices * rank * (self.dim + self.inner) + 4
-
-    def pack_adapter(self, rank: int, omitted: int = 0) -> bytes:
-        return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, KINDS.index(self.kind), rank, omitted)
-
-    def check(self, blob: "bytes | bytearray") -> int:
-        """Returns the rank of `blob`, if that is a whole adapter for such a stage."""
-        rank = blob[6] if len(blob) > ADAPTER_START else 0
-        if (
-            not 0 < rank <= MAX_RANK
-            or blob[:ADAPTER_START] != self.pack_adapter(rank, blob[7])
-            or len(blob) != self.adapter_bytes(rank, blob[7])
-            or blob[-4:] != checksum(memoryview(blob)[:-4])
-        ):
-            raise ValueError("damaged or foreign adapter")
-        return rank
 
 
 class Reader:

@@ -43,9 +43,6 @@ WORDS = 13
 
 NO_MEMORY = 1
 
-# The gradient's squared length so far and its exponent; rate, decay, pull, clip, and 1 to measure importance
-UPDATE_LAYOUT = "<hhHHHBB"
-
 # MAC, boot count, beats since boot, load (0-255), free bytes, tokens done, frames resent, frames refused;
 # then on the link to other boards, frames and bytes sent, and frames and bytes received
 HEARTBEAT_LAYOUT = "<6sIIBIIIIIIII"

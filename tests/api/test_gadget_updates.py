@@ -140,7 +140,7 @@ def test_the_result_of_rounds_can_be_deployed_with_the_rows_that_it_was_made_fro
     (result := random_adapter(quantise_classifier(SOURCE), 4, 0)).save("result")
     adopt = "".join(f"model._spare[{at}][:] = {result.blob(at)}\n" for at in range(2))
     adopt += "from flock.deployed import history\nhistory.begin(model._learned)\n"
-    adopt += "model._write(0, model._spare)\nmodel.save()\n"
+    adopt += "model._write(0, None)\nmodel.save()\n"
     with boards_with("esp32-c3", OWN, stored=deployed_files(SOURCE)) as boards:
         look(boards.ports[0], lesson(GOOD, LABELS) + adopt + lesson(BAD, [0] * 3))
         assert deploy("first", boards.ports, adapter="result")[0]["set_aside"] == 3

@@ -23,6 +23,10 @@ def read(data):
     return reader.header
 
 
+def check(blob):
+    return formats.check_adapter(blob, STAGE.header.kind, STAGE.adapted_layouts)
+
+
 def damaged(data):
     yield data + b"\0"
     for i in range(len(data)):
@@ -37,12 +41,10 @@ def resealed(data, end, index, value):
 
 def test_whole_files_are_read():
     assert vars(read(FILE)) == vars(STAGE.header)
-    assert STAGE.header.check(BLOB) == 2
+    assert check(BLOB) == (2, 0)
 
 
-@pytest.mark.parametrize(
-    ("parse", "data"), [(read, FILE), (STAGE.header.check, BLOB)], ids=["stage", "adapter"]
-)
+@pytest.mark.parametrize(("parse", "data"), [(read, FILE), (check, BLOB)], ids=["stage", "adapter"])
 def test_any_cut_flip_or_addition_is_rejected(parse, data):
     for bad in damaged(data):
         with pytest.raises(ValueError, match="damaged"):
@@ -54,12 +56,12 @@ def test_a_sound_file_of_another_version_or_kind_is_rejected(index, value):
     with pytest.raises(ValueError, match="foreign"):
         read(resealed(FILE, 20, index, value))
     with pytest.raises(ValueError, match="foreign"):
-        STAGE.header.check(resealed(BLOB, len(BLOB) - 4, index, value))
+        check(resealed(BLOB, len(BLOB) - 4, index, value))
 
 
 @given(st.sampled_from([b"", formats.STAGE_MAGIC, BLOB[:6]]), st.binary(max_size=60))
 def test_noise_raises_only_value_error(start, noise):
-    for parse in (read, STAGE.header.check):
+    for parse in (read, check):
         with pytest.raises(ValueError, match="damaged"):
             parse(start + noise)
 
@@ -89,8 +91,9 @@ def accepted(parse, data):
         return False
 
 header = read({FILE})
+check = lambda blob: formats.check_adapter(blob, header.kind, {list(map(tuple, STAGE.adapted_layouts))})
 print(header.kind, header.key_exponent)
-for parse, data in ((read, {FILE}), (header.check, {BLOB})):
+for parse, data in ((read, {FILE}), (check, {BLOB})):
     flips = sum(accepted(parse, data[:i] + bytes([data[i] ^ 4]) + data[i + 1 :]) for i in range(len(data)))
     print(accepted(parse, data), flips, sum(accepted(parse, data[:i]) for i in range(len(data))))
 """

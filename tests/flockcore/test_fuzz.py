@@ -138,11 +138,13 @@ def test_any_other_stage_is_refused(data):
         read_stage(data)
 
 
-STAGE = formats.Header(formats.ATTENTION, False, 2, 2)
+SHAPES = [(2, 2), (2, 2)]
 
 
 def adapter_blob(rank, extra=0):
-    data = STAGE.pack_adapter(rank).ljust(STAGE.adapter_bytes(rank) - 4 + extra, b"\x80")
+    data = formats.adapter_header("attention", rank).ljust(
+        formats.adapter_bytes(SHAPES, rank) - 4 + extra, b"\x80"
+    )
     return data + formats.checksum(data)
 
 
@@ -157,9 +159,9 @@ ranks = st.integers(1, formats.MAX_RANK)
     | st.sampled_from([0, formats.MAX_RANK + 1, 255]).map(adapter_blob),
 )
 def test_only_a_whole_adapter_passes(rank, other):
-    assert STAGE.check(adapter_blob(rank)) == rank
+    assert formats.check_adapter(adapter_blob(rank), "attention", SHAPES) == (rank, 0)
     with pytest.raises(ValueError, match="damaged or foreign adapter"):
-        STAGE.check(other)
+        formats.check_adapter(other, "attention", SHAPES)
 
 
 @given(st.lists(st.tuples(any_frames(), st.integers(0, 2**30 - 1)), max_size=12), st.integers(0, 9))

@@ -99,9 +99,7 @@ import flock.stages.{kind}, flock.stages.projection
 print(used() - before)
 """
     measured = int(run_with_firmware(micropython32, tmp_path, MEASURE + script))
-    assert measured == pytest.approx(
-        counted, abs=400
-    )
+    assert measured == pytest.approx(counted, abs=400)
 
 
 def test_a_block_of_stories260k_trains_in_103_kb():

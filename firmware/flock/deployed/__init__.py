@@ -1,10 +1,9 @@
-"""What `flock.sensor`, `flock.rounds` and `flock.writer` need in order to run in the owner's program."""
+"""What `flock.sensor`, `flock.rounds` and `flock.writer` need in order to run in the owner's program.
+
+Its modules are borrowed, since an ESP32-C3 has no heap to spare.
+"""
 
 from flock import borrow
 
 FOLDER = "/espflock/model/"
-
-try:
-    KERNELS = borrow("flock.tier").choose()
-except MemoryError:
-    raise MemoryError("no room for the kernels: import flock before Wi-Fi starts, and press RESET") from None
+KERNELS = borrow("flock.tier").choose()  # now, since Wi-Fi may take the memory that they need

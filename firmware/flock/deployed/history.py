@@ -1,22 +1,55 @@
-"""Going back on what a deployed classifier has learned. It is borrowed.
+"""Every change to what a deployed classifier has learned, and the way back.
 
-Before a change first replaces a file, a copy goes into the folder `past`, under the change's number.
-Several files change at once through a journal, which is carried out again after a power cut.
+A file is written under another name and then renamed, so a power cut leaves the old one or the new one.
+Several files change at once through a journal, which is carried out again after a power cut. Before a change
+first replaces a file, a copy goes into the folder `past`, under the change's number.
 """
 
 import os
+import struct
 
-from flock.deployed.learned import Learned, pieces_of, replace
 from flockcore import const
-from flockcore.learned import BLOCK, JOURNAL, JOURNAL_MAGIC, MOST_BLOCKS
+from flockcore.adapters import masters_of, seal
+from flockcore.learned import (
+    ADAPTER_LAYOUT,
+    ADAPTER_MAGIC,
+    BLOCK,
+    JOURNAL,
+    JOURNAL_MAGIC,
+    MOST_BLOCKS,
+    ROWS_LAYOUT,
+    ROWS_MAGIC,
+)
 
 if False:
     from collections.abc import Iterable
+    from typing import Any
 
     from flockcore.formats import Buffer
 
+_PIECE = const(256)
 _ENOENT = const(2)
 _EEXIST = const(17)
+
+
+def _replace(path: str, *parts: "Iterable[Buffer]") -> None:
+    partial = path.rsplit("/", 1)[0] + "/partial"
+    with open(partial, "wb") as file:
+        for part in parts:
+            for piece in part:
+                file.write(piece)
+    os.rename(partial, path)
+
+
+def _read(path: str, start: int) -> "Iterable[bytes]":
+    with open(path, "rb") as file:
+        file.seek(start)
+        while piece := file.read(_PIECE):
+            yield piece
+
+
+def _write(path: str, tuned: int, blobs: "list[bytearray]", starts: "list[bytearray]") -> None:
+    _replace(path, [struct.pack(ADAPTER_LAYOUT, ADAPTER_MAGIC, 0, tuned)], map(seal, blobs), starts)
 
 
 def _unless(errno: int, action: "object", *paths: str) -> "object":
@@ -40,19 +73,14 @@ def finish() -> None:
         os.remove(JOURNAL)
 
 
-def _commit(learned: Learned, lines: "Iterable[str]") -> None:
-    def pieces() -> "Iterable[Buffer]":
-        yield JOURNAL_MAGIC
-        for line in lines:
-            yield line + "\n"
-
+def _commit(learned: "Any", lines: "Iterable[str]") -> None:
     learned.close()
     learned.changes += 1  # so that each model finishes it and reads the files again
-    replace(JOURNAL, pieces())
+    _replace(JOURNAL, [JOURNAL_MAGIC], (line + "\n" for line in lines))
     finish()
 
 
-def _copies(learned: Learned) -> "Iterable[tuple[int, str, int]]":
+def _copies(learned: "Any") -> "Iterable[tuple[int, str, int]]":
     """The change's number, the file's name, and the size, which is 0 if there was no such file."""
     _unless(_EEXIST, os.mkdir, learned.folder + "/past")
     for entry in os.ilistdir(learned.folder + "/past"):
@@ -61,15 +89,15 @@ def _copies(learned: Learned) -> "Iterable[tuple[int, str, int]]":
             yield int(number), name, entry[-1]
 
 
-def _path(learned: Learned, number: int, name: str) -> str:
+def _path(learned: "Any", number: int, name: str) -> str:
     return "%s/past/%d-%s" % (learned.folder, number, name)
 
 
-def _copy(learned: Learned, number: int, name: str, exists: bool) -> None:
-    replace(_path(learned, number, name), pieces_of(learned.folder + "/" + name, 0) if exists else ())
+def _copy(learned: "Any", number: int, name: str, exists: bool) -> None:
+    _replace(_path(learned, number, name), _read(learned.folder + "/" + name, 0) if exists else ())
 
 
-def begin(learned: Learned) -> int:
+def begin(learned: "Any") -> int:
     """Gives a new change its number. The oldest make room, but the latest before it stays."""
     learned.lesson = 0
     blocks: dict[int, int] = {}
@@ -87,16 +115,48 @@ def begin(learned: Learned) -> int:
     return number
 
 
-def keep(learned: Learned, label: int) -> None:
-    """Before a lesson's first row of that class."""
+def add(learned: "Any", label: int, row: "Buffer") -> None:
+    """The first row of a lesson begins a change."""
     if not learned.lesson:
         learned.kept = []
         learned.lesson = begin(learned)
-    _copy(learned, learned.lesson, "rows%d" % label, learned.counts[label] > 0)
-    learned.kept.append(label)
+    count, path = learned.counts[label], learned.path(label)
+    if label not in learned.kept:
+        _copy(learned, learned.lesson, "rows%d" % label, count > 0)
+        learned.kept.append(label)
+    kept = min(count, learned.room - 1)
+    header = struct.pack(ROWS_LAYOUT, ROWS_MAGIC, learned.given[label] + 1)
+    learned.close()
+    learned.changes += 1  # in case Ctrl-C leaves the counts behind
+    _replace(
+        path, [header], _read(path, learned.start + (count - kept) * learned.size) if kept else (), [row]
+    )
+    learned.given[label] += 1
+    learned.counts[label] = kept + 1
+    learned.changes -= 1
 
 
-def undo(learned: Learned) -> bool:
+def read_start(learned: "Any", blobs: "list[bytearray]") -> None:
+    """The adapter that tuning starts from, which follows the one in use."""
+    with open(learned.folder + "/adapter", "rb") as file:
+        file.seek(struct.calcsize(ADAPTER_LAYOUT) + sum(map(len, blobs)))
+        for blob in blobs:
+            file.readinto(blob)
+
+
+def save(learned: "Any", blobs: "list[bytearray]", tuned: int, learner: "Any") -> None:
+    """Ends the tuning of that `learner`. With None, the adapter is also where the next tuning starts."""
+    starts = blobs
+    if learner:
+        starts = list(map(bytearray, blobs))
+        read_start(learned, starts)
+        for blob, start in zip(blobs, starts):
+            learner.shrink(masters_of(blob), masters_of(start))
+    learned.changes += 1
+    _write(learned.folder + "/adapter", tuned, blobs, starts)
+
+
+def undo(learned: "Any") -> bool:
     """Not past a change by `deploy`, which may have brought another rank, or another model's rows."""
     learned.lesson = latest = deployed = 0
     for number, name, _ in _copies(learned):
@@ -117,11 +177,12 @@ def undo(learned: Learned) -> bool:
     return True
 
 
-def reset(learned: Learned, adapter: "Iterable[Buffer]") -> None:
+def reset(learned: "Any", blobs: "list[bytearray]") -> None:
+    """Drops every row, and begins anew from that adapter."""
     number = begin(learned)
     labels = [label for label, count in enumerate(learned.counts) if count]
     for label in labels:
         _copy(learned, number, "rows%d" % label, True)
     staged = learned.folder + "/next"
-    replace(staged, adapter)
-    _commit(learned, [staged + " " + learned.adapter_path] + list(map(learned.path, labels)))
+    _write(staged, 0, blobs, blobs)
+    _commit(learned, ["%s %s/adapter" % (staged, learned.folder)] + list(map(learned.path, labels)))

@@ -1,4 +1,4 @@
-"""Sets up a deployed classifier's links, for `flock.rounds`. It is borrowed."""
+"""Sets up a deployed classifier's links, for `flock.rounds`."""
 
 import gc
 import json

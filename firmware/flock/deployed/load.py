@@ -1,11 +1,11 @@
-"""Reads a deployed classifier, and what it has learned. It is borrowed: an ESP32-C3 has no heap to spare."""
+"""Reads a deployed classifier, and what it has learned."""
 
 import json
 import struct
+from array import array
 
 from flock import stages
 from flock.deployed import FOLDER, KERNELS
-from flock.deployed.learned import Learned
 from flock.learner import Learner, Network
 from flockcore import const
 from flockcore.adapters import ADAPTER_START, RANK, is_sealed, masters_of
@@ -29,29 +29,42 @@ def description() -> "Any":
     return about
 
 
-def load() -> "tuple[Any, list[Any], Learner]":
-    """The description, the windows for `predict` and for `learn` if it takes raw samples, and the learner."""
+def refuse(index: "int | None") -> None:
+    """A sample whose value at that index is at fault, or with None, its length."""
+    names = description()["inputs"]
+    if index is None:
+        raise ValueError("a sample has %d values: %s" % (len(names), ", ".join(names)))
+    raise ValueError(names[index] + " is not a finite number")
+
+
+def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
+    """The description, the windows for `predict` and for `learn` if it takes raw samples, and the learner.
+
+    That learns from `rows`, if another model has opened them.
+    """
     if KERNELS["failed_kernels"]:
         raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
     about = description()
     about["inputs"] = len(about["inputs"])  # their names would split the heap
-    features = []
+    shifts, offsets, factors = about["scaling"]
+    about["scaling"] = array("h", shifts), tuple(offsets), array("h", factors)  # lists take twice the room
+    features: Any = ()
     if about["window"]:  # first, since their rings are the longest objects
         from flock.features import Features
 
         features = [Features(about["window"]), Features(about["window"])]
     files = [(FOLDER + weights, FOLDER + adapter) for weights, adapter in about["stages"]]
     network = Network(stages.load(files, 1, 1, 1, True))
-    if not Learned.shared:
-        Learned.shared = Learned(about["learned"], network.classes, network.features, about["room"])
+    start = struct.calcsize(ROWS_LAYOUT)
+    rows = rows or make_rows(about["learned"], network.classes, network.features, about["room"], start)
     return (
         about,
         features,
-        Learner(network, Learned.shared, about["stand_ins"] and FOLDER + about["stand_ins"]),
+        Learner(network, rows, about["stand_ins"] and FOLDER + about["stand_ins"]),
     )
 
 
-def restore(learned: Learned, blobs: "list[bytearray]") -> "int | None":
+def restore(learned: "Any", blobs: "list[bytearray]") -> "int | None":
     """Counts the rows, and reads the adapter in use into `blobs`. Gives the rows that it was tuned on.
 
     None for a new deployment, or a file that has gone bad.
@@ -62,16 +75,19 @@ def restore(learned: Learned, blobs: "list[bytearray]") -> "int | None":
         if size is not None and (size < 0 or size % learned.size or magic != ROWS_MAGIC):
             raise ValueError("damaged rows; delete " + learned.path(label))
         learned.counts[label] = (size or 0) // learned.size
-    (magic, _, tuned), _ = _beginning(learned.adapter_path, ADAPTER_LAYOUT)
+    path = learned.folder + "/adapter"
+    (magic, _, tuned), _ = _beginning(path, ADAPTER_LAYOUT)
     if magic != ADAPTER_MAGIC:
         return None
-    with open(learned.adapter_path, "rb") as file:
+    with open(path, "rb") as file:
         file.seek(struct.calcsize(ADAPTER_LAYOUT))
         for own in blobs * 2:
             blob = file.read(len(own))
             if len(blob) != len(own) or own[:ADAPTER_START] != blob[:ADAPTER_START] or not is_sealed(blob):
                 return None
-    learned.read_adapter(blobs, 0)
+        file.seek(struct.calcsize(ADAPTER_LAYOUT))
+        for blob in blobs:
+            file.readinto(blob)
     return int(tuned)
 
 
@@ -88,16 +104,16 @@ def _beginning(path: str, layout: str) -> "tuple[Any, int | None]":
     return struct.unpack(layout, header), size - len(header) if size else None
 
 
-def read_deployed(blobs: "list[bytearray]", keys: "list[str]") -> None:
+def read_deployed(blobs: "list[bytearray]") -> None:
     """The adapter that came with the model."""
-    for blob, key in zip(blobs, keys):
+    for blob, (_, key) in zip(blobs, description()["stages"]):
         with open(FOLDER + key, "rb") as file:
             file.readinto(blob)
 
 
-def read_base(blobs: "list[bytearray]", keys: "list[str]", network: Network) -> None:
+def read_base(blobs: "list[bytearray]", network: Network) -> None:
     """That adapter with zeros for B, so that it changes nothing."""
-    read_deployed(blobs, keys)
+    read_deployed(blobs)
     for stage, blob in zip(network.stages, blobs):
         count = blob[RANK] * stage.inner
         masters_of(blob)[-2 * count :] = b"\0\x80" * count

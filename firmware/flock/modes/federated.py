@@ -9,12 +9,12 @@ import struct
 import time
 from binascii import a2b_base64
 
-from flock import borrow
+from flock import densely
 from flock.kernels.products import mix
 from flock.kernels.updates import descend, scale
 from flock.kernels.vectors import narrow
 from flockcore import const, messages
-from flockcore.messages import BODY
+from flockcore.messages import BODY, MEAN, SUM
 
 if False:
     from collections.abc import Generator
@@ -25,8 +25,6 @@ if False:
 
     Task = Generator[bool, None, Any]  # yields False while it waits; the call's answer is its result
 
-_SUM = const(11)  # kinds of message; `position` is the piece
-_MEAN = const(12)
 _PIECE = const(212)  # bytes of masters: a mean fills one frame, and a sum two
 
 
@@ -36,9 +34,10 @@ class FederatedWorker:
 
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         kind = plan["trainee"]
+        module = densely(__import__, "flock.modes.federated_" + kind, None, None, ("Trainee",))
         self.node = node
         self.inbox: list[bytearray] = []
-        self.trainee = borrow("flock.modes.federated_" + kind).Trainee(node, stages, plan)
+        self.trainee = module.Trainee(node, stages, plan)
         self.masters: list[memoryview] = self.trainee.masters
         self.spills = plan["spills"]
         self.kind = kind
@@ -103,9 +102,9 @@ class FederatedWorker:
             self.earlier.file.close()
         self.earlier = None
         if len(turns) > 1:
-            self.earlier = borrow("flock.modes.federated_turns", False).Earlier(
-                self.masters, len(turns), self.spills
-            )
+            from flock.modes.federated_turns import Earlier
+
+            self.earlier = Earlier(self.masters, len(turns), self.spills)
         results: list[list[int]] = []
         for key, seed, first, count in turns:
             if self.earlier:
@@ -152,14 +151,14 @@ class FederatedWorker:
             if self.inbox:
                 message = self.inbox.pop(0)
             elif before < 0 and begun < done + self.ahead and len(self.piece(begun)):
-                message = bytearray(messages.pack(_SUM, node.plan, begun, bytes(2 * len(self.piece(begun)))))
+                message = bytearray(messages.pack(SUM, node.plan, begun, bytes(2 * len(self.piece(begun)))))
                 begun += 1
             else:
                 yield False
                 continue
-            index = messages.header(message)[4]
+            index = messages.word(message, messages.POSITION)
             body = memoryview(message)[BODY:]
-            if message[0] == _SUM:
+            if message[0] == SUM:
                 for turn in range(len(weights)):
                     _add(self.piece(index, turn), -weights[turn], body)
                 if after >= 0:
@@ -167,7 +166,7 @@ class FederatedWorker:
                     yield True
                     continue
                 # Masters of zero, less the negated sum.
-                message = bytearray(messages.pack(_MEAN, node.plan, index, b"\0\x80" * (len(body) // 4)))
+                message = bytearray(messages.pack(MEAN, node.plan, index, b"\0\x80" * (len(body) // 4)))
                 descend(len(body) // 4, 0, memoryview(message)[BODY:], body)
                 body = memoryview(message)[BODY:]
             if before >= 0:

@@ -5,20 +5,16 @@ import os
 import struct
 from array import array
 
-from flock import borrow
 from flock.stages.matrix import Matrix, Prepared, ceil_log2
 from flock.stages.projection import Factor, Projection
-from flockcore import const
-from flockcore.adapters import masters_of
+from flockcore import const, formats
+from flockcore.adapters import ADAPTER_START, masters_of
 
 if False:
     from collections.abc import Callable
     from typing import Any
 
-    from flockcore import formats
     from flockcore.formats import Buffer
-else:
-    formats = borrow("flockcore.formats")  # so that it leaves the heap with this module
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
 _STEP_PIECES = const(16)
@@ -170,9 +166,9 @@ def read_blobs(path: str) -> "tuple[bytearray, ...]":
     """An adapter, alone or followed by a prior and its importance, which begin as it does."""
     size, count = os.stat(path)[6], 1
     with open(path, "rb") as file:
-        start = file.read(formats.ADAPTER_START)
+        start = file.read(ADAPTER_START)
         file.seek(size // 3)
-        if not size % 3 and file.read(formats.ADAPTER_START) == start:
+        if not size % 3 and file.read(ADAPTER_START) == start:
             count = 3
         file.seek(0)
         blobs = tuple(bytearray(size // count) for _ in range(count))

@@ -3,12 +3,11 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.loading import Loading as Loading
-from espflock.cluster.loading import load_plan
+from espflock.cluster.loading import Loading, load_plan
 from espflock.cluster.upload import key_of, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
@@ -70,19 +69,11 @@ class Pipeline:
     def _load(self, model: Model, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload
         loadings = dict(zip(cluster.boards, self._loadings(model), strict=True))
-        room = {
-            board: each.adapter_sizes * workload.training for board, each in loadings.items()
-        }  # checkpoints
-        self._uploaded = upload(cluster, {board: each.files for board, each in loadings.items()}, room)
+        checkpoints = {board: each.adapter_sizes * workload.training for board, each in loadings.items()}
+        files = {board: each.files for board, each in loadings.items()}
+        self._uploaded = upload(cluster, files, checkpoints)
 
         cluster.observer.phase("Loading shards")
-        for each in loadings.values():  # until every mode names its settings
-            if isinstance(mode := cast(Any, each.mode), list):
-                names = ("place", "steps", "slices", "context", "sizes", "rows", "heads", "first_token")
-                each.mode = mode[0]
-                each.settings = dict(
-                    zip(names if mode[0] == "tensor" else ("table",), mode[1:], strict=False)
-                )
         load_plan(
             cluster,
             loadings,

@@ -17,7 +17,7 @@ from espflock.models.cost import Cost, Workload
 from espflock.models.model import Model
 from espflock.modes.interface import READ_AHEAD
 from espflock.modes.job import Job
-from flockcore import delivery, messages
+from flockcore import adapters, delivery, messages
 
 Hops = list[tuple[int, int]]  # from board, to board
 
@@ -32,7 +32,7 @@ _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
-_UPDATE_BYTES = struct.calcsize(messages.UPDATE_LAYOUT)
+_UPDATE_BYTES = struct.calcsize(adapters.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64

@@ -16,6 +16,7 @@ from espflock.devices.profiles import Profile
 from espflock.devices.settings import SETTINGS_PATH, SETTINGS_VERSION, board_files
 from espflock.errors import RunError, UserError
 from espflock.units import size_text
+from flockcore.learned import JOURNAL
 
 _VERSION = 1
 _OF_A_CLASSIFIER = ("sizes", "labels", "inputs", "window", "scaling")
@@ -94,8 +95,8 @@ class Visit:
         architecture = self._interpreter.architecture
         ours = firmware.firmware_files(architecture) if architecture else {}
         self._contents = Contents(self._board, ours)
-        if learned.JOURNAL in self._contents.files:
-            learned.finish(self._board, self._board.read(learned.JOURNAL))
+        if JOURNAL in self._contents.files:
+            learned.finish(self._board, self._board.read(JOURNAL))
             self._contents = Contents(self._board, ours)
         about = self._contents.json(DEPLOYED)
         if isinstance(about.get("version"), int) and about["version"] > _VERSION:
@@ -221,7 +222,7 @@ class Visit:
     def switch(self) -> None:
         self._installation.switch()
         if self._journal:
-            self._board.write(learned.JOURNAL, self._journal)
+            self._board.write(JOURNAL, self._journal)
             learned.finish(self._board, self._journal)
 
     def tidy(self) -> None:

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from espflock.devices.flashing.filesystem import Filesystem, Listing
 from espflock.errors import UserError
-from flockcore.learned import BLOCK, JOURNAL_MAGIC, MOST_BLOCKS, ROWS_LAYOUT, ROWS_MAGIC
-from flockcore.learned import JOURNAL as JOURNAL
+from flockcore.learned import BLOCK, JOURNAL, JOURNAL_MAGIC, MOST_BLOCKS, ROWS_LAYOUT, ROWS_MAGIC
 
 LEARNED = "/espflock/learned/"
 ADAPTER = "adapter"

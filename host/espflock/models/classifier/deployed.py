@@ -14,6 +14,7 @@ from espflock.models.classifier.reference import BATCHES, RANK, RATE, row_worklo
 from espflock.models.model import adapter_of, stages_of
 from espflock.models.reference.fixed import rate_to_fixed
 from flockcore import formats
+from flockcore.adapters import ADAPTER_START
 from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC
 
 SEED = 0
@@ -82,7 +83,7 @@ class State:
     def read(cls, about: Mapping[str, Any], file: bytes) -> Self:
         """Raises ValueError if it is damaged."""
         rest = file[_STATE.size :]
-        if not file.startswith(ADAPTER_MAGIC) or len(rest) < formats.ADAPTER_START:
+        if not file.startswith(ADAPTER_MAGIC) or len(rest) < ADAPTER_START:
             raise ValueError("not a board's adapter")
         rank, adapters = formats.rank_and_omitted(rest)[0], []
         stages = stages_of(formats.Header("dense", False, *sizes) for sizes in pairwise(about["sizes"]))
