@@ -13,6 +13,7 @@ _SMALL_REGIONS = (21_000, 16_600)  # of the system's heap, which Wi-Fi fills
 
 # Outside the chip's heap, by word size, with 25 kB to spare. Each collection walks all of it several times.
 _STAND_IN_HEAP = {32: 148_000, 64: 214_000}
+_WIDER_STAGES = 5_000  # on 64 bits, for the code that a plan imports; `extra_heap` is for the idle firmware
 _BOARD_NAMES = {
     "ESP32": "Generic ESP32 module",
     "ESP32-S2": "Generic ESP32S2 module",
@@ -124,6 +125,7 @@ def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
         "pins": pins(profile),
         "unsafe_pins": profile.unsafe_pins,
         "heap_areas": heap_areas(profile, extra_heap),
+        "heap_for_stages": _WIDER_STAGES * (extra_heap > 0),
         "driver_reserve": DRIVER_RESERVE,
         "wifi_bytes": WIFI_BYTES,
         "clock_mhz": profile.clock_mhz,
