@@ -34,7 +34,7 @@ class Trainee:
         self.deployed = not stages
         network = Network([stages[at] for at in sorted(stages)]) if stages else node.learner.network
         self.learner = Learner(network, None, stand_ins and path_of(stand_ins))  # type: ignore[arg-type]
-        self.masters = self.live = [masters_of(stage.blobs[0]) for stage in network.stages]
+        self.masters = self.live = [masters_of(stage.blobs[0]) for stage in network.stages if stage.blobs]
         if self.deployed:
             self.learner.stand_ins = node.learner.stand_ins
             self.masters = [memoryview(bytearray(view)) for view in self.live]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
-from espflock.models.adapter import MASTER_ONE, Adapter
+from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import Classifier
 from espflock.models.model import Model
 from espflock.models.stages import dense
@@ -61,8 +61,7 @@ def answers(model: Classifier, values: NDArray[np.float64]) -> NDArray[np.int64]
 def float_logits(model: Classifier, adapter: Adapter, values: NDArray[np.float64]) -> NDArray[np.float64]:
     """The last layer's adapter acts on logits of base 2."""
     weights = []
-    for layer, (weight, stage) in enumerate(zip(model.weights, adapter.model.stages, strict=True)):
-        a, b = (adapter.masters[name] / MASTER_ONE for name in stage.tensor_names("dense"))
-        factor = math.log(2) if layer == len(model.weights) - 1 else 1
-        weights.append((weight + factor * b @ a).astype(np.float32))
+    for stage in (stage for stage in adapter.model.stages if isinstance(stage, dense.Spec)):
+        change = adapter.change(stage, "dense") * (math.log(2) if stage.is_last else 1)
+        weights.append((model.weights[stage.layer] + change).astype(np.float32))
     return dataclasses.replace(model, weights=tuple(weights)).logits(values)
