@@ -14,13 +14,11 @@ from espflock.units import size_text
 def discover(as_json: bool, **settings: Any) -> None:
     """List the boards on USB, and those that they hear."""
     from espflock import api
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = api.discover(observer=observer, **settings)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(api.discover, settings, as_json, _print_boards)
+
+
+def _print_boards(result: dict[str, Any]) -> None:
     named = any(board["name"] for board in result["boards"])
     rows = (
         (
@@ -57,13 +55,12 @@ def name(as_json: bool, **settings: Any) -> None:
     BOARD is a port, a MAC or the board's present name. Names are kept on this PC.
     """
     from espflock import api
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = api.name(observer=observer, **settings)
-    if as_json:
-        output.print_json(result)
-    elif result["boards"]:
+    output.show(api.name, settings, as_json, _print_names)
+
+
+def _print_names(result: dict[str, Any]) -> None:
+    if result["boards"]:
         rows = ((board["name"], board["mac"], board["port"] or "") for board in result["boards"])
         output.print_table(output.table(("Name", "MAC", "Port, if known"), rows))
     else:
@@ -79,13 +76,11 @@ def name(as_json: bool, **settings: Any) -> None:
 def blink(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
     """Make BOARD blink its LED, to show which it is. BOARD is a port, a name or a MAC."""
     from espflock import api
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = api.blink(where=api.Where(ports=ports), observer=observer, **settings)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(api.blink, settings | {"where": api.Where(ports=ports)}, as_json, _print_blink)
+
+
+def _print_blink(result: dict[str, Any]) -> None:
     pins = " and ".join(map(str, result["pins"]))
     output.say(f"Board {output.board_text(result)} blinked GPIO {pins} (source: {result['source']}).")
     output.say(

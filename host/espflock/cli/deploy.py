@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from espflock.cli import options, output
-from espflock.cli.flash import exit_by_status
+from espflock.cli.flash import show_each_board
 from espflock.devices.deployment import CLASSIFIER
 
 _folder = click.option(
@@ -30,9 +30,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @click.argument("model")
 @options.adapter
 @click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
-@click.option(
-    "--context", type=int, help="A language model's context.  [default: the most that fits, up to 128]"
-)
+@options.option("--context", int, "A language model's context.", "the most that fits, up to 128")
 @options.tokenizer
 @options.ports
 @options.only
@@ -50,22 +48,22 @@ def deploy(
     the rows. An adapter that a board had before also takes its rows back to that time.
     """
     from espflock import api
-    from espflock.cli.flash_display import FlashDisplay
 
     where = api.Where(sim, ports, only=only)
-    with FlashDisplay() as display:
-        result = api.deploy(where=where, ask=display.ask, observer=display, **settings)
-    _show(result, as_json)
+    show_each_board(api.deploy, settings | {"where": where}, as_json, _print_deployed)
+
+
+def _print_deployed(result: dict[str, Any]) -> None:
+    _print_boards(result)
     done = [board for board in result["boards"] if board["status"] == "deployed"]
-    if "lead" in result and not as_json:
-        _show_plan(result, is_whole=len(done) == len(result["boards"]))
-    elif done and not as_json:
+    if "lead" in result:
+        _print_plan(result, is_whole=len(done) == len(result["boards"]))
+    elif done:
         output.say(f"A sample holds, in this order: {', '.join(result['inputs'])}")
         output.say(f"Labels: {', '.join(result['labels'])}")
         if not all(board["own_main"] for board in done):
             output.say(_FIRST_LINES)
         output.say("Other commands now leave such a board alone. `espflock flash --port PORT` takes it back.")
-    exit_by_status(result)
 
 
 @click.command()
@@ -76,20 +74,17 @@ def deploy(
 def pull(as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], **settings: Any) -> None:
     """Save the adapters that deployed boards have learned. Their rows stay on them."""
     from espflock import api
-    from espflock.cli.flash_display import FlashDisplay
 
-    with FlashDisplay() as display:
-        result = api.pull(where=api.Where(ports=ports, only=only), observer=display, **settings)
-    _show(result, as_json)
-    if not as_json and any(board["adapter"] and board["rows"] for board in result["boards"]):
+    show_each_board(api.pull, settings | {"where": api.Where(ports=ports, only=only)}, as_json, _print_pulled)
+
+
+def _print_pulled(result: dict[str, Any]) -> None:
+    _print_boards(result)
+    if any(board["adapter"] and board["rows"] for board in result["boards"]):
         output.say("To measure one: espflock eval MODEL TABLE --adapter FILE --reference")
-    exit_by_status(result)
 
 
-def _show(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        output.print_json(result)
-        return
+def _print_boards(result: dict[str, Any]) -> None:
     boards = [board for board in result["boards"] if not board["error"]]
     rows = [
         (
@@ -119,7 +114,7 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
         output.say(line)
 
 
-def _show_plan(result: dict[str, Any], is_whole: bool) -> None:
+def _print_plan(result: dict[str, Any], is_whole: bool) -> None:
     if not is_whole:
         output.say("The update did not happen. The boards keep what they had.")
         return

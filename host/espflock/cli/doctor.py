@@ -14,9 +14,8 @@ _SOURCES = {
     "virtual-paced": "Paced boards take the time that the cost model gives them. No plan uses their times.",
 }
 _STATUSES = {"passed": "passed", "failed": "FAILED", "skipped": "skipped"}
-_WORKS: dict[
-    str, tuple[str, Callable[[float], str]]
-] = {  # each one's heading, and its figure from its seconds
+# Each one's heading, and its figure from its seconds.
+_WORKS: dict[str, tuple[str, Callable[[float], str]]] = {
     "instructions": ("Instruction", lambda seconds: f"{1e9 * seconds:.3g} ns"),
     "calls": ("Kernel call", lambda seconds: f"{1e6 * seconds:.3g} us"),
     "psram": ("PSRAM", lambda seconds: f"{1e-6 / seconds:,.0f} MB/s" if seconds else "too quick to time"),
@@ -27,16 +26,11 @@ _WORKS: dict[
 
 @click.command()
 @options.where()
-@click.option(
-    "--power", type=float, metavar="DBM", help="Set the boards' highest transmit power, from 2 to 20 (full)."
+@options.option(
+    "--power", float, "Set the boards' highest transmit power, from 2 to 20 (full).", metavar="DBM"
 )
 @click.option("--full", is_flag=True, help="Also run the acceptance suite, and write a file for a report.")
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    help="The file that --full writes.  [default: espflock-doctor-DATE-TIME.json]",
-)
+@options.option("-o --output", "FILE", "The file that --full writes.", "espflock-doctor-DATE-TIME.json")
 @options.as_json
 def doctor(as_json: bool, **settings: Any) -> None:
     """Check the ports, the boards and their links. Exits with 1 if it finds a fault.

@@ -1,6 +1,7 @@
 """`espflock flash`."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -14,18 +15,12 @@ from espflock.units import size_text
 @options.only
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
 @click.option("--restore", is_flag=True, help="Take espflock off the boards, and put back what they held.")
-@click.option(
-    "--cluster", metavar="NAME", help="Join this cluster, which has a key of its own.  [default: as before]"
-)
+@options.option("--cluster", "NAME", "Join this cluster, which has a key of its own.", "as before")
 @click.option("--channel", type=int, help="The radio's channel, 1 to 11.  [default: 6]")
 @options.link
 @options.baud
-@click.option(
-    "--image",
-    "image_files",
-    metavar="FILE",
-    multiple=True,
-    help="A MicroPython .bin to write; one for each chip.",
+@options.option(
+    "--image image_files", "FILE", "A MicroPython .bin to write; one for each chip.", multiple=True
 )
 @click.option("--profile", metavar="NAME", help="Write this profile's image, as in esp32-psram.")
 @click.option("--erase", is_flag=True, help="Write MicroPython even where a suitable one runs.")
@@ -44,21 +39,26 @@ def flash(as_json: bool, no_backup: bool, only: tuple[str, ...], **settings: Any
     An ESP32-P4 has no radio, so a cluster with one works on wires.
     """
     from espflock import api
-    from espflock.cli.flash_display import FlashDisplay
     from espflock.cluster.locating import macs_meant, ports_among
 
     if only:
         settings["ports"] = ports_among(macs_meant(only), settings["ports"])
+    show_each_board(api.flash, settings | {"backup": not no_backup}, as_json, _print)
+
+
+def show_each_board(
+    work: Callable[..., dict[str, Any]],
+    settings: dict[str, Any],
+    as_json: bool,
+    in_words: Callable[[dict[str, Any]], None],
+) -> None:
+    """As `output.show`, with a bar for each board. The worst status gives the exit code."""
+    from espflock.cli.flash_display import FlashDisplay
+
     with FlashDisplay() as display:
-        result = api.flash(backup=not no_backup, ask=display.ask, observer=display, **settings)
-    if as_json:
-        output.print_json(result)
-    else:
-        _print(result)
-    exit_by_status(result)
-
-
-def exit_by_status(result: dict[str, Any]) -> None:
+        asking = {"ask": display.ask} if "yes" in settings else {}  # `pull` has no question
+        result = work(observer=display, **settings, **asking)
+    (output.print_json if as_json else in_words)(result)
     for board in result["boards"]:
         if board["error"]:
             click.echo(output.printable(f"Error: {board['port']}: {board['error']}"), err=True)

@@ -196,12 +196,11 @@ def _note_unstruck(virtual: "VirtualCluster", observer: Observer) -> None:
 
 
 def _check_link(where: Where, board: Board) -> None:
-    installed = board.link
     if where.link == "espnow" and not board.profile.radio:
         raise UserError(f"Board {board.name} is an {board.profile.chip}, with no radio. Leave --link out.")
-    if where.link not in (None, installed):
+    if where.link not in (None, board.link):
         raise UserError(
-            f"Board {board.name} was set up with --link {installed}. "
+            f"Board {board.name} was set up with --link {board.link}. "
             f"Leave the option out, or run `espflock flash --link {where.link}`."
         )
 

@@ -178,13 +178,13 @@ class Doctor:
     def _examine_gadgets(self) -> Iterator[dict[str, Any]]:
         for silence in [finding for finding in self._findings if finding.code in gadgets.SILENT]:
             self._observer.phase("Looking for a deployed model")
-            if gadget := gadgets.examine(silence):
+            summary, finding = gadgets.examine(silence)
+            if summary:
                 self._findings.remove(silence)
-                self._findings += [gadget.finding] if gadget.finding else []
-                yield gadget.summary
-            elif gadgets.is_known(silence.subject):
-                cure = f"Press RESET, and run this again. {findings.WATCH_IT}"
-                self._findings[self._findings.index(silence)] = dataclasses.replace(silence, cure=cure)
+                self._findings += [finding] if finding else []
+                yield summary
+            elif finding:
+                self._findings[self._findings.index(silence)] = finding
 
     def _store(self) -> bool:
         measured = {

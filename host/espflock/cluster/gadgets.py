@@ -1,7 +1,8 @@
 """Looking at a board that does not answer because it runs its owner's program on a deployed model."""
 
 import contextlib
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 from espflock.cluster.findings import FAULT, WATCH_IT, Finding
 from espflock.devices.flashing.deployment import Visit
@@ -16,31 +17,25 @@ from espflock.errors import RunError, UserError
 SILENT = ("silent", "start-fails", "start-memory")  # the findings that such a board may cause
 
 
-class Gadget(NamedTuple):
-    summary: dict[str, Any]
-    finding: Finding | None
+def examine(silence: Finding) -> tuple[dict[str, Any] | None, Finding | None]:
+    """Stops the program on that finding's port, and starts it again.
 
-
-def examine(silence: Finding) -> Gadget | None:
-    """Stops the program on that finding's port, and starts it again. None if the board has no model."""
+    Gives the board's summary if it has a model, and the finding that then holds, if any.
+    """
     target = Target(port_named(silence.subject), "mpremote", unreported)
     try:
-        visit = Visit(target)
-        return _examine(visit, silence) if visit.record or visit.is_damaged else None
-    except (UserError, RunError, OSError):
-        return None
+        with contextlib.suppress(UserError, RunError, OSError):
+            if (visit := Visit(target)).record or visit.is_damaged:
+                return _examine(visit, silence)
     finally:
         target.release()
-
-
-def is_known(port: str) -> bool:
-    """Whether this PC has deployed a model to it."""
     with contextlib.suppress(UserError):
-        return port in known_ports(deployed=True)
-    return False
+        if silence.subject in known_ports(deployed=True):
+            return None, dataclasses.replace(silence, cure=f"Press RESET, and run this again. {WATCH_IT}")
+    return None, silence
 
 
-def _examine(visit: Visit, silence: Finding) -> Gadget:
+def _examine(visit: Visit, silence: Finding) -> tuple[dict[str, Any], Finding | None]:
     record, port, rows = visit.record, silence.subject, None
     if visit.runs_a_classifier:
         loaded = visit.exercise()
@@ -55,12 +50,11 @@ def _examine(visit: Visit, silence: Finding) -> Gadget:
     elif not visit.has_own_main:
         finding = Finding(FAULT, silence.code, port, silence.problem, f"Press RESET. {WATCH_IT}")
     elif silence.code != "silent":
-        finding = Finding(
-            FAULT, "main-py-fails", port, "Its model is sound, but its main.py fails.", WATCH_IT
-        )
+        problem = "Its model is sound, but its main.py fails."
+        finding = Finding(FAULT, "main-py-fails", port, problem, WATCH_IT)
     deployed = record and record.summary() | {"rows": rows}
     place = {"port": port, "mac": visit.mac, "name": given_name(visit.mac)}
-    return Gadget(place | {"deployed": deployed}, finding)
+    return place | {"deployed": deployed}, finding
 
 
 def _files_of_a_lead(visit: Visit) -> list[str]:

@@ -8,6 +8,7 @@ from espflock.cluster import discovery, restarts
 from espflock.cluster.arrangement import sides
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import source_of
 from espflock.cluster.links import Link
 from espflock.cluster.recovery import Action, Decision, Failure, Kind, Recovery
 from espflock.cluster.where import Where
@@ -29,6 +30,7 @@ class Supervisor(abc.ABC):
         self.cluster, self.where = cluster, where
         self.boards = boards  # those that have the work, and its spares
         self.recovery = Recovery(where.retries)
+        self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
         self.is_settled = False
         self.expected = len(boards)  # a search ends once it has heard so many
         self.considered = {board.mac for board in boards} | cluster.unavailable  # so none is a newcomer
@@ -100,6 +102,9 @@ class Supervisor(abc.ABC):
         self._decide(failure, lost, self.cluster.now, "The round goes on without it.")
         self.boards = self._found = self.cluster.boards = rest
         return lost
+
+    def seconds(self) -> float:
+        return self.cluster.seconds()
 
     def tally(self) -> dict[str, Any]:
         links = self.cluster.statistics.links(self.cluster.gateways)

@@ -34,7 +34,8 @@ class PlanSupervisor(Supervisor):
     The first refusal of a split by hand is final. Later, `choose` stands in for it.
     """
 
-    mode: Mode  # once it is settled
+    _adapter: Adapter | None = None  # to load
+    _mode: Mode  # once it is settled
 
     def __init__(
         self,
@@ -46,7 +47,6 @@ class PlanSupervisor(Supervisor):
         choose: Callable[[Sequence[Offer], Link], Plan],
     ) -> None:
         super().__init__(cluster, boards, where)
-        self.adapter: Adapter | None = None  # to load
         self._job, self._choose = job, choose
         split, macs = where.hand_split, [board.key for board in boards]
         self._by_hand = hand_split.place(split, job.model, macs) if split else None
@@ -74,7 +74,7 @@ class PlanSupervisor(Supervisor):
             if board not in working and board.has_radio and not board.on_usb:
                 self.cluster.give_back(board)
         load, model = choice.module_of(self.plan.mode).load, self._job.model
-        self.mode = load(self.cluster, self.boards, self.plan, model, self.adapter, self.where.fast_radio)
+        self._mode = load(self.cluster, self.boards, self.plan, model, self._adapter, self.where.fast_radio)
         for board, shard in zip(working, self.plan.shards, strict=True):
             self._held.setdefault(board.mac, set()).update(shard.stages)
         # A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has.
@@ -87,7 +87,7 @@ class PlanSupervisor(Supervisor):
                 self._capacities[board.mac] = int(_SHRINK * shard.heap_bytes)
                 self._shrunk.add(board.mac)
 
-    def should_regroup(self, tokens_left: int) -> bool:
+    def _should_regroup(self, tokens_left: int) -> bool:
         """True if boards that have appeared since the plan would save more time than they cost."""
         cluster, new = self.cluster, self.newcomers()
         if not new or self.plan.by_hand:

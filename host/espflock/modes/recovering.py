@@ -19,22 +19,23 @@ from espflock.modes.placement import PlanSupervisor
 Result = TypeVar("Result")
 
 
-class Recovering:
-    def __init__(self, supervisor: PlanSupervisor, adapter: Adapter | None) -> None:
-        self._supervisor = supervisor
-        supervisor.adapter = adapter  # from now on, that of the last checkpoint
+class Recovering(PlanSupervisor):
+    """Its adapter is that of the last checkpoint."""
+
+    def start(self, adapter: Adapter | None) -> None:
+        self._adapter = adapter
         list(self._attempt(lambda _: ()))  # loads the plan
 
     def _attempt(self, work: Callable[[Mode], Iterable[Result]]) -> Iterator[Result]:
         """`work` is called again after each failure, and must go on from where it was."""
         while True:
             try:
-                if not self._supervisor.is_settled:
-                    self._supervisor.settle()
-                yield from work(self._supervisor.mode)
+                if not self.is_settled:
+                    self.settle()
+                yield from work(self._mode)
                 return
             except Failure as failure:
-                self._supervisor.recover(failure)
+                self.recover(failure)
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
         unanswered: deque[Window] = deque()
@@ -43,7 +44,7 @@ class Recovering:
         def work(mode: Mode) -> Iterator[tuple[int, list[int]]]:
             for result in mode.score(itertools.chain(list(unanswered), fresh)):
                 unanswered.popleft()
-                self._supervisor.worked()
+                self.worked()
                 yield result
 
         return self._attempt(work)
@@ -61,7 +62,7 @@ class Recovering:
             yield from list(unsaved)
             for step in fresh:
                 yield step
-                if self._supervisor.should_regroup(tokens_left):
+                if self._should_regroup(tokens_left):
                     return
             finished = True
 
@@ -74,16 +75,14 @@ class Recovering:
                 while saved < first + count:
                     unsaved.popleft()
                     saved += 1
-                self._supervisor.adapter = adapter
+                self._adapter = adapter
                 checkpoints.save(saved, adapter)
 
             done = first
-            troubled = self._supervisor.recovery.attempted > 0
-            for learned in mode.train(
-                feed(), dataclasses.replace(checkpoints, save=save, after_failure=troubled)
-            ):
+            own = dataclasses.replace(checkpoints, save=save, after_failure=self.recovery.attempted > 0)
+            for learned in mode.train(feed(), own):
                 done += 1
-                self._supervisor.worked(is_new=done > reported)
+                self.worked(is_new=done > reported)
                 if done > reported:
                     reported = done
                     tokens_left -= unsaved[done - saved - 1].positions
@@ -94,15 +93,15 @@ class Recovering:
             yield from self._attempt(work)
             if finished:
                 return
-            self._supervisor.is_settled = False
+            self.is_settled = False
 
     def consolidate(self, steps: Sequence[Step]) -> Adapter:
-        (self._supervisor.adapter,) = self._attempt(lambda mode: [mode.consolidate(steps)])
-        self._supervisor.worked()
+        (self._adapter,) = self._attempt(lambda mode: [mode.consolidate(steps)])
+        self.worked()
         return self.adapter()
 
     def restore(self, adapter: Adapter) -> None:
-        self._supervisor.adapter, self._supervisor.is_settled = adapter, False
+        self._adapter, self.is_settled = adapter, False
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         written: dict[int, list[int]] = {number: [] for number in prompts}
@@ -115,18 +114,18 @@ class Recovering:
             }
             for number, token in mode.generate(rest, sampling):
                 written[number].append(token)
-                self._supervisor.worked()
+                self.worked()
                 yield number, token
 
         return self._attempt(work)
 
     def adapter(self) -> Adapter:
-        assert self._supervisor.adapter
-        return self._supervisor.adapter
+        assert self._adapter
+        return self._adapter
 
     def report(self) -> dict[str, Any]:
         (report,) = self._attempt(lambda mode: [mode.report()])
-        return report | {"plan": self._supervisor.plan.summary()}
+        return report | {"plan": self.plan.summary()}
 
 
 def _noted(items: Iterable[Result], taken: deque[Result]) -> Iterator[Result]:

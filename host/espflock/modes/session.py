@@ -9,7 +9,7 @@ from typing import Any
 from espflock import defaults
 from espflock.cluster import discovery, measurements, restarts
 from espflock.cluster.arrangement import arrange
-from espflock.cluster.connection import connect, source_of
+from espflock.cluster.connection import connect
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.cluster.where import Where
@@ -24,7 +24,6 @@ from espflock.modes.experts import ExpertsOnThePC
 from espflock.modes.interface import Prompt, Restorable, Sampling
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
-from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.progress import Observer
@@ -130,8 +129,7 @@ def open_session(
                     raise
                 return choice.choose(choice.AUTO, job, offers, link)  # they all give the same tokens
 
-        supervisor = PlanSupervisor(cluster, boards, link, where, job, plan)
-        source = source_of(boards, where.paced)
-        observer.planned(supervisor.plan.summary(), source)
-        running = Recovering(supervisor, adapter)
-        yield Session(model, running, source, cluster.seconds, supervisor.tally, cluster.statistics.samples)
+        running = Recovering(cluster, boards, link, where, job, plan)
+        observer.planned(running.plan.summary(), running.source)
+        running.start(adapter)
+        yield Session(model, running, running.source, running.seconds, running.tally, running.samples)

@@ -26,7 +26,6 @@ from espflock.modes import pipeline
 from espflock.modes.interface import Checkpoints
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
-from espflock.modes.placement import PlanSupervisor
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.tasks.settings import Settings
@@ -118,8 +117,8 @@ class Trial:
         """With `reboot`, the PC copies the adapter half-way, and the last board restarts one step later."""
         cluster, window = self._cluster, self._job.workload.context
         job, where = dataclasses.replace(self._job, model=self._model), dataclasses.replace(where, split=None)
-        supervisor = PlanSupervisor(cluster, self._boards, self._link, where, job, self._plan)
-        mode = Recovering(supervisor, self._fresh)
+        mode = Recovering(cluster, self._boards, self._link, where, job, self._plan)
+        mode.start(self._fresh)
         boots = {board.mac: board.about["boots"] for board in self._boards}
         cluster.observer.phase("Training through a reboot" if reboot else "Training", _TOKENS)
         half = len(self._steps) // 2
@@ -133,7 +132,7 @@ class Trial:
         return Outcome(
             mode.adapter().sha256,
             (_TOKENS - window) / (times[-1] - times[0]),
-            supervisor.plan.estimate.tokens_per_s,
+            mode.plan.estimate.tokens_per_s,
             [board for board in cluster.boards if board.about["boots"] > boots[board.mac]],
         )
 

@@ -51,9 +51,6 @@ class OnBoards(ClientSupervisor):
     _turns: dict[Board, list[str]]  # the clients that each has just trained
     _checkpoint_s: float | None = None
 
-    def seconds(self) -> float:
-        return self.cluster.seconds()
-
     def prepare(self, masters: Masters) -> None:
         if self._refresh():
             self._shared = None

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.connection import source_of
 from espflock.cluster.links import Link
 from espflock.cluster.loading import load_plan
 from espflock.cluster.recovery import Failure
@@ -61,7 +60,6 @@ class ClientSupervisor(Supervisor):
     ) -> None:
         super().__init__(cluster, boards, where)
         self.assignment, (self.clients, self.held_out) = assignment, data
-        self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
         self._uploaded: dict[str, int] = {}
         self._model, self._at_home = model, at_home
         self._first = [board.mac for board in boards]
