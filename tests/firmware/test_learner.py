@@ -89,9 +89,10 @@ def test_the_owners_callbacks_may_allocate_while_a_network_computes(micropython3
     model = quantise_classifier(random_classifier((6, 9, 4)))
     script = f"""
 from flock.learner import Network
+from flock.kernels import vectors
+relu = vectors.relu
+vectors.relu = lambda *arguments: report([len(arguments)]) or relu(*arguments)
 network = Network(stages.load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 1, 1, 1, True))
-relu = stages.dense.relu
-stages.dense.relu = lambda *arguments: report([len(arguments)]) or relu(*arguments)
 network.score(0)
 """
     assert run(micropython32, tmp_path, script) == [[4]]

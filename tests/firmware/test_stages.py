@@ -107,7 +107,7 @@ def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
     script = f"""
 load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True, bool, True)
 report([score({tokens}, 999)[0] for _ in range(2)])
-report(head.table.piece_rows * head.table.width)
+report(head.table.piece_rows * (head.dim + 15 & -16))
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
     losses, piece_bytes = run(micropython, tmp_path, script)
@@ -230,7 +230,7 @@ report([generate([[1]], 12, 8192, 5, *each)[0] for each in {limits}])
 def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
     script = f"""
 load({write_files(tmp_path, model, None)}, 4, 1, 1, False)
-report([list(head.scratch.powers), list(stages.feedforward.SIGMOIDS)])
+report([list(head.scratch.powers), list(flock.borrow("flock.stages.feedforward").SIGMOIDS)])
 """
     assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
 

@@ -65,11 +65,11 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
     script = f"""
 import flock.kernels
 from flock import stages
-arguments = ({files},) + {load_arguments(workload)}
-first = stages.load(*arguments)  # imports the stages
-before = used()
-second = stages.load(*arguments)
-print(used() - before)
+loaded = stages.load({files}, *{load_arguments(workload)})
+kinds = [type(stage) for stage in loaded]  # which keep their code
+with_data = used()
+loaded = None
+print(with_data - used())
 """
     buffers = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
     estimate, bits = model.cost(workload, indices).data_bytes, probe(micropython).bits

@@ -23,8 +23,8 @@ class Reader(loader.Reader):
 
     def adapter(self, rows: int, columns: int) -> "tuple[Factor, ...]":
         rank = self.blobs.take(1)[0] if self.blobs else 0
-        widths = (columns, rows) if rank else ()
-        return tuple(self.factor(self.blobs.take(2 * rank * width), rank, width) for width in widths)
+        sides = (("A", columns), ("B", rows)) if rank else ()
+        return tuple(self.factor(side, self.blobs.take(2 * rank * size), rank, size) for side, size in sides)
 
     def columns(self, rows: int, columns: int, all_columns: int) -> "Matrix":
         """Some columns of a matrix. They lie as rows, so `transposed` multiplies by them, without scales."""

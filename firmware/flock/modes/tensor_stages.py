@@ -3,13 +3,12 @@
 import struct
 from array import array
 
+from flock import borrow
 from flock.kernels.attention import draw, softmax
 from flock.kernels.products import dots, outer, prepare
 from flock.kernels.vectors import largest, narrow, normalise, pack, swiglu, tally
-from flock.stages import attention, head
-from flock.stages.feedforward import SIGMOIDS
+from flock.stages import attention, chain, head
 from flock.stages.matrix import ceil_log2
-from flock.stages.norm import Normed
 from flockcore import const
 
 if False:
@@ -22,6 +21,8 @@ if False:
     Task = Generator[bool, None, Any]  # yields False while it waits
 
 _ONE = const(0x1FFFFFFF)
+
+SIGMOIDS = borrow("flock.stages.feedforward").SIGMOIDS
 
 
 class Attention(attention.Stage):
@@ -47,12 +48,14 @@ class Attention(attention.Stage):
         pack(self.dim, exponent, out, chunk.x, True)
 
 
-class FeedForward(Normed):
+class FeedForward(chain.Stage):
     """Some rows of `gate` and `up`, and those columns of `down`."""
 
     def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
         super().__init__(reader, reader.scratch, reader.limits)
         self.worker = worker
+        self.gain = reader.take(2 * self.dim + 8)
+        self.unit = reader.shared(0, 2 * self.dim + 6)
         self.gate = reader.projection(self.inner, self.dim)
         self.up = reader.projection(self.inner, self.dim)
         self.down = reader.columns(self.dim, self.inner, plan["sizes"][0])
@@ -73,7 +76,7 @@ class FeedForward(Normed):
     def run(self, chunk: "Chunk") -> "Task":
         worker, down, count, ratios = self.worker, self.down, self.inner, self.scratch.ratios
         x, gate, up, narrowed = self.scratch.vectors  # `x` is the normed input, and then the hidden vector
-        prepared = self.gate.prepare(x, normalise(self.dim, _ONE, chunk.x, self.gain, self.saved[0][0], x))
+        prepared = self.gate.prepare(x, normalise(self.dim, _ONE, chunk.x, self.gain, self.unit, x))
         wide = self.gate.product(prepared, gate), self.up.product(prepared, up)
         hidden = self.activate(wide, None)
         own = hidden + prepare(count, down.bits, x, 0, ratios)  # the exponent of the odd inputs

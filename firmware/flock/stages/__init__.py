@@ -2,6 +2,7 @@
 
 A kind's module has a class `Stage`, and `needs(header, limits)`. That gives the scratch that the stage
 needs: the number of working vectors, their width, and the elements of `scores` and of `gradients`.
+The loader drops `needs` and the constructor once they have run.
 """
 
 from flock import borrow

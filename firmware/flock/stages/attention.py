@@ -3,8 +3,8 @@
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
 from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
-from flock.stages.norm import Normed
-from flock.stages.projection import make_room
+from flock.stages import chain
+from flock.stages.projection import make_room, norm_backward
 from flockcore import const
 
 if False:
@@ -21,10 +21,13 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), scores, scores * limits.training
 
 
-class Stage(Normed):
+class Stage(chain.Stage):
     def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits", *o_shape: int) -> None:
         """A slice in tensor mode gives `o_shape`, and may have no heads."""
         super().__init__(reader, scratch, limits)
+        self.gain = reader.take(2 * self.dim + 8)
+        packed = (2 * self.inner + 2) * limits.training
+        self.saved = reader.saved(2 * self.dim + 6, packed, packed)  # the unit, the query and the mix
         header = reader.header
         size, kv_heads = header.head_size, header.kv_heads
         self.context = limits.context
@@ -39,11 +42,9 @@ class Stage(Normed):
         self.v = reader.matrix(kv_heads * size, self.dim)
         self.o = reader.projection(*(o_shape or (self.dim, self.inner)))
         size *= 2 * limits.context
-        self.caches: list[list[tuple[bytearray, bytearray]]] = []  # by slot, then by KV head
-        for _ in range(limits.slots):
-            self.caches.append([])
-            for _ in range(kv_heads):
-                self.caches[-1].append((bytearray(size), bytearray(size)))
+        self.caches = tuple(  # by slot, then by KV head
+            tuple((bytearray(size), bytearray(size)) for _ in range(kv_heads)) for _ in range(limits.slots)
+        )
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         mixed, out, _, _ = self.scratch.vectors
@@ -112,5 +113,5 @@ class Stage(Normed):
         exponent = self.q.backward(gradient, total + 1, x, multiply(dim, unit, self.gain, x), out)
         if out:
             pack(dim, exponent, out, q, False)
-            self.norm_backward(q, unit, chunk.x, True)
+            norm_backward(self, q, unit, chunk.x, True)
         return 0

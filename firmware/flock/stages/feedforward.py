@@ -3,7 +3,8 @@
 from array import array
 
 from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
-from flock.stages.norm import Normed
+from flock.stages import chain
+from flock.stages.projection import norm_backward
 from flockcore import const
 
 if False:
@@ -18,15 +19,18 @@ power = 1 << 30
 for i in range(129):
     SIGMOIDS[i] = ((1 << 46) // ((1 << 30) + power) + 1 >> 1) - 16384
     power = power * 947573834 >> 30
+del array, i, power
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), 0, 0
 
 
-class Stage(Normed):
+class Stage(chain.Stage):
     def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
         super().__init__(reader, scratch, limits)
+        self.gain = reader.take(2 * self.dim + 8)
+        self.saved = reader.saved(2 * self.dim + 6, 2 * self.inner + 2, 2 * self.inner + 2)
         self.gate = reader.projection(self.inner, self.dim)
         self.up = reader.projection(self.inner, self.dim)
         self.down = reader.projection(self.dim, self.inner)
@@ -56,5 +60,5 @@ class Stage(Normed):
         exponent = multiply(inner, packed, by_up, gradient)
         pack(dim, through_gate, out, packed, False)
         pack(dim, self.up.backward(gradient, exponent, normed, normed_exponent, out), out, packed, True)
-        self.norm_backward(packed, unit, chunk.x, True)
+        norm_backward(self, packed, unit, chunk.x, True)
         return 0

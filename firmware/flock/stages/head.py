@@ -4,9 +4,9 @@ from array import array
 
 from flock.kernels.attention import draw, softmax
 from flock.kernels.vectors import largest, normalise, pack
+from flock.stages import chain
 from flock.stages.matrix import ceil_log2
-from flock.stages.norm import Normed
-from flock.stages.projection import cross_entropy
+from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
@@ -22,11 +22,13 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # their gradient is prepared in place
 
 
-class Stage(Normed):
+class Stage(chain.Stage):
     """Its gain carries log2(e), so logits are base 2. A step's number is its first row."""
 
     def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
-        super().__init__(reader, scratch, limits, False)
+        super().__init__(reader, scratch, limits)
+        self.gain = reader.take(2 * self.dim + 8)
+        self.step_rows = reader.step_rows(self.dim)
         self.unit = bytearray(2 * self.dim + 6)
         self.bounds = array("i", (0, 0, 0))  # for `draw`
         self.exponent = 0  # of the gradient, between steps
@@ -36,7 +38,8 @@ class Stage(Normed):
             self.table = reader.earlier[0].table
         else:
             raise ValueError("no embedding")
-        self.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
+        if limits.training:
+            self.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
 
     def prepare(self, x: "Buffer", temperature: int) -> "Prepared":
         """The normed `x`, over the Q12 temperature unless that is 0."""
@@ -54,7 +57,7 @@ class Stage(Normed):
             return 0
         if not step:
             self.prepare(chunk.x, sampling.temperature if sampling else 0)
-        end = min(step + table.step_rows, table.rows)
+        end = min(step + self.step_rows, table.rows)
         exponent = table.product(table.prepared, s.scores, step, end)
         if end < table.rows:
             return end
@@ -83,7 +86,7 @@ class Stage(Normed):
         if not step:
             s.scores[chunk.target] -= 0x20000000
             self.exponent = table.prepare_gradient(s.scores, -29, s.scores)
-        end = min(step + table.step_rows, table.rows)
+        end = min(step + self.step_rows, table.rows)
         table.transposed(s.scores, out, step, end)
         if end < table.rows:
             return end
@@ -92,5 +95,5 @@ class Stage(Normed):
         unit[-4] = factor & 255
         unit[-3] = factor >> 8
         pack(self.dim, self.exponent, out, s.vectors[1], False)
-        self.norm_backward(s.vectors[1], unit, chunk.x, False)
+        norm_backward(self, s.vectors[1], unit, chunk.x, False)
         return 0

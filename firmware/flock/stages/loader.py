@@ -5,7 +5,8 @@ import os
 import struct
 from array import array
 
-from flock.stages.matrix import Matrix, Prepared, ceil_log2
+from flock import borrow
+from flock.stages.matrix import Matrix, ceil_log2
 from flock.stages.projection import Factor, Projection
 from flockcore import const, formats
 from flockcore.adapters import ADAPTER_START, masters_of
@@ -29,6 +30,7 @@ class Limits:
         self.in_flight = in_flight if training else 1  # tokens whose inputs a stage keeps
         self.slots = slots
         self.training = training
+        self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
         self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
 
 
@@ -37,24 +39,23 @@ class Scratch:
 
     if False:
         vectors: tuple[bytearray, ...]  # each has room for a wide vector, or a packed one
-        ratios: bytearray  # of the matrices' prepared input, and free between products
+        ratios: bytearray  # free between products
         scores: array[int]
         gradients: bytearray  # of the scores
-        weights: bytearray  # of an adapter's rows
         powers: array[int]  # 2**(-i / 256) in Q15
-        prepared: Prepared
+        x: Buffer  # with the next two and `ratios`, it is the matrices' `Prepared`
+        exponent: int
+        shift: int
 
 
 def allocate(vectors: int, width: int, scores: int, gradients: int) -> Scratch:
     s = Scratch()
     size = 4 * formats.padded(width)
     s.vectors = tuple(bytearray(size) for _ in range(vectors))
-    s.prepared = Prepared()
-    s.prepared.x = s.prepared.ratios = s.ratios = bytearray(size + 8)
-    s.prepared.exponent = s.prepared.shift = 0
+    s.x = s.ratios = bytearray(size + 8)
+    s.exponent = s.shift = 0
     s.scores = array("i", range(scores))
     s.gradients = bytearray(4 * gradients)
-    s.weights = bytearray(4 * formats.MAX_RANK)
     s.powers = array("H", range(256))
     power = 1 << 30
     for i in range(256):
@@ -81,19 +82,39 @@ class Reader(formats.Reader):
         self.pause()
         return super().take(size)
 
+    def shared(self, use: object, size: int) -> bytearray:
+        if (use, size) not in self.limits.shared:
+            self.limits.shared[use, size] = bytearray(size)
+        buffer: bytearray = self.limits.shared[use, size]
+        return buffer
+
+    def saved(self, *sizes: int) -> "tuple[tuple[bytearray, ...], ...]":
+        """Buffers of these sizes for each token in flight. Only training needs them to outlast a stage."""
+        if self.limits.training:
+            return tuple(tuple(map(bytearray, sizes)) for _ in range(self.limits.in_flight))
+        return (tuple(self.shared(place, size) for place, size in enumerate(sizes)),)
+
+    def piece_rows(self, columns: int) -> int:
+        return formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
+
+    def step_rows(self, columns: int) -> int:
+        """For a product that is taken in steps."""
+        return _STEP_PIECES * self.piece_rows(columns)
+
     def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> Matrix:
+        """It gets no attribute that it can do without, since its table of them grows two at a time."""
         matrix = Projection() if factors else Matrix()
-        matrix.rows, matrix.columns, matrix.factors = rows, columns, factors
-        matrix.prepared = self.scratch.prepared
-        matrix.width = width = formats.padded(columns)
-        matrix.piece_rows = step = formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
-        matrix.step_rows = _STEP_PIECES * step
-        matrix.bits, matrix.gradient_bits = input_bits(columns), input_bits(rows)
+        if factors:
+            matrix.factors = factors
+        matrix.rows, matrix.columns, matrix.prepared = rows, columns, self.scratch
+        matrix.piece_rows = size = self.piece_rows(columns)
+        matrix.bits = input_bits(columns)
+        if self.limits.training:
+            matrix.gradient_bits = input_bits(rows)
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
-        matrix.store = pieces = []
-        for row in range(0, rows, step):
-            pieces.append(self.take(min(step, formats.padded(rows) - row) * width))
+        rows, columns = formats.padded(rows), formats.padded(columns)
+        matrix.store = tuple(self.take(min(size, rows - row) * columns) for row in range(0, rows, size))
         return matrix
 
     def projection(self, rows: int, columns: int) -> Matrix:
@@ -109,18 +130,18 @@ class Reader(formats.Reader):
         if not 0 < rank <= formats.MAX_RANK or omitted >> len(self.shapes) - 1 & 1:
             return ()
         start, factors = sum(len(each.masters) for each in self.factors), []
-        for width in (columns, rows):
+        for side, width in (("A", columns), ("B", rows)):
             masters, *prior = (masters_of(blob)[start : start + 2 * rank * width] for blob in self.blobs)
-            factors.append(self.factor(masters, rank, width))
+            factors.append(self.factor(side, masters, rank, width))
             if prior:
                 factors[-1].prior = prior
             start += len(masters)
         return tuple(factors)
 
-    def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
+    def factor(self, side: str, masters: "Buffer", rank: int, width: int) -> Factor:
         factor = Factor()
         factor.masters, factor.rank, factor.width = masters, rank, width
-        factor.middle, factor.weights = bytearray(4 * rank), self.scratch.weights
+        factor.middle, factor.weights = self.shared(side, 4 * rank), self.shared("weights", 4 * rank)
         factor.gradient = bytearray(4 * rank * width * self.limits.training)
         factor.exponent, factor.terms = _LOWEST, 0
         return factor
@@ -140,13 +161,14 @@ def load(
     It calls `pause` between short spells of work.
     """
     limits = Limits(context, in_flight, slots, training, roomy)
-    kinds, needs = [], [(0, 0, 0, 0)]
+    kinds: dict[str, Any] = {}
+    needs = [(0, 0, 0, 0)]
     for path, _ in files:
         with open(path, "rb") as file:
             header = Reader(file, pause).header
-        module: Any = __import__("flock.stages." + header.kind, None, None, ["Stage"])
-        kinds.append(module.Stage)
-        needs.append(module.needs(header, limits))
+        if header.kind not in kinds:
+            kinds[header.kind] = borrow("flock.stages." + header.kind)
+        needs.append(kinds[header.kind].needs(header, limits))
     scratch = allocate(*map(max, zip(*needs)))
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
@@ -154,11 +176,13 @@ def load(
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
             reader = Reader(file, pause, scratch, limits, stages, blobs)
-            stages.append(kinds.pop(0)(reader, scratch, limits))
+            stages.append(kinds[reader.header.kind].Stage(reader, scratch, limits))
             reader.verify()
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
         stages[-1].blobs, stages[-1].factors = blobs, tuple(reader.factors)
+    for kind in kinds.values():  # nobody else holds these copies, and their set-up takes heap
+        del kind.needs, kind.Stage.__init__
     return stages
 
 

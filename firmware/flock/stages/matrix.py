@@ -9,9 +9,17 @@ if False:
     from flockcore.formats import Buffer
 
     class Store(Protocol):
-        """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a list."""
+        """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a tuple."""
 
         def __getitem__(self, piece: int) -> Buffer: ...
+
+    class Prepared(Protocol):
+        """An input, ready for products with any matrix of as many columns. A board has room for one."""
+
+        x: Buffer
+        exponent: int
+        ratios: Buffer  # in the form that the kernels' tier multiplies by
+        shift: int  # from `x` to the odd numbers behind `ratios`
 
 
 def ceil_log2(count: int) -> int:
@@ -19,16 +27,6 @@ def ceil_log2(count: int) -> int:
     while 1 << bits < count:
         bits += 1
     return bits
-
-
-class Prepared:
-    """An input, ready for products with any matrix of as many columns. A board's matrices share one."""
-
-    if False:
-        x: Buffer
-        exponent: int
-        ratios: Buffer  # in the form that the kernels' tier multiplies by
-        shift: int  # from `x` to the odd numbers behind `ratios`
 
 
 class Matrix:
@@ -41,15 +39,13 @@ class Matrix:
         columns: int
         store: Store
         piece_rows: int
-        step_rows: int  # whole pieces
-        width: int  # the columns with their padding
         scales: bytearray
         exponent: int
         bits: int  # of an input
-        gradient_bits: int
+        gradient_bits: int  # only in training
         prepared: Prepared
 
-    def prepare(self, x: "Buffer", exponent: int) -> Prepared:
+    def prepare(self, x: "Buffer", exponent: int) -> "Prepared":
         """The result holds until the next `prepare` or `backward` of any matrix."""
         into = self.prepared
         into.x = x
@@ -57,26 +53,25 @@ class Matrix:
         into.shift = prepare(self.columns, self.bits, x, 0, into.ratios)
         return into
 
-    def product(self, prepared: Prepared, out: "Buffer", row: int = 0, end: int = 0) -> int:
+    def product(self, prepared: "Prepared", out: "Buffer", row: int = 0, end: int = 0) -> int:
         """Returns the exponent of `out`."""
-        end, size = end or self.rows, self.piece_rows
+        end, size, width = end or self.rows, self.piece_rows, self.columns + 15 & -16
         while row < end:
             last = row + size if row + size < end else end
-            product(self.store[row // size], prepared.ratios, out, self.scales, row, last, self.width)
+            product(self.store[row // size], prepared.ratios, out, self.scales, row, last, width)
             row = last
         return prepared.exponent + prepared.shift + self.exponent
 
     def prepare_gradient(self, gradient: "Buffer", exponent: int, ratios: "Buffer") -> int:
         """Fills `ratios`, which may be `gradient`. Returns the exponent of what `transposed` makes of it."""
-        return (
-            exponent + prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios) + self.exponent
-        )
+        exponent += prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios)
+        return exponent + self.exponent
 
     def transposed(self, ratios: "Buffer", out: "Buffer", row: int = 0, end: int = 0):
-        end, size = end or self.rows, self.piece_rows
+        end, size, width = end or self.rows, self.piece_rows, self.columns + 15 & -16
         while row < end:
             last = row + size if row + size < end else end
-            transposed(self.store[row // size], ratios, out, row, last, self.width)
+            transposed(self.store[row // size], ratios, out, row, last, width)
             row = last
 
     def backward(self, gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int, out: "Buffer") -> int:
@@ -93,6 +88,6 @@ class Matrix:
     def row(self, index: int, out: "Buffer") -> int:
         """Returns the exponent of `out`."""
         row = index % self.piece_rows
-        start = (row & -16) * self.width + (row & 15)
+        start = (row & -16) * (self.columns + 15 & -16) + (row & 15)
         lookup(self.columns, self.scales[index], self.store[index // self.piece_rows], start, out)
         return self.exponent - 8

@@ -1,12 +1,12 @@
-"""What learning takes: the loss, and a matrix with a MicroLoRA adapter, whose output gains B(A(input)).
+"""What learning takes: the loss, a norm's gradient, and a matrix with a MicroLoRA adapter.
 
-They share a module, as each module costs heap.
+An adapted matrix's output gains B(A(input)). They share a module, as each module costs heap.
 """
 
 from flock.kernels.attention import softmax
 from flock.kernels.products import dots, mix, outer
 from flock.kernels.updates import consolidate, descend, scale
-from flock.kernels.vectors import largest, narrow, pack
+from flock.kernels.vectors import largest, multiply, narrow, normalise_backward, pack
 from flock.stages.matrix import Matrix, ceil_log2
 from flockcore import const
 
@@ -43,6 +43,16 @@ def cross_entropy(scratch: "Any", count: int, exponent: int, chunk: "Any"):
     chunk.loss = bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
 
 
+def norm_backward(stage: "Any", gradient: "Buffer", unit: bytearray, x: "Buffer", add: bool):
+    """From the packed `gradient` of an RMSNorm's output to that of its input, in `x` or added to it.
+
+    It works in the first working vector.
+    """
+    dim, gain, wide = stage.dim, stage.gain, stage.scratch.vectors[0]
+    pack(dim, multiply(dim, gradient, gain, wide), wide, gradient, False)
+    pack(dim, normalise_backward(dim, gain[-2], gradient, unit, wide), wide, x, add)
+
+
 def make_room(
     total: bytearray, size: int, exponent: int, weights: bytearray, count: int, offered: int, out: bytearray
 ) -> int:
@@ -66,8 +76,8 @@ class Factor:
         masters: Buffer
         rank: int
         width: int
-        middle: bytearray
-        weights: bytearray  # which all factors share
+        middle: bytearray  # which every A shares, and every B
+        weights: bytearray  # which all share
         gradient: bytearray
         exponent: int
         terms: int  # summed in `gradient` since the last update

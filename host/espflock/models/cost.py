@@ -102,6 +102,11 @@ def buffer_bytes(*sizes: int) -> int:
     return sum(BLOCK + size + -size % BLOCK for size in sizes)
 
 
+def tuple_bytes(items: int) -> int:
+    size = 16 + 8 * items
+    return size + -size % BLOCK
+
+
 def list_bytes(items: int) -> int:
     """It doubles as it grows."""
     return BLOCK + 8 * max(4, 1 << (items - 1).bit_length())

@@ -55,19 +55,16 @@ class Recorder:
 
         return recorded
 
-    def embed(self, method: "Any") -> "Any":
-        def recorded(stage: "Any", *arguments: "Any") -> "Any":
-            self.begin("token", stage.scratch, self.tokens in self.wanted)
-            self.tokens += 1
-            return method(stage, *arguments)
-
-        return recorded
-
-    def update(self, method: "Any") -> "Any":
-        def recorded(stage: "Any", *arguments: "Any") -> None:
-            if not self.updating:
-                self.begin("update", stage.scratch, True)
-            method(stage, *arguments)
+    def run(self, method: "Any", ways: "Any") -> "Any":
+        def recorded(chain: "Any", chunk: object, way: int) -> "Any":
+            scratch = chain.stages[0].scratch
+            if way == ways.FORWARD and chain.index == 0:
+                self.begin("token", scratch, self.tokens in self.wanted)
+                self.tokens += 1
+            elif way == ways.UPDATE and not self.updating:
+                self.begin("update", scratch, True)
+            chain.locks = False  # recording allocates
+            return method(chain, chunk, way)
 
         return recorded
 
@@ -88,9 +85,5 @@ def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
-    __import__("flock.stages.embedding")
-    chain: Any = sys.modules["flock.stages.chain"]
-    embedding: Any = sys.modules["flock.stages.embedding"]
-    chain.heap_lock = chain.heap_unlock = lambda: None  # recording allocates
-    embedding.Stage.forward = recorder.embed(embedding.Stage.forward)
-    chain.Stage.update = recorder.update(chain.Stage.update)
+    chain: Any = __import__("flock.stages.chain").stages.chain
+    chain.Chain.run = recorder.run(chain.Chain.run, chain)

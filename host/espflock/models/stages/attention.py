@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.adapter import Adapter
-from espflock.models.cost import BLOCK, Cost, Workload, buffer_bytes, list_bytes
+from espflock.models.cost import BLOCK, Cost, Workload, buffer_bytes, tuple_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 from espflock.models.reference.stage import Cache, ReferenceStage
@@ -121,8 +121,8 @@ class Spec(NormedSpec):
     label = "attention {}"
     adapted = ("q", "o")
     reference_class = Attention
-    object_bytes = 352
-    code = NormedSpec.code | {"attention": 1900}
+    object_bytes = 224
+    code = NormedSpec.code | {"attention": 2000}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -142,14 +142,15 @@ class Spec(NormedSpec):
         h = self.header
         cache = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context)
         size = self.saved_bytes(workload) + buffer_bytes(2 * h.head_size)
-        size += list_bytes(workload.streams) + workload.streams * (
-            list_bytes(h.kv_heads) + h.kv_heads * cache
+        size += tuple_bytes(workload.streams) + workload.streams * (
+            tuple_bytes(h.kv_heads) + h.kv_heads * cache
         )
         return super().heap_bytes(workload) + size
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         scores = self._group * workload.context
-        return scratch_bytes(max(self.header.dim, self.header.inner), scores, scores * workload.training)
+        width = max(self.header.dim, self.header.inner)
+        return scratch_bytes(width, scores, scores * workload.training) | self.shared_slot(workload, 0)
 
     def list_calls(self, calls: Calls) -> None:
         h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2

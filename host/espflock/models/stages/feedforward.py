@@ -38,7 +38,7 @@ class Spec(NormedSpec):
     label = "feed-forward {}"
     adapted = ("gate", "up", "down")
     reference_class = FeedForward
-    object_bytes = 256
+    object_bytes = 96
     code = NormedSpec.code | {"feedforward": 1450}
 
     @property
@@ -50,7 +50,8 @@ class Spec(NormedSpec):
         return super().heap_bytes(workload) + self.saved_bytes(workload)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return scratch_bytes(max(self.header.dim, self.header.inner))
+        h = self.header
+        return scratch_bytes(max(h.dim, h.inner)) | self.shared_slot(workload, 2 * h.inner + 2)
 
     def list_calls(self, calls: Calls) -> None:
         dim, hidden = self.header.dim, self.header.inner

@@ -57,7 +57,7 @@ class Spec(NormedSpec, VocabularySpec):
 
     label = "head"
     reference_class = Head
-    object_bytes = 416
+    object_bytes = 224
     code = NormedSpec.code | {"head": 1400}
 
     @property

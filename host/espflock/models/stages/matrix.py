@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.cost import buffer_bytes, list_bytes
+from espflock.models.cost import buffer_bytes, tuple_bytes
 from espflock.models.kernel_costs import Call
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     @functools.lru_cache(None, typed=True)  # noqa: B019 (a planner asks for few sizes, very often)
     def heap_bytes(self) -> int:
         pieces = [piece.weight_bytes for piece in self.pieces()]
-        return _OBJECTS + list_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
+        return _OBJECTS + tuple_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
 
     def pieces(self, psram: bool = False) -> list[Self]:
         step = piece_rows(self.columns) * (_ROOMY_PIECES if psram else 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.cost import BLOCK, Workload, buffer_bytes, list_bytes
+from espflock.models.cost import BLOCK, Workload, buffer_bytes, tuple_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
 from espflock.models.stages.matrix import exponent_for
@@ -60,8 +60,6 @@ class ReferenceNorm:
 class NormedSpec(StageSpec):
     """Its first section is "norm"."""
 
-    code = StageSpec.code | {"norm": 600}
-
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.dim + 8
 
@@ -74,6 +72,13 @@ class NormedSpec(StageSpec):
 
     def saved_bytes(self, workload: Workload) -> int:
         """For each token that is yet to come back: that, and two vectors of the inner width."""
-        slots = workload.in_flight if workload.training else 1
-        inner = buffer_bytes(2 * self.header.inner + 2)
-        return list_bytes(slots) + slots * (2 * BLOCK + self.unit_bytes() + 2 * inner)
+        if not workload.training:
+            return 3 * BLOCK
+        slot = 2 * BLOCK + self.unit_bytes() + 2 * buffer_bytes(2 * self.header.inner + 2)
+        return tuple_bytes(workload.in_flight) + workload.in_flight * slot
+
+    def shared_slot(self, workload: Workload, vector_bytes: int) -> dict[str, int]:
+        """Without training, the stages of a board share what each would save."""
+        if workload.training:
+            return {}
+        return {"unit": self.unit_bytes(), f"saved {vector_bytes}": 2 * buffer_bytes(vector_bytes)}

@@ -50,7 +50,7 @@ class StageSpec:
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
     reference_class: ClassVar[type[ReferenceStage]] = ReferenceStage
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
-    code: ClassVar[dict[str, int]] = {"stages": 350, "matrix": 1100, "projection": 1700, "chain": 1050}
+    code: ClassVar[dict[str, int]] = {"stages": 350, "matrix": 900, "projection": 1700, "chain": 1050}
 
     @property
     def kind(self) -> str:
@@ -149,7 +149,7 @@ class StageSpec:
         size += list_bytes(1) + buffer_bytes(*self._adapter_blobs(workload)) if self.adapted else 0
         for rows, columns in self.tensor_shapes(workload.rank, workload.targets).values():
             size += _FACTOR_OBJECTS + _PRIOR_OBJECTS * workload.has_prior
-            size += buffer_bytes(4 * workload.rank, 4 * rows * columns * workload.training)
+            size += buffer_bytes(4 * rows * columns * workload.training)
         return size
 
     def _adapter_blobs(self, workload: Workload) -> list[int]:
