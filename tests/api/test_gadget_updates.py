@@ -161,7 +161,7 @@ def test_rows_of_windows_are_converted_to_a_retrained_models_counts():
     old, new = model(samples, ("a", "b")), model(samples[:, ::-1] * 2.5 + [30, -2], ("b", "a"))
     abouts = [json.loads(json.dumps(deployed.contents(each, None)[0])) for each in (old, new)]
     places, gains, biases = np.array(conversion.terms(*abouts, 24)).T
-    converted = old.scaling.apply(old.source.window.rows(samples))[:, places] * gains + biases >> 24
+    converted = old.source.scaling.apply(old.source.window.rows(samples))[:, places] * gains + biases >> 24
     direct = new.scaling.apply(new.source.window.rows(samples[:, ::-1]))
     assert np.abs(direct).max() > 500 and np.abs(converted - direct).max() <= 3
     for change in (

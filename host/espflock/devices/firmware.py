@@ -20,11 +20,11 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 36_300, 64: 48_800}
+HEAP_BYTES = {32: 35_700, 64: 47_950}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
-NAME_BYTES = 5_200
+NAME_BYTES = 5_300
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
     "xtensawin": {"viper": 13_400, "native": 6_300},
@@ -92,7 +92,8 @@ def cross_compile(source: Path, architecture: str, name: str | None = None) -> b
     """`name` is what a traceback on the board calls the file."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "module.mpy")
-        options = [f"-march={architecture}", "-s", name or source.name, "-o", str(output)]
+        # Without line numbers, which would take 1.3 kB of the heap. A traceback still names its functions.
+        options = ["-O3", f"-march={architecture}", "-s", name or source.name, "-o", str(output)]
         done = subprocess.run([mpy_cross.mpy_cross, *options, source], capture_output=True, text=True)
         if done.returncode:
             raise RunError(f"mpy-cross cannot compile {source} for {architecture}: {done.stderr.strip()}")

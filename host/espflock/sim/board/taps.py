@@ -69,10 +69,14 @@ def _learner_step(learner: object, seed: int, number: int, rate: int) -> object:
     return loss
 
 
-def _load(node: object, plan: "Any") -> None:
+def _load(node: "Any", plan: "Any") -> None:
     """Each plan imports its code anew."""
     global _training
     _training = plan["training"]
+    node.release()
+    for at, name in ((1, "jobs"), (2, "jobs"), (3, "modes.pipeline"), (4, "learner")):
+        if "flock." + name not in sys.modules:
+            _plain[at] = None  # or the last plan's code would stay in the heap
     _plain[0](node, plan)
     module: Any = sys.modules.get("flock.jobs")
     if module and module.Window.at_head is not _window_at_head:
