@@ -75,7 +75,7 @@ HELP = {
     "generate": Help(
         {_COMMON: "--adapter --tokens --interactive"}
         | _WHERE
-        | {"Sampling": "--temperature --top-k --top-p --seed", "Placing stages": "--mode --split --context"}
+        | {"Sampling": "--temperature --top-k --top-p --seed", "Sharing the work": "--mode --split --context"}
         | _SELDOM_NEEDED,
         (
             'generate fables "Once upon a time" --sim 6xesp32-s3',
