@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from espflock.bench import baselines, callgrind, kernels
-from espflock.bench.emulator import ARCHITECTURES, emulated_kernels
+from espflock.bench.emulator import ARCHITECTURES
 from espflock.bench.program import Pointer
 from espflock.bench.qemu import EmulationError
 from espflock.bench.recording import record
@@ -22,6 +22,7 @@ from espflock.devices.profiles import profile
 from espflock.models.language import open_language_model
 from espflock.models.reference import Reference
 from tests.conftest import missing
+from tests.firmware.twins import emulated_kernels
 from tests.tiny import tiny_shape, write_tiny_model
 
 pytestmark = pytest.mark.usefixtures("qemu")
@@ -98,7 +99,8 @@ def test_any_context_is_sampled_about_its_middle(count):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_replay_counts_what_calls_one_by_one_count(recording, architecture):
-    step, modules = recording.generating[5], emulated_kernels(architecture, "native")
+    step = recording.generating[5]
+    modules = {name: module for name, (_, module) in emulated_kernels(architecture, "native").items()}
     memory = step.before.copy()
     counts = [
         modules[call.kernel].count(

@@ -53,11 +53,10 @@ def _count(program: Program, matrices: Sequence[Matrix], name: str) -> int:
         weights, limit = examples[rows, columns], 1 << input_bits(columns) - 1
         x = np.random.default_rng(0).integers(-limit, limit, columns).astype("<i2")
         memory = np.frombuffer(bytes(4 * rows) + x.tobytes() + weights.tobytes(), np.uint8)
-        calls = [
-            Call("product", (Pointer(4 * rows + x.nbytes), Pointer(4 * rows), Pointer(0), rows, columns))
-        ]
-        out = program.run(calls, memory).memory[: 4 * rows].view("<i4")
-        if not np.array_equal(out, weights.astype(np.int64) @ x):
+        pointers = Pointer(4 * rows + x.nbytes), Pointer(4 * rows), Pointer(0)
+        calls = [Call("product", (*pointers, rows, columns))]
+        _, after = program.run(calls, memory)
+        if not np.array_equal(after[: 4 * rows].view("<i4"), weights.astype(np.int64) @ x):
             raise EmulationError(f"The {name} on {program.architecture} is wrong: it differs from numpy's.")
         total += times * sum(program.count(calls, memory))
     return total

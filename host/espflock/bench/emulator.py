@@ -7,7 +7,6 @@ from espflock.bench.memory import Argument, GuardedMemory
 from espflock.bench.program import MEMORY, Call, Kernels
 from espflock.bench.qemu import EmulationError
 from espflock.bench.runtime import TARGETS
-from espflock.devices.firmware import sources
 
 ARCHITECTURES = tuple(TARGETS)
 
@@ -45,14 +44,3 @@ class EmulatedModule(Kernels):
         except EmulationError as error:
             raise EmulationError(f"{name} on {self.architecture} {error}") from None
         return int.from_bytes(outcome.output[:4], "little", signed=True), sum(outcome.counts)
-
-
-def emulated_kernels(architecture: str, tier: str) -> dict[str, EmulatedModule]:
-    """The module of each kernel of the model path, by the kernel's name.
-
-    Tiers take the same arguments and give the same bits, except in two buffers that are each tier's own:
-    `t`, which only the same tier's `prepare` can fill, and the `out` of `transposed` before its last piece.
-    """
-    files = [path for name, path in sources().items() if name.startswith("flock/kernels/")]
-    modules = [EmulatedModule(file, architecture, tier) for file in files]
-    return {name: module for module in modules for name in module.names}

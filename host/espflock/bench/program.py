@@ -33,12 +33,6 @@ class Call:
     arguments: tuple[int | Pointer, ...]
 
 
-@dataclass(frozen=True)
-class Executed:
-    results: list[int]
-    memory: Memory
-
-
 class Kernels:
     """Machine code, with what it needs of a runtime."""
 
@@ -101,14 +95,11 @@ class Kernels:
 
 
 class Program(Kernels):
-    def __init__(self, architecture: str) -> None:
-        super().__init__(architecture)
-        qemu.check_installed(self._target.qemu)  # now, before any work
-
-    def run(self, calls: Sequence[Call], memory: Memory) -> Executed:
+    def run(self, calls: Sequence[Call], memory: Memory) -> tuple[list[int], Memory]:
+        """Gives each call's result, and the memory after them."""
         output = self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))]).output
         results = np.frombuffer(output, "<i4", len(calls)).tolist()
-        return Executed(results, np.frombuffer(output, np.uint8, offset=4 * len(calls)).copy())
+        return results, np.frombuffer(output, np.uint8, offset=4 * len(calls)).copy()
 
     def count(self, calls: Sequence[Call], memory: Memory) -> list[int]:
         """`run` them first: a call that never returns would fill the disk with its log."""

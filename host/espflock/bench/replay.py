@@ -1,25 +1,26 @@
 """Executes a recorded step with one tier's kernels for one chip, checks it, and counts it."""
 
-from pathlib import Path
-
 import numpy as np
 
 from espflock.bench.program import Pointer, Program
-from espflock.bench.qemu import EmulationError
+from espflock.bench.qemu import EmulationError, check_installed
+from espflock.bench.runtime import TARGETS
 from espflock.bench.trace import Step
 from espflock.devices.firmware import sources
 
 
-def kernel_sources() -> list[Path]:
-    return [path for name, path in sources().items() if name.startswith("flock/kernels/")]
-
-
 class Replayer:
+    """Tiers take the same arguments and give the same bits, except in two buffers that are each tier's own:
+    `t`, which only the same tier's `prepare` can fill, and the `out` of `transposed` before its last piece.
+    """
+
     def __init__(self, architecture: str, tier: str) -> None:
+        check_installed(TARGETS[architecture].qemu)  # now, before any work
         self.tier = tier
         self.program = Program(architecture)
-        for source in kernel_sources():
-            self.program.add_module(source, tier)
+        for name, source in sources().items():
+            if name.startswith("flock/kernels/"):
+                self.program.add_module(source, tier)
 
     def count(self, step: Step) -> list[int]:
         """The instructions of each call. Each result, and all memory but the scratch, must be the board's."""
@@ -33,10 +34,10 @@ class Replayer:
         results, counts = [], []
         for run in step.runs:
             memory[list(run.writes)] = list(run.writes.values())
-            executed = self.program.run(run.calls, memory)
-            results += executed.results
+            returned, after = self.program.run(run.calls, memory)
+            results += returned
             counts += self.program.count(run.calls, memory)
-            memory = executed.memory
+            memory = after
         calls = step.calls
         for number, (call, result, expected) in enumerate(zip(calls, results, step.results, strict=True), 1):
             if result != expected:

@@ -20,9 +20,8 @@ from espflock.modes.session import choose_context
 from espflock.progress import Observer
 from espflock.runs.record import RUNS, Run
 
-WORKLOADS = ("train", "generate", "streams")
 _COUNTS = (1, 2, 4, 6)
-_NAMES = {"train": "Training", "generate": "One stream", "streams": "Six streams"}
+_WORKLOADS = {"train": "Training", "generate": "One stream", "streams": "Six streams"}
 _RATES = ("used", "tokens_per_s", "estimated_tokens_per_s")
 
 
@@ -70,9 +69,7 @@ def scaling(
     }
     settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
     work = Work(opened, context, tokens)
-    measures: dict[str, Callable[[Where], Measured]] = {
-        workload: functools.partial(work.measure, workload) for workload in WORKLOADS
-    }
+    measures = {workload: functools.partial(work.measure, workload) for workload in _WORKLOADS}
     if not defaults.mode_named(mode).splits:
         settings |= {"prompts": prompts, "temperature": temperature}
         measures = {"generate": functools.partial(_generating, work, mode, prompts, temperature)}
@@ -81,7 +78,7 @@ def scaling(
         for workload, measure in measures.items():
             rows += _rows(measure, workload, wheres, observer)
             run.update(source="virtual-paced", rows=rows)
-        run.update(plot=_plot(run.folder, run.record, observer))
+        run.update(plot=_plot(rows, settings, run.folder / "scaling.png", observer))
     return {"run": str(run.folder), **run.record}
 
 
@@ -128,23 +125,18 @@ def _rows(
     return rows
 
 
-def _plot(folder: Path, record: dict[str, Any], observer: Observer) -> str | None:
-    path = folder / "scaling.png"
+def _plot(
+    rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path, observer: Observer
+) -> str | None:
+    """Speedup against the number of boards."""
     try:
-        _draw(record["rows"], record["settings"], path)
+        from matplotlib.figure import Figure
     except ModuleNotFoundError:
         observer.note("There is no plot, since matplotlib is missing: pip install 'espflock[plots]'")
         return None
-    return str(path)
-
-
-def _draw(rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path) -> None:
-    """Speedup against the number of boards."""
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")
     axes = figure.subplots()
-    for index, (workload, name) in enumerate(_NAMES.items()):
+    for index, (workload, name) in enumerate(_WORKLOADS.items()):
         boards, measured, estimated = (
             [row[key] for row in rows if row["workload"] == workload]
             for key in ("boards", "measured", "estimated")
@@ -166,3 +158,4 @@ def _draw(rows: Sequence[dict[str, Any]], settings: dict[str, Any], path: Path) 
     axes.legend()
     with replacing(path) as partial:
         figure.savefig(partial, format=path.suffix[1:])
+    return str(path)

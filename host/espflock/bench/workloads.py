@@ -1,5 +1,6 @@
 """The work that the scaling benchmark times."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -78,27 +79,23 @@ class Work:
                 break  # fetching the adapter is no part of the rate
         return self._tokens, losses
 
-    def generate(self, session: Session, streams: int = 1) -> tuple[int, object]:
+    def generate(self, session: Session, streams: int) -> tuple[int, object]:
         """At temperature 0, to the end of the context whatever the model writes."""
         prompt = Prompt([self._model.source.tokenizer.start], min(self._tokens, self._context - 1))
         written = session.mode.generate(dict.fromkeys(range(streams), prompt), Sampling(0, 0, ()))
         return streams * prompt.count, sorted(written, key=lambda pair: pair[0])
 
-    def streams(self, session: Session) -> tuple[int, object]:
-        return self.generate(session, _STREAMS)
-
     def measure(self, name: str, where: Where) -> Measured:
         """Of the pipeline, on every board."""
-        model, context = self._model, self._context
+        context, streams = self._context, _STREAMS if name == "streams" else 1
         if name == "train":
-            adapter = Adapter.fresh(model, defaults.RANK, 0)
-            workload, window = Workload.for_training(context, defaults.RANK), min(self._tokens, context)
+            adapter, window = Adapter.fresh(self._model, defaults.RANK, 0), min(self._tokens, context)
+            work, workload = self.train, Workload.for_training(context, defaults.RANK)
         else:
             adapter, window = None, min(self._tokens, context - 1)
-            workload = Workload.for_generating(context, 0, _STREAMS if name == "streams" else 1)
-        return self._timed(
-            getattr(self, name), name, where, adapter, workload, window=window, every_board=True
-        )
+            work = functools.partial(self.generate, streams=streams)
+            workload = Workload.for_generating(context, 0, streams)
+        return self._timed(work, name, where, adapter, workload, window=window, every_board=True)
 
     def measure_prompts(
         self, mode: str, where: Where, prompts: int, temperature: float, every_board: bool
@@ -141,7 +138,8 @@ class Work:
         workload: Workload,
         **hints: Any,
     ) -> Measured:
-        stored = self._files(adapter, profiles.parse_boards(where.sim or ""), hints.get("mode"))
+        boards = profiles.parse_boards(where.sim or "")
+        stored = self._files(adapter, boards, hints.get("mode"))
         with open_session(
             self._model, adapter, workload, where, Observer(), stored=stored, **hints
         ) as session:
@@ -151,7 +149,7 @@ class Work:
             report = session.mode.report()
         estimate = report["plan"]["estimate"]
         return {
-            "boards": len(profiles.parse_boards(where.sim or "")),
+            "boards": len(boards),
             "used": len(report["plan"]["shards"]),
             "mode": report["plan"]["mode"],
             "workload": name,

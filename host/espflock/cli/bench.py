@@ -24,13 +24,11 @@ def bench() -> None:
 def kernels(as_json: bool, **settings: Any) -> None:
     """Run MODEL's kernel calls as ESP32 machine code under QEMU, check them, and count instructions."""
     from espflock.bench.kernels import measure_kernels
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = measure_kernels(observer=observer, **settings)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(measure_kernels, settings, as_json, _print_kernels)
+
+
+def _print_kernels(result: dict[str, Any]) -> None:
     output.say(f"{result['model']}, at a context of {result['context']}. Every result was right.\n")
     _print_counts(result)
     output.say()
@@ -117,13 +115,11 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
 def scaling(as_json: bool, **settings: Any) -> None:
     """Measure what more boards gain for MODEL, on paced virtual boards."""
     from espflock.bench.scaling import scaling as measure
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = measure(**settings, observer=observer)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(measure, settings, as_json, _print_scaling)
+
+
+def _print_scaling(result: dict[str, Any]) -> None:
     output.print_table(output.table(_HEADINGS, map(_row, result["rows"])))
     for row in result["rows"]:
         rates = [
