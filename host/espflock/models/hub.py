@@ -12,18 +12,18 @@ from pathlib import Path
 
 from espflock import locations
 from espflock.errors import UserError
-from espflock.models.formats import files, hugging_face
+from espflock.models.formats import files
 from espflock.models.formats.checkpoint import Checkpoint, Settings
+from espflock.models.formats.hugging_face import CONFIG, INDEX, WEIGHTS, indexed_files, open_config
 
 PREFIX = "hf:"  # makes a name a hub name, whatever folders there are
 
 _NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".bin", ".gguf", ".safetensors", ".json", ".model", ".pt", ".pth", ".txt")
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WANTED = [
-    *("config.json", "generation_config.json", "special_tokens_map.json"),
+    *(CONFIG, "generation_config.json", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *(_WEIGHTS, _INDEX),
+    *(WEIGHTS, INDEX),
 ]
 _TIMEOUT_S = 20
 
@@ -43,46 +43,39 @@ def repository_of(name: str | Path) -> str | None:
 
 def open_checkpoint(repository: str) -> Checkpoint:
     """Fetches only config.json until the weights or the tokenizer are asked for."""
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
 
     @functools.cache
     def folder() -> Path:
         with _explained(repository):
-            snapshot = Path(
-                huggingface_hub.snapshot_download(repository, allow_patterns=_WANTED, endpoint=_endpoint())
-            )
-        _fetch_weights(repository, snapshot)
+            snapshot = Path(snapshot_download(repository, allow_patterns=_WANTED, endpoint=_endpoint()))
+        # Each file by name, because in an outage `snapshot_download` gives whatever the cache holds.
+        for name in _weights_to_fetch(snapshot):
+            with _explained(repository):
+                try:  # a snapshot is named by its commit, so a cached file costs no request
+                    _download(repository, name, snapshot.name)
+                except Exception as error:
+                    if not _is_absent(error):  # the reader says what a model lacks
+                        raise
         return snapshot
 
     with _explained(repository):
-        path = Path(huggingface_hub.hf_hub_download(repository, hugging_face.CONFIG, endpoint=_endpoint()))
+        path = _download(repository, CONFIG)
     config = Settings(repository, files.read_json(path))
-    return replace(
-        hugging_face.open_config(repository.partition("/")[2], config, folder), hugging_face=repository
-    )
+    return replace(open_config(repository.partition("/")[2], config, folder), hugging_face=repository)
 
 
-def _fetch_weights(repository: str, snapshot: Path) -> None:
-    """Each file by name, because in an outage `snapshot_download` gives whatever the cache holds."""
-    import huggingface_hub
+def _download(repository: str, name: str, revision: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download
 
-    def fetch(name: str) -> None:
-        with _explained(repository):
-            try:  # a snapshot is named by its commit, so a cached file costs no request
-                huggingface_hub.hf_hub_download(
-                    repository, name, revision=snapshot.name, endpoint=_endpoint()
-                )
-            except Exception as error:
-                if not _is_absent(error):  # the reader says what a model lacks
-                    raise
+    return Path(hf_hub_download(repository, name, revision=revision, endpoint=_endpoint()))
 
-    if not (snapshot / _INDEX).exists():
-        fetch(_WEIGHTS)
-    elif not (snapshot / _WEIGHTS).exists():
-        places = files.read_json(snapshot / _INDEX).get("weight_map")
-        for name in sorted(set(map(str, places.values())) if isinstance(places, dict) else ()):
-            if name.endswith(".safetensors") and name == Path(name).name:
-                fetch(name)
+
+def _weights_to_fetch(snapshot: Path) -> list[str]:
+    if not (snapshot / INDEX).exists():
+        return [WEIGHTS]
+    parts = [] if (snapshot / WEIGHTS).exists() else indexed_files(snapshot)
+    return [name for name in parts if name.endswith(".safetensors") and name == Path(name).name]
 
 
 def _is_absent(error: Exception) -> bool:

@@ -12,7 +12,7 @@ from espflock.models.llama import Floats, Llama
 from espflock.models.tokenizer import Tokenizer
 from espflock.models.tokenizer.interface import STORY
 
-# Of the loss on English to that with shuffled ids. docs/models.md has the figures on either side.
+# Of the loss on English to that with shuffled ids. docs/reference/performance.md has measured figures.
 _MAX_LOSS_RATIO = 0.78
 _WINDOW = 128
 _FEWEST_MERGED = 16

@@ -74,16 +74,8 @@ def scaling(history: History) -> Iterator[Block]:
         )
     if source in _CAVEATS:
         yield Note(_CAVEATS[source])
-    headings = (
-        "Work",
-        ">Boards",
-        ">Speedup",
-        ">Estimated speedup",
-        ">Tokens/s",
-        ">Estimated tokens/s",
-        "Limit",
-    )
-    yield Table(headings, [_scaling_row(row) for row in rows])
+    figures = (">Speedup", ">Estimated speedup", ">Tokens/s", ">Estimated tokens/s")
+    yield Table(("Work", ">Boards", *figures, "Limit"), [_scaling_row(row) for row in rows])
     if any(row.get("baseline_source") == "estimate" for row in rows):
         yield Note("* One board cannot hold the model, so this speedup is against its estimated rate.")
 
@@ -146,27 +138,20 @@ def busy_time(history: History) -> Iterator[Block]:
     samples = list(history.lines("samples.jsonl"))
     seconds = [sample["at_s"] for sample in samples]
     lines = []
-    for colour, mac in enumerate(
-        dict.fromkeys([*names, *(mac for each in samples for mac in each["boards"])])
-    ):
+    macs = dict.fromkeys([*names, *(mac for each in samples for mac in each["boards"])])
+    for colour, mac in enumerate(macs):
         loads = [100 * each["boards"][mac]["load"] if mac in each["boards"] else None for each in samples]
         if len(drawn := points(seconds, loads)) > 1:
             lines.append(Line(names.get(mac, mac), drawn, colour))
     if lines:
-        yield Chart(
-            f"Load in percent, on {source_text(source)}",
-            "Seconds",
-            lines,
-            includes=[0, 100],
-            begins=seconds[0],
-            small=True,
-        )
+        title = f"Load in percent, on {source_text(source)}"
+        yield Chart(title, "Seconds", lines, includes=[0, 100], begins=seconds[0], small=True)
 
 
 def links(history: History) -> Iterator[Block]:
     names = _board_names(history)
     totals: dict[str, Counter[str]] = {}
-    for sitting in _sittings(history):
+    for sitting in history.sittings:
         for link in sitting.get("links") or ():
             at = link.get("at", "")
             name = f"USB, {at}" if link.get("link") == "console" else names.get(at, at)
@@ -188,7 +173,7 @@ def recoveries(history: History) -> Iterator[Block]:
     record = history.record
     names = _board_names(history)
     rows = []
-    for sitting in _sittings(history):
+    for sitting in history.sittings:
         for event in (sitting.get("recovery") or {}).get("events", ()):
             boards = ", ".join(names.get(mac, mac) for mac in event.get("boards", ()))
             outcome = "No" if event.get("seconds") is None else f"After {event['seconds']:.1f} s"
@@ -207,11 +192,6 @@ def recoveries(history: History) -> Iterator[Block]:
         yield Note(
             f"Resumed from step {sitting.get('step', 0):,} ({status}).\n{sitting.get('error') or ''}".strip()
         )
-
-
-def _sittings(history: History) -> list[dict[str, Any]]:
-    """A resume counts afresh, and files the earlier counts."""
-    return [*(history.record.get("resumed") or ()), history.record]
 
 
 def _board_names(history: History) -> dict[str, str]:

@@ -35,11 +35,15 @@ class History:
     def name(self) -> str:
         return self.folder.resolve().name
 
+    @property
+    def sittings(self) -> list[dict[str, Any]]:
+        """A resume counts afresh, and files the earlier counts."""
+        return [*(self.record.get("resumed") or ()), self.record]
+
     @functools.cached_property
     def board_names(self) -> dict[str, str]:
         """By MAC, those that boards had when they last took part."""
-        sittings = [*(self.record.get("resumed") or ()), self.record]
-        rows = [row for sitting in sittings for row in sitting.get("links") or ()]
+        rows = [row for sitting in self.sittings for row in sitting.get("links") or ()]
         return {row.get("at"): row["name"] for row in rows if row.get("name")}
 
     def shown(self, name: str) -> str:
@@ -48,7 +52,14 @@ class History:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return flat_settings(self.record)
+        """Groups such as `where` are opened up, as in `where.sim`."""
+        flat: dict[str, Any] = {}
+        for key, value in self.record.get("settings", {}).items():
+            if isinstance(value, dict):
+                flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+            else:
+                flat[key] = value
+        return flat
 
     @property
     def mode(self) -> Mode:
@@ -93,18 +104,6 @@ class History:
             yield
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Run(self.folder, self.record).damage(f"({error})") from error
-
-
-def flat_settings(record: dict[str, Any]) -> dict[str, Any]:
-    """Groups such as `where` are opened up, as in `where.sim`."""
-    flat: dict[str, Any] = {}
-    for key, value in record.get("settings", {}).items():
-        flat |= (
-            {f"{key}.{name}": inner for name, inner in value.items()}
-            if isinstance(value, dict)
-            else {key: value}
-        )
-    return flat
 
 
 def setting_text(value: object) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 from espflock.runs import conclusions
 from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages
-from espflock.runs.chart import Chart, Line, Point, points
+from espflock.runs.chart import Chart, Line, points
 from espflock.runs.history import History, setting_text
 
-_CURVES = ("loss", "smoothed_loss", "rate", "gradient_norm")
+_SMALL_CHARTS = {"rate": "Learning rate, less for a short window", "gradient_norm": "Gradient norm"}
 _ENDINGS = {
     "failed": "The run failed.",
     "interrupted": "The run was interrupted.",
@@ -50,16 +50,11 @@ def summary(history: History) -> Iterator[Block]:
 def loss(history: History) -> Iterator[Block]:
     record = history.record
     steps, tokens = history.column("step"), history.column("tokens")
-    curves = {key: points(tokens, history.column(key)) for key in _CURVES}
+    curves = {key: points(tokens, history.column(key)) for key in ("loss", "smoothed_loss", *_SMALL_CHARTS)}
     lines = [
         Line("Training", curves["loss"], style="faint"),
         Line("Training, smoothed", curves["smoothed_loss"]),
-        Line(
-            "Held out",
-            _held_out(history),
-            colour=1,
-            style="dotted" if record.get("validations") else "scattered",
-        ),
+        _held_out(history),
     ]
     if not any(line.points for line in lines):
         return
@@ -72,21 +67,19 @@ def loss(history: History) -> Iterator[Block]:
     ]
     yield Chart("Nats a token", "Tokens trained", [line for line in lines if line.points], marks)
     yield from notes(conclusions.kept_step(record), warning=best == 0)
-    for key, title in (
-        ("rate", "Learning rate, less for a short window"),
-        ("gradient_norm", "Gradient norm"),
-    ):
+    for key, title in _SMALL_CHARTS.items():
         if curves[key]:
-            yield Chart(
-                title, "Tokens trained", [Line(title, curves[key], colour=2)], includes=[0], small=True
-            )
+            line = Line(title, curves[key], colour=2)
+            yield Chart(title, "Tokens trained", [line], includes=[0], small=True)
 
 
-def _held_out(history: History) -> list[Point]:
+def _held_out(history: History) -> Line:
     record = history.record
     if validations := record.get("validations"):
-        return points(*([each.get(key) for each in validations] for key in ("tokens", "loss")))
-    return points([0, history.last("tokens")], [record.get("loss_before"), record.get("loss_after")])
+        tokens, losses = ([each.get(key) for each in validations] for key in ("tokens", "loss"))
+    else:
+        tokens, losses = [0, history.last("tokens")], [record.get("loss_before"), record.get("loss_after")]
+    return Line("Held out", points(tokens, losses), colour=1, style="dotted" if validations else "scattered")
 
 
 def samples(history: History) -> Iterator[Block]:

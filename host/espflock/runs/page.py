@@ -1,6 +1,6 @@
 """A run as one HTML page, which loads nothing and runs no script."""
 
-import unicodedata
+import re
 from collections.abc import Callable, Iterable
 
 import jinja2
@@ -28,7 +28,8 @@ _SECTIONS: _Sections = {
     "Recoveries": cluster_sections.recoveries,
     "Settings": learning_sections.settings,
 }
-_TURNS_TEXT = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+# Controls other than a line end or a tab, those that turn the direction of text, and surrogates.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def is_ours(start: bytes) -> bool:
@@ -60,11 +61,4 @@ def render(history: History) -> str:
 
 def _visible(value: object) -> object:
     """A character that would act, or that UTF-8 cannot hold, is shown as its escape. Markup is a subclass."""
-    if type(value) is not str or value.isprintable():
-        return value
-    return "".join(ascii(each)[1:-1] if _acts(each) else each for each in value)
-
-
-def _acts(character: str) -> bool:
-    is_control = unicodedata.category(character) in ("Cc", "Cs") and character not in "\n\t"
-    return is_control or unicodedata.bidirectional(character) in _TURNS_TEXT
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], value) if type(value) is str else value

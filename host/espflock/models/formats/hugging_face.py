@@ -25,6 +25,8 @@ from espflock.models.llama import Floats, Llama, Shape
 from espflock.models.tokenizer import Marks, Tokenizer
 
 CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 NAMING = {
     "embedding": "model.embed_tokens.weight",
     "attention_gain": "model.layers.{}.input_layernorm.weight",
@@ -35,8 +37,6 @@ NAMING = {
     "classifier": "lm_head.weight",
 }
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 # A key, the feature that it turns on, and the values that leave it off.
@@ -58,7 +58,7 @@ _FEATURES: tuple[tuple[Any, ...], ...] = (
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is the folder, its config.json or one of its safetensors files."""
     folder = path if path.is_dir() else path.parent
-    config = path if path.suffix.lower() == ".json" and path.name != _INDEX else folder / CONFIG
+    config = path if path.suffix.lower() == ".json" and path.name != INDEX else folder / CONFIG
     if not config.is_file():
         raise UserError(
             f"{path} is a safetensors file with no {CONFIG} beside it.\n"
@@ -67,8 +67,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     chosen = path if path.suffix.lower() == ".safetensors" else None
     name = Path(os.path.abspath(folder)).name
     checkpoint = open_config(name, Settings(config, files.read_json(config)), lambda: folder, chosen)
-    standard = config.name == CONFIG and (folder / _INDEX).exists() != (folder / _WEIGHTS).exists()
-    standard &= chosen is None or chosen.name == _WEIGHTS
+    standard = config.name == CONFIG and (folder / INDEX).exists() != (folder / WEIGHTS).exists()
+    standard &= chosen is None or chosen.name == WEIGHTS
     return replace(checkpoint, hugging_face=os.path.abspath(folder) if standard else None)
 
 
@@ -116,7 +116,7 @@ def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
         "eos_token_id": ends,
     }
     files.write_json(folder / CONFIG, config)
-    write_tensors(folder / _WEIGHTS, named_tensors(_reordered(llama, pairs_to_halves), NAMING))
+    write_tensors(folder / WEIGHTS, named_tensors(_reordered(llama, pairs_to_halves), NAMING))
 
 
 def write_tensors(path: Path, tensors: dict[str, Floats]) -> None:
@@ -201,20 +201,25 @@ def _read_model(folder: Path, shape: Shape, chosen: Path | None) -> Llama:
     return _reordered(assemble(folder, shape, NAMING, tensors, last), _halves_to_pairs)
 
 
+def indexed_files(folder: Path) -> list[str]:
+    """The parts of a model that is stored in several files, as its index gives them."""
+    index = files.read_optional_json(folder / INDEX).get("weight_map")
+    return sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
+
+
 def _weight_files(folder: Path, chosen: Path | None) -> list[Path]:
-    index = files.read_optional_json(folder / _INDEX).get("weight_map")
     # Only the name counts, so that an index cannot point outside its folder.
-    names = {Path(str(name)).name for name in index.values()} if isinstance(index, dict) else set()
+    names = {Path(name).name for name in indexed_files(folder)}
     if chosen and chosen.name not in names:
         return [chosen]
-    if not chosen and (folder / _WEIGHTS).exists():
-        return [folder / _WEIGHTS]
+    if not chosen and (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
     if found := [folder / name for name in sorted(names)] or files.files_in(folder, ".safetensors"):
         if names or len(found) == 1:
             return found
-        raise UserError(f"{folder} has several safetensors files and no {_INDEX}.\nGive the path of one.")
+        raise UserError(f"{folder} has several safetensors files and no {INDEX}.\nGive the path of one.")
     raise UserError(
-        f"{folder} has no {_WEIGHTS}, and espflock never opens a PyTorch file, which could run code.\n"
+        f"{folder} has no {WEIGHTS}, and espflock never opens a PyTorch file, which could run code.\n"
         "Download the safetensors weights, or write them with `save_pretrained` in `transformers`."
     )
 

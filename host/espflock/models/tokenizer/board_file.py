@@ -1,4 +1,4 @@
-"""A tokenizer as `flock.vocabulary` reads it. docs/formats.md gives the file."""
+"""A tokenizer as `flock.vocabulary` reads it. docs/reference/formats.md gives the file."""
 
 import struct
 import zlib

@@ -41,9 +41,8 @@ class JsonTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         tokens = []
         for token in self.library.encode(without_surrogates(text), add_special_tokens=False).ids:
-            if (
-                token in self.special and token != self.unknown
-            ):  # some kinds of model find it among their words
+            # Some kinds of model find a special token among their words.
+            if token in self.special and token != self.unknown:
                 spelled = self.piece(token)
                 tokens += [part.id for letter in spelled for part in self.library.model.tokenize(letter)]
             else:

@@ -43,9 +43,8 @@ class ScoredTokenizer(Tokenizer):
         # No reserved piece is in here, so text that spells one stays text.
         reserved = self.special | set(self._bytes.values())
         self._ids = {piece: token for token, piece in enumerate(pieces) if token not in reserved}
-        longest_first = sorted({pieces[token] for token in whole if token not in reserved} - {""}, key=len)[
-            ::-1
-        ]
+        whole_pieces = {pieces[token] for token in whole if token not in reserved} - {""}
+        longest_first = sorted(whole_pieces, key=len, reverse=True)
         self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
         self._spans_words = any(_WORD_END.search(piece) for piece in self._ids)
         self._merge_word = functools.lru_cache(_REMEMBERED_WORDS)(self._merge)
