@@ -9,7 +9,7 @@ from flockcore.adapters import UPDATE_LAYOUT
 if False:
     from typing import Any
 
-    from flock.stages.chain import Chunk
+    from flock.stages import Chunk
 
 _MAX_UNREAD = const(16)  # frames
 _BATCH_MS = const(200)  # a frame for each token of several streams would fill the console

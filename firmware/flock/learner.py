@@ -14,7 +14,7 @@ from hashlib import sha256
 from flock.kernels.products import mix
 from flock.kernels.updates import descend
 from flock.kernels.vectors import pack
-from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore import const
 
 if False:

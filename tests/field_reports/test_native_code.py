@@ -17,8 +17,8 @@ SCARCE = {0: Quirks(scarce_executable_ram=True)}
 CHURN = boot_py("""
     import gc
     from flock.kernels import attention, products, vectors
-    from flock.stages import chain
-    chain.heap_lock = chain.heap_unlock = lambda: None
+    from flock import stages
+    stages.heap_lock = stages.heap_unlock = lambda: None
     def churning(kernel):
         def call(*arguments):
             gc.collect()

@@ -49,7 +49,7 @@ def recorded_firmware(kernels):
 
 def chunk_of(token, position, size, training, top_k=0):
     """The head scores it if it is for `training`, and otherwise samples."""
-    from flock.stages.chain import Chunk
+    from flock.stages import Chunk
     from flock.stages.sampling import limit
 
     chunk = Chunk(bytearray(token.to_bytes(size, "little")), training)

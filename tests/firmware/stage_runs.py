@@ -26,7 +26,7 @@ DRIVER = """
 import binascii, gc, json, micropython, struct
 import flock.kernels
 from flock import stages
-from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore.adapters import seal
 
 class Sampling:

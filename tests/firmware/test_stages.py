@@ -269,7 +269,7 @@ class time:  # a slice ends after each step
         time.now += 15
         return time.now
     ticks_diff = lambda a, b: a - b
-stages.chain.time = time
+stages.time = time
 load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 1, 1, True)
 report([score([9, 4095, 3], 999)[0] for _ in range(2)])
 top.index = 0

@@ -45,19 +45,12 @@ class Firmware:
             "__import__": self._import,
             "open": lambda path, mode: self.board.flash.open(path, mode),
         }
-        stages = SimpleNamespace(
-            load=lambda *settings: self.board.load(*settings),
-            FOLDER="/espflock/stages",
-            path_of=lambda key: f"/espflock/stages/{key}",
-        )
         self._modules = {
             "flock": SimpleNamespace(
                 borrow=lambda name, collect=True: self._import(name),
                 densely=lambda work, name, *_: self._import(name),
                 forget=None,
-                stages=stages,
             ),
-            "flock.stages": stages,
             "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), is_starved=None),
             "gc": SimpleNamespace(collect=lambda: None, threshold=lambda _: None),
             "machine": SimpleNamespace(
@@ -82,6 +75,8 @@ class Firmware:
                 ticks_diff=lambda late, early: (late - early + TICKS // 2) % TICKS - TICKS // 2,
             ),
         }
+        stages = self._modules["flock"].stages = self._import("flock.stages")
+        stages.load = lambda *settings: self.board.load(*settings)
         self.CALLS = self._import("flock.calls").CALLS
         self.Node = self._import("flock.node").Node
         self.Wires = self._import("flock.links.wires").Wires
@@ -90,7 +85,8 @@ class Firmware:
         if name not in self._modules:
             if not name.startswith("flock."):
                 return __import__(name, *details)
-            path = SOURCE / f"{name.replace('.', '/')}.py"
+            path = SOURCE / name.replace(".", "/")
+            path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
             module = self._modules[name] = ModuleType(name)
             module.__builtins__ = self._builtins
             exec(compile(path.read_text("utf-8"), path, "exec"), vars(module))

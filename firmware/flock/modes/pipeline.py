@@ -7,7 +7,7 @@ follows a batch's last gradient. Every queue and link keeps order, so timing cha
 import os
 import struct
 
-from flock.stages.chain import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore import const, messages
 from flockcore.adapters import UPDATE_LAYOUT, seal
 from flockcore.messages import ACTIVATION, BODY, CHECKPOINT, GRADIENT

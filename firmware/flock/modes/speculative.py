@@ -15,7 +15,7 @@ if False:
     from typing import Any
 
     from flock.node import Node
-    from flock.stages.chain import Chunk
+    from flock.stages import Chunk
 
 _HISTORY = const(6)
 _PIECE_ENTRIES = const(512)

@@ -8,7 +8,7 @@ import struct
 from flock import borrow
 from flock.jobs import Text
 from flock.kernels.products import outer
-from flock.stages.chain import Chunk
+from flock.stages import Chunk
 from flockcore import const, messages
 from flockcore.messages import BODY
 

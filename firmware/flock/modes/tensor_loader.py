@@ -49,9 +49,7 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
                 adapter = loader.Reader(masters, pause) if keys[1] else None
                 reader = Reader(weights, pause, scratch, limits, loaded, adapter)
                 kind = _SLICES.get(reader.header.kind)
-                loaded.append(
-                    kind(reader, worker, plan) if kind else embedding.Stage(reader, scratch, limits)
-                )
+                loaded.append(kind(reader, worker, plan) if kind else embedding.Stage(reader, limits))
                 reader.verify()
                 if adapter:
                     adapter.verify()

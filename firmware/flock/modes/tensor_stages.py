@@ -7,7 +7,7 @@ from flock import borrow
 from flock.kernels.attention import draw, softmax
 from flock.kernels.products import dots, outer, prepare
 from flock.kernels.vectors import largest, narrow, normalise, pack, swiglu, tally
-from flock.stages import attention, chain, head
+from flock.stages import Stage, attention, head
 from flock.stages.matrix import ceil_log2
 from flockcore import const
 
@@ -16,7 +16,7 @@ if False:
     from typing import Any
 
     from flock.jobs import Text
-    from flock.stages.chain import Chunk
+    from flock.stages import Chunk
 
     Task = Generator[bool, None, Any]  # yields False while it waits
 
@@ -32,7 +32,7 @@ class Attention(attention.Stage):
         self.worker = worker
         self.rows = rows = plan["rows"]
         self.first, columns = plan["heads"]  # its place among the values of all heads, and their number
-        super().__init__(reader, reader.scratch, reader.limits, rows[1] - rows[0], columns)
+        super().__init__(reader, reader.limits, rows[1] - rows[0], columns)
 
     def run(self, chunk: "Chunk") -> "Task":
         own, mixed, out, _ = [memoryview(each) for each in self.scratch.vectors]
@@ -48,11 +48,11 @@ class Attention(attention.Stage):
         pack(self.dim, exponent, out, chunk.x, True)
 
 
-class FeedForward(chain.Stage):
+class FeedForward(Stage):
     """Some rows of `gate` and `up`, and those columns of `down`."""
 
     def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        super().__init__(reader, reader.scratch, reader.limits)
+        reader.begin(self)
         self.worker = worker
         self.gain = reader.take(2 * self.dim + 8)
         self.unit = reader.shared(0, 2 * self.dim + 6)
@@ -116,7 +116,7 @@ class Head(head.Stage):
     """The embedding and the head, for the tokens from `first` on."""
 
     def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        super().__init__(reader, reader.scratch, reader.limits)
+        super().__init__(reader, reader.limits)
         self.worker = worker
         self.embedding = reader.earlier[0]
         self.first = plan["first_token"]

@@ -1,16 +1,108 @@
-"""A board's stages, with one module for each kind. Those of espflock.models.stages take the same steps.
+"""What a stage is, and the one loop that takes a chunk through a board's stages.
 
-A kind's module has a class `Stage`, and `needs(header, limits)`. That gives the scratch that the stage
-needs: the number of working vectors, their width, and the elements of `scores` and of `gradients`.
-The loader drops `needs` and the constructor once they have run.
+Each kind has a module here, whose stages take the same steps as those of espflock.models.stages. It has a
+class `Stage`, which reads itself, and `needs(header, limits)`, which gives the scratch that it needs: the
+number of working vectors, their width, and the elements of `scores` and of `gradients`.
 """
 
+import time
+
+from micropython import heap_lock, heap_unlock
+
 from flock import borrow
+from flockcore import const
 
 if False:
+    from collections.abc import Sequence
     from typing import Any
 
+    from flock.stages.loader import Scratch
+    from flock.stages.projection import Factor
+    from flockcore.formats import Buffer
+
 FOLDER = "/espflock/stages"
+
+FORWARD = const(0)
+BACKWARD = const(1)
+UPDATE = const(2)
+
+_SLICE_MS = const(20)  # of computing, before the links get a turn
+
+
+class Chunk:
+    """Tokens that pass through the stages together. There is one so far."""
+
+    count = 1
+
+    def __init__(self, x: "Buffer", keep: bool) -> None:
+        self.x = x  # a stage's input, and then its output; in an update, the gradient's squared length
+        self.keep = keep  # the stages record their inputs, for a backward pass
+        self.slots = [0]  # each token's stream
+        self.positions = [0]
+        # What the last stage is to do, and what it found.
+        self.target: Any = None  # a token or a class
+        self.weight = 0  # of the target's gradient, in Q8
+        self.sampling: Any = None
+        self.top = self.loss = 0  # the likeliest or the drawn, and Q12 nats
+        self.settings: Sequence[int] = ()  # of an update: rate, decay, pull, clip, and whether it measures
+
+
+class Stage:
+    """`forward` and `backward` return their next step, or 0 when done. No step may allocate.
+
+    A slice allocates, and so does assigning more than three names at once.
+    """
+
+    if False:  # the loader fills these in
+        scratch: Scratch
+        dim: int
+        inner: int
+        in_bytes: int
+        out_bytes: int
+        blobs: Sequence[bytearray]  # the adapter; with a prior, also that and its importance
+        factors: Sequence[Factor]
+
+    def update(self, chunk: Chunk):
+        for factor in self.factors:
+            factor.update(chunk.x, chunk.settings)
+
+
+class Chain:
+    """Nothing else may compute between two steps of a stage, since all stages share one scratch.
+
+    If it `locks` the heap, a stage's frames go on the stack. Finding each a place in the heap is slower than
+    the kernels, since the search passes over all the weights.
+    """
+
+    def __init__(self, stages: "dict[int, Any]", locks: bool = True) -> None:
+        self.stages = stages
+        self.locks = locks
+        self.index = self.step = 0  # of the stage to run next
+
+    def run(self, chunk: Chunk, way: int) -> bool:
+        """Goes on from `index`. True once that is no stage of this board; False after a slice of time."""
+        if way != FORWARD and not chunk.keep:
+            raise ValueError("training")
+        stages, started = self.stages, time.ticks_ms()
+        if self.locks:
+            heap_lock()
+        try:
+            while self.index in stages:
+                if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
+                    return False
+                stage = stages[self.index]
+                if way == FORWARD:
+                    self.step = stage.forward(chunk, self.step)
+                elif way == BACKWARD:
+                    self.step = stage.backward(chunk, self.step)
+                else:
+                    stage.update(chunk)
+                if not self.step:
+                    self.index += 1 if way == FORWARD else -1
+        finally:
+            if self.locks:
+                heap_unlock()
+        return True
 
 
 def path_of(key: str) -> str:

@@ -1,15 +1,15 @@
 """Grouped-query attention. Backward treats the cached keys and values as constants."""
 
+from flock import stages
 from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
 from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
-from flock.stages import chain
 from flock.stages.projection import make_room, norm_backward
 from flockcore import const
 
 if False:
-    from flock.stages.chain import Chunk
-    from flock.stages.loader import Limits, Reader, Scratch
+    from flock.stages import Chunk
+    from flock.stages.loader import Limits, Reader
     from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)
@@ -21,10 +21,10 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), scores, scores * limits.training
 
 
-class Stage(chain.Stage):
-    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits", *o_shape: int) -> None:
+class Stage(stages.Stage):
+    def __init__(self, reader: "Reader", limits: "Limits", *o_shape: int) -> None:
         """A slice in tensor mode gives `o_shape`, and may have no heads."""
-        super().__init__(reader, scratch, limits)
+        reader.begin(self)
         self.gain = reader.take(2 * self.dim + 8)
         packed = (2 * self.inner + 2) * limits.training
         self.saved = reader.saved(2 * self.dim + 6, packed, packed)  # the unit, the query and the mix

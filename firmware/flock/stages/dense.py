@@ -3,14 +3,14 @@
 from array import array
 from struct import pack_into
 
+from flock import stages
 from flock.kernels.vectors import pack, relu, unpack
-from flock.stages import chain
 from flock.stages.projection import cross_entropy
 from flockcore import const
 
 if False:
-    from flock.stages.chain import Chunk
-    from flock.stages.loader import Limits, Reader, Scratch
+    from flock.stages import Chunk
+    from flock.stages.loader import Limits, Reader
     from flockcore.formats import Buffer, Header
 
 _HALVING_LOSS_BITS = const(14)  # 4 nats
@@ -20,9 +20,9 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2, max(header.dim, header.inner), header.inner, 0
 
 
-class Stage(chain.Stage):
-    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
-        super().__init__(reader, scratch, limits)
+class Stage(stages.Stage):
+    def __init__(self, reader: "Reader", limits: "Limits") -> None:
+        reader.begin(self)
         self.out_bytes = 2 * self.inner + 2
         self.is_first = self.is_last = True
         for stage in reader.earlier:

@@ -1,11 +1,11 @@
 """A token's id, in two bytes, becomes its vector."""
 
+from flock import stages
 from flock.kernels.vectors import pack
-from flock.stages import chain
 
 if False:
-    from flock.stages.chain import Chunk
-    from flock.stages.loader import Limits, Reader, Scratch
+    from flock.stages import Chunk
+    from flock.stages.loader import Limits, Reader
     from flockcore.formats import Header
 
 
@@ -13,9 +13,9 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 1, header.dim, 0, 0
 
 
-class Stage(chain.Stage):
-    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
-        super().__init__(reader, scratch, limits)
+class Stage(stages.Stage):
+    def __init__(self, reader: "Reader", limits: "Limits") -> None:
+        reader.begin(self)
         self.in_bytes = 2
         self.table = reader.matrix(self.inner, self.dim)
 

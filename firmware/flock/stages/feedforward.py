@@ -2,14 +2,14 @@
 
 from array import array
 
+from flock import stages
 from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
-from flock.stages import chain
 from flock.stages.projection import norm_backward
 from flockcore import const
 
 if False:
-    from flock.stages.chain import Chunk
-    from flock.stages.loader import Limits, Reader, Scratch
+    from flock.stages import Chunk
+    from flock.stages.loader import Limits, Reader
     from flockcore.formats import Header
 
 _ONE = const(0x1FFFFFFF)
@@ -26,9 +26,9 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), 0, 0
 
 
-class Stage(chain.Stage):
-    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
-        super().__init__(reader, scratch, limits)
+class Stage(stages.Stage):
+    def __init__(self, reader: "Reader", limits: "Limits") -> None:
+        reader.begin(self)
         self.gain = reader.take(2 * self.dim + 8)
         self.saved = reader.saved(2 * self.dim + 6, 2 * self.inner + 2, 2 * self.inner + 2)
         self.gate = reader.projection(self.inner, self.dim)

@@ -2,16 +2,16 @@
 
 from array import array
 
+from flock import stages
 from flock.kernels.attention import draw, softmax
 from flock.kernels.vectors import largest, normalise, pack
-from flock.stages import chain
 from flock.stages.matrix import ceil_log2
 from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
-    from flock.stages.chain import Chunk
-    from flock.stages.loader import Limits, Reader, Scratch
+    from flock.stages import Chunk
+    from flock.stages.loader import Limits, Reader
     from flock.stages.matrix import Matrix, Prepared
     from flockcore.formats import Buffer, Header
 
@@ -22,11 +22,11 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # their gradient is prepared in place
 
 
-class Stage(chain.Stage):
+class Stage(stages.Stage):
     """Its gain carries log2(e), so logits are base 2. A step's number is its first row."""
 
-    def __init__(self, reader: "Reader", scratch: "Scratch", limits: "Limits") -> None:
-        super().__init__(reader, scratch, limits)
+    def __init__(self, reader: "Reader", limits: "Limits") -> None:
+        reader.begin(self)
         self.gain = reader.take(2 * self.dim + 8)
         self.step_rows = reader.step_rows(self.dim)
         self.unit = bytearray(2 * self.dim + 6)

@@ -68,6 +68,12 @@ def input_bits(terms: int) -> int:
     return min(14, 23 - ceil_log2(terms))  # 127 * 2**23 < 2**30, which leaves the top bit for the adapter
 
 
+def _side_by_side(sizes: "tuple[int, ...]") -> "tuple[memoryview, ...]":
+    """The heap rounds each allocation up to 16 bytes."""
+    whole = memoryview(bytearray(sum(sizes)))
+    return tuple(whole[sum(sizes[:at]) : sum(sizes[: at + 1])] for at in range(len(sizes)))
+
+
 class Reader(formats.Reader):
     """What a stage reads itself from: its file, and the `blobs` of its adapter."""
 
@@ -82,16 +88,21 @@ class Reader(formats.Reader):
         self.pause()
         return super().take(size)
 
+    def begin(self, stage: "Any") -> None:
+        """What every stage has. Unless its kind says otherwise, it takes and gives a packed `dim`."""
+        stage.scratch, stage.dim, stage.inner = self.scratch, self.header.dim, self.header.inner
+        stage.in_bytes = stage.out_bytes = 2 * stage.dim + 2
+
     def shared(self, use: object, size: int) -> bytearray:
         if (use, size) not in self.limits.shared:
             self.limits.shared[use, size] = bytearray(size)
         buffer: bytearray = self.limits.shared[use, size]
         return buffer
 
-    def saved(self, *sizes: int) -> "tuple[tuple[bytearray, ...], ...]":
+    def saved(self, *sizes: int) -> "tuple[tuple[Buffer, ...], ...]":
         """Buffers of these sizes for each token in flight. Only training needs them to outlast a stage."""
         if self.limits.training:
-            return tuple(tuple(map(bytearray, sizes)) for _ in range(self.limits.in_flight))
+            return tuple(_side_by_side(sizes) for _ in range(self.limits.in_flight))
         return (tuple(self.shared(place, size) for place, size in enumerate(sizes)),)
 
     def piece_rows(self, columns: int) -> int:
@@ -176,13 +187,17 @@ def load(
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
             reader = Reader(file, pause, scratch, limits, stages, blobs)
-            stages.append(kinds[reader.header.kind].Stage(reader, scratch, limits))
+            stages.append(kinds[reader.header.kind].Stage(reader, limits))
             reader.verify()
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
         stages[-1].blobs, stages[-1].factors = blobs, tuple(reader.factors)
-    for kind in kinds.values():  # nobody else holds these copies, and their set-up takes heap
-        del kind.needs, kind.Stage.__init__
+    # Nobody else holds these copies, and code that will not run again takes heap. A class would keep hold of
+    # a method that is deleted.
+    for kind in kinds.values():
+        kind.needs = kind.Stage.__init__ = None
+        if not training:
+            kind.Stage.backward = None
     return stages
 
 

@@ -85,5 +85,5 @@ def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):
                 setattr(module, kernel, recorder.kernel(kernel, getattr(module, kernel)))
-    chain: Any = __import__("flock.stages.chain").stages.chain
-    chain.Chain.run = recorder.run(chain.Chain.run, chain)
+    stages: Any = __import__("flock.stages").stages
+    stages.Chain.run = recorder.run(stages.Chain.run, stages)

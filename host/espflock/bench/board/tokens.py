@@ -4,7 +4,7 @@ import json
 import os
 
 from flock import stages
-from flock.stages.chain import BACKWARD, FORWARD, Chain, Chunk
+from flock.stages import BACKWARD, FORWARD, Chain, Chunk
 
 
 class Sampling:

@@ -74,7 +74,7 @@ class NormedSpec(StageSpec):
         """For each token that is yet to come back: that, and two vectors of the inner width."""
         if not workload.training:
             return 3 * BLOCK
-        slot = 2 * BLOCK + self.unit_bytes() + 2 * buffer_bytes(2 * self.header.inner + 2)
+        slot = 4 * BLOCK + buffer_bytes(2 * self.header.dim + 4 * self.header.inner + 10)
         return tuple_bytes(workload.in_flight) + workload.in_flight * slot
 
     def shared_slot(self, workload: Workload, vector_bytes: int) -> dict[str, int]:
