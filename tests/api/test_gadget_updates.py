@@ -15,7 +15,7 @@ from espflock.devices.known import update_known
 from espflock.devices.ports import port_named
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier import conversion, deployed
+from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
@@ -160,16 +160,16 @@ def test_rows_of_windows_are_converted_to_a_retrained_models_counts():
 
     old, new = model(samples, ("a", "b")), model(samples[:, ::-1] * 2.5 + [30, -2], ("b", "a"))
     abouts = [json.loads(json.dumps(deployed.contents(each, None)[0])) for each in (old, new)]
-    places, gains, biases = np.array(conversion.terms(*abouts, 24)).T
+    places, gains, biases = np.array(deployed.conversion(*abouts, 24)).T
     converted = old.source.scaling.apply(old.source.window.rows(samples))[:, places] * gains + biases >> 24
-    direct = new.scaling.apply(new.source.window.rows(samples[:, ::-1]))
+    direct = new.source.scaling.apply(new.source.window.rows(samples[:, ::-1]))
     assert np.abs(direct).max() > 500 and np.abs(converted - direct).max() <= 3
     for change in (
         {"inputs": ["a", "c"]},
         {"labels": ["class 0", "else"]},
         {"window": [9, 4, [0, 0], [0, 0]]},
     ):
-        assert conversion.terms(abouts[0], abouts[1] | change, 24) is None
+        assert deployed.conversion(abouts[0], abouts[1] | change, 24) is None
 
 
 def test_a_full_flash_is_refused_with_advice_that_works_and_a_damaged_description_is_replaced():

@@ -13,10 +13,9 @@ from espflock.data.text import read_lines
 from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
 from espflock.devices.flashing.ownership import STAGES
-from espflock.models import router
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
-from espflock.models.experts import Experts
+from espflock.models.experts import Experts, build_router
 from espflock.models.language import LanguageModel
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.job import Weights
@@ -122,7 +121,7 @@ class Work:
             count = len(profiles.parse_boards(where.sim or ""))
             experts = {str(at): Adapter.fresh(model, defaults.RANK, at) for at in range(count)}
             hints["experts"] = Experts(
-                experts, router.build([encoded[at::count] or encoded for at in range(count)])
+                experts, build_router([encoded[at::count] or encoded for at in range(count)])
             )
             workload = Workload.for_generating(context, defaults.RANK, len(asked))
         return self._timed(

@@ -1,4 +1,4 @@
-"""How long chips and links take. Each constant is an estimate; docs/planning.md gives its source."""
+"""How long chips and links take. Each constant is an estimate, explained in docs/reference/performance.md."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -75,9 +75,7 @@ def check_targets(targets: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _shapes(model: "Model", rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
-    return {
-        name: shape for stage in model.stages for name, shape in stage.tensor_shapes(rank, targets).items()
-    }
+    return dict(pair for stage in model.stages for pair in stage.tensor_shapes(rank, targets).items())
 
 
 def _targets_in(model: "Model", names: Collection[str]) -> tuple[str, ...]:
@@ -202,13 +200,8 @@ class Adapter:
 
     def save(self, path: Path | str, board: str | None = None) -> None:
         """`board` is the MAC of a deployed board that had it."""
-        metadata = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "base_sha256": self.base_sha256,
-            "sha256": self.sha256,
-        }
-        metadata |= {"board": board} if board else {}
+        metadata = {"format": _FORMAT, "version": _VERSION, "base_sha256": self.base_sha256}
+        metadata |= {"sha256": self.sha256} | ({"board": board} if board else {})
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
     @classmethod
@@ -232,15 +225,13 @@ class Adapter:
             raise UserError(f"Cannot read {path}: {error}. {cure}") from None
         except (safetensors.SafetensorError, TypeError):
             raise UserError(f"{path} is cut short, or is not an adapter. {cure}") from None
-        rank = next(
-            (len(values) for name, values in masters.items() if name.endswith("A") and values.ndim), 0
-        )
+        rank = next((len(each) for name, each in masters.items() if name.endswith("A") and each.ndim), 0)
+        shapes = {name: each.shape for name, each in masters.items()}
         if (
             1 <= rank <= MAX_RANK
-            and {name: values.shape for name, values in masters.items()}
-            == _shapes(model, rank, _targets_in(model, masters))
+            and shapes == _shapes(model, rank, _targets_in(model, masters))
             and all(
-                v.dtype == np.int16 and np.abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()
+                v.dtype == np.int16 and abs(v.astype(int)).max() <= MASTER_LIMIT for v in masters.values()
             )
             and (adapter := cls(model, rank, masters)).sha256 == metadata.get("sha256")
         ):

@@ -1,24 +1,36 @@
-"""Experts with their router, and the file that ties them together."""
+"""Experts with their router, and the file that ties them together.
+
+The router is naive Bayes over hashed runs of up to three tokens. Its table has a row for each bucket, with a
+byte for each expert: how much rarer that run is in its text than in the text where it is commonest, in
+eighths of a bit. `flock.modes.experts` reads it alike.
+"""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from espflock.errors import UserError
 from espflock.files import write_whole
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model
-from espflock.models.router import BUCKETS, Table
 
 FILE = "experts.safetensors"
 MOST_EXPERTS = 32
+BUCKETS = 8191
 
 _FORMAT = "espflock-experts"
 _VERSION = "1"
+_HISTORY = 3
+_POOLED = 0.1  # of each expert's shares comes from all texts, since its own lacks most runs
+_STEPS_A_BIT = 8
+
+Table = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +85,30 @@ class Experts:
 
 def _digest(listed: str, table: Table) -> str:
     return hashlib.sha256(listed.encode() + table.tobytes()).hexdigest()
+
+
+def _buckets(tokens: Sequence[int]) -> NDArray[np.int64]:
+    """Of the runs that end at each token but the first."""
+    ids, places, found = np.asarray(tokens, np.int64) + 1, np.zeros(len(tokens), np.int64), []
+    for back in range(min(_HISTORY, len(ids))):
+        places[back:] = (places[back:] * 1021 + ids[: len(ids) - back]) % 1048573
+        found.append(places[max(back, 1) :] % BUCKETS)
+    return np.concatenate(found)
+
+
+def build_router(texts: Sequence[Iterable[Sequence[int]]]) -> Table:
+    """From each expert's windows. A long text makes its expert no likelier than a short one."""
+    counts = np.zeros((len(texts), BUCKETS))
+    for own, windows in zip(counts, texts, strict=True):
+        for tokens in windows:
+            np.add.at(own, _buckets(tokens), 1)
+    totals = counts.sum(axis=1, keepdims=True)
+    pooled = ((counts + _POOLED) / (totals + _POOLED * BUCKETS)).mean(axis=0)
+    shares = (1 - _POOLED) * counts / totals + _POOLED * pooled
+    penalties = np.rint(_STEPS_A_BIT * np.log2(shares.max(axis=0) / shares))
+    return np.ascontiguousarray(penalties.clip(0, 255).T, np.uint8)
+
+
+def route(table: Table, tokens: Sequence[int]) -> int:
+    """The first of equals."""
+    return int(table[_buckets(tokens)].sum(axis=0).argmin())

@@ -18,7 +18,7 @@ from espflock.models.reference import packed_ids
 from espflock.models.rescaling import rescaled
 from espflock.models.tokenizer.interface import STORY
 
-# Perplexity in integers over that in float. docs/numerics.md has the figures on either side.
+# Perplexity in integers over that in float. docs/reference/performance.md has figures on either side.
 GOOD_RATIO = 1.05
 WORST_RATIO = 1.2
 

@@ -59,9 +59,7 @@ def fastest(found: dict[str, Plan | UserError]) -> Plan:
         raise next(refusal for refusal in found.values() if isinstance(refusal, UserError))
 
     def merit(plan: Plan) -> float:
-        return plan.estimate.tokens_per_s * (
-            _WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1
-        )
+        return plan.rate * (_WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1)
 
     return max(plans, key=merit)
 

@@ -9,9 +9,8 @@ from espflock.cluster.loading import Loading
 from espflock.cluster.planner import Offer
 from espflock.cluster.upload import key_of
 from espflock.devices import speeds
-from espflock.models.experts import Experts
+from espflock.models.experts import Experts, route
 from espflock.models.model import Model
-from espflock.models.router import route
 from espflock.modes.interface import Prompt, Sampling
 from espflock.modes.job import Job
 from espflock.modes.pipeline import Pipeline, generate_call, loading_of
@@ -30,32 +29,19 @@ class Placement:
     held: Sequence[Sequence[int]]  # for each of the plan's shards
 
 
-class ExpertsPlan(Plan):
-    def describe(self, shard: Shard) -> str:
-        placement = self.details
-        own = placement.held[self.shards.index(shard)]
-        return (
-            f"all, for {', '.join(list(placement.experts.experts)[at] for at in own)}"
-            if placement.experts
-            else "all"
-        )
-
-
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
-    costs, stages = PipelineCosts.of(job, link, 1), job.model.indices
-    return any(
-        offer.holds(costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)) for offer in offers
-    )
+    heap, files = PipelineCosts(job, link).needs(job.model.indices)
+    return any(offer.holds(heap + _CODE_BYTES, files) for offer in offers)
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     """With more prompts than experts, further boards repeat them. Without experts, each board is one."""
-    costs, stages, texts = PipelineCosts.of(job, link, 1), job.model.indices, job.workload.streams
-    needed = costs.heap_bytes(stages) + _CODE_BYTES
+    costs, stages, texts = PipelineCosts(job, link), job.model.indices, job.workload.streams
+    needed, files = costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)
     rates = {
         board: costs.estimate(offers, ((board, stages),)).tokens_per_s
         for board, offer in enumerate(offers)
-        if offer.holds(needed, costs.file_bytes(stages))
+        if offer.holds(needed, files)
     }
     if not rates:
         raise DoesNotFitError(
@@ -68,7 +54,11 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])
     count = len(boards)
     placement = [list(range(place % experts, experts, count)) for place in range(count)]
-    shards = tuple(Shard(board, offers[board], stages, needed, costs.file_bytes(stages)) for board in boards)
+    names = list(job.experts.experts) if job.experts else []
+    shards = tuple(
+        Shard(board, offers[board], stages, needed, files, _holding(names, own))
+        for board, own in zip(boards, placement, strict=True)
+    )
     reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
     routing = texts * text_seconds(job.prompt, reading) / job.tokens  # all before the first text begins
     rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
@@ -76,7 +66,11 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"
     estimate = Estimate(rate, rate / alone, limit)
     common = (job.model.stage_names, costs.workload, shards, estimate, len(offers))
-    return ExpertsPlan(*common, mode="experts", topology="mesh", details=Placement(job.experts, placement))
+    return Plan(*common, mode="experts", topology="mesh", details=Placement(job.experts, placement))
+
+
+def _holding(names: Sequence[str], own: Sequence[int]) -> str | None:
+    return f"all, for {', '.join(names[at] for at in own)}" if names else None
 
 
 class Mesh(Pipeline):
@@ -84,7 +78,7 @@ class Mesh(Pipeline):
 
     def _loadings(self, model: Model) -> list[Loading]:
         self._experts: Experts = self._plan.details.experts
-        stages = range(len(model.stages))
+        stages = model.indices
         each = [loading_of(model, adapter, stages, []) for adapter in self._experts.adapters]
         self._held = [loading.held for loading in each]
         self._worn = [own[0] for own in self._plan.details.held]
@@ -116,9 +110,8 @@ class Mesh(Pipeline):
 
     def _wear(self, place: int, expert: int) -> None:
         if self._worn[place] != expert:
-            self._cluster.replies(
-                [self._cluster.ask(self._cluster.boards[place], "wear", self._held[expert])]
-            )
+            cluster = self._cluster
+            cluster.replies([cluster.ask(cluster.boards[place], "wear", self._held[expert])])
             self._worn[place] = expert
 
 

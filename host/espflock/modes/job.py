@@ -34,3 +34,8 @@ class Job:
     def tokens(self) -> int:
         """In a window or a text, on average."""
         return self.window or self.workload.context
+
+    @property
+    def drawn(self) -> float:
+        """The share of those after which the head draws a token: of a prompt's, only the last."""
+        return 1 - (self.prompt - 1) / self.tokens

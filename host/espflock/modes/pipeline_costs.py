@@ -7,14 +7,12 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
-from espflock.models.cost import Cost, Workload
-from espflock.models.model import Model
+from espflock.models.cost import Cost
 from espflock.modes.interface import READ_AHEAD
 from espflock.modes.job import Job
 from flockcore import adapters, delivery, messages
@@ -55,29 +53,16 @@ def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
 
 
 class PipelineCosts:
-    """`window` is the mean number of tokens in a window or a text, if they do not fill the context.
-
-    Of those, the first `prompt` are given, so the head has no token to draw after any but the last of them.
-    """
-
-    def __init__(
-        self, model: Model, workload: Workload, link: Link, window: int | None = None, prompt: int = 1
-    ) -> None:
-        self._window = window or workload.context
-        self._drawn = max(1 - (prompt - 1) / self._window, 0)
-        self._prompt = prompt
-        self._link = link
-        self.model = model
-        self.workload = workload
+    def __init__(self, job: Job, link: Link, in_flight: int = 1) -> None:
+        self.model = model = job.model
+        self.workload = workload = job.workload.with_in_flight(in_flight)
+        self._link, self._window, self._prompt = link, job.tokens, job.prompt
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
+        self._drawn = max(job.drawn, 0)
         self._passes = 2 if workload.training else 1
         self._stage_seconds = functools.cache(self._time_stages)
         self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
         self._needs_of_alike = functools.cache(self._add_up)
-
-    @classmethod
-    def of(cls, job: Job, link: Link, in_flight: int) -> Self:
-        return cls(job.model, job.workload.with_in_flight(in_flight), link, job.window, job.prompt)
 
     def _add_up(self, stages: Stages) -> tuple[int, int]:
         cost = Cost.together(map(self._stage_cost, stages))

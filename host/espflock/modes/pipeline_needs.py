@@ -69,7 +69,7 @@ class Needs:
 
 def needs_of(job: Job, offer: Offer, problems: Sequence[str] = ()) -> Needs:
     """With one token in flight. Among equal boards, filling each in turn takes the fewest."""
-    costs = PipelineCosts.of(job, Radio([offer.profile]), 1)  # memory does not depend on the link
+    costs = PipelineCosts(job, Radio([offer.profile]))  # memory does not depend on the link
     names = job.model.stage_names
     last = len(names) - 1
 

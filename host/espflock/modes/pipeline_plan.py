@@ -41,6 +41,7 @@ class Shard:
     stages: Stages
     heap_bytes: int
     file_bytes: int
+    holds: str | None = None  # in words, if the names of its stages do not say it
 
     @property
     def fits(self) -> bool:
@@ -61,10 +62,14 @@ class Plan:
     by_hand: bool = False
     macs: tuple[str, ...] = ()  # of those offered, if they are boards that have answered
 
+    @property
+    def rate(self) -> float:
+        return self.estimate.tokens_per_s
+
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
         if len(names) == len(self.stage_names):
-            return "all"
+            return shard.holds or "all"
         return ", ".join(names) if len(names) <= 4 else f"{names[0]} to {names[-1]}"
 
     def summary(self) -> dict[str, Any]:
@@ -106,14 +111,14 @@ def offer_of(profile: Profile, wired: bool) -> Offer:
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     """It may choose fewer tokens in flight than the job's workload has."""
-    name, stages = job.model.name, len(job.model.stages)
+    name, stages, texts = job.model.name, len(job.model.stages), job.workload.streams
     plans: list[Plan] = []
     with_all = []
     for costs in _depths(job, link, len(offers)):
         planner = Planner(offers, stages, costs.seconds, link.ordered)
-        plans += (_plan_of(job, costs, offers, split) for split in dict.fromkeys(planner.splits()))
+        plans += (plan_of(costs, offers, split, texts) for split in dict.fromkeys(planner.splits()))
         if split := planner.over_all_boards():
-            with_all.append(_plan_of(job, costs, offers, split))
+            with_all.append(plan_of(costs, offers, split, texts))
     if not plans:
         raise DoesNotFitError(_refusal(job, offers, link))
     if job.every_board and not with_all:
@@ -135,7 +140,7 @@ def plan_by_hand(
     if absent := [shown(board) for board in placed if board not in boards]:
         raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
-    plans = [_plan_of(job, costs, offers, split) for costs in _depths(job, link, len(split))]
+    plans = [plan_of(costs, offers, split, job.workload.streams) for costs in _depths(job, link, len(split))]
     if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
         return dataclasses.replace(_best(fitting), by_hand=True)
     lines = [
@@ -155,45 +160,42 @@ def _depths(job: Job, link: Link, boards: int) -> Iterator[PipelineCosts]:
     """With each number of tokens in flight that is worth a try, the fewest first."""
     for in_flight in _IN_FLIGHT if job.workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
         if in_flight <= min(job.workload.in_flight, 2 * boards):
-            yield PipelineCosts.of(job, link, in_flight)
+            yield PipelineCosts(job, link, in_flight)
 
 
-def _plan_of(job: Job, costs: PipelineCosts, offers: Sequence[Offer], split: Split) -> Plan:
-    return plan_of(costs, offers, split, costs.estimate(offers, split, job.workload.streams))
-
-
-def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, estimate: Estimate) -> Plan:
+def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, texts: int = 1) -> Plan:
     shards = tuple(Shard(board, offers[board], stages, *costs.needs(stages)) for board, stages in split)
-    return Plan(costs.model.stage_names, costs.workload, shards, estimate, len(offers))
+    return Plan(
+        costs.model.stage_names, costs.workload, shards, costs.estimate(offers, split, texts), len(offers)
+    )
+
+
+def _good(plans: Sequence[Plan]) -> Iterator[Plan]:
+    """Those that are about as quick as any."""
+    best_rate = max(plan.rate for plan in plans)
+    return (plan for plan in plans if plan.rate >= _WORTHWHILE * best_rate)
 
 
 def leanest(plans: Sequence[Plan]) -> Plan:
-    """The one with the fewest boards, of those that are about as quick as any."""
-    best_rate = max(plan.estimate.tokens_per_s for plan in plans)
-    good = (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate)
-    return min(good, key=lambda plan: (len(plan.shards), -plan.estimate.tokens_per_s))
+    return min(_good(plans), key=lambda plan: (len(plan.shards), -plan.rate))
 
 
 def _best(plans: Sequence[Plan]) -> Plan:
-    best_rate = max(plan.estimate.tokens_per_s for plan in plans)
-
     def preference(plan: Plan) -> tuple[int, bool, int, float]:
         # Two tokens a board ride out the delays that the estimate does not see.
         ample = 2 * len(plan.shards) if len(plan.shards) > 1 else 1
         spare = plan.workload.in_flight - ample
-        return len(plan.shards), spare < 0, abs(spare), -plan.estimate.tokens_per_s
+        return len(plan.shards), spare < 0, abs(spare), -plan.rate
 
-    return min(
-        (plan for plan in plans if plan.estimate.tokens_per_s >= _WORTHWHILE * best_rate), key=preference
-    )
+    return min(_good(plans), key=preference)
 
 
 def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
     def fits(offers: Sequence[Offer], changed: Workload) -> bool:
-        seconds = PipelineCosts(job.model, changed, link).seconds
+        seconds = PipelineCosts(dataclasses.replace(job, workload=changed), link).seconds
         return Planner(offers, last + 1, seconds, link.ordered).can_split()
 
-    costs, last = PipelineCosts.of(job, link, 1), job.model.indices[-1]
+    costs, last = PipelineCosts(job, link), job.model.indices[-1]
     name, workload = job.model.name, costs.workload
     largest = max(map(costs.heap_bytes, [(0, last), *((stage,) for stage in range(1, last))]))
     whole = costs.heap_bytes(job.model.indices)

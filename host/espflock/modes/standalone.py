@@ -1,8 +1,8 @@
 """A pipeline that one of its own boards coordinates, as `flock.writer` finds it."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Stages
@@ -21,15 +21,15 @@ OWNERS_BYTES = 7_000  # left on the lead for its main.py
 def plan(job: Job, offers: Sequence[Offer], link: Link, longest: int) -> Plan:
     """The first board leads. `longest` is the most bytes that one token spells."""
     leading = _LEAD_BYTES + OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
-    lead = dataclasses.replace(offers[0], capacity=offers[0].capacity - leading)
+    lead = replace(offers[0], capacity=offers[0].capacity - leading)
     offers, count = [lead, *offers[1:]], len(job.model.stages)
-    costs, timing = (PipelineCosts.of(job, link, depth) for depth in (IN_FLIGHT, job.workload.in_flight))
+    costs, timing = (PipelineCosts(job, link, depth) for depth in (IN_FLIGHT, job.workload.in_flight))
 
     def seconds(offer: Offer, stages: Stages) -> float:
         return costs.seconds(offer, stages) if (offer is lead) == (0 in stages) else math.inf
 
     splits = Planner(offers, count, seconds, link.ordered).splits()
-    plans = [plan_of(costs, offers, split, timing.estimate(offers, split)) for split in splits]
+    plans = [replace(plan_of(costs, offers, each), estimate=timing.estimate(offers, each)) for each in splits]
     if not plans:
         pipeline_plan.plan(job, offers, link)  # whose refusal names the cures
         needed = costs.heap_bytes((0, count - 1)) + leading

@@ -18,15 +18,15 @@ from espflock.cluster.where import Where
 from espflock.data.corpus import Corpus, CorpusReader, Window
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
-from espflock.models import router
 from espflock.models.cost import Workload
-from espflock.models.experts import MOST_EXPERTS
+from espflock.models.experts import MOST_EXPERTS, Table, build_router
 from espflock.models.float_reference import FloatReference
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
 from espflock.modes.interface import Mode
+from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
@@ -110,8 +110,8 @@ class TextTask(Task[Corpus]):
         parts = {name: _packed(each) for name, each in dataset.held_out.items()}
         return self._division(clients, parts, _packed([*itertools.chain(*dataset.held_out.values())]))
 
-    def router(self, dataset: Dataset[Corpus]) -> router.Table:
-        return router.build([[each.tokens for each in self._sample(own)] for own in dataset.groups.values()])
+    def router(self, dataset: Dataset[Corpus]) -> Table:
+        return build_router([[each.tokens for each in self._sample(own)] for own in dataset.groups.values()])
 
     def _sample(self, corpus: Corpus) -> Sequence[Window]:
         count = math.ceil(len(corpus) * _MOST_TOKENS / corpus.positions)
@@ -120,7 +120,7 @@ class TextTask(Task[Corpus]):
         return [corpus[at] for at in shuffled(len(corpus), "sample", self.settings.seed)[:count]]
 
     def heap_bytes(self) -> int:
-        costs = PipelineCosts(self.model, self.workload, Radio([]))
+        costs = PipelineCosts(Job(self.model, self.workload), Radio([]))
         return costs.heap_bytes(self.model.indices) + _ROUND_BYTES
 
     def loading(self) -> Loading:

@@ -1,16 +1,18 @@
-"""A classifier as `flock.sensor` finds it on a board, and the adapter that it keeps there."""
+"""A classifier as `flock.sensor` finds it on a board, and the adapter and the rows that it keeps there."""
 
 import dataclasses
 import hashlib
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Self
 
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import ClassifierModel
 from espflock.models.classifier.reference import BATCHES, RANK, RATE, row_workload
+from espflock.models.classifier.windowing import STATISTICS
 from espflock.models.model import adapter_of, stages_of
 from espflock.models.reference.fixed import rate_to_fixed
 from flockcore import formats
@@ -27,6 +29,10 @@ _API_BYTES = 8900  # of 32-bit heap, for the modules that `cost` leaves out
 # `inputs` and `reset` read the model's description again, while its first copy is in use.
 _FEATURE_BYTES = 144  # its scaling and its name, and its value in the owner's sample
 _CLASS_BYTES = 160  # its label, and its counts of rows
+_FACTOR_ONE = 1 << 13
+_TWO = Fraction(2)
+
+About = Mapping[str, Any]  # a model as its board describes it
 
 
 def contents(model: ClassifierModel, adapter: Adapter | None) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -80,7 +86,7 @@ class State:
     tuned: int  # the rows that it had been given by then
 
     @classmethod
-    def read(cls, about: Mapping[str, Any], file: bytes) -> Self:
+    def read(cls, about: About, file: bytes) -> Self:
         """Raises ValueError if it is damaged."""
         rest = file[_STATE.size :]
         if not file.startswith(ADAPTER_MAGIC) or len(rest) < ADAPTER_START:
@@ -110,3 +116,42 @@ class State:
 
 def bare(model: ClassifierModel) -> Adapter:
     return Adapter.fresh(model, RANK, SEED)
+
+
+def is_same_task(old: About, new: About) -> bool:
+    """The same inputs and windows, and the same labels, or the labels of one and some more."""
+    if set(old.get("inputs", ())) != set(new["inputs"]):
+        return False
+    fewer, more = sorted((set(old["labels"]), set(new["labels"])), key=len)
+    return _window_length(old) == _window_length(new) and fewer <= more
+
+
+def conversion(old: About, new: About, bits: int) -> list[tuple[int, int, int]] | None:
+    """Of stored rows. For each new value: the old one's place, and a gain and a bias in Q`bits`."""
+    if not is_same_task(old, new):
+        return None
+    before, after = _scales(old), _scales(new)
+    found = []
+    for feature, (step, zero) in after.items():
+        old_step, old_zero = before[feature]
+        gain, bias = old_step / step, (old_zero - zero) / step + Fraction(1, 2)
+        found.append((list(before).index(feature), round(gain * 2**bits), round(bias * 2**bits)))
+    return found
+
+
+def _window_length(about: About) -> int | None:
+    return int(about["window"][0]) if about["window"] else None
+
+
+def _scales(about: About) -> dict[tuple[str, str], tuple[Fraction, Fraction]]:
+    """By input and statistic: what one step of a stored value is in the input's unit, and what zero is."""
+    inputs, window = about["inputs"], about["window"]
+    features = [(name, statistic) for statistic in (STATISTICS if window else [""]) for name in inputs]
+    scales = {}
+    for at, (feature, shift, offset, factor) in enumerate(zip(features, *about["scaling"], strict=True)):
+        step, zero = Fraction(_FACTOR_ONE, factor) / _TWO**shift, offset / _TWO**shift
+        if window:
+            count, centre = _TWO ** -window[2][at % len(inputs)], window[3][at % len(inputs)]
+            step, zero = step * count, (zero + centre * (feature[1] != "std")) * count
+        scales[feature] = step, zero
+    return scales

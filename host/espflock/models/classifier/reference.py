@@ -3,9 +3,8 @@
     learner = Learner(model, adapter, model.source.encode(values, labels), stand_ins=True)
     loss = learner.step(seed, number, rate_to_fixed(0.01))
     loss, right = learner.score(other_rows)
-    learner.adapter = average_of(learner.adapter, ...)
 
-A loss is Q12 nats, summed over rows. A step takes BATCH rows. docs/lessons.md gives the method's reasons.
+A loss is Q12 nats, summed over rows. A step takes BATCH rows. docs/internals/numerics.md says why.
 """
 
 import hashlib
@@ -54,20 +53,15 @@ class Learner:
         self.model = model
         self.rows = rows
         self.spreads = model.source.spreads if stand_ins else None
-        self.adapter = adapter
+        self._start, self.reference = adapter, model.reference(adapter)
         self._recognised = False  # whether one of the rows was right in the first batches
 
     @property
     def adapter(self) -> Adapter:
-        """As it stands after the steps so far. It may be assigned."""
+        """As it stands after the steps so far."""
         adapter = self.reference.adapter
         assert adapter
         return adapter
-
-    @adapter.setter
-    def adapter(self, adapter: Adapter) -> None:
-        self._start = adapter
-        self.reference = self.model.reference(adapter)
 
     @property
     def _lacking(self) -> int:
@@ -145,7 +139,8 @@ class Learner:
         for name, each in tuned.masters.items():
             moved = each.astype(np.int64) - self._start.masters[name]
             masters[name] = ar.descend(each.astype(np.int64), weight * moved, 0).astype(np.int16)
-        self.adapter = replace(tuned, masters=masters)
+        self._start = replace(tuned, masters=masters)
+        self.reference = self.model.reference(self._start)
 
     def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
         """The loss of these rows or its own, and the number that it gets right."""

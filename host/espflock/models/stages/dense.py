@@ -41,9 +41,8 @@ class Dense(LastStage):
 
     def forward(self, x: Vector, cache: Cache) -> Vector:
         self.x = x
-        self.inputs = (
-            Vector(np.maximum(x.values, 0) << 14, x.exponent - 14) if self.rectifies else ar.unpack(x)
-        )
+        rectified = Vector(np.maximum(x.values, 0) << 14, x.exponent - 14) if self.rectifies else ar.unpack(x)
+        self.inputs = rectified
         return ar.pack(self.dense.forward(self.inputs, self.dense.prepare(self.inputs)), onto=self.bias)
 
     def backward(self, x: Vector) -> Vector:
@@ -82,10 +81,8 @@ class Spec(StageSpec):
 
     def heap_bytes(self, workload: Workload) -> int:
         layout = self.layouts["dense"]
-        size = (
-            self.object_bytes + _PIECE_OBJECTS * len(layout.pieces()) + layout.weight_bytes + 5 * layout.rows
-        )
-        return size + 6 * workload.rank * (layout.rows + layout.columns)
+        weights = _PIECE_OBJECTS * len(layout.pieces()) + layout.weight_bytes
+        return self.object_bytes + weights + 5 * layout.rows + 6 * workload.rank * sum(layout)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         widest = padded(max(self.header.dim, self.header.inner))

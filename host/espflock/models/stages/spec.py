@@ -77,9 +77,8 @@ class StageSpec:
     def blob(self) -> bytes:
         """The stage file. A matrix without a layout is in another stage's."""
         borrowed = self.matrices.keys() - self.layouts.keys()
-        return self.file(
-            b"".join(bytes(each) for name, each in self.sections.items() if name not in borrowed)
-        )
+        stored = (each for name, each in self.sections.items() if name not in borrowed)
+        return self.file(b"".join(map(bytes, stored)))
 
     def file(self, body: bytes) -> bytes:
         h = self.header

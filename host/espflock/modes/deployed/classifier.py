@@ -11,7 +11,7 @@ from espflock.devices.flashing.deployment import DeployedFiles, Visit, folder_of
 from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, Changes, Learned, Made
 from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
-from espflock.models.classifier import conversion, deployed
+from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import ClassifierModel
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 from espflock.modes.deployed.update import Update
@@ -57,7 +57,7 @@ class _Folder:
 
     def arrivals_at(self, about: Mapping[str, Any]) -> list[Arrival]:
         """Its classes whose rows that model can use."""
-        terms, labels = conversion.terms(self.about, about, FRACTION_BITS), self.about["labels"]
+        terms, labels = deployed.conversion(self.about, about, FRACTION_BITS), self.about["labels"]
         return [
             Arrival(self.learned, old, about["labels"].index(labels[old]), terms)
             for old in self.counts

@@ -11,7 +11,7 @@ from espflock.devices.flashing.deployment import DeployedFiles, Visit
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again
 from espflock.errors import RunError, UserError
-from espflock.models.classifier.conversion import is_same_task
+from espflock.models.classifier.deployed import is_same_task
 from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
 from espflock.modes.deployed.writer import Writer, writers
 

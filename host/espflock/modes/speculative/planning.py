@@ -1,9 +1,9 @@
 """The split, the table and the depth of guessing that write one text fastest."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
@@ -32,14 +32,11 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
     return len(offers) > 1 and any(_splits(job, offers, link, TYPICAL[-1]))
 
 
-def _depth(boards: int) -> int:
-    """More guesses than fill the ring would only delay the right token."""
-    return min(boards + 1, _DEEPEST)
-
-
-def _costs(job: Job, link: Link, depth: int) -> PipelineCosts:
-    workload = dataclasses.replace(job.workload, in_flight=depth, streams=1)
-    return PipelineCosts(job.model, workload, link, job.window, job.prompt)
+def _costs(job: Job, link: Link, boards: int) -> PipelineCosts:
+    """For one text. More guesses than fill the ring would only delay the right token."""
+    return PipelineCosts(
+        replace(job, workload=job.workload.with_in_flight(1)), link, min(boards + 1, _DEEPEST)
+    )
 
 
 def _extra_bytes(drafter: Drafter, stages: Stages) -> int:
@@ -51,8 +48,8 @@ def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> 
     stages = len(job.model.stages)
 
     @functools.cache
-    def planner(depth: int) -> Planner:
-        costs = _costs(job, link, depth)
+    def planner(boards: int) -> Planner:
+        costs = _costs(job, link, boards)
 
         def seconds(offer: Offer, own: Stages) -> float:
             holds = offer.holds(costs.heap_bytes(own) + _extra_bytes(drafter, own))
@@ -60,36 +57,29 @@ def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> 
 
         return Planner(offers, stages, seconds, link.ordered)
 
-    deepest = planner(_depth(len(offers)))
+    deepest = planner(len(offers))
     quickest = [deepest.over_all_boards(), *(() if job.every_board else deepest.splits())]
     if several := [split for split in dict.fromkeys(quickest) if split and len(split) > 1]:
         yield from several
     elif not job.every_board:
         for count in range(2, min(len(offers), stages)):
-            shallower = planner(_depth(count))
+            shallower = planner(count)
             if shallower.can_split() and (split := shallower.over(count)):
                 yield split
 
 
 def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Plan]:
-    @functools.cache
-    def costs(boards: int) -> PipelineCosts:
-        return _costs(job, link, _depth(boards))
-
-    def estimate(split: Split) -> Estimate:
-        """A right guess takes one beat of the full pipeline, and a wrong one a whole trip."""
-        tokens = max(job.tokens, 2)
-        full, waiting = costs(len(split)).estimate(offers, split), costs(0).estimate(offers, split)
+    costs, tokens = functools.cache(functools.partial(_costs, job, link)), max(job.tokens, 2)
+    misses = (1 - drafter.acceptance(job.temperature)) * max(tokens - job.prompt, 0)
+    for split in _splits(job, offers, link, drafter):
+        # A right guess takes one beat of the full pipeline, and a wrong one a whole trip.
+        full, waiting = plan_of(costs(len(split)), offers, split), costs(0).estimate(offers, split)
         trip = 1 / waiting.tokens_per_s
-        beat = (tokens / full.tokens_per_s - trip) / (tokens - 1)
-        misses = (1 - drafter.acceptance(job.temperature)) * max(tokens - job.prompt, 0)
+        beat = (tokens / full.rate - trip) / (tokens - 1)
         rate = tokens / (trip + misses * (trip + _LATE * len(split) * beat) + (tokens - 1 - misses) * beat)
         bottleneck = "the trip round the boards after each wrong guess"
-        return Estimate(rate, waiting.speedup * rate * trip, bottleneck)
-
-    for split in _splits(job, offers, link, drafter):
-        plain = plan_of(costs(len(split)), offers, split, estimate(split))
-        lead, *others = plain.shards
+        estimate = Estimate(rate, waiting.speedup * rate * trip, bottleneck)
+        lead, *others = full.shards
         heap, files = lead.heap_bytes + _extra_bytes(drafter, lead.stages), lead.file_bytes + drafter.size
-        shards = (dataclasses.replace(lead, heap_bytes=heap, file_bytes=files), *others)
-        yield dataclasses.replace(plain, shards=shards, mode="speculative", details=drafter)
+        shards = (replace(lead, heap_bytes=heap, file_bytes=files), *others)
+        yield replace(full, shards=shards, estimate=estimate, mode="speculative", details=drafter)

@@ -1,36 +1,37 @@
 """The boards, their slices and the pattern of exchange that write one text fastest."""
 
+import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
+from espflock.devices import speeds
 from espflock.errors import UserError
-from espflock.models.stages.spec import Slice
+from espflock.models.cost import Cost
+from espflock.models.stages.spec import Calls, Slice
 from espflock.modes.job import Job
-from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
+from espflock.modes.pipeline_costs import LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
-from espflock.modes.tensor import costs
 from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
 from espflock.modes.tensor.slices import Widths
 from espflock.units import size_text
+from flockcore.formats import padded
 
 _TRIES = 40
 _YIELD = 0.9  # of its share, for a board that is too small
+_CODE_BYTES = 17_300  # the mode's modules with the loader's, connections, and garbage between collections
+_BYTES_A_STAGE = 450  # its entry in the call that loads it
+_BYTES_AN_ID = 12
+_COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
+_BYTES_AN_ELEMENT = 22  # of the working vectors
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Division:
     slices: Sequence[Slice]  # in the order of the plan's shards
     pattern: Pattern
-
-
-class TensorPlan(Plan):
-    def describe(self, shard: Shard) -> str:
-        slices = self.details.slices
-        share = len(slices[self.shards.index(shard)].hidden) / slices[-1].hidden.stop
-        return f"{share:.0%} of each"
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
@@ -40,11 +41,11 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     plans: list[Plan] = []
     for boards in _groups(job, offers, alone):
         found = list(_plans(job, offers, link, boards, alone))
-        if plans and found and max(map(_rate, found)) < max(map(_rate, plans)) / 2:
+        if plans and found and max(each.rate for each in found) < max(each.rate for each in plans) / 2:
             break  # more boards only talk more
         plans += found
     if not plans:
-        whole = PipelineCosts.of(job, link, 1).heap_bytes(job.model.indices)
+        whole = PipelineCosts(job, link).heap_bytes(job.model.indices)
         raise DoesNotFitError(
             f"Even divided, {job.model.name} does not fit: it needs over {size_text(whole)}, "
             f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}."
@@ -59,7 +60,7 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
 
 
 def _rates_alone(job: Job, offers: Sequence[Offer], link: Link) -> dict[Offer, float]:
-    whole, stages = PipelineCosts.of(job, link, 1), job.model.indices
+    whole, stages = PipelineCosts(job, link), job.model.indices
     return {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
 
 
@@ -72,28 +73,25 @@ def _groups(job: Job, offers: Sequence[Offer], alone: dict[Offer, float]) -> Ite
         yield sorted(best_first[:count])
 
 
-def _rate(plan: Plan) -> float:
-    return plan.estimate.tokens_per_s
-
-
 def _plans(
     job: Job, offers: Sequence[Offer], link: Link, boards: Sequence[int], alone: dict[Offer, float]
 ) -> Iterator[Plan]:
     model, chosen = job.model, [offers[board] for board in boards]
     if not (slices := _fitting(job, chosen, [alone[offer] for offer in chosen])):
         return
+    shares = (f"{len(own.hidden) / slices[-1].hidden.stop:.0%} of each" for own in slices)
     shards = tuple(
-        Shard(board, offers[board], model.indices, *costs.needs(job, own, len(boards)))
-        for board, own in zip(boards, slices, strict=True)
+        Shard(board, offers[board], model.indices, *_needs(job, own, len(boards)), share)
+        for board, own, share in zip(boards, slices, shares, strict=True)
     )
     for pattern in patterns(len(boards), link):
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
-        seconds, computing = costs.token_seconds(job, chosen, slices, clocks)
+        seconds, computing = _token_seconds(job, chosen, slices, clocks)
         rate = job.tokens / text_seconds(job.tokens, job.tokens * seconds)
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
         common = (model.stage_names, job.workload.with_in_flight(1), shards, estimate, len(offers))
-        yield TensorPlan(*common, mode="tensor", topology=pattern.topology, details=Division(slices, pattern))
+        yield Plan(*common, mode="tensor", topology=pattern.topology, details=Division(slices, pattern))
 
 
 def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
@@ -101,7 +99,7 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
 
     @functools.cache
     def needs(*lengths: int) -> tuple[int, int]:
-        return costs.needs(job, Slice(*map(range, lengths)), len(offers))
+        return _needs(job, Slice(*map(range, lengths)), len(offers))
 
     widths = Widths.of(job.model)
     for _ in range(_TRIES):
@@ -115,3 +113,40 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
             weight * _YIELD if is_full else weight for weight, is_full in zip(weights, full, strict=True)
         ]
     return []
+
+
+def _needs(job: Job, own: Slice, boards: int) -> tuple[int, int]:
+    """A slice's heap, and its flash."""
+    model, workload, widths = job.model, job.workload.with_in_flight(1), Widths.of(job.model)
+    costs = {stage: model.stages[stage].slice_cost(own, workload) for stage in set(model.alike)}
+    cost = Cost.together(costs[stage] for stage in model.alike)
+    counted = max(widths.rows, len(own.hidden), len(own.heads) or widths.heads // widths.groups)
+    wider = _BYTES_AN_ELEMENT * max(padded(widths.widest(own, boards)) - counted, 0)
+    messages = 4 * max(widths.rows, widths.heads) * (_COPIES + boards)
+    calls = _BYTES_A_STAGE * len(model.stages) + workload.context * _BYTES_AN_ID
+    return cost.heap_bytes + wider + messages + calls + _CODE_BYTES + LEAD_CODE_BYTES, cost.file_bytes
+
+
+def _token_seconds(
+    job: Job, offers: Sequence[Offer], slices: Sequence[Slice], clocks: Clocks
+) -> tuple[float, float]:
+    """On average over a text, and how much of that is computing. One stage stands for all of its kind."""
+    workload = dataclasses.replace(job.workload.with_in_flight(1), context=job.tokens)
+    times: dict[str, float] = dict(Counter(stage.kind for stage in job.model.stages))
+    times[job.model.stages[-1].kind] = job.drawn
+    whole = computing = 0.0
+    for kind, stage in {stage.kind: stage for stage in job.model.stages}.items():
+        began = max(clocks.now)
+        calls = [Calls(stage, workload, offer.profile.psram) for offer in offers]
+        boards = zip(slices, calls, strict=True)
+        each = (stage.exchanges(own, made, len(slices), bool(job.temperature)) for own, made in boards)
+        for exchanges in zip(*each, strict=True):
+            seconds = [
+                speeds.compute_seconds(made.take(*offer.kernels), offer.profile, offer.slowness)
+                for offer, made in zip(offers, calls, strict=True)
+            ]
+            computing += times[kind] * max(seconds)
+            clocks.compute(seconds)
+            clocks.exchange([exchange.words for exchange in exchanges], exchanges[0].adds)
+        whole += times[kind] * (max(clocks.now) - began)
+    return whole, computing
