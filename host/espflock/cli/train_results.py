@@ -1,5 +1,6 @@
 """The result of `train` and `demo`, in words."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     in_steps = not mode.in_rounds
     say("Held-out loss: {} before, {} after".format(*_change(result, "loss")) + " (nats a token)" * in_steps)
     _say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
-    length = f" in {result['rounds']} rounds" if "rounds" in result else ""
+    length = f" in {result['rounds']} round{'s' * (result['rounds'] != 1)}" if "rounds" in result else ""
     work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
     say(f"Trained on {work} at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
     if result["recoveries"]:
@@ -105,7 +106,10 @@ def print_demo(result: dict[str, Any]) -> None:
     print_table(table(("Exercise", ">Pretrained", ">Alone", ">Together"), rows))
     say(f"\nSource: {result['source']}. Only adapters went from board to board.")
     say(f"Report: {result['report']}")
-    data = (settings["model"], settings["data"], "--group", settings["group"], "--val", settings["val"])
+    model, tuning, val = (
+        settings[key].removeprefix(os.getcwd() + os.sep) for key in ("model", "data", "val")
+    )
+    data = (model, tuning, "--group", settings["group"], "--val", val)
     where = _where_arguments(settings["where"])
     say(f"Try it: {command_text('train', *data, '--mode', 'federated', *where)}")
 
