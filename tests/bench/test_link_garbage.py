@@ -2,6 +2,7 @@
 
 import pytest
 
+from flockcore.messages import ACTIVATION
 from tests.micropython import run_with_firmware
 
 VECTOR_BYTES = 2 * 64 + 2  # that of stories260K
@@ -27,7 +28,7 @@ from flock.links.radio import Radio
 from flock.links.wires import Wires
 from flock.node import Node
 from flock.modes.pipeline import PipelineWorker
-from flockcore import frames, messages
+from flockcore import frames
 
 class Idle:
     def receive(self): pass
@@ -77,7 +78,7 @@ def garbage(link, vector_bytes, settling=32, measured=320):
         stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
         node.shard = PipelineWorker(node, stages, plan)
         nodes.append(node)
-    nodes[0].shard.post(messages.ACTIVATION, 0, 2, 0, bytes(vector_bytes))
+    nodes[0].shard.post(ACTIVATION, 0, 2, 0, bytes(vector_bytes))
 
     def run_until(count):
         for turn in range(10000):
@@ -98,7 +99,9 @@ passed = [0]
 def test_passing_on_a_vector_makes_little_garbage(micropython32, tmp_path, link):
     """Receiving it, acknowledging it and sending it on."""
     garbage = int(
-        run_with_firmware(micropython32, tmp_path, f"{SCRIPT}print(garbage({link}, {VECTOR_BYTES}))")
+        run_with_firmware(
+            micropython32, tmp_path, f"{ACTIVATION = }{SCRIPT}print(garbage({link}, {VECTOR_BYTES}))"
+        )
     )
     print(f"\n{link}: {garbage} bytes of garbage for a vector of {VECTOR_BYTES}")
     assert VECTOR_BYTES < garbage <= BOUNDS[link]

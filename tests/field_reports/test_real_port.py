@@ -21,6 +21,7 @@ from espflock.modes.session import open_session
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 from espflock.sim.medium import shared_medium
+from flockcore.frames import CAST
 from flockcore.messages import HEARTBEAT_MS
 from tests.micropython import run_with_firmware
 from tests.rig import (
@@ -301,12 +302,12 @@ def test_wires_raise_no_interrupt_for_each_byte():
     assert 0 < second.wire_interrupts < first.wire_bytes_sent / 10
 
 
-CHANGE_OF_BAUD = """
+CHANGE_OF_BAUD = f"""
 import time
 from flock.links.wires import Wires
 from flockcore import frames
 wires = Wires(1, [[1, 4, 5], [2, 6, 7]])
-wires.send(frames.build(frames.CAST, 2, 1, b"on its way"), 0)
+wires.send(frames.build({CAST}, 2, 1, b"on its way"), 0)
 time.sleep_ms(50)
 wires.set_baud(921_600)
 frame = wires.receive()

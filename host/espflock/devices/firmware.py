@@ -10,7 +10,7 @@ from pathlib import Path
 import mpy_cross
 
 import flockcore
-from espflock.devices import archive, native
+from espflock.devices import archive, folding, native
 from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
 from espflock.locations import shipped
@@ -20,7 +20,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 35_700, 64: 47_950}
+HEAP_BYTES = {32: 34_500, 64: 46_400}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -88,13 +88,15 @@ def firmware_id() -> str:
     return digest.hexdigest()[:12]
 
 
-def cross_compile(source: Path, architecture: str, name: str | None = None) -> bytes:
-    """`name` is what a traceback on the board calls the file."""
+def cross_compile(source: Path, architecture: str, name: str | None = None, text: str | None = None) -> bytes:
+    """`name` is what a traceback on the board calls the file. `text` stands in for its contents."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "module.mpy")
         # Without line numbers, which would take 1.3 kB of the heap. A traceback still names its functions.
         options = ["-O3", f"-march={architecture}", "-s", name or source.name, "-o", str(output)]
-        done = subprocess.run([mpy_cross.mpy_cross, *options, source], capture_output=True, text=True)
+        text = source.read_text("utf-8") if text is None else text
+        command = [mpy_cross.mpy_cross, *options, "-"]
+        done = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
         if done.returncode:
             raise RunError(f"mpy-cross cannot compile {source} for {architecture}: {done.stderr.strip()}")
         return output.read_bytes()
@@ -114,10 +116,13 @@ def module_name(path: str) -> str:
 @functools.cache
 def modules(architecture: str) -> dict[str, bytes]:
     """Each compiled module, by its path from the package `flock`. `flockcore` lies there too."""
+    texts = {module_name(name): source.read_text("utf-8") for name, source in sources().items()}
+    numbers = {name: folding.numbers_in(text) for name, text in texts.items() if name.startswith("flockcore")}
     found = {}
     for name, source in sources().items():
-        path = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy"
-        found[path] = cross_compile(source, architecture, module_name(name))
+        path, module = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy", module_name(name)
+        text = folding.folded(module, texts[module], numbers) if "flockcore" in name + texts[module] else None
+        found[path] = cross_compile(source, architecture, module, text)
         if path.startswith("/kernels/") and architecture in native.FUNCTIONS:  # a PC has only viper
             found["/native" + path] = native.native_module(source.read_bytes(), found[path], architecture)
     return found

@@ -1,0 +1,14 @@
+from espflock.devices.folding import folded, numbers_in
+
+FRAMES = "from flockcore import const\nACK = 4\nHOST = const(8)\nMARK = 'é'\nfirst, second = 'é', ACK"
+NUMBERS = {"flockcore.frames": numbers_in(FRAMES)}
+
+
+def test_a_module_loses_its_numbers_and_keeps_the_rest_as_it_is_written():
+    assert folded("flockcore.frames", FRAMES, NUMBERS) == "\n\n\nMARK = 'é'\nfirst, second = 'é', 4"
+
+
+def test_another_module_gets_their_values_and_imports_only_what_is_left():
+    imports = "from flockcore import frames\nfrom flockcore.frames import (\n HOST,\n MARK,\n)\n"
+    source = folded("flock.node", imports + "f(frames.ACK, HOST, MARK, other.ACK)", NUMBERS)
+    assert source == "\nfrom flockcore.frames import MARK\nf(4, 8, MARK, other.ACK)"
