@@ -95,7 +95,8 @@ def test_a_kinds_code_is_counted(micropython32, tmp_path, kind):
 import flock.stages.{kind}, flock.stages.projection  # which also brings their names and the kernels
 first = [sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flock.stages")]
 before = used()
-import flock.stages.{kind}, flock.stages.projection
+import flock.stages.{kind} as kind, flock.stages.projection
+kind.needs = kind.Stage.__init__ = None  # as the loader leaves it
 print(used() - before)
 """
     measured = int(run_with_firmware(micropython32, tmp_path, MEASURE + script))

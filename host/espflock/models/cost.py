@@ -67,7 +67,7 @@ class Cost:
 
     own_bytes: int  # of heap
     shared: Mapping[str, int]  # by name, heap that a board's stages share: the largest claim counts
-    code: Mapping[str, int]  # heap that the firmware's modules take once a board imports them, on 32 bits
+    code: Mapping[str, int]  # heap that the firmware's modules keep once a plan has loaded, on 32 bits
     file_bytes: int  # with the adapter's
     works: tuple[Callable[[str, str, bool], Work], ...]  # of each stage
 

@@ -20,12 +20,9 @@ from flockcore import adapters, delivery, messages
 Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
-_WORKING_BYTES = 5380  # connections, calls, and garbage between collections
-# Data is counted on 64 bits, and takes so much less on a chip for each matrix. That is working room too.
-_SPARE_BYTES_A_MATRIX = 480
-_MOST_SPARE_BYTES = 8 * _SPARE_BYTES_A_MATRIX  # a virtual board of 64 bits has none
-_WORKER_BYTES = 3300  # its code, its chunk and its message
-LEAD_CODE_BYTES = 2300  # of the jobs, which only a board with the embedding imports
+_WORKING_BYTES = 6500  # connections, calls, and garbage between collections
+_WORKER_BYTES = 2500  # its code and its chunk
+LEAD_CODE_BYTES = 1800  # of the jobs, which only a board with the embedding imports
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
 _BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
@@ -66,12 +63,10 @@ class PipelineCosts:
 
     def _add_up(self, stages: Stages) -> tuple[int, int]:
         cost = Cost.together(map(self._stage_cost, stages))
-        matrices = sum(len(self.model.stages[stage].layouts) for stage in stages)
-        working = _WORKING_BYTES - min(_SPARE_BYTES_A_MATRIX * matrices, _MOST_SPARE_BYTES)
         queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
         ids = QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID
         leading = ids + LEAD_CODE_BYTES if 0 in stages else 0
-        return cost.heap_bytes + queues + leading + _WORKER_BYTES + working, cost.file_bytes
+        return cost.heap_bytes + queues + leading + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
 
     def needs(self, stages: Stages) -> tuple[int, int]:
         """Of heap, and of flash."""

@@ -122,7 +122,7 @@ class Spec(NormedSpec):
     adapted = ("q", "o")
     reference_class = Attention
     object_bytes = 224
-    code = NormedSpec.code | {"attention": 2000}
+    code = NormedSpec.code | {"attention": 1450}
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -38,7 +38,7 @@ class Spec(VocabularySpec):
     label = "embedding"
     reference_class = Embedding
     object_bytes = 224
-    code = StageSpec.code | {"embedding": 550}
+    code = StageSpec.code | {"embedding": 400}
 
     @property
     def layouts(self) -> dict[str, Layout]:

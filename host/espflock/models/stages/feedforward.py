@@ -39,7 +39,7 @@ class Spec(NormedSpec):
     adapted = ("gate", "up", "down")
     reference_class = FeedForward
     object_bytes = 96
-    code = NormedSpec.code | {"feedforward": 1450}
+    code = NormedSpec.code | {"feedforward": 1150}
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -58,7 +58,7 @@ class Spec(NormedSpec, VocabularySpec):
     label = "head"
     reference_class = Head
     object_bytes = 224
-    code = NormedSpec.code | {"head": 1400}
+    code = NormedSpec.code | {"head": 1150}
 
     @property
     def layouts(self) -> dict[str, Layout]:

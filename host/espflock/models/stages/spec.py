@@ -50,7 +50,7 @@ class StageSpec:
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
     reference_class: ClassVar[type[ReferenceStage]] = ReferenceStage
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
-    code: ClassVar[dict[str, int]] = {"stages": 1050, "matrix": 900, "projection": 1700}
+    code: ClassVar[dict[str, int]] = {"stages": 1300, "matrix": 900, "projection": 1700}
 
     @property
     def kind(self) -> str:
