@@ -16,16 +16,33 @@ _BATCH_MS = const(200)  # a frame for each token of several streams would fill t
 
 
 class Job:
-    """A worker has it `ask` the head for something as each chunk arrives, and then calls `at_head`."""
+    """A pipeline calls `feed` at each turn, `ask` as each chunk arrives, and `at_head` once it has passed."""
+
+    if False:
+        ready: Any  # gives how many tokens may have entered
 
     def __init__(self, worker: "Any", stream: int, tokens: "list[int]") -> None:
         self.worker = worker
+        self.stream = stream
         self.queue = worker.jobs[stream]
         self.queue.append(self)
         self.caller = worker.node.caller
         self.tokens = tokens
         self.fed = 0  # tokens that have entered the pipeline
         self.done = 0  # and left it
+
+    def post(self, kind: int, stage: int, position: int, body: bytes) -> None:
+        """Queues a new message on this board."""
+        header = struct.pack(messages.LAYOUT, kind, self.stream, self.worker.node.plan, stage, position)
+        self.worker.inbox.append(header + body)
+
+    def enter(self, token: int) -> None:
+        self.post(messages.ACTIVATION, 0, self.fed, bytes((token & 255, token >> 8)))
+        self.fed += 1
+
+    def feed(self) -> None:
+        if self.fed - self.done < self.worker.in_flight and self.fed < self.ready():
+            self.enter(self.tokens[self.fed])
 
     def finish(self, result: object) -> None:
         self.queue.pop(0)
@@ -70,7 +87,7 @@ class Window(Job):
             if self.weight:
                 if self.update and chunk.positions[0] + 1 == self.ready():
                     body = struct.pack(UPDATE_LAYOUT, 0, -32768, *self.update)
-                    self.worker.post(self.update_kind, 0, len(self.worker.owners) - 2, 0, body)
+                    self.post(self.update_kind, len(self.worker.owners) - 2, 0, body)
                 return True
             self.tops.append(chunk.top)
         self.returned(chunk, False)

@@ -76,26 +76,13 @@ class PipelineWorker:
                 file.write(seal(self.stages[stage].blobs[0]))
             os.rename(_CHECKPOINT, self.path_of(stage))
 
-    def post(self, kind: int, stream: int, stage: int, position: int, body: bytes) -> None:
-        """Queues a new message here."""
-        self.inbox.append(struct.pack(messages.LAYOUT, kind, stream, self.node.plan, stage, position) + body)
-
-    def enter(self, stream: int, job: "Any", token: int) -> None:
-        self.post(ACTIVATION, stream, 0, job.fed, bytes((token & 255, token >> 8)))
-        job.fed += 1
-
-    def feed(self, stream: int) -> None:
-        job = self.jobs[stream][0]
-        if job.fed - job.done < self.in_flight and job.fed < job.ready():
-            self.enter(stream, job, job.tokens[job.fed])
-
     def work(self) -> bool:
         """Moves one message on. False if there was nothing to do."""
         if self.unsaved:  # the update has gone on by now, so all boards write at once
             self.save()
-        for stream in range(len(self.jobs)):
-            if self.jobs[stream]:
-                self.feed(stream)
+        for queue in self.jobs:
+            if queue:
+                queue[0].feed()
         if not self.kind:
             if not self.inbox:
                 return False
@@ -135,10 +122,8 @@ class PipelineWorker:
                 node.tokens += 0 if self.jobs else chunk.count
             elif kind == GRADIENT:  # the embedding does not learn, so it is told only that the token is done
                 size = index and self.stages[index + 1].in_bytes
-            message = self.message[: BODY + size]
-            struct.pack_into(
-                messages.LAYOUT, message, 0, kind, chunk.slots[0], node.plan, index, chunk.positions[0]
-            )
+            message, slot = self.message[: BODY + size], chunk.slots[0]
+            struct.pack_into(messages.LAYOUT, message, 0, kind, slot, node.plan, index, chunk.positions[0])
             node.endpoint.send(self.owners[index], message)
 
 

@@ -28,6 +28,26 @@ class Drafted(Text):
         super().__init__(*settings)
         self.drafts: list[int] = []  # fed after `tokens`
 
+    def feed(self) -> None:
+        """Only when nothing waits here, since a vector that has come back may prove the guess wrong."""
+        lead, live = self.worker, self.fed - self.done
+        if lead.inbox or lead.kind or not self.ready() or (live and live + lead.stale >= lead.in_flight):
+            return
+        if self.fed < len(self.tokens):
+            token = self.tokens[self.fed]
+        else:
+            probability = lead.acceptance
+            for _ in self.drafts:
+                probability = probability * lead.acceptance >> 8
+            if probability < _LEAST_PROBABILITY or self.fed + 1 >= self.length:
+                return
+            token = lead.guess(self.tokens[-_HISTORY:] + self.drafts)
+            if token < 0:
+                return
+            self.drafts.append(token)
+            lead.drafted += 1
+        self.enter(token)
+
     def at_head(self, chunk: "Chunk") -> bool:
         lead, tokens, drafts = self.worker, self.tokens, self.drafts
         known = len(tokens)
@@ -85,27 +105,6 @@ class SpeculativeWorker(pipeline.PipelineWorker):
             if piece[at] == check & 255:
                 found = piece[at + 1] | piece[at + 2] << 8 or found
         return found - 1 if found <= self.vocabulary else -1
-
-    def feed(self, stream: int) -> None:
-        """Only when nothing waits here, since a vector that has come back may prove the guess wrong."""
-        job = self.jobs[0][0]
-        live = job.fed - job.done
-        if self.inbox or self.kind or not job.ready() or (live and live + self.stale >= self.in_flight):
-            return
-        if job.fed < len(job.tokens):
-            token = job.tokens[job.fed]
-        else:
-            probability = self.acceptance
-            for _ in job.drafts:
-                probability = probability * self.acceptance >> 8
-            if probability < _LEAST_PROBABILITY or job.fed + 1 >= job.length:
-                return
-            token = self.guess(job.tokens[-_HISTORY:] + job.drafts)
-            if token < 0:
-                return
-            job.drafts.append(token)
-            self.drafted += 1
-        self.enter(0, job, token)
 
     def work(self) -> bool:
         while self.stale and self.inbox and messages.word(self.inbox[0], messages.STAGE) >= self.tail:
