@@ -223,10 +223,13 @@ def test_after_a_failure_the_first_checkpoint_comes_soon(train, monkeypatch):
     """Or failures that come more often than checkpoints would undo all progress."""
     monkeypatch.setattr("espflock.modes.adapter_copy.CHECKPOINT_S", 0)
     monkeypatch.setattr("espflock.modes.adapter_copy._PAUSE_TO_COPYING", 10**6)
-    saved = []
-    monkeypatch.setattr(
-        Run, "add_checkpoint", lambda run, step, _: saved.append((step, run.record["recoveries"]))
-    )
+    saved, add_checkpoint = [], Run.add_checkpoint
+
+    def noted(run, step, write):
+        saved.append((step, run.record["recoveries"]))
+        add_checkpoint(run, step, write)
+
+    monkeypatch.setattr(Run, "add_checkpoint", noted)
     train(Where(BOARDS, faults="reboot=1@200"), checkpoint_seconds=None)
     assert saved[0] == (1, 1)
 
