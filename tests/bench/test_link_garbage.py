@@ -29,6 +29,7 @@ from flock.links.wires import Wires
 from flock.node import Node
 from flock.modes.pipeline import PipelineWorker
 from flockcore import frames
+from flockcore.messages import pack
 
 class Idle:
     def receive(self): pass
@@ -78,7 +79,7 @@ def garbage(link, vector_bytes, settling=32, measured=320):
         stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
         node.shard = PipelineWorker(node, stages, plan)
         nodes.append(node)
-    nodes[0].shard.post(ACTIVATION, 0, 2, 0, bytes(vector_bytes))
+    nodes[0].shard.inbox.append(pack(ACTIVATION, 0, 0, bytes(vector_bytes), 2))
 
     def run_until(count):
         for turn in range(10000):
