@@ -12,8 +12,7 @@ from array import array
 from hashlib import sha256
 
 from flock.kernels.products import mix
-from flock.kernels.updates import descend
-from flock.kernels.vectors import pack
+from flock.kernels.vectors import descend, pack
 from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 from flockcore import const
 

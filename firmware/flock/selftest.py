@@ -4,7 +4,7 @@ import struct
 from array import array
 from binascii import crc32
 
-from flock.kernels import attention, products, updates, vectors
+from flock.kernels import products, vectors
 
 if False:
     from collections.abc import Iterator
@@ -48,18 +48,18 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
     yield products, "dots", 0x01C559CB, (masters, _wide(18, 12), _wide(), 2, 9, 2)
     yield products, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
     yield products, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
-    yield updates, "scale", 0xE102175C, (21, 2621, _wide(21, 11), 1, 2, _wide())
+    yield vectors, "scale", 0xE102175C, (21, 2621, _wide(21, 11), 1, 2, _wide())
     for pull, known in ((-1, 0xFBBE78E9), (99, 0x5EA9EF6C)):
         importance = array("H", range(32768, 65000, 1500))
-        yield updates, "consolidate", known, (21, pull, masters, _wide(21, 22), rising, importance)
-    yield updates, "descend", 0x34A93F2E, (21, 2621, masters, _wide())
-    yield attention, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
-    yield attention, "remember", 0xDBB3CF19, (7, 12, _wide(), 3, masters, 2)
-    yield attention, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15)
-    yield attention, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
+        yield vectors, "consolidate", known, (21, pull, masters, _wide(21, 22), rising, importance)
+    yield vectors, "descend", 0x34A93F2E, (21, 2621, masters, _wide())
+    yield vectors, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
+    yield vectors, "remember", 0xDBB3CF19, (7, 12, _wide(), 3, masters, 2)
+    yield vectors, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15)
+    yield vectors, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
     yield vectors, "tally", 0x3868F60E, (21, 5, _wide(), 4_000_000, 1)
     yield products, "prepare", 0xECF74D40, (21, 0, _wide(), scales, _wide())
-    yield attention, "draw", 0xF6434350, (64, 12345, _noise("I", 64, 4), 300, 1, 9, array("i", (7, 5, 1)))
+    yield vectors, "draw", 0xF6434350, (64, 12345, _noise("I", 64, 4), 300, 1, 9, array("i", (7, 5, 1)))
     gain, unit = _packed(-14, 21475, -46, 5), _packed(0, 0, 0)
     yield vectors, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
     yield vectors, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())

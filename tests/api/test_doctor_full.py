@@ -35,9 +35,9 @@ show('/')
 """
 # Right for the known answers, whose vectors have 21 numbers, and wrong in training.
 WRONG_UPDATES = """
-    import flock.kernels.updates as updates
-    descend = updates.descend
-    updates.descend = lambda i, v, masters, steps: descend(i - (i != 21), v, masters, steps)
+    import flock.kernels.vectors as vectors
+    descend = vectors.descend
+    vectors.descend = lambda i, v, masters, steps: descend(i - (i != 21), v, masters, steps)
 """
 
 
@@ -174,14 +174,14 @@ def test_a_board_that_goes_wrong_after_its_reboot_and_one_whose_files_change(cap
 
 def test_a_crash_in_training_is_not_quoted_and_its_board_is_put_back(capsys):
     crashes = boot_py(f"""
-        import flock.kernels.updates as updates
-        descend = updates.descend
+        import flock.kernels.vectors as vectors
+        descend = vectors.descend
         def crashing(i, v, masters, steps):
             if i != 21:
                 print({PASSWORD!r})
                 raise KeyboardInterrupt
             descend(i, v, masters, steps)
-        updates.descend = crashing
+        vectors.descend = crashing
     """)
     with boards_with("esp32", {0: crashes}) as boards:
         report = run(capsys, boards.ports)

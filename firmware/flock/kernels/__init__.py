@@ -10,4 +10,4 @@ Three habits follow from how viper compiles:
 - A word has 32 `spare` bits on x64 and none on a board. `<< spare >> spare` gives a loaded int32 its sign.
 """
 
-from flock.kernels import attention, products, updates, vectors  # noqa: F401
+from flock.kernels import products, vectors  # noqa: F401

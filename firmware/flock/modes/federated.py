@@ -11,8 +11,7 @@ from binascii import a2b_base64
 
 from flock import densely
 from flock.kernels.products import mix
-from flock.kernels.updates import descend, scale
-from flock.kernels.vectors import narrow
+from flock.kernels.vectors import descend, narrow, scale
 from flockcore import const, messages
 from flockcore.messages import BODY, MEAN, SUM
 

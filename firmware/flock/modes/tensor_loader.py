@@ -10,7 +10,6 @@ if False:
     from typing import Any
 
     from flock.stages import loader
-    from flock.stages.matrix import Matrix
     from flock.stages.projection import Factor
 else:
     loader = borrow("flock.stages.loader")
@@ -25,13 +24,6 @@ class Reader(loader.Reader):
         rank = self.blobs.take(1)[0] if self.blobs else 0
         sides = (("A", columns), ("B", rows)) if rank else ()
         return tuple(self.factor(side, self.blobs.take(2 * rank * size), rank, size) for side, size in sides)
-
-    def columns(self, rows: int, columns: int, all_columns: int) -> "Matrix":
-        """Some columns of a matrix. They lie as rows, so `transposed` multiplies by them, without scales."""
-        matrix = self.matrix(columns, rows, self.adapter(rows, columns))
-        matrix.scales = self.take(rows)
-        matrix.bits = loader.input_bits(all_columns)
-        return matrix
 
 
 def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":

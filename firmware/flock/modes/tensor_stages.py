@@ -4,9 +4,8 @@ import struct
 from array import array
 
 from flock import borrow
-from flock.kernels.attention import draw, softmax
 from flock.kernels.products import dots, outer, prepare
-from flock.kernels.vectors import largest, narrow, normalise, pack, swiglu, tally
+from flock.kernels.vectors import draw, largest, narrow, normalise, pack, softmax, swiglu, tally
 from flock.stages import Stage, attention, head
 from flock.stages.matrix import ceil_log2
 from flockcore import const
@@ -100,8 +99,7 @@ class FeedForward(Stage):
             if max(odds) == odd:
                 break
             odd = max(odds)
-        prepare(self.dim, 0, sums, down.scales, sums)  # with no bits, it only scales
-        exponent = odd + down.exponent
+        exponent = odd + down.scale(sums)
         if down.factors:
             a, b = down.factors
             shift = max(odd - hidden + down.bits - 12, ceil_log2(mass + 1) + coarse - 15)

@@ -1,9 +1,18 @@
 """Grouped-query attention. Backward treats the cached keys and values as constants."""
 
 from flock import stages
-from flock.kernels.attention import remember, rotate, softmax, softmax_backward
 from flock.kernels.products import dots, mix
-from flock.kernels.vectors import multiply, narrow, normalise, pack, unpack
+from flock.kernels.vectors import (
+    multiply,
+    narrow,
+    normalise,
+    pack,
+    remember,
+    rotate,
+    softmax,
+    softmax_backward,
+    unpack,
+)
 from flock.stages.projection import make_room, norm_backward
 from flockcore import const
 

@@ -3,8 +3,7 @@
 from array import array
 
 from flock import stages
-from flock.kernels.attention import draw, softmax
-from flock.kernels.vectors import largest, normalise, pack
+from flock.kernels.vectors import draw, largest, normalise, pack, softmax
 from flock.stages.matrix import ceil_log2
 from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const

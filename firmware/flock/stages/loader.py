@@ -128,6 +128,13 @@ class Reader(formats.Reader):
         matrix.store = tuple(self.take(min(size, rows - row) * columns) for row in range(0, rows, size))
         return matrix
 
+    def columns(self, rows: int, columns: int, all_columns: int) -> Matrix:
+        """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
+        matrix = self.matrix(columns, rows, self.adapter(rows, columns))
+        matrix.scales = self.take(rows)
+        matrix.bits = input_bits(all_columns)
+        return matrix
+
     def projection(self, rows: int, columns: int) -> Matrix:
         """A matrix that the adapter may change."""
         factors = self.adapter(rows, columns)

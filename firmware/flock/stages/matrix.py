@@ -85,6 +85,11 @@ class Matrix:
             self.transposed(ratios, out)
         return exponent
 
+    def scale(self, sums: "Buffer") -> int:
+        """Ends a product whose plain `sums` came in parts. Returns what their exponent gains."""
+        prepare(len(self.scales), 0, sums, self.scales, sums)  # with no bits, it only scales
+        return self.exponent
+
     def row(self, index: int, out: "Buffer") -> int:
         """Returns the exponent of `out`."""
         row = index % self.piece_rows

@@ -3,10 +3,18 @@
 An adapted matrix's output gains B(A(input)). They share a module, as each module costs heap.
 """
 
-from flock.kernels.attention import softmax
 from flock.kernels.products import dots, mix, outer
-from flock.kernels.updates import consolidate, descend, scale
-from flock.kernels.vectors import largest, multiply, narrow, normalise_backward, pack
+from flock.kernels.vectors import (
+    consolidate,
+    descend,
+    largest,
+    multiply,
+    narrow,
+    normalise_backward,
+    pack,
+    scale,
+    softmax,
+)
 from flock.stages.matrix import Matrix, ceil_log2
 from flockcore import const
 
