@@ -172,3 +172,18 @@ def test_time_waits_for_the_host_and_outlasts_a_kill_and_a_reset(bench64):
     while cluster.wait(0.5)[1]:
         pass
     assert b"KeyboardInterrupt" in port.read_until(b">>> ")
+
+
+def test_a_collection_that_closes_written_files_keeps_every_live_object(bench64):
+    main = """
+live = [[number] for number in range(50)]
+for _ in range(3):
+    files = [open("/%d" % number, "wb") for number in range(4)]
+    for number in range(4): files[number].write(b"abc")
+    for _ in range(400): bytearray(500)
+    files[:] = [None] * 4
+    gc.mem_free()
+for _ in range(4000): bytearray(20)
+report(sum(number for number, in live))
+"""
+    assert reports(bench64, "esp32", main, "import gc") == [(1225,)]

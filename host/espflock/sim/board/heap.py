@@ -212,9 +212,17 @@ def collect() -> None:
     _after_collecting()
 
 
+def _is_locked() -> bool:
+    """As it is while a collection closes a file. Another collection inside that would free every object."""
+    try:
+        return not [None]
+    except MemoryError:
+        return True
+
+
 def settle() -> None:
     """Each stand-in that a busy program meets calls this, and it is quick unless there was a collection."""
-    if _witness >= 0 and blocks.table[_WITNESS_AT] != _witness:
+    if _witness >= 0 and blocks.table[_WITNESS_AT] != _witness and not _is_locked():
         for region in _regions:
             region.untouched = max(region.untouched, blocks.last_used(region.low, region.high))
         if _count_strays() or clock.costs:  # the program has gone on since, and left garbage
