@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from espflock.data.weights import MAX_RATIO, balance, capped
+from espflock.data.corpus import MAX_RATIO, balance, capped
 
 
 @given(st.lists(st.sampled_from([1e-9, 0.001, 0.3, 1, 2, 100, 1e6]), min_size=1, max_size=60))

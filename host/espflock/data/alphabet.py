@@ -1,8 +1,9 @@
 """The characters of a text that a tokenizer loses or changes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from espflock.data.encoding import Encoder
+from espflock.data.notes import shortened
 from espflock.errors import UserError
 
 _LISTED = 40
@@ -33,7 +34,7 @@ class Alphabet:
     def notes(self) -> list[str]:
         """Of a tokenizer that tidies its input, as by lowering capitals. Its model has seen no other text."""
         changes = [f"{_shown(old)} as {_shown(new)}" for old, new in sorted(self._changed.items())]
-        return [f"The model's tokenizer reads {_listed(changes)}."] if changes else []
+        return [f"The model's tokenizer reads {shortened(changes, _LISTED)}."] if changes else []
 
     def _is_unknown(self, ids: Sequence[int]) -> bool:
         """Some models begin and end a text with the id of the unknown token."""
@@ -55,17 +56,12 @@ class Alphabet:
 def refusal(place: str, lost: Collection[str], others: int = 0) -> UserError:
     """`others` counts the further examples that lose some of them."""
     where = f" here and in {others:,} more example(s)" if others else ""
+    listed = shortened([_shown(each) for each in sorted(lost)], _LISTED)
     return UserError(
-        f"{place}: the model's tokenizer has no token for {_listed(map(_shown, sorted(lost)))}, "
-        f"which would be lost{where}.\n"
+        f"{place}: the model's tokenizer has no token for {listed}, which would be lost{where}.\n"
         "Replace or remove them, or use a model whose tokenizer has a token for every byte, such as fables."
     )
 
 
 def _shown(text: str) -> str:
     return f"`{text}`" if text.isprintable() else f"`{text.encode('unicode_escape').decode()}`"
-
-
-def _listed(texts: Iterable[str]) -> str:
-    whole = list(texts)
-    return ", ".join(whole[:_LISTED]) + f" and {len(whole) - _LISTED:,} more" * (len(whole) > _LISTED)

@@ -66,9 +66,7 @@ def check_rates(sheets: Sequence[Sheet], channels: Sequence[str], spans: Sequenc
     """`spans` has, for each sheet, the first row and the end of every recording."""
     steps: list[tuple[float, float, float, Sheet, int]] = []  # usual, at least, at most
     for sheet, own in zip(sheets, spans, strict=True):
-        places = [place for place in sheet.others(channels) if _TIME.fullmatch(_words(sheet.names[place]))]
-        clocks = [clock for place in places if (clock := _values(sheet, place)) is not None]
-        if not clocks:
+        if not (clocks := _clocks(sheet, channels, _TIME)):
             continue
         clock = max(clocks, key=lambda each: np.count_nonzero(np.diff(each)))
         for first, end in own:
@@ -121,9 +119,7 @@ def table_moments(
     group_numbers = np.unique(groups, return_inverse=True)[1]
     order = group_numbers.argsort(kind="stable")
     starts = _joins(sheet)[order]
-    places = [place for place in sheet.others(features) if _CLOCK.fullmatch(_words(sheet.names[place]))]
-    clocks = [clock for place in places if (clock := _values(sheet, place)) is not None]
-    for clock in clocks:
+    for clock in _clocks(sheet, features, _CLOCK):
         steps = np.diff(clock[order])
         rises = steps[steps > 0]
         if len(rises) > 0.6 * len(steps) and np.median(rises) <= 2 * np.quantile(rises, 0.1):
@@ -132,6 +128,11 @@ def table_moments(
             ranks = np.unique(np.column_stack([group_numbers, clock]), axis=0, return_inverse=True)[1]
             return ranks.ravel().astype(np.int64)
     return np.cumsum(1 + overlap * starts, dtype=np.int64)[order.argsort()]
+
+
+def _clocks(sheet: Sheet, measured: Sequence[str], named: re.Pattern[str]) -> list[NDArray[np.float64]]:
+    places = [place for place in sheet.others(measured) if named.fullmatch(_words(sheet.names[place]))]
+    return [clock for place in places if (clock := _values(sheet, place)) is not None]
 
 
 def _joins(sheet: Sheet) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""Examples as windows of token ids, and the part of them that is held out."""
+"""Examples as weighted windows of token ids, and the part of them that is held out."""
 
 import functools
 import hashlib
@@ -13,20 +13,24 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data import alphabet, weights
+from espflock.data import alphabet
 from espflock.data.encoding import Encoder, encode_after
 from espflock.data.examples import Example, read_examples
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
 
 MAX_EXAMPLES = 2_000_000
+MAX_RATIO = 8  # of a weight to the mean; beyond it, a few examples would crowd out all others
 
+_MAX_SLOWING = 2  # of the mean step, before heavy windows are repeated instead
 _HELD_OUT_SHARE = 10  # one example in this many
 _MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored several times on the boards
 # A window. `first` is its place among the ids, and `mark` a hash of its example's ids.
 _FIELDS = {"first": "I", "length": "I", "unscored": "I", "example": "I", "weight": "d", "mark": "Q"}
 _PACKED = struct.Struct("<" + "".join(_FIELDS.values()))
 _ROW = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
+
+Weights = NDArray[np.float64]  # only their ratios count
 
 
 @dataclass(frozen=True)
@@ -131,13 +135,13 @@ def without_others(training: Sequence[Corpus], held_out: Sequence[Corpus]) -> li
 def balanced(groups: Sequence[Corpus], note: Callable[[str], None]) -> list[Corpus]:
     """For training: weights of at most 1 and heavy windows repeated, in the ratios of all groups' weights."""
     given = np.concatenate([each._rows["weight"] for each in groups])
-    if (most := weights.capped(given).max()) < given.max():
+    if (most := capped(given).max()) < given.max():
         note(
-            f"Weights of up to {given.max():g} count as {most:.3g}, which is {weights.MAX_RATIO} times the "
+            f"Weights of up to {given.max():g} count as {most:.3g}, which is {MAX_RATIO} times the "
             "mean, so that the other examples are learned too."
         )
     ends = np.cumsum([len(each) for each in groups])[:-1]
-    turns, shares = weights.balance(given)
+    turns, shares = balance(given)
     parts = []
     for corpus, own_turns, own_shares in zip(
         groups, np.split(turns, ends), np.split(shares, ends), strict=True
@@ -146,6 +150,30 @@ def balanced(groups: Sequence[Corpus], note: Callable[[str], None]) -> list[Corp
         rows["weight"] = own_shares.repeat(own_turns)
         parts.append(Corpus(corpus._name, corpus._ids, rows))
     return parts
+
+
+def capped(weights: Weights) -> Weights:
+    """With the heaviest lowered, just until none is over `MAX_RATIO` times the mean."""
+    ordered, count = np.sort(weights), len(weights)
+    lighter = np.cumsum(ordered) - ordered  # a running sum has one order, so every PC gives these bits
+    # Were all from this place on lowered to its weight, would that be within the ratio?
+    within = ordered * count <= MAX_RATIO * (lighter + ordered * np.arange(count, 0, -1))
+    if within.all():
+        return weights
+    first = int(within.argmin())
+    return weights.clip(max=float(MAX_RATIO * lighter[first] / (count - MAX_RATIO * (count - first))))
+
+
+def balance(weights: Weights) -> tuple[NDArray[np.int64], Weights]:
+    """How often each window comes in a pass, and its share of a whole step each time.
+
+    No step may exceed the rate, so a window that outweighs most others comes more often.
+    """
+    weights = capped(weights)
+    heaviest, mean = weights.max(), math.fsum(weights) / len(weights)
+    relative = weights / (heaviest if heaviest <= _MAX_SLOWING * mean else mean)
+    turns = np.ceil(relative.round(9)).clip(min=1)
+    return turns.astype(np.int64), np.minimum(relative / turns, 1)
 
 
 def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:

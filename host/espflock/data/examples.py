@@ -68,10 +68,6 @@ class Example:
         return f"{self.file}, line {self.line}"
 
 
-class _RecordError(Exception):
-    """A cause and a cure, which lack their place."""
-
-
 def read_examples(
     path: Path, group: str | None = None, note: Callable[[str], None] = lambda _: None
 ) -> Iterator[Example]:
@@ -111,7 +107,7 @@ def _of_file(
     for number, record in records:
         try:
             example = _of_record(file, number, record, group, notes)
-        except _RecordError as error:
+        except UserError as error:
             raise UserError(f"{file}, line {number}: {error}") from None
         if example:
             yield example
@@ -173,22 +169,22 @@ def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[st
 
 
 def _of_record(file: Path, number: int, record: object, group: str | None, notes: Notes) -> Example | None:
-    """None for a record that is blank, or has the weight 0."""
+    """None for a record that is blank, or has the weight 0. The caller gives an error its place."""
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
-        raise _RecordError(f"{_quoted(record)} is not a record.\n{_KEYS_CURE}")
+        raise UserError(f"{_quoted(record)} is not a record.\n{_KEYS_CURE}")
     fields = _fields(record)
     is_pair = "prompt" in fields and "completion" in fields
     if not is_pair and fields.keys() & _TEXT_KEYS != {"text"}:
-        raise _RecordError(_layout_fault(record, fields))
+        raise UserError(_layout_fault(record, fields))
     prompt, text = (_string(fields, "prompt"), _string(fields, "completion")) if is_pair else ("", "")
     if not (text.strip() or prompt.strip()) and "text" in fields:  # a table may have all three columns
         is_pair, prompt, text = False, "", _string(fields, "text").rstrip()
     if not (weight := _weight(fields.get("weight", ""))):
         return None
     if prompt.strip() and not text.strip():
-        raise _RecordError(
+        raise UserError(
             "`completion` is empty, so there is nothing to learn.\nFill it, or remove the record."
         )
     if not text.strip():
@@ -209,7 +205,7 @@ def _fields(record: dict[str, object]) -> dict[str, object]:
     for name, value in record.items():
         # A table saved as JSON has null where a row lacks a column.
         if value is not None and fields.setdefault(key := _key(name), value) is not value:
-            raise _RecordError(f"two keys or columns are named {quoted(key)}.\nRename one.")
+            raise UserError(f"two keys or columns are named {quoted(key)}.\nRename one.")
     return fields
 
 
@@ -218,7 +214,7 @@ def _refuse_half_a_pair(key: str, value: object, text: str) -> None:
     role = _HALVES.get(key) or _HALVES.get(key.removesuffix("s"))
     if role and not (isinstance(value, str) and clean(value).strip() in text):
         first, second = ("text", key) if role == "answer" else (key, "text")
-        raise _RecordError(
+        raise UserError(
             f"is `{key}` the {role}? Only `text` would be learned.\n"
             f"If so, rename `{first}` to `prompt` and `{second}` to `completion`, and begin each completion "
             f"with a space. If not, remove `{key}`, or rename it to `_{key}`."
@@ -240,11 +236,9 @@ def _layout_fault(record: dict[str, object], fields: dict[str, object]) -> str:
 def _string(fields: dict[str, object], key: str) -> str:
     value = fields[key]
     if not isinstance(value, str):
-        raise _RecordError(
-            f"`{key}` is {_quoted(value)}, not a string.\nWrite it as one text in double quotes."
-        )
+        raise UserError(f"`{key}` is {_quoted(value)}, not a string.\nWrite it as one text in double quotes.")
     if found := _NOT_TEXT.search(value):
-        raise _RecordError(f"`{key}` holds {found[0]!a}, which is padding or half a character.\nRemove it.")
+        raise UserError(f"`{key}` holds {found[0]!a}, which is padding or half a character.\nRemove it.")
     return clean(value)
 
 
@@ -254,7 +248,7 @@ def _weight(value: object) -> float:
             value = float(value.strip() or 1)
     if isinstance(value, float) and 0 <= value <= MAX_WEIGHT:
         return value
-    raise _RecordError(
+    raise UserError(
         f"`weight` is {_quoted(value)}.\n"
         f"Give a number from 0 to {MAX_WEIGHT:,}, such as 0.5. The default is 1, and 0 leaves the record out."
     )

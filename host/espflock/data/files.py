@@ -35,19 +35,17 @@ _PASSED_OVER = re.compile(
 
 
 def text_files(path: Path, notes: Notes | None = None) -> list[Path]:
-    def wanted(file: Path) -> bool:
-        if not (holds_text := _holds_text(file)) and notes:
-            notes.add("Files that hold no text are left out", file)
-        return holds_text
-
-    return chosen_files(path, wanted)
+    return chosen_files(path, _holds_text, notes or Notes(), "Files that hold no text are left out")
 
 
-def chosen_files(path: Path, wanted: Callable[[Path], bool]) -> list[Path]:
-    """The file itself, or a folder's files in the same order on every system."""
+def chosen_files(path: Path, wanted: Callable[[Path], bool], notes: Notes, left_out: str) -> list[Path]:
+    """The file itself, or a folder's `wanted` files in the same order on every system."""
     files, size = [], 0
     with _reading(path):
-        for file in _walk(path, wanted, set()) if path.is_dir() else [path]:
+        for file in _walk(path, set()) if path.is_dir() else [path]:
+            if file != path and not wanted(file):
+                notes.add(left_out, file)
+                continue
             files.append(file)
             size += file.stat().st_size
             _check_size(path, size)
@@ -76,7 +74,7 @@ def numbered_lines(
             yield number, line.lstrip("\ufeff")
 
 
-def _walk(folder: Path, wanted: Callable[[Path], bool], seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """macOS stores accents apart from their letters, and paths compare without case on Windows."""
     for entry in sorted(folder.iterdir(), key=lambda entry: unicodedata.normalize("NFC", entry.name)):
         if _PASSED_OVER.fullmatch(entry.name):
@@ -86,8 +84,8 @@ def _walk(folder: Path, wanted: Callable[[Path], bool], seen: set[Path]) -> Iter
             continue
         seen.add(entry.resolve())
         if entry.is_dir():
-            yield from _walk(entry, wanted, seen)
-        elif entry.is_file() and wanted(entry):
+            yield from _walk(entry, seen)
+        elif entry.is_file():
             yield entry
 
 

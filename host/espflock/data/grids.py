@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from espflock.data.files import numbered_lines
 from espflock.data.notes import Notes, rows_text
 from espflock.data.text import clean
 from espflock.errors import UserError
@@ -47,15 +46,13 @@ def count_numbers(cells: Iterable[str]) -> int:
     return sum(map(bool, map(_NUMBER.fullmatch, cells)))
 
 
-def read_grid(path: Path, names: Collection[str], notes: Notes) -> tuple[str, Iterator[Row]]:
-    """The delimiter and the rows. The header has the most of `names`."""
-    return csv_grid(path, numbered_lines(path, SAVE_AS, packed=path.suffix.lower() == ".gz"), names, notes)
-
-
 def csv_grid(
     path: Path, lines: Iterator[tuple[int, str]], names: Collection[str], notes: Notes, prose: bool = False
 ) -> tuple[str, Iterator[Row]]:
-    """Cells of `prose` keep their spaces and may hold any word, so its header is the first line to fit."""
+    """The delimiter and the rows. The header has the most of `names`.
+
+    Cells of `prose` keep their spaces and may hold any word, so its header is the first line to fit.
+    """
     keys = set(map(name_key, names))
     lines, again = itertools.tee(itertools.dropwhile(lambda line: not line[1].strip(), lines))
     head = [
@@ -144,10 +141,6 @@ def _csv_rows(path: Path, lines: Iterator[tuple[int, str]], delimiter: str, pros
             yield line
         numbers.append(0)  # a row still being read by now has an open quote
 
-    unclosed = (
-        "a cell's double quote is never closed, text follows it, or a cell is far too long.\n"
-        "Put the whole cell in double quotes, and double each quote in it."
-    )
     try:
         for cells in _reader(texts(), delimiter, prose):
             if not numbers[-1]:
@@ -155,4 +148,7 @@ def _csv_rows(path: Path, lines: Iterator[tuple[int, str]], delimiter: str, pros
             yield numbers[0], cells
             numbers.clear()
     except csv.Error:
-        raise UserError(f"{path}, row {numbers[0]}: {unclosed}") from None
+        raise UserError(
+            f"{path}, row {numbers[0]}: a cell's double quote is never closed, text follows it, or a cell is "
+            "far too long.\nPut the whole cell in double quotes, and double each quote in it."
+        ) from None

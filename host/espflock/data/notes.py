@@ -25,7 +25,7 @@ class Notes:
 
     def sentences(self) -> list[str]:
         return [
-            f"{change}: {_shortened(list(places), _PLACES, '; ', self._unnamed.get(change, 0))}."
+            f"{change}: {shortened(list(places), _PLACES, '; ', self._unnamed.get(change, 0))}."
             for change, places in self._places.items()
             if places
         ]
@@ -36,13 +36,13 @@ def quoted(text: str) -> str:
 
 
 def listed(texts: Sequence[str]) -> str:
-    return _shortened(list(map(quoted, texts)), _LISTED)
+    return shortened(list(map(quoted, texts)), _LISTED)
 
 
 def rows_text(numbers: Sequence[int]) -> str:
-    return f"row{'s' * (len(numbers) > 1)} {_shortened(list(map(str, numbers)), _PLACES)}"
+    return f"row{'s' * (len(numbers) > 1)} {shortened(list(map(str, numbers)), _PLACES)}"
 
 
-def _shortened(texts: list[str], most: int, separator: str = ", ", unnamed: int = 0) -> str:
+def shortened(texts: list[str], most: int, separator: str = ", ", unnamed: int = 0) -> str:
     more = len(texts[most:]) + unnamed
     return separator.join(texts[:most]) + f" and {more:,} more" * bool(more)

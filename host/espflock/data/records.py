@@ -14,14 +14,11 @@ _EXCERPT = 30
 _JSON_CURE = 'Write one record on each line, as in {"text": "One line.\\nAnother."}'
 
 
-class _RepeatedKeyError(Exception):
-    pass
-
-
 def _record(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """`json` would keep only the last of a key's values."""
     if len(record := dict(pairs)) < len(pairs):
-        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the record has the key {quoted(twice)} twice")
     return record
 
 
@@ -64,18 +61,10 @@ def json_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple
             continue
         try:
             record, end = _DECODER.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            if error.pos == len(text) and read_more():
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and error.pos == len(text) and read_more():
                 continue
-            raise UserError(
-                f"{path}, line {number}: {_json_fault(error, at, number)}.\n{_JSON_CURE}"
-            ) from None
-        except _RepeatedKeyError as key:
-            raise UserError(
-                f"{path}, line {number}: the record has the key {quoted(str(key))} twice.\n{_JSON_CURE}"
-            ) from None
-        except RecursionError:
-            raise UserError(f"{path}, line {number}: the JSON is nested too deeply.\n{_JSON_CURE}") from None
+            raise UserError(f"{path}, line {number}: {_fault(error, at, number)}.\n{_JSON_CURE}") from None
         yield number, record
         advance(end)
     if open_since:
@@ -84,7 +73,9 @@ def json_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple
         )
 
 
-def _json_fault(error: json.JSONDecodeError, at: int, number: int) -> str:
+def _fault(error: ValueError | RecursionError, at: int, number: int) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)
     rest = error.doc[error.pos : error.pos + _EXCERPT]
     if not rest or error.msg.startswith("Unterminated"):
         return "the file ends inside this JSON record"

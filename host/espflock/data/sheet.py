@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.data import numbers, workbooks
-from espflock.data.files import MAX_TEXT_BYTES, chosen_files
-from espflock.data.grids import Row, column_name, count_numbers, name_key, read_grid, tidy
+from espflock.data.files import MAX_TEXT_BYTES, chosen_files, numbered_lines
+from espflock.data.grids import SAVE_AS, Row, column_name, count_numbers, csv_grid, name_key, tidy
 from espflock.data.labels import prefix
 from espflock.data.notes import Notes, listed, quoted, rows_text
 from espflock.data.numbers import SEPARATOR
@@ -222,16 +222,16 @@ class Sheet:
         return UserError(f"{self.row_text(row)}, column {quoted(name)}: {text}")
 
 
-def read_sheets(path: Path, expected: Collection[str], notes: Notes | None = None) -> list[Sheet]:
+def read_sheets(path: Path, expected: Collection[str], notes: Notes) -> list[Sheet]:
     """Of a file, or of each table in a folder. The header is the row with the most of `expected`."""
-    notes = notes or Notes()
     sheets, rows, size = [], 0, 0
     for file in _table_files(path, notes):
         for sheet in _opened(file, expected, notes):
             sheet.read(expected, MAX_ROWS - rows)
             rows, size = rows + len(sheet), size + sheet.size
             if rows > MAX_ROWS or size > MAX_TEXT_BYTES:
-                raise _too_large(path)
+                limit = f"{MAX_ROWS:,} rows or {MAX_TEXT_BYTES // 10**6} MB"
+                raise UserError(f"{path} is over the limit of {limit}.\nGive a part of it.")
             if len(sheet):
                 sheets.append(sheet)
             else:
@@ -242,27 +242,18 @@ def read_sheets(path: Path, expected: Collection[str], notes: Notes | None = Non
 
 
 def _table_files(path: Path, notes: Notes) -> list[Path]:
-    def is_table(file: Path) -> bool:
-        if not (known := file.suffix.lower() in _SUFFIXES):
-            notes.add("Files that are not named like tables are left out", file)
-        return known
-
-    if not (files := chosen_files(path, is_table)):
+    left_out = "Files that are not named like tables are left out"
+    if not (files := chosen_files(path, lambda file: file.suffix.lower() in _SUFFIXES, notes, left_out)):
         raise UserError(f"{path} holds no table.\nGive a .csv or .xlsx file, or a folder of them.")
     return files
 
 
 def _opened(path: Path, expected: Collection[str], notes: Notes) -> list[Sheet]:
     if path.suffix.lower() not in workbooks.SUFFIXES:
-        return [Sheet(path, None, *read_grid(path, expected, notes), notes)]
+        lines = numbered_lines(path, SAVE_AS, packed=path.suffix.lower() == ".gz")
+        return [Sheet(path, None, *csv_grid(path, lines, expected, notes), notes)]
     tables = workbooks.read_workbook(path, expected, notes)
     return [Sheet(path, title, None, rows, notes) for title, rows in tables.items()]
-
-
-def _too_large(path: Path) -> UserError:
-    return UserError(
-        f"{path} is over the limit of {MAX_ROWS:,} rows or {MAX_TEXT_BYTES // 10**6} MB.\nGive a part of it."
-    )
 
 
 def _number_fault(cell: str, mark: str | None) -> str:

@@ -33,57 +33,49 @@ class Window(Protocol):
 
 
 def read_samples(
-    path: str | Path,
-    columns: Sequence[str],
-    label_column: str,
-    group_column: str | None,
-    labels: Sequence[str],
+    path: str | Path, columns: Sequence[str], label: str, group: str | None, labels: Sequence[str]
 ) -> "Samples":
     """Of a file or a folder, for a model that has these `columns` and `labels`."""
-    needed, notes = [label_column, *([group_column] if group_column else []), *columns], Notes()
+    needed, notes = [label, *([group] if group else []), *columns], Notes()
     sheets = read_sheets(Path(path), needed, notes)
     for sheet in sheets:
         sheet.require(needed)
         unused = (sheet.column_text(place) for place in sheet.others(needed) if not sheet.is_empty(place))
         notes.add("Columns that are no inputs of the model", *unused)
-    return Samples(path, sheets, columns, label_column, group_column, notes, labels)
+    return Samples(path, sheets, columns, label, group, notes, labels)
 
 
 class Samples:
-    """The rows as the files have them. Without `labels`, they are those that occur."""
+    """The rows as the files have them. Without `labels`, the classes are those in the column `label`."""
 
     def __init__(
         self,
         path: str | Path,
         sheets: list[Sheet],
         columns: Sequence[str],
-        label_column: str,
-        group_column: str | None,
+        label: str,
+        group: str | None,
         notes: Notes,
         labels: Sequence[str] | None = None,
     ) -> None:
         self.path, self.sheets, self.columns, self.notes = path, sheets, columns, notes
-        self.keys = [label_column, *([group_column] if group_column else [])]
+        self.keys = [label, *([group] if group else [])]
         self.edges = np.cumsum([0, *map(len, sheets)])  # each sheet's first row, and the end
-        written = self._names(label_column, "label")
+        written = self._names(label, "label")
         if (count := len(set(written))) > _MOST_SPELLINGS:
             raise UserError(
-                f"Column {quoted(label_column)} of {path} has {count:,} values, too many for labels.\n"
+                f"Column {quoted(label)} of {path} has {count:,} values, too many for labels.\n"
                 "Check that it is the column that names each row's class."
             )
         usual = spellings(written) if labels is None else known_spellings(written, labels)
         self.labels = tuple(sorted(set(usual.values()), key=natural) if labels is None else labels)
         if unknown := next((name for name in written if name not in usual), None):
+            cure = f"Its labels are {listed(self.labels)}. Use one of them, or pretrain with the new one."
             sheet, row = self.locate(written.index(unknown))
-            raise sheet.fault(
-                row,
-                label_column,
-                f"the model has no label {quoted(unknown)}.\n"
-                f"Its labels are {listed(self.labels)}. Use one of them, or pretrain with the new one.",
-            )
-        index = {label: place for place, label in enumerate(self.labels)}
-        indices = np.array([index[label] for label in self._respelled(written, usual)], np.int64)
-        groups = self._names(group_column, "group") if group_column else [ALL] * len(written)
+            raise sheet.fault(row, label, f"the model has no label {quoted(unknown)}.\n{cure}")
+        index = {name: place for place, name in enumerate(self.labels)}
+        indices = np.array([index[name] for name in self._respelled(written, usual)], np.int64)
+        groups = self._names(group, "group") if group else [ALL] * len(written)
         values = np.concatenate([sheet.numbers(columns) for sheet in sheets])
         self.rows = Rows(values, indices, np.array(self._respelled(groups, spellings(groups))))
 
