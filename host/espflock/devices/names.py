@@ -25,9 +25,7 @@ def names() -> dict[str, str]:
     """By MAC."""
     cure = "Mend it, or delete it and name the boards again."
     stored: dict[str, str] = read_record(_path(), _VERSION, {"names": {}}, cure)["names"]
-    valid = (
-        _as_mac(mac) == mac and isinstance(name, str) and not objection(name) for mac, name in stored.items()
-    )
+    valid = (_as_mac(mac) == mac and not objection(name) for mac, name in stored.items())
     if not all(valid) or len(set(map(_folded, stored.values()))) < len(stored):
         raise UserError(f"{_path()} is damaged. {cure}")
     return stored
