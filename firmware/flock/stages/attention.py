@@ -69,6 +69,7 @@ class Stage(stages.Stage):
         if position >= self.context:
             raise ValueError("context")
         normed, q, k, v = self.scratch.vectors
+        scores, count = self.scratch.scores, position + 1
         unit, query, attended = self.saved[position % len(self.saved)]
         prepared = self.q.prepare(normed, normalise(self.dim, _ONE, chunk.x, self.gain, unit, normed))
         exponent = self.q.product(prepared, q) + 1
@@ -80,8 +81,8 @@ class Stage(stages.Stage):
         for keys, values in self.caches[chunk.slots[0]]:
             remember(size, key_shift, k, first, keys, position)
             remember(size, value_shift, v, first, values, position)
-            self.weigh(q, first * group, exponent, keys, position + 1)
-            mix(values, mixed, first * group, self.scratch.scores, position + 1, size, group, False)
+            self.weigh(q, first * group, exponent, keys, count)
+            mix(values, mixed, first * group, scores, count, size, group, False)
             first += size
         if chunk.keep:
             pack(self.inner, exponent, q, query, False)

@@ -18,7 +18,7 @@ _ONE = const(0x1FFFFFFF)
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
-    return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # their gradient is prepared in place
+    return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # the scores' gradient is prepared in place
 
 
 class Stage(stages.Stage):
@@ -46,9 +46,8 @@ class Stage(stages.Stage):
         if temperature:
             shift = 13 - ceil_log2(temperature + 1)
             factor = _ONE // (temperature << shift + 3) << 15
-        return self.table.prepare(
-            normed, normalise(self.dim, factor, x, self.gain, self.unit, normed) + shift
-        )
+        exponent = normalise(self.dim, factor, x, self.gain, self.unit, normed)
+        return self.table.prepare(normed, exponent + shift)
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         s, table, sampling = self.scratch, self.table, chunk.sampling

@@ -92,7 +92,7 @@ class Matrix:
 
     def row(self, index: int, out: "Buffer") -> int:
         """Returns the exponent of `out`."""
-        row = index % self.piece_rows
+        piece, row = index // self.piece_rows, index % self.piece_rows
         start = (row & -16) * (self.columns + 15 & -16) + (row & 15)
-        lookup(self.columns, self.scales[index], self.store[index // self.piece_rows], start, out)
+        lookup(self.columns, self.scales[index], self.store[piece], start, out)
         return self.exponent - 8
