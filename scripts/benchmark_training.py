@@ -9,7 +9,7 @@ from espflock import api, defaults
 from espflock.data.corpus import Corpus, Window, read_corpus
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.models.catalog import load_model
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.training import schedule
 from espflock.training.schedule import Rates
 

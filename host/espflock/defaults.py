@@ -9,7 +9,7 @@ TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192
 SCHEDULES = ("linear", "constant", "cosine", "warmup", "adaptive")
-PATIENCE = 3
+MAX_CLIP = 16  # so that a step at the highest rate stays within 2**30
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {"tokens": 2048, "schedule": "constant"},
     "deep": {
@@ -23,9 +23,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "continual": {"ewc": 3},
     "federated": {"rate": 0.005},
 }
-CADENCES = ("profile", "measured", "equal")
-ANCHOR = 10
-MAX_ANCHOR = 30
 EVEN_CLIENTS = 4  # of data without groups, unless there are more boards
 CLASSIFIER_RANK = 4
 CLASSIFIER_ROUNDS = 60

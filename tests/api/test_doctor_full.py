@@ -12,7 +12,7 @@ from espflock.devices import inspection
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.pipeline_plan import offer_of
-from espflock.training.trial import job_for, plan_evenly
+from espflock.training.doctor_trial import job_for, plan_evenly
 from tests.rig import Script, boards_with, boot_py, main_py, name_of
 
 KEY = bytes(range(100, 116))

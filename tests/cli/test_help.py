@@ -4,7 +4,7 @@ import click
 import pytest
 
 from espflock.cli import espflock, main
-from espflock.cli.help import HELP
+from espflock.cli.help import HELP, SHARED
 
 
 def walk(command, parent=None):
@@ -30,7 +30,9 @@ def test_every_option_is_in_exactly_one_group(path):
     context = CONTEXTS[path]
     options = [each for each in context.command.get_params(context) if isinstance(each, click.Option)]
     wanted = [max(option.opts, key=len) for option in options] + [*getattr(context.command, "commands", ())]
-    assert sorted(" ".join(HELP[path].groups.values()).split()) == sorted(wanted)
+    own = " ".join(HELP[path].groups.values()).split()
+    shared = [name for name in " ".join(SHARED.values()).split() if name in wanted and name not in own]
+    assert sorted(own + shared) == sorted(wanted)
 
 
 @pytest.mark.parametrize("path", CONTEXTS)
@@ -51,6 +53,6 @@ def test_help_fits_80_columns_and_ends_with_an_example(path, capsys, monkeypatch
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
     assert [line for line in lines if line.endswith(":") and line[0] != " "][:-1] == [
-        f"{title}:" for title in HELP[path].groups
+        f"{title}:" for title, _ in CONTEXTS[path].command.groups(CONTEXTS[path])
     ]
     assert lines[-1] == f"  espflock {HELP[path].examples[-1]}"

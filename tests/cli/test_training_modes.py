@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from espflock import api
+from espflock.cli.train_results import print_run
 from espflock.errors import UserError
 from tests.sensors import random_classifier, random_rows, write_table
 from tests.tiny import write_tiny_model
@@ -54,6 +55,31 @@ def test_an_option_of_another_mode_is_refused_before_a_run_begins(options, messa
     with pytest.raises(UserError, match=message):
         api.train(**options, where=REFERENCE)
     assert not Path("runs").exists()
+
+
+def test_each_callback_gets_its_own_kind_of_line():
+    steps, rounds = [], []
+    run = api.train(**TEXT, where=REFERENCE, on_step=steps.append, on_round=rounds.append)
+    assert steps[-1]["tokens"] == run["tokens_trained"] and not rounds
+    run = api.federate("model", "rows.csv", where=REFERENCE, rounds=2, anchor=1, val_every=1)
+    api.resume(f"{run['run']}/checkpoints/1.safetensors", on_round=rounds.append)
+    assert [line["round"] for line in rounds] == [2]
+
+
+def test_python_cannot_change_the_settings_of_a_run_or_make_them_up():
+    run = api.federate("model", "rows.csv", where=REFERENCE, rounds=1, anchor=1)["run"]
+    for again in (api.resume, api.replay):
+        with pytest.raises(UserError, match="own --schedule"):
+            again(run, schedule="constant")
+    with pytest.raises(TypeError, match="replay"):
+        api.train(**TEXT, where=REFERENCE, replay=run)
+    assert list(Path("runs").iterdir()) == [Path(run)]
+
+
+def test_a_classifier_without_held_out_figures_still_counts_rows(capsys):
+    run = api.federate("model", "rows.csv", where=REFERENCE, rounds=1, anchor=1)
+    print_run(run | {"accuracy_before": None})
+    assert "Rows" in capsys.readouterr().out
 
 
 def test_rounds_say_that_each_ends_in_a_checkpoint(espflock):

@@ -3,7 +3,7 @@
 import pytest
 
 from espflock.errors import UserError
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.training.cadence import Cadence, chosen, estimated_sync_seconds
 
 RATE = 0.01

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from espflock.data.corpus import Window
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.training import schedule
 from espflock.training.schedule import Rates
 from espflock.training.trainer import is_exhausted

@@ -4,13 +4,14 @@ from espflock.api.boards import blink, discover, doctor, monitor, name
 from espflock.api.deploying import deploy, pull
 from espflock.api.exporting import export
 from espflock.api.planning import plan
-from espflock.api.training import demo, evaluate, federate, replay, resume, train
+from espflock.api.training import demo, evaluate, federate
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash
 from espflock.cluster.where import Where
 from espflock.runs.results import report, runs
 from espflock.tasks.pretraining import import_classifier, pretrain
 from espflock.tasks.writing import generate, writer
+from espflock.training.run import replay, resume, train
 from espflock.training.sensors_demo import demo_sensors
 
 __all__ = [

@@ -9,20 +9,21 @@ Row = tuple[str, str]  # an option or a command, and its meaning
 
 
 class Help(NamedTuple):
-    groups: Mapping[str, str]  # by title: the long names of options, or those of a group's commands
+    """`groups` has the long names of options, or those of commands, by title. `SHARED` places the rest."""
+
+    groups: Mapping[str, str]
     examples: tuple[str, ...]
 
 
-_WHERE = {"Where the work runs": "--sim --port --only --reference"}
-_DETAILS = {
+_WHERE = {"Where the work runs": "--sim --port --only --reference"}  # follows a command's first group
+_SELDOM_NEEDED = {
+    "Placing stages": "--split",
     "Virtual boards": "--paced --faults",
     "Links": "--link --baud --topology --radio-rate",
     "Recovery": "--retries --wait --samples",
+    "Tokenizer": "--tokenizer --trust-tokenizer",
+    "Output": "--json --help",
 }
-_LINKS = {"Links": _DETAILS["Links"]}
-_TOKENIZER = {"Tokenizer": "--tokenizer --trust-tokenizer"}
-_OUTPUT = {"Output": "--json --help"}
-_SELDOM_NEEDED = _DETAILS | _TOKENIZER | _OUTPUT
 SHARED = _WHERE | _SELDOM_NEEDED
 
 _TRAINING = {
@@ -34,8 +35,6 @@ _ROUNDS = {
     "Federated rounds": "--rounds --fraction --aggregate --cadence --anchor --max-anchor --meta-controller "
     "--checkpoint-board --evaluation-board --boards"
 }
-_CLIENTS = {"Modes and clients": "--mode --group --clients --replay"}
-_SPLIT = {"Placing stages": "--split"}
 _COMMON = "Common options"
 
 # By the words that follow `espflock`.
@@ -51,21 +50,14 @@ HELP = {
         ("demo", "train --help"),
     ),
     "demo": Help(
-        {_COMMON: "--model --tokens --epochs --preset --seed"}
-        | _WHERE
-        | _TRAINING
-        | _ROUNDS
-        | _SELDOM_NEEDED,
+        {_COMMON: "--model --tokens --epochs --preset --seed"} | _TRAINING | _ROUNDS,
         ("demo", "demo sensors --reference"),
     ),
     "train": Help(
         {_COMMON: "--tokens --epochs --val --preset --seed --resume"}
-        | _WHERE
         | _TRAINING
-        | _CLIENTS
-        | _ROUNDS
-        | _SPLIT
-        | _SELDOM_NEEDED,
+        | {"Modes and clients": "--mode --group --clients --replay"}
+        | _ROUNDS,
         (
             "train fables my.txt --sim 6xesp32-s3",
             "train --resume runs/THE-RUN",
@@ -73,17 +65,18 @@ HELP = {
         ),
     ),
     "generate": Help(
-        {_COMMON: "--adapter --tokens --interactive"}
-        | _WHERE
-        | {"Sampling": "--temperature --top-k --top-p --seed", "Sharing the work": "--mode --split --context"}
-        | _SELDOM_NEEDED,
+        {
+            _COMMON: "--adapter --tokens --interactive",
+            "Sampling": "--temperature --top-k --top-p --seed",
+            "Sharing the work": "--mode --split --context",
+        },
         (
             'generate fables "Once upon a time" --sim 6xesp32-s3',
             "generate fables --adapter runs/THE-RUN --temperature 0",
         ),
     ),
     "eval": Help(
-        {_COMMON: "--adapter --context"} | _WHERE | _SPLIT | _SELDOM_NEEDED,
+        {_COMMON: "--adapter --context"},
         ("eval fables held-out.txt --adapter runs/THE-RUN --reference",),
     ),
     "plan": Help(
@@ -91,10 +84,7 @@ HELP = {
             _COMMON: "--boards --train --context",
             "The adapter": "--rank --targets",
             "Generating": "--streams --mode --temperature",
-            "Placing stages": "--split",
-        }
-        | _LINKS
-        | _OUTPUT,
+        },
         ("plan fables", "plan fables --boards 3xesp32-s3,2xesp32-c6 --generate"),
     ),
     "flash": Help(
@@ -102,28 +92,23 @@ HELP = {
             _COMMON: "--port --only --yes --restore",
             "The cluster": "--link --channel --baud --cluster",
             "MicroPython and files": "--profile --image --erase --no-backup --transport",
-        }
-        | _OUTPUT,
+        },
         ("flash", "flash --port /dev/ttyUSB0 --link uart"),
     ),
-    "discover": Help(_WHERE | _DETAILS | _OUTPUT, ("discover", "discover --sim 2xesp32-s3")),
-    "doctor": Help(
-        {_COMMON: "--full --output --power"} | _WHERE | _DETAILS | _OUTPUT, ("doctor", "doctor --full")
-    ),
+    "discover": Help({}, ("discover", "discover --sim 2xesp32-s3")),
+    "doctor": Help({_COMMON: "--full --output --power"}, ("doctor", "doctor --full")),
     "monitor": Help(
-        {_COMMON: "--seconds --log --heartbeats", "Which boards": "--port --only --sim"} | _OUTPUT,
+        {_COMMON: "--seconds --log --heartbeats", "Which boards": "--port --only --sim"},
         ("monitor --port /dev/ttyUSB0 --log boards.log",),
     ),
-    "name": Help({"Options": "--remove"} | _OUTPUT, ("name /dev/ttyUSB0 left", "name left --remove")),
-    "blink": Help({"Options": "--seconds --pin --port"} | _OUTPUT, ("blink /dev/ttyUSB0",)),
+    "name": Help({"Options": "--remove"}, ("name /dev/ttyUSB0 left", "name left --remove")),
+    "blink": Help({"Options": "--seconds --pin --port"}, ("blink /dev/ttyUSB0",)),
     "sim": Help(
         {
             _COMMON: "--keep --sensor",
             "Recordings": "--channels --units --rate",
             "Pins and faults": "--pin --show-pins --faults",
-        }
-        | _LINKS
-        | _OUTPUT,
+        },
         ("sim 6xesp32-s3", "sim esp32-c3 --keep desk --sensor recordings/wave"),
     ),
     "pretrain": Help(
@@ -131,35 +116,27 @@ HELP = {
             _COMMON: "--output --label --group --force",
             "Features": "--ignore --keep --window --hop",
             "The model and its validation": "--hidden --folds --seed",
-        }
-        | _OUTPUT,
+        },
         (
             "pretrain features.csv --group subject -o watch.safetensors",
             "pretrain recordings/ --label folder --window 50 -o moves.safetensors",
         ),
     ),
     "deploy": Help(
-        {_COMMON: "--adapter --bare --context --output --yes", "Which boards": "--port --only --sim"}
-        | _TOKENIZER
-        | _OUTPUT,
+        {_COMMON: "--adapter --bare --context --output --yes", "Which boards": "--port --only --sim"},
         ("deploy moves.safetensors", "deploy fables --adapter runs/THE-RUN"),
     ),
-    "pull": Help({"Options": "--output --port --only"} | _OUTPUT, ("pull -o adapters",)),
-    "runs": Help(_OUTPUT, ("runs", "runs runs/ONE-RUN runs/ANOTHER-RUN")),
-    "report": Help({"Options": "--output --csv"} | _OUTPUT, ("report runs/THE-RUN",)),
+    "pull": Help({"Options": "--output --port --only"}, ("pull -o adapters",)),
+    "runs": Help({}, ("runs", "runs runs/ONE-RUN runs/ANOTHER-RUN")),
+    "report": Help({"Options": "--output --csv"}, ("report runs/THE-RUN",)),
     "export": Help(
-        {"Options": "--format --output --adapter --force"} | _TOKENIZER | _OUTPUT,
+        {"Options": "--format --output --adapter --force"},
         ("export fables --adapter runs/THE-RUN --format peft -o tuned",),
     ),
     "bench": Help({"Commands": "kernels scaling", "Options": "--help"}, ("bench kernels",)),
-    "bench kernels": Help(
-        {"Options": "--every-position"} | _TOKENIZER | _OUTPUT, ("bench kernels stories260K",)
-    ),
+    "bench kernels": Help({"Options": "--every-position"}, ("bench kernels stories260K",)),
     "bench scaling": Help(
-        {_COMMON: "--profile --counts --mode", "The work": "--tokens --context --prompts --temperature"}
-        | _LINKS
-        | _TOKENIZER
-        | _OUTPUT,
+        {_COMMON: "--profile --counts --mode", "The work": "--tokens --context --prompts --temperature"},
         ("bench scaling fables --counts 1,2,4 --link uart",),
     ),
 }
@@ -175,9 +152,16 @@ class GroupedCommand(click.Command):
 
     def groups(self, ctx: click.Context) -> Iterator[tuple[str, list[Row]]]:
         rows = self._rows(ctx)
-        for title, names in self.layout.groups.items():
-            if found := [rows.pop(name) for name in names.split() if name in rows]:
-                yield title, found
+
+        def take(groups: Mapping[str, str]) -> list[tuple[str, list[Row]]]:
+            return [
+                (title, found)
+                for title, names in groups.items()
+                if (found := [rows.pop(name) for name in names.split() if name in rows])
+            ]
+
+        own = take(self.layout.groups)
+        yield from (*own[:1], *take(_WHERE), *own[1:], *take(_SELDOM_NEEDED))
         if rows:  # an option that `HELP` lacks fails a test, but is never hidden
             yield "Others", list(rows.values())
 

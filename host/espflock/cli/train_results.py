@@ -27,7 +27,8 @@ def print_run(result: dict[str, Any]) -> None:
 
 
 def _print_clients(result: dict[str, Any]) -> None:
-    key = "accuracy" if result["accuracy_before"] is not None else "loss"
+    # A classifier has no figures if the boards with its held-out rows were lost, and an older run no classes.
+    key = "accuracy" if "classes" in result or result["accuracy_before"] is not None else "loss"
     say()
     if len(result["clients"]) <= _MOST_LISTED:
         rows = [

@@ -51,7 +51,7 @@ class Run:
         self.adapter_path = folder / ADAPTER_FILE
         self.importance_path = folder / "importance.safetensors"
         self._checkpoints = folder / _CHECKPOINTS
-        self._earlier_recoveries = record.get("recoveries", 0)
+        self._earlier_recoveries = 0
         self._lock = filelock.FileLock(folder / _LOCK, timeout=0, thread_local=False)
 
     @property
@@ -110,7 +110,6 @@ class Run:
             if self.record.get("status") != "finished":
                 self._acquire()
                 self.record = self.open(self.folder).record  # its last holder may have written since
-                self._earlier_recoveries = self.record.get("recoveries", 0)
             yield
         finally:
             self._lock.release(force=True)
@@ -132,7 +131,6 @@ class Run:
         shutil.copytree(self.folder, copy.folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
         kept = {key: value for key, value in self.record.items() if key not in _OF_A_HAND_OVER}
         copy.record = kept | copy.record | {"forked_from": str(self.folder)}
-        copy._earlier_recoveries = self._earlier_recoveries
         return copy
 
     def __enter__(self) -> Self:
@@ -217,6 +215,7 @@ class Run:
 
     def resume(self, step: int, settings: dict[str, Any]) -> None:
         """Drops what came after that step, since it is done again."""
+        self._earlier_recoveries = self.record.get("recoveries", 0)
         ended = {key: self.record.pop(key) for key in _OF_ONE_SITTING if key in self.record}
         self.record = {key: value for key, value in self.record.items() if key not in _OF_THE_END}
         self.update(

@@ -28,7 +28,7 @@ from espflock.modes.deployed import classifier as on_boards
 from espflock.modes.federated import persist
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
 from espflock.progress import Observer
-from espflock.tasks.settings import Settings, flag
+from espflock.settings import Settings, flag
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, size_of
 
 SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"

@@ -21,7 +21,7 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.adapter import Adapter, metadata_of
+from espflock.models.adapter import Adapter, check_targets, metadata_of
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
@@ -34,7 +34,7 @@ from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from flockcore import adapters
 
 Data = TypeVar("Data", bound=Sized)
@@ -88,7 +88,8 @@ class Task(Trainable, Generic[Data]):
         self.model, self.name, self.observer, self._given = model, model.name, observer, given
         self.earlier = earlier = read_adapter(given.get("adapter"), model)
         kept = {name: getattr(earlier, name) for name in self._kept_by_adapter if earlier}
-        self.settings = Settings.chosen(given, usual, kept)
+        targets = {"targets": check_targets(given["targets"])} if "targets" in given else {}
+        self.settings = Settings.chosen({**given, **targets}, usual, kept)
         self.mode = defaults.MODES[self.settings.mode]
         self.start_from(earlier or self.fresh())
 

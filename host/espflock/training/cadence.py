@@ -12,7 +12,7 @@ from typing import Any
 from espflock.data.shuffling import shuffled
 from espflock.devices import speeds
 from espflock.modes.federated.averaging import pieces
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 
 _TIMINGS = 5  # the latest of a board, whose mean is its speed
 _TIMING_BATCHES = 2  # in the first round, which only tells how fast each board is

@@ -156,8 +156,8 @@ class FederatedTrainer(ClientsTrainer):
             run.add_step(line)
             run.add_checkpoint(rounds.number, task.adapter(rounds.masters).save)
             observer.advance(1 if rounds.count else rounds.units - before, line["loss"])
-            if self._hooks.on_step:
-                self._hooks.on_step(line)
+            if callback := self._hooks.on_round or self._hooks.on_step:
+                callback(line)
 
     def _is_due(self, rounds: Rounds) -> bool:
         if self._script:

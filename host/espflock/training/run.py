@@ -13,9 +13,9 @@ from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.runs import shapes
 from espflock.runs.history import last_part
-from espflock.runs.record import START_FILE, Run
+from espflock.runs.record import RUNS, START_FILE, Run
+from espflock.settings import Settings, flag
 from espflock.tasks import open_task
-from espflock.tasks.settings import Settings, flag
 from espflock.tasks.task import Task
 from espflock.tasks.text import TextTask
 from espflock.training.federated import FederatedTrainer
@@ -31,18 +31,32 @@ _FINGERPRINTS = {
     "aggregate_sha256": "file of --aggregate",
     "data_sha256": "data",
 }
+_MOVABLE = (*_FILES, "more_data", "aggregate")
 _ADDED_LATER = ("learned_rows", "replay")  # which older runs lack
 
 
-def begin(options: Mapping[str, Any], where: Where, runs: Path, hooks: Hooks) -> dict[str, Any]:
-    """`options` are those of the command. One that is None has its default."""
-    given = {name: value for name, value in options.items() if value is not None}
+def train(
+    model: FilePath,
+    data: FilePath | None = None,
+    *more_data: FilePath,
+    where: Where,
+    runs: FilePath = RUNS,
+    **options: Any,
+) -> dict[str, Any]:
+    """Hands back the adapter that scored best on held-out data; in `local` and `experts`, one a client.
+
+    `options` are those of the command, and fields of `Hooks`. Without `data`, deployed boards train on the
+    rows that `learn` gave them.
+    """
+    given, hooks = _apart(options | {"model": model, "data": data})
+    if unknown := given.keys() & {"client_count", *_ADDED_LATER}:  # settings that only a run itself makes
+        raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if given.get("boards") and not where.reference:
         raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
     if len(lengths := [flag(name) for name in ("rounds", "epochs", "tokens") if name in given]) > 1:
         raise UserError(f"Both {lengths[0]} and {lengths[1]} say how long to train. Give one of them.")
     settings = given | _located(**{name: given.get(name) for name in _FILES})
-    settings["more_data"] = [*map(_absolute, given.get("more_data", ()))]
+    settings["more_data"] = [*map(_absolute, more_data)]
     settings["client_count"] = settings.pop("clients", None)
     for role in given.keys() & {"checkpoint_board", "evaluation_board"}:  # a name may change
         settings[role] = names.mac_of(given[role]) or given[role]
@@ -53,39 +67,55 @@ def begin(options: Mapping[str, Any], where: Where, runs: Path, hooks: Hooks) ->
             raise UserError(f"{flag(name)} is for --mode {owner}. Leave it out.")
     trainer = _trainer(task, hooks)
     with trainer.connected(where, None):
-        return trainer.carry_on(Run.create(runs, task.name, _record(trainer, where)))
+        return trainer.carry_on(Run.create(Path(runs), task.name, _record(trainer, where)))
 
 
-def resume(run: Run, step: int | None, where: Where | None, hooks: Hooks, **moved: Any) -> dict[str, Any]:
-    """From the last checkpoint; or from that after `step`, as a new run. For `moved`, see `_stored`."""
-    with run.locked():
-        if not (run.in_rounds or "windows_sha256" in run.record["settings"]):
-            raise UserError(f"{run.folder} is not a run of `train`, so it cannot be resumed.")
-        if run.record.get("status") == "finished" and step is None:
-            return run.result()
-        stored = _stored(run, **moved)
+def resume(run: FilePath, *, where: Where | None = None, **options: Any) -> dict[str, Any]:
+    """Goes on from a run's last checkpoint; or from the checkpoint file that `run` names, as a new run.
+
+    It uses the same boards, unless `where` names others. `options` are fields of `Hooks`; and `model`,
+    `tokenizer`, `data`, `more_data`, `val`, `adapter` and `aggregate` give the new place of a moved file.
+    """
+    moved, hooks = _apart(options, kept_by="A resumed run keeps its own")
+    opened, step = Run.holding(Path(run))
+    with opened.locked():
+        if not (opened.in_rounds or "windows_sha256" in opened.record["settings"]):
+            raise UserError(f"{run} is not a run of `train`, so it cannot be resumed.")
+        if opened.record.get("status") == "finished" and step is None:
+            return opened.result()
+        stored = _stored(opened, **moved)
         if (replayed := stored.get("replay")) and not Path(replayed).exists():  # both may have moved
-            stored |= _located(replay=run.folder.absolute().parent / last_part(replayed))
-        trainer, where = _reopened(run, stored, hooks), _same_boards(stored, where)
-        restored, adapter = trainer.restore(run, step)
+            stored |= _located(replay=opened.folder.absolute().parent / last_part(replayed))
+        trainer, where = _reopened(opened, stored, hooks), _same_boards(stored, where)
+        restored, adapter = trainer.restore(opened, step)
         with trainer.connected(where, adapter):
             _check_inputs(trainer, stored)
-            resumed = run if step is None else run.fork(trainer.task.name)
+            resumed = opened if step is None else opened.fork(trainer.task.name)
             resumed.resume(restored, _record(trainer, where))
             return trainer.carry_on(resumed)
 
 
-def replay(run: Run, where: Where | None, hooks: Hooks, **moved: Any) -> dict[str, Any]:
-    """Repeats its rounds with the batch counts that it recorded, as a new run beside it."""
-    folder = run.folder
-    if not run.in_rounds:
-        raise UserError(f"{folder} has no rounds. Its command and seed are enough to repeat it exactly.")
-    stored = _stored(run, replay=folder, **moved)
-    trainer, where = _reopened(run, stored, hooks), _same_boards(stored, where)
+def replay(run: FilePath, *, where: Where | None = None, **options: Any) -> dict[str, Any]:
+    """Repeats a run's rounds exactly, as a new run beside it. `where` and `options` are as for `resume`."""
+    moved, hooks = _apart(options, kept_by="A replay keeps the run's own")
+    earlier = Run.open(folder := Path(run))
+    if not earlier.in_rounds:
+        raise UserError(f"{run} has no rounds. Its command and seed are enough to repeat it exactly.")
+    stored = _stored(earlier, replay=folder, **moved)
+    trainer, where = _reopened(earlier, stored, hooks), _same_boards(stored, where)
     with trainer.connected(where, trainer.task.start):
         _check_inputs(trainer, stored)
         runs = folder.absolute().parent if folder.name in ("", "..") else folder.parent
         return trainer.carry_on(Run.create(runs, trainer.task.name, _record(trainer, where)))
+
+
+def _apart(options: Mapping[str, Any], kept_by: str = "") -> tuple[dict[str, Any], Hooks]:
+    """The settings that are not None, and the hooks. With `kept_by`, only files that moved may be given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    hooks = Hooks(**{name: given.pop(name) for name in Hooks._fields if name in given})
+    if kept_by and (others := given.keys() - _MOVABLE):
+        raise UserError(f"{kept_by} {flag(min(others))}. Leave it out.")
+    return given, hooks
 
 
 def _trainer(task: Task[Any], hooks: Hooks) -> Trainer:

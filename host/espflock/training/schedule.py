@@ -20,7 +20,7 @@ from espflock.models.reference.fixed import (
 )
 from espflock.modes.interface import READ_AHEAD, Checkpoints, Mode, Step
 from espflock.progress import Observer
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.tasks.text import FULL_WINDOW
 
 IMPORTANCE_TEXTS = 16  # on which EWC measures how much each master matters

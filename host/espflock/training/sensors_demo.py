@@ -13,8 +13,7 @@ from espflock.progress import Observer
 from espflock.runs.record import RUNS, new_folder
 from espflock.runs.results import report
 from espflock.tasks.pretraining import pretrain
-from espflock.training.run import begin
-from espflock.training.trainer import Hooks
+from espflock.training.run import train
 
 GROUP = "subject"
 _KNOWN = ("1", "2")
@@ -54,9 +53,9 @@ def demo_sensors(
     )
     pretrained = files.pop("pretrain")
     observer.note("Eight other people have 70 rows each. First their boards learn together.")
-    hooks = Hooks(observer, on_step=options.pop("on_round", None))
-    together = begin({**files, "group": GROUP, "mode": "federated", **options}, where, Path(runs), hooks)
+    common: dict[str, Any] = {**files, "group": GROUP, "where": where, "runs": runs, "observer": observer}
+    together = train(**common, mode="federated", **options)
     observer.note("Now each learns alone.")
-    shared = {name: options.get(name) for name in _SHARED_OPTIONS}
-    alone = begin({**files, "group": GROUP, "mode": "local", **shared}, where, Path(runs), hooks)
+    common |= {name: options.get(name) for name in _SHARED_OPTIONS}
+    alone = train(**common, mode="local")
     return together | {"pretrain": pretrained, "local": alone, "report": report(together["run"])["report"]}

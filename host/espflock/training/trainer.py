@@ -23,10 +23,11 @@ Validation = Mapping[str, Any]  # the held-out `loss` after a `step`, with its `
 class Hooks(NamedTuple):
     """What may differ between a run and its resumption, and never changes the adapter."""
 
-    observer: Observer
+    observer: Observer = Observer()
     checkpoint_seconds: float | None = None
-    on_step: Callback | None = None  # or a round
-    on_epoch: Callback | None = None
+    on_step: Callback | None = None  # gets each line of steps.jsonl
+    on_epoch: Callback | None = None  # and this, the last of each whole pass over the text
+    on_round: Callback | None = None  # gets each line of rounds.jsonl; without it, `on_step` does
 
 
 def best_of(validations: Sequence[Validation]) -> Validation:

@@ -28,7 +28,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.training import schedule
 from espflock.training.schedule import Rates
 
