@@ -5,7 +5,7 @@ import pytest
 
 from espflock import demo
 from espflock.data.text import read_lines
-from espflock.models.catalog import load_model, read_shape
+from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Shape
 from espflock.models.tokenizer import RESERVED_PIECES
@@ -22,8 +22,8 @@ STORY = (
 
 
 def test_the_shapes():
-    assert read_shape("fables") == Shape(64, 172, 5, 8, 4, 8, 512, 256, tied=True)
-    assert read_shape("fables-mini") == Shape(32, 96, 1, 4, 2, 8, 512, 256, tied=True)
+    assert open_checkpoint("fables").shape == Shape(64, 172, 5, 8, 4, 8, 512, 256, tied=True)
+    assert open_checkpoint("fables-mini").shape == Shape(32, 96, 1, 4, 2, 8, 512, 256, tied=True)
 
 
 @pytest.mark.parametrize(("name", "most_nats"), [("fables", 2.0), ("fables-mini", 2.6)])

@@ -8,7 +8,7 @@ import pytest
 from espflock.models.adapter import Adapter
 from espflock.models.classifier.quantised import quantise_classifier
 from espflock.models.classifier.reference import Learner, row_workload
-from espflock.models.reference import rate_to_fixed
+from espflock.models.reference.fixed import rate_to_fixed
 from tests.firmware.stage_runs import run, write_files
 from tests.sensors import random_classifier, random_rows
 

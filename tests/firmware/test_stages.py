@@ -7,9 +7,9 @@ import pytest
 
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.quantise import quantise
-from espflock.models.reference import Reference, Update, rate_to_fixed, temperature_to_fixed
+from espflock.models.reference import Reference
 from espflock.models.reference.arithmetic import POWERS, SIGMOIDS, Vector, cross_entropy
-from espflock.models.reference.fixed import MEASURE, Limits
+from espflock.models.reference.fixed import MEASURE, Limits, Update, rate_to_fixed, temperature_to_fixed
 from espflock.models.stages.matrix import MAX_WEIGHT
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape

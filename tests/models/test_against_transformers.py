@@ -16,7 +16,8 @@ from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
-from espflock.models.reference import LOSS_ONE, Reference
+from espflock.models.reference import Reference
+from espflock.models.reference.fixed import LOSS_ONE
 from tests.released.release import run_program
 
 pytestmark = [

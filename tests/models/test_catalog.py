@@ -8,7 +8,7 @@ import pytest
 
 from espflock.errors import UserError
 from espflock.models import hub as hub_module
-from espflock.models.catalog import KNOWN_MODELS, load_model, read_shape
+from espflock.models.catalog import KNOWN_MODELS, load_model, open_checkpoint
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.hub import HubFile
@@ -44,7 +44,7 @@ def test_the_shape_needs_neither_weights_nor_tokenizer(model):
     model.with_name("tokenizer.bin").unlink()
     data = model.read_bytes()
     model.write_bytes(data[:28].ljust(len(data), b"\xff"))
-    assert read_shape(model.parent) == SHAPE
+    assert open_checkpoint(model.parent).shape == SHAPE
 
 
 @pytest.mark.parametrize("name", ["fable", "", "no/such.bin", "x" * 5000], ids=lambda name: name[:12])
@@ -72,7 +72,7 @@ def test_a_folder_cloned_without_lfs_is_named(model):
 
 @pytest.mark.parametrize("name", ["fables", "fables-mini"])
 def test_a_known_models_shape_is_that_of_its_file(name):
-    assert read_shape(name) == llama2c.read_shape(KNOWN_MODELS[name].weights())
+    assert open_checkpoint(name).shape == llama2c.read_shape(KNOWN_MODELS[name].weights())
 
 
 def test_a_tokenizer_of_another_size_is_refused(model):
@@ -150,10 +150,10 @@ def test_stories260k_is_downloaded_once(hub, stories260k, capfd):
     for name in ("stories260K.bin", "tok512.bin"):
         address = f"/karpathy/tinyllamas/resolve/main/stories260K/{name}"
         hub.files[address] = stories260k.with_name(name).read_bytes()
-    assert (read_shape("stories260K"), hub.requests) == (read_shape(stories260k), [])
+    assert (open_checkpoint("stories260K").shape, hub.requests) == (open_checkpoint(stories260k).shape, [])
     for _ in range(2):
         loaded = load_model("stories260K")
-        assert (loaded.name, loaded.llama.shape) == ("stories260K", read_shape(stories260k))
+        assert (loaded.name, loaded.llama.shape) == ("stories260K", open_checkpoint(stories260k).shape)
         assert hub.requests == list(hub.files)
     assert capfd.readouterr().out == ""
 

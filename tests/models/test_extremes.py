@@ -9,7 +9,8 @@ import pytest
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
-from espflock.models.reference import LOSS_ONE, Reference
+from espflock.models.reference import Reference
+from espflock.models.reference.fixed import LOSS_ONE
 from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, input_bits
 from tests.tiny import random_llama, tiny_shape
 

@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from espflock.errors import UserError
-from espflock.models.catalog import load_model, read_shape
+from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from tests.tiny import random_llama, tiny_shape, tiny_tokenizer, write_gguf
 
@@ -36,10 +36,10 @@ def test_quantised_types(gguf, kind, error):
 
 def test_a_head_that_equals_the_embedding_is_tied(gguf):
     path = gguf(replace(LLAMA, classifier=LLAMA.embedding))
-    assert read_shape(path).tied and load_model(path).llama.shape.tied
+    assert open_checkpoint(path).shape.tied and load_model(path).llama.shape.tied
     almost = LLAMA.embedding.copy()
     almost[-1, -1] += 1
-    assert not read_shape(path := gguf(replace(LLAMA, classifier=almost))).tied
+    assert not open_checkpoint(path := gguf(replace(LLAMA, classifier=almost))).shape.tied
     assert not load_model(path).llama.shape.tied
 
 
@@ -82,7 +82,7 @@ def test_a_damaged_file_is_refused_at_once(gguf):
     for damaged in (data[:4], data[:30], data[:2000], data[:-100], endless, b"GGUF\x09" + data[5:]):
         path.write_bytes(damaged)
         with pytest.raises(UserError, match="truncated or damaged"):
-            read_shape(path)
+            open_checkpoint(path)
 
 
 def test_a_given_tokenizer_replaces_an_unknown_one(gguf, tmp_path):

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from espflock import api
 from espflock.errors import UserError
-from espflock.models.catalog import load_model, read_shape
+from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.formats import hugging_face
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.tokenizer.conversion import as_json
@@ -99,7 +99,7 @@ def test_a_tied_head_under_either_name(tmp_path, kept):
 
 def test_the_keys_of_transformers_5(folder):
     configure(folder, rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 777})
-    assert read_shape(folder) == replace(LLAMA.shape, rope_base=777)
+    assert open_checkpoint(folder).shape == replace(LLAMA.shape, rope_base=777)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -157,7 +157,7 @@ def test_a_pickle_is_never_opened(folder):
 
     take_tensors(folder)
     (folder / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
-    assert read_shape(folder) == LLAMA.shape
+    assert open_checkpoint(folder).shape == LLAMA.shape
     for path, cause in ((folder, "never opens a PyTorch file"), (folder / "pytorch_model.bin", "pickle")):
         with pytest.raises(UserError, match=cause):
             load_model(path)
@@ -240,7 +240,7 @@ def hub(folder, tmp_path, monkeypatch):
 
 def test_a_hub_name_fetches_only_what_is_needed(hub, folder):
     (folder / "pytorch_model.bin").write_bytes(b"never")
-    assert (read_shape("owner/tiny"), hub.fetched) == (LLAMA.shape, {"config.json"})
+    assert (open_checkpoint("owner/tiny").shape, hub.fetched) == (LLAMA.shape, {"config.json"})
     model = load_model("owner/tiny")
     assert_same(model.llama)
     assert (model.name, model.hugging_face) == ("tiny", "owner/tiny")
@@ -266,13 +266,13 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(hub, tmp_path):
         with pytest.raises(UserError, match="There is no model file or folder named"):
             load_model(name)
     assert not hub.fetched
-    assert read_shape("hf:owner/tiny") == LLAMA.shape
+    assert open_checkpoint("hf:owner/tiny").shape == LLAMA.shape
 
 
 def test_a_repository_in_another_layout_is_named(hub, folder):
     (folder / "config.json").unlink()
     with pytest.raises(UserError, match=r"has no config\.json"):
-        read_shape("owner/tiny")
+        open_checkpoint("owner/tiny")
 
 
 def test_the_shards_that_an_index_names_are_fetched(hub, folder):
@@ -294,7 +294,7 @@ def test_an_outage_is_not_blamed_on_the_model(hub, monkeypatch):
         with pytest.raises(UserError, match=r"^Hugging Face did not deliver owner/tiny .*\nTry again"):
             load(offline=True)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        read_shape("owner/tiny")
+        open_checkpoint("owner/tiny")
     load(offline=False)
     assert_same(load(offline=True).llama)
 
@@ -302,7 +302,7 @@ def test_an_outage_is_not_blamed_on_the_model(hub, monkeypatch):
 @pytest.mark.parametrize("name", ["owner/private", "owner/gated"])
 def test_a_model_that_needs_a_login_names_the_token(hub, name):
     with pytest.raises(UserError, match="HF_TOKEN"):
-        read_shape(name)
+        open_checkpoint(name)
 
 
 @pytest.mark.parametrize("tokenizer", ["tokenizer.json", "tokenizer.bin"])

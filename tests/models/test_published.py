@@ -7,7 +7,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.cluster.upload import key_of
 from espflock.devices.flashing.ownership import STAGES
-from espflock.models.catalog import load_model, read_shape
+from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
 
@@ -29,7 +29,7 @@ def test_stories260k_is_the_same_model_as_gguf(test_data, stories260k):
     paths = stories260k, test_data / "test-only/stories260K-gguf"
     original, converted = map(load_model, paths)
     assert quantise(original.llama).sha256 == quantise(converted.llama).sha256
-    assert read_shape(paths[1]).tied and converted.llama.shape.tied
+    assert open_checkpoint(paths[1]).shape.tied and converted.llama.shape.tied
     text = (test_data / "test-only/tinystories-text/tinystories_val.txt").read_text("utf-8")[:50_000]
     assert original.tokenizer.encode(text) == converted.tokenizer.encode(text)
     assert (converted.tokenizer.end, converted.tokenizer.end_tokens) == (1, {1, 2})

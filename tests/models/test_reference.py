@@ -12,15 +12,15 @@ from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Block, Llama
 from espflock.models.quantise import quantise
-from espflock.models.reference import (
+from espflock.models.reference import Reference, arithmetic, packed_ids
+from espflock.models.reference.fixed import (
     LOSS_ONE,
-    Reference,
-    arithmetic,
-    packed_ids,
+    Limits,
+    Update,
+    gradient_length,
     rate_to_fixed,
     temperature_to_fixed,
 )
-from espflock.models.reference.fixed import Limits, Update, gradient_length
 from tests.tiny import SHAPE, random_llama, tiny_shape
 
 LLAMA = random_llama()

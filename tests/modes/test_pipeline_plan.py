@@ -7,7 +7,7 @@ from espflock.cli.output import estimate_text
 from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer
 from espflock.devices.profiles import parse_boards
-from espflock.models.catalog import read_shape
+from espflock.models.catalog import open_checkpoint
 from espflock.models.cost import Workload
 from espflock.models.quantise import outline
 from espflock.modes import pipeline_plan
@@ -59,7 +59,7 @@ def test_at_the_default_radio_rate_one_board_is_said_to_beat_six(boards):
 
 
 def estimate_for(offers, window=None):
-    job = Job(outline("fables", read_shape("fables")), Workload.for_training(64, 2), window)
+    job = Job(outline("fables", open_checkpoint("fables").shape), Workload.for_training(64, 2), window)
     return pipeline_plan.plan(job, offers, Radio([offer.profile for offer in offers])).estimate
 
 

@@ -3,7 +3,7 @@
 import random
 
 from espflock.data.corpus import Window
-from espflock.models.reference import Update
+from espflock.models.reference.fixed import Update
 from espflock.modes.interface import Checkpoints, Prompt, Sampling, Step
 from tests.simulation.chains import END, VOCABULARY, Model, Reference
 

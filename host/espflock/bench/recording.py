@@ -18,8 +18,8 @@ from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
-from espflock.models.reference import Reference, rate_to_fixed, temperature_to_fixed
-from espflock.models.reference.fixed import WEIGHT_ONE, Update
+from espflock.models.reference import Reference
+from espflock.models.reference.fixed import WEIGHT_ONE, Update, rate_to_fixed, temperature_to_fixed
 from espflock.modes import pipeline_plan
 from espflock.modes.interface import Checkpoints, Prompt, Sampling
 from espflock.modes.interface import Step as Batch

@@ -89,10 +89,6 @@ def load_model(
     return LoadedModel(checkpoint.name, llama, matching, checkpoint.hugging_face)
 
 
-def read_shape(name_or_path: str | Path) -> Shape:
-    return open_checkpoint(name_or_path).shape
-
-
 def open_checkpoint(name_or_path: str | Path) -> Checkpoint:
     """Neither reads nor downloads the weights, and needs no tokenizer."""
     if known := _known_model(name_or_path):

@@ -14,7 +14,7 @@ import numpy as np
 from espflock.errors import UserError
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.model import Model, stages_of
-from espflock.models.stages.attention import Rope, cache_exponent
+from espflock.models.stages.attention import cache_exponent, rope_steps
 from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
 from espflock.models.stages.norm import LOG2_E, quantise_norm
 from espflock.models.stages.spec import StageSpec
@@ -67,11 +67,11 @@ def outline(name: str, shape: Shape, layout: type[Layout] = Layout) -> Model[Sha
     return Model(name, "", stages_of(headers, layout), shape)
 
 
-def quantise(llama: Llama, name: str = "The model", layout: type[Layout] = Layout) -> Model[Llama]:
+def quantise(llama: Llama, layout: type[Layout] = Layout) -> Model[Llama]:
     check_shape(shape := llama.shape)
     sha256, table = _identity(llama), layout.quantise(llama.embedding)
     stages = []
-    for stage in outline(name, shape, layout).stages:
+    for stage in outline("", shape, layout).stages:
         sections: dict[str, Any] = {}
         if stage.kind == "embedding":
             sections["table"] = table
@@ -85,7 +85,7 @@ def quantise(llama: Llama, name: str = "The model", layout: type[Layout] = Layou
             sections["norm"] = quantise_norm(llama.final_gain, shape.norm_epsilon, LOG2_E)
             sections["classifier"] = table if shape.tied else layout.quantise(llama.classifier)
         stages.append(replace(stage, sections=sections))
-    return Model(name, sha256, tuple(stages), llama)
+    return Model("The model", sha256, tuple(stages), llama)
 
 
 def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
@@ -95,7 +95,8 @@ def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
     k = stage.layout.quantise(block.k, LOG2_E / math.sqrt(shape.head_size))
     stage.header.key_exponent = cache_exponent(k, norm, together=2)
     stage.header.value_exponent = cache_exponent(v, norm, together=1)
-    return {"norm": norm, "rope": Rope.of(shape.rope_base, shape.head_size), "q": q, "k": k, "v": v, "o": o}
+    rope = rope_steps(shape.rope_base, shape.head_size)
+    return {"norm": norm, "rope": rope, "q": q, "k": k, "v": v, "o": o}
 
 
 def _identity(llama: Llama) -> str:

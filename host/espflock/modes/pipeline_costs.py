@@ -25,7 +25,7 @@ _WORKER_BYTES = 2500  # its code and its chunk
 LEAD_CODE_BYTES = 1800  # of the jobs, which only a board with the embedding imports
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued vector
-_BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
+BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _UPDATE_BYTES = struct.calcsize(adapters.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
@@ -50,10 +50,11 @@ def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
 
 
 class PipelineCosts:
-    def __init__(self, job: Job, link: Link, in_flight: int = 1) -> None:
+    def __init__(self, job: Job, link: Link, in_flight: int = 1, extra: tuple[int, int] = (0, 0)) -> None:
+        """`extra` is the heap and the flash that another mode adds to the lead board."""
         self.model = model = job.model
         self.workload = workload = job.workload.with_in_flight(in_flight)
-        self._link, self._window, self._prompt = link, job.tokens, job.prompt
+        self._link, self._window, self._prompt, self._extra = link, job.tokens, job.prompt, extra
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
         self._drawn = max(job.drawn, 0)
         self._passes = 2 if workload.training else 1
@@ -64,9 +65,11 @@ class PipelineCosts:
     def _add_up(self, stages: Stages) -> tuple[int, int]:
         cost = Cost.together(map(self._stage_cost, stages))
         queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
-        ids = QUEUED_WINDOWS * self.workload.context * _BYTES_AN_ID
-        leading = ids + LEAD_CODE_BYTES if 0 in stages else 0
-        return cost.heap_bytes + queues + leading + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
+        heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
+        if 0 not in stages:
+            return heap, files
+        ids = QUEUED_WINDOWS * self.workload.context * BYTES_AN_ID
+        return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
 
     def needs(self, stages: Stages) -> tuple[int, int]:
         """Of heap, and of flash."""
@@ -89,7 +92,7 @@ class PipelineCosts:
 
     def _frame_seconds(self, offer: Offer, stages: Stages) -> float:
         """With its share of a collection, which reads all that is alive whenever garbage fills the heap."""
-        held = self.heap_bytes(stages) - _WORKING_BYTES
+        held = self.heap_bytes(stages) - _WORKING_BYTES - self._extra[0] * (0 in stages)
         alive = held + HEAP_BYTES[32]
         free = min(max(offer.capacity - held, _WORKING_BYTES), alive)  # the heap grows only when it must
         collecting = speeds.collection_seconds(alive, offer.profile, offer.slowness) * _GARBAGE_A_FRAME / free

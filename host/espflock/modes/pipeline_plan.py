@@ -127,9 +127,9 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         raise DoesNotFitError(
             f"Not each of these boards has room for a stage of {name}. Leave the smallest out."
         )
-    best = _best(with_all if job.every_board else plans)
+    best = leanest(with_all if job.every_board else plans)
     if len(best.shards) < len(offers) and with_all:
-        return dataclasses.replace(best, with_all_boards=_best(with_all).estimate)
+        return dataclasses.replace(best, with_all_boards=leanest(with_all).estimate)
     return best
 
 
@@ -142,7 +142,7 @@ def plan_by_hand(
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
     plans = [plan_of(costs, offers, split, job.workload.streams) for costs in _depths(job, link, len(split))]
     if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
-        return dataclasses.replace(_best(fitting), by_hand=True)
+        return dataclasses.replace(leanest(fitting), by_hand=True)
     lines = [
         f"Board {shown(boards[shard.board])} ({plans[0].describe(shard)}) needs "
         f"{size_text(shard.heap_bytes)} of memory, and has room for {size_text(shard.offer.room)} of its "
@@ -170,24 +170,17 @@ def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, texts: 
     )
 
 
-def _good(plans: Sequence[Plan]) -> Iterator[Plan]:
-    """Those that are about as quick as any."""
-    best_rate = max(plan.rate for plan in plans)
-    return (plan for plan in plans if plan.rate >= _WORTHWHILE * best_rate)
-
-
 def leanest(plans: Sequence[Plan]) -> Plan:
-    return min(_good(plans), key=lambda plan: (len(plan.shards), -plan.rate))
+    """The one with the fewest boards, of those that are about as quick as any."""
+    best_rate = max(plan.rate for plan in plans)
 
-
-def _best(plans: Sequence[Plan]) -> Plan:
     def preference(plan: Plan) -> tuple[int, bool, int, float]:
         # Two tokens a board ride out the delays that the estimate does not see.
         ample = 2 * len(plan.shards) if len(plan.shards) > 1 else 1
         spare = plan.workload.in_flight - ample
         return len(plan.shards), spare < 0, abs(spare), -plan.rate
 
-    return min(_good(plans), key=preference)
+    return min((plan for plan in plans if plan.rate >= _WORTHWHILE * best_rate), key=preference)
 
 
 def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:

@@ -40,7 +40,8 @@ def summary(history: History) -> Iterator[Block]:
         figures.append(Figure("Loss after", f"{after:.3f}", remark))
     if tokens := record.get("tokens_trained") or history.last("tokens"):
         steps = history.last("step")
-        figures.append(Figure("Tokens trained", f"{tokens:,.0f}", f"in {steps:,.0f} steps" if steps else ""))
+        note = f"in {steps:,.0f} step{'s' * (steps != 1)}" if steps else ""
+        figures.append(Figure("Tokens trained", f"{tokens:,.0f}", note))
     if boards := len((record.get("plan") or {}).get("shards", ())):
         figures.append(Figure("Boards", str(boards), f"recoveries: {record.get('recoveries', 0)}"))
     if figures:

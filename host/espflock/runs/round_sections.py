@@ -24,7 +24,8 @@ def summary(history: History) -> Iterator[Block]:
     if after is not None:
         figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
     if clients := record.get("clients"):
-        manner = f"in {len(history.rounds):,} rounds" if history.mode.averages else "each learning alone"
+        count = len(history.rounds)
+        manner = f"in {count:,} round{'s' * (count != 1)}" if history.mode.averages else "each learning alone"
         figures.append(Figure("Clients", str(len(clients)), manner))
         boards = {each.get("board") for each in clients} - {None}
         if boards and record.get("source") != "reference":

@@ -18,9 +18,8 @@ from espflock.data.survey import survey
 from espflock.data.tables import Samples, rows_of
 from espflock.errors import UserError, check_range
 from espflock.models.classifier import fidelity, fitting
-from espflock.models.classifier.balancing import for_integers
 from espflock.models.classifier.fitting import SAMPLE_GAP, fit_around_glitches, without_glitches
-from espflock.models.classifier.importing import from_scikit_learn
+from espflock.models.classifier.importing import for_integers, from_scikit_learn
 from espflock.models.classifier.model import Classifier, is_classifier
 from espflock.models.classifier.quantised import MAX_CLASSES, answers, quantise_classifier
 from espflock.models.classifier.windowing import MAX_LENGTH, Windowing

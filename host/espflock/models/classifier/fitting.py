@@ -4,11 +4,11 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.classifier.importing import layers_of
 from espflock.models.classifier.model import Classifier
 from espflock.models.classifier.quantised import answers
 
@@ -49,6 +49,14 @@ def fit(
     weights[0] = weights[0] * ~constants(values)  # a constant's weights were never trained
     present = tuple(labels[index] for index in network.classes_)
     return Classifier("", tuple(weights), tuple(biases), mean, deviation, tuple(features), present)
+
+
+def layers_of(network: Any) -> tuple[list[Any], list[Any]]:
+    """Weights and biases. For two classes scikit-learn has one output, which is the difference of ours."""
+    weights, biases = [each.T for each in network.coefs_], list(network.intercepts_)
+    if len(biases[-1]) == 1:
+        weights[-1], biases[-1] = (np.concatenate([-each, each]) / 2 for each in (weights[-1], biases[-1]))
+    return weights, biases
 
 
 def constants(values: NDArray[np.float64]) -> NDArray[np.bool_]:

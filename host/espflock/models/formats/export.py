@@ -12,7 +12,7 @@ from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import KNOWN_MODELS, LoadedModel
 from espflock.models.formats.files import files_in
-from espflock.models.formats.tokenizer_files import companion_of, seems_tokenizer
+from espflock.models.formats.tokenizer_files import companion_of, preferred, tokenizers_in
 
 _OF_HUGGING_FACE = (".json", ".safetensors")
 
@@ -103,7 +103,9 @@ def _move(scratch: Path, folder: Path, force: bool, inputs: list[Path]) -> list[
 def source_files(model: str | Path, tokenizer: str | Path | None) -> list[Path]:
     """With the place of the tokenizer that would come before the model's own, if there were one."""
     path = Path(model)
-    found = [] if tokenizer is None else _tokenizers_in(Path(tokenizer))
+    found = [] if tokenizer is None else [Path(tokenizer)]
+    if found and found[0].is_dir():
+        found = preferred(tokenizers_in(found[0]))
     if path.is_dir():
         return found + [file for file in path.iterdir() if file.is_file()]
     if not path.is_file():
@@ -112,13 +114,5 @@ def source_files(model: str | Path, tokenizer: str | Path | None) -> list[Path]:
     if path.suffix.lower() in _OF_HUGGING_FACE:
         found += files_in(path.parent, *_OF_HUGGING_FACE)
     if tokenizer is None and not companion_of(path).is_file():
-        found += _tokenizers_in(path.parent)
+        found += preferred(tokenizers_in(path.parent))
     return [*found, path, companion_of(path)]
-
-
-def _tokenizers_in(place: Path) -> list[Path]:
-    """As in the search for one, those that `export` left count only where there is no other."""
-    if not place.is_dir():
-        return [place]
-    found = list(filter(seems_tokenizer, files_in(place, ".json", ".model", ".bin")))
-    return [path for path in found if not path.name.endswith("-tokenizer.bin")] or found

@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from collections.abc import Collection
 from pathlib import Path
 
 from espflock.errors import UserError
@@ -14,7 +15,6 @@ from espflock.models.tokenizer.scored import LLAMA2C_MARKS
 
 _LONGEST_PIECE = struct.Struct("<I")
 _PIECE = struct.Struct("<fI")  # score, bytes of text
-_SUFFIXES = (".json", ".model", ".bin")
 _COMPANION = "-tokenizer.bin"
 _MOST_PADDING = 0.1  # of a vocabulary that was rounded up
 _THE_RIGHT_ONE = "Give --tokenizer the one that the model was trained with."
@@ -49,7 +49,7 @@ def find_tokenizer(
         return read(folder / "tokenizer.json")
     fitting: dict[Path, Tokenizer] = {}
     rejections = []
-    for path in filter(seems_tokenizer, files.files_in(folder, *_SUFFIXES)):
+    for path in tokenizers_in(folder):
         try:
             fitting[path] = read(path)
         except UserError as error:
@@ -58,8 +58,7 @@ def find_tokenizer(
         cause = f"Found no tokenizer of {vocabulary:,} tokens in {folder.absolute()}."
         cure = "Put the model's own tokenizer (.json, .model or .bin) there, or give --tokenizer FILE."
         raise UserError("\n".join([cause, *rejections, cure]))
-    # So that exporting into a model's folder does not make that model's own tokenizer doubtful.
-    fitting = {path: each for path, each in fitting.items() if not path.name.endswith(_COMPANION)} or fitting
+    fitting = {path: fitting[path] for path in preferred(fitting)}
     if len({_behaviour(tokenizer) for tokenizer in fitting.values()} if len(fitting) > 1 else ()) > 1:
         raise UserError(
             f"Several tokenizers in {folder.absolute()} have {vocabulary:,} tokens: "
@@ -71,6 +70,15 @@ def find_tokenizer(
 def companion_of(model: Path) -> Path:
     """Where `export` puts a model's tokenizer. One that is there comes before any other."""
     return model.with_name(model.stem + _COMPANION)
+
+
+def tokenizers_in(folder: Path) -> list[Path]:
+    return list(filter(seems_tokenizer, files.files_in(folder, ".json", ".model", ".bin")))
+
+
+def preferred(tokenizers: Collection[Path]) -> list[Path]:
+    """Those that `export` left count only where there is no other, so they make no model's own doubtful."""
+    return [path for path in tokenizers if not path.name.endswith(_COMPANION)] or list(tokenizers)
 
 
 def seems_tokenizer(path: Path) -> bool:

@@ -8,15 +8,7 @@ import numpy as np
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.reference.arithmetic import Ints, Vector, cross_entropy, pack
-from espflock.models.reference.fixed import (
-    LOSS_ONE,
-    NO_LIMITS,
-    WEIGHT_ONE,
-    Limits,
-    Update,
-    rate_to_fixed,
-    temperature_to_fixed,
-)
+from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits, Update
 from espflock.models.reference.stage import Cache, LastStage
 from flockcore.formats import MAX_CONTEXT
 
@@ -24,9 +16,6 @@ if TYPE_CHECKING:
     from espflock.models.classifier.rows import IntegerRows
     from espflock.models.model import Model
     from espflock.models.stages.head import Head
-
-__all__ = ["LOSS_ONE", "Reference", "Update", "rate_to_fixed", "temperature_to_fixed"]
-
 
 ROW_EXPONENT = -8  # a classifier's row counts in 256ths of a deviation
 

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,18 +20,10 @@ from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
 _TWO_PI = Decimal("6.283185307179586476925286767")
 
 
-@dataclass(frozen=True, eq=False)
-class Rope:
-    steps: Ints  # Each pair's angle a position, in 2**-30 turns.
-
-    @classmethod
-    def of(cls, base: float, size: int) -> Self:
-        exact = Decimal(float(np.float32(base)))
-        steps = [round(2**30 / _TWO_PI / exact ** (Decimal(i) / size)) for i in range(0, size, 2)]
-        return cls(np.array(steps, np.int64))
-
-    def __bytes__(self) -> bytes:
-        return self.steps.astype("<u4").tobytes()
+def rope_steps(base: float, size: int) -> NDArray[np.uint32]:
+    """Each pair's angle a position, in 2**-30 turns."""
+    exact = Decimal(float(np.float32(base)))
+    return np.array([round(2**30 / _TWO_PI / exact ** (Decimal(i) / size)) for i in range(0, size, 2)], "<u4")
 
 
 def cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
@@ -50,7 +41,7 @@ def cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
 class Attention(ReferenceStage):
     def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
         super().__init__(spec, adapter)
-        self.header, self.steps = spec.header, spec.sections["rope"].steps
+        self.header, self.steps = spec.header, spec.sections["rope"].astype(np.int64)
         self.norm = ReferenceNorm(spec.sections["norm"])
         self.q, self.k, self.v, self.o = self.projections.values()
 
@@ -120,6 +111,7 @@ class Spec(NormedSpec):
 
     label = "attention {}"
     adapted = ("q", "o")
+    divided = "heads"
     reference_class = Attention
     object_bytes = 224
     code = NormedSpec.code | {"attention": 1450}
@@ -193,18 +185,15 @@ class Spec(NormedSpec):
         h = self.header
         return {"groups": h.kv_heads, "heads": h.inner, "rows": h.dim, "heads_a_group": self._group}
 
-    def split(self, part: Slice) -> Self:
+    def runs(self, part: Slice) -> dict[str, range]:
         keys = range(part.groups.start * self.header.head_size, part.groups.stop * self.header.head_size)
-        runs = {"q": part.heads, "k": keys, "v": keys, "o": part.rows}
-        return self._narrowed(runs, inner=len(part.heads), kv_heads=len(part.groups))
-
-    def factor_runs(self, part: Slice, matrix: str) -> tuple[range | None, range | None]:
-        return None, part.heads if matrix == "q" else part.rows
+        return {"q": part.heads, "k": keys, "v": keys, "o": part.rows}
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """That of a stage with the slice's heads, but its `o` takes all heads. No heads count as a group."""
-        h, groups = self.header, max(len(part.groups), 1)
-        like = self._narrowed({}, inner=groups * self._group * h.head_size, kv_heads=groups)
+        h = self.header
+        one_group = part._replace(groups=range(1), heads=range(h.inner // h.kv_heads))
+        like = self.slice_outline(part if part.groups else one_group)
         cost, o = like.cost(workload), self.layout(len(part.rows), h.inner)
         absent = [like.layouts[name] for name in ("o" if part.groups else "qkvo")]
         factor = 2 * workload.rank * h.inner
@@ -215,7 +204,7 @@ class Spec(NormedSpec):
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         if part.groups:
-            self.split(part)._attend(calls)
+            self.slice_outline(part)._attend(calls)
         yield Exchange(len(part.heads))
         self._project(calls, len(part.rows))
         yield Exchange(len(part.rows))

@@ -1,6 +1,5 @@
 """A layer of a classifier, from `dim` inputs to `inner` outputs. All but the first begin with ReLU."""
 
-import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,25 +18,18 @@ _PIECE_OBJECTS = 80
 _LEARNER_OBJECTS = 3600
 
 
-@dataclass(frozen=True, eq=False)
-class Bias:
-    vector: Vector
-
-    def __bytes__(self) -> bytes:
-        return self.vector.values.astype("<i2").tobytes() + struct.pack("<h", self.vector.exponent.item())
-
-
-def quantise_bias(bias: NDArray[np.float32], factor: float) -> Bias:
+def quantise_bias(bias: NDArray[np.float32], factor: float) -> NDArray[np.int16]:
+    """A packed vector: its values, and then its exponent."""
     values = bias.astype(np.float64) * factor
     exponent = exponent_for(np.abs(values).max(), 32767)
-    return Bias(Vector(np.rint(np.ldexp(values, -exponent)).astype(np.int64), np.array([exponent])))
+    return np.append(np.rint(np.ldexp(values, -exponent)), exponent).astype("<i2")
 
 
 class Dense(LastStage):
     def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
         super().__init__(spec, adapter)
-        self.dense, self.bias = self.projections["dense"], spec.sections["bias"].vector
-        self.rectifies = spec.layer > 0
+        self.dense, self.rectifies = self.projections["dense"], spec.layer > 0
+        self.bias = Vector(*np.split(spec.sections["bias"].astype(np.int64), [-1]))
 
     def forward(self, x: Vector, cache: Cache) -> Vector:
         self.x = x
@@ -77,7 +69,7 @@ class Spec(StageSpec):
         return 2 * self.header.inner + 2
 
     def file_bytes(self) -> int:
-        return super().file_bytes() + 2 * self.header.inner + 2
+        return super().file_bytes() + self.out_bytes
 
     def heap_bytes(self, workload: Workload) -> int:
         layout = self.layouts["dense"]

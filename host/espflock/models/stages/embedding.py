@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Self
 
 from espflock.models.cost import Workload
 from espflock.models.reference import arithmetic as ar
@@ -24,14 +23,10 @@ class Embedding(ReferenceStage):
 class VocabularySpec(StageSpec):
     """Its matrix has a row for each token."""
 
+    divided = "tokens"
+
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         return scratch_bytes(self.header.dim, padded(self.header.inner) + 2, vectors=2)
-
-    def widths(self) -> dict[str, int]:
-        return {"tokens": self.header.inner}
-
-    def split(self, part: Slice) -> Self:
-        return self._narrowed(dict.fromkeys(self.matrices, part.tokens), inner=len(part.tokens))
 
 
 class Spec(VocabularySpec):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Self
 
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload
@@ -37,6 +36,8 @@ class FeedForward(ReferenceStage):
 class Spec(NormedSpec):
     label = "feed-forward {}"
     adapted = ("gate", "up", "down")
+    divided = "hidden"
+    summed = ("down",)
     reference_class = FeedForward
     object_bytes = 96
     code = NormedSpec.code | {"feedforward": 1150}
@@ -69,17 +70,6 @@ class Spec(NormedSpec):
         for name in ("gate", "up"):
             calls.forward(self.layout(hidden, self.header.dim), name)
         calls.call("pack pack swiglu prepare", hidden)
-
-    def widths(self) -> dict[str, int]:
-        return {"hidden": self.header.inner}
-
-    def split(self, part: Slice) -> Self:
-        stage = self._narrowed({"gate": part.hidden, "up": part.hidden}, inner=len(part.hidden))
-        down = {"down": self.matrices["down"].of_columns(part.hidden)} if self.sections else {}
-        return replace(stage, sections={**stage.sections, **down})
-
-    def factor_runs(self, part: Slice, matrix: str) -> tuple[range | None, range | None]:
-        return (part.hidden, None) if matrix == "down" else (None, part.hidden)
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """With the scales of `down`, and room to keep its inputs."""

@@ -100,8 +100,10 @@ class Matrix:
     def of_rows(self, run: range) -> "Matrix":
         return Matrix(self.weights[run.start : run.stop], self.scales[run.start : run.stop], self.exponent)
 
-    def of_columns(self, run: range) -> "Columns":
-        return Columns(self, run)
+    def of_columns(self, run: range) -> bytes:
+        """For a board that adds up its part of each row's sum. They lie transposed, before all the scales."""
+        turned = Matrix(self.weights.T, np.zeros(self.weights.shape[1], np.uint8), self.exponent)
+        return bytes(turned.of_rows(run)) + self.scales.tobytes()
 
     def prepare(self, inputs: Vector) -> Vector:
         return ar.prepare(inputs, input_bits(self.weights.shape[1]))
@@ -130,16 +132,3 @@ class Matrix:
     def product_exponent(self) -> int:
         """The most by which a product's exponent exceeds the matrix's and its inputs' highest bit."""
         return 8 - input_bits(self.weights.shape[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Columns:
-    """Some of a matrix's, for a board that adds up its part of each row's sum. They lie transposed."""
-
-    whole: Matrix
-    run: range
-
-    def __bytes__(self) -> bytes:
-        weights = self.whole.weights.T
-        turned = Matrix(weights, np.zeros(len(weights), np.uint8), self.whole.exponent)
-        return bytes(turned.of_rows(self.run)) + self.whole.scales.tobytes()

@@ -50,6 +50,8 @@ class StageSpec:
     adapted: ClassVar[tuple[str, ...]] = ()  # the matrices that can have an adapter, in the blob's order
     reference_class: ClassVar[type[ReferenceStage]] = ReferenceStage
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
+    divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
+    summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
     code: ClassVar[dict[str, int]] = {"stages": 1300, "matrix": 900, "projection": 1700}
 
     @property
@@ -162,34 +164,38 @@ class StageSpec:
         """Those for one token."""
         raise NotImplementedError
 
-    # Its slices, if tensor mode can divide it
+    # Its slices
 
     def widths(self) -> dict[str, int]:
         """The whole of what a `Slice` divides here."""
-        raise UserError(f"Tensor mode cannot divide {self.name}.")
+        if not self.divided:
+            raise UserError(f"Tensor mode cannot divide {self.name}.")
+        return {self.divided: self.header.inner}
+
+    def runs(self, part: Slice) -> dict[str, range]:
+        """The rows or columns that a slice has of each matrix."""
+        return dict.fromkeys(self.matrices, getattr(part, self.divided))
 
     def split(self, part: Slice) -> Self:
         """The stage whose file a board holds for that slice."""
-        raise NotImplementedError
+        sections = dict(self.sections)
+        for name, run in self.runs(part).items():
+            matrix = sections[name]
+            sections[name] = matrix.of_columns(run) if name in self.summed else matrix.of_rows(run)
+        return replace(self.slice_outline(part), sections=sections)
 
-    def factor_runs(self, part: Slice, matrix: str) -> tuple[range | None, range | None]:
-        """The slice's columns and rows of an adapted matrix. None is all."""
-        raise NotImplementedError
+    def slice_outline(self, part: Slice) -> Self:
+        header = copy.copy(self.header)
+        header.inner, header.kv_heads = len(getattr(part, self.divided)), header.kv_heads and len(part.groups)
+        return replace(self, header=header, sections={})
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """Of heap and flash. Its time comes from `exchanges`."""
-        return self.split(part).cost(workload)
+        return self.slice_outline(part).cost(workload)
 
     def exchanges(self, part: Slice, calls: "Calls", boards: int, samples: bool) -> Iterator[Exchange]:
         """Those of a token, each after listing the calls before it."""
         raise NotImplementedError
-
-    def _narrowed(self, runs: Mapping[str, range], **sizes: int) -> Self:
-        """With only those rows of the named matrices, and those sizes in its header."""
-        header = copy.copy(self.header)
-        vars(header).update(sizes)
-        kept = {name: matrix.of_rows(runs[name]) for name, matrix in self.matrices.items() if name in runs}
-        return replace(self, header=header, sections={**self.sections, **kept})
 
 
 def scratch_bytes(width: int, scores: int = 0, probabilities: int = 0, vectors: int = 4) -> dict[str, int]:

@@ -12,7 +12,7 @@ from espflock.errors import UserError
 from espflock.models.cost import Cost
 from espflock.models.stages.spec import Calls, Slice
 from espflock.modes.job import Job
-from espflock.modes.pipeline_costs import LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
+from espflock.modes.pipeline_costs import BYTES_AN_ID, LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
 from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
 from espflock.modes.tensor.slices import Widths
@@ -23,7 +23,6 @@ _TRIES = 40
 _YIELD = 0.9  # of its share, for a board that is too small
 _CODE_BYTES = 17_000  # the mode's modules with the loader's, connections, and garbage between collections
 _BYTES_A_STAGE = 450  # its entry in the call that loads it
-_BYTES_AN_ID = 12
 _COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
 _BYTES_AN_ELEMENT = 22  # of the working vectors
 
@@ -123,7 +122,7 @@ def _needs(job: Job, own: Slice, boards: int) -> tuple[int, int]:
     counted = max(widths.rows, len(own.hidden), len(own.heads) or widths.heads // widths.groups)
     wider = _BYTES_AN_ELEMENT * max(padded(widths.widest(own, boards)) - counted, 0)
     messages = 4 * max(widths.rows, widths.heads) * (_COPIES + boards)
-    calls = _BYTES_A_STAGE * len(model.stages) + workload.context * _BYTES_AN_ID
+    calls = _BYTES_A_STAGE * len(model.stages) + workload.context * BYTES_AN_ID
     return cost.heap_bytes + wider + messages + calls + _CODE_BYTES + LEAD_CODE_BYTES, cost.file_bytes
 
 

@@ -76,6 +76,7 @@ def _factors(adapter: Adapter, stage: StageSpec, matrix: str, own: Slice) -> byt
     """The rank, or 0 for a matrix without an adapter; then A, and the transpose of B."""
     if matrix not in adapter.targets:
         return b"\0"
-    factors = zip(map(adapter.rows, stage.tensor_names(matrix)), stage.factor_runs(own, matrix), strict=True)
-    kept = (rows if run is None else rows[:, run.start : run.stop] for rows, run in factors)
+    a, b = map(adapter.rows, stage.tensor_names(matrix))
+    run = stage.runs(own)[matrix]
+    kept = (a[:, run], b) if matrix in stage.summed else (a, b[:, run])
     return bytes([adapter.rank]) + b"".join(map(stored_rows, kept))
