@@ -20,7 +20,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 34_500, 64: 46_400}
+HEAP_BYTES = {32: 34_200, 64: 45_500}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
