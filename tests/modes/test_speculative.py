@@ -1,12 +1,22 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
+from espflock.cluster.links import Radio
+from espflock.devices.profiles import profiles
 from espflock.errors import UserError
+from espflock.models.cost import Workload
+from espflock.models.quantise import outline
+from espflock.modes import speculative
+from espflock.modes.job import Job
+from espflock.modes.pipeline_plan import offer_of
 from espflock.modes.speculative import table
 from tests.micropython import run_with_firmware
+from tests.tiny import SHAPE
 
 MODEL = "fables-mini"
 PROMPTS = ["Once upon", "", "The king said to the little"]
@@ -58,6 +68,15 @@ def test_it_outlasts_loss_and_a_dead_board(boards, faults):
     result = write(Where(boards, faults=faults), "Once upon", mode="speculative")
     assert tokens(result) == tokens(write(Where(reference=True), "Once upon"))
     assert result["recoveries"] >= 1
+
+
+def test_the_table_must_fit_the_leads_flash():
+    profile, job = profiles()["esp32-s3-psram"], Job(outline("", SHAPE), Workload.for_generating(64, 0, 1))
+    roomy, link = offer_of(profile, wired=False), Radio([profile] * 2)
+    first = speculative.plan(job, [roomy] * 2, link)
+    small = replace(roomy, filesystem=profile.filesystem - roomy.flash + first.details.size)
+    second = speculative.plan(job, [small] * 2, link)
+    assert all(shard.fits for shard in second.shards) and second.details.size < first.details.size
 
 
 def test_one_board_is_refused():

@@ -63,6 +63,11 @@ def test_any_key_may_be_missing(run, key):
     assert "None" not in Page(run).text + Path(api.report(run, csv=True)["csv"]).read_text("utf-8")
 
 
+def test_one_round_is_singular(run):
+    (run / "rounds.jsonl").write_text(json.dumps(ROUNDS[0]) + "\n")
+    assert "Clients | 2 | in 1 round |" in Page(run).text
+
+
 @pytest.mark.parametrize("arguments", [("a", "--csv"), ("--csv", "a"), ("a", "--csv", "runs/a/rounds.csv")])
 def test_the_rows_are_safe_in_a_spreadsheet(run, arguments):
     assert main(["report", *arguments]) == main(["report", *arguments]) == 0

@@ -1,11 +1,11 @@
 """Choosing the quickest pipeline that fits, or saying what would fit."""
 
 import bisect
-import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from espflock import defaults
@@ -28,6 +28,10 @@ ROOMIEST = "esp32-s3-psram"
 _IN_FLIGHT = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
+_STANDALONE_IN_FLIGHT = 4  # of a prompt's tokens, or of those that are fed again
+_WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
+_BYTES_TO_ENCODE_ONE = 5  # of a prompt
+_OWNERS_BYTES = 7_000  # left on a standalone lead for its main.py
 
 
 class DoesNotFitError(UserError):
@@ -100,8 +104,8 @@ class Plan:
             "by_hand": self.by_hand,
             "names": names,
             "left_out": sorted(set(range(self.offered)) - {shard.board for shard in self.shards}),
-            "estimate": dataclasses.asdict(self.estimate) | starting | {"source": "estimate"},
-            "with_all_boards": self.with_all_boards and dataclasses.asdict(self.with_all_boards),
+            "estimate": asdict(self.estimate) | starting | {"source": "estimate"},
+            "with_all_boards": self.with_all_boards and asdict(self.with_all_boards),
         }
 
 
@@ -129,7 +133,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         )
     best = leanest(with_all if job.every_board else plans)
     if len(best.shards) < len(offers) and with_all:
-        return dataclasses.replace(best, with_all_boards=leanest(with_all).estimate)
+        return replace(best, with_all_boards=leanest(with_all).estimate)
     return best
 
 
@@ -142,7 +146,7 @@ def plan_by_hand(
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
     plans = [plan_of(costs, offers, split, job.workload.streams) for costs in _depths(job, link, len(split))]
     if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
-        return dataclasses.replace(leanest(fitting), by_hand=True)
+        return replace(leanest(fitting), by_hand=True)
     lines = [
         f"Board {shown(boards[shard.board])} ({plans[0].describe(shard)}) needs "
         f"{size_text(shard.heap_bytes)} of memory, and has room for {size_text(shard.offer.room)} of its "
@@ -154,6 +158,30 @@ def plan_by_hand(
     cause = f"{job.model.name} does not fit this --split at a context of {job.workload.context}."
     cure = "Move stages to other boards, or lower --context. With --split auto, the planner places them."
     raise DoesNotFitError("\n".join([cause, *lines, cure]))
+
+
+def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int) -> Plan:
+    """`flock.writer` on the first board leads it. `longest` is the most bytes that one token spells."""
+    leading = _WRITER_BYTES + _OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
+    lead = replace(offers[0], capacity=offers[0].capacity - leading)
+    offers, count = [lead, *offers[1:]], len(job.model.stages)
+    costs, timing = (
+        PipelineCosts(job, link, depth) for depth in (_STANDALONE_IN_FLIGHT, job.workload.in_flight)
+    )
+
+    def seconds(offer: Offer, stages: Stages) -> float:
+        return costs.seconds(offer, stages) if (offer is lead) == (0 in stages) else math.inf
+
+    splits = Planner(offers, count, seconds, link.ordered).splits()
+    plans = [replace(plan_of(costs, offers, each), estimate=timing.estimate(offers, each)) for each in splits]
+    if not plans:
+        plan(job, offers, link)  # whose refusal names the cures
+        needed = costs.heap_bytes((0, count - 1)) + leading
+        raise DoesNotFitError(
+            f"{job.model.name} does not fit with this lead, which needs {size_text(needed)} with its "
+            "main.py.\nName the board with the most memory first with --port, or add a board."
+        )
+    return leanest(plans)
 
 
 def _depths(job: Job, link: Link, boards: int) -> Iterator[PipelineCosts]:
@@ -185,7 +213,7 @@ def leanest(plans: Sequence[Plan]) -> Plan:
 
 def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
     def fits(offers: Sequence[Offer], changed: Workload) -> bool:
-        seconds = PipelineCosts(dataclasses.replace(job, workload=changed), link).seconds
+        seconds = PipelineCosts(replace(job, workload=changed), link).seconds
         return Planner(offers, last + 1, seconds, link.ordered).can_split()
 
     costs, last = PipelineCosts(job, link), job.model.indices[-1]
@@ -219,7 +247,7 @@ def cures_for(
     """The changes after which it `fits`. Each is tried."""
 
     def fits_with(**changes: Any) -> bool:
-        return fits(offers, dataclasses.replace(workload, **changes))
+        return fits(offers, replace(workload, **changes))
 
     def fits_with_more(offer: Offer, count: int) -> bool:
         return fits([*offers, *[offer] * count], workload)

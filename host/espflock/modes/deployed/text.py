@@ -14,13 +14,12 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.tokenizer.board_file import board_file
-from espflock.modes import standalone
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard
 from espflock.modes.deployed.update import Update
 from espflock.modes.job import Job
 from espflock.modes.pipeline import loading_of
-from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of, plan_standalone
 from espflock.modes.session import choose_context
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
@@ -155,7 +154,7 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
     def at(length: int) -> Plan:
         workload = Workload.for_generating(length, adapter.rank if adapter else 0, 1)
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
-        return standalone.plan(Job(model, workload), offers, wires if wired else Radio(profiles), longest)
+        return plan_standalone(Job(model, workload), offers, wires if wired else Radio(profiles), longest)
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in _CONTEXTS)
     for length in longer:
