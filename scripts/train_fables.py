@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from espflock import demo
-from espflock.data.text import read_lines
+from espflock.data.examples import read_examples
 from espflock.models.float_reference import FloatReference
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
@@ -52,7 +52,7 @@ def split_books(folder: Path) -> tuple[list[str], list[str]]:
     """The paragraphs to train on, and those held out: the end of each book."""
     training, held_out = [], []
     for book in sorted(folder.glob("*.txt")):
-        lines = read_lines(book)
+        lines = [example.text for example in read_examples(book)]
         cut = round(len(lines) * (1 - HELD_OUT_SHARE))
         training += lines[:cut]
         held_out += lines[cut:]

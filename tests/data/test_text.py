@@ -5,11 +5,16 @@ import unicodedata
 import pytest
 
 from espflock.data import files
-from espflock.data.text import read_lines
+from espflock.data.examples import read_examples
+from espflock.data.notes import Notes
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
 
 CLEAN = "Day one.\n  Zoë's café.\n"
+
+
+def read_lines(path):
+    return [example.text for example in read_examples(path)]
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +156,7 @@ def test_text_in_a_folder_is_never_passed_over_in_silence(tmp_path, name, data, 
 def test_the_size_limit_is_exact_and_covers_a_folder_before_any_of_it_is_read(tmp_path):
     with (tmp_path / "a.txt").open("wb") as file:
         file.truncate(files.MAX_TEXT_BYTES)
-    assert files.text_files(tmp_path) == [tmp_path / "a.txt"]
+    assert files.text_files(tmp_path, Notes()) == [tmp_path / "a.txt"]
     (tmp_path / "b.txt").write_text("b")
     with pytest.raises(UserError, match="limit of 50 MB"):
         read_lines(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from espflock import demo
-from espflock.data.text import read_lines
+from espflock.data.examples import read_examples
 from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Shape
@@ -42,6 +42,8 @@ def test_letters_digits_and_punctuation_need_no_byte_pieces():
 
 
 def test_no_held_out_entry_is_trained_on():
-    training, held_out = read_lines(demo.SHIP_LOG), read_lines(demo.SHIP_LOG_HELD_OUT)
+    training, held_out = (
+        [example.text for example in read_examples(path)] for path in (demo.SHIP_LOG, demo.SHIP_LOG_HELD_OUT)
+    )
     assert (len(training), len(held_out)) == (50, 10)
     assert not set(training) & set(held_out)

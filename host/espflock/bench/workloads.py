@@ -9,7 +9,7 @@ from espflock import defaults
 from espflock.cluster.upload import flash_blocks, key_of
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
-from espflock.data.text import read_lines
+from espflock.data.examples import read_examples
 from espflock.demo import SHIP_LOG
 from espflock.devices import profiles
 from espflock.devices.flashing.ownership import STAGES
@@ -65,7 +65,7 @@ class Work:
     def train(self, session: Session) -> tuple[int, object]:
         """On full windows."""
         tokenizer, context = self._model.source.tokenizer, self._context
-        ids = tokenizer.encode(" ".join(read_lines(SHIP_LOG)))
+        ids = tokenizer.encode(" ".join(example.text for example in read_examples(SHIP_LOG)))
         windows = [
             Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
         ]

@@ -15,7 +15,6 @@ from espflock.cli import (
     monitor,
     plan,
     pretrain,
-    report,
     runs,
     sim,
     train,
@@ -66,7 +65,7 @@ _COMMANDS = (
     deploy.deploy,
     deploy.pull,
     runs.runs,
-    report.report,
+    runs.report,
     export.export,
     bench.bench,
 )

@@ -13,8 +13,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data import alphabet
-from espflock.data.encoding import Encoder, encode_after
+from espflock.data.encoding import Alphabet, Encoder, encode_after
 from espflock.data.examples import Example, read_examples
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
@@ -200,7 +199,8 @@ class CorpusReader:
         if context < 1:
             raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
         ids, rows = array("I"), bytearray()
-        faults = _Faults(self)
+        alphabet = Alphabet(tokenizer)
+        too_long, longest, place = 0, 0, ""  # of the pairs that do not fit
         for number, example in enumerate(examples):
             if number == MAX_EXAMPLES:
                 raise UserError(f"{name} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
@@ -209,54 +209,35 @@ class CorpusReader:
             unscored = len(ids) - begin - 1
             for piece in encode_after(tokenizer, example.prompt, example.text):
                 ids.extend(piece)
-            faults.check(example, memoryview(ids)[begin:])
-            ids.append(tokenizer.end)
+            alphabet.add(example.place, example.prompt + example.text, memoryview(ids)[begin:])
+            # A second window would teach the end of an answer without its question.
+            if example.prompt and (length := len(ids) - begin) > context:
+                too_long += 1
+                if length > longest:
+                    longest, place = length, example.place
+            ids.append(tokenizer.end)  # which is only ever a target
             mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
             for first in range(begin, len(ids) - 1, context):
                 length = min(context + 1, len(ids) - first)
                 rows += _PACKED.pack(first, length, unscored, number, example.weight, mark)
-        faults.refuse()
+        alphabet.refuse_losses()
+        if too_long:
+            raise self._too_long(too_long, longest, place)
         if not rows:
             raise UserError(
                 f"{name} holds no text to learn from.\n"
                 "Give a file with one example on each line, or JSONL with a `weight` above 0."
             )
-        for note in faults.alphabet.notes():
+        for note in alphabet.notes():
             self.note(note)
         return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
 
-
-class _Faults:
-    """Examples that the model cannot be given whole. One message covers all of a kind."""
-
-    def __init__(self, reader: CorpusReader) -> None:
-        self._context, self._max_context = reader.context, reader.max_context
-        self.alphabet = alphabet.Alphabet(reader.tokenizer)
-        self._lost: set[str] = set()
-        self._losing = self._too_long = self._longest = 0
-        self._first_loss = self._longest_place = ""
-
-    def check(self, example: Example, ids: Sequence[int]) -> None:
-        """`ids` lack the end token, which is only ever a target."""
-        if lost := self.alphabet.lost(example.prompt + example.text, ids):
-            self._lost |= lost
-            self._losing += 1
-            self._first_loss = self._first_loss or example.place
-        # A second window would teach the end of an answer without its question.
-        if example.prompt and len(ids) > self._context:
-            self._too_long += 1
-            if len(ids) > self._longest:
-                self._longest, self._longest_place = len(ids), example.place
-
-    def refuse(self) -> None:
-        if self._lost:
-            raise alphabet.refusal(self._first_loss, self._lost, self._losing - 1)
-        if self._too_long:
-            others = f" It is the longest of {self._too_long:,} that do not fit." * (self._too_long > 1)
-            cure = f"Give --context {self._longest}, or shorten the pairs."
-            if self._longest > self._max_context:
-                cure = f"Shorten the pairs: the model was made for at most {self._max_context:,} tokens."
-            raise UserError(
-                f"{self._longest_place}: the prompt and its completion have {self._longest:,} tokens, "
-                f"and the context holds {self._context}.{others}\n{cure}"
-            )
+    def _too_long(self, count: int, longest: int, place: str) -> UserError:
+        others = f" It is the longest of {count:,} that do not fit." * (count > 1)
+        cure = f"Give --context {longest}, or shorten the pairs."
+        if longest > self.max_context:
+            cure = f"Shorten the pairs: the model was made for at most {self.max_context:,} tokens."
+        return UserError(
+            f"{place}: the prompt and its completion have {longest:,} tokens, "
+            f"and the context holds {self.context}.{others}\n{cure}"
+        )

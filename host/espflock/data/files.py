@@ -34,8 +34,8 @@ _PASSED_OVER = re.compile(
 )
 
 
-def text_files(path: Path, notes: Notes | None = None) -> list[Path]:
-    return chosen_files(path, _holds_text, notes or Notes(), "Files that hold no text are left out")
+def text_files(path: Path, notes: Notes) -> list[Path]:
+    return chosen_files(path, _holds_text, notes, "Files that hold no text are left out")
 
 
 def chosen_files(path: Path, wanted: Callable[[Path], bool], notes: Notes, left_out: str) -> list[Path]:

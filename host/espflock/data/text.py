@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from espflock.data.files import numbered_lines, text_files
 from espflock.errors import UserError
 
 # Files joined end to end have a byte-order mark at the start of each; a saved serial log has colour codes.
@@ -20,11 +19,6 @@ _FEWEST_BREAKS = 5
 _WRAP_WIDTHS = range(50, 133)
 _RAGGED = 8  # columns; fmt and typists break a line before they must
 _SENTENCE_END = re.compile(r"[a-z][.!?]\W? +\W?[A-Z]")
-
-
-def read_lines(path: Path) -> list[str]:
-    """The examples of a plain file or a folder of them."""
-    return [text for file in text_files(path) for _, text in paragraphs(file, numbered_lines(file))]
 
 
 def clean(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from espflock import defaults
 from espflock.cluster.where import Where
-from espflock.data import alphabet
+from espflock.data.encoding import Alphabet
 from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.files import FilePath
@@ -65,8 +65,9 @@ def encode_prompt(model: LanguageModel, prompt: str, context: int) -> list[int]:
     except UnicodeError:
         raise UserError("The prompt is not UTF-8.\nSet the terminal or the file to that encoding.") from None
     tokens = model.source.tokenizer.encode(text)
-    if lost := alphabet.Alphabet(model.source.tokenizer).lost(text, tokens):
-        raise alphabet.refusal("The prompt", lost)
+    alphabet = Alphabet(model.source.tokenizer)
+    alphabet.add("The prompt", text, tokens)
+    alphabet.refuse_losses()
     if len(tokens) >= context:
         longest = model.source.shape.max_context
         cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
