@@ -42,6 +42,9 @@ class Observer:
     def advance(self, count: int, loss: float | None = None) -> None:
         """`count` more units of this phase are done."""
 
+    def step(self, port: str, text: str, share: float | None) -> None:
+        """Where flashing or deploying is, for the board that was on `port`. Any thread may call it."""
+
     def validated(self, validation: dict[str, Any]) -> None:
         """The held-out `loss` after a `step`, with its `epoch` and `tokens`."""
 
