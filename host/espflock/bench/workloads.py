@@ -22,7 +22,7 @@ from espflock.modes.job import Weights
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer
-from espflock.tasks.settings import Settings
+from espflock.settings import Settings
 from espflock.tasks.writing import encode_prompt
 from espflock.training.schedule import Course
 

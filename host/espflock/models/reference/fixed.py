@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from espflock.defaults import MAX_CLIP
 from espflock.errors import UserError
 
 LOSS_ONE = 1 << 12
 WEIGHT_ONE = 1 << 8
-MAX_CLIP = 16  # so that a step at the highest rate stays within 2**30
 
 
 class Update(NamedTuple):

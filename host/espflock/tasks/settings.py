@@ -1,1 +1,0 @@
-from espflock.settings import Settings as Settings
