@@ -8,6 +8,7 @@ import pytest
 
 from espflock.devices.firmware import firmware_files, tier_of
 from espflock.devices.profiles import profile
+from espflock.devices.speeds import console_seconds
 from espflock.models.kernel_costs import Call, instructions
 from espflock.sim.hardware import mac_address
 from tests.sim.conftest import RADIO_ON
@@ -187,3 +188,16 @@ for _ in range(4000): bytearray(20)
 report(sum(number for number, in live))
 """
     assert reports(bench64, "esp32", main, "import gc") == [(1225,)]
+
+
+def test_what_the_host_writes_at_one_moment_arrives_as_one_whatever_the_pcs_timing(bench64):
+    main = "import sys\nsys.stdin.buffer.read(1)\nprint('the first byte')"
+    cluster = bench64.start(main=main, paced=True)
+    port = bench64.open(cluster.ports[0])
+    begun = cluster.wait(0)[0]
+    while (now := cluster.wait(0.5)[0]) < begun + 0.5:
+        pass
+    port.write(bytes(80))
+    time.sleep(0.05)  # the pool reads those meanwhile
+    port.write(bytes(80))
+    assert cluster.wait(1)[0] - now > console_seconds(160)

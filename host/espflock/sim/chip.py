@@ -11,20 +11,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from espflock.sim import costs, hardware
-from espflock.sim.console import ConsoleInput, ConsoleOutput
+from espflock.sim.console import ConsoleInput, ConsoleOutput, Record
 from espflock.sim.courier import Courier
-from espflock.sim.image import create_image
-from espflock.sim.interrupts import REQUEST_RECORD, Interrupts
+from espflock.sim.interrupts import SIGNAL, Interrupts
 from espflock.sim.medium import Medium
-from espflock.sim.pacing import Pace, Pacing
+from espflock.sim.pacing import Line, Pace
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
-from espflock.sim.registers import COUNTERS, FIELDS, RING_SIZE, TARGETS, Phase, Statistics, create_registers
-from espflock.sim.setup import BOARD_CODE, BoardSetup, ClusterSetup
-from espflock.sim.timeline import Event
+from espflock.sim.quirks import Quirks
+from espflock.sim.registers import COUNTERS, LAYOUT, SIZE, Phase, Statistics, create_registers
+from espflock.sim.setup import BOARD_CODE, ClusterSetup, create_image
+from espflock.sim.timeline import Clock, Timeline, Timer
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
-_TOKEN_RECORD = 6  # see board/taps.py
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
@@ -33,65 +32,64 @@ _TICKS_WRAP_MS = 3000  # after a hard reset
 class Chip:
     def __init__(
         self,
-        board: BoardSetup,
+        index: int,
         cluster: ClusterSetup,
         folder: Path,
         medium: Medium,
-        on_radio_start: Callable[["Chip"], None],
-        pacing: Pacing | None,
+        clock: Clock,
+        air: Line,
         courier: Courier,
     ) -> None:
-        self.board = board
-        self.wires_in: list[tuple[int, int]] = []  # pin, descriptor
-        self.wires_out: list[tuple[int, int]] = []
-        self.wire_ends: list[int] = []  # the descriptors that others write to
+        self.index, self.profile = index, cluster.profiles[index]
+        self.quirks = cluster.quirks.get(index, Quirks())
         self.resets: list[str] = []
         self.stays_off = False  # after a power cut in mid-write
         self.failure = ""  # what the interpreter said, if it ended before its first boot
-        self.on_token: Callable[[Chip, bytes], None] = lambda chip, mark: None
         self.on_power_cut: Callable[[Chip], None] = lambda chip: None
-        self._cluster, self._medium, self._courier = cluster, medium, courier
+        self._cluster, self._medium, self._clock = cluster, medium, clock
         self._loop = asyncio.get_running_loop()
-        self._clock = pacing.timeline if pacing else self._loop
-        self._image = (cluster.kept or folder) / f"flash-{board.index}"
+        self._rng = random.Random(f"{cluster.seed + cluster.faults.seed} {index}")
+        self._image = (cluster.kept or folder) / f"flash-{index}"
         if not self._image.exists():
-            create_image(self._image, board, cluster.interpreter)
-        self.registers, self._registers_fd = create_registers(folder / f"registers-{board.index}")
-        self.peripherals = Peripherals(folder / f"peripherals-{board.index}", board.profile.chip, self._clock)
+            create_image(cluster, index, self._image)
+
+        self.registers, self._registers_fd = create_registers(folder / f"registers-{index}")
+        self.peripherals = Peripherals(self.registers, self.profile.chip, clock)
         self._interrupts = Interrupts(
-            self.peripherals, self._clock, attend=self._attend, power_down=self.power_off, reset=self.reset
+            self.peripherals, clock, attend=self._attend, power_down=self.power_off, reset=self.reset
         )
-        if board.sensor:
-            self.peripherals.play(board.sensor, None)
-        for pin, level in board.inputs.items():
+        if index in cluster.sensors:
+            self.peripherals.play(cluster.sensors[index], None)
+        for pin, level in cluster.inputs.get(index, {}).items():
             self.peripherals.drive(pin, level)
-        self._station = medium.join(board.mac)
+
+        self._station = medium.join(cluster.macs[index])
         self._inbox = medium.open_inbox(self._station)
-        self._rng = random.Random(f"{cluster.seed + cluster.faults.seed} {board.index}")
-        self.pace = Pace(pacing, self.registers) if pacing else None
-        if pacing and self.pace:
-            pacing.receivers[-1 - self._station] = self.pace
+        self.wires_in: list[tuple[int, int]] = []  # pin, descriptor
+        self.wires_out: list[tuple[int, int]] = []
+        self.targets = [-1 - self._station]  # what others send to, to reach this board; wires add theirs
+
         self.port = Port(self._hear, self._port_opened, self._watch_output)
-        unplugs = any(each.kind == "unplug" and board.index in each.boards for each in cluster.faults.mishaps)
+        unplugs = any(each.kind == "unplug" and index in each.boards for each in cluster.faults.mishaps)
         if cluster.kept or unplugs:
-            self.port.link = (cluster.kept or folder) / f"port-{board.index}"
-        kind = board.profile.console
+            self.port.link = (cluster.kept or folder) / f"port-{index}"
+        kind = self.profile.console
         self._input: ConsoleInput = ConsoleInput(kind, self.registers, self.port, self._send_sigint)
-        self._output = ConsoleOutput(
-            kind,
-            board.quirks.console_loss,
-            self._rng.getrandbits(30),
-            lambda: on_radio_start(self),
-            self._take_record,
-        )
+        self._output = ConsoleOutput(kind, self.quirks.console_loss, self._rng.getrandbits(30))
+        self.on_record = self._output.on_record
+        self.on_record |= {Record.REQUEST: self._interrupts.request, Record.DELIVERY: courier.post}
+        self.pace = Pace(clock, air, courier, self.registers) if isinstance(clock, Timeline) else None
+        if self.pace:
+            self.on_record |= {Record.PAUSE: self.pace.pause, Record.DELIVERY: self.pace.post}
+
         self._process: subprocess.Popen[bytes] | None = None
         self._output_fd = -1
-        self._boot_timer: asyncio.TimerHandle | Event | None = None
+        self._boot_timer: Timer | None = None
         self._powered_at = 0.0
 
     @property
     def has_booted(self) -> bool:
-        return self.registers.boots > 0 or self.board.quirks.never_answers
+        return self.registers.boots > 0 or self.quirks.never_answers
 
     @property
     def has_power(self) -> bool:
@@ -99,11 +97,6 @@ class Chip:
 
     def state(self) -> str:
         return "asleep" if self._interrupts.in_deep_sleep else "on" if self.has_power else "off"
-
-    @property
-    def targets(self) -> list[int]:
-        """What other boards send to, to reach this one."""
-        return [-1 - self._station, *self.wire_ends]
 
     def power_on(self) -> None:
         self.port.plug()
@@ -134,8 +127,7 @@ class Chip:
     def power_off(self) -> None:
         self._stop_process()
         self._medium.switch_off(self._station)
-        self.registers.power_on()
-        self.peripherals.reset()
+        self.registers.reset()
         self._interrupts.reset(soft=False)
         self._input.ignoring = True
 
@@ -150,8 +142,7 @@ class Chip:
             return
         self.power_off()
         self._say(hardware.RESETS[cause].last_words.replace("\n", "\r\n").encode())
-        moves = self.board.quirks.port_moves_on_reset and self.port.name is not None
-        if moves:
+        if self.quirks.port_moves_on_reset and self.port.name:
             self.port.unplug()
             self.port.plug()
         self._input.ignoring = False  # input waits out so short a boot, so that a busy PC loses none
@@ -168,16 +159,6 @@ class Chip:
             **{name: getattr(self.registers, name) & 0xFFFFFFFF for name in COUNTERS},
         )
 
-    def _take_record(self, kind: int, body: bytes) -> None:
-        if kind == _TOKEN_RECORD:
-            self.on_token(self, body)
-        elif kind == REQUEST_RECORD:
-            self._interrupts.request(body)
-        elif self.pace:
-            self.pace.record(kind, body)
-        else:
-            self._courier.post(body)
-
     def _attend(self, signal_number: int) -> None:
         """A paced board gets no signal, whose moment would depend on the PC."""
         if self.pace:
@@ -186,7 +167,7 @@ class Chip:
             self._process.send_signal(signal_number)
 
     def _port_opened(self) -> None:
-        if self.board.quirks.resets_on_open and self.has_power:
+        if self.quirks.resets_on_open and self.has_power:
             self.resets.append("power")
             self.power_off()
             self._boot_timer = self._clock.call_later(_SLOW_BOOT_S, self._boot, "power")
@@ -196,10 +177,10 @@ class Chip:
         if cause == "power":
             self.peripherals.power_on()
         if cause != "deep sleep":
-            self.peripherals.page.wake_reason = 0
-        if not self.board.quirks.never_answers:
+            self.registers.wake_reason = 0
+        if not self.quirks.never_answers:
             self._powered_at = self._clock.time()
-            self._say(hardware.boot_noise(self.board.profile, cause))
+            self._say(hardware.boot_noise(self.profile, cause))
             self._start_process(cause)
 
     def _say(self, data: bytes) -> None:
@@ -218,14 +199,14 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        heap = hardware.interpreter_heap(self.board.profile, self._cluster.extra_heap, self._cluster.bits)
+        heap = hardware.interpreter_heap(self.profile, self._cluster.extra_heap, self._cluster.bits)
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         self._interrupts.restart()
         if self.pace:
             wires.append(self.pace.turns)
             self.pace.start()
-        pages = [self._registers_fd, self.peripherals.descriptor, self._medium.stations_fd]
+        pages = [self._registers_fd, self._medium.stations_fd]
         self._output_fd, output = os.pipe()
         self._process = subprocess.Popen(
             [self._cluster.interpreter, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
@@ -242,14 +223,11 @@ class Chip:
 
     def _settings(self, cause: str) -> dict[str, object]:
         """What board/outside.py reads."""
-        profile, quirks, faults = self.board.profile, self.board.quirks, self._cluster.faults
+        profile, quirks, faults = self.profile, self.quirks, self._cluster.faults
         return hardware.settings(profile, self._cluster.extra_heap) | {
-            **self.peripherals.settings(),
-            **self._interrupts.settings(),
-            "registers": FIELDS,
-            "registers_fd": self._registers_fd,
-            "console_ring": RING_SIZE,
-            "targets": TARGETS,
+            "registers": (self._registers_fd, SIZE, LAYOUT),
+            "interrupt_line": self._interrupts.line,
+            "interrupt_signal": int(SIGNAL),
             "bell_fd": self._input.bell,
             "exit_codes": _EXIT_CODES,
             "image": str(self._image),
@@ -258,7 +236,7 @@ class Chip:
             "station": self._station,
             "inbox_fd": self._inbox,
             "inbox_flags": os.O_RDWR | os.O_NONBLOCK,
-            "max_data_len": quirks.max_data_len or (250 if self.board.index % 2 else 1470),
+            "max_data_len": quirks.max_data_len or (250 if self.index % 2 else 1470),
             "wires_in": self.wires_in,
             "wires_out": self.wires_out,
             "reset_cause": hardware.RESETS[cause].number,

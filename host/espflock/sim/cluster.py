@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from espflock.devices.profiles import Profile
+from espflock.devices.wiring import Wire
 from espflock.errors import RunError, UserError, check_range
 from espflock.sim import hardware
 from espflock.sim.faults import Faults
@@ -22,7 +23,7 @@ from espflock.sim.medium import Medium
 from espflock.sim.peripherals import Output, Recording, boot_button
 from espflock.sim.quirks import Quirks
 from espflock.sim.registers import Statistics
-from espflock.sim.setup import BoardSetup, ClusterSetup, Wire
+from espflock.sim.setup import ClusterSetup
 
 _STOP_S = 10
 
@@ -44,7 +45,7 @@ class VirtualCluster:
         interpreter: Interpreter | None = None,
         extra_heap: int = 0,
         faults: Faults | None = None,
-        wiring: Sequence[Wire] | None = None,
+        wiring: Sequence[tuple[int, int, int, int]] | None = None,
         seed: int = 0,
         quirks: Mapping[int, Quirks] | None = None,
         medium: Medium | None = None,
@@ -57,8 +58,12 @@ class VirtualCluster:
         self.interpreter = interpreter or find_interpreter()
         self.profiles = list(profiles)
         self.macs = list(macs or (hardware.mac_address(index, seed) for index in range(len(profiles))))
-        quirks, wiring, sensors = quirks or {}, list(wiring or ()), sensors or {}
-        for index in (*quirks, *sensors, *(wire[end] for wire in wiring for end in (0, 2))):
+        quirks, wires, sensors = (
+            dict(quirks or {}),
+            [Wire(*ends) for ends in wiring or ()],
+            dict(sensors or {}),
+        )
+        for index in (*quirks, *sensors, *(end for wire in wires for end in (wire.source, wire.target))):
             self._check(index)
         levels = {
             index: {self._pin(index, pin): int(bool(level)) for pin, level in pins.items()}
@@ -66,27 +71,20 @@ class VirtualCluster:
         }
         self.faults = faults or Faults()
         self.faults.check(len(profiles))
-        if len({wire[2:] for wire in wiring}) < len(wiring):
+        if len({(wire.target, wire.rx) for wire in wires}) < len(wires):
             raise UserError("Two wires end at the same rx pin. Give each wire its own.")
-        boards = [
-            BoardSetup(
-                index,
-                profile,
-                self.macs[index],
-                dict(flash),
-                quirks.get(index, Quirks()),
-                sensors.get(index),
-                levels.get(index, {}),
-            )
-            for index, (profile, flash) in enumerate(zip(profiles, files, strict=True))
-        ]
         self._setup = ClusterSetup(
-            boards,
+            self.profiles,
+            self.macs,
+            [dict(flash) for _, flash in zip(profiles, files, strict=True)],
+            quirks,
+            sensors,
+            levels,
             self.interpreter.path,
             self.interpreter.bits,
             extra_heap,
             self.faults,
-            wiring,
+            wires,
             seed,
             medium.folder if medium else None,
             paced,

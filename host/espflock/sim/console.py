@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 import os
 import random
 import struct
@@ -16,8 +17,13 @@ _SIGNAL_AFTER_S = 0.25  # a program that calls no stand-in for this long gets it
 _STREAM_GAP_S = 0.15
 _USB_PACKET = 64
 _RECORD = struct.Struct("<xBH")  # 0xFF, kind, length; see board/console.py
-_BINARY, _TEXT, _TRACEBACK, _RADIO_STARTS = range(4)
 _OWN_FRAME = b'  File "' + os.fsencode(BOARD_CODE)
+
+
+class Record(enum.IntEnum):
+    """What a board tells its pool among its console's output."""
+
+    BINARY, TEXT, TRACEBACK, RADIO_STARTS, PAUSE, DELIVERY, TOKEN, REQUEST = range(8)
 
 
 class ConsoleInput:
@@ -110,19 +116,11 @@ class ConsoleInput:
 class ConsoleOutput:
     """Turns what the interpreter writes into what the host reads."""
 
-    def __init__(
-        self,
-        kind: str,
-        loss: float,
-        seed: int,
-        on_radio_start: Callable[[], None],
-        on_other_record: Callable[[int, bytes], None],
-    ) -> None:
-        self._on_other_record = on_other_record
+    def __init__(self, kind: str, loss: float, seed: int) -> None:
+        self.on_record: dict[int, Callable[[bytes], None]] = {}  # for those that hold no output
         self.sent = 0
         self._stalls = kind == "jtag"
         self._loss, self._rng = loss, random.Random(seed)
-        self._on_radio_start = on_radio_start
         self._undecoded = bytearray()
         self._traceback = self._stalled = b""
 
@@ -150,19 +148,16 @@ class ConsoleOutput:
         return output
 
     def _record(self, kind: int, body: bytes) -> bytes:
-        if kind == _RADIO_STARTS:
-            self._on_radio_start()
+        if kind in self.on_record:
+            self.on_record[kind](body)
             return b""
-        if kind > _RADIO_STARTS:
-            self._on_other_record(kind, body)
-            return b""
-        if kind == _TRACEBACK:  # a chip's modules are C, and leave no lines in it
+        if kind == Record.TRACEBACK:  # a chip's modules are C, and leave no lines in it
             *lines, self._traceback = (self._traceback + body).split(b"\n")
             return self.emit(b"".join(line + b"\r\n" for line in lines if not line.startswith(_OWN_FRAME)))
         # A chip writes text line by line, and each CR LF apart.
-        last_write = body if kind == _BINARY else body.rpartition(b"\n")[2]
+        last_write = body if kind == Record.BINARY else body.rpartition(b"\n")[2]
         stalls = self._stalls and last_write and len(last_write) % _USB_PACKET == 0
-        data = body if kind == _BINARY else body.replace(b"\n", b"\r\n")
+        data = body if kind == Record.BINARY else body.replace(b"\n", b"\r\n")
         return self.emit(data, len(last_write) if stalls else 0)
 
     def emit(self, data: bytes, held_back: int = 0) -> bytes:

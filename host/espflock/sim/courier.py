@@ -1,6 +1,5 @@
 """Frames that pass through the pool: those of paced boards, and any that may come late or twice."""
 
-import asyncio
 import contextlib
 import os
 import random
@@ -9,9 +8,7 @@ from collections.abc import Callable
 
 from espflock.sim.faults import Faults
 from espflock.sim.medium import Medium
-from espflock.sim.timeline import Timeline
-
-Clock = Timeline | asyncio.AbstractEventLoop
+from espflock.sim.timeline import Clock
 
 _TARGET = struct.Struct("<i")  # a wire's descriptor, or -1 - a station
 _STRAGGLING_S = 0.05  # the most by which a copy or a reordered frame is late
@@ -19,7 +16,7 @@ _STRAGGLING_S = 0.05  # the most by which a copy or a reordered frame is late
 
 class Courier:
     def __init__(self, medium: Medium, faults: Faults, clock: Clock) -> None:
-        self.on_arrival: Callable[[int], None] = lambda target: None
+        self.on_arrival: dict[int, Callable[[], None]] = {}  # by target
         self._medium, self._faults, self._clock = medium, faults, clock
         self._inboxes: dict[int, int] = {}
         self._rng = random.Random(faults.seed)
@@ -43,4 +40,5 @@ class Courier:
             self._inboxes[target] = self._medium.open_inbox(-1 - target)
         with contextlib.suppress(BlockingIOError):  # nobody has read it for long
             os.write(self._inboxes.get(target, target), data)
-        self.on_arrival(target)
+        if target in self.on_arrival:
+            self.on_arrival[target]()

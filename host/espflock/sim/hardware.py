@@ -62,19 +62,6 @@ def mac_address(index: int, seed: int) -> bytes:
     )
 
 
-def _variant(profile: Profile) -> bool:
-    return profile.chip == "ESP32" and profile.psram
-
-
-def machine_name(profile: Profile) -> str:
-    """`os.uname().machine` on the stock image."""
-    return f"{_BOARD_NAMES[profile.chip]}{' with SPIRAM' * _variant(profile)} with {profile.chip}"
-
-
-def build_name(profile: Profile) -> str:
-    return "ESP32_GENERIC" + profile.chip[5:].replace("-", "_") + "-SPIRAM" * _variant(profile)
-
-
 def pins(profile: Profile) -> list[int]:
     return _PINS[profile.chip]
 
@@ -115,6 +102,7 @@ def interpreter_heap(profile: Profile, extra_heap: int, bits: int) -> int:
 
 def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
     """What every board of this kind reads in board/outside.py."""
+    spiram = profile.chip == "ESP32" and profile.psram  # which has an image of its own
     return {
         "chip": profile.chip,
         "psram": profile.psram,
@@ -129,8 +117,8 @@ def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
         "driver_reserve": DRIVER_RESERVE,
         "wifi_bytes": WIFI_BYTES,
         "clock_mhz": profile.clock_mhz,
-        "machine": machine_name(profile),
-        "build": build_name(profile),
+        "machine": f"{_BOARD_NAMES[profile.chip]}{' with SPIRAM' * spiram} with {profile.chip}",
+        "build": "ESP32_GENERIC" + profile.chip[5:].replace("-", "_") + "-SPIRAM" * spiram,
         "release": RELEASE,
         "version": VERSION,
     }

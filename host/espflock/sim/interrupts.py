@@ -1,17 +1,15 @@
 """What goes on in a chip beside its processor: timers, the watchdog, pin interrupts and waking from sleep."""
 
-import asyncio
 import os
 import signal
 import struct
 from collections.abc import Callable
 
-from espflock.sim.courier import Clock
-from espflock.sim.peripherals import PINS, Peripherals
-from espflock.sim.timeline import Event
+from espflock.sim.peripherals import Peripherals
+from espflock.sim.registers import PINS
+from espflock.sim.timeline import Clock, Timer
 
 # See board/interrupts.py.
-REQUEST_RECORD = 16
 _REQUEST = struct.Struct("<iid")  # what, a number, seconds
 _ONE_SHOT, _PERIODIC, _WATCHDOG, _LIGHT_SLEEP, _DEEP_SLEEP = range(5)
 _WAKE = 255  # as a source; pins come first, then timers
@@ -21,7 +19,7 @@ _QUEUE = 8  # MicroPython's scheduler drops callbacks beyond these
 _SHORTEST_PERIOD_S = 0.001
 _SIGNAL_S = 0.002
 _WATCHDOG_LOOKS = 10  # in one timeout
-_SIGNAL = signal.SIGURG  # a process with no handler ignores it
+SIGNAL = signal.SIGURG  # a process with no handler ignores it
 
 
 class Interrupts:
@@ -38,9 +36,9 @@ class Interrupts:
     ) -> None:
         self.line, self._line_in = os.pipe()
         os.set_blocking(self.line, False)
-        self._peripherals, self._page, self._clock = peripherals, peripherals.page, clock
+        self._peripherals, self._registers, self._clock = peripherals, peripherals.registers, clock
         self._attend, self._power_down, self._reset = attend, power_down, reset
-        self._due: dict[int | str, asyncio.TimerHandle | Event] = {}  # by source, or by purpose
+        self._due: dict[int | str, Timer] = {}  # by source, or by purpose
         self._raised = 0
         self._sleep: int | None = None
         self._wake_on: tuple[int, int] | None = None  # a pin and its level
@@ -50,49 +48,51 @@ class Interrupts:
     def in_deep_sleep(self) -> bool:
         return self._sleep == _DEEP_SLEEP
 
-    def settings(self) -> dict[str, object]:
-        return {"interrupt_line": self.line, "interrupt_signal": int(_SIGNAL)}
-
     def reset(self, *, soft: bool) -> None:
         for key in list(self._due):
             if not (soft and key == "watchdog"):
-                self._due.pop(key).cancel()
-        self._page.triggers[:] = bytes(PINS)
+                self._cancel(key)
+        self._registers.triggers[:] = bytes(PINS)
         self._sleep = self._wake_on = None
 
     def restart(self) -> None:
         """For a new process."""
         os.write(self._line_in, bytes(1))  # so that the read finds something
         os.read(self.line, 4096)
-        self._raised = self._page.interrupts_taken = 0
+        self._raised = self._registers.interrupts_taken = 0
 
     def request(self, body: bytes) -> None:
         what, number, seconds = _REQUEST.unpack(body)
         if what == _WATCHDOG:
-            self._watch(seconds, self._page.feeds, 0)
+            self._watch(seconds, self._registers.feeds, 0)
         elif what in (_LIGHT_SLEEP, _DEEP_SLEEP):
             self._later("sleep", 0, self._fall_asleep, what, number, seconds)
         elif seconds:
             period = max(seconds, _SHORTEST_PERIOD_S) if what == _PERIODIC else 0
             self._later(number, seconds, self._expire, number, self._clock.time() + seconds, period)
-        elif number in self._due:
-            self._due.pop(number).cancel()
+        else:
+            self._cancel(number)
+
+    def _cancel(self, key: int | str) -> None:
+        if key in self._due:
+            self._due.pop(key).cancel()
 
     def _later(self, key: int | str, seconds: float, action: Callable[..., None], *arguments: object) -> None:
-        if key in self._due:
-            self._due[key].cancel()
+        self._cancel(key)
         self._due[key] = self._clock.call_later(seconds, action, *arguments)
 
     def _raise(self, source: int) -> None:
-        if source == _WAKE or (self._sleep is None and self._raised - self._page.interrupts_taken < _QUEUE):
+        if source == _WAKE or (
+            self._sleep is None and self._raised - self._registers.interrupts_taken < _QUEUE
+        ):
             self._raised += 1
             os.write(self._line_in, bytes([source]))
             self._attend(0)
             self._later("signal", _SIGNAL_S / 4, self._insist)
 
     def _insist(self) -> None:
-        if self._raised > self._page.interrupts_taken:
-            self._attend(_SIGNAL)
+        if self._raised > self._registers.interrupts_taken:
+            self._attend(SIGNAL)
             self._later("signal", _SIGNAL_S, self._insist)
 
     def _expire(self, source: int, due: float, period: float) -> None:
@@ -105,26 +105,26 @@ class Interrupts:
     def _edge(self, pin: int, level: int) -> None:
         if (pin, level) == self._wake_on:
             self._wake(_PIN_WAKE)
-        elif self._page.triggers[pin] & (_RISING if level else _FALLING):
+        elif self._registers.triggers[pin] & (_RISING if level else _FALLING):
             self._raise(pin)
 
     def _watch(self, timeout: float, feeds: int, unfed: int) -> None:
-        if feeds != self._page.feeds:
-            unfed = 0
+        if feeds != self._registers.feeds:
+            feeds, unfed = self._registers.feeds, 0
         if unfed == _WATCHDOG_LOOKS:
             self._reset("watchdog")
         else:
             unfed += self._sleep is None  # its clock stops in light sleep
-            self._later("watchdog", timeout / _WATCHDOG_LOOKS, self._watch, timeout, self._page.feeds, unfed)
+            self._later("watchdog", timeout / _WATCHDOG_LOOKS, self._watch, timeout, feeds, unfed)
 
     def _fall_asleep(self, depth: int, wake: int, seconds: float) -> None:
         """`wake` is twice a pin's number and its level. It and `seconds` are negative for none."""
         pin, level = divmod(wake, 2)
         at_once = wake >= 0 and self._peripherals.level(pin) == level
         if depth == _DEEP_SLEEP:
-            pull = self._page.pulls[pin]
+            pull = self._registers.pulls[pin]
             self._power_down()
-            self._page.pulls[pin] = pull  # a pin that can wake the chip stays powered
+            self._registers.pulls[pin] = pull  # a pin that can wake the chip stays powered
         self._sleep, self._wake_on = depth, (pin, level)
         if at_once:
             self._wake(_PIN_WAKE)
@@ -132,9 +132,8 @@ class Interrupts:
             self._later("sleep", seconds, self._wake, _TIMER_WAKE)
 
     def _wake(self, reason: int) -> None:
-        if "sleep" in self._due:
-            self._due.pop("sleep").cancel()
-        self._page.wake_reason = reason
+        self._cancel("sleep")
+        self._registers.wake_reason = reason
         if self.in_deep_sleep:
             self._reset("deep sleep")
         else:

@@ -1,14 +1,16 @@
 """Strikes boards with the mishaps of `--faults` as their tokens get done."""
 
 import asyncio
+import functools
 import itertools
 import random
 from collections import deque
 from collections.abc import Sequence
 
 from espflock.sim.chip import Chip
-from espflock.sim.courier import Clock
+from espflock.sim.console import Record
 from espflock.sim.faults import Faults, Mishap
+from espflock.sim.timeline import Clock
 
 _CUT_AFTER_BYTES = (300, 600)  # past the entry that opens a file, and within the smallest adapter
 
@@ -24,7 +26,8 @@ class Mishaps:
         self._dead: set[Chip] = set()
         self.struck: list[tuple[str, float]] = []  # each one's text, and the boards' time
         for chip in chips:
-            chip.on_token, chip.on_power_cut = self._token_done, self._power_was_cut
+            chip.on_record[Record.TOKEN] = functools.partial(self._token_done, chip)
+            chip.on_power_cut = self._power_was_cut
             chip.registers.counting = bool(self._due)
 
     def _token_done(self, chip: Chip, mark: bytes) -> None:
@@ -82,7 +85,7 @@ class Mishaps:
                 chip.plug()
 
     def _affecting(self, chip: Chip, kind: str) -> list[Mishap]:
-        return [each for each in self._lasting if each.kind == kind and chip.board.index in each.boards]
+        return [each for each in self._lasting if each.kind == kind and chip.index in each.boards]
 
     def _apply_lasting(self) -> None:
         for chip in self._chips:

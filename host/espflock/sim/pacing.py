@@ -10,13 +10,10 @@ from dataclasses import dataclass
 from espflock.devices import speeds
 from espflock.sim.costs import STEP_S
 from espflock.sim.courier import Courier
-from espflock.sim.faults import Faults
-from espflock.sim.medium import Medium
 from espflock.sim.registers import Registers
 from espflock.sim.timeline import Event, Timeline
 
 # See board/clock.py.
-_PAUSE_RECORD = 4
 _PAUSE = struct.Struct("<I5i")
 _CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
 _TICKS = 2**30 - 1
@@ -34,28 +31,14 @@ class Line:
         return self.free_at
 
 
-class Pacing:
-    """What a cluster's boards share. A target is a wire's descriptor, or -1 - a station."""
-
-    def __init__(self, medium: Medium, faults: Faults) -> None:
-        self.timeline = Timeline()
-        self.air = Line()
-        self.receivers: dict[int, Pace] = {}  # by target
-        self.courier = Courier(medium, faults, self.timeline)
-        self.courier.on_arrival = self._wake
-
-    def _wake(self, target: int) -> None:
-        if target in self.receivers:
-            self.receivers[target].wake()
-
-
 class Pace:
-    """One board's turns and lines."""
+    """One board's turns and lines. All of a cluster's boards share the `air`."""
 
-    def __init__(self, pacing: Pacing, registers: Registers) -> None:
+    def __init__(self, timeline: Timeline, air: Line, courier: Courier, registers: Registers) -> None:
         self.turns, self._give_turn = os.pipe()
-        self._pacing, self._timeline, self._registers = pacing, pacing.timeline, registers
+        self._timeline, self._air, self._courier, self._registers = timeline, air, courier, registers
         self._to_host, self._from_host = Line(), Line()
+        self._written = bytearray()  # by the host, and not yet on its way
         self._wires: dict[int, Line] = defaultdict(Line)
         self._next_turn = Event(None, ())
         self._idle_since: float | None = None
@@ -83,6 +66,13 @@ class Pace:
             self._resume(self._idle_since)
 
     def from_host(self, data: bytes, take: Callable[[bytes], None]) -> None:
+        """All that the host writes at one moment travels as one, however the pty has happened to split it."""
+        if not self._written:
+            self._timeline.call_later(0, self._carry_written, take)
+        self._written += data
+
+    def _carry_written(self, take: Callable[[bytes], None]) -> None:
+        data, self._written = bytes(self._written), bytearray()
         seconds = speeds.console_seconds(len(data))
         arrival = self._from_host.carry(self._timeline.time(), seconds) + speeds.CONSOLE_DELAY_S
         self._timeline.call_at(arrival, take, data)
@@ -93,20 +83,19 @@ class Pace:
         arrival = self._to_host.carry(self._timeline.time(), 0) + speeds.CONSOLE_DELAY_S
         self._timeline.call_at(arrival, lambda: self._timeline.reached_host(write(data)))
 
-    def record(self, kind: int, body: bytes) -> None:
-        timeline = self._timeline
-        if kind != _PAUSE_RECORD:
-            timeline.call_at(self._arrival, self._pacing.courier.post, body)
-            return
+    def post(self, body: bytes) -> None:
+        self._timeline.call_at(self._arrival, self._courier.post, body)
+
+    def pause(self, body: bytes) -> None:
         spent, reason, amount, *link = _PAUSE.unpack(body)
-        reached = timeline.time() + spent * STEP_S
+        reached = self._timeline.time() + spent * STEP_S
         if reason == _BUSY:
             self._resume(reached)
         elif reason == _IDLE:
             self._resume(reached + amount / 1000)
             self._idle_since = reached
         else:
-            self._next_turn = timeline.call_at(reached, self._occupy, reason, amount, *link)
+            self._next_turn = self._timeline.call_at(reached, self._occupy, reason, amount, *link)
         # Console output that came with this record must be on the timeline first.
         asyncio.get_running_loop().call_soon(self._end_turn)
 
@@ -117,7 +106,7 @@ class Pace:
     def _occupy(self, link: int, length: int, rate: int, room: int, pin: int) -> None:
         now = self._timeline.time()
         if link == _RADIO:
-            line, seconds, delay = self._pacing.air, speeds.air_seconds(length, rate), 0.0
+            line, seconds, delay = self._air, speeds.air_seconds(length, rate), 0.0
         elif link == _WIRE:
             line, seconds = self._wires[pin], speeds.wire_seconds(length, rate)
             delay = speeds.wire_seconds(speeds.WIRE_DELAY_BYTES, rate)

@@ -6,6 +6,7 @@ Its standard input is a socket to the tool. It receives a ClusterSetup, then cal
 
 import asyncio
 import contextlib
+import functools
 import os
 import selectors
 import signal
@@ -18,11 +19,13 @@ from typing import Any
 
 from espflock.errors import RunError, UserError
 from espflock.sim.chip import Chip
+from espflock.sim.console import Record
 from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
-from espflock.sim.pacing import Pacing
+from espflock.sim.pacing import Line
 from espflock.sim.setup import ClusterSetup
+from espflock.sim.timeline import Clock, Timeline
 
 _SURGE_S = 0.1  # how long a starting radio loads the supply
 
@@ -34,29 +37,28 @@ class ChipPool:
         self._setup, self._folder = setup, folder
         self.chips: list[Chip] = []
         self._radio_starts: dict[Chip, float] = {}
-        self._pacing: Pacing | None = None
+        self._loop = asyncio.get_running_loop()
+        self._clock: Clock = Timeline() if setup.paced else self._loop
 
     async def start(self) -> Path:
         """Gives the temporary folder once every board is about to run boot.py."""
-        medium = Medium(self._setup.medium or self._folder)
-        faults, loop = self._setup.faults, asyncio.get_running_loop()
-        pacing = self._pacing = Pacing(medium, faults) if self._setup.paced else None
-        courier = pacing.courier if pacing else Courier(medium, faults, loop)
-        for board in self._setup.boards:
-            self.chips.append(
-                Chip(board, self._setup, self._folder, medium, self._radio_started, pacing, courier)
-            )
-        for sender, tx, receiver, rx in self._setup.wiring:
+        setup, clock = self._setup, self._clock
+        medium, air = Medium(setup.medium or self._folder), Line()
+        courier = Courier(medium, setup.faults, clock)
+        for index in range(len(setup.profiles)):
+            self.chips.append(Chip(index, setup, self._folder, medium, clock, air, courier))
+        for sender, tx, receiver, rx in setup.wiring:
             output, source = os.pipe()
             os.set_blocking(output, False)
             os.set_blocking(source, False)
             self.chips[sender].wires_out.append((tx, source))
             self.chips[receiver].wires_in.append((rx, output))
-            self.chips[receiver].wire_ends.append(source)
-            if pacing and (pace := self.chips[receiver].pace):
-                pacing.receivers[source] = pace
-        self._mishaps = Mishaps(faults, self.chips, pacing.timeline if pacing else loop)
+            self.chips[receiver].targets.append(source)
+        self._mishaps = Mishaps(setup.faults, self.chips, clock)
         for chip in self.chips:
+            chip.on_record[Record.RADIO_STARTS] = functools.partial(self._radio_started, chip)
+            if chip.pace:
+                courier.on_arrival |= dict.fromkeys(chip.targets, chip.pace.wake)
             chip.power_on()
         for chip in self.chips:
             while not chip.has_booted:
@@ -67,29 +69,27 @@ class ChipPool:
         return self._folder
 
     def _did_not_start(self, chip: Chip) -> RunError:
-        index, kept = chip.board.index, self._setup.kept
-        cure = f"\nIf {kept}/flash-{index} is damaged, move it away, and the board starts as new." * bool(
-            kept
-        )
-        return RunError(f"Virtual board {index} did not start: {chip.failure}{cure}")
+        said = f"Virtual board {chip.index} did not start: {chip.failure}"
+        if kept := self._setup.kept:
+            said += f"\nIf {kept}/flash-{chip.index} is damaged, move it away, and the board starts as new."
+        return RunError(said)
 
     def stop(self) -> None:
         for chip in self.chips:
             chip.unplug()  # or its link would soon lead to another program's terminal
 
-    def _radio_started(self, chip: Chip) -> None:
-        loop = asyncio.get_running_loop()
-        now = self._radio_starts[chip] = (self._pacing.timeline if self._pacing else loop).time()
+    def _radio_started(self, chip: Chip, _: bytes) -> None:
+        now = self._radio_starts[chip] = self._clock.time()
         surging = sum(now - start < _SURGE_S for start in self._radio_starts.values())
-        if chip.board.quirks.weak_supply and surging > 1:
-            loop.call_soon(chip.reset, "brownout")
+        if chip.quirks.weak_supply and surging > 1:
+            self._loop.call_soon(chip.reset, "brownout")
 
     def wait(self, seconds: float, answer: Callable[[object], None]) -> None:
         """Lets paced time pass, once all that the host has written is on its way."""
-        assert self._pacing
+        assert isinstance(self._clock, Timeline)
         for chip in self.chips:
             chip.port.look()
-        asyncio.get_running_loop().call_soon(self._pacing.timeline.wait, seconds, answer)
+        self._loop.call_soon(self._clock.wait, seconds, answer)
 
     def ports(self) -> list[str]:
         ports = [chip.port for chip in self.chips[: self._setup.faults.usb]]
@@ -110,7 +110,7 @@ async def _serve(tool: Connection) -> None:
         loop.default_exception_handler(context)
         ended.set()
 
-    def answer_later(value: object) -> None:
+    def send(value: object) -> None:
         with contextlib.suppress(ConnectionError):  # the next read finds that the tool is gone
             tool.send(value)
 
@@ -118,9 +118,9 @@ async def _serve(tool: Connection) -> None:
         try:
             index, method, arguments = tool.recv()
             if method == "wait":
-                pool.wait(arguments[0], answer_later)
+                pool.wait(arguments[0], send)
             else:
-                tool.send(attrgetter(method)(pool if index is None else pool.chips[index])(*arguments))
+                send(attrgetter(method)(pool if index is None else pool.chips[index])(*arguments))
         except (EOFError, ConnectionError):
             ended.set()
 

@@ -75,7 +75,8 @@ class Port:
         self._loop.remove_reader(self._master)
         self._drop_output()
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
+        """Whether there was input."""
         try:
             data: bytes | None = os.read(self._master, 4096)
         except BlockingIOError:
@@ -85,7 +86,7 @@ class Port:
         if data == b"":
             self._lose_host()
             self._next_look = self._loop.call_later(_LOOK_FOR_HOST_S, self._read)
-            return
+            return False
         if not self._is_open:
             if self._next_look:
                 self._next_look.cancel()
@@ -94,11 +95,12 @@ class Port:
             self._loop.call_soon(self._on_open)
         if data:
             self._loop.call_soon(self._on_input, data)
+        return bool(data)
 
     def look(self) -> None:
-        """Takes at once what the host has written."""
-        if self.name and not self._paused:
-            self._read()
+        """Takes at once all that the host has written, which a pty may give in parts."""
+        while self.name and not self._paused and self._read():
+            pass
 
     def write(self, data: bytes) -> int:
         """Returns the bytes that a program will get."""

@@ -8,7 +8,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 RING_SIZE = 260  # one byte stays empty
-TARGETS = 2048  # wires by descriptor from the start, and stations from the end
+PINS = 64
+PIXEL_BYTES = 48  # the start of what a pin last sent to LEDs
+MOTION_BYTES = 48  # six counts of 16 bits in each of the sensor's four ranges
+_TARGETS = 2048  # wires by descriptor from the start, and stations from the end
 
 
 class Phase(enum.IntEnum):
@@ -49,7 +52,7 @@ class Statistics(_Counters):
 
 
 COUNTERS = [field.name for field in fields(_Counters)]
-POWER_ON = {
+_AFTER_RESET = {
     "phase": Phase.BOOTING,
     "raw_repl": 0,
     "ring_head": 0,  # the pool moves it
@@ -70,28 +73,61 @@ POWER_ON = {
     "wifi_protocols": 0,  # a bit for each that the program has chosen, or 0
     "held": 0,  # the board waits while the pool counts its token
 }
-TURN = ("turn_ms", "turn_us", "turn_steps", "horizon")  # of a paced board; see board/clock.py
-MISHAPS = ("counting", "slowness", "cut_after")  # the last in bytes written to flash; see mishaps.py
-ROOM = ("access_point", "cut_at_write")  # its channel, or 0; writes and erases until the power goes
-FIELDS = ("boots", *POWER_ON, *COUNTERS, *MISHAPS, *ROOM, *TURN)
+_PINS_LOST_AT_RESET = ("modes", "pulls", "outputs", "pixel_lengths")
+_NUMBERS = (
+    *_AFTER_RESET,
+    *COUNTERS,
+    "boots",
+    *("turn_ms", "turn_us", "turn_steps", "horizon"),  # of a paced board; see board/clock.py
+    *("counting", "slowness", "cut_after"),  # the last in bytes written to flash; see mishaps.py
+    "cut_at_write",  # writes and erases until the power goes
+    "access_point",  # its channel, or 0
+    "interrupts_taken",
+    "feeds",  # of the watchdog
+    "wake_reason",
+    "rtc_length",
+    "sensor_pointer",
+    "motion_at",  # where the newer sample starts; -1 without a sensor
+)
+_BYTES = {
+    **dict.fromkeys(_PINS_LOST_AT_RESET, PINS),
+    "driven": PINS,  # from outside: 0 not at all, or else 1 + the level
+    "triggers": PINS,  # of Pin.irq
+    "pixels": PINS * PIXEL_BYTES,
+    "rtc_memory": 2048,
+    "sensor_registers": 128,
+    "sensor_defaults": 128,
+    "motion": 2 * MOTION_BYTES,  # two samples, so that none is read half written
+    "ring": RING_SIZE,
+    "severed": _TARGETS,  # by a partition
+}
 
 
 class Registers(ctypes.Structure):
-    _fields_ = [
-        *((name, ctypes.c_int32) for name in FIELDS),
-        ("ring", ctypes.c_uint8 * RING_SIZE),
-        ("severed", ctypes.c_uint8 * TARGETS),  # by a partition
-    ]
+    _fields_ = (
+        *((name, ctypes.c_int32) for name in _NUMBERS),
+        *((name, ctypes.c_int32 * PINS) for name in ("changes", "microvolts")),
+        *((name, ctypes.c_uint8 * length) for name, length in _BYTES.items()),
+    )
 
-    def power_on(self) -> None:
-        for name, value in POWER_ON.items():
+    def reset(self) -> None:
+        for name, value in _AFTER_RESET.items():
             setattr(self, name, value)
+        for name in _PINS_LOST_AT_RESET:
+            getattr(self, name)[:] = bytes(PINS)
+
+
+SIZE = ctypes.sizeof(Registers)
+LAYOUT = {  # for board/outside.py: each field's offset, its length if it is an array, and its size
+    name: (getattr(Registers, name).offset, getattr(kind, "_length_", 0), ctypes.sizeof(kind))
+    for name, kind, *_ in Registers._fields_
+}
 
 
 def create_registers(path: Path) -> tuple[Registers, int]:
     """Also gives the descriptor that the board maps."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    os.ftruncate(descriptor, 4096)
-    registers = Registers.from_buffer(mmap.mmap(descriptor, 4096))
-    registers.slowness = 1
+    os.ftruncate(descriptor, SIZE)
+    registers = Registers.from_buffer(mmap.mmap(descriptor, SIZE))
+    registers.slowness, registers.motion_at = 1, -1
     return registers, descriptor

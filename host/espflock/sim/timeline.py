@@ -89,3 +89,7 @@ class Timeline:
             self._now, _, event = heapq.heappop(self._events)
             assert event.action
             event.action(*event.arguments)
+
+
+Clock = Timeline | asyncio.AbstractEventLoop
+Timer = Event | asyncio.TimerHandle

@@ -1,7 +1,7 @@
 """machine.ADC, after ports/esp32/machine_adc.c. It is linear and has no noise."""
 
-from . import page, pins
-from .outside import settings
+from . import pins
+from .outside import register_array, settings
 
 if False:
     from typing import Any
@@ -14,7 +14,7 @@ _CHANNELS = {
 }.get(settings["chip"], range(1, 21))
 _BITS = 13 if settings["chip"] == "ESP32-S2" else 12
 _FULL_SCALE_MV = (1100, 1500, 2200, 3300)  # by attenuation
-_microvolts = page.array("microvolts")
+_microvolts = register_array("microvolts")
 
 
 class ADC:

@@ -1,10 +1,11 @@
 """What C code does to buffers and Python cannot do without garbage."""
 
-import sys
 from array import array
 
 import micropython
 from micropython import RingIO
+
+from .blocks import HALVES
 
 if False:
     from typing import Any
@@ -12,7 +13,6 @@ if False:
 _staging = RingIO(2048)
 _waste = bytearray(64)
 _holder: "Any" = array("O", [0])
-_HALVES = 2 if sys.maxsize >> 32 else 1  # 32-bit halves in a word
 
 
 def copy(target: memoryview, data: bytes) -> int:
@@ -44,6 +44,6 @@ def resize(buffer: "bytearray | memoryview", length: int) -> int:
     if type(buffer) is not bytearray:
         return len(buffer)
     _holder[0] = buffer
-    room = _resize(_holder, _HALVES, length)
+    room = _resize(_holder, HALVES, length)
     _holder[0] = None
     return room

@@ -33,9 +33,9 @@ def spend(steps: int) -> None:
     _spent += steps * registers.slowness
 
 
-def charge(what: str) -> None:
+def charge(what: str, count: int = 1) -> None:
     if costs:
-        spend(costs[what])
+        spend(costs[what] * count)
 
 
 def _await_turn() -> None:

@@ -7,7 +7,7 @@ import sys
 from micropython import RingIO, const
 
 from . import clock, events, heap
-from .outside import console_ring, quirks, registers, write
+from .outside import quirks, register_array, registers, write
 
 if False:
     from typing import Any
@@ -25,7 +25,8 @@ _FIFO = const(128)  # a write returns once no more than this waits
 _staging: "Any" = RingIO(_PIECE)
 _record = bytearray(b"\xff" * (4 + _PIECE))
 _record_data = memoryview(_record)[4:]
-_ring_size = len(console_ring)
+_ring = register_array("ring")
+_ring_size = len(_ring)
 _slow = quirks["slow_console"]
 _paced = bool(clock.costs)
 
@@ -55,7 +56,7 @@ def read_byte() -> int:
         registers.reading = 1
         while tail == registers.ring_head:
             events.wait(1000)
-    byte: int = console_ring[tail]
+    byte: int = _ring[tail]
     registers.ring_tail = (tail + 1) % _ring_size
     if _paced:
         clock.charge("console line" if byte == 10 else "console character")

@@ -5,7 +5,7 @@ from time import ticks_add, ticks_diff
 
 from . import clock, heap
 from .clock import ticks_ms
-from .outside import RUNNING, block_signals, on_sigint, read, registers, settings
+from .outside import RUNNING, block_signals, on_signal, read, registers, settings
 
 if False:
     from typing import Callable
@@ -87,4 +87,4 @@ def sleep(milliseconds: int) -> None:
 
 
 watch(_bell, lambda: read(_bell, _rings, len(_rings)))
-_sigint_handler = on_sigint(_signalled)
+_sigint_handler = on_signal(2, _signalled)

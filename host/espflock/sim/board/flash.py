@@ -5,7 +5,7 @@ import os
 import vfs
 from micropython import const
 
-from . import clock, heap, imports, outside, taps
+from . import clock, heap, imports, interrupts, outside, taps
 from .image import BLOCK, Image
 from .outside import registers, settings
 
@@ -24,7 +24,7 @@ class _TearingImage(Image):
         registers.flash_reads += 1
         registers.flash_bytes_read += len(buffer)
         if clock.costs:
-            clock.spend(clock.costs["flash read"] * max(len(buffer) // _USUAL_READ, 1))
+            clock.charge("flash read", max(len(buffer) // _USUAL_READ, 1))
         Image.readblocks(self, block, buffer, offset)
 
     def _is_cut(self) -> bool:
@@ -34,12 +34,14 @@ class _TearingImage(Image):
         return not registers.cut_at_write
 
     def erase(self, block: int) -> None:
+        clock.charge("flash erase")
         if self._is_cut():
             Image.writeblocks(self, block, b"\xff" * (BLOCK // 2))
             outside.reset("power")
         super().erase(block)
 
     def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
+        clock.charge("flash byte", len(data))
         left = len(data) // 2 if self._is_cut() else registers.cut_after if taps.attached else 0
         if 0 < left <= len(data):
             length = min(left, len(data) - 1)
@@ -49,16 +51,6 @@ class _TearingImage(Image):
         if left:
             registers.cut_after = left - len(data)
         super().writeblocks(block, data, offset)
-
-
-class _PacedImage(_TearingImage):
-    def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
-        clock.spend(clock.costs["flash byte"] * len(data))
-        super().writeblocks(block, data, offset)
-
-    def erase(self, block: int) -> None:
-        clock.charge("flash erase")
-        super().erase(block)
 
 
 class _Counted:
@@ -80,8 +72,8 @@ class _Counted:
 
 
 def mount() -> None:
-    image = _PacedImage if clock.costs else _TearingImage
-    filesystem = _Counted(vfs.VfsLfs2(image(settings["image"])))  # type: ignore[abstract, arg-type]
+    interrupts.keep_out_of(_TearingImage)
+    filesystem = _Counted(vfs.VfsLfs2(_TearingImage(settings["image"])))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     imports.mount(filesystem, "/")
     os.chdir("/")

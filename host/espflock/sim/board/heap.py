@@ -21,7 +21,7 @@ _LEAST_SLACK = 2048 // BYTES  # in an area, beside the allocation that it was ad
 _SIZES = [size // BYTES for size in settings["heap_areas"]]
 # On 64 bits, modules and garbage take up to this much more. It is in the first area, and is not reported.
 _HIDDEN = 11_600 // BYTES * (blocks.HALVES - 1)
-_FOR_STAGES = settings["heap_for_stages"] // BYTES  # likewise, but reported once their code is there
+_FOR_STAGES: int = settings["heap_for_stages"] // BYTES  # likewise, but reported once their code is in
 _SIZES[0] += _HIDDEN + _FOR_STAGES
 _END = sum(_SIZES) + len(_SIZES) + 3 & -4
 _WITNESS_AT = _END // 4  # in the table
@@ -202,7 +202,7 @@ def _after_collecting() -> None:
     _cover()
     registers.collections += 1
     if clock.costs:
-        clock.spend(clock.costs["collected kB"] * ((size() + _HIDDEN + _FOR_STAGES - _free()) * BYTES >> 10))
+        clock.charge("collected kB", (size() + _HIDDEN + _FOR_STAGES - _free()) * BYTES >> 10)
 
 
 def collect() -> None:
@@ -235,7 +235,7 @@ def walk(counts_free: bool) -> int:
     settle()
     registers.heap_walks += 1
     if clock.costs:
-        clock.spend(clock.costs["walked kB"] * (size() * BYTES >> 10))
+        clock.charge("walked kB", size() * BYTES >> 10)
     free = max(_free() - _strays - _hidden(), 0)
     return (free if counts_free else size() - free) * BYTES
 

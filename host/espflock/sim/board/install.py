@@ -4,7 +4,7 @@ import json
 import sys
 
 import vfs
-from image import Image  # type: ignore[attr-defined]
+from image import Image  # type: ignore[import-not-found]
 
 
 def main() -> None:

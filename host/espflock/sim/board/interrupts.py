@@ -2,18 +2,17 @@
 
 import struct
 
-import ffi
 from micropython import RingIO, const, schedule
 
-from . import events, page
-from .outside import read, settings, write
+from . import events
+from .outside import on_signal, read, registers, settings, write
 
 if False:
     from typing import Any
 
 ONE_SHOT, PERIODIC, WATCHDOG, LIGHT_SLEEP, DEEP_SLEEP = range(5)
 FIRST_TIMER = const(64)  # as a source; pins come before
-_REQUEST_RECORD = const(16)
+_REQUEST_RECORD = const(7)
 
 callbacks: "list[Any]" = [None] * 96  # by source
 arguments: "list[Any]" = [None] * 96
@@ -52,7 +51,7 @@ def _run_next(_: object) -> None:
         return
     _collect()
     if _waiting.readinto(_source):
-        page.numbers.interrupts_taken += 1
+        registers.interrupts_taken += 1
         if _waiting.any():
             _schedule()
         source = _source[0]
@@ -94,5 +93,4 @@ def keep_out_of(block_device: type) -> None:
 
 
 events.watch(_line, _arrived)
-_handler = ffi.callback("v", _schedule, "i", lock=True)
-ffi.open(None).func("v", "signal", "iC")(settings["interrupt_signal"], _handler)
+_handler = on_signal(settings["interrupt_signal"], _schedule, lock=True)

@@ -33,13 +33,22 @@ def shared(descriptor: int, size: int) -> int:
     return int(_mmap(None, size, 3, 1, descriptor, 0))
 
 
-# The fields are those of espflock.sim.registers.
-_fields = settings.pop("registers")
-_address = shared(settings["registers_fd"], 4096)
-registers: "Any" = uctypes.struct(_address, {name: uctypes.INT32 | 4 * i for i, name in enumerate(_fields)})
-console_ring = uctypes.bytearray_at(_address + 4 * len(_fields), settings["console_ring"])
-severed = uctypes.bytearray_at(_address + 4 * len(_fields) + len(console_ring), settings["targets"])
+_descriptor, _size, _fields = settings.pop("registers")  # see espflock.sim.registers
+_address = shared(_descriptor, _size)
+registers: "Any" = uctypes.struct(
+    _address, {name: uctypes.INT32 | offset for name, (offset, length, _) in _fields.items() if not length}
+)
 
+
+def register_array(name: str) -> "Any":
+    """Stand-ins map these once, so that their use makes no garbage."""
+    offset, length, size = _fields[name]
+    if length == size:
+        return uctypes.bytearray_at(_address + offset, size)
+    return uctypes.struct(_address + offset, {"value": (uctypes.ARRAY, uctypes.INT32 | length)}).value
+
+
+severed = register_array("severed")
 BOOTING, AT_PROMPT, RUNNING = range(3)
 
 
@@ -48,10 +57,10 @@ def reset(cause: str) -> None:
     _exit(settings["exit_codes"][cause])
 
 
-def on_sigint(handler: "Callable[[int], None]") -> object:
+def on_signal(number: int, handler: "Callable[[int], None]", lock: bool = False) -> object:
     """The caller keeps the result, or the collector frees the handler."""
-    callback = ffi.callback("v", handler, "i")
-    _signal(2, callback)
+    callback = ffi.callback("v", handler, "i", lock=lock)
+    _signal(number, callback)
     return callback
 
 

@@ -2,8 +2,8 @@
 
 from micropython import const
 
-from . import interrupts, page
-from .outside import settings
+from . import interrupts
+from .outside import register_array, settings
 
 if False:
     from typing import Any
@@ -17,10 +17,10 @@ _FIRST_INPUT_ONLY = {"ESP32": 34, "ESP32-S2": 46}.get(settings["chip"], 64)
 ESP32_RTC_PINS = (0, 2, 4, 12, 13, 14, 15, 25, 26, 27, 32, 33, 34, 35, 36, 37, 38, 39)
 _CAN_WAKE = ESP32_RTC_PINS if settings["chip"] == "ESP32" else range(22)
 _WAKES_BY_IRQ = settings["chip"] in ("ESP32", "ESP32-S2", "ESP32-S3")  # the others have no EXT0
-_modes, _pulls, _outputs = page.array("modes"), page.array("pulls"), page.array("outputs")
-_driven, _changes = page.array("driven"), page.array("changes")
-_pixels, _pixel_lengths = page.array("pixels"), page.array("pixel_lengths")
-_triggers = page.array("triggers")
+_modes, _pulls, _outputs = register_array("modes"), register_array("pulls"), register_array("outputs")
+_driven, _changes = register_array("driven"), register_array("changes")
+_pixels, _pixel_lengths = register_array("pixels"), register_array("pixel_lengths")
+_triggers = register_array("triggers")
 
 wake_on = -1  # twice a pin's number, and its level
 wake_from = 0  # the kinds of sleep that it ends

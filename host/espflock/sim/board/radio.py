@@ -1,6 +1,11 @@
-"""The board's place on the shared medium, whose layout espflock.sim.medium describes."""
+"""The board's place on the shared medium, whose layout espflock.sim.medium describes.
+
+A station's connection to the one access point follows ports/esp32/network_wlan.c. It is worked out whenever
+the board uses its radio or asks about it.
+"""
 
 from array import array
+from time import ticks_diff
 
 import micropython
 import uctypes
@@ -10,15 +15,16 @@ from . import clock, heap, outside
 from .outside import quirks, read, registers, settings, severed, write
 from .rng import Rng
 
-if False:
-    from typing import Callable
-
 HEADER = const(16)  # length (2), channel, 0x99, destination (6), source (6)
 _LONGEST = const(1470)
 _STATIONS = const(256)
 _LISTENER = const(255)
 _HEARD = const(1)
 _UNHEARD = const(2)
+_SCAN_MS = const(1320)
+_DWELL_MS = const(120)  # on each channel of a scan
+_BEACON_MS = const(100)
+_AWAKE_MS = const(10)  # of each beacon's period, with power saving on
 _MEGABITS = {0: 1, 1: 2, 2: 5, 3: 11, 11: 6, 10: 12, 9: 24, 12: 54}  # by espnow's RATE_ constant
 BROADCAST = b"\xff" * 6
 
@@ -32,7 +38,7 @@ _brownout_above = quirks["brownout_above_dbm"] and int(4 * quirks["brownout_abov
 _unheard_above = quirks["unheard_above_dbm"] and int(4 * quirks["unheard_above_dbm"])
 _highest_rate = quirks["highest_rate"] or 63
 _reserve = settings["driver_reserve"]
-advance_association: "Callable[[], bool]" = bool  # `association` sets it
+_scan_began = clock.ticks_ms()
 
 mac = bytes(_table[_own + 2 : _own + 8])
 _outgoing = bytearray(b"\0\0\0\x99" + BROADCAST + mac + bytes(_LONGEST + 1))
@@ -43,11 +49,29 @@ source = memoryview(_header)[10:]
 payload_in = bytearray(_LONGEST)
 
 
-def tune(channel: int) -> None:
-    """0 switches the radio off. Also publishes whether others hear it at its present power."""
+def drop_connection() -> None:
+    """While a connection is wanted, MicroPython tries again for ever."""
+    global _scan_began
+    _scan_began = clock.ticks_ms()
+    registers.wifi_connected = 0
+
+
+def tune() -> bool:
+    """Publishes the channel, and whether others hear this power. False while the radio sleeps."""
+    if registers.wifi_connected and registers.channel != registers.access_point:
+        drop_connection()
+    if registers.wifi_wanted and not registers.wifi_connected:
+        scanned = ticks_diff(clock.ticks_ms(), _scan_began)
+        registers.channel = scanned // _DWELL_MS % 11 + 1
+        if scanned >= _SCAN_MS and registers.access_point:
+            registers.channel = registers.access_point
+            registers.wifi_connected = registers.power_saving = 1
+    saves = registers.wifi_connected and registers.power_saving and registers.wifi_interfaces == 1
+    awake = not saves or clock.ticks_ms() % _BEACON_MS < _AWAKE_MS
     unheard = _unheard_above and registers.tx_power > _unheard_above
     _table[_own] = (_UNHEARD if unheard else _HEARD) | _highest_rate << 2
-    _table[_own + 1] = channel
+    _table[_own + 1] = registers.channel if registers.wifi_interfaces and awake else 0
+    return awake
 
 
 @micropython.viper
@@ -80,7 +104,7 @@ def transmit(length: int, wait: bool) -> bool:
     if _brownout_above and registers.tx_power > _brownout_above:
         outside.reset("brownout")
     if registers.wifi_wanted:
-        advance_association()
+        tune()
     registers.radio_frames_sent += 1
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
@@ -111,7 +135,7 @@ def transmit(length: int, wait: bool) -> bool:
 def receive() -> int:
     """Fills `source` and `payload_in` with the next frame that is heard. Its length, or -1."""
     clock.catch_up()
-    asleep = registers.wifi_wanted and not advance_association()
+    asleep = registers.wifi_wanted and not tune()
     while read(inbox, _header, HEADER) > 0:
         length = _header[0] | _header[1] << 8
         if _header[3] != 0x99 or length > _LONGEST or read(inbox, payload_in, length) != length:

@@ -1,19 +1,19 @@
 """machine.lightsleep, machine.deepsleep and the RTC's memory, after ports/esp32."""
 
-from . import events, interrupts, page, pins
-from .outside import BOOTING, registers
+from . import events, interrupts, pins
+from .outside import BOOTING, register_array, registers
 
 SLEEP, DEEPSLEEP = 2, 4
-_memory = page.array("rtc_memory")
+_memory = register_array("rtc_memory")
 
 
 def wake_reason() -> int:
-    return int(page.numbers.wake_reason)
+    return int(registers.wake_reason)
 
 
 def _sleep(depth: int, kind: int, milliseconds: "int | None") -> None:
     phase, registers.phase = registers.phase, BOOTING  # input waits, and Ctrl-C wakes no chip
-    page.numbers.wake_reason = 0
+    registers.wake_reason = 0
     wake = pins.wake_on if pins.wake_from & kind else -1
     try:
         interrupts.request(depth, wake, -1 if milliseconds is None else milliseconds / 1000)
@@ -34,10 +34,10 @@ def deepsleep(milliseconds: "int | None" = None) -> None:
 class RTC:
     def memory(self, data: "bytes | str | None" = None) -> "bytes | None":
         if data is None:
-            return bytes(memoryview(_memory)[: page.numbers.rtc_length])
+            return bytes(memoryview(_memory)[: registers.rtc_length])
         data = data.encode() if isinstance(data, str) else bytes(data)
         if len(data) > len(_memory):
             raise ValueError("buffer too long")
         _memory[: len(data)] = data
-        page.numbers.rtc_length = len(data)
+        registers.rtc_length = len(data)
         return None

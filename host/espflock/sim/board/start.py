@@ -11,14 +11,13 @@ def main() -> None:
 
     gc.threshold(32768)  # or the compiler's garbage would scatter the stand-ins over twice the room
     sys.path[0] = __file__.rsplit("/", 2)[0]
-    from board import console, flash, heap, imports, interrupts, metering, repl
+    from board import console, flash, heap, imports, metering, repl
 
     names = ["esp", "esp32", "espnow", "flashbdev", "gc", "machine", "micropython", "neopixel", "network"]
     names += ["os", "select", "sys", "time", "vfs"]
     stand_ins = __import__("board.modules", None, None, ("",))
     for name in names:
         __import__("board.modules." + name)
-    interrupts.keep_out_of(flash._TearingImage)
     flash.mount()
     console.replace_builtins()
     metering.install()

@@ -1,7 +1,7 @@
 """machine.Timer and machine.WDT, after ports/esp32. The pool keeps their time."""
 
-from . import interrupts, page
-from .outside import settings
+from . import interrupts
+from .outside import registers, settings
 
 if False:
     from typing import Any
@@ -71,4 +71,4 @@ class WDT:
         interrupts.request(interrupts.WATCHDOG, 0, timeout / 1000)
 
     def feed(self) -> None:
-        page.numbers.feeds = page.numbers.feeds + 1 & 0xFFFFFFF
+        registers.feeds = registers.feeds + 1 & 0xFFFFFFF

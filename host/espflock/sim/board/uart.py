@@ -137,8 +137,7 @@ class UART(io.IOBase):
     def _receive(self, length: int) -> None:
         interrupts = length if self._bytewise else length // _FULL_AT + 1
         registers.wire_interrupts += interrupts
-        if clock.costs:
-            clock.spend(clock.costs["interrupt"] * interrupts)
+        clock.charge("interrupt", interrupts)
         registers.wire_bytes_dropped += length - (self._ring.write(_piece_data, length) or 0)
 
     def any(self) -> int:

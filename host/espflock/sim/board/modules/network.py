@@ -1,6 +1,5 @@
 """Stands in for `network`, as far as ESP-NOW and a station need it. Its state survives a soft reset."""
 
-from .. import association as _association
 from .. import console as _console
 from .. import events as _events
 from .. import heap as _heap
@@ -35,22 +34,22 @@ def _require_started() -> None:
 
 
 def _set(name: str, value: float) -> None:
-    _association.advance()
+    _radio.tune()
     if _registers.wifi_wanted and (name == "channel" or not _registers.wifi_connected):
-        _association.drop()
+        _radio.drop_connection()
         raise OSError("Wifi Internal State Error")
     if name == "channel":
         _require_started()
         if not 1 <= value <= 13:
             raise RuntimeError("Wifi Unknown Error 0x0102")
         _registers.channel = value
-        _association.advance()
+        _radio.tune()
     elif name == "txpower":
         _require_started()
         if not 8 <= int(value * 4) <= 84:  # quarters of a dBm
             raise RuntimeError("Wifi Unknown Error 0x0102")
         _registers.tx_power = min(80, int(value * 4))
-        _association.advance()
+        _radio.tune()
     elif name == "pm":
         _registers.power_saving = value
     elif name == "protocol":
@@ -83,7 +82,7 @@ class WLAN:
             _registers.wifi_interfaces = _registers.wifi_interfaces & ~bit | (bit if on else 0)
             if not _registers.wifi_interfaces & 1:
                 _registers.wifi_wanted = _registers.wifi_connected = 0
-            _association.advance()
+            _radio.tune()
         return bool(_registers.wifi_interfaces & bit)
 
     def config(self, *names: str, **values: float) -> "Any":
@@ -103,7 +102,7 @@ class WLAN:
         if name == "ssid":
             return "the access point" if _registers.wifi_named else ""
         if name == "channel":
-            _association.advance()
+            _radio.tune()
             return _registers.channel
         if name == "txpower":
             _require_started()
@@ -115,10 +114,10 @@ class WLAN:
     def connect(self, ssid: str = "", key: str = "") -> None:
         _require_started()
         _registers.wifi_named = _registers.wifi_wanted = 1
-        _association.drop()
+        _radio.drop_connection()
 
     def isconnected(self) -> bool:
-        _association.advance()
+        _radio.tune()
         return self._interface == STA_IF and bool(_registers.wifi_connected)
 
     def status(self) -> int:
@@ -127,7 +126,7 @@ class WLAN:
     def disconnect(self) -> None:
         _require_started()
         _registers.wifi_wanted = _registers.wifi_connected = 0
-        _association.advance()
+        _radio.tune()
 
 
 if not _settings["radio"]:
