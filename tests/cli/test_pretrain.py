@@ -239,4 +239,4 @@ def test_a_released_model_keeps_its_bits_and_is_called_poor_in_integers():
     observer = Mock()
     rows_for(model, samples / "constant-with-rounding.csv", "subject", observer)
     assert "but on 33.3% in a board's integers" in observer.note.call_args.args[0]
-    assert "in a board's integers" in fidelity.shortfall(model)
+    assert "in a board's integers" in fidelity.shortfall(model, fidelity.probes(model))

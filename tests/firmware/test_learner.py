@@ -77,7 +77,7 @@ for learner in learners + learners[1:]:
         expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
         learner.shrink()
         expected.append([learner.adapter.blob(index).hex() for index in range(len(model.stages))])
-        expected.append(list(learner.score()))
+        expected.append(list(learner.reference.total(rows)))
         adapter = learner.adapter if stand_ins else adapter
     assert results == expected
     assert expected[2] != expected[1] != expected[5] or not factor

@@ -19,10 +19,9 @@ _COARSE = 0.25  # a step of single precision, in deviations
 
 
 def shortfall(
-    model: Classifier, values: NDArray[np.float64] | None = None, labels: NDArray[np.int64] | None = None
+    model: Classifier, values: NDArray[np.float64], labels: NDArray[np.int64] | None = None
 ) -> str | None:
     """A sentence on how much worse the integers are, if much. Float's answers stand in for `labels`."""
-    values = probes(model) if values is None else values
     measure = "agrees with the float model on {1:.1%} of {2} in a board's integers"
     if labels is None:
         labels = model.logits(values).argmax(axis=1)

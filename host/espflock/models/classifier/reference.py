@@ -2,7 +2,7 @@
 
     learner = Learner(model, adapter, model.source.encode(values, labels), stand_ins=True)
     loss = learner.step(seed, number, rate_to_fixed(0.01))
-    loss, right = learner.score(other_rows)
+    loss, right = learner.reference.total(other_rows)
 
 A loss is Q12 nats, summed over rows. A step takes BATCH rows. docs/internals/numerics.md says why.
 """
@@ -141,10 +141,6 @@ class Learner:
             masters[name] = ar.descend(each.astype(np.int64), weight * moved, 0).astype(np.int16)
         self._start = replace(tuned, masters=masters)
         self.reference = self.model.reference(self._start)
-
-    def score(self, rows: IntegerRows | None = None) -> tuple[int, int]:
-        """The loss of these rows or its own, and the number that it gets right."""
-        return self.reference.total(self.rows if rows is None else rows)
 
 
 def tune(model: ClassifierModel, rows: IntegerRows, start: Adapter, seed: int) -> Adapter:
