@@ -39,3 +39,13 @@ def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "runs").touch()
     with pytest.raises(UserError, match="Cannot make a folder"):
         Run.create(tmp_path / "runs", "m", {})
+
+
+def test_a_resumed_run_and_a_fork_count_on_from_the_earlier_recoveries(tmp_path):
+    with Run.create(tmp_path, "tiny", {}) as first:
+        first.tally({"recoveries": 2})
+    for run in (Run.open(first.folder).fork("tiny"), Run.open(first.folder)):
+        with run:
+            run.resume(0, {})
+            run.tally({"recoveries": 1})
+        assert Run.open(run.folder).record["recoveries"] == 3
