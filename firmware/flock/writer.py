@@ -9,6 +9,7 @@ The lead does what the host otherwise would. It tells the others what to load, a
 one restarts. The text so far is then fed again, so a failure changes no token. See docs/standalone.md.
 """
 
+# ruff: noqa: E402
 import json
 import os
 import struct
@@ -18,6 +19,11 @@ import machine
 import network
 
 from flock import borrow, densely
+
+# As at a boot, since objects that lie scattered get in the way when the heap grows.
+for name in ("flock.deployed", "flock.calls", "flock.jobs", "flock.vocabulary"):
+    densely(__import__, name)
+
 from flock.deployed import FOLDER
 from flock.jobs import Text
 from flock.node import Node
