@@ -14,14 +14,13 @@ from espflock.sim import costs, hardware
 from espflock.sim.console import ConsoleInput, ConsoleOutput, Record
 from espflock.sim.courier import Courier
 from espflock.sim.interrupts import SIGNAL, Interrupts
-from espflock.sim.medium import Medium
-from espflock.sim.pacing import Line, Pace
+from espflock.sim.pacing import Pace
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
 from espflock.sim.quirks import Quirks
 from espflock.sim.registers import COUNTERS, LAYOUT, SIZE, Phase, Statistics, create_registers
 from espflock.sim.setup import BOARD_CODE, ClusterSetup, create_image
-from espflock.sim.timeline import Clock, Timeline, Timer
+from espflock.sim.timeline import Timeline, Timer
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _BOOT_S = 0.05
@@ -30,16 +29,8 @@ _TICKS_WRAP_MS = 3000  # after a hard reset
 
 
 class Chip:
-    def __init__(
-        self,
-        index: int,
-        cluster: ClusterSetup,
-        folder: Path,
-        medium: Medium,
-        clock: Clock,
-        air: Line,
-        courier: Courier,
-    ) -> None:
+    def __init__(self, index: int, cluster: ClusterSetup, folder: Path, courier: Courier) -> None:
+        medium, clock = courier.medium, courier.clock
         self.index, self.profile = index, cluster.profiles[index]
         self.quirks = cluster.quirks.get(index, Quirks())
         self.resets: list[str] = []
@@ -78,7 +69,7 @@ class Chip:
         self._output = ConsoleOutput(kind, self.quirks.console_loss, self._rng.getrandbits(30))
         self.on_record = self._output.on_record
         self.on_record |= {Record.REQUEST: self._interrupts.request, Record.DELIVERY: courier.post}
-        self.pace = Pace(clock, air, courier, self.registers) if isinstance(clock, Timeline) else None
+        self.pace = Pace(clock, courier, self.registers) if isinstance(clock, Timeline) else None
         if self.pace:
             self.on_record |= {Record.PAUSE: self.pace.pause, Record.DELIVERY: self.pace.post}
 

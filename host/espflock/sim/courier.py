@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from espflock.sim.faults import Faults
 from espflock.sim.medium import Medium
-from espflock.sim.timeline import Clock
+from espflock.sim.timeline import Clock, Line
 
 _TARGET = struct.Struct("<i")  # a wire's descriptor, or -1 - a station
 _STRAGGLING_S = 0.05  # the most by which a copy or a reordered frame is late
@@ -17,7 +17,8 @@ _STRAGGLING_S = 0.05  # the most by which a copy or a reordered frame is late
 class Courier:
     def __init__(self, medium: Medium, faults: Faults, clock: Clock) -> None:
         self.on_arrival: dict[int, Callable[[], None]] = {}  # by target
-        self._medium, self._faults, self._clock = medium, faults, clock
+        self.medium, self._faults, self.clock = medium, faults, clock
+        self.air = Line()  # paced boards take turns on it
         self._inboxes: dict[int, int] = {}
         self._rng = random.Random(faults.seed)
 
@@ -31,13 +32,13 @@ class Courier:
             delays.append(delay + rng.uniform(0, _STRAGGLING_S))
         for seconds in delays:
             if seconds:
-                self._clock.call_later(seconds, self._deliver, target, data)
+                self.clock.call_later(seconds, self._deliver, target, data)
             else:
                 self._deliver(target, data)
 
     def _deliver(self, target: int, data: bytes) -> None:
         if target < 0 and target not in self._inboxes:
-            self._inboxes[target] = self._medium.open_inbox(-1 - target)
+            self._inboxes[target] = self.medium.open_inbox(-1 - target)
         with contextlib.suppress(BlockingIOError):  # nobody has read it for long
             os.write(self._inboxes.get(target, target), data)
         if target in self.on_arrival:

@@ -5,13 +5,12 @@ import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from espflock.devices import speeds
 from espflock.sim.costs import STEP_S
 from espflock.sim.courier import Courier
 from espflock.sim.registers import Registers
-from espflock.sim.timeline import Event, Timeline
+from espflock.sim.timeline import Event, Line, Timeline
 
 # See board/clock.py.
 _PAUSE = struct.Struct("<I5i")
@@ -20,23 +19,12 @@ _TICKS = 2**30 - 1
 _LONGEST_TURN_S = 1.0  # for a board that only polls
 
 
-@dataclass
-class Line:
-    """Carries one thing at a time."""
-
-    free_at: float = 0.0
-
-    def carry(self, now: float, seconds: float) -> float:
-        self.free_at = max(self.free_at, now) + seconds
-        return self.free_at
-
-
 class Pace:
-    """One board's turns and lines. All of a cluster's boards share the `air`."""
+    """One board's turns and lines."""
 
-    def __init__(self, timeline: Timeline, air: Line, courier: Courier, registers: Registers) -> None:
+    def __init__(self, timeline: Timeline, courier: Courier, registers: Registers) -> None:
         self.turns, self._give_turn = os.pipe()
-        self._timeline, self._air, self._courier, self._registers = timeline, air, courier, registers
+        self._timeline, self._courier, self._registers = timeline, courier, registers
         self._to_host, self._from_host = Line(), Line()
         self._written = bytearray()  # by the host, and not yet on its way
         self._wires: dict[int, Line] = defaultdict(Line)
@@ -106,7 +94,7 @@ class Pace:
     def _occupy(self, link: int, length: int, rate: int, room: int, pin: int) -> None:
         now = self._timeline.time()
         if link == _RADIO:
-            line, seconds, delay = self._air, speeds.air_seconds(length, rate), 0.0
+            line, seconds, delay = self._courier.air, speeds.air_seconds(length, rate), 0.0
         elif link == _WIRE:
             line, seconds = self._wires[pin], speeds.wire_seconds(length, rate)
             delay = speeds.wire_seconds(speeds.WIRE_DELAY_BYTES, rate)

@@ -7,6 +7,7 @@ Its standard input is a socket to the tool. It receives a ClusterSetup, then cal
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import selectors
 import signal
@@ -23,7 +24,6 @@ from espflock.sim.console import Record
 from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
-from espflock.sim.pacing import Line
 from espflock.sim.setup import ClusterSetup
 from espflock.sim.timeline import Clock, Timeline
 
@@ -42,11 +42,10 @@ class ChipPool:
 
     async def start(self) -> Path:
         """Gives the temporary folder once every board is about to run boot.py."""
-        setup, clock = self._setup, self._clock
-        medium, air = Medium(setup.medium or self._folder), Line()
-        courier = Courier(medium, setup.faults, clock)
+        setup = self._setup
+        courier = Courier(Medium(setup.medium or self._folder), setup.faults, self._clock)
         for index in range(len(setup.profiles)):
-            self.chips.append(Chip(index, setup, self._folder, medium, clock, air, courier))
+            self.chips.append(Chip(index, setup, self._folder, courier))
         for sender, tx, receiver, rx in setup.wiring:
             output, source = os.pipe()
             os.set_blocking(output, False)
@@ -54,7 +53,7 @@ class ChipPool:
             self.chips[sender].wires_out.append((tx, source))
             self.chips[receiver].wires_in.append((rx, output))
             self.chips[receiver].targets.append(source)
-        self._mishaps = Mishaps(setup.faults, self.chips, clock)
+        self._mishaps = Mishaps(setup.faults, self.chips, self._clock)
         for chip in self.chips:
             chip.on_record[Record.RADIO_STARTS] = functools.partial(self._radio_started, chip)
             if chip.pace:
@@ -141,6 +140,7 @@ async def _serve(tool: Connection) -> None:
 
 
 def main() -> None:
+    gc.freeze()  # or collecting the modules at exit would take a tenth of a short run's processor time
     with (
         contextlib.suppress(EOFError, ConnectionError),
         # select() is the one call that watches a pty on every system.

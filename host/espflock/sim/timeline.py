@@ -22,6 +22,17 @@ class Event:
         self.action = None
 
 
+@dataclass
+class Line:
+    """Carries one thing at a time."""
+
+    free_at: float = 0.0
+
+    def carry(self, now: float, seconds: float) -> float:
+        self.free_at = max(self.free_at, now) + seconds
+        return self.free_at
+
+
 class Timeline:
     """`time`, `call_at` and `call_later` are those of an event loop."""
 
