@@ -71,7 +71,7 @@ def keep_boards(folder: Path, wanted: Boards) -> Iterator[Boards]:
         else:
             record = {"version": _VERSION} | dataclasses.asdict(wanted)
             write_whole(folder / _RECORD, json.dumps(record, indent=2).encode(), private=True)
-            write_whole(folder / ".gitignore", b"*\n")  # the folder holds the cluster's key
+            write_whole(folder / ".gitignore", b"*\n", private=True)  # the folder holds the cluster's key
         yield held or wanted
 
 
