@@ -70,6 +70,7 @@ class Cluster:
         self.find_ports: Callable[[], Sequence[str]] = list  # a board may return under another name
         self.only: Collection[str] = ()  # the MACs of the boards that it may use, if not all
         self.unavailable: set[bytes] = set()  # heard at the last search, and not for this host
+        self.kept_files: dict[bytes, set[str]] | None = None  # if no upload may evict what a board first had
         self.statistics = Statistics()
         self.on_status: Callable[[], None] = lambda: None
         self.grace_ms = 0  # for which a board may be silent in one long kernel

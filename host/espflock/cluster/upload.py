@@ -65,6 +65,10 @@ def upload(
     """
     inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
     stored = dict(zip(wanted, inventories, strict=True))
+    if cluster.kept_files is not None:
+        for board, listed in stored.items():
+            kept = cluster.kept_files.setdefault(board.mac, set(listed))
+            stored[board] = {key: size for key, size in listed.items() if key not in kept}
     keys = {blob: key_of(blob) for blob in {blob for blobs in wanted.values() for blob in blobs}}
     files = {board: {keys[blob]: blob for blob in blobs} for board, blobs in wanted.items()}
     lacking = [board for board in wanted if files[board].keys() - stored[board].keys()]
