@@ -9,7 +9,8 @@
     model.undo()
 
 The adapter is always made anew from one start and all the stored rows, so the order in which classes
-arrive does not matter, and tuning that a power cut ended is simply done again. See docs/sensors.md.
+arrive does not matter, and tuning that a power cut ended is simply done again.
+See docs/guides/sensors.md.
 """
 
 import math

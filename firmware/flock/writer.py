@@ -6,7 +6,8 @@
         print(piece, end="")
 
 The lead does what the host otherwise would. It tells the others what to load, and does so again whenever
-one restarts. The text so far is then fed again, so a failure changes no token. See docs/standalone.md.
+one restarts. The text so far is then fed again, so a failure changes no token.
+See docs/guides/generating.md.
 """
 
 # ruff: noqa: E402

@@ -1,4 +1,4 @@
-"""The stage file and the adapter blob. docs/formats.md gives both, byte by byte.
+"""The stage file and the adapter blob. docs/reference/formats.md gives both, byte by byte.
 
 Each is a run of sealed parts: bytes, then their CRC-32. Damage raises ValueError.
 """

@@ -1,4 +1,4 @@
-"""The real host and firmware under drawn faults. docs/development.md tells how to replay a seed."""
+"""The real host and firmware under drawn faults. docs/internals/architecture.md tells how to rerun one."""
 
 import os
 from collections import Counter
