@@ -35,12 +35,6 @@ _PAUSE_MS = const(100)  # of a long call, between turns
 _FRAMES_A_TURN = const(16)  # so that a flood cannot stop the heartbeats
 
 
-def _empty(values: "Any") -> None:
-    for value in values:
-        for name in value.__dict__:
-            setattr(value, name, None)
-
-
 class Node:
     """`calls` is a table as in `flock.calls`. A `roomy` board has PSRAM, which its plans may fill."""
 
@@ -193,11 +187,12 @@ class Node:
         if shard:  # a pointer that its work has left on the stack would keep all of it in the heap
             shard.inbox.clear()
             try:
-                _empty(getattr(shard, "stages", {}).values())
-                _empty((shard,))
+                for stage in getattr(shard, "stages", {}).values():
+                    stage.empty()
+                shard.empty()
             except MemoryError:  # which may be why it is released
                 pass
-            shard = None
+            shard = stage = None
         self.plan = 0
         # No late frame of an older plan is then delivered, even one that came by another relay.
         for connections in (self.endpoint.senders, self.endpoint.receivers):

@@ -138,8 +138,9 @@ FULL_HEAP = """
 import gc, sys
 sys.modules["esp32"] = object
 from flock.node import Node
+from flock import stages
 class Thing:
-    pass
+    empty = stages.empty
 node, shard, stage = Node({}, bytes(6), None, None, {}), Thing(), Thing()
 node.shard, node.plan = shard, 1
 stage.weights, shard.stages, shard.inbox = None, {0: stage}, []

@@ -96,7 +96,7 @@ import flock.stages.{kind}, flock.stages.projection  # which also brings their n
 first = [sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flock.stages")]
 before = used()
 import flock.stages.{kind} as kind, flock.stages.projection
-kind.needs = kind.Stage.__init__ = None  # as the loader leaves it
+kind.hand_over()  # as the loader leaves it
 print(used() - before)
 """
     measured = int(run_with_firmware(micropython32, tmp_path, MEASURE + script))

@@ -40,6 +40,9 @@ class Stage:
         self.saved = [None] * in_flight
         self.gradient = b""
 
+    def empty(self):
+        vars(self).clear()
+
     @property
     def blobs(self):
         return [bytearray(self.adapter)] if self.adapter else []

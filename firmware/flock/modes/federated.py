@@ -12,6 +12,7 @@ from binascii import a2b_base64
 from flock import densely
 from flock.kernels.products import mix
 from flock.kernels.vectors import descend, narrow, scale
+from flock.stages import empty
 from flockcore import const, messages
 from flockcore.messages import BODY, MEAN, SUM
 
@@ -29,6 +30,7 @@ _PIECE = const(212)  # bytes of masters: a mean fills one frame, and a sum two
 
 class FederatedWorker:
     CALLS = ("train", "halt", "score", "average", "adapter", "put", "adopt", "own")
+    empty = empty
     follows_beacons = True
 
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:

@@ -7,7 +7,7 @@ follows a batch's last gradient. Every queue and link keeps order, so timing cha
 import os
 import struct
 
-from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk, empty
 from flockcore import const, messages
 from flockcore.adapters import UPDATE_LAYOUT, seal
 from flockcore.messages import ACTIVATION, BODY, CHECKPOINT, GRADIENT
@@ -22,6 +22,7 @@ _CHECKPOINT = const("/espflock/checkpoint")
 
 class PipelineWorker:
     CALLS: "tuple[str, ...]" = ("score", "train", "generate", "adapter")
+    empty = empty
 
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         self.node = node

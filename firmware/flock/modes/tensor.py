@@ -8,7 +8,7 @@ import struct
 from flock import borrow
 from flock.jobs import Text
 from flock.kernels.products import outer
-from flock.stages import Chunk
+from flock.stages import Chunk, empty
 from flockcore import const, messages
 from flockcore.messages import BODY
 
@@ -36,6 +36,7 @@ class _Follower(Text):
 
 class TensorWorker:
     CALLS = ("generate",)
+    empty = empty
 
     def __init__(self, node: "Node", stages: object, plan: "dict[str, Any]") -> None:
         self.node = node

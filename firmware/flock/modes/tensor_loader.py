@@ -14,7 +14,14 @@ if False:
 else:
     loader = borrow("flock.stages.loader")
 
-_SLICES = {"attention": Attention, "feedforward": FeedForward, "head": Head}
+
+def _embedding(reader: "Any", *_: object) -> "Any":
+    stage = embedding.Stage()
+    embedding.read(stage, reader, reader.limits)
+    return stage
+
+
+_SLICES: "Any" = {"embedding": _embedding, "attention": Attention, "feedforward": FeedForward, "head": Head}
 
 
 class Reader(loader.Reader):
@@ -40,8 +47,7 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
             with open(paths[0], "rb") as weights, open(paths[-1], "rb") as masters:
                 adapter = loader.Reader(masters, pause) if keys[1] else None
                 reader = Reader(weights, pause, scratch, limits, loaded, adapter)
-                kind = _SLICES.get(reader.header.kind)
-                loaded.append(kind(reader, worker, plan) if kind else embedding.Stage(reader, limits))
+                loaded.append(_SLICES[reader.header.kind](reader, worker, plan))
                 reader.verify()
                 if adapter:
                     adapter.verify()

@@ -31,7 +31,7 @@ class Attention(attention.Stage):
         self.worker = worker
         self.rows = rows = plan["rows"]
         self.first, columns = plan["heads"]  # its place among the values of all heads, and their number
-        super().__init__(reader, reader.limits, rows[1] - rows[0], columns)
+        attention.read(self, reader, reader.limits, rows[1] - rows[0], columns)
 
     def run(self, chunk: "Chunk") -> "Task":
         own, mixed, out, _ = [memoryview(each) for each in self.scratch.vectors]
@@ -114,7 +114,7 @@ class Head(head.Stage):
     """The embedding and the head, for the tokens from `first` on."""
 
     def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        super().__init__(reader, reader.limits)
+        head.read(self, reader, reader.limits)
         self.worker = worker
         self.embedding = reader.earlier[0]
         self.first = plan["first_token"]

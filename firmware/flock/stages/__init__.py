@@ -1,8 +1,12 @@
 """What a stage is, and the one loop that takes a chunk through a board's stages.
 
-Each kind has a module here, whose stages take the same steps as those of espflock.models.stages. It has a
-class `Stage`, which reads itself, and `needs(header, limits)`, which gives the scratch that it needs: the
-number of working vectors, their width, and the elements of `scores` and of `gradients`.
+Each kind has a module here, whose stages take the same steps as those of espflock.models.stages. It has:
+
+- a class `Stage`;
+- `needs(header, limits)`, which gives the scratch that a stage needs: the number of working vectors, their
+  width, and the elements of `scores` and of `gradients`;
+- `read(stage, reader, limits)`, which fills a new stage from its file;
+- `hand_over()`, which gives those two to the loader and forgets them, so that they leave the heap with it.
 """
 
 import time
@@ -47,6 +51,12 @@ class Chunk:
         self.settings: Sequence[int] = ()  # of an update: rate, decay, pull, clip, and whether it measures
 
 
+def empty(self: object) -> None:
+    """A method of stages and workers. A pointer left on the stack would keep all that they hold."""
+    for name in self.__dict__:
+        setattr(self, name, None)
+
+
 class Stage:
     """`forward` and `backward` return their next step, or 0 when done. No step may allocate.
 
@@ -61,6 +71,8 @@ class Stage:
         out_bytes: int
         blobs: Sequence[bytearray]  # the adapter; with a prior, also that and its importance
         factors: Sequence[Factor]
+
+    empty = empty
 
     def update(self, chunk: Chunk):
         for factor in self.factors:

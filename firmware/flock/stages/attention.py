@@ -17,8 +17,12 @@ from flock.stages.projection import make_room, norm_backward
 from flockcore import const
 
 if False:
+    from collections.abc import Sequence
+    from typing import Any
+
     from flock.stages import Chunk
     from flock.stages.loader import Limits, Reader
+    from flock.stages.matrix import Matrix
     from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)
@@ -30,30 +34,53 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), scores, scores * limits.training
 
 
+def read(stage: "Stage", reader: "Reader", limits: "Limits", *o_shape: int) -> None:
+    """A slice in tensor mode gives `o_shape`, and may have no heads."""
+    reader.begin(stage)
+    stage.gain = reader.take(2 * stage.dim + 8)
+    packed = (2 * stage.inner + 2) * limits.training
+    stage.saved = reader.saved(2 * stage.dim + 6, packed, packed)  # the unit, the query and the mix
+    header = reader.header
+    size, kv_heads = header.head_size, header.kv_heads
+    stage.context = limits.context
+    stage.head_size = size
+    stage.key_exponent = header.key_exponent
+    stage.value_exponent = header.value_exponent
+    stage.follows_embedding = header.follows_embedding
+    stage.group = stage.inner // size // max(kv_heads, 1)
+    stage.steps = reader.take(2 * size)
+    stage.q = reader.projection(stage.inner, stage.dim)
+    stage.k = reader.matrix(kv_heads * size, stage.dim)
+    stage.v = reader.matrix(kv_heads * size, stage.dim)
+    stage.o = reader.projection(*(o_shape or (stage.dim, stage.inner)))
+    size *= 2 * limits.context
+    stage.caches = tuple(  # by slot, then by KV head
+        tuple((bytearray(size), bytearray(size)) for _ in range(kv_heads)) for _ in range(limits.slots)
+    )
+
+
+def hand_over() -> "Any":
+    own = globals()
+    del own["hand_over"]
+    return own.pop("needs"), own.pop("read")
+
+
 class Stage(stages.Stage):
-    def __init__(self, reader: "Reader", limits: "Limits", *o_shape: int) -> None:
-        """A slice in tensor mode gives `o_shape`, and may have no heads."""
-        reader.begin(self)
-        self.gain = reader.take(2 * self.dim + 8)
-        packed = (2 * self.inner + 2) * limits.training
-        self.saved = reader.saved(2 * self.dim + 6, packed, packed)  # the unit, the query and the mix
-        header = reader.header
-        size, kv_heads = header.head_size, header.kv_heads
-        self.context = limits.context
-        self.head_size = size
-        self.key_exponent = header.key_exponent
-        self.value_exponent = header.value_exponent
-        self.follows_embedding = header.follows_embedding
-        self.group = self.inner // size // max(kv_heads, 1)
-        self.steps = reader.take(2 * size)
-        self.q = reader.projection(self.inner, self.dim)
-        self.k = reader.matrix(kv_heads * size, self.dim)
-        self.v = reader.matrix(kv_heads * size, self.dim)
-        self.o = reader.projection(*(o_shape or (self.dim, self.inner)))
-        size *= 2 * limits.context
-        self.caches = tuple(  # by slot, then by KV head
-            tuple((bytearray(size), bytearray(size)) for _ in range(kv_heads)) for _ in range(limits.slots)
-        )
+    if False:
+        gain: bytearray
+        saved: Sequence[Any]
+        context: int
+        head_size: int
+        key_exponent: int
+        value_exponent: int
+        follows_embedding: bool
+        group: int
+        steps: bytearray
+        q: Matrix
+        k: Matrix
+        v: Matrix
+        o: Matrix
+        caches: Sequence[Any]
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         mixed, out, _, _ = self.scratch.vectors

@@ -9,8 +9,11 @@ from flock.stages.projection import cross_entropy
 from flockcore import const
 
 if False:
+    from typing import Any
+
     from flock.stages import Chunk
     from flock.stages.loader import Limits, Reader
+    from flock.stages.matrix import Matrix
     from flockcore.formats import Buffer, Header
 
 _HALVING_LOSS_BITS = const(14)  # 4 nats
@@ -20,18 +23,33 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2, max(header.dim, header.inner), header.inner, 0
 
 
+def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
+    reader.begin(stage)
+    stage.out_bytes = 2 * stage.inner + 2
+    stage.is_first = stage.is_last = True
+    for other in reader.earlier:
+        if isinstance(other, Stage):
+            other.is_last = stage.is_first = False
+    stage.dense = reader.projection(stage.inner, stage.dim)
+    stage.bias = reader.take(stage.out_bytes)
+    stage.saved = array("h", bytes(stage.in_bytes))  # before the ReLU
+    stage.sizes = "%ds" % stage.in_bytes, "%ds" % stage.out_bytes  # for copies, since a slice allocates
+
+
+def hand_over() -> "Any":
+    own = globals()
+    del own["hand_over"]
+    return own.pop("needs"), own.pop("read")
+
+
 class Stage(stages.Stage):
-    def __init__(self, reader: "Reader", limits: "Limits") -> None:
-        reader.begin(self)
-        self.out_bytes = 2 * self.inner + 2
-        self.is_first = self.is_last = True
-        for stage in reader.earlier:
-            if isinstance(stage, Stage):
-                stage.is_last = self.is_first = False
-        self.dense = reader.projection(self.inner, self.dim)
-        self.bias = reader.take(self.out_bytes)
-        self.saved = array("h", bytes(self.in_bytes))  # before the ReLU
-        self.sizes = "%ds" % self.in_bytes, "%ds" % self.out_bytes  # for copies, since a slice allocates
+    if False:
+        is_first: bool
+        is_last: bool
+        dense: Matrix
+        bias: bytearray
+        saved: array[int]
+        sizes: tuple[str, str]
 
     def rectify(self, out: "Buffer") -> int:
         """Gives the matrix's input, and returns its exponent."""

@@ -4,8 +4,11 @@ from flock import stages
 from flock.kernels.vectors import pack
 
 if False:
+    from typing import Any
+
     from flock.stages import Chunk
     from flock.stages.loader import Limits, Reader
+    from flock.stages.matrix import Matrix
     from flockcore.formats import Header
 
 
@@ -13,11 +16,21 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 1, header.dim, 0, 0
 
 
+def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
+    reader.begin(stage)
+    stage.in_bytes = 2
+    stage.table = reader.matrix(stage.inner, stage.dim)
+
+
+def hand_over() -> "Any":
+    own = globals()
+    del own["hand_over"]
+    return own.pop("needs"), own.pop("read")
+
+
 class Stage(stages.Stage):
-    def __init__(self, reader: "Reader", limits: "Limits") -> None:
-        reader.begin(self)
-        self.in_bytes = 2
-        self.table = reader.matrix(self.inner, self.dim)
+    if False:
+        table: Matrix
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         x, row = chunk.x, self.scratch.vectors[0]

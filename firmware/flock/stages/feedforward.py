@@ -8,8 +8,12 @@ from flock.stages.projection import norm_backward
 from flockcore import const
 
 if False:
+    from collections.abc import Sequence
+    from typing import Any
+
     from flock.stages import Chunk
     from flock.stages.loader import Limits, Reader
+    from flock.stages.matrix import Matrix
     from flockcore.formats import Header
 
 _ONE = const(0x1FFFFFFF)
@@ -26,14 +30,28 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 4, max(header.dim, header.inner), 0, 0
 
 
+def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
+    reader.begin(stage)
+    stage.gain = reader.take(2 * stage.dim + 8)
+    stage.saved = reader.saved(2 * stage.dim + 6, 2 * stage.inner + 2, 2 * stage.inner + 2)
+    stage.gate = reader.projection(stage.inner, stage.dim)
+    stage.up = reader.projection(stage.inner, stage.dim)
+    stage.down = reader.projection(stage.dim, stage.inner)
+
+
+def hand_over() -> "Any":
+    own = globals()
+    del own["hand_over"]
+    return own.pop("needs"), own.pop("read")
+
+
 class Stage(stages.Stage):
-    def __init__(self, reader: "Reader", limits: "Limits") -> None:
-        reader.begin(self)
-        self.gain = reader.take(2 * self.dim + 8)
-        self.saved = reader.saved(2 * self.dim + 6, 2 * self.inner + 2, 2 * self.inner + 2)
-        self.gate = reader.projection(self.inner, self.dim)
-        self.up = reader.projection(self.inner, self.dim)
-        self.down = reader.projection(self.dim, self.inner)
+    if False:
+        gain: bytearray
+        saved: Sequence[Any]
+        gate: Matrix
+        up: Matrix
+        down: Matrix
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         dim, inner = self.dim, self.inner

@@ -9,6 +9,8 @@ from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
+    from typing import Any
+
     from flock.stages import Chunk
     from flock.stages.loader import Limits, Reader
     from flock.stages.matrix import Matrix, Prepared
@@ -21,24 +23,39 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # the scores' gradient is prepared in place
 
 
+def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
+    reader.begin(stage)
+    stage.gain = reader.take(2 * stage.dim + 8)
+    stage.step_rows = reader.step_rows(stage.dim)
+    stage.unit = bytearray(2 * stage.dim + 6)
+    stage.bounds = array("i", (0, 0, 0))  # for `draw`
+    stage.exponent = 0  # of the gradient, between steps
+    if not reader.header.follows_embedding:
+        stage.table = reader.matrix(stage.inner, stage.dim)
+    elif reader.earlier and hasattr(reader.earlier[0], "table"):
+        stage.table = reader.earlier[0].table
+    else:
+        raise ValueError("no embedding")
+    if limits.training:
+        stage.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
+
+
+def hand_over() -> "Any":
+    own = globals()
+    del own["hand_over"]
+    return own.pop("needs"), own.pop("read")
+
+
 class Stage(stages.Stage):
     """Its gain carries log2(e), so logits are base 2. A step's number is its first row."""
 
-    def __init__(self, reader: "Reader", limits: "Limits") -> None:
-        reader.begin(self)
-        self.gain = reader.take(2 * self.dim + 8)
-        self.step_rows = reader.step_rows(self.dim)
-        self.unit = bytearray(2 * self.dim + 6)
-        self.bounds = array("i", (0, 0, 0))  # for `draw`
-        self.exponent = 0  # of the gradient, between steps
-        if not reader.header.follows_embedding:
-            self.table: Matrix = reader.matrix(self.inner, self.dim)
-        elif reader.earlier and hasattr(reader.earlier[0], "table"):
-            self.table = reader.earlier[0].table
-        else:
-            raise ValueError("no embedding")
-        if limits.training:
-            self.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
+    if False:
+        gain: bytearray
+        step_rows: int
+        unit: bytearray
+        bounds: array[int]
+        exponent: int
+        table: Matrix
 
     def prepare(self, x: "Buffer", temperature: int) -> "Prepared":
         """The normed `x`, over the Q12 temperature unless that is 0."""

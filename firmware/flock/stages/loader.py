@@ -179,14 +179,15 @@ def load(
     It calls `pause` between short spells of work.
     """
     limits = Limits(context, in_flight, slots, training, roomy)
-    kinds: dict[str, Any] = {}
+    kinds: dict[str, Any] = {}  # the class, `needs` and `read`
     needs = [(0, 0, 0, 0)]
     for path, _ in files:
         with open(path, "rb") as file:
             header = Reader(file, pause).header
         if header.kind not in kinds:
-            kinds[header.kind] = borrow("flock.stages." + header.kind)
-        needs.append(kinds[header.kind].needs(header, limits))
+            module = borrow("flock.stages." + header.kind)  # a copy of its own, since it hands over only once
+            kinds[header.kind] = (module.Stage,) + module.hand_over()
+        needs.append(kinds[header.kind][1](header, limits))
     scratch = allocate(*map(max, zip(*needs)))
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
@@ -194,17 +195,14 @@ def load(
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
             reader = Reader(file, pause, scratch, limits, stages, blobs)
-            stages.append(kinds[reader.header.kind].Stage(reader, limits))
+            kind, _, read = kinds[reader.header.kind]
+            stage = kind()
+            read(stage, reader, limits)
+            stages.append(stage)
             reader.verify()
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
-        stages[-1].blobs, stages[-1].factors = blobs, tuple(reader.factors)
-    # Nobody else holds these copies, and code that will not run again takes heap. A class would keep hold of
-    # a method that is deleted.
-    for kind in kinds.values():
-        kind.needs = kind.Stage.__init__ = None
-        if not training:
-            kind.Stage.backward = None
+        stage.blobs, stage.factors = blobs, tuple(reader.factors)
     return stages
 
 
