@@ -35,7 +35,7 @@ class Supervisor(abc.ABC):
         self.expected = len(boards)  # a search ends once it has heard so many
         self.considered = {board.mac for board in boards} | cluster.unavailable  # so none is a newcomer
         self._found = boards  # by the latest search, which may have reached them through other ports
-        self._has_begun = False
+        self.has_begun = False
         self._to_reset: list[Board] = []
         self._pause_ms = 0
         cluster.statistics.sampling = where.samples
@@ -55,7 +55,7 @@ class Supervisor(abc.ABC):
 
     def settle(self) -> None:
         """Loads the boards. After the first time, it finds them and places the work again before that."""
-        again, self._has_begun, self.is_settled = self._has_begun, True, False
+        again, self.has_begun, self.is_settled = self.has_begun, True, False
         with self.cluster.observer.interlude() if again else contextlib.nullcontext():
             if again:
                 self._reset_and_pause()

@@ -92,7 +92,8 @@ class ClientSupervisor(Supervisor):
             idle = set(self._first) - {board.mac for board in self.boards} - self.recovery.left_out
             appeared |= idle & self.cluster.heard_through.keys()
         if appeared or not self.is_settled:
-            self.expected = max(self.expected + len(appeared), 1)
+            if self.has_begun:  # the first load makes no search, so those boards will appear again
+                self.expected = max(self.expected + len(appeared), 1)
             self.settle()
             self._announce()
             return True
