@@ -24,10 +24,10 @@ from espflock.devices.flashing.bootloader import Chip
 from espflock.devices.flashing.images import stock_choices
 from espflock.devices.flashing.install import Installation
 from espflock.devices.flashing.network import cluster_key
-from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.known import known_ports
 from espflock.devices.profiles import profile, profiles
 from espflock.errors import RunError, UserError
+from espflock.progress import Observer
 from espflock.sim.interpreter import probe
 from espflock.sim.quirks import Quirks
 from tests.desk import files_on, make_image, on_board, usb_entry
@@ -104,7 +104,7 @@ def test_another_program_is_copied_whole_and_put_back(desk, impatient, small_fla
     board.flash.data[:] = sketch = random.Random(0).randbytes(1024) * (len(board.flash.data) // 1024)
     image = desk.image("esp32", "esp32")
 
-    class PullTheCable(FlashObserver):
+    class PullTheCable(Observer):
         def step(self, port, text, share):
             if text == "Waiting for MicroPython":
                 raise OSError("pulled")
@@ -125,7 +125,7 @@ def test_a_native_board_is_sent_to_its_bootloader_and_followed(desk):
     board.usb_id, board.serial = (0x303A, 0x4001), board.mac.hex() + "0000"
     board.run_micropython("esp32-s3")
 
-    class Usb(FlashObserver):
+    class Usb(Observer):
         def step(self, port, text, share):
             if text == "Waiting for its port":
                 board.usb_id, board.serial = (0x303A, 0x1001), board.mac.hex(":").upper()
@@ -240,7 +240,7 @@ def test_a_suitable_board_keeps_its_files_and_loses_only_what_is_in_the_way(desk
 def test_an_install_cut_short_is_cured_and_the_copy_survives(desk):
     boards = desk.virtual("esp32-c3", [OWNERS])
 
-    class CutAt(FlashObserver):
+    class CutAt(Observer):
         def __init__(self, share):
             self.share = share
 
@@ -265,7 +265,7 @@ def test_a_board_that_restarts_during_the_install_is_finished(desk, monkeypatch)
     monkeypatch.setattr(repl, "_SILENCE_S", 1)
     boards = desk.virtual("esp32")
 
-    class Brownout(FlashObserver):
+    class Brownout(Observer):
         def step(self, port, text, share):
             if text == "Installing" and share > 0.5 and "brownout" not in boards.statistics()[0].resets:
                 boards.reset(0, "brownout")

@@ -6,9 +6,9 @@ from espflock import api
 from espflock.api import Where
 from espflock.devices.flashing import repl, target
 from espflock.devices.flashing.ownership import DEPLOYED
-from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
+from espflock.progress import Observer
 from espflock.sim.quirks import Quirks
 from tests.desk import files_on, slow_boot
 from tests.rig import boards_with
@@ -53,7 +53,7 @@ def test_a_soft_reset_may_be_slow_too(desk, impatient, monkeypatch):
 
 
 def test_a_writer_goes_no_further_than_a_board_that_fails(desk):
-    class PullTheCable(FlashObserver):
+    class PullTheCable(Observer):
         def step(self, port, text, share):
             if port == boards.ports[0] and share and share < 1:  # its files are on their way
                 raise OSError("pulled")

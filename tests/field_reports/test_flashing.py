@@ -7,7 +7,7 @@ from esptool.targets import CHIP_DEFS
 
 from espflock import api
 from espflock.devices.flashing import repl, target
-from espflock.devices.flashing.reporting import FlashObserver
+from espflock.progress import Observer
 from espflock.sim.quirks import Quirks
 from tests.desk import CHIPS
 
@@ -81,7 +81,7 @@ def test_report_14_a_board_that_stays_in_its_bootloader_asks_for_reset(desk, imp
     board.after_writing = "stays"
     asked = threading.Event()
 
-    class Owner(FlashObserver):
+    class Owner(Observer):
         def step(self, port, text, share):
             if "Press RESET" in text:
                 asked.set()

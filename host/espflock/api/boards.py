@@ -13,7 +13,7 @@ from espflock.devices import names
 from espflock.devices.whereabouts import remembered_port
 from espflock.errors import UserError, check_range
 from espflock.progress import Observer
-from espflock.training.acceptance import run_checks
+from espflock.training.doctor_checks import run_checks
 
 _HIGHEST_PIN = 63
 _POWERS_DBM = (2, 20)  # what the chips take

@@ -7,13 +7,13 @@ from typing import Any
 
 from espflock.cluster.connection import including_deployed
 from espflock.cluster.where import Where
-from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.known import known_ports
 from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.modes.deployed.pulling import pull_adapters
 from espflock.modes.deployed.stopped import stopping
 from espflock.modes.deployed.update import Update
+from espflock.progress import Observer
 from espflock.tasks import open_task
 
 LEARNED_FOLDER = "learned"
@@ -31,7 +31,7 @@ def deploy(
     output: FilePath = LEARNED_FOLDER,
     yes: bool = False,
     ask: Callable[[str], bool] | None = None,
-    observer: FlashObserver | None = None,
+    observer: Observer | None = None,
 ) -> dict[str, Any]:
     """Each board gets a classifier whole, or its part of a language model, and the current firmware.
 
@@ -39,7 +39,7 @@ def deploy(
     They switch together, once each has its files. One board's failure raises nothing: see each board's
     `status` and `error`.
     """
-    where, observer = where or Where(), observer or FlashObserver()
+    where, observer = where or Where(), observer or Observer()
     if where.hand_split:
         raise UserError("`deploy` places the stages itself. Leave the split out.")
     if bare and adapter:
@@ -47,14 +47,14 @@ def deploy(
     options = {"model": model, "adapter": adapter, "context": context, "tokenizer": tokenizer}
     work = open_task(options | {"trust_tokenizer": trust_tokenizer}, observer).deployment(bare)
     with stopping(including_deployed(where), observer, Path(output)) as boards:
-        return work(Update(boards, where, yes, ask))
+        return work(Update(boards, where, (lambda question: True) if yes else ask, observer))
 
 
 def pull(
-    *, where: Where | None = None, output: FilePath = LEARNED_FOLDER, observer: FlashObserver | None = None
+    *, where: Where | None = None, output: FilePath = LEARNED_FOLDER, observer: Observer | None = None
 ) -> dict[str, Any]:
     """Saves each deployed board's adapter under `output`. Its rows stay on it."""
-    where, observer = where or Where(), observer or FlashObserver()
+    where, observer = where or Where(), observer or Observer()
     if not (where.ports or where.only or where.sim or where.reference):
         if not (ports := known_ports(deployed=True)):
             raise UserError("No board that this PC has deployed a model to is on USB. Give --port.")

@@ -1,5 +1,6 @@
 """`espflock flash`."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +56,7 @@ def show_each_board(
     """As `output.show`, with a bar for each board. The worst status gives the exit code."""
     from espflock.cli.flash_display import FlashDisplay
 
-    with FlashDisplay() as display:
+    with contextlib.closing(FlashDisplay()) as display:
         asking = {"ask": display.ask} if "yes" in settings else {}  # `pull` has no question
         result = work(observer=display, **settings, **asking)
     (output.print_json if as_json else in_words)(result)

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-from typing import Self
 
 import click
 from rich.console import Console
@@ -12,22 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from espflock.cli.output import printable
-from espflock.devices.flashing.reporting import FlashObserver
+from espflock.progress import Observer
 
 
-class FlashDisplay(FlashObserver):
+class FlashDisplay(Observer):
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._steps: dict[str, tuple[str, float | None]] = {}
         self._live: Live | None = None
         self._lock = threading.Lock()
         self.ask = self._ask if sys.stdin and sys.stdin.isatty() else None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._hide()
 
     def note(self, text: str) -> None:
         self._console.print(Text(printable(text)), soft_wrap=True)
@@ -44,10 +37,11 @@ class FlashDisplay(FlashObserver):
                 self._live.start()
 
     def _ask(self, question: str) -> bool:
-        self._hide()
+        self.close()
         return click.confirm(printable(question), err=True)
 
-    def _hide(self) -> None:
+    def close(self) -> None:
+        """Hides the bars, until the next step."""
         if self._live:
             self._live.stop()
             self._live = None

@@ -1,4 +1,4 @@
-"""Has boards check their kernels and probe their links. The boards do the measuring."""
+"""Has boards probe their links. The boards do the measuring."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -43,12 +43,6 @@ class Probed:
     @property
     def loss(self) -> float:
         return 1 - self.arrived / self.sent
-
-
-def check_kernels(cluster: Cluster, boards: Sequence[Board]) -> None:
-    tickets = [cluster.ask(board, "kernels") for board in boards]
-    for board, failed in zip(boards, cluster.answers(tickets), strict=True):
-        board.about["failed_kernels"] = failed
 
 
 def probe_links(

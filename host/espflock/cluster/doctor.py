@@ -26,7 +26,6 @@ from espflock.cluster.connection import open_ports, source_of, virtual_boards
 from espflock.cluster.findings import FAULT, WARNING, Finding
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
-from espflock.cluster.visits import KeepingCluster
 from espflock.cluster.where import Where
 from espflock.devices import firmware
 from espflock.devices.known import known_ports
@@ -36,7 +35,7 @@ from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 
 # Tests boards that were measured to the end. Gives its checks, as the report has them, and its findings.
-Suite = Callable[[KeepingCluster, Sequence[Board], Where], tuple[list[dict[str, Any]], list[Finding]]]
+Suite = Callable[[Cluster, Sequence[Board], Where], tuple[list[dict[str, Any]], list[Finding]]]
 
 
 class Doctor:
@@ -92,14 +91,14 @@ class Doctor:
             self._findings += found
             yield ports, None
 
-    def _open(self, ports: Sequence[str], wait: PacedWait | None) -> KeepingCluster:
+    def _open(self, ports: Sequence[str], wait: PacedWait | None) -> Cluster:
         """Opens each port only once if it can, since that resets some boards."""
         failures = {port: port_checks.inspect(port) for port in ports}
         try:
-            cluster = KeepingCluster([port for port in ports if not failures[port]], Observer(), wait)
+            cluster = Cluster([port for port in ports if not failures[port]], Observer(), wait)
         except UserError:
             failures = {port: failures[port] or port_checks.try_opening(port) for port in ports}
-            cluster = KeepingCluster([port for port in ports if not failures[port]], Observer(), wait)
+            cluster = Cluster([port for port in ports if not failures[port]], Observer(), wait)
         self._findings += filter(None, failures.values())
         return cluster
 
@@ -153,7 +152,8 @@ class Doctor:
             radios = [board for board in cluster.boards if board.has_radio]
             cluster.replies([cluster.ask(board, "limit", power) for board in radios])
         cluster.observer.phase("Checking kernels")
-        checkup.check_kernels(cluster, cluster.boards)
+        for board, failed in zip(cluster.boards, cluster.call_all("kernels"), strict=True):
+            board.about["failed_kernels"] = failed
 
         networks = discovery.by_network(board for board in cluster.boards if not board.about["link_error"])
         self._findings += findings.of_networks(networks)

@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
@@ -18,7 +17,6 @@ from espflock.devices import names, profiles
 from espflock.devices.flashing import images, network
 from espflock.devices.flashing.jobs import Job, Restore, SetUp, Wishes
 from espflock.devices.flashing.repl import TRANSPORTS
-from espflock.devices.flashing.reporting import FlashObserver
 from espflock.devices.flashing.target import BOOT_S, Target
 from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
@@ -28,78 +26,45 @@ from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 
 _CTRL_C_S = 0.2  # Windows cannot interrupt a wait that has no timeout
+_Result = TypeVar("_Result")
 
 
-class _InterruptedError(BaseException):
-    pass
+def _survey(job: Job, asked_for: Sequence[str]) -> str | None:
+    own = [port for port in asked_for if port_named(port) == job.target.port]
+    question = job.survey()
+    for port in own:
+        check_board(port, job.target.mac or "")
+    job.report("Waiting for the others", 0)
+    return question
 
 
-class _Flashing:
-    """One board's job and how it has gone."""
+def _carry_out(job: Job) -> Board | None:
+    """Gives the board as it answers, if it was set up."""
+    job.run()
+    job.target.release()
+    board = _await_heartbeat(job.target) if isinstance(job, SetUp) else None
+    if board and board.problem:
+        job.error = f"It cannot serve: {board.problem}."
+    job.end("failed" if job.error else "ready" if board else "restored")
+    return board
 
-    def __init__(self, port: Port, kind: type[Job], wishes: Wishes, transport: str, observer: FlashObserver):
-        self.name, self._observer = port.name, observer
-        self.target = Target(port, transport, self._report)
-        self.job = kind(self.target, wishes)
-        self.interrupted = threading.Event()
-        self.question: str | None = None
-        self.status: str | None = None
-        self.error: str | None = None
-        self.board: Board | None = None
 
-    @property
-    def description(self) -> str:
-        return ", ".join(filter(None, (names.given_name(self.target.mac or ""), self.target.chip)))
-
-    def _report(self, step: str, share: float | None = None) -> None:
-        if self.interrupted.is_set():
-            raise _InterruptedError
-        self._observer.step(self.name, step, share)
-
-    def attempt(self, work: Callable[["_Flashing"], None]) -> None:
-        try:
-            work(self)
-        except (UserError, RunError, OSError) as error:
-            self.error = str(error)
-            self.end("refused" if isinstance(error, UserError) and not self.job.began else "failed")
-
-    def survey(self, asked_for: Sequence[str]) -> None:
-        own = [port for port in asked_for if port_named(port) == self.target.port]
-        self.question = self.job.survey()
-        for port in own:
-            check_board(port, self.target.mac or "")
-        self._report("Waiting for the others", 0)
-
-    def work(self) -> None:
-        self.job.run()
-        self.target.release()
-        if isinstance(self.job, SetUp):
-            self.board = _await_heartbeat(self.target)
-            if self.board.problem:
-                raise RunError(f"It cannot serve: {self.board.problem}.")
-        self.end("ready" if self.board else "restored")
-
-    def end(self, status: str) -> None:
-        self.target.release()
-        self.status = status
-        self._report(status.capitalize(), float(status in ("ready", "restored")))
-
-    def summary(self) -> dict[str, Any]:
-        target, backups = self.target, self.job.backups
-        return {
-            "port": target.port.name,
-            "status": self.status,
-            "mac": target.mac,
-            "name": names.given_name(target.mac or ""),
-            "cluster": self.job.wishes.network.cluster if self.status == "ready" else None,
-            "chip": target.chip,
-            "profile": self.board and self.board.profile.name,
-            "capacity": self.board and self.board.capacity,
-            "micropython": target.interpreter and target.interpreter.release,
-            "erased": self.job.erased,
-            "copies": [str(path) for path in backups.saved] if backups else [],
-            "error": self.error,
-        }
+def _summary(job: Job, board: Board | None) -> dict[str, Any]:
+    target = job.target
+    return {
+        "port": target.port.name,
+        "status": job.status,
+        "mac": target.mac,
+        "name": names.given_name(target.mac or ""),
+        "cluster": job.wishes.network.cluster if job.status == "ready" else None,
+        "chip": target.chip,
+        "profile": board and board.profile.name,
+        "capacity": board and board.capacity,
+        "micropython": target.interpreter and target.interpreter.release,
+        "erased": job.erased,
+        "copies": [str(path) for path in job.copies],
+        "error": job.error,
+    }
 
 
 def _await_heartbeat(target: Target) -> Board:
@@ -129,19 +94,24 @@ def _await_heartbeat(target: Target) -> Board:
     )
 
 
-def _together(boards: Sequence[_Flashing], work: Callable[[_Flashing], None]) -> None:
-    boards = [board for board in boards if board.status is None]
-    with ThreadPoolExecutor(len(boards) or 1) as pool:
-        futures = [pool.submit(board.attempt, work) for board in boards]
+def _together(jobs: Sequence[Job], work: Callable[[Job], _Result | None]) -> dict[Job, _Result]:
+    """For the jobs that have not ended. Gives the results that there are."""
+
+    def attempt(job: Job) -> _Result | None:
+        with job.attempt():
+            return work(job)
+        return None
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        futures = {job: pool.submit(attempt, job) for job in jobs if not job.status}
         try:
-            while wait(futures, _CTRL_C_S).not_done:
+            while wait(futures.values(), _CTRL_C_S).not_done:
                 pass
         except BaseException:
-            for board in boards:
-                board.interrupted.set()
+            for job in jobs:
+                job.interrupted.set()
             raise
-    for future in futures:
-        future.result()
+    return {job: result for job, future in futures.items() if (result := future.result())}
 
 
 def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> list[Port]:
@@ -172,39 +142,35 @@ def _choose_ports(named: Sequence[str], ask: Callable[[str], bool] | None) -> li
     return chosen
 
 
-def _ask_all(boards: Sequence[_Flashing], ask: Callable[[str], bool] | None) -> None:
-    questions = {
-        board: f"{board.name} ({board.description}): {board.question}" for board in boards if board.question
-    }
+def _ask_all(questions: dict[Job, str], ask: Callable[[str], bool] | None) -> None:
+    for job in questions:
+        about = filter(None, (names.given_name(job.target.mac or ""), job.target.chip))
+        questions[job] = f"{job.port} ({', '.join(about)}): {questions[job]}"
     if questions and not ask:
         lines = [*questions.values(), "There is no terminal to ask on, so nothing was changed. Give --yes."]
         raise UserError("\n".join(lines))
-    for board in [board for board, question in questions.items() if ask and not ask(question)]:
-        board.end("skipped")
+    for job in [job for job, question in questions.items() if ask and not ask(question)]:
+        job.end("skipped")
 
 
-def _refuse_second_ports(boards: Sequence[_Flashing]) -> None:
+def _refuse_second_ports(jobs: Sequence[Job]) -> None:
     """Many boards have two USB sockets, and both may be plugged in."""
-    first: dict[str | None, _Flashing] = {}
-    for board in boards:
-        if board.status is None and first.setdefault(board.target.mac, board) is not board:
-            raise UserError(
-                f"{first[board.target.mac].name} and {board.name} are the same board. Unplug one of them."
-            )
+    by_mac: dict[str | None, Job] = {}
+    for job in jobs:
+        if not job.status and (first := by_mac.setdefault(job.target.mac, job)) is not job:
+            raise UserError(f"{first.port} and {job.port} are the same board. Unplug one of them.")
 
 
-def _remember(boards: Sequence[_Flashing]) -> None:
+def _remember(jobs: Sequence[Job]) -> None:
     """A board that runs its owner's program again must be left alone by other commands."""
-    ours = (
-        board for board in boards if board.status == "ready" or (board.status == "failed" and board.job.began)
-    )
+    ours = (job for job in jobs if job.status == "ready" or (job.status == "failed" and job.began))
     update_known(
-        add=filter(None, (find_again(board.target.port) for board in ours)),
-        remove=(board.target.port for board in boards if board.status == "restored"),
+        add=filter(None, (find_again(job.target.port) for job in ours)),
+        remove=(job.target.port for job in jobs if job.status == "restored"),
     )
-    for target in (board.target for board in boards):
-        if target.mac and (port := find_again(target.port)):
-            remember_port(target.mac, port)
+    for job in jobs:
+        if job.target.mac and (port := find_again(job.target.port)):
+            remember_port(job.target.mac, port)
 
 
 def flash(
@@ -222,14 +188,14 @@ def flash(
     backup: bool = True,
     yes: bool = False,
     ask: Callable[[str], bool] | None = None,
-    observer: FlashObserver | None = None,
+    observer: Observer | None = None,
 ) -> dict[str, Any]:
     """One board's failure raises nothing: see each board's `status` and `error`.
 
     `yes` agrees to erase and to replace, but only `ports` or `ask` can say that a device is a board.
     Boards join the `cluster` of that name. Without it, each stays in its own.
     """
-    observer = observer or FlashObserver()
+    observer = observer or Observer()
     if transport not in TRANSPORTS:
         raise UserError(f"--transport is {' or '.join(TRANSPORTS)}.")
     if restore and (image_files or profile or erase or cluster or channel or link or baud):
@@ -240,40 +206,37 @@ def flash(
     cluster = None if cluster is None else network.cluster_named(cluster)
     chosen = network.choose_network(channel, link, baud, cluster or DEFAULT_CLUSTER)
     wanted = profiles.profile(profile) if profile else None
-    wishes = Wishes(chosen, given, wanted, erase, backup, network.objection_to_wires(link, chosen.cluster))
-    kind = Restore if restore else SetUp
+    objection = network.objection_to_wires(link, chosen.cluster)
+    wishes = Wishes(chosen, given, wanted, erase, backup, objection, transport)
     ports = locate(ports)
-    boards = [_Flashing(port, kind, wishes, transport, observer) for port in _choose_ports(ports, ask)]
+    kind: type[Job] = Restore if restore else SetUp
+    jobs = [kind(port, wishes, observer) for port in _choose_ports(ports, ask)]
     try:
-        _together(boards, lambda board: board.survey(ports))
-        _refuse_second_ports(boards)
-        _ask_all(boards, (lambda question: True) if yes else ask)
-        clusters: dict[str, list[_Flashing]] = {}
-        for board in boards:
-            if board.status != "skipped":
-                clusters.setdefault(cluster or network.cluster_of(board.target.mac), []).append(board)
+        questions = _together(jobs, lambda job: _survey(job, ports))
+        _refuse_second_ports(jobs)
+        _ask_all(questions, (lambda question: True) if yes else ask)
+        clusters: dict[str, list[Job]] = {}
+        for job in jobs:
+            if job.status != "skipped":
+                clusters.setdefault(cluster or network.cluster_of(job.target.mac), []).append(job)
         behind: set[str] = set()
         for name, members in clusters.items():
             chosen = network.choose_network(channel, link, baud, name)
             behind.update(network.left_behind(chosen))
-            chips = [board.target.chip for board in members]
+            chips = [job.target.chip for job in members]
             if not (restore or network.objection_to_wires(link, name) or all(map(profiles.has_radio, chips))):
                 chosen = chosen.on_wires()
-            for board in members:
-                board.job.wishes = dataclasses.replace(wishes, network=chosen)
-        _together(boards, _Flashing.work)
+            for job in members:
+                job.wishes = dataclasses.replace(wishes, network=chosen)
+        boards = _together(jobs, _carry_out)
     finally:
-        for board in boards:
-            board.interrupted.clear()
-            board.target.release()
-    _remember(boards)
-    ready = {board.target.mac for board in boards if board.status == "ready"}
+        for job in jobs:
+            job.interrupted.clear()
+            job.target.release()
+    _remember(jobs)
+    ready = {job.target.mac for job in jobs if job.status == "ready"}
     if ready and (behind := behind - ready):
         listed = ", ".join(sorted(map(names.shown, behind)))
         observer.note(f"These boards keep the old link until you flash them too: {listed}")
-    return {
-        "boards": [board.summary() for board in boards],
-        "link": chosen.link,
-        "channel": chosen.channel,
-        "baud": chosen.baud,
-    }
+    summaries = [_summary(job, boards.get(job)) for job in jobs]
+    return {"boards": summaries, "link": chosen.link, "channel": chosen.channel, "baud": chosen.baud}

@@ -3,59 +3,34 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from espflock.cluster import discovery
-from espflock.cluster.arrivals import PacedWait
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
 from espflock.errors import RunError, UserError
-from espflock.progress import Observer
 
 Result = TypeVar("Result")
 
 
-class KeepingCluster(Cluster):
-    """Keeps what is not under test out of sight: other boards, and the files that a board first had.
+def confine(cluster: Cluster, boards: Sequence[Board]) -> None:
+    """From now on no recovery recruits other boards, and no upload evicts a file that a board first had.
 
-    So no recovery recruits those boards, and no upload evicts those files.
+    Each of `boards` is on USB. The other ports are closed for good.
     """
-
-    def __init__(self, ports: Sequence[str], observer: Observer, paced_wait: PacedWait | None = None) -> None:
-        super().__init__(ports, observer, paced_wait)
-        self._inventories: dict[int, bytes] = {}  # each ticket's MAC
-        self._kept: dict[bytes, set[str]] = {}
-
-    def confine_to(self, boards: Sequence[Board]) -> None:
-        """Closes the other ports for good. Each of `boards` is on USB."""
-        macs = {board.mac for board in boards}
-        self.only, self.boards = [board.key for board in boards], []
-        others = [console for console, gateway in self.gateways.items() if gateway.mac not in macs]
-        for console in others:
-            console.close()
-        self.pump()  # what they have read
-        for console in others:
-            del self.gateways[console]
-        for mac in self.heard_through.keys() - macs:
-            del self.heard_through[mac]
-        find_ports, closed = self.find_ports, {console.port for console in others}
-        self.find_ports = lambda: [port for port in find_ports() if port not in closed]
-
-    def ask(self, board: Board, *call: object) -> int:
-        ticket = super().ask(board, *call)
-        if call[0] == "inventory":
-            self._inventories[ticket] = board.mac
-        return ticket
-
-    def answers(self, tickets: Sequence[int], grace_ms: int = 0) -> list[Any]:
-        answers = super().answers(tickets, grace_ms)
-        for ticket, answer in zip(tickets, answers, strict=True):
-            if mac := self._inventories.pop(ticket, None):
-                kept = self._kept.setdefault(mac, set(answer))
-                for key in kept:
-                    answer.pop(key, None)
-        return answers
+    macs = {board.mac for board in boards}
+    cluster.only, cluster.boards, cluster.kept_files = [board.key for board in boards], [], {}
+    others = [console for console, gateway in cluster.gateways.items() if gateway.mac not in macs]
+    for console in others:
+        console.close()
+    cluster.pump()  # what they have read
+    for console in others:
+        del cluster.gateways[console]
+    for mac in cluster.heard_through.keys() - macs:
+        del cluster.heard_through[mac]
+    find_ports, closed = cluster.find_ports, {console.port for console in others}
+    cluster.find_ports = lambda: [port for port in find_ports() if port not in closed]
 
 
 def lend_ports(

@@ -8,6 +8,7 @@ from typing import Any
 from espflock.cluster import checkup, discovery, findings, visits
 from espflock.cluster.arrangement import survey
 from espflock.cluster.board import Board
+from espflock.cluster.cluster import Cluster
 from espflock.cluster.findings import FAULT, FAULT_LOSS, REPORT_IT, Finding
 from espflock.cluster.where import Where
 from espflock.devices import inspection
@@ -23,7 +24,7 @@ _RETRIES = 3
 
 
 def run_checks(
-    cluster: visits.KeepingCluster, found: Sequence[Board], where: Where
+    cluster: Cluster, found: Sequence[Board], where: Where
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     suite = _Acceptance(cluster, found, where)
     suite.run()
@@ -36,7 +37,7 @@ class _Acceptance:
     Paced boards run only while the cluster waits, so their REPLs are out of reach.
     """
 
-    def __init__(self, cluster: visits.KeepingCluster, found: Sequence[Board], where: Where) -> None:
+    def __init__(self, cluster: Cluster, found: Sequence[Board], where: Where) -> None:
         self._cluster, self._where, self._paced = cluster, where, where.paced
         self.checks: list[dict[str, Any]] = []
         self.findings: list[Finding] = []
@@ -52,7 +53,7 @@ class _Acceptance:
         if not self.boards:
             self.findings.append(findings.NOT_RUN)
             return
-        self._cluster.confine_to(self.boards)
+        visits.confine(self._cluster, self.boards)
         try:
             ready = self._check_kernels()
             self._check_together(self._serving(ready))

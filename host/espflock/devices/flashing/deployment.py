@@ -1,5 +1,6 @@
 """Leaving a model of any kind on a board, beside its owner's program, and reading what it has learned."""
 
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from espflock.devices import firmware
 from espflock.devices.deployment import CLASSIFIER, TEXT, Deployment
 from espflock.devices.flashing import install, learned, network
-from espflock.devices.flashing.backups import Backups, Copy
+from espflock.devices.flashing.backups import Backups
 from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, STAGES, Contents
 from espflock.devices.flashing.target import Target
@@ -66,7 +67,6 @@ class DeployedFiles:
 class Outline:
     """As much of a board as a plan needs."""
 
-    mac: str
     profile: Profile
     link: str
     network: str
@@ -90,14 +90,11 @@ class Visit:
             )
         self._interpreter, self.mac = target.interpreter, target.mac
         self.backups = Backups(target.mac)
-        self._board = target.filesystem()
-        target.report("Looking at the files")
-        architecture = self._interpreter.architecture
-        ours = firmware.firmware_files(architecture) if architecture else {}
-        self._contents = Contents(self._board, ours)
+        self._contents = Contents(target)
         if JOURNAL in self._contents.files:
-            learned.finish(self._board, self._board.read(JOURNAL))
-            self._contents = Contents(self._board, ours)
+            learned.finish(self._contents.board, self._contents.board.read(JOURNAL))
+            self._contents = Contents(target)
+        self._board = self._contents.board
         about = self._contents.json(DEPLOYED)
         if isinstance(about.get("version"), int) and about["version"] > _VERSION:
             raise UserError("A later espflock deployed this board's model. Upgrade espflock.")
@@ -123,8 +120,8 @@ class Visit:
         installed = json.loads(self._firmware(lambda: 0)[SETTINGS_PATH])["installed"]
         main = "own" if self.has_own_main else "ours" if MAIN in self._contents.installed else None
         block, blocks, _ = self._board.space()
-        about = (installed["link"], installed["network"], main, block * blocks)
-        return Outline(self.mac, self._interpreter.profile, *about)
+        link, joined = installed["link"], installed["network"]
+        return Outline(self._interpreter.profile, link, joined, main, block * blocks)
 
     def _check_interpreter(self) -> None:
         if flaw := self._interpreter.flaw:
@@ -189,12 +186,8 @@ class Visit:
                 files = board_files(profile, chosen.on_wires(), architecture, 0)
         return {path: data for path, data in files.items() if path != MAIN}
 
-    def _save(self, paths: set[str], folders: set[str], to_restore: bool = True) -> None:
-        files = install.read_files(self._board, self._contents, paths, self._target.report)
-        self.backups.save(Copy(files, frozenset(folders)), to_restore)
-
     def save_writers_part(self) -> None:
-        self._save(self._contents.writers_part(), set(), to_restore=False)
+        install.save_files(self._contents, self.backups, self._contents.writers_part(), to_restore=False)
 
     def stage(self, files: DeployedFiles, in_use: Collection[str] | None) -> None:
         """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
@@ -205,9 +198,7 @@ class Visit:
         board, contents, by_path = self._board, self._contents, files.on_board()
         changes = {DEPLOYED: by_path.pop(DEPLOYED), **files.learning} if files.learning else {}
         learned.discard_unused(board, contents.files)
-        self._installation = install.Installation(
-            board, contents, self._firmware(turn), self._target.report, by_path
-        )
+        self._installation = install.Installation(contents, self._firmware(turn), by_path)
         self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
         self._journal = learned.stage(board, changes) if changes else None
         self._folders = folders_above(
@@ -217,7 +208,8 @@ class Visit:
     def prepare(self) -> None:
         if self._journal and learned.marks(self._board) != self._marks:
             raise RunError("The board restarted, and its program changed its rows. Run this again.")
-        self._installation.prepare(self._save, self._folders)
+        save = functools.partial(install.save_files, self._contents, self.backups, to_restore=True)
+        self._installation.prepare(save, self._folders)
 
     def switch(self) -> None:
         self._installation.switch()

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from espflock.devices.firmware import TIER_MARKER
-from espflock.devices.flashing.backups import Copy
-from espflock.devices.flashing.filesystem import PARTIAL, Filesystem, folders_above, sha256
+from espflock.devices.flashing.backups import Backups, Copy
+from espflock.devices.flashing.filesystem import PARTIAL, folders_above, sha256
 from espflock.devices.flashing.ownership import (
     DEPLOYED,
     MAIN,
@@ -34,22 +34,23 @@ def _meter(
         before += size
 
 
-def read_files(
-    board: Filesystem, contents: Contents, paths: Collection[str], report: Report
-) -> dict[str, bytes]:
-    sizes = {path: contents.files[path] for path in sorted(paths)}
-    return {path: board.read(path, advance) for path, advance in _meter(sizes, report, "Copying your files")}
-
-
-def _write_files(board: Filesystem, files: Mapping[str, bytes], report: Report, step: str) -> None:
-    for path, advance in _meter({path: len(data) for path, data in files.items()}, report, step):
-        board.write(path, files[path], advance)
-
-
-def _clear(
-    board: Filesystem, contents: Contents, paths: set[str], unwanted: set[str], needed: set[str]
+def save_files(
+    contents: Contents, backups: Backups, paths: set[str], folders: Collection[str] = (), *, to_restore: bool
 ) -> None:
+    sizes = {path: contents.files[path] for path in sorted(paths)}
+    metered = _meter(sizes, contents.report, "Copying your files")
+    files = {path: contents.board.read(path, advance) for path, advance in metered}
+    backups.save(Copy(files, frozenset(folders)), to_restore)
+
+
+def _write_files(contents: Contents, files: Mapping[str, bytes], step: str) -> None:
+    for path, advance in _meter({path: len(data) for path, data in files.items()}, contents.report, step):
+        contents.board.write(path, files[path], advance)
+
+
+def _clear(contents: Contents, paths: set[str], unwanted: set[str], needed: set[str]) -> None:
     """Removes `paths`, then empty folders that were above them or are `unwanted`. Makes the `needed`."""
+    board = contents.board
     # Nothing starts once main.py has gone, and the manifest is needed while any file of ours is left.
     for path in sorted(paths, key=lambda path: (path != MAIN, path != DEPLOYED, path == MANIFEST)):
         board.remove(path)
@@ -71,14 +72,9 @@ class Installation:
     """
 
     def __init__(
-        self,
-        board: Filesystem,
-        contents: Contents,
-        firmware: Mapping[str, bytes],
-        report: Report,
-        model: Mapping[str, bytes] | None = None,
+        self, contents: Contents, firmware: Mapping[str, bytes], model: Mapping[str, bytes] | None = None
     ) -> None:
-        self._board, self._contents, self._report = board, contents, report
+        self._board, self._contents = contents.board, contents
         # The package's first module decides which of the others are used.
         order = sorted(firmware, key=lambda path: (path == MAIN, path == SETTINGS_PATH, "__init__" in path))
         self._files = files = {path: firmware[path] for path in order} | dict(model or {})
@@ -87,7 +83,7 @@ class Installation:
         self._gone = set(contents.installed) - {MAIN, *files} | {TIER_MARKER} & contents.state
         self._gone |= {path for path in contents.state if path.startswith(MODEL_FOLDER)} - {*files, DEPLOYED}
         ours = {*contents.installed, *contents.state}
-        changed = [path for path in files if path not in ours or board.hash(path) != sha256(files[path])]
+        changed = [p for p, data in files.items() if p not in ours or self._board.hash(p) != sha256(data)]
         if self._serves and (changed or self._gone or self._displaced or self._hiding):
             # main.py goes first and comes last, so that a half-installed firmware never starts.
             self._gone |= {MAIN, DEPLOYED} & set(contents.files)
@@ -96,7 +92,7 @@ class Installation:
         self._hashes = {path: {sha256(data)} for path, data in firmware.items() if path != SETTINGS_PATH}
         if MAIN in contents.installed and not self._serves:
             self._hashes[MAIN] = {contents.installed[MAIN]}
-        self._manifest = board.hash(MANIFEST) if MANIFEST in contents.state else None
+        self._manifest = self._board.hash(MANIFEST) if MANIFEST in contents.state else None
 
     def stage(self, in_use: Collection[str] = (), more: Sequence[int] = ()) -> None:
         """Stages that are not `in_use` give way when the flash is full. `more` are sizes of further files."""
@@ -107,7 +103,7 @@ class Installation:
         missing = {staged: self._files[path] for path, staged in self._staged.items() if staged not in left}
         if missing or more:
             self._make_room([*map(len, missing.values()), *more], {*in_use, *self._files})
-            _write_files(board, missing, self._report, "Installing" if self._serves else "Copying the model")
+            _write_files(contents, missing, "Installing" if self._serves else "Copying the model")
 
     def _make_room(self, sizes: Sequence[int], kept: Collection[str]) -> None:
         board, contents = self._board, self._contents
@@ -135,11 +131,11 @@ class Installation:
         """`save` is called first, with the owner's files and folders that must go."""
         if not (self._staged or self._gone or self._displaced or self._hiding or folders):
             return
-        board, contents = self._board, self._contents
         save(self._displaced, self._hiding)
         gone = self._displaced | (self._gone if self._serves else set())
-        _clear(board, contents, gone, self._hiding, folders_above(self._files) | set(folders))
-        old = {path: {digest, *self._hashes.get(path, ())} for path, digest in contents.installed.items()}
+        _clear(self._contents, gone, self._hiding, folders_above(self._files) | set(folders))
+        installed = self._contents.installed
+        old = {path: {digest, *self._hashes.get(path, ())} for path, digest in installed.items()}
         self._write_manifest(self._hashes | old)
         self._rename(
             path for path in self._staged if path.startswith((STAGES, MODEL_FOLDER)) and path != DEPLOYED
@@ -150,7 +146,7 @@ class Installation:
 
     def tidy(self) -> None:
         if not self._serves:
-            _clear(self._board, self._contents, self._gone, set(), folders_above(self._files))
+            _clear(self._contents, self._gone, set(), folders_above(self._files))
         self._write_manifest(self._hashes)
 
     def _rename(self, paths: Iterable[str]) -> None:
@@ -163,11 +159,11 @@ class Installation:
             self._manifest = digest
 
 
-def restore(board: Filesystem, contents: Contents, copy: Copy, report: Report) -> None:
+def restore(contents: Contents, copy: Copy) -> None:
     """Takes the firmware and the key off the board, and puts the owner's files back."""
-    report("Removing the firmware")
+    contents.report("Removing the firmware")
     needed = folders_above(copy.files) | copy.folders
     gone = {*contents.installed, *contents.state, *contents.replaced_by(copy.files, copy.folders)}
-    _clear(board, contents, gone, contents.folders - contents.owners_folders | set(copy.files), needed)
+    _clear(contents, gone, contents.folders - contents.owners_folders | set(copy.files), needed)
     missing = {path: data for path, data in copy.files.items() if path not in contents.owners - gone}
-    _write_files(board, missing, report, "Putting your files back")
+    _write_files(contents, missing, "Putting your files back")

@@ -4,20 +4,23 @@ import abc
 import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from espflock.devices.deployment import TEXT
-from espflock.devices.firmware import firmware_files
-from espflock.devices.flashing import images, install, network
+from espflock.devices.flashing import images, network
 from espflock.devices.flashing.backups import Backups, Copy
 from espflock.devices.flashing.bootloader import Bootloader
-from espflock.devices.flashing.filesystem import Filesystem
 from espflock.devices.flashing.images import Image
+from espflock.devices.flashing.install import Installation, restore, save_files
 from espflock.devices.flashing.ownership import DEPLOYED, Contents
 from espflock.devices.flashing.repl import BoardError
+from espflock.devices.flashing.reporting import BoardWork
 from espflock.devices.flashing.target import Target
+from espflock.devices.ports import Port
 from espflock.devices.profiles import Profile, has_radio
 from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
+from espflock.progress import Observer
 from espflock.units import size_text
 
 _NAMED_FILES = 4
@@ -31,6 +34,7 @@ class Wishes:
     erase: bool
     backup: bool
     objection_to_wires: str | None
+    transport: str
 
 
 def _some(paths: Collection[str]) -> str:
@@ -49,15 +53,17 @@ def _copying(what: str) -> Iterator[None]:
         ) from None
 
 
-class Job(abc.ABC):
+class Job(BoardWork, abc.ABC):
     """What setting up and restoring share: looking at the board, and saving what would be lost."""
 
-    def __init__(self, target: Target, wishes: Wishes) -> None:
-        self.target, self.wishes = target, wishes
-        self.began = False  # to change the board
+    backups: Backups  # once the board has told its MAC
+
+    def __init__(self, port: Port, wishes: Wishes, observer: Observer) -> None:
+        super().__init__(port.name, observer)
+        self.target, self.wishes = Target(port, wishes.transport, self.report), wishes
         self.erased = False
-        self.backups: Backups | None = None
-        self._files: tuple[Filesystem, Contents] | None = None  # where MicroPython answers
+        self.copies: list[Path] = []
+        self._contents: Contents | None = None  # where MicroPython answers
         self._blank = False
         self._revision: int | None = None  # the chip's major one, where its bootloader was asked
 
@@ -67,30 +73,27 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def run(self) -> None: ...
 
-    def _look(self) -> Backups:
+    def end(self, status: str) -> None:
+        self.target.release()
+        super().end(status)
+
+    def _look(self) -> None:
         if self.target.greet():
             with contextlib.suppress(BoardError):  # a damaged filesystem is copied as flash
-                self._list()
-        if not self._files:
+                self._contents = Contents(self.target)
+        if not self._contents:
             bootloader = self.target.bootloader()
             self._blank, self._revision = bootloader.is_blank(), bootloader.chip.revision
         assert self.target.mac
         self.backups = Backups(self.target.mac)
-        return self.backups
-
-    def _list(self) -> None:
-        assert self.target.interpreter
-        self.target.report("Looking at the files")
-        architecture = self.target.interpreter.architecture
-        board = self.target.filesystem()
-        self._files = board, Contents(board, firmware_files(architecture) if architecture else {})
+        self.copies = self.backups.saved
 
     @property
     def _deployed(self) -> str:
         """A sentence to begin a question with, if the board has a model."""
-        if not self._files or DEPLOYED not in self._files[1].state:
+        if not self._contents or DEPLOYED not in self._contents.state:
             return ""
-        is_shared = self._files[1].json(DEPLOYED).get("kind") == TEXT
+        is_shared = self._contents.json(DEPLOYED).get("kind") == TEXT
         return f"It runs a deployed model, which would go{', and stop on its other boards too' * is_shared}. "
 
     def _erase_question(self, reason: str) -> str | None:
@@ -99,33 +102,25 @@ class Job(abc.ABC):
         reason = self._deployed + reason
         if not self.wishes.backup:
             return f"{reason}. Erase it, with NO copy of what it holds?"
-        if not self._files:
+        if not self._contents:
             return f"{reason}. Save a copy of its flash, then erase it?"
-        contents = self._files[1]
-        if not contents.owners:
+        if not (owners := self._contents.owners):
             return f"{reason}. It holds no files of yours. Erase it?"
-        size = size_text(sum(contents.files[path] for path in contents.owners))
-        return f"{reason}. Save your files ({_some(contents.owners)}; {size}), then erase it?"
-
-    def _save_files(self, paths: Collection[str], to_restore: bool, folders: Collection[str] = ()) -> None:
-        assert self._files and self.backups
-        files = install.read_files(*self._files, paths, self.target.report)
-        self.backups.save(Copy(files, frozenset(folders)), to_restore)
+        size = size_text(sum(self._contents.files[path] for path in owners))
+        return f"{reason}. Save your files ({_some(owners)}; {size}), then erase it?"
 
     def _save_files_for_erase(self, to_restore: bool) -> None:
-        if self._files and self.wishes.backup:
+        if (files := self._contents) and self.wishes.backup:
             with _copying("Your files"):
-                self._save_files(self._files[1].writers_part(), to_restore=False)
-                self._save_files(self._files[1].owners, to_restore, self._files[1].owners_folders)
+                save_files(files, self.backups, files.writers_part(), to_restore=False)
+                save_files(files, self.backups, files.owners, files.owners_folders, to_restore=to_restore)
 
     def _save_flash_for_erase(self, bootloader: Bootloader, to_restore: bool) -> None:
-        assert self.backups
-        if not self._files and not self._blank and self.wishes.backup:
+        if not self._contents and not self._blank and self.wishes.backup:
             with _copying("The flash"):
                 self.backups.save(Copy(flash=bootloader.read()), to_restore and not self.backups.was_erasing)
 
     def _overwrite(self, offset: int, data: bytes, what: str) -> None:
-        assert self.backups
         before = self.began, self.erased, self.backups.was_erasing
         self.backups.mark_erasing(True)
         self.began = self.erased = True
@@ -154,8 +149,8 @@ class SetUp(Job):
             self._erases = True
             self._given_image()
             return self._erase_question(reason)
-        assert self._files
-        displaced = self._files[1].in_the_way(self._board_files(turn=0))
+        assert self._contents
+        displaced = self._contents.in_the_way(self._board_files(turn=0))
         if not displaced:
             return f"{self._deployed}What it has learned stays on it. Go on?" if self._deployed else None
         question = f"The firmware takes the place of your {_some(displaced)}. Save a copy, then replace?"
@@ -165,7 +160,7 @@ class SetUp(Job):
         interpreter, wanted = self.target.interpreter, self.wishes.profile
         if interpreter is None:
             return "No MicroPython answers"
-        if not self._files:
+        if not self._contents:
             return "Its files cannot be read"
         if interpreter.flaw:
             return interpreter.flaw
@@ -197,16 +192,17 @@ class SetUp(Job):
     def run(self) -> None:
         if self._erases:
             self._replace_micropython()
-        assert self._files and self.backups and self.target.mac
+        contents = self._contents
+        assert contents and self.target.mac
         self.backups.mark_erasing(False)
 
         def save(paths: set[str], folders: set[str]) -> None:
-            self._save_files(paths, to_restore=True, folders=folders)
+            save_files(contents, self.backups, paths, folders, to_restore=True)
             self.began = True
 
         files = self._board_files(network.join(self.wishes.network, self.target.mac))
-        installation = install.Installation(*self._files, files, self.target.report)
-        self._save_files(self._files[1].writers_part(), to_restore=False)
+        installation = Installation(contents, files)
+        save_files(contents, self.backups, contents.writers_part(), to_restore=False)
         installation.stage()
         installation.prepare(save)
         installation.switch()
@@ -218,7 +214,7 @@ class SetUp(Job):
         if image := self._given_image():
             choices = [image]
         else:
-            self.target.report("Downloading MicroPython")
+            self.report("Downloading MicroPython")
             stock = images.stock_choices(bootloader.chip, self.wishes.profile)
             choices = [images.stock_image(each) for each in stock]
         self._save_flash_for_erase(bootloader, to_restore=True)
@@ -232,39 +228,39 @@ class SetUp(Job):
         if interpreter.flaw:
             cure = self._image_advice or "Leave out --image."
             raise RunError(f"The image is on the board, but {interpreter.flaw}. {cure}")
-        self._list()
+        self._contents = Contents(self.target)
 
 
 class Restore(Job):
     _copy = Copy()
 
     def survey(self) -> str | None:
-        backups = self._look()
-        self._copy = copy = backups.latest()
+        self._look()
+        self._copy = copy = self.backups.latest()
         if copy.flash:
             return self._erase_question("The copy is of its whole flash")
-        if not self._files and copy != Copy():
+        if not self._contents and copy != Copy():
             raise UserError("Its files need MicroPython, which does not answer. Run `espflock flash` first.")
-        if not self._files or (copy == Copy() and not (self._files[1].installed or self._files[1].state)):
+        if not self._contents or (copy == Copy() and not (self._contents.installed or self._contents.state)):
             raise UserError(
-                f"There is nothing to put back: no copy waits in {backups.folder}. "
+                f"There is nothing to put back: no copy waits in {self.backups.folder}. "
                 "Use the PC and the account that flashed this board."
             )
-        if newer := self._files[1].replaced_by(copy.files, copy.folders):
+        if newer := self._contents.replaced_by(copy.files, copy.folders):
             changed = f"Your {_some(newer)} changed since the copy."
             return f"{self._deployed}{changed} Save that too, then put the old one back?"
         return f"{self._deployed}What it has learned stays on it. Go on?" if self._deployed else None
 
     def run(self) -> None:
-        assert self.backups
         if self._copy.flash:
             self._save_files_for_erase(to_restore=False)
             self._save_flash_for_erase(self.target.bootloader(), to_restore=False)
             self._overwrite(0, self._copy.flash, "the copy back")
         else:
-            assert self._files
-            replaced = self._files[1].replaced_by(self._copy.files, self._copy.folders)
-            self._save_files(replaced | self._files[1].writers_part(), to_restore=False)
+            contents = self._contents
+            assert contents
+            replaced = contents.replaced_by(self._copy.files, self._copy.folders)
+            save_files(contents, self.backups, replaced | contents.writers_part(), to_restore=False)
             self.began = True
-            install.restore(*self._files, self._copy, self.target.report)
+            restore(contents, self._copy)
         self.backups.mark_restored()

@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from espflock.devices.deployment import TEXT
-from espflock.devices.firmware import sources
-from espflock.devices.flashing.filesystem import PARTIAL, Filesystem, folders_above, sha256
+from espflock.devices.firmware import firmware_files, sources
+from espflock.devices.flashing.filesystem import PARTIAL, folders_above, sha256
+from espflock.devices.flashing.target import Target
 from espflock.devices.settings import SETTINGS_PATH
 from espflock.errors import UserError
 
@@ -44,10 +45,13 @@ def _import_names(firmware: Collection[str]) -> set[str]:
 
 
 class Contents:
-    """What a board holds now. This version's `firmware` needs no manifest to be ours."""
+    """What a board at its REPL holds now. This version's firmware needs no manifest to be ours."""
 
-    def __init__(self, board: Filesystem, firmware: Mapping[str, bytes]) -> None:
-        self._board = board
+    def __init__(self, target: Target) -> None:
+        assert target.interpreter
+        self.board = board = target.filesystem()
+        self.report, architecture = target.report, target.interpreter.architecture
+        self.report("Looking at the files")
         listing = board.listing()
         self.files, self.folders = listing.files, listing.folders
         record = self.json(MANIFEST)
@@ -55,7 +59,7 @@ class Contents:
             raise UserError("A later espflock set this board up. Upgrade espflock.")
         hashes = {path: set(each) for path, each in record.get("firmware_files", {}).items()}
         uncompiled = {f"/lib/{name}": source.read_bytes() for name, source in sources().items()}
-        for path, data in (uncompiled | dict(firmware)).items():
+        for path, data in (uncompiled | (firmware_files(architecture) if architecture else {})).items():
             hashes.setdefault(path, set()).add(sha256(data))
         self.installed = {
             path: board.hash(path)
@@ -75,7 +79,7 @@ class Contents:
     def json(self, path: str) -> dict[str, Any]:
         """Empty if it is missing or damaged."""
         try:
-            value = json.loads(self._board.read(path)) if path in self.files else None
+            value = json.loads(self.board.read(path)) if path in self.files else None
         except ValueError:
             value = None
         return value if isinstance(value, dict) else {}
@@ -85,7 +89,7 @@ class Contents:
         if self.json(DEPLOYED).get("kind") != TEXT:
             return set()
         stages = (path for path in self.state if path.startswith(STAGES))
-        blobs = {path for path in stages if self._board.beginning(path, 4) == b"FLKA"}
+        blobs = {path for path in stages if self.board.beginning(path, 4) == b"FLKA"}
         return blobs | {DEPLOYED}
 
     def replaced_by(self, files: Mapping[str, bytes], folders: Collection[str] = ()) -> set[str]:
@@ -96,7 +100,7 @@ class Contents:
             for path in self.owners
             if path in needed
             or not folders_above([path]).isdisjoint(files)
-            or (path in files and self._board.hash(path) != sha256(files[path]))
+            or (path in files and self.board.hash(path) != sha256(files[path]))
         }
 
     def folders_in_the_way(self, firmware: Mapping[str, bytes]) -> set[str]:

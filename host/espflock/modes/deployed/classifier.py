@@ -13,7 +13,7 @@ from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import deployed
 from espflock.models.classifier.quantised import ClassifierModel
-from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
+from espflock.modes.deployed.stopped import StoppedBoard, still_open
 from espflock.modes.deployed.update import Update
 
 
@@ -68,74 +68,72 @@ class _Folder:
 def deploy(update: Update, request: Request) -> dict[str, Any]:
     """Each board gets the whole model."""
     boards, about, files = update.boards, deployed.contents(request.model, None)[0], {}
-    for board in boards.open:
-        with boards.attempt(board):
+    for board in still_open(boards):
+        with board.attempt():
             if update.may_take_classifier(board, about):
-                own, others = _save_folders(boards, board, about)
+                own, others = _save_folders(board, about)
                 board.visit.check(new := _files_for(board, own, others, request))
                 files[board] = new
             else:
-                boards.end([board], "skipped")
+                board.end("skipped")
     update.carry_out(files)
     names = {"inputs": list(about["inputs"]), "labels": list(about["labels"])}
-    return {"model": request.model.sha256, **names, "boards": [board.summary for board in boards.all]}
+    return {"model": request.model.sha256, **names, "boards": [board.summary() for board in boards]}
 
 
-def pull(boards: StoppedBoards, board: StoppedBoard) -> None:
+def pull(board: StoppedBoard) -> None:
     """If it runs a classifier: lets it finish tuning, and saves its adapter."""
     if board.visit.runs_a_classifier:
-        _finish_tuning(boards, board)
-        _save(boards, board, _Folder(board.visit, board.visit.about))
+        _finish_tuning(board)
+        _save(board, _Folder(board.visit, board.visit.about))
 
 
-def _finish_tuning(boards: StoppedBoards, board: StoppedBoard) -> None:
+def _finish_tuning(board: StoppedBoard) -> None:
     rows = board.visit.exercise()
     if isinstance(rows, str):
         name = shown(board.visit.mac)
-        boards.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
+        board.observer.note(f"Board {name} could not finish tuning, so its latest rows may not count: {rows}")
     else:
-        board.summary["rows"] = rows
+        board.facts["rows"] = rows
 
 
-def _save(boards: StoppedBoards, board: StoppedBoard, running: _Folder) -> None:
+def _save(board: StoppedBoard, running: _Folder) -> None:
     if running.state and running.state.changes_the_model:
-        boards.save(board, running.state.live, board.visit.about["name"])
+        board.save(running.state.live, board.visit.about["name"])
     elif ADAPTER in running.learned.now and not running.state:
         name = shown(board.visit.mac)
-        boards.note(f"The adapter on board {name} is damaged. It tunes another from its rows.")
+        board.observer.note(f"The adapter on board {name} is damaged. It tunes another from its rows.")
 
 
-def _save_folders(
-    boards: StoppedBoards, board: StoppedBoard, about: Mapping[str, Any]
-) -> tuple[_Folder, list[_Folder]]:
+def _save_folders(board: StoppedBoard, about: Mapping[str, Any]) -> tuple[_Folder, list[_Folder]]:
     """Saves the adapters that the update may replace. Gives that model's folder, and the other models'."""
     visit = board.visit
     if visit.runs_a_classifier:
-        _finish_tuning(boards, board)
+        _finish_tuning(board)
     known = {each["sha256"]: each for each in (*visit.classifiers(), about)}
     others = {sha256: _Folder(visit, each) for sha256, each in known.items()}
     running = others[visit.about["sha256"]] if visit.runs_a_classifier else None
     own = others.pop(about["sha256"])
     if running:
-        _save(boards, board, running)
+        _save(board, running)
     if own is not running and own.state and own.state.changes_the_model:  # it had this model earlier
-        board.summary["copies"].append(str(boards.copy(visit.mac, own.state.live)))
+        board.facts["copies"].append(board.copy(own.state.live))
     return own, list(others.values())
 
 
 def _files_for(board: StoppedBoard, own: _Folder, others: list[_Folder], request: Request) -> DeployedFiles:
     """A task's rows lie in one model's folder at a time. Other models' move here, or are set aside."""
-    summary, adapter = board.summary, request.adapter
+    facts, adapter = board.facts, request.adapter
     arriving = [arrival for folder in others for arrival in folder.arrivals_at(own.about)]
     moving = sum(each.source.counts(each.source.now)[each.old] for each in arriving)
-    summary["not_carried"] = sum(sum(folder.counts.values()) for folder in others) - moving
+    facts["not_carried"] = sum(sum(folder.counts.values()) for folder in others) - moving
     given = own.given() + sum(each.source.given()[each.old] for each in arriving)
     if following := _going_back(board.visit.mac, own, request):
         then = following.state.tuned if following.state else 0
-        summary["set_aside"] = min(max(given - then, 0), sum(own.counts.values()) + moving)
+        facts["set_aside"] = min(max(given - then, 0), sum(own.counts.values()) + moving)
         given = then
     else:
-        rows, summary["carried"] = own.learned.rows_with(arriving, own.about["room"]), moving
+        rows, facts["carried"] = own.learned.rows_with(arriving, own.about["room"]), moving
         if adapter:  # it holds until the next row
             following = _Next(deployed.State(adapter, adapter, given), rows)
         else:

@@ -15,7 +15,7 @@ from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.tokenizer.board_file import board_file
 from espflock.modes.deployed import classifier, writer
-from espflock.modes.deployed.stopped import StoppedBoard
+from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update
 from espflock.modes.job import Job
 from espflock.modes.pipeline import loading_of
@@ -40,14 +40,14 @@ def deploy(
     if not (adapter or bare):
         model, adapter = _with_boards_adapter(update, model, reopen)
     for note in model.notes:
-        boards.note(note)
-    for board in boards.open:
-        with boards.attempt(board):
+        update.observer.note(note)
+    for board in still_open(boards):
+        with board.attempt():
             outlines[board] = board.visit.outline()
-    for board in boards.all:
-        if error := board.summary["error"]:
-            raise UserError(f"{board.port}: {error}")
-    members = _lead_first(boards.all)
+    for board in boards:
+        if board.error:
+            raise UserError(f"{board.port}: {board.error}")
+    members = _lead_first(boards)
     plan = _plan(model, adapter, context, [outlines[board] for board in members])
     used = [members[shard.board] for shard in plan.shards]
     for board in used:
@@ -58,22 +58,23 @@ def deploy(
             )
     files, summary = _files(model, adapter, plan, members), plan.summary()
     for board, shard in zip(used, summary["shards"], strict=True):
-        board.summary["holds"] = shard["holds"]
+        board.facts["holds"] = shard["holds"]
     _give(update, files, members[0], adapter)
-    spare = [board.port for board in boards.all if board not in used]
+    spare = [board.port for board in boards if board not in used]
     about = {"model": model.sha256, "lead": members[0].port, "spare": spare}
-    return about | {"plan": summary, "boards": [board.summary for board in used]}
+    return about | {"plan": summary, "boards": [board.summary() for board in used]}
 
 
 def _with_boards_adapter(
     update: Update, model: LanguageModel, reopen: Callable[[str], LanguageModel]
 ) -> tuple[LanguageModel, Adapter | None]:
     """Boards that run this model already keep their adapter. The lead's comes first."""
-    lead = update.boards.open and _lead_first(update.boards.open)[0]
+    greeted = still_open(update.boards)
+    lead = greeted and _lead_first(greeted)[0]
     for each in sorted(update.writers, key=lambda each: lead not in each.members):
         base = reopen(each.record.model) if model.notes and each.has_adapter else model
         if each.record.model == base.sha256:
-            update.save(each)
+            each.pull()
             return base, each.adapter_for(base)
     return model, None
 
@@ -89,15 +90,14 @@ def _give(
     update: Update, files: dict[StoppedBoard, DeployedFiles], lead: StoppedBoard, adapter: Adapter | None
 ) -> None:
     """To all of them, or to none."""
-    boards = update.boards
     for board in files:
-        with boards.attempt(board):
+        with board.attempt():
             if update.may_take_writers_part(board, lead):
-                classifier.pull(boards, board)
+                classifier.pull(board)
             else:
-                boards.end([board], "skipped")
-        if board.summary["status"]:
-            boards.end(list(files), "skipped")
+                board.end("skipped")
+        if board.status:
+            skip(files)
             return
     if adapter:
         writer.keep_copy(adapter)

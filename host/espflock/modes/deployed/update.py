@@ -12,32 +12,26 @@ from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again
 from espflock.errors import RunError, UserError
 from espflock.models.classifier.deployed import is_same_task
-from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
+from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.writer import Writer, writers
+from espflock.progress import Observer
 
 
 class Update:
     """The PC lists real boards as deployed ones, so that no other command opens their ports."""
 
     def __init__(
-        self, boards: StoppedBoards, where: Where, yes: bool, ask: Callable[[str], bool] | None
+        self, boards: list[StoppedBoard], where: Where, ask: Callable[[str], bool] | None, observer: Observer
     ) -> None:
-        self.boards, self._greeted, self._yes, self._ask = boards, boards.open, yes, ask
+        self.boards, self._greeted, self._ask, self.observer = boards, still_open(boards), ask, observer
         self._remembers, self._are_named = not where.sim, bool(where.ports or where.only)
         if self._remembers:
             known_ports(deployed=True)  # a damaged list must stop the update before it begins
-        self.writers = writers(boards.open)
+        self.writers = writers(self._greeted)
         self._answers: dict[Writer, bool] = {}
-        self._saved: dict[Writer, bool] = {}
 
     def writer_on(self, board: StoppedBoard) -> Writer | None:
         return next((writer for writer in self.writers if board in writer.members), None)
-
-    def save(self, writer: Writer) -> bool:
-        """Whether its adapter, if it has one, is now on the PC."""
-        if writer not in self._saved:
-            self._saved[writer] = writer.pull(self.boards)
-        return self._saved[writer]
 
     def may_take_writers_part(self, board: StoppedBoard, lead: StoppedBoard) -> bool:
         """For a language model that `lead` is to lead."""
@@ -68,45 +62,43 @@ class Update:
         return not paths or self._agrees(board, question)
 
     def _agrees(self, board: StoppedBoard, question: str) -> bool:
-        if not (self._yes or self._ask):
+        if not self._ask:
             raise UserError(f"{question} There is no terminal to ask on. Give --yes.")
-        return self._yes or bool(self._ask and self._ask(f"{board.target.port.name}: {question}"))
+        return self._ask(f"{board.target.port.name}: {question}")
 
     def carry_out(
         self, files: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard] = ()
     ) -> None:
         """Boards switch in this order, so a lead comes last. Those `freed` serve again afterwards."""
-        boards, members = self.boards, list(files)
-        for board in members:
-            with boards.attempt(board):
+        for board in files:
+            with board.attempt():
                 writer = self.writer_on(board)
-                if writer and not self.save(writer):
+                if writer and not writer.pull():
                     board.visit.save_writers_part()
                 board.visit.stage(files[board], writer.files_on(board) if writer else set())
-            if board.summary["status"]:
-                boards.end(members, "skipped")
+            if board.status:
+                skip(files)
                 return
-        _uninterrupted(lambda: self._switch(files, freed), boards)
-        for board in (board for board in members if board in boards.open):
-            with boards.attempt(board):
+        _uninterrupted(lambda: self._switch(files, freed), self.observer)
+        for board in still_open(files):
+            with board.attempt():
                 if files[board].record.kind != TEXT:
                     _try_out(board)
-                boards.end([board], "deployed")
+                board.end("deployed")
 
     def _switch(self, files: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard]) -> None:
-        boards, members = self.boards, list(files)
         is_one_gadget = any(each.record.kind == TEXT for each in files.values())
         for step in (Visit.prepare, Visit.switch):
-            for board in (board for board in members if board in boards.open):
-                with boards.attempt(board):
+            for board in still_open(files):
+                with board.attempt():
                     step(board.visit)
-                if board.summary["status"] and (is_one_gadget or step is Visit.prepare):
-                    boards.end(members, "skipped")
+                if board.status and (is_one_gadget or step is Visit.prepare):
+                    skip(files)
                     return
-        for board in (board for board in (*members, *freed) if board in boards.open):
-            with boards.attempt(board):
-                board.summary["deployed"] = files[board].record.summary() if board in files else None
-                board.summary["copies"] += [str(path) for path in board.visit.backups.saved]
+        for board in still_open([*files, *freed]):
+            with board.attempt():
+                board.facts["deployed"] = files[board].record.summary() if board in files else None
+                board.facts["copies"] += [str(path) for path in board.visit.backups.saved]
                 if self._remembers and (port := find_again(board.target.port)):
                     update_known(add=[port], deployed=board in files)
                 board.visit.tidy() if board in files else board.visit.remove_model()
@@ -119,14 +111,14 @@ def _succeeds(writer: Writer, lead: StoppedBoard) -> bool:
     )
 
 
-def _uninterrupted(work: Callable[[], None], boards: StoppedBoards) -> None:
+def _uninterrupted(work: Callable[[], None], observer: Observer) -> None:
     """Ctrl-C takes effect afterwards."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         done = pool.submit(work)
         try:
             done.result()
         except KeyboardInterrupt:
-            boards.note("The boards are switching to the new model. That takes a moment to finish.")
+            observer.note("The boards are switching to the new model. That takes a moment to finish.")
             while not done.done():
                 with contextlib.suppress(KeyboardInterrupt):
                     concurrent.futures.wait([done])
@@ -136,7 +128,7 @@ def _uninterrupted(work: Callable[[], None], boards: StoppedBoards) -> None:
 def _try_out(board: StoppedBoard) -> None:
     board.visit.restart()
     rows = board.visit.exercise()
-    board.summary["rows"] = None if isinstance(rows, str) else rows
+    board.facts["rows"] = None if isinstance(rows, str) else rows
     # Wi-Fi outlasts our soft reset, but not the hard one to come.
     if isinstance(rows, str) and "before Wi-Fi" not in rows:
         raise RunError(f"The model is on the board, but does not load: {rows}")

@@ -13,7 +13,7 @@ from espflock.devices.private import make_private_dir, private_dir
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model, adapter_of
-from espflock.modes.deployed.stopped import StoppedBoard, StoppedBoards
+from espflock.modes.deployed.stopped import StoppedBoard
 from flockcore import formats
 
 _HEADER_BYTES = 24  # of a stage file, with its checksum
@@ -42,11 +42,11 @@ class Writer:
         """The stage files that it needs there. None if that is not known."""
         return self.lead.visit.stages_on(board.visit.mac) if self.lead else None
 
-    def pull(self, boards: StoppedBoards) -> bool:
-        """Saves its adapter. False if a part of that is missing."""
-        if self.has_adapter and (adapter := self._read()):
+    def pull(self) -> bool:
+        """Saves its adapter, once. False if a part of that is missing."""
+        if self.has_adapter and not self.adapter and (adapter := self._read()):
+            (self.lead or self.members[0]).save(adapter, self.record.name)
             self.adapter = adapter
-            boards.save(self.lead or self.members[0], adapter, self.record.name)
         return bool(self.adapter) or not self.has_adapter
 
     def _read(self) -> Adapter | None:
