@@ -79,7 +79,7 @@ def deployment() -> "dict[str, Any]":
     except OSError:
         return {}
     # The first release lacked this record.
-    about.setdefault("deployed", {"model": about["sha256"], "kind": about["kind"]})
+    about.setdefault("deployed", {"model": about["sha256"], "kind": about.get("kind")})
     return about
 
 
