@@ -1,4 +1,4 @@
-"""Every viper kernel of the model path. docs/numerics.md gives the arithmetic and its bounds.
+"""Every viper kernel of the model path. docs/internals/numerics.md gives the arithmetic and its bounds.
 
 A wide vector is int32 words; its exponent is the caller's to keep. A packed vector is int16 words and
 then its exponent. Rows are uint16 words, each a value plus 32768.

@@ -1,6 +1,7 @@
 """Every board holds a slice of every stage, and all take each token through the model in step.
 
-They exchange int32 words, before any rounding, so the bits are the pipeline's. docs/tensor.md has the steps.
+They exchange int32 words, before any rounding, so the bits are the pipeline's.
+docs/internals/protocol.md has the steps.
 """
 
 import struct

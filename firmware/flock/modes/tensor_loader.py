@@ -1,4 +1,4 @@
-"""Turns files of slices into stages. docs/formats.md gives the files."""
+"""Turns files of slices into stages. docs/reference/formats.md gives the files."""
 
 import os
 
