@@ -39,3 +39,18 @@ def test_every_link_leads_somewhere(document):
 def test_the_readme_links_every_page():
     linked = {target for _, target, _ in links(ROOT / "README.md")}
     assert {page.resolve() for page in ROOT.glob("docs/**/*.md")} <= linked
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("firmware", "shared", "host", "scripts", "examples", "tests")
+    files = [
+        file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".toml")
+    ]
+    named = {
+        (file.relative_to(ROOT).as_posix(), page)
+        for file in files
+        if not file.is_relative_to(ROOT / "tests" / "released")  # which names the pages of its release
+        for page in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))
+    }
+    assert named
+    assert [(file, page) for file, page in sorted(named) if not (ROOT / page).exists()] == []
