@@ -58,7 +58,7 @@ class Spec(StageSpec):
     adapted = ("dense",)
     reference_class = Dense
     object_bytes = 2000
-    code = StageSpec.code | {"dense": 750, "learner": 2850}
+    code = StageSpec.code | {"dense": 800, "learner": 2850}
 
     @property
     def layouts(self) -> dict[str, Layout]:

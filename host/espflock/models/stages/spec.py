@@ -52,7 +52,7 @@ class StageSpec:
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
     divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
-    code: ClassVar[dict[str, int]] = {"stages": 1300, "matrix": 900, "projection": 1700}
+    code: ClassVar[dict[str, int]] = {"stages": 1350, "matrix": 900, "projection": 1700}
 
     @property
     def kind(self) -> str:
