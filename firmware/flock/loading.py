@@ -21,7 +21,9 @@ def load(node: "Node", plan: "dict[str, Any]") -> None:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
     by_number = _load_stages(node, plan) if plan["stages"] else {}
     # Only now, since a small board has no room for a worker beside the loader.
-    module = densely(__import__, "flock.modes." + plan["mode"], None, None, ("Worker",))
+    wanted = ("flock.modes." + plan["mode"], None, None, ("Worker",))
+    # In PSRAM, each collection reads all the weights, and several in a row would stop the heartbeats.
+    module = __import__(*wanted) if node.roomy else densely(__import__, *wanted)
     worker = module.Worker(node, by_number, plan)
     if node.roomy:
         from flock.pinning import make_room
