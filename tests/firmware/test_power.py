@@ -87,7 +87,9 @@ def test_a_board_that_nobody_hears_cures_itself_without_a_cable(unheard):
 
 def test_a_brown_out_in_mid_run_is_named_and_lowers_the_power_until_it_is_restored():
     with boards_with("2xesp32") as boards:
-        observer = Script({"Loading shards": lambda: boards.reset(1, "brownout")})
+        # Once it has its shard: before that, it may load after its boot and be done before a heartbeat.
+        observer = Script()
+        observer.text = lambda _: boards.reset(1, "brownout")
         with pytest.raises(RunError, match=rf"{name_of(boards, 1)}: it restarted \(brown-out\).* 15 dBm"):
             write(boards.ports, observer)
         boards.reset(1, "power")
