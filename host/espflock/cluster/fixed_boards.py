@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.devices.deployment import TEXT
+from espflock.devices.deployment import CLASSIFIER
 from flockcore.messages import HEARTBEAT_MS
 
 _CHANNELS = range(1, 12)
@@ -36,7 +36,7 @@ def find_deployed(cluster: Cluster, found: Sequence[Board]) -> list[Board]:
 
 def _may_seek(board: Board) -> bool:
     """One that left its channel would be missed by the run that it is busy for, or by its writer."""
-    in_a_writer = board.deployed and board.deployed.get("kind") == TEXT
+    in_a_writer = board.deployed and board.deployed.get("kind") != CLASSIFIER
     return board.on_usb and board.has_radio and board.runs_our_firmware and not (board.busy or in_a_writer)
 
 
