@@ -75,7 +75,7 @@ _COMMANDS = (
     cls=_Commands,
     layout=HELP[""],
     commands=[grouped(command) for command in _COMMANDS],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+    context_settings={"show_default": True, "max_content_width": 110},
 )
 @click.version_option(package_name="espflock")
 def espflock() -> None:

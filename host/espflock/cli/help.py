@@ -150,6 +150,10 @@ class GroupedCommand(click.Command):
         super().__init__(name, **attributes)
         self.layout = layout
 
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        """Not from the context, since click keeps the option that the first one gives."""
+        return ["-h", "--help"]
+
     def groups(self, ctx: click.Context) -> Iterator[tuple[str, list[Row]]]:
         rows = self._rows(ctx)
 
