@@ -22,7 +22,7 @@ from espflock.models.float_reference import FloatReference
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Block, Floats, Llama, Shape
-from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
+from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 SEED = 0
 VOCABULARY = 512

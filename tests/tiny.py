@@ -9,7 +9,7 @@ import numpy as np
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Block, Llama, Shape
-from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
+from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 SHAPE = Shape(
     dim=32, hidden=48, layers=2, heads=4, kv_heads=2, head_size=8, vocabulary=320, max_context=128, tied=True

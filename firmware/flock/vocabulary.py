@@ -1,4 +1,4 @@
-"""A tokenizer whose tables stay on flash. espflock.models.tokenizer.board_file writes them."""
+"""A tokenizer whose tables stay on flash. espflock.models.tokenizer.conversion writes them."""
 
 import struct
 from array import array

@@ -7,8 +7,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from espflock import api
 from espflock.data.corpus import CorpusReader
 from espflock.errors import UserError
-from espflock.models.tokenizer import Marks, ScoredTokenizer
-from espflock.models.tokenizer.hugging_face import JsonTokenizer
+from espflock.models.tokenizer import Marks
+from espflock.models.tokenizer.libraries import JsonTokenizer
+from espflock.models.tokenizer.scored import ScoredTokenizer
 
 ON_THE_PC = api.Where(reference=True)
 PIECES = ["<unk>", "<s>", "</s>", *" abc", "ab"]

@@ -8,7 +8,7 @@ from espflock.data.examples import read_examples
 from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Shape
-from espflock.models.tokenizer import RESERVED_PIECES
+from espflock.models.tokenizer.scored import RESERVED_PIECES
 
 # In the manner of the books, and in none of them.
 STORY = (

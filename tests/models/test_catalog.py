@@ -12,7 +12,7 @@ from espflock.models.catalog import KNOWN_MODELS, load_model, open_checkpoint
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.hub import HubFile
-from espflock.models.tokenizer import ScoredTokenizer
+from espflock.models.tokenizer.scored import ScoredTokenizer
 from tests.tiny import SHAPE, tiny_tokenizer, write_tiny_model
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"

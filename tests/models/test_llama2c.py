@@ -12,7 +12,7 @@ from espflock.models.catalog import load_model
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import read_tokenizer, write_llama2c_tokenizer
 from espflock.models.llama import Shape
-from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
+from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 from tests.tiny import random_llama, tiny_shape, tiny_tokenizer, write_tiny_model
 
 

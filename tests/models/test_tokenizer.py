@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from espflock.models.formats.tokenizer_files import read_tokenizer
-from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer
+from espflock.models.tokenizer import StreamDecoder
+from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 from tests.tiny import tiny_tokenizer
 
 TINY = tiny_tokenizer(1100)
@@ -76,13 +77,13 @@ def test_a_long_line_without_spaces_is_merged():
 
 
 def test_a_stream_holds_back_part_of_a_character():
-    decoder = TINY.decoder()
+    decoder = StreamDecoder(TINY)
     assert [decoder.feed([token]) for token in TINY.encode("a日b")] == ["", "a", "", "", "日", "b"]
     assert decoder.finish() == ""
 
 
 def test_a_stream_that_stops_inside_a_character_says_so():
-    decoder = TINY.decoder()
+    decoder = StreamDecoder(TINY)
     assert decoder.feed(TINY.encode("a日")[:-1]) == "a"
     assert decoder.finish() == "\ufffd"
 

@@ -11,8 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from espflock.demo import FABLES_TOKENIZER, SHIP_LOG
 from espflock.errors import UserError
 from espflock.models.formats.tokenizer_files import read_tokenizer
-from espflock.models.tokenizer import conversion
-from espflock.models.tokenizer.interface import ORDINARY_TEXT
+from espflock.models.tokenizer import ORDINARY_TEXT, StreamDecoder, conversion
 
 LINES = [*SHIP_LOG.read_text().splitlines(), ORDINARY_TEXT, "a <s> b </s> c"]
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -85,7 +84,7 @@ def test_text_that_spells_a_special_token_stays_text(kind):
 
 def test_a_stream_gives_whole_characters(kind):
     name, tokenizer, _ = kind
-    decoder = tokenizer.decoder()
+    decoder = StreamDecoder(tokenizer)
     pieces = [decoder.feed([token]) for token in tokenizer.encode("Ship 日 log")]
     assert "".join(pieces) + decoder.finish() == ("Ship <unk> log" if name == "unigram" else "Ship 日 log")
 

@@ -16,7 +16,7 @@ from espflock.models.model import Model
 from espflock.models.quantise import quantise
 from espflock.models.reference import packed_ids
 from espflock.models.rescaling import rescaled
-from espflock.models.tokenizer.interface import STORY
+from espflock.models.tokenizer import STORY
 
 # Perplexity in integers over that in float. docs/reference/performance.md has figures on either side.
 GOOD_RATIO = 1.05

@@ -9,8 +9,7 @@ import numpy as np
 from espflock.errors import UserError
 from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.llama import Floats, Llama
-from espflock.models.tokenizer import Tokenizer
-from espflock.models.tokenizer.interface import STORY
+from espflock.models.tokenizer import STORY, Tokenizer
 
 # Of the loss on English to that with shuffled ids. docs/reference/performance.md has measured figures.
 _MAX_LOSS_RATIO = 0.78

@@ -19,6 +19,7 @@ from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.llama import Shape
 from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
+from espflock.models.tokenizer import StreamDecoder
 from espflock.modes import choice, hand_split
 from espflock.modes.experts import ExpertsOnThePC
 from espflock.modes.interface import Prompt, Restorable, Sampling
@@ -46,7 +47,7 @@ class Session:
         """One text is shown as it grows."""
         tokenizer = self.model.source.tokenizer
         written: list[list[int]] = [[] for _ in prompts]
-        decoder = tokenizer.decoder() if len(prompts) == 1 else None
+        decoder = StreamDecoder(tokenizer) if len(prompts) == 1 else None
         if decoder:
             observer.text(decoder.feed(prompts[0].tokens))
         else:

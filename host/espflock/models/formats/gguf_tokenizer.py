@@ -7,8 +7,8 @@ from gguf import TokenType
 from espflock.errors import UserError
 from espflock.models.formats.checkpoint import Settings
 from espflock.models.formats.files import AGAIN
-from espflock.models.tokenizer import Marks, ScoredTokenizer, Tokenizer
-from espflock.models.tokenizer.interface import SPACE_MARK
+from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
+from espflock.models.tokenizer.scored import ScoredTokenizer
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_WORDS = (
@@ -60,7 +60,7 @@ def _byte_level(settings: Settings, pieces: list[str], special: list[int], whole
     import tokenizers
     from tokenizers import AddedToken, Regex, pre_tokenizers
 
-    from espflock.models.tokenizer.hugging_face import JsonTokenizer
+    from espflock.models.tokenizer.libraries import JsonTokenizer
 
     patterns = _WORD_PATTERNS.get(str(settings.values.get("tokenizer.ggml.pre")))
     if not patterns:

@@ -9,7 +9,8 @@ from espflock.errors import UserError
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Llama, Shape
-from espflock.models.tokenizer import RESERVED_PIECES, ScoredTokenizer, Tokenizer, conversion
+from espflock.models.tokenizer import Tokenizer, conversion
+from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 _LEAST_EPSILON = 1e-12  # the weights grow as it shrinks
 

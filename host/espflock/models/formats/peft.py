@@ -10,7 +10,7 @@ from espflock.models.adapter import MASTER_ONE, Adapter
 from espflock.models.catalog import LoadedModel
 from espflock.models.formats import files, hugging_face
 from espflock.models.tokenizer import conversion
-from espflock.models.tokenizer.hugging_face import JsonTokenizer
+from espflock.models.tokenizer.libraries import JsonTokenizer
 
 BASE_FOLDER = "base"
 

@@ -6,12 +6,14 @@ import struct
 from collections.abc import Collection
 from pathlib import Path
 
+import tokenizers
+
 from espflock.errors import UserError
 from espflock.models.formats import files
 from espflock.models.formats.files import Kind
-from espflock.models.tokenizer import Marks, ScoredTokenizer, Tokenizer
-from espflock.models.tokenizer.interface import ORDINARY_TEXT
-from espflock.models.tokenizer.scored import LLAMA2C_MARKS
+from espflock.models.tokenizer import ORDINARY_TEXT, Marks, Tokenizer
+from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
+from espflock.models.tokenizer.scored import LLAMA2C_MARKS, ScoredTokenizer
 
 _LONGEST_PIECE = struct.Struct("<I")
 _PIECE = struct.Struct("<fI")  # score, bytes of text
@@ -143,8 +145,6 @@ def _read_llama2c(path: Path, marks: Marks) -> Tokenizer:
 
 
 def _read_sentencepiece(path: Path, marks: Marks) -> Tokenizer:
-    from espflock.models.tokenizer.sentence_piece import SentencePieceTokenizer
-
     try:
         return SentencePieceTokenizer(files.read_small(path), marks)
     except (RuntimeError, ValueError) as error:
@@ -152,10 +152,6 @@ def _read_sentencepiece(path: Path, marks: Marks) -> Tokenizer:
 
 
 def _read_json(path: Path, marks: Marks) -> Tokenizer:
-    import tokenizers
-
-    from espflock.models.tokenizer.hugging_face import JsonTokenizer
-
     document = json.dumps(files.read_json(path))
     try:
         library = tokenizers.Tokenizer.from_str(document)

@@ -1,6 +1,113 @@
-"""Text to ids and back. Every kind of tokenizer has the interface of `Tokenizer`."""
+"""Text to ids and back. What all kinds share: the ids that frame a text, and decoding as a stream."""
 
-from espflock.models.tokenizer.interface import Marks, StreamDecoder, Tokenizer
-from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
+import codecs
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-__all__ = ["RESERVED_PIECES", "Marks", "ScoredTokenizer", "StreamDecoder", "Tokenizer"]
+from espflock.errors import UserError
+
+SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
+
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+
+# Texts on which tokenizers are compared with one another, and with a model.
+STORY = (
+    "Once upon a time there was a little boy who lived with his mother in a small house near the wood. "
+    'One day he saw a bird in the garden, and he said, "Will you come and play with me?" '
+    "The bird looked at him, but it did not want to come down. So he went home and told his mother, "
+    "and she gave him some bread for it. After that they were good friends, and they were very happy."
+)
+ORDINARY_TEXT = f"{STORY} It's 12:45 on day 2031; we'll need 7.5 more, won't we? YES! Well-known... ok"
+# Where tokenizers that tidy their input differ from those that do not.
+UNTIDY_TEXT = "  two  spaces,\ta tab,\na new line, \ufb01ne caf\u00e9 \u2026 "
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The ids that a file gives to the start and the end of a text, as far as it gives any."""
+
+    start: int | None = None
+    ends: tuple[int, ...] = ()  # the first closes a training example
+    stops: tuple[int, ...] = ()  # end a text too, even where they are ordinary tokens, such as a line end
+
+
+class Tokenizer(ABC):
+    """`special` ids stand for no text, and text never encodes to one, except to `unknown`."""
+
+    def __init__(self, size: int, marks: Marks, special: Iterable[int], unknown: int | None) -> None:
+        # A model with one mark uses it for both ends of a text.
+        framing = [token for token in (marks.start, *marks.ends) if token is not None and 0 <= token < size]
+        if not framing:
+            raise UserError(
+                "Neither the model nor its tokenizer names a token that starts or ends a text.\n"
+                "Put the model's tokenizer_config.json, with a `bos_token` or an `eos_token`, "
+                "beside tokenizer.json."
+            )
+        self.size = size
+        self.start = framing[0]
+        self.end = framing[:2][-1]  # closes a training example
+        self.special = frozenset([*framing, *special])
+        # A start token begins another text, so it ends this one.
+        self.end_tokens = frozenset([*framing, *(token for token in marks.stops if 0 <= token < size)])
+        self.unknown = unknown
+
+    def encode(self, text: str) -> list[int]:
+        """The start token, then the ids of `text`."""
+        return [self.start, *self._encode(text)] if text else [self.start]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        decoder = StreamDecoder(self)
+        return decoder.feed(tokens) + decoder.finish()
+
+    def spelling(self, token: int) -> bytes:
+        """Nothing for the rows with which some models round up their vocabulary."""
+        return self._spell(token) if token < self.size else b""
+
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        """True if `encode` puts a space before the text."""
+        return b"".join(map(self.spelling, self._encode("a"))).startswith(b" ")
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _spell(self, token: int) -> bytes: ...
+
+
+class StreamDecoder:
+    """Gives text as ids arrive. Feed it the prompt first: a space is dropped only after the start token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._added = b" " if tokenizer.adds_space else b""
+        self._silent = tokenizer.end_tokens & tokenizer.special
+        self._at_start = False
+        self._separator = b""
+
+    def feed(self, tokens: Iterable[int]) -> str:
+        """The text that these ids complete. Part of a character waits for its other bytes."""
+        spelled = bytearray()
+        for token in tokens:
+            if token == self._tokenizer.start:
+                self._at_start = True
+            elif token not in self._silent:
+                piece = self._tokenizer.spelling(token)
+                spelled += self._separator + piece.removeprefix(self._added) if self._at_start else piece
+                self._at_start = False
+                self._separator = b"\n"  # every text but the first begins a new line
+        return self._utf8.decode(spelled)
+
+    def finish(self) -> str:
+        """U+FFFD if the ids stopped inside a character, or else nothing."""
+        return self._utf8.decode(b"", final=True)
+
+
+def byte_of(piece: str) -> bytes | None:
+    """The byte that a piece such as <0x0A> stands for."""
+    match = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(match[1]) if match else None

@@ -1,24 +1,21 @@
-"""One kind of tokenizer as another, for export. A conversion counts only if it gives the same ids."""
+"""One kind of tokenizer as another, for export or a board. Only one that gives the same ids counts."""
 
+import struct
+import zlib
 from collections.abc import Iterator, Sequence
 
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from espflock.models.tokenizer.hugging_face import JsonTokenizer
-from espflock.models.tokenizer.interface import (
-    ORDINARY_TEXT,
-    SPACE_MARK,
-    UNTIDY_TEXT,
-    Marks,
-    Tokenizer,
-    byte_of,
-)
+from espflock.errors import UserError
+from espflock.models.tokenizer import ORDINARY_TEXT, SPACE_MARK, UNTIDY_TEXT, Marks, Tokenizer, byte_of
+from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
-from espflock.models.tokenizer.sentence_piece import SentencePieceTokenizer
 
 _WORDS_A_TEXT = 64
 _NEVER = -1e9  # the score of a piece that no merge makes
+_HEADER = struct.Struct("<5sBHI256H")  # of a board's file
+_ENTRY = struct.Struct("<IHH")
 
 
 def as_json(tokenizer: Tokenizer) -> JsonTokenizer | None:
@@ -43,6 +40,40 @@ def as_llama2c(tokenizer: Tokenizer) -> tuple[ScoredTokenizer, list[int]] | None
     new_pieces = [*RESERVED_PIECES[:3], *(pieces[token] for token in order[3:])]
     converted = ScoredTokenizer(new_pieces, [scores[token] for token in order])
     return (converted, order) if all(new_pieces) and _agree(tokenizer, converted, order) else None
+
+
+def board_file(tokenizer: Tokenizer, size: int) -> bytes:
+    """As `flock.vocabulary` reads it; docs/reference/formats.md gives the file.
+
+    `size` is the model's vocabulary, which may be padded.
+    """
+    if not (conversion := as_llama2c(tokenizer)):
+        raise UserError(
+            "A board cannot run this model's tokenizer: it has only merges in the manner of llama2.c.\n"
+            "Use `espflock generate`, which tokenizes on the PC."
+        )
+    scored, order = conversion
+    by_byte, merged = [order[0]] * 256, {}
+    for new, (piece, token) in enumerate(zip(scored.pieces, order, strict=True)):
+        if byte := byte_of(piece):
+            by_byte[byte[0]] = token
+        elif new not in scored.special:
+            merged[piece.encode()] = token, scored.scores[new]
+    by_score = {score: rank for rank, score in enumerate(sorted(set(scored.scores), reverse=True))}
+    ranks = {token: by_score[score] for token, score in merged.values()}
+    slots = [0] * (2 * len(merged) + 1)
+    for piece_bytes, (token, _) in merged.items():
+        slot = zlib.crc32(piece_bytes) % len(slots)
+        while slots[slot]:
+            slot = (slot + 1) % len(slots)
+        slots[slot] = token + 1
+    spellings = [tokenizer.spelling(token) for token in range(size)]
+    place, entries = _HEADER.size + _ENTRY.size * size + 2 * len(slots), []
+    for token, spelling in enumerate(spellings):
+        entries.append(_ENTRY.pack(place, len(spelling), ranks.get(token, 0)))
+        place += len(spelling)
+    header = _HEADER.pack(b"FLKT\x01", tokenizer.adds_space, size, len(slots), *by_byte)
+    return b"".join([header, *entries, struct.pack(f"<{len(slots)}H", *slots), *spellings])
 
 
 def agree_on_untidy_text(original: Tokenizer, converted: Tokenizer, order: Sequence[int]) -> bool:

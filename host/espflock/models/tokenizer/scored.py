@@ -5,7 +5,7 @@ import heapq
 import re
 from collections.abc import Collection, Sequence
 
-from espflock.models.tokenizer.interface import Marks, Tokenizer, byte_of
+from espflock.models.tokenizer import Marks, Tokenizer, byte_of
 
 # llama2.c's layout: unknown, start, end, one piece for each byte, then the learned pieces.
 RESERVED_PIECES = ("<unk>", "\n<s>\n", "\n</s>\n", *(f"<0x{byte:02X}>" for byte in range(256)))

@@ -13,7 +13,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
-from espflock.models.tokenizer.board_file import board_file
+from espflock.models.tokenizer.conversion import board_file
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update

@@ -1,12 +1,14 @@
-"""A tokenizer.json, run by Hugging Face's `tokenizers`."""
+"""Tokenizers that their own libraries run: Hugging Face's tokenizer.json, and SentencePiece's models."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
+from sentencepiece import SentencePieceProcessor
 
-from espflock.models.tokenizer.interface import Marks, Tokenizer, byte_of, without_surrogates
+from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer, byte_of
 
 # GPT-2's alphabet: a byte that prints stands for itself, and the others take the characters from 256 on.
 _PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -40,7 +42,7 @@ class JsonTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         tokens = []
-        for token in self.library.encode(without_surrogates(text), add_special_tokens=False).ids:
+        for token in self.library.encode(_without_surrogates(text), add_special_tokens=False).ids:
             # Some kinds of model find a special token among their words.
             if token in self.special and token != self.unknown:
                 spelled = self.piece(token)
@@ -68,3 +70,28 @@ class JsonTokenizer(Tokenizer):
 
 def _kinds(decoder: dict[str, Any] | None) -> set[str]:
     return {decoder["type"]}.union(*map(_kinds, decoder.get("decoders", ()))) if decoder else set()
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """`marks` are the model's, and serve where the file has none. Raises RuntimeError for a damaged file."""
+
+    def __init__(self, data: bytes, marks: Marks) -> None:
+        self._library = library = SentencePieceProcessor(model_proto=data)
+        size, unknown = library.get_piece_size(), library.unk_id()
+        self.pieces = tuple(library.id_to_piece(token).replace(SPACE_MARK, " ") for token in range(size))
+        self.scores = tuple(library.get_score(token) for token in range(size))
+        control = [token for token in range(size) if library.is_control(token)]
+        start = library.bos_id() if library.bos_id() >= 0 else marks.start
+        ends = tuple(token for token in (library.eos_id(), *marks.ends) if token in control)
+        super().__init__(size, Marks(start, ends, marks.stops), [unknown, *control], unknown)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._library.encode(_without_surrogates(text)))
+
+    def _spell(self, token: int) -> bytes:
+        return byte_of(self.pieces[token]) or self.pieces[token].encode()
+
+
+def _without_surrogates(text: str) -> str:
+    """A command line that is not UTF-8 reaches Python as surrogates, which the libraries refuse."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
