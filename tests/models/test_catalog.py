@@ -72,7 +72,7 @@ def test_a_folder_cloned_without_lfs_is_named(model):
 
 @pytest.mark.parametrize("name", ["fables", "fables-mini"])
 def test_a_known_models_shape_is_that_of_its_file(name):
-    assert open_checkpoint(name).shape == llama2c.read_shape(KNOWN_MODELS[name].weights())
+    assert open_checkpoint(name).shape == llama2c.open_checkpoint(KNOWN_MODELS[name].weights()).shape
 
 
 def test_a_tokenizer_of_another_size_is_refused(model):

@@ -47,7 +47,7 @@ def test_an_untied_head_is_last_in_the_file(tmp_path):
 
 
 def test_the_shape_of_stories260k(stories260k):
-    assert llama2c.read_shape(stories260k) == Shape(64, 172, 5, 8, 4, 8, 512, 512, tied=True)
+    assert llama2c.open_checkpoint(stories260k).shape == Shape(64, 172, 5, 8, 4, 8, 512, 512, tied=True)
 
 
 def test_a_shape_that_the_header_cannot_hold_is_not_written(tmp_path):
@@ -95,7 +95,7 @@ def test_a_bad_model_is_named_with_a_cure(tmp_path, cause):
 
 def test_a_width_that_begins_like_a_pickle_is_a_model(tmp_path):
     shape = tiny_shape(dim=0x0280, layers=1)
-    assert llama2c.read_shape(write_tiny_model(tmp_path, shape)) == shape
+    assert llama2c.open_checkpoint(write_tiny_model(tmp_path, shape)).shape == shape
 
 
 @pytest.mark.parametrize(("change", "cause"), [(-1, "is truncated"), (1, "is too long")])
@@ -103,7 +103,7 @@ def test_the_length_must_be_exact(model, change, cause):
     data = model.read_bytes()
     model.write_bytes((data + b"\0")[: len(data) + change])
     with pytest.raises(UserError, match=f"{cause}: it has {len(data) + change:,} bytes.* {len(data):,}"):
-        llama2c.read_shape(model)
+        llama2c.open_checkpoint(model)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,12 @@ from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import KNOWN_MODELS, LoadedModel
+from espflock.models.formats import llama2c_export, peft
 from espflock.models.formats.files import files_in
 from espflock.models.formats.tokenizer_files import companion_of, preferred, tokenizers_in
 
 _OF_HUGGING_FACE = (".json", ".safetensors")
-
-# Writes into a scratch folder what belongs in the real one, and returns the rest of the result.
-_Writer = Callable[[Path], dict[str, Any]]
+_FORMATS = {"peft": peft, "llama2c": llama2c_export}
 
 
 def check(format: str, output: FilePath) -> None:
@@ -36,50 +34,22 @@ def write(
     inputs: list[Path],
 ) -> dict[str, Any]:
     """Not even `force` replaces one of the `inputs`."""
-    folder, fill = _FORMATS[format](model, adapter, output)
+    folder = path = Path(os.path.abspath(output))
+    if format == "llama2c":
+        if path.is_dir() or str(output).endswith(("/", os.sep)):
+            path /= "model.bin"
+        folder = path.parent
+    elif adapter is None:
+        raise UserError(
+            "--format peft exports an adapter. Give --adapter one from `train`, or the folder of its run."
+        )
     with files.explained(output):
         # Beside the target, so that a refusal or a full disk leaves nothing, and each file moves in whole.
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
-            result = fill(Path(scratch))
+            result = _FORMATS[format].write(Path(scratch), path, model, adapter)
             written = _move(Path(scratch), folder, force, inputs)
-    return {"format": format, "files": [str(path) for path in written], **result}
-
-
-def _peft(model: LoadedModel, adapter: Adapter | None, output: FilePath) -> tuple[Path, _Writer]:
-    from espflock.models.formats import peft
-
-    if adapter is None:
-        raise UserError(
-            "--format peft exports an adapter. Give --adapter one from `train`, or the folder of its run."
-        )
-    folder = Path(os.path.abspath(output))
-    base = model.hugging_face or str(folder / peft.BASE_FOLDER)
-
-    def fill(scratch: Path) -> dict[str, Any]:
-        return {"path": str(folder), "base": base, "notes": peft.write(scratch, model, adapter, base)}
-
-    return folder, fill
-
-
-def _llama2c(model: LoadedModel, adapter: Adapter | None, output: FilePath) -> tuple[Path, _Writer]:
-    from espflock.models.formats import llama2c_export
-
-    path = Path(os.path.abspath(output))
-    if path.is_dir() or str(output).endswith(("/", os.sep)):
-        path /= "model.bin"
-    tokenizer = companion_of(path)
-
-    def fill(scratch: Path) -> dict[str, Any]:
-        merged = adapter.merged(model.llama) if adapter else model.llama
-        paths = scratch / path.name, scratch / tokenizer.name
-        notes = llama2c_export.write(*paths, model.name, merged, model.tokenizer)
-        return {"path": str(path), "tokenizer": str(tokenizer), "notes": notes}
-
-    return path.parent, fill
-
-
-_FORMATS = {"peft": _peft, "llama2c": _llama2c}
+    return {"format": format, "files": list(map(str, written)), "path": str(path), **result}
 
 
 def _move(scratch: Path, folder: Path, force: bool, inputs: list[Path]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""GGUF models of the `llama` architecture, through the `gguf` package.
+"""GGUF models of the `llama` architecture, and the tokenizers in them, through the `gguf` package.
 
 llama.cpp's converter has already put the rows of q and k in our order, with RoPE turning adjacent pairs.
 """
@@ -9,7 +9,10 @@ from typing import Any
 
 import gguf
 import numpy as np
+import tokenizers
+from gguf import TokenType
 from numpy.typing import DTypeLike, NDArray
+from tokenizers import AddedToken, Regex, pre_tokenizers
 
 from espflock.errors import UserError
 from espflock.models.formats.checkpoint import (
@@ -21,22 +24,19 @@ from espflock.models.formats.checkpoint import (
     unsupported,
 )
 from espflock.models.formats.files import AGAIN
-from espflock.models.formats.gguf_tokenizer import marks_of, own_tokenizer
 from espflock.models.formats.tokenizer_files import find_tokenizer
 from espflock.models.llama import Floats, Llama, Shape
-from espflock.models.tokenizer import Tokenizer
+from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
+from espflock.models.tokenizer.libraries import JsonTokenizer
+from espflock.models.tokenizer.scored import ScoredTokenizer
 
 NAMING = {
     "embedding": "token_embd.weight",
     "attention_gain": "blk.{}.attn_norm.weight",
-    "q": "blk.{}.attn_q.weight",
-    "k": "blk.{}.attn_k.weight",
-    "v": "blk.{}.attn_v.weight",
+    **{name: f"blk.{{}}.attn_{name}.weight" for name in "qkv"},
     "o": "blk.{}.attn_output.weight",
     "feedforward_gain": "blk.{}.ffn_norm.weight",
-    "gate": "blk.{}.ffn_gate.weight",
-    "up": "blk.{}.ffn_up.weight",
-    "down": "blk.{}.ffn_down.weight",
+    **{name: f"blk.{{}}.ffn_{name}.weight" for name in ("gate", "up", "down")},
     "final_gain": "output_norm.weight",
     "classifier": "output.weight",
 }
@@ -61,6 +61,19 @@ _PLAIN_KEYS = {
     )
     for key in keys.split()
 }
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The file holds only the name of the patterns that cut text into words before any merge.
+_WORD_PATTERNS = {
+    "gpt-2": (_GPT2_WORDS,),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_WORDS,)),
+}
+_SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 
 
 class _Reader(gguf.GGUFReader):
@@ -96,8 +109,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
     def tokenizer(given: Path | None) -> Tokenizer:
         if given or "tokenizer.ggml.tokens" not in settings.values:
-            return find_tokenizer(given, path, shape.vocabulary, marks_of(settings), padded=True)
-        return own_tokenizer(settings, shape.vocabulary)
+            return find_tokenizer(given, path, shape.vocabulary, _marks(settings), padded=True)
+        return _own_tokenizer(settings, shape.vocabulary)
 
     return Checkpoint(path.stem, shape, read, tokenizer)
 
@@ -149,3 +162,80 @@ def _floats(path: Path, tensor: gguf.ReaderTensor) -> Floats:
             f"{path} stores `{tensor.name}` as {tensor.tensor_type.name}, which `gguf` cannot read.\n"
             "Use the model's F16 or Q8_0 file."
         ) from None
+
+
+def _marks(settings: Settings) -> Marks:
+    marks = settings.marks(*(f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom")))
+    if settings.values.get("tokenizer.ggml.model") == "llama":  # llama.cpp's defaults
+        return Marks(1 if marks.start is None else marks.start, marks.ends or (2,))
+    return marks
+
+
+def _own_tokenizer(settings: Settings, vocabulary: int) -> Tokenizer:
+    """Of llama.cpp's kinds, `llama` is SentencePiece's and `gpt2` is byte-level."""
+    kind = settings.values.get("tokenizer.ggml.model")
+    if kind not in ("llama", "gpt2"):
+        raise _unknown(settings, "tokenizer.ggml.model")
+    pieces = _column(settings, "tokens", vocabulary, str)
+    types = _column(settings, "token_type", vocabulary, int, TokenType.NORMAL)
+    special = [token for token in range(vocabulary) if types[token] in _SPECIAL_TYPES]
+    whole = [token for token in range(vocabulary) if types[token] == TokenType.USER_DEFINED]
+    if kind == "gpt2":
+        return _byte_level(settings, pieces, special, whole)
+    scores = _column(settings, "scores", vocabulary, float, 0.0)
+    if len({scores[token] for token in range(vocabulary) if types[token] == TokenType.NORMAL}) == 1:
+        # Converted from a tokenizer.json, which has no scores, but numbers its pieces in order of merging.
+        scores = [-float(token) for token in range(vocabulary)]
+    return ScoredTokenizer(
+        [piece.replace(SPACE_MARK, " ") for piece in pieces],
+        scores,
+        _marks(settings),
+        special,
+        types.index(TokenType.UNKNOWN) if TokenType.UNKNOWN in types else 0,
+        whole,
+        " " if settings.flag("tokenizer.ggml.add_space_prefix", True) else "",
+    )
+
+
+def _byte_level(settings: Settings, pieces: list[str], special: list[int], whole: list[int]) -> Tokenizer:
+    patterns = _WORD_PATTERNS.get(str(settings.values.get("tokenizer.ggml.pre")))
+    if not patterns:
+        raise _unknown(settings, "tokenizer.ggml.pre")
+    try:
+        model = tokenizers.models.BPE(
+            {piece: token for token, piece in enumerate(pieces)},
+            [merge.partition(" ")[::2] for merge in settings.values["tokenizer.ggml.merges"]],
+            ignore_merges=_LLAMA3_WORDS in patterns,
+        )
+    except Exception as error:  # the library raises nothing narrower
+        raise _damaged(settings, "merges") from error
+    library = tokenizers.Tokenizer(model)
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    library.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
+    library.decoder = tokenizers.decoders.ByteLevel()
+    library.add_special_tokens([pieces[token] for token in special])
+    library.add_tokens([AddedToken(pieces[token], normalized=False) for token in whole])
+    return JsonTokenizer(library, _marks(settings))
+
+
+def _column(settings: Settings, name: str, size: int, kind: type, default: Any = None) -> list[Any]:
+    values = settings.values.get(f"tokenizer.ggml.{name}", [default] * size)
+    if not (isinstance(values, list) and len(values) == size and isinstance(values[0], kind)):
+        raise _damaged(settings, name)
+    return values
+
+
+def _damaged(settings: Settings, name: str) -> UserError:
+    return UserError(
+        f"{settings.path} has a `tokenizer.ggml.{name}` that does not fit its vocabulary.\n"
+        f"{AGAIN} Or give --tokenizer the original model's."
+    )
+
+
+def _unknown(settings: Settings, key: str) -> UserError:
+    return UserError(
+        f"{settings.path} has a kind of tokenizer that espflock does not know: "
+        f"`{key}` is {settings.values.get(key, 'missing')}.\n"
+        "Give --tokenizer the original model's tokenizer.json."
+    )

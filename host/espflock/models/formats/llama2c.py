@@ -63,7 +63,7 @@ class _Header:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    shape = read_shape(path)
+    shape = _read_header(path).shape
     return Checkpoint(
         path.stem,
         shape,
@@ -79,10 +79,6 @@ def is_model(path: Path) -> bool:
     except UserError:
         return False
     return True
-
-
-def read_shape(path: Path) -> Shape:
-    return _read_header(path).shape
 
 
 def read_model(path: Path) -> Llama:

@@ -4,24 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from espflock.errors import UserError
+from espflock.models.adapter import Adapter
+from espflock.models.catalog import LoadedModel
 from espflock.models.formats import llama2c
-from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
+from espflock.models.formats.tokenizer_files import companion_of, write_llama2c_tokenizer
 from espflock.models.llama import Llama, Shape
-from espflock.models.tokenizer import Tokenizer, conversion
+from espflock.models.tokenizer import conversion
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 _LEAST_EPSILON = 1e-12  # the weights grow as it shrinks
 
 
-def write(model_path: Path, tokenizer_path: Path, name: str, llama: Llama, tokenizer: Tokenizer) -> list[str]:
-    """Returns what the user should know."""
+def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter | None) -> dict[str, Any]:
+    """Fills `folder` with the file `target` and its tokenizer. Returns that one's place, and `notes`."""
 
     def refusal(cause: str) -> UserError:
-        return UserError(f"llama2.c cannot run {name}: {cause}.\nUse --format peft.")
+        return UserError(f"llama2.c cannot run {model.name}: {cause}.\nUse --format peft.")
 
-    shape = llama.shape
+    llama = adapter.merged(model.llama) if adapter else model.llama
+    shape, tokenizer, path = llama.shape, model.tokenizer, folder / target.name
     if shape.rope_base != Shape.rope_base:
         raise refusal(f"its RoPE base is {shape.rope_base:g}, and run.c always uses {Shape.rope_base:g}")
     if shape.heads * shape.head_size != shape.dim:
@@ -39,9 +43,9 @@ def write(model_path: Path, tokenizer_path: Path, name: str, llama: Llama, token
     outputs = order if tokenizer.end == tokenizer.start else [order[0], order[2], order[1], *order[3:]]
     inputs = [token for token in order if token < shape.vocabulary]
     outputs = [token for token in outputs if token < shape.vocabulary]
-    llama2c.write_model(model_path, _with_fixed_epsilon(_renumbered(llama, inputs, outputs)))
-    kept = len(inputs)
-    write_llama2c_tokenizer(tokenizer_path, ScoredTokenizer(converted.pieces[:kept], converted.scores[:kept]))
+    llama2c.write_model(path, _with_fixed_epsilon(_renumbered(llama, inputs, outputs)))
+    kept = ScoredTokenizer(converted.pieces[: len(inputs)], converted.scores[: len(inputs)])
+    write_llama2c_tokenizer(companion_of(path), kept)
 
     notes = []
     if converted.pieces[: len(RESERVED_PIECES)] != RESERVED_PIECES:
@@ -54,7 +58,7 @@ def write(model_path: Path, tokenizer_path: Path, name: str, llama: Llama, token
         )
     if tokenizer.end_tokens - {tokenizer.start, tokenizer.end} - tokenizer.special:
         notes.append("The model has more than one end token, and run.c stops at only one.")
-    return notes
+    return {"tokenizer": str(companion_of(target)), "notes": notes}
 
 
 def _renumbered(llama: Llama, inputs: Sequence[int], outputs: Sequence[int]) -> Llama:

@@ -1,6 +1,7 @@
 """An adapter as a folder that PEFT loads, with the tokenizer and, if need be, the base model."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -12,11 +13,12 @@ from espflock.models.formats import files, hugging_face
 from espflock.models.tokenizer import conversion
 from espflock.models.tokenizer.libraries import JsonTokenizer
 
-BASE_FOLDER = "base"
+_BASE_FOLDER = "base"
 
 
-def write(folder: Path, model: LoadedModel, adapter: Adapter, base: str) -> list[str]:
-    """`base` is where the base model will be found. Returns what the user should know."""
+def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> dict[str, Any]:
+    """Fills `folder` with what belongs in `target`. Returns the `base` model's place, and `notes`."""
+    base = model.hugging_face or str(target / _BASE_FOLDER)
     tokenizer = conversion.as_json(model.tokenizer)
     if tokenizer is None:
         raise UserError(
@@ -47,12 +49,12 @@ def write(folder: Path, model: LoadedModel, adapter: Adapter, base: str) -> list
     hugging_face.write_tensors(folder / "adapter_model.safetensors", tensors)
     _write_tokenizer(folder, tokenizer)
     if model.hugging_face is None:
-        (folder / BASE_FOLDER).mkdir()
-        hugging_face.write_model(folder / BASE_FOLDER, model.llama, model.tokenizer)
-        _write_tokenizer(folder / BASE_FOLDER, tokenizer)
-    if conversion.agree_on_untidy_text(model.tokenizer, tokenizer, range(tokenizer.size)):
-        return []
-    return ["The exported tokenizer treats runs of spaces, tabs and unusual characters unlike the original."]
+        (folder / _BASE_FOLDER).mkdir()
+        hugging_face.write_model(folder / _BASE_FOLDER, model.llama, model.tokenizer)
+        _write_tokenizer(folder / _BASE_FOLDER, tokenizer)
+    note = "The exported tokenizer treats runs of spaces, tabs and unusual characters unlike the original."
+    agrees = conversion.agree_on_untidy_text(model.tokenizer, tokenizer, range(tokenizer.size))
+    return {"base": base, "notes": [] if agrees else [note]}
 
 
 def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer) -> None:
