@@ -16,8 +16,7 @@ import pandas as pd
 from espflock import api, demo
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
-from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import Classifier, quantise_classifier
 from espflock.models.classifier.reference import RANK, tune
 from espflock.tasks.rows import rows_for
 

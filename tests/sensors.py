@@ -12,8 +12,7 @@ from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
-from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import Classifier, quantise_classifier
 from espflock.models.classifier.reference import RANK, tune
 
 

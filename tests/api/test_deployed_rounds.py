@@ -10,7 +10,7 @@ from espflock.api import Where
 from espflock.cluster.cluster import Cluster
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.modes.federated import averaging
 from espflock.sim.medium import shared_medium
 from tests.rig import Script, boards_with, main_py, name_of, until

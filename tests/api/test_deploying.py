@@ -16,7 +16,7 @@ from espflock.devices.ports import port_named
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.sim.cluster import VirtualCluster
 from tests.rig import Script, boards_with
 from tests.sensors import at_the_prompt, deployed_files, predictions, random_classifier, random_rows, tuned_on

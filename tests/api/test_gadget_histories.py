@@ -20,7 +20,7 @@ from espflock.devices.flashing import repl
 from espflock.devices.flashing.ownership import DEPLOYED
 from espflock.errors import RunError, UserError
 from espflock.models.classifier import deployed
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.models.language import open_language_model
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with

@@ -16,7 +16,7 @@ from espflock.devices.ports import port_named
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
 from espflock.sim.quirks import Quirks

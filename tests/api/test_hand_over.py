@@ -10,7 +10,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.cli import main
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.modes.federated.boards import DeployedBoards
 from tests.rig import boards_with, main_py, name_of
 from tests.runs.test_page import Page

@@ -12,7 +12,7 @@ from espflock.devices.firmware import room_for_a_program
 from espflock.devices.profiles import profile
 from espflock.errors import UserError
 from espflock.models.classifier import deployed
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
 from tests.rig import boards_with, main_py

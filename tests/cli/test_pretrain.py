@@ -9,8 +9,8 @@ from espflock import api
 from espflock.demo import FABLES_MINI, WATCH_EXERCISES
 from espflock.errors import UserError
 from espflock.models.classifier import fidelity, fitting
-from espflock.models.classifier.model import Classifier, is_classifier
-from espflock.models.classifier.quantised import answers, quantise_classifier
+from espflock.models.classifier.fidelity import answers
+from espflock.models.classifier.model import Classifier, is_classifier, quantise_classifier
 from espflock.tasks.rows import rows_for
 
 LABELS = ("01", "<b>[red]", "=cmd")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.reference import Learner, row_workload
 from espflock.models.reference.fixed import rate_to_fixed
 from tests.firmware.stage_runs import run, write_files

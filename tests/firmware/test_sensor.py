@@ -12,7 +12,7 @@ from espflock.devices import firmware
 from espflock.devices.profiles import profile
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
-from espflock.models.classifier.quantised import quantise_classifier
+from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.reference import row_workload
 from espflock.models.classifier.windowing import Windowing
 from espflock.sim.quirks import Quirks

@@ -19,9 +19,7 @@ from espflock.data.tables import Samples, rows_of
 from espflock.errors import UserError, check_range
 from espflock.models.classifier import fidelity, fitting
 from espflock.models.classifier.fitting import SAMPLE_GAP, fit_around_glitches, without_glitches
-from espflock.models.classifier.importing import for_integers, from_scikit_learn
-from espflock.models.classifier.model import Classifier, is_classifier
-from espflock.models.classifier.quantised import MAX_CLASSES, answers, quantise_classifier
+from espflock.models.classifier.model import MAX_CLASSES, Classifier, is_classifier, quantise_classifier
 from espflock.models.classifier.windowing import MAX_LENGTH, Windowing
 from espflock.progress import Observer
 from espflock.tasks.rows import SATURATED
@@ -102,6 +100,8 @@ def import_classifier(
 
     `rows` are those that it was fitted on. They give the scaling and the classes' statistics.
     """
+    from espflock.models.classifier.importing import for_integers, from_scikit_learn  # slow to import
+
     _check_output(output, force)
     model, is_scaled = from_scikit_learn(estimator, features, labels)
     model = replace(model, label_column=label, group_column=group)
@@ -166,7 +166,7 @@ def _validate(
     given = []
     for training, tested in splits:
         model = fit(training)
-        given.append(np.array(list(map(labels.index, model.labels)))[answers(model, tested.values)])
+        given.append(np.array(list(map(labels.index, model.labels)))[fidelity.answers(model, tested.values)])
     floats, integers = np.concatenate(given).T
     truth, groups = (
         np.concatenate([getattr(each, key) for _, each in splits]) for key in ("labels", "groups")

@@ -21,8 +21,7 @@ from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed, fidelity
-from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import ClassifierModel, float_logits, quantise_classifier
+from espflock.models.classifier.model import Classifier, ClassifierModel, quantise_classifier
 from espflock.models.classifier.reference import BATCH, Learner, row_workload
 from espflock.modes.deployed import classifier as on_boards
 from espflock.modes.federated import persist
@@ -173,7 +172,7 @@ class RowsTask(Task[Rows]):
     def evaluate(self, where: Where) -> dict[str, Any]:
         """A board counts the rows that it gets right. With the float model's answers as labels, it agrees."""
         rows = self._rows(self._given["data"])
-        logits = float_logits(self.model.source, self.start, rows.values)
+        logits = self.model.source.merged(self.start).logits(rows.values)
         answered = dataclasses.replace(rows, labels=logits.argmax(axis=1))
         alike = answered.labels == rows.labels  # one score of these rows serves both counts
         size = max(_PIECE_BYTES // (2 * len(self.model.source.features)), 1)

@@ -1,16 +1,15 @@
 """A classifier as `flock.sensor` finds it on a board, and the adapter and the rows that it keeps there."""
 
-import dataclasses
 import hashlib
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from fractions import Fraction
 from itertools import pairwise
 from typing import Any, Self
 
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import ClassifierModel
+from espflock.models.classifier.model import ClassifierModel
 from espflock.models.classifier.reference import BATCHES, RANK, RATE, row_workload
 from espflock.models.classifier.windowing import STATISTICS
 from espflock.models.model import adapter_of, stages_of
@@ -53,7 +52,7 @@ def contents(model: ClassifierModel, adapter: Adapter | None) -> tuple[dict[str,
         "labels": source.labels,
         "inputs": source.window.channels if source.window else source.features,
         "window": source.window and source.window.spec,
-        "scaling": dataclasses.astuple(source.scaling),
+        "scaling": astuple(source.scaling),
         "stages": [[named(stage.blob()), named(start.blob(i))] for i, stage in enumerate(model.stages)],
         "stand_ins": named(source.stand_ins_blob()),
         "room": rows_a_class(len(source.features)),
@@ -104,9 +103,6 @@ class State:
     @property
     def changes_the_model(self) -> bool:
         return any(each.any() for name, each in self.live.masters.items() if name.endswith("B"))
-
-    def with_tuned(self, tuned: int) -> Self:
-        return dataclasses.replace(self, tuned=tuned)
 
     def file(self) -> bytes:
         stages = range(len(self.live.model.stages))

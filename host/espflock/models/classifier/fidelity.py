@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
-from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import answers
+from espflock.models.classifier.model import Classifier, quantise_classifier
 from espflock.models.reference import ROW_EXPONENT
 
 _MOST_LOST = 0.03  # of all rows
@@ -16,6 +15,16 @@ _ROWS_A_CLASS = 1000
 _PROBES = 2000
 _STEEP = 2  # logits
 _COARSE = 0.25  # a step of single precision, in deviations
+_VALUES_AT_ONCE = 1 << 18
+
+
+def answers(model: Classifier, values: NDArray[np.float64]) -> NDArray[np.int64]:
+    """(rows, 2): the index of each row's label, by the float and by the integer model."""
+    reference = quantise_classifier(model).reference()
+    parts = np.array_split(values, len(values) * max(model.sizes) // _VALUES_AT_ONCE + 1)
+    floats = np.concatenate([model.logits(part).argmax(axis=1) for part in parts])
+    integers = np.concatenate([reference.predict(model.scaling.apply(part))[0] for part in parts])
+    return np.column_stack([floats, integers])
 
 
 def shortfall(

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.models.classifier.fidelity import answers
 from espflock.models.classifier.model import Classifier
-from espflock.models.classifier.quantised import answers
 
 FEWEST_ROWS = 10  # different ones, for their mean to give none of them away
 FEATURE_GAP = 8
@@ -35,7 +35,7 @@ def fit(
     seed: int,
 ) -> Classifier:
     """`targets` are indices into `labels`. The model has those labels that occur."""
-    from sklearn.neural_network import MLPClassifier  # type: ignore[import-untyped]
+    from sklearn.neural_network import MLPClassifier
 
     mean, deviation = scaling_of(values)
     batch = min(_BATCH, len(values))

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 
 from espflock.errors import UserError
 from espflock.models.classifier import fidelity
@@ -22,8 +25,6 @@ def from_scikit_learn(
     estimator: Any, features: Sequence[str] | None, labels: Sequence[str] | None
 ) -> tuple[Classifier, bool]:
     """Also whether a scaler tells how large its inputs are."""
-    from sklearn.pipeline import Pipeline  # type: ignore[import-untyped]
-
     steps = [step for _, step in estimator.steps] if isinstance(estimator, Pipeline) else [estimator]
     *scalers, network = [step for step in steps if step not in (None, "passthrough")] or [None]
     _check(network)
@@ -48,8 +49,6 @@ def from_scikit_learn(
 
 
 def _check(network: Any) -> None:
-    from sklearn.neural_network import MLPClassifier  # type: ignore[import-untyped]
-
     if not isinstance(network, MLPClassifier):
         raise UserError(
             f"A {type(network).__name__} cannot be imported.\n"
@@ -71,13 +70,6 @@ def _check(network: Any) -> None:
 
 def _scaling(scaler: Any) -> tuple[Values | None, Values | None]:
     """What it subtracts, and what it then divides by."""
-    from sklearn.preprocessing import (  # type: ignore[import-untyped]
-        MaxAbsScaler,
-        MinMaxScaler,
-        RobustScaler,
-        StandardScaler,
-    )
-
     name = type(scaler).__name__
     if not isinstance(scaler, StandardScaler | RobustScaler | MinMaxScaler | MaxAbsScaler):
         raise UserError(

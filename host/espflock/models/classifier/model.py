@@ -1,9 +1,10 @@
-"""A classifier in float, and its file."""
+"""A classifier in float, its file, and its stages in integers."""
 
 import dataclasses
 import functools
 import hashlib
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from espflock.errors import UserError
 from espflock.files import write_whole
+from espflock.models.adapter import Adapter
 from espflock.models.classifier.rows import IntegerRows, Scaling, spreads_of
 from espflock.models.classifier.windowing import Windowing
+from espflock.models.model import Model
+from espflock.models.stages import dense
+from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
+from espflock.models.stages.norm import LOG2_E
+from flockcore.formats import Header
 
 Floats = NDArray[np.float32]
+
+MAX_CLASSES = 255
 
 _FORMAT = "espflock-classifier"
 _VERSION = "1"
@@ -117,6 +126,14 @@ class Classifier:
             values = (np.maximum(values, 0) if layer else values) @ weight.T + bias
         return values
 
+    def merged(self, adapter: Adapter) -> "Classifier":
+        """With B A added to each layer. The last one's adapter acts on logits of base 2."""
+        weights = []
+        for stage in (stage for stage in adapter.model.stages if isinstance(stage, dense.Spec)):
+            change = adapter.change(stage, "dense") * (math.log(2) if stage.is_last else 1)
+            weights.append((self.weights[stage.layer] + change).astype(np.float32))
+        return dataclasses.replace(self, weights=tuple(weights))
+
     def _tensors(self) -> dict[str, NDArray[Any]]:
         tensors: dict[str, NDArray[Any] | None] = {
             name: getattr(self, name) for name in ("mean", "deviation", "class_means", "class_covariances")
@@ -167,6 +184,27 @@ class Classifier:
             lists = {key: tuple(window[key]) for key in ("channels", "shifts", "centres")}
             description["window"] = Windowing(**window | lists)
         return cls(name, weights, biases, **tensors, **description)
+
+
+ClassifierModel = Model[Classifier]
+
+
+def quantise_classifier(model: Classifier) -> ClassifierModel:
+    if len(model.labels) > MAX_CLASSES or max(model.sizes) > MAX_WIDTH:
+        raise UserError(
+            f"{model.name} has layers of {', '.join(map(str, model.sizes))}. Boards take up to {MAX_WIDTH} "
+            f"in a layer and {MAX_CLASSES} labels. Pretrain a smaller model."
+        )
+    if max(np.abs(values).max() for values in (*model.weights, *model.biases)) > MAX_WEIGHT:
+        raise UserError(f"{model.name} holds a weight beyond {MAX_WEIGHT:.0f}. Pretrain it on scaled inputs.")
+    stages = []
+    for layer, (weights, bias) in enumerate(zip(model.weights, model.biases, strict=True)):
+        factor = LOG2_E if (is_last := layer == len(model.weights) - 1) else 1.0
+        sections = {"dense": Layout.quantise(weights, factor), "bias": dense.quantise_bias(bias, factor)}
+        stages.append(
+            dense.Spec(Header("dense", False, *weights.shape[::-1]), layer, sections, is_last=is_last)
+        )
+    return Model(model.name, model.sha256, tuple(stages), model)
 
 
 def is_classifier(path: Path | str) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from espflock.models.adapter import Adapter
-from espflock.models.classifier.quantised import ClassifierModel
+from espflock.models.classifier.model import ClassifierModel
 from espflock.models.classifier.rows import DIRECTIONS, MEAN_WEIGHT, IntegerRows
 from espflock.models.cost import Workload
 from espflock.models.reference import arithmetic as ar

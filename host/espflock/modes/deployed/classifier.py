@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from espflock.devices.flashing.learned import ADAPTER, FRACTION_BITS, Arrival, C
 from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import deployed
-from espflock.models.classifier.quantised import ClassifierModel
+from espflock.models.classifier.model import ClassifierModel
 from espflock.modes.deployed.stopped import StoppedBoard, still_open
 from espflock.modes.deployed.update import Update
 
@@ -137,7 +137,7 @@ def _files_for(board: StoppedBoard, own: _Folder, others: list[_Folder], request
         if adapter:  # it holds until the next row
             following = _Next(deployed.State(adapter, adapter, given), rows)
         else:
-            untuned = own.state and own.state.with_tuned(deployed.UNTUNED)
+            untuned = own.state and replace(own.state, tuned=deployed.UNTUNED)
             following = _Next(untuned if rows else own.state, rows, bool(rows))
 
     state = following.state
@@ -174,7 +174,7 @@ def _going_back(mac: str, own: _Folder, request: Request) -> _Next | None:
     if (at := _since(past, lambda each: each.live.sha256 == sha256)) is not None:
         then, files = past[at]
         assert then
-        return _Next(then.with_tuned(own.given(files)), learned.rows_of(files))
+        return _Next(replace(then, tuned=own.given(files)), learned.rows_of(files))
     # A board tunes on from the result of rounds at once, so it has had that only as its start.
     states = [(state, learned.now), *past]
     at = _since(states, lambda each: each.start.sha256 == sha256)
