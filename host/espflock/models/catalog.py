@@ -8,8 +8,8 @@ from pathlib import Path
 from espflock import demo
 from espflock.errors import UserError
 from espflock.models import hub, pairing
-from espflock.models.formats import files, hugging_face, llama2c, zeros
-from espflock.models.formats.checkpoint import Checkpoint
+from espflock.models.formats import files, hugging_face, llama2c
+from espflock.models.formats.checkpoint import Checkpoint, check_padding
 from espflock.models.formats.files import Kind
 from espflock.models.formats.tokenizer_files import seems_tokenizer
 from espflock.models.hub import HubFile
@@ -82,7 +82,7 @@ def load_model(
         )
     llama = checkpoint.read()
     matching = checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
-    zeros.check_padding(name_or_path, llama, matching)
+    check_padding(name_or_path, llama, matching)
     if not trust_tokenizer and (tokenizer is not None or not _known_model(name_or_path)):
         pairing.check(checkpoint.name, llama, matching)
     matching.end = pairing.closing_token(llama, matching)

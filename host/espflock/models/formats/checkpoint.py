@@ -1,7 +1,12 @@
-"""What every importer delivers, and the checks that they share."""
+"""What every importer delivers, and the checks that they share.
+
+No model format has a checksum. A download that sets its file's size first leaves zeros when it is cut off.
+Pruning, padding and new blocks leave zeros too, but in whole rows or columns.
+"""
 
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from espflock.errors import UserError
-from espflock.models.formats import zeros
 from espflock.models.formats.files import AGAIN
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.tokenizer import Marks, Tokenizer
@@ -18,6 +22,10 @@ from espflock.models.tokenizer import Marks, Tokenizer
 # Far past any published Llama. Four printable characters, read as a number, are larger still.
 MAX_DIMENSION = 1 << 24
 MAX_LAYERS = 1 << 10
+
+_BEYOND_CHANCE = 64  # zeros in a row, even where most weights are pruned
+_HOLE = 1024  # weights: a disk's block of float32
+_PLACEHOLDER = re.compile(rb"<.+>|\[.+\]|")  # such as <pad>, which not every file marks as special
 
 # A format's name for each field of Llama and Block; the latter have {} for the layer.
 Naming = Mapping[str, str]
@@ -133,8 +141,8 @@ def assemble(
                 "Download it again, or export an earlier checkpoint."
             )
         is_table = name in (naming["embedding"], naming["classifier"])
-        if zeros.has_hole(tensor, is_table) or (name in last and zeros.has_tail(tensor, is_table)):
-            raise zeros.refusal(path, f"`{name}`")
+        if _has_hole(tensor, is_table) or (name in last and _has_tail(tensor, is_table)):
+            raise _cut_off(path, f"`{name}`")
     blocks = tuple(
         Block(**{field: tensors[naming[field].format(layer)] for field in block_sizes(shape)})
         for layer in range(shape.layers)
@@ -144,6 +152,47 @@ def assemble(
     tied = np.array_equal(classifier, embedding)
     final_gain = tensors[naming["final_gain"]]
     return Llama(replace(shape, tied=tied), embedding, blocks, final_gain, embedding if tied else classifier)
+
+
+def _has_tail(tensor: Floats, is_table: bool) -> bool:
+    """Of the tensor that ends a file. A table's whole rows are left to `check_padding`."""
+    if tensor.ndim == 1:
+        return not tensor[-1]
+    if is_table and tensor.any():
+        tensor = tensor[: np.flatnonzero(tensor.any(axis=1))[-1] + 1]
+    return not tensor.ravel()[-_BEYOND_CHANCE:].any()
+
+
+def _has_hole(tensor: Floats, is_table: bool) -> bool:
+    """A long run of zeros that begins or ends inside a row, or one that leaves nothing of a gain or table."""
+    if not tensor.any():
+        return tensor.ndim == 1 or is_table
+    if tensor.ndim == 1 or tensor.size - np.count_nonzero(tensor) < _HOLE:
+        return False
+    live = tensor[:, tensor.any(axis=0)] != 0
+    width = live.shape[1]
+    edges = np.flatnonzero(np.diff(live.ravel(), prepend=True, append=True))
+    starts, ends = edges[::2], edges[1::2]
+    inside_a_row = np.maximum(-starts % width, ends % width)
+    # A row beside an empty one may end in zeros by chance, which is likelier the more of them there are.
+    share = 1 - live[live.any(axis=1)].mean()
+    return bool(((ends - starts >= _HOLE) & (share**inside_a_row < 1e-9)).any())
+
+
+def check_padding(model: Path | str, llama: Llama, tokenizer: Tokenizer) -> None:
+    """A vocabulary may be rounded up with rows of zeros, but only past the last token that spells text."""
+    ordinary = (token for token in reversed(range(tokenizer.size)) if token not in tokenizer.special)
+    last = next((token for token in ordinary if not _PLACEHOLDER.fullmatch(tokenizer.spelling(token))), 0)
+    for name, table in (("embedding", llama.embedding), ("classifier", llama.classifier)):
+        if not table[last:].any():
+            raise _cut_off(model, f"the {name}")
+
+
+def _cut_off(model: Path | str, tensor: str) -> UserError:
+    return UserError(
+        f"{model} has zeros in place of weights in {tensor}, as a download or a copy that was cut off leaves "
+        f"them.\n{AGAIN}"
+    )
 
 
 def named_tensors(llama: Llama, naming: Naming) -> dict[str, Floats]:
