@@ -9,9 +9,8 @@ from espflock import api
 from espflock.api import Where
 from espflock.cluster.cluster import Cluster
 from espflock.errors import UserError
-from espflock.models.adapter import Adapter
+from espflock.models.adapter import Adapter, stored_rows
 from espflock.models.classifier.model import quantise_classifier
-from espflock.modes.federated import averaging
 from espflock.sim.medium import shared_medium
 from tests.rig import Script, boards_with, main_py, name_of, until
 from tests.sensors import deployed_files, random_classifier, random_rows, tuned_on
@@ -84,7 +83,7 @@ def test_no_row_leaves_a_board_and_rounds_follow_the_access_point(tmp_path, monk
     assert pulled["adapter_sha256"] == tuned_on(SOURCE, ROWS[0], LABELS, together).sha256
 
     for link in (b"".join(console), b"".join(map(opened, air))):
-        assert averaging.to_bytes(together.masters["layers.0.dense.A"][0, :4]) in link  # so a row would show
+        assert stored_rows(together.masters["layers.0.dense.A"][0, :4]) in link  # so a row would show
         for values in ROWS:
             stored = quantised.source.scaling.apply(values)
             for form in (values.astype("<f4"), stored.astype("<i2"), (stored + 32768).astype("<u2")):

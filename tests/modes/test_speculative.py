@@ -14,7 +14,7 @@ from espflock.models.quantise import outline
 from espflock.modes import speculative
 from espflock.modes.job import Job
 from espflock.modes.pipeline_plan import offer_of
-from espflock.modes.speculative import table
+from espflock.modes.speculative.drafters import build_table, guess
 from tests.micropython import run_with_firmware
 from tests.tiny import SHAPE
 
@@ -35,8 +35,8 @@ def test_the_table_learns_what_follows_and_the_board_reads_it_alike(micropython3
     texts = rng.integers(0, 6, (200, 40)) * 5000
     likeliest = (texts // 5000 + np.roll(texts, 2, axis=1) // 5000) % 6 * 5000
     likeliest[:, :2] = -1
-    made = table.build(texts, likeliest, 36_000)
-    guesses = table.guess(made, texts)
+    made = build_table(texts, likeliest, 36_000)
+    guesses = guess(made, texts)
     assert len(made) == 36_000 and (guesses == likeliest)[:, 2:].mean() > 0.95
     (tmp_path / "table").write_bytes(made)
     script = f"""

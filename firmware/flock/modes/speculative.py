@@ -93,7 +93,7 @@ class SpeculativeWorker(pipeline.PipelineWorker):
         self.node.answer(self.node.caller, messages.REPLY, [self.checked, self.right, self.drafted])
 
     def guess(self, tokens: "list[int]") -> int:
-        """The host's `speculative/table.py` describes the table. -1 if it has no entry."""
+        """The host's `speculative/drafters.py` describes the table. -1 if it has no entry."""
         place = check = found = 0
         for back in range(1, _HISTORY + 1):
             token = tokens[-back] + 1 if back <= len(tokens) else 0

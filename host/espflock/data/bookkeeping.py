@@ -56,7 +56,7 @@ def suspicion_of_values(values: NDArray[np.float64], keys: dict[str, NDArray[np.
 def is_unnamed_measurement(sheet: Sheet, place: int) -> bool:
     """False for remarks, for sums beside a table, and for the index that pandas writes first."""
     values = _values(sheet, place)
-    if values is None or _is_time(sheet.column(place)):
+    if values is None or _is_time(sheet.columns[place]):
         return False
     is_whole = (values == values.round()).all() and len(np.unique(values)) == len(values)
     return not (place == 0 and (is_whole or _counts_up(values)))
@@ -93,7 +93,7 @@ def recording_starts(sheet: Sheet, named: Sequence[str], length: int) -> NDArray
     """True of each row at which a column not in `named` shows a new recording. `length` is a window's."""
     starts = _joins(sheet)
     for place in sheet.others(named):
-        name, column = _words(sheet.names[place]), sheet.column(place)
+        name, column = _words(sheet.names[place]), sheet.columns[place]
         values = _values(sheet, place)
         cells = np.array(column.split(numbers.SEPARATOR), object)
         changes = cells[1:] != cells[:-1] if values is None else np.diff(values) != 0
@@ -173,7 +173,7 @@ def _is_time(column: str) -> bool:
 
 def _values(sheet: Sheet, place: int) -> NDArray[np.float64] | None:
     """Numbers, or dates and times in seconds. None for other text, and for a column that is mostly empty."""
-    first = _first(column := sheet.column(place))
+    first = _first(column := sheet.columns[place])
     if _is_time(column):
         values = _seconds(column.split(numbers.SEPARATOR), bool(_ISO_DATE.match(first)))
     elif re.fullmatch(r"[-+\d.,eE '\xa0\u202f\u2212]+", first):

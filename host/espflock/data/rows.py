@@ -15,8 +15,8 @@ from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
 
 TABLE_OVERLAP = 3  # a table does not say; this covers windows that overlap by 75%
+HELD_OUT_SHARE = 4  # one row in this many
 
-_HELD_OUT_SHARE = 4  # one row in this many
 _KEPT_SHARE = 3  # at least one row in this many of each label is left for training
 
 
@@ -97,7 +97,7 @@ def _split(
     for label in np.unique(labels):
         own = np.flatnonzero(labels == label)
         own = own[np.argsort(moments[own], kind="stable")]
-        first = own[: max((len(own) - overlap) // _HELD_OUT_SHARE, 1)]
+        first = own[: max((len(own) - overlap) // HELD_OUT_SHARE, 1)]
         edges = moments[first]
         near = np.searchsorted(edges, moments - overlap) < np.searchsorted(edges, moments + overlap, "right")
         near[own[: len(first) + overlap]] = True  # in case rows of other labels lie between its windows

@@ -62,8 +62,8 @@ class Sheet:
         while chunk := list(itertools.islice(data, _CELLS_AT_ONCE // len(self.names))):
             parts.append([SEPARATOR.join(cells) for cells in zip(*chunk, strict=True)])
         # A column is one text, since a string a cell would take ten times the file's size.
-        self._columns = [SEPARATOR.join(each) for each in zip(*parts, strict=True)] or [""] * len(self.names)
-        self.size = sum(map(len, self._columns))
+        self.columns = [SEPARATOR.join(each) for each in zip(*parts, strict=True)] or [""] * len(self.names)
+        self.size = sum(map(len, self.columns))
         if len(self) <= most_rows and (comments := sorted(comments + self._remove_commented_rows())):
             self._notes.add("Left out as comments, for their `#`", f"{self.source}, {rows_text(comments)}")
 
@@ -103,9 +103,9 @@ class Sheet:
 
     def _remove_commented_rows(self) -> list[int]:
         """Those with a cell for each column. If every row begins with `#`, it is a part of their names."""
-        if "#" not in self._columns[0]:
+        if "#" not in self.columns[0]:
             return []
-        firsts = self._columns[0].split(SEPARATOR)
+        firsts = self.columns[0].split(SEPARATOR)
         kept = np.array([not _COMMENT.match(cell) for cell in firsts])
         if not kept.any():
             return []
@@ -122,8 +122,8 @@ class Sheet:
         comments = list(itertools.compress(self._row_numbers, ~kept))
         self._row_numbers = array("I", itertools.compress(self._row_numbers, kept))
         self.restarts = np.append(0, kept.cumsum())[self.restarts].tolist()
-        self._columns = [
-            SEPARATOR.join(itertools.compress(column.split(SEPARATOR), kept)) for column in self._columns
+        self.columns = [
+            SEPARATOR.join(itertools.compress(column.split(SEPARATOR), kept)) for column in self.columns
         ]
         return comments
 
@@ -170,11 +170,8 @@ class Sheet:
         taken = set(map(self.place, names))
         return [place for place in range(len(self.names)) if place not in taken]
 
-    def column(self, place: int) -> str:
-        return self._columns[place]
-
     def is_empty(self, place: int) -> bool:
-        return not self._columns[place].strip(SEPARATOR + " ")
+        return not self.columns[place].strip(SEPARATOR + " ")
 
     def column_text(self, place: int) -> str:
         """Its name, or else where it is."""
@@ -182,7 +179,7 @@ class Sheet:
 
     def _named(self, name: str) -> str:
         if (place := self.place(name)) is not None:
-            return self._columns[place]
+            return self.columns[place]
         return SEPARATOR.join([self._origin[name_key(name)]] * len(self))
 
     def first_text(self, name: str) -> str | None:

@@ -88,8 +88,8 @@ def _turned(name: str, values: NDArray[Any]) -> NDArray[Any]:
     return values if name.endswith("A") else values.T
 
 
-def stored_rows(rows: NDArray[np.int64]) -> bytes:
-    return (rows + 32768).astype("<u2").tobytes()
+def stored_rows(rows: NDArray[np.integer[Any]]) -> bytes:
+    return (rows.astype(np.int32) + 32768).astype("<u2").tobytes()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.fixed_boards import find_deployed
 from espflock.cluster.loading import Loading
 from espflock.cluster.where import Where
-from espflock.data.rows import TABLE_OVERLAP, Rows
+from espflock.data.rows import HELD_OUT_SHARE, TABLE_OVERLAP, Rows
 from espflock.devices.names import shown
 from espflock.errors import UserError
 from espflock.modes.federated.clients import fitting
@@ -18,7 +18,6 @@ from espflock.modes.federated.interface import ClientData, Division
 from espflock.tasks.rows import RowsTask
 from espflock.tasks.task import ALL, Dataset
 
-_HELD_OUT_SHARE = 4  # one row in this many
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
 _ROUND_BYTES = 9700
 
@@ -47,7 +46,7 @@ class LearnedRowsTask(RowsTask):
         if not (clients and held_out):
             raise UserError(
                 f"The boards have learned {sum(map(sum, counts.values()))} rows, which is too few to train "
-                f"on and to test. Give `learn` at least {self.overlap + _HELD_OUT_SHARE} of a label."
+                f"on and to test. Give `learn` at least {self.overlap + HELD_OUT_SHARE} of a label."
             )
         return clients, held_out
 
@@ -55,7 +54,7 @@ class LearnedRowsTask(RowsTask):
         """The latest rows of each class are held out. The `overlap` rows before them are in neither part."""
         clients, held_out = {}, {}
         for name, stored in counts.items():
-            held = [max(count - self.overlap, 0) // _HELD_OUT_SHARE for count in stored]
+            held = [max(count - self.overlap, 0) // HELD_OUT_SHARE for count in stored]
             kept = [count - (part and part + self.overlap) for count, part in zip(stored, held, strict=True)]
             firsts = [count - part for count, part in zip(stored, held, strict=True)]
             if any(kept):

@@ -21,7 +21,7 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.adapter import Adapter, check_targets, metadata_of
+from espflock.models.adapter import Adapter, check_targets, metadata_of, stored_rows
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
@@ -128,7 +128,7 @@ class Task(Trainable, Generic[Data]):
     def adapter(self, masters: Masters) -> Adapter:
         blobs = {at: bytearray(blob) for at, blob in self._blobs.items()}
         for blob, part in zip(blobs.values(), np.split(masters, np.cumsum(self.parts)[:-1]), strict=True):
-            adapters.masters_of(blob)[:] = averaging.to_bytes(part)
+            adapters.masters_of(blob)[:] = stored_rows(part)
         return self.start.with_blobs({at: bytes(adapters.seal(blob)) for at, blob in blobs.items()})
 
     def figures(self, *scores: Score) -> tuple[float, float | None]:
@@ -166,7 +166,7 @@ class Task(Trainable, Generic[Data]):
             data = divide(len(profiles))
             times = [*map(self.unit_seconds, profiles)] or [1.0] * len(data[0])
             speeds = {f"reference {number}": each for number, each in enumerate(times)}
-            yield OnThePC(self, data, Assignment(speeds, [*data[0]], {}), alone)
+            yield OnThePC(self, data, Assignment(speeds, [*data[0]], {}))
             return
         where = including_deployed(where) if self.is_deployed else where
         with connect(where, self.observer) as (cluster, found):

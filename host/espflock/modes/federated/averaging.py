@@ -48,9 +48,6 @@ def pieces(parts: Sequence[int]) -> Iterator[slice]:
         first += size
 
 
-def to_bytes(masters: Masters) -> bytes:
-    return (masters.astype(np.int32) + 32768).astype("<u2").tobytes()
-
-
 def from_bytes(data: bytes) -> Masters:
+    """The reverse of `stored_rows`."""
     return (np.frombuffer(data, "<u2").astype(np.int32) - 32768).astype(np.int16)

@@ -10,7 +10,7 @@ import numpy as np
 
 from espflock.cluster.board import Board
 from espflock.cluster.recovery import Failure, Kind
-from espflock.models.adapter import MASTER_LIMIT
+from espflock.models.adapter import MASTER_LIMIT, stored_rows
 from espflock.models.classifier import deployed
 from espflock.models.classifier.reference import BATCHES, RATE
 from espflock.models.reference.fixed import rate_to_fixed
@@ -60,7 +60,7 @@ class OnBoards(ClientSupervisor):
             self._shared, self._turns = None, {}
             holder = self._holder()
             for index, piece in enumerate(averaging.pieces(self._model.parts)):
-                text = base64.b64encode(averaging.to_bytes(masters[piece])).decode()
+                text = base64.b64encode(stored_rows(masters[piece])).decode()
                 self.cluster.replies([self.cluster.ask(holder, "put", index, text)])
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters

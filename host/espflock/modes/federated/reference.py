@@ -10,13 +10,11 @@ from espflock.modes.federated.interface import ClientData, Division, Masters, Ou
 
 
 class OnThePC:
-    """With `at_home`, a held-out part is scored with the masters that the client of its name has trained."""
-
     source = "reference"
     samples: Sequence[dict[str, Any]] = ()
 
-    def __init__(self, model: Trainable, data: Division, assignment: Assignment, at_home: bool) -> None:
-        self._model, self.assignment, self._at_home = model, assignment, at_home
+    def __init__(self, model: Trainable, data: Division, assignment: Assignment) -> None:
+        self._model, self.assignment = model, assignment
         self.clients, self.held_out = data
         self._trained: dict[str, Masters] = {}
 
@@ -52,9 +50,9 @@ class OnThePC:
         return self._trained[client]
 
     def score(self, parts: Sequence[str]) -> dict[str, Score]:
-        """Of the masters that each part's board holds."""
-        own = self._trained if self._at_home else {}
-        return {name: self._model.score(own.get(name, self._masters), self.held_out[name]) for name in parts}
+        """Of the prepared masters, or of those that the client of a part's name has trained since."""
+        held = {name: self._trained.get(name, self._masters) for name in parts}
+        return {name: self._model.score(masters, self.held_out[name]) for name, masters in held.items()}
 
     def seconds(self) -> float:
         return time.perf_counter()
