@@ -18,7 +18,7 @@ from espflock.data.survey import survey
 from espflock.data.tables import Samples, rows_of
 from espflock.errors import UserError, check_range
 from espflock.models.classifier import fidelity, fitting
-from espflock.models.classifier.fitting import SAMPLE_GAP, fit_around_glitches, without_glitches
+from espflock.models.classifier.fitting import SAMPLE_GAP, without_glitches
 from espflock.models.classifier.model import MAX_CLASSES, Classifier, is_classifier, quantise_classifier
 from espflock.models.classifier.windowing import MAX_LENGTH, Windowing
 from espflock.progress import Observer
@@ -69,11 +69,7 @@ def pretrain(
 
     def fit(part: Rows) -> tuple[Classifier, NDArray[np.float64]]:
         observer.phase(next(phases, "Training on all rows"))
-        return fit_around_glitches(
-            part.values,
-            part.labels,
-            lambda each: fitting.fit(each, part.labels, features, labels, hidden, seed),
-        )
+        return fitting.fit(part.values, part.labels, features, labels, hidden, seed)
 
     scores = _validate(splits, labels, lambda part: fit(part)[0])
     model, values = fit(rows)

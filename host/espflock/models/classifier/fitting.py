@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,22 +33,35 @@ def fit(
     labels: Sequence[str],
     hidden: Sequence[int],
     seed: int,
-) -> Classifier:
-    """`targets` are indices into `labels`. The model has those labels that occur."""
+) -> tuple[Classifier, NDArray[np.float64]]:
+    """A model, and the values that it learned from: those given, if the far ones prove to be no glitches.
+
+    `targets` are indices into `labels`. The model has those labels that occur.
+    """
     from sklearn.neural_network import MLPClassifier
 
-    mean, deviation = scaling_of(values)
+    occurring, indices = np.unique(targets, return_inverse=True)
+    present = tuple(labels[index] for index in occurring)
     batch = min(_BATCH, len(values))
     epochs = max(math.ceil(_STEPS / math.ceil(len(values) / batch)), _FEWEST_EPOCHS)
-    network = MLPClassifier(hidden, batch_size=batch, max_iter=epochs, random_state=seed)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        network.fit((values - mean) / deviation, targets)
-    if any("interrupted" in str(warning.message) for warning in caught):
-        raise KeyboardInterrupt  # which scikit-learn swallows
-    weights, biases = layers_of(network)
-    weights[0] = weights[0] * ~constants(values)  # a constant's weights were never trained
-    present = tuple(labels[index] for index in network.classes_)
-    return Classifier("", tuple(weights), tuple(biases), mean, deviation, tuple(features), present)
+
+    def trained_on(rows: NDArray[np.float64]) -> Classifier:
+        mean, deviation = scaling_of(rows)
+        network = MLPClassifier(hidden, batch_size=batch, max_iter=epochs, random_state=seed)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            network.fit((rows - mean) / deviation, targets)
+        if any("interrupted" in str(warning.message) for warning in caught):
+            raise KeyboardInterrupt  # which scikit-learn swallows
+        weights, biases = layers_of(network)
+        weights[0] = weights[0] * ~constants(rows)  # a constant's weights were never trained
+        return Classifier("", tuple(weights), tuple(biases), mean, deviation, tuple(features), present)
+
+    model = trained_on(mended := without_glitches(values, targets))
+    if np.array_equal(mended, values):
+        return model, values
+    plain = trained_on(values)
+    before, after = (np.mean(answers(each, values)[:, 1] == indices) for each in (plain, model))
+    return (plain, values) if before > after + _WORTH_KEEPING else (model, mended)
 
 
 def layers_of(network: Any) -> tuple[list[Any], list[Any]]:
@@ -125,16 +138,3 @@ def without_glitches(
             ordinary = column[distances <= steps[gaps[0]]]
             column.clip(ordinary.min() - np.ptp(ordinary), ordinary.max() + np.ptp(ordinary), out=column)
     return mended
-
-
-def fit_around_glitches(
-    values: NDArray[np.float64], labels: NDArray[np.int64], fit: Callable[[NDArray[np.float64]], Classifier]
-) -> tuple[Classifier, NDArray[np.float64]]:
-    """A model, and the values that it learned from: those given, if the far ones prove to be real."""
-    mended = without_glitches(values, labels)
-    model = fit(mended)
-    if np.array_equal(mended, values):
-        return model, values
-    plain, indices = fit(values), np.unique(labels, return_inverse=True)[1]
-    before, after = (np.mean(answers(each, values)[:, 1] == indices) for each in (plain, model))
-    return (plain, values) if before > after + _WORTH_KEEPING else (model, mended)
