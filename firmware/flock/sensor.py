@@ -88,6 +88,7 @@ class Model:
         self._single = array("f", (0,))
         self._blobs = [stage.blobs[0] for stage in self._learner.network.stages]
         self._spare = list(map(bytearray, self._blobs))  # the adapter that is being tuned
+        self._aside = list(map(bytearray, self._blobs))  # made now: later, a full heap has no long stretch
         self._missed = [0, 0]  # for `predict` and for `learn`: the samples that only the other has had since
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
@@ -165,7 +166,7 @@ class Model:
 
     def _restore(self, load: "Any") -> None:
         self._tuning = None
-        tuned = load.restore(self._learned, self._blobs)
+        tuned = load.restore(self._learned, self._blobs, self._aside)
         if tuned is None:
             load.read_deployed(self._spare)
             self._write(0, None)
@@ -232,13 +233,13 @@ class Model:
             yield True
 
     def _swap(self) -> None:
-        for live, spare in zip(self._blobs, self._spare):
-            aside = bytes(live)
+        for live, spare, aside in zip(self._blobs, self._spare, self._aside):
+            aside[:] = live
             live[:] = spare
             spare[:] = aside
 
     def _write(self, tuned: int, learner: "Any") -> None:
         """The spare adapter goes to flash, and only then into use."""
-        _history().save(self._learned, self._spare, tuned, learner)
+        _history().save(self._learned, self._spare, self._aside, tuned, learner)
         self._swap()
         self._tuned, self._seen = tuned, self._learned.changes

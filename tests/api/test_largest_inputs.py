@@ -15,6 +15,7 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
+from espflock.sim.hardware import DRIVER_RESERVE
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, random_classifier
 from tests.tiny import tiny_shape, write_tiny_model
@@ -131,8 +132,10 @@ CLASSIFIERS = {
     "inputs": (lambda count: random_classifier((count, 8, 3)), range(8, 500, 4)),
     "width": (lambda count: random_classifier((8, count, 3)), range(8, 2048, 8)),
     "classes": (lambda count: random_classifier((16, 96, count)), range(2, 255)),
+    "depth": (lambda count: random_classifier((24, count, count, count, 7)), range(8, 256, 4)),
     "window": (with_window, range(64, 4097, 32)),
 }
+OWNERS_BYTES = 4000  # what the estimate leaves free is for the program around the model
 LEARNING = """
 from flock.sensor import Model
 model = Model()
@@ -163,10 +166,14 @@ def test_the_largest_classifier_that_deploy_accepts_learns(kind, board):
         )
 
     source = make(largest(fits, sizes))
-    wifi = "import flock.sensor, network\nnetwork.WLAN().active(True)"
+    start = (
+        f"own = bytearray({OWNERS_BYTES})\nimport esp32, flock.sensor, network\nnetwork.WLAN().active(True)"
+    )
+    # The lowest figures, since an area that Python's heap has given back starved Wi-Fi while it lasted.
+    left = "sum(area[3] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
     with (
         boards_with(board, {0: main_py("")}, stored=deployed_files(source)) as boards,
         at_the_prompt(boards.ports[0]) as prompt,
     ):
-        rows, spare = prompt.evaluate(wifi + LEARNING + "from flock.memory import spare", "(rows, spare())")
-    assert rows == 3 and spare >= 0
+        rows, least = prompt.evaluate(start + LEARNING, f"(rows, {left})")
+    assert rows == 3 and least >= DRIVER_RESERVE

@@ -72,7 +72,9 @@ def test_a_board_learns_what_the_reference_does_in_under_30_kb(micropython32, mo
         assert predict() == expected(None)
     print(f"{heap} bytes of heap")
     assert heap < 30_000
-    assert heap < deployed.heap_bytes(quantise_classifier(source), None) < heap + 10_000
+    assert (
+        heap < deployed.heap_bytes(quantise_classifier(source), None) - deployed.LOADING_BYTES < heap + 10_000
+    )
 
 
 def test_a_prediction_takes_under_50_000_instructions_in_either_tier(qemu, micropython32, tmp_path):

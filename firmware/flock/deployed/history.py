@@ -144,11 +144,12 @@ def read_start(learned: "Any", blobs: "list[bytearray]") -> None:
             file.readinto(blob)
 
 
-def save(learned: "Any", blobs: "list[bytearray]", tuned: int, learner: "Any") -> None:
+def save(
+    learned: "Any", blobs: "list[bytearray]", aside: "list[bytearray]", tuned: int, learner: "Any"
+) -> None:
     """Ends the tuning of that `learner`. With None, the adapter is also where the next tuning starts."""
-    starts = blobs
+    starts = aside if learner else blobs
     if learner:
-        starts = list(map(bytearray, blobs))
         read_start(learned, starts)
         for blob, start in zip(blobs, starts):
             learner.shrink(masters_of(blob), masters_of(start))

@@ -64,7 +64,7 @@ def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
     )
 
 
-def restore(learned: "Any", blobs: "list[bytearray]") -> "int | None":
+def restore(learned: "Any", blobs: "list[bytearray]", aside: "list[bytearray]") -> "int | None":
     """Counts the rows, and reads the adapter in use into `blobs`. Gives the rows that it was tuned on.
 
     None for a new deployment, or a file that has gone bad.
@@ -81,9 +81,12 @@ def restore(learned: "Any", blobs: "list[bytearray]") -> "int | None":
         return None
     with open(path, "rb") as file:
         file.seek(struct.calcsize(ADAPTER_LAYOUT))
-        for own in blobs * 2:
-            blob = file.read(len(own))
-            if len(blob) != len(own) or own[:ADAPTER_START] != blob[:ADAPTER_START] or not is_sealed(blob):
+        for own, blob in zip(blobs * 2, aside * 2):
+            if (
+                file.readinto(blob) != len(own)
+                or own[:ADAPTER_START] != blob[:ADAPTER_START]
+                or not is_sealed(blob)
+            ):
                 return None
         file.seek(struct.calcsize(ADAPTER_LAYOUT))
         for blob in blobs:
@@ -115,5 +118,6 @@ def read_base(blobs: "list[bytearray]", network: Network) -> None:
     """That adapter with zeros for B, so that it changes nothing."""
     read_deployed(blobs)
     for stage, blob in zip(network.stages, blobs):
-        count = blob[RANK] * stage.inner
-        masters_of(blob)[-2 * count :] = b"\0\x80" * count
+        b = masters_of(blob)[-2 * blob[RANK] * stage.inner :]
+        for at in range(len(b)):
+            b[at] = at % 2 * 0x80

@@ -25,9 +25,11 @@ _STATE = struct.Struct(ADAPTER_LAYOUT)
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
 _API_BYTES = 8900  # of 32-bit heap, for the modules that `cost` leaves out
-# `inputs` and `reset` read the model's description again, while its first copy is in use.
-_FEATURE_BYTES = 144  # its scaling and its name, and its value in the owner's sample
-_CLASS_BYTES = 160  # its label, and its counts of rows
+# The loader's code is in the heap with the whole model, and the holes that it leaves suit only short objects.
+LOADING_BYTES = 10_500
+_WINDOWING_BYTES = 2400  # the module `flock.features`
+_FEATURE_BYTES = 64  # its scaling and its name, and its value in the owner's sample
+_CLASS_BYTES = 96  # its label, and its counts of rows
 _FACTOR_ONE = 1 << 13
 _TWO = Fraction(2)
 
@@ -66,14 +68,15 @@ def rows_a_class(features: int) -> int:
 
 
 def heap_bytes(model: ClassifierModel, adapter: Adapter | None) -> int:
-    """At most, for `flock.sensor.Model`, while it saves."""
-    source, rank = model.source, adapter.rank if adapter else RANK
+    """The heap in which `flock.sensor.Model` loads, learns and saves, and never makes it grow."""
+    source, window, rank = model.source, model.source.window, adapter.rank if adapter else RANK
     adapters = 3 * sum(stage.adapter_bytes(rank) for stage in model.stages)
     # A ring a channel for `predict` and for `learn`, and two more since short stretches hold none.
-    windows = 4 * source.window.length * (len(source.window.channels) + 1) if source.window else 0
+    windows = _WINDOWING_BYTES + 4 * window.length * (len(window.channels) + 1) if window else 0
     names = sum(len(name.encode()) for name in (*source.features, *source.labels))
     description = _FEATURE_BYTES * len(source.features) + _CLASS_BYTES * len(source.labels) + 2 * names
-    return _API_BYTES + model.cost(row_workload(rank)).heap_bytes + adapters + windows + description
+    stages = model.cost(row_workload(rank)).heap_bytes
+    return _API_BYTES + LOADING_BYTES + stages + adapters + windows + description
 
 
 @dataclass(frozen=True)
