@@ -170,7 +170,7 @@ def test_report_07_bytes_lost_from_replies_are_recovered():
         with opened:
             (board,) = opened.boards = discovery.discover(opened)
             while board.gateway.console.damaged < 5:
-                (about,) = opened.call_all("describe")
+                (about,) = opened.call_all("describe").values()
                 assert about == board.about
 
 
@@ -190,7 +190,7 @@ def test_report_08_a_long_reply_on_a_slow_console_is_not_late(monkeypatch):
         cluster.Cluster(on.ports, Observer(), on.wait) as opened,
     ):
         (board,) = opened.boards = discovery.discover(opened)
-        assert opened.call_all("describe") == [board.about]
+        assert opened.call_all("describe") == {board: board.about}
         assert len(board.about["installed"]["padding"]) == 14_000
         assert board.gateway.console.bytes_received < 2 * 14_000 * 2  # little was sent twice
 

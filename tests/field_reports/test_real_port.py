@@ -84,7 +84,7 @@ def test_a_stale_pointer_keeps_no_released_shard(micropython32, monkeypatch, tmp
         with connect(where, Observer()) as (cluster, boards):
             cluster.boards = boards
             cluster.call_all("release")
-            for board, counts in zip(boards, cluster.call_all("statistics"), strict=True):
+            for board, counts in cluster.call_all("statistics").items():
                 assert counts["free"] > 0.92 * board.capacity
 
 
@@ -226,9 +226,9 @@ def test_heartbeats_go_on_during_a_load_also_through_a_relay(monkeypatch, tmp_pa
             if name == "Loading shards":
                 self.began = 1000 * self.seconds()
 
-    def note(self, heartbeat, direct, now):
+    def note(self, heartbeat, now):
         heard.setdefault(heartbeat.mac, []).append(now)
-        hear(self, heartbeat, direct, now)
+        hear(self, heartbeat, now)
 
     monkeypatch.setattr(health.Health, "hear", note)
     path = write_tiny_model(tmp_path, tiny_shape(dim=256, hidden=512, layers=6))  # 3.6 MB

@@ -3,7 +3,6 @@
 import struct
 
 from flockcore import frames, lines, membership, messages, wire
-from flockcore.barrier import Barrier
 from flockcore.delivery import Endpoint
 
 TICKS = 0x3FFFFFFF
@@ -273,16 +272,6 @@ def check_only_a_newer_heartbeat_keeps_a_board_alive():
     assert members.state(b"abcdef", membership.INACTIVE_MS) == membership.INACTIVE
     members.hear(membership.heartbeat_in(heartbeat(3, 1)), 20_000)
     assert members.state(b"abcdef", 20_000) == membership.ALIVE
-
-
-def check_a_barrier_waits_for_each_ticket_once():
-    barrier = Barrier([5, 3])
-    for ticket, answer in ((3, b"b"), (3, b"again"), (9, b"stranger")):
-        barrier.arrive(ticket, answer)
-    assert barrier.missing == {5}
-    barrier.arrive(5, b"a")
-    assert not barrier.missing
-    assert barrier.answers() == [b"a", b"b"]
 
 
 CHECKS = sorted(name for name in globals() if name.startswith("check_"))

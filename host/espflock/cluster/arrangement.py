@@ -106,10 +106,9 @@ def survey(
 
 def _listen(cluster: Cluster, boards: Sequence[Board]) -> Hearing:
     by_address = {board.address: board for board in boards}
-    heard = cluster.answers([cluster.ask(board, "neighbours") for board in boards])
     return {
         (by_address[address], board)
-        for board, addresses in zip(boards, heard, strict=True)
+        for board, addresses in cluster.call_all("neighbours", boards=boards).items()
         for address in addresses
         if address in by_address
     }

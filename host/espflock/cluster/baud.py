@@ -60,14 +60,14 @@ class BaudRate:
         worst = 0.0
         for sender, hearer in self._wires:
             ticket = self._cluster.ask(sender, "probe", hearer.address, *_PROBE)
-            trips = self._cluster.answers_within([ticket], _PROBE_MS).get(ticket, [None])
+            trips = self._cluster.answers_within([ticket], _PROBE_MS).get(sender, [None])
             worst = max(worst, trips.count(None) / len(trips))
             if worst == 1:
                 break
         return worst
 
     def _damage(self) -> list[int]:
-        return [self._cluster.membership.latest[board.mac].damaged for board in self._boards]
+        return [self._cluster.health.latest[board.mac].damaged for board in self._boards]
 
     def _look(self) -> None:
         if self._cluster.now - self._looked_at < _LOOK_MS:

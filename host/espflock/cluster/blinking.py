@@ -85,7 +85,6 @@ def _once(cluster: Cluster, board: Board, pin: int) -> bool:
     answers = cluster.answers_within([cluster.ask(board, "blink", pin)], _ANSWER_MS)
     if not answers:
         raise RunError(f"Board {board.name} no longer answers. Check its power, or press its RESET button.")
-    [driven] = answers.values()
-    if driven is None:
+    if answers[board] is None:
         raise UserError(f"An {board.profile.chip} has no GPIO {pin}. Give another --pin.")
-    return bool(driven)
+    return bool(answers[board])

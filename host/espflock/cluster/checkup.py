@@ -51,18 +51,18 @@ def probe_links(
     """One link at a time, since the air is shared. Each hearer counts what arrives."""
     least, most = _PROBES_A_LINK
     count = min(max(_PROBES_IN_ALL // max(len(hearing), 1), least), most)
+    timeout_ms = _timeout_ms(boards, load)
     cluster.observer.phase(load.phase, len(hearing), "links")
     for sender in boards:
         hearers = [hearer for hearer in boards if (sender, hearer) in hearing]
-        before = _strays(cluster, hearers)
-        times = [
-            _probe(cluster, sender, hearer, count, load, _timeout_ms(boards, load)) for hearer in hearers
-        ]
-        for hearer, trips, start, end in zip(hearers, times, before, _strays(cluster, hearers), strict=True):
+        before = cluster.call_all("statistics", boards=hearers)
+        times = {hearer: _probe(cluster, sender, hearer, count, load, timeout_ms) for hearer in hearers}
+        after = cluster.call_all("statistics", boards=hearers)
+        for hearer, trips in times.items():
             answered = [trip / 1000 for trip in trips if trip is not None]
             median = statistics.median(answered) if answered else None
-            sent = len(trips) * load.frames
-            yield Probed(sender, hearer, sent, min(end - start, sent), median)
+            sent, arrived = len(trips) * load.frames, after[hearer]["strays"] - before[hearer]["strays"]
+            yield Probed(sender, hearer, sent, min(arrived, sent), median)
 
 
 def _timeout_ms(boards: Sequence[Board], load: Load) -> int:
@@ -82,13 +82,7 @@ def _probe(
     trips: list[int | None] = []
     for _ in range(_CALLS_A_LINK):
         if len(trips) < bursts:
-            call = ("probe", hearer.address, bursts - len(trips), load.size, timeout_ms, load.frames)
-            trips += cluster.answers([cluster.ask(sender, *call)])[0]
+            left = bursts - len(trips)
+            trips += cluster.call(sender, "probe", hearer.address, left, load.size, timeout_ms, load.frames)
     cluster.observer.advance(1)
     return trips
-
-
-def _strays(cluster: Cluster, boards: Sequence[Board]) -> list[int]:
-    return [
-        each["strays"] for each in cluster.answers([cluster.ask(board, "statistics") for board in boards])
-    ]

@@ -5,8 +5,7 @@ import json
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from espflock.cluster.arrivals import Arrivals, PacedWait
 from espflock.cluster.board import Board
@@ -21,7 +20,6 @@ from espflock.devices.whereabouts import check_board
 from espflock.errors import UserError
 from espflock.progress import BoardStatus, Observer
 from flockcore import frames, membership, messages
-from flockcore.barrier import Barrier
 
 _STATUS_MS = 250
 _CHECK_MS = 3000  # in which a board that has failed says whether it restarted
@@ -52,7 +50,7 @@ class _Call:
         return self.name != "describe" or (isinstance(answer, dict) and "boots" in answer)
 
 
-class Cluster:
+class Cluster(contextlib.AbstractContextManager["Cluster"]):
     """Nothing moves except inside `pump`, which every waiting method calls."""
 
     def __init__(
@@ -74,8 +72,7 @@ class Cluster:
         self.statistics = Statistics()
         self.on_status: Callable[[], None] = lambda: None
         self.grace_ms = 0  # for which a board may be silent in one long kernel
-        self._health = Health()
-        self.membership = self._health.membership
+        self.health = Health()
         self.heard_through: dict[bytes, Gateway] = {}
         self.now = 0  # ms
         self.progress_at = 0  # when a fragment last moved, or a token was done
@@ -90,20 +87,18 @@ class Cluster:
         self.seconds = self._arrivals.seconds
         self._status_at = 0
         self.gateways: dict[Console, Gateway] = {}
-        with contextlib.ExitStack() as self._open_consoles:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
             for port in ports:
                 self.open(port)
-            self._open_consoles = self._open_consoles.pop_all()
+            on_failure.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._open_consoles.close()
+    def __exit__(self, *error: object) -> None:
+        for console in self.gateways:
+            console.close()
 
     def open(self, port: str) -> None:
         console = Console(port, self._arrivals.put)
-        self._open_consoles.callback(console.close)
         self.gateways[console] = Gateway(console, self.now, self._greeting_id)
 
     def next_plan(self) -> None:
@@ -116,8 +111,7 @@ class Cluster:
         """Forgets every board and connection, and opens the ports that have appeared."""
         self.next_plan()
         self.boards, self.watcher, self.grace_ms = [], lambda: None, 0
-        self._health = Health()
-        self.membership = self._health.membership
+        self.health = Health()
         self.heard_through.clear()
         for gateway in self.gateways.values():
             gateway.start_afresh()
@@ -133,10 +127,9 @@ class Cluster:
 
     def lease(self, boards: Sequence[Board]) -> None:
         """From now on they refuse other hosts. Those that another host was quicker to get are `busy`."""
-        tickets = [self.ask(board, _LEASING_CALL) for board in boards]
-        answers = self.answers_within(tickets, _CHECK_MS)
-        for board, ticket in zip(boards, tickets, strict=True):
-            board.about["busy"] = answers.get(ticket, {}).get("busy", False)
+        answers = self.answers_within([self.ask(board, _LEASING_CALL) for board in boards], _CHECK_MS)
+        for board in boards:
+            board.about["busy"] = answers.get(board, {}).get("busy", False)
 
     def give_back(self, board: Board) -> None:
         """For other hosts to use. One on this host's own port stays reserved."""
@@ -154,57 +147,55 @@ class Cluster:
         self.send(board, messages.CALL, self._ticket, json.dumps(call, separators=(",", ":")).encode())
         return self._ticket
 
-    def collect(self, barrier: Barrier) -> bool:
-        """Hands the barrier the answers that have come. True once it has them all."""
-        for ticket in list(barrier.missing):
-            if (reply := self._calls[ticket].reply) is not None:
-                barrier.arrive(ticket, reply)
-                del self._calls[ticket]
-        return not barrier.missing
+    def is_answered(self, ticket: int) -> bool:
+        return self._calls[ticket].reply is not None
+
+    def take(self, ticket: int) -> bytes:
+        """The reply, once it has come. The call is then forgotten."""
+        reply = self._calls.pop(ticket).reply
+        assert reply is not None
+        return reply
 
     def replies(self, tickets: Sequence[int], grace_ms: int = 0) -> list[bytes]:
-        barrier = Barrier(tickets)
-        self.wait(lambda: self.collect(barrier), grace_ms)
-        return barrier.answers()
+        """A barrier: it returns when every one of these calls is answered."""
+        self.wait(lambda: all(map(self.is_answered, tickets)), grace_ms)
+        return [self.take(ticket) for ticket in tickets]
 
     def answers(self, tickets: Sequence[int], grace_ms: int = 0) -> list[Any]:
         return [json.loads(reply) for reply in self.replies(tickets, grace_ms)]
 
-    def answers_within(self, tickets: Sequence[int], patience_ms: int) -> dict[int, Any]:
-        """By ticket, those that come. Patience begins again whenever a fragment moves."""
-        barriers = {ticket: Barrier([ticket]) for ticket in tickets}
+    def answers_within(self, tickets: Sequence[int], patience_ms: int) -> dict[Board, Any]:
+        """By board, those that come. Patience begins again whenever a fragment moves."""
         self.progress_at = self.now
-        while not all([self.collect(barrier) for barrier in barriers.values()]):
-            if self.now - self.progress_at > patience_ms:
-                break
+        while not all(map(self.is_answered, tickets)) and self.now - self.progress_at <= patience_ms:
             self.pump()
-        return {
-            ticket: json.loads(each.answers()[0]) for ticket, each in barriers.items() if not each.missing
-        }
+        answered = filter(self.is_answered, tickets)
+        return {self._calls[ticket].board: json.loads(self.take(ticket)) for ticket in answered}
 
     def pause(self, duration_ms: int) -> None:
         until = self.now + duration_ms
         while self.now < until:
             self.pump()
 
-    def call_all(self, *call: object) -> list[Any]:
-        return self.answers([self.ask(board, *call) for board in self.boards])
+    def call(self, board: Board, *call: object) -> Any:
+        return self.answers([self.ask(board, *call)])[0]
+
+    def call_all(self, *call: object, boards: Collection[Board] | None = None) -> dict[Board, Any]:
+        """The answer of each board at work, or of each of `boards`."""
+        boards = self.boards if boards is None else boards
+        return dict(zip(boards, self.answers([self.ask(board, *call) for board in boards]), strict=True))
 
     def tokens(self, tickets: Collection[int]) -> tuple[int, list[int], bool]:
         """Waits for ids from any of these calls. Gives its ticket, the ids, and whether they are its last."""
-        calls = {ticket: self._calls[ticket] for ticket in tickets}
 
-        def ready() -> list[int]:
-            return [ticket for ticket, call in calls.items() if call.tokens or call.reply is not None]
+        def has_news(ticket: int) -> bool:
+            return bool(self._calls[ticket].tokens) or self.is_answered(ticket)
 
-        self.wait(lambda: bool(ready()))
-        ticket = ready()[0]
-        call = calls[ticket]
+        self.wait(lambda: any(map(has_news, tickets)))
+        ticket = next(filter(has_news, tickets))
+        call, is_last = self._calls[ticket], self.is_answered(ticket)
         tokens, call.tokens = call.tokens, []
-        if call.reply is not None:
-            tokens += json.loads(call.reply)
-            del self._calls[ticket]
-        return ticket, tokens, call.reply is not None
+        return ticket, tokens + (json.loads(self.take(ticket)) if is_last else []), is_last
 
     def wait(self, done: Callable[[], bool], grace_ms: int = 0) -> None:
         """`grace_ms` is how long a board may rightly be silent, as it is while it reads its flash.
@@ -224,7 +215,7 @@ class Cluster:
         if self.boards and self.now - self._status_at >= _STATUS_MS:
             self._status_at = self.now
             self.observer.boards([self._status(board) for board in self.boards])
-            self.statistics.sample(self.now, [self.membership.latest[board.mac] for board in self.boards])
+            self.statistics.sample(self.now, [self.health.latest[board.mac] for board in self.boards])
             self.on_status()
             self.watcher()
 
@@ -243,9 +234,9 @@ class Cluster:
             else:
                 self._receive(gateway, arrival.frame)
         for board, (ticket, _) in list(self._checks.items()):
-            if (reply := self._calls[ticket].reply) is not None:
-                del self._checks[board], self._calls[ticket]
-                self._health.described(board, json.loads(reply), self.now)
+            if self.is_answered(ticket):
+                del self._checks[board]
+                self.health.described(board, json.loads(self.take(ticket)), self.now)
 
     def _hear(self, gateway: Gateway, heartbeat: membership.Heartbeat, direct: bool) -> None:
         mac = heartbeat.mac
@@ -257,14 +248,16 @@ class Cluster:
             return
         elif gateway.mac:
             if mac != gateway.mac:
-                self._health.heard_others_at[gateway] = self.now
+                self.health.heard_others_at[gateway] = self.now
             if self.heard_through.setdefault(mac, gateway).mac == mac:
                 return  # it has a console of its own
-        known = self.membership.latest.get(mac)
-        self._health.hear(heartbeat, direct, self.now)
-        if self.membership.latest[mac] is heartbeat:
+        known = self.health.latest.get(mac)
+        if direct:  # a console carries no recordings
+            self.health.latest.pop(mac, None)
+        self.health.hear(heartbeat, self.now)
+        if self.health.latest[mac] is heartbeat:
             self.statistics.hear(heartbeat)
-        if known and heartbeat.plan == self.plan and known.tokens < self.membership.latest[mac].tokens:
+        if known and heartbeat.plan == self.plan and known.tokens < self.health.latest[mac].tokens:
             self.progress_at = self.now
 
     def _receive(self, gateway: Gateway, frame: bytes) -> None:
@@ -281,7 +274,7 @@ class Cluster:
         board = next((board for board in self.boards if board.address == source), None)
         if position() != before:  # which no recording brings about
             if board:
-                self._health.answered(board, self.now)
+                self.health.answered(board, self.now)
             if board not in self._checks:
                 self.progress_at = self.now
         if message and len(message) >= messages.BODY:
@@ -330,13 +323,13 @@ class Cluster:
         while board in self._checks and self.now < deadline:
             self._turn()
         self._failure = None
-        return self._health.loss(board, self.now)
+        return self.health.loss(board, self.now)
 
     def _watch(self, now: int) -> None:
         for board in self.boards:
-            if loss := self._health.loss(board, now):
+            if loss := self.health.loss(board, now):
                 raise loss
-            if self._health.in_doubt(board, now):
+            if self.health.in_doubt(board, now):
                 self._check(board)
         suspected_at = self.progress_at + _SUSPICION_MS
         if now >= suspected_at:
@@ -354,10 +347,10 @@ class Cluster:
             board.gateway.relaying = True
             if not board.on_usb:
                 self._check(board)
-        if any(self._health.in_doubt(board, self.now) for board in self.boards):
+        if any(self.health.in_doubt(board, self.now) for board in self.boards):
             return  # a board that is gone is heard by nobody
         asked_at = {board: sent_at for board, (_, sent_at) in self._checks.items()}
-        if macs := self._health.deaf(self.boards, asked_at, since, now):
+        if macs := self.health.deaf(self.boards, asked_at, since, now):
             names = [shown(mac) for mac in macs]
             raise Failure(
                 Kind.LINK,
@@ -368,8 +361,8 @@ class Cluster:
             )
 
     def _status(self, board: Board) -> BoardStatus:
-        beat = self.membership.latest[board.mac]
-        state = self.membership.state(board.mac, self.now)
+        beat = self.health.latest[board.mac]
+        state = self.health.state(board.mac, self.now)
         return BoardStatus(
             board.name, board.stages, state, beat.load / 255, beat.free, beat.tokens, board.key
         )

@@ -113,7 +113,7 @@ def _outwait_dead_hosts(cluster: Cluster, boards: Sequence[Board]) -> bool:
     if not (busy := [board for board in boards if board.busy and _is_allowed(cluster, board)]):
         return False
     cluster.observer.phase("Asking whether another run still uses its boards")
-    started, heard = cluster.now, cluster.membership
+    started, heard = cluster.now, cluster.health
     while busy and not leases.is_settled(1, cluster.now - started):
         cluster.pump()
         busy = [
@@ -184,10 +184,9 @@ def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
     ports = list(cluster.gateways.values())
     heard = [Board(mac, cluster.heard_through[mac], {}) for mac in macs]
     heard.sort(key=lambda board: (ports.index(board.gateway) if board.on_usb else len(ports), board.mac))
-    tickets = [cluster.ask(board, "describe") for board in heard]
-    answers = cluster.answers_within(tickets, _DESCRIBE_MS)
-    for board, ticket in zip(heard, tickets, strict=True):
-        board.about = answers.get(ticket, {})
+    answers = cluster.answers_within([cluster.ask(board, "describe") for board in heard], _DESCRIBE_MS)
+    for board in heard:
+        board.about = answers.get(board, {})
         if not board.about:
             cluster.observer.note(f"Board {board.name} was heard, but does not answer.")
     return [board for board in heard if board.about]

@@ -149,10 +149,9 @@ class Doctor:
         cluster.boards = [board for board in self._boards if board.runs_our_firmware and not board.deployed]
         cluster.call_all("release")
         if power is not None:
-            radios = [board for board in cluster.boards if board.has_radio]
-            cluster.replies([cluster.ask(board, "limit", power) for board in radios])
+            cluster.call_all("limit", power, boards=[board for board in cluster.boards if board.has_radio])
         cluster.observer.phase("Checking kernels")
-        for board, failed in zip(cluster.boards, cluster.call_all("kernels"), strict=True):
+        for board, failed in cluster.call_all("kernels").items():
             board.about["failed_kernels"] = failed
 
         networks = discovery.by_network(board for board in cluster.boards if not board.about["link_error"])
@@ -169,7 +168,7 @@ class Doctor:
         for board in cluster.boards:
             self._timed[board] = timings.of_board(cluster, board, neighbours.get(board))
             cluster.observer.advance(1)
-        for board, about in zip(cluster.boards, cluster.call_all("describe"), strict=True):
+        for board, about in cluster.call_all("describe").items():
             if about["boots"] > board.about["boots"]:
                 raise Failure(Kind.RESTART, f"Board {board.name} restarted.", board.mac)
             board.about = about  # its power may have changed

@@ -41,9 +41,8 @@ def _may_seek(board: Board) -> bool:
 
 
 def _seek(cluster: Cluster, visits: dict[Board, Sequence[int]]) -> dict[Board, int]:
-    tickets = {board: cluster.ask(board, "seek", *channels) for board, channels in visits.items()}
-    answers = cluster.answers_within(list(tickets.values()), _ANSWER_MS)
-    return {board: answers.get(ticket, 0) for board, ticket in tickets.items()}
+    tickets = [cluster.ask(board, "seek", *channels) for board, channels in visits.items()]
+    return dict.fromkeys(visits, 0) | cluster.answers_within(tickets, _ANSWER_MS)
 
 
 def _visit(cluster: Cluster, visits: dict[Board, Sequence[int]]) -> dict[Board, int]:

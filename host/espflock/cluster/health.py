@@ -12,22 +12,17 @@ from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
 from espflock.devices.names import shown
 from flockcore import membership
-from flockcore.membership import Heartbeat, Membership
+from flockcore.membership import Membership
 
 DEAF_MS = 6000  # in which a board should have heard a dozen heartbeats from each other board
 
 
-class Health:
+class Health(Membership):
     def __init__(self) -> None:
-        self.membership = Membership()
+        super().__init__()
         self.heard_others_at: dict[Gateway, int] = {}
         self._restarted: set[Board] = set()
         self._answered_at: dict[Board, int] = {}
-
-    def hear(self, heartbeat: Heartbeat, direct: bool, now: int) -> None:
-        if direct:  # a console carries no recordings
-            self.membership.latest.pop(heartbeat.mac, None)
-        self.membership.hear(heartbeat, now)
 
     def answered(self, board: Board, now: int) -> None:
         self._answered_at[board] = now
@@ -37,32 +32,28 @@ class Health:
         if about["boots"] != board.about["boots"]:
             self._restarted.add(board)
             return
-        latest = self.membership.latest[board.mac]
+        latest = self.latest[board.mac]
         latest.boots, latest.beat = about["boots"], 0  # so that a recording hides no real heartbeat
-        self.membership.heard_at[board.mac] = now
+        self.heard_at[board.mac] = now
 
     def in_doubt(self, board: Board, now: int) -> bool:
-        other_boot = self.membership.latest[board.mac].boots != board.about["boots"]
-        return bool(other_boot) or self.membership.state(board.mac, now) != membership.ALIVE
+        other_boot = self.latest[board.mac].boots != board.about["boots"]
+        return bool(other_boot) or self.state(board.mac, now) != membership.ALIVE
 
     def loss(self, board: Board, now: int) -> Failure | None:
-        gateway = board.gateway
+        gateway, port = board.gateway, board.gateway.console.port
         assert gateway.mac
-        latest, heard_at = self.membership.latest[board.mac], self.membership.heard_at[board.mac]
+        latest, heard_at = self.latest[board.mac], self.heard_at[board.mac]
         silent = now - max(heard_at, self._answered_at.get(board, 0)) >= membership.INACTIVE_MS
         no_heartbeat = f"no heartbeat for {membership.INACTIVE_MS / 1000:g} s. Check its power and its link"
         if gateway.lost is not None:
-            kind, lost, cause = (
-                Kind.LINK,
-                gateway.mac,
-                f"its port {gateway.console.port} is gone. Check the cable",
-            )
+            kind, lost, cause = Kind.LINK, gateway.mac, f"its port {port} is gone. Check the cable"
         elif gateway.at_repl:
             kind, lost, cause = Kind.COMPUTATION, gateway.mac, "its firmware stopped"
         elif board in self._restarted or (board.on_usb and latest.boots != board.about["boots"]):
             kind, lost, cause = Kind.RESTART, board.mac, "it restarted. Check its power supply"
         elif silent:
-            relay_lives = self.membership.state(gateway.mac, now) == membership.ALIVE
+            relay_lives = self.state(gateway.mac, now) == membership.ALIVE
             kind, lost, cause = Kind.DEVICE, board.mac if relay_lives else gateway.mac, no_heartbeat
         else:
             return None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.upload import FLASH_BYTES_PER_MS
+from espflock.models.cost import Workload
 
 Held = tuple[int, str, str | None]  # a stage's number, and the keys of its weights and its adapter
 
@@ -23,27 +24,14 @@ class Loading:
 
 
 def load_plan(
-    cluster: Cluster,
-    loadings: Mapping[Board, Loading],
-    *,
-    context: int,
-    in_flight: int = 1,
-    streams: int = 1,
-    training: bool,
-    fast_radio: bool,
+    cluster: Cluster, loadings: Mapping[Board, Loading], workload: Workload, fast_radio: bool
 ) -> None:
     """The files must be on the boards. Returns once all serve the plan, so that no vector moves before."""
-    common = {
-        "context": context,
-        "in_flight": in_flight,
-        "streams": streams,
-        "training": training,
-        "fast_radio": fast_radio,
-    }
+    common = {name: getattr(workload, name) for name in ("context", "in_flight", "streams", "training")}
     tickets = []
     for board, each in loadings.items():
-        own = {"mode": each.mode, "stages": each.held, "owners": each.owners, **each.settings}
-        tickets.append(cluster.ask(board, "load", common | own))
+        own = {"fast_radio": fast_radio, "mode": each.mode, "stages": each.held, "owners": each.owners}
+        tickets.append(cluster.ask(board, "load", {**common, **own, **each.settings}))
     largest = max(sum(map(len, each.files)) for each in loadings.values())
     cluster.replies(tickets, largest // FLASH_BYTES_PER_MS)
     # A board that restarts is sent what it has not acknowledged. It must not load the plan again.

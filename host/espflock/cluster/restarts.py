@@ -51,14 +51,13 @@ def _cause(cluster: Cluster, board: Board) -> str:
 
 def _ask_each(cluster: Cluster, boards: Sequence[Board], *call: object) -> dict[Board, Any]:
     """The answers of those that still give one."""
-    tickets = {
-        board: cluster.ask(board, *call)
+    tickets = [
+        cluster.ask(board, *call)
         for board in boards
         if board.gateway.lost is None
         and not board.gateway.at_repl
-        and cluster.membership.state(board.mac, cluster.now) != membership.INACTIVE
-    }
-    answers = {}
+        and cluster.health.state(board.mac, cluster.now) != membership.INACTIVE
+    ]
     with contextlib.suppress(Failure):
-        answers = cluster.answers_within(list(tickets.values()), _PATIENCE_MS)
-    return {board: answers[ticket] for board, ticket in tickets.items() if ticket in answers}
+        return cluster.answers_within(tickets, _PATIENCE_MS)
+    return {}

@@ -1,8 +1,8 @@
 """Has a board time each kind of work that the cost model has a constant for."""
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -47,9 +47,7 @@ def of_board(cluster: Cluster, board: Board, neighbour: Board | None) -> Timings
     """`neighbour` hears the board."""
     # A paced board runs viper for the PC, and takes the time of its chip's best kernels.
     tier = board.about["tier"] if board.is_hardware else tier_of(board.profile)
-
-    def ask(*call: object) -> Any:
-        return cluster.answers([cluster.ask(board, *call)])[0]
+    ask = functools.partial(cluster.call, board)
 
     def count(kernel: str, width: int, rows: int) -> float:
         return instructions(Call(kernel, width, rows), board.profile.architecture, tier)

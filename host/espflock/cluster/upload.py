@@ -63,8 +63,7 @@ def upload(
 
     `room` lists the sizes of files that each board will write itself.
     """
-    inventories = cluster.answers([cluster.ask(board, "inventory") for board in wanted])
-    stored = dict(zip(wanted, inventories, strict=True))
+    stored = cluster.call_all("inventory", boards=wanted)
     if cluster.kept_files is not None:
         for board, listed in stored.items():
             kept = cluster.kept_files.setdefault(board.mac, set(listed))

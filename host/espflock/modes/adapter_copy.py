@@ -10,7 +10,6 @@ from espflock.cluster.recovery import Failure, Kind
 from espflock.devices import speeds
 from espflock.models.adapter import Adapter
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints
-from flockcore.barrier import Barrier
 
 MASTERS, IMPORTANCE, SAVED = 0, 2, None  # two blobs in a board's memory, and the checkpoint on its flash
 
@@ -27,15 +26,15 @@ class AdapterCopy:
         self._sizes = {stage: len(blob) for stage in owners if (blob := like.blob(stage))}
         self._blobs = dict.fromkeys(self._sizes, b"")
         # One piece a console: more would wait at a relay until their senders repeat them.
-        self._asked: dict[Gateway, tuple[int, Barrier]] = {}
+        self._asked: dict[Gateway, tuple[int, int]] = {}  # the stage, and the ticket
         self.started_at = cluster.now
 
     def advance(self) -> bool:
         """True once every stage's part is here."""
-        for gateway, (stage, barrier) in list(self._asked.items()):
-            if self._cluster.collect(barrier):
+        for gateway, (stage, ticket) in list(self._asked.items()):
+            if self._cluster.is_answered(ticket):
                 del self._asked[gateway]
-                (piece,) = barrier.answers()
+                piece = self._cluster.take(ticket)
                 self._blobs[stage] += piece
                 if not piece:
                     raise self._damaged(stage)
@@ -43,7 +42,7 @@ class AdapterCopy:
             board = self._owners[stage]
             if len(blob) < self._sizes[stage] and board.gateway not in self._asked:
                 ticket = self._cluster.ask(board, "adapter", stage, len(blob), _PIECE, self._source)
-                self._asked[board.gateway] = (stage, Barrier([ticket]))
+                self._asked[board.gateway] = (stage, ticket)
         return not self._asked
 
     def adapter(self) -> Adapter:

@@ -94,7 +94,7 @@ class Mesh(Pipeline):
         router = ("route", key_of(experts.table.tobytes()), len(experts.experts))
         waiting = {}  # each prompt's expert
         for number, prompt in prompts.items():
-            (expert,) = cluster.answers([cluster.ask(cluster.boards[0], *router, prompt.given)])
+            expert = cluster.call(cluster.boards[0], *router, prompt.given)
             waiting[number] = experts.choose(number, expert)
         running: dict[int, tuple[int, int]] = {}  # by ticket: the board's place, and the prompt's number
         while waiting or running:

@@ -17,7 +17,6 @@ from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Ste
 from espflock.modes.pipeline_costs import QUEUED_WINDOWS
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.pipeline_plan import plan as plan
-from flockcore.barrier import Barrier
 
 _LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
 
@@ -74,34 +73,26 @@ class Pipeline:
         self._uploaded = upload(cluster, files, checkpoints)
 
         cluster.observer.phase("Loading shards")
-        load_plan(
-            cluster,
-            loadings,
-            context=workload.context,
-            in_flight=workload.in_flight,
-            streams=workload.streams,
-            training=workload.training,
-            fast_radio=fast,
-        )
+        load_plan(cluster, loadings, workload, fast)
 
     def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
         """The next call is on its way while the boards work, so that they never wait for the console."""
         cluster = self._cluster
-        barriers: deque[Barrier] = deque()
+        tickets: deque[int] = deque()
 
         def answered() -> bool:
             beside()
-            return cluster.collect(barriers[0])
+            return cluster.is_answered(tickets[0])
 
         def answer() -> Any:
             cluster.wait(answered)
-            return json.loads(barriers.popleft().answers()[0])
+            return json.loads(cluster.take(tickets.popleft()))
 
         for call in calls:
-            barriers.append(Barrier([cluster.ask(self._owners[0], *call)]))
-            if len(barriers) == QUEUED_WINDOWS:
+            tickets.append(cluster.ask(self._owners[0], *call))
+            if len(tickets) == QUEUED_WINDOWS:
                 yield answer()
-        while barriers:
+        while tickets:
             yield answer()
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
@@ -170,9 +161,8 @@ class Pipeline:
         return copy.adapter()
 
     def report(self) -> dict[str, Any]:
-        boards = self._cluster.boards
         rows = []
-        for board, statistics in zip(boards, self._cluster.call_all("statistics"), strict=True):
+        for board, statistics in self._cluster.call_all("statistics").items():
             console = board.gateway.console
             traffic = {"to_board": console.bytes_sent, "to_host": console.bytes_received}
             extra = {"uploaded": self._uploaded[board], "console_bytes": traffic if board.on_usb else None}

@@ -18,7 +18,6 @@ from espflock.modes.federated import averaging
 from espflock.modes.federated.assignment import CHECKPOINT
 from espflock.modes.federated.clients import ClientSupervisor
 from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
-from flockcore.barrier import Barrier
 
 _PIECES_A_CALL = 4
 _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
@@ -75,24 +74,24 @@ class OnBoards(ClientSupervisor):
         pending, loads = {}, {}
         for board, names in self._turns.items():
             calls = [[self.clients[name].key, *turns[name]] for name in names]
-            pending[board] = Barrier([cluster.ask(board, "train", calls, rate, falls)])
+            pending[board] = cluster.ask(board, "train", calls, rate, falls)
             units = sum(turns[n].batches * self._model.batch_units(self.clients[n]) for n in names)
             batches = sum(turns[name].batches for name in names)
             loads[board] = _Load(batches, units * self.assignment.unit_s[board.key])
         outcomes: dict[str, Outcome] = {}
         finished: list[tuple[_Load, int]] = []
-        halts: dict[Board, Barrier] = {}
+        halts: dict[Board, int] = {}
         started = cluster.now
 
         def all_answered() -> bool:
-            for board in [board for board, barrier in pending.items() if cluster.collect(barrier)]:
-                own = [Outcome(*each) for each in json.loads(pending.pop(board).answers()[0])]
+            for board in [board for board, ticket in pending.items() if cluster.is_answered(ticket)]:
+                own = [Outcome(*each) for each in json.loads(cluster.take(pending.pop(board)))]
                 outcomes.update(zip(self._turns[board], own, strict=True))
                 finished.append((loads[board], sum(each.milliseconds for each in own)))
             for board in () if waits else pending.keys() - halts.keys():
                 limit = _limit_ms(loads[board], finished, len(finished) + len(pending), slack_ms)
                 if limit is not None and cluster.now - started > limit:
-                    halts[board] = Barrier([cluster.ask(board, "halt", limit)])
+                    halts[board] = cluster.ask(board, "halt", limit)
             return not pending
 
         while pending:
@@ -105,8 +104,8 @@ class OnBoards(ClientSupervisor):
                     pending.pop(board, None)
                     for name in self._turns.pop(board, ()):
                         outcomes.pop(name, None)
-        for barrier in halts.values():
-            cluster.collect(barrier)
+        for ticket in filter(cluster.is_answered, halts.values()):
+            cluster.take(ticket)
         self.worked()
         return {name: outcomes[name] for name in turns if name in outcomes}
 
@@ -147,7 +146,7 @@ class OnBoards(ClientSupervisor):
     def report(self) -> dict[str, Any]:
         rows = [
             board.summary() | counters | {"uploaded": self._uploaded.get(board.key, 0)}
-            for board, counters in zip(self.boards, self.cluster.call_all("statistics"), strict=True)
+            for board, counters in self.cluster.call_all("statistics").items()
         ]
         return {"boards": rows, "checkpoint_seconds": self._checkpoint_s}
 
@@ -199,8 +198,7 @@ class DeployedBoards(OnBoards):
 
     def counts(self) -> dict[str, list[int]]:
         """The clients' rows now, since their owners' programs go on learning."""
-        about = zip(self.boards, self.cluster.call_all("describe"), strict=True)
-        rows = {board.key: each["deployed"]["rows"] for board, each in about}
+        rows = {b.key: about["deployed"]["rows"] for b, about in self.cluster.call_all("describe").items()}
         return {key: each for key, each in rows.items() if key in self.assignment.boards}
 
     def own(self, names: Sequence[str], *, origin: bool = False) -> dict[str, Masters]:

@@ -149,8 +149,7 @@ class ClientSupervisor(Supervisor):
             board: replace(loading, mode="federated", settings={**loading.settings, "spills": bool(spill)})
             for board, spill in room.items()
         }
-        context = self._model.workload.context
-        load_plan(cluster, loadings, context=context, training=True, fast_radio=self.where.fast_radio)
+        load_plan(cluster, loadings, self._model.workload, self.where.fast_radio)
         self._lacks_files = False
 
     def _upload(

@@ -91,7 +91,7 @@ class Speculative(Pipeline):
         return [lead, *others]
 
     def report(self) -> dict[str, Any]:
-        (counts,) = self._cluster.answers([self._cluster.ask(self._owners[0], "guesses")])
+        counts = self._cluster.call(self._owners[0], "guesses")
         counted = dict(zip(("checked", "right", "drafted"), counts, strict=True))
         return super().report() | {"speculation": counted | {"table_bytes": self._plan.details.size}}
 
