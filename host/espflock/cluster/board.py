@@ -96,24 +96,25 @@ class Board:
         return self.link == "espnow" and not self.about["link_error"]
 
     @property
-    def defect(self) -> tuple[str, str] | None:
-        """Why it cannot serve, and the cure."""
+    def defect(self) -> tuple[str, str, str] | None:
+        """If it cannot serve: the code of that finding, the cause, and the cure."""
         about = self.about
         reinstall = f"Run `espflock {'deploy' if self.deployed else 'flash'}`."
         if not self.runs_our_firmware:
-            return "its firmware is from another version of espflock", reinstall
+            return "other-firmware", "its firmware is from another version of espflock", reinstall
         if about["failed_kernels"]:
             kernels = ", ".join(about["failed_kernels"])
-            return f"these kernels give wrong answers: {kernels}", reinstall
+            return "wrong-kernels", f"these kernels give wrong answers: {kernels}", reinstall
         if about.get("link_cause") == "brown-out":
-            return "its radio browns out even at the lowest power", SUPPLY_CURE
+            return "link-not-started", "its radio browns out even at the lowest power", SUPPLY_CURE
         if about["link_error"]:
-            return f"its link did not start: {about['link_error']}", "Remove what its boot.py imports."
+            cause = f"its link did not start: {about['link_error']}"
+            return "link-not-started", cause, "Remove what its boot.py imports."
         return None
 
     @property
     def problem(self) -> str | None:
-        return self.defect and ". ".join(self.defect).removesuffix(".")
+        return self.defect and ". ".join(self.defect[1:]).removesuffix(".")
 
     def summary(self) -> dict[str, Any]:
         return {

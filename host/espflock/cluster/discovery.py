@@ -29,13 +29,18 @@ _HARD_RESET = b"\x03import machine; machine.reset()\r"
 def discover(cluster: Cluster, expected: int | None = None) -> list[Board]:
     """In the order of their ports, then the rest. Listening ends early once `expected` are heard."""
     cluster.observer.phase("Looking for boards")
-    _listen(cluster, expected)
+    listen(cluster, expected)
     gateways = cluster.gateways.values()
     if not any(gateway.mac for gateway in gateways):
         raise UserError("\n".join(_silence(gateway) for gateway in gateways))
     for gateway in gateways:
         if not gateway.mac:
             cluster.observer.note(_silence(gateway))
+    return identify(cluster)
+
+
+def identify(cluster: Cluster) -> list[Board]:
+    """The boards that `listen` has heard. What their ports have printed is then forgotten."""
     _refuse_clashes(sorted(cluster.heard_through))
     boards = describe(cluster, cluster.heard_through)
     if _outwait_dead_hosts(cluster, boards):
@@ -50,7 +55,7 @@ def discover_again(
     cluster.start_afresh()
     if any(board.link == "uart" for board in before):
         cluster.pause(LEASE_MS + 2 * messages.HEARTBEAT_MS)  # a restarted board listens at the idle rate
-    _listen(cluster, expected, every_port=False, left_out=cluster.unavailable.union(left_out))
+    listen(cluster, expected, every_port=False, left_out=cluster.unavailable.union(left_out))
     return _meet(cluster, describe(cluster, cluster.heard_through))
 
 
@@ -63,7 +68,7 @@ def _meet(cluster: Cluster, boards: list[Board]) -> list[Board]:
     return boards
 
 
-def _listen(
+def listen(
     cluster: Cluster, expected: int | None, every_port: bool = True, left_out: Collection[bytes] = ()
 ) -> None:
     gateways = cluster.gateways.values()

@@ -24,7 +24,6 @@ from espflock.cluster.board import SUPPLY_CURE, Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.connection import open_ports, source_of, virtual_boards
 from espflock.cluster.findings import FAULT, WARNING, Finding
-from espflock.cluster.gateway import Gateway
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.where import Where
 from espflock.devices import firmware
@@ -123,9 +122,11 @@ class Doctor:
     def _find_boards(self, cluster: Cluster) -> None:
         expected = len(parse_boards(self._where.sim)) if self._where.sim else None
         gateways = cluster.gateways.values()
-        cluster.observer = last_words = _LastWords(cluster)
+        last_words = {}
         try:
-            self._boards = discovery.discover(cluster, expected=expected)
+            discovery.listen(cluster, expected)
+            last_words = {gateway: gateway.last_words() for gateway in gateways}
+            self._boards = discovery.identify(cluster)
         except (UserError, RunError) as error:
             if any(gateway.mac for gateway in gateways):
                 self._findings.append(findings.of_error(error, self._boards))
@@ -134,7 +135,7 @@ class Doctor:
             if gateway.lost is not None:
                 self._add(FAULT, "port-vanished", gateway.console.port, "The port vanished.", SUPPLY_CURE)
             elif not gateway.mac:
-                said = last_words.of.get(gateway) or gateway.last_words()
+                said = last_words.get(gateway) or gateway.last_words()
                 self._findings.append(findings.of_silence(gateway.console.port, said))
         for mac in sorted(cluster.heard_through.keys() - {board.mac for board in self._boards}):
             cure = "Move it closer to a board on USB, or plug it in and run `espflock doctor` again."
@@ -269,14 +270,3 @@ class _ProgressOnly(Observer):
 
     def interlude(self) -> contextlib.AbstractContextManager[None]:
         return self._observer.interlude()
-
-
-class _LastWords(Observer):
-    """Discovery notes each silent port, and then clears what was printed on it."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._gateways = cluster.gateways.values()
-        self.of: dict[Gateway, str] = {}
-
-    def note(self, text: str) -> None:
-        self.of = self.of or {gateway: gateway.last_words() for gateway in self._gateways}

@@ -112,8 +112,9 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
             cure = "Its firmware is from another version of espflock. `espflock deploy` updates it."
         yield Finding(WARNING, "deployed", mac, "It runs a deployed model, so it was not measured.", cure)
         return
-    if defect := board.defect:
-        yield Finding(FAULT, _defect_code(board), mac, f"It cannot serve: {defect[0]}.", defect[1])
+    if board.defect:
+        code, cause, cure = board.defect
+        yield Finding(FAULT, code, mac, f"It cannot serve: {cause}.", cure)
         return
     if about["tier_note"]:
         problem = f"It runs the slower viper kernels, since {about['tier_note']}."
@@ -147,12 +148,6 @@ def of_deployments(records: Mapping[str, Mapping[str, Any] | None]) -> Iterator[
             if mac in records and (records[mac] or {}).get("kind") != TEXT:
                 problem = f"Its language model needs board {shown(mac)}, which has been given other work."
                 yield Finding(FAULT, "model-broken", lead, problem, "Run `espflock deploy MODEL` again.")
-
-
-def _defect_code(board: Board) -> str:
-    if not board.runs_our_firmware:
-        return "other-firmware"
-    return "wrong-kernels" if board.about["failed_kernels"] else "link-not-started"
 
 
 def of_speeds(timings: Mapping[Board, Timings]) -> Iterator[Finding]:

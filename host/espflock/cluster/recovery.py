@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from espflock.errors import RunError
@@ -68,7 +68,7 @@ class Event:
     kind: Kind
     boards: list[str]
     action: Action
-    at_ms: int
+    at_s: float
     seconds: float | None = None  # until the work moved again; None if it never did
 
 
@@ -85,7 +85,7 @@ class Recovery:
     seconds: float = 0
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
     _in_a_row: int = 0
-    _open: Event | None = None
+    _failed_at: int | None = None  # until the work moves again
     _offences: dict[tuple[bytes, Kind], list[int]] = field(default_factory=dict)
 
     def decide(self, failure: Failure, now: int) -> Decision:
@@ -103,22 +103,19 @@ class Recovery:
         if self._in_a_row > self.retries:
             action = Action.GIVE_UP
         self.attempted += action != Action.GIVE_UP
-        self._open = Event(failure.kind, [mac.hex(":") for mac in failure.macs], action, now)
-        self.events.append(self._open)
-        pause = (
-            min(_FIRST_PAUSE_MS << min(self._in_a_row - 2, 16), _LONGEST_PAUSE_MS)
-            if self._in_a_row > 1
-            else 0
-        )
-        return Decision(action, pause)
+        self.events.append(Event(failure.kind, [mac.hex(":") for mac in failure.macs], action, now / 1000))
+        self._failed_at = now
+        if self._in_a_row == 1:
+            return Decision(action)
+        return Decision(action, min(_FIRST_PAUSE_MS << min(self._in_a_row - 2, 16), _LONGEST_PAUSE_MS))
 
     def moving(self, now: int) -> None:
         """The boards have answered with work, new or replayed: the latest recovery worked."""
-        if self._open:
-            self._open.seconds = (now - self._open.at_ms) / 1000
+        if self._failed_at is not None:
+            self.events[-1].seconds = seconds = (now - self._failed_at) / 1000
             self.worked += 1
-            self.seconds += self._open.seconds
-            self._open = None
+            self.seconds += seconds
+            self._failed_at = None
 
     def advanced(self) -> None:
         """An operation is done for the first time."""
@@ -135,14 +132,5 @@ class Recovery:
             "share_worked": self.worked / self.attempted if self.attempted else None,
             "seconds": self.seconds,
             "left_out": sorted(mac.hex(":") for mac in self.left_out),
-            "events": [
-                {
-                    "kind": e.kind,
-                    "boards": e.boards,
-                    "action": e.action,
-                    "at_s": e.at_ms / 1000,
-                    "seconds": e.seconds,
-                }
-                for e in self.events
-            ],
+            "events": [asdict(event) for event in self.events],
         }
