@@ -9,7 +9,7 @@ from unittest import mock
 from espflock import api
 from espflock.api import Where
 from espflock.cluster import discovery
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import key_of
 from espflock.devices import firmware
 from espflock.devices.profiles import profile
 from espflock.devices.settings import board_files

@@ -12,7 +12,7 @@ import serial
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import board, discovery, measurements, port_checks, timings
+from espflock.cluster import board, checkup, discovery, measurements, port_checks
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
 from espflock.devices.settings import SETTINGS_PATH
@@ -196,14 +196,14 @@ def test_boards_that_work_for_another_program_are_left_to_it(tmp_path):
 
 def _slower(timed):
     """The PC's own time would depend on its load."""
-    slow = timings.Timing(4, 1)
+    slow = checkup.Timing(4, 1)
     return dataclasses.replace(timed, by_work=dict.fromkeys(timed.by_work, slow), product=slow)
 
 
 def test_plans_use_what_real_boards_measured(monkeypatch):
     """Virtual boards play real ones here, whose kernels take four times the estimated time."""
-    timed = timings.of_board
-    monkeypatch.setattr(timings, "of_board", lambda *asked: _slower(timed(*asked)))
+    timed = checkup.time_board
+    monkeypatch.setattr(checkup, "time_board", lambda *asked: _slower(timed(*asked)))
     unmeasured = api.plan(MODEL, "2xesp32")
     with boards_with("2xesp32") as boards:
         before = write(boards.ports)["plan"]["estimate"]

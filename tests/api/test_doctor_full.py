@@ -6,9 +6,8 @@ import pytest
 from espflock import api
 from espflock.api import Where
 from espflock.cli import main
-from espflock.cluster import discovery, doctor_file
+from espflock.cluster import discovery, doctor_file, visits
 from espflock.cluster.links import Radio
-from espflock.devices import inspection
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.pipeline_plan import offer_of
@@ -50,7 +49,7 @@ def folder(monkeypatch, tmp_path):
 
 
 def files_on(port):
-    with inspection.stopped(port) as repl:
+    with visits.stopped(port) as repl:
         return repl.run(EVERY_FILE).decode().splitlines()
 
 

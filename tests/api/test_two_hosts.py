@@ -11,7 +11,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.cluster import discovery
 from espflock.cluster.connection import connect
-from espflock.cluster.fixed_boards import find_deployed
+from espflock.cluster.discovery import find_deployed
 from espflock.cluster.recovery import Failure
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError

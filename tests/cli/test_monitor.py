@@ -15,8 +15,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.cli.display import Display
 from espflock.cli.monitor_view import MonitorView
-from espflock.cluster.decoding import frame_text
-from espflock.cluster.monitor import MonitorObserver, Row
+from espflock.cluster.monitor import MonitorObserver, Row, frame_text
 from espflock.devices import console
 from espflock.devices.known import update_known
 from espflock.devices.ports import Port

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES, EmulatedModule
-from espflock.cluster import findings, measurements, timings
+from espflock.cluster import checkup, findings, measurements
 from espflock.cluster.board import Board
 from espflock.cluster.connection import connect
 from espflock.cluster.links import Radio, Traffic
@@ -44,7 +44,7 @@ def test_noise_does_not_set_boards_apart_and_a_slow_board_stays_slow():
     usual = measurements.typical(profile_named("esp32-s3"), "espnow", measurements.load())
     assert (usual.slowness, usual.filesystem) == (Slowness(1.4, flash=3), 2_000_000)
     kernels = {
-        board: timings.Timings({}, 1, timings.Timing(each, 1))
+        board: checkup.Timings({}, 1, checkup.Timing(each, 1))
         for board, each in zip(boards, figures, strict=False)
     }
     assert [finding.subject for finding in findings.of_speeds(kernels)] == [boards[3].key]
@@ -85,7 +85,7 @@ def test_a_paced_board_takes_the_estimated_time_for_each_kind_of_work(spec, link
     with connect(Where(spec, link=link, paced=True), Observer()) as (cluster, boards):
         cluster.pause(1200)  # for heartbeats to show the routes
         started = cluster.seconds()
-        timed = timings.of_board(cluster, boards[0], boards[-1])
+        timed = checkup.time_board(cluster, boards[0], boards[-1])
         assert cluster.seconds() - started < 0.4 * works
     assert len(timed.slowness) == works
     assert timed.slowness == pytest.approx(dict.fromkeys(timed.slowness, 1), abs=0.07)
@@ -95,7 +95,7 @@ def test_a_paced_board_takes_the_estimated_time_for_each_kind_of_work(spec, link
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("tier", ["viper", "native"])
 def test_a_chip_runs_as_many_instructions_as_its_time_is_compared_with(architecture, tier):
-    rows, columns = timings._ROWS, timings._COLUMNS
+    rows, columns = checkup._ROWS, checkup._COLUMNS
     module = EmulatedModule(sources()["flock/kernels/products.py"], architecture, tier)
     ratios, out = np.zeros(columns + 2, np.int32), np.zeros(rows, np.int32)
     module.call("prepare", columns, 14, ratios, 0, ratios)

@@ -4,8 +4,7 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.cluster.arrangement import survey
-from espflock.cluster.baud import BaudRate
+from espflock.cluster.arrangement import BaudRate, survey
 from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
 from espflock.progress import Observer

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from espflock.cluster import decoding
+from espflock.cluster import monitor
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
@@ -100,9 +100,9 @@ def test_a_message_keeps_its_header(kind, plan, position, stage, body):
 def test_any_frame_can_be_put_in_words(frame):
     if heartbeat := membership.heartbeat_in(frame):
         assert heartbeat.mac == frame[frames.HEADER + messages.BODY :][:6]
-        assert decoding.heartbeat_text(heartbeat)
+        assert monitor.heartbeat_text(heartbeat)
     else:
-        assert decoding.frame_text(frame)
+        assert monitor.frame_text(frame)
 
 
 def stage_file(kind, body):

@@ -5,7 +5,7 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import key_of
 from espflock.devices.flashing.ownership import STAGES
 from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference

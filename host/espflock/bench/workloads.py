@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from espflock import defaults
-from espflock.cluster.upload import flash_blocks, key_of
+from espflock.cluster.loading import flash_blocks, key_of
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.data.examples import read_examples

@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from espflock.cluster.arrivals import Arrivals, PacedWait
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.statistics import Statistics
 from espflock.devices import leases
-from espflock.devices.console import Console
+from espflock.devices.console import Arrivals, Console, PacedWait
 from espflock.devices.names import shown
 from espflock.devices.whereabouts import check_board
 from espflock.errors import UserError

@@ -11,15 +11,12 @@ from espflock.cluster import (
     checkup,
     discovery,
     findings,
-    gadgets,
     locating,
     measurements,
     port_checks,
     restarts,
-    timings,
 )
 from espflock.cluster.arrangement import survey
-from espflock.cluster.arrivals import PacedWait
 from espflock.cluster.board import SUPPLY_CURE, Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.connection import open_ports, source_of, virtual_boards
@@ -27,6 +24,7 @@ from espflock.cluster.findings import FAULT, WARNING, Finding
 from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.where import Where
 from espflock.devices import firmware
+from espflock.devices.console import PacedWait
 from espflock.devices.known import known_ports
 from espflock.devices.names import shown
 from espflock.devices.profiles import parse_boards
@@ -42,7 +40,7 @@ class Doctor:
         self._where, self._observer = where, observer
         self._findings: list[Finding] = []
         self._boards: list[Board] = []
-        self._timed: dict[Board, timings.Timings] = {}
+        self._timed: dict[Board, checkup.Timings] = {}
         self._links: list[checkup.Probed] = []
 
     def examine(self, power: float | None = None, suite: Suite | None = None) -> dict[str, Any]:
@@ -167,7 +165,7 @@ class Doctor:
             self._findings += findings.of_links(group[0].link, found.apart, probed)
         cluster.observer.phase("Timing the boards", len(cluster.boards), "boards")
         for board in cluster.boards:
-            self._timed[board] = timings.of_board(cluster, board, neighbours.get(board))
+            self._timed[board] = checkup.time_board(cluster, board, neighbours.get(board))
             cluster.observer.advance(1)
         for board, about in cluster.call_all("describe").items():
             if about["boots"] > board.about["boots"]:
@@ -176,9 +174,9 @@ class Doctor:
         return True
 
     def _examine_gadgets(self) -> Iterator[dict[str, Any]]:
-        for silence in [finding for finding in self._findings if finding.code in gadgets.SILENT]:
+        for silence in [finding for finding in self._findings if finding.code in port_checks.GADGET_CODES]:
             self._observer.phase("Looking for a deployed model")
-            summary, finding = gadgets.examine(silence)
+            summary, finding = port_checks.examine_gadget(silence)
             if summary:
                 self._findings.remove(silence)
                 self._findings += [finding] if finding else []

@@ -11,27 +11,55 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from espflock.cluster.arrivals import Arrivals
 from espflock.cluster.connection import open_ports
-from espflock.cluster.decoding import frame_text, heartbeat_text
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.locating import ports_of
 from espflock.cluster.where import Where
-from espflock.devices.console import Arrival, Console, is_back
+from espflock.devices.console import Arrival, Arrivals, Console, is_back
 from espflock.devices.known import known_ports
 from espflock.devices.names import given_name, shown
 from espflock.devices.ports import port_named
 from espflock.devices.whereabouts import BoardsPort, check_board
 from espflock.errors import UserError
 from espflock.progress import Observer
-from flockcore import frames, membership
+from espflock.units import size_text
+from flockcore import frames, membership, messages
 from flockcore.membership import Heartbeat
+
+_TYPES = {frames.ACK: "ack", frames.GAP: "gap", frames.OPEN: "open", frames.OFFER: "offer"}
+_TEXT_KINDS = {
+    messages.CALL: "call",
+    messages.REPLY: "reply",
+    messages.ERROR: "error",
+    messages.TOKENS: "tokens",
+}
 
 Kind = Literal["text", "frame", "heartbeat", "note"]
 _NO_ANSWER_MS = 5000
 _REFRESH_S = 0.25
 _KEPT_EVENTS = 10_000
 _RECENT_FRAMES = 64  # nobody acknowledges what a board still owes an earlier host, so it repeats that
+
+
+def heartbeat_text(beat: Heartbeat) -> str:
+    return (
+        f"heartbeat {beat.beat} of boot {beat.boots}: plan {beat.plan}, load {beat.load / 255:.0%}, "
+        f"{size_text(beat.free)} free, {beat.tokens} tokens, {beat.resends} resent, {beat.damaged} refused"
+    )
+
+
+def frame_text(frame: bytes) -> str:
+    """For any frame but a heartbeat."""
+    frame_type, payload = frames.type_of(frame), frame[frames.HEADER :]
+    place = f"connection {frames.field(frame, frames.CONNECTION):06x}, number {frames.sequence_of(frame)}"
+    if frame_type >= frames.ACK:
+        return f"{_TYPES.get(frame_type, f'frame of type {frame_type}')} ({place})"
+    if not frame_type & frames.FIRST or len(payload) < messages.BODY:
+        return f"{len(payload)} more bytes of a message ({place})"
+    kind, _, plan, _, ticket = messages.header(payload)
+    body = payload[messages.BODY :].decode(errors="backslashreplace").rstrip()
+    name = _TEXT_KINDS.get(kind, f"message of kind {kind}")
+    return f"{name} (plan {plan}, ticket {ticket}): {body}{'' if frame_type & frames.LAST else ' ...'}"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which serial ports the PC has, and why it cannot use one."""
+"""Why no board answers on a port: it is not set up, it cannot be opened, or its board is deployed."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,26 @@ import errno
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
-from espflock.cluster.findings import FAULT, WARNING, Finding
+from espflock.cluster.findings import FAULT, WARNING, WATCH_IT, Finding
 from espflock.devices.console import close_port, open_port
+from espflock.devices.flashing.deployment import Visit
+from espflock.devices.flashing.ownership import MODEL_FOLDER
+from espflock.devices.flashing.reporting import unreported
+from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports
-from espflock.devices.ports import candidate_ports
-from espflock.errors import UserError
+from espflock.devices.names import given_name
+from espflock.devices.ports import candidate_ports, port_named
+from espflock.errors import RunError, UserError
 
 _CLOSE_IT = "Close the other program: Thonny, a serial monitor, mpremote or another espflock."
+
+GADGET_CODES = (
+    "silent",
+    "start-fails",
+    "start-memory",
+)  # the findings that a deployed board's own program may cause
 
 
 def survey() -> tuple[list[str], list[Finding]]:
@@ -102,3 +114,49 @@ def _leads_to(link: Path, device: str) -> bool:
         return os.readlink(link) == device
     except OSError:
         return False
+
+
+def examine_gadget(silence: Finding) -> tuple[dict[str, Any] | None, Finding | None]:
+    """For a board that may run its owner's program on a deployed model. Stops that, and starts it again.
+
+    Gives the board's summary if it has a model, and the finding that then holds, if any.
+    """
+    target = Target(port_named(silence.subject), "mpremote", unreported)
+    try:
+        with contextlib.suppress(UserError, RunError, OSError):
+            if (visit := Visit(target)).record or visit.is_damaged:
+                return _judge_model(visit, silence)
+    finally:
+        target.release()
+    with contextlib.suppress(UserError):
+        if silence.subject in known_ports(deployed=True):
+            return None, dataclasses.replace(silence, cure=f"Press RESET, and run this again. {WATCH_IT}")
+    return None, silence
+
+
+def _judge_model(visit: Visit, silence: Finding) -> tuple[dict[str, Any], Finding | None]:
+    record, port, rows = visit.record, silence.subject, None
+    if visit.runs_a_classifier:
+        loaded = visit.exercise()
+        rows = None if isinstance(loaded, str) else [loaded[label] for label in visit.about["labels"]]
+        is_whole = rows is not None or "before Wi-Fi" in loaded
+    else:
+        is_whole = bool(record) and all(map(visit.holds, _files_of_a_lead(visit)))
+    finding = None
+    if not is_whole:  # what the board raised may quote its owner's code
+        cure = "Run `espflock deploy MODEL` again. What the board has learned stays."
+        finding = Finding(FAULT, "model-damaged", port, "Its deployed model does not load.", cure)
+    elif not visit.has_own_main:
+        finding = Finding(FAULT, silence.code, port, silence.problem, f"Press RESET. {WATCH_IT}")
+    elif silence.code != "silent":
+        problem = "Its model is sound, but its main.py fails."
+        finding = Finding(FAULT, "main-py-fails", port, problem, WATCH_IT)
+    deployed = record and record.summary() | {"rows": rows}
+    place = {"port": port, "mac": visit.mac, "name": given_name(visit.mac)}
+    return place | {"deployed": deployed}, finding
+
+
+def _files_of_a_lead(visit: Visit) -> list[str]:
+    if "boards" not in visit.about:
+        return []
+    return [MODEL_FOLDER + visit.about["tokenizer"], *visit.stages_on(visit.about["boards"][0][1])]

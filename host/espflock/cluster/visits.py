@@ -1,17 +1,57 @@
-"""Using boards for a while without changing them: at their REPLs, and with uploads that evict nothing."""
+"""How `doctor --full` uses boards without changing them: at their REPLs, and evicting no file."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
+from espflock.devices.firmware import TIER_MARKER
+from espflock.devices.flashing.ownership import STAGES
+from espflock.devices.flashing.repl import TRANSPORTS, Repl, ReplError
+from espflock.devices.flashing.reporting import unreported
+from espflock.devices.flashing.target import BOOT_S, GREETING_S
+from espflock.devices.ports import port_named
 from espflock.errors import RunError, UserError
 
 Result = TypeVar("Result")
+
+_RETRY_S = 0.1
+_BOOTS = "/espflock/boots"
+_UPLOAD = "/espflock/upload"  # what an interrupted upload left, which the next one empties
+_SET_ASIDE = _UPLOAD + ".kept"
+_STATE = (TIER_MARKER, "/espflock/power.json")  # a boot may rewrite these
+_ANSWER = re.compile(rb"<doctor>(.*)</doctor>")  # the owner's timers may print too
+
+_PRELUDE = f"""
+import json, machine, os
+def sizes():
+    found = {{}}
+    for folder in ('/espflock/', {STAGES!r}):
+        if folder == '/espflock/' or folder[:-1] in found:
+            for entry in os.ilistdir(folder[:-1]):
+                found[folder + entry[0]] = entry[3] if entry[1] == 0x8000 else 0
+    return found
+def read(path):
+    with open(path, 'rb') as file:
+        return file.read().hex()
+def write(path, contents):
+    with open(path, 'wb') as file:
+        file.write(bytes.fromhex(contents))
+def viper():
+    try:
+        import flock.selftest
+        return flock.selftest.failures()
+    except MemoryError:
+        return None
+"""
 
 
 def confine(cluster: Cluster, boards: Sequence[Board]) -> None:
@@ -71,3 +111,76 @@ def meet_again(cluster: Cluster, boards: Sequence[Board], wait_s: float) -> list
         found = [board for board in found if board.mac in macs and board.on_usb]
         if len(found) == len(macs) or cluster.now > deadline:
             return found
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Of espflock's own folder. Nothing else on a board is written to."""
+
+    chip: str
+    sizes: dict[str, int]  # by path
+    state: dict[str, str]  # contents in hex, by path
+
+
+@contextlib.contextmanager
+def stopped(port: str) -> Iterator[Repl]:
+    """Afterwards the board has a hard reset, which starts its firmware."""
+    deadline = time.monotonic() + BOOT_S
+    while True:
+        try:
+            repl = Repl(port_named(port), TRANSPORTS[0], BOOT_S)
+            break
+        except UserError:  # native USB takes its port away during a reset
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_RETRY_S)
+    try:
+        if not repl.enter(GREETING_S, unreported, ""):
+            raise ReplError("Its REPL does not answer.")
+        repl.run(_PRELUDE)
+        yield repl
+    finally:
+        repl.restart()
+
+
+def _evaluate(repl: Repl, expression: str) -> Any:
+    answer = _ANSWER.search(repl.run(f"print('<doctor>' + json.dumps({expression}) + '</doctor>')"))
+    with contextlib.suppress(ValueError):
+        if answer:
+            return json.loads(answer[1])
+    raise ReplError("Its REPL's answer was damaged.")
+
+
+def viper_failures(repl: Repl) -> list[str] | None:
+    """None if Wi-Fi, which outlives a soft reset, has left too little executable memory."""
+    failed: list[str] | None = _evaluate(repl, "viper()")
+    return failed
+
+
+def snapshot(repl: Repl) -> Snapshot:
+    chip, sizes = _evaluate(repl, "[machine.unique_id().hex(), sizes()]")
+    state = {path: _evaluate(repl, f"read({path!r})") for path in _STATE if path in sizes}
+    return Snapshot(chip, {path: size for path, size in sizes.items() if path != _BOOTS}, state)
+
+
+def set_upload_aside(repl: Repl, before: Snapshot) -> None:
+    if _UPLOAD in before.sizes and _SET_ASIDE not in before.sizes:
+        repl.run(f"os.rename({_UPLOAD!r}, {_SET_ASIDE!r})")
+
+
+def restore(repl: Repl, before: Snapshot) -> bool:
+    """Removes only what an upload or a boot makes. Tells whether the folder is then as it was."""
+    now = snapshot(repl)
+    if now.chip != before.chip:
+        raise ReplError("Another board is now on its port.")
+    for path in sorted(now.sizes.keys() - before.sizes.keys(), reverse=True):
+        if path == _SET_ASIDE:
+            repl.run(f"os.rename({_SET_ASIDE!r}, {_UPLOAD!r})")
+        elif path == STAGES.rstrip("/"):
+            repl.run(f"os.rmdir({path!r})")
+        elif path.startswith(STAGES) or path in (_UPLOAD, *_STATE):
+            repl.run(f"os.remove({path!r})")
+    for path, contents in before.state.items():
+        if now.state.get(path) != contents:
+            repl.run(f"write({path!r}, {contents!r})")
+    return snapshot(repl) == before

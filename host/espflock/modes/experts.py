@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from espflock.cluster.links import Link
-from espflock.cluster.loading import Loading
+from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.planner import Offer
-from espflock.cluster.upload import key_of
 from espflock.devices import speeds
 from espflock.models.experts import Experts, route
 from espflock.models.model import Model

@@ -7,8 +7,7 @@ from typing import Any
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.loading import Loading, load_plan
-from espflock.cluster.upload import key_of, upload
+from espflock.cluster.loading import Loading, key_of, load_plan, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model

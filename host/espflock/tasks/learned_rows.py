@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
-from espflock.cluster.fixed_boards import find_deployed
 from espflock.cluster.loading import Loading
 from espflock.cluster.where import Where
 from espflock.data.rows import HELD_OUT_SHARE, TABLE_OVERLAP, Rows
@@ -72,7 +71,7 @@ class LearnedRowsTask(RowsTask):
     def _choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
         """The first time, it also settles the run's rank and its rows."""
         running = discovery.usable(
-            cluster, self._running(find_deployed(cluster, found), where), deployed=True
+            cluster, self._running(discovery.find_deployed(cluster, found), where), deployed=True
         )
         boards = fitting(self, self._taking_part(running), self.observer.note)
         if not self.settings.learned_rows:

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from espflock import defaults
-from espflock.cluster.loading import Loading
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.where import Where
 from espflock.data.rows import Rows
 from espflock.data.sheet import MissingColumnError

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from espflock.cluster.links import Radio
-from espflock.cluster.loading import Loading
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.where import Where
 from espflock.data.corpus import Corpus, CorpusReader, Window
 from espflock.data.shuffling import shuffled

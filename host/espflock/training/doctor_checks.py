@@ -11,7 +11,6 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.findings import FAULT, FAULT_LOSS, REPORT_IT, Finding
 from espflock.cluster.where import Where
-from espflock.devices import inspection
 from espflock.devices.firmware import tier_of
 from espflock.errors import RunError, UserError
 from espflock.training.doctor_trial import Outcome, Trial
@@ -47,7 +46,7 @@ class _Acceptance:
                 self._add("board", board, SKIPPED, reason)
             else:
                 self.boards.append(board)
-        self._snapshots: dict[bytes, inspection.Snapshot] = {}
+        self._snapshots: dict[bytes, visits.Snapshot] = {}
 
     def run(self) -> None:
         if not self.boards:
@@ -80,13 +79,13 @@ class _Acceptance:
         return found
 
     def _inspect(self, mac: bytes, port: str) -> list[str] | None:
-        with inspection.stopped(port) as repl:
-            self._snapshots[mac] = inspection.snapshot(repl)
-            inspection.set_upload_aside(repl, self._snapshots[mac])
-            failed = inspection.viper_failures(repl)
+        with visits.stopped(port) as repl:
+            self._snapshots[mac] = visits.snapshot(repl)
+            visits.set_upload_aside(repl, self._snapshots[mac])
+            failed = visits.viper_failures(repl)
         if failed is None:  # after that hard reset, the board can be stopped before it starts Wi-Fi
-            with inspection.stopped(port) as repl:
-                return inspection.viper_failures(repl)
+            with visits.stopped(port) as repl:
+                return visits.viper_failures(repl)
         return failed
 
     def _check_kernels(self) -> list[Board]:
@@ -203,8 +202,8 @@ class _Acceptance:
         self._judge("estimate", None, ok, detail, tokens_per_s=rate, estimated_tokens_per_s=estimate)
 
     def _put_back(self, mac: bytes, port: str) -> bool:
-        with inspection.stopped(port) as repl:
-            return inspection.restore(repl, self._snapshots[mac])
+        with visits.stopped(port) as repl:
+            return visits.restore(repl, self._snapshots[mac])
 
     def _restore(self) -> None:
         cluster = self._cluster

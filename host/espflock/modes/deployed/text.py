@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from espflock.cluster.links import Radio, Wires
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import key_of
 from espflock.devices.deployment import TEXT, Deployment
 from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.wiring import wiring

@@ -7,10 +7,9 @@ from dataclasses import replace
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
-from espflock.cluster.loading import load_plan
+from espflock.cluster.loading import load_plan, upload
 from espflock.cluster.recovery import Failure
 from espflock.cluster.supervisor import Supervisor
-from espflock.cluster.upload import upload
 from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.profiles import room_in

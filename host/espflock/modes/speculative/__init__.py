@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from espflock.cluster.links import Link
-from espflock.cluster.loading import Loading
+from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.planner import Offer, Planner, Split
-from espflock.cluster.upload import key_of
 from espflock.errors import UserError
 from espflock.models.model import Model
 from espflock.modes.job import Job

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from espflock.cluster.loading import Loading
-from espflock.cluster.upload import key_of
+from espflock.cluster.loading import Loading, key_of
 from espflock.models.model import Model
 from espflock.modes.interface import Prompt, Sampling
 from espflock.modes.pipeline import Pipeline, generate_call

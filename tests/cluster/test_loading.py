@@ -1,6 +1,6 @@
 import pytest
 
-from espflock.cluster.upload import key_of, plan_transfer
+from espflock.cluster.loading import key_of, plan_transfer
 from espflock.errors import UserError
 
 BLOCK = 4096
