@@ -11,8 +11,8 @@ from espflock.api import Where
 from espflock.cluster import discovery
 from espflock.cluster.loading import key_of
 from espflock.devices import firmware
+from espflock.devices.network import board_files
 from espflock.devices.profiles import profile
-from espflock.devices.settings import board_files
 from espflock.models.language import open_language_model
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,16 @@ class BoardStatus:
     free: int
     tokens: int
     mac: str = ""
+
+
+class Report(Protocol):
+    """Every long loop on one board calls it, because it raises once the user has pressed Ctrl-C."""
+
+    def __call__(self, step: str, share: float | None = None) -> None: ...
+
+
+def unreported(step: str, share: float | None = None) -> None:
+    """A `Report` for work that nobody watches."""
 
 
 class Observer:

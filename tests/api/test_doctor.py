@@ -15,7 +15,7 @@ from espflock.cli import main
 from espflock.cluster import board, checkup, discovery, measurements, port_checks
 from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
-from espflock.devices.settings import SETTINGS_PATH
+from espflock.devices.network import SETTINGS_PATH
 from espflock.errors import UserError
 from espflock.sim.quirks import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write

@@ -23,8 +23,8 @@ from espflock.devices.flashing import repl
 from espflock.devices.flashing.bootloader import Chip
 from espflock.devices.flashing.images import stock_choices
 from espflock.devices.flashing.install import Installation
-from espflock.devices.flashing.network import cluster_key
 from espflock.devices.known import known_ports
+from espflock.devices.network import cluster_key
 from espflock.devices.profiles import profile, profiles
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer

@@ -11,9 +11,8 @@ from espflock import api
 from espflock.cli import main
 from espflock.demo import SHIP_LOG
 from espflock.devices import console
-from espflock.devices.known import update_known
+from espflock.devices.known import remember_port, update_known
 from espflock.devices.ports import port_named
-from espflock.devices.whereabouts import remember_port
 from espflock.errors import UserError
 from espflock.progress import Observer
 

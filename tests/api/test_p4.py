@@ -8,7 +8,7 @@ import pytest
 from espflock import api
 from espflock.api import Where
 from espflock.demo import SHIP_LOG
-from espflock.devices.flashing import network
+from espflock.devices import network
 from espflock.devices.flashing.images import how_to_get
 from espflock.devices.flashing.interpreter import Interpreter
 from espflock.errors import UserError

@@ -15,7 +15,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.cli import main
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
-from espflock.devices.settings import Network
+from espflock.devices.network import Network
 from espflock.models.catalog import load_model
 from espflock.models.quantise import quantise
 from espflock.sim.medium import BROADCAST, Frame, shared_medium

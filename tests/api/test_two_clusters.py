@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from espflock.devices.flashing import network
-from espflock.devices.settings import Network
+from espflock.devices import network
+from espflock.devices.network import Network
 from espflock.errors import UserError
 
 pytest_plugins = ["tests.desk"]

@@ -15,7 +15,7 @@ import serial
 
 from espflock import api
 from espflock.api import Where, rehearsing
-from espflock.devices import firmware, settings
+from espflock.devices import firmware, network
 from espflock.errors import UserError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -213,7 +213,7 @@ def test_a_folder_is_private_and_refuses_other_boards_and_a_second_user(espflock
 
 def test_older_firmware_stays_until_it_is_flashed_and_no_file_is_lost(espflock, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(settings, "firmware_id", lambda: "0" * len(firmware.firmware_id()))
+        earlier.setattr(network, "firmware_id", lambda: "0" * len(firmware.firmware_id()))
         with rehearsing.own_boards("esp32-s3", "desk", stored={"/notes.txt": b"mine"}) as boards:
             macs = boards.macs
     with rehearsing.own_boards("esp32-s3", "desk") as boards:

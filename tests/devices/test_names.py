@@ -5,9 +5,9 @@ import pytest
 
 from espflock import api
 from espflock.devices import names
+from espflock.devices.known import remember_port, remembered_port
 from espflock.devices.ports import port_named
 from espflock.devices.private import private_dir
-from espflock.devices.whereabouts import remember_port, remembered_port
 from espflock.errors import UserError
 from tests.desk import usb_entry
 

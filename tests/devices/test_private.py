@@ -1,9 +1,8 @@
 import pytest
 
-from espflock.devices.flashing.network import members
-from espflock.devices.known import known_ports
+from espflock.devices.known import known_ports, remembered_port
+from espflock.devices.network import members
 from espflock.devices.private import make_private_dir
-from espflock.devices.whereabouts import remembered_port
 from espflock.errors import UserError
 
 READERS = {

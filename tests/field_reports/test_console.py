@@ -17,8 +17,8 @@ from espflock.cluster import cluster, discovery
 from espflock.cluster.gateway import Gateway
 from espflock.devices import console
 from espflock.devices.console import Console, close_port, open_port
+from espflock.devices.network import SETTINGS_PATH
 from espflock.devices.ports import Port
-from espflock.devices.settings import SETTINGS_PATH
 from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.sim.quirks import Quirks

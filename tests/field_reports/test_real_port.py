@@ -13,8 +13,8 @@ from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
 from espflock.devices import firmware
 from espflock.devices.flashing.filesystem import folders_above
+from espflock.devices.network import Network, board_files
 from espflock.devices.profiles import profile
-from espflock.devices.settings import Network, board_files
 from espflock.models.cost import Workload
 from espflock.models.language import open_language_model
 from espflock.modes.session import open_session

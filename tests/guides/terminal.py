@@ -16,8 +16,8 @@ from pathlib import Path
 
 from espflock import api
 from espflock.cli import main
-from espflock.devices.flashing.network import cluster_key
 from espflock.devices.known import update_known
+from espflock.devices.network import cluster_key
 from espflock.devices.ports import port_named
 from tests.desk import make_image, usb_entry
 from tests.guides.pages import ROOT

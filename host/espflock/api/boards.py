@@ -10,7 +10,7 @@ from espflock.cluster.locating import board_meant
 from espflock.cluster.monitor import MonitorObserver, watch
 from espflock.cluster.where import Where
 from espflock.devices import names
-from espflock.devices.whereabouts import remembered_port
+from espflock.devices.known import remembered_port
 from espflock.errors import UserError, check_range
 from espflock.progress import Observer
 from espflock.training.doctor_checks import run_checks

@@ -12,8 +12,8 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.discovery import discover
 from espflock.cluster.links import Wires
 from espflock.data.corpus import Window
+from espflock.devices.network import Network, board_files
 from espflock.devices.profiles import Profile
-from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload

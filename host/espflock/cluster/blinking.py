@@ -9,8 +9,8 @@ from espflock.cluster.connection import connect, source_of
 from espflock.cluster.locating import board_meant
 from espflock.cluster.where import Where
 from espflock.devices import leases
+from espflock.devices.known import remembered_port
 from espflock.devices.names import shown
-from espflock.devices.whereabouts import remembered_port
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 

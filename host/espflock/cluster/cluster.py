@@ -14,8 +14,8 @@ from espflock.cluster.recovery import Failure, Kind
 from espflock.cluster.statistics import Statistics
 from espflock.devices import leases
 from espflock.devices.console import Arrivals, Console, PacedWait
+from espflock.devices.known import check_board
 from espflock.devices.names import shown
-from espflock.devices.whereabouts import check_board
 from espflock.errors import UserError
 from espflock.progress import BoardStatus, Observer
 from flockcore import frames, membership, messages

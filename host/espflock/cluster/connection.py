@@ -14,10 +14,9 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.where import Where
 from espflock.devices import firmware, names
 from espflock.devices.console import PortInUseError
-from espflock.devices.known import known_ports
+from espflock.devices.known import known_ports, remember_port
+from espflock.devices.network import Network, board_files
 from espflock.devices.profiles import parse_boards
-from espflock.devices.settings import Network, board_files
-from espflock.devices.whereabouts import remember_port
 from espflock.errors import UserError
 from espflock.progress import Observer
 

@@ -13,15 +13,13 @@ from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.locating import locate
-from espflock.devices import names, profiles
-from espflock.devices.flashing import images, network
+from espflock.devices import names, network, profiles
+from espflock.devices.flashing import images
 from espflock.devices.flashing.jobs import Job, Restore, SetUp, Wishes
 from espflock.devices.flashing.repl import TRANSPORTS
 from espflock.devices.flashing.target import BOOT_S, Target
-from espflock.devices.known import known_ports, update_known
+from espflock.devices.known import check_board, known_ports, remember_port, update_known
 from espflock.devices.ports import Port, candidate_ports, find_again, port_named
-from espflock.devices.settings import DEFAULT_CLUSTER
-from espflock.devices.whereabouts import check_board, remember_port
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 
@@ -204,7 +202,7 @@ def flash(
     if len({image.chip for image in given}) < len(given):
         raise UserError("Two images are for the same chip. Flash those boards in two runs, with --port.")
     cluster = None if cluster is None else network.cluster_named(cluster)
-    chosen = network.choose_network(channel, link, baud, cluster or DEFAULT_CLUSTER)
+    chosen = network.choose_network(channel, link, baud, cluster or network.DEFAULT_CLUSTER)
     wanted = profiles.profile(profile) if profile else None
     objection = network.objection_to_wires(link, chosen.cluster)
     wishes = Wishes(chosen, given, wanted, erase, backup, objection, transport)

@@ -6,11 +6,9 @@ from collections.abc import Collection, Sequence
 
 from espflock.cluster import discovery
 from espflock.cluster.cluster import Cluster
-from espflock.devices import names
-from espflock.devices.flashing import network
-from espflock.devices.known import known_ports
+from espflock.devices import names, network
+from espflock.devices.known import known_ports, remember_port, remembered_port
 from espflock.devices.ports import port_named
-from espflock.devices.whereabouts import remember_port, remembered_port
 from espflock.errors import UserError
 from espflock.progress import Observer
 

@@ -16,10 +16,9 @@ from espflock.cluster.gateway import Gateway
 from espflock.cluster.locating import ports_of
 from espflock.cluster.where import Where
 from espflock.devices.console import Arrival, Arrivals, Console, is_back
-from espflock.devices.known import known_ports
+from espflock.devices.known import BoardsPort, check_board, known_ports
 from espflock.devices.names import given_name, shown
 from espflock.devices.ports import port_named
-from espflock.devices.whereabouts import BoardsPort, check_board
 from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.units import size_text

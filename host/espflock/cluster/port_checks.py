@@ -12,7 +12,6 @@ from espflock.cluster.findings import FAULT, WARNING, WATCH_IT, Finding
 from espflock.devices.console import close_port, open_port
 from espflock.devices.flashing.deployment import Visit
 from espflock.devices.flashing.ownership import MODEL_FOLDER
-from espflock.devices.flashing.reporting import unreported
 from espflock.devices.flashing.target import Target
 from espflock.devices.known import known_ports
 from espflock.devices.names import given_name
@@ -121,7 +120,7 @@ def examine_gadget(silence: Finding) -> tuple[dict[str, Any] | None, Finding | N
 
     Gives the board's summary if it has a model, and the finding that then holds, if any.
     """
-    target = Target(port_named(silence.subject), "mpremote", unreported)
+    target = Target(port_named(silence.subject))
     try:
         with contextlib.suppress(UserError, RunError, OSError):
             if (visit := Visit(target)).record or visit.is_damaged:

@@ -16,10 +16,10 @@ from espflock.cluster.recovery import Failure
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.ownership import STAGES
 from espflock.devices.flashing.repl import TRANSPORTS, Repl, ReplError
-from espflock.devices.flashing.reporting import unreported
 from espflock.devices.flashing.target import BOOT_S, GREETING_S
 from espflock.devices.ports import port_named
 from espflock.errors import RunError, UserError
+from espflock.progress import unreported
 
 Result = TypeVar("Result")
 

@@ -2,15 +2,17 @@
 
 import functools
 import hashlib
+import struct
 import subprocess
 import tempfile
+import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import mpy_cross
 
 import flockcore
-from espflock.devices import archive, folding, native
+from espflock.devices import folding, native
 from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
 from espflock.locations import shipped
@@ -34,6 +36,8 @@ TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels fa
 _WIFI_BYTES = 50_000  # an estimate
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
+
+_INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
 
 
 def tier_of(profile: Profile) -> str:
@@ -131,7 +135,7 @@ def modules(architecture: str) -> dict[str, bytes]:
 def installed_form(compiled: Mapping[str, bytes]) -> dict[str, bytes]:
     """By path on the board. All but the two modules that open it lie in an archive."""
     loose = {path: compiled[path] for path in ("/__init__.mpy", "/archive.mpy")}
-    loose["/modules"] = archive.pack({path: data for path, data in compiled.items() if path not in loose})
+    loose["/modules"] = _archive({path: data for path, data in compiled.items() if path not in loose})
     return {"/lib/flock" + path: data for path, data in loose.items()}
 
 
@@ -141,3 +145,28 @@ def firmware_files(architecture: str) -> dict[str, bytes]:
     return installed_form(modules(architecture)) | {
         "/main.py": (shipped("firmware") / "main.py").read_bytes()
     }
+
+
+def _path_hash(path: str) -> bytes:
+    return struct.pack("<I", zlib.crc32(path.encode()))[:3]
+
+
+def _archive(modules: Mapping[str, bytes]) -> bytes:
+    """The one file that `flock.archive` reads. `modules` are by absolute path within the archive."""
+    places = dict.fromkeys(
+        sorted({str(folder) for path in modules for folder in PurePosixPath(path).parents}), 0
+    )
+    data = bytearray(2 + _INDEX_ENTRY * (len(places) + len(modules)))
+    for path, module in modules.items():
+        data += bytes(-len(data) % 4)
+        places[path] = len(data) // 4
+        data += module
+    index = b"".join(_path_hash(path) + struct.pack("<H", place) for path, place in places.items())
+    expected = {path: _INDEX_ENTRY * number for number, path in enumerate(places)}
+    absent = [path.removesuffix(".mpy") + ending for path in modules for ending in ("", ".py")]
+    for path in [*places, *absent]:  # all that an import looks for
+        at = index.find(_path_hash(path))
+        if (-1 if at % _INDEX_ENTRY else at) != expected.get(path, -1):
+            raise RunError(f"The hash of {path} clashes with another module's. Rename one of them.")
+    data[: 2 + len(index)] = struct.pack("<H", len(index)) + index
+    return bytes(data)

@@ -3,8 +3,8 @@ import traceback
 
 import pytest
 
-from espflock.devices.flashing.network import cluster_key
 from espflock.devices.flashing.repl import TRANSPORTS, Repl
+from espflock.devices.network import cluster_key
 from espflock.devices.ports import Port
 from espflock.devices.private import private_dir
 from espflock.errors import RunError, UserError

@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from espflock.devices.flashing.reporting import Report
 from espflock.errors import RunError, UserError
+from espflock.progress import Report
 
 _FAST_BAUD = 460_800
 _ROM_BAUD = 115_200

@@ -8,13 +8,13 @@ from typing import Any
 
 from espflock.devices import firmware
 from espflock.devices.deployment import CLASSIFIER, TEXT, Deployment
-from espflock.devices.flashing import install, learned, network
+from espflock.devices.flashing import install, learned
 from espflock.devices.flashing.backups import Backups
 from espflock.devices.flashing.filesystem import folders_above
 from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, STAGES, Contents
 from espflock.devices.flashing.target import Target
+from espflock.devices.network import SETTINGS_PATH, SETTINGS_VERSION, board_files, choose_network, join
 from espflock.devices.profiles import Profile
-from espflock.devices.settings import SETTINGS_PATH, SETTINGS_VERSION, board_files
 from espflock.errors import RunError, UserError
 from espflock.units import size_text
 from flockcore.learned import JOURNAL
@@ -179,7 +179,7 @@ class Visit:
             settings["installed"]["firmware"] = firmware.firmware_id()
             files = firmware.firmware_files(architecture) | {SETTINGS_PATH: json.dumps(settings).encode()}
         else:
-            chosen = network.choose_network(None, None, None)
+            chosen = choose_network()
             if profile.radio or chosen.link == "uart":
                 files = board_files(profile, chosen, architecture, turn())
             else:  # it works without joining, and the PC's cluster keeps its link
@@ -193,7 +193,7 @@ class Visit:
         """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
 
         def turn() -> int:
-            return network.join(network.choose_network(None, None, None), self.mac)
+            return join(choose_network(), self.mac)
 
         board, contents, by_path = self._board, self._contents, files.on_board()
         changes = {DEPLOYED: by_path.pop(DEPLOYED), **files.learning} if files.learning else {}

@@ -14,9 +14,9 @@ from espflock.devices.flashing.ownership import (
     Contents,
     manifest,
 )
-from espflock.devices.flashing.reporting import Report
-from espflock.devices.settings import SETTINGS_PATH
+from espflock.devices.network import SETTINGS_PATH
 from espflock.errors import UserError
+from espflock.progress import Report
 from espflock.units import size_text
 
 

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from espflock.devices.deployment import TEXT
-from espflock.devices.flashing import images, network
+from espflock.devices.flashing import images
 from espflock.devices.flashing.backups import Backups, Copy
 from espflock.devices.flashing.bootloader import Bootloader
 from espflock.devices.flashing.images import Image
 from espflock.devices.flashing.install import Installation, restore, save_files
 from espflock.devices.flashing.ownership import DEPLOYED, Contents
 from espflock.devices.flashing.repl import BoardError
-from espflock.devices.flashing.reporting import BoardWork
-from espflock.devices.flashing.target import Target
+from espflock.devices.flashing.target import BoardWork, Target
+from espflock.devices.network import Network, board_files, join
 from espflock.devices.ports import Port
 from espflock.devices.profiles import Profile, has_radio
-from espflock.devices.settings import Network, board_files
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
 from espflock.units import size_text
@@ -200,7 +199,7 @@ class SetUp(Job):
             save_files(contents, self.backups, paths, folders, to_restore=True)
             self.began = True
 
-        files = self._board_files(network.join(self.wishes.network, self.target.mac))
+        files = self._board_files(join(self.wishes.network, self.target.mac))
         installation = Installation(contents, files)
         save_files(contents, self.backups, contents.writers_part(), to_restore=False)
         installation.stage()

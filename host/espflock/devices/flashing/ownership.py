@@ -13,7 +13,7 @@ from espflock.devices.deployment import TEXT
 from espflock.devices.firmware import firmware_files, sources
 from espflock.devices.flashing.filesystem import PARTIAL, folders_above, sha256
 from espflock.devices.flashing.target import Target
-from espflock.devices.settings import SETTINGS_PATH
+from espflock.devices.network import SETTINGS_PATH
 from espflock.errors import UserError
 
 MANIFEST = "/espflock/installed.json"

@@ -14,9 +14,9 @@ import serial
 
 from espflock.devices import leases
 from espflock.devices.console import close_port, lower_lines, open_port
-from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port
 from espflock.errors import RunError
+from espflock.progress import Report
 
 TRANSPORTS = ("mpremote", "ampy")
 _BANNER = b"raw REPL; CTRL-B to exit\r\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -10,9 +11,9 @@ from espflock.devices.flashing.bootloader import Bootloader, BootloaderError
 from espflock.devices.flashing.filesystem import Filesystem, parse
 from espflock.devices.flashing.interpreter import IS_REVISION_3, SURVEY, Interpreter
 from espflock.devices.flashing.repl import Repl
-from espflock.devices.flashing.reporting import Report
 from espflock.devices.ports import Port, find_again
 from espflock.errors import RunError, UserError
+from espflock.progress import Observer, Report, unreported
 
 GREETING_S = 4.0  # for a chip that says it has no program, or that may be held in reset
 BOOT_S = 20.0  # for any other: a boot can take 15 s, and some boards begin one when their port opens
@@ -26,7 +27,7 @@ _Connection = TypeVar("_Connection")
 class Target:
     """At any time it is at the REPL, in the bootloader, or left to run."""
 
-    def __init__(self, port: Port, transport: str, report: Report) -> None:
+    def __init__(self, port: Port, transport: str = "mpremote", report: Report = unreported) -> None:
         self.port, self.report = port, report
         self.mac: str | None = None
         self.chip: str | None = None
@@ -160,3 +161,38 @@ class Target:
         if self.mac not in (None, mac):
             raise RunError(f"Another board, {mac}, is on this port now. Run this again.")
         self.mac, self.chip = mac, chip
+
+
+class _InterruptedError(BaseException):
+    pass
+
+
+class BoardWork:
+    """Flashing, deploying or pulling, on the board that was on `port`. With a `status`, it has ended."""
+
+    status: str | None = None
+    error: str | None = None
+    began = False  # to change the board, so that a refusal now counts as a failure
+
+    def __init__(self, port: str, observer: Observer) -> None:
+        self.port, self.observer = port, observer
+        self.interrupted = threading.Event()
+
+    def report(self, step: str, share: float | None = None) -> None:
+        if self.interrupted.is_set():
+            raise _InterruptedError
+        self.observer.step(self.port, step, share)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An error ends the work on this board alone."""
+        try:
+            yield
+        except (UserError, RunError, OSError) as error:
+            self.error = str(error)
+            self.end("refused" if isinstance(error, UserError) and not self.began else "failed")
+
+    def end(self, status: str) -> None:
+        if not self.status:
+            self.status = status
+            self.report(status.capitalize(), float(not self.error and status != "skipped"))

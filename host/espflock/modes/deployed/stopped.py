@@ -8,11 +8,10 @@ from typing import Any
 from espflock.cluster.connection import open_ports
 from espflock.cluster.where import Where
 from espflock.devices.flashing.deployment import Visit
-from espflock.devices.flashing.reporting import BoardWork
-from espflock.devices.flashing.target import Target
+from espflock.devices.flashing.target import BoardWork, Target
+from espflock.devices.known import check_board, remember_port
 from espflock.devices.names import given_name
 from espflock.devices.ports import port_named
-from espflock.devices.whereabouts import check_board, remember_port
 from espflock.files import explained
 from espflock.models.adapter import Adapter
 from espflock.progress import Observer

@@ -1,24 +1,73 @@
-"""This PC's clusters: their keys, the link last chosen for each, and the order in which boards joined."""
+"""This PC's clusters, with each one's key, link and boards, and the settings that make a board a member."""
 
-import dataclasses
+import hashlib
 import hmac
+import json
 import re
 import secrets
 import threading
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import filelock
 
 from espflock import defaults
 from espflock.devices import names
+from espflock.devices.firmware import firmware_files, firmware_id
 from espflock.devices.private import make_private_dir, private_dir, read_record, write_record
-from espflock.devices.settings import DEFAULT_CLUSTER, Network
+from espflock.devices.profiles import Profile
 from espflock.errors import UserError
 from espflock.locations import state_dir
+
+SETTINGS_PATH = "/espflock/settings.json"
+SETTINGS_VERSION = 1
+DEFAULT_CLUSTER = "default"
 
 CHANNELS = range(1, 12)  # the stock images allow only those that are legal everywhere
 _VERSION = 1
 _LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Network:
+    """Boards with equal networks form one cluster."""
+
+    key: bytes = field(repr=False)
+    channel: int = 6
+    link: str = "espnow"
+    baud: int = defaults.BAUD
+    cluster: str = field(default=DEFAULT_CLUSTER, repr=False)  # the name under which the PC keeps it
+
+    @property
+    def id(self) -> str:
+        """Tells clusters apart, and gives nothing of the key away."""
+        return hashlib.sha256(self.key + repr(self).encode()).hexdigest()[:8]
+
+    def on_wires(self) -> "Network":
+        return replace(self, link="uart")
+
+
+def board_files(profile: Profile, network: Network, architecture: str, turn: int) -> dict[str, bytes]:
+    """Every file that makes a board part of a cluster, by its path on the board.
+
+    Boards start their radios in the order of `turn`, since several at once can brown out a hub.
+    """
+    settings = {
+        "version": SETTINGS_VERSION,
+        "key": network.key.hex(),
+        "channel": network.channel,
+        "turn": turn,
+        "uarts": profile.uarts,
+        # The board repeats this part to the host.
+        "installed": {
+            "firmware": firmware_id(),
+            "profile": profile.name,
+            "network": network.id,
+            "link": network.link,
+            "baud": network.baud,
+        },
+    }
+    return {SETTINGS_PATH: json.dumps(settings).encode()} | firmware_files(architecture)
 
 
 def cluster_key(cluster: str = DEFAULT_CLUSTER) -> bytes:
@@ -37,12 +86,12 @@ def cluster_key(cluster: str = DEFAULT_CLUSTER) -> bytes:
     return hmac.digest(bytes.fromhex(key), cluster.encode(), "sha256")[:16]
 
 
-@dataclasses.dataclass
+@dataclass
 class _Choices:
     channel: int = Network.channel
     link: str = Network.link
     baud: int = Network.baud
-    macs: list[str] = dataclasses.field(default_factory=list)
+    macs: list[str] = field(default_factory=list)
 
 
 def _path(cluster: str) -> Path:
@@ -72,7 +121,10 @@ def cluster_named(name: str) -> str:
 
 
 def choose_network(
-    channel: int | None, link: str | None, baud: int | None, cluster: str = DEFAULT_CLUSTER
+    channel: int | None = None,
+    link: str | None = None,
+    baud: int | None = None,
+    cluster: str = DEFAULT_CLUSTER,
 ) -> Network:
     """What is not given stays as it was for the cluster's last board."""
     last = _load(cluster)
