@@ -34,8 +34,10 @@ def statistics(node: Node) -> "dict[str, int]":
     }
 
 
-def restart(node: Node) -> None:
-    machine.reset()
+def restart(node: Node, boots: int) -> None:
+    """Ends that boot only. The reset comes before the acknowledgement, so the next boot gets the call too."""
+    if boots == node.about["boots"]:
+        machine.reset()
 
 
 def load(node: Node, plan: "dict[str, Any]") -> None:

@@ -135,7 +135,7 @@ class Node:
             _, _, host, _, self.relaying = messages.header(frame[frames.HEADER :])
             self.greeted = host
             if host != self.host and self.source in (0, self.address | frames.HOST):
-                self.lease = 0
+                self.host = self.lease = 0
             if host and not (host == self.host or self.lease or "deployed" in self.about):
                 self.host, self.source = host, 0
             if host and host == self.host:

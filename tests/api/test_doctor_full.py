@@ -7,10 +7,12 @@ from espflock import api
 from espflock.api import Where
 from espflock.cli import main
 from espflock.cluster import discovery, doctor_file, visits
+from espflock.cluster.connection import connect
 from espflock.cluster.links import Radio
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.pipeline_plan import offer_of
+from espflock.progress import Observer
 from espflock.training.doctor_trial import job_for, plan_evenly
 from tests.rig import Script, boards_with, boot_py, main_py, name_of
 
@@ -74,6 +76,15 @@ def run(capsys, ports):
         assert private not in attached + shown.out + shown.err
     assert "/" not in attached
     return report
+
+
+def test_a_board_that_is_told_to_restart_does_so_once():
+    with (
+        boards_with("esp32-c3") as boards,
+        connect(Where(ports=boards.ports), Observer()) as (cluster, [board]),
+    ):
+        answered = cluster.answers_within([cluster.restart(board)], 10_000)
+        assert (len(answered), boards.statistics()[0].resets) == (1, ("hard",))
 
 
 def test_healthy_boards_pass_and_are_left_as_they_were_also_after_ctrl_c(capsys, folder):

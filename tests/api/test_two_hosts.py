@@ -83,7 +83,7 @@ def test_a_second_run_gets_only_the_boards_that_the_first_does_not_use(boards, t
             write(boards.ports[1:2])
         with connect(Where(ports=boards.ports[1:2]), Observer()) as (cluster, found):
             assert [board.summary()["busy"] for board in found[:2]] == [True, True]
-            for call in (["restart"], ["release"], ["seek", 3], ["remove", "00"]):
+            for call in (["restart", found[0].about["boots"]], ["release"], ["seek", 3], ["remove", "00"]):
                 with pytest.raises(Failure, match="busy for another run"):
                     cluster.answers([cluster.ask(found[0], *call)])
     assert not any(each.resets for each in boards.statistics())
@@ -101,6 +101,14 @@ def test_a_silent_hosts_boards_are_free_and_it_does_not_take_them_back(boards, t
         cluster.wait(wake().done, 10**6)
         assert cluster.call_all("statistics")
     assert not any(each.resets for each in boards.statistics())
+
+
+def test_a_command_that_ends_leaves_its_boards_free_for_one_on_another_port(boards):
+    with connect(Where(ports=boards.ports[:2]), Observer()) as (cluster, found):
+        assert len(discovery.usable(cluster, found)) == 3
+    script = Script({"Asking whether another run still uses its boards": pytest.fail})
+    with connect(Where(ports=boards.ports[2:]), script) as (_, found):
+        assert [board.busy for board in found] == [False] * 3
 
 
 def test_only_the_named_boards_work_even_through_another(boards, monkeypatch):

@@ -24,6 +24,7 @@ _STATUS_MS = 250
 _CHECK_MS = 3000  # in which a board that has failed says whether it restarted
 _SUSPICION_MS = 3000  # without progress; then we ask who hears whom
 _STALL_MS = 12_000
+_LEAVING_MS = 500  # for the boards to take their leases back; any other lease runs out
 _LEASING_CALL = "statistics"  # any but `describe` takes the lease, and this one changes nothing else
 
 
@@ -80,6 +81,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self._ticket = secrets.randbelow(0x10000)
         self._greeting_id = self._id if reserves else 0
         self._calls: dict[int, _Call] = {}
+        self._leased: dict[bytes, Board] = {}
         self._checks: dict[Board, tuple[int, int]] = {}  # the ticket, and when it was sent
         self._failure: tuple[Board | None, Failure] | None = None
         self._arrivals = Arrivals(paced_wait)
@@ -92,9 +94,28 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                 self.open(port)
             on_failure.pop_all()
 
-    def __exit__(self, *error: object) -> None:
-        for console in self.gateways:
-            console.close()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if error is None or isinstance(error, UserError):
+                with contextlib.suppress(UserError):
+                    self._end_leases()
+        finally:
+            for console in self.gateways:
+                console.close()
+
+    def _end_leases(self) -> None:
+        """A greeting with the id 0 frees the board on a port, and a call with that id any other."""
+        relayed = [board for board in self._leased.values() if board.gateway.is_ready and not board.on_usb]
+        for board in relayed:
+            self.give_back(board, _LEASING_CALL)
+        reserved = [gateway for gateway in self.gateways.values() if gateway.is_ready and gateway.host]
+        for gateway in reserved:
+            gateway.stop_reserving()
+        deadline = self.now + _LEAVING_MS
+        while self.now < deadline and (
+            any(map(self.backlog, relayed)) or not all(gateway.console.idle for gateway in reserved)
+        ):
+            self._turn()
 
     def open(self, port: str) -> None:
         console = Console(port, self._arrivals.put)
@@ -112,6 +133,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self.boards, self.watcher, self.grace_ms = [], lambda: None, 0
         self.health = Health()
         self.heard_through.clear()
+        self._leased.clear()
         for gateway in self.gateways.values():
             gateway.start_afresh()
         for port in self.find_ports():
@@ -130,10 +152,15 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         for board in boards:
             board.about["busy"] = answers.get(board, {}).get("busy", False)
 
-    def give_back(self, board: Board) -> None:
+    def give_back(self, board: Board, call: str = "release") -> None:
         """For other hosts to use. One on this host's own port stays reserved."""
         self._ticket = (self._ticket + 1) & 0xFFFF
-        self.send(board, messages.CALL, self._ticket, b'["release"]', leasing=False)
+        self.send(board, messages.CALL, self._ticket, json.dumps([call]).encode(), leasing=False)
+        self._leased.pop(board.mac, None)
+
+    def restart(self, board: Board) -> int:
+        """The board answers the ticket once it is back."""
+        return self.ask(board, "restart", board.about["boots"])
 
     def backlog(self, board: Board) -> int:
         assert board.gateway.endpoint
@@ -143,6 +170,8 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         """Sends a call, and returns the ticket that its answer will carry."""
         self._ticket = (self._ticket + 1) & 0xFFFF
         self._calls[self._ticket] = _Call(board, call[0])
+        if call[0] != "describe":
+            self._leased[board.mac] = board
         self.send(board, messages.CALL, self._ticket, json.dumps(call, separators=(",", ":")).encode())
         return self._ticket
 

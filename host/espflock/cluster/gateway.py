@@ -61,6 +61,15 @@ class Gateway:
         self._baud = baud
         self._greet_afresh()
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the firmware on this port reads what we send."""
+        return bool(self.endpoint) and self.lost is None and not (self.at_repl or self.booting)
+
+    def stop_reserving(self) -> None:
+        self.host, self._greeted_at = 0, None
+        self._greet(self._now)
+
     def answered(self, mac: bytes) -> None:
         self.booting = False
         if self.mac is None:

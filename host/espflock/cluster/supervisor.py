@@ -130,7 +130,7 @@ class Supervisor(abc.ABC):
         self._to_reset, self._pause_ms, cluster.boards = [], 0, []
         cluster.next_plan()
         for board in resetting:
-            cluster.ask(board, "restart")
+            cluster.restart(board)
         cluster.pause(pause_ms)
 
     def _regroup(self) -> None:

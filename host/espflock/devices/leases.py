@@ -1,7 +1,7 @@
 """Whether a board's lease is that of a live host, judged from its heartbeats.
 
-A host that lives renews its lease every second. No host gives one back, so that of a host which has ended
-runs out like that of one which has died.
+A host that lives renews its lease every second. One that ends gives it back, and that of one which has died
+runs out.
 """
 
 import time

@@ -128,7 +128,7 @@ class Trial:
             times.append(cluster.seconds())
             cluster.observer.advance(window)
             if reboot and len(times) == half + 1:
-                cluster.ask(cluster.boards[-1], "restart")
+                cluster.restart(cluster.boards[-1])
         return Outcome(
             mode.adapter().sha256,
             (_TOKENS - window) / (times[-1] - times[0]),
