@@ -136,7 +136,7 @@ def test_block_counts_equal_single_steps(module, vectors, monkeypatch):
     monkeypatch.setenv("QEMU_SINGLESTEP", "1")  # Before QEMU 8.1.
     monkeypatch.setenv("QEMU_ONE_INSN_PER_TB", "1")
     monkeypatch.setattr(
-        qemu_runner, "read_log", lambda lines, _: ([sum(line.startswith(b"Trace") for line in lines)], "")
+        qemu_runner, "read_log", lambda lines, *_: [sum(line.startswith(b"Trace") for line in lines)]
     )
     assert module.count("dot", *vectors, 300) == by_blocks
     assert by_blocks[1] > 3000

@@ -12,10 +12,9 @@ from espflock.bench import baselines, callgrind, kernels
 from espflock.bench.emulator import ARCHITECTURES
 from espflock.bench.program import Pointer
 from espflock.bench.qemu import EmulationError
-from espflock.bench.recording import record
+from espflock.bench.recording import record, sampled_positions
 from espflock.bench.replay import Replayer
 from espflock.bench.runtime import TARGETS
-from espflock.bench.tally import base_matrices, sampled_positions
 from espflock.cli import main
 from espflock.devices.firmware import TIERS
 from espflock.devices.profiles import profile
@@ -61,28 +60,33 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def recording(small):
-    names = Replayer("rv32imc", "viper").program.kernels
-    return record(
-        open_language_model(small), profile(kernels.BOARD), 64, [range(64), [21, 42], [21, 42]], names
-    )
+def steps_and_adapter(small):
+    names = Replayer("rv32imc", "viper").kernels
+    positions = {"generating": range(64), "adapted": [21, 42], "training": [21, 42]}
+    return record(open_language_model(small), profile(kernels.BOARD), 64, positions, names)
 
 
 @pytest.fixture
-def recorded(monkeypatch, recording):
+def recording(steps_and_adapter):
+    return steps_and_adapter[0]
+
+
+@pytest.fixture
+def recorded(monkeypatch, steps_and_adapter):
     """The command takes its sample from the one recording."""
+    steps, adapter = steps_and_adapter
 
     def sample(model, profile, context, positions, names):
-        return dataclasses.replace(recording, generating=[recording.generating[at] for at in positions[0]])
+        return steps | {"generating": [steps["generating"][at] for at in positions["generating"]]}, adapter
 
     monkeypatch.setattr(kernels, "record", sample)
-    monkeypatch.setattr(kernels, "_SAMPLES", (2, 2, 2))
+    monkeypatch.setitem(kernels._SAMPLES, "generating", 2)
 
 
 def test_the_sample_of_positions_has_the_mean_of_all(recording):
     replayer = Replayer("rv32imc", "native")
     with ThreadPoolExecutor(2) as pool:
-        totals = [sum(counts) for counts in pool.map(replayer.count, recording.generating)]
+        totals = [sum(counts) for counts in pool.map(replayer.count, recording["generating"])]
     assert totals[-1] > 1.05 * totals[0]
     assert np.mean([totals[at] for at in sampled_positions(64, 8)]) == pytest.approx(
         np.mean(totals), rel=0.02
@@ -99,7 +103,7 @@ def test_any_context_is_sampled_about_its_middle(count):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_replay_counts_what_calls_one_by_one_count(recording, architecture):
-    step = recording.generating[5]
+    step = recording["generating"][5]
     modules = {name: module for name, (_, module) in emulated_kernels(architecture, "native").items()}
     memory = step.before.copy()
     counts = [
@@ -119,15 +123,15 @@ def spoil(monkeypatch, kernel, architecture, tier):
     def spoiled(replayer, *build):
         start(replayer, *build)
         if build == (architecture, tier):
-            replayer.program.add_code({kernel: TARGETS[architecture].identity()})
+            replayer.add_code({kernel: TARGETS[architecture].identity()})
 
     monkeypatch.setattr(Replayer, "__init__", spoiled)
 
 
 def test_each_kernel_is_missed_if_it_does_nothing(recording):
-    steps = [recording.generating[9], recording.training[0], recording.update]
+    steps = [recording["generating"][9], recording["training"][0], *recording["update"]]
     sound = Replayer("rv32imc", "native")
-    names = set(sound.program.kernels) - {
+    names = set(sound.kernels) - {
         "tally",
         "relu",
         "consolidate",
@@ -135,7 +139,7 @@ def test_each_kernel_is_missed_if_it_does_nothing(recording):
     assert {call.kernel for step in steps for call in step.calls} == names
     for name in names:
         replayer = copy.deepcopy(sound)
-        replayer.program.add_code({name: TARGETS["rv32imc"].identity()})
+        replayer.add_code({name: TARGETS["rv32imc"].identity()})
         with pytest.raises(EmulationError, match="The native tier on rv32imc"):
             for step in steps:
                 if any(call.kernel == name for call in step.calls):
@@ -143,7 +147,7 @@ def test_each_kernel_is_missed_if_it_does_nothing(recording):
 
 
 def test_one_wrong_bit_in_a_result_is_noticed(recording):
-    step = recording.generating[9]
+    step = recording["generating"][9]
     after = step.after.copy()
     after[np.flatnonzero((step.before != after) & ~step.scratch)[-1]] ^= 1
     with pytest.raises(EmulationError, match="1 bytes differ"):
@@ -171,7 +175,7 @@ def test_a_wrong_baseline_is_noticed(monkeypatch, tmp_path, small):
     (tmp_path / "textbook.py").write_text(source.replace("weight -= 256", "weight -= 255"))
     monkeypatch.setattr(baselines, "BOARD_CODE", tmp_path)
     with pytest.raises(EmulationError, match="textbook product on rv32imc is wrong"):
-        baselines.textbook_instructions(base_matrices(open_language_model(small))[0], "rv32imc")
+        baselines.textbook_instructions(baselines.base_matrices(open_language_model(small))[0], "rv32imc")
 
 
 def hide(monkeypatch, *parts):

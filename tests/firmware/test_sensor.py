@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import serial
 
+from espflock.bench.replay import Replayer
 from espflock.devices import firmware
 from espflock.devices.profiles import profile
 from espflock.models.adapter import Adapter
@@ -18,7 +19,7 @@ from espflock.models.classifier.windowing import Windowing
 from espflock.sim.quirks import Quirks
 from tests.firmware.recording import calls_of
 from tests.firmware.stage_runs import write_files
-from tests.models.fit_kernel_costs import count_calls, program_of
+from tests.models.fit_kernel_costs import count_calls
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, predictions, random_classifier, random_rows, tuned_on
 
@@ -92,7 +93,7 @@ network.score(0)
 """
     calls = calls_of(micropython32, tmp_path, script)
     for tier in firmware.TIERS:
-        counted = sum(count_calls(program_of(architecture, tier), calls))
+        counted = sum(count_calls(Replayer(architecture, tier), calls))
         estimate = model.cost(row_workload(4, training=False)).work(architecture, tier)
         assert counted < 50_000
         assert (estimate.instructions, estimate.calls) == (pytest.approx(counted, rel=0.1), len(calls))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from espflock.bench.program import Call, Pointer, Program
-from espflock.devices.firmware import sources
+from espflock.bench.program import Call, Pointer
+from espflock.bench.replay import Replayer
 from espflock.models import kernel_costs
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
@@ -27,14 +27,6 @@ POSITIONS = (7, 31, 47)
 SAMPLES = 3  # of each kernel at each size
 
 
-def program_of(architecture, tier):
-    program = Program(architecture)
-    for name, source in sources().items():
-        if name.startswith("flock/kernels/"):
-            program.add_module(source, tier)
-    return program
-
-
 def count_calls(program, calls):
     """Each recorded call works on its own copies. No native count depends on what `t` holds."""
     memory, places = bytearray(), {}
@@ -44,7 +36,7 @@ def count_calls(program, calls):
     placed = [
         Call(name, tuple(places.get(id(each), each) for each in arguments)) for name, arguments in calls
     ]
-    return program.count(placed, np.frombuffer(memory, np.uint8)) if calls else []
+    return program.run(placed, np.frombuffer(memory, np.uint8))[2] if calls else []
 
 
 def real_calls():
@@ -109,7 +101,7 @@ def main():
     samples = defaultdict(list)
     for kernel, arguments in real_calls():
         samples[call_of(kernel, arguments)].append((kernel, arguments))
-    programs = [program_of(*column) for column in kernel_costs._COLUMNS]
+    programs = [Replayer(*column) for column in kernel_costs._COLUMNS]
     for name in sys.argv[1:] or sorted({call.kernel for call in samples}):
         chosen = [
             (call, each)

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES
+from espflock.bench.replay import Replayer
 from espflock.devices.firmware import TIERS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
@@ -17,7 +18,7 @@ from tests.firmware import kernel_cases, twins
 from tests.firmware.recording import all_steps, chunk_of, recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
 from tests.micropython import run_with_firmware
-from tests.models.fit_kernel_costs import call_of, count_calls, program_of
+from tests.models.fit_kernel_costs import call_of, count_calls
 from tests.tiny import random_llama, tiny_shape
 
 TRAINING = Workload(context=64, in_flight=12, streams=1, rank=2, training=True)
@@ -120,7 +121,7 @@ def test_file_bytes_are_exact(shape, rank):
 def count_a_token(folder, shape, workload, architecture, tier, psram):
     """Each kind's instructions and calls in a real run, at the mean position. The update is shared out."""
     kernels, counts = twins.emulated_kernels(architecture), {}
-    program = program_of(architecture, tier)
+    program = Replayer(architecture, tier)
     with recorded_firmware(kernels) as (stages, calls):
 
         def charge(kind, share=1):

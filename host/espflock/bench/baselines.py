@@ -13,11 +13,20 @@ from espflock.bench.program import Call, Pointer, Program
 from espflock.bench.qemu import EmulationError
 from espflock.bench.recording import BOARD_CODE
 from espflock.errors import RunError
+from espflock.models.model import Model
 from espflock.models.stages.matrix import Matrix, input_bits
 
 C_ARCHITECTURE = "rv32imc"
 NO_COMPILER = "No C baseline: RISC-V gcc is not on PATH. On Debian: apt install gcc-riscv64-unknown-elf"
 _TOOLCHAINS = ("riscv64-unknown-elf-", "riscv64-linux-gnu-")
+
+
+def base_matrices(model: Model) -> tuple[list[Matrix], list[Matrix]]:
+    """Those that a token is multiplied by on its way forward, and on its way back."""
+    _, first, *rest = model.stages
+    forward = [matrix for stage in (first, *rest) for matrix in stage.matrices.values()]
+    backward = [stage.matrices[name] for stage in (first, *rest) for name in stage.adapted or stage.matrices]
+    return forward, backward[1:]  # nothing before the first matrix learns
 
 
 def textbook_instructions(matrices: Sequence[Matrix], architecture: str) -> int:
@@ -54,9 +63,8 @@ def _count(program: Program, matrices: Sequence[Matrix], name: str) -> int:
         x = np.random.default_rng(0).integers(-limit, limit, columns).astype("<i2")
         memory = np.frombuffer(bytes(4 * rows) + x.tobytes() + weights.tobytes(), np.uint8)
         pointers = Pointer(4 * rows + x.nbytes), Pointer(4 * rows), Pointer(0)
-        calls = [Call("product", (*pointers, rows, columns))]
-        _, after = program.run(calls, memory)
+        _, after, [count] = program.run([Call("product", (*pointers, rows, columns))], memory)
         if not np.array_equal(after[: 4 * rows].view("<i4"), weights.astype(np.int64) @ x):
             raise EmulationError(f"The {name} on {program.architecture} is wrong: it differs from numpy's.")
-        total += times * sum(program.count(calls, memory))
+        total += times * count
     return total

@@ -41,20 +41,15 @@ def count_interpreter(model: Model, adapter: Adapter) -> InterpreterWork:
 
 
 def _count(interpreter: Interpreter, model: Model, adapter: Adapter) -> InterpreterWork:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         for path, contents in firmware_files(interpreter.architecture).items():
             (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
             (folder / path[1:]).write_bytes(contents)
         adapted = _write_stages(folder, model, adapter)
-        runs = [
-            (workload, files, workload == "training", _TOKENS, TEMPERATURE)
-            for workload, files in (
-                ("generating", [(weights, None) for weights, _ in adapted]),
-                ("adapted", adapted),
-                ("training", adapted),
-            )
-        ]
+        plain = [(weights, None) for weights, _ in adapted]
+        workloads = {"generating": plain, "adapted": adapted, "training": adapted}
+        runs = [(name, files, name == "training", _TOKENS, TEMPERATURE) for name, files in workloads.items()]
         (folder / "runs.json").write_text(json.dumps(runs))
         command = ["valgrind", "-q", "--tool=callgrind", "--trace-children=yes", "--compress-strings=no"]
         command += ["--dump-before=mkdir", "--callgrind-out-file=count", str(interpreter.path)]
@@ -67,13 +62,11 @@ def _count(interpreter: Interpreter, model: Model, adapter: Adapter) -> Interpre
         except subprocess.TimeoutExpired:
             raise CallgrindError(f"valgrind did not finish in {_TIME_LIMIT_S} s") from None
         # Odd dumps hold the loading.
-        dumps = {run[0]: folder / f"count.{2 * turn}" for turn, run in enumerate(runs, 1)}
+        dumps = {name: folder / f"count.{2 * turn}" for turn, name in enumerate(workloads, 1)}
         if done.returncode or not all(dump.exists() for dump in dumps.values()):
             said = " ".join((done.stdout + done.stderr).split())[-200:]
             raise CallgrindError(f"valgrind cannot follow {interpreter.path}: {said}")
-        per_token = {
-            workload: outside_kernels(dump.read_text()) / _TOKENS for workload, dump in dumps.items()
-        }
+        per_token = {name: outside_kernels(dump.read_text()) / _TOKENS for name, dump in dumps.items()}
     return InterpreterWork(interpreter.architecture, per_token)
 
 

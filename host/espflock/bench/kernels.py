@@ -10,9 +10,9 @@ from espflock import defaults
 from espflock.bench import baselines
 from espflock.bench.callgrind import CallgrindError, InterpreterWork, count_interpreter
 from espflock.bench.emulator import ARCHITECTURES
-from espflock.bench.recording import Recording, record
-from espflock.bench.replay import Replayer
-from espflock.bench.tally import Tally, base_matrices, sampled_positions, tally
+from espflock.bench.recording import record, sampled_positions
+from espflock.bench.replay import Replayer, Tally
+from espflock.bench.trace import Step
 from espflock.devices import speeds
 from espflock.devices.firmware import TIERS, tier_of
 from espflock.devices.profiles import profile
@@ -23,10 +23,10 @@ from espflock.modes.session import choose_context
 from espflock.progress import Observer
 
 BOARD = "esp32-s3-psram"
-_SAMPLES = (8, 2, 2)  # positions replayed: generating, generating with an adapter, training
+_SAMPLES = {"generating": 8, "adapted": 2, "training": 2}  # positions replayed
 
 Kernels = tuple[str, str]  # an architecture and a tier
-Tallies = Mapping[str, Tally]  # by the fields of a Recording
+Tallies = Mapping[str, Tally]  # by workload
 
 
 def measure_kernels(
@@ -42,23 +42,22 @@ def measure_kernels(
     replayers = {kernels: Replayer(*kernels) for kernels in itertools.product(ARCHITECTURES, TIERS)}
     opened = open_language_model(model, tokenizer, trust_tokenizer)
     context = choose_context(opened.name, opened.source.shape, None)
-    forward, backward = base_matrices(opened)
+    forward, backward = baselines.base_matrices(opened)
     macs, backward_macs = (sum(each.weights.size for each in matrices) for matrices in (forward, backward))
-    positions = [sampled_positions(context, context if every_position else count) for count in _SAMPLES]
+    samples = dict.fromkeys(_SAMPLES, context) if every_position else _SAMPLES
+    positions = {name: sampled_positions(context, count) for name, count in samples.items()}
 
     observer.phase("Recording kernel calls on a virtual board")
-    names = replayers[ARCHITECTURES[0], TIERS[0]].program.kernels
-    recording = record(opened, profile(BOARD), context, positions, names)
+    names = replayers[ARCHITECTURES[0], TIERS[0]].kernels
+    steps, adapter = record(opened, profile(BOARD), context, positions, names)
 
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        counting = pool.submit(count_interpreter, opened, recording.adapter)
-        in_viper = {
-            each: pool.submit(baselines.textbook_instructions, forward, each) for each in ARCHITECTURES
-        }
+        counting = pool.submit(count_interpreter, opened, adapter)
+        in_viper = pool.map(baselines.textbook_instructions, itertools.repeat(forward), ARCHITECTURES)
         compiling = pool.submit(baselines.c_instructions, forward)
-        tallies = _replay(recording, replayers, pool, observer)
-        textbook, in_c = {each: count.result() for each, count in in_viper.items()}, compiling.result()
+        tallies = _replay(steps, replayers, pool, observer)
+        textbook, in_c = dict(zip(ARCHITECTURES, in_viper, strict=True)), compiling.result()
         notes = [baselines.NO_COMPILER] if in_c is None else []
         try:
             interpreter = counting.result()
@@ -68,8 +67,8 @@ def measure_kernels(
     finally:
         pool.shutdown(cancel_futures=True)
 
-    def by_kernels(figure: Callable[[Tallies], Any]) -> dict[str, dict[str, Any]]:
-        return {each: {tier: figure(tallies[each, tier]) for tier in TIERS} for each in ARCHITECTURES}
+    def by_kernels(figure: Callable[[Any], Any], of: Mapping[Kernels, Any] = tallies) -> dict[str, Any]:
+        return {each: {tier: figure(of[each, tier]) for tier in TIERS} for each in ARCHITECTURES}
 
     per_mac = by_kernels(lambda counted: counted["generating"].forward / macs)
     per_token = by_kernels(lambda counted: round(counted["generating"].total))
@@ -78,13 +77,13 @@ def measure_kernels(
         per_mac[each] = {"textbook": textbook[each] / macs} | per_mac[each]
         per_token[each] = {"textbook": round(viper.total - viper.forward + textbook[each])} | per_token[each]
     any_tallies = tallies[ARCHITECTURES[0], TIERS[0]]  # all tiers make the same calls
-    calls = {name: sum(any_tallies[name].calls.values()) for name in ("generating", "adapted", "training")}
+    calls = {name: sum(any_tallies[name].calls.values()) for name in positions}
     weight_bytes = sum(matrix.panels().size for matrix in forward)
     return {
         "model": opened.name,
         "context": context,
-        "rank": recording.adapter.rank,
-        "positions": {name: [at + 1 for at in each] for name, each in zip(calls, positions, strict=True)},
+        "rank": adapter.rank,
+        "positions": {name: [at + 1 for at in each] for name, each in positions.items()},
         "macs": macs,
         "calls": calls,
         "per_mac": per_mac,
@@ -97,9 +96,7 @@ def measure_kernels(
         ),
         "profile": by_kernels(lambda counted: _profile(counted["generating"])),
         "profile_training": by_kernels(lambda counted: _profile(counted["training"])),
-        "code_bytes": {
-            each: {tier: replayers[each, tier].program.code_bytes for tier in TIERS} for each in ARCHITECTURES
-        },
+        "code_bytes": by_kernels(lambda replayer: replayer.code_bytes, replayers),
         "interpreter": interpreter and _interpreter(interpreter, calls, per_token),
         "estimate": _estimate(per_token, round(calls["generating"]), weight_bytes, interpreter),
         "notes": notes,
@@ -108,14 +105,8 @@ def measure_kernels(
 
 
 def _replay(
-    recording: Recording, replayers: Mapping[Kernels, Replayer], pool: Executor, observer: Observer
+    workloads: dict[str, list[Step]], replayers: dict[Kernels, Replayer], pool: Executor, observer: Observer
 ) -> dict[Kernels, Tallies]:
-    workloads = {
-        "generating": recording.generating,
-        "adapted": recording.adapted,
-        "training": recording.training,
-        "update": [recording.update],
-    }
     pending = {
         (kernels, name): [pool.submit(replayer.count, step) for step in steps]
         for name, steps in workloads.items()
@@ -127,7 +118,7 @@ def _replay(
         observer.advance(1)
     return {
         kernels: {
-            name: tally(steps, [future.result() for future in pending[kernels, name]])
+            name: Tally(steps, [future.result() for future in pending[kernels, name]])
             for name, steps in workloads.items()
         }
         for kernels in replayers
@@ -171,16 +162,13 @@ def _estimate(
         }
 
     tier = tier_of(board)
-    parts = (
-        ("kernels", Work(counts[tier], 0, 0)),
-        ("calls", Work(0, calls, 0)),
-        ("psram", Work(0, 0, weight_bytes)),
-    )
+    kernels = Work(counts[tier], 0, 0)
+    parts = {"kernels": kernels, "calls": Work(0, calls, 0), "psram": Work(0, 0, weight_bytes)}
     return {
         "profile": BOARD,
         "tier": tier,
         "tokens_per_s": rates(0, calls),
         "tokens_per_s_callgrind": work and rates(round(work.per_token["generating"]), 0),
-        "seconds": {name: speeds.compute_seconds(part, board) for name, part in parts},
+        "seconds": {name: speeds.compute_seconds(part, board) for name, part in parts.items()},
         "source": "estimate",
     }

@@ -1,6 +1,5 @@
 """Runs a list of kernel calls in one QEMU process, and counts the instructions of each."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +9,13 @@ from numpy.typing import NDArray
 
 from espflock.bench import elf, qemu
 from espflock.bench.qemu import EmulationError
-from espflock.bench.runtime import TARGETS, Runtime, describe_refusal
+from espflock.bench.runtime import TARGETS, Runtime
 from espflock.devices.firmware import compile_tier
 from espflock.devices.native import viper_definitions
 from espflock.devices.native.mpyfile import Constant, read_module
 
 Memory = NDArray[np.uint8]
+Outcome = tuple[list[int], Memory, list[int]]  # the calls' results, the memory after, and their instructions
 
 # The memory map. The gaps are not mapped.
 _RUNTIME, _KERNELS, _DRIVER, _RESULTS = 0x0100_0000, 0x0180_0000, 0x0200_0000, 0x0300_0000
@@ -33,21 +33,17 @@ class Call:
     arguments: tuple[int | Pointer, ...]
 
 
-class Kernels:
+class Program:
     """Machine code, with what it needs of a runtime."""
 
     def __init__(self, architecture: str) -> None:
         self.architecture = architecture
         self.code_bytes = 0
-        self._target = TARGETS[architecture]
+        self.target = TARGETS[architecture]
         self._runtime = elf.Segment(_RUNTIME, writable=False)
         self._code = elf.Segment(_KERNELS, writable=False)
-        self._kernels: dict[str, tuple[int, int]] = {}  # its address, and that of its function object
+        self.kernels: dict[str, tuple[int, int]] = {}  # its address, and that of its function object
         self._charges: dict[int, int] = {}
-
-    @property
-    def kernels(self) -> list[str]:
-        return list(self._kernels)
 
     def add_module(self, source: Path, tier: str) -> None:
         names = [function.name for function in viper_definitions(source.read_bytes())]
@@ -57,30 +53,22 @@ class Kernels:
         self.add_code(dict(zip(names, compiled.viper_code, strict=True)), compiled.constants)
 
     def add_code(self, functions: Mapping[str, bytes], constants: Sequence[Constant] = ()) -> None:
-        runtime = Runtime(self._runtime, self._target, constants)
+        runtime = Runtime(self._runtime, self.target, constants)
         self._charges |= runtime.charges
         for name, code in functions.items():
-            self._kernels[name] = (self._code.append(code), runtime.function_object)
+            self.kernels[name] = (self._code.append(code), runtime.function_object)
             self.code_bytes += len(code)
 
-    def _meter(self) -> qemu.Meter:
-        entries = {address for address, _ in self._kernels.values()}
-        return qemu.Meter(range(_KERNELS, _KERNELS + len(self._code.data)), self._charges, entries)
+    def run(self, calls: Sequence[Call], memory: Memory) -> Outcome:
+        return self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))], counted=True)
 
-    def _execute(
-        self,
-        calls: Sequence[Call],
-        data: Sequence[elf.Segment],
-        meter: qemu.Meter | None = None,
-        options: Sequence[str] = (),
-    ) -> qemu.Outcome:
-        """Its output is a word for each call's result, and then the `data`."""
-        target = self._target
+    def _execute(self, calls: Sequence[Call], data: Sequence[elf.Segment], counted: bool) -> Outcome:
+        target = self.target
         driver = elf.Segment(_DRIVER, writable=False)
         data = [elf.Segment(_RESULTS, writable=True, data=bytearray(4 * len(calls))), *data]
         steps = []
         for index, call in enumerate(calls):
-            address, function = self._kernels[call.kernel]
+            address, function = self.kernels[call.kernel]
             words = [MEMORY + each.offset if isinstance(each, Pointer) else each for each in call.arguments]
             # A viper function is f(function object, positional count, keyword count, arguments).
             registers = (function, len(words), 0, driver.append_words(words))
@@ -88,27 +76,10 @@ class Kernels:
         steps += [target.write(segment.address, len(segment.data)) for segment in data]
         entry = driver.append(b"".join([*steps, target.exit(0)]))
         program = elf.program(target.elf_machine, entry, [self._runtime, self._code, driver, *data])
-        outcome = qemu.run([*target.qemu, *options], program, meter)
-        if outcome.status:
-            raise EmulationError(describe_refusal(outcome.status))
-        return outcome
-
-
-class Program(Kernels):
-    def run(self, calls: Sequence[Call], memory: Memory) -> tuple[list[int], Memory]:
-        """Gives each call's result, and the memory after them."""
-        output = self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))]).output
-        results = np.frombuffer(output, "<i4", len(calls)).tolist()
-        return results, np.frombuffer(output, np.uint8, offset=4 * len(calls)).copy()
-
-    def count(self, calls: Sequence[Call], memory: Memory) -> list[int]:
-        """`run` them first: a call that never returns would fill the disk with its log."""
-        meter, data = self._meter(), [elf.Segment(MEMORY, True, bytearray(memory.data))]
-        with tempfile.TemporaryDirectory() as folder:
-            log = Path(folder, "log")  # QEMU writes each line alone, and a pipe is slow at that
-            self._execute(calls, data, options=[*meter.options, "-D", str(log)])
-            with log.open("rb") as lines:
-                counts, _ = qemu.read_log(lines, meter)
-        if len(counts) != len(calls):
+        output = np.frombuffer(qemu.run(target, program), np.uint8)
+        entries = {address for address, _ in self.kernels.values()}
+        counts = qemu.count(target, program, self._code, entries, self._charges) if counted else []
+        if counted and len(counts) != len(calls):
             raise EmulationError(f"cannot be counted: QEMU logged {len(counts)} of {len(calls)} calls")
-        return counts
+        results, memory = np.split(output, [4 * len(calls)])
+        return results.view("<i4").tolist(), memory.copy(), counts

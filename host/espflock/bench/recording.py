@@ -2,15 +2,16 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from espflock import defaults
 from espflock.bench.trace import Step, read_steps
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.connection import virtual_boards
 from espflock.cluster.discovery import discover
 from espflock.cluster.links import Wires
+from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.devices.network import Network, board_files
 from espflock.devices.profiles import Profile
@@ -32,50 +33,44 @@ BOARD_CODE = Path(__file__).parent / "board"
 TEMPERATURE = temperature_to_fixed(defaults.TEMPERATURE)
 _RATE = rate_to_fixed(defaults.RATE)
 
+Positions = Mapping[str, Sequence[int]]  # from 0, for "generating", "adapted" and "training" in that order
 
-@dataclass(frozen=True)
-class Recording:
-    generating: list[Step]  # a step for each chosen position
-    adapted: list[Step]
-    training: list[Step]
-    update: Step
-    adapter: Adapter
+
+def sampled_positions(context: int, count: int) -> list[int]:
+    """Evenly spread about the middle. A token's cost is linear in its position, so they keep its mean.
+
+    At a context of 64, eight lie 7 apart, and so meet every remainder of a loop that is unrolled by 8.
+    """
+    if count >= context:
+        return list(range(context))
+    lower = [(context - 1) * turn // (count + 1) for turn in range(1, count // 2 + 1)]
+    return sorted({*lower, *(context - 1 - position for position in lower)})
 
 
 def record(
-    model: LanguageModel,
-    profile: Profile,
-    context: int,
-    positions: Sequence[Sequence[int]],
-    kernels: Sequence[str],
-) -> Recording:
-    """`positions` count from 0: for generating, for generating with an adapter, and for training."""
-    # Imported late: it needs ptys.
-    from espflock.sim.cluster import VirtualCluster
-    from espflock.sim.interpreter import find_interpreter
-
+    model: LanguageModel, profile: Profile, context: int, positions: Positions, kernels: Iterable[str]
+) -> tuple[dict[str, list[Step]], Adapter]:
+    """Gives a step for each position, by workload, with the window's "update"; and the adapter in use."""
     workloads = ((0, False), (defaults.RANK, False), (defaults.RANK, True))
     plans = [_plan(model, profile, context, rank, training) for rank, training in workloads]
-    interpreter = find_interpreter()
-    tokens = [turn * context + position for turn, chosen in enumerate(positions) for position in chosen]
-    files = board_files(profile, Network(bytes(16), link="uart"), interpreter.architecture, 0)
+    tokens = [turn * context + at for turn, chosen in enumerate(positions.values()) for at in chosen]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "calls")
         boot = f"import recorder\nrecorder.start{(str(path), list(kernels), tokens)!r}\n"
-        files |= {"/boot.py": boot.encode(), "/lib/recorder.py": (BOARD_CODE / "recorder.py").read_bytes()}
+        files = {"/boot.py": boot.encode(), "/lib/recorder.py": (BOARD_CODE / "recorder.py").read_bytes()}
         with (
             # The recorder keeps a copy of every buffer.
-            VirtualCluster([profile], [files], interpreter=interpreter, extra_heap=profile.heap) as boards,
+            virtual_boards(Where(profile.name, link="uart"), stored=files, extra_heap=profile.heap) as boards,
             Cluster(boards.ports, Observer()) as cluster,
         ):
             adapter = _work(cluster, model, plans)
         with path.open("rb") as file:
-            steps = list(read_steps(file))
+            steps = read_steps(file)
     if [step.name for step in steps] != ["token"] * len(tokens) + ["update"]:
         raise RunError(f"The virtual board recorded {len(steps)} steps, and {len(tokens) + 1} were due.")
     remaining = iter(steps)
-    generating, adapted, training = ([next(remaining) for _ in chosen] for chosen in positions)
-    return Recording(generating, adapted, training, steps[-1], adapter)
+    by_workload = {name: [next(remaining) for _ in chosen] for name, chosen in positions.items()}
+    return by_workload | {"update": list(remaining)}, adapter
 
 
 def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, training: bool) -> Plan:

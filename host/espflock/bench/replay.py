@@ -1,43 +1,46 @@
-"""Executes a recorded step with one tier's kernels for one chip, checks it, and counts it."""
+"""Executes recorded steps with one tier's kernels for one chip, checks them, and counts them."""
+
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from espflock.bench.program import Pointer, Program
 from espflock.bench.qemu import EmulationError, check_installed
-from espflock.bench.runtime import TARGETS
 from espflock.bench.trace import Step
 from espflock.devices.firmware import sources
 
+_PREPARATION, _FORWARD, _BACKWARD = "prepare", "product", "transposed"  # parts of kernels' names
 
-class Replayer:
+
+class Replayer(Program):
     """Tiers take the same arguments and give the same bits, except in two buffers that are each tier's own:
     `t`, which only the same tier's `prepare` can fill, and the `out` of `transposed` before its last piece.
     """
 
     def __init__(self, architecture: str, tier: str) -> None:
-        check_installed(TARGETS[architecture].qemu)  # now, before any work
+        super().__init__(architecture)
+        check_installed(self.target)  # now, before any work
         self.tier = tier
-        self.program = Program(architecture)
         for name, source in sources().items():
             if name.startswith("flock/kernels/"):
-                self.program.add_module(source, tier)
+                self.add_module(source, tier)
 
     def count(self, step: Step) -> list[int]:
         """The instructions of each call. Each result, and all memory but the scratch, must be the board's."""
         try:
             return self._count(step)
         except EmulationError as error:
-            raise EmulationError(f"The {self.tier} tier on {self.program.architecture} {error}.") from None
+            raise EmulationError(f"The {self.tier} tier on {self.architecture} {error}.") from None
 
     def _count(self, step: Step) -> list[int]:
         memory = step.before.copy()
         results, counts = [], []
         for run in step.runs:
             memory[list(run.writes)] = list(run.writes.values())
-            returned, after = self.program.run(run.calls, memory)
+            returned, memory, counted = self.run(run.calls, memory)
             results += returned
-            counts += self.program.count(run.calls, memory)
-            memory = after
+            counts += counted
         calls = step.calls
         for number, (call, result, expected) in enumerate(zip(calls, results, step.results, strict=True), 1):
             if result != expected:
@@ -55,3 +58,27 @@ class Replayer:
                 f"The first is byte {wrong[0] - nearest} of an argument of {users}"
             )
         return counts
+
+
+class Tally:
+    """A token's means over some steps, from the count of each call."""
+
+    def __init__(self, steps: Sequence[Step], counts: Sequence[Sequence[int]]) -> None:
+        instructions: Counter[str] = Counter()
+        products: Counter[str] = Counter()
+        for step, step_counts in zip(steps, counts, strict=True):
+            prepared = 0
+            for call, count in zip(step.calls, step_counts, strict=True):
+                instructions[call.kernel] += count
+                if direction := next((name for name in (_BACKWARD, _FORWARD) if name in call.kernel), None):
+                    products[direction] += prepared + count
+                    prepared = 0
+                elif _PREPARATION in call.kernel:
+                    prepared += count
+        calls = Counter(call.kernel for step in steps for call in step.calls)
+        self.calls = {kernel: count / len(steps) for kernel, count in calls.items()}
+        # The costliest kernel comes first.
+        self.instructions = {kernel: count / len(steps) for kernel, count in instructions.most_common()}
+        self.total = sum(self.instructions.values())
+        # In products with base matrices, with the preparation of their inputs.
+        self.forward, self.backward = products[_FORWARD] / len(steps), products[_BACKWARD] / len(steps)

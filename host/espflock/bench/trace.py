@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -59,18 +59,15 @@ class _Layout:
         return slice(start, start + size)
 
 
-def read_steps(file: BinaryIO) -> Iterator[Step]:
-    events: list[list[Any]] = []
-    while line := file.readline():
-        event = json.loads(line)
-        if event[0] == "step" and events:
-            yield _step(events)
-            events = []
-        if event[0] in ("before", "after"):
+def read_steps(file: BinaryIO) -> list[Step]:
+    steps: list[list[list[Any]]] = []  # the events of each
+    for event in map(json.loads, file):
+        if event[0] == "step":
+            steps.append([])
+        elif event[0] in ("before", "after"):
             event.append(np.frombuffer(file.read(event[2]), np.uint8))
-        events.append(event)
-    if events:
-        yield _step(events)
+        steps[-1].append(event)
+    return [_step(events) for events in steps]
 
 
 def _step(events: list[list[Any]]) -> Step:

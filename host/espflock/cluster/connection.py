@@ -46,7 +46,7 @@ def virtual_boards(
     files = [{**each, **(stored or {})} for each in files]
     # A virtual board keeps its machine code outside the heap.
     profiles = [dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p)) for p in profiles]
-    options["extra_heap"] = firmware.extra_virtual_heap(interpreter.bits)
+    options.setdefault("extra_heap", firmware.extra_virtual_heap(interpreter.bits))
     with VirtualCluster(profiles, files, interpreter=interpreter, **options) as boards:
         yield boards
 
