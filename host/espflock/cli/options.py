@@ -74,6 +74,12 @@ def stack(*options: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+sample_rate = option("--rate", float, "Samples a second.", "by a column of times, or else 25")
+recording = stack(
+    option("--channels", "NAMES", "A recording's columns.", "ax,ay,az,wx,wy,wz"),
+    option("--units", "UNITS", "g, m/s2 or mg, and rad/s or deg/s.", "g,rad/s"),
+    sample_rate,
+)
 tokenizer = stack(
     option("--tokenizer", "FILE", "The model's tokenizer, if none lies beside it."),
     click.option(

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output, sim_commands
+from espflock.cli import options, output
 from espflock.errors import UserError
 
 
@@ -33,7 +33,7 @@ def _levels(pins: tuple[str, ...], count: int) -> dict[int, dict[int, int]]:
 @click.option(
     "--sensor", "sensors", metavar="[BOARD:]PATH", multiple=True, help="Play recordings on an MPU-6050."
 )
-@sim_commands.recording_options
+@options.recording
 @click.option("--pin", "pins", metavar="[BOARD:]PIN=LEVEL", multiple=True, help="Hold an input at 0 or 1.")
 @click.option("--show-pins/--no-show-pins", default=True, help="Print what output pins do.")
 @options.stack(*options.linking, options.faults, options.as_json)
@@ -51,6 +51,7 @@ def sim(
     While they run, type commands to press their buttons, play recordings and cut their power.
     """
     from espflock.api import rehearsing
+    from espflock.cli import sim_commands
     from espflock.devices.profiles import parse_boards
 
     reading = {name: settings.pop(name) for name in ("channels", "units", "rate")}

@@ -1,5 +1,6 @@
 """The commands that `espflock sim` reads from its standard input."""
 
+import contextlib
 import dataclasses
 import os
 import select
@@ -8,35 +9,27 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from espflock.api import rehearsing
 from espflock.cli import options
 from espflock.cli.sim_view import View, tell
+from espflock.devices.names import mac_of
 from espflock.errors import UserError, check_range
-
-if TYPE_CHECKING:
-    from espflock.api.rehearsing import Recording, VirtualCluster
 
 _REFRESH_S = 0.1
 _LONGEST_WAIT_S = 10**6
 
-rate_option = click.option(
-    "--rate", type=float, help="Samples a second.  [default: by a column of times, or else 25]"
-)
-recording_options = options.stack(
-    click.option("--channels", metavar="NAMES", help="A recording's columns.  [default: ax,ay,az,wx,wy,wz]"),
-    click.option("--units", metavar="UNITS", help="g, m/s2 or mg, and rad/s or deg/s.  [default: g,rad/s]"),
-    rate_option,
-)
+commands = click.Group()
 
 
 @dataclasses.dataclass(frozen=True)
 class _Target:
-    boards: "VirtualCluster"
+    boards: rehearsing.VirtualCluster
     indices: Sequence[int]
-    reading: dict[str, Any]  # the `recording_options` that `sim` was started with
+    reading: dict[str, Any]  # the `options.recording` that `sim` was started with
     view: View
 
     def pins(self, name: str) -> list[tuple[int, int]]:
@@ -55,29 +48,24 @@ class _Target:
             self.view.refresh()
 
 
-def read_motion(path: str, channels: str | None, units: str | None, rate: float | None) -> "Recording":
-    from espflock.api import rehearsing
-
+def read_motion(
+    path: str, channels: str | None, units: str | None, rate: float | None
+) -> rehearsing.Recording:
     names = ([name.strip() for name in text.split(",")] if text else [] for text in (channels, units))
     recording = rehearsing.read_motion(os.path.expanduser(path), next(names), next(names), rate)
     return _announced(path, recording)
 
 
-def _announced(path: str, recording: "Recording") -> "Recording":
+def _announced(path: str, recording: rehearsing.Recording) -> rehearsing.Recording:
     for note in recording.notes:
         tell(note)
     tell(f"Playing {path}: {recording.samples:,} samples, {recording.rate:g} a second, over and over.")
     return recording
 
 
-@click.group(context_settings={"help_option_names": []})
-def commands() -> None:
-    pass
-
-
 @commands.command()
 @click.argument("path")
-@recording_options
+@options.recording
 @click.pass_obj
 def play(target: _Target, /, path: str, **given: Any) -> None:
     """Play a recording, or a folder of them, on an MPU-6050."""
@@ -94,15 +82,11 @@ def play(target: _Target, /, path: str, **given: Any) -> None:
 def press(target: _Target, pin: str, seconds: float) -> None:
     """Hold a pin low for a moment, as a button does. `boot` is the BOOT button."""
     check_range("SECONDS", seconds, 0, _LONGEST_WAIT_S)
-    held = []
-    try:
+    with contextlib.ExitStack() as releases:
         for index, number in target.pins(pin):
             target.boards.drive(index, number, 0)
-            held.append((index, number))
+            releases.callback(target.boards.drive, index, number, None)
         target.wait(seconds)
-    finally:
-        for index, number in held:
-            target.boards.drive(index, number, None)
 
 
 @commands.command("pin")
@@ -119,12 +103,10 @@ def hold(target: _Target, pin: str, level: str) -> None:
 @click.argument("pin")
 @click.argument("source", metavar="VOLTS|PATH")
 @click.argument("column", required=False)
-@rate_option
+@options.sample_rate
 @click.pass_obj
 def analog(target: _Target, pin: str, source: str, column: str | None, rate: float | None) -> None:
     """Give a pin's ADC a voltage, or play a recording's column of volts."""
-    from espflock.api import rehearsing
-
     if column:
         recording = _announced(source, rehearsing.read_voltages(os.path.expanduser(source), column, rate))
     else:
@@ -190,8 +172,6 @@ def explain(context: click.Context) -> None:
 
 
 def _obey(line: str, target: _Target) -> None:
-    from espflock.devices.names import mac_of
-
     try:
         words = shlex.split(line, comments=True)
     except ValueError as error:
@@ -233,7 +213,7 @@ def _typed_lines() -> Iterator[str]:
         yield ""
 
 
-def serve(boards: "VirtualCluster", reading: dict[str, Any], show_pins: bool) -> None:
+def serve(boards: rehearsing.VirtualCluster, reading: dict[str, Any], show_pins: bool) -> None:
     """Until KeyboardInterrupt. A mistake in a command leaves the boards running."""
     target = _Target(boards, range(len(boards.macs)), reading, View(boards, show_pins))
     for line in _typed_lines():

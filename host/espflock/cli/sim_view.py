@@ -1,14 +1,12 @@
 """What `espflock sim` says of its boards while they run. It goes to stderr, since stdout lists the ports."""
 
 import time
-from typing import TYPE_CHECKING
 
 import click
 
+from espflock.api.rehearsing import Output, VirtualCluster
 from espflock.cli.output import printable
-
-if TYPE_CHECKING:
-    from espflock.api.rehearsing import Output, VirtualCluster
+from espflock.devices.names import given_name
 
 _Key = tuple[int, int | str]  # a board, and a pin or what else is told of
 
@@ -22,7 +20,7 @@ def tell(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def _pin_text(output: "Output") -> str:
+def _pin_text(output: Output) -> str:
     if not output.pixels:
         return f"is {output.level}"
     pixels = [output.pixels[start : start + 3] for start in range(0, len(output.pixels) - 2, 3)]
@@ -30,14 +28,12 @@ def _pin_text(output: "Output") -> str:
 
 
 class View:
-    def __init__(self, boards: "VirtualCluster", show_pins: bool) -> None:
+    def __init__(self, boards: VirtualCluster, show_pins: bool) -> None:
         self._boards, self._show_pins = boards, show_pins
         self._told: dict[_Key, tuple[str, int]] = {}  # a state, and a count of changes
         self._busy_until: dict[_Key, float] = {}
 
     def refresh(self) -> None:
-        from espflock.devices.names import given_name
-
         boards = self._boards
         for index, (state, statistics) in enumerate(zip(boards.states(), boards.statistics(), strict=True)):
             board = f"Board {given_name(boards.macs[index]) or index}"
