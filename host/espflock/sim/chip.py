@@ -10,17 +10,16 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from espflock.sim import costs, hardware
+from espflock.sim import hardware, pacing
 from espflock.sim.console import ConsoleInput, ConsoleOutput, Record
 from espflock.sim.courier import Courier
 from espflock.sim.interrupts import SIGNAL, Interrupts
-from espflock.sim.pacing import Pace
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
 from espflock.sim.quirks import Quirks
 from espflock.sim.registers import COUNTERS, LAYOUT, SIZE, Phase, Statistics, create_registers
 from espflock.sim.setup import BOARD_CODE, ClusterSetup, create_image
-from espflock.sim.timeline import Timeline, Timer
+from espflock.sim.timeline import Alarm, Timeline
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _BOOT_S = 0.05
@@ -45,14 +44,14 @@ class Chip:
             create_image(cluster, index, self._image)
 
         self.registers, self._registers_fd = create_registers(folder / f"registers-{index}")
-        self.peripherals = Peripherals(self.registers, self.profile.chip, clock)
+        self.peripherals = Peripherals(self.registers, hardware.CHIPS[self.profile.chip].boot_button, clock)
         self._interrupts = Interrupts(
             self.peripherals, clock, attend=self._attend, power_down=self.power_off, reset=self.reset
         )
         if index in cluster.sensors:
             self.peripherals.play(cluster.sensors[index], None)
         for pin, level in cluster.inputs.get(index, {}).items():
-            self.peripherals.drive(pin, level)
+            self.peripherals.drive(pin, bool(level))
 
         self._station = medium.join(cluster.macs[index])
         self._inbox = medium.open_inbox(self._station)
@@ -66,16 +65,18 @@ class Chip:
             self.port.link = (cluster.kept or folder) / f"port-{index}"
         kind = self.profile.console
         self._input: ConsoleInput = ConsoleInput(kind, self.registers, self.port, self._send_sigint)
-        self._output = ConsoleOutput(kind, self.quirks.console_loss, self._rng.getrandbits(30))
+        self._output = ConsoleOutput(
+            kind, self.registers, self.quirks.console_loss, self._rng.getrandbits(30)
+        )
         self.on_record = self._output.on_record
         self.on_record |= {Record.REQUEST: self._interrupts.request, Record.DELIVERY: courier.post}
-        self.pace = Pace(clock, courier, self.registers) if isinstance(clock, Timeline) else None
+        self.pace = pacing.Pace(clock, courier, self.registers) if isinstance(clock, Timeline) else None
         if self.pace:
             self.on_record |= {Record.PAUSE: self.pace.pause, Record.DELIVERY: self.pace.post}
 
         self._process: subprocess.Popen[bytes] | None = None
         self._output_fd = -1
-        self._boot_timer: Timer | None = None
+        self._booting = Alarm(clock)
         self._powered_at = 0.0
 
     @property
@@ -84,7 +85,7 @@ class Chip:
 
     @property
     def has_power(self) -> bool:
-        return bool(self._process or self._boot_timer or self._interrupts.in_deep_sleep)
+        return bool(self._process or self._booting.call or self._interrupts.in_deep_sleep)
 
     def state(self) -> str:
         return "asleep" if self._interrupts.in_deep_sleep else "on" if self.has_power else "off"
@@ -137,18 +138,11 @@ class Chip:
             self.port.unplug()
             self.port.plug()
         self._input.ignoring = False  # input waits out so short a boot, so that a busy PC loses none
-        self._boot_timer = self._clock.call_later(_BOOT_S, self._boot, cause)
+        self._booting.set(_BOOT_S, self._boot, cause)
 
     def statistics(self) -> Statistics:
-        return Statistics(
-            console_bytes_in=self._input.received,
-            console_bytes_out=self._output.sent,
-            console_bytes_dropped=self._input.dropped,
-            resets=tuple(self.resets),
-            tx_power_dbm=self.registers.tx_power / 4,
-            radio_rate=self.registers.radio_rate,
-            **{name: getattr(self.registers, name) & 0xFFFFFFFF for name in COUNTERS},
-        )
+        counts = {name: getattr(self.registers, name) & 0xFFFFFFFF for name in COUNTERS}
+        return Statistics(resets=tuple(self.resets), tx_power_dbm=self.registers.tx_power / 4, **counts)
 
     def _attend(self, signal_number: int) -> None:
         """A paced board gets no signal, whose moment would depend on the PC."""
@@ -161,7 +155,7 @@ class Chip:
         if self.quirks.resets_on_open and self.has_power:
             self.resets.append("power")
             self.power_off()
-            self._boot_timer = self._clock.call_later(_SLOW_BOOT_S, self._boot, "power")
+            self._booting.set(_SLOW_BOOT_S, self._boot, "power")
 
     def _boot(self, cause: str) -> None:
         self.power_off()
@@ -190,7 +184,8 @@ class Chip:
             self._input.take(data)
 
     def _start_process(self, cause: str) -> None:
-        heap = hardware.interpreter_heap(self.profile, self._cluster.extra_heap, self._cluster.bits)
+        interpreter = self._cluster.interpreter
+        heap = hardware.interpreter_heap(self.profile, self._cluster.extra_heap, interpreter.bits)
         settings = json.dumps(self._settings(cause))
         wires = [descriptor for _, descriptor in self.wires_in + self.wires_out]
         self._interrupts.restart()
@@ -200,7 +195,7 @@ class Chip:
         pages = [self._registers_fd, self._medium.stations_fd]
         self._output_fd, output = os.pipe()
         self._process = subprocess.Popen(
-            [self._cluster.interpreter, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
+            [interpreter.path, "-X", f"heapsize={heap}", BOARD_CODE / "start.py"],
             env=os.environ | {"ESPFLOCK_BOARD": settings},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -241,8 +236,8 @@ class Chip:
             },
             "quirks": dataclasses.asdict(quirks),
             "turns_fd": self.pace and self.pace.turns,
-            "costs": self.pace and costs.charges(profile),
-            "meters": costs.meters(profile) if self.pace else {},
+            "costs": self.pace and pacing.charges(profile),
+            "meters": pacing.meters(profile) if self.pace else {},
         }
 
     def _watch_output(self) -> None:
@@ -278,9 +273,7 @@ class Chip:
             self._process.send_signal(signal.SIGINT)
 
     def _stop_process(self) -> None:
-        if self._boot_timer:
-            self._boot_timer.cancel()
-            self._boot_timer = None
+        self._booting.cancel()
         if self._process:
             self._process.kill()
             self._process.wait()

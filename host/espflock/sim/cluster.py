@@ -14,14 +14,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from espflock.devices.profiles import Profile
-from espflock.devices.wiring import Wire
 from espflock.errors import RunError, UserError, check_range
 from espflock.sim import hardware
-from espflock.sim.faults import Faults
-from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.medium import Medium
-from espflock.sim.peripherals import Output, Recording, boot_button
-from espflock.sim.quirks import Quirks
+from espflock.sim.peripherals import Output, Recording
 from espflock.sim.registers import Statistics
 from espflock.sim.setup import ClusterSetup
 
@@ -29,10 +25,9 @@ _STOP_S = 10
 
 
 class VirtualCluster:
-    """A context manager. `files` holds, for each board, the contents of its flash by absolute path.
+    """A context manager. `ClusterSetup` describes the `files` and the `options`; None means the default.
 
-    `quirks`, `sensors` and `inputs` (levels by pin) are by board index. Clusters that share a `medium` need
-    different seeds, which set their MACs. `kept` is the folder of `kept.keep_boards`.
+    Clusters that share a `medium` need different seeds, which set their MACs.
     """
 
     medium: Medium
@@ -42,54 +37,26 @@ class VirtualCluster:
         profiles: Sequence[Profile],
         files: Sequence[Mapping[str, bytes]],
         *,
-        interpreter: Interpreter | None = None,
-        extra_heap: int = 0,
-        faults: Faults | None = None,
-        wiring: Sequence[tuple[int, int, int, int]] | None = None,
-        seed: int = 0,
-        quirks: Mapping[int, Quirks] | None = None,
-        medium: Medium | None = None,
-        paced: bool = False,
         macs: Sequence[bytes] | None = None,
-        kept: Path | None = None,
-        sensors: Mapping[int, Recording] | None = None,
-        inputs: Mapping[int, Mapping[int, int]] | None = None,
+        medium: Medium | None = None,
+        seed: int = 0,
+        **options: Any,
     ) -> None:
-        self.interpreter = interpreter or find_interpreter()
         self.profiles = list(profiles)
         self.macs = list(macs or (hardware.mac_address(index, seed) for index in range(len(profiles))))
-        quirks, wires, sensors = (
-            dict(quirks or {}),
-            [Wire(*ends) for ends in wiring or ()],
-            dict(sensors or {}),
-        )
-        for index in (*quirks, *sensors, *(end for wire in wires for end in (wire.source, wire.target))):
+        files = [dict(flash) for _, flash in zip(profiles, files, strict=True)]
+        given = {name: value for name, value in options.items() if value is not None}
+        air = medium.folder if medium else None
+        setup = ClusterSetup(self.profiles, files, self.macs, air, seed, **given)
+        self._setup, self.interpreter, self.faults = setup, setup.interpreter, setup.faults
+        for index in (*setup.quirks, *setup.sensors, *(end for wire in setup.wiring for end in wire[::2])):
             self._check(index)
-        levels = {
-            index: {self._pin(index, pin): int(bool(level)) for pin, level in pins.items()}
-            for index, pins in (inputs or {}).items()
-        }
-        self.faults = faults or Faults()
+        for index, levels in setup.inputs.items():
+            for pin in levels:
+                self._pin(index, pin)
         self.faults.check(len(profiles))
-        if len({(wire.target, wire.rx) for wire in wires}) < len(wires):
+        if len({(target, rx) for _, _, target, rx in setup.wiring}) < len(setup.wiring):
             raise UserError("Two wires end at the same rx pin. Give each wire its own.")
-        self._setup = ClusterSetup(
-            self.profiles,
-            self.macs,
-            [dict(flash) for _, flash in zip(profiles, files, strict=True)],
-            quirks,
-            sensors,
-            levels,
-            self.interpreter.path,
-            self.interpreter.bits,
-            extra_heap,
-            self.faults,
-            wires,
-            seed,
-            medium.folder if medium else None,
-            paced,
-            kept,
-        )
         self._lock = threading.Lock()
         self._unanswered = False
         self._folder: Path | None = None
@@ -135,7 +102,7 @@ class VirtualCluster:
         return self._each("state")
 
     def boot_button(self, index: int) -> int:
-        return boot_button(self.profiles[self._check(index)].chip)
+        return hardware.CHIPS[self.profiles[self._check(index)].chip].boot_button
 
     def drive(self, index: int, pin: int, level: int | None) -> None:
         """Holds an input at 0 or 1, or with None lets go of it."""
@@ -206,7 +173,7 @@ class VirtualCluster:
 
     def _pin(self, index: int, pin: int) -> int:
         profile = self.profiles[self._check(index)]
-        if pin not in hardware.pins(profile):
+        if pin not in hardware.CHIPS[profile.chip].pins:
             raise UserError(
                 f"Board {index} is an {profile.name}, which has no pin {pin}. Give a GPIO number."
             )

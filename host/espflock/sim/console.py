@@ -11,6 +11,7 @@ from collections.abc import Callable
 from espflock.sim.port import Port
 from espflock.sim.registers import RING_SIZE, Phase, Registers
 from espflock.sim.setup import BOARD_CODE
+from espflock.sim.timeline import Alarm
 
 _RETRY_S = 0.001
 _SIGNAL_AFTER_S = 0.25  # a program that calls no stand-in for this long gets its Ctrl-C as a signal
@@ -30,7 +31,6 @@ class ConsoleInput:
     """Does the work of the receive interrupt. `signal` sends the board SIGINT."""
 
     def __init__(self, kind: str, registers: Registers, port: Port, signal: Callable[[], None]) -> None:
-        self.received = self.dropped = 0
         self.ignoring = True
         self.bell, self._bell_push = os.pipe()
         os.set_blocking(self.bell, False)
@@ -39,18 +39,16 @@ class ConsoleInput:
         self._loop = asyncio.get_running_loop()
         self._waiting = bytearray()
         self._stored_at = 0.0
-        self._retry: asyncio.TimerHandle | None = None
-        self._escalation: asyncio.TimerHandle | None = None
+        self._retry, self._escalation = Alarm(self._loop), Alarm(self._loop)
 
     def take(self, data: bytes) -> None:
-        self.received += len(data)
+        self._registers.console_bytes_in += len(data)
         self._stored_at = self._loop.time()
         self._waiting += data
         self._deliver()
 
     def _deliver(self) -> None:
-        if self._retry:
-            self._retry.cancel()
+        self._retry.cancel()
         waiting = len(self._waiting)
         if self.ignoring:
             self._waiting.clear()
@@ -62,7 +60,7 @@ class ConsoleInput:
                 os.write(self._bell_push, b"!")
         self._port.pause_input(bool(self._waiting))
         if self._waiting:
-            self._retry = self._loop.call_later(_RETRY_S, self._deliver)
+            self._retry.set(_RETRY_S, self._deliver)
 
     def _fill_ring(self) -> None:
         registers, waiting = self._registers, self._waiting
@@ -79,7 +77,7 @@ class ConsoleInput:
                 return
             length = stop if stop > 0 else len(waiting)
             self._store(waiting[: min(length, room)])
-            self.dropped += max(0, length - room) * overflows
+            registers.console_bytes_dropped += max(0, length - room) * overflows
             del waiting[: length if overflows else min(length, room)]
 
     def _keeps_up(self) -> bool:
@@ -103,23 +101,20 @@ class ConsoleInput:
             self._registers.ring_head = self._registers.ring_tail
         if not self._registers.interrupt:
             self._registers.interrupt = 1
-            if self._escalation:
-                self._escalation.cancel()
-            self._escalation = self._loop.call_later(_SIGNAL_AFTER_S, self._escalate)
+            self._escalation.set(_SIGNAL_AFTER_S, self._escalate)
 
     def _escalate(self) -> None:
         if self._registers.interrupt and self._registers.phase == Phase.RUNNING:
             self._signal()
-            self._escalation = self._loop.call_later(_RETRY_S, self._escalate)
+            self._escalation.set(_RETRY_S, self._escalate)
 
 
 class ConsoleOutput:
     """Turns what the interpreter writes into what the host reads."""
 
-    def __init__(self, kind: str, loss: float, seed: int) -> None:
+    def __init__(self, kind: str, registers: Registers, loss: float, seed: int) -> None:
         self.on_record: dict[int, Callable[[bytes], None]] = {}  # for those that hold no output
-        self.sent = 0
-        self._stalls = kind == "jtag"
+        self._registers, self._stalls = registers, kind == "jtag"
         self._loss, self._rng = loss, random.Random(seed)
         self._undecoded = bytearray()
         self._traceback = self._stalled = b""
@@ -163,7 +158,7 @@ class ConsoleOutput:
     def emit(self, data: bytes, held_back: int = 0) -> bytes:
         if not data:
             return b""
-        self.sent += len(data)
+        self._registers.console_bytes_out += len(data)
         cut = len(data) - held_back
         output, self._stalled = self._stalled + data[:cut], data[cut:]
         if self._loss:

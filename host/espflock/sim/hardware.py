@@ -1,7 +1,7 @@
 """What a kind of board calls itself, prints at boot and has for memory."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from espflock.devices.profiles import GROWTH_MARGIN, LEFT_FOR_WIFI, Profile
 
@@ -14,21 +14,22 @@ _SMALL_REGIONS = (21_000, 16_600)  # of the system's heap, which Wi-Fi fills
 # Outside the chip's heap, by word size, with 25 kB to spare. Each collection walks all of it several times.
 _STAND_IN_HEAP = {32: 148_000, 64: 214_000}
 _WIDER_STAGES = 5_000  # on 64 bits, for the code that a plan imports; `extra_heap` is for the idle firmware
-_BOARD_NAMES = {
-    "ESP32": "Generic ESP32 module",
-    "ESP32-S2": "Generic ESP32S2 module",
-    "ESP32-S3": "Generic ESP32S3 module",
-    "ESP32-C3": "ESP32C3 module",
-    "ESP32-C6": "ESP32C6 module",
-    "ESP32-P4": "Generic ESP32P4 module",
-}
-_PINS = {
-    "ESP32": [*range(24), 25, 26, 27, *range(32, 40)],
-    "ESP32-S2": [*range(22), *range(26, 47)],
-    "ESP32-S3": [*range(22), *range(26, 49)],
-    "ESP32-C3": [*range(22)],
-    "ESP32-C6": [*range(31)],
-    "ESP32-P4": [*range(24), *range(26, 55)],
+
+
+@dataclass(frozen=True)
+class Kind:
+    board_name: str
+    boot_button: int
+    pins: list[int]
+
+
+CHIPS = {
+    "ESP32": Kind("Generic ESP32 module", 0, [*range(24), 25, 26, 27, *range(32, 40)]),
+    "ESP32-S2": Kind("Generic ESP32S2 module", 0, [*range(22), *range(26, 47)]),
+    "ESP32-S3": Kind("Generic ESP32S3 module", 0, [*range(22), *range(26, 49)]),
+    "ESP32-C3": Kind("ESP32C3 module", 9, [*range(22)]),
+    "ESP32-C6": Kind("ESP32C6 module", 9, [*range(31)]),
+    "ESP32-P4": Kind("Generic ESP32P4 module", 35, [*range(24), *range(26, 55)]),
 }
 
 
@@ -55,15 +56,8 @@ def mac_address(index: int, seed: int) -> bytes:
 
     They rise with the index, since the host lists boards without a port by MAC.
     """
-    return (
-        bytes([2, index])
-        + hashlib.sha256(f"{seed} {index}".encode()).digest()[1:4]
-        + bytes([4 * index & 255])
-    )
-
-
-def pins(profile: Profile) -> list[int]:
-    return _PINS[profile.chip]
+    digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
+    return bytes([2, index, *digest[1:4], 4 * index & 255])
 
 
 def boot_noise(profile: Profile, cause: str) -> bytes:
@@ -101,23 +95,18 @@ def interpreter_heap(profile: Profile, extra_heap: int, bits: int) -> int:
 
 
 def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
-    """What every board of this kind reads in board/outside.py."""
+    """What every board of this kind reads in board/outside.py: its profile, and what follows from that."""
     spiram = profile.chip == "ESP32" and profile.psram  # which has an image of its own
-    return {
-        "chip": profile.chip,
+    return asdict(profile) | {
         "psram": profile.psram,
-        "filesystem": profile.filesystem,
-        "radio": profile.radio,
         "wifi_6": profile.chip == "ESP32-C6",
         "uarts": [1, 2, 3, 4] if profile.chip == "ESP32-P4" else [uart[0] for uart in profile.uarts],
-        "pins": pins(profile),
-        "unsafe_pins": profile.unsafe_pins,
+        "pins": CHIPS[profile.chip].pins,
         "heap_areas": heap_areas(profile, extra_heap),
         "heap_for_stages": _WIDER_STAGES * (extra_heap > 0),
         "driver_reserve": DRIVER_RESERVE,
         "wifi_bytes": WIFI_BYTES,
-        "clock_mhz": profile.clock_mhz,
-        "machine": f"{_BOARD_NAMES[profile.chip]}{' with SPIRAM' * spiram} with {profile.chip}",
+        "machine": f"{CHIPS[profile.chip].board_name}{' with SPIRAM' * spiram} with {profile.chip}",
         "build": "ESP32_GENERIC" + profile.chip[5:].replace("-", "_") + "-SPIRAM" * spiram,
         "release": RELEASE,
         "version": VERSION,

@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from espflock.errors import UserError
 from espflock.locations import cache_dir
 
 RELEASE = "1.29"
+_NAME_ANOTHER = f"Set ESPFLOCK_MICROPYTHON to MicroPython {RELEASE}'s unix port, or unset it"
 _ARCHITECTURES = {1: ("x86", 32), 2: ("x64", 64)}  # by the number in sys.implementation._mpy
 _PROBE = """
 import binascii, cryptolib, ffi, hashlib, json, select, sys, uctypes, vfs
@@ -42,36 +41,26 @@ class NoInterpreterError(UserError):
         self.reason = reason
 
 
-class _UnsuitableError(Exception):
-    pass
+def probe(path: Path, cure: str = _NAME_ANOTHER) -> Interpreter:
+    """Checks that the program at `path` can be a virtual board."""
 
+    def unsuitable(cause: object) -> NoInterpreterError:
+        return NoInterpreterError(f"{path} cannot run virtual boards: {cause}. {cure}.")
 
-def _probe(path: Path) -> Interpreter:
     try:
         done = subprocess.run(
             [path, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=20, check=False
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _UnsuitableError(error) from error
+        raise unsuitable(error) from error
     if done.returncode or not done.stdout.strip().isdigit():
         said = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()
-        raise _UnsuitableError(f"it lacks viper, littlefs or a module ({said[-1] if said else 'no output'})")
+        raise unsuitable(f"it lacks viper, littlefs or a module ({said[-1] if said else 'no output'})")
     mpy = int(done.stdout)
     version, architecture = (mpy & 255, mpy >> 8 & 3), mpy >> 10 & 15
     if version != (6, 3) or architecture not in _ARCHITECTURES:
-        raise _UnsuitableError("it does not load .mpy 6.3 files for x86 or x64")
+        raise unsuitable("it does not load .mpy 6.3 files for x86 or x64")
     return Interpreter(path.absolute(), *_ARCHITECTURES[architecture])
-
-
-def probe(path: Path) -> Interpreter:
-    """Checks that the program at `path` can be a virtual board."""
-    try:
-        return _probe(path)
-    except _UnsuitableError as error:
-        raise NoInterpreterError(
-            f"{path} cannot run virtual boards: {error}. "
-            f"Set ESPFLOCK_MICROPYTHON to MicroPython {RELEASE}'s unix port, or unset it."
-        ) from error
 
 
 def _conda_platform() -> str:
@@ -102,6 +91,8 @@ async def _download(prefix: Path, subdir: str) -> None:
 
 
 def _installed() -> Interpreter:
+    import filelock  # late, so that the pool starts without it
+
     subdir = _conda_platform()
     prefix = cache_dir() / f"micropython-{RELEASE}-{subdir}"
     program, complete = prefix / "bin" / "micropython", prefix / "complete"
@@ -119,13 +110,8 @@ def _installed() -> Interpreter:
             f"Cannot install MicroPython {RELEASE} from conda-forge into {prefix}: {error}\n"
             f"Check the network and that folder, or set ESPFLOCK_MICROPYTHON to your own copy."
         ) from error
-    try:
-        return _probe(program)
-    except _UnsuitableError as error:
-        cure = (
-            "Install Rosetta: softwareupdate --install-rosetta" if subdir == "osx-64" else f"Delete {prefix}"
-        )
-        raise NoInterpreterError(f"{program} cannot run virtual boards: {error}. {cure}.") from error
+    cure = "Install Rosetta: softwareupdate --install-rosetta" if subdir == "osx-64" else f"Delete {prefix}"
+    return probe(program, cure)
 
 
 def find_interpreter() -> Interpreter:
@@ -135,6 +121,6 @@ def find_interpreter() -> Interpreter:
     if named := os.environ.get("ESPFLOCK_MICROPYTHON"):
         return probe(Path(shutil.which(named) or named))
     if found := shutil.which("micropython"):
-        with contextlib.suppress(_UnsuitableError):
-            return _probe(Path(found))
+        with contextlib.suppress(NoInterpreterError):
+            return probe(Path(found))
     return _installed()

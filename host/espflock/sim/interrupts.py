@@ -3,11 +3,12 @@
 import os
 import signal
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.registers import PINS
-from espflock.sim.timeline import Clock, Timer
+from espflock.sim.timeline import Alarm, Clock
 
 # See board/interrupts.py.
 _REQUEST = struct.Struct("<iid")  # what, a number, seconds
@@ -38,7 +39,7 @@ class Interrupts:
         os.set_blocking(self.line, False)
         self._peripherals, self._registers, self._clock = peripherals, peripherals.registers, clock
         self._attend, self._power_down, self._reset = attend, power_down, reset
-        self._due: dict[int | str, Timer] = {}  # by source, or by purpose
+        self._due: dict[int | str, Alarm] = defaultdict(lambda: Alarm(clock))  # by source, or by purpose
         self._raised = 0
         self._sleep: int | None = None
         self._wake_on: tuple[int, int] | None = None  # a pin and its level
@@ -49,9 +50,9 @@ class Interrupts:
         return self._sleep == _DEEP_SLEEP
 
     def reset(self, *, soft: bool) -> None:
-        for key in list(self._due):
+        for key, alarm in self._due.items():
             if not (soft and key == "watchdog"):
-                self._cancel(key)
+                alarm.cancel()
         self._registers.triggers[:] = bytes(PINS)
         self._sleep = self._wake_on = None
 
@@ -66,20 +67,12 @@ class Interrupts:
         if what == _WATCHDOG:
             self._watch(seconds, self._registers.feeds, 0)
         elif what in (_LIGHT_SLEEP, _DEEP_SLEEP):
-            self._later("sleep", 0, self._fall_asleep, what, number, seconds)
+            self._due["sleep"].set(0, self._fall_asleep, what, number, seconds)
         elif seconds:
             period = max(seconds, _SHORTEST_PERIOD_S) if what == _PERIODIC else 0
-            self._later(number, seconds, self._expire, number, self._clock.time() + seconds, period)
+            self._due[number].set(seconds, self._expire, number, self._clock.time() + seconds, period)
         else:
-            self._cancel(number)
-
-    def _cancel(self, key: int | str) -> None:
-        if key in self._due:
-            self._due.pop(key).cancel()
-
-    def _later(self, key: int | str, seconds: float, action: Callable[..., None], *arguments: object) -> None:
-        self._cancel(key)
-        self._due[key] = self._clock.call_later(seconds, action, *arguments)
+            self._due[number].cancel()
 
     def _raise(self, source: int) -> None:
         if source == _WAKE or (
@@ -88,19 +81,19 @@ class Interrupts:
             self._raised += 1
             os.write(self._line_in, bytes([source]))
             self._attend(0)
-            self._later("signal", _SIGNAL_S / 4, self._insist)
+            self._due["signal"].set(_SIGNAL_S / 4, self._insist)
 
     def _insist(self) -> None:
         if self._raised > self._registers.interrupts_taken:
             self._attend(SIGNAL)
-            self._later("signal", _SIGNAL_S, self._insist)
+            self._due["signal"].set(_SIGNAL_S, self._insist)
 
     def _expire(self, source: int, due: float, period: float) -> None:
         self._raise(source)
         if period:
             now = self._clock.time()
             due = max(due + period, now)
-            self._later(source, due - now, self._expire, source, due, period)
+            self._due[source].set(due - now, self._expire, source, due, period)
 
     def _edge(self, pin: int, level: int) -> None:
         if (pin, level) == self._wake_on:
@@ -115,7 +108,7 @@ class Interrupts:
             self._reset("watchdog")
         else:
             unfed += self._sleep is None  # its clock stops in light sleep
-            self._later("watchdog", timeout / _WATCHDOG_LOOKS, self._watch, timeout, feeds, unfed)
+            self._due["watchdog"].set(timeout / _WATCHDOG_LOOKS, self._watch, timeout, feeds, unfed)
 
     def _fall_asleep(self, depth: int, wake: int, seconds: float) -> None:
         """`wake` is twice a pin's number and its level. It and `seconds` are negative for none."""
@@ -129,10 +122,10 @@ class Interrupts:
         if at_once:
             self._wake(_PIN_WAKE)
         elif seconds >= 0:
-            self._later("sleep", seconds, self._wake, _TIMER_WAKE)
+            self._due["sleep"].set(seconds, self._wake, _TIMER_WAKE)
 
     def _wake(self, reason: int) -> None:
-        self._cancel("sleep")
+        self._due["sleep"].cancel()
         self._registers.wake_reason = reason
         if self.in_deep_sleep:
             self._reset("deep sleep")

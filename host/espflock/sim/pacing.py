@@ -1,4 +1,4 @@
-"""Paced boards as their pool sees them: whose turn it is, and when what they send arrives."""
+"""Paced boards as their pool sees them: what work costs, whose turn it is, and when frames arrive."""
 
 import asyncio
 import os
@@ -7,16 +7,57 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from espflock.devices import speeds
-from espflock.sim.costs import STEP_S
+from espflock.devices.profiles import Profile
+from espflock.models import kernel_costs
 from espflock.sim.courier import Courier
 from espflock.sim.registers import Registers
 from espflock.sim.timeline import Event, Line, Timeline
 
 # See board/clock.py.
+_STEP_S = 1e-8  # a board counts its time in these
 _PAUSE = struct.Struct("<I5i")
 _CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
 _TICKS = 2**30 - 1
 _LONGEST_TURN_S = 1.0  # for a board that only polls
+
+# The bytes of base weights that a kernel reads, in terms of its arguments.
+_WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
+
+
+def charges(profile: Profile) -> dict[str, int]:
+    """The steps that a board charges itself for each thing but a kernel."""
+    seconds = {
+        "radio frame": speeds.RADIO_FRAME_S,
+        "wire frame": speeds.WIRE_FRAME_S,
+        "console line": speeds.WIRE_FRAME_S,
+        "console character": speeds.console_reading_seconds(1, profile),
+        "interrupt": speeds.INTERRUPT_S,
+        "collected kB": speeds.collection_seconds(1024, profile),
+        "walked kB": 1024 * speeds.HEAP_WALK_S_PER_BYTE,
+        "flash read": speeds.FLASH_READ_S,
+        "flash erase": speeds.FLASH_ERASE_S,
+        "flash byte": 1 / speeds.FLASH_BYTES_PER_S,
+    }
+    return {name: round(value / _STEP_S) for name, value in seconds.items()}
+
+
+def meters(profile: Profile) -> dict[str, str]:
+    """For each kernel, the source of a function that spends its time and then calls it."""
+    # Imported late: plain boards start sooner without numpy.
+    from espflock.devices.firmware import tier_of
+    from espflock.models.cost import Work
+
+    def steps(work: Work) -> int:
+        return round(speeds.compute_seconds(work, profile) / _STEP_S)
+
+    sources = {}
+    for name, formula in kernel_costs.formulas(profile.architecture, tier_of(profile)).items():
+        parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
+        cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {steps(Work(0, 1, 0))}"
+        if name in _WEIGHT_BYTES:
+            cost += f" + ({_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8)"
+        sources[name] = f"def {name}({parameters}):\n spend({cost})\n return kernels[{name!r}]({parameters})"
+    return sources
 
 
 class Pace:
@@ -76,7 +117,7 @@ class Pace:
 
     def pause(self, body: bytes) -> None:
         spent, reason, amount, *link = _PAUSE.unpack(body)
-        reached = self._timeline.time() + spent * STEP_S
+        reached = self._timeline.time() + spent * _STEP_S
         if reason == _BUSY:
             self._resume(reached)
         elif reason == _IDLE:
@@ -112,9 +153,9 @@ class Pace:
         timeline, registers = self._timeline, self._registers
         timeline.holder, self._idle_since = self, None
         now = timeline.time()
-        milliseconds, registers.turn_steps = divmod(round(now / STEP_S), round(1e-3 / STEP_S))
+        milliseconds, registers.turn_steps = divmod(round(now / _STEP_S), round(1e-3 / _STEP_S))
         registers.turn_ms, registers.turn_us = milliseconds & _TICKS, 1000 * milliseconds & _TICKS
         # Nothing can reach the board before the next event, or before its own frame has been answered.
         horizon = min(timeline.next_time(), self._arrival if self._arrival > now else now + _LONGEST_TURN_S)
-        registers.horizon = int(min(horizon - now, _LONGEST_TURN_S) / STEP_S) + 1
+        registers.horizon = int(min(horizon - now, _LONGEST_TURN_S) / _STEP_S) + 1
         os.write(self._give_turn, b"!")

@@ -1,16 +1,16 @@
 """A board's pins, and what is connected to them."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from espflock.sim.registers import MOTION_BYTES, PINS, PIXEL_BYTES, Registers
-from espflock.sim.timeline import Clock, Timer
+from espflock.sim.timeline import Alarm, Clock
 
 _OUTPUT = _PULL_UP = 2  # a bit of a pin's mode, and of its pull
 _SENSOR = -1  # in place of a pin, as what a recording is played to
 _SENSOR_AT_POWER_ON = {0x6B: 0x40, 0x75: 0x68}  # asleep, and its identity
-_BOOT_BUTTONS = {"ESP32-C3": 9, "ESP32-C6": 9, "ESP32-P4": 35}
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,11 @@ class Recording:
         return len(self.data) == self.samples * MOTION_BYTES
 
 
-def boot_button(chip: str) -> int:
-    return _BOOT_BUTTONS.get(chip, 0)
-
-
 class Peripherals:
-    def __init__(self, registers: Registers, chip: str, clock: Clock) -> None:
+    def __init__(self, registers: Registers, boot_button: int, clock: Clock) -> None:
         self.on_edge: Callable[[int, int], None] = lambda pin, level: None
-        self.registers, self._clock, self._boot_button = registers, clock, boot_button(chip)
-        self._next_samples: dict[int, Timer] = {}
+        self.registers, self._clock, self._boot_button = registers, clock, boot_button
+        self._next_samples: dict[int, Alarm] = defaultdict(lambda: Alarm(clock))
         for register, value in _SENSOR_AT_POWER_ON.items():
             registers.sensor_defaults[register] = value
         self.drive(self._boot_button, None)
@@ -79,8 +75,7 @@ class Peripherals:
     def play(self, recording: Recording, pin: int | None) -> None:
         """Over and over, to a pin's ADC or else to the sensor."""
         target = _SENSOR if pin is None else pin
-        if target in self._next_samples:
-            self._next_samples.pop(target).cancel()
+        self._next_samples[target].cancel()
         self._show(recording, target, self._clock.time())
 
     def _show(self, recording: Recording, target: int, started: float) -> None:
@@ -97,4 +92,4 @@ class Peripherals:
             registers.microvolts[target] = int.from_bytes(sample, sys.byteorder)
         if recording.samples > 1:
             delay = started + (number + 1) / recording.rate - now
-            self._next_samples[target] = self._clock.call_later(delay, self._show, recording, target, started)
+            self._next_samples[target].set(delay, self._show, recording, target, started)

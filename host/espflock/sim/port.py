@@ -6,6 +6,8 @@ import tty
 from collections.abc import Callable
 from pathlib import Path
 
+from espflock.sim.timeline import Alarm
+
 _LOOK_FOR_HOST_S = 0.02
 _PATIENCE_S = 0.5  # output that the host leaves unread for this long is lost
 
@@ -24,8 +26,7 @@ class Port:
         self._master = -1
         self._is_open = self._paused = self._host_gave_up = False
         self._unsent = bytearray()
-        self._next_look: asyncio.TimerHandle | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._next_look, self._deadline = Alarm(self._loop), Alarm(self._loop)
 
     @property
     def blocked(self) -> bool:
@@ -69,8 +70,7 @@ class Port:
             self._loop.remove_reader(self._master)
 
     def _lose_host(self) -> None:
-        if self._next_look:
-            self._next_look.cancel()
+        self._next_look.cancel()
         self._is_open = False
         self._loop.remove_reader(self._master)
         self._drop_output()
@@ -85,11 +85,10 @@ class Port:
             data = b""
         if data == b"":
             self._lose_host()
-            self._next_look = self._loop.call_later(_LOOK_FOR_HOST_S, self._read)
+            self._next_look.set(_LOOK_FOR_HOST_S, self._read)
             return False
         if not self._is_open:
-            if self._next_look:
-                self._next_look.cancel()
+            self._next_look.cancel()
             self._is_open, self._host_gave_up = True, False
             self._watch()
             self._loop.call_soon(self._on_open)
@@ -120,20 +119,19 @@ class Port:
                 self._unsent.clear()
         else:
             self._host_gave_up = False
-            if self._deadline:
-                self._deadline.cancel()
-                self._deadline = None
-                self._loop.remove_writer(self._master)
-                self._loop.call_soon(self._on_ready)
-        if self._unsent and not self._deadline:
-            self._deadline = self._loop.call_later(_PATIENCE_S, self._drop_output)
+            self._stop_waiting()
+        if self._unsent and not self._deadline.call:
+            self._deadline.set(_PATIENCE_S, self._drop_output)
             self._loop.add_writer(self._master, self._flush)
 
     def _drop_output(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
-            self._loop.remove_writer(self._master)
+        if self._unsent:
             self._unsent.clear()
             self._host_gave_up = True
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if self._deadline.call:
+            self._deadline.cancel()
+            self._loop.remove_writer(self._master)
             self._loop.call_soon(self._on_ready)

@@ -21,7 +21,12 @@ class Phase(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class _Counters:
+class Statistics:
+    """What a virtual board has done since its cluster started. Each integer is a register."""
+
+    console_bytes_in: int  # from the host
+    console_bytes_out: int
+    console_bytes_dropped: int  # input that met a full ring
     radio_frames_sent: int
     radio_bytes_sent: int
     radio_frames_received: int
@@ -37,21 +42,12 @@ class _Counters:
     flash_bytes_read: int
     collections: int  # of garbage, asked for or not
     heap_walks: int  # calls of gc.collect, gc.mem_free and gc.mem_alloc
-
-
-@dataclass(frozen=True)
-class Statistics(_Counters):
-    """What a virtual board has done since its cluster started."""
-
-    console_bytes_in: int  # from the host
-    console_bytes_out: int
-    console_bytes_dropped: int  # input that met a full ring
     resets: tuple[str, ...]  # the cause of each
     tx_power_dbm: float
     radio_rate: int  # one of espnow's RATE_ constants
 
 
-COUNTERS = [field.name for field in fields(_Counters)]
+COUNTERS = [field.name for field in fields(Statistics) if field.type is int]
 _AFTER_RESET = {
     "phase": Phase.BOOTING,
     "raw_repl": 0,
@@ -76,7 +72,7 @@ _AFTER_RESET = {
 _PINS_LOST_AT_RESET = ("modes", "pulls", "outputs", "pixel_lengths")
 _NUMBERS = (
     *_AFTER_RESET,
-    *COUNTERS,
+    *(name for name in COUNTERS if name not in _AFTER_RESET),
     "boots",
     *("turn_ms", "turn_us", "turn_steps", "horizon"),  # of a paced board; see board/clock.py
     *("counting", "slowness", "cut_after"),  # the last in bytes written to flash; see mishaps.py

@@ -43,7 +43,7 @@ class Timeline:
         self._events: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
         self._origin: float | None = self._loop.time()  # None once a host has joined
-        self._timer: asyncio.TimerHandle | None = None
+        self._real_time = Alarm(self._loop)
         self._answer: Callable[[tuple[float, int]], None] | None = None
         self._host_turn = Event(None, ())
         self._for_host = 0
@@ -93,9 +93,7 @@ class Timeline:
                 if not self._answer:
                     return
             elif self._origin + when > self._loop.time():
-                if self._timer:
-                    self._timer.cancel()
-                self._timer = self._loop.call_at(self._origin + when, self._run)
+                self._real_time.set(self._origin + when - self._loop.time(), self._run)
                 return
             self._now, _, event = heapq.heappop(self._events)
             assert event.action
@@ -103,4 +101,20 @@ class Timeline:
 
 
 Clock = Timeline | asyncio.AbstractEventLoop
-Timer = Event | asyncio.TimerHandle
+
+
+class Alarm:
+    """Holds one call for later. Setting it again calls off the last."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.call: Event | asyncio.TimerHandle | None = None  # until it is cancelled, even once it is made
+
+    def set(self, seconds: float, action: Callable[..., object], *arguments: Any) -> None:
+        self.cancel()
+        self.call = self._clock.call_later(seconds, action, *arguments)
+
+    def cancel(self) -> None:
+        if self.call:
+            self.call.cancel()
+        self.call = None

@@ -1,4 +1,4 @@
-"""machine.Pin and machine.bitstream, after ports/esp32/machine_pin.c."""
+"""machine.Pin, machine.bitstream and machine.ADC, after machine_pin.c and machine_adc.c in ports/esp32."""
 
 from micropython import const
 
@@ -14,13 +14,21 @@ _OPEN_DRAIN = const(4)
 _PULL_UP = const(2)
 
 _FIRST_INPUT_ONLY = {"ESP32": 34, "ESP32-S2": 46}.get(settings["chip"], 64)
-ESP32_RTC_PINS = (0, 2, 4, 12, 13, 14, 15, 25, 26, 27, 32, 33, 34, 35, 36, 37, 38, 39)
-_CAN_WAKE = ESP32_RTC_PINS if settings["chip"] == "ESP32" else range(22)
+_ESP32_RTC_PINS = (0, 2, 4, 12, 13, 14, 15, 25, 26, 27, 32, 33, 34, 35, 36, 37, 38, 39)
+_CAN_WAKE = _ESP32_RTC_PINS if settings["chip"] == "ESP32" else range(22)
 _WAKES_BY_IRQ = settings["chip"] in ("ESP32", "ESP32-S2", "ESP32-S3")  # the others have no EXT0
+_ADC_PINS = {
+    "ESP32": _ESP32_RTC_PINS,
+    "ESP32-C3": range(6),
+    "ESP32-C6": range(7),
+    "ESP32-P4": (16, 17, 18, 19, 20, 21, 22, 23, 49, 50, 51, 52, 53, 54),
+}.get(settings["chip"], range(1, 21))
+_ADC_BITS = 13 if settings["chip"] == "ESP32-S2" else 12
+_FULL_SCALE_MV = (1100, 1500, 2200, 3300)  # by attenuation
 _modes, _pulls, _outputs = register_array("modes"), register_array("pulls"), register_array("outputs")
 _driven, _changes = register_array("driven"), register_array("changes")
 _pixels, _pixel_lengths = register_array("pixels"), register_array("pixel_lengths")
-_triggers = register_array("triggers")
+_triggers, _microvolts = register_array("triggers"), register_array("microvolts")
 
 wake_on = -1  # twice a pin's number, and its level
 wake_from = 0  # the kinds of sleep that it ends
@@ -138,6 +146,40 @@ def bitstream(pin: "Any", encoding: int, timing: "tuple[int, ...]", data: "bytes
         _pixels[number * room + i] = data[i]
     _pixel_lengths[number] = length
     _changes[number] += changed
+
+
+class ADC:
+    """It is linear and has no noise."""
+
+    ATTN_0DB, ATTN_2_5DB, ATTN_6DB, ATTN_11DB = range(4)
+    WIDTH_12BIT = 12
+
+    def __init__(self, pin: "Any", *, atten: int = 3) -> None:
+        self._number = find(pin)._number
+        if self._number not in _ADC_PINS:
+            raise ValueError("invalid pin")
+        self._bits = _ADC_BITS
+        self.atten(atten)
+
+    def atten(self, atten: int) -> None:
+        if not 0 <= atten <= 3:
+            raise ValueError("invalid attenuation")
+        self._full_scale = _FULL_SCALE_MV[atten]
+
+    def width(self, bits: int) -> None:
+        if not (9 if settings["chip"] == "ESP32" else 12) <= bits <= _ADC_BITS:
+            raise ValueError("invalid bit-width")
+        self._bits = bits
+
+    def read_uv(self) -> int:
+        return int(min(_microvolts[self._number] // 1000, self._full_scale) * 1000)
+
+    def read(self) -> int:
+        return self.read_uv() // 1000 * ((1 << self._bits) - 1) // self._full_scale
+
+    def read_u16(self) -> int:
+        raw = self.read()
+        return raw << 16 - self._bits | raw >> 2 * self._bits - 16
 
 
 # A chip's pins are in its ROM, so these are made before the heap is laid out.

@@ -1,13 +1,15 @@
-"""machine.Timer and machine.WDT, after ports/esp32. The pool keeps their time."""
+"""machine's Timer, WDT, sleeps and RTC memory, after ports/esp32. The pool keeps their time."""
 
-from . import interrupts
-from .outside import registers, settings
+from . import events, interrupts, pins
+from .outside import BOOTING, register_array, registers, settings
 
 if False:
     from typing import Any
 
+SLEEP, DEEPSLEEP = 2, 4
 _HARDWARE_TIMERS = 2 if settings["chip"] in ("ESP32-C3", "ESP32-C6") else 4
 _FIRST_VIRTUAL = interrupts.FIRST_TIMER + _HARDWARE_TIMERS
+_memory = register_array("rtc_memory")
 
 
 class Timer:
@@ -72,3 +74,39 @@ class WDT:
 
     def feed(self) -> None:
         registers.feeds = registers.feeds + 1 & 0xFFFFFFF
+
+
+def wake_reason() -> int:
+    return int(registers.wake_reason)
+
+
+def _sleep(depth: int, kind: int, milliseconds: "int | None") -> None:
+    phase, registers.phase = registers.phase, BOOTING  # input waits, and Ctrl-C wakes no chip
+    registers.wake_reason = 0
+    wake = pins.wake_on if pins.wake_from & kind else -1
+    try:
+        interrupts.request(depth, wake, -1 if milliseconds is None else milliseconds / 1000)
+        while kind == DEEPSLEEP or not wake_reason():
+            events.wait(1000)
+    finally:
+        registers.phase = phase
+
+
+def lightsleep(milliseconds: "int | None" = None) -> None:
+    _sleep(interrupts.LIGHT_SLEEP, SLEEP, milliseconds)
+
+
+def deepsleep(milliseconds: "int | None" = None) -> None:
+    _sleep(interrupts.DEEP_SLEEP, DEEPSLEEP, milliseconds)
+
+
+class RTC:
+    def memory(self, data: "bytes | str | None" = None) -> "bytes | None":
+        if data is None:
+            return bytes(memoryview(_memory)[: registers.rtc_length])
+        data = data.encode() if isinstance(data, str) else bytes(data)
+        if len(data) > len(_memory):
+            raise ValueError("buffer too long")
+        _memory[: len(data)] = data
+        registers.rtc_length = len(data)
+        return None

@@ -5,12 +5,10 @@ from .. import events as _events
 from .. import outside as _outside
 from .. import radio as _radio
 from .. import taps as _taps
-from ..adc import ADC  # noqa: F401
 from ..i2c import I2C, SoftI2C  # noqa: F401
 from ..interrupts import disable_irq, enable_irq  # noqa: F401
-from ..pins import Pin, bitstream  # noqa: F401
-from ..sleep import DEEPSLEEP, RTC, SLEEP, deepsleep, lightsleep, wake_reason  # noqa: F401
-from ..timers import WDT, Timer  # noqa: F401
+from ..pins import ADC, Pin, bitstream  # noqa: F401
+from ..timers import DEEPSLEEP, RTC, SLEEP, WDT, Timer, deepsleep, lightsleep, wake_reason  # noqa: F401
 from ..uart import UART  # noqa: F401
 
 PWRON_RESET, HARD_RESET, WDT_RESET, DEEPSLEEP_RESET, SOFT_RESET = range(1, 6)
