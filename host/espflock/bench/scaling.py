@@ -22,6 +22,7 @@ from espflock.runs.record import RUNS, Run
 
 _COUNTS = (1, 2, 4, 6)
 _WORKLOADS = {"train": "Training", "generate": "One stream", "streams": "Six streams"}
+_STREAMS = {"generate": 1, "streams": 6}
 _RATES = ("used", "tokens_per_s", "estimated_tokens_per_s")
 
 
@@ -68,11 +69,12 @@ def scaling(
         "mode": mode,
     }
     settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
-    work = Work(opened, context, tokens)
-    measures = {workload: functools.partial(work.measure, workload) for workload in _WORKLOADS}
+    work = Work(opened, context, tokens, prompts, temperature)
+    measures: dict[str, Callable[[Where], Measured]] = {"train": work.train}
+    measures |= {name: functools.partial(work.generate, name, count) for name, count in _STREAMS.items()}
     if not defaults.mode_named(mode).splits:
         settings |= {"prompts": prompts, "temperature": temperature}
-        measures = {"generate": functools.partial(_generating, work, mode, prompts, temperature)}
+        measures = {"generate": functools.partial(_generating, work, mode)}
     rows: list[dict[str, Any]] = []
     with Run.create(Path(runs), f"scaling-{name}", settings) as run:
         for workload, measure in measures.items():
@@ -82,16 +84,16 @@ def scaling(
     return {"run": str(run.folder), **run.record}
 
 
-def _generating(work: Work, mode: str, prompts: int, temperature: float, where: Where) -> Measured:
+def _generating(work: Work, mode: str, where: Where) -> Measured:
     """One board runs the pipeline. `auto` is free to leave boards out, and its row has each mode's rate."""
     if len(profiles.parse_boards(where.sim or "")) == 1 and not defaults.mode_named(mode).routed:
-        return work.measure_prompts("pipeline", where, prompts, temperature, every_board=True)
-    row, computed = work.measure_prompts(mode, where, prompts, temperature, every_board=mode != AUTO)
+        return work.continue_prompts("pipeline", where)
+    row, computed = work.continue_prompts(mode, where, every_board=mode != AUTO)
     if mode == AUTO:
         row["modes"] = {row["mode"]: {key: row[key] for key in _RATES}}
         for other in (name for name in defaults.GENERATING_MODES if name != row["mode"]):
             with contextlib.suppress(UserError):
-                rival, theirs = work.measure_prompts(other, where, prompts, temperature, every_board=False)
+                rival, theirs = work.continue_prompts(other, where, every_board=False)
                 if theirs != computed:
                     raise RunError(f"{other} and {row['mode']} wrote different texts. Please report this.")
                 row["modes"][other] = {key: rival[key] for key in _RATES}

@@ -1,8 +1,8 @@
 """The work that the scaling benchmark times."""
 
-import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from espflock import defaults
@@ -50,70 +50,65 @@ PROMPTS = (
     "The cat jumped on the table and",
 )
 
-_STREAMS = 6
 _BLOCK = 4096
 
 Measured = tuple[dict[str, Any], object]  # a row, and what was computed
 
 
+@dataclass(frozen=True)
 class Work:
-    """Each workload gives the number of its tokens, and what it computed."""
+    model: LanguageModel
+    context: int
+    tokens: int
+    prompts: int  # these two are for `continue_prompts`
+    temperature: float
 
-    def __init__(self, model: LanguageModel, context: int, tokens: int) -> None:
-        self._model, self._context, self._tokens = model, context, tokens
+    def train(self, where: Where) -> Measured:
+        """On full windows, in a pipeline of every board."""
+        context, tokens = self.context, self.tokens
+        ids = self.model.source.tokenizer.encode(" ".join(each.text for each in read_examples(SHIP_LOG)))
+        windows = [Window(ids[at : at + context + 1]) for at in range(0, len(ids) - context, context)]
+        never = Checkpoints(lambda *_: None, tokens, every_s=math.inf)
 
-    def train(self, session: Session) -> tuple[int, object]:
-        """On full windows."""
-        tokenizer, context = self._model.source.tokenizer, self._context
-        ids = tokenizer.encode(" ".join(example.text for example in read_examples(SHIP_LOG)))
-        windows = [
-            Window(ids[first : first + context + 1]) for first in range(0, len(ids) - context, context)
-        ]
-        course = Course(windows, self._tokens, Settings())
-        never = Checkpoints(lambda *_: None, self._tokens, every_s=math.inf)
-        losses = []
-        for step in course.train(session.mode, self._tokens, never, Observer()):
-            losses.append(step["loss"])
-            if step["tokens"] == self._tokens:
-                break  # fetching the adapter is no part of the rate
-        return self._tokens, losses
+        def learn(session: Session) -> tuple[int, object]:
+            losses = []
+            for step in Course(windows, tokens, Settings()).train(session.mode, tokens, never, Observer()):
+                losses.append(step["loss"])
+                if step["tokens"] == tokens:
+                    break  # fetching the adapter is no part of the rate
+            return tokens, losses
 
-    def generate(self, session: Session, streams: int) -> tuple[int, object]:
-        """At temperature 0, to the end of the context whatever the model writes."""
-        prompt = Prompt([self._model.source.tokenizer.start], min(self._tokens, self._context - 1))
-        written = session.mode.generate(dict.fromkeys(range(streams), prompt), Sampling(0, 0, ()))
-        return streams * prompt.count, sorted(written, key=lambda pair: pair[0])
+        adapter, window = Adapter.fresh(self.model, defaults.RANK, 0), min(tokens, context)
+        workload = Workload.for_training(context, defaults.RANK)
+        return self._timed(learn, "train", where, workload, adapter, window=window, every_board=True)
 
-    def measure(self, name: str, where: Where) -> Measured:
-        """Of the pipeline, on every board."""
-        context, streams = self._context, _STREAMS if name == "streams" else 1
-        if name == "train":
-            adapter, window = Adapter.fresh(self._model, defaults.RANK, 0), min(self._tokens, context)
-            work, workload = self.train, Workload.for_training(context, defaults.RANK)
-        else:
-            adapter, window = None, min(self._tokens, context - 1)
-            work = functools.partial(self.generate, streams=streams)
-            workload = Workload.for_generating(context, 0, streams)
-        return self._timed(work, name, where, adapter, workload, window=window, every_board=True)
+    def generate(self, name: str, streams: int, where: Where) -> Measured:
+        """In the same pipeline, at temperature 0, to the end of the context whatever the model writes."""
+        prompt = Prompt([self.model.source.tokenizer.start], min(self.tokens, self.context - 1))
 
-    def measure_prompts(
-        self, mode: str, where: Where, prompts: int, temperature: float, every_board: bool
-    ) -> Measured:
+        def write(session: Session) -> tuple[int, object]:
+            written = session.mode.generate(dict.fromkeys(range(streams), prompt), Sampling(0, 0, ()))
+            return streams * prompt.count, sorted(written, key=lambda pair: pair[0])
+
+        workload = Workload.for_generating(self.context, 0, streams)
+        return self._timed(write, name, where, workload, window=prompt.count, every_board=True)
+
+    def continue_prompts(self, mode: str, where: Where, every_board: bool = True) -> Measured:
         """One text after another, each until it ends or fills the context."""
-        model, context = self._model, self._context
-        encoded = [encode_prompt(model, text, context) for text in PROMPTS[:prompts]]
-        asked = {n: Prompt(ids, min(self._tokens, context - len(ids))) for n, ids in enumerate(encoded)}
+        model, context = self.model, self.context
+        encoded = [encode_prompt(model, text, context) for text in PROMPTS[: self.prompts]]
+        asked = {n: Prompt(ids, min(self.tokens, context - len(ids))) for n, ids in enumerate(encoded)}
         given = sum(map(len, encoded))
 
         def write(session: Session) -> tuple[int, object]:
-            written = list(session.mode.generate(asked, choose_sampling(model, temperature, 0)))
+            written = list(session.mode.generate(asked, choose_sampling(model, self.temperature, 0)))
             written.sort(key=lambda pair: pair[0])
             return len(written) + given - len(asked), written
 
         hints: dict[str, Any] = {
             "prompt": round(given / len(asked)),
             "window": round((given + sum(each.count for each in asked.values())) / len(asked)) - 1,
-            "temperature": temperature,
+            "temperature": self.temperature,
             "weights": Weights(model, None, Observer()),
         }
         workload = Workload.for_generating(context, 0, 1)
@@ -124,23 +119,22 @@ class Work:
                 experts, build_router([encoded[at::count] or encoded for at in range(count)])
             )
             workload = Workload.for_generating(context, defaults.RANK, len(asked))
-        return self._timed(
-            write, "generate", where, None, workload, mode=mode, every_board=every_board, **hints
-        )
+        return self._timed(write, "generate", where, workload, mode=mode, every_board=every_board, **hints)
 
     def _timed(
         self,
         work: Callable[[Session], tuple[int, object]],
         name: str,
         where: Where,
-        adapter: Adapter | None,
         workload: Workload,
+        adapter: Adapter | None = None,
         **hints: Any,
     ) -> Measured:
+        """`work` gives the number of its tokens, and what it computed."""
         boards = profiles.parse_boards(where.sim or "")
         stored = self._files(adapter, boards, hints.get("mode"))
         with open_session(
-            self._model, adapter, workload, where, Observer(), stored=stored, **hints
+            self.model, adapter, workload, where, Observer(), stored=stored, **hints
         ) as session:
             started = session.seconds()
             tokens, computed = work(session)
@@ -165,11 +159,11 @@ class Work:
         self, adapter: Adapter | None, boards: list[profiles.Profile], mode: str | None
     ) -> dict[str, bytes]:
         """The flash as an earlier run leaves it, which spares the upload. Empty if it would be crowded."""
-        stages = self._model.stages
+        stages = self.model.stages
         blobs = [stage.blob() for stage in stages]
         blobs += [blob for index in range(len(stages)) if adapter and (blob := adapter.blob(index))]
         if defaults.mode_named(mode).slices:
-            slices = tensor_slices.Widths.of(self._model).divide([1] * len(boards))
-            blobs = [blob for own in slices for blob, _ in tensor_slices.files(self._model, None, own)]
+            slices = tensor_slices.Widths.of(self.model).divide([1] * len(boards))
+            blobs = [blob for own in slices for blob, _ in tensor_slices.files(self.model, None, own)]
         size = _BLOCK * sum(flash_blocks(len(blob), _BLOCK) for blob in blobs)
         return {STAGES + key_of(blob): blob for blob in blobs} if size < boards[0].filesystem * 2 / 3 else {}
