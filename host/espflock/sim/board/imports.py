@@ -1,4 +1,4 @@
-"""What an import costs on a chip (py/builtinimport.c). A paced board's kernels get meters as they come in."""
+"""What an import costs on a chip (py/builtinimport.c)."""
 
 import builtins
 import os
@@ -6,19 +6,15 @@ import sys
 
 import vfs
 
-from . import clock
 from .outside import quirks, registers, settings
 
 if False:
     from typing import Any
 
 _EXTENSIBLE = ("machine", "os", "select", "time")  # a file may replace these, so each import looks for one
-_KERNELS = "flock.kernels"
 _stand_ins: "dict[str, object]" = {}
 _inner: "Any" = None
 _espnow: "Any" = None
-_kernels: "dict[str, Any]" = {name: None for name in settings["meters"]}  # the firmware's own
-_meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend}  # each charges for a call of one
 
 
 class _ScarceExecutableRam:
@@ -68,32 +64,18 @@ def _is_on_flash(name: str) -> bool:
     return False
 
 
-def _meter_kernels() -> None:
-    for path, module in sys.modules.items():
-        for kernel in _kernels if path.startswith(_KERNELS) else ():
-            found = getattr(module, kernel, None)
-            if callable(found) and found is not _meters[kernel]:
-                _kernels[kernel] = found
-                setattr(module, kernel, _meters[kernel])
-
-
 def _import(name: str, *rest: "Any") -> object:
     if name == "espnow" and settings["radio"] and name not in sys.modules:
         sys.modules[name] = _espnow  # a frozen module, which takes its buffer now
         _espnow.ESPNow._data = [None, bytearray(_espnow.MAX_DATA_LEN)]
     if name in _stand_ins and name not in sys.modules and not _is_on_flash(name):
         return _stand_ins[name]
-    imported = _inner(name, *rest)
-    if _kernels and name.startswith(_KERNELS):
-        _meter_kernels()
-    return imported
+    return _inner(name, *rest)
 
 
 def install() -> None:
-    """Once the stand-ins are listed as modules. The heap is laid out later, so meters take none of it."""
+    """Once the stand-ins are listed as modules."""
     global _inner, _espnow
-    while settings["meters"]:
-        exec(settings["meters"].popitem()[1], _meters)
     _espnow = sys.modules.pop("espnow")
     for name in _EXTENSIBLE:
         _stand_ins[name] = sys.modules.pop(name)

@@ -11,7 +11,7 @@ def main() -> None:
 
     gc.threshold(32768)  # or the compiler's garbage would scatter the stand-ins over twice the room
     sys.path[0] = __file__.rsplit("/", 2)[0]
-    from board import console, flash, heap, imports, repl
+    from board import console, flash, heap, imports, metering, repl
 
     names = ["esp", "esp32", "espnow", "flashbdev", "gc", "machine", "micropython", "neopixel", "network"]
     names += ["os", "select", "sys", "time", "vfs"]
@@ -20,6 +20,7 @@ def main() -> None:
         __import__("board.modules." + name)
     flash.mount()
     console.replace_builtins()
+    metering.install()
 
     # Only now, because the stand-ins themselves import the real modules.
     sys.modules.clear()
