@@ -13,7 +13,6 @@ from espflock.cluster.discovery import discover
 from espflock.cluster.links import Wires
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
-from espflock.devices.network import Network, board_files
 from espflock.devices.profiles import Profile
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
