@@ -1,8 +1,7 @@
 import pytest
 
 from espflock import api
-from espflock.devices.profiles import parse_boards
-from espflock.devices.wiring import wiring
+from espflock.devices.profiles import parse_boards, wiring
 from espflock.errors import UserError
 
 

@@ -1,12 +1,14 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
-from espflock.api.boards import blink, discover, doctor, monitor, name
+from espflock.api.boards import discover, doctor, name
 from espflock.api.deploying import deploy, pull
 from espflock.api.exporting import export
 from espflock.api.planning import plan
 from espflock.api.training import demo, evaluate, federate
+from espflock.cluster.blinking import blink
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash
+from espflock.cluster.monitor import monitor
 from espflock.cluster.where import Where
 from espflock.runs.results import report, runs
 from espflock.tasks.pretraining import import_classifier, pretrain

@@ -1,13 +1,12 @@
-"""Finding boards, telling them apart, watching them and checking them."""
+"""Finding boards, naming them and checking them."""
 
 from pathlib import Path
 from typing import Any
 
-from espflock.cluster import blinking, doctor_file
+from espflock.cluster import doctor_file
 from espflock.cluster.connection import connect, mac_on, source_of
 from espflock.cluster.doctor import Doctor
 from espflock.cluster.locating import board_meant
-from espflock.cluster.monitor import MonitorObserver, watch
 from espflock.cluster.where import Where
 from espflock.devices import names
 from espflock.devices.known import remembered_port
@@ -15,27 +14,12 @@ from espflock.errors import UserError, check_range
 from espflock.progress import Observer
 from espflock.training.doctor_checks import run_checks
 
-_HIGHEST_PIN = 63
 _POWERS_DBM = (2, 20)  # what the chips take
 
 
 def discover(where: Where, observer: Observer | None = None) -> dict[str, Any]:
     with connect(where, observer or Observer(), reserves=False) as (_, boards):
         return {"boards": [board.summary() for board in boards], "source": source_of(boards, where.paced)}
-
-
-def blink(
-    board: str,
-    *,
-    where: Where | None = None,
-    pin: int | None = None,
-    seconds: float = 10,
-    observer: Observer | None = None,
-) -> dict[str, Any]:
-    """`board` is a port, a name or a MAC. `where` gives the boards through which to reach it."""
-    check_range("--seconds", seconds, 0, 3600)
-    check_range("--pin", pin or 0, 0, _HIGHEST_PIN)
-    return blinking.blink(board, where or Where(), pin, seconds, observer or Observer())
 
 
 def name(
@@ -59,19 +43,6 @@ def name(
         names.rename(mac, name)
     listed = sorted(names.names().items(), key=lambda pair: pair[1].casefold())
     return {"boards": [{"name": each, "mac": mac, "port": remembered_port(mac)} for mac, each in listed]}
-
-
-def monitor(
-    where: Where,
-    *,
-    seconds: float | None = None,
-    heartbeats: bool = False,
-    observer: MonitorObserver | None = None,
-) -> dict[str, Any]:
-    """Watches for `seconds`, or until Ctrl-C. With `heartbeats`, each of those is an event too."""
-    if seconds is not None and not seconds > 0:
-        raise UserError(f"--seconds is {seconds}. Give a time above 0, or leave it out and stop with Ctrl-C.")
-    return watch(where, seconds, heartbeats, observer or MonitorObserver())
 
 
 def doctor(

@@ -2,10 +2,13 @@
 
 import contextlib
 import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import click
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -29,10 +32,18 @@ def _fitted(stages: str, width: int) -> str:
     return stages if len(stages) <= width else re.sub("(, | to ).*", " ..", stages)
 
 
-class Display(Observer):
-    def __init__(self, stream_text: bool) -> None:
-        self._stream_text = stream_text
+class _Notes(Observer):
+    def __init__(self) -> None:
         self._console = Console(stderr=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(output.printable(text)), soft_wrap=True)
+
+
+class Display(_Notes):
+    def __init__(self, stream_text: bool) -> None:
+        super().__init__()
+        self._stream_text = stream_text
         self._spinner = Spinner("line")
         self._statuses: list[BoardStatus] = []
         self._numbers: list[int] = []  # the plan's, in the order of the statuses
@@ -53,9 +64,6 @@ class Display(Observer):
 
     def clock(self, seconds: Callable[[], float]) -> None:
         self._seconds = seconds
-
-    def note(self, text: str) -> None:
-        self._console.print(Text(output.printable(text)), soft_wrap=True)
 
     def planned(self, plan: dict[str, Any], source: str) -> None:
         self.note(f"Found {len(plan['shards']) + len(plan['left_out'])} {source} board(s).")
@@ -160,3 +168,45 @@ def display(stream_text: bool = False) -> Iterator[Display]:
     shown = Display(stream_text)
     with shown.live if shown.live.console.is_terminal else contextlib.nullcontext():
         yield shown
+
+
+class FlashDisplay(_Notes):
+    """A bar for each board on a terminal, and a line for each step when piped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps: dict[str, tuple[str, float | None]] = {}
+        self._live: Live | None = None
+        self._lock = threading.Lock()
+        self.ask = self._ask if sys.stdin and sys.stdin.isatty() else None
+
+    def step(self, port: str, text: str, share: float | None) -> None:
+        with self._lock:
+            is_new = port not in self._steps or self._steps[port][0] != text
+            self._steps = self._steps | {port: (text, share)}  # a new one, as another thread draws it
+            if not self._console.is_terminal:
+                if is_new:
+                    self.note(f"{port}: {text}")
+            elif not self._live:
+                self._live = Live(console=self._console, get_renderable=self._render, transient=True)
+                self._live.start()
+
+    def _ask(self, question: str) -> bool:
+        self.close()
+        return click.confirm(output.printable(question), err=True)
+
+    def close(self) -> None:
+        """Hides the bars, until the next step."""
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _render(self) -> Table:
+        rows = Table.grid(padding=(0, 2))
+        for port, (text, share) in sorted(self._steps.items()):
+            bar = ProgressBar(None if share is None else 1, share or 0, width=20)
+            style = "bold yellow" if "RESET" in text else ""
+            rows.add_row(
+                Text(output.printable(port)), bar, f"{share:4.0%}" if share else " " * 4, Text(text, style)
+            )
+        return rows

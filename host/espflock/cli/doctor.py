@@ -41,15 +41,8 @@ def doctor(as_json: bool, **settings: Any) -> None:
     through a reboot. It restarts them, and leaves their files as they were.
     """
     from espflock import api
-    from espflock.cli.display import display
 
-    with display() as observer:
-        result = api.doctor(observer=observer, **settings)
-    if as_json:
-        output.print_json(result)
-    else:
-        _print(result)
-    if not result["ok"]:
+    if not output.show(api.doctor, settings, as_json, _print)["ok"]:
         click.get_current_context().exit(1)
 
 

@@ -54,7 +54,7 @@ def show_each_board(
     in_words: Callable[[dict[str, Any]], None],
 ) -> None:
     """As `output.show`, with a bar for each board. The worst status gives the exit code."""
-    from espflock.cli.flash_display import FlashDisplay
+    from espflock.cli.display import FlashDisplay
 
     with contextlib.closing(FlashDisplay()) as display:
         asking = {"ask": display.ask} if "yes" in settings else {}  # `pull` has no question

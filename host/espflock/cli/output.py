@@ -51,13 +51,14 @@ def show(
     settings: dict[str, Any],
     as_json: bool,
     in_words: Callable[[dict[str, Any]], None],
-) -> None:
-    """Does the work with its progress on display, and prints the result."""
+) -> dict[str, Any]:
+    """Does the work with its progress on display. Prints the result, and returns it."""
     from espflock.cli.display import display
 
     with display() as observer:
         result = work(observer=observer, **settings)
     (print_json if as_json else in_words)(result)
+    return result
 
 
 def deployment_lines(boards: Iterable[dict[str, Any]]) -> list[str]:

@@ -11,18 +11,30 @@ from espflock.cluster.where import Where
 from espflock.devices import leases
 from espflock.devices.known import remembered_port
 from espflock.devices.names import shown
-from espflock.errors import RunError, UserError
+from espflock.errors import RunError, UserError, check_range
 from espflock.progress import Observer
 
 # Of Espressif's development boards, and of the DOIT DevKit, since Espressif's ESP32 board has no LED.
 _USUAL_PINS = {"ESP32": [2], "ESP32-S2": [18], "ESP32-S3": [48, 38], "ESP32-C3": [8], "ESP32-C6": [8]}
 # A chip reads these only while it starts. They are unsafe for a wire, and makers put LEDs on them.
 _STRAPS = {"ESP32": [2, 5, 15], "ESP32-C3": [2, 8], "ESP32-C6": [8, 15]}
+_HIGHEST_PIN = 63
 _ANSWER_MS = 5000
 _DARK_MS = 200
 
 
-def blink(board: str, where: Where, pin: int | None, seconds: float, observer: Observer) -> dict[str, Any]:
+def blink(
+    board: str,
+    *,
+    where: Where | None = None,
+    pin: int | None = None,
+    seconds: float = 10,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """`board` is a port, a name or a MAC. `where` gives the boards through which to reach it."""
+    check_range("--seconds", seconds, 0, 3600)
+    check_range("--pin", pin or 0, 0, _HIGHEST_PIN)
+    where, observer = where or Where(), observer or Observer()
     mac = board_meant(board)
     if mac is None:
         where = dataclasses.replace(where, ports=[board])

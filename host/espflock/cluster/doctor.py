@@ -46,7 +46,8 @@ class Doctor:
     def examine(self, power: float | None = None, suite: Suite | None = None) -> dict[str, Any]:
         where = self._where
         with self._ports() as (ports, wait):
-            with self._open(ports, wait) as cluster:
+            with Cluster([], Observer(), wait) as cluster:
+                self._open(cluster, ports)
                 is_measured = self._examine_boards(cluster, power)
                 report = self._report(self._store())
                 if suite:
@@ -88,16 +89,16 @@ class Doctor:
             self._findings += found
             yield ports, None
 
-    def _open(self, ports: Sequence[str], wait: PacedWait | None) -> Cluster:
-        """Opens each port only once if it can, since that resets some boards."""
-        failures = {port: port_checks.inspect(port) for port in ports}
-        try:
-            cluster = Cluster([port for port in ports if not failures[port]], Observer(), wait)
-        except UserError:
-            failures = {port: failures[port] or port_checks.try_opening(port) for port in ports}
-            cluster = Cluster([port for port in ports if not failures[port]], Observer(), wait)
-        self._findings += filter(None, failures.values())
-        return cluster
+    def _open(self, cluster: Cluster, ports: Sequence[str]) -> None:
+        # All are inspected first, or this process would be found to hold a port that has two names.
+        for port, finding in {port: port_checks.inspect(port) for port in ports}.items():
+            if finding:
+                self._findings.append(finding)
+                continue
+            try:
+                cluster.open(port)
+            except UserError as error:
+                self._findings.append(port_checks.of_refusal(port, error))
 
     def _examine_boards(self, cluster: Cluster, power: float | None) -> bool:
         """True if they were measured to the end."""

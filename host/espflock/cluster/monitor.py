@@ -293,22 +293,30 @@ class _PortFinder:
                 return  # the next may be the same port under another name
 
 
-def watch(where: Where, seconds: float | None, heartbeats: bool, observer: MonitorObserver) -> dict[str, Any]:
-    with open_ports(where, observer) as ports, contextlib.closing(_Monitor(observer, heartbeats)) as monitor:
-        finder = _PortFinder(monitor, ports if where.ports or where.sim or where.only else ())
+def monitor(
+    where: Where,
+    *,
+    seconds: float | None = None,
+    heartbeats: bool = False,
+    observer: MonitorObserver | None = None,
+) -> dict[str, Any]:
+    """Watches for `seconds`, or until Ctrl-C. With `heartbeats`, each of those is an event too."""
+    if seconds is not None and not seconds > 0:
+        raise UserError(f"--seconds is {seconds}. Give a time above 0, or leave it out and stop with Ctrl-C.")
+    observer = observer or MonitorObserver()
+    with open_ports(where, observer) as ports, contextlib.closing(_Monitor(observer, heartbeats)) as watch:
+        finder = _PortFinder(watch, ports if where.ports or where.sim or where.only else ())
         with contextlib.suppress(KeyboardInterrupt):
             finder.open_first(ports)
             refresh_at = time.monotonic()
             end = refresh_at + (seconds or math.inf)
             while time.monotonic() < end:
-                monitor.turn()
+                watch.turn()
                 if time.monotonic() >= refresh_at:
                     finder.open_new()
-                    observer.table(monitor.rows())
+                    observer.table(watch.rows())
                     refresh_at = time.monotonic() + _REFRESH_S
         return {
-            "boards": [dataclasses.asdict(row) for row in monitor.rows()],
-            "events": [
-                dataclasses.asdict(event) | {"time": event.time.isoformat()} for event in monitor.events
-            ],
+            "boards": [dataclasses.asdict(row) for row in watch.rows()],
+            "events": [dataclasses.asdict(each) | {"time": each.time.isoformat()} for each in watch.events],
         }

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from espflock.cluster.findings import FAULT, WARNING, WATCH_IT, Finding
-from espflock.devices.console import close_port, open_port
 from espflock.devices.flashing.deployment import Visit
 from espflock.devices.flashing.ownership import MODEL_FOLDER
 from espflock.devices.flashing.target import Target
@@ -69,21 +68,18 @@ def inspect(port: str) -> Finding | None:
     return None
 
 
-def try_opening(port: str) -> Finding | None:
-    try:
-        close_port(open_port(port))
-    except UserError as error:
-        cause = error.__cause__ or error
-        code = getattr(cause, "errno", None)
-        # On Windows, a port that is in use gives "access denied", and pyserial keeps only the text.
-        if code in (errno.EBUSY, errno.EAGAIN) or "PermissionError" in str(cause):
-            return Finding(FAULT, "port-held", port, "The port is held by another program.", _CLOSE_IT)
-        if code == errno.EACCES:
-            return _forbidden(port)
-        cure = "Check the name. Plug the board in again, with a cable that carries data."
-        problem = f"The port does not open: {getattr(cause, 'strerror', None) or cause}."
-        return Finding(FAULT, "port-closed", port, problem, cure)
-    return None
+def of_refusal(port: str, error: UserError) -> Finding:
+    """Why the port did not open."""
+    cause = error.__cause__ or error
+    code = getattr(cause, "errno", None)
+    # On Windows, a port that is in use gives "access denied", and pyserial keeps only the text.
+    if code in (errno.EBUSY, errno.EAGAIN) or "PermissionError" in str(cause):
+        return Finding(FAULT, "port-held", port, "The port is held by another program.", _CLOSE_IT)
+    if code == errno.EACCES:
+        return _forbidden(port)
+    cure = "Check the name. Plug the board in again, with a cable that carries data."
+    problem = f"The port does not open: {getattr(cause, 'strerror', None) or cause}."
+    return Finding(FAULT, "port-closed", port, problem, cure)
 
 
 def _forbidden(port: str) -> Finding:

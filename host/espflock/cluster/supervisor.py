@@ -27,7 +27,7 @@ class Supervisor(abc.ABC):
     RECOVERY_NOTE = "Recovering: {action}."
 
     def __init__(self, cluster: Cluster, boards: list[Board], where: Where) -> None:
-        self.cluster, self.where = cluster, where
+        self.cluster, self.where, self.seconds = cluster, where, cluster.seconds
         self.boards = boards  # those that have the work, and its spares
         self.recovery = Recovery(where.retries)
         self.source, self.samples = source_of(boards, where.paced), cluster.statistics.samples
@@ -102,9 +102,6 @@ class Supervisor(abc.ABC):
         self._decide(failure, lost, self.cluster.now, "The round goes on without it.")
         self.boards = self._found = self.cluster.boards = rest
         return lost
-
-    def seconds(self) -> float:
-        return self.cluster.seconds()
 
     def tally(self) -> dict[str, Any]:
         links = self.cluster.statistics.links(self.cluster.gateways)

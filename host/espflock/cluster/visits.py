@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -151,36 +151,43 @@ def _evaluate(repl: Repl, expression: str) -> Any:
     raise ReplError("Its REPL's answer was damaged.")
 
 
-def viper_failures(repl: Repl) -> list[str] | None:
-    """None if Wi-Fi, which outlives a soft reset, has left too little executable memory."""
-    failed: list[str] | None = _evaluate(repl, "viper()")
-    return failed
-
-
-def snapshot(repl: Repl) -> Snapshot:
+def _snapshot(repl: Repl) -> Snapshot:
     chip, sizes = _evaluate(repl, "[machine.unique_id().hex(), sizes()]")
     state = {path: _evaluate(repl, f"read({path!r})") for path in _STATE if path in sizes}
     return Snapshot(chip, {path: size for path, size in sizes.items() if path != _BOOTS}, state)
 
 
-def set_upload_aside(repl: Repl, before: Snapshot) -> None:
-    if _UPLOAD in before.sizes and _SET_ASIDE not in before.sizes:
-        repl.run(f"os.rename({_UPLOAD!r}, {_SET_ASIDE!r})")
+def inspect(snapshots: dict[bytes, Snapshot], mac: bytes, port: str) -> list[str] | None:
+    """Adds the board to `snapshots` before it changes anything, and gives the viper kernels that fail.
+
+    None if Wi-Fi, which outlives a soft reset, has left too little executable memory.
+    """
+    with stopped(port) as repl:
+        snapshots[mac] = before = _snapshot(repl)
+        if _UPLOAD in before.sizes and _SET_ASIDE not in before.sizes:
+            repl.run(f"os.rename({_UPLOAD!r}, {_SET_ASIDE!r})")
+        failed: list[str] | None = _evaluate(repl, "viper()")
+    if failed is None:  # after that hard reset, the board can be stopped before it starts Wi-Fi
+        with stopped(port) as repl:
+            failed = _evaluate(repl, "viper()")
+    return failed
 
 
-def restore(repl: Repl, before: Snapshot) -> bool:
+def restore(snapshots: Mapping[bytes, Snapshot], mac: bytes, port: str) -> bool:
     """Removes only what an upload or a boot makes. Tells whether the folder is then as it was."""
-    now = snapshot(repl)
-    if now.chip != before.chip:
-        raise ReplError("Another board is now on its port.")
-    for path in sorted(now.sizes.keys() - before.sizes.keys(), reverse=True):
-        if path == _SET_ASIDE:
-            repl.run(f"os.rename({_SET_ASIDE!r}, {_UPLOAD!r})")
-        elif path == STAGES.rstrip("/"):
-            repl.run(f"os.rmdir({path!r})")
-        elif path.startswith(STAGES) or path in (_UPLOAD, *_STATE):
-            repl.run(f"os.remove({path!r})")
-    for path, contents in before.state.items():
-        if now.state.get(path) != contents:
-            repl.run(f"write({path!r}, {contents!r})")
-    return snapshot(repl) == before
+    before = snapshots[mac]
+    with stopped(port) as repl:
+        now = _snapshot(repl)
+        if now.chip != before.chip:
+            raise ReplError("Another board is now on its port.")
+        for path in sorted(now.sizes.keys() - before.sizes.keys(), reverse=True):
+            if path == _SET_ASIDE:
+                repl.run(f"os.rename({_SET_ASIDE!r}, {_UPLOAD!r})")
+            elif path == STAGES.rstrip("/"):
+                repl.run(f"os.rmdir({path!r})")
+            elif path.startswith(STAGES) or path in (_UPLOAD, *_STATE):
+                repl.run(f"os.remove({path!r})")
+        for path, contents in before.state.items():
+            if now.state.get(path) != contents:
+                repl.run(f"write({path!r}, {contents!r})")
+        return _snapshot(repl) == before

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from espflock import defaults
 from espflock.cluster import locating
 from espflock.devices import names
-from espflock.devices.profiles import parse_boards
-from espflock.devices.wiring import Wire, wiring
+from espflock.devices.profiles import Wire, parse_boards, wiring
 from espflock.errors import UserError
 
 SPLIT_FORM = "Write BOARD=FIRST..LAST for each board, with commas between. `espflock plan` shows an example."

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,20 +79,11 @@ class _Acceptance:
         self.boards = list(latest.values())
         return found
 
-    def _inspect(self, mac: bytes, port: str) -> list[str] | None:
-        with visits.stopped(port) as repl:
-            self._snapshots[mac] = visits.snapshot(repl)
-            visits.set_upload_aside(repl, self._snapshots[mac])
-            failed = visits.viper_failures(repl)
-        if failed is None:  # after that hard reset, the board can be stopped before it starts Wi-Fi
-            with visits.stopped(port) as repl:
-                return visits.viper_failures(repl)
-        return failed
-
     def _check_kernels(self) -> list[Board]:
         """A boot imports one tier, which the firmware has checked. Gives the boards that may go on."""
         self._cluster.observer.phase("Checking each tier of kernels")
-        at_repl = {} if self._paced else visits.lend_ports(self._cluster, self.boards, self._inspect)
+        inspect = functools.partial(visits.inspect, self._snapshots)
+        at_repl = {} if self._paced else visits.lend_ports(self._cluster, self.boards, inspect)
         for board in self.boards:
             self._judge_viper(board, at_repl.get(board.mac))
             self._judge_native(board)
@@ -201,10 +193,6 @@ class _Acceptance:
         ok = abs(estimate / rate - 1) <= _ESTIMATE_ERROR
         self._judge("estimate", None, ok, detail, tokens_per_s=rate, estimated_tokens_per_s=estimate)
 
-    def _put_back(self, mac: bytes, port: str) -> bool:
-        with visits.stopped(port) as repl:
-            return visits.restore(repl, self._snapshots[mac])
-
     def _restore(self) -> None:
         cluster = self._cluster
         if not (touched := [board for board in self.boards if board.mac in self._snapshots]):
@@ -214,7 +202,7 @@ class _Acceptance:
         for board in touched:  # a restart may have brought it back on another port
             gateways = (each for each in cluster.gateways.values() if each.mac == board.mac and not each.lost)
             board.gateway = next(gateways, board.gateway)
-        same = visits.lend_ports(cluster, touched, self._put_back)
+        same = visits.lend_ports(cluster, touched, functools.partial(visits.restore, self._snapshots))
         running = {board.mac for board in self._meet_again()}
         for board in touched:
             ok, detail = False, "Its files are not as they were."

@@ -8,7 +8,7 @@ from espflock.cluster.links import Radio, Wires
 from espflock.cluster.loading import key_of
 from espflock.devices.deployment import TEXT, Deployment
 from espflock.devices.flashing.deployment import DeployedFiles, Outline
-from espflock.devices.wiring import wiring
+from espflock.devices.profiles import wiring
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
