@@ -102,6 +102,12 @@ class Function(ABC):
         """An instruction that stays where it is. Registers come before numbers."""
         self.code.append(Instruction(encode, result, *_split(operands), depth=self._depth))
 
+    def read(self, encode: Encoder, *operands: Operand) -> Value:
+        """The result of one that stays where it is, since it reads memory or the chip's state."""
+        result = Value(self)
+        self.emit(encode, *operands, result=result)
+        return result
+
     def compute(self, encode: Encoder, *operands: Operand) -> Value:
         key = (encode, *_split(operands))
         if key not in self._computed:
@@ -155,9 +161,7 @@ class Function(ABC):
             variable.set(bound)
 
     def load(self, kind: str, pointer: Value, index: Operand = 0) -> Value:
-        result = Value(self)
-        self.emit(self.isa.loads[kind], *self._address(kind, pointer, index), result=result)
-        return result
+        return self.read(self.isa.loads[kind], *self._address(kind, pointer, index))
 
     def store(self, kind: str, pointer: Value, index: Operand, value: Operand) -> None:
         self.emit(self.isa.stores[kind], self.held(value), *self._address(kind, pointer, index))
@@ -280,6 +284,16 @@ class Function(ABC):
             code += load(first, arguments, 4 * index) + isa.constant(second, TYPE_CODES[kind])
             code += isa.call(convert) + store(first, isa.stack_pointer, 4 + 4 * index)
         return code
+
+    def give_result(self, table: int, convert: int) -> bytes:
+        """Makes an object of the result, which is in the first outgoing register, or else gives None."""
+        isa, load = self.isa, self.isa.loads["ptr32"]
+        (returned, *_), (result, kind, *_) = isa.incoming, isa.outgoing
+        code = load(table, isa.stack_pointer, 0)
+        if not self.returns:
+            return code + load(returned, table, NONE)
+        code += load(convert, table, TO_OBJECT) + isa.constant(kind, TYPE_CODES["int"]) + isa.call(convert)
+        return code if returned == result else code + isa.move(returned, result)
 
     def padding(self, instruction: Instruction, address: int) -> bytes:
         return b""

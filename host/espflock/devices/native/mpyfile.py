@@ -7,6 +7,8 @@ from enum import Enum, IntEnum
 
 _MAGIC = b"M\x06"
 _HAS_ARCHITECTURE_FLAGS = 0x40
+_VIPER = 2  # A kind of code.
+_NUMBERS_AFTER_CODE = (0, 1, 1, 3)  # By its kind: bytecode, native, viper and assembler.
 
 
 class _Tag(IntEnum):
@@ -15,16 +17,6 @@ class _Tag(IntEnum):
     BYTES = 6
     INTEGER = 7
     TUPLE = 10
-
-
-class _Kind(IntEnum):
-    BYTECODE = 0
-    NATIVE = 1
-    VIPER = 2
-    ASSEMBLER = 3
-
-
-_NUMBERS_AFTER_CODE = {_Kind.BYTECODE: 0, _Kind.NATIVE: 1, _Kind.VIPER: 1, _Kind.ASSEMBLER: 3}
 
 
 class Opaque(Enum):
@@ -43,16 +35,9 @@ class CompiledModule:
     viper_code: list[bytes]  # One a function, in source order.
 
 
-@dataclass(frozen=True)
-class _Record:
-    start: int  # In the file: of the number that holds the length, the kind and whether it has children.
-    end: int  # Of the code.
-    code: bytes
-
-
 def read_module(mpy: bytes) -> CompiledModule:
     stream = io.BytesIO(mpy)
-    return CompiledModule(_constants(stream), [record.code for record in _viper_records(stream)])
+    return CompiledModule(_constants(stream), [code for _, _, code in _viper_records(stream)])
 
 
 def splice(mpy: bytes, viper_code: Sequence[bytes]) -> bytes:
@@ -60,9 +45,9 @@ def splice(mpy: bytes, viper_code: Sequence[bytes]) -> bytes:
     stream = io.BytesIO(mpy)
     _constants(stream)
     spliced, done = b"", 0
-    for record, code in zip(_viper_records(stream), viper_code, strict=True):
-        spliced += mpy[done : record.start] + _encoded(len(code) << 3 | _Kind.VIPER) + code
-        done = record.end
+    for (start, end, _), code in zip(_viper_records(stream), viper_code, strict=True):
+        spliced += mpy[done:start] + _encoded(len(code) << 3 | _VIPER) + code
+        done = end
     return spliced + mpy[done:]
 
 
@@ -109,15 +94,16 @@ def _constant(stream: io.BytesIO) -> Constant:
     return int(data) if tag == _Tag.INTEGER else Opaque.OBJECT
 
 
-def _viper_records(stream: io.BytesIO) -> Iterator[_Record]:
+def _viper_records(stream: io.BytesIO) -> Iterator[tuple[int, int, bytes]]:
+    """For each: where in the file it begins, with its length and kind; where its code ends; that code."""
     start = stream.tell()
     head = _number(stream)
-    length, has_children, kind = head >> 3, head & 4, _Kind(head & 3)
+    length, has_children, kind = head >> 3, head & 4, head & 3
     code = stream.read(length)
     end = stream.tell()
     for _ in range(_NUMBERS_AFTER_CODE[kind]):
         _number(stream)
-    if kind == _Kind.VIPER:
-        yield _Record(start, end, code)
+    if kind == _VIPER:
+        yield start, end, code
     for _ in range(_number(stream) if has_children else 0):
         yield from _viper_records(stream)

@@ -41,12 +41,6 @@ def _clear(f: Function, out: Value, count: Value) -> None:
         f.store("ptr32", word, 0, 0)
 
 
-def _accumulated(f: Function) -> Value:
-    result = Value(f)
-    f.emit(xt.read_accumulator, result=result)
-    return result
-
-
 def _products(loads: Iterable[Value], factors: Iterable[Value]) -> Iterator[Value]:
     return _ahead((load * factor for load, factor in zip(_ahead(loads, 1), factors, strict=True)), 1)
 
@@ -128,7 +122,7 @@ def product_mac16(f: Function) -> None:
             scale = f.load("ptr8", scales)
             w.set(w - back)
             scales.set(scales + 1)
-            f.store("ptr32", out, 0, (_accumulated(f) >> 8) * scale)
+            f.store("ptr32", out, 0, (f.read(xt.read_accumulator) >> 8) * scale)
             out.set(out + 4)
         w.set(w + back - (_PANEL - 1))
 
@@ -170,7 +164,7 @@ def transposed(f: Function) -> None:
                 f.emit(xt.write_accumulator, total)
                 for index, weight in enumerate(_ahead(weights, 2)):
                     f.emit(xt.mula_aa, inputs[index // 2], weight, index % 2)
-                total = _accumulated(f)
+                total = f.read(xt.read_accumulator)
             else:
                 total = sum(_products(weights, inputs), total)
             f.store("ptr32", word, 0, total)
@@ -202,7 +196,7 @@ def dots(f: Function) -> None:
                     f.emit(xt.write_accumulator, total)
                     for value, factor in zip(_ahead(values, 1), inputs, strict=True):
                         f.emit(xt.mula_aa, factor, value - 32768, _LOW)
-                    total = _accumulated(f)
+                    total = f.read(xt.read_accumulator)
                 else:
                     total = sum(_products(values, inputs), total - (_total(inputs) << 15))
                 f.store("ptr32", word, 0, total)

@@ -90,10 +90,6 @@ def addi(target: int, source: int, value: int) -> bytes:
     return _i_type(_WITH_IMMEDIATE, 0b000, target, source, value)
 
 
-def mv(target: int, source: int) -> bytes:
-    return addi(target, source, 0)
-
-
 def slli(target: int, source: int, shift: int) -> bytes:
     return _i_type(_WITH_IMMEDIATE, 0b001, target, source, unsigned(shift, 5))
 
@@ -118,22 +114,9 @@ def sw(source: int, base: int, offset: int) -> bytes:
     return _s_type(0b010, source, base, offset)
 
 
-def j(distance: int) -> bytes:
-    """Within 4 kB, which is more than any kernel."""
-    return beq(ZERO, ZERO, distance)
-
-
 def jalr(link: int, base: int) -> bytes:
     """`link` is RA or ZERO."""
     return _compressed(0b100, base, unsigned(link, 1) << 5, 0b10)
-
-
-def ret() -> bytes:
-    return jalr(ZERO, RA)
-
-
-def ecall() -> bytes:
-    return _i_type(0b1110011, 0b000, ZERO, ZERO, 0)
 
 
 def load_constant(target: int, value: int) -> bytes:
@@ -147,6 +130,11 @@ def load_constant(target: int, value: int) -> bytes:
 def _with_zero(branch: Encoder) -> Encoder:
     return lambda source, distance: branch(source, ZERO, distance)
 
+
+mv = partial(addi, value=0)
+j = partial(beq, ZERO, ZERO)  # Within 4 kB, which is more than any kernel.
+ret = partial(jalr, ZERO, RA)
+ecall = partial(_i_type, 0b1110011, 0b000, ZERO, ZERO, 0)
 
 ISA = InstructionSet(
     operations={

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from espflock.devices.native import rv32 as rv
-from espflock.devices.native.function import NONE, TO_OBJECT, TYPE_CODES, Function, Operand, Value
+from espflock.devices.native.function import Function, Operand, Value
 from espflock.devices.native.instructions import Encoder, wrapped
 
 _ALWAYS_SAVED = (rv.RA, rv.S0, rv.S1)  # The prologue makes calls.
@@ -39,11 +39,5 @@ class RV32Function(Function):
         prologue = rv.addi(rv.SP, rv.SP, -size) + b"".join(rv.sw(r, rv.SP, at) for r, at in slots.items())
         prologue += rv.mv(table, rv.A0) + rv.mv(arguments, rv.A3)
         prologue += self.take_arguments(table, arguments, convert)
-        epilogue = rv.lw(table, rv.SP, 0)
-        if self.returns:
-            epilogue += rv.lw(table, table, TO_OBJECT) + rv.load_constant(rv.A1, TYPE_CODES["int"])
-            epilogue += rv.jalr(rv.RA, table)
-        else:
-            epilogue += rv.lw(rv.A0, table, NONE)
-        epilogue += b"".join(rv.lw(r, rv.SP, at) for r, at in slots.items())
+        epilogue = self.give_result(table, table) + b"".join(rv.lw(r, rv.SP, at) for r, at in slots.items())
         return prologue, epilogue + rv.addi(rv.SP, rv.SP, size) + rv.ret()

@@ -6,7 +6,7 @@ narrow form takes it where the operands allow.
 
 from functools import partial
 
-from espflock.devices.native.instructions import InstructionSet, signed, unsigned, wrapped
+from espflock.devices.native.instructions import Encoder, InstructionSet, signed, unsigned, wrapped
 
 A0, A1, A2, A3, A4, A5, A6, A7, A8, A9, A10, A11, A12, A13, A14, A15 = range(16)
 SIZE = 3  # Bytes an instruction, unless it is narrow.
@@ -23,6 +23,11 @@ def _rrrn(op0: int, r: int, s: int, t: int) -> bytes:
 
 def _rrr(op2: int, op1: int, r: int, s: int, t: int, op0: int = 0) -> bytes:
     return _word(op2 << 20 | op1 << 16 | r << 12 | s << 8 | t << 4 | op0)
+
+
+def _rt(op2: int, op1: int, target: int, source: int) -> bytes:
+    """RRR with its source in the field t, and nothing in s."""
+    return _rrr(op2, op1, target, 0, source)
 
 
 def _rri8(imm8: int, r: int, s: int, t: int, op0: int = 0b0010) -> bytes:
@@ -51,6 +56,10 @@ def _branch_on_zero(m: int, source: int, distance: int) -> bytes:
     return _bri12(signed(distance - 4, 12), source, m, 0b01)
 
 
+def _shift(set_amount: Encoder, shift: Encoder, target: int, source: int, amount: int) -> bytes:
+    return set_amount(amount) + shift(target, source)
+
+
 add = partial(_rrrn, 0b1010)
 sub = partial(_rrr, 0b1100, 0)
 addx2 = partial(_rrr, 0b1001, 0)
@@ -63,6 +72,16 @@ quos = partial(_rrr, 0b1101, 2)
 rems = partial(_rrr, 0b1111, 2)
 min_ = partial(_rrr, 0b0100, 3)
 max_ = partial(_rrr, 0b0101, 3)
+neg = partial(_rt, 0b0110, 0)
+
+ssr = partial(_rrr, 0b0100, 0, 0, t=0)  # Sets the amount for `sra` and `srl`.
+ssl = partial(_rrr, 0b0100, 0, 1, t=0)  # Sets the amount for `sll`.
+sra = partial(_rt, 0b1011, 1)
+srl = partial(_rt, 0b1001, 1)
+sll = partial(_rrr, 0b1010, 1, t=0)
+shift_left = partial(_shift, ssl, sll)
+shift_right = partial(_shift, ssr, sra)
+shift_right_unsigned = partial(_shift, ssr, srl)
 
 l8ui = partial(_access, 0b0000, 1)
 l16ui = partial(_access, 0b0001, 2)
@@ -83,47 +102,14 @@ bnez = partial(_branch_on_zero, 0b01)
 bltz = partial(_branch_on_zero, 0b10)
 bgez = partial(_branch_on_zero, 0b11)
 
+callx8 = partial(_rrr, 0, 0, 0, t=0b1110)
+retw = partial(_rrr, 0, 0, 0, 0, 0b1001)
+syscall = partial(_rrr, 0, 0, 0b0101, 0, 0)
+nop = partial(_rrrn, 0b1101, 0b1111, 0, 0b0011)
+
 
 def mov(target: int, source: int) -> bytes:
     return _rrrn(0b1101, 0, source, target)
-
-
-def neg(target: int, source: int) -> bytes:
-    return _rrr(0b0110, 0, target, 0, source)
-
-
-def ssr(shift: int) -> bytes:
-    """Sets the amount for `sra` and `srl`."""
-    return _rrr(0b0100, 0, 0, shift, 0)
-
-
-def ssl(shift: int) -> bytes:
-    """Sets the amount for `sll`."""
-    return _rrr(0b0100, 0, 1, shift, 0)
-
-
-def sra(target: int, source: int) -> bytes:
-    return _rrr(0b1011, 1, target, 0, source)
-
-
-def srl(target: int, source: int) -> bytes:
-    return _rrr(0b1001, 1, target, 0, source)
-
-
-def sll(target: int, source: int) -> bytes:
-    return _rrr(0b1010, 1, target, source, 0)
-
-
-def shift_left(target: int, source: int, shift: int) -> bytes:
-    return ssl(shift) + sll(target, source)
-
-
-def shift_right(target: int, source: int, shift: int) -> bytes:
-    return ssr(shift) + sra(target, source)
-
-
-def shift_right_unsigned(target: int, source: int, shift: int) -> bytes:
-    return ssr(shift) + srl(target, source)
 
 
 def srai(target: int, source: int, shift: int) -> bytes:
@@ -171,27 +157,9 @@ def entry(stack: int, frame_bytes: int) -> bytes:
     return _bri12(unsigned(frame_bytes, 12, scale=8), stack, 0b00, 0b11)
 
 
-def callx8(address: int) -> bytes:
-    return _rrr(0, 0, 0, address, 0b1110)
-
-
-def retw() -> bytes:
-    return _rrr(0, 0, 0, 0, 0b1001)
-
-
-def syscall() -> bytes:
-    return _rrr(0, 0, 0b0101, 0, 0)
-
-
-def nop() -> bytes:
-    return _rrrn(0b1101, 0b1111, 0, 0b0011)
-
-
 # MAC16. `half` picks the signed 16 bits of the first factor: 0 the low, 1 the high. Of the second, the low.
 
-
-def write_accumulator(source: int) -> bytes:
-    return _rrr(1, 3, *divmod(_ACCLO, 16), source)
+write_accumulator = partial(_rrr, 1, 3, *divmod(_ACCLO, 16))
 
 
 def read_accumulator(target: int) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from espflock.devices.native import xtensa as xt
-from espflock.devices.native.function import NONE, TO_OBJECT, TYPE_CODES, Function, Operand, Test, Value
+from espflock.devices.native.function import Function, Operand, Test, Value
 from espflock.devices.native.instructions import Encoder, Instruction, nothing, wrapped
 
 _SAVE_AREAS = 32  # The top of a frame takes registers that overflow the window: a caller's 4, and our 4.
@@ -78,10 +78,4 @@ class XtensaFunction(Function):
         table, arguments, convert = xt.A2, xt.A5, xt.A6
         prologue = xt.entry(xt.A1, size + -size % 16 + _SAVE_AREAS)
         prologue += self.take_arguments(table, arguments, convert)
-        epilogue = xt.l32i(table, xt.A1, 0)
-        if self.returns:
-            epilogue += xt.l32i(xt.A8, table, TO_OBJECT) + xt.movi(xt.A11, TYPE_CODES["int"])
-            epilogue += xt.callx8(xt.A8) + xt.mov(xt.A2, xt.A10)
-        else:
-            epilogue += xt.l32i(xt.A2, table, NONE)
-        return prologue, epilogue + xt.retw()
+        return prologue, self.give_result(table, xt.A8) + xt.retw()
