@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,7 +117,7 @@ class Visit:
 
     def outline(self) -> Outline:
         self._check_interpreter()
-        installed = json.loads(self._firmware(lambda: 0)[SETTINGS_PATH])["installed"]
+        installed = json.loads(self._firmware()[SETTINGS_PATH])["installed"]
         main = "own" if self.has_own_main else "ours" if MAIN in self._contents.installed else None
         block, blocks, _ = self._board.space()
         link, joined = installed["link"], installed["network"]
@@ -158,7 +158,7 @@ class Visit:
     def in_the_way(self) -> set[str]:
         """The owner's files that the firmware would displace."""
         self._check_interpreter()
-        return self._contents.in_the_way(self._firmware(lambda: 0))
+        return self._contents.in_the_way(self._firmware())
 
     def check(self, files: DeployedFiles) -> None:
         profile = self._interpreter.profile
@@ -170,8 +170,8 @@ class Visit:
                 "Pretrain a smaller model, or use a board with PSRAM."
             )
 
-    def _firmware(self, turn: Callable[[], int]) -> dict[str, bytes]:
-        """All but main.py. A board that is set up stays in its cluster."""
+    def _firmware(self, joins: bool = False) -> dict[str, bytes]:
+        """All but main.py. A board that is set up stays in its cluster. Only `joins` lists a new one."""
         profile, architecture = self._interpreter.profile, self._interpreter.architecture
         assert architecture
         settings = self._contents.json(SETTINGS_PATH) if SETTINGS_PATH in self._contents.state else {}
@@ -181,7 +181,7 @@ class Visit:
         else:
             chosen = choose_network()
             if profile.radio or chosen.link == "uart":
-                files = board_files(profile, chosen, architecture, turn())
+                files = board_files(profile, chosen, architecture, join(chosen, self.mac) if joins else 0)
             else:  # it works without joining, and the PC's cluster keeps its link
                 files = board_files(profile, chosen.on_wires(), architecture, 0)
         return {path: data for path, data in files.items() if path != MAIN}
@@ -191,14 +191,10 @@ class Visit:
 
     def stage(self, files: DeployedFiles, in_use: Collection[str] | None) -> None:
         """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
-
-        def turn() -> int:
-            return join(choose_network(), self.mac)
-
         board, contents, by_path = self._board, self._contents, files.on_board()
         changes = {DEPLOYED: by_path.pop(DEPLOYED), **files.learning} if files.learning else {}
         learned.discard_unused(board, contents.files)
-        self._installation = install.Installation(contents, self._firmware(turn), by_path)
+        self._installation = install.Installation(contents, self._firmware(joins=True), by_path)
         self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
         self._journal = learned.stage(board, changes) if changes else None
         self._folders = folders_above(
