@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 CONTEXT = 64
 MAX_SEED = 2**30 - 1  # a board's small integer
 RANK = 2
+PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can have
 TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192

@@ -45,12 +45,18 @@ def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:
 
 def adapter_header(kind: str, rank: int, omitted: int = 0) -> bytes:
     """`omitted` has a bit for each matrix that the adapter leaves as it is."""
-    return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, KINDS.index(kind), rank, omitted)
+    index = KINDS.index(kind)
+    return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, index, rank, omitted ^ _inverted(index))
+
+
+def _inverted(kind: int) -> int:
+    """The bits for attention's keys and values are set if it has them, so a blob with neither has zeros."""
+    return 12 if KINDS[kind % len(KINDS)] == "attention" else 0
 
 
 def rank_and_omitted(blob: "bytes | bytearray") -> "tuple[int, int]":
     """From the header alone, which is not checked."""
-    return (blob[RANK], blob[RANK + 1]) if len(blob) >= ADAPTER_START else (0, 0)
+    return (blob[RANK], blob[RANK + 1] ^ _inverted(blob[RANK - 1])) if len(blob) >= ADAPTER_START else (0, 0)
 
 
 def adapter_bytes(shapes: "Shapes", rank: int, omitted: int = 0) -> int:

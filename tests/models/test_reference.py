@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from espflock.data.corpus import read_corpus
+from espflock.defaults import PROJECTIONS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
@@ -83,10 +84,10 @@ def test_golden_hashes():
         "base": "47b13c20649c225a",
         "fresh": "f81b0c7c82a189f5",
         "files": "12d5fef31abab9ac",
-        "losses": [936857, 2911223, 26351],
-        "tuned": "8370bc76a693a1ca",
+        "losses": [936857, 2911461, 26019],
+        "tuned": "225cd9fa2c00d9fa",
         "greedy": [15, 15, 15, 15, 155],
-        "sampled": [168, 26, 207, 24, 292],
+        "sampled": [168, 28, 207, 21, 279],
     }
 
 
@@ -101,31 +102,30 @@ def test_golden_hashes():
 def test_losses_follow_the_float_model_with_and_without_an_adapter(shape):
     model, tokens = quantise(random_llama(shape)), TOKENS * 4
     llama = with_rounded_weights(random_llama(shape), model)
-    adapter = with_random_b(Adapter.fresh(model, 4, 0))
+    adapter = with_random_b(Adapter.fresh(model, 4, 0, PROJECTIONS))
     for integer, floats in ((Reference(model), llama), (Reference(model, adapter), adapter.merged(llama))):
         errors = np.array(integer.score(tokens)[0]) / LOSS_ONE - FloatReference(floats).score(tokens)[0]
         assert np.abs(errors).mean() < 0.01
         assert abs(errors.mean()) < 0.002
 
 
-@pytest.mark.parametrize(
-    "name", ["layers.1.q", "layers.1.o", "layers.1.gate", "layers.1.up", "layers.1.down"]
-)
+@pytest.mark.parametrize("name", [*(f"layers.0.{each}" for each in PROJECTIONS), "layers.1.k", "layers.1.v"])
 @pytest.mark.parametrize("factor", "AB")
 def test_steps_point_down_the_float_models_gradient(name, factor):
-    """Nothing in the last layer reaches a key or a value, so there the gradient is the exact one."""
-    adapter = with_random_b(Adapter.fresh(MODEL, 1, 0))
-    name = f"{name}.{factor}"
+    """Much of the first layer's gradient comes through the keys and values of a prompt."""
+    adapter = with_random_b(Adapter.fresh(MODEL, 1, 0, PROJECTIONS))
+    llama = with_rounded_weights(LLAMA, MODEL)
+    name, tokens, unscored = f"{name}.{factor}", TOKENS[:17], 12
 
     def loss(index, change):
         masters = adapter.masters[name].copy()
         masters.flat[index] += change
         changed = replace(adapter, masters=adapter.masters | {name: masters})
-        return FloatReference(changed.merged(LLAMA)).score(TOKENS)[0].sum()
+        return FloatReference(changed.merged(llama)).score(tokens)[0][unscored:].sum()
 
     gradient = np.array([loss(i, 400) - loss(i, -400) for i in range(adapter.masters[name].size)])
     reference = Reference(MODEL, adapter)
-    reference.learn(TOKENS)
+    reference.learn(tokens, unscored)
     squares = reference._factors[name].update(Update(rate_to_fixed(0.01)))
     length = gradient_length(squares.values.item(), squares.exponent.item())
     assert length == pytest.approx(np.linalg.norm(gradient) / 800 * 2**14, rel=0.05)
@@ -148,6 +148,7 @@ def test_the_largest_shapes_stay_within_32_bits(limit, same):
         for array in (llama.embedding, *vars(llama.blocks[0]).values()):
             array[...] = 1
     model = quantise(llama)
+    Reference(model, with_random_b(Adapter.fresh(model, 16, 0, PROJECTIONS))).train([1, 2, 3, 4], 65535)
     reference = Reference(model, with_random_b(Adapter.fresh(model, 16, 0)))
     expected = FloatReference(reference.adapter.merged(llama)).score([1, 2, 3, 4])[0]
     assert np.array(reference.train([1, 2, 3, 4], 65535)) / LOSS_ONE == pytest.approx(

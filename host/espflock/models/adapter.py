@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from espflock.defaults import TARGETS
+from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.models.llama import Llama
@@ -63,15 +63,9 @@ def check_targets(targets: str | Iterable[str]) -> tuple[str, ...]:
     """In their usual order. PEFT's names are understood too."""
     names = targets.split(",") if isinstance(targets, str) else targets
     chosen = {name.strip().lower().removesuffix("_proj") for name in names}
-    cure = f"Choose from {', '.join(TARGETS)}."
-    if chosen & {"k", "v"}:
-        raise UserError(
-            "--targets cannot hold k or v: boards back-propagate each token alone, "
-            f"and that gives those two a wrong gradient. {cure}"
-        )
-    if not chosen or chosen - set(TARGETS):
-        raise UserError(f"--targets is '{','.join(sorted(chosen))}'. {cure}")
-    return tuple(name for name in TARGETS if name in chosen)
+    if not chosen or chosen - set(PROJECTIONS):
+        raise UserError(f"--targets is '{','.join(sorted(chosen))}'. Choose from {', '.join(PROJECTIONS)}.")
+    return tuple(name for name in PROJECTIONS if name in chosen)
 
 
 def _shapes(model: "Model", rank: int, targets: Collection[str]) -> dict[str, tuple[int, int]]:
@@ -184,17 +178,18 @@ class Adapter:
                 rows[name] = values.reshape(self.rank, -1)
         return replace(self.with_rows(rows), prior=self.prior)
 
-    def change(self, stage: "StageSpec", matrix: str) -> NDArray[np.float64]:
-        """B A, which it adds to that matrix."""
+    def factors(self, stage: "StageSpec", matrix: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """A and B, so that B A is what it adds to that matrix of the float model."""
         a, b = (self.masters[name] / MASTER_ONE for name in stage.tensor_names(matrix))
-        return b @ a
+        return a, b / stage.gain(matrix)
 
     def merged(self, llama: Llama) -> Llama:
         """The float model with B A added to each adapted matrix."""
         blocks = list(llama.blocks)
         for stage in self.model.stages:
             for matrix in stage.targeted(self.targets):
-                tuned = getattr(blocks[stage.layer], matrix) + self.change(stage, matrix)
+                a, b = self.factors(stage, matrix)
+                tuned = getattr(blocks[stage.layer], matrix) + b @ a
                 blocks[stage.layer] = replace(blocks[stage.layer], **{matrix: tuned.astype(np.float32)})
         return replace(llama, blocks=tuple(blocks))
 

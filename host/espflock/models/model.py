@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic
 
-from espflock.defaults import TARGETS
+from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload
 from espflock.models.reference import Reference
@@ -82,5 +82,7 @@ def adapter_of(base_sha256: str, parts: Mapping[int, tuple[formats.Header, bytes
         targets |= {name for bit, name in enumerate(stage.adapted) if not omitted >> bit & 1}
     unknown = StageSpec(formats.Header("", False, 0, 0))
     stages = tuple(adapted.get(index, unknown) for index in range(max(parts) + 1))
-    fresh = Adapter.fresh(Model("", base_sha256, stages, None), rank, 0, targets & set(TARGETS) or TARGETS)
+    fresh = Adapter.fresh(
+        Model("", base_sha256, stages, None), rank, 0, targets & set(PROJECTIONS) or TARGETS
+    )
     return fresh.with_blobs(blobs)

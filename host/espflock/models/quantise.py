@@ -92,7 +92,7 @@ def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
     """Its sections. Also gives its header the exponents of the cache."""
     norm = quantise_norm(block.attention_gain, shape.norm_epsilon)
     q, v, o = map(stage.layout.quantise, (block.q, block.v, block.o))
-    k = stage.layout.quantise(block.k, LOG2_E / math.sqrt(shape.head_size))
+    k = stage.layout.quantise(block.k, stage.gain("k"))
     stage.header.key_exponent = cache_exponent(k, norm, together=2)
     stage.header.value_exponent = cache_exponent(v, norm, together=1)
     rope = rope_steps(shape.rope_base, shape.head_size)

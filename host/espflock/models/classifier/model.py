@@ -130,7 +130,8 @@ class Classifier:
         """With B A added to each layer. The last one's adapter acts on logits of base 2."""
         weights = []
         for stage in (stage for stage in adapter.model.stages if isinstance(stage, dense.Spec)):
-            change = adapter.change(stage, "dense") * (math.log(2) if stage.is_last else 1)
+            a, b = adapter.factors(stage, "dense")
+            change = b @ a * (math.log(2) if stage.is_last else 1)
             weights.append((self.weights[stage.layer] + change).astype(np.float32))
         return dataclasses.replace(self, weights=tuple(weights))
 

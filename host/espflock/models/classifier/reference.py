@@ -30,7 +30,6 @@ BATCHES = 60
 BATCH = 16
 ENOUGH = 8  # rows of a class, for it to need no stand-ins
 
-_HALVING_LOSS = 4 << 12
 _SHIFTED = 64  # stand-ins in 256
 _FIRST_BATCHES = 4
 # Q14, for each row that a class is short of ENOUGH.
@@ -120,7 +119,7 @@ class Learner:
             return 0
         rows, labels = self.batch(seed, number)
         losses, _, probabilities = self.reference.classify(rows, labels)
-        self.reference.backward(probabilities, labels, losses[:, None] // _HALVING_LOSS)
+        self.reference.backward(self.reference.last.from_probabilities(probabilities, labels, losses))
         self.reference.descend(Update(rate))
         return int(losses.sum())
 

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from espflock.errors import UserError
-from espflock.models.adapter import MASTER_ONE, Adapter
+from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel
 from espflock.models.formats import files, hugging_face
 from espflock.models.tokenizer import conversion
@@ -26,14 +26,15 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> d
             "Give --tokenizer the model's own tokenizer.json."
         )
     tensors, targets = {}, set()
-    for name, masters in adapter.masters.items():
-        _, layer, matrix, factor = name.split(".")
-        values = (masters / MASTER_ONE).astype(np.float32)
-        if (matrix, factor) == ("q", "B"):
-            values = hugging_face.pairs_to_halves(values, model.llama.shape.head_size)
-        module = hugging_face.NAMING[matrix].format(layer).removesuffix(".weight")
-        tensors[f"base_model.model.{module}.lora_{factor}.weight"] = values
-        targets.add(module.rpartition(".")[2])
+    for stage in adapter.model.stages:
+        for matrix in stage.targeted(adapter.targets):
+            a, b = (each.astype(np.float32) for each in adapter.factors(stage, matrix))
+            if matrix in ("q", "k"):
+                b = hugging_face.pairs_to_halves(b, model.llama.shape.head_size)
+            module = hugging_face.NAMING[matrix].format(stage.layer).removesuffix(".weight")
+            tensors[f"base_model.model.{module}.lora_A.weight"] = a
+            tensors[f"base_model.model.{module}.lora_B.weight"] = b
+            targets.add(module.rpartition(".")[2])
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

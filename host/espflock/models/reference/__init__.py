@@ -7,7 +7,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.reference.arithmetic import Ints, Vector, cross_entropy, pack
+from espflock.models.reference.arithmetic import NOTHING, Ints, Vector, cross_entropy, pack
 from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits, Update
 from espflock.models.reference.stage import Cache, LastStage
 from flockcore.formats import MAX_CONTEXT
@@ -57,17 +57,15 @@ class Reference:
     def classify(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
         """For each vector: its loss in Q12 nats, its likeliest class, and all probabilities in Q29."""
         logits = self.last.logits(self.forward(x, {}))
-        losses, probabilities = cross_entropy(logits, targets)
+        losses, probabilities = cross_entropy(logits, targets, self.last.is_fine)
         return losses, logits.values.argmax(axis=1), probabilities
 
-    def backward(self, probabilities: Ints, targets: Ints, halvings: Ints, unscored: int = 0) -> None:
-        """Adds to the sums the gradients of the last `classify`, in bits, from after the `unscored`."""
-        probabilities[np.arange(len(targets)), targets] -= 1 << 29
-        x = self.last.from_logits(Vector(probabilities, -29 - halvings))
+    def backward(self, x: Vector, order: slice = slice(None)) -> None:
+        """Adds to the sums, in that order, the gradients of the last `classify`, given the last stage's."""
         for stage in reversed(self.body):
             x = stage.backward(x)
         for factor in self._factors.values():
-            factor.gather(unscored)
+            factor.gather(order)
 
     def descend(self, update: Update) -> list[Vector]:
         """Returns the squared length of each factor's gradient."""
@@ -96,10 +94,15 @@ class Reference:
         return losses.tolist(), tops.tolist()
 
     def learn(self, tokens: Sequence[int], unscored: int = 0, weight: int = WEIGHT_ONE) -> list[int]:
-        """Adds a window's gradient to the sums, and returns its losses; both from after the `unscored`."""
+        """Adds a window's gradient to the sums, and returns its losses from after the `unscored`.
+
+        Those have no loss of their own, but later tokens attend to them. So the last token comes first.
+        """
         losses, _, probabilities = self._classify_next(tokens)
         self.head.weigh(weight)
-        self.backward(probabilities, np.array(tokens[1:]), np.array([0]), unscored)
+        x = self.last.from_probabilities(probabilities, np.array(tokens[1:]), losses)
+        x.values[:unscored], x.exponent[:unscored] = 0, NOTHING
+        self.backward(x, slice(None, None, -1))
         scored: list[int] = losses[unscored:].tolist()
         return scored
 

@@ -18,6 +18,7 @@ Ints = NDArray[np.int64]
 Amount = Ints | int
 
 LOWEST = -(1 << 20)
+NOTHING = -16384  # The exponent of a gradient of zeros: below any real one, with room to fall in an int16.
 ONE = (1 << 29) - 1
 
 _MAX_GAP = 256 << 12
@@ -183,9 +184,8 @@ def rotate(wide: Vector, steps: Ints, positions: Ints) -> Vector:
 
 
 def remember(wide: Vector, exponent: int) -> Ints:
-    shift = exponent - wide.exponent
-    assert shift.min() >= 1
-    return np.clip(rounded(wide.values, shift), -32768, 32767)
+    """Only an adapter that has diverged can saturate it, or ask for a shift below 1."""
+    return np.clip(rounded(wide.values, np.maximum(exponent - wide.exponent, 1)), -32768, 32767)
 
 
 def powers_of(scores: Vector, seen: NDArray[np.bool_] | bool = True) -> Ints:
@@ -198,14 +198,20 @@ def powers_of(scores: Vector, seen: NDArray[np.bool_] | bool = True) -> Ints:
     return powers
 
 
-def softmax(scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True) -> tuple[Ints, Ints]:
-    """Probabilities in Q`bits` of the `seen` scores, and the sum of 2**(score - top score) in Q14."""
+def softmax(
+    scores: Vector, bits: int, seen: NDArray[np.bool_] | bool = True, fine: bool = False
+) -> tuple[Ints, Ints]:
+    """Probabilities in Q`bits` of the `seen` scores, and the sum of 2**(score - top score) in Q14.
+
+    Only `fine` ones count the powers' bits below 2**-15. They are most of a learned task's gradient.
+    """
     powers = powers_of(scores, seen)
     mass = word(powers.sum(axis=-1, keepdims=True) >> 15)
     halvings = np.maximum(bit_length(mass - 1) - 16, 0)
     inverse = (1 << 29) // -(-mass >> halvings)
     drop = 29 - bits + halvings
-    return word((powers >> 15) * inverse + (1 << drop >> 1)) >> drop, mass >> 1
+    probabilities = _split_product((powers, inverse)) if fine else (powers >> 15) * inverse
+    return word(probabilities + (1 << drop >> 1)) >> drop, mass >> 1
 
 
 def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
@@ -215,12 +221,48 @@ def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
     return Vector(_split_product((halved - mean, by_base_2)), gradients.exponent + 1)
 
 
-def cross_entropy(logits: Vector, targets: Ints) -> tuple[Ints, Ints]:
+def spread(weights: Vector, vectors: Vector) -> Vector:
+    """The gradients of a window's keys or values, as (KV heads, tokens, head size).
+
+    Each query, last first, adds its heads' `vectors`, times their `weights` for a position, to that
+    position's 16-bit sums. Both are (KV heads, tokens, heads that share one, positions or head size).
+    A KV head's sums share an exponent, which rises to keep them within 2**14, and a term within 2**13.
+    """
+    heads, tokens, _, size = vectors.values.shape
+    bounds = word((np.abs(weights.values).max(axis=3) * np.abs(vectors.values).max(axis=3)).sum(axis=2))
+    offered = (weights.exponent + vectors.exponent).reshape(heads, tokens, 1, 1)
+    needed = np.maximum(offered + np.maximum(bit_length(bounds) - 13, 0)[..., None, None], NOTHING)
+    by_position, by_head = weights.values.swapaxes(2, 3).astype(float), vectors.values.astype(float)
+    rows = Vector(np.zeros((heads, tokens, size), np.int64), np.zeros((heads, tokens, 1), np.int64))
+    sums, exponent, crowded = rows.values, np.full((heads, 1, 1), -32768), np.zeros((heads, 1, 1), bool)
+
+    def shifted(values: Ints, shift: Ints) -> Ints:
+        shift = np.minimum(shift, 30)
+        return values + (1 << shift >> 1) >> shift
+
+    for token in reversed(range(tokens)):
+        terms = (by_position[:, token, : token + 1] @ by_head[:, token]).astype(np.int64)
+        raised = np.maximum(needed[:, token], exponent + crowded)
+        sums = shifted(sums[:, : token + 1], raised - exponent) + shifted(terms, raised - offered[:, token])
+        peak = magnitude(sums).max(axis=(1, 2), keepdims=True)
+        exponent, crowded = raised, word(peak, 15) >= 1 << 14
+        rows.values[:, token], rows.exponent[:, token] = sums[:, token], raised[:, 0]
+    return rows
+
+
+def side_by_side(heads: Vector) -> Vector:
+    """From the heads of `spread` to wide vectors, each at the exponent of its coarsest head."""
+    exponent = heads.exponent.max(axis=0)
+    values = down(heads.values << 15, exponent - heads.exponent)
+    return Vector(values.swapaxes(0, 1).reshape(len(exponent), -1), exponent - 15)
+
+
+def cross_entropy(logits: Vector, targets: Ints, fine: bool = False) -> tuple[Ints, Ints]:
     """Each row's loss in Q12 nats, and its probabilities in Q29. The logits are base 2."""
     gap = (logits.values.max(axis=1) >> 1) - (logits.values[np.arange(len(targets)), targets] >> 1)
     shift = -13 - logits.exponent[:, 0]
     gap = np.minimum(down(gap, np.maximum(shift, 0)) << np.clip(-shift, 0, 9), _MAX_GAP)
-    probabilities, mass = softmax(logits, 29)
+    probabilities, mass = softmax(logits, 29, fine=fine)
     bits = gap + _log2(mass[:, 0])
     return word(bits * 355, 30) - (bits * 7 >> 6) + 256 >> 9, probabilities  # times ln 2
 

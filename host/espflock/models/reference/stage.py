@@ -39,12 +39,12 @@ class Factor:
         sums, narrowed = ar.make_room(onto, Vector(weights.values, weights.exponent - 14))
         return Vector(ar.word(sums.values + ar.exact_product(narrowed, self.masters)), sums.exponent)
 
-    def gather(self, first: int) -> None:
-        """Sums the outer products `offered`, from token `first` on, under an exponent that only rises."""
-        weights, vectors = self.offered
+    def gather(self, order: slice) -> None:
+        """Sums the tokens' outer products `offered` in that order, under an exponent that only rises."""
+        weights, vectors = (Vector(each.values[order], each.exponent[order]) for each in self.offered)
         offered = weights.exponent + vectors.exponent
         needed = (offered + ar.narrowing(weights.values))[:, 0]
-        sums, exponent = self.gradient, self.exponent
+        sums, exponent, first = self.gradient, self.exponent, 0
         while first < len(needed):
             if self.terms and not self.terms % _BLOCK:
                 shift = max(ar.narrowing(sums.ravel(), 29, 60).item(), 0)
@@ -99,7 +99,7 @@ class Projection:
 
 
 class ReferenceStage:
-    """Takes and gives packed vectors, of a run of tokens where a board's stage takes one."""
+    """Takes and gives packed vectors, of a whole window where a board's stage takes a chunk of it."""
 
     def __init__(self, spec: "StageSpec", adapter: Adapter | None) -> None:
         self.projections = {name: Projection(matrix) for name, matrix in spec.matrices.items()}
@@ -121,8 +121,11 @@ class ReferenceStage:
 class LastStage(ReferenceStage):
     """One that can end a model. Logits and their gradient are never packed."""
 
+    is_fine = False  # in its softmax
+
     def logits(self, x: Vector) -> Vector:
         raise NotImplementedError
 
-    def from_logits(self, gradient: Vector) -> Vector:
+    def from_probabilities(self, probabilities: Ints, targets: Ints, losses: Ints) -> Vector:
+        """The gradient of the losses, in bits, by its inputs."""
         raise NotImplementedError

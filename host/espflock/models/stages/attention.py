@@ -14,9 +14,10 @@ from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 from espflock.models.reference.stage import Cache, ReferenceStage
 from espflock.models.stages.matrix import Layout, Matrix, exponent_for
-from espflock.models.stages.norm import Norm, NormedSpec, ReferenceNorm
+from espflock.models.stages.norm import LOG2_E, Norm, NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
 
+_HEADROOM = 2  # bits that a cache keeps free for what an adapter adds
 _TWO_PI = Decimal("6.283185307179586476925286767")
 
 
@@ -44,6 +45,8 @@ class Attention(ReferenceStage):
         self.header, self.steps = spec.header, spec.sections["rope"].astype(np.int64)
         self.norm = ReferenceNorm(spec.sections["norm"])
         self.q, self.k, self.v, self.o = self.projections.values()
+        self.key_exponent = self.header.key_exponent + _HEADROOM * bool(self.k.lora)
+        self.value_exponent = self.header.value_exponent + _HEADROOM * bool(self.v.lora)
 
     def forward(self, x: Vector, cache: Cache) -> Vector:
         header, tokens = self.header, len(x.values)
@@ -55,32 +58,37 @@ class Attention(ReferenceStage):
         q, k, v = (projection.forward(normed, odd) for projection in (self.q, self.k, self.v))
         q, k = (ar.rotate(vector, self.steps, self.positions) for vector in (q, k))
         self.query = ar.pack(q)
-        self.keys = np.concatenate([keys, self._split(ar.remember(k, header.key_exponent))], axis=1)
-        self.values = np.concatenate([values, self._split(ar.remember(v, header.value_exponent))], axis=1)
+        self.keys = np.concatenate([keys, self._split(ar.remember(k, self.key_exponent))], axis=1)
+        self.values = np.concatenate([values, self._split(ar.remember(v, self.value_exponent))], axis=1)
         cache[self] = self.keys, self.values
-        mixed = self._mix(self.values, self._weigh(q)).swapaxes(0, 1).reshape(tokens, -1)
-        attended = Vector(mixed, np.full((tokens, 1), header.value_exponent - 15))
+        mixed = self._mix(self.values, self._weigh(self._narrow(q))).swapaxes(0, 1).reshape(tokens, -1)
+        attended = Vector(mixed, np.full((tokens, 1), self.value_exponent - 15))
         self.attended = ar.pack(attended)
         return ar.pack(self.o.forward(attended, self.o.prepare(attended)), onto=x)
 
     def backward(self, x: Vector) -> Vector:
-        header, tokens = self.header, len(x.values)
-        gradient = self.o.backward(ar.unpack(x), ar.unpack(self.attended))
-        probabilities = self._weigh(ar.unpack(self.query))
-        gradients = ar.softmax_backward(
-            probabilities, self._dots(self.values, header.value_exponent, gradient)
-        )
+        """Of a whole window."""
+        tokens, normed = len(x.values), self.norm.normed
+        by_mixed = self._narrow(self.o.backward(ar.unpack(x), ar.unpack(self.attended)))
+        query = self._narrow(ar.unpack(self.query))
+        probabilities = self._weigh(query)
+        by_scores = ar.softmax_backward(probabilities, self._dots(self.values, self.value_exponent, by_mixed))
         count = probabilities.shape[2] * (self.positions + 1)
         by_query = Vector(np.zeros((tokens, 0), np.int64), np.full((tokens, 1), LOWEST))
-        for keys, values, exponent in zip(self.keys, *gradients, strict=True):
-            offered = Vector(values.reshape(tokens, -1), exponent[:, 0] + header.key_exponent)
+        for keys, values, exponent in zip(self.keys, *by_scores, strict=True):
+            offered = Vector(values.reshape(tokens, -1), exponent[:, 0] + self.key_exponent)
             by_query, weights = ar.make_room(by_query, offered, count)
-            mixed = self._mix(keys[None], weights.reshape(1, *values.shape))[0]
+            values[:], exponent[:, 0] = weights.reshape(values.shape), by_query.exponent - self.key_exponent
+            mixed = self._mix(keys[None], values[None])[0]
             by_query = Vector(np.concatenate([by_query.values, mixed], axis=1), by_query.exponent)
-        gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), self.norm.normed)
-        if header.follows_embedding:
-            return x
-        return ar.pack(self.norm.backward(ar.pack(gradient)), onto=x)
+        gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), normed)
+        if self.header.follows_embedding and not (self.k.lora or self.v.lora):
+            return x  # nothing learns from these keys and values, or from anything before them
+        by_key = ar.rotate(ar.side_by_side(ar.spread(by_scores, query)), self.steps, -self.positions)
+        by_value = ar.side_by_side(ar.spread(Vector(probabilities, np.array(-15)), by_mixed))
+        gradient = ar.pack(self.k.backward(ar.unpack(ar.pack(by_key)), normed), onto=ar.pack(gradient))
+        gradient = ar.pack(self.v.backward(ar.unpack(ar.pack(by_value)), normed), onto=gradient)
+        return ar.pack(self.norm.backward(gradient), onto=x)
 
     def _split(self, values: Ints) -> Ints:
         """(KV heads, tokens, the elements that belong to one)"""
@@ -90,16 +98,20 @@ class Attention(ReferenceStage):
         seen: NDArray[np.bool_] = np.arange(self.keys.shape[1]) <= self.positions[:, None]
         return seen
 
-    def _dots(self, rows: Ints, exponent: int, wide: Vector) -> Vector:
-        """(KV heads, tokens, heads that share one, positions). Those heads are narrowed together."""
-        groups = ar.narrow(Vector(self._split(wide.values), wide.exponent))
-        kv_heads, tokens, _ = groups.values.shape
-        dots = ar.exact_product(groups.values.reshape(kv_heads, -1, rows.shape[2]), rows.swapaxes(1, 2))
-        dots = dots.reshape(kv_heads, tokens, -1, rows.shape[1]) * self._seen()
-        return Vector(dots, groups.exponent[..., None] + exponent)
+    def _narrow(self, wide: Vector) -> Vector:
+        """(KV heads, tokens, heads that share one, head size). Those heads are narrowed together."""
+        values, exponent = ar.narrow(Vector(self._split(wide.values), wide.exponent))
+        return Vector(values.reshape(*values.shape[:2], -1, self.header.head_size), exponent[..., None])
 
-    def _weigh(self, q: Vector) -> Ints:
-        return ar.softmax(self._dots(self.keys, self.header.key_exponent, q), 15, self._seen())[0]
+    def _dots(self, rows: Ints, exponent: int, heads: Vector) -> Vector:
+        """(KV heads, tokens, heads that share one, positions)"""
+        kv_heads, tokens, _, size = heads.values.shape
+        dots = ar.exact_product(heads.values.reshape(kv_heads, -1, size), rows.swapaxes(1, 2))
+        dots = dots.reshape(kv_heads, tokens, -1, rows.shape[1]) * self._seen()
+        return Vector(dots, heads.exponent + exponent)
+
+    def _weigh(self, query: Vector) -> Ints:
+        return ar.softmax(self._dots(self.keys, self.key_exponent, query), 15, self._seen())[0]
 
     def _mix(self, rows: Ints, weights: Ints) -> Ints:
         kv_heads, tokens, _, positions = weights.shape
@@ -110,7 +122,7 @@ class Spec(NormedSpec):
     """`k` carries log2(e) / sqrt(head size), so that scores are base 2."""
 
     label = "attention {}"
-    adapted = ("q", "o")
+    adapted = ("q", "o", "k", "v")
     divided = "heads"
     reference_class = Attention
     object_bytes = 224
@@ -126,6 +138,9 @@ class Spec(NormedSpec):
     def _group(self) -> int:
         """The heads that share a key."""
         return self.header.inner // self.header.head_size // self.header.kv_heads
+
+    def gain(self, matrix: str) -> float:
+        return LOG2_E / math.sqrt(self.header.head_size) if matrix == "k" else 1
 
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.head_size

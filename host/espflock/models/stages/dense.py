@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.reference import arithmetic as ar
-from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.arithmetic import Ints, Vector
+from espflock.models.reference.fixed import LOSS_ONE
 from espflock.models.reference.stage import Cache, LastStage
 from espflock.models.stages.matrix import Layout, exponent_for
 from espflock.models.stages.spec import Calls, StageSpec
 from flockcore.formats import padded
 
+_HALVING_LOSS = 4 * LOSS_ONE  # a row's gradient is halved for each such part of its loss
 _PIECE_OBJECTS = 80
 _LEARNER_OBJECTS = 3600
 
@@ -38,12 +40,16 @@ class Dense(LastStage):
         return ar.pack(self.dense.forward(self.inputs, self.dense.prepare(self.inputs)), onto=self.bias)
 
     def backward(self, x: Vector) -> Vector:
-        return self.from_logits(ar.unpack(x))
+        return self._from_outputs(ar.unpack(x))
 
     def logits(self, x: Vector) -> Vector:
         return ar.unpack(self.forward(x, {}))
 
-    def from_logits(self, gradient: Vector) -> Vector:
+    def from_probabilities(self, probabilities: Ints, targets: Ints, losses: Ints) -> Vector:
+        probabilities[np.arange(len(targets)), targets] -= 1 << 29
+        return self._from_outputs(Vector(probabilities, -29 - losses[:, None] // _HALVING_LOSS))
+
+    def _from_outputs(self, gradient: Vector) -> Vector:
         gradient = ar.pack(self.dense.backward(gradient, self.inputs))
         if not self.rectifies:
             return gradient

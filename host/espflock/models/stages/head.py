@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.reference import arithmetic as ar
-from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.arithmetic import Ints, Vector
 from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits
 from espflock.models.reference.stage import LastStage
 from espflock.models.stages.embedding import VocabularySpec
@@ -15,6 +17,8 @@ from espflock.models.stages.spec import Calls, Exchange, Slice
 
 
 class Head(LastStage):
+    is_fine = True
+
     def __init__(self, spec: "Spec", adapter: Adapter | None) -> None:
         super().__init__(spec, adapter)
         self.norm = ReferenceNorm(spec.sections["norm"])
@@ -30,7 +34,11 @@ class Head(LastStage):
             self.norm.inverse.values * weight // WEIGHT_ONE, self.norm.inverse.exponent
         )
 
-    def from_logits(self, gradient: Vector) -> Vector:
+    def from_probabilities(self, probabilities: Ints, targets: Ints, losses: Ints) -> Vector:
+        """The target's part is what the others have, which is more exact than what it lacks."""
+        probabilities[np.arange(len(targets)), targets] = 0
+        probabilities[np.arange(len(targets)), targets] = -ar.total(probabilities)[:, 0]
+        gradient = Vector(probabilities, np.array([-29]))
         return ar.pack(self.norm.backward(ar.pack(self.classifier.matrix.transposed(gradient, 14))))
 
     def sample(

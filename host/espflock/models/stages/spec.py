@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-from espflock.defaults import TARGETS
+from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
@@ -97,7 +97,11 @@ class StageSpec:
 
     def targeted(self, targets: Collection[str]) -> list[str]:
         """The matrices that have one. Those that --targets cannot name always do."""
-        return [name for name in self.adapted if name in targets or name not in TARGETS]
+        return [name for name in self.adapted if name in targets or name not in PROJECTIONS]
+
+    def gain(self, matrix: str) -> float:
+        """By which that matrix, and so its adapter's B, exceeds the float model's."""
+        return 1
 
     def tensor_names(self, matrix: str) -> tuple[str, str]:
         """Of A, which is (rank, inputs), and of B, which is (outputs, rank)."""
