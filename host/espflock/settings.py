@@ -72,6 +72,7 @@ class Settings:
         None, "Tokens between validations, each of which keeps a checkpoint.", 1, 10**9
     )
     patience: int = _option(3, "Stop after so many validations without gain; 0 for never.", 0, 1000)
+    held_out_pairs: int = 100  # at most, without --val: more would make validations slow, or rare
 
     group: str | None = _option(None, "The column or key that names each example's client.", word="COLUMN")
     client_count: int | None = None  # --clients, for data without groups; and once the run has begun, theirs

@@ -9,9 +9,10 @@ import click
 from espflock import defaults
 from espflock.cli import options
 from espflock.cli.output import SOURCES, print_json, say, show
-from espflock.cli.train_results import print_classes
+from espflock.cli.train_results import print_answers, print_classes
 from espflock.errors import UserError
 from espflock.progress import Observer
+from espflock.runs.conclusions import right_text
 
 
 @click.command()
@@ -94,6 +95,10 @@ def _print_quality(result: dict[str, Any]) -> None:
             say(f"  {result['accuracy_before']:.1%} right in integers before, without the adapter")
         say(f"The answers in integers and in float agree {result['top1_agreement']:.1%} of the time.")
         return
+    if "exact_match" in result:
+        print_answers(result)
+        right = right_text(result["exact_match"], result["questions"])
+        say(f"Answers that are right: {right} (source: {result['source']})")
     say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
     say(f"  {result['loss']:.4f} in integers (source: {result['source']})")
     say(f"  {result['float_loss']:.4f} in float, on the PC")

@@ -24,11 +24,18 @@ SOURCES = {
 }
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_WIDTH = 200
+_BRIEF = 60  # characters
 
 
 def printable(text: str) -> str:
     """Control characters become their escapes, so that none reaches the terminal."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def brief(text: str) -> str:
+    """On one short line."""
+    line = text.replace("\n", "\\n")
+    return line if len(line) <= _BRIEF else f"{line[: _BRIEF - 3]}..."
 
 
 def _accept_any_text() -> None:

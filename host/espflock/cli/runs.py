@@ -10,6 +10,9 @@ from espflock.cli import options, output
 
 _LISTED = ("Run", "Status", "Mode", "Data", ">Trained on", ">Loss or accuracy", ">A second", "Source")
 _RESULTS = {
+    "exact_match_before": ("Right answers before", ".1%"),
+    "exact_match_after": ("Right answers after", ".1%"),
+    "exact_match_last": ("Right answers at the end", ".1%"),
     "accuracy_before": ("Held-out accuracy before", ".1%"),
     "accuracy_after": ("Held-out accuracy after", ".1%"),
     "accuracy_last": ("Held-out accuracy at the end", ".1%"),
@@ -72,7 +75,8 @@ def report(run: str | None, file: str | None, csv: str | None, as_json: bool) ->
 def _listed(run: dict[str, Any]) -> tuple[object, ...]:
     settings = run["settings"] if isinstance(run.get("settings"), dict) else {}
     data = Path(str(settings.get("data") or "")).name or settings.get("command")
-    key, form = ("loss", ".2f") if run.get("accuracy_before") is None else ("accuracy", ".1%")
+    key = next((key for key in ("exact_match", "accuracy") if run.get(f"{key}_before") is not None), "loss")
+    form = ".2f" if key == "loss" else ".1%"
     change = " to ".join(filter(None, (_figure(run, f"{key}_{when}", form) for when in ("before", "after"))))
     count = _figure({"tokens_trained": settings.get("tokens")} | run, "tokens_trained", ",")
     trained = count and f"{count} {_unit(run)}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.cli.output import SOURCES, print_table, say, table
+from espflock.cli.output import SOURCES, brief, print_table, say, table
 from espflock.devices.names import shown
 from espflock.runs import conclusions
 from espflock.units import command_text
@@ -21,9 +21,19 @@ def print_run(result: dict[str, Any]) -> None:
         mode = defaults.mode_named(result["settings"].get("mode"))
         if mode.in_rounds:
             _print_clients(result)
-        else:
+        elif result["settings"]["prompt"] or "answers_after" not in result:
             say(f"\nBefore: {result['text_before']}\n\nAfter:  {result['text_after']}\n")
+        else:
+            say()
+        print_answers(result)
         _print_ending(result, mode)
+
+
+def print_answers(result: dict[str, Any]) -> None:
+    for title, headings, rows in conclusions.answer_tables(result):
+        say(f"{title}:")
+        print_table(table(headings, ([*map(brief, row)] for row in rows)))
+        say()
 
 
 def _print_clients(result: dict[str, Any]) -> None:
@@ -46,8 +56,13 @@ def _print_clients(result: dict[str, Any]) -> None:
 
 def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     in_steps = not mode.in_rounds
+    if result.get("exact_match_after") is not None:
+        shares = (result[f"exact_match_{when}"] for when in ("before", "after"))
+        before, after = (conclusions.right_text(share, result["questions"]) for share in shares)
+        say(f"Held-out answers that are right: {before} before, {after} after")
     say("Held-out loss: {} before, {} after".format(*_change(result, "loss")) + " (nats a token)" * in_steps)
     _say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
+    _say_all(conclusions.few_questions(result))
     length = f" in {result['rounds']} round{'s' * (result['rounds'] != 1)}" if "rounds" in result else ""
     work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
     say(f"Trained on {work} at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")

@@ -74,7 +74,7 @@ class Corpus(Sequence[Window]):
             digest.update(self._ids[first : first + length].astype("<u4", copy=False).tobytes())
         return digest.hexdigest()
 
-    def hold_out(self, seed: int) -> tuple["Corpus", "Corpus"]:
+    def hold_out(self, seed: int, most_pairs: float = math.inf) -> tuple["Corpus", "Corpus"]:
         """Training and held-out windows. Examples stay whole, unless the text has only one.
 
         Nothing that is held out has a copy in training, so examples that occur once are taken first.
@@ -99,9 +99,10 @@ class Corpus(Sequence[Window]):
         room = _MAX_HELD_OUT_TOKENS
         for unit in order[: min(max(len(order) // _HELD_OUT_SHARE, 1), room)]:
             for index in range(bounds[unit], bounds[unit + 1]):
-                if room > 0:
+                if room > 0 and most_pairs > 0:
                     held[index] = True
                     room -= self[index].targets
+                    most_pairs -= self[index].unscored > 0
         is_copy = np.isin(marks, marks[held]) & ~np.isin(examples, examples[held])
         return self._part(~held & ~is_copy), self._part(held)
 

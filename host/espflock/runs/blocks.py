@@ -41,6 +41,7 @@ class Bar:
 class Table:
     headings: Sequence[str]  # one that starts with `>` gives a column of numbers
     rows: Sequence[Sequence[str | Bar]]
+    title: str = ""
 
 
 @dataclass(frozen=True)

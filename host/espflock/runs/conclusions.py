@@ -5,7 +5,11 @@ from typing import Any
 
 Record = Mapping[str, Any]
 
+ANSWER_KEYS = ("question", "answer", "expected")
+ENOUGH_QUESTIONS = 30  # with fewer, all can be right although one answer in ten is wrong
+
 _MOST_NAMED = 12
+_NOTHING = "(nothing)"
 _DIVERGED = 1.1  # the last held-out loss, over the first
 _DIVERGENCE = "Training diverged: it ended worse than it began. Try a lower --rate, or more data."
 _WHY_KEPT = {
@@ -31,11 +35,43 @@ def kept_step(record: Record) -> Iterator[str]:
     if best is not last:
         yield f"The last {step}, {last['step']:,}, had {_score(last)}."
     if record.get("stopped_early"):
-        yield "Training stopped early, since the held-out loss no longer fell."
+        yield f"Training stopped early, since {_why_stopped(last)}."
     if harmed := record.get("harmed_classes"):
         yield f"A {step} that scored higher was passed over, since it harms {', '.join(harmed)}."
     if _diverged(first, last):
         yield _DIVERGENCE
+
+
+def few_questions(record: Record) -> Iterator[str]:
+    if 0 < (count := record.get("questions") or 0) < ENOUGH_QUESTIONS:
+        yield (
+            f"With only {count} held-out question{'s' * (count > 1)}, the share of right answers is a rough "
+            f"guess. For a surer one, give --val a file of {ENOUGH_QUESTIONS} pairs or more."
+        )
+
+
+def right_text(share: float, questions: int) -> str:
+    return f"{round(share * questions):,} of {questions:,} ({share:.1%})"
+
+
+def answer_tables(record: Record) -> Iterator[tuple[str, tuple[str, ...], list[list[str]]]]:
+    """Each has a title, headings and rows: answers before and after, and those that are wrong in the end."""
+    before, after = (record.get(f"answers_{when}") or () for when in ("before", "after"))
+    if rows := [
+        [old["question"], old["answer"] or _NOTHING, new["answer"] or _NOTHING, _verdict(new)]
+        for old, new in zip(before, after, strict=False)
+    ]:
+        yield (
+            "Answers to questions that it did not train on",
+            ("Question", "Before", "After", "Verdict"),
+            rows,
+        )
+    if wrong := record.get("wrong_answers"):
+        share = record.get("exact_match_after", record.get("exact_match"))
+        count = round((1 - share) * record["questions"])
+        title = "Wrong answers" if len(wrong) == count else f"{len(wrong)} of the {count:,} wrong answers"
+        rows = [[each[key] or _NOTHING for key in ANSWER_KEYS] for each in wrong]
+        yield title, ("Question", "Its answer", "Right answer"), rows
 
 
 def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
@@ -78,11 +114,26 @@ def unchecked(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
             yield f"Not checked for {shown(client['name'])}: {', '.join(own)}."
 
 
+def _verdict(answer: Record) -> str:
+    return "right" if answer["right"] else "wrong"
+
+
+def _why_stopped(last: Record) -> str:
+    if last.get("exact_match") is None:
+        return "the held-out loss no longer fell"
+    return "all held-out answers were right" if last["exact_match"] == 1 else "the answers no longer improved"
+
+
+def _share_right(figures: Record) -> float | None:
+    share: float | None = figures.get("exact_match", figures.get("accuracy"))
+    return share
+
+
 def _diverged(first: Record, last: Record) -> bool:
-    no_more_right = (last.get("accuracy") or 0) <= (first.get("accuracy") or 0)
+    no_more_right = (_share_right(last) or 0) <= (_share_right(first) or 0)
     return bool(last["loss"] > _DIVERGED * first["loss"] and no_more_right)
 
 
 def _score(figures: Record) -> str:
     loss = f"a held-out loss of {figures['loss']:.2f}"
-    return loss if figures.get("accuracy") is None else f"{figures['accuracy']:.1%} right and {loss}"
+    return loss if (share := _share_right(figures)) is None else f"{share:.1%} right and {loss}"

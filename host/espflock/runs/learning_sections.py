@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from espflock.runs import conclusions
-from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages
+from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages, Table
 from espflock.runs.chart import Chart, Line, points
 from espflock.runs.history import History, setting_text
 
@@ -28,11 +28,19 @@ def notes(sentences: Iterable[str], warning: bool = False) -> Iterator[Block]:
         yield Note(text, warning)
 
 
+def right_answers(history: History) -> Iterator[Figure]:
+    record = history.record
+    for when in ("before", "after"):
+        if (share := record.get(f"exact_match_{when}")) is not None:
+            count = record["questions"]
+            yield Figure(f"Right {when}", f"{share:.1%}", f"{round(share * count):,} of {count:,} answers")
+
+
 def summary(history: History) -> Iterator[Block]:
     record = history.record
     yield from ending(history)
     before, after = record.get("loss_before"), record.get("loss_after")
-    figures = []
+    figures = [*right_answers(history)]
     if before is not None:
         figures.append(Figure("Loss before", f"{before:.3f}", "nats a held-out token"))
     if after is not None:
@@ -46,6 +54,20 @@ def summary(history: History) -> Iterator[Block]:
         figures.append(Figure("Boards", str(boards), f"recoveries: {record.get('recoveries', 0)}"))
     if figures:
         yield Figures(figures)
+
+
+def answers(history: History) -> Iterator[Block]:
+    record = history.record
+    for title, headings, rows in conclusions.answer_tables(record):
+        yield Table(headings, rows, title)
+    checks = record.get("validations") or ()
+    if curve := points(*([each.get(key) for each in checks] for key in ("tokens", "exact_match"))):
+        line = Line("Held out", [(x, 100 * y) for x, y in curve], colour=1, style="dotted")
+        kept = [
+            (each["tokens"], "Adapter kept") for each in checks if each["step"] == record.get("best_step")
+        ]
+        yield Chart("Right answers, in percent", "Tokens trained", [line], kept, includes=[0, 100])
+    yield from notes(conclusions.few_questions(record), warning=True)
 
 
 def loss(history: History) -> Iterator[Block]:
@@ -85,8 +107,10 @@ def _held_out(history: History) -> Line:
 
 def samples(history: History) -> Iterator[Block]:
     texts = {when.title(): history.record.get(f"text_{when}") for when in ("before", "after")}
-    if written := {when: text for when, text in texts.items() if text is not None}:
-        if prompt := history.settings.get("prompt"):
+    written = {when: text for when, text in texts.items() if text is not None}
+    prompt = history.settings.get("prompt")
+    if written and (prompt or "answers_before" not in history.record):
+        if prompt:
             yield Facts({"Prompt": prompt})
         yield Passages(written)
 

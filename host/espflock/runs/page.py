@@ -11,7 +11,11 @@ from espflock.runs.history import History, last_part
 
 _Sections = dict[str, Callable[[History], Iterable[Block]]]
 
-_OF_STEPS: _Sections = {"": learning_sections.summary, "Loss": learning_sections.loss}
+_OF_STEPS: _Sections = {
+    "": learning_sections.summary,
+    "Answers": learning_sections.answers,
+    "Loss": learning_sections.loss,
+}
 _OF_ROUNDS: _Sections = {
     "": round_sections.summary,
     "By round": round_sections.by_round,

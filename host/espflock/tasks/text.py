@@ -30,6 +30,7 @@ from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
 from espflock.tasks import text_groups
+from espflock.tasks.answers import Questions
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, base_of
 
 FULL_WINDOW = 64  # targets; an update from fewer steps less far
@@ -73,7 +74,8 @@ class TextTask(Task[Corpus]):
         if self.mode.in_rounds:
             groups, held_out = text_groups.hold_out(groups, settings.seed, self.observer.note)
         else:
-            groups, held_out = ({ALL: part} for part in groups[ALL].hold_out(settings.seed))
+            parts = groups[ALL].hold_out(settings.seed, settings.held_out_pairs)
+            groups, held_out = ({ALL: part} for part in parts)
         return Dataset(groups, held_out, val_repeats=settings.val is not None)
 
     def _reader(self) -> CorpusReader:
@@ -164,12 +166,30 @@ class TextTask(Task[Corpus]):
             self.observer.advance(len(window_tops), total / LOSS_ONE / len(tops))
         return total / LOSS_ONE / len(tops), tops
 
+    def questions_to_judge_by(self, dataset: Dataset[Corpus]) -> Questions | None:
+        """Those that are held out, unless most of that is plain text."""
+        windows, is_own = dataset.held_out[ALL], self.settings.val is None or dataset.val_repeats
+        others = dataset.groups[ALL] if is_own else ()
+        questions = Questions(self.model.source.tokenizer, self.context, windows, others)
+        if 0 < 2 * len(questions) < len(windows):
+            self.observer.note(
+                "Most of the held-out data is plain text, so the run is judged by its loss. "
+                "To judge it by its answers, give --val a file of pairs."
+            )
+        return questions if 2 * len(questions) >= len(windows) else None
+
     def evaluate(self, where: Where) -> dict[str, Any]:
         observer, tuned, llama = self.observer, self.earlier, self.model.source.llama
         windows = self._reader().read(self._given["data"])
         workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
         with open_session(self.model, tuned, workload.with_adapter(tuned), where, observer) as session:
             loss, tops = self.score_in(session.mode, windows, "Scoring")
+            answers: dict[str, Any] = {}
+            if questions := Questions(self.model.source.tokenizer, self.context, windows):
+                observer.phase("Writing answers")
+                share, wrong = questions.judge(session.mode, tops)
+                answers = {"exact_match": share, "questions": len(questions)}
+                answers["wrong_answers"] = questions.answers(session.mode, wrong)
 
         observer.phase("Scoring in float, on the PC", len(tops))
         in_float = FloatReference(tuned.merged(llama) if tuned else llama)
@@ -180,7 +200,7 @@ class TextTask(Task[Corpus]):
             float_total += float(losses.sum())
             float_tops += own.tolist()
             observer.advance(len(own), float_total / len(float_tops))
-        return {
+        return answers | {
             "tokens": len(tops),
             "loss": loss,
             "float_loss": float_total / len(tops),

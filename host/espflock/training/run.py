@@ -33,6 +33,7 @@ _FINGERPRINTS = {
 }
 _MOVABLE = (*_FILES, "more_data", "aggregate")
 _ADDED_LATER = ("learned_rows", "replay")  # which older runs lack
+_OF_OLDER_RUNS = {"held_out_pairs": 2048}  # as they were before they became settings
 
 
 def train(
@@ -49,7 +50,7 @@ def train(
     rows that `learn` gave them.
     """
     given, hooks = _apart(options | {"model": model, "data": data})
-    if unknown := given.keys() & {"client_count", *_ADDED_LATER}:  # settings that only a run itself makes
+    if unknown := given.keys() & {"client_count", *_ADDED_LATER, *_OF_OLDER_RUNS}:  # only a run makes these
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if given.get("boards") and not where.reference:
         raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")
@@ -161,7 +162,7 @@ def _check_inputs(trainer: Trainer, stored: Mapping[str, Any]) -> None:
 
 def _stored(run: Run, **moved: Any) -> dict[str, Any]:
     """The run's settings. `moved` gives the new place of a file, or of `more_data`."""
-    stored = run.record["settings"]
+    stored = _OF_OLDER_RUNS | run.record["settings"]
     wrong = shapes.misfits(run.record, shapes.Progress)
     wrong += shapes.misfits(run.record, shapes.ProgressInRounds) if run.in_rounds else []
     wrong += shapes.misfits(stored, Settings)

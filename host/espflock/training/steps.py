@@ -18,13 +18,14 @@ from espflock.tasks.task import ALL
 from espflock.tasks.text import TextTask
 from espflock.tasks.writing import encode_prompt
 from espflock.training.schedule import IMPORTANCE_TEXTS, Course
-from espflock.training.trainer import Hooks, Trainer, best_of, is_exhausted
+from espflock.training.trainer import Hooks, Trainer, Validation, best_of, is_exhausted
 
 _SAMPLE_TOKENS = 60
 _SAMPLE_TEMPERATURE = 0.5  # small models loop at 0
+_SAMPLE_ANSWERS = 5
 _SHORTEST_INTERVAL = 1024  # tokens between validations
 _USUAL_INTERVAL = 4096
-_TRAINED_TO_SCORED = 4  # tokens; scoring then takes about a tenth of the time
+_TRAINED_TO_SCORED = 4  # tokens, with those of prompts; scoring then takes about a tenth of the time
 _MOST_CHECKS = 50
 
 
@@ -42,6 +43,7 @@ class StepTrainer(Trainer):
         prompt = encode_prompt(task.model, settings.prompt, task.context)
         self._sample = Prompt(prompt, min(_SAMPLE_TOKENS, task.context - len(prompt)))
         self._course = Course(self._windows, settings.budget(self._windows.targets), settings)
+        self._questions = task.questions_to_judge_by(self.dataset)
         self._timed_tokens, self._timed_s = 0, 0.0
 
     def fingerprints(self) -> dict[str, Any]:
@@ -73,9 +75,11 @@ class StepTrainer(Trainer):
         run.update(**mode.report())
         course.skip(run.steps())
         if not self._validations:
-            self._validate("Held-out loss before")
+            self._validate("Held-out answers before" if self._questions else "Held-out loss before")
+        elif "exact_match" not in self._validations[0]:  # an older run began by the loss, and goes on by it
+            self._questions = None
         if "text_before" not in run.record:
-            self._write_sample("before")
+            self._write_samples("before", self._validations[0])
         if task.start.prior and not course.step:
             self._measure_importance()
         self._train_to_the_end()
@@ -84,7 +88,7 @@ class StepTrainer(Trainer):
         adapter = self._keep(best, **losses, tokens_trained=trained, stopped_early=trained < course.tokens)
         if best["step"] != course.step:
             mode.restore(adapter)
-        self._write_sample("after")
+        self._write_samples("after", best)
         run.update(**mode.report())
 
     def _measure_importance(self) -> None:
@@ -108,10 +112,11 @@ class StepTrainer(Trainer):
     def _train_to_the_end(self) -> None:
         course, observer, settings = self._course, self._observer, self.task.settings
         # Once an epoch for a short text, which is soon memorised.
-        floor = max(
-            _SHORTEST_INTERVAL, _TRAINED_TO_SCORED * self._held_out.positions, course.tokens // _MOST_CHECKS
-        )
+        scored = self._held_out.positions * self._windows.targets // self._windows.positions
+        floor = max(_SHORTEST_INTERVAL, _TRAINED_TO_SCORED * scored, course.tokens // _MOST_CHECKS)
         every = settings.val_every or max(min(self._windows.targets, _USUAL_INTERVAL), floor)
+        if self._questions:
+            observer.validated(dict(self._validations[-1]))
         observer.phase("Training", course.tokens - course.done)
         while (validated := self._validations[-1]["tokens"]) != course.tokens:
             if is_exhausted(self._validations, settings.patience):
@@ -149,13 +154,34 @@ class StepTrainer(Trainer):
             self._run.update(tokens_per_s=self._timed_tokens / self._timed_s)
 
     def _validate(self, phase: str) -> None:
-        course, (loss, _) = self._course, self.task.score_in(self._boards.mode, self._held_out, phase)
-        latest = {"step": course.step, "epoch": course.epoch, "tokens": course.done, "loss": loss}
+        course, mode = self._course, self._boards.mode
+        loss, tops = self.task.score_in(mode, self._held_out, phase)
+        latest: dict[str, Any] = {"step": course.step, "epoch": course.epoch, "tokens": course.done}
+        latest["loss"] = loss
+        if questions := self._questions:
+            share, wrong = questions.judge(mode, tops)
+            latest |= {"exact_match": share, "questions": len(questions), "wrong": wrong}
+            # Another place in the list each time, so that the live view does not repeat itself.
+            turn = len(self._validations) % (len(wrong) or 1)
+            latest["wrong_answers"] = questions.answers(mode, wrong[turn : turn + 1])
+            if not self._validations:
+                self._run.record |= {"exact_match_before": share, "questions": len(questions)}
         validations = [*self._validations, latest]
         self._run.update(validations=validations, loss_before=validations[0]["loss"])
 
-    def _write_sample(self, when: str) -> None:
-        self._observer.phase(f"Writing a sample {when}")
-        sampling = choose_sampling(self.task.model, _SAMPLE_TEMPERATURE, self.task.settings.seed)
-        (sample,) = self._boards.write([self._sample], sampling, Observer())
-        self._run.update(**{f"text_{when}": sample["text"]})
+    def _write_samples(self, when: str, validation: Validation) -> None:
+        """Answers to some held-out questions, or else a text. --prompt asks for the text in any case."""
+        task, mode, found = self.task, self._boards.mode, dict[str, Any]()
+        if questions := self._questions:
+            self._observer.phase(f"Writing answers {when}")
+            found[f"answers_{when}"] = answers = questions.answers(mode, questions.spread(_SAMPLE_ANSWERS))
+            found[f"text_{when}"] = "{question} {answer}".format(**answers[0])
+            if when == "after":
+                found["exact_match_after"] = validation["exact_match"]
+                found["exact_match_last"] = self._validations[-1]["exact_match"]
+                found["wrong_answers"] = questions.answers(mode, validation["wrong"])
+        if task.settings.prompt or not questions:
+            self._observer.phase(f"Writing a sample {when}")
+            sampling = choose_sampling(task.model, _SAMPLE_TEMPERATURE, task.settings.seed)
+            found[f"text_{when}"] = self._boards.write([self._sample], sampling, Observer())[0]["text"]
+        self._run.update(**found)

@@ -11,13 +11,18 @@ from espflock.models.adapter import Adapter
 from espflock.modes.federated import Federation
 from espflock.modes.session import Session
 from espflock.progress import Observer
+from espflock.runs.conclusions import ENOUGH_QUESTIONS
 from espflock.runs.record import Run
 from espflock.tasks.task import Task
 from espflock.units import command_text
 
 Line = dict[str, Any]  # of steps.jsonl or rounds.jsonl
 Callback = Callable[[Line], object]
-Validation = Mapping[str, Any]  # the held-out `loss` after a `step`, with its `epoch` and `tokens`
+# The held-out `loss` after a `step`, with its `epoch` and `tokens`; and `exact_match` over some `questions`.
+Validation = Mapping[str, Any]
+
+_MOSTLY_RIGHT = 0.5  # below it, the share of right answers lags behind what has been learned
+_CLEARLY_LOWER = 0.8  # of the lowest loss so far
 
 
 class Hooks(NamedTuple):
@@ -32,14 +37,29 @@ class Hooks(NamedTuple):
 
 def best_of(validations: Sequence[Validation]) -> Validation:
     """The first is that of the adapter before training."""
-    return min(validations, key=lambda validation: validation["loss"])
+    return min(validations, key=lambda each: (-_share_right(each), each["loss"]))
 
 
 def is_exhausted(validations: Sequence[Validation], patience: int) -> bool:
     """In the first pass nothing is memorised yet, so there a check counts only if training has done harm."""
-    top, before = best_of(validations), validations[0]["loss"]
-    later = [each for each in validations if each["step"] > top["step"]]
-    return 0 < patience <= sum(each["epoch"] > 1 or each["loss"] >= before for each in later)
+    first, idle = validations[0], 0
+    can_tell = first.get("questions", 0) >= ENOUGH_QUESTIONS
+    if patience and can_tell and [*map(_share_right, validations[-2:])] == [1, 1]:
+        return True
+    most, lowest = _share_right(first), first["loss"]
+    for each in validations[1:]:
+        # Once most answers are right, a slightly lower loss only makes the model surer of them.
+        margin = _CLEARLY_LOWER if can_tell and most >= _MOSTLY_RIGHT else 1
+        if _share_right(each) > most or each["loss"] < margin * lowest:
+            idle = 0
+        else:
+            idle += each["epoch"] > 1 or each["loss"] >= first["loss"]
+        most, lowest = max(most, _share_right(each)), min(lowest, each["loss"])
+    return 0 < patience <= idle
+
+
+def _share_right(validation: Validation) -> float:
+    return validation.get("exact_match") or 0
 
 
 class Trainer(abc.ABC):
