@@ -8,6 +8,8 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
+from espflock.cli import main
+from espflock.progress import Observer
 from tests.released.release import EXPECTED, FIXTURES
 
 REFERENCE = Where(reference=True)
@@ -75,24 +77,69 @@ def test_the_table_of_rounds_replaces_the_releases_and_keeps_its_cells():
     assert [{key: row[key] for key in released[0]} for row in found] == released
 
 
+class Notes(Observer):
+    def __init__(self):
+        self.of_the_gradient = []
+
+    def note(self, text):
+        self.of_the_gradient += [text] * ("exact gradient" in text)
+
+
+def course_of(run):
+    return lines_of(run, ("step", "round", "tokens", "rate", "batches"))
+
+
+def assert_trains_on(found, whole, notes):
+    """By today's gradient, so the course is the same, and the adapter another that is about as good."""
+    released = record_of(whole)
+    assert course_of(found["run"]) == course_of(whole)
+    assert (found["status"], found["loss_before"]) == ("finished", released["loss_before"])
+    assert (outcome(found), lines_of(found["run"])) != (outcome(released), lines_of(whole))
+    assert found["loss_before"] > found["loss_after"] == pytest.approx(released["loss_after"], rel=0.03)
+    (said,) = notes.of_the_gradient
+    assert "0.1.0" in said and "another adapter" in said and found["version"] == 2
+
+
 @pytest.mark.parametrize("run", ["text", "continual", "federated-text", "experts"])
-def test_an_interrupted_run_on_text_ends_as_the_whole_one_did(run):
-    resumed = api.resume(f"runs/{run}-interrupted")
-    assert outcome(resumed) == outcome(record_of(f"runs/{run}"))
-    assert lines_of(resumed["run"]) == lines_of(f"runs/{run}")
+def test_an_interrupted_run_on_text_keeps_its_steps_and_says_that_the_rest_differ(run):
+    before = lines_of(f"runs/{run}-interrupted")
+    resumed = api.resume(f"runs/{run}-interrupted", observer=(notes := Notes()))
+    assert lines_of(resumed["run"])[: len(before)] == before
+    assert_trains_on(resumed, f"runs/{run}", notes)
 
 
-def test_a_finished_run_goes_on_from_a_checkpoint_or_replays_to_the_same_end():
-    again = api.resume("runs/text/checkpoints/4.safetensors")
-    assert outcome(again) == outcome(record_of("runs/text"))
-    assert lines_of(again["run"]) == lines_of("runs/text")
-    assert outcome(api.replay("runs/federated-text")) == outcome(record_of("runs/federated-text"))
+def test_a_finished_run_goes_on_from_a_checkpoint_and_stays_as_it_was():
+    released = record_of("runs/text")
+    again = api.resume("runs/text/checkpoints/4.safetensors", observer=(notes := Notes()))
+    assert_trains_on(again, "runs/text", notes)
+    assert lines_of(again["run"])[:4] == lines_of("runs/text")[:4]
+    assert again["resumed"][0]["version"] == 1 and record_of("runs/text") == released
+
+
+@pytest.mark.parametrize("run", ["runs/federated-text", "runs/federated-text-interrupted"])
+def test_a_replay_of_rounds_on_text_is_neither_offered_nor_begun(run, capsys):
+    assert main(["train", "--resume", run]) == 0
+    assert "Repeat it exactly" not in capsys.readouterr().out
+    assert main(["train", "--replay", run]) == 2
+    assert "0.1.0, and language models now learn by the exact gradient" in capsys.readouterr().err
+    assert sorted(path.name for path in Path("runs").iterdir()) == RUNS
+
+
+@pytest.mark.parametrize("adapter", ["runs/text", "runs/text/checkpoints/4.safetensors"])
+def test_an_adapter_or_a_checkpoint_trains_on_in_a_new_run(adapter):
+    options = {"adapter": adapter, "tokens": 128, "context": 16, "observer": (notes := Notes())}
+    found = api.train("fables-mini", "texts/log.txt", val="texts/recipes.txt", where=REFERENCE, **options)
+    scored = api.evaluate("fables-mini", "texts/recipes.txt", where=REFERENCE, adapter=adapter, context=16)
+    assert found["loss_before"] == scored["loss"] != found["loss_last"]
+    assert list(found["settings"]["targets"]) == record_of("runs/text")["settings"]["targets"]
+    assert notes.of_the_gradient == []
 
 
 def test_a_classifiers_interrupted_rounds_go_on_from_their_checkpoint():
     """Tuning a classifier has changed since the release, so the last round comes out only nearly alike."""
     before, whole = lines_of("runs/federated-interrupted"), record_of("runs/federated")
-    resumed = api.resume("runs/federated-interrupted")
+    resumed = api.resume("runs/federated-interrupted", observer=(notes := Notes()))
+    assert notes.of_the_gradient == []
     *kept, last = lines_of(resumed["run"])
     released = lines_of("runs/federated")[-1]
     assert kept == before and last == released | {"loss": pytest.approx(released["loss"], rel=0.05)}

@@ -55,6 +55,8 @@ def _print_clients(result: dict[str, Any]) -> None:
 
 
 def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
+    from espflock.runs.record import has_older_gradient
+
     in_steps = not mode.in_rounds
     if result.get("exact_match_after") is not None:
         shares = (result[f"exact_match_{when}"] for when in ("before", "after"))
@@ -74,7 +76,7 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     _say_all(conclusions.hand_over(result, shown))
     say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
     say(f"Report: {command_text('report', result['run'])}")
-    if mode.averages:
+    if mode.averages and not has_older_gradient(result):
         say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
     if in_steps or mode.routed:
         settings = result["settings"]

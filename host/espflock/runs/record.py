@@ -12,7 +12,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
@@ -26,7 +26,7 @@ from espflock.files import explained, write_whole
 from espflock.runs import shapes
 
 RUNS = Path("runs")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, a language model's gradient did not reach earlier tokens
 RECORD_FILE = "run.json"
 ADAPTER_FILE = "adapter.safetensors"
 ADAPTERS_FOLDER = "adapters"  # where each client has its own
@@ -42,7 +42,7 @@ _OF_THE_END = (
     *("exact_match_after", "exact_match_last", "answers_after", "wrong_answers"),
 )
 _OF_A_HAND_OVER = ("verdicts", "adopted", "earlier")  # which a fork does not repeat
-_OF_ONE_SITTING = ("status", "error", "recovery", "links")  # a resume moves these into `resumed`
+_OF_ONE_SITTING = ("version", "status", "error", "recovery", "links")  # a resume moves these into `resumed`
 
 
 class Run:
@@ -133,7 +133,9 @@ class Run:
         skipped = (RECORD_FILE, _LOCK, ADAPTER_FILE, EARLIER_FOLDER, ORIGINS_FOLDER, "*.html", "*.part")
         shutil.copytree(self.folder, copy.folder, ignore=shutil.ignore_patterns(*skipped), dirs_exist_ok=True)
         kept = {key: value for key, value in self.record.items() if key not in _OF_A_HAND_OVER}
-        copy.record = kept | copy.record | {"forked_from": str(self.folder)}
+        copy.record = (
+            kept | copy.record | {"version": self.record["version"], "forked_from": str(self.folder)}
+        )
         return copy
 
     def __enter__(self) -> Self:
@@ -222,6 +224,7 @@ class Run:
         ended = {key: self.record.pop(key) for key in _OF_ONE_SITTING if key in self.record}
         self.record = {key: value for key, value in self.record.items() if key not in _OF_THE_END}
         self.update(
+            version=FORMAT_VERSION,
             status="unfinished",
             settings=settings,
             validations=[each for each in self.record.get("validations", []) if each["step"] <= step],
@@ -235,6 +238,12 @@ class Run:
     def _saved(self) -> list[tuple[int, Path]]:
         files = self._checkpoints.glob("*.safetensors")
         return sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True)
+
+
+def has_older_gradient(record: Mapping[str, Any]) -> bool:
+    """Whether some of a language model's steps were taken by 0.1.0, so that they cannot be repeated."""
+    sittings = (record, *(record.get("resumed") or ()))
+    return record.get("unit") != "rows" and any(each.get("version") == 1 for each in sittings)
 
 
 def file_name(name: str) -> str:

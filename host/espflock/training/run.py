@@ -13,7 +13,7 @@ from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.runs import shapes
 from espflock.runs.history import last_part
-from espflock.runs.record import RUNS, START_FILE, Run
+from espflock.runs.record import RUNS, START_FILE, Run, has_older_gradient
 from espflock.settings import Settings, flag
 from espflock.tasks import open_task
 from espflock.tasks.task import Task
@@ -34,6 +34,7 @@ _FINGERPRINTS = {
 _MOVABLE = (*_FILES, "more_data", "aggregate")
 _ADDED_LATER = ("learned_rows", "replay")  # which older runs lack
 _OF_OLDER_RUNS = {"held_out_pairs": 2048}  # as they were before they became settings
+_NEW_GRADIENT = "That run began under espflock 0.1.0, and language models now learn by the exact gradient."
 
 
 def train(
@@ -89,6 +90,8 @@ def resume(run: FilePath, *, where: Where | None = None, **options: Any) -> dict
             stored |= _located(replay=opened.folder.absolute().parent / last_part(replayed))
         trainer, where = _reopened(opened, stored, hooks), _same_boards(stored, where)
         restored, adapter = trainer.restore(opened, step)
+        if isinstance(trainer.task, TextTask) and has_older_gradient(opened.record):
+            hooks.observer.note(f"{_NEW_GRADIENT} It trains on, but to another adapter than it would have.")
         with trainer.connected(where, adapter):
             _check_inputs(trainer, stored)
             resumed = opened if step is None else opened.fork(trainer.task.name)
@@ -104,6 +107,11 @@ def replay(run: FilePath, *, where: Where | None = None, **options: Any) -> dict
         raise UserError(f"{run} has no rounds. Its command and seed are enough to repeat it exactly.")
     stored = _stored(earlier, replay=folder, **moved)
     trainer, where = _reopened(earlier, stored, hooks), _same_boards(stored, where)
+    if isinstance(trainer.task, TextTask) and has_older_gradient(earlier.record):
+        raise UserError(
+            f"{_NEW_GRADIENT} So its rounds cannot be repeated.\n"
+            "Train anew, or train on from its adapter with --adapter."
+        )
     with trainer.connected(where, trainer.task.start):
         _check_inputs(trainer, stored)
         runs = folder.absolute().parent if folder.name in ("", "..") else folder.parent
