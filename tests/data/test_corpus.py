@@ -194,3 +194,9 @@ def test_limits(read, monkeypatch):
     assert len(read(["a", "b"])) == 2
     with pytest.raises(UserError, match="limit of 2 examples"):
         read(["a", "b", "c"])
+
+
+def test_only_so_many_pairs_are_held_out_and_the_rest_are_learned(read):
+    pairs = read([{"prompt": f"{number}=", "completion": "a"} for number in range(200)])
+    assert [len(part) for part in pairs.hold_out(0, most_pairs=7)] == [193, 7]
+    assert len(read([f"line {number}" for number in range(200)]).hold_out(0, most_pairs=7)[1]) == 20

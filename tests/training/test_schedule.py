@@ -6,7 +6,7 @@ from espflock.data.corpus import Window
 from espflock.settings import Settings
 from espflock.training import schedule
 from espflock.training.schedule import Rates
-from espflock.training.trainer import is_exhausted
+from espflock.training.trainer import best_of, is_exhausted
 
 
 def lines(count):
@@ -96,3 +96,27 @@ def test_the_adaptive_rate_follows_the_loss_however_far_boards_read_ahead():
 def test_patience(epoch, losses, patience, stops):
     validations = [{"step": step, "epoch": epoch, "loss": loss} for step, loss in enumerate(losses)]
     assert is_exhausted(validations, patience) == stops
+
+
+@pytest.mark.parametrize(
+    ("right", "losses", "questions", "stops", "best"),
+    [
+        ([0, 0, 0, 0], [4, 2, 1.9, 1.8], 100, False, 3),
+        ([0, 0.03, 0, 0.01], [4, 2, 1.9, 1.8], 100, False, 1),
+        ([0, 0.03, 0, 0.01], [4, 2, 2.1, 2.2], 100, True, 1),
+        ([0, 0.7, 0.8, 0.9], [4, 0.1, 0.2, 0.3], 100, False, 3),
+        ([0, 0.9, 0.9, 0.8], [4, 0.1, 0.09, 0.085], 100, True, 2),
+        ([0, 0.9, 0.9, 0.8], [4, 0.1, 0.09, 0.05], 100, False, 2),
+        ([0, 0.9, 1], [4, 0.1, 0.05], 100, False, 2),
+        ([0, 1, 1], [4, 0.1, 0.05], 100, True, 2),
+        ([0, 1, 1, 1], [4, 0.1, 0.09, 0.085], 3, False, 3),
+        ([0.5, 0.4, 0.4], [4, 3.9, 3.8], 100, True, 0),
+    ],
+)
+def test_pairs_go_by_right_answers_and_then_by_the_loss(right, losses, questions, stops, best):
+    validations = [
+        {"step": step, "epoch": 2, "loss": loss, "exact_match": share, "questions": questions}
+        for step, (share, loss) in enumerate(zip(right, losses, strict=True))
+    ]
+    assert (is_exhausted(validations, 2), best_of(validations)["step"]) == (stops, best)
+    assert not is_exhausted(validations, 0)

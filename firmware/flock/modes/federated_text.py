@@ -93,12 +93,14 @@ class Trainee:
             loss += job.loss
         return loss, targets
 
-    def score(self) -> "Generator[bool, None, list[int]]":
-        """The summed loss, the targets that were ranked first, and all targets."""
-        loss = right = count = 0
+    def score(self) -> "Generator[bool, None, list[Any]]":
+        """The summed loss, the pairs whose every target ranked first, the targets, no classes, the pairs."""
+        loss = right = count = pairs = 0
         for index in range(self.count):
             job = yield from self.run(self.entry(index))
             loss += job.loss
-            right += sum(job.tops[i] == job.tokens[job.unscored + 1 + i] for i in range(len(job.tops)))
+            if job.unscored:
+                right += job.tops == list(job.tokens[job.unscored + 1 :])
+                pairs += 1
             count += len(job.tops)
-        return [loss, right, count]
+        return [loss, right, count, (), (), (), pairs]

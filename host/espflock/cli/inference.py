@@ -98,7 +98,7 @@ def _print_quality(result: dict[str, Any]) -> None:
     if "exact_match" in result:
         print_answers(result)
         right = right_text(result["exact_match"], result["questions"])
-        say(f"Answers that are right: {right} (source: {result['source']})")
+        say(f"Right answers: {right} (source: {result['source']})")
     say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
     say(f"  {result['loss']:.4f} in integers (source: {result['source']})")
     say(f"  {result['float_loss']:.4f} in float, on the PC")

@@ -24,7 +24,6 @@ SOURCES = {
 }
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_WIDTH = 200
-_BRIEF = 60  # characters
 
 
 def printable(text: str) -> str:
@@ -32,10 +31,10 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def brief(text: str) -> str:
+def brief(text: str, most: int = 60) -> str:
     """On one short line."""
     line = text.replace("\n", "\\n")
-    return line if len(line) <= _BRIEF else f"{line[: _BRIEF - 3]}..."
+    return line if len(line) <= most else f"{line[: most - 3]}..."
 
 
 def _accept_any_text() -> None:

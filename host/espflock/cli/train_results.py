@@ -12,6 +12,7 @@ from espflock.runs import conclusions
 from espflock.units import command_text
 
 _MOST_LISTED = 40
+_ANSWER_WIDTH, _RAMBLING_WIDTH = 200, 30  # characters; an untrained model writes on and on
 
 
 def print_run(result: dict[str, Any]) -> None:
@@ -32,25 +33,27 @@ def print_run(result: dict[str, Any]) -> None:
 def print_answers(result: dict[str, Any]) -> None:
     for title, headings, rows in conclusions.answer_tables(result):
         say(f"{title}:")
-        print_table(table(headings, ([*map(brief, row)] for row in rows)))
+        widths = [_RAMBLING_WIDTH if heading == "Before" else _ANSWER_WIDTH for heading in headings]
+        print_table(table(headings, ([*map(brief, row, widths)] for row in rows)))
         say()
 
 
 def _print_clients(result: dict[str, Any]) -> None:
     # A classifier has no figures if the boards with its held-out rows were lost, and an older run no classes.
     key = "accuracy" if "classes" in result or result["accuracy_before"] is not None else "loss"
+    examples = "Pairs" if "questions" in result else "Rows" if key == "accuracy" else "Windows"
     say()
     if len(result["clients"]) <= _MOST_LISTED:
         rows = [
             (shown(each["name"]), shown(each["board"] or ""), each["rows"], *_change(each, key))
             for each in result["clients"]
         ]
-        headings = ("Client", "Board", ">Rows" if key == "accuracy" else ">Windows", ">Before", ">After")
+        headings = ("Client", "Board", f">{examples}", ">Before", ">After")
         columns = len(headings) if any(row[-1] for row in rows) else 3
         print_table(table(headings[:columns], (row[:columns] for row in rows)))
         say()
     print_classes(result)
-    if key == "accuracy":
+    if examples == "Rows":
         say("Held-out accuracy: {} before, {} after".format(*_change(result)))
 
 
@@ -61,7 +64,7 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     if result.get("exact_match_after") is not None:
         shares = (result[f"exact_match_{when}"] for when in ("before", "after"))
         before, after = (conclusions.right_text(share, result["questions"]) for share in shares)
-        say(f"Held-out answers that are right: {before} before, {after} after")
+        say(f"Right answers: {before} before, {after} after")
     say("Held-out loss: {} before, {} after".format(*_change(result, "loss")) + " (nats a token)" * in_steps)
     _say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
     _say_all(conclusions.few_questions(result))

@@ -19,8 +19,9 @@ def summary(history: History) -> Iterator[Block]:
     figures = []
     key = "loss" if record.get("accuracy_before") is None else "accuracy"
     before, after = record.get(f"{key}_before"), record.get(f"{key}_after")
+    unit = "questions" if "questions" in record else history.unit
     if before is not None:
-        figures.append(Figure(f"{key.title()} before", _value(key, before), f"on held-out {history.unit}"))
+        figures.append(Figure(f"{key.title()} before", _value(key, before), f"on held-out {unit}"))
     if after is not None:
         figures.append(Figure(f"{key.title()} after", _value(key, after), _change(key, before, after)))
     if clients := record.get("clients"):
@@ -99,7 +100,7 @@ def by_board(history: History) -> Iterator[Block]:
     key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
     rows = [_client_row(client, batches[client["name"]], key, history) for client in clients]
     align = ">" * (key == "loss")
-    counts = (">Rows" if key == "accuracy" else ">Examples", ">Batches")
+    counts = (">Rows" if history.unit == "rows" else ">Examples", ">Batches")
     figures = (f"{align}{key.title()} before", f"{align}After", ">Change")
     yield Table(("Client", "Board", *counts, *figures), rows)
     yield from notes(conclusions.dropped_tuning(history.record, history.shown))

@@ -8,7 +8,11 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-_Score = tuple[int, int, int] | tuple[int, int, int, list[int], list[int], list[int]]
+_Score = (
+    tuple[int, int, int]
+    | tuple[int, int, int, list[int], list[int], list[int]]
+    | tuple[int, int, int, list[int], list[int], list[int], int]
+)
 
 
 class Step(TypedDict):
@@ -60,6 +64,9 @@ class _Validation(TypedDict):
     epoch: int
     tokens: int
     loss: float
+    exact_match: typing.NotRequired[float]
+    questions: typing.NotRequired[int]
+    wrong: typing.NotRequired[list[int]]
 
 
 class _ValidationInRounds(_Validation):

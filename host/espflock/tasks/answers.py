@@ -5,7 +5,7 @@ answer. That settles most pairs. The model writes on only where other ids might 
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from espflock.data.corpus import Window
@@ -15,12 +15,18 @@ from espflock.modes.interface import Mode, Prompt, Sampling
 _MOST_SHOWN = 10  # wrong answers, since writing them out is slow
 _MOST_ANSWERS = 8  # a prompt with more asks for a kind of text, and not for an answer
 _SPARE_TOKENS = 8  # beyond twice the longest right answer
+_FIRST_PIECE, _GROWTH = 2, 4  # tokens that are written at a time; the first few rule out most answers
 
 
 class _Pair(NamedTuple):
     question: tuple[int, ...]
     targets: Sequence[int]  # the answer and its end token
     first: int  # its first target, among those of all windows
+
+
+class _Answer(NamedTuple):
+    ids: Sequence[int]
+    has_ended: bool
 
 
 class Questions:
@@ -50,15 +56,16 @@ class Questions:
 
     def judge(self, mode: Mode, tops: Sequence[int]) -> tuple[float, list[int]]:
         """The share of right answers, and the numbers of some wrong ones. `tops` are the windows' scores."""
-        wrong, begun = [], {}
-        for number, pair in enumerate(self._pairs):
-            ids, has_ended = self._beginning(pair, tops)
-            if not has_ended and self._may_become_right(pair, ids):
-                begun[number] = ids
-            elif not self._is_right(pair, ids, has_ended):
-                wrong.append(number)
-        written = self._written(mode, begun)
-        wrong += [number for number in written if not self._is_right(self._pairs[number], *written[number])]
+        wrong, most = [], _FIRST_PIECE
+        answers = {number: self._beginning(pair, tops) for number, pair in enumerate(self._pairs)}
+        while answers:
+            undecided = {}
+            for number, answer in answers.items():
+                if self._may_become_right(self._pairs[number], answer):
+                    undecided[number] = answer.ids
+                elif not self._is_right(self._pairs[number], answer):
+                    wrong.append(number)
+            answers, most = self._written(mode, undecided, most), most * _GROWTH
         return (len(self) - len(wrong)) / len(self), self.spread(_MOST_SHOWN, sorted(wrong))
 
     def spread(self, most: int, among: Iterable[int] | None = None) -> list[int]:
@@ -71,14 +78,14 @@ class Questions:
     def answers(self, mode: Mode, numbers: Iterable[int]) -> list[dict[str, Any]]:
         """Has the model write them out. One that does not end in time is cut off with three dots."""
         shown = []
-        for number, (ids, has_ended) in self._written(mode, {number: [] for number in numbers}).items():
+        for number, answer in self._written(mode, dict.fromkeys(numbers, ()), self._context).items():
             pair = self._pairs[number]
             shown.append(
                 {
                     "question": self._text(pair.question),
-                    "answer": self._text(ids) + "..." * (not has_ended),
+                    "answer": self._text(answer.ids) + "..." * (not answer.has_ended),
                     "expected": self._text(pair.targets[:-1]),
-                    "right": self._is_right(pair, ids, has_ended),
+                    "right": self._is_right(pair, answer),
                 }
             )
         return shown
@@ -91,37 +98,38 @@ class Questions:
         usual = 2 * max(self._right[pair.question].values()) + _SPARE_TOKENS
         return min(usual, self._context + 1 - len(pair.question))
 
-    def _beginning(self, pair: _Pair, tops: Sequence[int]) -> tuple[list[int], bool]:
-        """The greedy answer as far as scoring tells it, and whether that is all."""
+    def _beginning(self, pair: _Pair, tops: Sequence[int]) -> _Answer:
+        """The greedy answer as far as scoring tells it."""
         ids: list[int] = []
         for top, target in zip(tops[pair.first : pair.first + len(pair.targets)], pair.targets, strict=True):
             if top in self._tokenizer.end_tokens:
-                return ids, True
+                return _Answer(ids, has_ended=True)
             ids.append(top)
             if top != target:
                 break
-        return ids, False
+        return _Answer(ids, has_ended=False)
 
-    def _may_become_right(self, pair: _Pair, ids: Sequence[int]) -> bool:
-        begun = StreamDecoder(self._tokenizer).feed(ids).lstrip()  # less a character that is not yet whole
-        is_on_its_way = any(
-            right.startswith(begun) or right == begun.rstrip() for right in self._right[pair.question]
-        )
-        return is_on_its_way and len(ids) < self._room(pair)
+    def _may_become_right(self, pair: _Pair, answer: _Answer) -> bool:
+        if answer.has_ended or len(answer.ids) >= self._room(pair):
+            return False
+        begun = StreamDecoder(self._tokenizer).feed(answer.ids).lstrip()  # less a character that is not whole
+        return any(right.startswith(begun) or right == begun.rstrip() for right in self._right[pair.question])
 
-    def _is_right(self, pair: _Pair, ids: Sequence[int], has_ended: bool) -> bool:
-        return has_ended and self._text(ids) in self._right[pair.question]
+    def _is_right(self, pair: _Pair, answer: _Answer) -> bool:
+        return answer.has_ended and self._text(answer.ids) in self._right[pair.question]
 
-    def _written(self, mode: Mode, begun: dict[int, list[int]]) -> dict[int, tuple[list[int], bool]]:
-        """Those answers with the rest of their ids, and whether each has ended."""
-        rooms = {number: self._room(self._pairs[number]) for number in begun}
-        prompts = {
-            number: Prompt([*self._pairs[number].question, *ids], rooms[number] - len(ids))
-            for number, ids in begun.items()
-        }
+    def _written(self, mode: Mode, begun: Mapping[int, Sequence[int]], most: int) -> dict[int, _Answer]:
+        """Those answers, with up to `most` further ids."""
+        prompts, new = {}, {number: list[int]() for number in begun}
+        for number, ids in begun.items():
+            pair = self._pairs[number]
+            prompts[number] = Prompt([*pair.question, *ids], min(most, self._room(pair) - len(ids)))
         for number, token in mode.generate(prompts, self._greedy) if prompts else ():
-            begun[number].append(token)
-        return {number: (ids, len(ids) < rooms[number]) for number, ids in begun.items()}
+            new[number].append(token)
+        return {
+            number: _Answer([*begun[number], *ids], has_ended=len(ids) < prompts[number].count)
+            for number, ids in new.items()
+        }
 
 
 def _halves(window: Window) -> tuple[tuple[int, ...], Sequence[int]]:

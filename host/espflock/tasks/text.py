@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class TextTask(Task[Corpus]):
     model: LanguageModel
     unit, units_at_once, can_be_split = "tokens", 1, True
     _kept_by_adapter = ("rank", "targets")
+    _is_judged_by_answers = False  # in rounds
 
     def __init__(self, given: Mapping[str, Any], observer: Observer, trained_on: str | None = None) -> None:
         files = (given["model"], given.get("tokenizer"), given.get("trust_tokenizer", False))
@@ -108,6 +109,7 @@ class TextTask(Task[Corpus]):
             if len(windows := self._sample(corpus)) < len(corpus):
                 self.observer.note(f"Client {name} gets a sample of its text: about {_MOST_TOKENS:,} tokens.")
             clients[name] = _packed(windows)
+        self._is_judged_by_answers = bool(self.questions_to_judge_by(dataset))
         parts = {name: _packed(each) for name, each in dataset.held_out.items()}
         return self._division(clients, parts, _packed([*itertools.chain(*dataset.held_out.values())]))
 
@@ -152,8 +154,21 @@ class TextTask(Task[Corpus]):
         for window in data.source:
             losses, tops = reference.score(window.tokens)
             loss += sum(losses[window.unscored :])
-            right += int(np.equal(tops, window.tokens[1:])[window.unscored :].sum())
-        return Score(loss, right, data.units)
+            right += window.unscored > 0 and tops[window.unscored :] == window.tokens[window.unscored + 1 :]
+        return Score(loss, right, data.units, pairs=sum(window.unscored > 0 for window in data.source))
+
+    def figures(self, *scores: Score) -> tuple[float, float | None]:
+        """In rounds no answer is written out, so only a pair's own ids count as right."""
+        total = Score.total(scores)
+        is_judged = self._is_judged_by_answers and total.pairs
+        return super().figures(total)[0], total.right / total.pairs if is_judged else None
+
+    def comparison(self, **scores: Collection[Score]) -> dict[str, Any]:
+        found = super().comparison(**scores)
+        if found.get("accuracy_before") is None:
+            return found
+        shares = {f"exact_match_{when}": found[f"accuracy_{when}"] for when in scores}
+        return found | shares | {"questions": Score.total(scores["before"]).pairs}
 
     def score_in(self, mode: Mode, windows: Corpus, phase: str) -> tuple[float, list[int]]:
         """The loss in nats a token, and the most likely id for each target."""
@@ -168,8 +183,9 @@ class TextTask(Task[Corpus]):
 
     def questions_to_judge_by(self, dataset: Dataset[Corpus]) -> Questions | None:
         """Those that are held out, unless most of that is plain text."""
-        windows, is_own = dataset.held_out[ALL], self.settings.val is None or dataset.val_repeats
-        others = dataset.groups[ALL] if is_own else ()
+        windows = [*itertools.chain(*dataset.held_out.values())]
+        is_own = self.settings.val is None or dataset.val_repeats
+        others = itertools.chain(*dataset.groups.values()) if is_own else ()
         questions = Questions(self.model.source.tokenizer, self.context, windows, others)
         if 0 < 2 * len(questions) < len(windows):
             self.observer.note(

@@ -172,6 +172,8 @@ class FederatedTrainer(ClientsTrainer):
         epoch = max(rounds.units - 1, 0) // rounds.an_epoch + 1
         validation: Line = {"step": rounds.number, "epoch": epoch, "tokens": rounds.units}
         validation |= {"loss": found["held_out_loss"], "accuracy": found["accuracy"], "scores": scores}
+        if found["accuracy"] is not None and (pairs := Score.total(scores.values()).pairs):
+            validation |= {"exact_match": found["accuracy"], "questions": pairs}
         self._run.record["validations"] = [*self._validations, validation]
         self._tally()
         self._run.update(**self._figures_with(None))

@@ -51,11 +51,12 @@ class Outcome(NamedTuple):
 
 class Score(NamedTuple):
     loss: int
-    right: int
+    right: int  # rows, or pairs
     units: int
     right_by_class: Sequence[int] = ()  # of a classifier
     rows_by_class: Sequence[int] = ()
     answers_by_class: Sequence[int] = ()  # how often it gave each label
+    pairs: int = 0  # among a language model's windows
 
     @classmethod
     def total(cls, scores: Iterable["Score"]) -> "Score":
