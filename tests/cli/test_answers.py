@@ -46,7 +46,7 @@ def test_a_run_stops_soon_after_all_answers_are_right_and_shows_them(espflock, t
     assert all(each["answer"] == each["expected"] for each in trained["answers_after"])
     said = espflock("train", "--resume", trained["run"]).out
     assert "0 of 32 (0.0%) before, 32 of 32 (100.0%) after" in said and "answers were right" in said
-    assert trained["answers_after"][-1]["question"] in said and "Before: " not in said
+    assert trained["answers_after"][-1]["question"] in said and said.count("(right)") == 5
     assert "100.0%" in espflock("runs", trained["run"]).out
 
 
@@ -85,7 +85,7 @@ def test_a_run_never_ends_with_fewer_right_answers_and_shows_the_wrong_ones(espf
     assert outcome.out.partition("Right answer")[2].split()[0] == "<b>=" and "only 3 held-out" in outcome.out
     assert "66.7% to 66.7%" in espflock("runs").out
     page = Path(api.report(run["run"])["report"]).read_text("utf-8")
-    assert ">&lt;b&gt;=</td>" in page and '"Right answer">maybe<' in page and "2 of 3 answers" in page
+    assert ">&lt;b&gt;=</td>" in page and '"Right answer">maybe<' in page and "2 of 3 right" in page
     assert "Right answers: 2 of 3" in espflock("eval", "fables-mini", val, *options[2:4], "--reference").out
 
 

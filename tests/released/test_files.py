@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,24 @@ def test_an_adapter_or_a_checkpoint_trains_on_in_a_new_run(adapter):
     assert found["loss_before"] == scored["loss"] != found["loss_last"]
     assert list(found["settings"]["targets"]) == record_of("runs/text")["settings"]["targets"]
     assert notes.of_the_gradient == []
+
+
+def test_a_run_on_pairs_that_began_by_its_loss_goes_on_by_it():
+    """The release wrote no such fixture, so a record of today loses what that version lacked."""
+    Path("a.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": f"{n}=", "completion": "a"}) for n in range(9))
+    )
+    run = api.train("fables-mini", "a.jsonl", where=REFERENCE, tokens=64, val_every=32)["run"]
+    record = {
+        key: value for key, value in record_of(run).items() if not re.search("answers|match|quest", key)
+    }
+    keys = ("step", "epoch", "tokens", "loss")
+    first, second, *_ = ({key: each[key] for key in keys} for each in record["validations"])
+    del record["settings"]["held_out_pairs"]
+    record |= {"version": 1, "status": "interrupted", "validations": [first, second]}
+    Path(run, "run.json").write_text(json.dumps(record))
+    resumed = api.resume(run)
+    assert resumed["loss_after"] < first["loss"] and "exact_match_after" not in resumed
 
 
 def test_a_classifiers_interrupted_rounds_go_on_from_their_checkpoint():

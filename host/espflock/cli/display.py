@@ -19,7 +19,7 @@ from rich.text import Text
 from espflock.cli import output
 from espflock.defaults import MODES
 from espflock.progress import BoardStatus, Observer
-from espflock.runs.conclusions import ANSWER_KEYS, right_text
+from espflock.runs.conclusions import answer_texts, right_text
 from espflock.units import duration_text, size_text
 from flockcore.membership import ALIVE
 
@@ -106,7 +106,7 @@ class Display(_Notes):
             right = right_text(validation["exact_match"], validation["questions"])
             self.note(f"Held-out answers {when}: {right} right, at a loss of {validation['loss']:.3f}.")
             for wrong in validation.get("wrong_answers", ()):
-                question, answer, expected = (output.brief(wrong[key]) for key in ANSWER_KEYS)
+                question, answer, expected = map(output.brief, answer_texts(wrong))
                 self.note(f'  Wrong: "{question}" gets "{answer}", and not "{expected}".')
         elif validation.get("accuracy") is None:
             self.note(f"Held-out loss {validation['loss']:.3f} after {validation['tokens']:,} tokens.")

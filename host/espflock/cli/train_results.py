@@ -12,7 +12,7 @@ from espflock.runs import conclusions
 from espflock.units import command_text
 
 _MOST_LISTED = 40
-_ANSWER_WIDTH, _RAMBLING_WIDTH = 200, 30  # characters; an untrained model writes on and on
+_LONGEST_SHOWN = 200  # characters of a question or an answer
 
 
 def print_run(result: dict[str, Any]) -> None:
@@ -31,10 +31,17 @@ def print_run(result: dict[str, Any]) -> None:
 
 
 def print_answers(result: dict[str, Any]) -> None:
-    for title, headings, rows in conclusions.answer_tables(result):
+    if compared := conclusions.answers_compared(result):
+        say(f"{conclusions.COMPARED_TITLE}:")
+        for question, before, after, verdict in compared:
+            say(f"  {brief(question, _LONGEST_SHOWN)}\n    Before: {brief(before)}")
+            say(f"    After:  {brief(after, _LONGEST_SHOWN)}  ({verdict})")
+        say()
+    title, wrong = conclusions.wrong_answers(result)
+    if wrong:
         say(f"{title}:")
-        widths = [_RAMBLING_WIDTH if heading == "Before" else _ANSWER_WIDTH for heading in headings]
-        print_table(table(headings, ([*map(brief, row, widths)] for row in rows)))
+        rows = ([brief(cell, _LONGEST_SHOWN) for cell in row] for row in wrong)
+        print_table(table(conclusions.WRONG_HEADINGS, rows))
         say()
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 Record = Mapping[str, Any]
 
-ANSWER_KEYS = ("question", "answer", "expected")
+COMPARED_TITLE = "Answers to questions that it did not train on"
+WRONG_HEADINGS = ("Question", "Its answer", "Right answer")
 ENOUGH_QUESTIONS = 30  # with fewer, all can be right although one answer in ten is wrong
 
 _MOST_NAMED = 12
-_NOTHING = "(nothing)"
 _DIVERGED = 1.1  # the last held-out loss, over the first
 _DIVERGENCE = "Training diverged: it ended worse than it began. Try a lower --rate, or more data."
 _WHY_KEPT = {
@@ -54,24 +54,25 @@ def right_text(share: float, questions: int) -> str:
     return f"{round(share * questions):,} of {questions:,} ({share:.1%})"
 
 
-def answer_tables(record: Record) -> Iterator[tuple[str, tuple[str, ...], list[list[str]]]]:
-    """Each has a title, headings and rows: answers before and after, and those that are wrong in the end."""
+def answers_compared(record: Record) -> list[tuple[str, str, str, str]]:
+    """Some questions, each with its answers before and after training, and the verdict on the second."""
     before, after = (record.get(f"answers_{when}") or () for when in ("before", "after"))
-    if rows := [
-        [old["question"], old["answer"] or _NOTHING, new["answer"] or _NOTHING, _verdict(new)]
+    return [
+        (*answer_texts(old)[:2], answer_texts(new)[1], "right" if new["right"] else "wrong")
         for old, new in zip(before, after, strict=False)
-    ]:
-        yield (
-            "Answers to questions that it did not train on",
-            ("Question", "Before", "After", "Verdict"),
-            rows,
-        )
-    if wrong := record.get("wrong_answers"):
-        share = record.get("exact_match_after", record.get("exact_match"))
-        count = round((1 - share) * record["questions"])
-        title = "Wrong answers" if len(wrong) == count else f"{len(wrong)} of the {count:,} wrong answers"
-        rows = [[each[key] or _NOTHING for key in ANSWER_KEYS] for each in wrong]
-        yield title, ("Question", "Its answer", "Right answer"), rows
+    ]
+
+
+def wrong_answers(record: Record) -> tuple[str, list[tuple[str, str, str]]]:
+    """Of a run or of `eval`: a title, and the rows under WRONG_HEADINGS."""
+    if not (rows := [*map(answer_texts, record.get("wrong_answers") or ())]):
+        return "", []
+    count = round((1 - record.get("exact_match_after", record.get("exact_match"))) * record["questions"])
+    return "Wrong answers" if len(rows) == count else f"{len(rows)} of the {count:,} wrong answers", rows
+
+
+def answer_texts(answer: Record) -> tuple[str, str, str]:
+    return answer["question"], answer["answer"] or "(nothing)", answer["expected"]
 
 
 def dropped_tuning(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
@@ -112,10 +113,6 @@ def unchecked(record: Record, shown: Callable[[str], str]) -> Iterator[str]:
         own = [label for label in client.get("unchecked_classes", ()) if label not in for_all]
         if own and ("kept" in client or "outcome" in client):
             yield f"Not checked for {shown(client['name'])}: {', '.join(own)}."
-
-
-def _verdict(answer: Record) -> str:
-    return "right" if answer["right"] else "wrong"
 
 
 def _why_stopped(last: Record) -> str:

@@ -33,7 +33,7 @@ def right_answers(history: History) -> Iterator[Figure]:
     for when in ("before", "after"):
         if (share := record.get(f"exact_match_{when}")) is not None:
             count = record["questions"]
-            yield Figure(f"Right {when}", f"{share:.1%}", f"{round(share * count):,} of {count:,} answers")
+            yield Figure(f"Answers {when}", f"{share:.1%}", f"{round(share * count):,} of {count:,} right")
 
 
 def summary(history: History) -> Iterator[Block]:
@@ -58,8 +58,11 @@ def summary(history: History) -> Iterator[Block]:
 
 def answers(history: History) -> Iterator[Block]:
     record = history.record
-    for title, headings, rows in conclusions.answer_tables(record):
-        yield Table(headings, rows, title)
+    if compared := conclusions.answers_compared(record):
+        yield Table(("Question", "Before", "After", "Verdict"), compared, conclusions.COMPARED_TITLE)
+    title, wrong = conclusions.wrong_answers(record)
+    if wrong:
+        yield Table(conclusions.WRONG_HEADINGS, wrong, title)
     checks = record.get("validations") or ()
     if curve := points(*([each.get(key) for each in checks] for key in ("tokens", "exact_match"))):
         line = Line("Held out", [(x, 100 * y) for x, y in curve], colour=1, style="dotted")
