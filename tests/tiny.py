@@ -1,14 +1,16 @@
 """Small random models for tests, in memory or in llama2.c's files."""
 
 import itertools
+import json
 import string
 from dataclasses import replace
 
 import numpy as np
 
-from espflock.models.formats import llama2c
+from espflock.models.formats import hugging_face, llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
 from espflock.models.llama import Block, Llama, Shape
+from espflock.models.tokenizer.conversion import as_json
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 SHAPE = Shape(
@@ -117,3 +119,25 @@ def write_gguf(path, llama, tokenizer=None, kind="F32", settings=None, tensors=N
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+CHAT_TEMPLATE = """{% for turn in messages %}
+{% generation %}{{ bos_token + turn.role + ' ' + turn.content | trim + eos_token }}{% endgeneration %}
+{% endfor %}"""
+
+
+def write_chat_model(folder, kind, template=CHAT_TEMPLATE):
+    """`kind` is "gguf", or the file of a Hugging Face folder that holds the template."""
+    llama, tokenizer = random_llama(), tiny_tokenizer()
+    if kind == "gguf":
+        write_gguf(folder / "chat.gguf", llama, tokenizer, settings={"tokenizer.chat_template": template})
+        return folder / "chat.gguf"
+    hugging_face.write_model(folder, llama, tokenizer)
+    as_json(tokenizer).library.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>"}
+    if kind == "chat_template.jinja":
+        (folder / kind).write_text(template)
+    else:
+        config["chat_template"] = [{"name": "default", "template": template}]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder

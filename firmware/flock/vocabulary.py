@@ -49,13 +49,15 @@ class Vocabulary:
                 return True
         return False
 
-    def encode(self, text: str) -> "array[int]":
-        """Joins the best pair, leftmost first, until none is left. A byte of text takes five."""
-        size = len(memoryview(text)) + 1 if text else 0  # type: ignore[arg-type]
+    def encode(self, *texts: str) -> "array[int]":
+        """As one text. Joins the best pair, leftmost first, until none is left. A byte of text takes five."""
+        size = 1
+        for text in texts:
+            size += len(memoryview(text))  # type: ignore[arg-type]
         tokens, ranks = array("H", range(size)), array("H", range(size))  # of each one's pair with the next
         joins = bytearray(size)  # a lone byte of a character does not
         count = 0
-        for characters in (" ", text) if text else ():
+        for characters in (" ",) + texts if size > 1 else ():
             for character in characters:
                 piece = character.encode()
                 rank, token = self.find(piece)

@@ -115,33 +115,33 @@ class Model:
         self,
         prompt: str = "",
         tokens: int = 64,
-        temperature: float = 0.8,
+        temperature: "float | None" = None,
         seed: "int | None" = None,
         top_k: int = 0,
         top_p: float = 1,
         go_on: bool = False,
     ) -> "Iterator[str]":
-        """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends."""
+        """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends.
+
+        An adapter that was trained on pairs takes a bare question, and gives its likeliest answer alone.
+        """
+        answers = "frame" in self._plan
+        if temperature is None:
+            temperature = 0 if answers and not top_k and top_p == 1 else 0.8
         if seed is None:
             seed = int.from_bytes(os.urandom(4), "little") & _LARGEST
         tokens, seed, top_k = _whole("tokens", tokens), _whole("seed", seed), _whole("top_k", top_k)
         if not (0 <= temperature <= 4 and 0 <= top_p <= 1):
             raise ValueError("temperature is 0 to 4, and top_p 0 to 1")
-        if not isinstance(prompt, str):
-            raise TypeError("the prompt is no text")
-        vocabulary, start = self._vocabulary, [self._plan["start"]]
-        if not vocabulary.may_fit(prompt, self.context):
-            raise ValueError("the prompt has more tokens than the context, which has %d" % self.context)
-        known: Any = vocabulary.encode(prompt)
-        if len(known) + 1 >= self.context:
-            raise ValueError("the prompt has %d tokens, and the context %d" % (len(known) + 1, self.context))
-        known = start + list(known)
-        if self._plan.get("unknown") in known[1:]:
-            raise ValueError("the model has no token for a character of the prompt")
+        vocabulary, start, known = self._vocabulary, [self._plan["start"]], self._encoded(prompt)
         heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
         share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
         vocabulary.pending = b""
         number, is_first = 0, not prompt
+        if answers:
+            length = min(len(known) + tokens, self.context)
+            yield from self._trimmed(self._continued(known, length, 0, (heat, seed, top_k, share)))
+            return
         while tokens > 0:
             length = min(len(known) + tokens, self.context)
             for token in self._continued(known, length, number, (heat, seed, top_k, share)):
@@ -156,6 +156,38 @@ class Model:
                 yield "\n"
             else:
                 return
+
+    def _encoded(self, prompt: str) -> "list[int]":
+        """Within the adapter's template, as `espflock.template.Frame` does it."""
+        if not isinstance(prompt, str):
+            raise TypeError("the prompt is no text")
+        first, lead, trail, last, trims = self._plan.get("frame") or (
+            [self._plan["start"]],
+            "",
+            "",
+            [],
+            False,
+        )
+        if not self._vocabulary.may_fit(prompt, self.context):
+            raise ValueError("the prompt has more tokens than the context, which has %d" % self.context)
+        own = self._vocabulary.encode(lead, prompt.strip() if trims else prompt, trail)
+        if (length := len(first) + len(own) + len(last)) >= self.context:
+            raise ValueError("the prompt has %d tokens, and the context %d" % (length, self.context))
+        tokens = list(own)
+        if self._plan.get("unknown") in tokens:
+            raise ValueError("the model has no token for a character of the prompt")
+        return first + tokens + last
+
+    def _trimmed(self, tokens: "Iterator[int]") -> "Iterator[str]":
+        """Their text without white space at its ends, so a space waits for what follows it."""
+        held = None
+        for token in tokens:
+            piece = self._vocabulary.decode(token, False)
+            piece = piece.lstrip() if held is None else held + piece
+            if shown := piece.rstrip():
+                yield shown
+            if piece:
+                held = piece[len(shown) :]
 
     def _continued(self, known: "list[int]", length: int, number: int, sampling: "Any") -> "Iterator[int]":
         """Adds to `known` until it has that length, or the text ends."""

@@ -31,6 +31,10 @@ def _anchor(name: str, default: int, meaning: str) -> Any:
     return _option(default, meaning, 1, 10**4, shown=shown)
 
 
+def _column(holds: str) -> Any:
+    return _option(None, f"The column or key with the {holds}.", word="COLUMN", shown="by its name")
+
+
 def _role(work: str) -> Any:
     return _option(None, f"The board that {work}: a name, MAC or number.", word="BOARD", shown="the fastest")
 
@@ -41,6 +45,8 @@ class Settings:
     data: str | None = None  # None: the rows that `learn` gave deployed boards
     more_data: Sequence[str] = ()  # further texts, each a group like the first
     val: str | None = _option(None, "Held-out data.", word="FILE", shown="a part of DATA")
+    prompt_column: str | None = _column("questions")
+    answer_column: str | None = _column("answers")
     adapter: str | None = _option(None, "Start from this adapter, checkpoint or run.", word="FILE")
     tokenizer: str | None = None
     trust_tokenizer: bool = False

@@ -19,6 +19,8 @@ from flwr.serverapp.strategy import strategy_utils
 from flwr.supercore.task_identity import TaskIdentity
 
 from espflock.errors import RunError, UserError
+from espflock.models.adapter import Adapter
+from espflock.models.language import open_language_model
 from espflock.training import flower
 from espflock.training.sensors_demo import prepare_watch_exercises
 
@@ -168,3 +170,17 @@ def test_the_output_replaces_only_an_adapter_and_only_at_the_end(run, nodes, tmp
     with pytest.raises(RunError):
         run(Pcs(nodes[:1]), "pcs=2")
     assert ((tmp_path / "adapter").read_bytes(), Path(nodes[0]["model"]).read_bytes()) == (trained, model)
+
+
+def test_the_server_learns_the_template_from_its_clients(run, tmp_path):
+    def serve(*headers):
+        for number, header in enumerate(headers):
+            rows = (f"lamp {at} =, on {at}" for at in range(8))
+            (tmp_path / f"{number}.csv").write_text("\n".join([header, *rows]))
+        common = {"model": "fables-mini", "reference": True, "clients": 1, "prompt-column": "prompt"}
+        grid = Pcs([common | {"data": str(tmp_path / f"{number}.csv")} for number in range(len(headers))])
+        return run(grid, "model='fables-mini' local-rounds=1")["adapter"]
+
+    assert Adapter.load(serve("prompt,reply"), open_language_model("fables-mini")).template.after == ": "
+    with pytest.raises(UserError, match="word their questions differently"):
+        serve("prompt,reply", "prompt,completion")

@@ -19,6 +19,7 @@ from espflock.sim.quirks import Quirks
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt
+from tests.tiny import write_chat_model
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "storyteller" / "main.py"
 PROMPT = "Once upon a time"
@@ -130,3 +131,30 @@ def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path)
             boards.kill(0)
             port.write(b"\r")
             assert f"OSError: no answer from {boards.macs[0].hex(':')}" in port.read_until(b">>>").decode()
+
+
+def test_a_board_answers_a_bare_question_as_the_pc_does(tmp_path):
+    """With a chat template, whose special tokens the board's tokenizer cannot spell."""
+    model, reference = write_chat_model(tmp_path, "gguf"), Where(reference=True)
+    (tmp_path / "a.csv").write_text("question,answer,system\nab,cd,é\nef,gh,é\nij,kl,é\n", "utf-8")
+    options = {"where": reference, "runs": tmp_path, "tokens": 8, "trust_tokenizer": True}
+    run = api.train(model, tmp_path / "a.csv", **options)
+    questions = [" ab </s> é\r\n", "", "the fan"]
+    expected = api.generate(run["run"], questions, where=reference, tokens=6)["streams"]
+    with boards_with("esp32-s3-psram") as boards:
+        where = Where(ports=boards.ports)
+        with pytest.raises(UserError, match="With the adapter's template"):
+            api.deploy(run["run"], where=where, context=8, output=tmp_path)
+        api.deploy(run["run"], where=where, output=tmp_path)
+        api.deploy(model, where=where, trust_tokenizer=True, output=tmp_path)  # which keeps the adapter
+        pulled = api.pull(where=where, output=tmp_path)["boards"][0]["adapter"]
+        with at_the_prompt(boards.ports[0]) as board:
+            found = board.evaluate(
+                "from flock.writer import Model\nmodel = Model(30)",
+                f"[[model._encoded(q), ''.join(model.generate(q, 6))] for q in {questions!a}]",
+            )
+    assert [ids for ids, _ in found] == [each["prompt_tokens"] for each in expected]
+    # Only the number of marks for bytes that are no text may differ.
+    texts = [text for _, text in found], [each["answer"] for each in expected]
+    assert len({tuple(text.replace("\ufffd", "") for text in each) for each in texts}) == 1
+    assert api.generate(pulled, questions, where=reference, tokens=6)["streams"] == expected

@@ -41,13 +41,13 @@ def test_the_advised_context_holds_every_pair(espflock, tmp_path):
     assert "made for at most 256" in espflock("train", *MODEL, pairs).err
 
 
-def test_an_answer_column_is_asked_about_and_each_cure_works(espflock, tmp_path):
+def test_a_column_beside_text_is_its_answer_unless_it_has_another_use(espflock, tmp_path):
     def train(header, *options):
         rows = [f"switch on lamp {number}, {'SEA' if number == 1 else 'sea'}" for number in range(8)]
         (tmp_path / "a.csv").write_text("\n".join([header, *rows]))
         return espflock("train", *MODEL, "a.csv", "--tokens", 8, *options)
 
-    assert "is `intent` the answer?" in train("text,intent").err
+    assert "question and answer: `text` and `intent`" in train("text,intent").err
     assert train("prompt,completion").code == 0
     assert "not learned: `_intent`" in (renamed := train("text,_intent")).err and renamed.code == 0
     grouped = train("text,intent", "--mode", "local", "--group", "intent", "--val", "a.csv")

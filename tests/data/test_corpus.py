@@ -20,7 +20,7 @@ START, END = 1, 2
 
 
 class CodePoints:
-    end, unknown = END, None
+    end, unknown, chat = END, None, None
 
     def encode(self, text):
         return [START, *map(ord, text)]
@@ -61,7 +61,7 @@ def test_each_line_begins_a_window_and_a_long_one_goes_on(read):
 
 @settings(max_examples=40)
 @given(
-    st.lists(st.tuples(st.text("xy", max_size=5), st.text("abc", min_size=1, max_size=30)), min_size=1),
+    st.lists(st.tuples(st.text("?=", max_size=5), st.text("abc", min_size=1, max_size=30)), min_size=1),
     st.integers(36, 40),
 )
 def test_every_token_of_a_completion_and_none_of_a_prompt_is_a_target_once(read, pairs, context):
@@ -84,7 +84,8 @@ def test_every_token_of_a_completion_and_none_of_a_prompt_is_a_target_once(read,
     ],
 )
 def test_a_prompt_has_the_ids_that_generate_gives_it(read, tokenizer, prompt, completion):
-    (window,) = read([{"prompt": prompt, "completion": completion}], tokenizer=tokenizer)
+    records = [{"prompt": prompt, "completion": completion}, {"prompt": "a", "completion": " b"}]
+    window, _ = read(records, tokenizer=tokenizer)
     assert window.tokens[: window.unscored + 1] == tokenizer.encode(prompt)
     assert tokenizer.decode(window.tokens) == prompt + completion
     if completion.startswith(" "):
@@ -93,7 +94,7 @@ def test_a_prompt_has_the_ids_that_generate_gives_it(read, tokenizer, prompt, co
 
 @pytest.mark.parametrize("long", ["prompt", "completion"])
 def test_pairs_that_do_not_fit_are_refused_by_the_longest(read, long):
-    records = [{"prompt": "p", "completion": "c", long: "x" * length} for length in (6, 7, 20, 9)]
+    records = [{"prompt": "?", "completion": "c", long: "=" * length} for length in (6, 7, 20, 9)]
     with pytest.raises(UserError, match=r"(?s)line 3: .* have 22 tokens.*longest of 3.*--context 22,"):
         read(records, 8)
     with pytest.raises(UserError, match="--context 22,"):

@@ -83,14 +83,14 @@ def test_a_space_after_each_separator_is_kept_only_before_a_completion(tmp_path)
 
 
 def test_what_is_left_out_is_named(tmp_path):
-    (tmp_path / "a.csv").write_text("Log\nid,Text,,label,output\n1,One two,x,sea,two\n2,,,,\n")
+    (tmp_path / "a.csv").write_text("Log\nid,Text,,label,question\n1,One two,x,sea,two\n2,,,,\n")
     (tmp_path / "b.png").write_bytes(b"\x89PNG\0")
     notes = []
     assert [example.text for example in read_examples(tmp_path, "Label", notes.append)] == ["One two"]
     assert [note.replace(f"{tmp_path}/", "").partition(": ")[2] for note in notes] == [
         "b.png.",
         "a.csv, row 1.",
-        "`id`; `column_3`; `output`.",
+        "`id`; `column_3`; `question`.",
         "a.csv, line 4.",
     ]
 
@@ -106,15 +106,25 @@ FAULTS = {
     '{"text": ["a"]}': "not a string",
     '{"prompt": "2+2", "completion": 4}': "`completion` is 4, not a string",
     '{"text": "\\ud83d"}': "half a character",
-    '{"prompt": "a", "response": "b"}': "`prompt` but no `completion`",
-    '{"prompt": "a", "text": "b"}': "`prompt` but no `completion`",
+    '{"prompt": "a", "fix": "b"}': "`prompt` but no `completion`",
+    '{"prompt": "a", "text": "b"}': "is `prompt` the question, and `text` its answer",
     '{"completion": "b"}': "`completion` but no `prompt`",
     '{"prompt": "a", "completion": " "}': "`completion` is empty",
-    '{"messages": [{"role": "user", "content": "a"}]}': "this is a chat",
-    '{"instruction": "a", "input": "", "output": "b"}': "Alpaca",
+    '{"messages": [{"role": "user", "content": "a"}]}': "this chat has no answer",
+    '{"messages": [{"role": "assistant", "content": "a"}]}': "follows no question",
+    '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant"}]}': "answer in this chat is empty",
+    '{"messages": [{"role": "assistant", "tool_calls": [{}]}]}': "calls a tool",
+    '{"messages": [{"role": "tool", "content": "a"}]}': 'the role "tool"',
+    '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "image.*not a string",
+    '{"messages": "a"}': "no list of turns",
+    '{"messages": ["a"]}': "no list of turns",
+    '{"instruction": " ", "input": "", "output": "b"}': "`instruction` is empty",
+    '{"instruction": "a"}': "`instruction` but no answer",
+    '{"text": "a", "intent": null}': "`intent` is empty",
+    '{"text": "a", "intent": "b", "label": "c"}': "which of `intent`, `label` is the answer",
     '{"data": [{"text": "a"}]}': r'keys are \["data"\]',
     '{"text": "a", "text": "b"}': "the key `text` twice",
-    '{"text": "a", "labels": [1]}': "is `labels` the answer",
+    '{"text": "a", "labels": [1]}': "`labels` is .* not a string",
     "7": "7 is not a record",
     "{'text': 'a'}": "not valid JSON. Expecting property name .* at `'text'",
     '{"text": "a"\n{"text": "b"}': "not valid JSON.* on line 4",
@@ -137,13 +147,13 @@ def test_a_faulty_record_is_refused_with_its_file_line_and_cause(tmp_path, recor
     [
         ("a.json", json.dumps([*RECORDS, {}], indent=1), "line 10: the record has no text"),
         ("a.txt", "My records\n" + JSONL, "line 2: this is a JSON record"),
-        ("a.csv", "question,answer\na,b", "line 1: no column is named"),
+        ("a.csv", "english,french\na,b", "line 1: no column is named .* among `english`, `french`"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: the row has 3 cell"),
         ("a.csv", 'id,text\n1,"a\n2,b', "row 2: a cell's double quote is never closed"),
         ("a.csv", 'text\n"Hi," he said', "row 2: a cell's double quote"),
         ("a.csv", 'id, text\n1, "Calm."', "line 2: a space stands between"),
         ("a.csv", "text,Text\na,b", "line 2: two keys or columns are named `text`"),
-        ("a.csv", "text,intent\nfan on,fan 1", "line 2: is `intent` the answer"),
+        ("a.csv", "text,intent\nfan on,", "line 2: `intent` is empty"),
         ("a.csv", "Question;Text\nWind?;Fair", "line 2: is `question` the question"),
         ("a.csv", "text,text\na,b", "line 1: two columns are named text"),
         ("a.csv", "text;weight\na;0,5", 'line 2: `weight` is "0,5"'),

@@ -85,7 +85,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
         (lambda data: data[:-9], "cut short"),
         (lambda data: b"Once upon a time, there was a file.", "not an adapter"),
         (lambda data: safetensors.numpy.save({"weight": np.zeros(3)}), "not an espflock adapter"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "Upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "Upgrade"),
         (lambda data: data[:-2] + bytes([data[-2] ^ 1, data[-1]]), "damaged"),
         (lambda data: data.replace(b"layers.0.q.A", b"layers.0.k.A"), "damaged"),
         (lambda data: data.replace(b"I16", b"F16"), "damaged"),

@@ -4,6 +4,7 @@ Each imports those itself, so that only the worker that runs them spends seconds
 ESPFLOCK_TEST_FULL gives the sizes of the documented figures.
 """
 
+import json
 import os
 
 import numpy as np
@@ -11,14 +12,17 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
+from espflock.data.corpus import read_corpus
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.models.adapter import Adapter
-from espflock.models.catalog import load_model
+from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.reference.fixed import LOSS_ONE
+from tests.cli.test_pairs import chat
 from tests.released.release import run_program
+from tests.tiny import write_chat_model
 
 pytestmark = [
     pytest.mark.long,
@@ -117,3 +121,34 @@ def test_smollm2(test_data, tmp_path):
     assert api.export(SMOL, tmp_path / "out", format="peft", adapter=tmp_path / "adapter")["base"] == SMOL
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids == tokens
     assert not api.plan(SMOL)["fits"]
+
+
+def test_pairs_have_the_ids_that_transformers_gives_a_chat(tmp_path):
+    import transformers
+
+    ours, theirs = open_checkpoint(SMOL).tokenizer(None), transformers.AutoTokenizer.from_pretrained(SMOL)
+    pair = ("user", "Turn on 2 lights, Zoë!", "assistant", "light on")
+    for messages in (
+        chat(*pair),
+        chat("system", "Obey.", *pair),
+        chat("user", "Hi", "assistant", "Yes?", *pair),
+    ):
+        (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
+        window = read_corpus(tmp_path / "a.jsonl", ours, 128)[-1]
+        asked = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
+        assert window.tokens[: window.unscored + 1] == asked
+        assert window.tokens == theirs.apply_chat_template(messages)["input_ids"][:-1]  # less a line end
+
+
+def test_an_exported_tokenizer_words_a_question_as_the_adapter_does(tmp_path):
+    import transformers
+
+    (tmp_path / "a.csv").write_text('question,answer,system\nab,cd,"""é\'\\"\nef,gh,"""é\'\\"\n', "utf-8")
+    for number, model in enumerate(("fables-mini", write_chat_model(tmp_path, "gguf"))):
+        options = {"where": Where(reference=True), "tokens": 2, "trust_tokenizer": True}
+        run = api.train(model, tmp_path / "a.csv", runs=tmp_path, **options)["run"]
+        api.export(run, folder := tmp_path / f"tuned{number}", format="peft")
+        theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+            chat("user", " fan on")
+        )
+        assert theirs["input_ids"] == api.generate(run, "fan on", **options)["prompt_tokens"]

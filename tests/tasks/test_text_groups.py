@@ -62,7 +62,7 @@ def test_weights_count_between_clients_only_where_they_learn_together(tmp_path, 
 def test_the_advised_context_holds_the_pairs_of_every_text(tmp_path):
     paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
     for path, length in zip(paths, (10, 20), strict=True):
-        path.write_text(json.dumps({"prompt": "p", "completion": "c" * length}))
+        path.write_text(json.dumps({"prompt": "?", "completion": "c" * length}))
     with pytest.raises(UserError, match="Give --context 22,"):
         text_groups.read(paths, CorpusReader(CodePoints(), 8), 2)
     with pytest.raises(UserError, match="Shorten the pairs: the model was made for at most 16"):

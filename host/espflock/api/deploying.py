@@ -15,12 +15,13 @@ from espflock.modes.deployed.stopped import stopping
 from espflock.modes.deployed.update import Update
 from espflock.progress import Observer
 from espflock.tasks import open_task
+from espflock.tasks.bases import with_base
 
 LEARNED_FOLDER = "learned"
 
 
 def deploy(
-    model: FilePath,
+    model: FilePath | None = None,
     *,
     where: Where | None = None,
     adapter: FilePath | None = None,
@@ -45,7 +46,8 @@ def deploy(
     if bare and adapter:
         raise UserError("--bare deploys the model with no adapter. Leave it out, or --adapter.")
     options = {"model": model, "adapter": adapter, "context": context, "tokenizer": tokenizer}
-    work = open_task(options | {"trust_tokenizer": trust_tokenizer}, observer).deployment(bare)
+    options = with_base(options | {"trust_tokenizer": trust_tokenizer})
+    work = open_task(options | {"adapter": None} if bare else options, observer).deployment(bare)
     with stopping(including_deployed(where), observer, Path(output)) as boards:
         return work(Update(boards, where, (lambda question: True) if yes else ask, observer))
 

@@ -13,6 +13,7 @@ from espflock.models.cost import Workload
 from espflock.modes.choice import AUTO, check_mode
 from espflock.modes.planning import Planning
 from espflock.modes.session import choose_context
+from espflock.tasks.bases import with_base
 
 
 def plan(
@@ -38,7 +39,7 @@ def plan(
     If no cluster can run the model, `fits` is then false and there are no shards.
     """
     check_mode(mode or AUTO)
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(with_base({"model": model})["model"])
     context = choose_context(checkpoint.name, checkpoint.shape, context)
     if training and streams == 1 and (mode is None or defaults.mode_named(mode).splits):
         workload = Workload.for_training(context, defaults.RANK if rank is None else rank)

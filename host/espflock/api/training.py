@@ -21,19 +21,24 @@ def federate(model: FilePath, *data: FilePath, mode: str = "federated", **option
 
 
 def evaluate(
-    model: FilePath,
+    model: FilePath | None,
     data: FilePath,
     *,
     where: Where,
     adapter: FilePath | None = None,
     context: int | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
 ) -> dict[str, Any]:
     """The integer model's loss on a text or a table, beside the float model's with the same adapter."""
     files = {"model": model, "data": data, "adapter": adapter, "tokenizer": tokenizer}
-    task = open_task(files | {"context": context, "trust_tokenizer": trust_tokenizer}, observer or Observer())
+    columns = {"prompt_column": prompt_column, "answer_column": answer_column}
+    task = open_task(
+        files | columns | {"context": context, "trust_tokenizer": trust_tokenizer}, observer or Observer()
+    )
     return task.evaluate(where)
 
 

@@ -27,7 +27,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False)
 @options.adapter
 @click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
 @options.option("--context", int, "A language model's context.", "the most that fits, up to 128")
@@ -42,6 +42,8 @@ def deploy(
     as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], sim: str | None, **settings: Any
 ) -> None:
     """Leave MODEL on boards, for use without a PC: a classifier on each, a language model among them.
+
+    MODEL may be a run or an adapter, and may be left out with --adapter.
 
     main.py and boot.py stay as they are. The boards switch together, once each has all its files. Their
     adapter is first saved on the PC, and stays unless you give --adapter. A retrained classifier takes over

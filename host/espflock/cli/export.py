@@ -8,7 +8,7 @@ from espflock.cli import options, output
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False)
 @click.option(
     "--format",
     required=True,
@@ -19,7 +19,10 @@ from espflock.cli import options, output
 @click.option("--force", is_flag=True, help="Replace files of the same names.")
 @options.stack(options.adapter, options.tokenizer, options.as_json)
 def export(as_json: bool, **settings: Any) -> None:
-    """Write MODEL's adapter, or MODEL merged with it, for other programs."""
+    """Write MODEL's adapter, or MODEL merged with it, for other programs.
+
+    MODEL may be a run or an adapter, and may be left out with --adapter.
+    """
     from espflock import api
     from espflock.units import command_text
 

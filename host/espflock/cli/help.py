@@ -35,6 +35,7 @@ _ROUNDS = {
     "Federated rounds": "--rounds --fraction --aggregate --cadence --anchor --max-anchor --meta-controller "
     "--checkpoint-board --evaluation-board --boards"
 }
+_PAIRS = {"Questions and answers": "--prompt-column --answer-column"}
 _COMMON = "Common options"
 
 # By the words that follow `espflock`.
@@ -55,6 +56,7 @@ HELP = {
     ),
     "train": Help(
         {_COMMON: "--tokens --epochs --val --preset --seed --resume"}
+        | _PAIRS
         | _TRAINING
         | {"Modes and clients": "--mode --group --clients --replay"}
         | _ROUNDS,
@@ -72,12 +74,12 @@ HELP = {
         },
         (
             'generate fables "Once upon a time" --sim 6xesp32-s3',
-            "generate fables --adapter runs/THE-RUN --temperature 0",
+            'generate runs/THE-RUN "turn on the fan"',
         ),
     ),
     "eval": Help(
-        {_COMMON: "--adapter --context"},
-        ("eval fables held-out.txt --adapter runs/THE-RUN --reference",),
+        {_COMMON: "--adapter --context"} | _PAIRS,
+        ("eval runs/THE-RUN held-out.txt --reference",),
     ),
     "plan": Help(
         {
@@ -124,7 +126,7 @@ HELP = {
     ),
     "deploy": Help(
         {_COMMON: "--adapter --bare --context --output --yes", "Which boards": "--port --only --sim"},
-        ("deploy moves.safetensors", "deploy fables --adapter runs/THE-RUN"),
+        ("deploy moves.safetensors", "deploy runs/THE-RUN"),
     ),
     "pull": Help({"Options": "--output --port --only"}, ("pull -o adapters",)),
     "runs": Help({}, ("runs", "runs runs/ONE-RUN runs/ANOTHER-RUN")),

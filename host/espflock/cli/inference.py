@@ -16,7 +16,7 @@ from espflock.runs.conclusions import right_text
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False)
 @click.argument("prompt", nargs=-1)
 @options.where(splits=True)
 @click.option(
@@ -26,24 +26,34 @@ from espflock.runs.conclusions import right_text
     help="How boards share the work.",
 )
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most tokens to write.")
-@click.option("--temperature", default=defaults.TEMPERATURE, help="0 always takes the most likely token.")
+@options.option(
+    "--temperature",
+    float,
+    "0 always takes the most likely token.",
+    f"{defaults.TEMPERATURE}, and 0 for answers",
+)
 @click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")
 @click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")
 @click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer, options.as_json)
 def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settings: Any) -> None:
-    """Continue each PROMPT with MODEL. Several run side by side."""
+    """Continue each PROMPT with MODEL. Several run side by side.
+
+    MODEL may be a run or an adapter. One that was trained on pairs takes each PROMPT as a question.
+    """
     from espflock import api
     from espflock.cli.display import display
 
+    settings["model"], prompt = options.model_first(settings["model"], prompt, settings["adapter"])
     if interactive and (as_json or prompt):
         raise click.UsageError("--interactive reads its prompts from you. Leave out PROMPT and --json.")
     with display(stream_text=not as_json) as observer:
         if interactive:
             with api.writer(observer=observer, **settings) as writer:
                 observer.live.stop()
-                observer.note("Type the start of a text, and press Enter. Ctrl-D or Ctrl-C ends.")
+                what = "a question" if writer.template else "the start of a text"
+                observer.note(f"Type {what}, and press Enter. Ctrl-D or Ctrl-C ends.")
                 for line in _lines():
                     try:
                         _print_texts(writer.write(line), observer)
@@ -54,7 +64,7 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
     if as_json:
         print_json(result)
     else:
-        _print_texts(result, observer)
+        _print_texts(result, observer, bool(prompt))
 
 
 def _lines() -> Iterator[str]:
@@ -64,9 +74,13 @@ def _lines() -> Iterator[str]:
             yield from line.splitlines() or [""]  # a piped file may have another system's line ends
 
 
-def _print_texts(result: dict[str, Any], observer: Observer) -> None:
+def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True) -> None:
     streams = result["streams"]
-    say("\n\n".join(stream["text"] for stream in streams) if len(streams) > 1 else "")
+    say("\n\n".join(stream.get("answer", stream["text"]) for stream in streams) if len(streams) > 1 else "")
+    if "answer" in result and not asked:
+        observer.note(
+            "This adapter answers questions. Give one as PROMPT, or type several with --interactive."
+        )
     if "expert" in result:
         observer.note(f"Written by: {', '.join(stream['expert'] for stream in streams)}.")
     count = sum(len(stream["tokens"]) for stream in streams)
@@ -75,13 +89,21 @@ def _print_texts(result: dict[str, Any], observer: Observer) -> None:
 
 @click.command("eval")
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", required=False)
 @options.where(splits=True)
-@options.stack(options.adapter, options.context, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.context, options.columns, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:
-    """Measure MODEL on the text or the table in DATA, beside the float model."""
+    """Measure MODEL on the text or the table in DATA, beside the float model.
+
+    MODEL may be a run or an adapter, and may be left out with --adapter.
+    """
     from espflock import api
 
+    if settings["data"] is None:
+        settings["model"], data = options.model_first(settings["model"], (), settings["adapter"])
+        if not data:
+            raise click.UsageError("Give MODEL and DATA.")
+        settings["data"] = data[0]
     show(api.evaluate, settings, as_json, _print_quality)
 
 

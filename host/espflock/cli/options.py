@@ -88,6 +88,21 @@ tokenizer = stack(
 )
 
 
+columns = stack(
+    option("--prompt-column", "COLUMN", "The column or key with the questions.", "by its name"),
+    option("--answer-column", "COLUMN", "The column or key with the answers.", "by its name"),
+)
+
+
+def model_first(
+    model: str | None, rest: tuple[str, ...], adapter: str | None
+) -> tuple[str | None, tuple[str, ...]]:
+    """With --adapter, MODEL may be left out. The first word then belongs to the `rest`."""
+    from espflock.tasks.bases import names_model
+
+    return (model, rest) if model is None or adapter is None or names_model(model) else (None, (model, *rest))
+
+
 def where(default_sim: str | None = None, splits: bool = False) -> Decorator:
     """Adds the options that say where the work runs, and hands the command one `where`."""
 

@@ -55,11 +55,14 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
     """Fine-tune MODEL on DATA: a text file, a JSONL file, a folder of them, or a classifier's table.
 
     MODEL is a llama2.c or GGUF file, a Hugging Face folder or name, a classifier from `pretrain`, or one of:
-    fables, fables-mini, stories260K. Without DATA, deployed boards train on the rows that they have learned.
+    fables, fables-mini, stories260K. A run or an adapter in its place is trained on.
+    Without DATA, deployed boards train on the rows that they have learned.
     With --mode experts, each DATA is the text of one expert.
     """
     from espflock import api
 
+    if resume is None and replay is None:
+        given["model"], data = options.model_first(given["model"], data, given["adapter"])
     given, (first, *more_data) = _given(given), data or [None]
     if resume is not None and replay is not None:
         raise click.UsageError("Give either --resume or --replay.")
@@ -67,10 +70,10 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
         tune = functools.partial(api.resume, resume, data=first, more_data=more_data)
     elif replay is not None:
         tune = functools.partial(api.replay, replay, data=first, more_data=more_data)
-    elif "model" not in given:
+    elif "model" not in given and "adapter" not in given:
         raise click.UsageError("Give MODEL and DATA, or --resume RUN.")
     else:
-        tune = functools.partial(api.train, given.pop("model"), *data)
+        tune = functools.partial(api.train, given.pop("model", None), *data)
     output.show(tune, given, as_json, train_results.print_run)
 
 
@@ -78,7 +81,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
 @click.argument("which", type=click.Choice(["text", "sensors"]), default="text")
 @click.option("--model", default=defaults.DEMO_MODEL, help="The language model to train.")
 @options.where(default_sim=defaults.DEMO_BOARDS)
-@_settings("mode", "val", "group")
+@_settings("mode", "val", "prompt_column", "answer_column", "group")
 def demo(which: str, as_json: bool, **given: Any) -> None:
     """Teach a story model to keep a ship's log, on six virtual boards.
 

@@ -89,11 +89,9 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     if mode.averages and not has_older_gradient(result):
         say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
     if in_steps or mode.routed:
-        settings = result["settings"]
-        arguments = ["generate", settings["model"], *["PROMPT"] * mode.routed, "--adapter", result["run"]]
-        arguments += ["--tokenizer", settings["tokenizer"]] if settings["tokenizer"] else []
-        arguments += ["--trust-tokenizer"] * settings["trust_tokenizer"]
-        say(f"Try it: {command_text(*arguments, *_where_arguments(settings['where']))}")
+        questions = [each["question"] for each in result.get("answers_after", ())][:1]
+        arguments = ["generate", result["run"], *(questions or ["PROMPT"] * mode.routed)]
+        say(f"Try it: {command_text(*arguments, *_where_arguments(result['settings']['where']))}")
 
 
 def _where_arguments(where: dict[str, Any]) -> list[str]:

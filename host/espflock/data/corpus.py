@@ -2,21 +2,25 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data.encoding import Alphabet, Encoder, encode_after
+from espflock.data.encoding import Alphabet, Tokenizer, encode_after
 from espflock.data.examples import Example, read_examples
+from espflock.data.layouts import Columns
+from espflock.data.pairs import PairEncoder, choose_template
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
+from espflock.template import Template
 
 MAX_EXAMPLES = 2_000_000
 MAX_RATIO = 8  # of a weight to the mean; beyond it, a few examples would crowd out all others
@@ -28,6 +32,7 @@ _MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored several tim
 _FIELDS = {"first": "I", "length": "I", "unscored": "I", "example": "I", "weight": "d", "mark": "Q"}
 _PACKED = struct.Struct("<" + "".join(_FIELDS.values()))
 _ROW = np.dtype([(name, "<" + code) for name, code in _FIELDS.items()])
+_NO_FIELDS: dict[str, object] = {}
 
 Weights = NDArray[np.float64]  # only their ratios count
 
@@ -46,8 +51,11 @@ class Window:
 class Corpus(Sequence[Window]):
     """Keeps ids in one array, and makes a window when it is asked for."""
 
-    def __init__(self, name: str, ids: NDArray[np.uint32], rows: NDArray[np.void]) -> None:
+    def __init__(
+        self, name: str, ids: NDArray[np.uint32], rows: NDArray[np.void], template: Template | None = None
+    ) -> None:
         self._name, self._ids, self._rows = name, ids, rows
+        self.template = template  # if it is mostly pairs
         self.positions = int(rows["length"].sum()) - len(rows)
         self.targets = self.positions - int(rows["unscored"].sum())
 
@@ -116,7 +124,7 @@ class Corpus(Sequence[Window]):
         return list(map(self._part, np.split(np.argsort(own, kind="stable"), np.bincount(own).cumsum()[:-1])))
 
     def _part(self, chosen: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Corpus":
-        return Corpus(self._name, self._ids, self._rows[chosen])
+        return Corpus(self._name, self._ids, self._rows[chosen], self.template)
 
 
 def without_others(training: Sequence[Corpus], held_out: Sequence[Corpus]) -> list[Corpus]:
@@ -148,7 +156,7 @@ def balanced(groups: Sequence[Corpus], note: Callable[[str], None]) -> list[Corp
     ):
         rows = corpus._rows.repeat(own_turns)
         rows["weight"] = own_shares.repeat(own_turns)
-        parts.append(Corpus(corpus._name, corpus._ids, rows))
+        parts.append(Corpus(corpus._name, corpus._ids, rows, corpus.template))
     return parts
 
 
@@ -176,23 +184,25 @@ def balance(weights: Weights) -> tuple[NDArray[np.int64], Weights]:
     return turns.astype(np.int64), np.minimum(relative / turns, 1)
 
 
-def read_corpus(path: str | Path, tokenizer: Encoder, context: int) -> Corpus:
+def read_corpus(path: str | Path, tokenizer: Tokenizer, context: int) -> Corpus:
     return CorpusReader(tokenizer, context).read(path)
 
 
 @dataclass(frozen=True)
 class CorpusReader:
-    tokenizer: Encoder
+    tokenizer: Tokenizer
     context: int
     max_context: float = math.inf  # the model's
     group: str | None = None  # the key that sorts records into groups
     note: Callable[[str], None] = lambda _: None
+    columns: Columns = Columns()  # noqa: RUF009
+    template: Template | None = None  # for all pairs; without one, they decide
 
     def read(self, path: str | Path) -> Corpus:
         return self.corpus_of(str(path), self.examples(Path(path)))
 
     def examples(self, path: Path) -> Iterator[Example]:
-        return read_examples(path, self.group, self.note)
+        return read_examples(path, self.group, self.note, self.columns)
 
     def corpus_of(self, name: str, examples: Iterable[Example]) -> Corpus:
         """An example runs from the start token to the end token, in windows that overlap by one id."""
@@ -202,21 +212,30 @@ class CorpusReader:
         ids, rows = array("I"), bytearray()
         alphabet = Alphabet(tokenizer)
         too_long, longest, place = 0, 0, ""  # of the pairs that do not fit
-        for number, example in enumerate(examples):
+        template, pairs = None, 0
+        for number, (example, encoder) in enumerate(self._with_encoder(examples)):
             if number == MAX_EXAMPLES:
                 raise UserError(f"{name} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
-            begin = len(ids)
-            ids.extend(tokenizer.encode(example.prompt))  # by itself, as `generate` encodes it
-            unscored = len(ids) - begin - 1
-            for piece in encode_after(tokenizer, example.prompt, example.text):
+            if encoder:
+                template, pairs = encoder.template, pairs + 1
+                prompt, pieces, text = encoder.encode(example)
+            else:
+                prompt, pieces, text = (
+                    tokenizer.encode(""),
+                    encode_after(tokenizer, "", example.text),
+                    example.text,
+                )
+            begin, unscored = len(ids), len(prompt) - 1
+            ids.extend(prompt)
+            for piece in pieces:
                 ids.extend(piece)
-            alphabet.add(example.place, example.prompt + example.text, memoryview(ids)[begin:])
+            alphabet.add(example.place, text, memoryview(ids)[begin:])
             # A second window would teach the end of an answer without its question.
             if example.prompt and (length := len(ids) - begin) > context:
                 too_long += 1
                 if length > longest:
                     longest, place = length, example.place
-            ids.append(tokenizer.end)  # which is only ever a target
+            ids.append((encoder or tokenizer).end)  # which is only ever a target
             mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
             for first in range(begin, len(ids) - 1, context):
                 length = min(context + 1, len(ids) - first)
@@ -231,7 +250,29 @@ class CorpusReader:
             )
         for note in alphabet.notes():
             self.note(note)
-        return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW))
+        if 0 < 2 * pairs <= number:
+            template = None
+            self.note(
+                f"Only {pairs:,} of {number + 1:,} examples are pairs, so the whole counts as plain text."
+            )
+        return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW), template)
+
+    def _with_encoder(self, examples: Iterable[Example]) -> Iterator[tuple[Example, PairEncoder | None]]:
+        """Plain text passes as it comes. From the first pair on, all is read ahead to choose the template."""
+        examples = iter(examples)
+        for example in examples:
+            if not example.prompt:
+                yield example, None
+                continue
+            rest = [
+                example,
+                *(replace(each, fields=_NO_FIELDS) for each in itertools.islice(examples, MAX_EXAMPLES)),
+            ]
+            pairs = [each for each in rest if each.prompt]
+            encoder = PairEncoder(
+                self.tokenizer, self.template or choose_template(self.tokenizer, pairs, self.note)
+            )
+            yield from ((each, encoder if each.prompt else None) for each in rest)
 
     def _too_long(self, count: int, longest: int, place: str) -> UserError:
         others = f" It is the longest of {count:,} that do not fit." * (count > 1)

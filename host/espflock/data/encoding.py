@@ -1,10 +1,11 @@
 """Text into ids with any tokenizer, and the characters that it loses or changes on the way."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 from espflock.data.notes import shortened
 from espflock.errors import UserError
+from espflock.template import Encoder
 
 _PIECE = 1 << 14  # characters; a tokenizer takes tens of bytes for each
 _NEARBY = 128  # characters on either side that can decide whether a token ends at a place
@@ -14,17 +15,19 @@ _LISTED = 40
 _WORD = 30  # characters
 
 
-class Encoder(Protocol):
+class Tokenizer(Encoder, Protocol):
     @property
     def end(self) -> int: ...
 
     @property
+    def end_tokens(self) -> Collection[int]: ...
+
+    @property
     def unknown(self) -> int | None: ...
 
-    def encode(self, text: str) -> list[int]:
-        """The start token, then the ids of `text`."""
-
-    def decode(self, tokens: Iterable[int]) -> str: ...
+    @property
+    def chat(self) -> Callable[[Sequence[tuple[str, str]]], str] | None:
+        """The model's chat template, which takes roles with their texts."""
 
 
 def encode_after(tokenizer: Encoder, before: str, text: str) -> Iterator[list[int]]:
@@ -68,7 +71,7 @@ def _cut(tokenizer: Encoder, text: str, near: int) -> int:
 class Alphabet:
     """Tries each character once, so it adds little to the cost of encoding."""
 
-    def __init__(self, tokenizer: Encoder) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._tried = {" "}
         self._unknown: set[str] = set()  # alone; a longer token may still hold one

@@ -1,9 +1,7 @@
 """A file or a folder into examples. What a file holds decides how it is read, more than its name."""
 
 import contextlib
-import functools
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +10,10 @@ from pathlib import Path
 
 from espflock.data.files import numbered_lines, text_files
 from espflock.data.grids import Row, csv_grid, name_key, tidy
-from espflock.data.notes import Notes, quoted
+from espflock.data.layouts import Columns, Turns, is_header, key_of, meaning_of, shown
+from espflock.data.notes import Notes, listed, quoted
 from espflock.data.records import json_records
-from espflock.data.text import clean, paragraphs
+from espflock.data.text import paragraphs
 from espflock.errors import UserError
 
 MAX_WEIGHT = 1_000_000
@@ -24,42 +23,23 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_OPENING = re.compile(
     r"""\s*(\[\s*)?\{\s*(["'][^"'\n]*["']\s*:|\Z)|\s*\[\s*(\Z|"(\\.|[^"\\])*"\s*[,\]])"""
 )
-_RECORD = re.compile(r'\s*\{\s*"(text|prompt|completion|messages|instruction)"\s*:')
+_RECORD = re.compile(r'\s*\{\s*"(text|prompt|completion|messages|conversations|instruction|question)"\s*:')
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html|\?xml|svg)\b", re.I)
 _LFS_POINTER = "version https://git-lfs"
 _OPENING = 2000  # characters
 _HEADER_WITHIN = 20  # lines
 _COLUMN_NAME = re.compile(r"(\w[\w.-]*)?")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_TEXT_KEYS = frozenset(("text", "prompt", "completion"))
-# Keys that data sets use beside `text` for the other half of a pair.
-_ANSWERS = (
-    "answer intent label label_text label_name response reply output target result command action "
-    "category class sentiment emotion summary translation"
-)
-_HALVES = dict.fromkeys(_ANSWERS.split(), "answer") | dict.fromkeys(
-    ("question", "query", "input", "instruction", "request", "utterance"), "question"
-)
-_KEYS_CURE = "Give each record `text`, or `prompt` and `completion`."
-_OTHER_LAYOUTS = {
-    ("messages", "conversations"): (
-        "this is a chat, and espflock applies no chat template",
-        "Write each answer as `completion`, and the turns before it as `prompt`.",
-    ),
-    ("instruction",): (
-        "this is an Alpaca record",
-        "Join `instruction` and `input` into `prompt`, and rename `output` to `completion`.",
-    ),
-}
-_key = functools.lru_cache(maxsize=256)(name_key)  # which every record asks for again
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
     file: Path
     line: int
     text: str  # what is learned
     prompt: str = ""
+    is_bare: bool = False  # these three are as in `Content`
+    system: str = ""
+    earlier: Turns = ()
     weight: float = 1.0
     fields: Mapping[str, object] = field(default_factory=dict, compare=False)  # all of its record
 
@@ -69,19 +49,22 @@ class Example:
 
 
 def read_examples(
-    path: Path, group: str | None = None, note: Callable[[str], None] = lambda _: None
+    path: Path,
+    group: str | None = None,
+    note: Callable[[str], None] = lambda _: None,
+    columns: Columns = Columns(),  # noqa: B008
 ) -> Iterator[Example]:
     """`group` is a key that the caller has a use for. `note` hears at the end what was left out."""
     notes = Notes()
     for file in text_files(path, notes):
         with contextlib.closing(numbered_lines(file)) as lines:
-            yield from _of_file(file, lines, group and name_key(group), notes)
+            yield from _of_file(file, lines, group and name_key(group), columns, notes)
     for sentence in notes.sentences():
         note(sentence)
 
 
 def _of_file(
-    file: Path, lines: Iterator[tuple[int, str]], group: str | None, notes: Notes
+    file: Path, lines: Iterator[tuple[int, str]], group: str | None, columns: Columns, notes: Notes
 ) -> Iterator[Example]:
     lines, ahead = itertools.tee(itertools.dropwhile(lambda line: not line[1].strip(), lines))
     first = itertools.islice(ahead, _HEADER_WITHIN)
@@ -99,18 +82,16 @@ def _of_file(
         )
     if file.suffix.lower() in _JSON_SUFFIXES or _JSON_OPENING.match(opening):
         records = json_records(file, lines)
-    elif _is_table(file, head):
-        records = _named_cells(file, csv_grid(file, lines, _TEXT_KEYS, notes, prose=True)[1])
+    elif names := _header(file, head, columns):
+        records = _named_cells(file, csv_grid(file, lines, names, notes, prose=True)[1])
     else:
         yield from _of_plain(file, lines)
         return
     for number, record in records:
         try:
-            example = _of_record(file, number, record, group, notes)
+            yield from _of_record(file, number, record, group, columns, notes)
         except UserError as error:
             raise UserError(f"{file}, line {number}: {error}") from None
-        if example:
-            yield example
 
 
 def _of_plain(file: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Example]:
@@ -123,22 +104,30 @@ def _of_plain(file: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Example]
         yield Example(file, number, text)
 
 
-def _is_table(file: Path, head: list[tuple[int, str]]) -> bool:
-    """Under another name than .csv, a header must be more than a line that has the word `text`."""
-    named_so = file.suffix.lower() in _TABLE_SUFFIXES
+def _header(file: Path, head: list[tuple[int, str]], columns: Columns) -> list[str] | None:
+    """Its keys. Under another name than .csv, a header must be more than a line that has the word `text`."""
+    named_so = file.suffix.lower() in _TABLE_SUFFIXES or any(columns)
+    widest: list[str] = []
     for (number, line), delimiter in itertools.product(head, "\t;,|" if named_so else "\t;,"):
         cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
-        if _TEXT_KEYS.isdisjoint(map(name_key, cells)):
+        keys = [key for cell in cells if (key := name_key(cell))]
+        widest = max(widest, keys, key=len) if len(widest) < 2 else widest
+        if not is_header(keys, columns):
             continue
         is_plain = len(cells) > 1 and all(map(_COLUMN_NAME.fullmatch, cells))
         if named_so or (is_plain and (number == head[0][0] or " " not in line.strip())):
-            return True
+            return [key for key in keys if is_header([key], columns)] or keys
     if named_so:
-        raise UserError(
-            f"{file}, line {head[0][0]}: no column is named `text`, or `prompt` and `completion`.\n"
-            "Name the columns in the first row. To train on whole lines, rename the file to .txt."
+        sought = (
+            " or ".join(quoted(name) for name in columns if name) or "`text`, or as a question and an answer"
         )
-    return False
+        raise UserError(
+            f"{file}, line {head[0][0]}: no column is named {sought}, among {listed(widest)}.\n"
+            "Name the columns in the first row, and choose two with --prompt-column and --answer-column."
+            + " To train on whole lines, rename the file to .txt."
+            * (not any(columns))
+        )
+    return None
 
 
 def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -149,7 +138,7 @@ def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[st
         raise UserError(f"{file}, line {number}: two columns are named {twice}.\nRename one.")
     # Where the header has a space after each separator, so have the rows. A completion needs its space.
     is_padded = all(cell.startswith(" ") for cell in header[1:])
-    padded = [name for name in names[1:] if is_padded and _key(name) != "completion"]
+    padded = [name for name in names[1:] if is_padded and key_of(name) != "completion"]
     for number, cells in rows:
         if cells == header or not "".join(cells).strip():  # files joined end to end repeat the header
             continue
@@ -168,92 +157,52 @@ def _named_cells(file: Path, rows: Iterator[Row]) -> Iterator[tuple[int, dict[st
         yield number, record | {name: record[name].removeprefix(" ") for name in padded}
 
 
-def _of_record(file: Path, number: int, record: object, group: str | None, notes: Notes) -> Example | None:
-    """None for a record that is blank, or has the weight 0. The caller gives an error its place."""
+def _of_record(
+    file: Path, number: int, record: object, group: str | None, columns: Columns, notes: Notes
+) -> Iterator[Example]:
+    """Nothing for a record that is blank, or has the weight 0. The caller gives an error its place."""
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
-        raise UserError(f"{_quoted(record)} is not a record.\n{_KEYS_CURE}")
-    fields = _fields(record)
-    is_pair = "prompt" in fields and "completion" in fields
-    if not is_pair and fields.keys() & _TEXT_KEYS != {"text"}:
-        raise UserError(_layout_fault(record, fields))
-    prompt, text = (_string(fields, "prompt"), _string(fields, "completion")) if is_pair else ("", "")
-    if not (text.strip() or prompt.strip()) and "text" in fields:  # a table may have all three columns
-        is_pair, prompt, text = False, "", _string(fields, "text").rstrip()
-    if not (weight := _weight(fields.get("weight", ""))):
-        return None
-    if prompt.strip() and not text.strip():
         raise UserError(
-            "`completion` is empty, so there is nothing to learn.\nFill it, or remove the record."
+            f"{shown(record)} is not a record.\nGive each record `text`, or a question and its answer."
         )
-    if not text.strip():
+    fields = _fields(record)
+    if not (weight := _weight(fields.get("weight"))):
+        return
+    contents, used, remark = meaning_of(fields, columns, ("weight", group))
+    if remark:
+        notes.add(*remark)
+    if not contents:
         notes.add("Records with no text are left out", f"{file}, line {number}")
-        return None
-    used = (*(("prompt", "completion") if is_pair else ("text",)), "weight", group)
+        return
     for key, value in fields.items():
-        if key in used or not str(value).strip():
-            continue
-        if not is_pair:
-            _refuse_half_a_pair(key, value, text)
-        notes.add("Keys or columns that are not learned", quoted(key))
-    return Example(file, number, text, prompt, weight, fields)
+        if key not in (*used, "weight", group) and value is not None and str(value).strip():
+            notes.add("Keys or columns that are not learned", quoted(key))
+    for content in contents:
+        yield Example(file, number, *content, weight, fields)
 
 
 def _fields(record: dict[str, object]) -> dict[str, object]:
+    """A table saved as JSON has null where a row lacks a column."""
     fields: dict[str, object] = {}
     for name, value in record.items():
-        # A table saved as JSON has null where a row lacks a column.
-        if value is not None and fields.setdefault(key := _key(name), value) is not value:
+        if fields.get(key := key_of(name)) is None:
+            fields[key] = value
+        elif value is not None:
             raise UserError(f"two keys or columns are named {quoted(key)}.\nRename one.")
     return fields
 
 
-def _refuse_half_a_pair(key: str, value: object, text: str) -> None:
-    """A `text` that holds the other value already, as Alpaca's does, lacks nothing."""
-    role = _HALVES.get(key) or _HALVES.get(key.removesuffix("s"))
-    if role and not (isinstance(value, str) and clean(value).strip() in text):
-        first, second = ("text", key) if role == "answer" else (key, "text")
-        raise UserError(
-            f"is `{key}` the {role}? Only `text` would be learned.\n"
-            f"If so, rename `{first}` to `prompt` and `{second}` to `completion`, and begin each completion "
-            f"with a space. If not, remove `{key}`, or rename it to `_{key}`."
-        )
-
-
-def _layout_fault(record: dict[str, object], fields: dict[str, object]) -> str:
-    for keys, (cause, cure) in _OTHER_LAYOUTS.items():
-        if not fields.keys().isdisjoint(keys):
-            return f"{cause}.\n{cure}"
-    for present, absent in itertools.permutations(("prompt", "completion")):
-        if present in fields:
-            return f"the record has `{present}` but no `{absent}`.\n{_KEYS_CURE}"
-    if any(_key(key) == "text" for key in record):
-        return "`text` is null.\nFill it, or remove the record."
-    return f"the record has no text under a known key. Its keys are {_quoted(list(record))}.\n{_KEYS_CURE}"
-
-
-def _string(fields: dict[str, object], key: str) -> str:
-    value = fields[key]
-    if not isinstance(value, str):
-        raise UserError(f"`{key}` is {_quoted(value)}, not a string.\nWrite it as one text in double quotes.")
-    if found := _NOT_TEXT.search(value):
-        raise UserError(f"`{key}` holds {found[0]!a}, which is padding or half a character.\nRemove it.")
-    return clean(value)
-
-
 def _weight(value: object) -> float:
+    if value is None:
+        return 1.0
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = float(value.strip() or 1)
     if isinstance(value, float) and 0 <= value <= MAX_WEIGHT:
         return value
     raise UserError(
-        f"`weight` is {_quoted(value)}.\n"
+        f"`weight` is {shown(value)}.\n"
         f"Give a number from 0 to {MAX_WEIGHT:,}, such as 0.5. The default is 1, and 0 leaves the record out."
     )
-
-
-def _quoted(value: object) -> str:
-    text = f"{value:g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 80 else text[:77] + "..."

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import hashlib
+import json
 import os
 import tempfile
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +21,7 @@ from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.models.llama import Llama
+from espflock.template import Template
 from flockcore import formats
 from flockcore.adapters import masters_of
 
@@ -29,9 +32,10 @@ if TYPE_CHECKING:
 MAX_RANK = formats.MAX_RANK
 MASTER_ONE = 1 << 14
 MASTER_LIMIT = 32512
+BASE_KEYS = ("base_model", "base_tokenizer", "trust_tokenizer")
 
 _FORMAT = "espflock-adapter"
-_VERSION = "1"
+_PLAIN, _WITH_TEMPLATE = "1", "2"  # versions. A reader of the first would ask its questions wrongly.
 
 Masters = NDArray[np.int16]
 
@@ -51,9 +55,13 @@ def metadata_of(path: Path | str) -> dict[str, str]:
     return {}
 
 
+def is_adapter(path: Path | str) -> bool:
+    return os.path.isfile(path) and metadata_of(path).get("format") == _FORMAT
+
+
 def check_output(path: Path | str) -> None:
     """An adapter may replace another, and no other file."""
-    if os.path.exists(path) and metadata_of(path).get("format") != _FORMAT:
+    if os.path.exists(path) and not is_adapter(path):
         raise UserError(f"{path} exists and is no adapter, so it is left alone. Give another output.")
     with explained(path):
         tempfile.TemporaryFile(dir=Path(path).parent).close()
@@ -100,6 +108,8 @@ class Adapter:
     rank: int
     masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `StageSpec.tensor_names`.
     prior: Prior | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
+    template: Template | None = None  # If it answers questions. In the file, but not in the hash.
+    base: Mapping[str, str] = field(default_factory=dict)  # Metadata that name the model, from `tasks.bases`.
 
     def __post_init__(self) -> None:
         copies = {name: np.array(values, np.int16, order="C") for name, values in self.masters.items()}
@@ -150,6 +160,9 @@ class Adapter:
         masters = {name: _turned(name, values) for name, values in rows.items()}
         return replace(self, masters={**self.masters, **masters}, prior=None)
 
+    def with_masters_of(self, other: "Adapter") -> "Adapter":
+        return replace(other, template=self.template, base=self.base)
+
     def blob(self, stage_index: int) -> bytes | None:
         stage = self.model.stages[stage_index]
         if not (names := stage.tensor_shapes(self.rank, self.targets)):
@@ -195,7 +208,10 @@ class Adapter:
 
     def save(self, path: Path | str, board: str | None = None) -> None:
         """`board` is the MAC of a deployed board that had it."""
-        metadata = {"format": _FORMAT, "version": _VERSION, "base_sha256": self.base_sha256}
+        metadata = {**self.base, "format": _FORMAT, "version": _PLAIN, "base_sha256": self.base_sha256}
+        if self.template:
+            text = json.dumps(self.template.summary())
+            metadata |= {"version": _WITH_TEMPLATE, "template": text, "template_crc32": _crc32(text)}
         metadata |= {"sha256": self.sha256} | ({"board": board} if board else {})
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
@@ -209,7 +225,7 @@ class Adapter:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise UserError(f"{path} is not an espflock adapter. {cure}")
-                if metadata.get("version") != _VERSION:
+                if metadata.get("version") not in (_PLAIN, _WITH_TEMPLATE):
                     raise UserError(f"{path} is in a newer adapter format. Upgrade espflock.")
                 if metadata.get("base_sha256") != model.sha256:
                     raise UserError(
@@ -230,10 +246,24 @@ class Adapter:
             )
             and (adapter := cls(model, rank, masters)).sha256 == metadata.get("sha256")
         ):
-            return adapter
+            with contextlib.suppress(KeyError, ValueError):
+                base = {key: metadata[key] for key in BASE_KEYS if key in metadata}
+                return replace(adapter, template=_template_in(metadata), base=base)
         raise UserError(
             f"{path} is damaged: its contents do not match its hash. Copy it again, or train again."
         )
+
+
+def _crc32(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _template_in(metadata: Mapping[str, str]) -> Template | None:
+    if metadata["version"] == _PLAIN:
+        return None
+    if _crc32(metadata["template"]) != metadata["template_crc32"]:
+        raise ValueError("the template has changed")
+    return Template.of(json.loads(metadata["template"]))
 
 
 def was_on_board(path: Path, mac: str) -> bool:

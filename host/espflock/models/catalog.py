@@ -113,6 +113,17 @@ def open_checkpoint(name_or_path: str | Path) -> Checkpoint:
     return llama2c.open_checkpoint(path)
 
 
+def holds_model(path: Path) -> bool:
+    """By a quick look at a file or a folder that exists."""
+    if path.is_dir():
+        return (path / hugging_face.CONFIG).is_file() or bool(_models_in(path))
+    return (
+        path.suffix.lower() in _MODEL_SUFFIXES
+        or path.name in (hugging_face.CONFIG, hugging_face.INDEX)
+        or (path.is_file() and (files.kind_of(path) is Kind.GGUF or llama2c.is_model(path)))
+    )
+
+
 def _known_model(name_or_path: str | Path) -> KnownModel | None:
     """The user's own file, or folder with a model, comes before a known model of the same name."""
     known, path = KNOWN_MODELS.get(str(name_or_path)), Path(name_or_path)

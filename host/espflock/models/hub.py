@@ -22,7 +22,7 @@ _NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".bin", ".gguf", ".safetensors", ".json", ".model", ".pt", ".pth", ".txt")
 _WANTED = [
     *(CONFIG, "generation_config.json", "special_tokens_map.json"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
     *(WEIGHTS, INDEX),
 ]
 _TIMEOUT_S = 20

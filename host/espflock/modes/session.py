@@ -28,6 +28,7 @@ from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.progress import Observer
+from espflock.template import SPACE, Template, answer_of
 
 _MAX_TEMPERATURE = 4
 
@@ -42,28 +43,39 @@ class Session:
     samples: Sequence[dict[str, Any]] = ()
 
     def write(
-        self, prompts: Sequence[Prompt], sampling: Sampling, observer: Observer
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        observer: Observer,
+        template: Template | None = None,
     ) -> list[dict[str, Any]]:
-        """One text is shown as it grows."""
+        """One text is shown as it grows. With the `template` of the prompts, that is the answer alone."""
         tokenizer = self.model.source.tokenizer
         written: list[list[int]] = [[] for _ in prompts]
         decoder = StreamDecoder(tokenizer) if len(prompts) == 1 else None
-        if decoder:
-            observer.text(decoder.feed(prompts[0].tokens))
-        else:
+        is_first = bool(template)
+        if not decoder:
             observer.phase("Writing", sum(prompt.count for prompt in prompts))
+        elif not template:
+            observer.text(decoder.feed(prompts[0].tokens))
         for number, token in self.mode.generate(dict(enumerate(prompts)), sampling):
             written[number].append(token)
-            if decoder:
-                observer.text(decoder.feed([token]))
-            else:
+            if not decoder:
                 observer.advance(1)
+            elif piece := decoder.feed([token]).lstrip(SPACE * is_first):
+                observer.text(piece)
+                is_first = False
         if decoder:
             observer.text(decoder.finish())
-        return [
-            {"text": tokenizer.decode([*prompt.tokens, *new]), "prompt_tokens": prompt.tokens, "tokens": new}
-            for prompt, new in zip(prompts, written, strict=True)
-        ]
+
+        def stream(prompt: Prompt, new: list[int]) -> dict[str, Any]:
+            texts = {"text": tokenizer.decode([*prompt.tokens, *new])}
+            if template:
+                texts["answer"] = answer_of(tokenizer, new)
+                texts["text"] = texts["text" if template.is_empty else "answer"]
+            return {**texts, "prompt_tokens": prompt.tokens, "tokens": new}
+
+        return list(map(stream, prompts, written))
 
 
 def choose_sampling(

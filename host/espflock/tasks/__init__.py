@@ -5,6 +5,7 @@ from typing import Any
 
 from espflock.models.classifier.model import is_classifier
 from espflock.progress import Observer
+from espflock.tasks.bases import with_base
 from espflock.tasks.learned_rows import LearnedRowsTask
 from espflock.tasks.rows import RowsTask
 from espflock.tasks.task import Task
@@ -16,7 +17,7 @@ def open_task(options: Mapping[str, Any], observer: Observer, trained_on: str | 
 
     `trained_on` is the hash of the model that an earlier run was made with.
     """
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in with_base(options).items() if value is not None}
     if not is_classifier(given["model"]):
         return TextTask(given, observer, trained_on)
     return (RowsTask if "data" in given else LearnedRowsTask)(given, observer)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from espflock.data.corpus import Window
 from espflock.models.tokenizer import StreamDecoder, Tokenizer
 from espflock.modes.interface import Mode, Prompt, Sampling
+from espflock.template import Template
 
 _MOST_SHOWN = 10  # wrong answers, since writing them out is slow
 _MOST_ANSWERS = 8  # a prompt with more asks for a kind of text, and not for an answer
@@ -36,9 +37,14 @@ class Questions:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context: int, windows: Sequence[Window], others: Iterable[Window] = ()
+        self,
+        tokenizer: Tokenizer,
+        context: int,
+        windows: Sequence[Window],
+        others: Iterable[Window] = (),
+        template: Template | None = None,
     ) -> None:
-        self._tokenizer, self._context = tokenizer, context
+        self._tokenizer, self._context, self._template = tokenizer, context, template or Template()
         self._greedy = Sampling(0, 0, tuple(tokenizer.end_tokens))
         starts = itertools.accumulate((window.targets for window in windows), initial=0)
         pairs = [
@@ -82,7 +88,7 @@ class Questions:
             pair = self._pairs[number]
             shown.append(
                 {
-                    "question": self._text(pair.question),
+                    "question": self._template.question_of(self._tokenizer, pair.question),
                     "answer": self._text(answer.ids) + "..." * (not answer.has_ended),
                     "expected": self._text(pair.targets[:-1]),
                     "right": self._is_right(pair, answer),

@@ -31,7 +31,18 @@ from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, size_o
 
 SATURATED = "Values far outside the model's range are cut off at its edge, as on a board"
 
-_ONLY_FOR_TEXT = ("tokenizer", "context", "preset", "targets", "batch", "weight_decay", "clip", "ewc")
+_ONLY_FOR_TEXT = (
+    "prompt_column",
+    "answer_column",
+    "tokenizer",
+    "context",
+    "preset",
+    "targets",
+    "batch",
+    "weight_decay",
+    "clip",
+    "ewc",
+)
 _ROUND_BYTES = 7400  # of heap: the modules for rounds, and the pieces of an average
 _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once, to be scored
 _SLIGHT_LOSS = 0.1  # of a class's held-out rows

@@ -21,7 +21,7 @@ from espflock.cluster.where import Where
 from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.adapter import Adapter, check_targets, metadata_of, stored_rows
+from espflock.models.adapter import Adapter, check_targets, stored_rows
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
@@ -35,6 +35,7 @@ from espflock.modes.pipeline import loading_of
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
 from espflock.settings import Settings
+from espflock.tasks.bases import base_names
 from flockcore import adapters
 
 Data = TypeVar("Data", bound=Sized)
@@ -56,17 +57,6 @@ def read_adapter(path: FilePath | None, model: Model) -> Adapter | None:
     return Adapter.load(path / ADAPTER_FILE if path.is_dir() else path, model)
 
 
-def base_of(adapter: FilePath | None) -> str | None:
-    """The hash of the model that an adapter or a run was trained on. `read_adapter` reports any fault."""
-    if adapter is None:
-        return None
-    path = Path(adapter)
-    folder = path if path.is_dir() else path.parent
-    files = (path, folder / ADAPTER_FILE, *folder.glob(f"{ADAPTERS_FOLDER}/*.safetensors"))
-    bases = (metadata_of(file).get("base_sha256") for file in files if file.is_file())
-    return next(filter(None, bases), None)
-
-
 @dataclass(frozen=True)
 class Dataset(Generic[Data]):
     groups: dict[str, Data]  # to train on
@@ -86,7 +76,8 @@ class Task(Trainable, Generic[Data]):
         self, model: Model, given: Mapping[str, Any], usual: Mapping[str, Any], observer: Observer
     ) -> None:
         self.model, self.name, self.observer, self._given = model, model.name, observer, given
-        self.earlier = earlier = read_adapter(given.get("adapter"), model)
+        self._base, earlier = base_names(given), read_adapter(given.get("adapter"), model)
+        self.earlier = earlier and dataclasses.replace(earlier, base=self._base)
         kept = {name: getattr(earlier, name) for name in self._kept_by_adapter if earlier}
         targets = {"targets": check_targets(given["targets"])} if "targets" in given else {}
         self.settings = Settings.chosen({**given, **targets}, usual, kept)
@@ -117,7 +108,7 @@ class Task(Trainable, Generic[Data]):
         return Adapter.fresh(self.model, self.settings.rank, self.settings.seed, self.settings.targets)
 
     def start_from(self, adapter: Adapter) -> None:
-        self.start = adapter
+        self.start = adapter = dataclasses.replace(adapter, base=self._base)
         self._blobs = {at: blob for at in self.model.indices if (blob := adapter.blob(at))}
         self.parts = [len(adapters.masters_of(blob)) // 2 for blob in self._blobs.values()]
 

@@ -1,5 +1,6 @@
 """A language model, and the windows of text that it learns from."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,6 +16,7 @@ from espflock.cluster.links import Radio
 from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.where import Where
 from espflock.data.corpus import Corpus, CorpusReader, Window
+from espflock.data.layouts import Columns
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
 from espflock.models.cost import Workload
@@ -31,7 +33,9 @@ from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
 from espflock.tasks import text_groups
 from espflock.tasks.answers import Questions
-from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task, base_of
+from espflock.tasks.bases import base_of
+from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
+from espflock.template import Template
 
 FULL_WINDOW = 64  # targets; an update from fewer steps less far
 
@@ -58,8 +62,15 @@ class TextTask(Task[Corpus]):
         self.batch, self._decay = self.settings.batch, to_16_bits(self.settings.weight_decay, 1 << 8)
         self.workload = Workload(self.context, 1, 1, self.start.rank, True, self.start.targets)
 
+    @property
+    def template(self) -> Template | None:
+        """That of the pairs, once the data is read. None for plain text."""
+        return self.start.template
+
     def read(self) -> Dataset[Corpus]:
-        settings, reader = self.settings, self._reader()
+        # An empty template leaves the wording to the data, so it binds no later data.
+        earlier = self.earlier.template if self.earlier else None
+        settings, reader = self.settings, self._reader(None if earlier and earlier.is_empty else earlier)
         if settings.data is None:
             raise UserError("A language model needs text to learn from. Give MODEL and DATA.")
         if self.mode.in_rounds:
@@ -68,8 +79,13 @@ class TextTask(Task[Corpus]):
             raise UserError("Several texts are for --mode experts, federated or local. Or give their folder.")
         else:
             groups = {ALL: reader.read(settings.data)}
+        self._take_template(next(iter(groups.values())))
+        if earlier and not self.template:
+            self.observer.note(
+                "The data is plain text, so the new adapter continues prompts, and answers none."
+            )
         if settings.val is not None:
-            val = reader.read(settings.val)
+            val = self._reader(self.template).read(settings.val)
             if rest := self._without_val(groups, lambda each: each.without(val), "Examples"):
                 return Dataset(rest, {ALL: val})
         if self.mode.in_rounds:
@@ -79,11 +95,15 @@ class TextTask(Task[Corpus]):
             groups, held_out = ({ALL: part} for part in parts)
         return Dataset(groups, held_out, val_repeats=settings.val is not None)
 
-    def _reader(self) -> CorpusReader:
-        source, note = self.model.source, self.observer.note
+    def _reader(self, template: Template | None) -> CorpusReader:
+        source, settings = self.model.source, self.settings
+        columns, longest = Columns(settings.prompt_column, settings.answer_column), source.shape.max_context
         return CorpusReader(
-            source.tokenizer, self.context, source.shape.max_context, self.settings.group, note
+            source.tokenizer, self.context, longest, settings.group, self.observer.note, columns, template
         )
+
+    def _take_template(self, corpus: Corpus) -> None:
+        self.start_from(dataclasses.replace(self.start, template=corpus.template))
 
     def _read_groups(self, paths: Sequence[Path], reader: CorpusReader) -> dict[str, Corpus]:
         for note in self.model.notes:
@@ -186,7 +206,7 @@ class TextTask(Task[Corpus]):
         windows = [*itertools.chain(*dataset.held_out.values())]
         is_own = self.settings.val is None or dataset.val_repeats
         others = itertools.chain(*dataset.groups.values()) if is_own else ()
-        questions = Questions(self.model.source.tokenizer, self.context, windows, others)
+        questions = Questions(self.model.source.tokenizer, self.context, windows, others, self.template)
         if 0 < 2 * len(questions) < len(windows):
             self.observer.note(
                 "Most of the held-out data is plain text, so the run is judged by its loss. "
@@ -196,12 +216,14 @@ class TextTask(Task[Corpus]):
 
     def evaluate(self, where: Where) -> dict[str, Any]:
         observer, tuned, llama = self.observer, self.earlier, self.model.source.llama
-        windows = self._reader().read(self._given["data"])
+        self._take_template(windows := self._reader(self.template).read(self._given["data"]))
         workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
         with open_session(self.model, tuned, workload.with_adapter(tuned), where, observer) as session:
             loss, tops = self.score_in(session.mode, windows, "Scoring")
             answers: dict[str, Any] = {}
-            if questions := Questions(self.model.source.tokenizer, self.context, windows):
+            if questions := Questions(
+                self.model.source.tokenizer, self.context, windows, template=self.template
+            ):
                 observer.phase("Writing answers")
                 share, wrong = questions.judge(session.mode, tops)
                 answers = {"exact_match": share, "questions": len(questions)}

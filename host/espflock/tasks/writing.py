@@ -19,7 +19,9 @@ from espflock.modes.interface import Prompt, Sampling
 from espflock.modes.job import Weights
 from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
-from espflock.tasks.task import base_of, read_adapter
+from espflock.tasks.bases import base_of, with_base
+from espflock.tasks.task import read_adapter
+from espflock.template import Template
 
 _CONVERSATION_PROMPT = 64  # tokens that the boards keep room for, when the prompts are not yet known
 
@@ -34,19 +36,24 @@ class Writer:
     _sampling: Sampling
     _observer: Observer
     _experts: Experts | None
+    template: Template | None  # if it answers questions
 
     def write(self, prompt: str | Sequence[str] = "") -> dict[str, Any]:
         """Each call draws with the next seed, so a repeated prompt gets a new text."""
         session, sampling = self._session, self._sampling
-        prompts = _prompts(session.model, prompt, self._tokens, self._context)
-        if (fewest := min(each.count for each in prompts)) < self._tokens:
+        prompts = _prompts(session.model, prompt, self._tokens, self._context, self.template)
+        if (fewest := min(each.count for each in prompts)) < self._tokens and not self.template:
             self._observer.note(
                 f"A context of {self._context} has room for {fewest} tokens after the prompt."
             )
         self._sampling = dataclasses.replace(sampling, seed=(sampling.seed + 1) & defaults.MAX_SEED)
         started = session.seconds()
-        streams = session.write(prompts, sampling, self._observer)
+        streams = session.write(prompts, sampling, self._observer, self.template)
         seconds = session.seconds() - started
+        if self.template and any(
+            len(own["tokens"]) == each.count for own, each in zip(streams, prompts, strict=True)
+        ):
+            self._observer.note("An answer was cut off at the end of --tokens or --context.")
         if self._experts:
             streams = [stream | {"expert": self._experts.chosen[at]} for at, stream in enumerate(streams)]
         return {
@@ -59,12 +66,14 @@ class Writer:
         }
 
 
-def encode_prompt(model: LanguageModel, prompt: str, context: int) -> list[int]:
+def encode_prompt(
+    model: LanguageModel, prompt: str, context: int, template: Template | None = None
+) -> list[int]:
     try:  # bytes that the locale cannot decode reach Python as surrogates
         text = clean(prompt.encode(errors="surrogateescape").decode())
     except UnicodeError:
         raise UserError("The prompt is not UTF-8.\nSet the terminal or the file to that encoding.") from None
-    tokens = model.source.tokenizer.encode(text)
+    tokens = (template or Template()).frame(model.source.tokenizer).encode(model.source.tokenizer, text)
     alphabet = Alphabet(model.source.tokenizer)
     alphabet.add("The prompt", text, tokens)
     alphabet.refuse_losses()
@@ -78,21 +87,23 @@ def encode_prompt(model: LanguageModel, prompt: str, context: int) -> list[int]:
     return tokens
 
 
-def _prompts(model: LanguageModel, prompt: str | Sequence[str], tokens: int, context: int) -> list[Prompt]:
+def _prompts(
+    model: LanguageModel, prompt: str | Sequence[str], tokens: int, context: int, template: Template | None
+) -> list[Prompt]:
     texts = [prompt] if isinstance(prompt, str) else list(prompt) or [""]
-    encoded = [encode_prompt(model, text, context) for text in texts]
+    encoded = [encode_prompt(model, text, context, template) for text in texts]
     return [Prompt(ids, min(tokens, context - len(ids))) for ids in encoded]
 
 
 @contextlib.contextmanager
 def writer(
-    model: FilePath,
+    model: FilePath | None = None,
     prompts: str | Sequence[str] | None = None,
     *,
     where: Where,
     mode: str = AUTO,
     tokens: int = defaults.GENERATED_TOKENS,
-    temperature: float = defaults.TEMPERATURE,
+    temperature: float | None = None,
     top_k: int = 0,
     top_p: float = 1,
     seed: int = 0,
@@ -102,12 +113,20 @@ def writer(
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
 ) -> Iterator[Writer]:
-    """Loads the model, with room for `prompts` if they are known. A text has up to `tokens` new tokens."""
+    """Loads the model, with room for `prompts` if they are known. A text has up to `tokens` new tokens.
+
+    An adapter that was trained on pairs takes bare questions, and by default gives its likeliest answer.
+    """
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
     check_mode(mode)
-    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
-    sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
+    files = with_base(
+        {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
+    )
+    adapter = files["adapter"]
+    opened = open_language_model(
+        files["model"], files["tokenizer"], files["trust_tokenizer"], base_of(adapter)
+    )
     experts = Experts.find(adapter, opened)
     if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
         raise UserError(
@@ -115,10 +134,14 @@ def writer(
             "For another mode, give the file of one adapter."
         )
     mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, read_adapter(adapter, opened))
-    shape = opened.source.shape
+    shape, template = opened.source.shape, tuned.template if tuned else None
+    if temperature is None:
+        temperature = 0 if template and (top_k, top_p) == (0, 1) else defaults.TEMPERATURE
+    sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
     limit = choose_context(opened.name, shape, context, default=shape.max_context)
-    known = [] if prompts is None else _prompts(opened, prompts, tokens, limit)
-    longest = max((len(each.tokens) for each in known), default=_CONVERSATION_PROMPT)
+    known = [] if prompts is None else _prompts(opened, prompts, tokens, limit, template)
+    unknown = _CONVERSATION_PROMPT + len(encode_prompt(opened, "", limit, template)) - 1
+    longest = max((len(each.tokens) for each in known), default=unknown)
     context = context or min(longest + tokens, limit)
     workload = Workload.for_generating(context, 0, len(known) or 1).with_adapter(tuned)
     hints: dict[str, Any] = {"temperature": temperature, "weights": Weights(opened, tuned, observer)}
@@ -127,10 +150,12 @@ def writer(
         given = round(sum(len(each.tokens) for each in known) / len(known))
         hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
     with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
-        yield Writer(session, context, tokens, sampling, observer, experts)
+        yield Writer(session, context, tokens, sampling, observer, experts, template)
 
 
-def generate(model: FilePath, prompt: str | Sequence[str] = "", **options: Any) -> dict[str, Any]:
+def generate(
+    model: FilePath | None = None, prompt: str | Sequence[str] = "", **options: Any
+) -> dict[str, Any]:
     """Several prompts run side by side. `options` are those of `writer`."""
     with writer(model, prompt, **options) as loaded:
         return loaded.write(prompt)

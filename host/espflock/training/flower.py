@@ -6,6 +6,7 @@ So keep the SuperLink on loopback, and join PCs through SSH tunnels.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import time
@@ -30,10 +31,12 @@ from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
 from espflock.tasks import open_task
 from espflock.tasks.task import Task
+from espflock.template import Template
 from espflock.training.aggregation import from_floats, to_floats
 from espflock.training.rounds import Rounds
 
-_OF_A_NODE = ("model", "data", "val", "group", "tokenizer", "context", "clients", "cadence", "boards")
+_OF_ITS_DATA = ("data", "val", "group", "prompt-column", "answer-column")
+_OF_A_NODE = ("model", *_OF_ITS_DATA, "tokenizer", "context", "clients", "cadence", "boards")
 _OF_ITS_BOARDS = ("ports", "sim", "reference")
 _LOCAL_ROUNDS = 2
 _SEED_STRIDE = 104_729
@@ -82,7 +85,10 @@ def _evaluate(message: Message, context: Context) -> Message:
             metrics[f"loss{suffix}"], metrics[f"accuracy{suffix}"] = task.figures(*scores)
             metrics["num-examples"] = sum(score.units for score in scores)
     metrics = {name: value for name, value in metrics.items() if value is not None}
-    return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)
+    content = RecordDict({"metrics": MetricRecord(metrics)})
+    if template := task.start.template:  # the server has no data to tell it from
+        content["template"] = ConfigRecord({**template.summary()})
+    return Message(content, reply_to=message)
 
 
 def _config(message: Message) -> dict[str, Any]:
@@ -109,7 +115,8 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Task[Any], Feder
     (arrays,) = message.content.array_records.values()
     config = _config(message)
     tensors = {name: array.numpy() for name, array in arrays.items()}
-    settings = {name.replace("clients", "client_count"): node[name] for name in _OF_A_NODE if name in node}
+    settings = {name.replace("-", "_"): node[name] for name in _OF_A_NODE if name in node}
+    settings["client_count"] = settings.pop("clients", None)
     settings |= {"rank": min(len(each) for name, each in tensors.items() if name.endswith("A"))}
     settings |= {"rounds": config.get("local-rounds", _LOCAL_ROUNDS), "schedule": "constant"}
     settings |= {name: config[name] for name in ("seed", "rate") if name in config}
@@ -136,6 +143,7 @@ class _PatientGrid:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._join_by: float | None = time.monotonic() + _JOINING_S
+        self.templates: set[Template] = set()  # of the clients that learn pairs
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
@@ -155,7 +163,12 @@ class _PatientGrid:
         messages = list(messages)
         for message in messages:
             message.metadata.ttl = _MESSAGE_LIFE_S
-        return self._grid.send_and_receive(messages, timeout=None)
+        replies = list(self._grid.send_and_receive(messages, timeout=None))
+        told = (each.content.get("template") for each in replies if each.has_content())
+        self.templates |= {Template.of(dict(each)) for each in told if each}
+        if len(self.templates) > 1:
+            raise UserError("The PCs word their questions differently. Give all of them pairs of one form.")
+        return replies
 
 
 def serve(
@@ -179,7 +192,7 @@ def serve(
     seen: dict[int, ArrayRecord] = {}
     told = {**(config or {}), "model-sha256": start.base_sha256, "seed": seed, "server-rounds": rounds}
     result = strategy.start(
-        cast(Grid, _PatientGrid(grid)),
+        cast(Grid, patient := _PatientGrid(grid)),
         _arrays(start),
         rounds,
         train_config=ConfigRecord(dict(told)),
@@ -197,7 +210,7 @@ def serve(
     best = max(scores, key=gain)
     kept = gain(best) > (0, 0)
     adapter = from_floats(start, {name: each.numpy() for name, each in seen[best].items()}) if kept else start
-    adapter.save(output)
+    dataclasses.replace(adapter, template=next(iter(patient.templates), None)).save(output)
     summary = {"adapter": str(output), "adapter_sha256": adapter.sha256, "best_round": best * kept}
     for name in ("loss", "accuracy"):
         before = scores[best].get(f"{name}_before")

@@ -16,6 +16,7 @@ from espflock.runs.history import last_part
 from espflock.runs.record import RUNS, START_FILE, Run, has_older_gradient
 from espflock.settings import Settings, flag
 from espflock.tasks import open_task
+from espflock.tasks.bases import with_base
 from espflock.tasks.task import Task
 from espflock.tasks.text import TextTask
 from espflock.training.federated import FederatedTrainer
@@ -32,13 +33,14 @@ _FINGERPRINTS = {
     "data_sha256": "data",
 }
 _MOVABLE = (*_FILES, "more_data", "aggregate")
-_ADDED_LATER = ("learned_rows", "replay")  # which older runs lack
+_MADE_BY_A_RUN = ("client_count", "learned_rows", "replay")
+_ADDED_LATER = ("learned_rows", "replay", "prompt_column", "answer_column")  # which older runs lack
 _OF_OLDER_RUNS = {"held_out_pairs": 2048}  # as they were before they became settings
 _NEW_GRADIENT = "That run began under espflock 0.1.0, and language models now learn by the exact gradient."
 
 
 def train(
-    model: FilePath,
+    model: FilePath | None,
     data: FilePath | None = None,
     *more_data: FilePath,
     where: Where,
@@ -50,8 +52,8 @@ def train(
     `options` are those of the command, and fields of `Hooks`. Without `data`, deployed boards train on the
     rows that `learn` gave them.
     """
-    given, hooks = _apart(options | {"model": model, "data": data})
-    if unknown := given.keys() & {"client_count", *_ADDED_LATER, *_OF_OLDER_RUNS}:  # only a run makes these
+    given, hooks = _apart(with_base(options | {"model": model, "data": data}))
+    if unknown := given.keys() & {*_MADE_BY_A_RUN, *_OF_OLDER_RUNS}:
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if given.get("boards") and not where.reference:
         raise UserError("--boards names the boards that --reference stands for. Add that, or use --sim.")

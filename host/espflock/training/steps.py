@@ -40,7 +40,7 @@ class StepTrainer(Trainer):
         (self._windows,) = balanced([self.dataset.groups[ALL]], hooks.observer.note)
         if settings.ewc:
             task.start_from(task.start.with_prior(task.start))
-        prompt = encode_prompt(task.model, settings.prompt, task.context)
+        prompt = encode_prompt(task.model, settings.prompt, task.context, task.template)
         self._sample = Prompt(prompt, min(_SAMPLE_TOKENS, task.context - len(prompt)))
         self._course = Course(self._windows, settings.budget(self._windows.targets), settings)
         self._questions = task.questions_to_judge_by(self.dataset)
@@ -183,5 +183,6 @@ class StepTrainer(Trainer):
         if task.settings.prompt or not questions:
             self._observer.phase(f"Writing a sample {when}")
             sampling = choose_sampling(task.model, _SAMPLE_TEMPERATURE, task.settings.seed)
-            found[f"text_{when}"] = self._boards.write([self._sample], sampling, Observer())[0]["text"]
+            (sample,) = self._boards.write([self._sample], sampling, Observer(), task.template)
+            found[f"text_{when}"] = sample["text"]
         self._run.update(**found)

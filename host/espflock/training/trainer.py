@@ -128,7 +128,10 @@ class Trainer(abc.ABC):
         self._run.tally(self._boards.tally())
 
     def _adapter_at(self, run: Run, step: int) -> Adapter:
-        return Adapter.load(run.checkpoint(step), self.task.model) if step else self.task.start
+        """Older checkpoints have no template, and the model may have moved."""
+        if not step:
+            return self.task.start
+        return self.task.start.with_masters_of(Adapter.load(run.checkpoint(step), self.task.model))
 
     def _keep(self, best: Validation, **figures: Any) -> Adapter:
         """Leaves the best adapter in the run's folder."""

@@ -1,5 +1,6 @@
 """Writing a model or its adapter for other programs, without harm to the files that it came from."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -49,6 +50,11 @@ def write(
         with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
             result = _FORMATS[format].write(Path(scratch), path, model, adapter)
             written = _move(Path(scratch), folder, force, inputs)
+    result["template"] = adapter.template.summary() if adapter and adapter.template else None
+    if adapter and (template := adapter.template) and not template.is_empty:
+        prompt = json.dumps(f"{template.before}QUESTION{template.after.rstrip(' ')}", ensure_ascii=False)
+        how = ", as the tokenizer's `apply_chat_template` does" * (format == "peft")
+        result["notes"] = [*result["notes"], f"The model answers prompts that are worded {prompt}{how}."]
     return {"format": format, "files": list(map(str, written)), "path": str(path), **result}
 
 

@@ -27,6 +27,7 @@ from espflock.models.formats.files import AGAIN
 from espflock.models.formats.tokenizer_files import find_tokenizer
 from espflock.models.llama import Floats, Llama, Shape
 from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
+from espflock.models.tokenizer.chat import source_in
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.models.tokenizer.scored import ScoredTokenizer
 
@@ -110,7 +111,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
     def tokenizer(given: Path | None) -> Tokenizer:
         if given or "tokenizer.ggml.tokens" not in settings.values:
             return find_tokenizer(given, path, shape.vocabulary, _marks(settings), padded=True)
-        return _own_tokenizer(settings, shape.vocabulary)
+        own = _own_tokenizer(settings, shape.vocabulary)
+        own.take_chat(source_in(settings.values.get("tokenizer.chat_template")))
+        return own
 
     return Checkpoint(path.stem, shape, read, tokenizer)
 

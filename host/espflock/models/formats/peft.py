@@ -1,5 +1,6 @@
 """An adapter as a folder that PEFT loads, with the tokenizer and, if need be, the base model."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from espflock.models.catalog import LoadedModel
 from espflock.models.formats import files, hugging_face
 from espflock.models.tokenizer import conversion
 from espflock.models.tokenizer.libraries import JsonTokenizer
+from espflock.template import Template
 
 _BASE_FOLDER = "base"
 
@@ -48,7 +50,7 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> d
     }
     files.write_json(folder / "adapter_config.json", config)
     hugging_face.write_tensors(folder / "adapter_model.safetensors", tensors)
-    _write_tokenizer(folder, tokenizer)
+    _write_tokenizer(folder, tokenizer, adapter.template)
     if model.hugging_face is None:
         (folder / _BASE_FOLDER).mkdir()
         hugging_face.write_model(folder / _BASE_FOLDER, model.llama, model.tokenizer)
@@ -58,7 +60,7 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> d
     return {"base": base, "notes": [] if agrees else [note]}
 
 
-def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer) -> None:
+def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: Template | None = None) -> None:
     """It puts the start token first, as in training, whether or not the original does."""
     library = tokenizers.Tokenizer.from_str(tokenizer.library.to_str())
     start, end = tokenizer.piece(tokenizer.start), tokenizer.piece(tokenizer.end)
@@ -75,4 +77,13 @@ def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer) -> None:
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
+    if template and not template.is_empty:
+        config["chat_template"] = _as_jinja(template, start)
     files.write_json(folder / "tokenizer_config.json", config)
+
+
+def _as_jinja(template: Template, start: str) -> str:
+    """It asks the last message as the question."""
+    before = start + template.before.removeprefix(start * template.is_chat)
+    opening, closing = (json.dumps(text, ensure_ascii=False) for text in (before, template.after.rstrip(" ")))
+    return f"{{{{ {opening} ~ messages[-1].content | trim ~ {closing} }}}}"

@@ -12,6 +12,7 @@ from espflock.errors import UserError
 from espflock.models.formats import files
 from espflock.models.formats.files import Kind
 from espflock.models.tokenizer import ORDINARY_TEXT, Marks, Tokenizer
+from espflock.models.tokenizer.chat import source_in
 from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
 from espflock.models.tokenizer.scored import LLAMA2C_MARKS, ScoredTokenizer
 
@@ -103,7 +104,16 @@ def read_tokenizer(path: Path, marks: Marks = LLAMA2C_MARKS) -> Tokenizer:
             f"{path} is not a tokenizer.\n"
             "Give the model's own: tokenizer.json, tokenizer.model, or a file like tok512.bin."
         )
-    return readers[kind](path, marks)
+    tokenizer = readers[kind](path, marks)
+    if kind is not Kind.LLAMA2C_TOKENIZER:
+        tokenizer.take_chat(_chat_beside(path))
+    return tokenizer
+
+
+def _chat_beside(path: Path) -> str | None:
+    if (own := path.with_name("chat_template.jinja")).is_file():
+        return source_in(files.read_bytes(own).decode("utf-8-sig", "replace").replace("\r\n", "\n"))
+    return source_in(files.read_optional_json(path.with_name("tokenizer_config.json")).get("chat_template"))
 
 
 def write_llama2c_tokenizer(path: Path, tokenizer: ScoredTokenizer) -> None:

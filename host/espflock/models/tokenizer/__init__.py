@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from espflock.errors import UserError
+from espflock.models.tokenizer.chat import ChatTemplate
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 
@@ -53,6 +54,19 @@ class Tokenizer(ABC):
         # A start token begins another text, so it ends this one.
         self.end_tokens = frozenset([*framing, *(token for token in marks.stops if 0 <= token < size)])
         self.unknown = unknown
+        self.chat: ChatTemplate | None = None
+
+    def take_chat(self, source: str | None) -> None:
+        """A template writes the tokens that the files name, so this comes before any change of `end`."""
+        names = {token: name for name, token in self.reserved.items()}
+        known = {"bos_token": self.start, "eos_token": self.end, "unk_token": self.unknown}
+        named = {key: names[token] for key, token in known.items() if token in names}
+        self.chat = ChatTemplate(source, named) if source else None
+
+    @functools.cached_property
+    def reserved(self) -> dict[str, int]:
+        """The ids that a chat template writes by name: the special ones, and those that are never merged."""
+        return {name: token for token, name in self._reserved_names().items() if name.strip()}
 
     def encode(self, text: str) -> list[int]:
         """The start token, then the ids of `text`."""
@@ -70,6 +84,9 @@ class Tokenizer(ABC):
     def adds_space(self) -> bool:
         """True if `encode` puts a space before the text."""
         return b"".join(map(self.spelling, self._encode("a"))).startswith(b" ")
+
+    @abstractmethod
+    def _reserved_names(self) -> dict[int, str]: ...
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...

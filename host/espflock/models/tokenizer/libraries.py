@@ -40,6 +40,9 @@ class JsonTokenizer(Tokenizer):
             self._added[token].content if token in self._added else self.library.id_to_token(token) or ""
         )
 
+    def _reserved_names(self) -> dict[int, str]:
+        return {token: self.piece(token) for token in (*self._added, *self.special)}
+
     def _encode(self, text: str) -> list[int]:
         tokens = []
         for token in self.library.encode(_without_surrogates(text), add_special_tokens=False).ids:
@@ -84,6 +87,9 @@ class SentencePieceTokenizer(Tokenizer):
         start = library.bos_id() if library.bos_id() >= 0 else marks.start
         ends = tuple(token for token in (library.eos_id(), *marks.ends) if token in control)
         super().__init__(size, Marks(start, ends, marks.stops), [unknown, *control], unknown)
+
+    def _reserved_names(self) -> dict[int, str]:
+        return {token: self.pieces[token] for token in self.special}
 
     def _encode(self, text: str) -> list[int]:
         return list(self._library.encode(_without_surrogates(text)))

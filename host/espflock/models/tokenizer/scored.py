@@ -43,8 +43,10 @@ class ScoredTokenizer(Tokenizer):
         # No reserved piece is in here, so text that spells one stays text.
         reserved = self.special | set(self._bytes.values())
         self._ids = {piece: token for token, piece in enumerate(pieces) if token not in reserved}
-        whole_pieces = {pieces[token] for token in whole if token not in reserved} - {""}
-        longest_first = sorted(whole_pieces, key=len, reverse=True)
+        self._whole_names = {
+            token: pieces[token] for token in whole if token not in reserved and pieces[token]
+        }
+        longest_first = sorted(set(self._whole_names.values()), key=len, reverse=True)
         self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})") if longest_first else None
         self._spans_words = any(_WORD_END.search(piece) for piece in self._ids)
         self._merge_word = functools.lru_cache(_REMEMBERED_WORDS)(self._merge)
@@ -60,6 +62,9 @@ class ScoredTokenizer(Tokenizer):
                 for word in _WORD.findall(self._prefix + part):
                     tokens += self._merge_word(word)
         return tokens
+
+    def _reserved_names(self) -> dict[int, str]:
+        return self._whole_names | {token: self.pieces[token].strip() for token in self.special}
 
     def _spell(self, token: int) -> bytes:
         return byte_of(self.pieces[token]) or self.pieces[token].encode()

@@ -21,6 +21,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline import loading_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of, plan_standalone
 from espflock.modes.session import choose_context
+from espflock.template import Template
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
 
@@ -133,8 +134,23 @@ def _files(
         "unknown": tokenizer.unknown,
         "ends": sorted(tokenizer.end_tokens),
     }
+    if adapter:
+        leading |= {"base": dict(adapter.base), **_asking(model, adapter.template, plan.workload.context)}
     lead = dataclasses.replace(files[members[0]], about=leading, files={key_of(tables): tables})
     return files | {members[0]: lead}
+
+
+def _asking(model: LanguageModel, template: Template | None, context: int) -> dict[str, Any]:
+    """The lead applies the `frame`, and keeps the `template` for `pull`."""
+    if not template:
+        return {}
+    frame = template.frame(model.source.tokenizer)
+    if (length := len(frame.encode(model.source.tokenizer, "a"))) >= context:
+        raise UserError(
+            f"With the adapter's template, a question has at least {length} tokens, and the context "
+            f"{context}. Give a larger --context, and more boards if it needs them."
+        )
+    return {"frame": frame, "template": template.summary()}
 
 
 def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from espflock.devices.deployment import TEXT, Deployment
@@ -14,6 +14,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model, adapter_of
 from espflock.modes.deployed.stopped import StoppedBoard
+from espflock.template import Template
 from flockcore import formats
 
 _HEADER_BYTES = 24  # of a stage file, with its checksum
@@ -56,13 +57,17 @@ class Writer:
                 if adapter:
                     start = io.BytesIO(boards[mac].read(STAGES + weights, _HEADER_BYTES))
                     parts[index] = formats.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
-            return adapter_of(self.record.model, parts)
+            about = self.lead.visit.about if self.lead else {}
+            template = Template.of(about["template"]) if "template" in about else None
+            return replace(
+                adapter_of(self.record.model, parts), template=template, base=about.get("base", {})
+            )
         return None
 
     def adapter_for(self, model: Model) -> Adapter | None:
         """From its boards, or else the copy that `deploy` kept on this PC."""
         if self.adapter:
-            return Adapter(model, self.adapter.rank, self.adapter.masters)
+            return replace(self.adapter, model=model)
         if not self.has_adapter:
             return None
         if self.record.adapter and _kept(self.record.adapter).exists():
