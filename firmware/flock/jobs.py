@@ -7,16 +7,18 @@ from flockcore import const, messages
 from flockcore.adapters import UPDATE_LAYOUT
 
 if False:
+    from collections.abc import Sequence
     from typing import Any
 
     from flock.stages import Chunk
+    from flockcore.formats import Buffer
 
 _MAX_UNREAD = const(16)  # frames
 _BATCH_MS = const(200)  # a frame for each token of several streams would fill the console
 
 
 class Job:
-    """A pipeline calls `feed` at each turn, `ask` as each chunk arrives, and `at_head` once it has passed."""
+    """A pipeline calls `feed` at each turn, `ask` as a chunk nears the head, and `at_head` after it."""
 
     if False:
         ready: Any  # gives how many tokens may have entered
@@ -29,20 +31,31 @@ class Job:
         self.caller = worker.node.caller
         self.tokens = tokens
         self.fed = 0  # tokens that have entered the pipeline
-        self.done = 0  # and left it
+        self.done = 0  # and reached the head
 
-    def post(self, kind: int, stage: int, position: int, body: bytes) -> None:
+    def post(self, kind: int, stage: int, position: int, body: "Buffer") -> None:
         """Queues a new message on this board."""
         header = struct.pack(messages.LAYOUT, kind, self.stream, self.worker.node.plan, stage, position)
         self.worker.inbox.append(header + body)
 
-    def enter(self, token: int) -> None:
-        self.post(messages.ACTIVATION, 0, self.fed, bytes((token & 255, token >> 8)))
-        self.fed += 1
+    def body(self, ids: "Sequence[int]") -> bytearray:
+        """For the embedding. Each id lies where its vector will."""
+        stride = self.worker.stride
+        body = bytearray((len(ids) - 1) * stride + 2)
+        for at in range(len(ids)):
+            struct.pack_into("<H", body, at * stride, ids[at])
+        return body
+
+    def enter(self, ids: "Sequence[int]") -> None:
+        self.post(messages.ACTIVATION, 0, self.fed, self.body(ids))
+        self.fed += len(ids)
 
     def feed(self) -> None:
-        if self.fed - self.done < self.worker.in_flight and self.fed < self.ready():
-            self.enter(self.tokens[self.fed])
+        """Chunks begin at multiples of their length, so that they go back as they came."""
+        worker = self.worker
+        end = min(self.fed - self.fed % worker.length + worker.length, self.ready())
+        if self.fed < end <= self.done + worker.in_flight:
+            self.enter(self.tokens[self.fed : end])
 
     def finish(self, result: object) -> None:
         self.queue.pop(0)
@@ -52,7 +65,9 @@ class Job:
 class Window(Job):
     """Answers with the summed loss, then with each top id, or after an `update` with its first two fields.
 
-    The first predictions are `unscored`. With a `weight`, the others' gradients join the stages' sums.
+    The first predictions are `unscored`. With a `weight`, the window then goes back, last chunk first, and
+    its gradient joins the stages' sums. The head scores it only on that way. Meanwhile the next window, of
+    which the host sends at most one, can go forward in another slot.
     """
 
     def __init__(
@@ -64,42 +79,60 @@ class Window(Job):
         update: "list[int] | None" = None,
         save: int = 0,
     ) -> None:
-        super().__init__(worker, 0, tokens)
+        self.before, worker.window = worker.window, self
+        super().__init__(worker, (self.before.stream + 1) % len(worker.jobs) if self.before else 0, tokens)
         self.unscored = unscored
         self.weight = weight
         self.update = update
         self.update_kind = messages.CHECKPOINT if save else messages.UPDATE
+        self.unsent = self.unreturned = self.ready() if weight else 0  # tokens, on the way back
         self.loss = 0
         self.tops: list[int] = []
 
     def ready(self) -> int:
         return len(self.tokens) - 1
 
+    def feed(self) -> None:
+        worker, before = self.worker, self.before
+        if before and before not in before.queue:
+            before = self.before = None
+        if self.done < self.ready():
+            if not (before and before.update):
+                super().feed()
+        elif self.unsent and not (before and before.unsent):  # windows join the sums in their order
+            first = (self.unsent - 1) // worker.length * worker.length
+            if self.unreturned - first <= worker.in_flight:
+                last = len(worker.owners) - 1
+                self.post(messages.GRADIENT, last, first, self.body(self.tokens[first : self.unsent]))
+                self.unsent = first
+                if self.update and not first:
+                    self.post(
+                        self.update_kind, last - 1, 0, struct.pack(UPDATE_LAYOUT, 0, -32768, *self.update)
+                    )
+
     def ask(self, chunk: "Chunk") -> None:
-        position = chunk.positions[0]
-        chunk.target = self.tokens[position + 1] if position >= self.unscored else None
-        chunk.weight, chunk.sampling = self.weight, None
+        scored = []
+        for token in chunk.tokens if chunk.keep or not self.weight else ():
+            if token.position >= self.unscored:
+                token.target = self.tokens[token.position + 1]
+                scored.append(token)
+        chunk.scored, chunk.weight, chunk.sampling = scored, self.weight, None
 
-    def at_head(self, chunk: "Chunk") -> bool:
-        """True if the chunk is to go backward."""
-        if chunk.target is not None:
-            self.loss += chunk.loss
-            if self.weight:
-                if self.update and chunk.positions[0] + 1 == self.ready():
-                    body = struct.pack(UPDATE_LAYOUT, 0, -32768, *self.update)
-                    self.post(self.update_kind, len(self.worker.owners) - 2, 0, body)
-                return True
-            self.tops.append(chunk.top)
-        self.returned(chunk, False)
-        return False
+    def at_head(self, chunk: "Chunk") -> None:
+        for token in chunk.scored:
+            self.loss += token.loss
+            if not self.weight:
+                self.tops.append(token.top)
+        if not chunk.keep:
+            self.done += len(chunk.tokens)
+            if self.done == self.ready() and not self.weight:
+                self.finish([self.loss, self.tops])
 
-    def returned(self, chunk: "Chunk", is_update: bool) -> None:
-        """A token, or the update behind the last, has left the pipeline."""
-        self.done += 1
-        if is_update:
-            self.finish([self.loss, struct.unpack_from(UPDATE_LAYOUT, chunk.x)[:2]])
-        elif self.done == self.ready() and not self.update:
-            self.finish([self.loss, self.tops])
+    def returned(self, position: int, update: "Buffer") -> None:
+        """The chunk at that position, or else the `update` behind the last, has left the pipeline."""
+        self.unreturned = position
+        if update or not (position or self.update):
+            self.finish([self.loss, struct.unpack_from(UPDATE_LAYOUT, update)[:2] if update else []])
 
 
 class Text(Job):
@@ -123,15 +156,16 @@ class Text(Job):
         return len(self.tokens) if waiting < _MAX_UNREAD else 0
 
     def ask(self, chunk: "Chunk") -> None:
-        chunk.target, chunk.sampling = None, self if chunk.positions[0] + 1 == len(self.tokens) else None
+        is_last = chunk.tokens[-1].position + 1 == len(self.tokens)
+        chunk.scored, chunk.sampling = chunk.tokens[-1:] if is_last else (), self
         if (self.top_k or self.top_p) and not self.limit:  # the head cannot import with the heap locked
             from flock.stages.sampling import limit
 
             self.limit = limit
 
-    def at_head(self, chunk: "Chunk") -> bool:
-        self.done += 1
-        tokens, token = self.tokens, chunk.top
+    def at_head(self, chunk: "Chunk") -> None:
+        self.done += len(chunk.tokens)
+        tokens, token = self.tokens, chunk.tokens[-1].top
         if self.done == len(tokens):
             if token not in self.ends:
                 tokens.append(token)
@@ -141,4 +175,3 @@ class Text(Job):
                 self.worker.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
                 self.sent = len(tokens)
                 self.sent_at = time.ticks_ms()
-        return False

@@ -51,11 +51,11 @@ class Network:
         self.stages = stages
         self.chain = Chain(dict(enumerate(stages)), False)  # the owner's callbacks may allocate
         size = max(max(each.in_bytes, each.out_bytes) for each in stages)
-        self.chunk = Chunk(array("h", bytes(size)), True)
+        self.chunk = Chunk(array("h", bytes(size)), stages[0].scratch.tokens, True)
         self.features: int = stages[0].dim
         self.classes: int = stages[-1].inner
         self.row = array("h", bytes(stages[0].in_bytes))  # packed
-        self.probabilities = stages[0].scratch.scores  # Q29
+        self.probabilities = self.chunk.tokens[0].out  # Q29
         self.top = 0
 
     def run(self, way: int):
@@ -65,11 +65,11 @@ class Network:
 
     def score(self, label: int) -> int:
         """The loss of `row`. Also sets `probabilities`, and the likeliest class as `top`."""
-        chunk = self.chunk
-        chunk.x[: len(self.row)], chunk.target = self.row, label
+        row = self.chunk.tokens[0]
+        row.x[: len(self.row)], row.target = self.row, label
         self.run(FORWARD)
-        self.top = chunk.top
-        return chunk.loss
+        self.top = row.top
+        return row.loss
 
     def backward(self) -> None:
         """Adds the gradient of the last `score` to the sums."""
@@ -123,7 +123,7 @@ class Learner:
         self.rows = rows
         self.values = memoryview(network.row)[:-1]
         self.stand_ins = stand_ins and RowsFile(stand_ins)
-        self.sums = network.stages[0].scratch.vectors[0]  # of `mix`
+        self.sums = network.chunk.tokens[0].input  # of `mix`
         self.weight = array("i", (0,))
         self.shrinkage = self.if_recognised = _SHRINK_UNRECOGNISED
 

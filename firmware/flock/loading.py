@@ -53,9 +53,8 @@ def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
     pause()
     files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
     try:
-        loaded = stages.load(
-            files, plan["context"], plan["in_flight"], plan["streams"], plan["training"], pause, node.roomy
-        )
+        limits = [plan[key] for key in ("context", "chunk", "streams", "training")]
+        loaded = stages.load(files, *limits, pause, node.roomy, plan.get("held", -1))
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         for pair in files:
             for path in filter(None, pair):

@@ -230,6 +230,7 @@ class Model:
     def _part_of(self, board: "list[Any]") -> "dict[str, Any]":
         """As `espflock.cluster.loading` would send it."""
         part = {key: self._plan[key] for key in ("owners", "context", "in_flight")}
+        part["chunk"] = self._plan.get("chunk", 1)
         return dict(part, mode="pipeline", stages=board[2], streams=1, training=False, fast_radio=True)
 
     def _gather(self) -> None:

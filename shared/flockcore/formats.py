@@ -118,10 +118,13 @@ class Reader:
 
     def take(self, size: int) -> bytearray:
         data = bytearray(size)
-        if self.readinto(data) != size:
+        self.fill(data)
+        return data
+
+    def fill(self, data: "Buffer") -> None:
+        if self.readinto(data) != len(data):
             raise ValueError("damaged or foreign stage")
         self.crc = crc32(data, self.crc)
-        return data
 
     def verify(self) -> None:
         if checksum(b"", self.crc) != self.take(4) or self.readinto(bytearray(1)):

@@ -180,14 +180,31 @@ def rotate():
 
 
 def remember():
-    for fill, (shift, bits) in itertools.product(FILLS, [(1, 30), (15, 30), (99, 31)]):
+    for fill, (shift, bits) in itertools.product(FILLS, [(-3, 30), (1, 30), (15, 30), (99, 31)]):
         yield 6, shift, values(8, bits, fill), 2, rows(18, "noise"), 2
 
 
 def softmax():
     settings = [(1, -20, 15), (9, 20, 15), (9, -99, 15), (700, -26, 29), (90, -26, 0)]
     for fill, (count, exponent, bits) in itertools.product(FILLS, settings):
-        yield count, exponent, values(2 * count, 30, fill, high=2**30), 2, POWERS.astype("<u2"), bits
+        yield count, exponent, values(2 * count, 30, fill, high=2**30), 2, POWERS.astype("<u2"), bits, False
+    for fill, exponent in itertools.product(FILLS, (-26, -29)):
+        yield 700, exponent, values(700, 30, fill, high=2**30), 1, POWERS.astype("<u2"), 29, True
+
+
+def spread():
+    """Sums that are new, crowded, far coarser than the terms, or complete."""
+    states = [(5, 0, 0), (5, 32768 - 9, 1), (5, 32768 - 30, 0), (5, 32768 + 99, 0), (1, 32768 - 7, 0)]
+    for fill, (count, exponent, crowded) in itertools.product(FILLS, states):
+        sums = np.append([exponent, crowded], values(20, 14, fill) + 32768).astype("<u2")
+        yield 4, -20, values(2 * count, 15, fill, high=2**15), values(8, 12, fill), count, 2, sums
+    yield 2, -30000, values(3, 3), values(6, 3), 1, 3, np.zeros(4, "<u2")
+    yield 2, 0, values(32, 15, "lowest"), values(32, 11, "lowest"), 2, 16, np.zeros(6, "<u2")
+
+
+def recall():
+    for fill, shift in itertools.product(FILLS, (0, 3, 99, -3, LOWEST)):
+        yield 4, shift, rows(14, fill), 2, room(12), 5
 
 
 def softmax_backward():

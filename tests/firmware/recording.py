@@ -47,16 +47,16 @@ def recorded_firmware(kernels):
         yield stages, calls
 
 
-def chunk_of(token, position, size, training, top_k=0):
-    """The head scores it if it is for `training`, and otherwise samples."""
+def chunk_of(stage, position, keep, top_k=0):
+    """Of one token, for the board of that stage. The head scores it if it is kept, and otherwise samples."""
     from flock.stages import Chunk
     from flock.stages.sampling import limit
 
-    chunk = Chunk(bytearray(token.to_bytes(size, "little")), training)
-    chunk.positions[0], chunk.weight, chunk.settings = position, 256, (2621, 0, 0, 16, 0)
-    if training:
-        chunk.target = 1
-    else:
+    (token,) = tokens = stage.scratch.tokens
+    chunk = Chunk(bytearray(position.to_bytes(stage.out_bytes, "little")), tokens, keep)
+    token.position, token.target = position, 1
+    chunk.scored, chunk.weight, chunk.settings = tokens, 256, (2621, 0, 0, 16, 0)
+    if not keep:
         chunk.sampling = SimpleNamespace(
             temperature=4096, seed=0, number=0, top_k=top_k, top_p=0, limit=top_k and limit
         )

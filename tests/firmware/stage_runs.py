@@ -21,76 +21,51 @@ def write_files(folder, model, adapter, indices=None):
     return files
 
 
-# A pipeline in one process. Tokens go forward until `in_flight` are out, and then one comes back.
+# A pipeline on one board, with no node around it.
 DRIVER = """
 import binascii, gc, json, micropython, struct
 import flock.kernels
 from flock import stages
-from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.modes.pipeline import PipelineWorker
 from flockcore.adapters import seal
 
-class Sampling:
-    def __init__(self, temperature, seed, number, top_k=0, top_p=0):
-        self.temperature, self.seed, self.number = temperature, seed, number
-        self.top_k, self.top_p = top_k, top_p
-        self.limit = (top_k or top_p) and flock.borrow("flock.stages.sampling").limit
+class Node:
+    plan = tokens = 0
+    caller = (0, 0, 0)
+    answers = []
+    backlog = staticmethod(lambda _: 0)
+    answer = staticmethod(lambda caller, kind, result: Node.answers.append((caller[2], result)))
+Node.endpoint = Node
 
-def load(files, context, in_flight, streams, training, *rest):
-    global middle, head, whole, top, below, chunks
-    loaded = stages.load(files, context, in_flight, streams, training, *rest)
+def load(files, context, chunk, streams, training, *rest):
+    global middle, head, worker
+    loaded = stages.load(files, context, chunk, streams, training, *rest)
     middle, head = loaded[1:-1], loaded[-1]
-    whole, below = Chain(dict(enumerate(loaded))), Chain(dict(enumerate(loaded[:-1])))
-    top = Chain({0: head})
-    size = head.in_bytes + 4
-    chunks = [Chunk(memoryview(bytearray(size))[4:], training) for _ in range(in_flight)]
+    plan = dict(context=context, chunk=chunk, streams=streams, in_flight=2 * streams, training=training)
+    worker = PipelineWorker(Node, dict(enumerate(loaded)), dict(plan, owners=[0] * len(loaded)))
 
-def through(chain, chunk, way):
-    chain.index = 0 if way == FORWARD else len(chain.stages) - 1
-    while not chain.run(chunk, way):
-        pass
+def ask(calls):
+    "Each call's answers, joined. As from a host, at most two wait at once."
+    answers = [[] for _ in calls]
+    for ticket, (name, *arguments) in enumerate(calls):
+        Node.caller = (0, 0, ticket)
+        getattr(worker, name)(*arguments)
+        while sum(map(len, worker.jobs)) > (ticket + 1 < len(calls)):
+            worker.work()
+    while Node.answers:
+        ticket, result = Node.answers.pop(0)
+        answers[ticket] += result
+    return answers
 
-def forward(token, position, stream, target=None, sampling=None):
-    chunk = chunks[position % len(chunks)]
-    chunk.x[0], chunk.x[1] = token & 255, token >> 8
-    chunk.positions[0], chunk.slots[0] = position, stream
-    chunk.target, chunk.sampling = target, sampling
-    through(whole, chunk, FORWARD)
-    return chunk
+def score(tokens):
+    return ask([("score", tokens, 0)])[0]
 
-def update_of(rate, decay=0, pull=0, clip=16, measures=False):
-    chunk = Chunk(bytearray(struct.pack("<hh", 0, -32768)), True)
-    chunk.settings = rate, decay, pull, clip, measures
-    return chunk
+def train(tokens, rate):
+    return ask([("train", tokens, 0, 256, [rate, 0, 0, 16, 0])])[0][0]
 
-def window(tokens, weight, update, losses, tops):
-    for step in range(len(tokens) + len(chunks) - 2):
-        if step < len(tokens) - 1:
-            chunk = forward(tokens[step], step, 0, tokens[step + 1])
-            losses[step], tops[step], chunk.weight = chunk.loss, chunk.top, weight
-            if weight:
-                through(top, chunk, BACKWARD)
-        position = step - len(chunks) + 1
-        if position >= 0 and weight:
-            through(below, chunks[position % len(chunks)], BACKWARD)
-    if update:
-        through(below, update, UPDATE)
-
-def score(tokens, rate=None):
-    losses, tops = tokens[1:], tokens[1:]
-    window(tokens, 256 if rate else 0, rate and update_of(rate), losses, tops)
-    return losses, tops
-
-def generate(prompts, count, temperature, seed, *limits):
-    texts = [list(prompt) for prompt in prompts]
-    samplings = [Sampling(temperature, seed, stream, *limits) for stream in range(len(texts))]
-    for position in range(max(map(len, prompts)) + count - 1):
-        for stream, text in enumerate(texts):
-            if position < len(prompts[stream]) + count - 1:
-                sampling = samplings[stream] if position == len(text) - 1 else None
-                chunk = forward(text[position], position, stream, None, sampling)
-                if sampling:
-                    text.append(chunk.top)
-    return [text[-count:] for text in texts]
+def generate(prompts, count, temperature, seed, top_k=0, top_p=0):
+    sampling = temperature, seed, top_k, top_p, []
+    return ask([("generate", at, at, list(each), count) + sampling for at, each in enumerate(prompts)])
 
 def blobs(which=0, holders=None):
     return [binascii.hexlify(seal(stage.blobs[which])).decode() for stage in holders or middle if stage.blobs]

@@ -105,4 +105,4 @@ def test_the_boot_check_names_a_kernel_that_is_wrong(broken):
 def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architecture):
     modules = {module for _, module in kernels(architecture, tier).values()}
     allowed = MACHINE_CODE_BYTES[architecture][tier]
-    assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed <= 14_000
+    assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed <= 16_000

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 
+from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
@@ -14,7 +15,7 @@ from espflock.models.stages.matrix import MAX_WEIGHT
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape
 
-# Shape, rank, longest window, tokens in flight.
+# Shape, rank, longest window, tokens in a chunk.
 SHAPES = {
     "plain": (tiny_shape(), 2, 20, 5),
     "ragged": (
@@ -57,7 +58,12 @@ EXTREMES = {
 }
 
 
-def check_against_reference(interpreters, folder, model, adapter, context, in_flight, rate):
+def scored(reference, tokens):
+    losses, tops = reference.score(tokens)
+    return [sum(losses), tops]
+
+
+def check_against_reference(interpreters, folder, model, adapter, context, chunk, rate):
     rng = np.random.default_rng(0)
     lengths = (context + 1, 2, min(context, 7), min(context + 1, 70))
     windows = [rng.integers(0, model.source.shape.vocabulary, length).tolist() for length in lengths]
@@ -65,12 +71,13 @@ def check_against_reference(interpreters, folder, model, adapter, context, in_fl
     temperatures = [temperature_to_fixed(t) for t in (0, 1e-4, 0.8, 16)]
     files = write_files(folder, model, adapter)
     script = f"""
-load({files}, {context + 3}, 1, 2, False)
+load({files}, {context + 3}, {chunk}, 2, False)
 report([generate({prompts}, {count}, temperature, 2**30 - 1) for temperature in {temperatures}])
-del middle, head, whole, top, below
-load({files}, {context}, {in_flight}, 1, True)
-report([score(tokens, {rate})[0] for tokens in {windows}])
-report(blobs())
+del middle, head, worker
+load({files}, {context}, {chunk}, 1, True)
+report([train(tokens, {rate}) for tokens in {windows}])
+for stage in middle:
+    report(blobs(0, [stage])[0])
 report(score({windows[0]}))
 """
     results, *others = (run(interpreter, folder, script) for interpreter in interpreters)
@@ -83,19 +90,19 @@ report(score({windows[0]}))
         ]
         for t in temperatures
     ]
-    assert results[1] == [reference.train(tokens, rate) for tokens in windows]
-    assert results[2] == [reference.adapter.blob(i).hex() for i in range(1, len(model.stages) - 1)]
-    assert tuple(results[3]) == reference.score(windows[0])
+    assert results[1] == [sum(reference.train(tokens, rate)) for tokens in windows]
+    assert results[2:-1] == [reference.adapter.blob(i).hex() for i in range(1, len(model.stages) - 1)]
+    assert results[-1] == scored(reference, windows[0])
     return reference.adapter
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_every_shape_gives_the_bits_of_the_reference(micropythons, tmp_path, name):
-    shape, rank, context, in_flight = SHAPES[name]
+    shape, rank, context, chunk = SHAPES[name]
     model = quantise(random_llama(shape))
-    adapter = Adapter.fresh(model, rank, seed=1)
+    adapter = Adapter.fresh(model, rank, 1, TARGETS if name == "plain" else PROJECTIONS)
     tuned = check_against_reference(
-        micropythons, tmp_path, model, adapter, context, in_flight, rate_to_fixed(0.01)
+        micropythons, tmp_path, model, adapter, context, chunk, rate_to_fixed(0.01)
     )
     assert tuned.sha256 != adapter.sha256
 
@@ -106,12 +113,12 @@ def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
     tokens = [model.source.shape.vocabulary - 1, 0, 37, 5]
     script = f"""
 load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True, bool, True)
-report([score({tokens}, 999)[0] for _ in range(2)])
+report([train({tokens}, 999) for _ in range(2)])
 report(head.table.piece_rows * (head.dim + 15 & -16))
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
     losses, piece_bytes = run(micropython, tmp_path, script)
-    assert losses == [reference.train(tokens, 999) for _ in range(2)]
+    assert losses == [sum(reference.train(tokens, 999)) for _ in range(2)]
     assert piece_bytes >= 16384
 
 
@@ -120,7 +127,7 @@ report(head.table.piece_rows * (head.dim + 15 & -16))
 def test_extreme_weights_give_the_bits_of_the_reference(micropythons, tmp_path, weights, masters):
     shape = tiny_shape(hidden=512, vocabulary=64, layers=2)
     model = quantise(each_matrix(random_llama(shape), EXTREMES[weights]))
-    adapter = Adapter.fresh(model, 16, seed=0)
+    adapter = Adapter.fresh(model, 16, 0, PROJECTIONS)
     if masters != "fresh":
         rng, choices = np.random.default_rng(0), [MASTER_LIMIT, -MASTER_LIMIT][: 1 + (masters == "signs")]
         adapter = replace(
@@ -148,67 +155,68 @@ def test_extreme_vectors_give_the_bits_of_the_reference(micropython, tmp_path, m
     trained = Reference(model, Adapter.fresh(model, 2, 0))
     trained.train(range(20), 9999)
     script = f"""
+from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
 load({write_files(tmp_path, model, trained.adapter)}, 5, 5, 1, True)
+chunk = Chunk(bytearray(4), worker.tokens, False)
+chunk.weight, chunk.settings, chunk.scored = 256, (9999, 0, 0, 16, 0), worker.tokens
 def each(stage, *ways):
-    xs = [bytearray(binascii.unhexlify(x)) for x in {on_the_link(x)}]
-    for position, x in enumerate(xs):
-        chunk = Chunk(x, True)
-        chunk.positions[0], chunk.target, chunk.weight = position, position, 256
-        for way in ways:
-            through(Chain({{0: stage}}), chunk, way)
-    report([x.hex() for x in xs])
+    for token, x in zip(worker.tokens, {on_the_link(x)}):
+        token.x, token.position, token.target = bytearray(binascii.unhexlify(x)), token.number, token.number
+    for way in ways:
+        chunk.tokens = worker.tokens[:: 1 if way == FORWARD else -1]
+        chain = Chain({{0: stage}})
+        while not chain.run(chunk, way):
+            pass
+    return [token.x.hex() for token in worker.tokens]
 for stage in middle:
+    chunk.keep = False
+    report(each(stage, FORWARD))
+    chunk.keep = True
     each(stage, FORWARD)
-    each(stage, BACKWARD)
-    stage.update(update_of(9999))
-each(head, FORWARD, BACKWARD)
+    report(each(stage, BACKWARD, UPDATE))
+report(each(head, FORWARD, BACKWARD))
 report(blobs())
 """
     expected = [step for stage in trained.body[1:] for step in (stage.forward(x, {}), stage.backward(x))]
     for stage in trained.body:
         for factor in stage.factors.values():
-            factor.gather(0)
+            factor.gather(slice(None, None, -1))
     trained.update(Update(9999))
-    _, probabilities = cross_entropy(trained.head.logits(x), np.arange(5))
-    probabilities[range(5), range(5)] -= 1 << 29
-    expected = [
-        *map(on_the_link, [*expected, trained.head.from_logits(Vector(probabilities, np.array([-29])))])
-    ]
+    losses, probabilities = cross_entropy(trained.head.logits(x), np.arange(5), fine=True)
+    expected.append(trained.head.from_probabilities(probabilities, np.arange(5), losses))
     assert run(micropython, tmp_path, script) == [
-        *expected,
+        *map(on_the_link, expected),
         [trained.adapter.blob(i).hex() for i in range(1, 5)],
     ]
 
 
 def test_a_model_without_an_adapter(micropython, tmp_path, model):
     tokens = list(range(0, 320, 29))
-    script = f"load({write_files(tmp_path, model, None)}, 16, 3, 1, True)\nreport(score({tokens}, 99))\n"
-    scored, adapters = run(micropython, tmp_path, script + "report([s.blobs for s in middle])")
-    assert tuple(scored) == Reference(model).score(tokens)
+    script = f"load({write_files(tmp_path, model, None)}, 16, 3, 1, True)\nreport(train({tokens}, 99))\n"
+    loss, adapters = run(micropython, tmp_path, script + "report([s.blobs for s in middle])")
+    assert loss == sum(Reference(model).score(tokens)[0])
     assert adapters == [[]] * 4
 
 
-@pytest.mark.parametrize("targets", [("q", "o", "gate", "up", "down"), ("o", "gate", "down"), ("up",)])
+@pytest.mark.parametrize("targets", [("q", "o", "gate", "up", "down"), ("o", "v", "down"), ("up",), ("k",)])
 def test_batches_and_every_kind_of_update_give_the_bits_of_the_reference(
     micropython, tmp_path, model, targets
 ):
     learner = Reference(model, Adapter.fresh(model, 3, 0, targets))
     learner.train(range(20), 9999)
     adapter = learner.adapter.with_prior(learner.adapter)
-    batch = [(list(range(0, 320, 7)), 256), ([4, 5], 1), (list(range(99, 170)), 100)]
+    batch = [(list(range(0, 320, 7)), 31, 256), ([4, 5], 0, 1), (list(range(99, 170)), 69, 100)]
     updates = [MEASURE, Update(2621, 3000, 0, 2), Update(65535, 65535, 65535), Update(2621, 0, 5000)]
     script = f"""
-load({write_files(tmp_path, model, adapter)}, 70, 3, 1, True)
-for fields in {[tuple(update) for update in updates]}:
-    update = update_of(*fields)
-    for tokens, weight in {batch}:
-        window(tokens, weight, update if weight == 100 else None, tokens[:], tokens[:])
-    report([struct.unpack_from("<hh", update.x), blobs(), blobs(2)])
+load({write_files(tmp_path, model, adapter)}, 70, 3, 2, True)  # windows overlap
+for update in {[list(map(int, update)) for update in updates]}:
+    answers = ask([("train",) + window + (update if window[2] == 100 else None,) for window in {batch}])
+    report([answers[-1][1], blobs(), blobs(2)])
 """
     reference, expected = Reference(model, adapter), []
     for update in updates:
-        for tokens, weight in batch:
-            reference.learn(tokens, 0, weight)
+        for window in batch:
+            reference.learn(*window)
         squares = reference.update(update)
         held = (reference.adapter, reference.adapter.prior.importance)
         expected.append([list(squares), *([b.hex() for i in range(6) if (b := a.blob(i))] for a in held)])
@@ -235,29 +243,38 @@ report([list(head.scratch.powers), list(flock.borrow("flock.stages.feedforward")
     assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
 
 
-def test_a_chain_makes_no_garbage(micropython32, tmp_path, model):
-    adapter = Adapter.fresh(model, 2, 0)
+def test_a_chain_locks_the_heap_so_that_no_stage_makes_garbage(micropython32, tmp_path, model):
+    adapter = Adapter.fresh(model, 2, 0, PROJECTIONS)
     script = f"""
-load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True)
-tokens = list(range(0, 320, 4))
-losses, tops, update = tokens[:], tokens[:], update_of(2621, 99, 99)
-sampling = Sampling(3277, 0x3FFFFFFF, 0, 40, 32767)
-def work():
-    micropython.heap_lock()  # any allocation now raises MemoryError
-    window(tokens, 256, update, losses, tops)
-    window(tokens, 77, update, losses, tops)
-    forward(5, 0, 0, None, sampling)
-    micropython.heap_unlock()
-work()
-report(min(losses[:-1]))
-sampling.limit = lambda *_: len([0])  # the chain itself locks the heap, around the head too
+load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True, bool, False, 9)
+report(ask([("train", list(range(0, 320, 4)), 9, 77, [2621, 99, 99, 16, 0])])[0][0])
+generate([[5, 6]], 2, 3277, 0x3FFFFFFF, 40, 32767)
+flock.stages.sampling.limit = lambda *_: len([0])
 try:
-    forward(5, 0, 0, None, sampling)
+    generate([[5]], 1, 3277, 0, 40)
 except MemoryError:
     report("locked")
 """
-    least, said = run(micropython32, tmp_path, script)
-    assert least > 0 and said == "locked"
+    loss, said = run(micropython32, tmp_path, script)
+    assert loss > 0 and said == "locked"
+
+
+@pytest.mark.parametrize("held", [0, 1, 4, 11])
+def test_weights_on_flash_give_the_same_bits_and_free_their_heap(micropython, tmp_path, held):
+    model = quantise(random_llama(tiny_shape(dim=40, hidden=150, heads=4, vocabulary=100, tied=False)))
+    adapter, tokens = Adapter.fresh(model, 2, 0), [99, 0, 37, 5, 64]
+    script = f"""
+def used(held):
+    global middle, head, worker
+    middle = head = worker = None
+    load({write_files(tmp_path, model, adapter)}, 4, 3, 1, True, bool, False, held)
+    gc.collect()
+    return gc.mem_alloc()
+report([used(-1) - used({held}), [train({tokens}, 999) for _ in range(2)]])
+"""
+    reference, ((freed, losses),) = Reference(model, adapter), run(micropython, tmp_path, script)
+    assert losses == [sum(reference.train(tokens, 999)) for _ in range(2)]
+    assert freed > 30_000
 
 
 def test_a_long_head_gives_the_links_turns_and_the_same_bits(micropython32, tmp_path):
@@ -270,24 +287,24 @@ class time:  # a slice ends after each step
         return time.now
     ticks_diff = lambda a, b: a - b
 stages.time = time
-load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 1, 1, True)
-report([score([9, 4095, 3], 999)[0] for _ in range(2)])
-top.index = 0
-report([top.run(chunks[0], FORWARD) for _ in range(4)])
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True)
+report([train([9, 4095, 3], 999) for _ in range(2)])
+worker.chain.index = len(middle) + 1
+report([worker.chain.run(worker.chunk, stages.FORWARD) for _ in range(4)])
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
-    losses = [reference.train([9, 4095, 3], 999) for _ in range(2)]
+    losses = [sum(reference.train([9, 4095, 3], 999)) for _ in range(2)]
     assert run(micropython32, tmp_path, script) == [losses, [False, False, False, True]]
 
 
 @pytest.mark.parametrize(
     ("call", "error"),
     [
-        ("forward(1, 4, 0)", "ValueError"),
-        ("forward(320, 0, 0)", "IndexError"),
-        ("forward(1, 0, 1)", "IndexError"),
-        ("forward(1, 0, 0, 320)", "IndexError"),
-        ("through(whole, forward(1, 0, 0, 2), BACKWARD)", "ValueError"),
+        ("score([1] * 6)", "ValueError"),
+        ("score([320, 1])", "IndexError"),
+        ("generate([[1], [1]], 1, 0, 0)", "IndexError"),
+        ("score([1, 320])", "IndexError"),
+        ("train([1, 2], 99)", "ValueError"),
         ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
         ("load(files, 8193, 1, 1, False)", "ValueError"),
         ("load([(files[1][0], files[2][1])], 4, 1, 1, False)", "ValueError"),

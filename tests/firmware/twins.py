@@ -196,14 +196,14 @@ def remember(count, shift, source, first, cache, position):
     write(cache, values + 32768, position * count, "<u2")
 
 
-def softmax(count, exponent, scores, vectors, powers, bits):
+def softmax(count, exponent, scores, vectors, powers, bits, fine):
     with mock.patch.object(ar, "POWERS", read(powers, 256, kind="<u2")):
         if not bits:
             whole = ar.powers_of(Vector(read(scores, count), exponent))
             write(scores, whole >> 15)
             return (whole & 32767).sum().item()
         probabilities, mass = ar.softmax(
-            Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits
+            Vector(read(scores, vectors * count).reshape(-1, count), exponent), bits, fine=fine
         )
     write(scores, probabilities)
     return mass[-1].item()
@@ -212,6 +212,28 @@ def softmax(count, exponent, scores, vectors, powers, bits):
 def softmax_backward(count, vectors, probabilities, gradients):
     runs = [read(buffer, vectors * count).reshape(-1, count) for buffer in (probabilities, gradients)]
     write(gradients, ar.softmax_backward(runs[0], Vector(runs[1], 0)).values)
+
+
+def spread(size, offered, weights, vectors, count, group, sums):
+    by_head = (
+        read(weights, group * count).reshape(1, group, count),
+        read(vectors, group * size).reshape(1, group, -1),
+    )
+    (exponent, crowded), rows = read(sums, 2, kind="<u2"), read(sums, count * size, 2, "<u2") - 32768
+    needed = ar.spread_exponent(*by_head, np.array([[[offered]]]))
+    before = Vector(rows.reshape(1, count, size), np.array([[[exponent - 32768]]]))
+    terms = Vector(by_head[0].swapaxes(1, 2) @ by_head[1], offered)
+    after, crowded = ar.add_terms(before, crowded, terms, needed)
+    exponent = after.exponent.item()
+    write(
+        sums, [(exponent + 32768) * (count > 1), crowded.item(), *(after.values.ravel() + 32768)], kind="<u2"
+    )
+    return exponent
+
+
+def recall(size, shift, sums, position, out, first):
+    write(out, ar.down(read(out, first), max(-shift, 0)))
+    write(out, ar.down(read(sums, size, 2 + position * size, "<u2") - 32768 << 15, max(shift, 0)), first)
 
 
 def tally(count, shift, source, least, by_mass):

@@ -49,20 +49,18 @@ def real_calls():
             adapter = Adapter.fresh(model, rank, 0)
             files = write_files(Path(folder), model, adapter.with_prior(adapter), [0, 3, 4, -1])
             loaded = stages.load(files, 64, 1, 1, True, bool, roomy)
-            for position in [0, 1, *range(max(POSITIONS) + 1)]:
-                chunk = chunk_of(position, position, loaded[0].out_bytes, True)
+            for length in (2, max(POSITIONS) + 1):  # the first window leaves no factor at zero
+                for keep in (False, True):
+                    for position in range(length)[:: -1 if keep else 1]:
+                        chunk = chunk_of(loaded[0], position, keep, 40)
+                        for stage in loaded:
+                            all_steps(stage.forward, chunk)
+                        for stage in reversed(loaded) if keep else ():
+                            all_steps(stage.backward, chunk)
+                        yield from calls if position in POSITIONS else ()
+                        calls.clear()
                 for stage in loaded:
-                    all_steps(stage.forward, chunk)
-                sampled = chunk_of(0, position, len(chunk.x), False, 40)
-                sampled.x[:] = chunk.x
-                for stage in reversed(loaded):
-                    all_steps(stage.backward, chunk)
-                all_steps(loaded[-1].forward, sampled)
-                if position not in POSITIONS:
-                    calls.clear()
-                if position in (1, max(POSITIONS)):  # the first leaves no factor at zero
-                    for stage in loaded:
-                        stage.update(chunk)
+                    stage.update(chunk)
                 yield from calls
         x, sums, out = (bytearray(kernel_cases.room(shape.dim)) for _ in range(3))
         yield "prepare", (shape.dim, 0, sums, x, out)  # of tensor mode

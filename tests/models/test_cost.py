@@ -46,7 +46,7 @@ def files_for(folder, shape, workload, indices=None):
 
 
 def load_arguments(workload):
-    return workload.context, workload.in_flight, workload.streams, workload.training
+    return workload.context, workload.chunk, workload.streams, workload.training
 
 
 @pytest.mark.parametrize("indices", [(0, -1), (1,), (2,), (1, 2), (0, 1, 2, 3, 4, -1)], ids=str)
@@ -54,8 +54,8 @@ def load_arguments(workload):
     ("shape", "workload"),
     [
         (STORIES, TRAINING),
-        (STORIES, replace(TRAINING, targets=("gate", "down"), has_prior=True)),
-        (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False)),
+        (STORIES, replace(TRAINING, targets=("k", "gate", "down"), has_prior=True, chunk=3, streams=2)),
+        (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False, chunk=16)),
         (RAGGED, Workload(context=33, in_flight=33, streams=1, rank=5, training=True)),
         (RAGGED, Workload(context=9, in_flight=1, streams=1, rank=1, training=False)),
     ],
@@ -132,16 +132,19 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
 
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
         loaded = dict(zip(KINDS, stages.load(files, *load_arguments(workload), bool, psram), strict=False))
-        last = workload.context // 2
-        for position in range(last + 1):
-            done = charge if position == last else lambda kind: calls.clear()
-            chunk = chunk_of(position, position, loaded["head"].in_bytes, workload.training)
-            # Of an early token, only the keys and values matter. Later ones settle the sums' exponents.
-            passed = list(loaded.items())[: 2 if position < last - 6 else None]
+        middle = workload.context // 2
+        passes = [(position, False) for position in range(middle + 7 * workload.training + 1)]
+        passes += [(position, True) for position, _ in passes[: middle - 1 : -1] if workload.training]
+        for position, keep in passes:
+            done = charge if position == middle else lambda kind: calls.clear()
+            chunk = chunk_of(loaded["head"], position, keep)
+            chunk.scored = chunk.scored if keep == workload.training else ()
+            # Of other tokens, only the keys and values matter, and that the last settle the sums' exponents.
+            passed = list(loaded.items())[: None if keep or position == middle else 2]
             for kind, stage in passed:
                 all_steps(stage.forward, chunk)
                 done(kind)
-            for kind, stage in reversed(passed) if workload.training and position >= last - 6 else ():
+            for kind, stage in reversed(passed) if keep else ():
                 all_steps(stage.backward, chunk)
                 done(kind)
         for kind, stage in loaded.items() if workload.training else ():
@@ -168,7 +171,7 @@ def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, 
     assert len(counts) == 4
     for kind, (counted, calls) in counts.items():
         work = (
-            next(stage for stage in stages if stage.kind == kind)
+            next(stage for stage in stages[::-1] if stage.kind == kind)
             .cost(workload)
             .work(architecture, tier, psram)
         )
@@ -191,11 +194,11 @@ def test_formulas_take_each_kernels_arguments_and_agree_with_the_planner(archite
             assert eval(sources[name])(*arguments) == pytest.approx(expected, rel=0.005, abs=3), name
 
 
-def test_a_token_reads_each_weight_once_in_each_direction():
+def test_a_token_reads_each_weight_once_and_in_training_twice_more():
     def read(workload):
         return outline("", STORIES).cost(workload, [2]).work("rv32imc", "native").weight_bytes
 
-    assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 6 * 64 * 176)
+    assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 9 * 64 * 176)
 
 
 @pytest.mark.parametrize("change", [{"context": 0}, {"context": 8193}, {"rank": 17}, {"rank": -1}])

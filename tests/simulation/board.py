@@ -1,5 +1,7 @@
 """A board: the firmware's Node, with a clock, memory and a power switch."""
 
+from types import SimpleNamespace
+
 from espflock.devices.console import Arrival
 from espflock.devices.firmware import firmware_id
 from flockcore import delivery, frames, messages
@@ -117,13 +119,14 @@ class Board:
         held = len(self.node.shard.stages) if self.node.shard else 0
         return (self.slots - held) * SLOT + SLOT // 2
 
-    def load(self, files, context, in_flight, streams, training, pause, roomy):
+    def load(self, files, context, chunk, streams, training, pause, roomy, held):
         self.world.reach("load", self)
         if len(files) > self.slots:
             raise MemoryError("memory allocation failed")
         read = self.flash.read
+        scratch = SimpleNamespace(tokens=[SimpleNamespace(number=number, top=0) for number in range(chunk)])
         return [
-            Stage(read(file), adapter and read(adapter), in_flight, self._compute) for file, adapter in files
+            Stage(read(file), adapter and read(adapter), scratch, self._compute) for file, adapter in files
         ]
 
     def _compute(self):

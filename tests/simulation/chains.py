@@ -30,15 +30,15 @@ def unsealed(blob):
 class Stage:
     """Any of a board's stages, with the state that the real ones keep between tokens."""
 
-    def __init__(self, weights, adapter, in_flight, spend=lambda: None):
+    def __init__(self, weights, adapter, scratch=None, spend=lambda: None):
         (self.dim, self.role), self.weights = unsealed(weights)[:2], weights[-4:]
         self.out_bytes = 2 * self.dim + 2
         self.in_bytes = 2 if self.role == EMBEDDING else self.out_bytes
         self.adapter = adapter and sealed(unsealed(adapter))
         self.spend = spend
         self.cache = {}
-        self.saved = [None] * in_flight
-        self.gradient = b""
+        self.scratch, self.saved = scratch, {}
+        self.gradient = self.sums = b""
 
     def empty(self):
         vars(self).clear()
@@ -49,23 +49,31 @@ class Stage:
 
     def forward(self, chunk, step):
         """The head takes two steps."""
-        x, position, asked = chunk.x[: self.out_bytes], chunk.positions[0], chunk.sampling
-        if self.role == EMBEDDING:
-            self.embed(x, int.from_bytes(x[:2], "little"))
-        elif self.role == BLOCK:
-            self.climb(x, position, chunk.slots[0])
-        elif not step:
+        if self.role == HEAD and not step:
             return 1
-        elif chunk.target is not None:
-            chunk.loss, chunk.top = self.score(x, chunk.target, chunk.weight), self.top
-        elif asked:
-            limits = asked.top_k, asked.top_p
-            chunk.top = self.sample(x, asked.temperature, asked.seed, asked.number, position, *limits)
+        for token in chunk.scored if self.role == HEAD else chunk.tokens:
+            x, position, asked = token.x[: self.out_bytes], token.position, chunk.sampling
+            if self.role == EMBEDDING:
+                self.embed(x, int.from_bytes(x[:2], "little"))
+            elif self.role == BLOCK and chunk.keep:
+                self.saved[token.number] = self.chain(x, self.cache.get((chunk.slot, position - 1)))
+            elif self.role == BLOCK:
+                self.climb(x, position, chunk.slot)
+            elif asked:
+                limits = asked.top_k, asked.top_p
+                token.top = self.sample(x, asked.temperature, asked.seed, asked.number, position, *limits)
+            else:
+                token.loss, token.top = self.score(x, token.target, chunk.weight), self.top
+                self.saved[token.number] = bytes(x)
         return 0
 
     def backward(self, chunk, step):
-        if self.role == BLOCK:
-            self.descend(chunk.x[: self.out_bytes], chunk.positions[0])
+        for token in chunk.tokens:
+            x = token.x[: self.out_bytes]
+            if self.role == BLOCK:
+                self.descend(x, token.position, self.saved.pop(token.number))
+            elif self.role == HEAD:
+                x[:] = self.saved.pop(token.number) if token in chunk.scored else bytes(len(x))
         return 0
 
     def update(self, chunk):
@@ -82,11 +90,12 @@ class Stage:
         self.chain(x, token)
 
     def climb(self, x, position, stream):
-        link = self.chain(x, self.cache.get((stream, position - 1)))
-        self.cache[stream, position] = self.saved[position % len(self.saved)] = link
+        self.cache[stream, position] = self.chain(x, self.cache.get((stream, position - 1)))
 
-    def descend(self, x, position):
-        self.gradient = mix(8, self.gradient, self.chain(x, self.saved[position % len(self.saved)]))
+    def descend(self, x, position, saved):
+        """Like the gradients of keys, `sums` run from a window's last token to its first."""
+        link = self.chain(x, saved, self.sums)
+        self.gradient, self.sums = mix(8, self.gradient, link), link if position else b""
 
     def learn(self, squares, settings):
         self.spend()
@@ -129,7 +138,7 @@ class Reference:
     """The same arithmetic, one token at a time, with no board, message or plan."""
 
     def __init__(self, model):
-        stages = [Stage(file, model.adapter.blob(index), 1) for index, file in enumerate(model.files)]
+        stages = [Stage(file, model.adapter.blob(index)) for index, file in enumerate(model.files)]
         self.embedding, *self.blocks, self.head = stages
 
     def climb(self, token, position):
@@ -140,14 +149,16 @@ class Reference:
         return x
 
     def score(self, window, weight=0):
-        loss, tops = 0, []
+        loss, tops, gradients = 0, [], []
         for position, target in enumerate(window.tokens[1:]):
             x = self.climb(window.tokens[position], position)
             if position >= window.unscored:
                 loss += self.head.score(x, target, weight)
                 tops.append(self.head.top)
-                for block in reversed(self.blocks) if weight else ():
-                    block.descend(x, position)
+            gradients.append(x if position >= window.unscored else bytearray(len(x)))
+        for position in reversed(range(len(gradients) if weight else 0)):
+            for block in reversed(self.blocks):
+                block.descend(gradients[position], position, block.cache[0, position])
         return loss, tops
 
     def train(self, step):

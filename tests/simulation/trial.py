@@ -105,7 +105,9 @@ class Trial(Observer):
             wait=WAIT_S,
         )
         model = SimpleNamespace(name="chains", stages=task.model.stages, notes=())
-        workload = Workload(16, schedule.in_flight, schedule.streams, 1, schedule.task == "train")
+        training, chunk = schedule.task == "train", 1 + schedule.seed % 3 // 2
+        streams = 1 + schedule.seed % 2 if training else schedule.streams  # so that windows overlap
+        workload = Workload(16, schedule.in_flight, streams, 1, training, chunk=chunk)
         self.began = False
         with open_session(model, task.adapter, workload, where, self) as session:
             getattr(task, schedule.task)(session.mode)

@@ -317,10 +317,12 @@ def rotate(x: ptr32, v: int, steps: ptr32, head_size: int, width: int):
 
 @micropython.viper
 def remember(i: int, v: int, source: ptr32, first: int, cache: ptr16, position: int):
-    """Rounds `i` elements from `source[first]` on, by a shift `v` of 1 or more, into a row of the cache."""
+    """Rounds `i` elements from `source[first]` on, by a shift `v` of at least 1, into a row of the cache."""
     spare = int(uint(-1) >> 27) & 32
     if v > 32:
         v = 32
+    if v < 1:
+        v = 1
     down = v - 1 + spare
     source = ptr32(first * 4 + int(source))
     cache = ptr16(position * i * 2 + int(cache))
@@ -333,10 +335,10 @@ def remember(i: int, v: int, source: ptr32, first: int, cache: ptr16, position: 
 
 
 @micropython.viper
-def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: int) -> int:
+def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: int, fine: int) -> int:
     """Turns runs of `i` base-2 scores, whose exponent is `v`, into probabilities of 2**bits.
 
-    Returns the last run's sum of 2**(score - top score), in Q14.
+    Returns the last run's sum of 2**(score - top score), in Q14. `fine` ones count powers below 2**-15.
     With no `bits`, a run becomes those powers in Q15, and it returns the sum of what they lack, in Q30.
     """
     count = i
@@ -347,6 +349,7 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
     if v > 31:
         v = 31
     down = v + spare
+    coarse = 15 - fine * 15
     while vectors:
         vectors -= 1
         top = scores[0] << spare
@@ -367,9 +370,8 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
                 v = 8191
             v = powers[v & 255] << 15 >> (v >> 8)
             tail = (v & 32767) + tail
-            v >>= 15
-            total += v
-            scores[i] = v
+            total = (v >> 15) + total
+            scores[i] = v >> coarse
         if not bits:
             return tail
         v = (tail >> 15) + total
@@ -381,6 +383,10 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
         v = 0x20000000 // v
         half = 1 << drop >> 1
         i = count
+        if fine:
+            while i:
+                i -= 1
+                scores[i] = ((scores[i] & 32767) * v >> 15) + (scores[i] >> 15) * v + half >> drop
         while i:
             i -= 1
             scores[i] = scores[i] * v + half >> drop
@@ -412,6 +418,112 @@ def softmax_backward(i: int, v: int, probabilities: ptr32, gradients: ptr32):
             gradients[i] = ((v & 32767) * probability >> 15) + (v >> 15) * probability
         probabilities = ptr32(count * 4 + int(probabilities))
         gradients = ptr32(count * 4 + int(gradients))
+
+
+@micropython.viper
+def spread(i: int, v: int, weights: ptr32, vectors: ptr32, count: int, group: int, sums: ptr16) -> int:
+    """Adds a `group` of vectors of `i` elements, each times its `count` weights, to as many rows of `sums`.
+
+    `v` is the exponent of those terms, and it returns that of the sums. Before the rows lie that exponent
+    plus 32768, and 1 if a sum has reached 2**14. Zeros there begin new sums, as after a `count` of 1.
+    """
+    offered = v
+    spare = int(uint(-1) >> 27) & 32
+    width = i * 4
+    stride = count * 4
+    bound = 0
+    w = weights
+    x = vectors
+    end = group * width + int(x)
+    while end ^ int(x):
+        peak = 0
+        i = count
+        while i:
+            i -= 1
+            v = w[i] << spare >> spare
+            v = (v >> 31 | 1) * v
+            if v > peak:
+                peak = v
+        own = 0
+        i = width >> 2
+        while i:
+            i -= 1
+            v = x[i] << spare >> spare
+            v = (v >> 31 | 1) * v
+            if v > own:
+                own = v
+        bound += peak * own
+        w = ptr32(stride + int(w))
+        x = ptr32(width + int(x))
+    v = offered
+    i = bound >> 13
+    while i:
+        i >>= 1
+        v += 1
+    if v < -16384:
+        v = -16384
+    own = sums[0] - 32768
+    if v < sums[1] + own:
+        v = sums[1] + own
+    bound = v
+    own = v - own
+    if own > 30:
+        own = 30
+    v -= offered
+    if v > 30:
+        v = 30
+    half = 1 << v >> 1
+    down = v + spare
+    offered = (1 << own >> 1) - 32768  # rounds a sum, and takes off its offset
+    peak = 0
+    row = ptr16(int(sums) + 4)
+    last = stride + int(weights)
+    while last ^ int(weights):
+        at = int(vectors)
+        end = at + width
+        while at ^ end:
+            w = weights
+            x = ptr32(at)
+            v = half
+            i = group
+            while i:
+                i -= 1
+                v = w[0] * x[0] + v
+                w = ptr32(stride + int(w))
+                x = ptr32(width + int(x))
+            v = (v << spare >> down) + (row[0] + offered >> own)
+            peak = v >> 31 ^ v | peak
+            row[0] = v + 32768
+            row = ptr16(int(row) + 2)
+            at += 4
+        weights = ptr32(int(weights) + 4)
+    sums[1] = peak >> 14
+    sums[0] = bound + 32768
+    if count == 1:
+        sums[0] = 0
+    return bound
+
+
+@micropython.viper
+def recall(i: int, v: int, sums: ptr16, position: int, out: ptr32, first: int):
+    """Puts a row of `i` sums of `spread`, times 2**(15 - v), at `out[first]`.
+
+    If `v` is negative, that is 2**15, and the elements before are shifted down instead.
+    """
+    spare = int(uint(-1) >> 27) & 32
+    sums = ptr16(position * i * 2 + 4 + int(sums))
+    down = (v >> 31 | 1) * v
+    if down > 31:
+        down = 31
+    row = ptr32(first * 4 + int(out))
+    if v < 0:
+        while first:
+            first -= 1
+            out[first] = out[first] << spare >> spare >> down
+        down = 0
+    while i:
+        i -= 1
+        row[i] = sums[i] - 32768 << 15 >> down
 
 
 @micropython.viper

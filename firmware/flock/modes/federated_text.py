@@ -28,7 +28,7 @@ class _Window(Window):
 
 class Trainee:
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
-        alone = dict(plan, owners=[node.address] * len(stages), in_flight=1, streams=1)
+        alone = dict(plan, owners=[node.address] * len(stages), in_flight=1)
         self.pipeline = PipelineWorker(node, stages, alone)
         self.masters = [masters_of(stages[at].blobs[0]) for at in range(len(stages)) if stages[at].blobs]
         self.batch: int = plan["batch"]

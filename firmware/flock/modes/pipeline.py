@@ -2,6 +2,9 @@
 
 Activations climb from stage 0, the embedding, to the head. Gradients come back down, and an update
 follows a batch's last gradient. Every queue and link keeps order, so timing changes no result.
+
+Of a window, a board keeps only the inputs to each run of its stages. When a chunk's gradient arrives, the
+run repeats its forward pass for that chunk, and then goes backward.
 """
 
 import os
@@ -18,6 +21,7 @@ if False:
     from flock.node import Node
 
 _CHECKPOINT = const("/espflock/checkpoint")
+_KEPT_TOGETHER = const(16)  # tokens' inputs, since a heap has no long free stretch
 
 
 class PipelineWorker:
@@ -28,20 +32,40 @@ class PipelineWorker:
         self.node = node
         self.stages = stages
         self.owners: list[int] = plan["owners"]  # each stage's board
-        self.in_flight: int = plan["in_flight"] // plan["streams"]  # for each stream
+        self.length: int = plan["chunk"]
+        self.in_flight: int = plan["in_flight"] // plan["streams"] * self.length  # tokens, for each stream
+        self.training: bool = plan["training"]
         self.inbox: list[Any] = []
         self.unsaved: list[int] = []  # stages whose adapter is due on flash
         # A queue for each stream, on the board with the embedding and the head.
         self.jobs: list[list[Any]] = [[] for _ in range(plan["streams"] if 0 in stages else 0)]
         if self.jobs:
             __import__("flock.jobs")  # now, so that the board's free memory counts it
-        size = struct.calcsize(UPDATE_LAYOUT)
-        for stage in stages.values():
-            size = max(size, stage.in_bytes, stage.out_bytes)
+        self.window: Any = None  # the latest
+        self.stride = stride = max(stage.out_bytes for stage in stages.values())  # between a chunk's vectors
+        self.tokens = stages[min(stages)].scratch.tokens
+        size = max(stride * self.length, struct.calcsize(UPDATE_LAYOUT))
         self.message = memoryview(bytearray(BODY + size))  # the one in hand, whose body is the chunk's
-        self.kind = self.way = 0  # of that message, until it has left
-        self.chunk = Chunk(self.message[BODY:], plan["training"])
+        self.kind = self.way = self.position = self.size = 0  # of that message, until it has left
+        self.gradient: Any = None  # a message that waits for the forward pass
+        self.chunk = Chunk(self.message[BODY:], self.tokens, False)
+        for token in self.tokens:
+            token.x = self.message[BODY + token.number * stride :]
         self.chain = Chain(stages)
+        self.tail = self.first_of(len(self.owners))  # the run that ends in the head, if this board has it
+        self.together = step = _KEPT_TOGETHER // self.length * self.length
+        sizes = [min(step, plan["context"] - at) * stride for at in range(0, plan["context"], step)]
+        self.inputs = {  # by a run's first stage, and then by slot. Those of the embedding are in the job.
+            first: [[memoryview(bytearray(size)) for size in sizes] for _ in range(plan["streams"])]
+            for first in stages
+            if self.training and first and first - 1 not in stages
+        }
+
+    def first_of(self, stage: int) -> int:
+        """The first stage of the run that leads to that one."""
+        while stage - 1 in self.stages:
+            stage -= 1
+        return stage
 
     def train(self, *settings: "Any") -> None:
         from flock.jobs import Window
@@ -92,39 +116,62 @@ class PipelineWorker:
             self.pass_on()
         return True
 
+    def kept(self, first: int) -> "Any":
+        """Where the inputs of the chunk in hand lie, for that run."""
+        piece, at = divmod(self.position, self.together)
+        return self.inputs[first][self.chunk.slot][piece][at * self.stride : at * self.stride + self.size]
+
     def take(self, message: "Any") -> None:
         chunk = self.chunk
         self.message[: len(message)] = message
-        self.kind, chunk.slots[0], _, self.chain.index, chunk.positions[0] = messages.header(message)
+        self.kind, chunk.slot, _, index, self.position = messages.header(message)
         self.way = FORWARD if self.kind == ACTIVATION else BACKWARD if self.kind == GRADIENT else UPDATE
+        chunk.keep, chunk.last = self.training and self.way != FORWARD, None
         if self.way == UPDATE:
             chunk.settings = struct.unpack_from(UPDATE_LAYOUT, message, BODY)[2:]
-        elif self.way == FORWARD and self.jobs and self.jobs[chunk.slots[0]]:
-            self.jobs[chunk.slots[0]][0].ask(chunk)
+        elif len(message) > BODY:
+            count = (len(message) - BODY - 1) // self.stride + 1
+            self.size, chunk.tokens = count * self.stride, self.tokens[:count]
+            for token in chunk.tokens:
+                token.position = self.position + token.number
+            if self.way == BACKWARD:
+                chunk.tokens.reverse()
+                self.gradient, self.way, chunk.last = message, FORWARD, self.stages[index]
+                index = self.first_of(index)
+                job = not index and self.jobs[chunk.slot][0]
+                body = (
+                    job.body(job.tokens[self.position : self.position + count]) if job else self.kept(index)
+                )
+                chunk.x[: len(body)] = body
+            elif index in self.inputs:
+                self.kept(index)[:] = chunk.x[: self.size]
+            if index == self.tail:
+                self.jobs[chunk.slot][0].ask(chunk)
+        self.chain.index = index
 
     def pass_on(self) -> None:
         """The chunk has left this board's stages: past the head, past the embedding, or for another board."""
         node, chunk, index = self.node, self.chunk, self.chain.index
+        if index == len(self.owners):
+            self.jobs[chunk.slot][0].at_head(chunk)
+        if self.gradient:
+            self.message[: len(self.gradient)] = self.gradient
+            self.gradient, self.way, self.chain.index = None, BACKWARD, index - 1
+            return
         kind, self.kind = self.kind, 0
         if kind == CHECKPOINT:
             for stage in range(index + 1, messages.word(self.message, messages.STAGE) + 1):
                 if self.stages[stage].blobs:
                     self.unsaved.append(stage)
+        if kind == ACTIVATION and (index == len(self.owners) or not self.jobs):
+            node.tokens += len(chunk.tokens)
         if index < 0:
-            self.jobs[0][0].returned(chunk, self.way == UPDATE)
-        elif index == len(self.owners):
-            node.tokens += chunk.count
-            if self.jobs[chunk.slots[0]][0].at_head(chunk):
-                self.kind, self.way, self.chain.index = GRADIENT, BACKWARD, index - 1
-        else:
-            size = struct.calcsize(UPDATE_LAYOUT)
-            if kind == ACTIVATION:
-                size = self.stages[index - 1].out_bytes
-                node.tokens += 0 if self.jobs else chunk.count
-            elif kind == GRADIENT:  # the embedding does not learn, so it is told only that the token is done
-                size = index and self.stages[index + 1].in_bytes
-            message, slot = self.message[: BODY + size], chunk.slots[0]
-            struct.pack_into(messages.LAYOUT, message, 0, kind, slot, node.plan, index, chunk.positions[0])
+            self.jobs[chunk.slot][0].returned(self.position, self.way == UPDATE and chunk.x)
+        elif index < len(self.owners):
+            size = struct.calcsize(UPDATE_LAYOUT) if self.way == UPDATE else self.size
+            # The embedding does not learn, so it is told only that the chunk is done.
+            message = self.message[: BODY + (0 if kind == GRADIENT and not index else size)]
+            struct.pack_into(messages.LAYOUT, message, 0, kind, chunk.slot, node.plan, index, self.position)
             node.endpoint.send(self.owners[index], message)
 
 

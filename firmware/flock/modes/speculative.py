@@ -34,25 +34,25 @@ class Drafted(Text):
         if lead.inbox or lead.kind or not self.ready() or (live and live + lead.stale >= lead.in_flight):
             return
         if self.fed < len(self.tokens):
-            token = self.tokens[self.fed]
-        else:
-            probability = lead.acceptance
-            for _ in self.drafts:
-                probability = probability * lead.acceptance >> 8
-            if probability < _LEAST_PROBABILITY or self.fed + 1 >= self.length:
-                return
-            token = lead.guess(self.tokens[-_HISTORY:] + self.drafts)
-            if token < 0:
-                return
+            super().feed()
+            return
+        probability = lead.acceptance
+        for _ in self.drafts:
+            probability = probability * lead.acceptance >> 8
+        if probability < _LEAST_PROBABILITY or self.fed + 1 >= self.length:
+            return
+        token = lead.guess(self.tokens[-_HISTORY:] + self.drafts)
+        if token >= 0:
             self.drafts.append(token)
             lead.drafted += 1
-        self.enter(token)
+            self.enter((token,))
 
-    def at_head(self, chunk: "Chunk") -> bool:
+    def at_head(self, chunk: "Chunk") -> None:
         lead, tokens, drafts = self.worker, self.tokens, self.drafts
         known = len(tokens)
-        if chunk.positions[0] + 1 < known:
-            return super().at_head(chunk)
+        if chunk.tokens[-1].position + 1 < known:
+            super().at_head(chunk)
+            return
         guess = drafts.pop(0) if drafts else lead.guess(tokens)
         super().at_head(chunk)
         right = len(tokens) > known and tokens[known] == guess
@@ -63,7 +63,6 @@ class Drafted(Text):
             lead.stale += self.fed - self.done
             self.fed = self.done
             drafts.clear()
-        return False
 
 
 class SpeculativeWorker(pipeline.PipelineWorker):
@@ -72,9 +71,6 @@ class SpeculativeWorker(pipeline.PipelineWorker):
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         super().__init__(node, stages, plan)
         self.vocabulary = stages[0].inner
-        self.tail = len(self.owners) - 1  # the stage at which a vector comes back
-        while self.tail - 1 in stages:
-            self.tail -= 1
         self.stale = 0  # vectors of wrong guesses that are still on their way
         self.acceptance = _ONE * 3 // 4
         self.checked = self.right = self.drafted = 0

@@ -27,12 +27,12 @@ _UNIT = const(b"\x01\0\0\0")
 class _Follower(Text):
     """Only the lead sends the text to the host."""
 
-    def at_head(self, chunk: Chunk) -> bool:
-        if chunk.positions[0] + 1 == len(self.tokens):
-            self.tokens.append(chunk.top)
-            if chunk.top in self.ends or len(self.tokens) == self.length:
+    def at_head(self, chunk: Chunk) -> None:
+        token = chunk.tokens[0]
+        if token.position + 1 == len(self.tokens):
+            self.tokens.append(token.top)
+            if token.top in self.ends or len(self.tokens) == self.length:
                 self.finish([])
-        return False
 
 
 class TensorWorker:
@@ -48,7 +48,8 @@ class TensorWorker:
         self.jobs: list[list[Any]] = [[]]
         self.task: Task | None = None
         self.head, *self.middle = borrow("flock.modes.tensor_loader").load(self, plan)
-        self.chunk = Chunk(memoryview(bytearray(self.head.in_bytes + 5 & -4)), False)  # in whole words
+        x = memoryview(bytearray(self.head.in_bytes + 5 & -4))  # in whole words
+        self.chunk = Chunk(x, self.head.scratch.tokens, False)
 
     def generate(self, *settings: "Any") -> None:
         self.task = self.writing((_Follower if self.place else Text)(self, *settings))
@@ -57,16 +58,16 @@ class TensorWorker:
         return bool(self.task and next(self.task))
 
     def writing(self, job: Text) -> "Task":
-        chunk = self.chunk
+        chunk, token = self.chunk, self.chunk.tokens[0]
         while job.queue:
             while not job.ready():
                 yield False
-            chunk.positions[0] = position = job.fed
+            token.position = position = job.fed
             yield from self.head.embed(chunk, job.tokens[position])
             for stage in self.middle:
                 yield from stage.run(chunk)
             if position + 1 == len(job.tokens):
-                chunk.top = yield from self.head.choose(chunk, job)
+                token.top = yield from self.head.choose(token, job)
             self.node.tokens += 1
             job.at_head(chunk)
             job.fed += 1

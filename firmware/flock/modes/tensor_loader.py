@@ -29,16 +29,16 @@ class Reader(loader.Reader):
 
     def adapter(self, rows: int, columns: int) -> "tuple[Factor, ...]":
         rank = self.blobs.take(1)[0] if self.blobs else 0
-        sides = (("A", columns), ("B", rows)) if rank else ()
-        return tuple(self.factor(side, self.blobs.take(2 * rank * size), rank, size) for side, size in sides)
+        sizes = (columns, rows) if rank else ()
+        return tuple(self.factor(self.blobs.take(2 * rank * size), rank, size) for size in sizes)
 
 
 def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
     """The head, then the stages between. `slices` holds the keys of each stage's slice and adapter.
 
-    `sizes` are the whole model's hidden size, the widest working vector, and the most scores.
+    `sizes` are the whole model's hidden size, the widest working vector, the logits, and the most scores.
     """
-    scratch = loader.allocate(4, plan["sizes"][1], plan["sizes"][2], 0)
+    scratch = loader.allocate(1, 2, *plan["sizes"][1:])
     limits, pause = loader.Limits(plan["context"], 1, 1, False, worker.node.roomy), worker.node.pause
     loaded: list[Any] = []
     for keys in plan["slices"]:

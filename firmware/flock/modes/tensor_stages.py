@@ -16,12 +16,22 @@ if False:
 
     from flock.jobs import Text
     from flock.stages import Chunk
+    from flock.stages.loader import Token
 
     Task = Generator[bool, None, Any]  # yields False while it waits
 
 _ONE = const(0x1FFFFFFF)
 
 SIGMOIDS = borrow("flock.stages.feedforward").SIGMOIDS
+
+
+def _product(matrix: "Any", chunk: "Chunk", out: "Any", transposed: bool = False) -> int:
+    """Into `out`, whose bytes can be exchanged, in place of the token's own. Returns its exponent."""
+    token = chunk.tokens[0]
+    own, token.out = token.out, out
+    (matrix.transposed if transposed else matrix.product)(chunk.tokens)
+    token.out = own
+    return int(token.exponent)
 
 
 class Attention(attention.Stage):
@@ -34,15 +44,16 @@ class Attention(attention.Stage):
         attention.read(self, reader, reader.limits, rows[1] - rows[0], columns)
 
     def run(self, chunk: "Chunk") -> "Task":
-        own, mixed, out, _ = [memoryview(each) for each in self.scratch.vectors]
-        first, end = self.first, self.first + self.inner
+        token = chunk.tokens[0]
+        mixed, first, end = memoryview(token.input), self.first, self.first + self.inner
         if self.inner:
-            self.attend(chunk, own)
-            mixed[4 * first : 4 * end] = own[: 4 * self.inner]
+            self.attend(chunk)
+            mixed[4 * first : 4 * end] = mixed[: 4 * self.inner]
         yield from self.worker.exchange(mixed, first, end)
-        exponent = self.o.product(self.o.prepare(mixed, self.value_exponent - 15), own)
-        first, end = self.rows
-        out[4 * first : 4 * end] = own[: 4 * (end - first)]
+        self.o.prepare(token, self.value_exponent - 15)
+        out, (first, end) = memoryview(self.scratch.vectors[0]), self.rows
+        exponent = _product(self.o, chunk, out)
+        out[4 * first : 4 * end] = out[: 4 * (end - first)]
         yield from self.worker.exchange(out, first, end)
         pack(self.dim, exponent, out, chunk.x, True)
 
@@ -61,22 +72,25 @@ class FeedForward(Stage):
         self.packed = (bytearray(2 * self.inner + 4), bytearray(2 * self.inner + 4))
 
     def activate(self, exponents: "tuple[int, int]", agreed: "list[int] | None") -> int:
-        """From the gate and `up` in the second and third working vectors to the first; gives its exponent.
+        """From the gate and `up` in the shared vectors to the token's `input`; gives its exponent.
 
         A last element imposes `agreed` exponents.
         """
         vectors, count = self.scratch.vectors, self.inner
         for at in range(2):
             peak = agreed[at] - exponents[at] + 15 if agreed else 0
-            struct.pack_into("<i", vectors[at + 1], 4 * count, (1 << peak) >> 1)
-            pack(count + 1, exponents[at], vectors[at + 1], self.packed[at], False)
-        return int(swiglu(count + 1, False, self.packed[0], self.packed[1], vectors[0], SIGMOIDS))
+            struct.pack_into("<i", vectors[at], 4 * count, (1 << peak) >> 1)
+            pack(count + 1, exponents[at], vectors[at], self.packed[at], False)
+        return int(
+            swiglu(count + 1, False, self.packed[0], self.packed[1], self.scratch.tokens[0].input, SIGMOIDS)
+        )
 
     def run(self, chunk: "Chunk") -> "Task":
-        worker, down, count, ratios = self.worker, self.down, self.inner, self.scratch.ratios
-        x, gate, up, narrowed = self.scratch.vectors  # `x` is the normed input, and then the hidden vector
-        prepared = self.gate.prepare(x, normalise(self.dim, _ONE, chunk.x, self.gain, self.unit, x))
-        wide = self.gate.product(prepared, gate), self.up.product(prepared, up)
+        worker, down, count, token = self.worker, self.down, self.inner, chunk.tokens[0]
+        x, ratios, narrowed = token.input, token.ratios, token.out  # `x` is the normed, and then the hidden
+        gate, up = self.scratch.vectors
+        self.gate.prepare(token, normalise(self.dim, _ONE, chunk.x, self.gain, self.unit, x))
+        wide = _product(self.gate, chunk, gate), _product(self.up, chunk, up)
         hidden = self.activate(wide, None)
         own = hidden + prepare(count, down.bits, x, 0, ratios)  # the exponent of the odd inputs
         packed = [struct.unpack_from("<h", each, 2 * count + 2)[0] for each in self.packed]
@@ -88,7 +102,7 @@ class FeedForward(Stage):
         odd, sums, notes = max(odds), memoryview(up), 4 * self.dim
         while True:
             prepare(count, down.bits - max(odd - own, 0), x, 0, ratios)
-            down.transposed(ratios, sums)
+            _product(down, chunk, sums, True)
             coarse = max(odd - hidden + down.bits - 13, 0)
             mass = tally(count, coarse, x, 0, True) + count if down.factors and own <= odd else 0
             sums[notes : notes + 4 * len(odds)] = bytes(4 * len(odds))
@@ -126,23 +140,24 @@ class Head(head.Stage):
             self.embedding.forward(chunk, 0)
         yield from self.worker.exchange(chunk.x, words * (token < 0), words * (token < self.inner))
 
-    def choose(self, chunk: "Chunk", job: "Text") -> "Task":
-        s, worker, rows = self.scratch, self.worker, self.table.rows
-        exponent = self.table.product(self.prepare(chunk.x, job.temperature), s.scores)
-        top = largest(rows, s.scores)
-        tops, tokens = yield from worker.compare(s.scores[top], self.first + top)
+    def choose(self, token: "Token", job: "Text") -> "Task":
+        scores, worker, rows = token.out, self.worker, self.table.rows
+        self.prepare(token, job.temperature)
+        self.table.product(self.scratch.tokens)
+        top = largest(rows, scores)
+        tops, tokens = yield from worker.compare(scores[top], self.first + top)
         likeliest = tokens[tops.index(max(tops))]
         if not job.temperature:
             return likeliest
-        s.scores[rows] = max(tops)  # which the softmax then measures all against
-        tail = softmax(rows + 1, exponent, s.scores, 1, s.powers, 0)
-        totals, tails = yield from worker.compare(tally(rows, 0, s.scores, 0, True), tail)
+        scores[rows] = max(tops)  # which the softmax then measures all against
+        tail = softmax(rows + 1, token.exponent, scores, 1, self.scratch.powers, 0, False)
+        totals, tails = yield from worker.compare(tally(rows, 0, scores, 0, True), tail)
         total, drop = sum(totals) + (sum(tails) >> 15), 0
         while total > 65536:
             total = total + 1 >> 1
             drop += 1
-        outer(s.scores, s.scores, array("i", (0x20000000 // total - 1,)), 1, rows)
-        narrow(rows, drop, s.scores, 0, s.scores, 30, 60)
+        outer(scores, scores, array("i", (0x20000000 // total - 1,)), 1, rows)
+        narrow(rows, drop, scores, 0, scores, 30, 60)
         self.bounds[1] = 0
         mass, masses = 0x20000000, None
         if job.top_k:
@@ -152,15 +167,15 @@ class Head(head.Stage):
             masses = yield from self.limiting((mass * job.top_p >> 15) + 1, True)
             mass = sum(masses)
         if not masses:
-            (masses,) = yield from worker.compare(tally(rows, 0, s.scores, 0, True))
+            (masses,) = yield from worker.compare(tally(rows, 0, scores, 0, True))
         self.bounds[0] = sum(masses[: worker.place])
-        drawn = draw(rows, job.seed, s.scores, mass, job.number, chunk.positions[0], self.bounds)
+        drawn = draw(rows, job.seed, scores, mass, job.number, token.position, self.bounds)
         (tokens,) = yield from worker.compare(-1 if drawn < 0 else self.first + drawn)
         return likeliest if max(tokens) < 0 else max(tokens)
 
     def limiting(self, wanted: int, by_mass: bool) -> "Task":
         """As `flock.stages.sampling`, for two bits in each exchange. Gives each board's sum."""
-        worker, rows, probabilities, least = self.worker, self.table.rows, self.scratch.scores, 0
+        worker, rows, probabilities, least = self.worker, self.table.rows, self.scratch.tokens[0].out, 0
         for bit in range(28, -1, -2):
             own = [tally(rows, 0, probabilities, least | step << bit, by_mass) for step in (1, 2, 3)]
             totals = yield from worker.compare(*own)

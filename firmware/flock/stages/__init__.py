@@ -3,8 +3,8 @@
 Each kind has a module here, whose stages take the same steps as those of espflock.models.stages. It has:
 
 - a class `Stage`;
-- `needs(header, limits)`, which gives the scratch that a stage needs: the number of working vectors, their
-  width, and the elements of `scores` and of `gradients`;
+- `needs(header, limits)`, which gives the scratch that a stage needs: the number of shared vectors, the
+  width of any vector, and the elements of a token's `out`, of `scores` and of `gradients`;
 - `read(stage, reader, limits)`, which fills a new stage from its file;
 - `hand_over()`, which gives those two to the loader and forgets them, so that they leave the heap with it.
 """
@@ -20,7 +20,7 @@ if False:
     from collections.abc import Sequence
     from typing import Any
 
-    from flock.stages.loader import Scratch
+    from flock.stages.loader import Scratch, Token
     from flock.stages.projection import Factor
     from flockcore.formats import Buffer
 
@@ -34,20 +34,18 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class Chunk:
-    """Tokens that pass through the stages together. There is one so far."""
+    """Tokens of one window or text that pass through the stages together, and over each matrix at once."""
 
-    count = 1
-
-    def __init__(self, x: "Buffer", keep: bool) -> None:
-        self.x = x  # a stage's input, and then its output; in an update, the gradient's squared length
-        self.keep = keep  # the stages record their inputs, for a backward pass
-        self.slots = [0]  # each token's stream
-        self.positions = [0]
-        # What the last stage is to do, and what it found.
-        self.target: Any = None  # a token or a class
-        self.weight = 0  # of the target's gradient, in Q8
+    def __init__(self, x: "Buffer", tokens: "Sequence[Token]", keep: bool) -> None:
+        self.x = tokens[0].x = x  # in an update, it holds the gradient's squared length
+        self.tokens = tokens  # going backward, the last comes first
+        self.slot = 0  # which window or text
+        self.keep = keep  # the stages record what a backward pass needs, and their caches are filled already
+        self.last: Any = None  # a stage whose output is not wanted
+        # What the last stage is to do.
+        self.scored: Sequence[Token] = ()  # for their `target`, or by the `sampling`
+        self.weight = 0  # of the targets' gradients, in Q8
         self.sampling: Any = None
-        self.top = self.loss = 0  # the likeliest or the drawn, and Q12 nats
         self.settings: Sequence[int] = ()  # of an update: rate, decay, pull, clip, and whether it measures
 
 

@@ -1,4 +1,4 @@
-"""A layer of a classifier. All but the first begin with a ReLU, and the last scores the chunk's `target`."""
+"""A layer of a classifier. All but the first begin with a ReLU, and the last scores the row's `target`."""
 
 from array import array
 from struct import pack_into
@@ -20,7 +20,7 @@ _HALVING_LOSS_BITS = const(14)  # 4 nats
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
-    return 2, max(header.dim, header.inner), header.inner, 0
+    return 0, max(header.dim, header.inner), 0, 0, 0
 
 
 def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
@@ -59,25 +59,29 @@ class Stage(stages.Stage):
         return self.saved[-1] - 14
 
     def forward(self, chunk: "Chunk", step: int) -> int:
-        s, inner = self.scratch, self.inner
-        x, out = s.vectors[0], s.vectors[1]
-        pack_into(self.sizes[0], self.saved, 0, chunk.x)
-        exponent = self.dense.product(self.dense.prepare(x, self.rectify(x)), out)
-        pack_into(self.sizes[1], chunk.x, 0, self.bias)
-        pack(inner, exponent, out, chunk.x, True)
+        """A chunk has one row."""
+        row, inner = chunk.tokens[0], self.inner
+        pack_into(self.sizes[0], self.saved, 0, row.x)
+        self.dense.prepare(row, self.rectify(row.input))
+        self.dense.product(chunk.tokens)
+        pack_into(self.sizes[1], row.x, 0, self.bias)
+        pack(inner, row.exponent, row.out, row.x, True)
         if self.is_last:
-            cross_entropy(s, inner, unpack(inner, chunk.x, s.scores), chunk)
+            cross_entropy(row, inner, unpack(inner, row.x, row.out), self.scratch.powers, False)
         return 0
 
     def backward(self, chunk: "Chunk", step: int) -> int:
-        gradient, x, out = self.scratch.scores, self.scratch.vectors[0], self.scratch.vectors[1]
+        row = chunk.tokens[0]
         if self.is_last:  # a row's gradient is halved for every 4 nats of its loss
-            gradient[chunk.target] -= 0x20000000
-            exponent = -29 - (chunk.loss >> _HALVING_LOSS_BITS)
+            row.out[row.target] -= 0x20000000
+            exponent = -29 - (row.loss >> _HALVING_LOSS_BITS)
         else:
-            exponent = unpack(self.inner, chunk.x, gradient)
-        exponent = self.dense.backward(gradient, exponent, x, self.rectify(x), None if self.is_first else out)
-        if not self.is_first:
-            pack(self.dim, exponent + 1, out, chunk.x, False)
-            relu(self.dim, self.saved, chunk.x, x)
+            exponent = unpack(self.inner, row.x, row.out)
+        if self.is_first:
+            self.dense.learn(row, row.out, exponent, row.input, self.rectify(row.input))
+            return 0
+        self.dense.prepare_gradient(row, row.out, exponent, row.input, self.rectify(row.input))
+        self.dense.transposed(chunk.tokens)
+        pack(self.dim, row.exponent + 1, row.out, row.x, False)
+        relu(self.dim, self.saved, row.x, row.input)
         return 0

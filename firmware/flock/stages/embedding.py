@@ -13,7 +13,7 @@ if False:
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
-    return 1, header.dim, 0, 0
+    return 0, header.dim, 0, 0, 0
 
 
 def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
@@ -33,8 +33,9 @@ class Stage(stages.Stage):
         table: Matrix
 
     def forward(self, chunk: "Chunk", step: int) -> int:
-        x, row = chunk.x, self.scratch.vectors[0]
-        pack(self.dim, self.table.row(x[0] | x[1] << 8, row), row, x, False)
+        for token in chunk.tokens:
+            x = token.x
+            pack(self.dim, self.table.row(x[0] | x[1] << 8, token.out), token.out, x, False)
         return 0
 
     def backward(self, chunk: "Chunk", step: int) -> int:

@@ -27,7 +27,7 @@ del array, i, power
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
-    return 4, max(header.dim, header.inner), 0, 0
+    return 2 * limits.training, max(header.dim, header.inner), 0, 0, 0
 
 
 def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
@@ -55,28 +55,45 @@ class Stage(stages.Stage):
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         dim, inner = self.dim, self.inner
-        normed, hidden, out, _ = self.scratch.vectors
-        unit, gate, up = self.saved[chunk.positions[0] % len(self.saved)]
-        prepared = self.gate.prepare(normed, normalise(dim, _ONE, chunk.x, self.gain, unit, normed))
-        pack(inner, self.gate.product(prepared, out), out, gate, False)
-        pack(inner, self.up.product(prepared, out), out, up, False)
-        prepared = self.down.prepare(hidden, swiglu(inner, False, gate, up, hidden, SIGMOIDS))
-        pack(dim, self.down.product(prepared, out), out, chunk.x, True)
+        tokens, saved = chunk.tokens, self.saved  # for each token: the unit, the gate and `up`
+        for token in tokens:
+            self.gate.prepare(
+                token, normalise(dim, _ONE, token.x, self.gain, saved[token.number][0], token.input)
+            )
+        for token in self.gate.product(tokens):
+            pack(inner, token.exponent, token.out, saved[token.number][1], False)
+        for token in self.up.product(tokens):
+            _, gate, up = saved[token.number]
+            pack(inner, token.exponent, token.out, up, False)
+            if chunk.last is not self:
+                self.down.prepare(token, swiglu(inner, False, gate, up, token.input, SIGMOIDS))
+        if chunk.last is not self:
+            for token in self.down.product(tokens):
+                pack(dim, token.exponent, token.out, token.x, True)
         return 0
 
     def backward(self, chunk: "Chunk", step: int) -> int:
-        dim, inner = self.dim, self.inner
-        normed, hidden, gradient, out = self.scratch.vectors
-        unit, by_up, by_gate = self.saved[chunk.positions[0] % len(self.saved)]
-        exponent = swiglu(inner, True, by_up, by_gate, hidden, SIGMOIDS)
-        exponent = self.down.backward(gradient, unpack(dim, chunk.x, gradient), hidden, exponent, out)
-        packed = hidden  # which has served
-        pack(inner, exponent, out, packed, False)
-        normed_exponent = multiply(dim, unit, self.gain, normed)
-        exponent = multiply(inner, packed, by_gate, gradient)
-        through_gate = self.gate.backward(gradient, exponent, normed, normed_exponent, out)
-        exponent = multiply(inner, packed, by_up, gradient)
-        pack(dim, through_gate, out, packed, False)
-        pack(dim, self.up.backward(gradient, exponent, normed, normed_exponent, out), out, packed, True)
-        norm_backward(self, packed, unit, chunk.x, True)
+        """A token's `input` holds the packed gradient of the hidden vector, and then that of the normed."""
+        dim, inner, gain = self.dim, self.inner, self.gain
+        tokens, saved, gradient = chunk.tokens, self.saved, self.scratch.vectors[0]
+        for token in tokens:
+            _, by_up, by_gate = saved[token.number]
+            exponent = swiglu(inner, True, by_up, by_gate, token.out, SIGMOIDS)
+            self.down.prepare_gradient(token, gradient, unpack(dim, token.x, gradient), token.out, exponent)
+        for token in self.down.transposed(tokens):
+            unit, _, by_gate = saved[token.number]
+            pack(inner, token.exponent, token.out, token.input, False)
+            exponent = multiply(inner, token.input, by_gate, gradient)
+            self.gate.prepare_gradient(
+                token, gradient, exponent, token.out, multiply(dim, unit, gain, token.out)
+            )
+        for token in self.gate.transposed(tokens):
+            unit, by_up, _ = saved[token.number]
+            exponent = multiply(inner, token.input, by_up, gradient)
+            pack(dim, token.exponent, token.out, token.input, False)
+            self.up.prepare_gradient(
+                token, gradient, exponent, token.out, multiply(dim, unit, gain, token.out)
+            )
+        for token in self.up.transposed(tokens):
+            norm_backward(self, token, True)
         return 0

@@ -1,35 +1,38 @@
-"""The head scores a chunk's `target`, or draws a token by its `sampling`. It is on the embedding's board."""
+"""The head scores tokens' targets, or draws a token by a `sampling`. It is on the embedding's board."""
 
 from array import array
+from struct import pack_into
 
 from flock import stages
-from flock.kernels.vectors import draw, largest, normalise, pack, softmax
+from flock.kernels.vectors import draw, largest, normalise, softmax, tally
 from flock.stages.matrix import ceil_log2
 from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
+    from collections.abc import Sequence
     from typing import Any
 
     from flock.stages import Chunk
-    from flock.stages.loader import Limits, Reader
-    from flock.stages.matrix import Matrix, Prepared
-    from flockcore.formats import Buffer, Header
+    from flock.stages.loader import Limits, Reader, Token
+    from flock.stages.matrix import Matrix
+    from flockcore.formats import Header
 
 _ONE = const(0x1FFFFFFF)
+_NOTHING = const(-16384)  # the exponent of a gradient of zeros
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
-    return 2, header.dim, (header.inner + 15 & -16) + 2, 0  # the scores' gradient is prepared in place
+    return 0, header.dim, (header.inner + 15 & -16) + 2, 0, 0  # the logits' gradient is prepared in place
 
 
 def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
     reader.begin(stage)
     stage.gain = reader.take(2 * stage.dim + 8)
     stage.step_rows = reader.step_rows(stage.dim)
-    stage.unit = bytearray(2 * stage.dim + 6)
+    stage.saved = reader.saved(2 * stage.dim + 6)  # the unit
     stage.bounds = array("i", (0, 0, 0))  # for `draw`
-    stage.exponent = 0  # of the gradient, between steps
+    stage.layout = "<%dsh" % (2 * stage.dim)  # of a packed vector
     if not reader.header.follows_embedding:
         stage.table = reader.matrix(stage.inner, stage.dim)
     elif reader.earlier and hasattr(reader.earlier[0], "table"):
@@ -52,63 +55,72 @@ class Stage(stages.Stage):
     if False:
         gain: bytearray
         step_rows: int
-        unit: bytearray
+        saved: Sequence[Any]
         bounds: array[int]
-        exponent: int
+        layout: str
         table: Matrix
 
-    def prepare(self, x: "Buffer", temperature: int) -> "Prepared":
-        """The normed `x`, over the Q12 temperature unless that is 0."""
-        normed, factor, shift = self.scratch.vectors[0], _ONE, 0
+    def prepare(self, token: "Token", temperature: int):
+        """The normed vector, over the Q12 temperature unless that is 0."""
+        factor, shift = _ONE, 0
         if temperature:
             shift = 13 - ceil_log2(temperature + 1)
             factor = _ONE // (temperature << shift + 3) << 15
-        exponent = normalise(self.dim, factor, x, self.gain, self.unit, normed)
-        return self.table.prepare(normed, exponent + shift)
+        exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.number][0], token.input)
+        self.table.prepare(token, exponent + shift)
 
     def forward(self, chunk: "Chunk", step: int) -> int:
-        s, table, sampling = self.scratch, self.table, chunk.sampling
-        if not sampling and chunk.target is None:
+        table, sampling = self.table, chunk.sampling
+        if not chunk.scored:
             return 0
-        if not step:
-            self.prepare(chunk.x, sampling.temperature if sampling else 0)
+        for token in () if step else chunk.scored:
+            self.prepare(token, sampling.temperature if sampling else 0)
         end = min(step + self.step_rows, table.rows)
-        exponent = table.product(table.prepared, s.scores, step, end)
+        table.product(chunk.scored, step, end)
         if end < table.rows:
             return end
-        if sampling:
-            self.sample(chunk, exponent)
-        else:
-            cross_entropy(s, table.rows, exponent, chunk)
+        for token in chunk.scored:
+            if sampling:
+                self.sample(token, sampling)
+            else:
+                cross_entropy(token, table.rows, token.exponent, self.scratch.powers, True)
         return 0
 
-    def sample(self, chunk: "Chunk", exponent: int):
+    def sample(self, token: "Token", sampling: "Any"):
         """`top_p` is Q15, and a limit of 0 is none."""
-        s, rows, sampling = self.scratch, self.table.rows, chunk.sampling
-        chunk.top = largest(rows, s.scores)
+        rows, scores = self.table.rows, token.out
+        token.top = largest(rows, scores)
         if not sampling.temperature:
             return
-        softmax(rows, exponent, s.scores, 1, s.powers, 29)
+        softmax(rows, token.exponent, scores, 1, self.scratch.powers, 29, False)
         self.bounds[1] = 0
-        mass = sampling.limit(self, sampling.top_k, sampling.top_p) if sampling.limit else 0x20000000
-        token = draw(rows, sampling.seed, s.scores, mass, sampling.number, chunk.positions[0], self.bounds)
-        if token >= 0:
-            chunk.top = token
+        mass = sampling.limit(self, scores, sampling.top_k, sampling.top_p) if sampling.limit else 0x20000000
+        drawn = draw(rows, sampling.seed, scores, mass, sampling.number, token.position, self.bounds)
+        if drawn >= 0:
+            token.top = drawn
 
     def backward(self, chunk: "Chunk", step: int) -> int:
-        """It must follow `forward` at once, whose probabilities are still in the scratch."""
-        s, table, out = self.scratch, self.table, self.scratch.vectors[0]
-        if not step:
-            s.scores[chunk.target] -= 0x20000000
-            self.exponent = table.prepare_gradient(s.scores, -29, s.scores)
+        """It must follow `forward` at once, whose probabilities the tokens still hold."""
+        table = self.table
+        for token in () if step else chunk.tokens:
+            pack_into(self.layout, token.x, 0, b"", _NOTHING)
+        if not chunk.scored:
+            return 0
+        for token in () if step else chunk.scored:
+            token.out, token.ratios = token.ratios, token.out  # only that has room for the vocabulary
+            scores = token.ratios
+            scores[token.target] = 0  # what the others have is more exact than what it lacks
+            scores[token.target] = -tally(table.rows, 0, scores, 0, True)
+            table.prepare_gradient(token, scores, -29, None, 0)
         end = min(step + self.step_rows, table.rows)
-        table.transposed(s.scores, out, step, end)
+        table.transposed(chunk.scored, step, end)
         if end < table.rows:
             return end
-        unit = self.unit  # its factor scales the gradient
-        factor = (unit[-3] << 8 | unit[-4]) * chunk.weight >> 8
-        unit[-4] = factor & 255
-        unit[-3] = factor >> 8
-        pack(self.dim, self.exponent, out, s.vectors[1], False)
-        norm_backward(self, s.vectors[1], unit, chunk.x, False)
+        for token in chunk.scored:
+            unit = self.saved[token.number][0]  # its factor scales the gradient
+            factor = (unit[-3] << 8 | unit[-4]) * chunk.weight >> 8
+            unit[-4] = factor & 255
+            unit[-3] = factor >> 8
+            norm_backward(self, token, False)
+            token.out, token.ratios = token.ratios, token.out
         return 0

@@ -15,6 +15,7 @@ if False:
     from collections.abc import Callable
     from typing import Any
 
+    from flock.stages.matrix import Store
     from flockcore.formats import Buffer
 
 _ROOMY_PIECES = const(8)  # of the usual size, as one
@@ -23,37 +24,63 @@ _LOWEST = const(-0x100000)  # below any exponent
 
 
 class Limits:
-    def __init__(self, context: int, in_flight: int, slots: int, training: bool, roomy: bool) -> None:
+    def __init__(
+        self, context: int, chunk: int, slots: int, training: bool, roomy: bool, held: int = -1
+    ) -> None:
         if context > formats.MAX_CONTEXT:
             raise ValueError("context")
         self.context = context
-        self.in_flight = in_flight if training else 1  # tokens whose inputs a stage keeps
+        self.chunk = chunk  # the most tokens in one
         self.slots = slots
         self.training = training
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
         self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
+        self.held = held  # how many more pieces of weights the heap takes; below 0, all
+
+
+class Token:
+    """One of a chunk, or a classifier's row. Its vectors have room for a wide one, or a packed one."""
+
+    if False:
+        number: int  # its place in the chunk
+        position: int
+        x: Buffer  # packed: a stage's input, and then its output
+        input: Buffer  # of a matrix
+        input_exponent: int
+        ratios: Buffer  # an input or a gradient, in the form that the kernels' tier multiplies by
+        prepared: int  # the exponent of that
+        middle: bytearray  # between an adapter's two factors
+        offered: int  # the exponent of that
+        out: Buffer  # of a matrix
+        exponent: int  # of that
+        target: int  # a token's id or a class
+        top: int  # the likeliest, or the drawn
+        loss: int  # Q12 nats
 
 
 class Scratch:
-    """The working vectors that a board's stages share. A method would keep this module in the heap."""
+    """What a board's stages share. A method, here or in `Token`, would keep this module in the heap."""
 
     if False:
-        vectors: tuple[bytearray, ...]  # each has room for a wide vector, or a packed one
-        ratios: bytearray  # free between products
+        tokens: list[Token]
+        vectors: tuple[bytearray, ...]  # for one token at a time
         scores: array[int]
         gradients: bytearray  # of the scores
         powers: array[int]  # 2**(-i / 256) in Q15
-        x: Buffer  # with the next two and `ratios`, it is the matrices' `Prepared`
-        exponent: int
-        shift: int
+        piece: bytearray  # of weights, from flash
 
 
-def allocate(vectors: int, width: int, scores: int, gradients: int) -> Scratch:
+def allocate(chunk: int, vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> Scratch:
     s = Scratch()
-    size = 4 * formats.padded(width)
-    s.vectors = tuple(bytearray(size) for _ in range(vectors))
-    s.x = s.ratios = bytearray(size + 8)
-    s.exponent = s.shift = 0
+    width = formats.padded(width)
+    s.tokens = [Token() for _ in range(chunk)]
+    for number, token in enumerate(s.tokens):
+        token.number, token.x, token.middle = number, None, bytearray(4 * formats.MAX_RANK)
+        token.input, token.ratios = bytearray(4 * width), bytearray(4 * width + 8)
+        token.out = array("i", range(max(width, out)))
+        token.input_exponent = token.prepared = token.offered = token.exponent = 0
+        token.position = token.target = token.top = token.loss = 0
+    s.vectors = tuple(bytearray(4 * width) for _ in range(vectors))
     s.scores = array("i", range(scores))
     s.gradients = bytearray(4 * gradients)
     s.powers = array("H", range(256))
@@ -78,7 +105,9 @@ class Reader(formats.Reader):
     """What a stage reads itself from: its file, and the `blobs` of its adapter."""
 
     def __init__(self, file: "Any", pause: "Callable[[], object]", *rest: "Any") -> None:
-        self.pause = pause
+        self.pause, self.file = pause, file
+        self.path = ""
+        self.again: Any = None  # the file, open for the weights that stay in it
         super().__init__(file.readinto)
         self.scratch, self.limits, self.earlier, self.blobs = rest or (None,) * 4  # stages of this board
         self.factors: list[Factor] = []
@@ -100,10 +129,12 @@ class Reader(formats.Reader):
         return buffer
 
     def saved(self, *sizes: int) -> "tuple[tuple[Buffer, ...], ...]":
-        """Buffers of these sizes for each token in flight. Only training needs them to outlast a stage."""
-        if self.limits.training:
-            return tuple(_side_by_side(sizes) for _ in range(self.limits.in_flight))
-        return (tuple(self.shared(place, size) for place, size in enumerate(sizes)),)
+        """Buffers of these sizes for each token of a chunk. Only training needs them to outlast a stage."""
+        limits = self.limits
+        if limits.training or sizes not in limits.shared:
+            limits.shared[sizes] = tuple(_side_by_side(sizes) for _ in range(limits.chunk))
+        saved: tuple[tuple[Buffer, ...], ...] = limits.shared[sizes]
+        return saved
 
     def piece_rows(self, columns: int) -> int:
         return formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
@@ -117,29 +148,48 @@ class Reader(formats.Reader):
         matrix = Projection() if factors else Matrix()
         if factors:
             matrix.factors = factors
-        matrix.rows, matrix.columns, matrix.prepared = rows, columns, self.scratch
+        matrix.rows, matrix.columns = rows, columns
         matrix.piece_rows = size = self.piece_rows(columns)
         matrix.bits = input_bits(columns)
         if self.limits.training:
             matrix.gradient_bits = input_bits(rows)
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
-        rows, columns = formats.padded(rows), formats.padded(columns)
-        matrix.store = tuple(self.take(min(size, rows - row) * columns) for row in range(0, rows, size))
+        columns = formats.padded(columns)
+        matrix.store = self.store(formats.padded(rows) * columns, size * columns)
         return matrix
+
+    def store(self, total: int, size: int) -> "Store":
+        """For so many bytes, in pieces of that size. Those that the heap does not take stay on flash."""
+        start, scratch, held = self.file.tell(), self.scratch, []
+        for at in range(0, total, size or 1):
+            if self.limits.held:
+                self.limits.held -= 1
+                held.append(self.take(min(size, total - at)))
+                continue
+            if len(getattr(scratch, "piece", b"")) < min(size, total):
+                scratch.piece = bytearray(min(size, total))
+            self.pause()
+            self.fill(memoryview(scratch.piece)[: min(size, total - at)])
+        if len(held) * size >= total:
+            return tuple(held)
+        from flock.stages import flash
+
+        self.again = self.again or open(self.path, "rb")  # noqa: SIM115
+        return flash.Store(tuple(held), scratch, self.again, start, size, start + total)
 
     def columns(self, rows: int, columns: int, all_columns: int) -> Matrix:
         """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
-        matrix = self.matrix(columns, rows, self.adapter(rows, columns))
+        matrix = self.matrix(columns, rows)
+        if factors := self.adapter(rows, columns):
+            matrix.factors = factors  # which its stage applies
         matrix.scales = self.take(rows)
         matrix.bits = input_bits(all_columns)
         return matrix
 
     def projection(self, rows: int, columns: int) -> Matrix:
         """A matrix that the adapter may change."""
-        factors = self.adapter(rows, columns)
-        self.factors += factors
-        return self.matrix(rows, columns, factors)
+        return self.matrix(rows, columns, self.adapter(rows, columns))
 
     def adapter(self, rows: int, columns: int) -> "tuple[Factor, ...]":
         """The next matrix's A and B, if it has them. They lie in the blobs."""
@@ -147,19 +197,19 @@ class Reader(formats.Reader):
         self.shapes.append((rows, columns))
         if not 0 < rank <= formats.MAX_RANK or omitted >> len(self.shapes) - 1 & 1:
             return ()
-        start, factors = sum(len(each.masters) for each in self.factors), []
-        for side, width in (("A", columns), ("B", rows)):
+        start, factors = sum(len(each.masters) for each in self.factors), self.factors
+        for width in (columns, rows):
             masters, *prior = (masters_of(blob)[start : start + 2 * rank * width] for blob in self.blobs)
-            factors.append(self.factor(side, masters, rank, width))
+            factors.append(self.factor(masters, rank, width))
             if prior:
                 factors[-1].prior = prior
             start += len(masters)
-        return tuple(factors)
+        return tuple(factors[-2:])
 
-    def factor(self, side: str, masters: "Buffer", rank: int, width: int) -> Factor:
+    def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
         factor = Factor()
         factor.masters, factor.rank, factor.width = masters, rank, width
-        factor.middle, factor.weights = self.shared(side, 4 * rank), self.shared("weights", 4 * rank)
+        factor.middle, factor.weights = self.shared("middle", 4 * rank), self.shared("weights", 4 * rank)
         factor.gradient = bytearray(4 * rank * width * self.limits.training)
         factor.exponent, factor.terms = _LOWEST, 0
         return factor
@@ -168,19 +218,20 @@ class Reader(formats.Reader):
 def load(
     files: "list[tuple[str, str | None]]",
     context: int,
-    in_flight: int,
+    chunk: int,
     slots: int,
     training: bool,
     pause: "Callable[[], object]" = bool,
     roomy: bool = False,
+    held: int = -1,
 ) -> "list[Any]":
     """`files` holds the path of each stage's weights, and that of its adapter or None.
 
-    It calls `pause` between short spells of work.
+    It calls `pause` between short spells of work. Only the first `held` pieces of weights go to the heap.
     """
-    limits = Limits(context, in_flight, slots, training, roomy)
+    limits = Limits(context, chunk, slots, training, roomy, held)
     kinds: dict[str, Any] = {}  # the class, `needs` and `read`
-    needs = [(0, 0, 0, 0)]
+    needs = [(0, 0, 0, 0, 0)]
     for path, _ in files:
         with open(path, "rb") as file:
             header = Reader(file, pause).header
@@ -188,13 +239,14 @@ def load(
             module = borrow("flock.stages." + header.kind)  # a copy of its own, since it hands over only once
             kinds[header.kind] = (module.Stage,) + module.hand_over()
         needs.append(kinds[header.kind][1](header, limits))
-    scratch = allocate(*map(max, zip(*needs)))
+    scratch = allocate(chunk, *map(max, zip(*needs)))
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
     for path, adapter in files:
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
             reader = Reader(file, pause, scratch, limits, stages, blobs)
+            reader.path = path
             kind, _, read = kinds[reader.header.kind]
             stage = kind()
             read(stage, reader, limits)

@@ -6,20 +6,15 @@ if False:
     from collections.abc import Sequence
     from typing import Any, Protocol
 
+    from flock.stages.loader import Token
     from flockcore.formats import Buffer
+
+    Tokens = Sequence[Token]
 
     class Store(Protocol):
         """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a tuple."""
 
         def __getitem__(self, piece: int) -> Buffer: ...
-
-    class Prepared(Protocol):
-        """An input, ready for products with any matrix of as many columns. A board has room for one."""
-
-        x: Buffer
-        exponent: int
-        ratios: Buffer  # in the form that the kernels' tier multiplies by
-        shift: int  # from `x` to the odd numbers behind `ratios`
 
 
 def ceil_log2(count: int) -> int:
@@ -30,7 +25,11 @@ def ceil_log2(count: int) -> int:
 
 
 class Matrix:
-    """The loader fills it in. A long product can be taken in steps, from `row` up to `end`."""
+    """The loader fills it in. Tokens are prepared one by one, and then share each piece of the weights.
+
+    A product gives its tokens back, each with its `out` and its `exponent`. A long one can be taken in
+    steps, from `row` up to `end`.
+    """
 
     factors: "Sequence[Any]" = ()  # of an adapter
 
@@ -43,47 +42,45 @@ class Matrix:
         exponent: int
         bits: int  # of an input
         gradient_bits: int  # only in training
-        prepared: Prepared
 
-    def prepare(self, x: "Buffer", exponent: int) -> "Prepared":
-        """The result holds until the next `prepare` or `backward` of any matrix."""
-        into = self.prepared
-        into.x = x
-        into.exponent = exponent
-        into.shift = prepare(self.columns, self.bits, x, 0, into.ratios)
-        return into
+    def prepare(self, token: "Token", exponent: int):
+        """Makes the token's `input`, of that exponent, ready for any matrix of as many columns."""
+        token.input_exponent = exponent
+        token.prepared = exponent + prepare(self.columns, self.bits, token.input, 0, token.ratios)
 
-    def product(self, prepared: "Prepared", out: "Buffer", row: int = 0, end: int = 0) -> int:
-        """Returns the exponent of `out`."""
+    def product(self, tokens: "Tokens", row: int = 0, end: int = 0) -> "Tokens":
         end, size, width = end or self.rows, self.piece_rows, self.columns + 15 & -16
         while row < end:
-            last = row + size if row + size < end else end
-            product(self.store[row // size], prepared.ratios, out, self.scales, row, last, width)
+            last, piece = row + size if row + size < end else end, self.store[row // size]
+            for token in tokens:
+                product(piece, token.ratios, token.out, self.scales, row, last, width)
+                token.exponent = token.prepared + self.exponent
             row = last
-        return prepared.exponent + prepared.shift + self.exponent
+        return tokens
 
-    def prepare_gradient(self, gradient: "Buffer", exponent: int, ratios: "Buffer") -> int:
-        """Fills `ratios`, which may be `gradient`. Returns the exponent of what `transposed` makes of it."""
-        exponent += prepare(self.rows, self.gradient_bits, gradient, self.scales, ratios)
-        return exponent + self.exponent
+    def prepare_gradient(
+        self, token: "Token", gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int
+    ):
+        """Makes the output's `gradient` ready for `transposed`. Only an adapter needs the input `x`."""
+        token.prepared = exponent + prepare(
+            self.rows, self.gradient_bits, gradient, self.scales, token.ratios
+        )
+        if self.factors:
+            self.learn(token, gradient, exponent, x, x_exponent)
 
-    def transposed(self, ratios: "Buffer", out: "Buffer", row: int = 0, end: int = 0):
+    def learn(self, token: "Token", gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int):
+        """Adds to an adapter's sums. Both vectors are lost."""
+
+    def transposed(self, tokens: "Tokens", row: int = 0, end: int = 0) -> "Tokens":
+        """Gives the gradients of the inputs."""
         end, size, width = end or self.rows, self.piece_rows, self.columns + 15 & -16
         while row < end:
-            last = row + size if row + size < end else end
-            transposed(self.store[row // size], ratios, out, row, last, width)
+            last, piece = row + size if row + size < end else end, self.store[row // size]
+            for token in tokens:
+                transposed(piece, token.ratios, token.out, row, last, width)
+                token.exponent = token.prepared + self.exponent
             row = last
-
-    def backward(self, gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int, out: "Buffer") -> int:
-        """From the output's `gradient`, which is lost, to that of the input `x`, whose exponent it returns.
-
-        That is not computed if `out` is None. Only an adapter needs `x`.
-        """
-        if out:
-            ratios = self.prepared.ratios
-            exponent = self.prepare_gradient(gradient, exponent, ratios)
-            self.transposed(ratios, out)
-        return exponent
+        return tokens
 
     def scale(self, sums: "Buffer") -> int:
         """Ends a product whose plain `sums` came in parts. Returns what their exponent gains."""

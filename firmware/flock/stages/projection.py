@@ -22,23 +22,24 @@ if False:
     from collections.abc import Sequence
     from typing import Any
 
-    from flock.stages.matrix import Prepared
+    from flock.stages.loader import Token
+    from flock.stages.matrix import Tokens
     from flockcore.formats import Buffer
 
 _LOWEST = const(-0x100000)  # below any exponent
 _MAX_GAP = const(0x100000)  # 256 bits, in Q12
 
 
-def cross_entropy(scratch: "Any", count: int, exponent: int, chunk: "Any"):
-    """Sets the chunk's `top` and `loss`. The base-2 logits in `scores` become probabilities in Q29."""
-    if chunk.target >= count:
+def cross_entropy(token: "Token", count: int, exponent: int, powers: "Buffer", fine: bool):
+    """Sets the token's `top` and `loss`. The base-2 logits in its `out` become probabilities in Q29."""
+    if token.target >= count:
         raise IndexError
-    scores = scratch.scores
-    chunk.top = largest(count, scores)
-    bits = (scores[chunk.top] >> 1) - (scores[chunk.target] >> 1)
+    scores = token.out
+    token.top = largest(count, scores)
+    bits = (scores[token.top] >> 1) - (scores[token.target] >> 1)
     shift = -13 - exponent
     bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
-    total: int = softmax(count, exponent, scores, 1, scratch.powers, 29)
+    total: int = softmax(count, exponent, scores, 1, powers, 29, fine)
     # Add log2(total): its whole part, then a polynomial for the rest.
     while total >> 15:
         total >>= 1
@@ -48,17 +49,21 @@ def cross_entropy(scratch: "Any", count: int, exponent: int, chunk: "Any"):
     for coefficient in (5335, 11141, 23577):
         series = coefficient - (series * total >> 14)
     bits += series * total + 32768 >> 16
-    chunk.loss = bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
+    token.loss = bits * 355 - (bits * 7 >> 6) + 256 >> 9  # times ln 2
 
 
-def norm_backward(stage: "Any", gradient: "Buffer", unit: bytearray, x: "Buffer", add: bool):
-    """From the packed `gradient` of an RMSNorm's output to that of its input, in `x` or added to it.
+def norm_backward(stage: "Any", token: "Token", add: bool):
+    """From the gradient of an RMSNorm's output, in the token's `out`, to that of its input, in its `x`.
 
-    It works in the first working vector.
+    With `add`, a packed part of the first lies in its `input`, and of the second in its `x`.
     """
-    dim, gain, wide = stage.dim, stage.gain, stage.scratch.vectors[0]
-    pack(dim, multiply(dim, gradient, gain, wide), wide, gradient, False)
-    pack(dim, normalise_backward(dim, gain[-2], gradient, unit, wide), wide, x, add)
+    dim, gain = stage.dim, stage.gain
+    packed, wide = token.input, token.out
+    pack(dim, token.exponent, wide, packed, add)
+    pack(dim, multiply(dim, packed, gain, wide), wide, packed, False)
+    pack(
+        dim, normalise_backward(dim, gain[-2], packed, stage.saved[token.number][0], wide), wide, token.x, add
+    )
 
 
 def make_room(
@@ -84,19 +89,19 @@ class Factor:
         masters: Buffer
         rank: int
         width: int
-        middle: bytearray  # which every A shares, and every B
-        weights: bytearray  # which all share
+        middle: bytearray  # which all share
+        weights: bytearray  # likewise
         gradient: bytearray
         exponent: int
         terms: int  # summed in `gradient` since the last update
 
-    def reduce(self, vector: bytearray, out: bytearray) -> int:
+    def reduce(self, vector: "Buffer", out: "Buffer", middle: bytearray) -> int:
         """Narrows `vector` into `out`, and returns the shift. `middle` becomes its product with each row."""
         shift: int = narrow(self.width, _LOWEST, vector, 0, out, 12, 15)
-        dots(self.masters, out, self.middle, self.rank, self.width, 1)
+        dots(self.masters, out, middle, self.rank, self.width, 1)
         return shift
 
-    def expand(self, weights: bytearray, offered: int, out: bytearray, exponent: int) -> int:
+    def expand(self, weights: bytearray, offered: int, out: "Buffer", exponent: int) -> int:
         """Adds the weighted rows to `out`, and returns its exponent."""
         exponent = make_room(out, self.width, exponent, weights, self.rank, offered - 14, self.weights)
         mix(self.masters, out, 0, self.weights, self.rank, self.width, 1, True)
@@ -131,19 +136,23 @@ class Factor:
 class Projection(Matrix):
     """Its `factors` are A and B."""
 
-    def product(self, prepared: "Prepared", out: "Buffer", row: int = 0, end: int = 0) -> int:
+    def product(self, tokens: "Tokens", row: int = 0, end: int = 0) -> "Tokens":
         """It takes all rows at once, and `out` must have room for the input too."""
         a, b = self.factors
-        offered = prepared.exponent + a.reduce(prepared.x, out) - 14
-        exponent: int = b.expand(a.middle, offered, out, Matrix.product(self, prepared, out))
-        return exponent
+        for token in tokens:
+            token.offered = token.input_exponent + a.reduce(token.input, token.out, token.middle) - 14
+        for token in Matrix.product(self, tokens):
+            token.exponent = b.expand(token.middle, token.offered, token.out, token.exponent)
+        return tokens
 
-    def backward(self, gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int, out: "Buffer") -> int:
+    def learn(self, token: "Token", gradient: "Buffer", exponent: int, x: "Buffer", x_exponent: int):
         a, b = self.factors
-        base = Matrix.backward(self, gradient, exponent, x, x_exponent, out)
-        narrowed = self.prepared.ratios  # which have served
-        exponent += b.reduce(gradient, gradient) - 14
-        x_exponent += a.reduce(x, narrowed) + exponent
+        token.offered = exponent + b.reduce(gradient, gradient, token.middle) - 14
+        x_exponent += a.reduce(x, x, a.middle) + token.offered
         b.gather(a.middle, gradient, x_exponent)
-        a.gather(b.middle, narrowed, x_exponent)
-        return a.expand(b.middle, exponent, out, base) if out else 0
+        a.gather(token.middle, x, x_exponent)
+
+    def transposed(self, tokens: "Tokens", row: int = 0, end: int = 0) -> "Tokens":
+        for token in Matrix.transposed(self, tokens):
+            token.exponent = self.factors[0].expand(token.middle, token.offered, token.out, token.exponent)
+        return tokens

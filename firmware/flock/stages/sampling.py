@@ -6,18 +6,17 @@ if False:
     from typing import Any
 
 
-def limit(head: "Any", top_k: int, top_p: int) -> int:
+def limit(head: "Any", probabilities: "Any", top_k: int, top_p: int) -> int:
     """Sets `head.bounds` for `draw`, and gives the sum of the probabilities that are left."""
-    mass = _keep(head, top_k, False) if top_k else 0x20000000
+    mass = _keep(head, probabilities, top_k, False) if top_k else 0x20000000
     if top_p:
-        mass = _keep(head, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
+        mass = _keep(head, probabilities, (mass >> 15) * top_p + ((mass & 32767) * top_p >> 15) + 1, True)
     return mass
 
 
-def _keep(head: "Any", wanted: int, by_mass: bool) -> int:
+def _keep(head: "Any", probabilities: "Any", wanted: int, by_mass: bool) -> int:
     """The largest probabilities, the first of equals, up to the `wanted` number or sum."""
-    rows, probabilities = head.table.rows, head.scratch.scores
-    least = 0
+    rows, least = head.table.rows, 0
     for bit in range(29, -1, -1):
         if tally(rows, 0, probabilities, least | 1 << bit, by_mass) >= wanted:
             least |= 1 << bit

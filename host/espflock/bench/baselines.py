@@ -25,8 +25,7 @@ def base_matrices(model: Model) -> tuple[list[Matrix], list[Matrix]]:
     """Those that a token is multiplied by on its way forward, and on its way back."""
     _, first, *rest = model.stages
     forward = [matrix for stage in (first, *rest) for matrix in stage.matrices.values()]
-    backward = [stage.matrices[name] for stage in (first, *rest) for name in stage.adapted or stage.matrices]
-    return forward, backward[1:]  # nothing before the first matrix learns
+    return forward, forward[len(first.matrices) - 1 :]  # nothing before the first stage's last one learns
 
 
 def textbook_instructions(matrices: Sequence[Matrix], architecture: str) -> int:

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from espflock import defaults
@@ -49,13 +50,14 @@ def sampled_positions(context: int, count: int) -> list[int]:
 def record(
     model: LanguageModel, profile: Profile, context: int, positions: Positions, kernels: Iterable[str]
 ) -> tuple[dict[str, list[Step]], Adapter]:
-    """Gives a step for each position, by workload, with the window's "update"; and the adapter in use."""
+    """Gives each position's steps, by workload, with the window's "update"; and the adapter in use."""
     workloads = ((0, False), (defaults.RANK, False), (defaults.RANK, True))
     plans = [_plan(model, profile, context, rank, training) for rank, training in workloads]
     tokens = [turn * context + at for turn, chosen in enumerate(positions.values()) for at in chosen]
+    back = sorted(4 * context - 1 - at for at in positions["training"])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "calls")
-        boot = f"import recorder\nrecorder.start{(str(path), list(kernels), tokens)!r}\n"
+        boot = f"import recorder\nrecorder.start{(str(path), list(kernels), tokens + back)!r}\n"
         files = {"/boot.py": boot.encode(), "/lib/recorder.py": (BOARD_CODE / "recorder.py").read_bytes()}
         with (
             # The recorder keeps a copy of every buffer.
@@ -65,11 +67,12 @@ def record(
             adapter = _work(cluster, model, plans)
         with path.open("rb") as file:
             steps = read_steps(file)
-    if [step.name for step in steps] != ["token"] * len(tokens) + ["update"]:
-        raise RunError(f"The virtual board recorded {len(steps)} steps, and {len(tokens) + 1} were due.")
+    if [step.name for step in steps] != (due := ["token"] * len(tokens) + ["back"] * len(back) + ["update"]):
+        raise RunError(f"The virtual board recorded {len(steps)} steps, and {len(due)} were due.")
     remaining = iter(steps)
     by_workload = {name: [next(remaining) for _ in chosen] for name, chosen in positions.items()}
-    return by_workload | {"update": list(remaining)}, adapter
+    *returning, update = remaining
+    return by_workload | {"training": by_workload["training"] + returning, "update": [update]}, adapter
 
 
 def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, training: bool) -> Plan:
@@ -77,7 +80,7 @@ def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, train
     workload = Workload(context, in_flight=1, streams=1, rank=rank, training=training)
     offers, link = [offer_of(profile, wired=True)], Wires([], defaults.BAUD)
     try:
-        return pipeline_plan.plan(Job(model, workload), offers, link)
+        return replace(pipeline_plan.plan(Job(model, workload), offers, link), workload=workload)
     except UserError as error:  # its cure is more boards
         cause = str(error).splitlines()[0]
         raise UserError(f"{cause}\nThe bench runs on one {profile.name}. Give a smaller model.") from None

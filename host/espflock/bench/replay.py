@@ -64,6 +64,7 @@ class Tally:
     """A token's means over some steps, from the count of each call."""
 
     def __init__(self, steps: Sequence[Step], counts: Sequence[Sequence[int]]) -> None:
+        tokens = sum(step.name != "back" for step in steps)
         instructions: Counter[str] = Counter()
         products: Counter[str] = Counter()
         for step, step_counts in zip(steps, counts, strict=True):
@@ -76,9 +77,9 @@ class Tally:
                 elif _PREPARATION in call.kernel:
                     prepared += count
         calls = Counter(call.kernel for step in steps for call in step.calls)
-        self.calls = {kernel: count / len(steps) for kernel, count in calls.items()}
+        self.calls = {kernel: count / tokens for kernel, count in calls.items()}
         # The costliest kernel comes first.
-        self.instructions = {kernel: count / len(steps) for kernel, count in instructions.most_common()}
+        self.instructions = {kernel: count / tokens for kernel, count in instructions.most_common()}
         self.total = sum(self.instructions.values())
         # In products with base matrices, with the preparation of their inputs.
-        self.forward, self.backward = products[_FORWARD] / len(steps), products[_BACKWARD] / len(steps)
+        self.forward, self.backward = products[_FORWARD] / tokens, products[_BACKWARD] / tokens

@@ -25,7 +25,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Step:
-    """One token, or a window's update."""
+    """One token, one on its way back, or a window's update."""
 
     name: str
     before: Memory

@@ -142,6 +142,11 @@ def estimate_text(plan: dict[str, Any]) -> str:
         text += f", {estimate['speedup']:.2f} times one board alone"
     text += f".\nThe limit is {estimate['bottleneck']}. "
     text += f"A first upload takes {duration_text(estimate['upload_s'])}."
+    if on_flash := max(shard.get("weights_on_flash", 0) for shard in plan["shards"]):
+        text += (
+            f"\nA board reads up to {size_text(on_flash)} of weights from flash, for lack of memory. "
+            "A lower --context or --rank, or another board, would be quicker."
+        )
     if left_out := plan["left_out"]:
         names = ", ".join(plan["names"][board] or str(board) for board in left_out)
         subject = f"Boards {names} are" if len(left_out) > 1 else f"Board {names} is"

@@ -57,7 +57,8 @@ def plan(as_json: bool, **settings: Any) -> None:
     if not workload["training"]:
         _print_modes(result["modes"].values())
         work = f"\nGenerating in {result['mode']} mode, with a context of {workload['context']}"
-    output.say(f"{work} and {workload['in_flight']} in flight:")
+    tokens = f"chunks of {workload['chunk']} tokens" if workload["chunk"] > 1 else "tokens"
+    output.say(f"{work}, and {tokens} in flight: {workload['in_flight']}.")
     output.print_table(output.plan_table(result))
     output.say(output.estimate_text(result))
     if len(result["shards"]) > 1:

@@ -121,7 +121,9 @@ class Loading:
     held: list[Held]
     owners: list[int]  # the address of each stage's board
     mode: str = "pipeline"  # a module of `flock.modes`
-    settings: Mapping[str, object] = field(default_factory=dict)  # of that mode
+    settings: Mapping[str, object] = field(
+        default_factory=dict
+    )  # of that mode, and `held` if weights stay on flash
     adapter_sizes: list[int] = field(default_factory=list)
 
 
@@ -129,7 +131,8 @@ def load_plan(
     cluster: Cluster, loadings: Mapping[Board, Loading], workload: Workload, fast_radio: bool
 ) -> None:
     """The files must be on the boards. Returns once all serve the plan, so that no vector moves before."""
-    common = {name: getattr(workload, name) for name in ("context", "in_flight", "streams", "training")}
+    names = ("context", "chunk", "in_flight", "streams", "training")
+    common = {name: getattr(workload, name) for name in names}
     tickets = []
     for board, each in loadings.items():
         own = {"fast_radio": fast_radio, "mode": each.mode, "stages": each.held, "owners": each.owners}

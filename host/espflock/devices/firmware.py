@@ -29,8 +29,8 @@ MAX_NAMES = 620
 NAME_BYTES = 5_300
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 13_400, "native": 6_300},
-    "rv32imc": {"viper": 14_000, "native": 8_900},
+    "xtensawin": {"viper": 15_400, "native": 7_100},
+    "rv32imc": {"viper": 15_900, "native": 9_900},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 50_000  # an estimate

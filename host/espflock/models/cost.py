@@ -17,12 +17,13 @@ _MAX_STREAMS = 1000
 @dataclass(frozen=True)
 class Workload:
     context: int
-    in_flight: int
-    streams: int
+    in_flight: int  # chunks, over all streams
+    streams: int  # texts, or windows of a batch, that have keys and values at once
     rank: int  # 0 for no adapter
     training: bool
     targets: tuple[str, ...] = TARGETS
     has_prior: bool = False  # the adapter comes with a prior and its importance
+    chunk: int = 1  # the most tokens that cross a link and a matrix together
 
     def __post_init__(self) -> None:
         if not 1 <= self.context <= MAX_CONTEXT:
@@ -37,7 +38,7 @@ class Workload:
 
     @classmethod
     def for_generating(cls, context: int, rank: int, streams: int) -> Self:
-        """A stream has one token in flight, since each waits for the one before it."""
+        """A stream has one new token in flight, since each waits for the one before."""
         check_range("The number of streams", streams, 1, _MAX_STREAMS)
         check_range("--rank", rank, 0, MAX_RANK)
         return cls(context, in_flight=streams, streams=streams, rank=rank, training=False)
@@ -56,9 +57,9 @@ class Workload:
 
 
 class Work(NamedTuple):
-    instructions: int  # inside kernels
-    calls: int
-    weight_bytes: int  # of base matrices, read
+    instructions: float  # inside kernels
+    calls: float
+    weight_bytes: float  # of base matrices, read
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Cost:
         return self.data_bytes + sum(self.code.values())
 
     def work(self, architecture: str, tier: str, psram: bool = False) -> Work:
-        """For one token at the mean position: forward, and backward too in training."""
+        """For one token by itself, at the mean position: forward, and in training forward again and back."""
         return Work(*map(sum, zip(*(work(architecture, tier, psram) for work in self.works), strict=True)))
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Call(NamedTuple):
     kernel: str  # or one of the names in `_OPTIONS`
     width: float
-    rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; otherwise 1
+    rows: float  # of a matrix or a factor; panels for `transposed`; runs for a softmax; sums for `spread`
     runs: int = 1  # vectors that `dots` or `mix` takes through the rows
 
 
@@ -31,14 +31,17 @@ _COSTS: dict[str, tuple[tuple[float, float, float, float], ...]] = {
     "prepare": ((183, 0, 0, 90.18), (79, 0, 0, 15.03), (191, 0, 0, 90.19), (84, 0, 0, 17.04)),
     "prepare_scaled": ((201, 0, 0, 108.12), (83, 0, 0, 21.02), (210, 0, 0, 106.12), (87, 0, 0, 23.02)),
     "product": ((112, 0, 50, 6.94), (55, 0, 15, 2.06), (123, 0, 49, 6.87), (82, 0, 7, 3.25)),
+    "recall": ((108, 0, 0, 22), (60, 0, 0, 8), (117, 0, 0, 23), (68, 0, 0, 11)),
     "relu": ((42, 0, 0, 34), (38, 0, 0, 12), (55, 0, 0, 36), (45, 0, 0, 14)),
     "relu_gradient": ((42, 0, 0, 50), (38, 0, 0, 19), (55, 0, 0, 54), (45, 0, 0, 21)),
-    "remember": ((99, 0, 0, 35), (57, 0, 0, 11), (106, 0, 0, 34), (62, 0, 0, 13)),
+    "remember": ((101, 0, 0, 35), (58, 0, 0, 11), (108, 0, 0, 34), (64, 0, 0, 13)),
     "rescale": ((81, 0, 0, 37), (53, 0, 0, 11), (93, 0, 0, 36), (61, 0, 0, 12)),
     "rotate": ((774, 0, 0, 74.04), (296, 0, 0, 15.23), (751, 0, 0, 62.97), (292, 0, 0, 15.06)),
     "scale": ((137, 0, 0, 87), (66, 0, 0, 17), (147, 0, 0, 73), (72, 0, 0, 21)),
-    "softmax": ((139, 0, 112, 117.27), (68, 0, 44, 30.06), (142, 0, 105, 113.24), (72, 0, 40, 35.09)),
+    "softmax": ((124, 0, 119, 121.36), (69, 0, 48, 32.08), (130, 0, 114, 114.32), (75, 0, 43, 36.11)),
     "softmax_backward": ((65, 0, 38, 108), (35, 0, 15, 30), (77, 0, 39, 101), (44, 0, 17, 34)),
+    "softmax_fine": ((300, 0, 0, 138), (130, 0, 0, 38), (294, 0, 0, 132), (139, 0, 0, 42)),
+    "spread": ((0, 590.9, 89, 29.66), (0, 153, 27, 5.47), (0, 517, 77, 27.78), (0, 175, 23, 7.53)),
     "swiglu": ((106, 0, 0, 121), (80, 0, 0, 36), (125, 0, 0, 115), (88, 0, 0, 34)),
     "swiglu_gradients": ((106, 0, 0, 164), (80, 0, 0, 49), (125, 0, 0, 155), (88, 0, 0, 47)),
     "tally": ((72, 0, 0, 34), (46, 0, 0, 8), (82, 0, 0, 29), (53, 0, 0, 9)),
@@ -66,12 +69,14 @@ _SIZES: dict[str, tuple[str, ...]] = {
     "pack": ("i, v, source, x, add", "i"),
     "prepare": ("i, v, source, scales, t", "i"),
     "product": ("w, t, out, scales, row, last, columns", "columns", "(last - row)"),
+    "recall": ("i, v, sums, position, out, first", "i"),
     "relu": ("i, x, gradient, out", "i"),
     "remember": ("i, v, source, first, cache, position", "i"),
     "rotate": ("x, v, steps, head_size, width", "width"),
     "scale": ("i, v, gradient, clip, down, out", "i"),
-    "softmax": ("i, v, scores, vectors, powers, bits", "i", "vectors"),
+    "softmax": ("i, v, scores, vectors, powers, bits, fine", "i", "vectors"),
     "softmax_backward": ("i, v, probabilities, gradients", "i", "v"),
+    "spread": ("i, v, weights, vectors, count, group, sums", "group", "(count * i)"),
     "swiglu": ("i, v, gate, up, out, sigmoids", "i"),
     "tally": ("i, v, source, least, by_mass", "i"),
     "transposed": ("w, t, out, row, last, columns", "columns", "(last - row + 15 >> 4)"),
@@ -83,6 +88,7 @@ _OPTIONS = {
     "pack": {"pack_sum": "add"},
     "prepare": {"prepare_scaled": "not isinstance(scales, int)", "rescale": "not v"},
     "relu": {"relu_gradient": "not isinstance(gradient, int)"},
+    "softmax": {"softmax_fine": "fine"},
     "swiglu": {"swiglu_gradients": "v"},
 }
 

@@ -55,7 +55,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     placement = [list(range(place % experts, experts, count)) for place in range(count)]
     names = list(job.experts.experts) if job.experts else []
     shards = tuple(
-        Shard(board, offers[board], stages, needed, files, _holding(names, own))
+        Shard(board, offers[board], stages, needed, files, holds=_holding(names, own))
         for board, own in zip(boards, placement, strict=True)
     )
     reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)

@@ -19,13 +19,14 @@ class Weights:
     observer: Observer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     model: Model  # an outline will do
     workload: Workload  # its `in_flight` is the most that a plain pipeline could have
     window: int | None = None  # the mean number of tokens in a window or a text, if not the context
     every_board: bool = False  # none may be left out
-    prompt: int = 1  # the mean number of a text's tokens that are given
+    prompt: int = 1  # the mean number of its tokens that are given
+    batch: int = 1  # windows between updates
     temperature: float = 0
     weights: Weights | None = None
     experts: Experts | None = None
@@ -36,6 +37,11 @@ class Job:
         return self.window or self.workload.context
 
     @property
+    def writes(self) -> bool:
+        """Each new token waits for the one before it."""
+        return not self.workload.training and self.workload.in_flight == self.workload.streams
+
+    @property
     def drawn(self) -> float:
-        """The share of those after which the head draws a token: of a prompt's, only the last."""
+        """The share of those after which the head draws or scores a token: of a prompt's, only the last."""
         return 1 - (self.prompt - 1) / self.tokens

@@ -17,7 +17,7 @@ from espflock.modes.pipeline_costs import QUEUED_WINDOWS
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.pipeline_plan import plan as plan
 
-_LONG_KERNEL = 4  # tokens at the estimated rate, for which a board may be silent
+_LONG_KERNEL = 4  # chunks at the estimated rate, for which a board may be silent
 
 
 def loading_of(model: Model, adapter: Adapter | None, stages: Iterable[int], owners: list[int]) -> Loading:
@@ -55,14 +55,17 @@ class Pipeline:
         for board, shard in zip(cluster.boards, plan.shards, strict=True):
             board.stages = plan.describe(shard)
         cluster.next_plan()
-        cluster.grace_ms = int(1000 * _LONG_KERNEL / plan.estimate.tokens_per_s)
+        cluster.grace_ms = int(1000 * _LONG_KERNEL * plan.workload.chunk / plan.estimate.tokens_per_s)
         cluster.call_all("release")
         self._load(model, fast_radio)
 
     def _loadings(self, model: Model) -> list[Loading]:
         """For each of the plan's boards. A mode that builds on this one adds its own."""
         owners = [board.address for _, board in sorted(self._owners.items())]
-        return [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
+        loadings = [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
+        for loading, shard in zip(loadings, self._plan.shards, strict=True):
+            loading.settings = {"held": shard.held} if shard.weights_on_flash else {}
+        return loadings
 
     def _load(self, model: Model, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload

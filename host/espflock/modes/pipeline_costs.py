@@ -7,27 +7,30 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from espflock.cluster.links import Link, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
-from espflock.models.cost import Cost
+from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
 from espflock.modes.interface import READ_AHEAD
 from espflock.modes.job import Job
-from flockcore import adapters, delivery, messages
+from flockcore import delivery, messages
 
 Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
-_WORKER_BYTES = 2500  # its code and its chunk
-LEAD_CODE_BYTES = 2000  # of the jobs, which only a board with the embedding imports
+_WORKER_BYTES = 3300  # its code and its objects
+LEAD_CODE_BYTES = 2600  # of the jobs, which only a board with the embedding imports
+_KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.pipeline
+_STORE_BYTES = 1400  # of code, open files and objects, for weights on flash
+_MOST_ON_FLASH = 0.5  # of a board's weights. Reading more is slower than adding a board.
 _GARBAGE_A_FRAME = 700  # bytes, at each end
-_MESSAGE_BYTES = 64  # headers of a queued vector
+_MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
-_UPDATE_BYTES = struct.calcsize(adapters.UPDATE_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
@@ -49,30 +52,96 @@ def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
     return seconds + speeds.console_seconds((texts + 1) * _CALL_CHARACTERS + unsent * _CHARACTERS_AN_ID)
 
 
+class Holding(NamedTuple):
+    """How a board holds its stages."""
+
+    heap_bytes: int
+    file_bytes: int
+    weights_on_flash: int = 0  # bytes, which each chunk reads from there
+    held: int = 0  # the pieces of weights before those
+
+
+class Passes(NamedTuple):
+    """What a chunk does on its way round the ring."""
+
+    forward: bool
+    back: bool  # which includes going forward again
+
+
+FORWARD, BACK, BOTH = Passes(True, False), Passes(False, True), Passes(True, True)
+
+
+class Flow(NamedTuple):
+    """Of chunks that follow each other round the ring."""
+
+    trip: float  # of one
+    slowest: float  # its time at the bottleneck
+    bottleneck: str
+    boards: int
+
+    def seconds(self, chunks: int, in_flight: int) -> float:
+        """From an empty pipeline to an empty one."""
+        laps, rest = divmod(chunks - 1, in_flight)
+        lap = max(self.trip, in_flight * self.slowest)
+        if min(in_flight, self.boards) > 1:  # a board that pauses holds up chunks that have no slack
+            lap = _softly_longest(self.trip, in_flight * self.slowest)
+        return self.trip + laps * lap + rest * self.slowest if chunks else 0
+
+    def limit(self, in_flight: int) -> str:
+        is_idle = in_flight * self.slowest < self.trip and self.boards > 1
+        return "each token's trip round the boards" if is_idle else self.bottleneck
+
+
+def _softly_longest(*seconds: float) -> float:
+    return float(sum(each**_KNEE for each in seconds) ** (1 / _KNEE))
+
+
+@functools.lru_cache(1024)
+def _work(job: Job, offer: Offer, stage: int, passes: Passes, ends_run: bool) -> Work:
+    """For one token. Attention looks back over a window's real length, and its tokens share the update."""
+    spec, workload = job.model.stages[stage], dataclasses.replace(job.workload, context=job.tokens)
+    first = dataclasses.replace(workload, training=False)
+    costs = (spec.cost(first), spec.cost(workload), spec.cost(workload, spec.list_output_calls))
+    forward, whole, output = (cost.work(*offer.kernels, offer.profile.psram) for cost in costs)
+    waits = workload.training and stage == job.model.indices[-1]  # the head, for the way back
+    return Work(
+        *(
+            (passes.forward - passes.back) * once * (not waits) + passes.back * (total - ends_run * left_out)
+            for once, total, left_out in zip(forward, whole, output, strict=True)
+        )
+    )
+
+
 class PipelineCosts:
-    def __init__(self, job: Job, link: Link, in_flight: int = 1, extra: tuple[int, int] = (0, 0)) -> None:
-        """`extra` is the heap and the flash that another mode adds to the lead board."""
+    def __init__(
+        self, job: Job, link: Link, workload: Workload | None = None, extra: tuple[int, int] = (0, 0)
+    ) -> None:
+        """By default, one token is in flight. `extra` is the heap and flash that a mode adds to the lead."""
         self.model = model = job.model
-        self.workload = workload = job.workload.with_in_flight(in_flight)
-        self._link, self._window, self._prompt, self._extra = link, job.tokens, job.prompt, extra
+        self.workload = workload = workload or job.workload.with_in_flight(1)
+        self._job, self._link, self._window, self._extra = job, link, job.tokens, extra
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
-        self._drawn = max(job.drawn, 0)
-        self._passes = 2 if workload.training else 1
-        self._stage_seconds = functools.cache(self._time_stages)
         self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
         self._needs_of_alike = functools.cache(self._add_up)
+        self.holding = functools.cache(self._hold)
 
     def _add_up(self, stages: Stages) -> tuple[int, int]:
-        cost = Cost.together(map(self._stage_cost, stages))
-        queues = self.workload.in_flight * (self._vector + _MESSAGE_BYTES)
+        cost, workload = Cost.together(map(self._stage_cost, stages)), self.workload
+        queues = (workload.in_flight + 1) * (workload.chunk * self._vector + _MESSAGE_BYTES)
         heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
+        if workload.training and len(stages) < len(self.model.stages):  # one run keeps its inputs
+            step = _KEPT_TOGETHER // workload.chunk * workload.chunk
+            sizes = [
+                min(step, workload.context - at) * self._vector for at in range(0, workload.context, step)
+            ]
+            heap += workload.streams * (list_bytes(len(sizes)) + buffer_bytes(*sizes))
         if 0 not in stages:
             return heap, files
-        ids = QUEUED_WINDOWS * self.workload.context * BYTES_AN_ID
+        ids = QUEUED_WINDOWS * workload.context * BYTES_AN_ID
         return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
 
     def needs(self, stages: Stages) -> tuple[int, int]:
-        """Of heap, and of flash."""
+        """Of heap, if all weights lie there, and of flash."""
         return self._needs_of_alike(tuple(sorted(map(self.model.alike.__getitem__, stages))))
 
     def heap_bytes(self, stages: Stages) -> int:
@@ -81,18 +150,36 @@ class PipelineCosts:
     def file_bytes(self, stages: Stages) -> int:
         return self.needs(stages)[1]
 
+    def _hold(self, offer: Offer, stages: Stages) -> Holding:
+        """In training, the last weights stay on flash if that makes the rest fit."""
+        whole = Holding(*self.needs(stages))
+        excess = whole.heap_bytes - offer.room
+        if not (self.workload.training and 0 < excess < whole.file_bytes * _MOST_ON_FLASH):
+            return whole
+        specs = (self.model.stages[stage] for stage in sorted(stages))
+        pieces = [size for spec in specs for size in spec.piece_bytes(offer.profile.psram)]
+        on_flash = buffer = 0
+        for held in reversed(range(len(pieces))):
+            on_flash, buffer = on_flash + pieces[held], max(buffer, pieces[held])
+            freed = on_flash - buffer - _STORE_BYTES
+            if freed >= excess and on_flash <= sum(pieces) * _MOST_ON_FLASH:
+                return Holding(whole.heap_bytes - freed, whole.file_bytes, on_flash, held)
+        return whole
+
     def seconds(self, offer: Offer, stages: Stages) -> float:
-        """A board's time a token, or infinity if the stages do not fit it."""
-        if not offer.holds(*self.needs(stages)):
+        """A board's time for a token by itself, or infinity if the stages do not fit it."""
+        if not offer.holds(*self.holding(offer, stages)[:2]):
             return math.inf
+        passes = BOTH if self.workload.training else FORWARD
+        computing = self._computing(offer, stages, passes, 1, self._job.drawn)
         if len(stages) == len(self.model.stages):
-            return self._computing(offer, stages)
-        frames = 2 * self._passes * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
-        return self._computing(offer, stages) + frames * self._frame_seconds(offer, stages)
+            return computing
+        frames = 2 * sum(passes) * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
+        return computing + frames * self._frame_seconds(offer, stages)
 
     def _frame_seconds(self, offer: Offer, stages: Stages) -> float:
         """With its share of a collection, which reads all that is alive whenever garbage fills the heap."""
-        held = self.heap_bytes(stages) - _WORKING_BYTES - self._extra[0] * (0 in stages)
+        held = self.holding(offer, stages).heap_bytes - _WORKING_BYTES - self._extra[0] * (0 in stages)
         alive = held + HEAP_BYTES[32]
         free = min(max(offer.capacity - held, _WORKING_BYTES), alive)  # the heap grows only when it must
         collecting = speeds.collection_seconds(alive, offer.profile, offer.slowness) * _GARBAGE_A_FRAME / free
@@ -100,75 +187,97 @@ class PipelineCosts:
 
     def _console_seconds(self, offer: Offer) -> float:
         """Of the lead's processor, for the call that brings a window, or for the ids that it has written."""
-        ids = self._window if self.workload.in_flight > self.workload.streams else self._prompt
+        ids = self._job.prompt if self._job.writes else self._window
         characters = _CALL_CHARACTERS + ids * _CHARACTERS_AN_ID
         lines = frame_count(characters * 3 // 4) + _LINES_A_CALL
         reading = speeds.console_reading_seconds(characters, offer.profile, offer.slowness)
         return reading + lines * speeds.WIRE_FRAME_S * offer.slowness.frames
 
-    def _time_stages(self, offer: Offer) -> list[float]:
-        # Attention looks back over a window's real length, and the update is shared among its tokens.
-        model, workload = self.model, dataclasses.replace(self.workload, context=self._window)
-        seconds = {stage: offer.seconds(model.stages[stage].cost(workload)) for stage in set(model.alike)}
-        seconds[model.indices[-1]] *= self._drawn
-        return [seconds[stage] for stage in model.alike]
-
-    def _computing(self, offer: Offer, stages: Stages) -> float:
-        return sum(map(self._stage_seconds(offer).__getitem__, stages))
+    def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
+        """For a chunk of so many tokens, of which the head takes the share `drawn`."""
+        on_flash, seconds, last = self.holding(offer, stages).weights_on_flash, 0.0, self.model.indices[-1]
+        for stage in sorted(stages, reverse=True):
+            work = _work(self._job, offer, self.model.alike[stage], passes, stage + 1 not in stages)
+            count = tokens * max(drawn, 0) if stage == last else tokens
+            # The weights are read once for the chunk, but for the rows of the embedding.
+            read = work.weight_bytes * (min(count, 1) if stage else count)
+            work = Work(work.instructions * count, work.calls * count, read)
+            seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
+            if on_flash > 0 and (weights := sum(self.model.stages[stage].piece_bytes(offer.profile.psram))):
+                seconds += speeds.flash_read_seconds(read * min(on_flash / weights, 1), offer.slowness)
+                on_flash -= weights
+        return seconds
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
         """For window after window, or for `texts` written on the workload's streams."""
         rate, bottleneck = self._rate(offers, split, texts)
+        if len(split) == 1:
+            return Estimate(rate, 1.0, bottleneck)
         every_stage = self.model.indices
-        quickest = min(
-            (board for board, _ in split), key=lambda board: self._computing(offers[board], every_stage)
-        )
-        alone, _ = self._rate(offers, ((quickest, every_stage),), texts)
-        return Estimate(rate, rate / alone if len(split) > 1 else 1.0, bottleneck)
+        unlimited = [dataclasses.replace(offer, capacity=0) for offer in offers]  # so no weights go to flash
+        quickest = min(dict(split), key=lambda at: self._computing(unlimited[at], every_stage, FORWARD, 1, 1))
+        alone, _ = self._rate(unlimited, ((quickest, every_stage),), texts)
+        return Estimate(rate, rate / alone, bottleneck)
 
     def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
         """Tokens a second, and what limits them."""
-        ring = [board for board, _ in split]
+        job, workload, window = self._job, self.workload, self._window
+        depth = workload.in_flight // workload.streams
+
+        def flow(passes: Passes, tokens: int, drawn: float) -> tuple[Flow, int]:
+            chunks = math.ceil(tokens / workload.chunk)
+            return self._flow(offers, split, passes, tokens / chunks if chunks else 1, drawn), chunks
+
+        if job.writes:
+            given = min(job.prompt, window) - 1
+            (prompts, chunks), (singles, _) = flow(FORWARD, given, 0), flow(FORWARD, 1, 1)
+            seconds, limit = 0.0, singles.limit(workload.streams)
+            for first in range(0, texts, workload.streams):
+                count = min(workload.streams, texts - first)
+                seconds += prompts.seconds(chunks * count, depth * count)
+                seconds += singles.seconds((window - given) * count, count)
+            laps = math.ceil(texts / workload.streams)  # no text is queued behind another
+            seconds = laps * text_seconds(window, seconds / laps, min(texts, workload.streams))
+        elif not workload.training:
+            forward, chunks = flow(FORWARD, window, job.drawn)
+            seconds, limit = forward.seconds(chunks, depth), forward.limit(depth)
+        else:
+            (forward, chunks), (back, _), (both, _) = (
+                flow(each, window, job.drawn) for each in (FORWARD, BACK, BOTH)
+            )
+            seconds = alone = forward.seconds(chunks, depth) + back.seconds(chunks, depth)
+            limit = back.limit(min(depth, chunks))
+            if (
+                workload.streams > 1
+            ):  # but for a batch's first, a window goes forward while another comes back
+                overlapping = _softly_longest(chunks * both.slowest, back.seconds(chunks, depth))
+                seconds = (alone + (job.batch - 1) * min(overlapping, alone)) / job.batch
+        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
+        if console > seconds:
+            seconds, limit = console, "the console"
+        return texts * window / seconds, limit
+
+    def _flow(
+        self, offers: Sequence[Offer], split: Split, passes: Passes, tokens: float, drawn: float
+    ) -> Flow:
+        """Of chunks of so many tokens."""
+        ring, held = [board for board, _ in split], dict(split)
         onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
-        back = [(target, source) for source, target in onward] if self.workload.training else []
-        held = dict(split)
+        hops = onward * passes.forward + [(target, source) for source, target in onward] * passes.back
         slowness = [
             self._frame_seconds(offer, held.get(board, ())) / self._link.frame_seconds
             for board, offer in enumerate(offers)
         ]
-        token = self._carrying(self._vector, onward + back, slowness)
-        token.processors[ring[0]] += self._console_seconds(offers[ring[0]]) / self._window
+        size = round(tokens * self._vector)
+        chunk = self._carrying(size, hops, slowness)
+        chunk.processors[ring[0]] += (
+            self._console_seconds(offers[ring[0]]) * tokens / self._window * passes.forward
+        )
         for board, stages in split:
-            token.processors[board] += self._computing(offers[board], stages)
-        limits, trip = self._limits(token, onward + back, back, slowness)
+            chunk.processors[board] += self._computing(offers[board], stages, passes, tokens, drawn)
+        limits, trip = self._limits(chunk, size, hops, slowness)
         bottleneck = max(limits, key=limits.__getitem__)
-        slowest = limits[bottleneck]
-
-        def passing(tokens: int, in_flight: int) -> float:
-            """From an empty pipeline to an empty one."""
-            laps, rest = divmod(tokens - 1, in_flight)
-            lap = max(trip, in_flight * slowest)
-            if min(in_flight, len(ring)) > 1:  # a board that pauses holds up tokens that have no slack
-                lap = (trip**_KNEE + (in_flight * slowest) ** _KNEE) ** (1 / _KNEE)
-            return trip + laps * lap + rest * slowest
-
-        in_flight, streams, window = self.workload.in_flight, self.workload.streams, self._window
-        if streams == 1:
-            seconds = texts * passing(window, in_flight)
-        else:
-            rounds = [min(streams, texts - first) for first in range(0, texts, streams)]
-            seconds = sum(passing(window * count, count) for count in rounds)
-        if back:  # the update crosses the last link behind the last gradient
-            seconds += sum(self._carrying(_UPDATE_BYTES, back[:1], slowness).by_name().values())
-        if in_flight * slowest < trip and len(ring) > 1:
-            bottleneck = "each token's trip round the boards"
-        if in_flight == streams and not self.workload.training:  # no text is queued behind another
-            laps = math.ceil(texts / streams)
-            seconds = laps * text_seconds(window, seconds / laps, min(texts, streams))
-        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
-        if console > seconds:
-            seconds, bottleneck = console, "the console"
-        return texts * window / seconds, bottleneck
+        return Flow(trip, limits[bottleneck], bottleneck, len(ring))
 
     def _carrying(self, body: int | None, hops: Hops, slowness: Sequence[float]) -> Traffic:
         """Without a body, of an acknowledgement back along each hop. `slowness` is by board."""
@@ -183,27 +292,26 @@ class PipelineCosts:
         return traffic
 
     def _limits(
-        self, token: Traffic, hops: Hops, back: Hops, slowness: Sequence[float]
+        self, chunk: Traffic, size: int, hops: Hops, slowness: Sequence[float]
     ) -> tuple[dict[str, float], float]:
-        """The time that each processor and medium needs for a token, and one token's trip."""
+        """The time that each processor and medium needs for a chunk of that size, and its trip."""
         beats = Traffic()
         self._link.broadcast(_HEARTBEAT_BYTES, beats)
         beating = beats.by_name()
-        trip = sum(token.by_name().values())
-        period = max(*token.by_name().values(), trip / self.workload.in_flight)
+        trip = sum(chunk.by_name().values())
+        period = max(*chunk.by_name().values(), trip / self.workload.in_flight)
         # A receiver acknowledges after some frames or after some time, whichever comes first.
-        count = frame_count(messages.BODY + self._vector)
+        count = frame_count(messages.BODY + size)
         acks = max(count / delivery.ACK_EVERY, 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period))
         busy = Traffic()
-        busy.add(token, 1)
+        busy.add(chunk, 1)
         busy.add(self._carrying(None, hops, slowness), acks)
-        busy.add(self._carrying(_UPDATE_BYTES, back, slowness), 1 / self._window)  # the update
         limits = {
             name: seconds / max(1 - beating.get(name, 0) * 1000 / messages.HEARTBEAT_MS, _LEAST_FREE)
             for name, seconds in busy.by_name().items()
         }
-        # That extra work holds a token up as often as the token finds its board or medium busy.
+        # That extra work holds a chunk up as often as the chunk finds its board or medium busy.
         period = max(period, *limits.values())
         return limits, trip + sum(
-            (limits[name] - own) * limits[name] / period for name, own in token.by_name().items()
+            (limits[name] - own) * limits[name] / period for name, own in chunk.by_name().items()
         )

@@ -2,9 +2,10 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -25,10 +26,11 @@ from espflock.units import size_text
 
 ROOMIEST = "esp32-s3-psram"
 
-_IN_FLIGHT = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16)
+_MOST_STREAMS = 16
+_CHUNKS = (1, 2, 3, 5, 8, 16)  # 3, 5 and 8 vectors of the demo's width just fill their frames
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
-_STANDALONE_IN_FLIGHT = 4  # of a prompt's tokens, or of those that are fed again
+_STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
 _WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
 _BYTES_TO_ENCODE_ONE = 5  # of a prompt
 _OWNERS_BYTES = 7_000  # left on a standalone lead for its main.py
@@ -45,6 +47,8 @@ class Shard:
     stages: Stages
     heap_bytes: int
     file_bytes: int
+    weights_on_flash: int = 0  # bytes
+    held: int = 0  # the pieces of weights before those
     holds: str | None = None  # in words, if the names of its stages do not say it
 
     @property
@@ -70,6 +74,10 @@ class Plan:
     def rate(self) -> float:
         return self.estimate.tokens_per_s
 
+    @property
+    def fits(self) -> bool:
+        return all(shard.fits for shard in self.shards)
+
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
         if len(names) == len(self.stage_names):
@@ -86,6 +94,7 @@ class Plan:
                 "stages": [self.stage_names[stage] for stage in shard.stages],
                 "holds": self.describe(shard),
                 "bytes": shard.heap_bytes,
+                "weights_on_flash": shard.weights_on_flash,
                 "capacity": shard.offer.capacity,
             }
             for shard in self.shards
@@ -114,15 +123,16 @@ def offer_of(profile: Profile, wired: bool) -> Offer:
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    """It may choose fewer tokens in flight than the job's workload has."""
-    name, stages, texts = job.model.name, len(job.model.stages), job.workload.streams
+    """It chooses the boards, their stages, the length of a chunk, and how many are in flight."""
+    name, stages = job.model.name, len(job.model.stages)
     plans: list[Plan] = []
     with_all = []
-    for costs in _depths(job, link, len(offers)):
-        planner = Planner(offers, stages, costs.seconds, link.ordered)
-        plans += (plan_of(costs, offers, split, texts) for split in dict.fromkeys(planner.splits()))
+    for workload in _side_by_side(job, len(offers)):
+        planner = Planner(offers, stages, PipelineCosts(job, link, workload).seconds, link.ordered)
+        quickest = functools.cache(functools.partial(_quickest, job, offers, link, workload))
+        plans += map(quickest, dict.fromkeys(planner.splits()))
         if split := planner.over_all_boards():
-            with_all.append(plan_of(costs, offers, split, texts))
+            with_all.append(quickest(split))
     if not plans:
         raise DoesNotFitError(_refusal(job, offers, link))
     if job.every_board and not with_all:
@@ -140,12 +150,12 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
 def plan_by_hand(
     job: Job, placed: Mapping[str, Stages], boards: Sequence[str], offers: Sequence[Offer], link: Link
 ) -> Plan:
-    """`boards` has each offer's key in `placed`. Only the number of tokens in flight is left to choose."""
+    """`boards` has each offer's key in `placed`. Only the chunks are left to choose."""
     if absent := [shown(board) for board in placed if board not in boards]:
         raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
-    plans = [plan_of(costs, offers, split, job.workload.streams) for costs in _depths(job, link, len(split))]
-    if fitting := [plan for plan in plans if all(shard.fits for shard in plan.shards)]:
+    plans = [_quickest(job, offers, link, workload, split) for workload in _side_by_side(job, len(split))]
+    if fitting := [plan for plan in plans if plan.fits]:
         return replace(leanest(fitting), by_hand=True)
     lines = [
         f"Board {shown(boards[shard.board])} ({plans[0].describe(shard)}) needs "
@@ -165,15 +175,14 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int)
     leading = _WRITER_BYTES + _OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
     lead = replace(offers[0], capacity=offers[0].capacity - leading)
     offers, count = [lead, *offers[1:]], len(job.model.stages)
-    costs, timing = (
-        PipelineCosts(job, link, depth) for depth in (_STANDALONE_IN_FLIGHT, job.workload.in_flight)
-    )
+    workload = replace(job.workload, in_flight=_STANDALONE_IN_FLIGHT)
+    costs = PipelineCosts(job, link, workload)
 
     def seconds(offer: Offer, stages: Stages) -> float:
         return costs.seconds(offer, stages) if (offer is lead) == (0 in stages) else math.inf
 
     splits = Planner(offers, count, seconds, link.ordered).splits()
-    plans = [replace(plan_of(costs, offers, each), estimate=timing.estimate(offers, each)) for each in splits]
+    plans = [plan_of(costs, offers, each) for each in splits]
     if not plans:
         plan(job, offers, link)  # whose refusal names the cures
         needed = costs.heap_bytes((0, count - 1)) + leading
@@ -181,18 +190,42 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int)
             f"{job.model.name} does not fit with this lead, which needs {size_text(needed)} with its "
             "main.py.\nName the board with the most memory first with --port, or add a board."
         )
+    best = leanest(plans)
+    split = tuple((shard.board, shard.stages) for shard in best.shards)
+    prompted = replace(job, prompt=job.tokens // 2)  # its owner's prompts are not known
+    chunk = _quickest(prompted, offers, link, workload, split).workload.chunk
+    chunked = plan_of(PipelineCosts(job, link, replace(workload, chunk=chunk)), offers, split)
+    return chunked if chunked.fits else best
+
+
+def _side_by_side(job: Job, boards: int) -> list[Workload]:
+    """With each number of texts at once that is worth a try, the fewest first."""
+    most = min(job.workload.streams, 2 * boards, _MOST_STREAMS)
+    return [job.workload.with_in_flight(streams) for streams in range(1, most + 1)]
+
+
+def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, split: Split) -> Plan:
+    """Beyond the `least` workload, it tries longer chunks, more in flight, and a second window."""
+    known, boards = job.prompt - 1 if job.writes else job.tokens, len(split)
+    streams = (1, 2) if job.workload.training and min(job.batch, boards) > 1 else (least.streams,)
+
+    def planned(workload: Workload) -> Plan:
+        return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)
+
+    plans = [planned(least)]
+    for count, chunk in itertools.product(streams, (each for each in _CHUNKS if each <= known)):
+        ample = min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk))
+        for depth in sorted({ample, (ample + 1) // 2, 1}, reverse=True):
+            if (plan := planned(replace(least, chunk=chunk, streams=count, in_flight=count * depth))).fits:
+                plans.append(plan)
+                break
     return leanest(plans)
 
 
-def _depths(job: Job, link: Link, boards: int) -> Iterator[PipelineCosts]:
-    """With each number of tokens in flight that is worth a try, the fewest first."""
-    for in_flight in _IN_FLIGHT if job.workload.streams == 1 else range(1, max(_IN_FLIGHT) + 1):
-        if in_flight <= min(job.workload.in_flight, 2 * boards):
-            yield PipelineCosts(job, link, in_flight)
-
-
 def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, texts: int = 1) -> Plan:
-    shards = tuple(Shard(board, offers[board], stages, *costs.needs(stages)) for board, stages in split)
+    shards = tuple(
+        Shard(board, offers[board], stages, *costs.holding(offers[board], stages)) for board, stages in split
+    )
     return Plan(
         costs.model.stage_names, costs.workload, shards, costs.estimate(offers, split, texts), len(offers)
     )
@@ -202,11 +235,11 @@ def leanest(plans: Sequence[Plan]) -> Plan:
     """The one with the fewest boards, of those that are about as quick as any."""
     best_rate = max(plan.rate for plan in plans)
 
-    def preference(plan: Plan) -> tuple[int, bool, int, float]:
-        # Two tokens a board ride out the delays that the estimate does not see.
+    def preference(plan: Plan) -> tuple[int, int, bool, int, float]:
+        # Two chunks a board ride out the delays that the estimate does not see.
         ample = 2 * len(plan.shards) if len(plan.shards) > 1 else 1
         spare = plan.workload.in_flight - ample
-        return len(plan.shards), spare < 0, abs(spare), -plan.rate
+        return len(plan.shards), plan.workload.chunk, spare < 0, abs(spare), -plan.rate
 
     return min((plan for plan in plans if plan.rate >= _WORTHWHILE * best_rate), key=preference)
 

@@ -54,9 +54,13 @@ def meters(profile: Profile) -> dict[str, str]:
     for name, formula in kernel_costs.formulas(profile.architecture, tier_of(profile)).items():
         parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
         cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {steps(Work(0, 1, 0))}"
-        if name in _WEIGHT_BYTES:
-            cost += f" + ({_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8)"
-        sources[name] = f"def {name}({parameters}):\n spend({cost})\n return kernels[{name!r}]({parameters})"
+        lines = [f"spend({cost})", f"return kernels[{name!r}]({parameters})"]
+        if profile.psram and name in _WEIGHT_BYTES:  # a chunk's later tokens find the piece in the cache
+            reading = f"{_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8"
+            lines[:0] = [f"if w is not cached[0] or {name == 'lookup'}: spend({reading})", "cached[0] = w"]
+        elif profile.psram and name == "pack":
+            lines[:0] = ["cached[0] = None"]
+        sources[name] = "\n ".join([f"def {name}({parameters}):", *lines])
     return sources
 
 

@@ -55,9 +55,9 @@ class StepTrainer(Trainer):
         task, adapter = self.task, adapter or self.task.start
         workload = Workload.for_training(task.context, adapter.rank).with_adapter(adapter)
         window = round(self._windows.positions / len(self._windows))
-        with open_session(
-            task.model, adapter, workload, where, self._observer, window=window
-        ) as self._boards:
+        prompt = window + 1 - round(self._windows.targets / len(self._windows))
+        hints: dict[str, Any] = {"window": window, "prompt": prompt, "batch": task.settings.batch}
+        with open_session(task.model, adapter, workload, where, self._observer, **hints) as self._boards:
             yield
 
     def _restored(self, run: Run, step: int) -> Adapter:

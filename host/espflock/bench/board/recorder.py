@@ -31,6 +31,7 @@ class Recorder:
         self.seen = {}
         if recording:
             working = list(scratch.__dict__.values()) + list(scratch.vectors)
+            working += [getattr(scratch.tokens[0], name) for name in ("input", "ratios", "out")]
             self.emit("step", name, [place for place in map(place_of, working) if place])
 
     def look(self, when: str, buffers: "list[Any]") -> None:
@@ -56,10 +57,10 @@ class Recorder:
         return recorded
 
     def run(self, method: "Any", ways: "Any") -> "Any":
-        def recorded(chain: "Any", chunk: object, way: int) -> "Any":
+        def recorded(chain: "Any", chunk: "Any", way: int) -> "Any":
             scratch = chain.stages[0].scratch
             if way == ways.FORWARD and chain.index == 0:
-                self.begin("token", scratch, self.tokens in self.wanted)
+                self.begin("back" if chunk.keep else "token", scratch, self.tokens in self.wanted)
                 self.tokens += 1
             elif way == ways.UPDATE and not self.updating:
                 self.begin("update", scratch, True)
@@ -77,7 +78,7 @@ def place_of(value: "Any") -> "tuple[int, int] | None":
 
 
 def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
-    """`tokens` are numbered from the boot on."""
+    """`tokens` are numbered from the boot on. One that is trained on counts again on its way back."""
     recorder = Recorder(vfs.VfsPosix().open(path, "wb"), tokens)  # type: ignore[attr-defined]
     # The kernels are wrapped before the stages import them by name.
     __import__("flock.kernels")

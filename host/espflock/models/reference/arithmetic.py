@@ -221,32 +221,41 @@ def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
     return Vector(_split_product((halved - mean, by_base_2)), gradients.exponent + 1)
 
 
+def spread_exponent(weights: Ints, vectors: Ints, exponent: Ints) -> Ints:
+    """One that keeps within 2**13 the sums, over the last axis but one, of each weight times its vector."""
+    bound = word((np.abs(weights).max(axis=-1) * np.abs(vectors).max(axis=-1)).sum(axis=-1))
+    return np.maximum(exponent + np.maximum(bit_length(bound) - 13, 0)[..., None, None], NOTHING)
+
+
+def add_terms(sums: Vector, crowded: Ints, terms: Vector, needed: Ints) -> tuple[Vector, Ints]:
+    """Rows of 16-bit sums under one rising exponent, and 1 if they are so large that it must rise next."""
+
+    def at(exponent: Ints, vector: Vector) -> Ints:
+        shift = np.minimum(exponent - vector.exponent, 30)
+        return np.right_shift(vector.values + (1 << shift >> 1), shift)
+
+    raised = np.maximum(needed, sums.exponent + crowded)
+    values = at(raised, sums) + at(raised, terms)
+    return Vector(values, raised), word(magnitude(values).max(axis=(1, 2), keepdims=True), 15) >> 14
+
+
 def spread(weights: Vector, vectors: Vector) -> Vector:
     """The gradients of a window's keys or values, as (KV heads, tokens, head size).
 
     Each query, last first, adds its heads' `vectors`, times their `weights` for a position, to that
-    position's 16-bit sums. Both are (KV heads, tokens, heads that share one, positions or head size).
-    A KV head's sums share an exponent, which rises to keep them within 2**14, and a term within 2**13.
+    position's sums. Both are (KV heads, tokens, heads that share one, positions or head size).
     """
     heads, tokens, _, size = vectors.values.shape
-    bounds = word((np.abs(weights.values).max(axis=3) * np.abs(vectors.values).max(axis=3)).sum(axis=2))
-    offered = (weights.exponent + vectors.exponent).reshape(heads, tokens, 1, 1)
-    needed = np.maximum(offered + np.maximum(bit_length(bounds) - 13, 0)[..., None, None], NOTHING)
+    offered = weights.exponent + vectors.exponent
+    needed = spread_exponent(weights.values, vectors.values, offered)
     by_position, by_head = weights.values.swapaxes(2, 3).astype(float), vectors.values.astype(float)
     rows = Vector(np.zeros((heads, tokens, size), np.int64), np.zeros((heads, tokens, 1), np.int64))
-    sums, exponent, crowded = rows.values, np.full((heads, 1, 1), -32768), np.zeros((heads, 1, 1), bool)
-
-    def shifted(values: Ints, shift: Ints) -> Ints:
-        shift = np.minimum(shift, 30)
-        return values + (1 << shift >> 1) >> shift
-
+    sums, crowded = Vector(rows.values, np.full((heads, 1, 1), -32768)), np.zeros((heads, 1, 1), np.int64)
     for token in reversed(range(tokens)):
         terms = (by_position[:, token, : token + 1] @ by_head[:, token]).astype(np.int64)
-        raised = np.maximum(needed[:, token], exponent + crowded)
-        sums = shifted(sums[:, : token + 1], raised - exponent) + shifted(terms, raised - offered[:, token])
-        peak = magnitude(sums).max(axis=(1, 2), keepdims=True)
-        exponent, crowded = raised, word(peak, 15) >= 1 << 14
-        rows.values[:, token], rows.exponent[:, token] = sums[:, token], raised[:, 0]
+        seen = Vector(sums.values[:, : token + 1], sums.exponent)
+        sums, crowded = add_terms(seen, crowded, Vector(terms, offered[:, token]), needed[:, token])
+        rows.values[:, token], rows.exponent[:, token] = sums.values[:, token], sums.exponent[:, 0]
     return rows
 
 

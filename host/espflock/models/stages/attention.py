@@ -126,7 +126,7 @@ class Spec(NormedSpec):
     divided = "heads"
     reference_class = Attention
     object_bytes = 224
-    code = NormedSpec.code | {"attention": 1450}
+    code = NormedSpec.code | {"attention": 2000}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -145,45 +145,73 @@ class Spec(NormedSpec):
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.head_size
 
+    @property
+    def saved(self) -> tuple[int, ...]:
+        return self.header.inner, self.header.inner
+
+    def _has_sums(self, workload: Workload) -> bool:
+        learns_here = workload.rank > 0 and bool({"k", "v"} & {*workload.targets})
+        return workload.training and (learns_here or not self.header.follows_embedding)
+
     def heap_bytes(self, workload: Workload) -> int:
         h = self.header
-        cache = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context)
-        size = self.saved_bytes(workload) + buffer_bytes(2 * h.head_size)
-        size += tuple_bytes(workload.streams) + workload.streams * (
-            tuple_bytes(h.kv_heads) + h.kv_heads * cache
-        )
-        return super().heap_bytes(workload) + size
+
+        def rows(extra: int) -> int:
+            pair = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context + extra)
+            return tuple_bytes(h.kv_heads) + h.kv_heads * pair
+
+        size = buffer_bytes(2 * h.head_size) + tuple_bytes(workload.streams) + workload.streams * rows(0)
+        return super().heap_bytes(workload) + size + self._has_sums(workload) * rows(4)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        scores = self._group * workload.context
-        width = max(self.header.dim, self.header.inner)
-        return scratch_bytes(width, scores, scores * workload.training) | self.shared_slot(workload, 0)
+        width, scores = max(self.header.dim, self.header.inner), self._group * workload.context
+        return scratch_bytes(workload, width, 0, scores) | self.shared_saved(workload)
 
     def list_calls(self, calls: Calls) -> None:
         h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2
-        self._attend(calls)
-        self._project(calls, h.dim)
-        if calls.workload.training:
-            self._weigh(calls)
-            calls.call("pack pack unpack unpack rotate", h.inner)
-            calls.call("narrow", h.inner / 2)
-            calls.call("narrow", group * h.head_size, times=h.kv_heads)
-            calls.call("dots", h.head_size, positions, group, times=h.kv_heads)
-            calls.call("softmax_backward", positions, group, times=h.kv_heads)
-            calls.call("narrow", group * positions, times=h.kv_heads)
-            for name in "oq":
-                calls.backward(self.layouts[name], name)
-            calls.call("unpack multiply pack multiply pack normalise_backward pack_sum", h.dim)
-
-    def _attend(self, calls: Calls) -> None:
-        h = self.header
-        calls.call("normalise prepare", h.dim)
+        self._remember(calls)
+        for _ in range(1 + calls.workload.training):
+            self._attend(calls)
+            self.list_output_calls(calls)
+        if not calls.workload.training:
+            return
+        calls.backward(self.layouts["o"], "o")
+        self._weigh(calls)
+        calls.call("pack pack unpack unpack rotate", h.inner)
+        calls.call("narrow", h.inner / 2)
+        calls.call("narrow", group * h.head_size, times=h.kv_heads)
+        calls.call("dots", h.head_size, positions, group, times=h.kv_heads)
+        calls.call("softmax_backward", positions, group, times=h.kv_heads)
+        calls.call("narrow", group * positions, times=h.kv_heads)
+        calls.call("unpack", h.dim)
+        calls.call("multiply", h.dim, times=len({*"qkv"} & {*calls.adapted}))
+        if not self._has_sums(calls.workload):
+            calls.call("prepare_scaled", h.inner)
+            if "q" in calls.adapted:
+                calls.learn(self.layouts["q"])
+            return
+        calls.call("spread", group, positions * h.head_size, times=2 * h.kv_heads)
+        calls.call("recall", h.head_size, times=2 * h.kv_heads)
+        calls.call("rotate pack pack unpack unpack", h.kv_heads * h.head_size)
         for name in "qkv":
+            calls.backward(self.layouts[name], name)
+        calls.call("pack pack_sum pack_sum multiply pack normalise_backward pack_sum", h.dim)
+
+    def _remember(self, calls: Calls) -> None:
+        h = self.header
+        for name in "kv":
             calls.forward(self.layouts[name], name)
-        calls.call("rotate", h.inner)
         calls.call("rotate", h.kv_heads * h.head_size)
         calls.call("remember", h.head_size, times=2 * h.kv_heads)
+
+    def _attend(self, calls: Calls) -> None:
+        calls.call("normalise prepare", self.header.dim)
+        calls.forward(self.layouts["q"], "q")
+        calls.call("rotate", self.header.inner)
         self._weigh(calls)
+
+    def list_output_calls(self, calls: Calls) -> None:
+        self._project(calls, self.header.dim)
 
     def _weigh(self, calls: Calls) -> None:
         h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2
@@ -219,7 +247,8 @@ class Spec(NormedSpec):
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         if part.groups:
-            self.slice_outline(part)._attend(calls)
+            (own := self.slice_outline(part))._remember(calls)
+            own._attend(calls)
         yield Exchange(len(part.heads))
         self._project(calls, len(part.rows))
         yield Exchange(len(part.rows))

@@ -26,7 +26,7 @@ class VocabularySpec(StageSpec):
     divided = "tokens"
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return scratch_bytes(self.header.dim, padded(self.header.inner) + 2, vectors=2)
+        return scratch_bytes(workload, self.header.dim, padded(self.header.inner) + 2)
 
 
 class Spec(VocabularySpec):
@@ -40,6 +40,10 @@ class Spec(VocabularySpec):
         return {"table": self.layout(self.header.inner, self.header.dim)}
 
     def list_calls(self, calls: Calls) -> None:
+        for _ in range(1 + calls.workload.training):
+            self.list_output_calls(calls)
+
+    def list_output_calls(self, calls: Calls) -> None:
         calls.read(*self.layouts["table"].lookup())
         calls.call("pack", self.header.dim)
 

@@ -47,29 +47,36 @@ class Spec(NormedSpec):
         outward = self.layout(self.header.inner, self.header.dim)
         return {"gate": outward, "up": outward, "down": self.layout(self.header.dim, self.header.inner)}
 
-    def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + self.saved_bytes(workload)
+    @property
+    def saved(self) -> tuple[int, ...]:
+        return self.header.inner, self.header.inner
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        h = self.header
-        return scratch_bytes(max(h.dim, h.inner)) | self.shared_slot(workload, 2 * h.inner + 2)
+        return scratch_bytes(workload, max(self.header.dim, self.header.inner)) | self.shared_saved(workload)
 
     def list_calls(self, calls: Calls) -> None:
         dim, hidden = self.header.dim, self.header.inner
-        self._activate(calls, hidden)
-        calls.forward(self.layouts["down"], "down")
-        calls.call("pack_sum", dim)
+        for _ in range(1 + calls.workload.training):
+            self._widen(calls, hidden)
+            self.list_output_calls(calls)
         if calls.workload.training:
             for name, layout in self.layouts.items():
                 calls.backward(layout, name)
             calls.call("swiglu_gradients pack multiply multiply", hidden)
-            calls.call("unpack multiply pack pack_sum multiply pack normalise_backward pack_sum", dim)
+            calls.call(
+                "unpack multiply multiply pack pack_sum multiply pack normalise_backward pack_sum", dim
+            )
 
-    def _activate(self, calls: Calls, hidden: int) -> None:
+    def _widen(self, calls: Calls, hidden: int) -> None:
         calls.call("normalise prepare", self.header.dim)
         for name in ("gate", "up"):
             calls.forward(self.layout(hidden, self.header.dim), name)
-        calls.call("pack pack swiglu prepare", hidden)
+        calls.call("pack pack", hidden)
+
+    def list_output_calls(self, calls: Calls) -> None:
+        calls.call("swiglu prepare", self.header.inner)
+        calls.forward(self.layouts["down"], "down")
+        calls.call("pack_sum", self.header.dim)
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """With the scales of `down`, and room to keep its inputs."""
@@ -78,7 +85,8 @@ class Spec(NormedSpec):
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         dim, hidden = self.header.dim, len(part.hidden)
-        self._activate(calls, hidden)
+        self._widen(calls, hidden)
+        calls.call("swiglu prepare", hidden)
         yield Exchange(3)
         calls.call("pack pack swiglu prepare", hidden, times=0.5)  # where another board's peak is higher
         calls.backward(self.layout(hidden, dim))

@@ -73,17 +73,18 @@ class Spec(NormedSpec, VocabularySpec):
         h = self.header
         return {} if h.follows_embedding else {"classifier": self.layout(h.inner, h.dim)}
 
-    def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + self.unit_bytes()
+    def shared_bytes(self, workload: Workload) -> dict[str, int]:
+        return super().shared_bytes(workload) | self.shared_saved(workload)
 
     def list_calls(self, calls: Calls) -> None:
         dim, vocabulary = self.header.dim, self.header.inner
         self._rank(calls, vocabulary)
-        calls.call("softmax", vocabulary)
-        if calls.workload.training:
+        if calls.workload.training:  # only on the way back
+            calls.call("softmax_fine tally", vocabulary)
             calls.backward(self.layout(vocabulary, dim))
             calls.call("pack multiply pack normalise_backward pack", dim)
         else:
+            calls.call("softmax", vocabulary)
             calls.call("draw", vocabulary / 2)
 
     def _rank(self, calls: Calls, tokens: int) -> None:

@@ -63,22 +63,20 @@ class NormedSpec(StageSpec):
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.dim + 8
 
+    @property
+    def saved(self) -> tuple[int, ...]:
+        """The elements of the packed vectors that a token's backward pass needs, beside the unit vector."""
+        return ()
+
     def heap_bytes(self, workload: Workload) -> int:
-        return super().heap_bytes(workload) + buffer_bytes(2 * self.header.dim + 8)
+        own = buffer_bytes(2 * self.header.dim + 8) + workload.training * self._saved_bytes(workload)
+        return super().heap_bytes(workload) + own
 
-    def unit_bytes(self) -> int:
-        """A unit vector, with the number that made it."""
-        return buffer_bytes(2 * self.header.dim + 6)
+    def shared_saved(self, workload: Workload) -> dict[str, int]:
+        """Without training, a board's stages of one kind share what each would save."""
+        return {} if workload.training else {f"saved by {self.kind}": self._saved_bytes(workload)}
 
-    def saved_bytes(self, workload: Workload) -> int:
-        """For each token that is yet to come back: that, and two vectors of the inner width."""
-        if not workload.training:
-            return 3 * BLOCK
-        slot = 4 * BLOCK + buffer_bytes(2 * self.header.dim + 4 * self.header.inner + 10)
-        return tuple_bytes(workload.in_flight) + workload.in_flight * slot
-
-    def shared_slot(self, workload: Workload, vector_bytes: int) -> dict[str, int]:
-        """Without training, the stages of a board share what each would save."""
-        if workload.training:
-            return {}
-        return {"unit": self.unit_bytes(), f"saved {vector_bytes}": 2 * buffer_bytes(vector_bytes)}
+    def _saved_bytes(self, workload: Workload) -> int:
+        size = 2 * self.header.dim + 6 + sum(2 * width + 2 for width in self.saved)
+        views = tuple_bytes(len(self.saved) + 1) + (len(self.saved) + 1) * BLOCK
+        return tuple_bytes(workload.chunk) + workload.chunk * (views + size + -size % BLOCK)

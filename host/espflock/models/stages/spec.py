@@ -3,7 +3,7 @@
 import copy
 import functools
 import struct
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -17,7 +17,8 @@ from espflock.models.stages.matrix import Layout, Matrix
 from flockcore import formats
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
-_SCRATCH_OBJECTS = 1088
+_SCRATCH_OBJECTS = 1152
+_TOKEN_OBJECTS = 416
 _FACTOR_OBJECTS = 224
 _PRIOR_OBJECTS = 192  # for each factor
 
@@ -52,7 +53,7 @@ class StageSpec:
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
     divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
-    code: ClassVar[dict[str, int]] = {"stages": 1350, "matrix": 900, "projection": 1700}
+    code: ClassVar[dict[str, int]] = {"stages": 1400, "matrix": 950, "projection": 1700}
 
     @property
     def kind(self) -> str:
@@ -130,9 +131,11 @@ class StageSpec:
 
     # Its cost
 
-    def cost(self, workload: Workload) -> Cost:
+    def cost(self, workload: Workload, list_calls: Callable[["Calls"], None] | None = None) -> Cost:
+        """With `list_calls`, its work is only of those."""
+
         def work(architecture: str, tier: str, psram: bool) -> Work:
-            self.list_calls(calls := Calls(self, workload, psram))
+            (list_calls or self.list_calls)(calls := Calls(self, workload, psram))
             return calls.take(architecture, tier)
 
         files = self.file_bytes() + sum(self._adapter_blobs(workload))
@@ -162,11 +165,18 @@ class StageSpec:
         return [size] * (3 if workload.has_prior else 1) if size else []
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return scratch_bytes(self.header.dim)
+        return scratch_bytes(workload, self.header.dim)
 
     def list_calls(self, calls: "Calls") -> None:
         """Those for one token."""
         raise NotImplementedError
+
+    def list_output_calls(self, calls: "Calls") -> None:
+        """Those that a repeated forward pass leaves out if no stage follows on the board."""
+
+    def piece_bytes(self, psram: bool) -> list[int]:
+        """Of its weights, in the order of their loading."""
+        return [piece.weight_bytes for layout in self.layouts.values() for piece in layout.pieces(psram)]
 
     # Its slices
 
@@ -202,13 +212,14 @@ class StageSpec:
         raise NotImplementedError
 
 
-def scratch_bytes(width: int, scores: int = 0, probabilities: int = 0, vectors: int = 4) -> dict[str, int]:
-    """For working vectors of so many elements."""
-    wide = 4 * formats.padded(width)
+def scratch_bytes(workload: Workload, width: int, out: int = 0, scores: int = 0) -> dict[str, int]:
+    """For vectors of so many elements. A token's `out` may need more."""
+    wide, training = 4 * formats.padded(width), workload.training
     return {
-        "vectors": _SCRATCH_OBJECTS + buffer_bytes(*[wide] * vectors, wide + 8),
-        "scores": buffer_bytes(4 * scores),
-        "probabilities": buffer_bytes(4 * probabilities),
+        "tokens": _SCRATCH_OBJECTS + workload.chunk * (_TOKEN_OBJECTS + buffer_bytes(wide, wide + 8)),
+        "outs": workload.chunk * buffer_bytes(max(wide, 4 * out)),
+        "vectors": 2 * buffer_bytes(wide) * training,
+        "scores": buffer_bytes(4 * scores, 4 * scores * training),
     }
 
 

@@ -126,6 +126,7 @@ def _files(
         files[members[shard.board]] = DeployedFiles(record, {}, {}, 0, stages)
     leading = {
         "context": plan.workload.context,
+        "chunk": plan.workload.chunk,
         "in_flight": plan.workload.in_flight,
         "boards": listed,
         "owners": [by_stage[stage] for stage in sorted(by_stage)],

@@ -41,9 +41,9 @@ def _depth(boards: int) -> int:
 
 
 def _costs(job: Job, link: Link, drafter: Drafter, depth: int) -> PipelineCosts:
-    one_text = replace(job, workload=job.workload.with_in_flight(1))
+    one_text = replace(job, workload=replace(job.workload, in_flight=depth, streams=1))
     extra = round(_PIECE_OVERHEAD * drafter.size) + _CODE_BYTES, drafter.size
-    return PipelineCosts(one_text, link, depth, extra)
+    return PipelineCosts(one_text, link, one_text.workload, extra)
 
 
 def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Split]:

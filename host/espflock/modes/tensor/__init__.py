@@ -24,7 +24,7 @@ class InStep(Pipeline):
                 "place": place,
                 "steps": steps,
                 "slices": [[key_of(weights), adapter and key_of(adapter)] for weights, adapter in pairs],
-                "sizes": [widths.hidden, widths.widest(own, len(boards)), widths.scores(own, context)],
+                "sizes": [widths.hidden, widths.widest(own, len(boards)), *widths.scores(own, context)],
                 "rows": [own.rows.start, own.rows.stop],
                 "heads": [own.heads.start, widths.heads],
                 "first_token": own.tokens.start,

@@ -80,7 +80,7 @@ def _plans(
         return
     shares = (f"{len(own.hidden) / slices[-1].hidden.stop:.0%} of each" for own in slices)
     shards = tuple(
-        Shard(board, offers[board], model.indices, *_needs(job, own, len(boards)), share)
+        Shard(board, offers[board], model.indices, *_needs(job, own, len(boards)), holds=share)
         for board, own, share in zip(boards, slices, shares, strict=True)
     )
     for pattern in patterns(len(boards), link):

@@ -47,8 +47,9 @@ class Widths(NamedTuple):
         """Of the working vectors. Notes travel behind the sums, and one element imposes an exponent."""
         return max(self.rows + boards + 1, self.heads, len(own.hidden) + 1)
 
-    def scores(self, own: Slice, context: int) -> int:
-        return max(padded(len(own.tokens)) + 2, self.heads_a_group * context)
+    def scores(self, own: Slice, context: int) -> tuple[int, int]:
+        """Of the head, and of attention."""
+        return padded(len(own.tokens)) + 2, self.heads_a_group * context
 
 
 def _runs(total: int, weights: Sequence[float], unit: int, least: int) -> list[range]:

@@ -13,7 +13,7 @@ _PACKAGE = "flock.kernels"
 _import = builtins.__import__
 _sources = settings.pop("meters")
 _kernels: "dict[str, Any]" = {name: None for name in _sources}
-_meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend}
+_meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend, "cached": [None]}
 
 
 def _metered_import(name: str, *rest: "Any") -> object:

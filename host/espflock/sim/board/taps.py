@@ -34,19 +34,20 @@ def _report(content: int, kind: int, position: int, state: int) -> None:
             time.sleep_us(50)
 
 
-def _window_at_head(job: "Any", chunk: "Any") -> object:
-    result = _plain[1](job, chunk)
-    if job.weight or not _training:
-        _report(sum(job.tokens), job.update[0] if job.update else 0, chunk.positions[0], job.loss)
-    return result
+def _window_at_head(job: "Any", chunk: "Any") -> None:
+    """A token that is trained on counts once: at an even position going forward, and at an odd one back."""
+    _plain[1](job, chunk)
+    for token in chunk.tokens if job.weight or not _training else ():
+        if not job.weight or token.position & 1 == chunk.keep:
+            state = token.x[0] | token.x[1] << 8 | token.x[2] << 16
+            _report(sum(job.tokens), job.update[0] if job.update else 0, token.position, state)
 
 
-def _text_at_head(job: "Any", chunk: "Any") -> object:
+def _text_at_head(job: "Any", chunk: "Any") -> None:
     length = len(job.tokens)
-    result = _plain[2](job, chunk)
+    _plain[2](job, chunk)
     if len(job.tokens) > length and not _training:
-        _report(sum(job.tokens), -1 - job.number, chunk.positions[0], job.seed)
-    return result
+        _report(sum(job.tokens), -1 - job.number, chunk.tokens[-1].position, job.seed)
 
 
 def _slowly(work: "Any", *arguments: object) -> "Any":
