@@ -88,8 +88,8 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
 
 
 @click.command("eval")
-@click.argument("model")
-@click.argument("data", required=False)
+@click.argument("model", metavar="[MODEL]")
+@click.argument("data", required=False, metavar="DATA")
 @options.where(splits=True)
 @options.stack(options.adapter, options.context, options.columns, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:

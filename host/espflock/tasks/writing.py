@@ -11,6 +11,7 @@ from espflock.data.encoding import Alphabet
 from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.files import FilePath
+from espflock.models.classifier.model import is_classifier
 from espflock.models.cost import Workload
 from espflock.models.experts import Experts
 from espflock.models.language import LanguageModel, open_language_model
@@ -124,6 +125,8 @@ def writer(
         {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
     )
     adapter = files["adapter"]
+    if is_classifier(files["model"]):
+        raise UserError(f"{files['model']} is a classifier, which writes no text. Use `eval` or `deploy`.")
     opened = open_language_model(
         files["model"], files["tokenizer"], files["trust_tokenizer"], base_of(adapter)
     )
