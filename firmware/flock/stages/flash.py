@@ -12,7 +12,7 @@ class Store:
         self.file = file
         self.start, self.size, self.end = places  # of the matrix in the file, and of a whole piece
 
-    def __getitem__(self, piece: int) -> bytearray:
+    def __getitem__(self, piece: int) -> "Any":
         if piece < len(self.held):
             return self.held[piece]
         start = piece * self.size + self.start

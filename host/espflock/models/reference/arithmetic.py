@@ -232,7 +232,8 @@ def add_terms(sums: Vector, crowded: Ints, terms: Vector, needed: Ints) -> tuple
 
     def at(exponent: Ints, vector: Vector) -> Ints:
         shift = np.minimum(exponent - vector.exponent, 30)
-        return np.right_shift(vector.values + (1 << shift >> 1), shift)
+        values: Ints = vector.values + (1 << shift >> 1) >> shift
+        return values
 
     raised = np.maximum(needed, sums.exponent + crowded)
     values = at(raised, sums) + at(raised, terms)
