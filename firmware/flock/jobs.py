@@ -7,7 +7,6 @@ from flockcore import const, messages
 from flockcore.adapters import UPDATE_LAYOUT
 
 if False:
-    from collections.abc import Sequence
     from typing import Any
 
     from flock.stages import Chunk
@@ -38,24 +37,21 @@ class Job:
         header = struct.pack(messages.LAYOUT, kind, self.stream, self.worker.node.plan, stage, position)
         self.worker.inbox.append(header + body)
 
-    def body(self, ids: "Sequence[int]") -> bytearray:
+    def body(self, first: int, count: int) -> bytearray:
         """For the embedding. Each id lies where its vector will."""
         stride = self.worker.stride
-        body = bytearray((len(ids) - 1) * stride + 2)
-        for at in range(len(ids)):
-            struct.pack_into("<H", body, at * stride, ids[at])
+        body = bytearray((count - 1) * stride + 2)
+        for at in range(count):
+            struct.pack_into("<H", body, at * stride, self.tokens[first + at])
         return body
-
-    def enter(self, ids: "Sequence[int]") -> None:
-        self.post(messages.ACTIVATION, 0, self.fed, self.body(ids))
-        self.fed += len(ids)
 
     def feed(self) -> None:
         """Chunks begin at multiples of their length, so that they go back as they came."""
         worker = self.worker
         end = min(self.fed - self.fed % worker.length + worker.length, self.ready())
         if self.fed < end <= self.done + worker.in_flight:
-            self.enter(self.tokens[self.fed : end])
+            self.post(messages.ACTIVATION, 0, self.fed, self.body(self.fed, end - self.fed))
+            self.fed = end
 
     def finish(self, result: object) -> None:
         self.queue.pop(0)
@@ -103,7 +99,7 @@ class Window(Job):
             first = (self.unsent - 1) // worker.length * worker.length
             if self.unreturned - first <= worker.in_flight:
                 last = len(worker.owners) - 1
-                self.post(messages.GRADIENT, last, first, self.body(self.tokens[first : self.unsent]))
+                self.post(messages.GRADIENT, last, first, self.body(first, self.unsent - first))
                 self.unsent = first
                 if self.update and not first:
                     self.post(

@@ -26,7 +26,7 @@ DRIVER = """
 import binascii, gc, json, micropython, struct
 import flock.kernels
 from flock import stages
-from flock.modes.pipeline import PipelineWorker
+from flock.modes import pipeline, training as trains
 from flockcore.adapters import seal
 
 class Node:
@@ -42,7 +42,7 @@ def load(files, context, chunk, streams, training, *rest):
     loaded = stages.load(files, context, chunk, streams, training, *rest)
     middle, head = loaded[1:-1], loaded[-1]
     plan = dict(context=context, chunk=chunk, streams=streams, in_flight=2 * streams, training=training)
-    worker = PipelineWorker(Node, dict(enumerate(loaded)), dict(plan, owners=[0] * len(loaded)))
+    worker = (trains if training else pipeline).Worker(Node, dict(enumerate(loaded)), dict(plan, owners=[0] * len(loaded)))
 
 def ask(calls):
     "Each call's answers, joined. As from a host, at most two wait at once."

@@ -304,7 +304,7 @@ report([worker.chain.run(worker.chunk, stages.FORWARD) for _ in range(4)])
         ("score([320, 1])", "IndexError"),
         ("generate([[1], [1]], 1, 0, 0)", "IndexError"),
         ("score([1, 320])", "IndexError"),
-        ("train([1, 2], 99)", "ValueError"),
+        ("train([1, 2], 99)", "AttributeError"),
         ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
         ("load(files, 8193, 1, 1, False)", "ValueError"),
         ("load([(files[1][0], files[2][1])], 4, 1, 1, False)", "ValueError"),

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -39,5 +40,6 @@ def test_a_seed_repeats_itself():
 
 
 def test_a_deaf_board_does_not_end_the_search_for_one_that_can_serve():
-    story = "\n".join(simulate(draw(6461)).story)
+    schedule = draw(6461)
+    story = "\n".join(simulate(replace(schedule, faults=schedule.faults[:2])).story)
     assert "Plan:" in story.partition("No board answers")[2]

@@ -6,7 +6,7 @@ from array import array
 from binascii import crc32
 
 from flock.jobs import Window
-from flock.modes.pipeline import PipelineWorker
+from flock.modes.training import TrainingWorker
 from flock.stages import path_of
 from flockcore import const
 from flockcore.adapters import masters_of
@@ -29,7 +29,7 @@ class _Window(Window):
 class Trainee:
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         alone = dict(plan, owners=[node.address] * len(stages), in_flight=1)
-        self.pipeline = PipelineWorker(node, stages, alone)
+        self.pipeline = TrainingWorker(node, stages, alone)
         self.masters = [masters_of(stages[at].blobs[0]) for at in range(len(stages)) if stages[at].blobs]
         self.batch: int = plan["batch"]
         self.decay = plan["decay"]  # Q8, and multiplied by the rate

@@ -45,7 +45,8 @@ class Drafted(Text):
         if token >= 0:
             self.drafts.append(token)
             lead.drafted += 1
-            self.enter((token,))
+            self.post(messages.ACTIVATION, 0, self.fed, token.to_bytes(2, "little"))
+            self.fed += 1
 
     def at_head(self, chunk: "Chunk") -> None:
         lead, tokens, drafts = self.worker, self.tokens, self.drafts

@@ -64,6 +64,7 @@ class Pipeline:
         owners = [board.address for _, board in sorted(self._owners.items())]
         loadings = [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
         for loading, shard in zip(loadings, self._plan.shards, strict=True):
+            loading.mode = "training" if self._plan.workload.training else loading.mode
             loading.settings = {"held": shard.held} if shard.weights_on_flash else {}
         return loadings
 

@@ -22,9 +22,10 @@ Hops = list[tuple[int, int]]  # from board, to board
 
 QUEUED_WINDOWS = READ_AHEAD
 _WORKING_BYTES = 6500  # connections, calls, and garbage between collections
-_WORKER_BYTES = 3300  # its code and its objects
-LEAD_CODE_BYTES = 2600  # of the jobs, which only a board with the embedding imports
-_KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.pipeline
+_WORKER_BYTES = 2100  # its code and its objects
+_TRAINING_BYTES = 1900  # the same, of one that trains
+LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
+_KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.training
 _STORE_BYTES = 1400  # of code, open files and objects, for weights on flash
 _MOST_ON_FLASH = 0.5  # of a board's weights. Reading more is slower than adding a board.
 _GARBAGE_A_FRAME = 700  # bytes, at each end
@@ -129,6 +130,7 @@ class PipelineCosts:
         cost, workload = Cost.together(map(self._stage_cost, stages)), self.workload
         queues = (workload.in_flight + 1) * (workload.chunk * self._vector + _MESSAGE_BYTES)
         heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
+        heap += _TRAINING_BYTES * workload.training
         if workload.training and len(stages) < len(self.model.stages):  # one run keeps its inputs
             step = _KEPT_TOGETHER // workload.chunk * workload.chunk
             sizes = [
@@ -151,13 +153,15 @@ class PipelineCosts:
         return self.needs(stages)[1]
 
     def _hold(self, offer: Offer, stages: Stages) -> Holding:
-        """In training, the last weights stay on flash if that makes the rest fit."""
+        """In training, a board without PSRAM leaves its last weights on flash if that makes the rest fit."""
         whole = Holding(*self.needs(stages))
         excess = whole.heap_bytes - offer.room
-        if not (self.workload.training and 0 < excess < whole.file_bytes * _MOST_ON_FLASH):
+        if offer.profile.psram or not (
+            self.workload.training and 0 < excess < whole.file_bytes * _MOST_ON_FLASH
+        ):
             return whole
         specs = (self.model.stages[stage] for stage in sorted(stages))
-        pieces = [size for spec in specs for size in spec.piece_bytes(offer.profile.psram)]
+        pieces = [size for spec in specs for size in spec.piece_bytes()]
         on_flash = buffer = 0
         for held in reversed(range(len(pieces))):
             on_flash, buffer = on_flash + pieces[held], max(buffer, pieces[held])
@@ -203,7 +207,7 @@ class PipelineCosts:
             read = work.weight_bytes * (min(count, 1) if stage else count)
             work = Work(work.instructions * count, work.calls * count, read)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
-            if on_flash > 0 and (weights := sum(self.model.stages[stage].piece_bytes(offer.profile.psram))):
+            if on_flash > 0 and (weights := sum(self.model.stages[stage].piece_bytes())):
                 seconds += speeds.flash_read_seconds(read * min(on_flash / weights, 1), offer.slowness)
                 on_flash -= weights
         return seconds

@@ -17,7 +17,7 @@ from flockcore.formats import padded
 
 _HALVING_LOSS = 4 * LOSS_ONE  # a row's gradient is halved for each such part of its loss
 _PIECE_OBJECTS = 80
-_LEARNER_OBJECTS = 3600
+_LEARNER_OBJECTS = 4500
 
 
 def quantise_bias(bias: NDArray[np.float32], factor: float) -> NDArray[np.int16]:
@@ -84,7 +84,7 @@ class Spec(StageSpec):
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
         widest = padded(max(self.header.dim, self.header.inner))
-        return {"learner": _LEARNER_OBJECTS, "vectors": 20 * widest}
+        return {"learner": _LEARNER_OBJECTS, "vectors": 16 * widest}
 
     def list_calls(self, calls: Calls) -> None:
         layout = self.layouts["dense"]

@@ -40,7 +40,7 @@ class Spec(NormedSpec):
     summed = ("down",)
     reference_class = FeedForward
     object_bytes = 96
-    code = NormedSpec.code | {"feedforward": 1150}
+    code = NormedSpec.code | {"feedforward": 1300}
 
     @property
     def layouts(self) -> dict[str, Layout]:

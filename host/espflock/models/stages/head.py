@@ -66,7 +66,7 @@ class Spec(NormedSpec, VocabularySpec):
     label = "head"
     reference_class = Head
     object_bytes = 224
-    code = NormedSpec.code | {"head": 1150}
+    code = NormedSpec.code | {"head": 1250}
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -18,7 +18,7 @@ from flockcore import formats
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
 _SCRATCH_OBJECTS = 1152
-_TOKEN_OBJECTS = 416
+_TOKEN_OBJECTS = 432
 _FACTOR_OBJECTS = 224
 _PRIOR_OBJECTS = 192  # for each factor
 
@@ -53,7 +53,7 @@ class StageSpec:
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
     divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
-    code: ClassVar[dict[str, int]] = {"stages": 1400, "matrix": 950, "projection": 1700}
+    code: ClassVar[dict[str, int]] = {"stages": 1300, "matrix": 1000, "projection": 1850}
 
     @property
     def kind(self) -> str:
@@ -174,9 +174,9 @@ class StageSpec:
     def list_output_calls(self, calls: "Calls") -> None:
         """Those that a repeated forward pass leaves out if no stage follows on the board."""
 
-    def piece_bytes(self, psram: bool) -> list[int]:
+    def piece_bytes(self) -> list[int]:
         """Of its weights, in the order of their loading."""
-        return [piece.weight_bytes for layout in self.layouts.values() for piece in layout.pieces(psram)]
+        return [piece.weight_bytes for layout in self.layouts.values() for piece in layout.pieces()]
 
     # Its slices
 
