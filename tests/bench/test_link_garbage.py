@@ -32,6 +32,7 @@ from flockcore import frames
 from flockcore.messages import pack
 
 class Idle:
+    number = 0
     def receive(self): pass
     def forward(self, chunk, step): passed[0] += 1
 
@@ -71,11 +72,12 @@ def wires(own, other, incoming, outgoing):
 def garbage(link, vector_bytes, settling=32, measured=320):
     macs, rings = (b"board1", b"board2"), (RingIO(4096), RingIO(4096))
     owners = [frames.address_of(macs[stage & 1]) for stage in range(settling + measured + 8)]
-    nodes, plan = [], dict(owners=owners, in_flight=1, streams=1, training=False)
+    nodes, plan = [], dict(owners=owners, chunk=1, in_flight=1, streams=1)
     Idle.in_bytes = Idle.out_bytes = vector_bytes
     for side in (0, 1):
         own = link(macs[side], macs[1 - side], rings[side], rings[1 - side])
         node = Node({}, macs[side], Idle(), own, {})
+        Idle.scratch, Idle.tokens = Idle, [Idle()]
         stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
         node.shard = PipelineWorker(node, stages, plan)
         nodes.append(node)

@@ -26,7 +26,7 @@ HEAP_BYTES = {32: 34_200, 64: 45_500}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
-NAME_BYTES = 5_300
+NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
     "xtensawin": {"viper": 15_400, "native": 7_100},
