@@ -26,7 +26,6 @@ STAGE_MAGIC = b"FLKS\x01"  # with the version
 HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` in order
 
 _HEADER_BYTES = const(20)
-_ADAPTER_VERSION = const(1)
 _PIECE_BYTES = const(2048)
 
 
@@ -46,11 +45,12 @@ def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:
 def adapter_header(kind: str, rank: int, omitted: int = 0) -> bytes:
     """`omitted` has a bit for each matrix that the adapter leaves as it is."""
     index = KINDS.index(kind)
-    return struct.pack("<4s4B", b"FLKA", _ADAPTER_VERSION, index, rank, omitted ^ _inverted(index))
+    version = 2 if _inverted(index) & ~omitted else 1
+    return struct.pack("<4s4B", b"FLKA", version, index, rank, omitted ^ _inverted(index))
 
 
 def _inverted(kind: int) -> int:
-    """The bits for attention's keys and values are set if it has them, so a blob with neither has zeros."""
+    """Version 2 adds bits for keys and values, which are set if it has them, since version 1 has zeros."""
     return 12 if KINDS[kind % len(KINDS)] == "attention" else 0
 
 

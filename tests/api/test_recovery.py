@@ -19,6 +19,7 @@ from espflock.runs.record import Run, list_runs
 from espflock.sim.hardware import mac_address
 from tests import rig
 from tests.rig import CONTEXT, MODEL, boards_with, boot_py, in_mid_run
+from tests.tiny import tiny_shape, write_tiny_model
 
 BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
 WIRED_BOARDS = "4xesp32-c6"  # one of which must hold it all once the ring is broken
@@ -316,3 +317,28 @@ def test_a_computation_error_restarts_the_board_and_a_repeat_leaves_it_out(train
         assert [set(each.resets) for each in boards.statistics()] == [set(), {"hard"}, set(), set()]
     assert events(result) == [("computation", "reset", name(1)), ("computation", "leave out", name(1))]
     assert {board["mac"] for board in result["boards"]} == {name(0), name(2), name(3)}
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_board_that_dies_between_a_windows_passes_changes_no_bit(tmp_path, batch):
+    """Of the first window's 15 tokens, 8 count on the way forward. The board holds sums and kept inputs."""
+    model = write_tiny_model(tmp_path, tiny_shape(layers=3))
+    (text := tmp_path / "text.txt").write_text("the ship sails on " * 40)
+    (val := tmp_path / "val.txt").write_text("a ship")
+    options = {
+        "val": val,
+        "context": 15,
+        "tokens": 90,
+        "batch": batch,
+        "targets": "q,k,v,down",
+        "prompt": "a b",
+    }
+    split = "0=head..attention0,1=feed-forward0..attention1,2=feed-forward1..feed-forward2"
+    struck = api.train(model, text, where=Where("3xesp32-s3", faults="reboot=1@8", split=split), **options)
+    expected = api.train(model, text, where=Where(reference=True), **options)
+    assert json.loads(steps(struck["run"])[0])["tokens"] == 15 * batch
+    assert (struck["recoveries"], struck["plan"]["workload"]["streams"]) == (1, min(batch, 2))
+    assert (struck["adapter_sha256"], steps(struck["run"])) == (
+        expected["adapter_sha256"],
+        steps(expected["run"]),
+    )

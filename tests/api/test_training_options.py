@@ -56,7 +56,7 @@ def test_every_option_changes_the_adapter(train, earlier, folder):
         *({"schedule": name, "rate": 0.03} for name in defaults.SCHEDULES),
         *({"preset": name} for name in ("deep", "federated")),
         {"rank": 1},
-        {"targets": "o,down"},
+        {"targets": "o,k,v,down"},
         {"batch": 2},
         {"seed": 1},
         {"weight_decay": 0.01},
@@ -140,7 +140,6 @@ def test_callbacks_get_each_step_and_each_epoch(train, folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"targets": "q,v"}, "cannot hold k or v"),
         ({"targets": "mlp"}, "Choose from q, o"),
         ({"epochs": 2}, "Give one of them"),
         ({"preset": "continual"}, "Give --adapter"),

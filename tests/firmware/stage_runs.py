@@ -42,7 +42,8 @@ def load(files, context, chunk, streams, training, *rest):
     loaded = stages.load(files, context, chunk, streams, training, *rest)
     middle, head = loaded[1:-1], loaded[-1]
     plan = dict(context=context, chunk=chunk, streams=streams, in_flight=2 * streams, training=training)
-    worker = (trains if training else pipeline).Worker(Node, dict(enumerate(loaded)), dict(plan, owners=[0] * len(loaded)))
+    plan["owners"] = [0] * len(loaded)
+    worker = (trains if training else pipeline).Worker(Node, dict(enumerate(loaded)), plan)
 
 def ask(calls):
     "Each call's answers, joined. As from a host, at most two wait at once."

@@ -13,6 +13,7 @@ import pytest
 from espflock import api
 from espflock.api import Where
 from espflock.data.corpus import read_corpus
+from espflock.defaults import PROJECTIONS
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model, open_checkpoint
@@ -72,7 +73,8 @@ def test_peft_and_the_merged_file_reproduce_the_held_out_loss(test_data, tmp_pat
     where = Where(reference=True)
     lines, tokens = SHIP_LOG_HELD_OUT.read_text().splitlines()[: None if FULL else 2], 2048 if FULL else 512
     (held_out := tmp_path / "held-out.txt").write_text("\n".join(lines))
-    trained = api.train(path, SHIP_LOG, val=held_out, where=where, tokens=tokens)
+    targets = {"targets": PROJECTIONS} if name == "fables" else {}
+    trained = api.train(path, SHIP_LOG, val=held_out, where=where, tokens=tokens, **targets)
     api.export(path, "tuned", format="peft", adapter=trained["adapter"])
     api.export(path, tmp_path / "merged.bin", format="llama2c", adapter=trained["adapter"])
     merged = api.evaluate(tmp_path / "merged.bin", held_out, where=where)["loss"]

@@ -100,7 +100,7 @@ def test_a_pair_writes_the_pipelines_text_however_it_samples(micropython32, monk
 def test_odd_shapes_and_boards_without_heads(every_board, tmp_path, where, topology):
     shape = tiny_shape(dim=40, hidden=70, heads=4, kv_heads=2, layers=2, vocabulary=301, tied=False)
     model = write_tiny_model(tmp_path, shape)
-    adapter = noisy_adapter(model, tmp_path / "adapter", targets=("o", "up", "down"))
+    adapter = noisy_adapter(model, tmp_path / "adapter", targets=("o", "k", "v", "up", "down"))
     result = agrees(model, where, adapter=adapter, tokens=8, top_p=0.8)
     assert (result["plan"]["topology"], result["plan"]["left_out"], result["recoveries"]) == (topology, [], 0)
 

@@ -35,7 +35,7 @@ MASTER_LIMIT = 32512
 BASE_KEYS = ("base_model", "base_tokenizer", "trust_tokenizer")
 
 _FORMAT = "espflock-adapter"
-_PLAIN, _WITH_TEMPLATE = "1", "2"  # versions. A reader of the first would ask its questions wrongly.
+_PLAIN, _EXTENDED = "1", "2"  # versions. A reader of the first knows no template, and no k or v.
 
 Masters = NDArray[np.int16]
 
@@ -208,10 +208,11 @@ class Adapter:
 
     def save(self, path: Path | str, board: str | None = None) -> None:
         """`board` is the MAC of a deployed board that had it."""
-        metadata = {**self.base, "format": _FORMAT, "version": _PLAIN, "base_sha256": self.base_sha256}
+        metadata = {**self.base, "format": _FORMAT, "base_sha256": self.base_sha256}
+        metadata["version"] = _EXTENDED if self.template or {"k", "v"} & {*self.targets} else _PLAIN
         if self.template:
             text = json.dumps(self.template.summary())
-            metadata |= {"version": _WITH_TEMPLATE, "template": text, "template_crc32": _crc32(text)}
+            metadata |= {"template": text, "template_crc32": _crc32(text)}
         metadata |= {"sha256": self.sha256} | ({"board": board} if board else {})
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
@@ -225,7 +226,7 @@ class Adapter:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise UserError(f"{path} is not an espflock adapter. {cure}")
-                if metadata.get("version") not in (_PLAIN, _WITH_TEMPLATE):
+                if metadata.get("version") not in (_PLAIN, _EXTENDED):
                     raise UserError(f"{path} is in a newer adapter format. Upgrade espflock.")
                 if metadata.get("base_sha256") != model.sha256:
                     raise UserError(
@@ -259,7 +260,7 @@ def _crc32(text: str) -> str:
 
 
 def _template_in(metadata: Mapping[str, str]) -> Template | None:
-    if metadata["version"] == _PLAIN:
+    if not {"template", "template_crc32"} & metadata.keys():
         return None
     if _crc32(metadata["template"]) != metadata["template_crc32"]:
         raise ValueError("the template has changed")
