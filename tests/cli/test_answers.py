@@ -105,12 +105,14 @@ def test_rounds_count_right_answers_too(espflock, data, mode, tokens):
     assert "0 of 32 (0.0%) before" in espflock("train", "--resume", found["run"]).out
 
 
-def test_a_board_counts_right_answers_in_rounds_as_the_reference_does(trained, tmp_path):
+@pytest.mark.parametrize(("mode", "boards"), [("pipeline", "2xesp32"), ("local", "1xesp32-s3-psram")])
+def test_boards_answer_in_training_as_the_reference_does(trained, tmp_path, mode, boards):
     val = save(tmp_path / "val.jsonl", [*pairs(range(400, 402)), {"prompt": "9 =", "completion": " maybe"}])
     data = save(tmp_path / "a.jsonl", pairs(range(2)))
-    options = {"mode": "local", "val": val, "adapter": trained["run"], "tokens": 1, "runs": tmp_path}
-    on_a_board, expected = (
-        api.train("fables-mini", data, where=where, **options)
-        for where in (api.Where("1xesp32-s3-psram"), REFERENCE)
+    options = {"mode": mode, "val": val, "adapter": trained["run"], "tokens": 4, "runs": tmp_path}
+    found, expected = (
+        api.train("fables-mini", data, where=where, **options) for where in (api.Where(boards), REFERENCE)
     )
-    assert on_a_board["exact_match_before"] == expected["exact_match_before"] == 2 / 3
+    assert found["exact_match_before"] == 2 / 3 and found["source"] == "virtual"
+    for key in ("exact_match_after", "validations", "answers_before", "answers_after", "wrong_answers"):
+        assert found.get(key) == expected.get(key)
