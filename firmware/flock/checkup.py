@@ -7,6 +7,8 @@ import gc
 import os
 import time
 
+from flashbdev import bdev
+
 from flock.kernels import products
 from flock.kernels.vectors import multiply
 from flockcore import const, frames
@@ -81,11 +83,10 @@ def send(node: "Node", peer: int, size: int) -> "list[int]":
     return [elapsed, run(work, 1)]
 
 
-def read(node: "Node", calls: int) -> "list[int]":
-    """For reading a file `calls` times, and its size. It is longer than littlefs's cache."""
-    with open("/espflock/settings.json", "rb") as file:
-        piece = bytearray(file.seek(0, 2))
-        return [run(lambda: (file.seek(0), file.readinto(piece)), calls), len(piece)]
+def read(node: "Node", size: int, calls: int) -> int:
+    """For reading so many bytes of the flash `calls` times, as a store of weights does."""
+    piece = bytearray(size)
+    return run(lambda: bdev.readblocks(0, piece), calls)
 
 
 def probe(

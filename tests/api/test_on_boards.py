@@ -113,7 +113,7 @@ def test_the_firmwares_names_fit_what_is_counted_for_them(micropython32, monkeyp
         print("<started>")
         import flock
         flock.borrow("flock.start").prepare()
-        import flock.modes.training, flock.jobs, flock.stages.flash
+        import flock.modes.training, flock.jobs, flock.stages.flash, flock.stages.locating
         from flock.stages import attention, embedding, feedforward, head
         micropython.qstr_info(1)
         print("<end>")

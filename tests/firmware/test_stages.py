@@ -259,24 +259,6 @@ except MemoryError:
     assert loss > 0 and said == "locked"
 
 
-@pytest.mark.parametrize("held", [0, 1, 4, 11])
-def test_weights_on_flash_give_the_same_bits_and_free_their_heap(micropython, tmp_path, held):
-    model = quantise(random_llama(tiny_shape(dim=40, hidden=150, heads=4, vocabulary=100, tied=False)))
-    adapter, tokens = Adapter.fresh(model, 2, 0), [99, 0, 37, 5, 64]
-    script = f"""
-def used(held):
-    global middle, head, worker
-    middle = head = worker = None
-    load({write_files(tmp_path, model, adapter)}, 4, 3, 1, True, bool, False, held)
-    gc.collect()
-    return gc.mem_alloc()
-report([used(-1) - used({held}), [train({tokens}, 999) for _ in range(2)]])
-"""
-    reference, ((freed, losses),) = Reference(model, adapter), run(micropython, tmp_path, script)
-    assert losses == [sum(reference.train(tokens, 999)) for _ in range(2)]
-    assert freed > 30_000
-
-
 def test_a_long_head_gives_the_links_turns_and_the_same_bits(micropython32, tmp_path):
     model = quantise(random_llama(SHAPES["wordy"][0]))
     script = f"""

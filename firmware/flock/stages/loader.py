@@ -36,6 +36,8 @@ class Limits:
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
         self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
         self.held = held  # how many more pieces of weights the heap takes; below 0, all
+        self.piece = bytearray()  # for those on flash
+        self.stores: list[Any] = []  # that have such pieces, as `flock.stages.locating` takes them
 
 
 class Token:
@@ -67,7 +69,6 @@ class Scratch:
         scores: array[int]
         gradients: bytearray  # of the scores
         powers: array[int]  # 2**(-i / 256) in Q15
-        piece: bytearray  # of weights, from flash
 
 
 def allocate(chunk: int, vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> Scratch:
@@ -107,7 +108,6 @@ class Reader(formats.Reader):
     def __init__(self, file: "Any", pause: "Callable[[], object]", *rest: "Any") -> None:
         self.pause, self.file = pause, file
         self.path = ""
-        self.again: Any = None  # the file, open for the weights that stay in it
         super().__init__(file.readinto)
         self.scratch, self.limits, self.earlier, self.blobs = rest or (None,) * 4  # stages of this board
         self.factors: list[Factor] = []
@@ -161,22 +161,24 @@ class Reader(formats.Reader):
 
     def store(self, total: int, size: int) -> "Store":
         """For so many bytes, in pieces of that size. Those that the heap does not take stay on flash."""
-        start, scratch, held = self.file.tell(), self.scratch, []
-        for at in range(0, total, size or 1):
-            if self.limits.held:
-                self.limits.held -= 1
-                held.append(self.take(min(size, total - at)))
-                continue
-            if len(getattr(scratch, "piece", b"")) < min(size, total):
-                scratch.piece = bytearray(min(size, total))
-            self.pause()
-            self.fill(memoryview(scratch.piece)[: min(size, total - at)])
-        if len(held) * size >= total:
+        limits, held = self.limits, []
+        while total and limits.held:
+            limits.held -= 1
+            held.append(self.take(min(size, total)))
+            total -= len(held[-1])
+        if not total:
             return tuple(held)
         from flock.stages import flash
 
-        self.again = self.again or open(self.path, "rb")  # noqa: SIM115
-        return flash.Store(tuple(held), scratch, self.again, start, size, start + total)
+        if len(limits.piece) < min(size, total):
+            limits.piece = bytearray(min(size, total))
+        start, crc, store = self.file.tell(), self.crc, flash.Store()
+        for at in range(0, total, size):
+            self.pause()
+            self.fill(memoryview(limits.piece)[: min(size, total - at)])
+        store.held = tuple(held)
+        limits.stores.append((store, self.path, start, start + total, size, crc, self.crc))
+        return store
 
     def columns(self, rows: int, columns: int, all_columns: int) -> Matrix:
         """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
@@ -255,6 +257,8 @@ def load(
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
         stage.blobs, stage.factors = blobs, tuple(reader.factors)
+    if limits.stores:  # only now is `piece` at its longest
+        borrow("flock.stages.locating").load(limits.stores, limits.piece, pause)
     return stages
 
 

@@ -1,7 +1,6 @@
 """Has boards probe their links and time their work. The boards do the measuring, in `flock.checkup`."""
 
 import functools
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -155,9 +154,8 @@ def time_board(cluster: Cluster, board: Board, neighbour: Board | None) -> Timin
         seconds = (sending + delivering / (2 * (ACK_EVERY + 1))) / 1e6
         by_work["frames"] = Timing(seconds, speeds.RADIO_FRAME_S if board.has_radio else speeds.WIRE_FRAME_S)
 
-    microseconds, size = ask("read", _READS)
-    a_read = microseconds / 1e6 / _READS / math.ceil(size / speeds.FLASH_READ_BYTES)
-    by_work["flash"] = Timing(a_read, speeds.flash_read_seconds(speeds.FLASH_READ_BYTES))
+    size = _ROWS * _COLUMNS
+    by_work["flash"] = Timing(ask("read", size, _READS) / 1e6 / _READS, speeds.flash_read_seconds(size, 1))
 
     product = Timing(counted * an_instruction + a_call, counted * instruction + call)
     return Timings(by_work, _ROWS * _COLUMNS / max(whole, 1e-9), product)

@@ -17,8 +17,9 @@ CONSOLE_BYTES_PER_S = 8000  # of payload, each way
 CONSOLE_DELAY_S = 1e-3  # a USB frame
 FLASH_ERASE_S = 45e-3  # a block of 4 kB
 FLASH_BYTES_PER_S = 256 / 0.7e-3  # written
-FLASH_READ_S = 100e-6  # one read by the filesystem
-FLASH_READ_BYTES = 128  # in each read of a file
+FLASH_READ_S = 83e-6  # to begin one read
+FLASH_READ_BYTES_PER_S = 7.7e6  # once it has begun
+FILE_READ_BYTES = 128  # in each read by the filesystem
 WIRE_DELAY_BYTES = 2  # the silence after which a UART's driver hands on what it has
 
 RADIO_FRAME_S = 1.1e-3  # processor time at each end, with encryption
@@ -60,9 +61,13 @@ def console_reading_seconds(characters: float, profile: Profile, slowness: Slown
     return characters * CONSOLE_CALLS_A_CHARACTER * CALL_S * slowness.calls * 240 / profile.clock_mhz
 
 
-def flash_read_seconds(size: float, slowness: Slowness = AS_ESTIMATED) -> float:
-    """For so many bytes of one file."""
-    return size / FLASH_READ_BYTES * FLASH_READ_S * slowness.flash
+def flash_read_seconds(size: float, reads: float, slowness: Slowness = AS_ESTIMATED) -> float:
+    """For so many bytes in all, in so many reads of the partition."""
+    return (reads * FLASH_READ_S + size / FLASH_READ_BYTES_PER_S) * slowness.flash
+
+
+def file_read_seconds(size: float, slowness: Slowness = AS_ESTIMATED) -> float:
+    return flash_read_seconds(size, size / FILE_READ_BYTES, slowness)
 
 
 def console_seconds(characters: float) -> float:

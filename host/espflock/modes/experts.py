@@ -58,7 +58,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         Shard(board, offers[board], stages, needed, files, holds=_holding(names, own))
         for board, own in zip(boards, placement, strict=True)
     )
-    reading = speeds.flash_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
+    reading = speeds.file_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
     routing = texts * text_seconds(job.prompt, reading) / job.tokens  # all before the first text begins
     rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
     alone = texts / (routing + texts / max(rates.values()))

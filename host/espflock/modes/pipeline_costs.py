@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
 from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
+from espflock.models.stages.spec import StageSpec
 from espflock.modes.interface import READ_AHEAD
 from espflock.modes.job import Job
 from flockcore import delivery, messages
@@ -26,8 +27,11 @@ _WORKER_BYTES = 2100  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
 _KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.training
-_STORE_BYTES = 1400  # of code, open files and objects, for weights on flash
-_MOST_ON_FLASH = 0.5  # of a board's weights. Reading more is slower than adding a board.
+_STORE_CODE_BYTES = 600  # for weights on flash
+_STORE_BYTES = 200  # of each matrix that has some there
+_BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
+_FLASH_BLOCK = 4096
+_MOST_ON_FLASH = 0.5  # of a board's files. Reading more is slower than adding a board.
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
@@ -60,6 +64,17 @@ class Holding(NamedTuple):
     file_bytes: int
     weights_on_flash: int = 0  # bytes, which each chunk reads from there
     held: int = 0  # the pieces of weights before those
+
+
+def ways_to_use_flash(specs: Sequence[StageSpec]) -> Iterator[tuple[int, int, int]]:
+    """With ever more of a board's last weights on flash: the pieces held, the bytes there, the heap freed."""
+    matrices = [layout.pieces() for spec in specs for layout in spec.layouts.values()]
+    held, on_flash, buffer, stores = sum(map(len, matrices)), 0, 0, _STORE_CODE_BYTES
+    for pieces in reversed(matrices):
+        stores += _STORE_BYTES
+        for size in (piece.weight_bytes for piece in reversed(pieces)):
+            held, on_flash, buffer = held - 1, on_flash + size, max(buffer, size)
+            yield held, on_flash, on_flash - buffer - stores - on_flash * _BYTES_A_BLOCK // _FLASH_BLOCK
 
 
 class Passes(NamedTuple):
@@ -160,13 +175,8 @@ class PipelineCosts:
             self.workload.training and 0 < excess < whole.file_bytes * _MOST_ON_FLASH
         ):
             return whole
-        specs = (self.model.stages[stage] for stage in sorted(stages))
-        pieces = [size for spec in specs for size in spec.piece_bytes()]
-        on_flash = buffer = 0
-        for held in reversed(range(len(pieces))):
-            on_flash, buffer = on_flash + pieces[held], max(buffer, pieces[held])
-            freed = on_flash - buffer - _STORE_BYTES
-            if freed >= excess and on_flash <= sum(pieces) * _MOST_ON_FLASH:
+        for held, on_flash, freed in ways_to_use_flash([self.model.stages[each] for each in sorted(stages)]):
+            if freed >= excess and on_flash <= whole.file_bytes * _MOST_ON_FLASH:
                 return Holding(whole.heap_bytes - freed, whole.file_bytes, on_flash, held)
         return whole
 
@@ -207,8 +217,11 @@ class PipelineCosts:
             read = work.weight_bytes * (min(count, 1) if stage else count)
             work = Work(work.instructions * count, work.calls * count, read)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
-            if on_flash > 0 and (weights := sum(self.model.stages[stage].piece_bytes())):
-                seconds += speeds.flash_read_seconds(read * min(on_flash / weights, 1), offer.slowness)
+            if on_flash > 0 and (pieces := self.model.stages[stage].piece_bytes()):
+                weights = sum(pieces)
+                size = read * min(on_flash / weights, 1)
+                reads = size * (len(pieces) / weights + 1 / _FLASH_BLOCK)  # a block's end divides a piece
+                seconds += speeds.flash_read_seconds(size, reads, offer.slowness)
                 on_flash -= weights
         return seconds
 

@@ -100,7 +100,7 @@ class Plan:
             for shard in self.shards
         ]
         uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
-        loads = [speeds.flash_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
+        loads = [speeds.file_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
         starting = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads), "load_s": max(loads)}
         splits = defaults.MODES[self.mode].splits
         placed = {names[shard.board] or str(shard.board): shard.stages for shard in self.shards}

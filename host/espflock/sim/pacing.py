@@ -35,6 +35,7 @@ def charges(profile: Profile) -> dict[str, int]:
         "collected kB": speeds.collection_seconds(1024, profile),
         "walked kB": 1024 * speeds.HEAP_WALK_S_PER_BYTE,
         "flash read": speeds.FLASH_READ_S,
+        "flash byte read": 1 / speeds.FLASH_READ_BYTES_PER_S,
         "flash erase": speeds.FLASH_ERASE_S,
         "flash byte": 1 / speeds.FLASH_BYTES_PER_S,
     }

@@ -3,7 +3,6 @@
 import os
 
 import vfs
-from micropython import const
 
 from . import clock, heap, imports, interrupts, outside, taps
 from .image import BLOCK, Image
@@ -13,18 +12,19 @@ if False:
     from typing import Any
 
 
-_USUAL_READ = const(128)  # the stock mount's cache
-
-
 class _TearingImage(Image):
     """A power cut ends a write part-way, with its last byte half programmed."""
+
+    def info(self) -> "tuple[int, int, int, int, str, bool]":
+        return 1, 0x81, 0x200000, settings["filesystem"], "vfs", False
 
     def readblocks(self, block: int, buffer: bytearray, offset: int = 0) -> None:
         heap.settle()
         registers.flash_reads += 1
         registers.flash_bytes_read += len(buffer)
         if clock.costs:
-            clock.charge("flash read", max(len(buffer) // _USUAL_READ, 1))
+            clock.charge("flash read")
+            clock.charge("flash byte read", len(buffer))
         Image.readblocks(self, block, buffer, offset)
 
     def _is_cut(self) -> bool:
@@ -71,9 +71,12 @@ class _Counted:
         return self._filesystem.open(path, mode)
 
 
+interrupts.keep_out_of(_TearingImage)
+partition = _TearingImage(settings["image"])
+
+
 def mount() -> None:
-    interrupts.keep_out_of(_TearingImage)
-    filesystem = _Counted(vfs.VfsLfs2(_TearingImage(settings["image"])))  # type: ignore[abstract, arg-type]
+    filesystem = _Counted(vfs.VfsLfs2(partition))  # type: ignore[abstract, arg-type]
     vfs.umount("/")
     imports.mount(filesystem, "/")
     os.chdir("/")

@@ -11,7 +11,8 @@ class Image:
 
     def readblocks(self, block: int, buffer: bytearray, offset: int = 0) -> None:
         self._file.seek(block * BLOCK + offset)
-        self._file.readinto(buffer)
+        if self._file.readinto(buffer) != len(buffer):
+            raise OSError(-0x104, "ESP_ERR_INVALID_SIZE")
 
     def writeblocks(self, block: int, data: bytes, offset: int = 0) -> None:
         self._file.seek(block * BLOCK + offset)
