@@ -9,6 +9,17 @@ PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can 
 TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192
+# What pairs get in place of those. A clip of 1 evens out the steps, as Adam does, and needs no state.
+PAIRS: dict[str, Any] = {
+    "rank": 4,
+    "targets": PROJECTIONS,
+    "rate": 0.01,
+    "batch": 4,
+    "clip": 1,
+    "patience": 5,
+}
+PAIRS_POSITIONS = 120_000  # tokens to train on, with those of the prompts
+PAIRS_PASSES = 30  # at most
 SCHEDULES = ("linear", "constant", "cosine", "warmup", "adaptive")
 MAX_CLIP = 16  # so that a step at the highest rate stays within 2**30
 PRESETS: dict[str, dict[str, Any]] = {

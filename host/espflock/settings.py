@@ -35,6 +35,12 @@ def _column(holds: str) -> Any:
     return _option(None, f"The column or key with the {holds}.", word="COLUMN", shown="by its name")
 
 
+def _of_pairs(name: str, default: object, meaning: str, *limits: float) -> Any:
+    """An option that has another default for pairs."""
+    both = (",".join(each) if isinstance(each, tuple) else each for each in (default, defaults.PAIRS[name]))
+    return _option(default, meaning, *limits, shown="{}, and {} for pairs".format(*both))
+
+
 def _role(work: str) -> Any:
     return _option(None, f"The board that {work}: a name, MAC or number.", word="BOARD", shown="the fastest")
 
@@ -61,23 +67,32 @@ class Settings:
     )
     preset: str | None = _option(None, "A ready-made set of training options.", choices=defaults.PRESETS)
 
-    tokens: int | None = _option(defaults.TRAINING_TOKENS, "How many tokens to train on.", 1, 10**9)
+    tokens: int | None = _option(
+        defaults.TRAINING_TOKENS,
+        "How many tokens to train on, without those of prompts.",
+        1,
+        10**9,
+        shown=f"{defaults.TRAINING_TOKENS}, and by the data for pairs",
+    )
     epochs: float | None = _option(None, "Passes over the text, in place of --tokens.", 0.001, 10**6)
     seed: int = _option(0, "The same seed gives the same result everywhere.", 0, defaults.MAX_SEED)
-    rank: int = _option(defaults.RANK, "The adapter's rank.", 1, MAX_RANK)
-    targets: tuple[str, ...] = _option(
-        defaults.TARGETS, "The projections to adapt.", shown=",".join(defaults.TARGETS)
-    )
+    rank: int = _of_pairs("rank", defaults.RANK, "The adapter's rank.", 1, MAX_RANK)
+    targets: tuple[str, ...] = _of_pairs("targets", defaults.TARGETS, "The projections to adapt.")
     rate: float = _option(defaults.RATE, "The highest learning rate.", 0.0001, 0.25)
     schedule: str = _option("linear", "How the rate changes.", choices=defaults.SCHEDULES)
-    batch: int = _option(1, "Windows in one update.", 1, 256)
+    batch: int = _of_pairs("batch", 1, "Windows in one update.", 1, 256)
     weight_decay: float = _option(0, "Each update shrinks the adapter by this times the rate.", 0, 5)
-    clip: int = _option(MAX_CLIP, "The largest gradient, as a multiple of its tensor's mean.", 1, MAX_CLIP)
+    clip: int = _of_pairs(
+        "clip", MAX_CLIP, "The largest gradient, as a multiple of its tensor's mean.", 1, MAX_CLIP
+    )
     ewc: float = _option(0, "How firmly to keep what --adapter has learned.", 0, 100)
     val_every: int | None = _option(
         None, "Tokens between validations, each of which keeps a checkpoint.", 1, 10**9
     )
-    patience: int = _option(3, "Stop after so many validations without gain; 0 for never.", 0, 1000)
+    patience: int = _of_pairs(
+        "patience", 3, "Stop after so many validations without gain; 0 for never.", 0, 1000
+    )
+    even_batches: bool = True  # as `training/batches.py` makes them; older runs took windows as they came
     held_out_pairs: int = 100  # at most, without --val: more would make validations slow, or rare
 
     group: str | None = _option(None, "The column or key that names each example's client.", word="COLUMN")

@@ -44,8 +44,17 @@ class Window:
     weight: float = 1.0  # quality, above 0
 
     @property
+    def positions(self) -> int:
+        """The tokens that boards compute."""
+        return len(self.tokens) - 1
+
+    @property
     def targets(self) -> int:
-        return len(self.tokens) - 1 - self.unscored
+        return self.positions - self.unscored
+
+
+class PairTooLongError(UserError):
+    context = 0  # that would hold every pair, if the model has one so long
 
 
 class Corpus(Sequence[Window]):
@@ -58,6 +67,7 @@ class Corpus(Sequence[Window]):
         self.template = template  # if it is mostly pairs
         self.positions = int(rows["length"].sum()) - len(rows)
         self.targets = self.positions - int(rows["unscored"].sum())
+        self.context = int(rows["length"].max(initial=1)) - 1  # the shortest that holds every window
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -279,7 +289,9 @@ class CorpusReader:
         cure = f"Give --context {longest}, or shorten the pairs."
         if longest > self.max_context:
             cure = f"Shorten the pairs: the model was made for at most {self.max_context:,} tokens."
-        return UserError(
+        error = PairTooLongError(
             f"{place}: the prompt and its completion have {longest:,} tokens, "
             f"and the context holds {self.context}.{others}\n{cure}"
         )
+        error.context = longest * (longest <= self.max_context)
+        return error

@@ -78,6 +78,10 @@ class Task(Trainable, Generic[Data]):
         self.model, self.name, self.observer, self._given = model, model.name, observer, given
         self._base, earlier = base_names(given), read_adapter(given.get("adapter"), model)
         self.earlier = earlier and dataclasses.replace(earlier, base=self._base)
+        self._choose_settings(usual)
+
+    def _choose_settings(self, usual: Mapping[str, Any]) -> None:
+        given, earlier = self._given, self.earlier
         kept = {name: getattr(earlier, name) for name in self._kept_by_adapter if earlier}
         targets = {"targets": check_targets(given["targets"])} if "targets" in given else {}
         self.settings = Settings.chosen({**given, **targets}, usual, kept)

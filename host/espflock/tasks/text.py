@@ -6,16 +6,16 @@ import itertools
 import math
 import struct
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from espflock.cluster.links import Radio
 from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.where import Where
-from espflock.data.corpus import Corpus, CorpusReader, Window
+from espflock.data.corpus import Corpus, CorpusReader, PairTooLongError, Window
 from espflock.data.layouts import Columns
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
@@ -31,7 +31,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
-from espflock.tasks import text_groups
+from espflock.tasks import text_defaults, text_groups
 from espflock.tasks.answers import Questions
 from espflock.tasks.bases import base_of
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
@@ -46,6 +46,8 @@ _MAX_VOCABULARY = 1 << 16  # in that file
 _ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an average
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
 
+_Read = TypeVar("_Read")
+
 
 class TextTask(Task[Corpus]):
     model: LanguageModel
@@ -57,8 +59,12 @@ class TextTask(Task[Corpus]):
         files = (given["model"], given.get("tokenizer"), given.get("trust_tokenizer", False))
         self._open = functools.partial(open_language_model, *files)
         model = self._open(trained_on or base_of(given.get("adapter")))
+        self._note = functools.cache(observer.note)  # data that is read twice is remarked on once
         self.context = choose_context(model.name, model.source.shape, given.get("context"))
         super().__init__(model, given, {"context": self.context}, observer)
+
+    def _choose_settings(self, usual: Mapping[str, Any]) -> None:
+        super()._choose_settings(usual)
         self.batch, self._decay = self.settings.batch, to_16_bits(self.settings.weight_decay, 1 << 8)
         self.workload = Workload(self.context, 1, 1, self.start.rank, True, self.start.targets)
 
@@ -68,6 +74,28 @@ class TextTask(Task[Corpus]):
         return self.start.template
 
     def read(self) -> Dataset[Corpus]:
+        """Pairs bring defaults of their own, so the settings and the first adapter may change."""
+        dataset = self._with_room_for_pairs(self._read_dataset)
+        if template := self.template:
+            training = dataset.groups.values()
+            if "context" not in self._given:
+                self.context = max(each.context for each in (*training, *dataset.held_out.values()))
+            usual = text_defaults.for_pairs(self.model.source.shape, training, self.mode.alone)
+            self._choose_settings(usual | {"context": self.context})
+            self.start_from(dataclasses.replace(self.start, template=template))
+        return dataset
+
+    def _with_room_for_pairs(self, read: Callable[[], _Read]) -> _Read:
+        """Unless --context is given, a pair that does not fit makes the context longer."""
+        while True:
+            try:
+                return read()
+            except PairTooLongError as error:
+                if "context" in self._given or not error.context:
+                    raise
+                self.context = error.context
+
+    def _read_dataset(self) -> Dataset[Corpus]:
         # An empty template leaves the wording to the data, so it binds no later data.
         earlier = self.earlier.template if self.earlier else None
         settings, reader = self.settings, self._reader(None if earlier and earlier.is_empty else earlier)
@@ -81,9 +109,7 @@ class TextTask(Task[Corpus]):
             groups = {ALL: reader.read(settings.data)}
         self._take_template(next(iter(groups.values())))
         if earlier and not self.template:
-            self.observer.note(
-                "The data is plain text, so the new adapter continues prompts, and answers none."
-            )
+            self._note("The data is plain text, so the new adapter continues prompts, and answers none.")
         if settings.val is not None:
             val = self._reader(self.template).read(settings.val)
             if rest := self._without_val(groups, lambda each: each.without(val), "Examples"):
@@ -99,7 +125,7 @@ class TextTask(Task[Corpus]):
         source, settings = self.model.source, self.settings
         columns, longest = Columns(settings.prompt_column, settings.answer_column), source.shape.max_context
         return CorpusReader(
-            source.tokenizer, self.context, longest, settings.group, self.observer.note, columns, template
+            source.tokenizer, self.context, longest, settings.group, self._note, columns, template
         )
 
     def _take_template(self, corpus: Corpus) -> None:
@@ -107,7 +133,7 @@ class TextTask(Task[Corpus]):
 
     def _read_groups(self, paths: Sequence[Path], reader: CorpusReader) -> dict[str, Corpus]:
         for note in self.model.notes:
-            self.observer.note(note)
+            self._note(note)
         if self.model.source.shape.vocabulary > _MAX_VOCABULARY:
             raise UserError(f"{self.name} has too many tokens to fit one board. Use --mode pipeline.")
         if len(paths) > 1 and reader.group:
@@ -192,13 +218,13 @@ class TextTask(Task[Corpus]):
 
     def score_in(self, mode: Mode, windows: Corpus, phase: str) -> tuple[float, list[int]]:
         """The loss in nats a token, and the most likely id for each target."""
-        self.observer.phase(phase, windows.targets)
+        self.observer.phase(phase, windows.positions)
         total = 0
         tops: list[int] = []
-        for summed, window_tops in mode.score(windows):
+        for (summed, window_tops), window in zip(mode.score(windows), windows, strict=True):
             total += summed
             tops += window_tops
-            self.observer.advance(len(window_tops), total / LOSS_ONE / len(tops))
+            self.observer.advance(window.positions, total / LOSS_ONE / len(tops))
         return total / LOSS_ONE / len(tops), tops
 
     def questions_to_judge_by(self, dataset: Dataset[Corpus]) -> Questions | None:
@@ -216,7 +242,8 @@ class TextTask(Task[Corpus]):
 
     def evaluate(self, where: Where) -> dict[str, Any]:
         observer, tuned, llama = self.observer, self.earlier, self.model.source.llama
-        self._take_template(windows := self._reader(self.template).read(self._given["data"]))
+        windows = self._with_room_for_pairs(lambda: self._reader(self.template).read(self._given["data"]))
+        self._take_template(windows)
         workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
         with open_session(self.model, tuned, workload.with_adapter(tuned), where, observer) as session:
             loss, tops = self.score_in(session.mode, windows, "Scoring")
@@ -229,7 +256,7 @@ class TextTask(Task[Corpus]):
                 answers = {"exact_match": share, "questions": len(questions)}
                 answers["wrong_answers"] = questions.answers(session.mode, wrong)
 
-        observer.phase("Scoring in float, on the PC", len(tops))
+        observer.phase("Scoring in float, on the PC", windows.positions)
         in_float = FloatReference(tuned.merged(llama) if tuned else llama)
         float_total = 0.0
         float_tops: list[int] = []
@@ -237,7 +264,7 @@ class TextTask(Task[Corpus]):
             losses, own = (values[window.unscored :] for values in in_float.score(window.tokens))
             float_total += float(losses.sum())
             float_tops += own.tolist()
-            observer.advance(len(own), float_total / len(float_tops))
+            observer.advance(window.positions, float_total / len(float_tops))
         return answers | {
             "tokens": len(tops),
             "loss": loss,

@@ -118,6 +118,7 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Task[Any], Feder
     settings = {name.replace("-", "_"): node[name] for name in _OF_A_NODE if name in node}
     settings["client_count"] = settings.pop("clients", None)
     settings |= {"rank": min(len(each) for name, each in tensors.items() if name.endswith("A"))}
+    settings |= {"targets": defaults.TARGETS}  # as the server's, which has no data to choose by
     settings |= {"rounds": config.get("local-rounds", _LOCAL_ROUNDS), "schedule": "constant"}
     settings |= {name: config[name] for name in ("seed", "rate") if name in config}
     ports = [port.strip() for port in node.get("ports", "").split(",") if port.strip()]

@@ -1,6 +1,5 @@
-"""Which windows are trained on when, and how far each update goes."""
+"""A run's steps, and how far each update goes."""
 
-import dataclasses
 import itertools
 import math
 from collections import deque
@@ -8,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from espflock.data.corpus import Window
-from espflock.data.shuffling import shuffled
 from espflock.models.reference.fixed import (
     LOSS_ONE,
     MEAN_IMPORTANCE,
@@ -22,9 +20,11 @@ from espflock.modes.interface import READ_AHEAD, Checkpoints, Mode, Step
 from espflock.progress import Observer
 from espflock.settings import Settings
 from espflock.tasks.text import FULL_WINDOW
+from espflock.training.batches import batches, one_pass
 
 IMPORTANCE_TEXTS = 16  # on which EWC measures how much each master matters
 
+_SHORT = 0.5  # of the mean window
 _SMOOTHING_TOKENS = 512
 _WARM_UP = 0.1  # of the run
 _FIRST_SHARE = 0.1
@@ -87,34 +87,45 @@ class Planned(NamedTuple):
     ends_epoch: bool
     targets: int
     tokens: int  # targets so far, with these
+    positions: int  # the same, with the tokens of prompts
     rate: float
 
 
+class Passes:
+    """Shuffled passes over the windows, until exactly `tokens` targets are done."""
+
+    def __init__(self, windows: Sequence[Window], tokens: int, settings: Settings) -> None:
+        self._windows, self._tokens, self._settings = windows, tokens, settings
+        self._a_pass = positions = pairs = 0
+        for window in windows:
+            self._a_pass += window.targets
+            positions, pairs = positions + window.positions, pairs + (window.unscored > 0)
+        self._short = settings.even_batches * _SHORT * positions / len(windows)
+        self._varies = settings.even_batches and 2 * pairs > len(windows)
+        self._whole = tokens // self._a_pass
+        self.positions = self._whole * positions + sum(each.positions for each in self._pass(self._whole))
+
+    def _pass(self, epoch: int) -> Iterator[Window]:
+        left = self._tokens - epoch * self._a_pass
+        return one_pass(self._windows, left, self._varies, epoch, self._settings.seed)
+
+    def steps(self, rates: Rates) -> Iterator[Planned]:
+        """No window's weight may be above 1."""
+        settings, done, computed, numbers = self._settings, 0, 0, itertools.count(1)
+        for epoch in range(-(-self._tokens // self._a_pass)):
+            for batch, is_last in batches(self._pass(epoch), settings.batch, self._short):
+                targets, number = sum(window.targets for window in batch), next(numbers)
+                # An update has the same size whatever is behind it, so few or poor tokens must step less far.
+                size = math.sqrt(min(targets, FULL_WINDOW) / FULL_WINDOW)
+                size *= math.fsum(window.weight * window.targets for window in batch) / targets
+                rate = settings.rate * size * rates.share(number, done / self._tokens)
+                step, ends_epoch = _step(batch, rate, settings), is_last and epoch < self._whole
+                done, computed = done + targets, computed + step.positions
+                yield Planned(step, number, epoch + 1, ends_epoch, targets, done, computed, rate)
+
+
 def steps(windows: Sequence[Window], tokens: int, settings: Settings, rates: Rates) -> Iterator[Planned]:
-    """Shuffled passes until exactly `tokens` targets are done. No weight is above 1."""
-    done, numbers = 0, itertools.count(1)
-    for epoch in itertools.count():
-        order = shuffled(len(windows), "epoch", epoch, settings.seed)
-        for first in range(0, len(order), settings.batch):
-            whole = [windows[index] for index in order[first : first + settings.batch]]
-            batch = list(_cut(whole, tokens - done))
-            targets, number = sum(window.targets for window in batch), next(numbers)
-            # An update has the same size whatever is behind it, so few or poor tokens must step less far.
-            size = math.sqrt(min(targets, FULL_WINDOW) / FULL_WINDOW)
-            size *= math.fsum(window.weight * window.targets for window in batch) / targets
-            rate = settings.rate * size * rates.share(number, done / tokens)
-            done += targets
-            ends_epoch = first + settings.batch >= len(order) and batch == whole
-            yield Planned(_step(batch, rate, settings), number, epoch + 1, ends_epoch, targets, done, rate)
-            if done == tokens:
-                return
-
-
-def _cut(windows: Sequence[Window], targets: int) -> Iterator[Window]:
-    for window in windows:
-        if targets > 0:
-            yield dataclasses.replace(window, tokens=window.tokens[: window.unscored + targets + 1])
-        targets -= window.targets
+    return Passes(windows, tokens, settings).steps(rates)
 
 
 def _step(batch: Sequence[Window], rate: float, settings: Settings) -> Step:
@@ -134,7 +145,10 @@ class Course:
         self.step = self.epoch = self.done = 0  # of the latest, and the tokens so far
         self._smoothed, self._best = 0.0, math.inf
         self._rates = Rates(settings.schedule)
-        self._ahead = steps(windows, tokens, settings, self._rates)
+        passes = Passes(windows, tokens, settings)
+        # Time goes by positions, since a prompt's token costs about as much as a scored one.
+        self.positions, self.computed = passes.positions, 0  # in all, and so far
+        self._ahead = passes.steps(self._rates)
 
     def _observe(self, line: Mapping[str, Any]) -> None:
         self._rates.observe(line["loss"])
@@ -145,7 +159,7 @@ class Course:
         """Only the adaptive schedule needs every step's line."""
         for line in lines:
             for _ in range(line["step"] - self.step):
-                next(self._ahead)
+                self.computed = next(self._ahead).positions
             self._observe(line)
 
     def train(
@@ -178,5 +192,6 @@ class Course:
                 "gradient_norm": gradient_length(*squares) / count,  # of the mean loss, before clipping
             }
             self._observe(line)
-            observer.advance(count, smoothed)
+            self.computed = planned.positions
+            observer.advance(planned.step.positions, smoothed)
             yield line

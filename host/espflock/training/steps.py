@@ -117,7 +117,7 @@ class StepTrainer(Trainer):
         every = settings.val_every or max(min(self._windows.targets, _USUAL_INTERVAL), floor)
         if self._questions:
             observer.validated(dict(self._validations[-1]))
-        observer.phase("Training", course.tokens - course.done)
+        observer.phase("Training", course.positions - course.computed)
         while (validated := self._validations[-1]["tokens"]) != course.tokens:
             if is_exhausted(self._validations, settings.patience):
                 return
@@ -132,15 +132,15 @@ class StepTrainer(Trainer):
 
     def _train_until(self, due: int) -> None:
         course, run, hooks, seconds = self._course, self._run, self._hooks, self._boards.seconds
-        first, started, before = course.step, seconds(), (self._timed_tokens - course.done, self._timed_s)
+        first, started, before = course.step, seconds(), (self._timed_tokens - course.computed, self._timed_s)
 
         def save(count: int, adapter: Adapter) -> None:
             self._record_rate()
             run.add_checkpoint(first + count, adapter.save)
 
-        checkpoints = Checkpoints(save, course.tokens - course.done, hooks.checkpoint_seconds)
+        checkpoints = Checkpoints(save, course.positions - course.computed, hooks.checkpoint_seconds)
         for line in course.train(self._boards.mode, due, checkpoints, hooks.observer):
-            self._timed_tokens, self._timed_s = before[0] + course.done, before[1] + seconds() - started
+            self._timed_tokens, self._timed_s = before[0] + course.computed, before[1] + seconds() - started
             run.add_step(line)
             if hooks.on_step:
                 hooks.on_step(line)
