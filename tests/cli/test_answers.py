@@ -10,7 +10,7 @@ from espflock import api
 from espflock.demo import SHIP_LOG
 
 REFERENCE = api.Where(reference=True)
-QUICK = {"rank": 2, "batch": 4, "rate": 0.02, "tokens": 3000, "val_every": 150}
+QUICK = {"rank": 2, "clip": 16, "rate": 0.02, "tokens": 3000, "val_every": 150}
 FLAGS = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", value)]
 WORDS = {"on": " yes", "off": " no"}
 
@@ -76,7 +76,7 @@ def test_eval_counts_what_generate_writes_and_shows_the_wrong_answers(espflock, 
 def test_a_run_never_ends_with_fewer_right_answers_and_shows_the_wrong_ones(espflock, trained, tmp_path):
     contrary = [each | {"completion": " maybe"} for each in pairs(range(40))]
     val = save(tmp_path / "val.jsonl", [*pairs(range(400, 402)), {"prompt": "<b>=", "completion": " maybe"}])
-    options = ("--val", val, "--adapter", trained["run"], "--rate", 0.02, "--tokens", 200, "--reference")
+    options = ("--val", val, "--adapter", trained["run"], "--rate", 0.04, "--tokens", 400, "--reference")
     outcome = espflock("train", "fables-mini", save(tmp_path / "a.jsonl", contrary), *options)
     (run,) = api.runs()["runs"]
     assert run["exact_match_before"] == run["exact_match_after"] == 2 / 3 > run["exact_match_last"]

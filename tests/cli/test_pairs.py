@@ -67,6 +67,7 @@ def learned(tmp_path_factory):
     options = {
         "epochs": 100,
         "batch": 1,
+        "clip": 16,
         "rank": 8,
         "targets": "q,v,o,up,down",
         "patience": 0,
