@@ -5,9 +5,11 @@
     for piece in Model().generate("Once upon a time"):
         print(piece, end="")
 
+    answer, confidence = Model().answer("turn on the fan")  # with an adapter that was trained on pairs
+
 The lead does what the host otherwise would. It tells the others what to load, and does so again whenever
 one restarts. The text so far is then fed again, so a failure changes no token.
-See docs/guides/generating.md.
+See docs/guides/generating.md and docs/guides/gadget.md.
 """
 
 # ruff: noqa: E402
@@ -32,7 +34,7 @@ from flock.vocabulary import Vocabulary
 from flockcore import const, frames, messages
 
 if False:
-    from collections.abc import Iterator
+    from collections.abc import Collection, Iterator
     from typing import Any
 
     from flockcore.frames import Buffer
@@ -109,7 +111,32 @@ class Model:
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
         self._vocabulary = Vocabulary(FOLDER + plan["tokenizer"])
         self._patience = patience
+        self._answering: Any = None
         self.context: int = plan["context"]
+
+    def answer(
+        self,
+        question: str,
+        choices: "Collection[str] | None" = None,
+        trained_words: bool = False,
+        threshold: "float | None" = None,
+    ) -> "tuple[str | None, float]":
+        """The likeliest answer, and a confidence from 0 to 1. Below the threshold, the answer is None.
+
+        It is one of the `choices`, or with `trained_words`, has only words of the training answers.
+        """
+        if "lexicon" not in self._plan:
+            raise OSError("no adapter that answers; train on pairs, and `espflock deploy` that run")
+        answering = self._answering = self._answering or borrow("flock.answering")
+        with open(FOLDER + self._plan["lexicon"], "rb") as file:
+            answer = answering.Answer(self._vocabulary, file, choices, trained_words, threshold)
+            try:
+                known = self._encoded(question)
+            except ValueError:  # too long, or in unknown characters, and so like none that it has learned
+                return None, 0.0
+            for _ in self._continued(known, self.context + 1, 0, (0, 0, 0, 0), answer.job):
+                pass
+            return answer.judged(question)  # type: ignore[no-any-return]
 
     def generate(
         self,
@@ -189,7 +216,9 @@ class Model:
             if piece:
                 held = piece[len(shown) :]
 
-    def _continued(self, known: "list[int]", length: int, number: int, sampling: "Any") -> "Iterator[int]":
+    def _continued(
+        self, known: "list[int]", length: int, number: int, sampling: "Any", kind: "Any" = Text
+    ) -> "Iterator[int]":
         """Adds to `known` until it has that length, or the text ends."""
         node, job, errors, done = self._node, None, 0, 0
         moved_at = time.ticks_ms()
@@ -207,7 +236,7 @@ class Model:
                     abandoned.length = len(abandoned.tokens) + 1
                 node.caller = (_OWN, node.plan, 0)
                 settings = sampling + (self._plan["ends"],)
-                job = Text(node.shard, 0, number, known[:], length - len(known), *settings)
+                job = kind(node.shard, 0, number, known[:], length - len(known), *settings)
             if len(known) < len(job.tokens):
                 known.append(job.tokens[len(known)])
                 yield known[-1]

@@ -44,6 +44,7 @@ CLASSIFIER_RATES = {"local": 0.01, "federated": 0.02}
 LOCAL_BATCHES = 60
 BENCH_TOKENS = 256
 GENERATED_TOKENS = 64
+DEPLOYED_CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
 TEMPERATURE = 0.8
 BAUD = 2_000_000
 BAUDS = (9600, 5_000_000)  # the least and the most

@@ -11,6 +11,7 @@ from espflock.cluster.flashing import flash
 from espflock.cluster.monitor import monitor
 from espflock.cluster.where import Where
 from espflock.runs.results import report, runs
+from espflock.tasks.asking import answer
 from espflock.tasks.pretraining import import_classifier, pretrain
 from espflock.tasks.writing import generate, writer
 from espflock.training.run import replay, resume, train
@@ -18,6 +19,7 @@ from espflock.training.sensors_demo import demo_sensors
 
 __all__ = [
     "Where",
+    "answer",
     "blink",
     "demo",
     "demo_sensors",

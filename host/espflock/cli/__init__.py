@@ -51,6 +51,7 @@ _COMMANDS = (
     train.demo,
     train.train,
     inference.generate,
+    inference.answer,
     inference.evaluate,
     plan.plan,
     flash.flash,

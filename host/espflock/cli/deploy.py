@@ -20,6 +20,11 @@ _FIRST_LINES = """Use it from your own main.py (`mpremote cp main.py :`):
   from flock.sensor import Model
   model = Model()
   label, confidence = model.predict(sample)"""
+_ANSWERING = """Ask from its main.py (`mpremote connect PORT cp main.py :`):
+  from flock.writer import Model
+  model = Model()
+  answer, confidence = model.answer(question)
+The answer is None where the confidence is below {:g}."""
 _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
   from flock.writer import Model
   for piece in Model().generate("Once upon a time"):
@@ -127,4 +132,5 @@ def _print_plan(result: dict[str, Any], is_whole: bool) -> None:
         output.say(f"Not needed: {', '.join(result['spare'])}")
     name = result["boards"][0]["name"]
     lead = f"Board {name}" if name else f"The board on {result['lead']}"
-    output.say(f"{lead} leads. {_LEADING}")
+    use = _ANSWERING.format(result["threshold"]) if "threshold" in result else _LEADING
+    output.say(f"{lead} leads. {use}")

@@ -42,7 +42,7 @@ _COMMON = "Common options"
 HELP = {
     "": Help(
         {
-            "Train and generate": "demo train generate eval plan",
+            "Train and generate": "demo train generate answer eval plan",
             "Set up and check boards": "flash discover doctor monitor name blink sim",
             "Make classifiers, and run without a PC": "pretrain deploy pull",
             "Results and benchmarks": "runs report export bench",
@@ -76,6 +76,10 @@ HELP = {
             'generate fables "Once upon a time" --sim 6xesp32-s3',
             'generate runs/THE-RUN "turn on the fan"',
         ),
+    ),
+    "answer": Help(
+        {_COMMON: "--file --choice --trained-words --threshold --adapter --context"},
+        ('answer runs/THE-RUN "turn on the kitchen fan" "who won the match"',),
     ),
     "eval": Help(
         {_COMMON: "--adapter --context"} | _PAIRS,

@@ -8,7 +8,7 @@ import click
 
 from espflock import defaults
 from espflock.cli import options
-from espflock.cli.output import SOURCES, print_json, say, show
+from espflock.cli.output import SOURCES, brief, print_json, print_table, say, show, table
 from espflock.cli.train_results import print_answers, print_classes
 from espflock.errors import UserError
 from espflock.progress import Observer
@@ -85,6 +85,38 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
         observer.note(f"Written by: {', '.join(stream['expert'] for stream in streams)}.")
     count = sum(len(stream["tokens"]) for stream in streams)
     observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.argument("question", nargs=-1)
+@click.option("--file", metavar="FILE", help="Further questions, one a line.")
+@click.option("--choice", metavar="ANSWER", multiple=True, help="Allow only such answers; repeatable.")
+@click.option("--trained-words", is_flag=True, help="Allow only the words of the training answers.")
+@options.option("--threshold", float, "An answer with less confidence is unsure.", "the adapter's own")
+@options.option("--context", int, "The context that the boards will have.", "128")
+@options.stack(options.adapter, options.tokenizer, options.as_json)
+def answer(as_json: bool, question: tuple[str, ...], choice: tuple[str, ...], **settings: Any) -> None:
+    """Show, on the PC, how deployed boards would answer each QUESTION, and how sure they would be.
+
+    MODEL is a run or an adapter that was trained on pairs.
+    """
+    from espflock import api
+
+    settings["model"], question = options.model_first(settings["model"], question, settings["adapter"])
+    show(api.answer, settings | {"questions": question, "choices": choice or None}, as_json, _print_answers)
+
+
+def _print_answers(result: dict[str, Any]) -> None:
+    answers = result["answers"]
+    shown = ("(unsure)" if each["answer"] is None else each["answer"] for each in answers)
+    rows = [
+        (brief(each["question"]), text, f"{each['confidence']:.2f}")
+        for each, text in zip(answers, shown, strict=True)
+    ]
+    print_table(table(("Question", "Answer", ">Confidence"), rows))
+    unsure = sum(each["answer"] is None for each in answers)
+    say(f"{unsure} of {len(answers)} unsure, below {result['threshold']:g} (source: {result['source']})")
 
 
 @click.command("eval")

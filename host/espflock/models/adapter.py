@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
+from espflock.models.lexicon import Lexicon
 from espflock.models.llama import Llama
 from espflock.template import Template
 from flockcore import formats
@@ -109,6 +110,7 @@ class Adapter:
     masters: Mapping[str, Masters] = field(repr=False)  # Q14, by `StageSpec.tensor_names`.
     prior: Prior | None = field(default=None, repr=False)  # For training; no part of the file or the hash.
     template: Template | None = None  # If it answers questions. In the file, but not in the hash.
+    lexicon: Lexicon | None = None  # Likewise, for the confidence of its answers.
     base: Mapping[str, str] = field(default_factory=dict)  # Metadata that name the model, from `tasks.bases`.
 
     def __post_init__(self) -> None:
@@ -161,7 +163,7 @@ class Adapter:
         return replace(self, masters={**self.masters, **masters}, prior=None)
 
     def with_masters_of(self, other: "Adapter") -> "Adapter":
-        return replace(other, template=self.template, base=self.base)
+        return replace(other, template=self.template, lexicon=self.lexicon, base=self.base)
 
     def blob(self, stage_index: int) -> bytes | None:
         stage = self.model.stages[stage_index]
@@ -213,6 +215,8 @@ class Adapter:
         if self.template:
             text = json.dumps(self.template.summary())
             metadata |= {"template": text, "template_crc32": _crc32(text)}
+        if self.lexicon:
+            metadata |= {"lexicon": self.lexicon.text, "lexicon_crc32": _crc32(self.lexicon.text)}
         metadata |= {"sha256": self.sha256} | ({"board": board} if board else {})
         write_whole(path, safetensors.numpy.save(dict(self.masters), metadata))
 
@@ -249,7 +253,8 @@ class Adapter:
         ):
             with contextlib.suppress(KeyError, ValueError):
                 base = {key: metadata[key] for key in BASE_KEYS if key in metadata}
-                return replace(adapter, template=_template_in(metadata), base=base)
+                lexicon = Lexicon(_checked(metadata, "lexicon")) if "lexicon" in metadata else None
+                return replace(adapter, template=_template_in(metadata), lexicon=lexicon, base=base)
         raise UserError(
             f"{path} is damaged: its contents do not match its hash. Copy it again, or train again."
         )
@@ -259,12 +264,16 @@ def _crc32(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
 
 
+def _checked(metadata: Mapping[str, str], key: str) -> str:
+    if _crc32(metadata[key]) != metadata[key + "_crc32"]:
+        raise ValueError(f"the {key} has changed")
+    return metadata[key]
+
+
 def _template_in(metadata: Mapping[str, str]) -> Template | None:
     if not {"template", "template_crc32"} & metadata.keys():
         return None
-    if _crc32(metadata["template"]) != metadata["template_crc32"]:
-        raise ValueError("the template has changed")
-    return Template.of(json.loads(metadata["template"]))
+    return Template.of(json.loads(_checked(metadata, "template")))
 
 
 def was_on_board(path: Path, mac: str) -> bool:

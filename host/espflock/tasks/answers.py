@@ -47,12 +47,10 @@ class Questions:
         self._tokenizer, self._context, self._template = tokenizer, context, template or Template()
         self._greedy = Sampling(0, 0, tuple(tokenizer.end_tokens))
         starts = itertools.accumulate((window.targets for window in windows), initial=0)
-        pairs = [
-            _Pair(*_halves(each), at) for each, at in zip(windows, starts, strict=False) if each.unscored
-        ]
+        pairs = [_Pair(*halves(each), at) for each, at in zip(windows, starts, strict=False) if each.unscored]
         # By question: each right answer, and its length in tokens.
         self._right: dict[tuple[int, ...], dict[str, int]] = {pair.question: {} for pair in pairs}
-        for question, targets in map(_halves, itertools.chain(windows, others) if pairs else ()):
+        for question, targets in map(halves, itertools.chain(windows, others) if pairs else ()):
             if question in self._right:
                 self._right[question][self._text(targets[:-1])] = len(targets)
         self._pairs = [pair for pair in pairs if len(self._right[pair.question]) <= _MOST_ANSWERS]
@@ -138,5 +136,5 @@ class Questions:
         }
 
 
-def _halves(window: Window) -> tuple[tuple[int, ...], Sequence[int]]:
+def halves(window: Window) -> tuple[tuple[int, ...], Sequence[int]]:
     return tuple(window.tokens[: window.unscored + 1]), window.tokens[window.unscored + 1 :]

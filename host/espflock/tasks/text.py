@@ -6,7 +6,7 @@ import itertools
 import math
 import struct
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from espflock.models.cost import Workload
 from espflock.models.experts import MOST_EXPERTS, Table, build_router
 from espflock.models.float_reference import FloatReference
 from espflock.models.language import LanguageModel, open_language_model
+from espflock.models.lexicon import Lexicon
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
@@ -32,13 +33,14 @@ from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
 from espflock.tasks import text_defaults, text_groups
-from espflock.tasks.answers import Questions
+from espflock.tasks.answers import Questions, halves
 from espflock.tasks.bases import base_of
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
-from espflock.template import Template
+from espflock.template import Template, answer_of
 
 FULL_WINDOW = 64  # targets; an update from fewer steps less far
 
+_MOST_LEXICON_PAIRS = 20_000  # a second or two of decoding
 _MAGIC = b"FLKW\x01"  # of a client's file, with the version
 _HEADER = struct.Struct("<5sI")  # and the number of windows
 _ENTRY = struct.Struct("<IHIHH")  # where a window's ids lie, their number and CRC-32, unscored, Q8 weight
@@ -82,7 +84,8 @@ class TextTask(Task[Corpus]):
                 self.context = max(each.context for each in (*training, *dataset.held_out.values()))
             usual = text_defaults.for_pairs(self.model.source.shape, training, self.mode.alone)
             self._choose_settings(usual | {"context": self.context})
-            self.start_from(dataclasses.replace(self.start, template=template))
+            lexicon = self._lexicon(training, template)
+            self.start_from(dataclasses.replace(self.start, template=template, lexicon=lexicon))
         return dataset
 
     def _with_room_for_pairs(self, read: Callable[[], _Read]) -> _Read:
@@ -121,6 +124,19 @@ class TextTask(Task[Corpus]):
             groups, held_out = ({ALL: part} for part in parts)
         return Dataset(groups, held_out, val_repeats=settings.val is not None)
 
+    def _lexicon(self, training: Collection[Corpus], template: Template) -> Lexicon:
+        """The words of those pairs, beside those that the earlier adapter had."""
+        tokenizer, stride = (
+            self.model.source.tokenizer,
+            math.ceil(sum(map(len, training)) / _MOST_LEXICON_PAIRS),
+        )
+        windows = (each for corpus in training for each in corpus[::stride] if each.unscored)
+        pairs = (
+            (template.question_of(tokenizer, question), answer_of(tokenizer, targets[:-1]))
+            for question, targets in map(halves, windows)
+        )
+        return Lexicon.of(pairs, self.earlier.lexicon if self.earlier else None)
+
     def _reader(self, template: Template | None) -> CorpusReader:
         source, settings = self.model.source, self.settings
         columns, longest = Columns(settings.prompt_column, settings.answer_column), source.shape.max_context
@@ -129,7 +145,7 @@ class TextTask(Task[Corpus]):
         )
 
     def _take_template(self, corpus: Corpus) -> None:
-        self.start_from(dataclasses.replace(self.start, template=corpus.template))
+        self.start_from(dataclasses.replace(self.start, template=corpus.template, lexicon=None))
 
     def _read_groups(self, paths: Sequence[Path], reader: CorpusReader) -> dict[str, Corpus]:
         for note in self.model.notes:

@@ -6,6 +6,7 @@ from typing import Any
 
 from espflock.cluster.links import Radio, Wires
 from espflock.cluster.loading import key_of
+from espflock.defaults import DEPLOYED_CONTEXTS
 from espflock.devices.deployment import TEXT, Deployment
 from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.profiles import wiring
@@ -24,8 +25,6 @@ from espflock.modes.session import choose_context
 from espflock.template import Template
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
-
-_CONTEXTS = (128, 96, 64, 48, 32)  # the longest that fits is taken
 
 
 def deploy(
@@ -62,7 +61,8 @@ def deploy(
         board.facts["holds"] = shard["holds"]
     _give(update, files, members[0], adapter)
     spare = [board.port for board in boards if board not in used]
-    about = {"model": model.sha256, "lead": members[0].port, "spare": spare}
+    about: dict[str, Any] = {"model": model.sha256, "lead": members[0].port, "spare": spare}
+    about |= {"threshold": adapter.lexicon.threshold} if adapter and adapter.lexicon else {}
     return about | {"plan": summary, "boards": [board.summary() for board in used]}
 
 
@@ -137,7 +137,11 @@ def _files(
     }
     if adapter:
         leading |= {"base": dict(adapter.base), **_asking(model, adapter.template, plan.workload.context)}
-    lead = dataclasses.replace(files[members[0]], about=leading, files={key_of(tables): tables})
+    own = {key_of(tables): tables}
+    if adapter and adapter.lexicon:
+        lines = adapter.lexicon.text.encode()
+        leading["lexicon"], own[key_of(lines)] = key_of(lines), lines
+    lead = dataclasses.replace(files[members[0]], about=leading, files=own)
     return files | {members[0]: lead}
 
 
@@ -173,7 +177,7 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
         return plan_standalone(Job(model, workload), offers, wires if wired else Radio(profiles), longest)
 
-    *longer, shortest = (choose_context(name, shape, context, default) for default in _CONTEXTS)
+    *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
     for length in longer:
         try:
             return at(length)

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from espflock.cluster.loading import key_of
 from espflock.devices.deployment import TEXT, Deployment
-from espflock.devices.flashing.ownership import STAGES
+from espflock.devices.flashing.ownership import MODEL_FOLDER, STAGES
 from espflock.devices.names import shown
 from espflock.devices.private import make_private_dir, private_dir
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
+from espflock.models.lexicon import Lexicon
 from espflock.models.model import Model, adapter_of
 from espflock.modes.deployed.stopped import StoppedBoard
 from espflock.template import Template
@@ -59,10 +61,17 @@ class Writer:
                     parts[index] = formats.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
             about = self.lead.visit.about if self.lead else {}
             template = Template.of(about["template"]) if "template" in about else None
-            return replace(
-                adapter_of(self.record.model, parts), template=template, base=about.get("base", {})
-            )
+            whole = adapter_of(self.record.model, parts)
+            return replace(whole, template=template, lexicon=self._lexicon(), base=about.get("base", {}))
         return None
+
+    def _lexicon(self) -> Lexicon | None:
+        """Raises ValueError if it is gone or damaged."""
+        if not self.lead or not (key := self.lead.visit.about.get("lexicon")):
+            return None
+        if key_of(lines := self.lead.visit.read(MODEL_FOLDER + key)) != key:
+            raise ValueError("the lexicon has changed")
+        return Lexicon(lines.decode())
 
     def adapter_for(self, model: Model) -> Adapter | None:
         """From its boards, or else the copy that `deploy` kept on this PC."""
