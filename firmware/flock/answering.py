@@ -95,7 +95,7 @@ class Answer:
             raise ValueError("threshold is 0 to 1")
         self.vocabulary, self.lexicon = vocabulary, lexicon
         self.choices, self.trained_words = choices or (), trained_words
-        self.text = b""
+        self.text = self.word = b""  # so far, and the unfinished word at its end
         self.certainty = _ONE
         self.has_ended = False
         self.chosen = self.position = -1  # the latest token, and the position that it follows
@@ -130,6 +130,7 @@ class Answer:
                 break
             if self.allows(piece, token in ends):
                 self.text += piece
+                self.word = (self.word + piece).split()[-1] if piece[-1:].strip() else b""
                 self.certainty, self.has_ended = certainty, token in ends
                 return int(token)
             token = following
@@ -149,9 +150,9 @@ class Answer:
                 return True
         if self.choices or not may_end or (ends and not whole):
             return False
-        words = whole.split()
-        for at in range(max(len(self.text.split()) - 1, 0), len(words)):  # earlier ones have passed
-            if not self.lexicon.has(b"=" + words[at], ends or whole != begun or at + 1 < len(words)):
+        words = (self.word + piece).split()
+        for number, word in enumerate(words, 1):
+            if not self.lexicon.has(b"=" + word, ends or whole != begun or number < len(words)):
                 return False
         return True
 

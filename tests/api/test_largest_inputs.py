@@ -1,6 +1,7 @@
 """Whatever a plan accepts runs at its largest input, on boards that are as full as a plan may make them."""
 
 import bisect
+import dataclasses
 import json
 
 import pytest
@@ -9,13 +10,18 @@ import serial
 from espflock import api
 from espflock.api import Where
 from espflock.devices.firmware import room_for_a_program
+from espflock.devices.flashing.deployment import Outline
 from espflock.devices.profiles import profile
 from espflock.errors import UserError
+from espflock.models.adapter import Adapter
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
+from espflock.models.lexicon import Lexicon
+from espflock.modes.deployed.text import _plan
 from espflock.sim.hardware import DRIVER_RESERVE
+from espflock.template import Template
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt, deployed_files, random_classifier
 from tests.tiny import tiny_shape, write_tiny_model
@@ -121,6 +127,42 @@ def check_a_writer(model, spec, context, tmp_path):
 @pytest.mark.long
 def test_a_deployed_writer_takes_every_prompt_shorter_than_its_context(stories260k, tmp_path):
     check_a_writer(stories260k, "6xesp32-s3", 128, tmp_path)
+
+
+ANSWERING = """
+    from flock.writer import Model
+    model = Model()
+    own = [bytearray(480) for _ in range(13)]  # what the plan leaves to the owner
+    for question in open("/prompts").read().split("\\n"):
+        model.answer(question, trained_words=True, threshold=0)  # which runs to the context's end
+        print("=", model.answer(question, ["a"], threshold=0)[0])
+"""
+
+
+@pytest.mark.long
+def test_a_deployed_writer_answers_at_the_longest_context(tmp_path):
+    path = write_tiny_model(tmp_path, SHAPE)
+    model = open_language_model(path, trust_tokenizer=True)
+    tokenizer, adapter = model.source.tokenizer, tmp_path / "adapter.safetensors"
+    pieces = [tokenizer.spelling(token).decode() for token in range(259, tokenizer.size)]
+    longest = max(pieces, key=len)
+    lexicon = Lexicon.of([(longest, " ".join(pieces))])
+    tuned = dataclasses.replace(Adapter.fresh(model, 1, 0), template=Template(), lexicon=lexicon)
+    tuned.save(adapter)
+    board = Outline(profile("esp32"), "espnow", "", "own", profile("esp32").filesystem)
+    context = largest(lambda n: _plan(model, tuned, n, [board]), range(16, 8192))
+    questions = [text_of(tokenizer, context - 1, longest), longest]
+    changes = {0: lambda files: main_py(ANSWERING)(files) | {"/prompts": "\n".join(questions).encode()}}
+    settings = {"adapter": adapter, "context": context, "trust_tokenizer": True}
+    with boards_with("esp32", changes) as boards:
+        api.deploy(path, where=Where(ports=boards.ports), output=tmp_path, **settings)
+        with serial.Serial(boards.ports[0], timeout=100) as port:
+            boards.reset(0)
+            port.read_until(b"entry 0x")
+            printed = port.read_until(b">>> ").decode()
+    expected = api.answer(path, questions, choices=["a"], threshold=0, **settings)["answers"]
+    answers = [line[2:] for line in printed.splitlines() if line.startswith("= ")]
+    assert answers == [str(each["answer"]) for each in expected] and answers[1] == "a", printed
 
 
 def with_window(length):

@@ -30,7 +30,7 @@ def adapter(tmp_path_factory):
     for name, pairs in {"train": TAUGHT.items(), "val": [("stop the fan now", "fan kitchen off")]}.items():
         lines = (json.dumps({"question": question, "answer": answer}) for question, answer in pairs)
         (folder / f"{name}.jsonl").write_text("\n".join(lines))
-    options = {"rank": 4, "batch": 5, "rate": 0.02, "tokens": 3000, "val_every": 3000, "runs": folder}
+    options = {"rank": 8, "batch": 5, "rate": 0.02, "tokens": 3000, "val_every": 3000, "runs": folder}
     where, val = Where(reference=True), folder / "val.jsonl"
     return api.train("fables-mini", folder / "train.jsonl", val=val, where=where, **options)["adapter"]
 

@@ -32,7 +32,8 @@ _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
 _WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
-_BYTES_TO_ENCODE_ONE = 5  # of a prompt
+_ANSWERING_BYTES = 4_000  # for `flock.answering` and its open file
+_BYTES_TO_ENCODE_ONE = 5  # of a prompt; or to restrict one of an answer
 _OWNERS_BYTES = 7_000  # left on a standalone lead for its main.py
 
 
@@ -170,9 +171,10 @@ def plan_by_hand(
     raise DoesNotFitError("\n".join([cause, *lines, cure]))
 
 
-def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int) -> Plan:
+def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int, answers: bool) -> Plan:
     """`flock.writer` on the first board leads it. `longest` is the most bytes that one token spells."""
     leading = _WRITER_BYTES + _OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
+    leading += _ANSWERING_BYTES * answers
     lead = replace(offers[0], capacity=offers[0].capacity - leading)
     offers, count = [lead, *offers[1:]], len(job.model.stages)
     workload = replace(job.workload, in_flight=_STANDALONE_IN_FLIGHT)

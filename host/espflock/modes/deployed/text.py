@@ -170,12 +170,13 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
     offers = [
         dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
     ]
+    link = wires if wired else Radio(profiles)
     longest = max(len(model.source.tokenizer.spelling(token)) for token in range(shape.vocabulary))
 
     def at(length: int) -> Plan:
         workload = Workload.for_generating(length, adapter.rank if adapter else 0, 1)
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
-        return plan_standalone(Job(model, workload), offers, wires if wired else Radio(profiles), longest)
+        return plan_standalone(Job(model, workload), offers, link, longest, bool(adapter and adapter.lexicon))
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
     for length in longer:
