@@ -39,7 +39,12 @@ def test_the_threshold_falls_where_questions_share_few_words():
     def threshold(shared):
         return Lexicon.of([(f"{shared} q{number:04}", "yes") for number in range(40)] * 2).threshold
 
-    assert [threshold(shared) for shared in ("please do it", "now", "")] == [0.5, 0.33, 0.25]
+    assert [threshold(shared) for shared in ("please do it", "now", "")] == [0.5, 0.37, 0.25]
+
+
+def test_a_word_that_met_an_answer_by_accident_does_not_count():
+    pairs = [(f"{word} {number}", word) for word in ("play", "stop") for number in range(10)]
+    assert Lexicon.of([*pairs, ("stop the play", "stop")]).familiarity("play", "stop") == 0
 
 
 def test_training_on_keeps_the_earlier_words():

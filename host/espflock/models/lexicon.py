@@ -9,7 +9,7 @@ import itertools
 import re
 import string
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -22,7 +22,7 @@ _STEM = 5  # characters, so that most endings do not count
 _LONGEST_WORD = 128  # bytes, since a board reads a whole line
 _MOST_LINES = 20_000  # about 200 kB of the lead's flash
 _MISSED = 0.05  # the share of related questions that may fall below the threshold
-_MARGIN = 0.9  # for the model's own doubt
+_LEAST_LIFT = 0.5  # of a question's stem with an answer's, against chance; a rarer meeting is an accident
 _THRESHOLDS = (25, 50)  # in percent. The highest leaves room for a few words that the data never had.
 
 
@@ -40,15 +40,13 @@ class Lexicon:
     def of(cls, pairs: Iterable[tuple[str, str]], earlier: "Lexicon | None" = None) -> Self:
         """The threshold comes from judging each question by all the other pairs."""
         distinct = sorted(set(pairs))
-        counts = Counter(2 * sorted(earlier.lines if earlier else ()))
-        for question, answer in distinct:
-            links = itertools.product(set(_stems(answer)), set(_stems(question)))
-            counts.update(map(" ".join, links))
-            counts.update({"=" + w.decode() for w in answer.encode().split() if len(w) <= _LONGEST_WORD})
+        counts = _links(distinct) + Counter(2 * sorted(earlier.lines if earlier else ()))
+        words = (word for _, answer in distinct for word in answer.encode().split())
+        counts.update("=" + word.decode() for word in words if len(word) <= _LONGEST_WORD)
         kept = sorted(counts, key=lambda line: (line[0] != "=", -counts[line], line))[:_MOST_LINES]
         repeated = {line for line in kept if counts[line] > 1}
         shares = sorted(_familiarity(repeated, *pair) for pair in distinct) or [0]
-        percent = int(100 * _MARGIN * shares[int(_MISSED * len(shares))] / ONE)
+        percent = 100 * shares[int(_MISSED * len(shares))] // ONE
         header = f"#lexicon 1 {min(max(percent, _THRESHOLDS[0]), _THRESHOLDS[1])}"
         return cls("".join(line + "\n" for line in (header, *sorted(kept))))
 
@@ -71,6 +69,19 @@ class Lexicon:
 
 def _stems(text: str) -> list[str]:
     return [word[:_STEM] for word in _WORD.findall(text.translate(_LOWER))]
+
+
+def _links(pairs: Sequence[tuple[str, str]]) -> Counter[str]:
+    """In how many pairs a stem of the answer meets one of the question, by their line."""
+    asked, answered, met = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
+    for question, answer in pairs:
+        asked.update(of_question := set(_stems(question)))
+        answered.update(of_answer := set(_stems(answer)))
+        met.update(itertools.product(of_answer, of_question))
+    least = _LEAST_LIFT / max(len(pairs), 1)
+    return Counter(
+        {f"{a} {q}": count for (a, q), count in met.items() if count >= least * answered[a] * asked[q]}
+    )
 
 
 def _familiarity(lines: Container[str], question: str, answer: str) -> int:
