@@ -13,7 +13,7 @@ TRAINING_TOKENS = 8192
 PAIRS: dict[str, Any] = {
     "rank": 4,
     "targets": PROJECTIONS,
-    "rate": 0.01,
+    "rate": 0.012,
     "batch": 4,
     "clip": 1,
     "patience": 5,
