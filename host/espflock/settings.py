@@ -35,9 +35,10 @@ def _column(holds: str) -> Any:
     return _option(None, f"The column or key with the {holds}.", word="COLUMN", shown="by its name")
 
 
-def _of_pairs(name: str, default: object, meaning: str, *limits: float) -> Any:
-    """An option that has another default for pairs."""
-    both = (",".join(each) if isinstance(each, tuple) else each for each in (default, defaults.PAIRS[name]))
+def _by_data(name: str, default: object, meaning: str, *limits: float) -> Any:
+    """An option whose default `tasks/text_defaults.py` may change. The help shows the usual two."""
+    usual = defaults.TEXT_IN_BATCHES.get(name, default), defaults.PAIRS[name]
+    both = (",".join(each) if isinstance(each, tuple) else each for each in usual)
     return _option(default, meaning, *limits, shown="{}, and {} for pairs".format(*both))
 
 
@@ -76,20 +77,20 @@ class Settings:
     )
     epochs: float | None = _option(None, "Passes over the text, in place of --tokens.", 0.001, 10**6)
     seed: int = _option(0, "The same seed gives the same result everywhere.", 0, defaults.MAX_SEED)
-    rank: int = _of_pairs("rank", defaults.RANK, "The adapter's rank.", 1, MAX_RANK)
-    targets: tuple[str, ...] = _of_pairs("targets", defaults.TARGETS, "The projections to adapt.")
-    rate: float = _option(defaults.RATE, "The highest learning rate.", 0.0001, 0.25)
+    rank: int = _by_data("rank", defaults.RANK, "The adapter's rank.", 1, MAX_RANK)
+    targets: tuple[str, ...] = _by_data("targets", defaults.TARGETS, "The projections to adapt.")
+    rate: float = _by_data("rate", defaults.RATE, "The highest learning rate.", 0.0001, 0.25)
     schedule: str = _option("linear", "How the rate changes.", choices=defaults.SCHEDULES)
-    batch: int = _of_pairs("batch", 1, "Windows in one update.", 1, 256)
+    batch: int = _by_data("batch", 1, "Windows in one update.", 1, 256)
     weight_decay: float = _option(0, "Each update shrinks the adapter by this times the rate.", 0, 5)
-    clip: int = _of_pairs(
+    clip: int = _by_data(
         "clip", MAX_CLIP, "The largest gradient, as a multiple of its tensor's mean.", 1, MAX_CLIP
     )
     ewc: float = _option(0, "How firmly to keep what --adapter has learned.", 0, 100)
     val_every: int | None = _option(
         None, "Tokens between validations, each of which keeps a checkpoint.", 1, 10**9
     )
-    patience: int = _of_pairs(
+    patience: int = _by_data(
         "patience", 3, "Stop after so many validations without gain; 0 for never.", 0, 1000
     )
     even_batches: bool = True  # as `training/batches.py` makes them; older runs took windows as they came

@@ -30,6 +30,25 @@ def test_a_short_window_takes_a_shorter_step():
     assert steps([Window([1] * 17)], 1000)[0].rate == 0.005
 
 
+@pytest.mark.parametrize(("batch", "sizes"), [(1, [1] * 9), (4, [4, 5]), (6, [6, 3])])
+def test_a_short_window_or_a_short_last_batch_gets_no_update_of_its_own(batch, sizes):
+    planned = steps([*lines(9), *[Window([1, 2, 2])] * 9], 9 * 66, batch=batch)
+    assert [sum(window.targets == 64 for window in each.step.windows) for each in planned] == sizes
+    assert planned[-1].tokens == 9 * 66 and planned[-1].ends_epoch
+
+
+def test_a_released_run_keeps_its_steps():
+    planned = steps([*lines(4), *[Window([1, 2, 2])] * 5], 4 * 64 + 10, batch=4, even_batches=False)
+    assert [len(each.step.windows) for each in planned] == [4, 4, 1]
+
+
+def test_a_batch_of_pairs_has_unlike_answers_and_a_pass_has_every_pair():
+    pairs = [Window([1, number, number % 8, 2], unscored=1) for number in range(96)]
+    batches = [each.step.windows for each in steps(pairs, 2 * 96, batch=4)]
+    assert all(len({window.tokens[2] for window in batch}) == 4 for batch in batches)
+    assert sorted(window.tokens[1] for batch in batches for window in batch) == [*range(96)]
+
+
 def test_each_pass_takes_every_window_once_in_an_order_of_its_own():
     def order(seed):
         return [each.step.windows[0].tokens[1] for each in steps(lines(20), 2 * 20 * 64, seed=seed)]

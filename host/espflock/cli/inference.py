@@ -123,7 +123,7 @@ def _print_answers(result: dict[str, Any]) -> None:
 @click.argument("model", metavar="[MODEL]")
 @click.argument("data", required=False, metavar="DATA")
 @options.where(splits=True)
-@options.stack(options.adapter, options.context, options.columns, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.context_of_data, options.columns, options.tokenizer, options.as_json)
 def evaluate(as_json: bool, **settings: Any) -> None:
     """Measure MODEL on the text or the table in DATA, beside the float model.
 

@@ -33,6 +33,9 @@ as_json = click.option(
 adapter = option("--adapter", "FILE", "An adapter from `train`, or the folder of its run.")
 seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
 context = option("--context", int, "Tokens in a window.", defaults.CONTEXT)
+context_of_data = option(
+    "--context", int, "Tokens in a window.", f"{defaults.CONTEXT}, or the longest pair's"
+)
 faults = option("--faults", "SPEC", "Inject faults into virtual boards, as in loss=0.2,kill=2@500.")
 
 _FASTEST = f"the fastest that works, up to {defaults.BAUD}"

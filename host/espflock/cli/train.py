@@ -28,7 +28,7 @@ def _settings(*left_out: str) -> Decorator:
     return options.stack(
         *map(_option_for, fields),
         option("--checkpoint-seconds", float, "Seconds between checkpoints.", "as often as costs under 5%"),
-        options.context,
+        options.context_of_data,
         options.tokenizer,
         options.as_json,
     )

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from espflock import defaults
 from espflock.cluster.links import Radio
 from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.where import Where
@@ -32,7 +33,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
-from espflock.tasks import text_defaults, text_groups
+from espflock.tasks import text_defaults, text_groups, unwritable
 from espflock.tasks.answers import Questions, halves
 from espflock.tasks.bases import base_of
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
@@ -76,16 +77,23 @@ class TextTask(Task[Corpus]):
         return self.start.template
 
     def read(self) -> Dataset[Corpus]:
-        """Pairs bring defaults of their own, so the settings and the first adapter may change."""
+        """The data brings defaults of its own, so the settings and the first adapter may change."""
         dataset = self._with_room_for_pairs(self._read_dataset)
+        chosen = {*self._given, *defaults.PRESETS.get(self.settings.preset or "", ())}
+        source, training = self.model.source, dataset.groups.values()
         if template := self.template:
-            training = dataset.groups.values()
+            some = itertools.islice(itertools.chain(*training), _MOST_LEXICON_PAIRS)
+            for note in unwritable.notes(source.llama.classifier, source.tokenizer, some):
+                self._note(note)
             if "context" not in self._given:
                 self.context = max(each.context for each in (*training, *dataset.held_out.values()))
-            usual = text_defaults.for_pairs(self.model.source.shape, training, self.mode.alone)
+            usual = text_defaults.for_pairs(source.llama, training, self.mode.alone)
             self._choose_settings(usual | {"context": self.context})
             lexicon = self._lexicon(training, template)
             self.start_from(dataclasses.replace(self.start, template=template, lexicon=lexicon))
+        elif not self.mode.in_rounds and "batch" not in chosen:
+            usual = text_defaults.for_text(self.settings.budget(dataset.groups[ALL].targets))
+            self.change(**{name: value for name, value in usual.items() if name not in chosen})
         return dataset
 
     def _with_room_for_pairs(self, read: Callable[[], _Read]) -> _Read:

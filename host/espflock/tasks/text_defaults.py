@@ -3,22 +3,39 @@
 They follow from the data and the model, and never from the boards, so that any boards give one adapter.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from espflock import defaults
 from espflock.data.corpus import Corpus
-from espflock.models.llama import Shape
+from espflock.models.llama import Llama
 
-_TUNED_WIDTH = 64  # of the models for which the rates were chosen
+_TUNED_WEIGHT = 0.0009  # a mean weight over the width, in the models for which the rate was chosen
+_ENOUGH_FOR_BATCHES = 4096  # tokens; a shorter run needs every update that it can get
 
 
-def for_pairs(shape: Shape, training: Collection[Corpus], alone: bool) -> dict[str, Any]:
+def for_text(tokens: int) -> dict[str, Any]:
+    """For a pipeline's run of so many tokens, whose batch is not given."""
+    return defaults.TEXT_IN_BATCHES if tokens >= _ENOUGH_FOR_BATCHES else {}
+
+
+def for_pairs(llama: Llama, training: Collection[Corpus], alone: bool) -> dict[str, Any]:
     """Where clients train `alone`, each gets the whole length."""
     targets, positions = sum(each.targets for each in training), sum(each.positions for each in training)
     most = defaults.PAIRS_PASSES * targets // (len(training) if alone else 1)
     return defaults.PAIRS | {
-        # Each master moves by about the rate, so an update moves a wider model's outputs further.
-        "rate": round(defaults.PAIRS["rate"] * min(_TUNED_WIDTH / shape.dim, 1), 4) or 0.0001,
+        "rate": float(f"{max(defaults.PAIRS['rate'] * _tolerance(llama), 0.001):.2g}"),
         "tokens": max(min(defaults.PAIRS_POSITIONS * targets // positions, most), 1),
     }
+
+
+def _tolerance(llama: Llama) -> float:
+    """Masters move by about the rate in any model, which upsets a wide one with small weights more.
+
+    Both A and B move, so their product goes with the rate's square.
+    """
+    weight = np.mean([np.abs(block.up).mean(dtype=np.float64) for block in llama.blocks])
+    return min(math.sqrt(weight / llama.shape.dim / _TUNED_WEIGHT), 1)
