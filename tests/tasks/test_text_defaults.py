@@ -104,6 +104,7 @@ def test_progress_counts_prompts_and_a_resumed_run_keeps_what_was_chosen(tmp_pat
     run = api.train(MODEL, data, where=ON_THE_PC, runs=tmp_path, epochs=2, val_every=50, observer=listener)
     windows = read(data)[1].groups["all"]
     assert [total for name, total, _ in listener.phases if name == "Training"] == [2 * windows.positions]
+    assert (run["tokens_trained"], run["tokens_with_prompts"]) == (2 * windows.targets, 2 * windows.positions)
     scoring = [(total, done) for name, total, done in listener.phases if name.startswith("Held-out")]
     assert scoring[0][0] == scoring[0][1]
     assert json.loads(Path(run["run"], "run.json").read_text())["settings"]["rank"] == 4

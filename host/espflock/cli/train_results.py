@@ -77,6 +77,8 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     _say_all(conclusions.few_questions(result))
     length = f" in {result['rounds']} round{'s' * (result['rounds'] != 1)}" if "rounds" in result else ""
     work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
+    if result.get("tokens_with_prompts", 0) > result["tokens_trained"]:
+        work += f", or {result['tokens_with_prompts']:,} with their prompts,"
     say(f"Trained on {work} at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
     if result["recoveries"]:
         say(

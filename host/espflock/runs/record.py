@@ -39,7 +39,7 @@ _CHECKPOINTS = "checkpoints"
 _LATEST_KEPT = 2  # beside those that were validated
 _OF_THE_END = (
     *("adapter_sha256", "loss_after", "text_after", "best_step", "tokens_trained", "stopped_early"),
-    *("exact_match_after", "exact_match_last", "answers_after", "wrong_answers"),
+    *("exact_match_after", "exact_match_last", "answers_after", "wrong_answers", "tokens_with_prompts"),
 )
 _OF_A_HAND_OVER = ("verdicts", "adopted", "earlier")  # which a fork does not repeat
 _OF_ONE_SITTING = ("version", "status", "error", "recovery", "links")  # a resume moves these into `resumed`

@@ -85,7 +85,8 @@ class StepTrainer(Trainer):
         self._train_to_the_end()
         best, trained = best_of(self._validations), course.done
         losses = {"loss_after": best["loss"], "loss_last": self._validations[-1]["loss"]}
-        adapter = self._keep(best, **losses, tokens_trained=trained, stopped_early=trained < course.tokens)
+        lengths = {"tokens_trained": trained, "tokens_with_prompts": course.computed}
+        adapter = self._keep(best, **losses, **lengths, stopped_early=trained < course.tokens)
         if best["step"] != course.step:
             mode.restore(adapter)
         self._write_samples("after", best)
