@@ -31,7 +31,7 @@ _STORE_CODE_BYTES = 600  # for weights on flash
 _STORE_BYTES = 200  # of each matrix that has some there
 _BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
 _FLASH_BLOCK = 4096
-_MOST_ON_FLASH = 0.5  # of a board's files. Reading more is slower than adding a board.
+_MOST_ON_FLASH = 0.5  # of a board's files, for each token of a chunk
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
@@ -171,25 +171,25 @@ class PipelineCosts:
         """In training, a board without PSRAM leaves its last weights on flash if that makes the rest fit."""
         whole = Holding(*self.needs(stages))
         excess = whole.heap_bytes - offer.room
-        if offer.profile.psram or not (
-            self.workload.training and 0 < excess < whole.file_bytes * _MOST_ON_FLASH
-        ):
+        most = whole.file_bytes * min(_MOST_ON_FLASH * self.workload.chunk, 1)
+        if offer.profile.psram or not (self.workload.training and 0 < excess < most):
             return whole
         for held, on_flash, freed in ways_to_use_flash([self.model.stages[each] for each in sorted(stages)]):
-            if freed >= excess and on_flash <= whole.file_bytes * _MOST_ON_FLASH:
+            if freed >= excess and on_flash <= most:
                 return Holding(whole.heap_bytes - freed, whole.file_bytes, on_flash, held)
         return whole
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
-        """A board's time for a token by itself, or infinity if the stages do not fit it."""
+        """A board's time for a token, or infinity if the stages do not fit it."""
         if not offer.holds(*self.holding(offer, stages)[:2]):
             return math.inf
         passes = BOTH if self.workload.training else FORWARD
-        computing = self._computing(offer, stages, passes, 1, self._job.drawn)
+        chunk = self.workload.chunk
+        computing = self._computing(offer, stages, passes, chunk, self._job.drawn) / chunk
         if len(stages) == len(self.model.stages):
             return computing
-        frames = 2 * sum(passes) * frame_count(messages.BODY + self._vector) * (1 + 1 / delivery.ACK_EVERY)
-        return computing + frames * self._frame_seconds(offer, stages)
+        frames = 2 * sum(passes) * frame_count(messages.BODY + chunk * self._vector) / chunk
+        return computing + frames * (1 + 1 / delivery.ACK_EVERY) * self._frame_seconds(offer, stages)
 
     def _frame_seconds(self, offer: Offer, stages: Stages) -> float:
         """With its share of a collection, which reads all that is alive whenever garbage fills the heap."""

@@ -28,6 +28,7 @@ ROOMIEST = "esp32-s3-psram"
 
 _MOST_STREAMS = 16
 _CHUNKS = (1, 2, 3, 5, 8, 16)  # 3, 5 and 8 vectors of the demo's width just fill their frames
+_USUAL_CHUNK = 3
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
@@ -134,6 +135,12 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         plans += map(quickest, dict.fromkeys(planner.splits()))
         if split := planner.over_all_boards():
             with_all.append(quickest(split))
+        if plans and workload.training:  # longer chunks take memory, which may favour another split
+            chunked = replace(workload, chunk=_USUAL_CHUNK, in_flight=len(offers))
+            planner = Planner(offers, stages, PipelineCosts(job, link, chunked).seconds, link.ordered)
+            plans += (each for each in map(quickest, dict.fromkeys(planner.splits())) if each.fits)
+            if (split := planner.over_all_boards()) and quickest(split).fits:
+                with_all.append(quickest(split))
     if not plans:
         raise DoesNotFitError(_refusal(job, offers, link))
     if job.every_board and not with_all:
@@ -215,12 +222,15 @@ def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, sp
         return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)
 
     plans = [planned(least)]
+    if not plans[0].fits:
+        return plans[0]
     for count, chunk in itertools.product(streams, (each for each in _CHUNKS if each <= known)):
         ample = min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk))
-        for depth in sorted({ample, (ample + 1) // 2, 1}, reverse=True):
+        for depth in sorted({ample, (3 * ample + 3) // 4, (ample + 1) // 2, 1}, reverse=True):
             if (plan := planned(replace(least, chunk=chunk, streams=count, in_flight=count * depth))).fits:
                 plans.append(plan)
-                break
+                if not any(shard.weights_on_flash for shard in plan.shards):
+                    break  # fewer in flight would only save memory
     return leanest(plans)
 
 
