@@ -10,10 +10,9 @@ from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.formats import llama2c
-from espflock.models.language import open_language_model
+from espflock.models.language import open_language_model, rescaled
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
-from espflock.models.rescaling import rescaled
 from espflock.progress import Observer
 from espflock.tasks.task import base_of
 
