@@ -103,11 +103,14 @@ def _print_blink(result: dict[str, Any]) -> None:
 @options.as_json
 def monitor(ports: tuple[str, ...], sim: str | None, log: str | None, as_json: bool, **settings: Any) -> None:
     """Watch what boards print, and their heartbeats. Changes nothing on them."""
+    from rich.console import Console
+
     from espflock import api
-    from espflock.cli.monitor_view import monitor_view
+    from espflock.cli.monitor_view import MonitorView
 
     where = api.Where(sim, ports, only=settings.pop("only"))
-    with _open_log(log) as file, monitor_view(file, on_stderr=as_json) as view:
+    console = Console(stderr=True) if as_json else output.stdout()
+    with _open_log(log) as file, MonitorView(console, file) as view:
         result = api.monitor(where, observer=view, **settings)
     if as_json:
         output.print_json(result)

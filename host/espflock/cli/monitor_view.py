@@ -1,8 +1,6 @@
 """The monitor's lines and table: live on a terminal, plain when piped."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import TextIO
+from typing import Self, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -32,7 +30,18 @@ class MonitorView(MonitorObserver):
         self._colours: dict[str, str] = {}
         self._lines: list[Text] = []
         self._rows: list[Row] = []
-        self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._live.stop()
+        self._print_lines()
+        if self._rows and error is None:
+            self._console.print("", self._table())
 
     def event(self, event: Event) -> None:
         colour = self._colours.setdefault(event.board, _COLOURS[len(self._colours) % len(_COLOURS)])
@@ -50,19 +59,15 @@ class MonitorView(MonitorObserver):
 
     def table(self, rows: list[Row]) -> None:
         self._rows = rows
-        self.print_lines()
-        if self.live.is_started:
-            self.live.update(Group("", self._table(), Text("Ctrl-C stops.", "dim")), refresh=True)
+        self._print_lines()
+        if self._live.is_started:
+            self._live.update(Group("", self._table(), Text("Ctrl-C stops.", "dim")), refresh=True)
 
-    def print_lines(self) -> None:
+    def _print_lines(self) -> None:
         """In batches, since each print draws the table again."""
         lines, self._lines = self._lines, []
         if lines:
             self._console.print(Text("\n").join(lines), soft_wrap=True)
-
-    def print_table(self) -> None:
-        if self._rows:
-            self._console.print("", self._table())
 
     def _table(self) -> Table:
         built = output.table(_HEADINGS, map(self._cells, self._rows))
@@ -80,15 +85,3 @@ class MonitorView(MonitorObserver):
         if row.load is None or row.free is None:
             return known
         return (*known, row.heartbeats, f"{row.load:.0%}", size_text(row.free), row.resends, row.damaged)
-
-
-@contextlib.contextmanager
-def monitor_view(log: TextIO | None, on_stderr: bool) -> Iterator[MonitorView]:
-    console = Console(stderr=True) if on_stderr else output.stdout()
-    view = MonitorView(console, log)
-    try:
-        with view.live if console.is_terminal else contextlib.nullcontext():
-            yield view
-    finally:
-        view.print_lines()
-    view.print_table()

@@ -1,4 +1,7 @@
-"""The commands that `espflock sim` reads from its standard input."""
+"""The dialogue of `espflock sim`: commands come from stdin, and news goes to stderr.
+
+Its stdout lists only the ports.
+"""
 
 import contextlib
 import dataclasses
@@ -15,8 +18,8 @@ import click
 
 from espflock.api import rehearsing
 from espflock.cli import options
-from espflock.cli.sim_view import View, tell
-from espflock.devices.names import mac_of
+from espflock.cli.output import printable
+from espflock.devices.names import given_name, mac_of
 from espflock.errors import UserError, check_range
 
 _REFRESH_S = 0.1
@@ -24,13 +27,62 @@ _LONGEST_WAIT_S = 10**6
 
 commands = click.Group()
 
+_Key = tuple[int, int | str]  # a board, and a pin or what else is told of
+
+_BURST = 4  # lines about one thing before they are spaced out
+_SPACING_S = 2.0
+_STATES = {"on": "is on", "off": "is off", "asleep": "is in deep sleep"}
+_TOLD_RESETS = ("watchdog", "panic", "brownout")
+
+
+def tell(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _pin_text(output: rehearsing.Output) -> str:
+    if not output.pixels:
+        return f"is {output.level}"
+    pixels = [output.pixels[start : start + 3] for start in range(0, len(output.pixels) - 2, 3)]
+    return "shows " + " ".join(f"#{red:02x}{green:02x}{blue:02x}" for green, red, blue in pixels)
+
+
+class _View:
+    """Tells what changes on the boards."""
+
+    def __init__(self, boards: rehearsing.VirtualCluster, show_pins: bool) -> None:
+        self._boards, self._show_pins = boards, show_pins
+        self._told: dict[_Key, tuple[str, int]] = {}  # a state, and a count of changes
+        self._busy_until: dict[_Key, float] = {}
+
+    def refresh(self) -> None:
+        boards = self._boards
+        for index, (state, statistics) in enumerate(zip(boards.states(), boards.statistics(), strict=True)):
+            board = f"Board {given_name(boards.macs[index]) or index}"
+            self._told.setdefault((index, "power"), (_STATES["on"], 0))
+            self._update((index, "power"), board, _STATES[state], 0)
+            for cause in _TOLD_RESETS:
+                if count := statistics.resets.count(cause):
+                    self._update((index, cause), board, f"was restarted by a {cause}", count)
+            for pin, output in boards.outputs(index).items() if self._show_pins else ():
+                self._update((index, pin), f"{board}: pin {pin}", _pin_text(output), output.changes)
+
+    def _update(self, key: _Key, subject: str, state: str, changes: int) -> None:
+        """What changes often gets a line now and then, which counts the changes since the last."""
+        now = time.monotonic()
+        told, busy_until = self._told.get(key, ("", 0)), max(self._busy_until.get(key, now), now)
+        if told == (state, changes) or busy_until - now > (_BURST - 1) * _SPACING_S:
+            return
+        self._told[key], self._busy_until[key] = (state, changes), busy_until + _SPACING_S
+        missed = changes - told[1]
+        tell(f"{subject} {state}" + f" ({missed:,} times since the last line)" * (missed > 1))
+
 
 @dataclasses.dataclass(frozen=True)
 class _Target:
     boards: rehearsing.VirtualCluster
     indices: Sequence[int]
     reading: dict[str, Any]  # the `options.recording` that `sim` was started with
-    view: View
+    view: _View
 
     def pins(self, name: str) -> list[tuple[int, int]]:
         """Each board's index, and its pin of that name."""
@@ -215,7 +267,7 @@ def _typed_lines() -> Iterator[str]:
 
 def serve(boards: rehearsing.VirtualCluster, reading: dict[str, Any], show_pins: bool) -> None:
     """Until KeyboardInterrupt. A mistake in a command leaves the boards running."""
-    target = _Target(boards, range(len(boards.macs)), reading, View(boards, show_pins))
+    target = _Target(boards, range(len(boards.macs)), reading, _View(boards, show_pins))
     for line in _typed_lines():
         try:
             _obey(line, target)
