@@ -36,7 +36,7 @@ class FederatedWorker:
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         kind = plan["trainee"]
         module = densely(__import__, "flock.modes.federated_" + kind, None, None, ("Trainee",))
-        self.node = node
+        self.node: Any = node  # on a deployed board, that of `flock.rounds`
         self.inbox: list[bytearray] = []
         self.trainee = module.Trainee(node, stages, plan)
         self.masters: list[memoryview] = self.trainee.masters
@@ -88,11 +88,11 @@ class FederatedWorker:
 
     def adopt(self) -> None:
         """A deployed board makes the masters its own."""
-        self.reply(self.trainee.adopt())
+        self.reply(self.node.adopt(self.masters))
 
     def own(self, start: bool) -> None:
         """The masters become those that a deployed board predicts with, or that its tuning starts from."""
-        for masters, own in zip(self.masters, self.trainee.starts() if start else self.trainee.live):
+        for masters, own in zip(self.masters, self.node.starts() if start else self.trainee.live):
             masters[:] = own
         self.reply()
 

@@ -53,12 +53,6 @@ class Trainee:
         else:
             self.learner.rows = RowsFile(path_of(key))
 
-    def adopt(self) -> None:
-        self.node.adopt(self.masters)
-
-    def starts(self) -> "Any":
-        return self.node.starts()
-
     def step(self, seed: int, number: int, rate: int) -> "Generator[bool, None, tuple[int, int]]":
         self.swap()
         try:

@@ -136,13 +136,12 @@ class PlanSupervisor(Supervisor):
         return plan
 
     def _offers(self, boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list[Offer]:
-        offers = _evened(measurements.offers(boards, measured))
-        offers = [_less_neighbours(offer, board, boards) for board, offer in zip(boards, offers, strict=True)]
+        offers, usable = measurements.offers(boards, measured), []
         limits = self._capacities | dict.fromkeys(self.recovery.left_out, 0)
-        return [
-            dataclasses.replace(offer, capacity=min(offer.capacity, limits.get(board.mac, offer.capacity)))
-            for board, offer in zip(boards, offers, strict=True)
-        ]
+        for board, offer in zip(boards, offers, strict=True):
+            capacity = max(_evened_capacity(offer, offers) - _bytes_for_neighbours(board, boards), 0)
+            usable.append(dataclasses.replace(offer, capacity=min(capacity, limits.get(board.mac, capacity))))
+        return usable
 
     def _plan(self, boards: Sequence[Board], link: Link, is_first: bool = False) -> Plan:
         measured, macs = measurements.of_boards(boards), tuple(board.key for board in boards)
@@ -157,21 +156,16 @@ class PlanSupervisor(Supervisor):
         return plan if link.ordered else _with_least_upload(plan, offers, held)
 
 
-def _evened(offers: Sequence[Offer]) -> list[Offer]:
+def _evened_capacity(offer: Offer, offers: Sequence[Offer]) -> int:
     """Boards of one kind differ a little from boot to boot. That must not move stages, and their weights."""
-
-    def least_like(offer: Offer) -> int:
-        kind = (other.capacity for other in offers if other.profile is offer.profile)
-        return min(capacity for capacity in kind if capacity > offer.capacity - _CAPACITY_NOISE)
-
-    return [dataclasses.replace(offer, capacity=least_like(offer)) for offer in offers]
+    kind = (other.capacity for other in offers if other.profile is offer.profile)
+    return min(capacity for capacity in kind if capacity > offer.capacity - _CAPACITY_NOISE)
 
 
-def _less_neighbours(offer: Offer, board: Board, boards: Sequence[Board]) -> Offer:
+def _bytes_for_neighbours(board: Board, boards: Sequence[Board]) -> int:
     """A board states its capacity before it has heard the others."""
     relays = board.on_usb and any(other.gateway is board.gateway for other in boards if other is not board)
-    taken = max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
-    return dataclasses.replace(offer, capacity=max(offer.capacity - taken, 0))
+    return max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
 
 
 def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[int]]) -> Plan:

@@ -60,7 +60,7 @@ class OnBoards(ClientSupervisor):
             holder = self._holder()
             for index, piece in enumerate(averaging.pieces(self._model.parts)):
                 text = base64.b64encode(stored_rows(masters[piece])).decode()
-                self.cluster.replies([self.cluster.ask(holder, "put", index, text)])
+                self.cluster.call(holder, "put", index, text)
             self._pass_round({holder: [averaging.WEIGHT_ONE]})
             self._shared = masters
 
@@ -204,7 +204,7 @@ class DeployedBoards(OnBoards):
     def own(self, names: Sequence[str], *, origin: bool = False) -> dict[str, Masters]:
         """The adapters that they predict with, or their origins. Each then holds its own for the run."""
         self._shared = None
-        self._call(names, "own", origin)
+        self.cluster.call_all("own", origin, boards=[self._with_key(name) for name in names])
         return self.held(names)
 
     def held(self, names: Sequence[str]) -> dict[str, Masters]:
@@ -218,7 +218,4 @@ class DeployedBoards(OnBoards):
 
     def adopt(self, names: Sequence[str]) -> None:
         """The masters that each holds become its origin."""
-        self._call(names, "adopt")
-
-    def _call(self, names: Sequence[str], *call: object) -> None:
-        self.cluster.replies([self.cluster.ask(self._with_key(name), *call) for name in names])
+        self.cluster.call_all("adopt", boards=[self._with_key(name) for name in names])
