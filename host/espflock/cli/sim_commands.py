@@ -24,15 +24,14 @@ from espflock.errors import UserError, check_range
 
 _REFRESH_S = 0.1
 _LONGEST_WAIT_S = 10**6
-
-commands = click.Group()
-
-_Key = tuple[int, int | str]  # a board, and a pin or what else is told of
-
 _BURST = 4  # lines about one thing before they are spaced out
 _SPACING_S = 2.0
 _STATES = {"on": "is on", "off": "is off", "asleep": "is in deep sleep"}
 _TOLD_RESETS = ("watchdog", "panic", "brownout")
+
+commands = click.Group()
+
+_Key = tuple[int, int | str]  # a board, and a pin or what else is told of
 
 
 def tell(text: str) -> None:

@@ -23,13 +23,10 @@ GOOD_RATIO = 1.05
 WORST_RATIO = 1.2
 
 _TOKENS = 64
-
-
-LanguageModel = Model[LoadedModel]
-
 _FEWEST_DOUBLINGS = 3  # a trained model's columns differ by less, and evening those out does harm
 _MOST_DOUBLINGS = 16
 
+LanguageModel = Model[LoadedModel]
 Sizes = NDArray[np.float64]
 
 
