@@ -223,9 +223,9 @@ MAC = "24:0a:c4:01:02:03"
 
 def test_the_monitors_table_fits_80_columns():
     screen = Console(file=io.StringIO(), width=80)
-    view = MonitorView(screen, None)
-    view.table([Row(MAC, "/dev/cu.usbserial-0001", True, "unplugged", 1, 999_999, 1.0, 99_900, 9, 99_999, 5)])
-    view.print_table()
+    row = Row(MAC, "/dev/cu.usbserial-0001", True, "unplugged", 1, 999_999, 1.0, 99_900, 9, 99_999, 5)
+    with MonitorView(screen, None) as view:
+        view.table([row])
     heading, row = screen.file.getvalue().strip().splitlines()
     assert row.split() == [
         MAC,
