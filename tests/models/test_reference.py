@@ -13,7 +13,7 @@ from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Block, Llama
 from espflock.models.quantise import quantise
-from espflock.models.reference import Reference, arithmetic, packed_ids
+from espflock.models.reference import Example, Reference, arithmetic, packed_ids
 from espflock.models.reference.fixed import (
     LOSS_ONE,
     Limits,
@@ -132,6 +132,20 @@ def test_steps_point_down_the_float_models_gradient(name, factor):
     step = (reference.adapter.masters[name] - adapter.masters[name]).ravel() / 2**14
     assert -step @ gradient / np.linalg.norm(step) / np.linalg.norm(gradient) > 0.995
     assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
+
+
+def test_windows_side_by_side_give_the_bits_of_one_after_another():
+    """Enough for several groups, with much padding."""
+    adapter = with_random_b(Adapter.fresh(MODEL, 3, 0, PROJECTIONS))
+    windows = [(0, 41, 30, 256), (3, 5, 0, 1), (9, 30, 19, 100), (20, 41, 0, 256), (1, 8, 2, 7)] * 3
+    examples = [Example(TOKENS[first:end], *rest) for first, end, *rest in windows]
+    together, alone = Reference(MODEL, adapter), Reference(MODEL, adapter)
+    scores = [tuple(part[each.unscored :] for part in alone.score(each.tokens)) for each in examples]
+    assert [*together.score_all(examples)] == scores
+    assert together.learn_all(examples) == [loss for each in examples for loss in alone.learn(*each)]
+    for name, factor in together._factors.items():
+        assert factor.exponent == alone._factors[name].exponent
+        assert (factor.gradient == alone._factors[name].gradient).all()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model
+from espflock.models.reference import Example
 from espflock.modes.interface import CHECKPOINT_S, Checkpoints, Learned, Prompt, Sampling, Step
 
 
@@ -15,13 +16,12 @@ class OnThePC:
         self._reference = model.reference(adapter)
 
     def score(self, windows: Iterable[Window]) -> Iterator[tuple[int, list[int]]]:
-        for window in windows:
-            losses, tops = self._reference.score(window.tokens)
-            yield sum(losses[window.unscored :]), tops[window.unscored :]
+        for losses, tops in self._reference.score_all(Example(w.tokens, w.unscored) for w in windows):
+            yield sum(losses), tops
 
     def _take(self, step: Step) -> Learned:
         pairs = zip(step.windows, step.weights, strict=True)
-        loss = sum(sum(self._reference.learn(each.tokens, each.unscored, weight)) for each, weight in pairs)
+        loss = sum(self._reference.learn_all(Example(w.tokens, w.unscored, weight) for w, weight in pairs))
         return Learned(loss, self._reference.update(step.update))
 
     def train(self, steps: Iterable[Step], checkpoints: Checkpoints) -> Iterator[Learned]:

@@ -25,6 +25,7 @@ from espflock.models.experts import MOST_EXPERTS, Table, build_router
 from espflock.models.float_reference import FloatReference
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.lexicon import Lexicon
+from espflock.models.reference import Example
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
@@ -208,9 +209,8 @@ class TextTask(Task[Corpus]):
             batch = [data.source[drawn(turn.seed, place, data.examples)] for place in places]
             weighted = [(window, _weight(window)) for window in batch]
             heaviest, targets = max(map(_weight, batch)), sum(window.targets for window in batch)
-            for window, weight in weighted:
-                share = max(weight * WEIGHT_ONE // heaviest, 1)
-                loss += sum(reference.learn(window.tokens, window.unscored, share))
+            shares = [(window, max(weight * WEIGHT_ONE // heaviest, 1)) for window, weight in weighted]
+            loss += sum(reference.learn_all(Example(w.tokens, w.unscored, share) for w, share in shares))
             quality = sum(window.targets * weight for window, weight in weighted) // targets
             size = math.isqrt(65536 * min(targets, FULL_WINDOW) // FULL_WINDOW)
             step = (own_rate * size >> 8) * quality >> 8

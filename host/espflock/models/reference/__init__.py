@@ -1,7 +1,7 @@
 """The integer model in numpy. It is the specification: boards must give its bits."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.reference.arithmetic import NOTHING, Ints, Vector, cross_entropy, pack
 from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits, Update
-from espflock.models.reference.stage import Cache, LastStage
+from espflock.models.reference.stage import Cache, LastStage, Order
 from flockcore.formats import MAX_CONTEXT
 
 if TYPE_CHECKING:
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from espflock.models.stages.head import Head
 
 ROW_EXPONENT = -8  # a classifier's row counts in 256ths of a deviation
+
+_TOGETHER = 256  # positions, with padding. Numpy's calls take most of the time of fewer.
+
+
+class Example(NamedTuple):
+    """A window. Its first `unscored` targets have no loss of their own, but later tokens attend to them."""
+
+    tokens: Sequence[int]
+    unscored: int = 0
+    weight: int = WEIGHT_ONE
 
 
 class Reference:
@@ -56,11 +66,14 @@ class Reference:
 
     def classify(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
         """For each vector: its loss in Q12 nats, its likeliest class, and all probabilities in Q29."""
-        logits = self.last.logits(self.forward(x, {}))
+        return self._judge(self.forward(x, {}), targets)
+
+    def _judge(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
+        logits = self.last.logits(x)
         losses, probabilities = cross_entropy(logits, targets, self.last.is_fine)
         return losses, logits.values.argmax(axis=1), probabilities
 
-    def backward(self, x: Vector, order: slice = slice(None)) -> None:
+    def backward(self, x: Vector, order: Order = slice(None)) -> None:
         """Adds to the sums, in that order, the gradients of the last `classify`, given the last stage's."""
         for stage in reversed(self.body):
             x = stage.backward(x)
@@ -90,21 +103,32 @@ class Reference:
 
     def score(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
         """For each of the targets tokens[1:], its loss and the id that the model ranks first."""
-        losses, tops, _ = self._classify_next(tokens)
-        return losses.tolist(), tops.tolist()
+        return next(self.score_all([Example(tokens)]))
+
+    def score_all(self, examples: Iterable[Example]) -> Iterator[tuple[list[int], list[int]]]:
+        """The same for each window, from after its `unscored`."""
+        for group in _groups(examples):
+            scored, (losses, tops, _) = self._classify_next(group)
+            for window in range(len(group)):
+                yield losses[scored[0] == window].tolist(), tops[scored[0] == window].tolist()
 
     def learn(self, tokens: Sequence[int], unscored: int = 0, weight: int = WEIGHT_ONE) -> list[int]:
-        """Adds a window's gradient to the sums, and returns its losses from after the `unscored`.
+        """Adds a window's gradient to the sums, and returns its losses from after the `unscored`."""
+        return self.learn_all([Example(tokens, unscored, weight)])
 
-        Those have no loss of their own, but later tokens attend to them. So the last token comes first.
-        """
-        losses, _, probabilities = self._classify_next(tokens)
-        self.head.weigh(weight)
-        x = self.last.from_probabilities(probabilities, np.array(tokens[1:]), losses)
-        x.values[:unscored], x.exponent[:unscored] = 0, NOTHING
-        self.backward(x, slice(None, None, -1))
-        scored: list[int] = losses[unscored:].tolist()
-        return scored
+    def learn_all(self, examples: Iterable[Example]) -> list[int]:
+        """The same for each window in turn, from its last token to its first."""
+        found: list[int] = []
+        for group in _groups(examples):
+            scored, (losses, _, probabilities) = self._classify_next(group)
+            self.head.weigh(np.array([[each.weight] for each in group])[scored[0]])
+            own = self.last.from_probabilities(probabilities, _targets(group), losses)
+            shape = len(group), max(len(each.tokens) for each in group) - 1
+            x = Vector(np.zeros((*shape, own.values.shape[1]), np.int64), np.full((*shape, 1), NOTHING))
+            x.values[scored], x.exponent[scored] = own
+            self.backward(x, _places([range(len(each.tokens) - 1)[::-1] for each in group]))
+            found += losses.tolist()
+        return found
 
     def train(self, tokens: Sequence[int], rate: int) -> list[int]:
         """One window and one plain update. Returns the losses from before it."""
@@ -134,9 +158,17 @@ class Reference:
             tokens = [self.head.sample(latest, temperature, seed, stream, position, limits)]
             yield tokens[0]
 
-    def _classify_next(self, tokens: Sequence[int]) -> tuple[Ints, Ints, Ints]:
-        self._check(tokens, len(tokens) - 1)
-        return self.classify(packed_ids(tokens[:-1]), np.array(tokens[1:]))
+    def _classify_next(self, group: Sequence[Example]) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints, Ints]]:
+        """The places of the scored tokens, and what `classify` gives for them.
+
+        Windows lie side by side. The shorter are padded at their ends, which no real token attends to.
+        """
+        for each in group:
+            self._check(each.tokens, len(each.tokens) - 1)
+        longest = max(len(each.tokens) for each in group)
+        x = self.forward(packed_ids([[*e.tokens[:-1], *[0] * (longest - len(e.tokens))] for e in group]), {})
+        scored = _places([range(each.unscored, len(each.tokens) - 1) for each in group])
+        return scored, self._judge(Vector(x.values[scored], x.exponent[scored]), _targets(group))
 
     def _check(self, tokens: Sequence[int], positions: int) -> None:
         if not 1 <= positions <= MAX_CONTEXT:
@@ -149,8 +181,29 @@ class Reference:
             )
 
 
-def packed_ids(tokens: Sequence[int]) -> Vector:
-    return Vector(np.array(tokens, np.int64)[:, None], np.array([0]))
+def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    group: list[Example] = []
+    for example in examples:
+        if group and (len(group) + 1) * max(len(each.tokens) - 1 for each in (*group, example)) > _TOGETHER:
+            yield group
+            group = []
+        group.append(example)
+    if group:
+        yield group
+
+
+def _places(positions: Sequence[range]) -> tuple[Ints, Ints]:
+    """An index for those of each window in turn."""
+    windows = np.repeat(np.arange(len(positions)), [*map(len, positions)])
+    return windows, np.array([position for own in positions for position in own], np.int64)
+
+
+def _targets(group: Sequence[Example]) -> Ints:
+    return np.array([token for each in group for token in each.tokens[each.unscored + 1 :]], np.int64)
+
+
+def packed_ids(tokens: Sequence[int] | Sequence[Sequence[int]]) -> Vector:
+    return Vector(np.array(tokens, np.int64)[..., None], np.array([0]))
 
 
 def packed_rows(values: Ints) -> Vector:

@@ -103,9 +103,10 @@ def narrowing(values: Ints, bits: int = 12, mass: int = 15, count: Amount | None
 
     `count` is the number of elements, where the rest are zeros that a board never sees.
     """
-    peak = peak_bits(values)
+    magnitudes = magnitude(values)
+    peak = bit_length(word(magnitudes.max(axis=-1, keepdims=True, initial=0)))
     coarse = np.maximum(peak - 13, 0)
-    bound = word(total(magnitude(values) >> coarse) + (values.shape[-1] if count is None else count))
+    bound = word(total(magnitudes >> coarse) + (values.shape[-1] if count is None else count))
     return np.maximum(peak - bits, bit_length(bound) + coarse - mass)
 
 
@@ -169,17 +170,18 @@ def _cosine(phase: Ints) -> Ints:
     return word((51455 + (((2355 * square >> 15) - 21041) * square >> 15)) * x + 32768) >> 16
 
 
-def _split_product(*terms: tuple[Ints, Ints]) -> Ints:
-    """The sum of `a * b / 2**15`, rounded down. A board gets it exactly by splitting each `a` in two."""
-    return word(np.sum([word(a) * b for a, b in terms], axis=0) >> 15)
+def _split_product(a: Ints, b: Ints) -> Ints:
+    """`a * b / 2**15`, rounded down. A board gets it exactly by splitting `a` in two."""
+    return word(word(a) * b >> 15)
 
 
 def rotate(wide: Vector, steps: Ints, positions: Ints) -> Vector:
-    """`wide` is (tokens, width), and `positions` is (tokens, 1)."""
+    """`wide` is (..., tokens, width), and `positions` is (tokens, 1)."""
     phase = (positions * steps >> 13)[:, None]
     cosine, sine = _cosine(phase), _cosine(phase - 0x8000)
-    a, b = np.moveaxis(wide.values.reshape(len(positions), -1, len(steps), 2), -1, 0)
-    turned = np.stack([_split_product((a, cosine), (b, -sine)), _split_product((a, sine), (b, cosine))], -1)
+    pairs = word(wide.values).reshape(*wide.values.shape[:-1], -1, len(steps), 2)
+    a, b = pairs[..., 0], pairs[..., 1]
+    turned = word(np.stack([a * cosine - b * sine, a * sine + b * cosine], -1) >> 15)  # as `_split_product`
     return Vector(turned.reshape(wide.values.shape), wide.exponent + 1)
 
 
@@ -210,15 +212,15 @@ def softmax(
     halvings = np.maximum(bit_length(mass - 1) - 16, 0)
     inverse = (1 << 29) // -(-mass >> halvings)
     drop = 29 - bits + halvings
-    probabilities = _split_product((powers, inverse)) if fine else (powers >> 15) * inverse
+    probabilities = _split_product(powers, inverse) if fine else (powers >> 15) * inverse
     return word(probabilities + (1 << drop >> 1)) >> drop, mass >> 1
 
 
 def softmax_backward(probabilities: Ints, gradients: Vector) -> Vector:
     halved = gradients.values >> 1
-    mean = total(_split_product((halved, probabilities)))
+    mean = total(_split_product(halved, probabilities))
     by_base_2 = probabilities * 22713 + 16384 >> 15  # ln 2
-    return Vector(_split_product((halved - mean, by_base_2)), gradients.exponent + 1)
+    return Vector(_split_product(halved - mean, by_base_2), gradients.exponent + 1)
 
 
 def spread_exponent(weights: Ints, vectors: Ints, exponent: Ints) -> Ints:
@@ -237,34 +239,39 @@ def add_terms(sums: Vector, crowded: Ints, terms: Vector, needed: Ints) -> tuple
 
     raised = np.maximum(needed, sums.exponent + crowded)
     values = at(raised, sums) + at(raised, terms)
-    return Vector(values, raised), word(magnitude(values).max(axis=(1, 2), keepdims=True), 15) >> 14
+    return Vector(values, raised), word(magnitude(values).max(axis=(-2, -1), keepdims=True), 15) >> 14
 
 
 def spread(weights: Vector, vectors: Vector) -> Vector:
-    """The gradients of a window's keys or values, as (KV heads, tokens, head size).
+    """The gradients of a window's keys or values, as (..., KV heads, tokens, head size).
 
     Each query, last first, adds its heads' `vectors`, times their `weights` for a position, to that
-    position's sums. Both are (KV heads, tokens, heads that share one, positions or head size).
+    position's sums. Both are (..., KV heads, tokens, heads that share one, positions or head size).
     """
-    heads, tokens, _, size = vectors.values.shape
+    *heads, tokens, _, size = vectors.values.shape
     offered = weights.exponent + vectors.exponent
     needed = spread_exponent(weights.values, vectors.values, offered)
-    by_position, by_head = weights.values.swapaxes(2, 3).astype(float), vectors.values.astype(float)
-    rows = Vector(np.zeros((heads, tokens, size), np.int64), np.zeros((heads, tokens, 1), np.int64))
-    sums, crowded = Vector(rows.values, np.full((heads, 1, 1), -32768)), np.zeros((heads, 1, 1), np.int64)
+    by_position, by_head = weights.values.swapaxes(-2, -1).astype(float), vectors.values.astype(float)
+    rows = Vector(np.zeros((*heads, tokens, size), np.int64), np.zeros((*heads, tokens, 1), np.int64))
+    sums, crowded = Vector(rows.values, np.full((*heads, 1, 1), -32768)), np.zeros((*heads, 1, 1), np.int64)
     for token in reversed(range(tokens)):
-        terms = (by_position[:, token, : token + 1] @ by_head[:, token]).astype(np.int64)
-        seen = Vector(sums.values[:, : token + 1], sums.exponent)
-        sums, crowded = add_terms(seen, crowded, Vector(terms, offered[:, token]), needed[:, token])
-        rows.values[:, token], rows.exponent[:, token] = sums.values[:, token], sums.exponent[:, 0]
+        own = np.s_[..., token, :, :]
+        terms = (by_position[..., token, : token + 1, :] @ by_head[own]).astype(np.int64)
+        seen = Vector(sums.values[..., : token + 1, :], sums.exponent)
+        sums, crowded = add_terms(seen, crowded, Vector(terms, offered[own]), needed[own])
+        rows.values[..., token, :], rows.exponent[..., token, :] = (each[..., -1, :] for each in sums)
     return rows
+
+
+def joined(heads: Ints) -> Ints:
+    """From (..., KV heads, tokens, elements) to (..., tokens, the elements of all)."""
+    return heads.swapaxes(-3, -2).reshape(*heads.shape[:-3], heads.shape[-2], -1)
 
 
 def side_by_side(heads: Vector) -> Vector:
     """From the heads of `spread` to wide vectors, each at the exponent of its coarsest head."""
-    exponent = heads.exponent.max(axis=0)
-    values = down(heads.values << 15, exponent - heads.exponent)
-    return Vector(values.swapaxes(0, 1).reshape(len(exponent), -1), exponent - 15)
+    exponent = heads.exponent.max(axis=-3, keepdims=True)
+    return Vector(joined(down(heads.values << 15, exponent - heads.exponent)), joined(exponent) - 15)
 
 
 def cross_entropy(logits: Vector, targets: Ints, fine: bool = False) -> tuple[Ints, Ints]:

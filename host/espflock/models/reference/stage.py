@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from espflock.models.stages.spec import StageSpec
 
 Cache = dict[object, tuple[Ints, Ints]]  # What each stage keeps of one text so far.
+Order = slice | tuple[Ints, Ints]  # Picks tokens; from several windows, by their windows and positions.
 
 _BLOCK = 64  # Tokens whose 24-bit terms fit above a sum of 29 bits.
 
@@ -39,7 +40,7 @@ class Factor:
         sums, narrowed = ar.make_room(onto, Vector(weights.values, weights.exponent - 14))
         return Vector(ar.word(sums.values + ar.exact_product(narrowed, self.masters)), sums.exponent)
 
-    def gather(self, order: slice) -> None:
+    def gather(self, order: Order) -> None:
         """Sums the tokens' outer products `offered` in that order, under an exponent that only rises."""
         weights, vectors = (Vector(each.values[order], each.exponent[order]) for each in self.offered)
         offered = weights.exponent + vectors.exponent
@@ -79,27 +80,31 @@ class Projection:
     def __init__(self, matrix: "Matrix") -> None:
         self.matrix, self.prepare = matrix, matrix.prepare
         self.lora: tuple[Factor, Factor] | None = None
+        self._latest: tuple[Vector, Vector, Vector]  # inputs, those narrowed, and their product with A
 
     def forward(self, inputs: Vector, prepared: Vector) -> Vector:
         out = self.matrix.product(prepared)
         if self.lora is None:
             return out
         a, b = self.lora
-        return b.expand(a.reduce(ar.narrow(inputs)), out)
+        self._latest = inputs, (narrowed := ar.narrow(inputs)), (middle := a.reduce(narrowed))
+        return b.expand(middle, out)
 
     def backward(self, gradient: Vector, inputs: Vector) -> Vector:
         out = self.matrix.transposed(gradient)
         if self.lora is None:
             return out
         a, b = self.lora
-        inputs, gradient = ar.narrow(inputs), ar.narrow(gradient)
-        middle, middle_gradient = a.reduce(inputs), b.reduce(gradient)
-        a.offered, b.offered = (middle_gradient, inputs), (middle, gradient)
+        latest, narrowed, middle = self._latest
+        if inputs is not latest:
+            middle = a.reduce(narrowed := ar.narrow(inputs))
+        middle_gradient = b.reduce(gradient := ar.narrow(gradient))
+        a.offered, b.offered = (middle_gradient, narrowed), (middle, gradient)
         return a.expand(middle_gradient, out)
 
 
 class ReferenceStage:
-    """Takes and gives packed vectors, of a whole window where a board's stage takes a chunk of it."""
+    """Takes and gives packed vectors, of whole windows where a board's stage takes a chunk of it."""
 
     def __init__(self, spec: "StageSpec", adapter: Adapter | None) -> None:
         self.projections = {name: Projection(matrix) for name, matrix in spec.matrices.items()}

@@ -49,38 +49,39 @@ class Attention(ReferenceStage):
         self.value_exponent = self.header.value_exponent + _HEADROOM * bool(self.v.lora)
 
     def forward(self, x: Vector, cache: Cache) -> Vector:
-        header, tokens = self.header, len(x.values)
-        empty = np.zeros((header.kv_heads, 0, header.head_size), np.int64)
+        header, (*windows, tokens, _) = self.header, x.values.shape
+        empty = np.zeros((*windows, header.kv_heads, 0, header.head_size), np.int64)
         keys, values = cache.get(self, (empty, empty))
-        self.positions = keys.shape[1] + np.arange(tokens)[:, None]
+        self.positions = keys.shape[-2] + np.arange(tokens)[:, None]
         normed = self.norm.forward(x)
         odd = self.q.prepare(normed)
         q, k, v = (projection.forward(normed, odd) for projection in (self.q, self.k, self.v))
         q, k = (ar.rotate(vector, self.steps, self.positions) for vector in (q, k))
         self.query = ar.pack(q)
-        self.keys = np.concatenate([keys, self._split(ar.remember(k, self.key_exponent))], axis=1)
-        self.values = np.concatenate([values, self._split(ar.remember(v, self.value_exponent))], axis=1)
+        self.keys = np.concatenate([keys, self._split(ar.remember(k, self.key_exponent))], axis=-2)
+        self.values = np.concatenate([values, self._split(ar.remember(v, self.value_exponent))], axis=-2)
         cache[self] = self.keys, self.values
-        mixed = self._mix(self.values, self._weigh(self._narrow(q))).swapaxes(0, 1).reshape(tokens, -1)
-        attended = Vector(mixed, np.full((tokens, 1), self.value_exponent - 15))
+        mixed = ar.joined(self._mix(self.values, self._weigh(self._narrow(q))))
+        attended = Vector(mixed, np.full((*windows, tokens, 1), self.value_exponent - 15))
         self.attended = ar.pack(attended)
         return ar.pack(self.o.forward(attended, self.o.prepare(attended)), onto=x)
 
     def backward(self, x: Vector) -> Vector:
-        """Of a whole window."""
-        tokens, normed = len(x.values), self.norm.normed
+        """Of whole windows."""
+        tokens, normed = x.values.shape[:-1], self.norm.normed
         by_mixed = self._narrow(self.o.backward(ar.unpack(x), ar.unpack(self.attended)))
         query = self._narrow(ar.unpack(self.query))
         probabilities = self._weigh(query)
         by_scores = ar.softmax_backward(probabilities, self._dots(self.values, self.value_exponent, by_mixed))
-        count = probabilities.shape[2] * (self.positions + 1)
-        by_query = Vector(np.zeros((tokens, 0), np.int64), np.full((tokens, 1), LOWEST))
-        for keys, values, exponent in zip(self.keys, *by_scores, strict=True):
-            offered = Vector(values.reshape(tokens, -1), exponent[:, 0] + self.key_exponent)
+        count = probabilities.shape[-2] * (self.positions + 1)
+        by_query = Vector(np.zeros((*tokens, 0), np.int64), np.full((*tokens, 1), LOWEST))
+        for head in range(self.header.kv_heads):
+            values, exponent = by_scores.values[..., head, :, :, :], by_scores.exponent[..., head, :, 0, :]
+            offered = Vector(values.reshape(*tokens, -1), exponent + self.key_exponent)
             by_query, weights = ar.make_room(by_query, offered, count)
-            values[:], exponent[:, 0] = weights.reshape(values.shape), by_query.exponent - self.key_exponent
-            mixed = self._mix(keys[None], values[None])[0]
-            by_query = Vector(np.concatenate([by_query.values, mixed], axis=1), by_query.exponent)
+            values[:], exponent[:] = weights.reshape(values.shape), by_query.exponent - self.key_exponent
+            mixed = self._mix(self.keys[..., head, :, :], values)
+            by_query = Vector(np.concatenate([by_query.values, mixed], axis=-1), by_query.exponent)
         gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), normed)
         if self.header.follows_embedding and not (self.k.lora or self.v.lora):
             return x  # nothing learns from these keys and values, or from anything before them
@@ -91,31 +92,31 @@ class Attention(ReferenceStage):
         return ar.pack(self.norm.backward(gradient), onto=x)
 
     def _split(self, values: Ints) -> Ints:
-        """(KV heads, tokens, the elements that belong to one)"""
-        return values.reshape(len(values), self.header.kv_heads, -1).swapaxes(0, 1)
+        """(..., KV heads, tokens, the elements that belong to one)"""
+        return values.reshape(*values.shape[:-1], self.header.kv_heads, -1).swapaxes(-3, -2)
 
     def _seen(self) -> NDArray[np.bool_]:
-        seen: NDArray[np.bool_] = np.arange(self.keys.shape[1]) <= self.positions[:, None]
+        seen: NDArray[np.bool_] = np.arange(self.keys.shape[-2]) <= self.positions[:, None]
         return seen
 
     def _narrow(self, wide: Vector) -> Vector:
-        """(KV heads, tokens, heads that share one, head size). Those heads are narrowed together."""
-        values, exponent = ar.narrow(Vector(self._split(wide.values), wide.exponent))
-        return Vector(values.reshape(*values.shape[:2], -1, self.header.head_size), exponent[..., None])
+        """(..., KV heads, tokens, heads that share one, head size). Those heads are narrowed together."""
+        values, exponent = ar.narrow(Vector(self._split(wide.values), wide.exponent[..., None, :, :]))
+        return Vector(values.reshape(*values.shape[:-1], -1, self.header.head_size), exponent[..., None])
 
     def _dots(self, rows: Ints, exponent: int, heads: Vector) -> Vector:
-        """(KV heads, tokens, heads that share one, positions)"""
-        kv_heads, tokens, _, size = heads.values.shape
-        dots = ar.exact_product(heads.values.reshape(kv_heads, -1, size), rows.swapaxes(1, 2))
-        dots = dots.reshape(kv_heads, tokens, -1, rows.shape[1]) * self._seen()
-        return Vector(dots, heads.exponent + exponent)
+        """(..., KV heads, tokens, heads that share one, positions)"""
+        *kv_heads, tokens, group, size = heads.values.shape
+        dots = ar.exact_product(heads.values.reshape(*kv_heads, -1, size), rows.swapaxes(-2, -1))
+        return Vector(dots.reshape(*kv_heads, tokens, group, -1) * self._seen(), heads.exponent + exponent)
 
     def _weigh(self, query: Vector) -> Ints:
         return ar.softmax(self._dots(self.keys, self.key_exponent, query), 15, self._seen())[0]
 
     def _mix(self, rows: Ints, weights: Ints) -> Ints:
-        kv_heads, tokens, _, positions = weights.shape
-        return ar.exact_product(weights.reshape(kv_heads, -1, positions), rows).reshape(kv_heads, tokens, -1)
+        *kv_heads, tokens, _, positions = weights.shape
+        mixed = ar.exact_product(weights.reshape(*kv_heads, -1, positions), rows)
+        return mixed.reshape(*kv_heads, tokens, -1)
 
 
 class Spec(NormedSpec):

@@ -14,7 +14,7 @@ from flockcore.formats import padded
 
 class Embedding(ReferenceStage):
     def forward(self, x: Vector, cache: Cache) -> Vector:
-        return ar.pack(self.projections["table"].matrix.rows(x.values[:, 0]))
+        return ar.pack(self.projections["table"].matrix.rows(x.values[..., 0]))
 
     def backward(self, x: Vector) -> Vector:
         return x

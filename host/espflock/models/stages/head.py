@@ -28,7 +28,7 @@ class Head(LastStage):
         normed = self.norm.forward(x, factor)
         return self.classifier.forward(normed, self.classifier.prepare(normed))
 
-    def weigh(self, weight: int) -> None:
+    def weigh(self, weight: ar.Amount) -> None:
         """Multiplies the next gradient by `weight / WEIGHT_ONE`."""
         self.norm.inverse = Vector(
             self.norm.inverse.values * weight // WEIGHT_ONE, self.norm.inverse.exponent

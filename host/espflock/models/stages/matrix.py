@@ -120,7 +120,7 @@ class Matrix:
 
     def rows(self, indices: Ints) -> Vector:
         values = self.weights[indices].astype(np.int64) * self.scales[indices, None]
-        return Vector(values, np.full((len(indices), 1), self.exponent))
+        return Vector(values, np.full((*indices.shape, 1), self.exponent))
 
     def squared_lengths(self, gain: NDArray[np.int16]) -> NDArray[np.float64]:
         """Of each row, without the exponent, once each column is multiplied by its gain."""
