@@ -59,10 +59,15 @@ sys.path.pop(0)
 
 def serve() -> None:
     """Makes this board part of its cluster, until Ctrl-C."""
-    node = densely(borrow("flock.start").prepare)
-    if not node:
+    try:  # first, since a classifier may leave no room for what `flock.start` imports
+        with open("/espflock/model/model.json") as file:
+            kind = __import__("json").load(file).get("kind")
+    except OSError:
+        kind = None
+    if kind == "classifier":
         from flock.rounds import stand_by
 
         stand_by()
+    node = densely(borrow("flock.start").prepare)
     densely(node.measure_capacity)
     node.run()

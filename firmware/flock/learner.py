@@ -164,8 +164,9 @@ class Learner:
         ]
         total = sum(sizes)
         if not number:
-            b = bytes(self.network.stages[-1].factors[1].masters)
-            self.if_recognised = _SHRINK_TO_BASE if b == b"\0\x80" * (len(b) // 2) else _SHRINK_TO_ADAPTER
+            b = self.network.stages[-1].factors[1].masters
+            is_base = b[:2] == b"\0\x80" and b[2:] == b[:-2]  # views, since a copy would need a long stretch
+            self.if_recognised = _SHRINK_TO_BASE if is_base else _SHRINK_TO_ADAPTER
             self.shrinkage = _SHRINK_UNRECOGNISED
         for slot in range(_BATCH if total else 0):
             random_bits = sha256(struct.pack("<IIB", seed, number, slot)).digest()

@@ -29,7 +29,7 @@ def _packed(*tail: int) -> "array[int]":
     return _noise("h", 21, 16, *tail)
 
 
-def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
+def cases(with_language: bool) -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
     """A module, a kernel's name, the CRC-32 of its result and its arrays afterwards, and its arguments."""
     ratios = bytearray(4 * 34)  # each tier fills it in its own way, so only the products can tell
     panels, scales = _noise("B", 1024, 8), _noise("B", 21, 8)
@@ -49,27 +49,31 @@ def cases() -> "Iterator[tuple[Any, str, int, tuple[Any, ...]]]":
     yield products, "mix", 0x32CA9B48, (masters, _wide(), 2, _wide(6, 12), 3, 7, 2, 0)
     yield products, "outer", 0xEFF987A1, (_wide(), _wide(7, 12), _wide(3, 12), 3, 7)
     yield vectors, "scale", 0xE102175C, (21, 2621, _wide(21, 11), 1, 2, _wide())
-    for pull, known in ((-1, 0xFBBE78E9), (99, 0x5EA9EF6C)):
-        importance = array("H", range(32768, 65000, 1500))
-        yield vectors, "consolidate", known, (21, pull, masters, _wide(21, 22), rising, importance)
     yield vectors, "descend", 0x34A93F2E, (21, 2621, masters, _wide())
-    yield vectors, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
-    yield vectors, "remember", 0xDBB3CF19, (7, 12, _wide(), 3, masters, 2)
     yield vectors, "softmax", 0xCA3A81F0, (7, -26, _wide(), 3, falling, 15, 0)
     yield vectors, "softmax", 0x9CC7EA40, (21, -24, _wide(), 1, falling, 29, 1)
+    yield products, "prepare", 0xECF74D40, (21, 0, _wide(), scales, _wide())
+    yield vectors, "relu", 0x813E4E24, (21, _packed(-11), _packed(-13, 0), _wide())
+    if not with_language:
+        return
+    from flock.kernels import language
+
+    for pull, known in ((-1, 0xFBBE78E9), (99, 0x5EA9EF6C)):
+        importance, before = array("H", range(32768, 65000, 1500)), _noise("H", 21, 16)
+        yield language, "consolidate", known, (21, pull, before, _wide(21, 22), rising, importance)
+    yield language, "rotate", 0xF8ED0236, (_wide(), -37, _noise("I", 3, 27), 6, 18)
+    yield language, "remember", 0xDBB3CF19, (7, 12, _wide(), 3, masters, 2)
     sums = array("H", (32754, 1))
     sums.extend(array("H", range(20000, 45000, 1700)))
-    yield vectors, "spread", 0x0C4D13A1, (3, -20, _wide(10, 12), _wide(6, 12), 5, 2, sums)
-    yield vectors, "recall", 0xED675C89, (3, -2, sums, 4, _wide(), 6)
-    yield vectors, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
-    yield vectors, "tally", 0x3868F60E, (21, 5, _wide(), 4_000_000, 1)
-    yield products, "prepare", 0xECF74D40, (21, 0, _wide(), scales, _wide())
-    yield vectors, "draw", 0xF6434350, (64, 12345, _noise("I", 64, 4), 300, 1, 9, array("i", (7, 5, 1)))
+    yield language, "spread", 0x0C4D13A1, (3, -20, _wide(10, 12), _wide(6, 12), 5, 2, sums)
+    yield language, "recall", 0xED675C89, (3, -2, sums, 4, _wide(), 6)
+    yield language, "softmax_backward", 0x90B2156F, (7, 3, _noise("I", 21, 12), _wide())
+    yield language, "tally", 0x3868F60E, (21, 5, _wide(), 4_000_000, 1)
+    yield language, "draw", 0xF6434350, (64, 12345, _noise("I", 64, 4), 300, 1, 9, array("i", (7, 5, 1)))
     gain, unit = _packed(-14, 21475, -46, 5), _packed(0, 0, 0)
-    yield vectors, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
-    yield vectors, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
-    yield vectors, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
-    yield vectors, "relu", 0x813E4E24, (21, _packed(-11), _packed(-13, 0), _wide())
+    yield language, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
+    yield language, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
+    yield language, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
 
 
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
@@ -80,9 +84,9 @@ def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
     return crc
 
 
-def failures() -> "list[str]":
+def failures(with_language: bool = True) -> "list[str]":
     failed = []
-    for module, name, known, arguments in cases():
+    for module, name, known, arguments in cases(with_language):
         if answer(getattr(module, name), arguments) != known and name not in failed:
             failed.append(name)
     return failed

@@ -84,10 +84,8 @@ def deployment() -> "dict[str, Any]":
 
 
 def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
-    """Gives a node of that kind. A board with a deployed classifier only joins rounds, and gets None."""
+    """Gives a node of that kind."""
     deployed = deployment()
-    if deployed.get("kind") == "classifier":
-        return None
     esp.osdebug(None)
     try:
         machine.freq(240_000_000)

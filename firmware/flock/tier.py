@@ -17,6 +17,8 @@ if False:
 
 _MARKER = const("/espflock/tier")
 _NATIVE = const("/native")  # below this package, it holds another package `kernels`
+_COMMON = const("flock.kernels")
+_LANGUAGE = const("flock.kernels.language")
 _UNFINISHED = const(".")
 _TRIES = const(3)
 
@@ -37,8 +39,9 @@ def _write(marker: str) -> None:
         os.remove(_MARKER)
 
 
-def _check() -> "list[str]":
-    failed: list[str] = flock.borrow("flock.selftest").failures()
+def _check(last: str) -> "list[str]":
+    __import__(last)
+    failed: list[str] = flock.borrow("flock.selftest").failures(last == _LANGUAGE)
     return failed
 
 
@@ -52,15 +55,15 @@ def _objection(marker: str) -> "str | None":
     return None
 
 
-def _import_native(package: "Any", marker: str) -> None:
+def _import_native(package: "Any", marker: str, last: str) -> None:
     """Restarts the board unless they pass."""
     home = package.__path__
     _write(marker + _UNFINISHED)
     try:
         package.__path__ = home + _NATIVE
-        __import__("flock.kernels")
+        __import__(_COMMON)  # whose own path then leads to the rest of its tier
         package.__path__ = home
-        failed = _check()
+        failed = _check(last)
         marker = "native kernels gave wrong answers: " + ", ".join(failed) if failed else ""
     except (MemoryError, ImportError):  # an import turns Ctrl-C during its search into the second
         raise  # no fault of theirs, and viper's are larger
@@ -80,27 +83,28 @@ def _has_native(package: "Any") -> bool:
         return False
 
 
-def choose() -> "dict[str, Any]":
-    """What the board tells of its kernels."""
+def choose(with_language: bool = True) -> "dict[str, Any]":
+    """What the board tells of its kernels. A later call may add the language model's, in the same tier."""
     try:
-        return _choose()
+        return _choose(_LANGUAGE if with_language else _COMMON)
     except MemoryError:
         cure = "import flock before Wi-Fi starts, and press RESET"
         raise MemoryError("no room for the kernels: " + cure) from None
 
 
-def _choose() -> "dict[str, Any]":
+def _choose(last: str) -> "dict[str, Any]":
     package: Any = flock
     note = None
-    # The S2 loads the same files as the ESP32 and the S3, but has neither MAC16 nor loops.
-    capable = "S2" not in os.uname().machine.split()[-1] and _has_native(package)
-    if capable and "flock.kernels" not in sys.modules:
-        marker = _read()
-        note = _objection(marker)
-        if not note:
-            _import_native(package, marker)
-            return {"tier": "native", "tier_note": None, "failed_kernels": []}
-    __import__("flock.kernels")
-    # After Ctrl-C, `flock.serve()` finds the kernels of its first start.
-    tier = "native" if _NATIVE in package.kernels.__path__ else "viper"
-    return {"tier": tier, "tier_note": note, "failed_kernels": _check()}
+    if _COMMON in sys.modules:  # as after Ctrl-C, when `flock.serve()` finds those of its first start
+        is_native = _NATIVE in package.kernels.__path__
+    else:
+        # The S2 loads the same files as the ESP32 and the S3, but has neither MAC16 nor loops.
+        is_native = "S2" not in os.uname().machine.split()[-1] and _has_native(package)
+        note = _objection(_read()) if is_native else None
+        is_native = is_native and not note
+    if is_native and last not in sys.modules:
+        _import_native(package, _read(), last)
+        failed = []
+    else:
+        failed = _check(last)
+    return {"tier": "native" if is_native else "viper", "tier_note": note, "failed_kernels": failed}

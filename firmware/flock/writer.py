@@ -24,6 +24,7 @@ import network
 from flock import borrow, densely
 
 # As at a boot, since objects that lie scattered get in the way when the heap grows.
+densely(borrow("flock.tier").choose)  # all the kernels, before Wi-Fi takes the memory that they need
 for name in ("flock.deployed", "flock.calls", "flock.jobs", "flock.vocabulary"):
     densely(__import__, name)
 

@@ -23,7 +23,7 @@ from espflock.modes.deployed.text import _plan
 from espflock.sim.hardware import DRIVER_RESERVE
 from espflock.template import Template
 from tests.rig import boards_with, main_py
-from tests.sensors import at_the_prompt, deployed_files, random_classifier
+from tests.sensors import at_the_prompt, deployed_files, random_classifier, random_rows
 from tests.tiny import tiny_shape, write_tiny_model
 
 # The weights are few, so that what grows with the input fills the boards.
@@ -195,27 +195,58 @@ model.reset()
 """
 
 
+# The lowest figures, since an area that Python's heap has given back starved Wi-Fi while it lasted.
+LEAST = "sum(area[3] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
+SERVING = f"""
+    import esp32, flock
+    try:
+        flock.serve()
+    finally:
+        with open("/least", "w") as file:
+            file.write(str({LEAST}))
+"""
+
+
+def largest_classifier(kind, board):
+    make, sizes = CLASSIFIERS[kind]
+    room = room_for_a_program(profile(board))
+    return make(
+        largest(lambda size: deployed.heap_bytes(quantise_classifier(make(size)), None) <= room, sizes)
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "board"),
     [*((kind, "esp32-c3") for kind in CLASSIFIERS), ("width", "esp32"), ("width", "esp32-s3")],
 )
 def test_the_largest_classifier_that_deploy_accepts_learns(kind, board):
-    make, sizes = CLASSIFIERS[kind]
-
-    def fits(size):
-        return deployed.heap_bytes(quantise_classifier(make(size)), None) <= room_for_a_program(
-            profile(board)
-        )
-
-    source = make(largest(fits, sizes))
+    stored = deployed_files(largest_classifier(kind, board))
     start = (
         f"own = bytearray({OWNERS_BYTES})\nimport esp32, flock.sensor, network\nnetwork.WLAN().active(True)"
     )
-    # The lowest figures, since an area that Python's heap has given back starved Wi-Fi while it lasted.
-    left = "sum(area[3] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
     with (
-        boards_with(board, {0: main_py("")}, stored=deployed_files(source)) as boards,
+        boards_with(board, {0: main_py("")}, stored=stored) as boards,
         at_the_prompt(boards.ports[0]) as prompt,
     ):
-        rows, least = prompt.evaluate(start + LEARNING, f"(rows, {left})")
+        rows, least = prompt.evaluate(start + LEARNING, f"(rows, {LEAST})")
     assert rows == 3 and least >= DRIVER_RESERVE
+
+
+def after_a_round(source, board, folder):
+    """Under espflock's own main.py: why the board took no part or else None, and the least that Wi-Fi had."""
+    source.save(folder / "model")
+    labels = [0, 1] * 8
+    rows = list(zip(random_rows(source, labels).tolist(), labels, strict=True))
+    with boards_with(board, {0: main_py(SERVING)}, stored=deployed_files(source)) as boards:
+        with at_the_prompt(boards.ports[0]) as prompt:
+            prompt.evaluate("from flock.sensor import Model\nmodel = Model()", "None")
+            for row, label in rows:
+                prompt.evaluate(f"model.learn({row}, model.labels[{label}])", "None")
+        try:
+            where = Where(ports=boards.ports, retries=0)
+            api.federate(folder / "model", where=where, rounds=1, anchor=2, runs=folder)
+            refusal = None
+        except UserError as error:
+            refusal = str(error)
+        with at_the_prompt(boards.ports[0]) as prompt:
+            return refusal, int(prompt.read("/least"))

@@ -16,7 +16,7 @@ SCARCE = {0: Quirks(scarce_executable_ram=True)}
 # Before each call of a kernel, this collects, and then writes over what was freed.
 CHURN = boot_py("""
     import gc
-    from flock.kernels import products, vectors
+    from flock.kernels import language, products, vectors
     from flock import stages
     stages.heap_lock = stages.heap_unlock = lambda: None
     def churning(kernel):
@@ -27,7 +27,7 @@ CHURN = boot_py("""
                 junk = junk, b"\\xa5" * size
             return kernel(*arguments)
         return call
-    for module in (products, vectors):
+    for module in (language, products, vectors):
         for name in dir(module):
             if type(getattr(module, name)).__name__ == "function":
                 setattr(module, name, churning(getattr(module, name)))

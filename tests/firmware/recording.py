@@ -8,13 +8,13 @@ from tests.firmware import twins
 from tests.micropython import run_with_firmware
 
 _PRINT_CALLS = """
-from flock.kernels import products, vectors
+from flock.kernels import language, products, vectors
 def printing(name, kernel):
     def call(*arguments):
         print((name, [a if isinstance(a, (int, bool)) else bytes(a) for a in arguments]))
         return kernel(*arguments)
     return call
-for module in (products, vectors):
+for module in (language, products, vectors):
     for name in dir(module):
         if type(getattr(module, name)).__name__ == "function":
             setattr(module, name, printing(name, getattr(module, name)))

@@ -24,7 +24,7 @@ def write_files(folder, model, adapter, indices=None):
 # A pipeline on one board, with no node around it.
 DRIVER = """
 import binascii, gc, json, micropython, struct
-import flock.kernels
+import flock.kernels.language
 from flock import stages
 from flock.modes import pipeline, training as trains
 from flockcore.adapters import seal

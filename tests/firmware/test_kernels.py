@@ -6,7 +6,7 @@ import json
 import pytest
 
 from espflock.bench.emulator import ARCHITECTURES
-from espflock.devices.firmware import MACHINE_CODE_BYTES, TIERS, sources
+from espflock.devices.firmware import LANGUAGE_CODE_BYTES, MACHINE_CODE_BYTES, TIERS, sources
 from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
 from tests.micropython import run_with_firmware
@@ -39,7 +39,10 @@ def test_machine_code_equals_numpy(qemu, name, tier, architecture):
 
 
 def test_the_interpreters_equal_numpy(micropython, tmp_path):
-    script, expected = "from flock.kernels import *\nfrom binascii import unhexlify\n", []
+    script, expected = (
+        "from flock.kernels import language, products, vectors\nfrom binascii import unhexlify\n",
+        [],
+    )
     script += """
 import json
 def call(module, name, buffers, arguments):
@@ -106,3 +109,5 @@ def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architectu
     modules = {module for _, module in kernels(architecture, tier).values()}
     allowed = MACHINE_CODE_BYTES[architecture][tier]
     assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed <= 16_000
+    spared = LANGUAGE_CODE_BYTES[architecture][tier]
+    assert spared <= kernels(architecture, tier)["swiglu"][1].code_bytes < spared + 300

@@ -64,7 +64,7 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
     model = outline("", shape)
     files = files_for(tmp_path, shape, workload, [model.indices[index] for index in indices])
     script = f"""
-import flock.kernels
+import flock.kernels.language
 from flock import stages
 loaded = stages.load({files}, *{load_arguments(workload)})
 kinds = [type(stage) for stage in loaded]  # which keep their code

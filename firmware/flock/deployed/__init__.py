@@ -6,4 +6,4 @@ Its modules are borrowed, since an ESP32-C3 has no heap to spare.
 from flock import borrow
 
 FOLDER = "/espflock/model/"
-KERNELS = borrow("flock.tier").choose()  # now, since Wi-Fi may take the memory that they need
+KERNELS = borrow("flock.tier").choose(False)  # now, since Wi-Fi may take the memory that they need

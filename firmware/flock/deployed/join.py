@@ -6,28 +6,28 @@ from binascii import unhexlify
 
 from flock import borrow
 from flock.deployed import KERNELS
+from flock.deployed.node import RoundsNode
 from flockcore import const
+from flockcore.adapters import RANK
 
 if False:
-    from collections.abc import Callable
     from typing import Any
-
-    from flock.node import Node
 
 _FULL_DBM = const(20)
 
 
-def join(make_node: "Callable[..., Node]", rank: int) -> "tuple[Any, Any]":
+def join(model: "Any") -> "tuple[Any, Any]":
     """A node, and the `Guest` that starts its radio at the first poll. A board on wires has no such guest."""
     start = borrow("flock.start")
     settings, about = start.introduce()
+    rank = model._blobs[0][RANK]
     about.update(KERNELS, capacity=0, deployed=dict(start.deployment()["deployed"], rank=rank, rows=[]))
     mac = start.own_mac()
     if settings["installed"]["link"] == "uart":
-        return make_node(about, mac, start.start_link(about, settings, mac)), None
+        return RoundsNode(model, about, mac, start.start_link(about, settings, mac)), None
     from flock.links.guest import Guest
 
-    node, key, home = make_node(about, mac, None), unhexlify(settings["key"]), settings["channel"]
+    node, key, home = RoundsNode(model, about, mac, None), unhexlify(settings["key"]), settings["channel"]
     return node, Guest(node, lambda: _start_radio(key, home))
 
 

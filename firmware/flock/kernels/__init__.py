@@ -8,6 +8,8 @@ Three habits follow from how viper compiles:
   brings a number and then holds the element in hand.
 - A chain of operators that runs strictly left to right spills nothing.
 - A word has 32 `spare` bits on x64 and none on a board. `<< spare >> spare` gives a loaded int32 its sign.
+
+`flock.tier` adds the module `language`, on every board but a deployed classifier's.
 """
 
 from flock.kernels import products, vectors  # noqa: F401

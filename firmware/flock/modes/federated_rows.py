@@ -40,8 +40,9 @@ class Trainee:
             self.masters = [memoryview(bytearray(view)) for view in self.live]
 
     def swap(self) -> None:
-        for own, live in zip(self.masters, self.live) if self.deployed else ():
-            aside = bytes(live)
+        for own, live, blob in zip(self.masters, self.live, self.node.model._aside) if self.deployed else ():
+            aside = masters_of(blob)
+            aside[:] = live
             live[:] = own
             own[:] = aside
 

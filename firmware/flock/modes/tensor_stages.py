@@ -4,8 +4,9 @@ import struct
 from array import array
 
 from flock import borrow
+from flock.kernels.language import draw, normalise, swiglu, tally
 from flock.kernels.products import dots, outer, prepare
-from flock.kernels.vectors import draw, largest, narrow, normalise, pack, softmax, swiglu, tally
+from flock.kernels.vectors import largest, narrow, pack, softmax
 from flock.stages import Stage, attention, head
 from flock.stages.matrix import ceil_log2
 from flockcore import const

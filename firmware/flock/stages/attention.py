@@ -5,20 +5,9 @@ keys and values that it saw. So when a token's turn comes, those of its own key 
 """
 
 from flock import stages
+from flock.kernels.language import normalise, recall, remember, rotate, softmax_backward, spread
 from flock.kernels.products import dots, mix
-from flock.kernels.vectors import (
-    multiply,
-    narrow,
-    normalise,
-    pack,
-    recall,
-    remember,
-    rotate,
-    softmax,
-    softmax_backward,
-    spread,
-    unpack,
-)
+from flock.kernels.vectors import multiply, narrow, pack, softmax, unpack
 from flock.stages.projection import make_room, norm_backward
 from flockcore import const
 

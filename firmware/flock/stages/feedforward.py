@@ -3,7 +3,8 @@
 from array import array
 
 from flock import stages
-from flock.kernels.vectors import multiply, normalise, pack, swiglu, unpack
+from flock.kernels.language import normalise, swiglu
+from flock.kernels.vectors import multiply, pack, unpack
 from flock.stages.projection import norm_backward
 from flockcore import const
 

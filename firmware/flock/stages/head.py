@@ -4,7 +4,8 @@ from array import array
 from struct import pack_into
 
 from flock import stages
-from flock.kernels.vectors import draw, largest, normalise, softmax, tally
+from flock.kernels.language import draw, normalise, tally
+from flock.kernels.vectors import largest, softmax
 from flock.stages.matrix import ceil_log2
 from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const

@@ -3,18 +3,9 @@
 An adapted matrix's output gains B(A(input)). They share a module, as each module costs heap.
 """
 
+from flock import kernels
 from flock.kernels.products import dots, mix, outer
-from flock.kernels.vectors import (
-    consolidate,
-    descend,
-    largest,
-    multiply,
-    narrow,
-    normalise_backward,
-    pack,
-    scale,
-    softmax,
-)
+from flock.kernels.vectors import descend, largest, multiply, narrow, pack, scale, softmax
 from flock.stages.matrix import Matrix, ceil_log2
 from flockcore import const
 
@@ -62,7 +53,11 @@ def norm_backward(stage: "Any", token: "Token", add: bool):
     pack(dim, token.exponent, wide, packed, add)
     pack(dim, multiply(dim, packed, gain, wide), wide, packed, False)
     pack(
-        dim, normalise_backward(dim, gain[-2], packed, stage.saved[token.number][0], wide), wide, token.x, add
+        dim,
+        kernels.language.normalise_backward(dim, gain[-2], packed, stage.saved[token.number][0], wide),
+        wide,
+        token.x,
+        add,
     )
 
 
@@ -128,7 +123,9 @@ class Factor:
         scale(size, rate, total, clip, down, self.weights)
         pack(1, 2 * exponent + down, self.weights, squares, True)
         if self.prior:
-            consolidate(size, -1 if measures else pull, self.masters, total, self.prior[0], self.prior[1])
+            kernels.language.consolidate(
+                size, -1 if measures else pull, self.masters, total, self.prior[0], self.prior[1]
+            )
         descend(size, decay, self.masters, total)
         self.terms = 0
 

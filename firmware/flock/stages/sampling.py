@@ -1,6 +1,6 @@
 """Top-k and top-p. Few texts ask for them, so a job imports this only then."""
 
-from flock.kernels.vectors import tally
+from flock.kernels.language import tally
 
 if False:
     from typing import Any

@@ -32,6 +32,7 @@ def virtual_boards(
     # Imported late: real boards and the reference must work where there are no ptys.
     from espflock.sim.cluster import VirtualCluster
     from espflock.sim.faults import parse_faults
+    from espflock.sim.hardware import late_code_bytes
     from espflock.sim.interpreter import find_interpreter
 
     where = Where(where) if isinstance(where, str) else where
@@ -45,7 +46,10 @@ def virtual_boards(
     files = [board_files(each, network, interpreter.architecture, turn) for turn, each in enumerate(profiles)]
     files = [{**each, **(stored or {})} for each in files]
     # A virtual board keeps its machine code outside the heap.
-    profiles = [dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p)) for p in profiles]
+    profiles = [
+        dataclasses.replace(p, heap=p.heap - firmware.machine_code_in_heap(p) + late_code_bytes(p))
+        for p in profiles
+    ]
     options.setdefault("extra_heap", firmware.extra_virtual_heap(interpreter.bits))
     with VirtualCluster(profiles, files, interpreter=interpreter, **options) as boards:
         yield boards

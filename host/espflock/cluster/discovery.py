@@ -13,6 +13,7 @@ from espflock.devices.firmware import OLDEST_MICROPYTHON
 from espflock.devices.known import known_ports
 from espflock.devices.names import shown
 from espflock.errors import UserError
+from espflock.units import size_text
 from flockcore import frames, messages
 from flockcore.wire import LEASE_MS
 
@@ -25,6 +26,7 @@ _DESCRIBE_MS = 8000  # since the last fragment of any answer
 _LEAVE_RAW_REPL = b"\x02"
 _SOFT_RESET = b"\x03\x04"
 _HARD_RESET = b"\x03import machine; machine.reset()\r"
+_DECLINES = re.compile(r"flock\.rounds: this board lacks (\d{1,9}) bytes")
 
 _CHANNELS = range(1, 12)
 _SEEK_MS = 3000
@@ -168,6 +170,11 @@ def _silence(gateway: Gateway) -> str:
     if gateway.lost is not None:
         return f"The port {port} went away after it was opened. Check the cable and the board's power."
     doctor = f"`espflock doctor --port {port}` shows"
+    if declined := _DECLINES.search("\n".join(gateway.text)):
+        return (
+            f"The board on {port} runs a deployed model, which leaves it {size_text(int(declined[1]))} too "
+            "little memory for rounds. Deploy a smaller model, or use a board with more memory."
+        )
     if port in known_ports(deployed=True):
         return (
             f"The board on {port} runs a deployed model, and does not answer. {doctor} how it is. To take "

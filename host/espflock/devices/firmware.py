@@ -32,6 +32,11 @@ MACHINE_CODE_BYTES = {
     "xtensawin": {"viper": 15_400, "native": 7_100},
     "rv32imc": {"viper": 15_900, "native": 9_900},
 }
+# The part of those in `flock.kernels.language`, which a deployed classifier never imports.
+LANGUAGE_CODE_BYTES = {
+    "xtensawin": {"viper": 7_100, "native": 3_000},
+    "rv32imc": {"viper": 7_000, "native": 3_950},
+}
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 50_000  # an estimate
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
@@ -45,9 +50,11 @@ def tier_of(profile: Profile) -> str:
     return "viper" if profile.chip == "ESP32-S2" else "native"
 
 
-def machine_code_in_heap(profile: Profile, tier: str | None = None) -> int:
+def machine_code_in_heap(profile: Profile, tier: str | None = None, with_language: bool = True) -> int:
     """Only the first ESP32 has some executable RAM that the heap could not use anyway."""
-    size = MACHINE_CODE_BYTES[profile.architecture][tier or tier_of(profile)]
+    tier = tier or tier_of(profile)
+    size = MACHINE_CODE_BYTES[profile.architecture][tier]
+    size -= 0 if with_language else LANGUAGE_CODE_BYTES[profile.architecture][tier]
     return max(size + _CIPHER_CODE_BYTES - _FREE_IRAM_BYTES, 0) if profile.chip == "ESP32" else size
 
 
@@ -65,11 +72,15 @@ def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) ->
 
 def room_for_a_program(profile: Profile) -> int:
     """For a deployed classifier, which runs in its owner's program and without the rest of the firmware."""
-    heap = profile.heap - machine_code_in_heap(profile)
-    if heap > 2 * profile.first_area and not profile.psram:  # it only doubles, or else takes Wi-Fi's memory
-        doublings = ((profile.heap + GROWTH_MARGIN) // profile.first_area).bit_length() - 1
-        heap = min(heap, (profile.first_area << doublings) - machine_code_in_heap(profile))
-    return room_in(heap - NAME_BYTES)
+    return room_in(unclaimed_heap(profile) - machine_code_in_heap(profile, with_language=False) - NAME_BYTES)
+
+
+def unclaimed_heap(profile: Profile) -> int:
+    """Where `flock.pinning` has not claimed it, the heap only doubles, or else takes Wi-Fi's memory."""
+    if profile.psram or profile.heap <= 2 * profile.first_area:
+        return profile.heap
+    doublings = ((profile.heap + GROWTH_MARGIN) // profile.first_area).bit_length() - 1
+    return min(profile.heap, profile.first_area << doublings)
 
 
 def sources() -> dict[str, Path]:

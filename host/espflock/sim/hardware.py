@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import asdict, dataclass
 
+from espflock.devices.firmware import machine_code_in_heap
 from espflock.devices.profiles import GROWTH_MARGIN, LEFT_FOR_WIFI, Profile
 
 RELEASE = "1.29.0"
@@ -85,6 +86,15 @@ def heap_areas(profile: Profile, extra_heap: int) -> list[int]:
     return [first + extra_heap, largest, *_SMALL_REGIONS]
 
 
+def late_code_bytes(profile: Profile) -> int:
+    """The machine code that takes heap only once the language model's kernels are imported.
+
+    Other chips' heaps grow by doubling, which these few bytes do not change, so they pay from the start.
+    """
+    spared = machine_code_in_heap(profile) - machine_code_in_heap(profile, with_language=False)
+    return spared * (profile.chip == "ESP32-C3")
+
+
 def _with_tables(size: int) -> int:
     """The collector's tables take 3 parts in 128 of an area."""
     return size * 128 // 125
@@ -104,6 +114,7 @@ def settings(profile: Profile, extra_heap: int) -> dict[str, object]:
         "pins": CHIPS[profile.chip].pins,
         "heap_areas": heap_areas(profile, extra_heap),
         "heap_for_stages": _WIDER_STAGES * (extra_heap > 0),
+        "late_code": ["flock.kernels.language", late_code_bytes(profile)],
         "driver_reserve": DRIVER_RESERVE,
         "wifi_bytes": WIFI_BYTES,
         "machine": f"{CHIPS[profile.chip].board_name}{' with SPIRAM' * spiram} with {profile.chip}",

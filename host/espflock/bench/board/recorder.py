@@ -81,7 +81,7 @@ def start(path: str, kernels: "list[str]", tokens: "list[int]") -> None:
     """`tokens` are numbered from the boot on. One that is trained on counts again on its way back."""
     recorder = Recorder(vfs.VfsPosix().open(path, "wb"), tokens)  # type: ignore[attr-defined]
     # The kernels are wrapped before the stages import them by name.
-    __import__("flock.kernels")
+    __import__("flock.kernels.language")
     for name, module in sys.modules.items():
         for kernel in kernels:
             if name.startswith("flock.kernels") and callable(getattr(module, kernel, None)):

@@ -15,6 +15,8 @@ _EXTENSIBLE = ("machine", "os", "select", "time")  # a file may replace these, s
 _stand_ins: "dict[str, object]" = {}
 _inner: "Any" = None
 _espnow: "Any" = None
+_LATE_MODULE, _LATE_BYTES = settings["late_code"]
+_late_code: "list[bytearray | None]" = [None]  # as much of the heap as that module's machine code takes
 
 
 class _ScarceExecutableRam:
@@ -70,7 +72,10 @@ def _import(name: str, *rest: "Any") -> object:
         _espnow.ESPNow._data = [None, bytearray(_espnow.MAX_DATA_LEN)]
     if name in _stand_ins and name not in sys.modules and not _is_on_flash(name):
         return _stand_ins[name]
-    return _inner(name, *rest)
+    imported = _inner(name, *rest)
+    if _LATE_BYTES and not _late_code[0] and _LATE_MODULE in sys.modules:
+        _late_code[0] = bytearray(_LATE_BYTES)
+    return imported
 
 
 def install() -> None:
