@@ -81,7 +81,7 @@ class Settings:
     targets: tuple[str, ...] = _by_data("targets", defaults.TARGETS, "The projections to adapt.")
     rate: float = _by_data("rate", defaults.RATE, "The highest learning rate.", 0.0001, 0.25)
     schedule: str = _option("linear", "How the rate changes.", choices=defaults.SCHEDULES)
-    batch: int = _by_data("batch", 1, "Windows in one update.", 1, 256)
+    batch: int = _by_data("batch", 1, "Windows in one update.", 1, defaults.MAX_BATCH)
     weight_decay: float = _option(0, "Each update shrinks the adapter by this times the rate.", 0, 5)
     clip: int = _by_data(
         "clip", MAX_CLIP, "The largest gradient, as a multiple of its tensor's mean.", 1, MAX_CLIP

@@ -30,7 +30,7 @@ def test_speculative_mode_finds_the_room_that_some_of_the_boards_have(boards):
 @pytest.mark.parametrize(
     ("model", "boards", "options"),
     [
-        ("fables", "5xesp32-s3", {"context": 128}),
+        ("fables", "4xesp32-s3", {"context": 128}),
         ("fables", "6xesp32-s3", {"rank": 12}),
         ("fables", "esp32-c6", {}),
         ("fables", "2xesp32", {"link": "uart"}),

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from espflock import api
+from espflock import api, defaults
 from espflock.cli.output import estimate_text
 from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer
@@ -28,14 +28,22 @@ def test_more_boards_train_faster_but_never_by_their_number():
     assert 1 < speedups[0] < 2 and speedups[0] < speedups[1] < 3 and speedups[1] < speedups[2] < 6
 
 
+def test_the_usual_batch_is_assumed_and_its_windows_overlap():
+    usual, single = api.plan("fables", "6xesp32-s3-psram"), api.plan("fables", "6xesp32-s3-psram", batch=1)
+    assert usual["batch"] == defaults.TEXT_IN_BATCHES["batch"]
+    assert (usual["workload"]["streams"], single["workload"]["streams"]) == (2, 1)
+    assert usual["estimate"]["speedup"] > single["estimate"]["speedup"]
+
+
 def test_a_faster_board_takes_more():
-    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-psram,esp32-s3-psram")}
-    assert sizes["esp32-s3-psram"] > sizes["esp32-psram"]
+    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-s2-psram,esp32-s3-psram")}
+    assert sizes["esp32-s3-psram"] > sizes["esp32-s2-psram"]
 
 
+@pytest.mark.parametrize("options", [{}, {key: defaults.PAIRS[key] for key in ("rank", "targets", "batch")}])
 @pytest.mark.parametrize(("model", "boards"), [("fables-mini", "2xesp32"), ("fables", "6xesp32-s3")])
-def test_the_small_clusters_train_with_a_margin(model, boards):
-    planned = api.plan(model, boards)["shards"]
+def test_the_small_clusters_train_with_a_margin(model, boards, options):
+    planned = api.plan(model, boards, **options)["shards"]
     assert planned and all(shard["bytes"] <= 0.92 * shard["capacity"] for shard in planned)
 
 

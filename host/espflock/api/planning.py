@@ -6,6 +6,7 @@ from typing import Any
 
 from espflock import defaults
 from espflock.cluster.where import Where
+from espflock.errors import check_range
 from espflock.files import FilePath
 from espflock.models.adapter import check_targets
 from espflock.models.catalog import open_checkpoint
@@ -24,6 +25,7 @@ def plan(
     context: int | None = None,
     rank: int | None = None,
     targets: str | Sequence[str] = defaults.TARGETS,
+    batch: int = defaults.TEXT_IN_BATCHES["batch"],
     streams: int = 1,
     split: str | None = None,
     mode: str | None = None,
@@ -39,6 +41,7 @@ def plan(
     If no cluster can run the model, `fits` is then false and there are no shards.
     """
     check_mode(mode or AUTO)
+    check_range("--batch", batch, 1, defaults.MAX_BATCH)
     checkpoint = open_checkpoint(with_base({"model": model})["model"])
     context = choose_context(checkpoint.name, checkpoint.shape, context)
     if training and streams == 1 and (mode is None or defaults.mode_named(mode).splits):
@@ -47,4 +50,4 @@ def plan(
         workload = Workload.for_generating(context, rank or 0, streams)
     workload = dataclasses.replace(workload, targets=check_targets(targets))
     where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate, split=split)
-    return Planning(checkpoint, workload, where, mode, temperature).result()
+    return Planning(checkpoint, workload, where, mode, batch=batch, temperature=temperature).result()

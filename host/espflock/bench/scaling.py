@@ -33,6 +33,7 @@ def scaling(
     counts: Sequence[int] = (),
     mode: str = "pipeline",
     tokens: int = defaults.BENCH_TOKENS,
+    batch: int = defaults.TEXT_IN_BATCHES["batch"],
     prompts: int = len(PROMPTS),
     temperature: float = 0,
     context: int | None = None,
@@ -48,6 +49,7 @@ def scaling(
     """
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
+    check_range("--batch", batch, 1, defaults.MAX_BATCH)
     check_range("--prompts", prompts, 1, len(PROMPTS))
     check_mode(mode)
     opened = open_language_model(model, tokenizer, trust_tokenizer)
@@ -68,8 +70,8 @@ def scaling(
         "profile": kind,
         "mode": mode,
     }
-    settings |= {"counts": list(wheres), "tokens": tokens, "context": context, **linking}
-    work = Work(opened, context, tokens, prompts, temperature)
+    settings |= {"counts": list(wheres), "tokens": tokens, "batch": batch, "context": context, **linking}
+    work = Work(opened, context, tokens, batch, prompts, temperature)
     measures: dict[str, Callable[[Where], Measured]] = {"train": work.train}
     measures |= {name: functools.partial(work.generate, name, count) for name, count in _STREAMS.items()}
     if not defaults.mode_named(mode).splits:

@@ -60,6 +60,7 @@ class Work:
     model: LanguageModel
     context: int
     tokens: int
+    batch: int
     prompts: int  # these two are for `continue_prompts`
     temperature: float
 
@@ -72,7 +73,8 @@ class Work:
 
         def learn(session: Session) -> tuple[int, object]:
             losses = []
-            for step in Course(windows, tokens, Settings()).train(session.mode, tokens, never, Observer()):
+            course = Course(windows, tokens, Settings(batch=self.batch))
+            for step in course.train(session.mode, tokens, never, Observer()):
                 losses.append(step["loss"])
                 if step["tokens"] == tokens:
                     break  # fetching the adapter is no part of the rate
@@ -80,7 +82,8 @@ class Work:
 
         adapter, window = Adapter.fresh(self.model, defaults.RANK, 0), min(tokens, context)
         workload = Workload.for_training(context, defaults.RANK)
-        return self._timed(learn, "train", where, workload, adapter, window=window, every_board=True)
+        hints: dict[str, Any] = {"window": window, "batch": min(self.batch, math.ceil(tokens / window))}
+        return self._timed(learn, "train", where, workload, adapter, every_board=True, **hints)
 
     def generate(self, name: str, streams: int, where: Where) -> Measured:
         """In the same pipeline, at temperature 0, to the end of the context whatever the model writes."""

@@ -109,6 +109,7 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
     help="How boards share the work.",
 )
 @click.option("--tokens", default=defaults.BENCH_TOKENS, help="Tokens to train on, and the most in a stream.")
+@options.planned_batch
 @click.option("--prompts", default=20, help="Prompts to continue, in modes other than pipeline.")
 @click.option("--temperature", default=0.0, help="The temperature in those modes.")
 @options.stack(options.context, options.tokenizer, *options.linking, options.as_json)

@@ -88,7 +88,7 @@ HELP = {
     "plan": Help(
         {
             _COMMON: "--boards --train --context",
-            "The adapter": "--rank --targets",
+            "The adapter": "--rank --targets --batch",
             "Generating": "--streams --mode --temperature",
         },
         ("plan fables", "plan fables --boards 3xesp32-s3,2xesp32-c6 --generate"),
@@ -142,7 +142,10 @@ HELP = {
     "bench": Help({"Commands": "kernels scaling", "Options": "--help"}, ("bench kernels",)),
     "bench kernels": Help({"Options": "--every-position"}, ("bench kernels stories260K",)),
     "bench scaling": Help(
-        {_COMMON: "--profile --counts --mode", "The work": "--tokens --context --prompts --temperature"},
+        {
+            _COMMON: "--profile --counts --mode",
+            "The work": "--tokens --batch --context --prompts --temperature",
+        },
         ("bench scaling fables --counts 1,2,4 --link uart",),
     ),
 }

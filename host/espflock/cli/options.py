@@ -36,6 +36,9 @@ context = option("--context", int, "Tokens in a window.", defaults.CONTEXT)
 context_of_data = option(
     "--context", int, "Tokens in a window.", f"{defaults.CONTEXT}, or the longest pair's"
 )
+planned_batch = click.option(
+    "--batch", default=defaults.TEXT_IN_BATCHES["batch"], help="Windows in one update of training."
+)
 faults = option("--faults", "SPEC", "Inject faults into virtual boards, as in loss=0.2,kill=2@500.")
 
 _FASTEST = f"the fastest that works, up to {defaults.BAUD}"

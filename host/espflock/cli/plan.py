@@ -20,6 +20,7 @@ from espflock.units import duration_text, size_text
 @click.option("--train/--generate", "training", default=True, help="The work to plan for.")
 @click.option("--rank", type=int, help=f"The adapter's rank.  [default: {defaults.RANK}; none to generate]")
 @click.option("--targets", default=",".join(defaults.TARGETS), help="The matrices that have an adapter.")
+@options.planned_batch
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
 @click.option(
     "--mode",
@@ -39,7 +40,9 @@ def plan(as_json: bool, **settings: Any) -> None:
         output.print_json(result)
         return
     workload = result["workload"]
-    work = f"Training at rank {workload['rank']}" if workload["training"] else "Generating"
+    work = "Generating"
+    if workload["training"]:
+        work = f"Training at rank {workload['rank']} in batches of {result['batch']}"
     work += f", with a context of {workload['context']}"
     if "options" in result:
         output.say(

@@ -72,7 +72,7 @@ def with_cures(refusal: UserError, mode: str, job: Job, offers: Sequence[Offer],
     def fits(offers: Sequence[Offer], workload: Workload) -> bool:
         return bool(module_of(mode).fits(dataclasses.replace(job, workload=workload), offers, link))
 
-    cures = cures_for(fits, offers, link, job.workload)
+    cures = cures_for(fits, offers, link, job)
     if not job.experts and isinstance(survey(job, offers, link, ["pipeline"])["pipeline"], Plan):
         cures.insert(0, "--mode pipeline")
     cure = f"It fits with {', or '.join(cures)}." if cures else "Choose a smaller model, or use --reference."

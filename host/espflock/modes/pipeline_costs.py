@@ -31,7 +31,6 @@ _STORE_CODE_BYTES = 600  # for weights on flash
 _STORE_BYTES = 200  # of each matrix that has some there
 _BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
 _FLASH_BLOCK = 4096
-_MOST_ON_FLASH = 0.5  # of a board's files, for each token of a chunk
 _GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
@@ -171,11 +170,10 @@ class PipelineCosts:
         """In training, a board without PSRAM leaves its last weights on flash if that makes the rest fit."""
         whole = Holding(*self.needs(stages))
         excess = whole.heap_bytes - offer.room
-        most = whole.file_bytes * min(_MOST_ON_FLASH * self.workload.chunk, 1)
-        if offer.profile.psram or not (self.workload.training and 0 < excess < most):
+        if offer.profile.psram or not (self.workload.training and 0 < excess < whole.file_bytes):
             return whole
         for held, on_flash, freed in ways_to_use_flash([self.model.stages[each] for each in sorted(stages)]):
-            if freed >= excess and on_flash <= most:
+            if freed >= excess:
                 return Holding(whole.heap_bytes - freed, whole.file_bytes, on_flash, held)
         return whole
 

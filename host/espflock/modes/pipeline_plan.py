@@ -130,16 +130,13 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     plans: list[Plan] = []
     with_all = []
     for workload in _side_by_side(job, len(offers)):
-        planner = Planner(offers, stages, PipelineCosts(job, link, workload).seconds, link.ordered)
         quickest = functools.cache(functools.partial(_quickest, job, offers, link, workload))
-        plans += map(quickest, dict.fromkeys(planner.splits()))
-        if split := planner.over_all_boards():
-            with_all.append(quickest(split))
-        if plans and workload.training:  # longer chunks take memory, which may favour another split
-            chunked = replace(workload, chunk=_USUAL_CHUNK, in_flight=len(offers))
-            planner = Planner(offers, stages, PipelineCosts(job, link, chunked).seconds, link.ordered)
-            plans += (each for each in map(quickest, dict.fromkeys(planner.splits())) if each.fits)
-            if (split := planner.over_all_boards()) and quickest(split).fits:
+        # In training, longer chunks take memory and spare reading the flash, which may favour another split.
+        chunked = [replace(workload, chunk=_USUAL_CHUNK, in_flight=len(offers))] * workload.training
+        for each in (workload, *chunked):
+            planner = Planner(offers, stages, PipelineCosts(job, link, each).seconds, link.ordered)
+            plans += map(quickest, planner.splits())
+            if split := planner.over_all_boards():
                 with_all.append(quickest(split))
     if not plans:
         raise DoesNotFitError(_refusal(job, offers, link))
@@ -222,8 +219,6 @@ def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, sp
         return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)
 
     plans = [planned(least)]
-    if not plans[0].fits:
-        return plans[0]
     for count, chunk in itertools.product(streams, (each for each in _CHUNKS if each <= known)):
         ample = min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk))
         for depth in sorted({ample, (3 * ample + 3) // 4, (ample + 1) // 2, 1}, reverse=True):
@@ -274,7 +269,7 @@ def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
     if len(offers) > 1:
         cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
 
-    if not (cures := cures_for(fits, offers, link, workload)):
+    if not (cures := cures_for(fits, offers, link, job)):
         needs = needs_of(job, offer_of(profiles()[ROOMIEST], link.ordered))
         if needs.possible:  # these boards take up too many of the places
             return f"{cause}.\nIt fits on {needs.boards} x {ROOMIEST} in their place."
@@ -287,9 +282,10 @@ def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
 
 
 def cures_for(
-    fits: Callable[[Sequence[Offer], Workload], bool], offers: Sequence[Offer], link: Link, workload: Workload
+    fits: Callable[[Sequence[Offer], Workload], bool], offers: Sequence[Offer], link: Link, job: Job
 ) -> list[str]:
-    """The changes after which it `fits`. Each is tried."""
+    """The changes after which it `fits`, the cheapest first. Each is tried."""
+    workload = job.workload
 
     def fits_with(**changes: Any) -> bool:
         return fits(offers, replace(workload, **changes))
@@ -298,10 +294,10 @@ def cures_for(
         return fits([*offers, *[offer] * count], workload)
 
     cures = []
-    contexts = range(_SHORTEST_USEFUL_CONTEXT, workload.context, 8)
+    contexts = range(max(_SHORTEST_USEFUL_CONTEXT, job.least_context), workload.context, 8)
     if fitting := bisect.bisect_left(contexts, True, key=lambda context: not fits_with(context=context)):
         cures.append(f"--context {contexts[fitting - 1]}")
-    ranks = range(workload.rank - 1, 0, -1) if workload.training else ()
+    ranks = range(workload.rank - 1, 0, -1) if workload.training and not job.has_own_rank else ()
     if rank := next((rank for rank in ranks if fits_with(rank=rank)), None):
         cures.append(f"--rank {rank}")
     if not link.ordered and fits([offer_of(offer.profile, wired=True) for offer in offers], workload):

@@ -26,13 +26,15 @@ class Planning:
     """For the boards that `where.sim` lists, or else for the fewest."""
 
     def __init__(
-        self, checkpoint: Checkpoint, workload: Workload, where: Where, mode: str | None, temperature: float
+        self, checkpoint: Checkpoint, workload: Workload, where: Where, mode: str | None, **hints: Any
     ) -> None:
+        """`hints` are fields of the `Job`."""
         if where.hand_split and where.sim is None:
             raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
         name, shape = checkpoint.name, checkpoint.shape
+        self._job = Job(outline(name, shape), workload, **hints)
         self._about = {"model": name, "parameters": parameter_count(shape), "fits": True}
-        self._job = Job(outline(name, shape), workload, temperature=temperature)
+        self._about["batch"] = self._job.batch if workload.training else None
         self._where, self._mode, self._problems = where, mode, shape_problems(shape)
         self._stored = measurements.load()
         self._roomiest = self._needs(profiles()[ROOMIEST])

@@ -269,7 +269,8 @@ class TextTask(Task[Corpus]):
         windows = self._with_room_for_pairs(lambda: self._reader(self.template).read(self._given["data"]))
         self._take_template(windows)
         workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
-        with open_session(self.model, tuned, workload.with_adapter(tuned), where, observer) as session:
+        workload, least = workload.with_adapter(tuned), windows.context if windows.template else 0
+        with open_session(self.model, tuned, workload, where, observer, least_context=least) as session:
             loss, tops = self.score_in(session.mode, windows, "Scoring")
             answers: dict[str, Any] = {}
             if questions := Questions(

@@ -152,6 +152,7 @@ def writer(
     if known:
         given = round(sum(len(each.tokens) for each in known) / len(known))
         hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
+        hints["least_context"] = longest + 1
     with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
         yield Writer(session, context, tokens, sampling, observer, experts, template)
 
