@@ -25,7 +25,8 @@ from tests.firmware.twins import emulated_kernels
 from tests.tiny import tiny_shape, write_tiny_model
 
 pytestmark = pytest.mark.usefixtures("qemu")
-SMALL = tiny_shape(dim=16, hidden=24, layers=1, heads=2, kv_heads=1, vocabulary=272, max_context=64)
+# Two layers, since the first needs no gradient of its keys and values.
+SMALL = tiny_shape(dim=16, hidden=24, layers=2, heads=2, kv_heads=1, vocabulary=272, max_context=64)
 
 
 @pytest.mark.long
@@ -129,13 +130,9 @@ def spoil(monkeypatch, kernel, architecture, tier):
 
 
 def test_each_kernel_is_missed_if_it_does_nothing(recording):
-    steps = [recording["generating"][9], recording["training"][0], *recording["update"]]
+    steps = [recording["generating"][9], recording["training"][-1], *recording["update"]]  # on its way back
     sound = Replayer("rv32imc", "native")
-    names = set(sound.kernels) - {
-        "tally",
-        "relu",
-        "consolidate",
-    }  # only options call for those
+    names = set(sound.kernels) - {"relu", "consolidate"}  # only options call for those
     assert {call.kernel for step in steps for call in step.calls} == names
     for name in names:
         replayer = copy.deepcopy(sound)

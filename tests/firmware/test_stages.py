@@ -246,7 +246,7 @@ report([list(head.scratch.powers), list(flock.borrow("flock.stages.feedforward")
 def test_a_chain_locks_the_heap_so_that_no_stage_makes_garbage(micropython32, tmp_path, model):
     adapter = Adapter.fresh(model, 2, 0, PROJECTIONS)
     script = f"""
-load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True, bool, False, 9)
+load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True)
 report(ask([("train", list(range(0, 320, 4)), 9, 77, [2621, 99, 99, 16, 0])])[0][0])
 generate([[5, 6]], 2, 3277, 0x3FFFFFFF, 40, 32767)
 flock.stages.sampling.limit = lambda *_: len([0])

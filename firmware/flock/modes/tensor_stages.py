@@ -17,7 +17,7 @@ if False:
 
     from flock.jobs import Text
     from flock.stages import Chunk
-    from flock.stages.loader import Token
+    from flock.stages.matrix import Token
 
     Task = Generator[bool, None, Any]  # yields False while it waits
 

@@ -20,7 +20,8 @@ if False:
     from collections.abc import Sequence
     from typing import Any
 
-    from flock.stages.loader import Scratch, Token
+    from flock.stages.loader import Scratch
+    from flock.stages.matrix import Token
     from flock.stages.projection import Factor
     from flockcore.formats import Buffer
 

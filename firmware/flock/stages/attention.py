@@ -16,8 +16,8 @@ if False:
     from typing import Any
 
     from flock.stages import Chunk
-    from flock.stages.loader import Limits, Reader, Token
-    from flock.stages.matrix import Matrix
+    from flock.stages.loader import Limits, Reader
+    from flock.stages.matrix import Matrix, Token
     from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)

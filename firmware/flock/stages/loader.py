@@ -6,7 +6,7 @@ import struct
 from array import array
 
 from flock import borrow
-from flock.stages.matrix import Matrix, ceil_log2
+from flock.stages.matrix import Matrix, Token, ceil_log2
 from flock.stages.projection import Factor, Projection
 from flockcore import const, formats
 from flockcore.adapters import ADAPTER_START, masters_of
@@ -40,28 +40,8 @@ class Limits:
         self.stores: list[Any] = []  # that have such pieces, as `flock.stages.locating` takes them
 
 
-class Token:
-    """One of a chunk, or a classifier's row. Its vectors have room for a wide one, or a packed one."""
-
-    if False:
-        number: int  # its place in the chunk
-        position: int
-        x: Buffer  # packed: a stage's input, and then its output
-        input: Buffer  # of a matrix
-        input_exponent: int
-        ratios: Buffer  # an input or a gradient, in the form that the kernels' tier multiplies by
-        prepared: int  # the exponent of that
-        middle: bytearray  # between an adapter's two factors
-        offered: int  # the exponent of that
-        out: Buffer  # of a matrix
-        exponent: int  # of that
-        target: int  # a token's id or a class
-        top: int  # the likeliest, or the drawn
-        loss: int  # Q12 nats
-
-
 class Scratch:
-    """What a board's stages share. A method, here or in `Token`, would keep this module in the heap."""
+    """What a board's stages share. A method would keep this module in the heap."""
 
     if False:
         tokens: list[Token]

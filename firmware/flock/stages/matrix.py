@@ -6,10 +6,9 @@ if False:
     from collections.abc import Sequence
     from typing import Any, Protocol
 
-    from flock.stages.loader import Token
     from flockcore.formats import Buffer
 
-    Tokens = Sequence[Token]
+    Tokens = Sequence["Token"]
 
     class Store(Protocol):
         """Gives a matrix's pieces, each valid until the next is asked for. In the heap, it is a tuple."""
@@ -22,6 +21,26 @@ def ceil_log2(count: int) -> int:
     while 1 << bits < count:
         bits += 1
     return bits
+
+
+class Token:
+    """One of a chunk, or a classifier's row. Its vectors have room for a wide one, or a packed one."""
+
+    if False:
+        number: int  # its place in the chunk
+        position: int
+        x: Buffer  # packed: a stage's input, and then its output
+        input: Buffer  # of a matrix
+        input_exponent: int
+        ratios: Buffer  # an input or a gradient, in the form that the kernels' tier multiplies by
+        prepared: int  # the exponent of that
+        middle: bytearray  # between an adapter's two factors
+        offered: int  # the exponent of that
+        out: Buffer  # of a matrix
+        exponent: int  # of that
+        target: int  # a token's id or a class
+        top: int  # the likeliest, or the drawn
+        loss: int  # Q12 nats
 
 
 class Matrix:

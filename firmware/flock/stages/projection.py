@@ -13,8 +13,7 @@ if False:
     from collections.abc import Sequence
     from typing import Any
 
-    from flock.stages.loader import Token
-    from flock.stages.matrix import Tokens
+    from flock.stages.matrix import Token, Tokens
     from flockcore.formats import Buffer
 
 _LOWEST = const(-0x100000)  # below any exponent
