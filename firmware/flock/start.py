@@ -104,7 +104,8 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
     node = kind(about, mac, Console(), link, CALLS, free_bytes() > PSRAM_BYTES)
-    if kind is Node or "power" in about:  # an owner's program on wires may want the rest for its own Wi-Fi
+    # A lead without the radio leaves the rest to its owner's own Wi-Fi, unless its plan needs it.
+    if kind is Node or "power" in about or deployed.get("claim"):
         from flock.pinning import claim
 
         claim(node)

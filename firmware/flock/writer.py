@@ -25,10 +25,9 @@ from flock import borrow, densely
 
 # As at a boot, since objects that lie scattered get in the way when the heap grows.
 densely(borrow("flock.tier").choose)  # all the kernels, before Wi-Fi takes the memory that they need
-for name in ("flock.deployed", "flock.calls", "flock.jobs", "flock.vocabulary"):
+for name in ("flock.calls", "flock.jobs", "flock.vocabulary"):
     densely(__import__, name)
 
-from flock.deployed import FOLDER
 from flock.jobs import Text
 from flock.node import Node
 from flock.vocabulary import Vocabulary
@@ -40,6 +39,7 @@ if False:
 
     from flockcore.frames import Buffer
 
+_FOLDER = const("/espflock/model/")
 _VERSION = const(1)
 _OWN = const(0)  # the address of a caller that is this board
 _STALL_MS = const(15000)
@@ -110,7 +110,7 @@ class Model:
             raise OSError("the link did not start: " + node.about["link_error"])
         node.about["capacity"] = 0
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
-        self._vocabulary = Vocabulary(FOLDER + plan["tokenizer"])
+        self._vocabulary = Vocabulary(_FOLDER + plan["tokenizer"])
         self._patience = patience
         self._answering: Any = None
         self.context: int = plan["context"]
@@ -129,7 +129,7 @@ class Model:
         if "lexicon" not in self._plan:
             raise OSError("no adapter that answers; train on pairs, and `espflock deploy` that run")
         answering = self._answering = self._answering or borrow("flock.answering")
-        with open(FOLDER + self._plan["lexicon"], "rb") as file:
+        with open(_FOLDER + self._plan["lexicon"], "rb") as file:
             answer = answering.Answer(self._vocabulary, file, choices, trained_words, threshold)
             try:
                 known = self._encoded(question)

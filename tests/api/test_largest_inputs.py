@@ -19,7 +19,7 @@ from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
 from espflock.models.lexicon import Lexicon
-from espflock.modes.deployed.text import _plan
+from espflock.modes.deployed.text import _needs_claim, _plan
 from espflock.sim.hardware import DRIVER_RESERVE
 from espflock.template import Template
 from tests.rig import boards_with, main_py
@@ -28,6 +28,8 @@ from tests.tiny import tiny_shape, write_tiny_model
 
 # The weights are few, so that what grows with the input fills the boards.
 SHAPE = tiny_shape(dim=8, hidden=16, layers=1, heads=2, kv_heads=2, vocabulary=300, max_context=8192)
+# The lowest figures, since an area that Python's heap has given back starved Wi-Fi while it lasted.
+LEAST = "sum(area[3] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +91,13 @@ def test_windows_may_fill_the_longest_context(tmp_path):
     assert results[0]["adapter_sha256"] == results[1]["adapter_sha256"]
 
 
+def printed_after_a_reset(boards):
+    with serial.Serial(boards.ports[0], timeout=100) as port:
+        boards.reset(0)
+        port.read_until(b"entry 0x")
+        return port.read_until(b">>> ").decode()
+
+
 WRITING = """
     from flock.writer import Model
     import json
@@ -111,10 +120,7 @@ def check_a_writer(model, spec, context, tmp_path):
     with boards_with(spec, changes) as boards:
         plan = api.deploy(model, where=Where(ports=boards.ports), output=tmp_path)["plan"]
         assert plan["workload"]["context"] == context
-        with serial.Serial(boards.ports[0], timeout=100) as port:
-            boards.reset(0)
-            port.read_until(b"entry 0x")
-            printed = port.read_until(b">>> ").decode()
+        printed = printed_after_a_reset(boards)
     answers = [json.loads(line[2:]) for line in printed.splitlines() if line.startswith("= ")]
     assert len(answers) == 5, printed
     settings = {"where": Where(reference=True), "tokens": 1, "temperature": 0, "context": context}
@@ -156,13 +162,47 @@ def test_a_deployed_writer_answers_at_the_longest_context(tmp_path):
     settings = {"adapter": adapter, "context": context, "trust_tokenizer": True}
     with boards_with("esp32", changes) as boards:
         api.deploy(path, where=Where(ports=boards.ports), output=tmp_path, **settings)
-        with serial.Serial(boards.ports[0], timeout=100) as port:
-            boards.reset(0)
-            port.read_until(b"entry 0x")
-            printed = port.read_until(b">>> ").decode()
+        printed = printed_after_a_reset(boards)
     expected = api.answer(path, questions, choices=["a"], threshold=0, **settings)["answers"]
     answers = [line[2:] for line in printed.splitlines() if line.startswith("= ")]
     assert answers == [str(each["answer"]) for each in expected] and answers[1] == "a", printed
+
+
+BESIDE_WIFI = f"""
+    from flock.writer import Model
+    import esp32, network
+    if EARLY:
+        network.WLAN().active(True)
+    model = Model()
+    own = [bytearray(480) for _ in range(13)]
+    text = "".join(model.generate(open("/prompts").read(), 1, 0))
+    network.WLAN().active(True)
+    print("=", {LEAST})
+"""
+
+
+@pytest.mark.parametrize("is_full", [True, False])
+def test_a_lone_writer_leaves_its_owners_wifi_enough(tmp_path, is_full):
+    """The largest plan, and the largest that takes no memory in advance, which even lets Wi-Fi start late."""
+    shape = tiny_shape(max_context=8192) if is_full else SHAPE
+    path, adapter = write_tiny_model(tmp_path, shape), tmp_path / "adapter.safetensors"
+    model = open_language_model(path, trust_tokenizer=True)
+    (tuned := Adapter.fresh(model, 4, 0)).save(adapter)
+    board = Outline(profile("esp32-s3"), "espnow", "", "own", profile("esp32-s3").filesystem)
+
+    def accepts(context):
+        lead = _plan(model, tuned, context, [board]).shards[0]
+        return is_full or not _needs_claim(lead, False)
+
+    context = largest(accepts, range(4, 8192))
+    prompt = text_of(model.source.tokenizer, context - 1, "q z ").encode()
+    main = main_py(BESIDE_WIFI.replace("EARLY", str(is_full)))
+    with boards_with("esp32-s3", {0: lambda files: main(files) | {"/prompts": prompt}}) as boards:
+        settings = {"adapter": adapter, "context": context, "trust_tokenizer": True}
+        api.deploy(path, where=Where(ports=boards.ports), output=tmp_path, **settings)
+        printed = printed_after_a_reset(boards)
+    least = [int(line[2:]) for line in printed.splitlines() if line.startswith("= ")]
+    assert least and least[0] >= DRIVER_RESERVE, printed
 
 
 def with_window(length):
@@ -195,8 +235,6 @@ model.reset()
 """
 
 
-# The lowest figures, since an area that Python's heap has given back starved Wi-Fi while it lasted.
-LEAST = "sum(area[3] for area in esp32.idf_heap_info(esp32.HEAP_DATA))"
 SERVING = f"""
     import esp32, flock
     try:

@@ -8,8 +8,9 @@ from espflock.cluster.links import Radio, Wires
 from espflock.cluster.loading import key_of
 from espflock.defaults import DEPLOYED_CONTEXTS
 from espflock.devices.deployment import TEXT, Deployment
+from espflock.devices.firmware import expected_capacity, unclaimed_heap
 from espflock.devices.flashing.deployment import DeployedFiles, Outline
-from espflock.devices.profiles import wiring
+from espflock.devices.profiles import room_in, wiring
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
@@ -20,7 +21,7 @@ from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update
 from espflock.modes.job import Job
 from espflock.modes.pipeline import loading_of
-from espflock.modes.pipeline_plan import DoesNotFitError, Plan, offer_of, plan_standalone
+from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of, plan_standalone
 from espflock.modes.session import choose_context
 from espflock.template import Template
 from flockcore.frames import address_of
@@ -56,7 +57,8 @@ def deploy(
                 f"Only the lead runs its owner's program, and the board on {board.port} does not start "
                 f"espflock. Run `espflock flash --port {board.port}`, or leave that board out."
             )
-    files, summary = _files(model, adapter, plan, members), plan.summary()
+    is_wired = outlines[members[0]].link == "uart"
+    files, summary = _files(model, adapter, plan, members, is_wired), plan.summary()
     for board, shard in zip(used, summary["shards"], strict=True):
         board.facts["holds"] = shard["holds"]
     _give(update, files, members[0], adapter)
@@ -108,7 +110,7 @@ def _give(
 
 
 def _files(
-    model: LanguageModel, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard]
+    model: LanguageModel, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard], is_wired: bool
 ) -> dict[StoppedBoard, DeployedFiles]:
     """For the boards that are needed. The first of the `members` leads."""
     tokenizer = model.source.tokenizer
@@ -128,6 +130,7 @@ def _files(
         "context": plan.workload.context,
         "chunk": plan.workload.chunk,
         "in_flight": plan.workload.in_flight,
+        "claim": _needs_claim(plan.shards[0], is_wired),
         "boards": listed,
         "owners": [by_stage[stage] for stage in sorted(by_stage)],
         "tokenizer": key_of(tables),
@@ -143,6 +146,13 @@ def _files(
         leading["lexicon"], own[key_of(lines)] = key_of(lines), lines
     lead = dataclasses.replace(files[members[0]], about=leading, files=own)
     return files | {members[0]: lead}
+
+
+def _needs_claim(lead: Shard, is_wired: bool) -> bool:
+    """Whether the lead's heap, if it grew by itself, would take the memory that Wi-Fi needs."""
+    profile = lead.offer.profile
+    gained = expected_capacity(profile, is_wired) - expected_capacity(profile, False)
+    return lead.heap_bytes > room_in(lead.offer.capacity - gained - profile.heap + unclaimed_heap(profile))
 
 
 def _asking(model: LanguageModel, template: Template | None, context: int) -> dict[str, Any]:
