@@ -26,8 +26,6 @@ _INTENTS = {
     "SearchScreeningEvent": "cinema",
 }
 _DIGITS = {"zero": "0", "one": "1", "two": "2", "three": "3", "four": "4", "five": "5", "six": "6"}
-    word: str(digit) for digit, word in enumerate(["zero", "one", "two", "three", "four", "five", "six"])
-}
 _LONGEST_MESSAGE = 160  # characters, as in one SMS
 _UNRELATED = 200
 
