@@ -59,11 +59,12 @@ def test_a_kernel_call_costs_its_instructions_the_call_and_its_weights(bench64, 
 
     files = dict(firmware_files(bench64.interpreter.architecture))
     setup = "from flock.kernels.products import product\nw, t, out = (bytearray(2048) for _ in 'wto')"
-    main = "for _ in range(100): product(w, t, out, w, 0, 32, 64)\nreport(elapsed())"
+    main = "for piece in (w, w, t, t) * 25: product(piece, t, out, w, 0, 32, 64)\nreport(elapsed())"
     [(spent,)] = reports(bench64, name, main, setup, files)
     chip = profile(name)
     cycles = 1.3 * instructions(Call("product", 64, 32), chip.architecture, tier_of(chip)) + 21 * 240
-    assert spent == pytest.approx(100 * (cycles / chip.clock_mhz + psram_us), rel=0.01)
+    # Every second call finds its piece in the cache.
+    assert spent == pytest.approx(100 * cycles / chip.clock_mhz + 50 * psram_us, rel=0.01)
 
 
 def test_a_wire_takes_its_baud_rate_and_a_full_buffer_holds_the_sender(bench):

@@ -37,7 +37,7 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 class Chunk:
     """Tokens of one window or text that pass through the stages together, and over each matrix at once."""
 
-    def __init__(self, x: "Buffer", tokens: "Sequence[Token]", keep: bool) -> None:
+    def __init__(self, x: "Buffer", tokens: "list[Token]", keep: bool) -> None:
         self.x = tokens[0].x = x  # in an update, it holds the gradient's squared length
         self.tokens = tokens  # going backward, the last comes first
         self.slot = 0  # which window or text

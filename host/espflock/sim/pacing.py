@@ -19,6 +19,7 @@ _PAUSE = struct.Struct("<I5i")
 _CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
 _TICKS = 2**30 - 1
 _LONGEST_TURN_S = 1.0  # for a board that only polls
+_CACHE_BYTES = 16384  # half of what a chip has for PSRAM; other data takes the rest
 
 # The bytes of base weights that a kernel reads, in terms of its arguments.
 _WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
@@ -58,7 +59,8 @@ def meters(profile: Profile) -> dict[str, str]:
         lines = [f"spend({cost})", f"return kernels[{name!r}]({parameters})"]
         if profile.psram and name in _WEIGHT_BYTES:  # a chunk's later tokens find the piece in the cache
             reading = f"{_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8"
-            lines[:0] = [f"if w is not cached[0] or {name == 'lookup'}: spend({reading})", "cached[0] = w"]
+            missed = f"w is not cached[0] or len(w) > {_CACHE_BYTES} or {name == 'lookup'}"
+            lines[:0] = [f"if {missed}: spend({reading})", "cached[0] = w"]
         elif profile.psram and name == "pack":
             lines[:0] = ["cached[0] = None"]
         sources[name] = "\n ".join([f"def {name}({parameters}):", *lines])
