@@ -339,8 +339,9 @@ def test_a_plan_counts_the_flash_that_a_board_has(monkeypatch):
     assert offer.profile.filesystem == 2 << 20 and offer.holds(0, 13 << 20) and not offer.holds(0, 14 << 20)
 
 
-def test_viper_kernels_overflow_the_first_esp32s_executable_memory():
-    """They take about 14,200 bytes there, of 10,408."""
+def test_viper_kernels_overflow_the_first_esp32s_executable_memory(monkeypatch):
+    """When they had 13,335 bytes, they and the cipher took about 14,200 there, of 10,408."""
     chip = profile("esp32")
     assert firmware.machine_code_in_heap(chip) == 0
+    monkeypatch.setitem(firmware.MACHINE_CODE_BYTES["xtensawin"], "viper", 13_335)
     assert firmware.machine_code_in_heap(chip, "viper") == pytest.approx(14_200 - 10_408, abs=400)

@@ -22,7 +22,7 @@ OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 TIERS = ("viper", "native")
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 34_200, 64: 45_500}
+HEAP_BYTES = {32: 34_800, 64: 46_550}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -30,12 +30,12 @@ NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
     "xtensawin": {"viper": 15_400, "native": 7_100},
-    "rv32imc": {"viper": 15_900, "native": 9_900},
+    "rv32imc": {"viper": 15_900, "native": 8_800},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
     "xtensawin": {"viper": 7_100, "native": 3_000},
-    "rv32imc": {"viper": 7_000, "native": 3_950},
+    "rv32imc": {"viper": 7_000, "native": 3_500},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 50_000  # an estimate

@@ -12,6 +12,7 @@ ZERO, RA, SP = range(3)
 T0, T1, T2, S0, S1 = range(5, 10)
 A0, A1, A2, A3, A4, A5, A6, A7 = range(10, 18)
 _LOAD, _WITH_IMMEDIATE = 0b0000011, 0b0010011  # Opcodes.
+_SHORT = range(S0, A5 + 1)  # The registers that fit the three bits of some compressed forms.
 
 
 def _word(bits: int) -> bytes:
@@ -44,10 +45,26 @@ def _b_type(funct3: int, rs1: int, rs2: int, distance: int) -> bytes:
     return _word(high << 25 | rs2 << 20 | rs1 << 15 | funct3 << 12 | low << 7 | 0b1100011)
 
 
-sub = partial(_r_type, 0b0100000, 0b000)
-xor = partial(_r_type, 0, 0b100)
-and_ = partial(_r_type, 0, 0b111)
-or_ = partial(_r_type, 0, 0b110)
+def _arithmetic(funct7: int, funct3: int, funct2: int, target: int, left: int, right: int) -> bytes:
+    """`funct2` is its code in the format CA. Only subtraction, whose code is 0, minds the operands' order."""
+    first, second = (right, left) if funct2 and target == right else (left, right)
+    if target == first and first in _SHORT and second in _SHORT:
+        return _compressed(0b100, 0b11000 | target & 7, funct2 << 3 | second & 7, 0b01)
+    return _r_type(funct7, funct3, target, left, right)
+
+
+def _short_access(funct3: int, register: int, base: int, offset: int) -> bytes:
+    """The formats CL and CS, or nothing if the operands do not fit them."""
+    if register not in _SHORT or base not in _SHORT or offset not in range(0, 128, 4):
+        return b""
+    low = offset >> 1 & 2 | offset >> 6
+    return _compressed(funct3, offset & 0x18 | base & 7, offset & 32 | low << 3 | register & 7, 0b00)
+
+
+sub = partial(_arithmetic, 0b0100000, 0b000, 0b00)
+xor = partial(_arithmetic, 0, 0b100, 0b01)
+and_ = partial(_arithmetic, 0, 0b111, 0b11)
+or_ = partial(_arithmetic, 0, 0b110, 0b10)
 sll = partial(_r_type, 0, 0b001)
 srl = partial(_r_type, 0, 0b101)
 sra = partial(_r_type, 0b0100000, 0b101)
@@ -55,7 +72,6 @@ mul = partial(_r_type, 1, 0b000)
 div = partial(_r_type, 1, 0b100)
 rem = partial(_r_type, 1, 0b110)
 
-andi = partial(_i_type, _WITH_IMMEDIATE, 0b111)
 ori = partial(_i_type, _WITH_IMMEDIATE, 0b110)
 xori = partial(_i_type, _WITH_IMMEDIATE, 0b100)
 
@@ -80,6 +96,9 @@ def add(target: int, left: int, right: int) -> bytes:
 
 
 def addi(target: int, source: int, value: int) -> bytes:
+    if target == source == SP and value and value in range(-512, 512, 16):
+        field = value >> 4 & 32 | value & 16 | value >> 3 & 8 | value >> 6 & 6 | value >> 5 & 1
+        return _compressed(0b011, SP, field, 0b01)
     if target and value == wrapped(value, 6):
         if source == ZERO:
             return _compressed(0b010, target, signed(value, 6), 0b01)
@@ -90,28 +109,40 @@ def addi(target: int, source: int, value: int) -> bytes:
     return _i_type(_WITH_IMMEDIATE, 0b000, target, source, value)
 
 
+def andi(target: int, source: int, value: int) -> bytes:
+    if target == source and target in _SHORT and value == wrapped(value, 6):
+        return _compressed(0b100, 0b10000 | target & 7, signed(value, 6), 0b01)
+    return _i_type(_WITH_IMMEDIATE, 0b111, target, source, value)
+
+
 def slli(target: int, source: int, shift: int) -> bytes:
+    if target == source and target and shift:
+        return _compressed(0b000, target, unsigned(shift, 5), 0b10)
     return _i_type(_WITH_IMMEDIATE, 0b001, target, source, unsigned(shift, 5))
 
 
 def srai(target: int, source: int, shift: int) -> bytes:
+    if target == source and target in _SHORT and shift:
+        return _compressed(0b100, 0b01000 | target & 7, unsigned(shift, 5), 0b01)
     return _i_type(_WITH_IMMEDIATE, 0b101, target, source, 0x400 | unsigned(shift, 5))
 
 
 def lui(target: int, upper: int) -> bytes:
+    if target not in (ZERO, SP) and 0 < upper < 32:
+        return _compressed(0b011, target, upper, 0b01)
     return _word(unsigned(upper, 20) << 12 | target << 7 | 0b0110111)
 
 
 def lw(target: int, base: int, offset: int) -> bytes:
     if base == SP and offset in range(0, 256, 4):
         return _compressed(0b010, target, offset & 0x3C | offset >> 6, 0b10)
-    return _i_type(_LOAD, 0b010, target, base, offset)
+    return _short_access(0b010, target, base, offset) or _i_type(_LOAD, 0b010, target, base, offset)
 
 
 def sw(source: int, base: int, offset: int) -> bytes:
     if base == SP and offset in range(0, 256, 4):
         return _compressed(0b110, offset & 0x1C | offset >> 6, offset & 32 | source, 0b10)
-    return _s_type(0b010, source, base, offset)
+    return _short_access(0b110, source, base, offset) or _s_type(0b010, source, base, offset)
 
 
 def jalr(link: int, base: int) -> bytes:
@@ -147,5 +178,5 @@ ISA = InstructionSet(
     loads={"ptr8": lbu, "ptr16": lhu, "signed16": lh, "ptr32": lw},
     stores={"ptr8": sb, "ptr16": sh, "ptr32": sw},
     add_immediate=addi, move=mv, constant=load_constant, jump=j, call=partial(jalr, RA),
-    stack_pointer=SP, outgoing=(A0, A1, A2, A3), incoming=(A0, A1, A2, A3), spare=T2,
+    stack_pointer=SP, outgoing=(A0, A1, A2, A3), incoming=(A0, A1, A2, A3), spare=A5,
 )  # fmt: skip

@@ -15,7 +15,7 @@ _WITH_IMMEDIATE: dict[str, Encoder] = {
 
 class RV32Function(Function):
     isa = rv.ISA
-    choices = (*range(rv.A0, rv.A7 + 1), rv.T0, rv.T1, rv.T2, *range(28, 32), *_ALWAYS_SAVED, *_SAVED_IF_USED)
+    choices = (*range(rv.S0, rv.A7 + 1), rv.T0, rv.T1, rv.T2, *range(28, 32), rv.RA, *_SAVED_IF_USED)
 
     def __init__(self, types: Sequence[str], returns: bool, table_index: int) -> None:
         super().__init__(types, returns, table_index)
@@ -31,7 +31,7 @@ class RV32Function(Function):
         return None
 
     def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
-        table, arguments, convert = rv.T1, rv.S0, rv.S1
+        table, arguments, convert = rv.A4, rv.S0, rv.S1
         saved = [*_ALWAYS_SAVED, *sorted(used.intersection(_SAVED_IF_USED))]
         slots = {register: size + 4 * index for index, register in enumerate(saved)}
         size += 4 * len(saved)
