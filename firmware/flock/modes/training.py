@@ -63,6 +63,12 @@ class TrainingWorker(PipelineWorker):
     def work(self) -> bool:
         if self.unsaved:  # the update has gone on by now, so all boards write at once
             self.save()
+        inbox = self.inbox
+        for at in range(0 if self.kind else len(inbox)):
+            # The next window overtakes the gradients, so that it is ready to turn when they have all left.
+            if inbox[at][0] == ACTIVATION:
+                inbox.insert(0, inbox.pop(at))
+                break
         return PipelineWorker.work(self)
 
     def kept(self, first: int) -> "Any":
