@@ -12,7 +12,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter, stored_rows
 from espflock.models.classifier.model import quantise_classifier
 from espflock.sim.medium import shared_medium
-from tests.rig import Script, boards_with, main_py, name_of, until
+from tests.rig import Script, boards_with, main_py, until
 from tests.sensors import deployed_files, random_classifier, random_rows, tuned_on
 
 KEY = bytes(range(16))
@@ -100,7 +100,7 @@ def test_a_c3_takes_part_on_wires_and_is_left_out_by_radio(tmp_path, monkeypatch
         where = Where(ports=boards.ports, retries=0)
         run = api.federate(model, where=where, rounds=1, anchor=2, runs=tmp_path, observer=script)
     assert len(run["adopted"]) == (2 if link == "uart" else 1)
-    assert any(f"{name_of(boards, 1)} is left out" in note for note in script.notes) == (link == "espnow")
+    assert any(f"{where.ports[1]} is left out" in note for note in script.notes) == (link == "espnow")
 
 
 def test_boards_without_rows_or_with_another_model_are_named(tmp_path):

@@ -288,3 +288,9 @@ def after_a_round(source, board, folder):
             refusal = str(error)
         with at_the_prompt(boards.ports[0]) as prompt:
             return refusal, int(prompt.read("/least"))
+
+
+@pytest.mark.parametrize("board", ["esp32-s3", "esp32-c3"])
+def test_a_classifier_that_leaves_no_room_for_rounds_says_so_and_spares_wifi(board, tmp_path):
+    refusal, least = after_a_round(largest_classifier("width", board), board, tmp_path)
+    assert "of memory for rounds" in refusal and least >= DRIVER_RESERVE

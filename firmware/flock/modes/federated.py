@@ -43,7 +43,7 @@ class FederatedWorker:
         self.spills = plan["spills"]
         self.kind = kind
         # A classifier's collections are quick, and its garbage would split the last stretch.
-        self.collects_early = kind == "rows"
+        self.collects_early = kind != "text"
         self.ahead = 4 if kind == "text" else 1  # pieces under way; a classifier's board may have little heap
         self.earlier: Any = None  # with several turns
         self.limit_ms = -1
@@ -111,7 +111,7 @@ class FederatedWorker:
             if self.earlier:
                 self.earlier.begin(len(results))
             self.trainee.open(key)
-            starts = [memoryview(bytes(view)) for view in self.masters if falls and self.kind == "rows"]
+            starts = [memoryview(bytes(view)) for view in self.masters if falls and self.kind != "text"]
             since = time.ticks_ms()
             done = loss = units = 0
             while done < count and not 0 <= self.limit_ms < time.ticks_diff(time.ticks_ms(), started):

@@ -87,7 +87,7 @@ def listen(
         cluster.pump()
         if (count := len(cluster.heard_through.keys() - left_out)) != heard:
             heard, changed_at = count, cluster.now
-        silent = [gateway for gateway in gateways if not gateway.mac]
+        silent = [gateway for gateway in gateways if not (gateway.mac or _lack_of(gateway))]
         booting = any(each.booting and not each.at_repl and each.lost is None for each in silent)
         if (silent and every_port) or booting or heard < (expected or 0):
             patience = _BOOT_MS if booting else _PATIENCE_MS if every_port else _RETURN_MS
@@ -165,15 +165,22 @@ def _is_allowed(cluster: Cluster, board: Board) -> bool:
     return not cluster.only or board.key in cluster.only
 
 
+def _lack_of(gateway: Gateway) -> int:
+    """The bytes for want of which a deployed board has said that it takes no part in rounds, or 0."""
+    declined = _DECLINES.search("\n".join(gateway.text))
+    return int(declined[1]) if declined else 0
+
+
 def _silence(gateway: Gateway) -> str:
     port = gateway.console.port
     if gateway.lost is not None:
         return f"The port {port} went away after it was opened. Check the cable and the board's power."
     doctor = f"`espflock doctor --port {port}` shows"
-    if declined := _DECLINES.search("\n".join(gateway.text)):
+    if lack := _lack_of(gateway):
         return (
-            f"The board on {port} runs a deployed model, which leaves it {size_text(int(declined[1]))} too "
-            "little memory for rounds. Deploy a smaller model, or use a board with more memory."
+            f"The board on {port} is left out: beside its deployed model, it lacks "
+            f"{size_text(lack)} of memory for rounds. Deploy a smaller model, or use a board "
+            "with more memory."
         )
     if port in known_ports(deployed=True):
         return (

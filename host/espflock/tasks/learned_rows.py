@@ -18,7 +18,7 @@ from espflock.tasks.rows import RowsTask
 from espflock.tasks.task import ALL, Dataset
 
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
-_ROUND_BYTES = 9700
+_ROUND_BYTES = 10_250
 
 
 class LearnedRowsTask(RowsTask):
@@ -63,10 +63,10 @@ class LearnedRowsTask(RowsTask):
         return clients, held_out
 
     def heap_bytes(self) -> int:
-        return 3 * 2 * sum(self.parts) + _ROUND_BYTES  # the round's masters, their start, and the owner's
+        return 2 * 2 * sum(self.parts) + _ROUND_BYTES  # the round's masters, and their start
 
     def loading(self) -> Loading:
-        return Loading([], [], [], settings={"trainee": "rows", "stand_ins": None})
+        return Loading([], [], [], settings={"trainee": "learned", "stand_ins": None})
 
     def _choose_boards(self, cluster: Cluster, found: list[Board], where: Where) -> list[Board]:
         """The first time, it also settles the run's rank and its rows."""
