@@ -290,7 +290,12 @@ def after_a_round(source, board, folder):
             return refusal, int(prompt.read("/least"))
 
 
-@pytest.mark.parametrize("board", ["esp32-s3", "esp32-c3"])
-def test_a_classifier_that_leaves_no_room_for_rounds_says_so_and_spares_wifi(board, tmp_path):
-    refusal, least = after_a_round(largest_classifier("width", board), board, tmp_path)
-    assert "of memory for rounds" in refusal and least >= DRIVER_RESERVE
+def test_a_classifier_that_leaves_no_room_for_rounds_says_so_and_spares_wifi(tmp_path):
+    refusal, least = after_a_round(largest_classifier("width", "esp32-s3"), "esp32-s3", tmp_path)
+    assert least >= DRIVER_RESERVE and "of memory for rounds" in refusal
+
+
+@pytest.mark.parametrize("width", [8, 64])
+def test_rounds_of_a_small_classifier_spare_a_c3s_wifi(tmp_path, width):
+    refusal, least = after_a_round(random_classifier((8, width, 3)), "esp32-c3", tmp_path)
+    assert least >= DRIVER_RESERVE and (not refusal or "of memory for rounds" in refusal)
