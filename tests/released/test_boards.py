@@ -108,14 +108,15 @@ def test_a_deployed_language_model_is_found_and_pulled_and_keeps_its_adapter_thr
 
 def test_a_board_trains_on_the_stages_and_client_data_that_it_has(plug_in):
     """The host names each file by its hash, so it uploads nothing only if it would write the same bytes."""
+    of_text = {"rank": 1, "context": 16, "rate": 0.06, "rounds": 3, "anchor": 2}
     of_rows = {"group": "person", "rounds": 3}
     with released_boards({"serving": with_todays_firmware("serving")}) as boards:
         plug_in(serving=boards.ports[0])
-        text = api.replay("runs/federated-text", where=Where(ports=boards.ports))
+        text = api.federate("fables-mini", "texts", where=Where(ports=boards.ports), **of_text)
         rows = api.federate("moves.safetensors", "moves.csv", where=Where(), **of_rows)
     assert [board["uploaded"] for run in (text, rows) for board in run["boards"]] == [0, 0]
-    released = json.loads(Path("runs/federated-text/run.json").read_text())
-    assert text["adapter_sha256"] == released["adapter_sha256"]
+    on_the_pc = api.federate("fables-mini", "texts", where=Where(reference=True), **of_text)
+    assert text["adapter_sha256"] == on_the_pc["adapter_sha256"]
     on_the_pc = api.federate("moves.safetensors", "moves.csv", where=Where(reference=True), **of_rows)
     assert rows["adapter_sha256"] == on_the_pc["adapter_sha256"]
 
