@@ -18,9 +18,10 @@ from espflock.training import schedule
 
 ON_THE_PC = api.Where(reference=True)
 SEEDS = range(3)
+TEXT_SEEDS = range(10)  # since one seed's gap to PEFT varies by about 0.015
 # Adam's rates and its first beta. Over the few updates of a text, 0.5 beats the usual 0.9.
-ADAM_FOR_TEXT = (0.01, 0.02, 0.04), 0.5
-ADAM_FOR_PAIRS = (0.005, 0.01, 0.02), 0.9
+ADAM_FOR_TEXT = (0.014, 0.02, 0.028, 0.04), 0.5
+ADAM_FOR_PAIRS = (0.0025, 0.005, 0.01), 0.9
 
 
 class Peft:
@@ -38,6 +39,7 @@ class Peft:
         import torch
         import transformers
 
+        transformers.logging.disable_progress_bar()
         self.task.change(rate=rate)
         settings, windows = self.task.settings, self.dataset.groups[ALL]
         torch.manual_seed(settings.seed)
@@ -81,7 +83,7 @@ def against_peft(model: str, texts: list[Path], folder: Path) -> None:
     rates, beta = ADAM_FOR_TEXT
     for text, val in [(SHIP_LOG, SHIP_LOG_HELD_OUT), *((text, None) for text in texts)]:
         losses = []
-        for seed in SEEDS:
+        for seed in TEXT_SEEDS:
             ours = api.train(model, text, val=val, seed=seed, where=ON_THE_PC, runs=folder)
             theirs, own = Peft(ours, folder), [ours["loss_before"], ours["loss_after"]]
             for rate in rates:

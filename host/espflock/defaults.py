@@ -10,7 +10,7 @@ TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192
 # What plain text gets in a pipeline, where only the windows of one batch overlap.
-TEXT_IN_BATCHES: dict[str, Any] = {"batch": 3, "rate": 0.018, "clip": 2}
+TEXT_IN_BATCHES: dict[str, Any] = {"batch": 3, "rate": 0.024, "clip": 2}
 # What pairs get. A clip of 1 evens out the steps, as Adam does, and needs no state.
 PAIRS: dict[str, Any] = {
     "rank": 4,

@@ -166,7 +166,9 @@ def test_training_on_keeps_the_template_for_pairs_and_drops_it_for_text(espflock
     assert template_of(espflock("train", learned[0], "a.jsonl", *BRIEFLY).json["adapter"]) == SEPARATED
     plain = espflock("train", "--adapter", learned[0], "a.txt", *BRIEFLY)
     assert template_of(plain.json["adapter"]) is None and "plain text" in plain.err
-    assert metadata_of(plain.json["adapter"])["version"] == "1"
+    assert not {"template", "lexicon"} & {*metadata_of(plain.json["adapter"])}
+    assert metadata_of(plain.json["adapter"])["version"] == "2"  # still, since it adapts v
+    assert metadata_of(espflock("train", "fables-mini", "a.txt", *BRIEFLY).json["adapter"])["version"] == "1"
 
 
 def test_a_changed_template_is_noticed(espflock, learned):

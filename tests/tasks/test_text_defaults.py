@@ -82,12 +82,16 @@ def test_a_wide_model_with_small_weights_gets_a_lower_rate(tmp_path):
     llama = task.model.source.llama
     delicate = dataclasses.replace(llama, shape=dataclasses.replace(llama.shape, dim=2048))
     assert 0.003 < text_defaults.for_pairs(delicate, dataset.groups.values(), False)["rate"] < 0.005
+    assert 0.006 < text_defaults.for_text(delicate, 8192)["rate"] < 0.01
+    assert 0.0025 < text_defaults.for_text(delicate, None)["rate"] < 0.0042
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, (3, 0.018, 2)),
+        ({}, (3, 0.024, 2)),
+        ({"tokens": 4096}, (3, 0.024, 2)),
+        ({"tokens": 16 * 8192}, (3, 0.012, 2)),
         ({"rate": 0.02}, (3, 0.02, 2)),
         ({"preset": "quick"}, (1, 0.01, 16)),
         ({"preset": "deep"}, (2, 0.01, 16)),

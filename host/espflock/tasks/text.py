@@ -92,8 +92,10 @@ class TextTask(Task[Corpus]):
             self._choose_settings(usual | {"context": self.context})
             lexicon = self._lexicon(training, template)
             self.start_from(dataclasses.replace(self.start, template=template, lexicon=lexicon))
-        elif not self.mode.in_rounds and "batch" not in chosen:
-            usual = text_defaults.for_text(self.settings.budget(dataset.groups[ALL].targets))
+        else:
+            is_free = not self.mode.in_rounds and "batch" not in chosen
+            tokens = self.settings.budget(dataset.groups[ALL].targets) if is_free else None
+            usual = text_defaults.for_text(source.llama, tokens)
             self.change(**{name: value for name, value in usual.items() if name not in chosen})
         return dataset
 
