@@ -14,7 +14,7 @@ from espflock.models.language import open_language_model, rescaled
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.progress import Observer
-from espflock.tasks.task import base_of
+from espflock.tasks.bases import base_of
 
 ON_THE_PC = api.Where(reference=True)
 LLAMA = load_model("fables-mini").llama
