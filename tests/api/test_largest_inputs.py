@@ -290,12 +290,19 @@ def after_a_round(source, board, folder):
             return refusal, int(prompt.read("/least"))
 
 
-def test_a_classifier_that_leaves_no_room_for_rounds_says_so_and_spares_wifi(tmp_path):
-    refusal, least = after_a_round(largest_classifier("width", "esp32-s3"), "esp32-s3", tmp_path)
-    assert least >= DRIVER_RESERVE and "of memory for rounds" in refusal
-
-
-@pytest.mark.parametrize("width", [8, 64])
-def test_rounds_of_a_small_classifier_spare_a_c3s_wifi(tmp_path, width):
-    refusal, least = after_a_round(random_classifier((8, width, 3)), "esp32-c3", tmp_path)
-    assert least >= DRIVER_RESERVE and (not refusal or "of memory for rounds" in refusal)
+@pytest.mark.parametrize(
+    ("board", "width", "said"),
+    [
+        ("esp32-s3", 240, None),
+        ("esp32-s3", 336, "model needs"),  # its node fits, and a round would find no long stretch
+        ("esp32-s3", None, "of memory for rounds"),  # the largest that `deploy` accepts
+        ("esp32-c3", 64, "of memory for rounds"),
+    ],
+)
+def test_a_deployed_classifier_takes_part_in_rounds_or_says_why_not_and_spares_wifi(
+    tmp_path, board, width, said
+):
+    source = random_classifier((8, width, 3)) if width else largest_classifier("width", board)
+    refusal, least = after_a_round(source, board, tmp_path)
+    assert least >= DRIVER_RESERVE
+    assert said in refusal if said else not refusal

@@ -87,9 +87,10 @@ def listen(
         cluster.pump()
         if (count := len(cluster.heard_through.keys() - left_out)) != heard:
             heard, changed_at = count, cluster.now
-        silent = [gateway for gateway in gateways if not (gateway.mac or _lack_of(gateway))]
+        declining = [gateway for gateway in gateways if not gateway.mac and _lack_of(gateway)]
+        silent = [gateway for gateway in gateways if not gateway.mac and gateway not in declining]
         booting = any(each.booting and not each.at_repl and each.lost is None for each in silent)
-        if (silent and every_port) or booting or heard < (expected or 0):
+        if (silent and every_port) or booting or heard + len(declining) < (expected or 0):
             patience = _BOOT_MS if booting else _PATIENCE_MS if every_port else _RETURN_MS
             if cluster.now - max(started, changed_at) > patience:
                 return

@@ -18,7 +18,7 @@ from espflock.tasks.rows import RowsTask
 from espflock.tasks.task import ALL, Dataset
 
 # On 32 bits, where the learner is loaded already. 4,000 are for frames and calls to find room.
-_ROUND_BYTES = 10_250
+_ROUND_BYTES = 14_000  # of heap, with the holes among the model's objects, which suit only short ones
 
 
 class LearnedRowsTask(RowsTask):
@@ -63,7 +63,8 @@ class LearnedRowsTask(RowsTask):
         return clients, held_out
 
     def heap_bytes(self) -> int:
-        return 2 * 2 * sum(self.parts) + _ROUND_BYTES  # the round's masters, and their start
+        # The round's masters and their start, and as much again, since each needs a long stretch.
+        return 4 * 2 * sum(self.parts) + _ROUND_BYTES
 
     def loading(self) -> Loading:
         return Loading([], [], [], settings={"trainee": "learned", "stand_ins": None})
