@@ -1,11 +1,10 @@
 """Measures unsure answers for docs/reference/performance.md, on a deployed virtual cluster.
 
-    python scripts/answer_figures.py RUN TEST.csv UNRELATED.txt... --sim 6xesp32-s3
+    python scripts/answer_figures.py RUN TEST.jsonl UNRELATED.txt... --sim 6xesp32-s3
 
-TEST.csv has the columns question and answer, and each UNRELATED.txt has a sentence on each line.
+Each record of TEST.jsonl has a question and then its answer. Each UNRELATED.txt has a sentence on each line.
 """
 
-import csv
 import json
 import tempfile
 from pathlib import Path
@@ -50,13 +49,16 @@ def on_boards(run: str, questions: list[str], sim: str) -> tuple[list[tuple[str 
 @click.argument("test", type=Path)
 @click.argument("unrelated", nargs=-1, type=Path)
 @click.option("--sim", default="6xesp32-s3")
-def main(run: str, test: Path, unrelated: tuple[Path, ...], sim: str) -> None:
-    pairs = list(csv.DictReader(test.read_text("utf-8").splitlines()))
-    others = {path.stem: path.read_text("utf-8").splitlines() for path in unrelated}
-    questions = [pair["question"] for pair in pairs] + [line for lines in others.values() for line in lines]
+@click.option("--ending", default="", help="What the task's questions end in, so the others get it too.")
+def main(run: str, test: Path, unrelated: tuple[Path, ...], sim: str, ending: str) -> None:
+    pairs = [tuple(json.loads(line).values()) for line in test.read_text("utf-8").splitlines()]
+    others = {
+        path.stem: [line + ending for line in path.read_text("utf-8").splitlines()] for path in unrelated
+    }
+    questions = [question for question, _ in pairs] + [line for lines in others.values() for line in lines]
     answers, default = on_boards(run, questions, sim)
     by_question = dict(zip(questions, answers, strict=True))
-    given = [(*by_question[pair["question"]], pair["answer"]) for pair in pairs]
+    given = [(*by_question[question], answer.strip()) for question, answer in pairs]
     right = sorted(confidence for text, confidence, expected in given if text == expected)
     click.echo(f"{len(right)} of {len(pairs)} answers are right (source: virtual)")
     for name, threshold in (("default", default), ("strictest", right[int((1 - _KEPT) * len(right))])):

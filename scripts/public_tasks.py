@@ -4,6 +4,7 @@
 
 SNIPS is a clone of github.com/sonos/nlu-benchmark, and CLINC one of github.com/clinc/oos-eval. SMS is the
 SMS Spam Collection, with a label and a tab before each message. Each task gets train.jsonl and test.jsonl.
+unrelated.txt has CLINC's out-of-scope queries, and domestic.txt those about lists, calendars and music.
 """
 
 import json
@@ -71,7 +72,8 @@ def split(pairs: Pairs, tests: int) -> tuple[Pairs, Pairs]:
 @click.argument("out", type=Path)
 def main(snips: Path, clinc: Path, sms: Path, out: Path) -> None:
     queries = json.loads((clinc / "data/data_full.json").read_text("utf-8"))
-    kitchen = json.loads((clinc / "data/domains.json").read_text("utf-8"))["kitchen_and_dining"]
+    domains = json.loads((clinc / "data/domains.json").read_text("utf-8"))
+    kitchen = domains["kitchen_and_dining"]
     tasks = {
         "intents": (intents(snips, "train_{}"), intents(snips, "validate_{}")),
         "ratings": split(ratings(snips), 400),
@@ -89,8 +91,10 @@ def main(snips: Path, clinc: Path, sms: Path, out: Path) -> None:
                 json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in pairs
             )
             (out / name / f"{part}.jsonl").write_text("".join(lines), "utf-8")
-    unrelated = random.Random(0).sample(queries["oos_test"], _UNRELATED)
-    (out / "unrelated.txt").write_text("".join(text + "\n" for text, _ in unrelated), "utf-8")
+    domestic = [text for text, name in queries["test"] if name in domains["home"] and name != "smart_home"]
+    for name, texts in (("unrelated", [text for text, _ in queries["oos_test"]]), ("domestic", domestic)):
+        lines = (text + "\n" for text in random.Random(0).sample(texts, _UNRELATED))
+        (out / f"{name}.txt").write_text("".join(lines), "utf-8")
 
 
 if __name__ == "__main__":
