@@ -28,6 +28,11 @@ def test_more_boards_train_faster_but_never_by_their_number():
     assert 1 < speedups[0] < 2 and speedups[0] < speedups[1] < 3 and speedups[1] < speedups[2] < 6
 
 
+def test_a_speedup_is_against_the_plan_that_one_board_would_get():
+    one, six = (api.plan("fables", f"{n}xesp32-s3-psram", link="uart")["estimate"] for n in (1, 6))
+    assert six["speedup"] == pytest.approx(six["tokens_per_s"] / one["tokens_per_s"], rel=0.02)
+
+
 def test_the_usual_batch_is_assumed_and_its_windows_overlap():
     usual, single = api.plan("fables", "6xesp32-s3-psram"), api.plan("fables", "6xesp32-s3-psram", batch=1)
     assert usual["batch"] == defaults.TEXT_IN_BATCHES["batch"]

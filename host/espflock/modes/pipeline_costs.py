@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from espflock.cluster.links import Link, Traffic, frame_count
+from espflock.cluster.links import Link, Radio, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
@@ -39,6 +39,7 @@ _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, a
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
+_LONE_CHUNK = 8  # which one board with ample memory takes, having no ring to fill
 _KNEE = 8  # where the trip and the slowest board both set the limit, this adds 9%, as on paced boards
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
@@ -230,8 +231,11 @@ class PipelineCosts:
             return Estimate(rate, 1.0, bottleneck)
         every_stage = self.model.indices
         unlimited = [dataclasses.replace(offer, capacity=0) for offer in offers]  # so no weights go to flash
-        quickest = min(dict(split), key=lambda at: self._computing(unlimited[at], every_stage, FORWARD, 1, 1))
-        alone, _ = self._rate(unlimited, ((quickest, every_stage),), texts)
+        used = (unlimited[board] for board, _ in split)
+        quickest = min(used, key=lambda offer: self._computing(offer, every_stage, FORWARD, 1, 1))
+        link = Radio([quickest.profile])  # with no other board's heartbeats
+        lone = PipelineCosts(self._job, link, dataclasses.replace(self.workload, chunk=_LONE_CHUNK))
+        alone, _ = lone._rate([quickest], ((0, every_stage),), texts)
         return Estimate(rate, rate / alone, bottleneck)
 
     def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
