@@ -60,6 +60,7 @@ def test_wheel_holds_every_source_file_and_no_other(packaged):
         "espflock/boards/esp32-s3.toml",
         "flockcore/__init__.py",
         "espflock/demo/fables.bin",
+        "espflock/demo/commands/train.csv",
         "espflock/demo/ship-log/train.txt",
     ],
 )

@@ -11,8 +11,8 @@ from espflock.cli.output import printable
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 
 
-def test_the_demo_learns_and_leaves_a_record(espflock):
-    result = espflock("demo", "--tokens", 512, "--json").json
+def test_the_text_demo_learns_and_leaves_a_record(espflock):
+    result = espflock("demo", "text", "--tokens", 512, "--json").json
     assert result["loss_after"] < result["loss_before"] - 0.5
     assert result["text_after"] != result["text_before"]
     assert (result["source"], result["recoveries"]) == ("virtual", 0)

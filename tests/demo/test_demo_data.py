@@ -1,3 +1,4 @@
+import csv
 import string
 
 import numpy as np
@@ -47,3 +48,12 @@ def test_no_held_out_entry_is_trained_on():
     )
     assert (len(training), len(held_out)) == (50, 10)
     assert not set(training) & set(held_out)
+
+
+def test_no_held_out_request_is_trained_on():
+    training, held_out = (
+        {row["question"] for row in csv.DictReader(path.read_text().splitlines())}
+        for path in (demo.COMMANDS, demo.COMMANDS_HELD_OUT)
+    )
+    assert (len(training), len(held_out)) == (254, 45)
+    assert not training & held_out

@@ -4,7 +4,7 @@ from espflock.api.boards import discover, doctor, name
 from espflock.api.deploying import deploy, pull
 from espflock.api.exporting import export
 from espflock.api.planning import plan
-from espflock.api.training import demo, evaluate, federate
+from espflock.api.training import demo, demo_text, evaluate, federate
 from espflock.cluster.blinking import blink
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash
@@ -23,6 +23,7 @@ __all__ = [
     "blink",
     "demo",
     "demo_sensors",
+    "demo_text",
     "deploy",
     "discover",
     "doctor",

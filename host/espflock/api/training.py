@@ -5,7 +5,7 @@ from typing import Any
 from espflock import defaults
 from espflock.cluster.connection import demo_boards
 from espflock.cluster.where import Where
-from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
+from espflock.demo import COMMANDS, COMMANDS_HELD_OUT, SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.progress import Observer
@@ -43,6 +43,14 @@ def evaluate(
 
 
 def demo(
+    model: FilePath = defaults.DEMO_MODEL, *, where: Where | None = None, **options: Any
+) -> dict[str, Any]:
+    """Teaches a story model to turn requests into commands. `options` are those of `train`."""
+    where = where or demo_boards(defaults.DEMO_BOARDS, options.get("observer"))
+    return train(model, COMMANDS, val=COMMANDS_HELD_OUT, where=where, **options)
+
+
+def demo_text(
     model: FilePath = defaults.DEMO_MODEL, *, where: Where | None = None, **options: Any
 ) -> dict[str, Any]:
     """Teaches a story model to keep a ship's log. `options` are those of `train`."""

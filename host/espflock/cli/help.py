@@ -52,7 +52,7 @@ HELP = {
     ),
     "demo": Help(
         {_COMMON: "--model --tokens --epochs --preset --seed"} | _TRAINING | _ROUNDS,
-        ("demo", "demo sensors --reference"),
+        ("demo", "demo text", "demo sensors --reference"),
     ),
     "train": Help(
         {_COMMON: "--tokens --epochs --val --preset --seed --resume"}

@@ -78,12 +78,14 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
 
 
 @click.command()
-@click.argument("which", type=click.Choice(["text", "sensors"]), default="text")
+@click.argument("which", type=click.Choice(["commands", "text", "sensors"]), default="commands")
 @click.option("--model", default=defaults.DEMO_MODEL, help="The language model to train.")
 @options.where(default_sim=defaults.DEMO_BOARDS)
 @_settings("mode", "val", "prompt_column", "answer_column", "group")
 def demo(which: str, as_json: bool, **given: Any) -> None:
-    """Teach a story model to keep a ship's log, on six virtual boards.
+    """Teach a story model to turn requests into commands, on six virtual boards.
+
+    With `text`: teach it to keep a ship's log.
 
     With `sensors`: teach a smartwatch classifier eight new people, on eight boards, alone and together.
 
@@ -93,12 +95,12 @@ def demo(which: str, as_json: bool, **given: Any) -> None:
 
     given = _given(given)
     if (where := given["where"]).sim and not _is_given("sim"):
-        sim = defaults.DEMO_BOARDS if which == "text" else defaults.SENSOR_BOARDS
+        sim = defaults.SENSOR_BOARDS if which == "sensors" else defaults.DEMO_BOARDS
         is_plain = where == api.Where(where.sim)  # --paced, --link and the like ask for boards
         given["where"] = None if is_plain else dataclasses.replace(where, sim=sim)
-    if which == "text":
+    if which != "sensors":
         _refuse(given.keys() & defaults.MODES["federated"].options, "{} is for `demo sensors`.")
-        output.show(api.demo, given, as_json, train_results.print_run)
+        output.show(api.demo_text if which == "text" else api.demo, given, as_json, train_results.print_run)
     else:
         _refuse(given.keys() & {"model", "prompt", "checkpoint_seconds"}, "`demo sensors` takes no {}.")
         output.show(api.demo_sensors, given, as_json, train_results.print_demo)

@@ -91,9 +91,10 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     if mode.averages and not has_older_gradient(result):
         say(f"Repeat it exactly: {command_text('train', '--replay', result['run'])}")
     if in_steps or mode.routed:
-        questions = [each["question"] for each in result.get("answers_after", ())][:1]
-        arguments = ["generate", result["run"], *(questions or ["PROMPT"] * mode.routed)]
-        say(f"Try it: {command_text(*arguments, *_where_arguments(result['settings']['where']))}")
+        answers = "answers_after" in result
+        arguments = ["generate", result["run"], *(["--interactive"] if answers else ["PROMPT"] * mode.routed)]
+        command = command_text(*arguments, *_where_arguments(result["settings"]["where"]))
+        say(f"{'Type your own' if answers else 'Try it'}: {command}")
 
 
 def _where_arguments(where: dict[str, Any]) -> list[str]:
