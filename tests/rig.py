@@ -18,7 +18,7 @@ from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 
 MODEL = "fables-mini"
-CONTEXT = 128  # at which it needs two plain ESP32s
+CONTEXT = 128  # at which it needs two plain ESP32s to generate
 
 
 class Script(Observer):
@@ -74,7 +74,7 @@ def in_mid_run(action):
                 hoard = hoard, bytearray(500)
         def counting(self, mac, packet, wait):
             global vectors
-            vectors += 90 < len(packet) < 200
+            vectors += 90 < len(packet) < 240  # up to a chunk of three
             if vectors == 20:
                 vectors += 1
                 {action}

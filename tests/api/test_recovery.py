@@ -25,6 +25,7 @@ BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
 WIRED_BOARDS = "4xesp32-c6"  # one of which must hold it all once the ring is broken
 WIRED_SPLIT = "0=head..embedding,1=attention0,2=feed-forward0"  # since one alone would also be quickest
 TOKENS = 256
+CONTEXT_FOR_TWO = 256  # at which one ESP32 cannot train, even with its weights on flash
 EVERY_FAULT = [
     "loss=0.2",
     "corrupt=0.02",
@@ -242,7 +243,7 @@ def test_no_retries_turn_recovery_off(train):
 
 def test_too_few_boards_end_with_the_command_that_resumes(train, options, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    settings = [f"--{key}={options[key]}" for key in ("val", "tokens", "context")]
+    settings = [f"--val={options['val']}", f"--tokens={TOKENS}", f"--context={CONTEXT_FOR_TWO}"]
     faults = ["--sim=2xesp32", "--faults=kill=1@250", "--wait=1", "--checkpoint-seconds=0"]
     assert main(["train", MODEL, str(SHIP_LOG), *settings, *faults]) == 1
     said = capsys.readouterr().err
@@ -252,12 +253,13 @@ def test_too_few_boards_end_with_the_command_that_resumes(train, options, tmp_pa
     assert main([*said.split()[-3:], "--json"]) == 0
     resumed = json.loads(capsys.readouterr().out)
     assert resumed["resumed"][0]["step"] > 0
-    assert resumed["adapter_sha256"] == train(Where(reference=True))["adapter_sha256"]
+    expected = train(Where(reference=True), context=CONTEXT_FOR_TWO)
+    assert resumed["adapter_sha256"] == expected["adapter_sha256"]
 
 
 def test_the_run_waits_for_a_board_that_it_needs(train):
     witness = Witness()
-    train(Where("2xesp32", faults="unplug=1@100:8"), witness)
+    train(Where("2xesp32", faults="unplug=1@100:8"), witness, context=CONTEXT_FOR_TWO)
     assert any("Waiting 60 s for boards" in note for note in witness.notes)
 
 

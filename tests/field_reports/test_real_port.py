@@ -298,7 +298,7 @@ def test_a_board_follows_an_anchor_and_not_its_recording():
 
 def test_wires_raise_no_interrupt_for_each_byte():
     with boards_with(Where("2xesp32", link="uart", topology="line")) as boards:
-        until(lambda: boards.statistics()[0].wire_bytes_sent > 200)
+        until(lambda: boards.statistics()[1].wire_interrupts and boards.statistics()[0].wire_bytes_sent > 200)
         first, second = boards.statistics()
     assert 0 < second.wire_interrupts < first.wire_bytes_sent / 10
 

@@ -41,7 +41,7 @@ def resealed(data, end, index, value):
 
 def test_whole_files_are_read():
     assert vars(read(FILE)) == vars(STAGE.header)
-    assert check(BLOB) == (2, 0)
+    assert check(BLOB) == (2, 0b1100)  # with no adapters of keys and values
 
 
 @pytest.mark.parametrize(("parse", "data"), [(read, FILE), (check, BLOB)], ids=["stage", "adapter"])

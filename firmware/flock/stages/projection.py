@@ -13,6 +13,7 @@ if False:
     from collections.abc import Sequence
     from typing import Any
 
+    import flock.kernels.language  # noqa: F401
     from flock.stages.matrix import Token, Tokens
     from flockcore.formats import Buffer
 
