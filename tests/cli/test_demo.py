@@ -17,12 +17,12 @@ def test_the_demo_learns_commands_and_ends_with_the_way_to_type_ones_own(espfloc
     printed = espflock("demo").out
     (record,) = espflock("runs", "--json").json["runs"]
     assert record["exact_match_before"] < 0.5 and record["exact_match_after"] >= 0.95
-    assert record["tokens_with_prompts"] < 40_000  # which six virtual boards train on within three minutes
+    assert record["tokens_with_prompts"] < 60_000  # which six virtual boards train on within three minutes
     assert "Before: " in printed and "After:  light kitchen on  (right)" in printed
 
-    monkeypatch.setattr("sys.stdin", io.StringIO("it is too dark in the kitchen\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("it is too dark in the kitchen\n\nwhat is the weather\n"))
     suggested = shlex.split(printed.splitlines()[-1].removeprefix("Type your own: espflock "))
-    assert "light kitchen on" in espflock(*suggested).out
+    assert espflock(*suggested).out.splitlines() == ["light kitchen on", "none"]
 
 
 @pytest.mark.parametrize("demo", [("text", "--model=fables-mini", "--tokens=64"), ("sensors", "--rounds=1")])

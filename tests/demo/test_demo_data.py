@@ -55,5 +55,5 @@ def test_no_held_out_request_is_trained_on():
         {row["question"] for row in csv.DictReader(path.read_text().splitlines())}
         for path in (demo.COMMANDS, demo.COMMANDS_HELD_OUT)
     )
-    assert (len(training), len(held_out)) == (254, 45)
+    assert (len(training), len(held_out)) == (274, 45)
     assert not training & held_out

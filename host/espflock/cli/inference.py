@@ -54,7 +54,7 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
                 observer.live.stop()
                 what = "a question" if writer.template else "the start of a text"
                 observer.note(f"Type {what}, and press Enter. Ctrl-D or Ctrl-C ends.")
-                for line in _lines():
+                for line in filter(str.strip, _lines()) if writer.template else _lines():
                     try:
                         _print_texts(writer.write(line), observer)
                     except UserError as error:
