@@ -41,6 +41,27 @@ def test_the_advised_context_holds_every_pair(espflock, tmp_path):
     assert "made for at most 256" in espflock("train", *MODEL, pairs).err
 
 
+def test_a_few_overlong_pairs_are_named_and_do_not_bar_the_rest(espflock, tmp_path):
+    def train(*lengths, options=()):
+        usual = [{"prompt": f"Log {number}:", "completion": " Over."} for number in range(200)]
+        long = [{"prompt": "Log:", "completion": " the" * length} for length in lengths]
+        save(tmp_path / "a.jsonl", usual + long)
+        return espflock("train", *MODEL, "a.jsonl", "--tokens", 8, *options)
+
+    clean = train().json
+    beyond_the_model = train(300, 400)
+    assert beyond_the_model.json["adapter_sha256"] == clean["adapter_sha256"]
+    assert re.search(r"2 pair\(s\) of over \d+ tokens are left out: .*201; .*202\.", beyond_the_model.err)
+
+    grown = train(100, 300)
+    assert grown.json["settings"]["context"] > 100 and "1 pair(s)" in grown.err and "201" not in grown.err
+    assert espflock("train", "--resume", grown.json["run"]).code == 0
+    assert "2 pair(s) of over 32" in train(100, 300, options=("--context", 32)).err
+
+    assert "Give --context" in train(100, 100, 300, options=("--context", 32)).err
+    assert "longest of 3 that" in train(100, 300, 300, 300).err
+
+
 def test_a_column_beside_text_is_its_answer_unless_it_has_another_use(espflock, tmp_path):
     def train(header, *options):
         rows = [f"switch on lamp {number}, {'SEA' if number == 1 else 'sea'}" for number in range(8)]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from espflock.data.encoding import Alphabet, Tokenizer, encode_after
 from espflock.data.examples import Example, read_examples
 from espflock.data.layouts import Columns
+from espflock.data.notes import shortened
 from espflock.data.pairs import PairEncoder, choose_template
 from espflock.data.shuffling import shuffled
 from espflock.errors import UserError
@@ -27,6 +28,8 @@ MAX_RATIO = 8  # of a weight to the mean; beyond it, a few examples would crowd 
 
 _MAX_SLOWING = 2  # of the mean step, before heavy windows are repeated instead
 _HELD_OUT_SHARE = 10  # one example in this many
+_OVERLONG_SHARE = 100  # one pair in this many may be left out for its length
+_NAMED_PLACES = 3
 _MAX_HELD_OUT_TOKENS = 2048  # enough to show the change, and scored several times on the boards
 # A window. `first` is its place among the ids, and `mark` a hash of its example's ids.
 _FIELDS = {"first": "I", "length": "I", "unscored": "I", "example": "I", "weight": "d", "mark": "Q"}
@@ -54,16 +57,22 @@ class Window:
 
 
 class PairTooLongError(UserError):
-    context = 0  # that would hold every pair, if the model has one so long
+    context = 0  # that would hold all the pairs that the model can, if those are enough
 
 
 class Corpus(Sequence[Window]):
     """Keeps ids in one array, and makes a window when it is asked for."""
 
     def __init__(
-        self, name: str, ids: NDArray[np.uint32], rows: NDArray[np.void], template: Template | None = None
+        self,
+        name: str,
+        ids: NDArray[np.uint32],
+        rows: NDArray[np.void],
+        template: Template | None = None,
+        least_context: int = 0,
     ) -> None:
         self._name, self._ids, self._rows = name, ids, rows
+        self.least_context = least_context  # with which its file can be read
         self.template = template  # if it is mostly pairs
         self.positions = int(rows["length"].sum()) - len(rows)
         self.targets = self.positions - int(rows["unscored"].sum())
@@ -131,10 +140,11 @@ class Corpus(Sequence[Window]):
     def split(self, groups: Sequence[int]) -> list["Corpus"]:
         """`groups` has each example's group, counted from 0."""
         own = np.asarray(groups)[self._rows["example"]]
-        return list(map(self._part, np.split(np.argsort(own, kind="stable"), np.bincount(own).cumsum()[:-1])))
+        ends = np.bincount(own, minlength=max(groups) + 1).cumsum()
+        return list(map(self._part, np.split(np.argsort(own, kind="stable"), ends[:-1])))
 
     def _part(self, chosen: slice | NDArray[np.bool_] | NDArray[np.int64]) -> "Corpus":
-        return Corpus(self._name, self._ids, self._rows[chosen], self.template)
+        return Corpus(self._name, self._ids, self._rows[chosen], self.template, self.least_context)
 
 
 def without_others(training: Sequence[Corpus], held_out: Sequence[Corpus]) -> list[Corpus]:
@@ -207,6 +217,7 @@ class CorpusReader:
     note: Callable[[str], None] = lambda _: None
     columns: Columns = Columns()  # noqa: RUF009
     template: Template | None = None  # for all pairs; without one, they decide
+    may_grow: bool = False  # the caller would sooner read again with a longer context than lose a pair
 
     def read(self, path: str | Path) -> Corpus:
         return self.corpus_of(str(path), self.examples(Path(path)))
@@ -221,13 +232,13 @@ class CorpusReader:
             raise UserError(f"A context of {context} holds no token.\nGive a --context of 1 or more.")
         ids, rows = array("I"), bytearray()
         alphabet = Alphabet(tokenizer)
-        too_long, longest, place = 0, 0, ""  # of the pairs that do not fit
-        template, pairs = None, 0
+        lengths, too_long = array("I"), list[tuple[int, str]]()  # of pairs
+        template = None
         for number, (example, encoder) in enumerate(self._with_encoder(examples)):
             if number == MAX_EXAMPLES:
                 raise UserError(f"{name} is over the limit of {MAX_EXAMPLES:,} examples.\nGive a part of it.")
             if encoder:
-                template, pairs = encoder.template, pairs + 1
+                template = encoder.template
                 prompt, pieces, text = encoder.encode(example)
             else:
                 prompt, pieces, text = (
@@ -240,19 +251,22 @@ class CorpusReader:
             for piece in pieces:
                 ids.extend(piece)
             alphabet.add(example.place, text, memoryview(ids)[begin:])
-            # A second window would teach the end of an answer without its question.
-            if example.prompt and (length := len(ids) - begin) > context:
-                too_long += 1
-                if length > longest:
-                    longest, place = length, example.place
+            if example.prompt:
+                lengths.append(len(ids) - begin)
+                # A second window would teach the end of an answer without its question.
+                if lengths[-1] > context:
+                    too_long.append((lengths[-1], example.place))
+                    continue
             ids.append((encoder or tokenizer).end)  # which is only ever a target
             mark = int.from_bytes(hashlib.sha256(memoryview(ids)[begin:]).digest()[:8])
             for first in range(begin, len(ids) - 1, context):
                 length = min(context + 1, len(ids) - first)
                 rows += _PACKED.pack(first, length, unscored, number, example.weight, mark)
         alphabet.refuse_losses()
+        pairs = len(lengths)
+        least = sorted(lengths)[-1 - pairs // _OVERLONG_SHARE] if pairs else 0
         if too_long:
-            raise self._too_long(too_long, longest, place)
+            self._leave_out(too_long, least)
         if not rows:
             raise UserError(
                 f"{name} holds no text to learn from.\n"
@@ -265,7 +279,7 @@ class CorpusReader:
             self.note(
                 f"Only {pairs:,} of {number + 1:,} examples are pairs, so the whole counts as plain text."
             )
-        return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW), template)
+        return Corpus(name, np.frombuffer(ids, np.uint32), np.frombuffer(rows, _ROW), template, least)
 
     def _with_encoder(self, examples: Iterable[Example]) -> Iterator[tuple[Example, PairEncoder | None]]:
         """Plain text passes as it comes. From the first pair on, all is read ahead to choose the template."""
@@ -284,14 +298,25 @@ class CorpusReader:
             )
             yield from ((each, encoder if each.prompt else None) for each in rest)
 
-    def _too_long(self, count: int, longest: int, place: str) -> UserError:
-        others = f" It is the longest of {count:,} that do not fit." * (count > 1)
-        cure = f"Give --context {longest}, or shorten the pairs."
-        if longest > self.max_context:
-            cure = f"Shorten the pairs: the model was made for at most {self.max_context:,} tokens."
+    def _leave_out(self, too_long: list[tuple[int, str]], least_context: int) -> None:
+        """Real data has a few outliers, which must not bar the rest. More than a few are refused."""
+        wanted = max((length for length, _ in too_long if length <= self.max_context), default=0)
+        limit = self.context
+        if least_context > self.max_context:
+            wanted, limit = 0, int(self.max_context)
+            too_long = [each for each in too_long if each[0] > limit]
+        elif least_context <= limit and not (wanted and self.may_grow):
+            places = shortened([place for _, place in too_long], _NAMED_PLACES, "; ")
+            self.note(f"{len(too_long):,} pair(s) of over {limit:,} tokens are left out: {places}.")
+            return
+        longest, place = max(too_long, key=lambda each: each[0])
+        others = f" It is the longest of {len(too_long):,} that do not fit." * (len(too_long) > 1)
+        cure = f"Give --context {wanted}, or shorten the pairs."
+        if not wanted:
+            cure = f"Shorten the pairs: the model was made for at most {limit:,} tokens."
         error = PairTooLongError(
             f"{place}: the prompt and its completion have {longest:,} tokens, "
-            f"and the context holds {self.context}.{others}\n{cure}"
+            f"and the context holds {limit}.{others}\n{cure}"
         )
-        error.context = longest * (longest <= self.max_context)
-        return error
+        error.context = wanted
+        raise error

@@ -27,7 +27,7 @@ class Job:
     every_board: bool = False  # none may be left out
     prompt: int = 1  # the mean number of its tokens that are given
     batch: int = 1  # windows between updates
-    least_context: int = 0  # that holds its longest pair or prompt; advice names no shorter one
+    least_context: int = 0  # that holds its pairs or prompts; advice names no shorter one
     has_own_rank: bool = False  # it goes on from an adapter, so advice names no other rank
     temperature: float = 0
     weights: Weights | None = None

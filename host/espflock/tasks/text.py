@@ -151,8 +151,9 @@ class TextTask(Task[Corpus]):
     def _reader(self, template: Template | None) -> CorpusReader:
         source, settings = self.model.source, self.settings
         columns, longest = Columns(settings.prompt_column, settings.answer_column), source.shape.max_context
+        may_grow = "context" not in self._given
         return CorpusReader(
-            source.tokenizer, self.context, longest, settings.group, self._note, columns, template
+            source.tokenizer, self.context, longest, settings.group, self._note, columns, template, may_grow
         )
 
     def _take_template(self, corpus: Corpus) -> None:
@@ -271,7 +272,7 @@ class TextTask(Task[Corpus]):
         windows = self._with_room_for_pairs(lambda: self._reader(self.template).read(self._given["data"]))
         self._take_template(windows)
         workload = Workload(self.context, in_flight=self.context, streams=1, rank=0, training=False)
-        workload, least = workload.with_adapter(tuned), windows.context if windows.template else 0
+        workload, least = workload.with_adapter(tuned), windows.least_context
         with open_session(self.model, tuned, workload, where, observer, least_context=least) as session:
             loss, tops = self.score_in(session.mode, windows, "Scoring")
             answers: dict[str, Any] = {}

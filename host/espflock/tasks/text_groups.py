@@ -37,7 +37,8 @@ def read(paths: Sequence[Path], reader: CorpusReader, most: int) -> dict[str, Co
         raise UserError(f"There are {len(groups):,} groups, and the limit is {most:,}. Merge some.")
     if merged := [f"`{name}` as `{to}`" for name, to in usual.items() if name != to]:
         reader.note(f"{len(merged):,} spelling(s) of a group count as the usual one, such as {merged[0]}.")
-    return dict(zip(groups, whole.split([groups[usual[name]] for name in names]), strict=True))
+    parts = zip(groups, whole.split([groups[usual[name]] for name in names]), strict=True)
+    return {name: part for name, part in parts if part}  # a group's only pair may be too long
 
 
 def balance(groups: Mapping[str, Corpus], alone: bool, note: Callable[[str], None]) -> dict[str, Corpus]:

@@ -57,7 +57,7 @@ class StepTrainer(Trainer):
         window = round(self._windows.positions / len(self._windows))
         prompt = window + 1 - round(self._windows.targets / len(self._windows))
         hints: dict[str, Any] = {"window": window, "prompt": prompt, "batch": task.settings.batch}
-        hints["least_context"] = max(self._windows.context, self._held_out.context) if task.template else 0
+        hints["least_context"] = max(self._windows.least_context, self._held_out.least_context)
         hints["has_own_rank"] = task.earlier is not None
         with open_session(task.model, adapter, workload, where, self._observer, **hints) as self._boards:
             yield
