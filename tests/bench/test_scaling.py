@@ -4,7 +4,10 @@ import sys
 import pytest
 
 from espflock import api
+from espflock.bench.workloads import Work
 from espflock.cli import main
+from espflock.cluster.where import Where
+from espflock.models.language import open_language_model
 
 ARGUMENTS = ["bench", "scaling", "fables-mini", "--tokens", "16", "--context", "8"]
 
@@ -61,3 +64,18 @@ def test_bad_input_is_refused_before_anything_starts(extra, words, capsys):
 def test_paced_is_refused_where_it_would_mean_nothing(command, capsys):
     assert main([*command, "--paced"]) == 2
     assert "--paced" in capsys.readouterr().err
+
+
+def paced_training(model, where):
+    return Work(open_language_model(model), 64, 192, 3, 1, 0).train(where)[0]
+
+
+def test_the_estimate_counts_a_tied_heads_reading_of_the_table_on_flash():
+    row = paced_training("fables-mini", Where("esp32", paced=True))
+    assert row["tokens_per_s"] == pytest.approx(row["estimated_tokens_per_s"], rel=0.1)
+
+
+def test_a_slow_radio_gets_no_more_chunks_than_it_can_acknowledge_in_time():
+    row = paced_training("fables", Where("6xesp32-s3-psram", paced=True, radio_rate="1M"))
+    assert row["resends"] < 100
+    assert row["tokens_per_s"] == pytest.approx(row["estimated_tokens_per_s"], rel=0.15)

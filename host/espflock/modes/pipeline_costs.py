@@ -36,10 +36,12 @@ _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
+_ACK_CHARACTERS = 24
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
 _LONE_CHUNK = 8  # which one board with ample memory takes, having no ring to fill
+_LONGEST_QUEUE_S = 0.065  # beyond which paced boards begin to resend
 _KNEE = 8  # where the trip and the slowest board both set the limit, this adds 9%, as on paced boards
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
@@ -157,6 +159,13 @@ class PipelineCosts:
         ids = QUEUED_WINDOWS * workload.context * BYTES_AN_ID
         return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
 
+    def most_in_flight(self, chunk: int) -> float:
+        """An acknowledgement queues for the radio behind all chunks. If it is late, they are sent again."""
+        if self._link.ordered:
+            return math.inf
+        self._link.carry(messages.BODY + chunk * self._vector, 0, 0, traffic := Traffic())
+        return _LONGEST_QUEUE_S / sum(traffic.media.values())
+
     def needs(self, stages: Stages) -> tuple[int, int]:
         """Of heap, if all weights lie there, and of flash."""
         return self._needs_of_alike(tuple(sorted(map(self.model.alike.__getitem__, stages))))
@@ -209,6 +218,7 @@ class PipelineCosts:
     def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
         """For a chunk of so many tokens, of which the head takes the share `drawn`."""
         on_flash, seconds, last = self.holding(offer, stages).weights_on_flash, 0.0, self.model.indices[-1]
+        tied = 0.0
         for stage in sorted(stages, reverse=True):
             work = _work(self._job, offer, self.model.alike[stage], passes, stage + 1 not in stages)
             count = tokens * max(drawn, 0) if stage == last else tokens
@@ -216,7 +226,13 @@ class PipelineCosts:
             read = work.weight_bytes * (min(count, 1) if stage else count)
             work = Work(work.instructions * count, work.calls * count, read)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
-            if on_flash > 0 and (pieces := self.model.stages[stage].piece_bytes()):
+            if on_flash <= 0:
+                continue
+            if not (pieces := self.model.stages[stage].piece_bytes()):
+                tied = read  # by a head, from the embedding's table
+            else:
+                if not stage:  # each row brings its whole piece
+                    read = tied + read / self.model.stages[0].header.dim * pieces[0]
                 weights = sum(pieces)
                 size = read * min(on_flash / weights, 1)
                 reads = size * (len(pieces) / weights + 1 / _FLASH_BLOCK)  # a block's end divides a piece
@@ -229,14 +245,15 @@ class PipelineCosts:
         rate, bottleneck = self._rate(offers, split, texts)
         if len(split) == 1:
             return Estimate(rate, 1.0, bottleneck)
-        every_stage = self.model.indices
-        unlimited = [dataclasses.replace(offer, capacity=0) for offer in offers]  # so no weights go to flash
-        used = (unlimited[board] for board, _ in split)
-        quickest = min(used, key=lambda offer: self._computing(offer, every_stage, FORWARD, 1, 1))
-        link = Radio([quickest.profile])  # with no other board's heartbeats
-        lone = PipelineCosts(self._job, link, dataclasses.replace(self.workload, chunk=_LONE_CHUNK))
-        alone, _ = lone._rate([quickest], ((0, every_stage),), texts)
-        return Estimate(rate, rate / alone, bottleneck)
+        used = (dataclasses.replace(offers[board], capacity=0) for board, _ in split)  # with no flash to read
+        quickest = min(used, key=lambda offer: self._computing(offer, self.model.indices, FORWARD, 1, 1))
+        return Estimate(rate, rate / self.rate_alone(quickest, texts), bottleneck)
+
+    def rate_alone(self, offer: Offer, texts: int = 1) -> float:
+        """Of such a board with all stages in its heap, and with no other board's heartbeats."""
+        workload = dataclasses.replace(self.workload, chunk=_LONE_CHUNK)
+        lone = PipelineCosts(self._job, Radio([offer.profile]), workload)
+        return lone._rate([dataclasses.replace(offer, capacity=0)], ((0, self.model.indices),), texts)[0]
 
     def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
         """Tokens a second, and what limits them."""
@@ -294,9 +311,18 @@ class PipelineCosts:
         )
         for board, stages in split:
             chunk.processors[board] += self._computing(offers[board], stages, passes, tokens, drawn)
-        limits, trip = self._limits(chunk, size, hops, slowness)
+        limits, trip = self._limits(chunk, size, hops, slowness, self._reporting(offers, ring[0]))
         bottleneck = max(limits, key=limits.__getitem__)
         return Flow(trip, limits[bottleneck], bottleneck, len(ring))
+
+    def _reporting(self, offers: Sequence[Offer], lead: int) -> Traffic:
+        """From one heartbeat to the next: all boards' heartbeats, and the lead's batches of written ids."""
+        traffic, offer = Traffic(), offers[lead]
+        self._link.broadcast(_HEARTBEAT_BYTES, traffic)
+        batches = self._job.writes * self.workload.streams * messages.HEARTBEAT_MS / 1000 / _BATCH_S
+        reading = speeds.console_reading_seconds(_ACK_CHARACTERS, offer.profile, offer.slowness)
+        traffic.processors[lead] += batches * (reading + 2 * speeds.WIRE_FRAME_S * offer.slowness.frames)
+        return traffic
 
     def _carrying(self, body: int | None, hops: Hops, slowness: Sequence[float]) -> Traffic:
         """Without a body, of an acknowledgement back along each hop. `slowness` is by board."""
@@ -311,11 +337,9 @@ class PipelineCosts:
         return traffic
 
     def _limits(
-        self, chunk: Traffic, size: int, hops: Hops, slowness: Sequence[float]
+        self, chunk: Traffic, size: int, hops: Hops, slowness: Sequence[float], beats: Traffic
     ) -> tuple[dict[str, float], float]:
         """The time that each processor and medium needs for a chunk of that size, and its trip."""
-        beats = Traffic()
-        self._link.broadcast(_HEARTBEAT_BYTES, beats)
         beating = beats.by_name()
         trip = sum(chunk.by_name().values())
         period = max(*chunk.by_name().values(), trip / self.workload.in_flight)

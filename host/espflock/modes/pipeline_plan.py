@@ -218,9 +218,9 @@ def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, sp
     def planned(workload: Workload) -> Plan:
         return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)
 
-    plans = [planned(least)]
+    plans, most = [planned(least)], PipelineCosts(job, link).most_in_flight
     for count, chunk in itertools.product(streams, (each for each in _CHUNKS if each <= known)):
-        ample = min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk))
+        ample = int(min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk), most(chunk) / count)) or 1
         for depth in sorted({ample, (3 * ample + 3) // 4, (ample + 1) // 2, 1}, reverse=True):
             if (plan := planned(replace(least, chunk=chunk, streams=count, in_flight=count * depth))).fits:
                 plans.append(plan)

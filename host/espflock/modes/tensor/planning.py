@@ -59,8 +59,7 @@ def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
 
 
 def _rates_alone(job: Job, offers: Sequence[Offer], link: Link) -> dict[Offer, float]:
-    whole, stages = PipelineCosts(job, link), job.model.indices
-    return {offer: whole.estimate([offer], ((0, stages),)).tokens_per_s for offer in set(offers)}
+    return {offer: PipelineCosts(job, link).rate_alone(offer) for offer in set(offers)}
 
 
 def _groups(job: Job, offers: Sequence[Offer], alone: dict[Offer, float]) -> Iterator[list[int]]:
