@@ -100,9 +100,8 @@ def by_board(history: History) -> Iterator[Block]:
     key = "loss" if history.record.get("accuracy_before") is None else "accuracy"
     rows = [_client_row(client, batches[client["name"]], key, history) for client in clients]
     align = ">" * (key == "loss")
-    counts = (">Rows" if history.unit == "rows" else ">Examples", ">Batches")
     figures = (f"{align}{key.title()} before", f"{align}After", ">Change")
-    yield Table(("Client", "Board", *counts, *figures), rows)
+    yield Table(("Client", "Board", ">Examples", ">Batches", *figures), rows)
     yield from notes(conclusions.dropped_tuning(history.record, history.shown))
     yield from notes(conclusions.hand_over(history.record, history.shown))
     if any(client.get(f"{key}_before") is None and "outcome" not in client for client in clients):
