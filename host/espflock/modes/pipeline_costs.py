@@ -251,7 +251,7 @@ class PipelineCosts:
 
     def rate_alone(self, offer: Offer, texts: int = 1) -> float:
         """Of such a board with all stages in its heap, and with no other board's heartbeats."""
-        workload = dataclasses.replace(self.workload, chunk=_LONE_CHUNK)
+        workload = dataclasses.replace(self.workload.with_in_flight(1), chunk=_LONE_CHUNK)
         lone = PipelineCosts(self._job, Radio([offer.profile]), workload)
         return lone._rate([dataclasses.replace(offer, capacity=0)], ((0, self.model.indices),), texts)[0]
 
