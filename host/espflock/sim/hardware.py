@@ -13,7 +13,7 @@ WIFI_BYTES = 49_152
 _SMALL_REGIONS = (21_000, 16_600)  # of the system's heap, which Wi-Fi fills
 
 # Outside the chip's heap, by word size, with 25 kB to spare. Each collection walks all of it several times.
-_STAND_IN_HEAP = {32: 148_000, 64: 214_000}
+_STAND_IN_HEAP = {32: 170_000, 64: 244_000}
 _WIDER_STAGES = 5_000  # on 64 bits, for the code that a plan imports; `extra_heap` is for the idle firmware
 
 
