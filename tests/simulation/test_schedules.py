@@ -39,6 +39,13 @@ def test_a_seed_repeats_itself():
     assert [simulate(draw(seed)) for seed in range(5)] == [simulate(draw(seed)) for seed in range(5)]
 
 
+@pytest.mark.parametrize("seed", [1247, 14867])
+def test_a_slow_board_beats_between_computing_a_chunk_again_and_taking_it_back(seed):
+    outcome = simulate(draw(seed))
+    assert "slowness" in [fault.kind for fault in outcome.struck]
+    assert outcome.decisions == []
+
+
 def test_a_deaf_board_does_not_end_the_search_for_one_that_can_serve():
     schedule = draw(6461)
     story = "\n".join(simulate(replace(schedule, faults=schedule.faults[:2])).story)

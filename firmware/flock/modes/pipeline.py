@@ -73,7 +73,7 @@ class PipelineWorker:
             self.take(self.inbox.pop(0))
             if self.chain.index == self.tail and self.way == FORWARD:
                 self.jobs[self.chunk.slot][0].ask(self.chunk)
-        while self.kind and self.chain.run(self.chunk, self.way):
+        if self.chain.run(self.chunk, self.way):  # one slice a turn, so that heartbeats go on
             if self.chain.index == len(self.owners):
                 self.jobs[self.chunk.slot][0].at_head(self.chunk)
             self.pass_on()
