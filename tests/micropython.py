@@ -12,7 +12,7 @@ def run_with_firmware(interpreter, folder, script):
         (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
         (folder / path[1:]).write_bytes(contents)
     (folder / "script.py").write_text("import flock  # which opens the archive\n" + script)
-    environment = os.environ | {"MICROPYPATH": str(folder / "lib")}
+    environment = os.environ | {"MICROPYPATH": "lib"}  # relative, since a path takes heap
     done = subprocess.run(
         [interpreter, "script.py"], cwd=folder, env=environment, capture_output=True, text=True
     )

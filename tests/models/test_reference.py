@@ -134,6 +134,20 @@ def test_steps_point_down_the_float_models_gradient(name, factor):
     assert np.abs(step).mean() == pytest.approx(0.01, rel=0.02)
 
 
+@pytest.mark.parametrize("lift", [0, 4, 8])
+def test_the_heads_gradient_keeps_its_direction_once_a_token_is_learned(lift):
+    """Then all wrong tokens together have a probability of as little as a millionth."""
+    reference = Reference(MODEL)
+    reference.score(TOKENS[:2])
+    head, wrong = reference.last, np.random.default_rng(0).integers(0, 4, (1, SHAPE.vocabulary))
+
+    def gradient(bits):
+        values, exponent = head.from_probabilities(wrong << bits, np.array([7]), np.array([0]))
+        return np.ldexp(values, exponent - bits).ravel()
+
+    assert np.linalg.norm(gradient(lift) - gradient(18)) < 0.001 * np.linalg.norm(gradient(18))
+
+
 def test_windows_side_by_side_give_the_bits_of_one_after_another():
     """Enough for several groups, with much padding."""
     adapter = with_random_b(Adapter.fresh(MODEL, 3, 0, PROJECTIONS))

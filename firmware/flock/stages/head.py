@@ -1,16 +1,16 @@
 """The head scores tokens' targets, or draws a token by a `sampling`. It is on the embedding's board."""
 
-from array import array
 from struct import pack_into
 
 from flock import stages
 from flock.kernels.language import draw, normalise, tally
-from flock.kernels.vectors import largest, softmax
+from flock.kernels.vectors import largest, narrow, softmax
 from flock.stages.matrix import ceil_log2
 from flock.stages.projection import cross_entropy, norm_backward
 from flockcore import const
 
 if False:
+    from array import array
     from collections.abc import Sequence
     from typing import Any
 
@@ -28,6 +28,8 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
 
 
 def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
+    from array import array  # here, since each global takes heap
+
     reader.begin(stage)
     stage.gain = reader.take(2 * stage.dim + 8)
     stage.step_rows = reader.step_rows(stage.dim)
@@ -72,19 +74,20 @@ class Stage(stages.Stage):
 
     def forward(self, chunk: "Chunk", step: int) -> int:
         table, sampling = self.table, chunk.sampling
+        rows = table.rows
         if not chunk.scored:
             return 0
         for token in () if step else chunk.scored:
             self.prepare(token, sampling.temperature if sampling else 0)
-        end = min(step + self.step_rows, table.rows)
+        end = min(step + self.step_rows, rows)
         table.product(chunk.scored, step, end)
-        if end < table.rows:
+        if end < rows:
             return end
         for token in chunk.scored:
             if sampling:
                 self.sample(token, sampling)
             else:
-                cross_entropy(token, table.rows, token.exponent, self.scratch.powers, True)
+                cross_entropy(token, rows, token.exponent, self.scratch.powers, True)
         return 0
 
     def sample(self, token: "Token", sampling: "Any"):
@@ -103,19 +106,21 @@ class Stage(stages.Stage):
     def backward(self, chunk: "Chunk", step: int) -> int:
         """It must follow `forward` at once, whose probabilities the tokens still hold."""
         table = self.table
+        rows = table.rows
         for token in () if step else chunk.tokens:
             pack_into(self.layout, token.x, 0, b"", _NOTHING)
         if not chunk.scored:
             return 0
         for token in () if step else chunk.scored:
-            token.out, token.ratios = token.ratios, token.out  # only that has room for the vocabulary
-            scores = token.ratios
+            scores = token.out
+            token.out, token.ratios = token.ratios, scores  # only that has room for the vocabulary
             scores[token.target] = 0  # what the others have is more exact than what it lacks
-            scores[token.target] = -tally(table.rows, 0, scores, 0, True)
-            table.prepare_gradient(token, scores, -29, None, 0)
-        end = min(step + self.step_rows, table.rows)
+            scores[token.target] = -tally(rows, 0, scores, 0, True)
+            shift = narrow(rows, -29, scores, 0, scores, 29, 60)  # up, as scaling drops 8 bits
+            table.prepare_gradient(token, scores, shift - 29, None, 0)
+        end = min(step + self.step_rows, rows)
         table.transposed(chunk.scored, step, end)
-        if end < table.rows:
+        if end < rows:
             return end
         for token in chunk.scored:
             unit = self.saved[token.number][0]  # its factor scales the gradient

@@ -38,7 +38,8 @@ class Head(LastStage):
         """The target's part is what the others have, which is more exact than what it lacks."""
         probabilities[np.arange(len(targets)), targets] = 0
         probabilities[np.arange(len(targets)), targets] = -ar.total(probabilities)[:, 0]
-        gradient = Vector(probabilities, np.array([-29]))
+        shift = ar.narrowing(probabilities, 29, 60)  # lifts small ones, as `transposed` drops 8 bits
+        gradient = Vector(ar.rounded(probabilities, shift), shift - 29)
         return ar.pack(self.norm.backward(ar.pack(self.classifier.matrix.transposed(gradient, 14))))
 
     def sample(
@@ -80,7 +81,7 @@ class Spec(NormedSpec, VocabularySpec):
         dim, vocabulary = self.header.dim, self.header.inner
         self._rank(calls, vocabulary)
         if calls.workload.training:  # only on the way back
-            calls.call("softmax_fine tally", vocabulary)
+            calls.call("softmax_fine tally narrow", vocabulary)
             calls.backward(self.layout(vocabulary, dim))
             calls.call("pack multiply pack normalise_backward pack", dim)
         else:
