@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 import torch
 
 from espflock.data.corpus import Window
+from espflock.defaults import PROJECTIONS
 from espflock.models.adapter import Adapter
 from espflock.models.llama import Floats, Llama
+from espflock.models.stages.matrix import Layout
+from espflock.models.stages.norm import LOG2_E
 from espflock.progress import Observer
 from espflock.runs.record import Run
 from espflock.tasks import open_task
@@ -28,7 +32,6 @@ def tensor(values: Floats) -> Tensor:
 
 
 def float_loss(llama: Llama, factors: Factors, window: Window) -> Tensor:
-    """With the model's own float weights, so the error of rounding them to int8 counts too."""
     shape, ids, count = llama.shape, torch.tensor(window.tokens), window.positions
     steps = shape.rope_base ** (-torch.arange(0, shape.head_size, 2).double() / shape.head_size)
     turns = torch.exp(1j * torch.arange(count)[:, None] * steps)
@@ -58,11 +61,29 @@ def float_loss(llama: Llama, factors: Factors, window: Window) -> Tensor:
         gate, up = (project(normed(x, block.feedforward_gain), layer, name) for name in ("gate", "up"))
         x = x + project(torch.nn.functional.silu(gate) * up, layer, "down")
     logits = normed(x, llama.final_gain) @ tensor(llama.classifier).T
-    return torch.nn.functional.cross_entropy(logits[window.unscored :], ids[window.unscored + 1 :])
+    first = window.unscored
+    return torch.nn.functional.cross_entropy(logits[first:], ids[first + 1 :], reduction="sum")
 
 
-def cosines(llama: Llama, adapter: Adapter, window: Window) -> list[float]:
-    """For each layer, between its two gradients by all its masters."""
+def rounded(llama: Llama) -> Llama:
+    """With the int8 weights that boards hold."""
+
+    def matrix(values: Floats, gain: float = 1) -> Floats:
+        own = Layout.quantise(values, gain)
+        return np.asarray(np.ldexp(own.weights / gain * own.scales[:, None], own.exponent), np.float32)
+
+    gains = dict.fromkeys(PROJECTIONS, 1.0) | {"k": LOG2_E / llama.shape.head_size**0.5}
+    blocks = tuple(
+        replace(block, **{name: matrix(getattr(block, name), gain) for name, gain in gains.items()})
+        for block in llama.blocks
+    )
+    return replace(
+        llama, blocks=blocks, embedding=matrix(llama.embedding), classifier=matrix(llama.classifier)
+    )
+
+
+def gradients(llama: Llama, adapter: Adapter, window: Window) -> Any:
+    """(layers, 2, masters): the float gradient, and the integer one."""
     adapted = [(stage, name) for stage in adapter.model.stages for name in stage.targeted(adapter.targets)]
     factors = {
         (stage.layer, name): tuple(
@@ -74,13 +95,17 @@ def cosines(llama: Llama, adapter: Adapter, window: Window) -> list[float]:
     reference = adapter.model.reference(adapter)
     reference.learn(window.tokens, window.unscored)
     sums = {name: factor for stage in reference.body for name, factor in stage.factors.items()}
-    products = np.zeros((len(llama.blocks), 2, 2))
+    layers: list[list[Any]] = [[] for _ in llama.blocks]
     for stage, matrix in adapted:
         a, b = (np.asarray(each.grad) for each in factors[stage.layer, matrix])
         for name, exact in zip(stage.tensor_names(matrix), (a, b.T / stage.gain(matrix)), strict=True):
-            both = np.stack([exact.ravel(), np.ldexp(sums[name].gradient.ravel(), sums[name].exponent)])
-            products[stage.layer] += both @ both.T
-    return [*products[:, 0, 1] / np.sqrt(products[:, 0, 0] * products[:, 1, 1])]
+            ours = np.ldexp(sums[name].gradient.ravel(), sums[name].exponent)
+            layers[stage.layer].append([exact.ravel(), ours])
+    return np.array([np.hstack(each) for each in layers])
+
+
+def cosines(both: Any) -> Any:
+    return both.prod(axis=-2).sum(axis=-1) / np.linalg.norm(both, axis=-1).prod(axis=-1)
 
 
 def main() -> None:
@@ -92,12 +117,14 @@ def main() -> None:
     task = open_task(given, Observer())
     assert isinstance(task, TextTask)
     windows = task.read().held_out[ALL][:WINDOWS]
-    print(f"Each layer's mean cosine over {len(windows)} held-out windows, from the reference on this PC.")
+    print(f"Each layer's cosine over {len(windows)} held-out windows, from the reference on this PC.")
+    llama = task.model.source.llama
     for path in paths:
         adapter = Adapter.load(path, task.model)
-        found = np.array([cosines(task.model.source.llama, adapter, window) for window in windows])
-        means = " ".join(f"{each:.4f}" for each in found.mean(axis=0))
-        print(f"{path.name}: {means}; the lowest of any window is {found.min():.3f}", flush=True)
+        for name, weights in (("float", llama), ("int8", rounded(llama))):
+            found = np.array([gradients(weights, adapter, window) for window in windows])
+            mean, summed = cosines(found).mean(axis=0), cosines(found.sum(axis=0))
+            print(f"{path.name}, {name} weights: mean {mean.round(4)}, of the sum {summed.round(4)}")
 
 
 if __name__ == "__main__":
