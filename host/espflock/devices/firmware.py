@@ -43,6 +43,7 @@ _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
 
 _INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
+_WIDEST_GAP = 2048  # after the index: enough to change both bytes of every place
 
 
 def tier_of(profile: Profile) -> str:
@@ -162,12 +163,12 @@ def _path_hash(path: str) -> bytes:
     return struct.pack("<I", zlib.crc32(path.encode()))[:3]
 
 
-def _archive(modules: Mapping[str, bytes]) -> bytes:
+def _archive(modules: Mapping[str, bytes], gap: int = 0) -> bytes:
     """The one file that `flock.archive` reads. `modules` are by absolute path within the archive."""
     places = dict.fromkeys(
         sorted({str(folder) for path in modules for folder in PurePosixPath(path).parents}), 0
     )
-    data = bytearray(2 + _INDEX_ENTRY * (len(places) + len(modules)))
+    data = bytearray(2 + _INDEX_ENTRY * (len(places) + len(modules)) + gap)
     for path, module in modules.items():
         data += bytes(-len(data) % 4)
         places[path] = len(data) // 4
@@ -178,6 +179,8 @@ def _archive(modules: Mapping[str, bytes]) -> bytes:
     for path in [*places, *absent]:  # all that an import looks for
         at = index.find(_path_hash(path))
         if (-1 if at % _INDEX_ENTRY else at) != expected.get(path, -1):
+            if gap < _WIDEST_GAP:  # a place may spell part of a hash by chance, so all modules move
+                return _archive(modules, gap + 4)
             raise RunError(f"The hash of {path} clashes with another module's. Rename one of them.")
     data[: 2 + len(index)] = struct.pack("<H", len(index)) + index
     return bytes(data)
