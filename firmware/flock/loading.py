@@ -32,7 +32,7 @@ def load(node: "Node", plan: "dict[str, Any]") -> None:
         make_room(node)
     node.pause()
     node.measure()  # for the last time until the shard has gone
-    if node.free < 0:
+    if node.free < -node.margin // 2:  # until this call ends, a pointer on the stack may keep the loader
         raise MemoryError("the shard leaves the radio too little")
     node.shard = worker
     node.plan = node.caller[1]

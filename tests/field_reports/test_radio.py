@@ -55,6 +55,26 @@ def test_report_02_a_shard_that_breaks_the_radios_reserve_is_refused(monkeypatch
     assert "the shard leaves the radio too little" in str(refusal.value)
 
 
+def test_report_02_a_shard_is_not_refused_for_a_loader_that_lingers():
+    """A stale pointer keeps that module now and then. Here, 8 kB past the capacity stand for it."""
+    lingering = main_py("""
+        import flock, flock.memory, flock.node, gc, sys
+        measure = flock.node.Node.measure
+        def measure_with_loader(node):
+            hoard = None
+            while "flock.modes.pipeline" in sys.modules and flock.memory.free_bytes() > node.margin - 8000:
+                hoard = hoard, bytearray(200)
+                gc.collect()
+            measure(node)
+            while hoard:
+                hoard = hoard[0]
+        flock.node.Node.measure = measure_with_loader
+        flock.serve()
+    """)
+    with boards_with("2xesp32", {0: lingering, 1: lingering}) as boards:
+        assert write(boards.ports)["tokens"] == reference_tokens()
+
+
 def test_report_02_room_inside_pythons_heap_does_not_count_for_the_radio():
     """On this chip the heap's last growth takes a large part of the reserve, and leaves most of it unused."""
     with boards_with("esp32-c6", {0: main_py("")}) as boards:
