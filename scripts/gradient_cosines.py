@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 import torch
 
 from espflock.data.corpus import Window
-from espflock.defaults import PROJECTIONS
 from espflock.models.adapter import Adapter
 from espflock.models.llama import Floats, Llama
-from espflock.models.stages.matrix import Layout
-from espflock.models.stages.norm import LOG2_E
+from espflock.models.quantise import with_rounded_weights
 from espflock.progress import Observer
 from espflock.runs.record import Run
 from espflock.tasks import open_task
@@ -65,23 +62,6 @@ def float_loss(llama: Llama, factors: Factors, window: Window) -> Tensor:
     return torch.nn.functional.cross_entropy(logits[first:], ids[first + 1 :], reduction="sum")
 
 
-def rounded(llama: Llama) -> Llama:
-    """With the int8 weights that boards hold."""
-
-    def matrix(values: Floats, gain: float = 1) -> Floats:
-        own = Layout.quantise(values, gain)
-        return np.asarray(np.ldexp(own.weights / gain * own.scales[:, None], own.exponent), np.float32)
-
-    gains = dict.fromkeys(PROJECTIONS, 1.0) | {"k": LOG2_E / llama.shape.head_size**0.5}
-    blocks = tuple(
-        replace(block, **{name: matrix(getattr(block, name), gain) for name, gain in gains.items()})
-        for block in llama.blocks
-    )
-    return replace(
-        llama, blocks=blocks, embedding=matrix(llama.embedding), classifier=matrix(llama.classifier)
-    )
-
-
 def gradients(llama: Llama, adapter: Adapter, window: Window) -> Any:
     """(layers, 2, masters): the float gradient, and the integer one."""
     adapted = [(stage, name) for stage in adapter.model.stages for name in stage.targeted(adapter.targets)]
@@ -119,9 +99,10 @@ def main() -> None:
     windows = task.read().held_out[ALL][:WINDOWS]
     print(f"Each layer's cosine over {len(windows)} held-out windows, from the reference on this PC.")
     llama = task.model.source.llama
+    by_name = {"float": llama, "int8": with_rounded_weights(llama, task.model)}
     for path in paths:
         adapter = Adapter.load(path, task.model)
-        for name, weights in (("float", llama), ("int8", rounded(llama))):
+        for name, weights in by_name.items():
             found = np.array([gradients(weights, adapter, window) for window in windows])
             mean, summed = cosines(found).mean(axis=0), cosines(found.sum(axis=0))
             print(f"{path.name}, {name} weights: mean {mean.round(4)}, of the sum {summed.round(4)}")

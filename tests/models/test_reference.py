@@ -12,7 +12,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.catalog import load_model
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Block, Llama
-from espflock.models.quantise import quantise
+from espflock.models.quantise import quantise, with_rounded_weights
 from espflock.models.reference import Example, Reference, arithmetic, packed_ids
 from espflock.models.reference.fixed import (
     LOSS_ONE,
@@ -43,25 +43,6 @@ def hashed_llama():
     )
     embedding = like(LLAMA.embedding)
     return Llama(SHAPE, embedding, blocks, like(LLAMA.final_gain, 1), embedding)
-
-
-def with_rounded_weights(llama, model):
-    """The float model with the integer model's matrices, so that only the arithmetic differs."""
-
-    def floats(matrix):
-        return np.float32(np.ldexp(matrix.weights * matrix.scales[:, None].astype(float), matrix.exponent))
-
-    blocks = []
-    for block, attention, feedforward in zip(
-        llama.blocks, model.stages[1::2], model.stages[2::2], strict=False
-    ):
-        matrices = {name: floats(attention.matrices[name]) for name in "qkvo"}
-        matrices |= {name: floats(feedforward.matrices[name]) for name in feedforward.adapted}
-        matrices["k"] *= np.log(2) * llama.shape.head_size**0.5
-        blocks.append(replace(block, **matrices))
-    table = model.stages[0].matrices["table"]
-    classifier = model.stages[-1].matrices["classifier"]
-    return replace(llama, embedding=floats(table), blocks=tuple(blocks), classifier=floats(classifier))
 
 
 def with_random_b(adapter):

@@ -122,3 +122,25 @@ def _identity(llama: Llama) -> str:
             )
         digest.update((tensor + 0).astype("<f4").tobytes())  # Adding 0 turns -0.0 into 0.0.
     return digest.hexdigest()
+
+
+def with_rounded_weights(llama: Llama, model: Model[Any]) -> Llama:
+    """The float model with the integer model's matrices, so that only the arithmetic differs."""
+
+    def floats(stage: StageSpec, name: str) -> Floats:
+        matrix = stage.matrices[name]
+        values = np.ldexp(matrix.weights * matrix.scales[:, None].astype(float), matrix.exponent)
+        return np.asarray(values / stage.gain(name), np.float32)
+
+    embedding, *body, head = model.stages
+    blocks = list(llama.blocks)
+    for stage in body:
+        blocks[stage.layer] = replace(
+            blocks[stage.layer], **{name: floats(stage, name) for name in stage.adapted}
+        )
+    return replace(
+        llama,
+        embedding=floats(embedding, "table"),
+        blocks=tuple(blocks),
+        classifier=floats(head, "classifier"),
+    )
