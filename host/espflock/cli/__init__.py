@@ -73,7 +73,6 @@ _COMMANDS = (
 
 @click.group(
     cls=_Commands,
-    layout=HELP[""],
     commands=[grouped(command) for command in _COMMANDS],
     context_settings={"show_default": True, "max_content_width": 110},
 )

@@ -154,11 +154,11 @@ _NAMES_WIDTH = 22  # the same in every group, and narrow enough to leave the mea
 _WHOLE_SENTENCE = 1000  # click cuts a command's first sentence off at so many characters
 
 
-class GroupedCommand(click.Command):
-    def __init__(self, name: str | None, layout: Help, **attributes: Any) -> None:
-        super().__init__(name, **attributes)
-        self.layout = layout
+def _layout(ctx: click.Context) -> Help:
+    return HELP[ctx.command_path.removeprefix(ctx.find_root().command_path).strip()]
 
+
+class GroupedCommand(click.Command):
     def get_help_option_names(self, ctx: click.Context) -> list[str]:
         """Not from the context, since click keeps the option that the first one gives."""
         return ["-h", "--help"]
@@ -173,7 +173,7 @@ class GroupedCommand(click.Command):
                 if (found := [rows.pop(name) for name in names.split() if name in rows])
             ]
 
-        own = take(self.layout.groups)
+        own = take(_layout(ctx).groups)
         yield from (*own[:1], *take(_WHERE), *own[1:], *take(_SELDOM_NEEDED))
         if rows:  # an option that `HELP` lacks fails a test, but is never hidden
             yield "Others", list(rows.values())
@@ -190,8 +190,9 @@ class GroupedCommand(click.Command):
                 formatter.write_dl([(name.ljust(width), meaning) for name, meaning in rows], _NAMES_WIDTH)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Examples" if len(self.layout.examples) > 1 else "Example"):
-            for example in self.layout.examples:
+        examples = _layout(ctx).examples
+        with formatter.section("Examples" if len(examples) > 1 else "Example"):
+            for example in examples:
                 formatter.write(f"  espflock {example}\n")  # never wrapped, so that it can be pasted
 
 
@@ -204,11 +205,9 @@ class GroupedCommands(GroupedCommand, click.Group):
         }
 
 
-def grouped(command: click.Command, parents: str = "") -> GroupedCommand:
+def grouped(command: click.Command) -> GroupedCommand:
     """The same command, with its help laid out as `HELP` says."""
-    path = f"{parents} {command.name}".strip()
-    same = {"callback": command.callback, "params": command.params, "help": command.help}
+    same: dict[str, Any] = {"callback": command.callback, "params": command.params, "help": command.help}
     if isinstance(command, click.Group):
-        inner = [grouped(each, path) for each in command.commands.values()]
-        return GroupedCommands(command.name, HELP[path], commands=inner, **same)
-    return GroupedCommand(command.name, HELP[path], **same)
+        return GroupedCommands(command.name, [*map(grouped, command.commands.values())], **same)
+    return GroupedCommand(command.name, **same)
