@@ -37,8 +37,7 @@ def _print_boards(result: dict[str, Any]) -> None:
     headings = (*["Name"] * named, "Board", "Chip", "Profile", ">Capacity", "Last reset", "Port")
     output.print_table(output.table(headings, rows))
     output.say(f"Source: {result['source']}")
-    for line in output.deployment_lines(result["boards"]):
-        output.say(line)
+    output.say_all(output.deployment_lines(result["boards"]))
     for board in result["boards"]:
         if board["busy"]:
             output.say(f"Board {output.board_text(board)} is busy for another run, and is left alone.")

@@ -112,13 +112,11 @@ def _print_boards(result: dict[str, Any]) -> None:
             output.say(f"Saved the adapter that {name} had for {board['adapter_of']}: {board['adapter']}")
         elif board["status"] == "pulled" and board["deployed"]["kind"] == CLASSIFIER:
             output.say(f"Board {name} has learned nothing yet.")
-        for path in board["copies"]:
-            output.say(f"Saved: {path}")
+        output.say_all(f"Saved: {path}" for path in board["copies"])
         for key, sentence in _ROWS.items():
             if board[key] and board["status"] == "deployed":
                 output.say(f"Board {name}: {sentence.format(board[key])}")
-    for line in output.deployment_lines(boards):
-        output.say(line)
+    output.say_all(output.deployment_lines(boards))
 
 
 def _print_plan(result: dict[str, Any], is_whole: bool) -> None:

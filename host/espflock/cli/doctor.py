@@ -74,8 +74,7 @@ def _print(result: dict[str, Any]) -> None:
         output.say()
         output.print_table(output.table(("Check", "Board", "Result", "Detail"), checks))
     output.say()
-    for source in sorted({board["source"] for board in result["boards"]}):
-        output.say(_SOURCES[source])
+    output.say_all(_SOURCES[source] for source in sorted({board["source"] for board in result["boards"]}))
     if result["stored"]:
         output.say("Plans now use them.")
     for finding in result["findings"]:

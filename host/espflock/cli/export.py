@@ -41,5 +41,4 @@ def export(as_json: bool, **settings: Any) -> None:
         output.say(f"Wrote {path} and {result['tokenizer']}.")
         output.say("llama2.c's `run` takes the model first, and the tokenizer after -z. To try it here:\n")
         output.say(f"    {command_text('generate', path, '--reference')}")
-    for note in result["notes"]:
-        output.say(note)
+    output.say_all(result["notes"])

@@ -48,6 +48,11 @@ def say(text: str = "", *, nl: bool = True) -> None:
     click.echo(printable(text), nl=nl)
 
 
+def say_all(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        say(sentence)
+
+
 def print_json(document: dict[str, Any]) -> None:
     click.echo(json.dumps(document, indent=2))
 

@@ -12,21 +12,13 @@ from espflock.units import duration_text, size_text
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "--boards",
-    metavar="BOARDS",
-    help="The boards, as in 2xesp32-s3,4xesp32-c3.  [default: the fewest that fit]",
-)
+@options.option("--boards", "BOARDS", "The boards, as in 2xesp32-s3,4xesp32-c3.", "the fewest that fit")
 @click.option("--train/--generate", "training", default=True, help="The work to plan for.")
-@click.option("--rank", type=int, help=f"The adapter's rank.  [default: {defaults.RANK}; none to generate]")
+@options.option("--rank", int, "The adapter's rank.", f"{defaults.RANK}; none to generate")
 @click.option("--targets", default=",".join(defaults.TARGETS), help="The matrices that have an adapter.")
 @options.planned_batch
 @click.option("--streams", default=1, help="Prompts to generate from at once; implies --generate.")
-@click.option(
-    "--mode",
-    type=click.Choice(defaults.GENERATING_CHOICES),
-    help="Any mode but pipeline implies --generate.  [default: auto]",
-)
+@options.option("--mode", defaults.GENERATING_CHOICES, "Any mode but pipeline implies --generate.", "auto")
 @click.option(
     "--temperature", default=defaults.TEMPERATURE, help="The temperature to plan speculative mode for."
 )

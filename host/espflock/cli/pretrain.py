@@ -15,19 +15,13 @@ def _sizes(context: click.Context, option: click.Parameter, text: str) -> list[i
     return [click.INT(size, option, context) for size in text.split(",")]
 
 
-def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> str:
-    return ",".join(texts)
-
-
 @click.command()
 @click.argument("table")
 @click.option("-o", "--output", required=True, metavar="MODEL", help="The file to write.")
 @click.option("--label", default="label", metavar="COL", help="The column with each row's class.")
 @option("--group", "COL", "Who or what recorded a row. Accuracy is that on unseen groups.")
-@option(
-    "--ignore", "COLS", "Columns that are not features, as in side,time.", multiple=True, callback=_joined
-)
-@option("--keep", "COLS", "Features that only look like a time or an id.", multiple=True, callback=_joined)
+@option("--ignore", "COLS", "Columns that are not features, as in side,time.", multiple=True)
+@option("--keep", "COLS", "Features that only look like a time or an id.", multiple=True)
 @option("--window", int, "TABLE holds raw samples: summarise N of them at a time.", metavar="N")
 @option("--hop", int, "Samples from one window to the next.", "half a window", metavar="N")
 @click.option("--hidden", default="32", metavar="SIZES", callback=_sizes, help="Hidden layers, as in 64,32.")
@@ -35,7 +29,7 @@ def _joined(context: click.Context, option: click.Parameter, texts: tuple[str, .
 @click.option("--seed", default=0, help="The same seed gives the same model on this PC.")
 @click.option("--force", is_flag=True, help="Replace a model of the same name.")
 @options.as_json
-def pretrain(as_json: bool, **settings: Any) -> None:
+def pretrain(as_json: bool, ignore: tuple[str, ...], keep: tuple[str, ...], **settings: Any) -> None:
     """Train a base classifier on the PC from TABLE: a .csv or .xlsx file, or a folder of them.
 
     For --label and --group, `file`, `folder` and `sheet` stand for the names of a row's file, folder and
@@ -43,6 +37,7 @@ def pretrain(as_json: bool, **settings: Any) -> None:
     """
     from espflock import api
 
+    settings |= {"ignore": ",".join(ignore), "keep": ",".join(keep)}
     output.show(api.pretrain, settings, as_json, _print_result)
 
 
@@ -51,8 +46,7 @@ def _print_result(result: dict[str, Any]) -> None:
     if result["folds"]:
         _print_confusion(result["labels"], result["confusion"])
         _print_accuracy(result)
-    for note in result["notes"]:
-        output.say(note)
+    output.say_all(result["notes"])
     output.say(
         f"Wrote {result['model']}, a {'-'.join(map(str, result['sizes']))} network trained on all rows."
     )

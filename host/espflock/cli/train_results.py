@@ -1,12 +1,11 @@
 """The result of `train` and `demo`, in words."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.cli.output import SOURCES, brief, print_table, say, table
+from espflock.cli.output import SOURCES, brief, print_table, say, say_all, table
 from espflock.devices.names import shown
 from espflock.runs import conclusions
 from espflock.units import command_text
@@ -73,8 +72,8 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
         before, after = (conclusions.right_text(share, result["questions"]) for share in shares)
         say(f"Right answers: {before} before, {after} after")
     say("Held-out loss: {} before, {} after".format(*_change(result, "loss")) + " (nats a token)" * in_steps)
-    _say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
-    _say_all(conclusions.few_questions(result))
+    say_all([*conclusions.kept_step(result), *conclusions.dropped_tuning(result, shown)])
+    say_all(conclusions.few_questions(result))
     length = f" in {result['rounds']} round{'s' * (result['rounds'] != 1)}" if "rounds" in result else ""
     work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
     if result.get("tokens_with_prompts", 0) > result["tokens_trained"]:
@@ -85,7 +84,7 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
             f"Recoveries: {result['recoveries']}."
             + " The adapter is that of a run without faults." * in_steps
         )
-    _say_all(conclusions.hand_over(result, shown))
+    say_all(conclusions.hand_over(result, shown))
     say(f"Adapter{'s' * ('adapters' in result)}: {result['adapter']}")
     say(f"Report: {command_text('report', result['run'])}")
     if mode.averages and not has_older_gradient(result):
@@ -114,13 +113,8 @@ def print_classes(result: dict[str, Any]) -> None:
         print_table(table(("Class", ">Tested on", ">Before", ">After"), rows))
     else:
         print_table(table(("Class", ">Tested on", ">Right"), [(*row[:2], row[3]) for row in rows]))
-    _say_all(conclusions.unchecked(result, shown))
+    say_all(conclusions.unchecked(result, shown))
     say()
-
-
-def _say_all(sentences: Iterable[str]) -> None:
-    for sentence in sentences:
-        say(sentence)
 
 
 def print_demo(result: dict[str, Any]) -> None:
