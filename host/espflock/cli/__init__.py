@@ -4,21 +4,8 @@ from collections import Counter
 
 import click
 
-from espflock.cli import (
-    bench,
-    boards,
-    deploy,
-    doctor,
-    export,
-    flash,
-    inference,
-    plan,
-    pretrain,
-    runs,
-    sim,
-    train,
-)
-from espflock.cli.help import HELP, GroupedCommands, grouped
+from espflock.cli import bench, boards, deploy, doctor, flash, inference, plan, pretrain, runs, sim, train
+from espflock.cli.help import GroupedCommands, grouped
 from espflock.cli.output import printable
 from espflock.errors import RunError, UserError
 
@@ -66,7 +53,7 @@ _COMMANDS = (
     deploy.pull,
     runs.runs,
     runs.report,
-    export.export,
+    runs.export,
     bench.bench,
 )
 
