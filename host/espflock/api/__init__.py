@@ -2,9 +2,7 @@
 
 from espflock.api.boards import discover, doctor, name
 from espflock.api.deploying import deploy, pull
-from espflock.api.exporting import export
-from espflock.api.planning import plan
-from espflock.api.training import demo, demo_text, evaluate, federate
+from espflock.api.models import demo, demo_text, evaluate, export, federate, plan
 from espflock.cluster.blinking import blink
 from espflock.cluster.connection import virtual_boards
 from espflock.cluster.flashing import flash

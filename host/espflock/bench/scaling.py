@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.api.planning import plan
+from espflock.api.models import plan
 from espflock.bench.workloads import PROMPTS, Measured, Work
 from espflock.cluster.where import Where
 from espflock.devices import profiles

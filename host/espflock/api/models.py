@@ -1,0 +1,132 @@
+"""Planning for a model, fine-tuning it, measuring it and taking its adapter elsewhere."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from espflock import defaults
+from espflock.cluster.connection import demo_boards
+from espflock.cluster.where import Where
+from espflock.demo import COMMANDS, COMMANDS_HELD_OUT, SHIP_LOG, SHIP_LOG_HELD_OUT
+from espflock.errors import UserError, check_range
+from espflock.files import FilePath
+from espflock.models.adapter import check_targets
+from espflock.models.catalog import load_model, open_checkpoint
+from espflock.models.cost import Workload
+from espflock.models.formats import export as exporter
+from espflock.models.language import open_language_model
+from espflock.modes.choice import AUTO, check_mode
+from espflock.modes.planning import Planning
+from espflock.modes.session import choose_context
+from espflock.progress import Observer
+from espflock.runs.record import ADAPTER_FILE
+from espflock.tasks import open_task
+from espflock.tasks.bases import base_of, with_base
+from espflock.tasks.task import read_adapter
+from espflock.training.run import train
+
+
+def plan(
+    model: FilePath,
+    boards: str | None = None,
+    *,
+    training: bool = True,
+    context: int | None = None,
+    rank: int | None = None,
+    targets: str | Sequence[str] = defaults.TARGETS,
+    batch: int = defaults.TEXT_IN_BATCHES["batch"],
+    streams: int = 1,
+    split: str | None = None,
+    mode: str | None = None,
+    temperature: float = defaults.TEMPERATURE,
+    link: str | None = None,
+    baud: int | None = None,
+    topology: str | None = None,
+    radio_rate: str | None = None,
+) -> dict[str, Any]:
+    """Without `boards`: what it takes of each kind under `options`, and the plan for the fewest boards.
+
+    A `mode` other than the pipeline implies generating; `modes` then has the plan of each, or its refusal.
+    If no cluster can run the model, `fits` is then false and there are no shards.
+    """
+    check_mode(mode or AUTO)
+    check_range("--batch", batch, 1, defaults.MAX_BATCH)
+    checkpoint = open_checkpoint(with_base({"model": model})["model"])
+    context = choose_context(checkpoint.name, checkpoint.shape, context)
+    if training and streams == 1 and (mode is None or defaults.mode_named(mode).splits):
+        workload = Workload.for_training(context, defaults.RANK if rank is None else rank)
+    else:
+        workload = Workload.for_generating(context, rank or 0, streams)
+    workload = dataclasses.replace(workload, targets=check_targets(targets))
+    where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate, split=split)
+    return Planning(checkpoint, workload, where, mode, batch=batch, temperature=temperature).result()
+
+
+def federate(model: FilePath, *data: FilePath, mode: str = "federated", **options: Any) -> dict[str, Any]:
+    """`train` with one group of the data to a board."""
+    if not defaults.mode_named(mode).in_rounds:
+        raise UserError(f"The mode is '{mode}'. Choose federated, local or experts.")
+    return train(model, *data, mode=mode, **options)
+
+
+def evaluate(
+    model: FilePath | None,
+    data: FilePath,
+    *,
+    where: Where,
+    adapter: FilePath | None = None,
+    context: int | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
+    observer: Observer | None = None,
+) -> dict[str, Any]:
+    """The integer model's loss on a text or a table, beside the float model's with the same adapter."""
+    files = {"model": model, "data": data, "adapter": adapter, "tokenizer": tokenizer}
+    columns = {"prompt_column": prompt_column, "answer_column": answer_column}
+    task = open_task(
+        files | columns | {"context": context, "trust_tokenizer": trust_tokenizer}, observer or Observer()
+    )
+    return task.evaluate(where)
+
+
+def demo(
+    model: FilePath = defaults.DEMO_MODEL, *, where: Where | None = None, **options: Any
+) -> dict[str, Any]:
+    """Teaches a story model to turn requests into commands. `options` are those of `train`."""
+    where = where or demo_boards(defaults.DEMO_BOARDS, options.get("observer"))
+    return train(model, COMMANDS, val=COMMANDS_HELD_OUT, where=where, **options)
+
+
+def demo_text(
+    model: FilePath = defaults.DEMO_MODEL, *, where: Where | None = None, **options: Any
+) -> dict[str, Any]:
+    """Teaches a story model to keep a ship's log. `options` are those of `train`."""
+    where = where or demo_boards(defaults.DEMO_BOARDS, options.get("observer"))
+    return train(model, SHIP_LOG, val=SHIP_LOG_HELD_OUT, where=where, **options)
+
+
+def export(
+    model: FilePath | None,
+    output: FilePath,
+    *,
+    format: str,
+    adapter: FilePath | None = None,
+    tokenizer: FilePath | None = None,
+    trust_tokenizer: bool = False,
+    force: bool = False,
+) -> dict[str, Any]:
+    """`peft` makes a folder, and `llama2c` a merged model and a tokenizer. `force` replaces files."""
+    exporter.check(format, output)
+    given = {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
+    base, adapter, tokenizer, trust_tokenizer = (with_base(given)[name] for name in given)
+    if adapter is None:  # a conversion in float, which the integers' quality does not concern
+        loaded, tuned, inputs = load_model(base, tokenizer, trust_tokenizer), None, []
+    else:
+        opened = open_language_model(base, tokenizer, trust_tokenizer, base_of(adapter))
+        loaded, tuned = opened.source, read_adapter(adapter, opened)
+        inputs = [Path(adapter, ADAPTER_FILE) if Path(adapter).is_dir() else Path(adapter)]
+    inputs = exporter.source_files(base, tokenizer) + inputs
+    return exporter.write(format, loaded, tuned, output, force, inputs)
