@@ -1,7 +1,6 @@
 """What the commands do, for a script or a notebook. Results are the documents that `--json` prints."""
 
-from espflock.api.boards import discover, doctor, name
-from espflock.api.deploying import deploy, pull
+from espflock.api.boards import deploy, discover, doctor, name, pull
 from espflock.api.models import demo, demo_text, evaluate, export, federate, plan
 from espflock.cluster.blinking import blink
 from espflock.cluster.connection import virtual_boards
