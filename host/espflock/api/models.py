@@ -22,7 +22,7 @@ from espflock.modes.session import choose_context
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE
 from espflock.tasks import open_task
-from espflock.tasks.bases import base_of, with_base
+from espflock.tasks.bases import base_of, files_with_base, with_base
 from espflock.tasks.task import read_adapter
 from espflock.training.run import train
 
@@ -120,8 +120,7 @@ def export(
 ) -> dict[str, Any]:
     """`peft` makes a folder, and `llama2c` a merged model and a tokenizer. `force` replaces files."""
     exporter.check(format, output)
-    given = {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
-    base, adapter, tokenizer, trust_tokenizer = (with_base(given)[name] for name in given)
+    base, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
     if adapter is None:  # a conversion in float, which the integers' quality does not concern
         loaded, tuned, inputs = load_model(base, tokenizer, trust_tokenizer), None, []
     else:

@@ -13,7 +13,7 @@ from espflock.models.language import open_language_model
 from espflock.models.reference.answering import Answering
 from espflock.modes.session import choose_context
 from espflock.progress import Observer
-from espflock.tasks.bases import base_of, with_base
+from espflock.tasks.bases import base_of, files_with_base
 from espflock.tasks.task import read_adapter
 from espflock.tasks.writing import encode_prompt
 
@@ -46,13 +46,9 @@ def answer(
         raise UserError("The choices are a list of one or more answers, of which none is empty.")
     if choices and trained_words:
         raise UserError("--choice already restricts the words. Leave it out, or --trained-words.")
-    files = with_base(
-        {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
-    )
-    opened = open_language_model(
-        files["model"], files["tokenizer"], files["trust_tokenizer"], base_of(files["adapter"])
-    )
-    tuned = read_adapter(files["adapter"], opened)
+    model, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
+    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
+    tuned = read_adapter(adapter, opened)
     if not (tuned and tuned.lexicon):
         raise UserError(
             "Only an adapter that `espflock train` has taught pairs can tell how sure it is.\n"

@@ -62,6 +62,14 @@ def with_base(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **found}
 
 
+def files_with_base(
+    model: FilePath | None, adapter: FilePath | None, tokenizer: FilePath | None, trust_tokenizer: bool
+) -> tuple[FilePath, FilePath | None, FilePath | None, bool]:
+    """The same four, as `with_base` completes them."""
+    given = {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
+    return tuple(map(with_base(given).__getitem__, given))
+
+
 def _is_trained(path: FilePath) -> bool:
     is_folder = any(os.path.isfile(Path(path, name)) for name in (RECORD_FILE, ADAPTER_FILE, experts.FILE))
     is_file = is_adapter(path) or (Path(path).name == experts.FILE and os.path.isfile(path))

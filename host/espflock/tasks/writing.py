@@ -20,7 +20,7 @@ from espflock.modes.interface import Prompt, Sampling
 from espflock.modes.job import Weights
 from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
-from espflock.tasks.bases import base_of, with_base
+from espflock.tasks.bases import base_of, files_with_base
 from espflock.tasks.task import read_adapter
 from espflock.template import Template
 
@@ -121,15 +121,10 @@ def writer(
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
     check_mode(mode)
-    files = with_base(
-        {"model": model, "adapter": adapter, "tokenizer": tokenizer, "trust_tokenizer": trust_tokenizer}
-    )
-    adapter = files["adapter"]
-    if is_classifier(files["model"]):
-        raise UserError(f"{files['model']} is a classifier, which writes no text. Use `eval` or `deploy`.")
-    opened = open_language_model(
-        files["model"], files["tokenizer"], files["trust_tokenizer"], base_of(adapter)
-    )
+    model, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
+    if is_classifier(model):
+        raise UserError(f"{model} is a classifier, which writes no text. Use `eval` or `deploy`.")
+    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
     experts = Experts.find(adapter, opened)
     if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
         raise UserError(
