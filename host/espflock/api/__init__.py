@@ -8,9 +8,8 @@ from espflock.cluster.flashing import flash
 from espflock.cluster.monitor import monitor
 from espflock.cluster.where import Where
 from espflock.runs.results import report, runs
-from espflock.tasks.asking import answer
 from espflock.tasks.pretraining import import_classifier, pretrain
-from espflock.tasks.writing import generate, writer
+from espflock.tasks.writing import answer, generate, writer
 from espflock.training.run import replay, resume, train
 from espflock.training.sensors_demo import demo_sensors
 
