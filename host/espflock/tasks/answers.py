@@ -5,10 +5,14 @@ answer. That settles most pairs. The model writes on only where other ids might 
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from espflock.data.corpus import Window
+from espflock.data.notes import listed
+from espflock.models.llama import Floats
 from espflock.models.tokenizer import StreamDecoder, Tokenizer
 from espflock.modes.interface import Mode, Prompt, Sampling
 from espflock.template import Template
@@ -17,6 +21,8 @@ _MOST_SHOWN = 10  # wrong answers, since writing them out is slow
 _MOST_ANSWERS = 8  # a prompt with more asks for a kind of text, and not for an answer
 _SPARE_TOKENS = 8  # beyond twice the longest right answer
 _FIRST_PIECE, _GROWTH = 2, 4  # tokens that are written at a time; the first few rule out most answers
+_ALIKE = 0.075  # of a row's usual length. stories260K fails at 0.05, and learns digits that are 0.16 apart.
+_MOST_TOKENS = 512  # that are checked, since each takes a pass over the classifier
 
 
 class _Pair(NamedTuple):
@@ -138,3 +144,23 @@ class Questions:
 
 def halves(window: Window) -> tuple[tuple[int, ...], Sequence[int]]:
     return tuple(window.tokens[: window.unscored + 1]), window.tokens[window.unscored + 1 :]
+
+
+def unwritable(classifier: Floats, tokenizer: Tokenizer, pairs: Iterable[Window]) -> Iterator[str]:
+    """A note on the answers' tokens that a model cannot be taught to write.
+
+    Those that its pretraining never had have nearly equal rows in its classifier, which no adapter changes.
+    """
+    tokens = dict.fromkeys(token for each in pairs for token in halves(each)[1][:-1])
+    squares = np.einsum("ij,ij->i", classifier, classifier)
+    near = _ALIKE**2 * np.median(squares)
+    spellings = (
+        tokenizer.spelling(token).decode(errors="replace")
+        for token in [*tokens][:_MOST_TOKENS]
+        if (squares + squares[token] - 2 * (classifier @ classifier[token]) < near).sum() > 1
+    )
+    if found := sorted(set(spellings)):
+        yield (
+            f"The answers hold {listed(found)}, which this model hardly met in its own training, and may "
+            "never learn to write. Reword the answers in plain words, or use a larger model."
+        )

@@ -34,8 +34,8 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
-from espflock.tasks import text_defaults, text_groups, unwritable
-from espflock.tasks.answers import Questions, halves
+from espflock.tasks import text_defaults, text_groups
+from espflock.tasks.answers import Questions, halves, unwritable
 from espflock.tasks.bases import base_of
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
 from espflock.template import Template, answer_of
@@ -84,7 +84,7 @@ class TextTask(Task[Corpus]):
         source, training = self.model.source, dataset.groups.values()
         if template := self.template:
             some = itertools.islice(itertools.chain(*training), _MOST_LEXICON_PAIRS)
-            for note in unwritable.notes(source.llama.classifier, source.tokenizer, some):
+            for note in unwritable(source.llama.classifier, source.tokenizer, some):
                 self._note(note)
             if "context" not in self._given:
                 self.context = max(each.context for each in (*training, *dataset.held_out.values()))
