@@ -93,7 +93,7 @@ class Settings:
     patience: int = _by_data(
         "patience", 3, "Stop after so many validations without gain; 0 for never.", 0, 1000
     )
-    even_batches: bool = True  # as `training/batches.py` makes them; older runs took windows as they came
+    even_batches: bool = True  # as `training/schedule.py` makes them; older runs took windows as they came
     held_out_pairs: int = 100  # at most, without --val: more would make validations slow, or rare
 
     group: str | None = _option(None, "The column or key that names each example's client.", word="COLUMN")

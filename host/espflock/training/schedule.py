@@ -1,5 +1,6 @@
-"""A run's steps, and how far each update goes."""
+"""A run's steps: the order of its windows, which of them share an update, and how far each update goes."""
 
+import dataclasses
 import itertools
 import math
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from espflock.data.corpus import Window
+from espflock.data.shuffling import shuffled
 from espflock.models.reference.fixed import (
     LOSS_ONE,
     MEAN_IMPORTANCE,
@@ -20,7 +22,6 @@ from espflock.modes.interface import READ_AHEAD, Checkpoints, Mode, Step
 from espflock.progress import Observer
 from espflock.settings import Settings
 from espflock.tasks.text import FULL_WINDOW
-from espflock.training.batches import batches, one_pass
 
 IMPORTANCE_TEXTS = 16  # on which EWC measures how much each master matters
 
@@ -31,6 +32,50 @@ _FIRST_SHARE = 0.1
 _PERIOD = 8  # steps between changes of an adaptive rate
 _UP, _DOWN = 1.25, 0.75
 _HIGHEST, _STARTING, _LOWEST = 1.0, 0.75, 1 / 16
+_GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples lie most evenly round a circle
+
+
+def varied(windows: Sequence[Window], order: Sequence[int]) -> list[int]:
+    """Another order, in which any few pairs in a row have unlike answers.
+
+    A batch's gradient is then nearer to that of all the data, so a task takes fewer tokens.
+    """
+    by_answer = sorted(order, key=lambda at: [*(each := windows[at]).tokens[each.unscored + 1 :]])
+    turns = sorted(range(len(order)), key=lambda turn: (turn + order[0]) * _GOLDEN % 2**32)
+    return [at for _, at in sorted(zip(turns, by_answer, strict=True))]
+
+
+def one_pass(windows: Sequence[Window], targets: int, varies: bool, *seed: object) -> Iterator[Window]:
+    """It ends after so many `targets`, in the middle of a window if need be."""
+    order = shuffled(len(windows), "epoch", *seed)
+    for at in varied(windows, order) if varies else order:
+        if targets <= 0:
+            return
+        window = windows[at]
+        yield dataclasses.replace(window, tokens=window.tokens[: window.unscored + targets + 1])
+        targets -= window.targets
+
+
+def batches(windows: Iterable[Window], size: int, short: float) -> Iterator[tuple[list[Window], bool]]:
+    """Each batch, and whether it is the last.
+
+    A window of fewer than `short` positions is not worth an update, so it joins a batch without counting.
+    Likewise, a last batch that is under half full joins the one before it, unless `short` is 0.
+    """
+    full: list[Window] = []
+    filling: list[Window] = []
+    count = 0
+    for window in windows:
+        filling.append(window)
+        count += window.positions >= short
+        if count == size:
+            if full:
+                yield full, False
+            full, filling, count = filling, [], 0
+    if full and count and (2 * count >= size or not short):
+        yield full, False
+        full = []
+    yield full + filling, True
 
 
 def _cosine(progress: float) -> float:
