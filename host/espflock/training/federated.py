@@ -43,10 +43,7 @@ class ClientsTrainer(Trainer):
             )
         if hooks.on_epoch:
             hooks.observer.note("`on_epoch` is never called, since rounds make no whole passes.")
-        self._fingerprints = {"aggregate_sha256": ""}
-
-    def fingerprints(self) -> dict[str, Any]:
-        return super().fingerprints() | self._fingerprints
+        self._fingerprints["aggregate_sha256"] = ""
 
     @contextlib.contextmanager
     def connected(self, where: Where, adapter: Adapter | None) -> Iterator[None]:

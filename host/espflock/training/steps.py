@@ -45,10 +45,8 @@ class StepTrainer(Trainer):
         self._course = Course(self._windows, settings.budget(self._windows.targets), settings)
         self._questions = task.questions_to_judge_by(self.dataset)
         self._timed_tokens, self._timed_s = 0, 0.0
-
-    def fingerprints(self) -> dict[str, Any]:
         as_read = self.dataset.groups[ALL]  # and not as balanced, since older runs recorded that
-        return super().fingerprints() | {"windows_sha256": [as_read.sha256, self._held_out.sha256]}
+        self._fingerprints["windows_sha256"] = [as_read.sha256, self._held_out.sha256]
 
     @contextlib.contextmanager
     def connected(self, where: Where, adapter: Adapter | None) -> Iterator[None]:

@@ -71,10 +71,12 @@ class Trainer(abc.ABC):
     def __init__(self, task: Task[Any], hooks: Hooks) -> None:
         self.task, self._hooks, self._observer = task, hooks, hooks.observer
         self.dataset = task.read()
+        self._fingerprints: dict[str, Any] = {}  # those that only its mode has
 
     def fingerprints(self) -> dict[str, Any]:
         """The hashes of the run's inputs, as far as they are known."""
-        return {"model_sha256": self.task.model.sha256, "start_sha256": self.task.start.sha256}
+        task = self.task
+        return {"model_sha256": task.model.sha256, "start_sha256": task.start.sha256} | self._fingerprints
 
     def restore(self, run: Run, chosen: int | None) -> tuple[int, Adapter]:
         """The step to go on from, which by default is the latest that is whole, and its adapter."""
