@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from espflock.data.files import numbered_lines, text_files
+from espflock.data.files import chosen_files, holds_text, numbered_lines
 from espflock.data.grids import Row, csv_grid, name_key, tidy
 from espflock.data.layouts import Columns, Turns, is_header, key_of, meaning_of, shown
 from espflock.data.notes import Notes, listed, quoted
@@ -56,7 +56,7 @@ def read_examples(
 ) -> Iterator[Example]:
     """`group` is a key that the caller has a use for. `note` hears at the end what was left out."""
     notes = Notes()
-    for file in text_files(path, notes):
+    for file in chosen_files(path, holds_text, notes, "Files that hold no text are left out"):
         with contextlib.closing(numbered_lines(file)) as lines:
             yield from _of_file(file, lines, group and name_key(group), columns, notes)
     for sentence in notes.sentences():

@@ -34,10 +34,6 @@ _PASSED_OVER = re.compile(
 )
 
 
-def text_files(path: Path, notes: Notes) -> list[Path]:
-    return chosen_files(path, _holds_text, notes, "Files that hold no text are left out")
-
-
 def chosen_files(path: Path, wanted: Callable[[Path], bool], notes: Notes, left_out: str) -> list[Path]:
     """The file itself, or a folder's `wanted` files in the same order on every system."""
     files, size = [], 0
@@ -89,7 +85,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield entry
 
 
-def _holds_text(path: Path) -> bool:
+def holds_text(path: Path) -> bool:
     """Also where we cannot read that text: such a file must be refused, not passed over."""
     if path.suffix.lower() in _TEXT_SUFFIXES:
         return True

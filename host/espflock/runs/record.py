@@ -98,9 +98,7 @@ class Run:
 
     def damage(self, place: str = "") -> UserError:
         """For a record that cannot be used."""
-        adapters = [
-            path for path in (self.adapter_path, *(path for _, path in self._saved())) if path.is_file()
-        ]
+        adapters = [path for path in (self.adapter_path, *self.checkpoints().values()) if path.is_file()]
         cure = (
             f"Its latest adapter is still there: give --adapter {adapters[0]}" if adapters else "Train anew"
         )
@@ -204,13 +202,14 @@ class Run:
 
     def _prune(self, latest: int) -> None:
         validated = {validation["step"] for validation in self.record.get("validations", [])}
-        for step, path in self._saved()[latest:]:
+        for step, path in [*self.checkpoints().items()][latest:]:
             if step not in validated:
                 path.unlink()
 
-    def checkpoints(self) -> list[int]:
-        """Their steps, the newest first."""
-        return [step for step, _ in self._saved()]
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        files = self._checkpoints.glob("*.safetensors")
+        return dict(sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True))
 
     def check_lines(self, step: int, *, every: bool) -> None:
         """Raises UserError unless that step's line is sound, and if asked, `every` one before it."""
@@ -230,14 +229,10 @@ class Run:
             validations=[each for each in self.record.get("validations", []) if each["step"] <= step],
             resumed=[*self.record.get("resumed", []), ended | {"step": step}],
         )
-        for later, path in self._saved():
+        for later, path in self.checkpoints().items():
             if later > step:
                 path.unlink()
         write_whole(self._steps, b"".join(_line(each) for each in self.steps() if self._number(each) <= step))
-
-    def _saved(self) -> list[tuple[int, Path]]:
-        files = self._checkpoints.glob("*.safetensors")
-        return sorted(((int(path.stem), path) for path in files if path.stem.isdecimal()), reverse=True)
 
 
 def has_older_gradient(record: Mapping[str, Any]) -> bool:

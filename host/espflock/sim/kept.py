@@ -45,8 +45,7 @@ def read_boards(folder: Path) -> Boards | None:
     if not (
         re.fullmatch("[0-9a-f]{32}", boards.key)
         and len(boards.macs) == len(boards.profiles) > 0
-        and all(isinstance(name, str) for name in boards.profiles)
-        and all(re.fullmatch("([0-9a-f]{2}:){5}[0-9a-f]{2}", str(mac)) for mac in boards.macs)
+        and all(re.fullmatch("([0-9a-f]{2}:){5}[0-9a-f]{2}", mac) for mac in boards.macs)
     ):
         raise UserError(f"{path} is damaged. {cure}")
     return boards

@@ -12,7 +12,7 @@ from espflock.models.catalog import LoadedModel
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import companion_of, write_llama2c_tokenizer
 from espflock.models.llama import Llama, Shape
-from espflock.models.tokenizer import conversion
+from espflock.models.tokenizer import UNTIDY_TEXT, conversion
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 _LEAST_EPSILON = 1e-12  # the weights grow as it shrinks
@@ -52,7 +52,7 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter | Non
         notes.append(
             "The tokenizer has no byte pieces, so run.c misreads any character of a prompt that it lacks."
         )
-    if not conversion.agree_on_untidy_text(tokenizer, converted, order):
+    if not conversion.same_ids(tokenizer, converted, order, UNTIDY_TEXT):
         notes.append(
             "run.c treats runs of spaces, tabs and unusual characters unlike the original tokenizer."
         )

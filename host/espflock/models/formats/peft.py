@@ -11,7 +11,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel
 from espflock.models.formats import files, hugging_face
-from espflock.models.tokenizer import conversion
+from espflock.models.tokenizer import UNTIDY_TEXT, conversion
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.template import Template
 
@@ -56,7 +56,7 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> d
         hugging_face.write_model(folder / _BASE_FOLDER, model.llama, model.tokenizer)
         _write_tokenizer(folder / _BASE_FOLDER, tokenizer)
     note = "The exported tokenizer treats runs of spaces, tabs and unusual characters unlike the original."
-    agrees = conversion.agree_on_untidy_text(model.tokenizer, tokenizer, range(tokenizer.size))
+    agrees = conversion.same_ids(model.tokenizer, tokenizer, range(tokenizer.size), UNTIDY_TEXT)
     return {"base": base, "notes": [] if agrees else [note]}
 
 

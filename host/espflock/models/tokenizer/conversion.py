@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers
 
 from espflock.errors import UserError
-from espflock.models.tokenizer import ORDINARY_TEXT, SPACE_MARK, UNTIDY_TEXT, Marks, Tokenizer, byte_of
+from espflock.models.tokenizer import ORDINARY_TEXT, SPACE_MARK, Marks, Tokenizer, byte_of
 from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
@@ -76,20 +76,16 @@ def board_file(tokenizer: Tokenizer, size: int) -> bytes:
     return b"".join([header, *entries, struct.pack(f"<{len(slots)}H", *slots), *spellings])
 
 
-def agree_on_untidy_text(original: Tokenizer, converted: Tokenizer, order: Sequence[int]) -> bool:
-    return _same_ids(original, converted, order, UNTIDY_TEXT)
-
-
 def _agree(original: Tokenizer, converted: Tokenizer, order: Sequence[int]) -> bool:
     """On prose, and on words made of the whole vocabulary."""
     spellings = (original.spelling(token) for token in range(original.size) if token not in original.special)
     words = [text for spelling in spellings if (text := spelling.decode(errors="ignore").strip()).isalnum()]
     plain = [word for word in words if word.isascii()]
     texts = [" ".join(plain[at : at + _WORDS_A_TEXT]) for at in range(0, len(plain), _WORDS_A_TEXT)]
-    return all(_same_ids(original, converted, order, text) for text in (ORDINARY_TEXT, *texts))
+    return all(same_ids(original, converted, order, text) for text in (ORDINARY_TEXT, *texts))
 
 
-def _same_ids(original: Tokenizer, converted: Tokenizer, order: Sequence[int], text: str) -> bool:
+def same_ids(original: Tokenizer, converted: Tokenizer, order: Sequence[int], text: str) -> bool:
     return original.encode(text) == [order[token] for token in converted.encode(text)]
 
 
