@@ -17,7 +17,7 @@ from espflock.demo import SHIP_LOG
 from espflock.devices.console import open_port
 from espflock.devices.network import SETTINGS_PATH
 from espflock.errors import UserError
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
 
 KEY = bytes(range(100, 116))

@@ -28,8 +28,8 @@ from espflock.devices.network import cluster_key
 from espflock.devices.profiles import profile, profiles
 from espflock.errors import RunError, UserError
 from espflock.progress import Observer
+from espflock.sim.faults import Quirks
 from espflock.sim.interpreter import probe
-from espflock.sim.quirks import Quirks
 from tests.desk import files_on, make_image, on_board, usb_entry
 
 pytest_plugins = ["tests.desk"]

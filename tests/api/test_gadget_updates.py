@@ -19,7 +19,7 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.gadgets import LOAD, WRITE, deploy, ending, lesson, random_adapter, stored_rows, written
 from tests.rig import boards_with, main_py, name_of
 from tests.sensors import at_the_prompt, deployed_files, predictions, random_classifier, random_rows, tuned_on

@@ -9,7 +9,7 @@ from espflock.devices.flashing.ownership import DEPLOYED
 from espflock.devices.flashing.target import Target
 from espflock.devices.ports import port_named
 from espflock.progress import Observer
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.desk import files_on, slow_boot
 from tests.rig import boards_with
 

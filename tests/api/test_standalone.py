@@ -15,7 +15,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.language import open_language_model
 from espflock.models.tokenizer.conversion import board_file
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt

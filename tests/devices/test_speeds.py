@@ -8,7 +8,7 @@ from espflock.cluster.arrangement import BaudRate, survey
 from espflock.cluster.connection import connect
 from espflock.demo import SHIP_LOG
 from espflock.progress import Observer
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 
 RING = Where("3xesp32-s3", link="uart")
 

@@ -21,7 +21,7 @@ from espflock.devices.network import SETTINGS_PATH
 from espflock.devices.ports import Port
 from espflock.errors import UserError
 from espflock.progress import Observer
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from flockcore import frames
 from tests.rig import boards_with, main_py, name_of, reference_tokens, write
 

@@ -8,7 +8,7 @@ from esptool.targets import CHIP_DEFS
 from espflock import api
 from espflock.devices.flashing import repl, target
 from espflock.progress import Observer
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.desk import CHIPS
 
 pytest_plugins = ["tests.desk"]

@@ -8,8 +8,8 @@ from espflock.api import Where
 from espflock.devices.firmware import cross_compile, sources
 from espflock.devices.profiles import profiles
 from espflock.errors import UserError
+from espflock.sim.faults import Quirks
 from espflock.sim.interpreter import find_interpreter
-from espflock.sim.quirks import Quirks
 from tests.rig import boards_with, boot_py, name_of, reference_tokens, with_modules, write
 
 SCARCE = {0: Quirks(scarce_executable_ram=True)}

@@ -11,7 +11,7 @@ from espflock.api import Where
 from espflock.cluster import cluster, health, restarts
 from espflock.cluster.board import Board
 from espflock.errors import RunError, UserError
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.rig import (
     CONTEXT,
     MODEL,

@@ -8,7 +8,7 @@ from espflock import api
 from espflock.api import Where
 from espflock.devices.network import SETTINGS_PATH
 from espflock.errors import RunError
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.rig import Script, boards_with, name_of, reference_tokens, until, write
 
 

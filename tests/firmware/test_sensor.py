@@ -16,7 +16,7 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.reference import row_workload
 from espflock.models.classifier.windowing import Windowing
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 from tests.firmware.recording import calls_of
 from tests.firmware.stage_runs import write_files
 from tests.models.fit_kernel_costs import count_calls

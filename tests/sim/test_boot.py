@@ -1,7 +1,7 @@
 import pytest
 
 from espflock.devices.firmware import cross_compile
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 
 CAUSE = "import machine; print('cause', machine.reset_cause())"
 

@@ -8,8 +8,8 @@ import pytest
 import serial
 
 from espflock.errors import RunError, UserError
+from espflock.sim.faults import Quirks
 from espflock.sim.hardware import mac_address
-from espflock.sim.quirks import Quirks
 
 TOOL = """
 import time

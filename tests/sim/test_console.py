@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Quirks
 
 # Sleeps while a burst arrives, then counts what it gets.
 COUNT_LATE = """

@@ -1,7 +1,6 @@
 import pytest
 
-from espflock.sim.faults import Faults
-from espflock.sim.quirks import Quirks
+from espflock.sim.faults import Faults, Quirks
 
 CAPACITY = """
 import esp32, gc

@@ -1,8 +1,7 @@
 import pytest
 
-from espflock.sim.faults import Faults
+from espflock.sim.faults import Faults, Quirks
 from espflock.sim.medium import BROADCAST, Frame, shared_medium
-from espflock.sim.quirks import Quirks
 
 STRANGER = b"\x02other"
 DRAIN = "[e.recv(0)[1] for _ in range(1000) if e.any()]"

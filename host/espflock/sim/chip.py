@@ -13,10 +13,10 @@ from pathlib import Path
 from espflock.sim import hardware, pacing
 from espflock.sim.console import ConsoleInput, ConsoleOutput, Record
 from espflock.sim.courier import Courier
+from espflock.sim.faults import Quirks
 from espflock.sim.interrupts import SIGNAL, Interrupts
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
-from espflock.sim.quirks import Quirks
 from espflock.sim.registers import COUNTERS, LAYOUT, SIZE, Phase, Statistics, create_registers
 from espflock.sim.setup import BOARD_CODE, ClusterSetup, create_image
 from espflock.sim.timeline import Alarm, Timeline

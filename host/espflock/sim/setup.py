@@ -9,10 +9,9 @@ from pathlib import Path
 from espflock.devices.profiles import Profile
 from espflock.errors import UserError
 from espflock.files import replacing
-from espflock.sim.faults import Faults
+from espflock.sim.faults import Faults, Quirks
 from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.peripherals import Recording
-from espflock.sim.quirks import Quirks
 
 BOARD_CODE = Path(__file__).parent / "board"
 
