@@ -36,7 +36,7 @@ def _column(holds: str) -> Any:
 
 
 def _by_data(name: str, default: object, meaning: str, *limits: float) -> Any:
-    """An option whose default `tasks/text_defaults.py` may change. The help shows the usual two."""
+    """An option whose default `tasks/text.py` may change. The help shows the usual two."""
     usual = defaults.TEXT_IN_BATCHES.get(name, default), defaults.PAIRS[name]
     both = (",".join(each) if isinstance(each, tuple) else each for each in usual)
     return _option(default, meaning, *limits, shown="{}, and {} for pairs".format(*both))

@@ -10,7 +10,8 @@ from espflock import api, defaults
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
 from espflock.progress import Observer
-from espflock.tasks import open_task, text_defaults
+from espflock.tasks import open_task
+from espflock.tasks.text import defaults_for_pairs, defaults_for_text
 
 MODEL = "fables-mini"
 ON_THE_PC = api.Where(reference=True)
@@ -81,9 +82,9 @@ def test_a_wide_model_with_small_weights_gets_a_lower_rate(tmp_path):
     task, dataset = read(pairs(tmp_path))
     llama = task.model.source.llama
     delicate = dataclasses.replace(llama, shape=dataclasses.replace(llama.shape, dim=2048))
-    assert 0.003 < text_defaults.for_pairs(delicate, dataset.groups.values(), False)["rate"] < 0.005
-    assert 0.006 < text_defaults.for_text(delicate, 8192)["rate"] < 0.01
-    assert 0.0025 < text_defaults.for_text(delicate, None)["rate"] < 0.0042
+    assert 0.003 < defaults_for_pairs(delicate, dataset.groups.values(), False)["rate"] < 0.005
+    assert 0.006 < defaults_for_text(delicate, 8192)["rate"] < 0.01
+    assert 0.0025 < defaults_for_text(delicate, None)["rate"] < 0.0042
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from espflock.models.experts import MOST_EXPERTS, Table, build_router
 from espflock.models.float_reference import FloatReference
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.lexicon import Lexicon
+from espflock.models.llama import Llama
 from espflock.models.reference import Example
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
@@ -34,7 +35,7 @@ from espflock.modes.job import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer
-from espflock.tasks import text_defaults, text_groups
+from espflock.tasks import text_groups
 from espflock.tasks.answers import Questions, halves, unwritable
 from espflock.tasks.bases import base_of
 from espflock.tasks.task import ALL, MOST_CLIENTS, Dataset, Deploy, Task
@@ -51,6 +52,12 @@ _ROUND_BYTES = 13_000  # of heap: the modules for rounds, and the pieces of an a
 _MOST_TOKENS = 200_000  # of a client, on flash: hours of a board's work
 
 _Read = TypeVar("_Read")
+_TUNED_WEIGHT = 0.0009  # a mean weight over the width, in the models for which the rate was chosen
+_ENOUGH_FOR_BATCHES = 4096  # tokens; a shorter run needs every update that it can get
+
+
+# The settings that data gets where no option, preset or earlier adapter says otherwise. They follow from the
+# data and the model, and never from the boards, so that any boards give one adapter.
 
 
 class TextTask(Task[Corpus]):
@@ -88,14 +95,14 @@ class TextTask(Task[Corpus]):
                 self._note(note)
             if "context" not in self._given:
                 self.context = max(each.context for each in (*training, *dataset.held_out.values()))
-            usual = text_defaults.for_pairs(source.llama, training, self.mode.alone)
+            usual = defaults_for_pairs(source.llama, training, self.mode.alone)
             self._choose_settings(usual | {"context": self.context})
             lexicon = self._lexicon(training, template)
             self.start_from(dataclasses.replace(self.start, template=template, lexicon=lexicon))
         else:
             is_free = not self.mode.in_rounds and "batch" not in chosen
             tokens = self.settings.budget(dataset.groups[ALL].targets) if is_free else None
-            usual = text_defaults.for_text(source.llama, tokens)
+            usual = defaults_for_text(source.llama, tokens)
             self.change(**{name: value for name, value in usual.items() if name not in chosen})
         return dataset
 
@@ -329,3 +336,32 @@ def drawn(seed: int, place: int, count: int) -> int:
     offset, least = divmod(zlib.crc32(struct.pack("<II", seed, epoch)), 65536)
     stride = next(stride for stride in itertools.count(least + 1) if math.gcd(stride, count) == 1)
     return (offset + place * stride) % count
+
+
+def defaults_for_text(llama: Llama, tokens: int | None) -> dict[str, Any]:
+    """`tokens` is the length of a pipeline's run whose batch is not given, or else None."""
+    if tokens is None or tokens < _ENOUGH_FOR_BATCHES:
+        return {"rate": _fitted(defaults.RATE, llama)}
+    # A longer run has the updates to go as far in smaller steps, which leave less noise.
+    rate = defaults.TEXT_IN_BATCHES["rate"] * min(defaults.TRAINING_TOKENS / tokens, 1) ** 0.25
+    return defaults.TEXT_IN_BATCHES | {"rate": _fitted(rate, llama)}
+
+
+def defaults_for_pairs(llama: Llama, training: Collection[Corpus], alone: bool) -> dict[str, Any]:
+    """Where clients train `alone`, each gets the whole length."""
+    targets, positions = sum(each.targets for each in training), sum(each.positions for each in training)
+    most = defaults.PAIRS_PASSES * targets // (len(training) if alone else 1)
+    return defaults.PAIRS | {
+        "rate": _fitted(defaults.PAIRS["rate"], llama),
+        "tokens": max(min(defaults.PAIRS_POSITIONS * targets // positions, most), 1),
+    }
+
+
+def _fitted(rate: float, llama: Llama) -> float:
+    """Masters move by about the rate in any model, which upsets a wide one with small weights more.
+
+    Both A and B move, so their product goes with the rate's square.
+    """
+    weight = np.mean([np.abs(block.up).mean(dtype=np.float64) for block in llama.blocks])
+    share = min(math.sqrt(weight / llama.shape.dim / _TUNED_WEIGHT), 1)
+    return float(f"{max(rate * share, 0.001):.2g}")
