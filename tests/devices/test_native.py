@@ -91,6 +91,8 @@ def random_function(name, seed):
                     yield f"if uint({a}) {relation} uint({b}):"
                 # Counting down first asks for a zero-overhead loop, which must be short.
                 yield from (f"    {line}" for line in (step + inner if len(inner) < 5 else inner + step))
+                if not step and rng.randrange(2):
+                    yield from ("else:", *(f"    {line}" for line in block(depth + 1, 2)))
 
     lines = [f"{each} = x[{i % 8}] + {i}" for i, each in enumerate(names)]
     lines += [*block(0, 10), f"return {' + '.join(names)}"]

@@ -29,13 +29,13 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 15_400, "native": 7_100},
-    "rv32imc": {"viper": 15_900, "native": 8_800},
+    "xtensawin": {"viper": 15_400, "native": 7_200},
+    "rv32imc": {"viper": 15_900, "native": 9_400},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
     "xtensawin": {"viper": 7_100, "native": 3_000},
-    "rv32imc": {"viper": 7_000, "native": 3_500},
+    "rv32imc": {"viper": 7_000, "native": 3_700},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
 _WIFI_BYTES = 50_000  # an estimate

@@ -3,6 +3,7 @@
 import ast
 import functools
 
+from espflock.devices.folding import numbers_in
 from espflock.devices.native import mpyfile, viper
 from espflock.devices.native.function import Function
 from espflock.devices.native.products import GENERATORS
@@ -34,6 +35,6 @@ def native_module(source: bytes, mpy: bytes, architecture: str) -> bytes:
         if definition.name in GENERATORS:
             GENERATORS[definition.name](function)
         else:
-            viper.translate(definition, function)
+            viper.translate(definition, function, numbers_in(source.decode()))
         codes.append(function.machine_code())
     return mpyfile.splice(mpy, codes)

@@ -23,7 +23,7 @@ from espflock.devices.native.instructions import (
 
 # Slots of mp_fun_table, from py/nativeglue.h, as offsets in bytes.
 NONE, FROM_OBJECT, TO_OBJECT, WRONG_ARGUMENT_COUNT = 0, 4 * 3, 4 * 4, 4 * 44
-TYPE_CODES = {"int": 2, "ptr8": 5, "ptr16": 6, "ptr32": 7}
+TYPE_CODES = {"object": 0, "int": 2, "ptr8": 5, "ptr16": 6, "ptr32": 7}
 # From a function object to its module's context, and from there to the module's constants.
 TO_CONSTANTS = (4, 12)
 
@@ -77,11 +77,15 @@ class Test(NamedTuple):
 class Function(ABC):
     """It is called as viper functions are: f(function object, positional count, keyword count, arguments).
 
-    Word 0 of its frame holds the address of mp_fun_table. The converted arguments follow, and then spills.
+    With 0 for the function object, the call is raw: the arguments and the result are plain words.
+
+    Word 0 of its frame holds the address of mp_fun_table, or that 0, and word 1 that of the plain arguments.
+    The converted arguments follow, and then spills.
     """
 
     isa: ClassVar[InstructionSet]
     choices: ClassVar[Sequence[int]]  # The registers to give out, the best first.
+    lost_in_a_call: ClassVar[frozenset[int]]
 
     def __init__(self, types: Sequence[str], returns: bool, table_index: int) -> None:
         self.types, self.returns, self.table_index = types, returns, table_index
@@ -91,9 +95,12 @@ class Function(ABC):
         self._stack = Value(self)
         self.fixed: dict[Register, int] = {self._stack: self.isa.stack_pointer}
         self.parameters = [Value(self, variable=True) for _ in types]
-        self._slots: dict[Register, int] = {each: 4 + 4 * i for i, each in enumerate(self.parameters)}
-        for each, slot in self._slots.items():
-            self.code.append(Instruction(self.isa.loads["ptr32"], each, (self._stack,), (slot,), pure=True))
+        self._slots: dict[Register, int] = {each: 8 + 4 * i for i, each in enumerate(self.parameters)}
+        arguments = self.load("ptr32", self._stack, 1)
+        for index, each in enumerate(self.parameters):
+            self.code.append(
+                Instruction(self.isa.loads["ptr32"], each, (arguments,), (4 * index,), pure=True)
+            )
         self._result, self._exit = Value(self, variable=True), Instruction()
 
     # Values
@@ -174,6 +181,19 @@ class Function(ABC):
     def element(self, pointer: Value, index: Value, size: int) -> Value:
         return pointer + index * size
 
+    def call_raw(self, code: Value, arguments: Value) -> Value:
+        """The result of another such function."""
+        isa, (result, *spares, last) = self.isa, self.isa.outgoing
+
+        def encode(target: int, code: int, arguments: int) -> bytes:
+            spare = next(each for each in spares if each != arguments)
+            before = isa.move(spare, code) + isa.move(last, arguments) + isa.constant(result, 0)
+            return before + isa.call(spare) + isa.move(target, result)
+
+        value = self.read(encode, code, arguments)
+        self.code[-1].overwrites = self.lost_in_a_call
+        return value
+
     # Control
 
     def branch(self, test: Test, target: Instruction) -> None:
@@ -198,8 +218,16 @@ class Function(ABC):
 
     @contextlib.contextmanager
     def when(self, test: Test) -> Iterator[None]:
-        end = Instruction()
-        self.branch(test.opposite(), end)
+        self.branch(test.opposite(), end := Instruction())
+        yield from self._optional(end)
+
+    @contextlib.contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Follows a `when` at once."""
+        self.code.insert(-1, Instruction(self.isa.jump, target=(end := Instruction()), falls_through=False))
+        yield from self._optional(end)
+
+    def _optional(self, end: Instruction) -> Iterator[None]:
         before = set(self._computed.values())
         yield
         self.code.append(end)
@@ -256,43 +284,55 @@ class Function(ABC):
             self.emit(functools.partial(self.isa.move, self.isa.outgoing[0]), self._result)
         code = registers.tidied(self.code, self.isa.move)
         code, places = registers.allocate(code, self.choices, self.fixed, self.isa.move, self._slot_access)
-        prologue, epilogue = self.frame(4 + 4 * len(self._slots), set(places.values()))
+        prologue, epilogue = self.frame(8 + 4 * len(self._slots), set(places.values()))
         return prologue + assemble(code, places, len(prologue), self.isa.jump, self.padding) + epilogue
 
     def _slot_access(self, register: Register) -> tuple[Instruction, Instruction]:
-        slot = (self._stack,), (self._slots.setdefault(register, 4 + 4 * len(self._slots)),)
+        slot = (self._stack,), (self._slots.setdefault(register, 8 + 4 * len(self._slots)),)
         load, store = self.isa.loads["ptr32"], self.isa.stores["ptr32"]
         return Instruction(load, None, *slot), Instruction(store, None, *slot)
 
-    def take_arguments(self, table: int, arguments: int, convert: int) -> bytes:
-        """Checks their number, and converts each into its slot. A call must keep `arguments` and `convert`.
+    def take_arguments(self, arguments: int, slot: int, kinds: int) -> bytes:
+        """Unless the call is raw, checks their number, and converts each into its slot.
 
-        At the start, `table` holds the function object, and `arguments` the address of the arguments.
+        A call must keep the three registers. At the start, `arguments` holds the arguments' address.
         """
         isa, load, store = self.isa, self.isa.loads["ptr32"], self.isa.stores["ptr32"]
-        (_, count, keywords, _), (first, second, third, _) = isa.incoming, isa.outgoing
-        due = len(self.types)
+        (table, count, keywords, _), (first, second, third, _) = isa.incoming, isa.outgoing
+        due, stack = len(self.types), isa.stack_pointer
         code = b"".join(load(table, table, offset) for offset in (*TO_CONSTANTS, 4 * self.table_index))
-        code += isa.add_immediate(isa.spare, count, -due)
+        code += store(table, stack, 0) + isa.add_immediate(isa.spare, count, -due)
         code += isa.operations["|"](isa.spare, isa.spare, keywords)
         signature = due << 17 | due << 1  # The least and the most arguments, as the runtime's error wants it.
-        refuse = isa.move(first, count) + isa.move(second, keywords) + isa.constant(third, signature)
-        refuse += load(isa.spare, table, WRONG_ARGUMENT_COUNT) + isa.call(isa.spare)
+        refuse = load(isa.spare, table, WRONG_ARGUMENT_COUNT) + isa.move(first, count)
+        refuse += isa.move(second, keywords) + isa.constant(third, signature) + isa.call(isa.spare)
         code += isa.unless(isa.spare, "==", refuse)
-        code += store(table, isa.stack_pointer, 0) + load(convert, table, FROM_OBJECT)
-        for index, kind in enumerate(self.types):
-            code += load(first, arguments, 4 * index) + isa.constant(second, TYPE_CODES[kind])
-            code += isa.call(convert) + store(first, isa.stack_pointer, 4 + 4 * index)
-        return code
+        # Three bits for each argument's type, and above them a 1 that ends the loop.
+        code += isa.constant(kinds, int("1" + "".join(str(TYPE_CODES[each]) for each in self.types[::-1]), 8))
+        code += isa.add_immediate(slot, stack, 8)
+        loop = (
+            load(first, arguments, 0) + isa.constant(second, 7) + isa.operations["&"](second, second, kinds)
+        )
+        loop += load(isa.spare, stack, 0) + load(isa.spare, isa.spare, FROM_OBJECT) + isa.call(isa.spare)
+        loop += store(first, slot, 0) + isa.add_immediate(slot, slot, 4)
+        loop += isa.add_immediate(arguments, arguments, 4) + isa.shift_down(kinds, kinds, 3)
+        loop += isa.add_immediate(isa.spare, kinds, -1)
+        code += (loop + isa.against_zero["!="](isa.spare, -len(loop))) * bool(due)
+        code += isa.add_immediate(arguments, stack, 8)
+        return store(table, stack, 0) + isa.unless(table, "==", code) + store(arguments, stack, 4)
 
-    def give_result(self, table: int, convert: int) -> bytes:
-        """Makes an object of the result, which is in the first outgoing register, or else gives None."""
+    def give_result(self) -> bytes:
+        """That is in the first outgoing register. Unless the call is raw, it becomes an object, or None."""
         isa, load = self.isa, self.isa.loads["ptr32"]
         (returned, *_), (result, kind, *_) = isa.incoming, isa.outgoing
-        code = load(table, isa.stack_pointer, 0)
         if not self.returns:
-            return code + load(returned, table, NONE)
-        code += load(convert, table, TO_OBJECT) + isa.constant(kind, TYPE_CODES["int"]) + isa.call(convert)
+            return load(returned, isa.stack_pointer, 0) + isa.unless(
+                returned, "==", load(returned, returned, NONE)
+            )
+        convert = load(isa.spare, isa.spare, TO_OBJECT) + isa.constant(kind, TYPE_CODES["int"])
+        code = load(isa.spare, isa.stack_pointer, 0) + isa.unless(
+            isa.spare, "==", convert + isa.call(isa.spare)
+        )
         return code if returned == result else code + isa.move(returned, result)
 
     def padding(self, instruction: Instruction, address: int) -> bytes:

@@ -37,6 +37,7 @@ class InstructionSet:
     loads: Mapping[str, Encoder]
     stores: Mapping[str, Encoder]
     add_immediate: Encoder
+    shift_down: Encoder  # By a constant.
     move: Encoder
     constant: Encoder
     jump: Encoder
@@ -80,6 +81,7 @@ class Instruction:
     falls_through: bool = True
     opposite: Encoder | None = None  # Of a branch: the one that is taken when this one is not.
     depth: int = 0  # Loops around it.
+    overwrites: frozenset[int] = frozenset()  # The chip's registers that a call does not keep.
 
 
 def assemble(

@@ -80,7 +80,10 @@ def _coloured(
 ) -> tuple[dict[Register, int], list[Register]]:
     graph: Graph = {register: set() for register in costs}
     partners = defaultdict(list)  # A move between registers of one colour costs nothing.
+    barred: dict[Register, set[int]] = defaultdict(set)
     for each, live in zip(code, live_after(code), strict=True):
+        for register in live - {each.result} if each.overwrites else ():
+            barred[register] |= each.overwrites
         if each.result:
             copied = each.sources[0] if each.encode is move else None
             if copied:
@@ -92,8 +95,8 @@ def _coloured(
                     graph[other].add(each.result)
     places: dict[Register, int] = {}
     spilled = []
-    for register in reversed(_removal_order(graph, costs, len(choices))):
-        taken = {places.get(other) for other in graph[register]}
+    for register in reversed(_removal_order(graph, costs, len(choices), barred)):
+        taken = {places.get(other) for other in graph[register]} | barred[register]
         wishes = [places[other] for other in partners[register] if other in places]
         place = next((place for place in (*wishes, *choices) if place not in taken), None)
         if place is None:
@@ -103,9 +106,11 @@ def _coloured(
     return places, spilled
 
 
-def _removal_order(graph: Graph, costs: Mapping[Register, float], colours: int) -> list[Register]:
+def _removal_order(
+    graph: Graph, costs: Mapping[Register, float], colours: int, barred: Mapping[Register, set[int]]
+) -> list[Register]:
     """First those that are sure of a colour. Where none is, the one that is cheapest to spill."""
-    degrees = {register: len(others) for register, others in graph.items()}
+    degrees = {register: len(others) + len(barred[register]) for register, others in graph.items()}
     order = []
     while degrees:
         sure = [register for register, degree in degrees.items() if degree < colours]
@@ -130,7 +135,7 @@ def _spill(
         reads, writes = register in each.sources, register is each.result
         if not (reads or writes):
             spilled.append(each)
-        elif (each.encode, each.sources, each.numbers) != (load.encode, load.sources, load.numbers):
+        else:
             stand_in = Register()
             costs[stand_in] = float("inf")
             each.sources = tuple(stand_in if source is register else source for source in each.sources)

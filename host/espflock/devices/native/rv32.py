@@ -177,6 +177,6 @@ ISA = InstructionSet(
     against_zero={"==": _with_zero(beq), "!=": _with_zero(bne), "<": _with_zero(blt), ">=": _with_zero(bge)},
     loads={"ptr8": lbu, "ptr16": lhu, "signed16": lh, "ptr32": lw},
     stores={"ptr8": sb, "ptr16": sh, "ptr32": sw},
-    add_immediate=addi, move=mv, constant=load_constant, jump=j, call=partial(jalr, RA),
+    add_immediate=addi, shift_down=srai, move=mv, constant=load_constant, jump=j, call=partial(jalr, RA),
     stack_pointer=SP, outgoing=(A0, A1, A2, A3), incoming=(A0, A1, A2, A3), spare=A5,
 )  # fmt: skip

@@ -6,8 +6,8 @@ from espflock.devices.native import rv32 as rv
 from espflock.devices.native.function import Function, Operand, Value
 from espflock.devices.native.instructions import Encoder, wrapped
 
-_ALWAYS_SAVED = (rv.RA, rv.S0, rv.S1)  # The prologue makes calls.
 _SAVED_IF_USED = range(18, 28)  # s2 to s11
+_IN_THE_PROLOGUE = (rv.S0, rv.S1, _SAVED_IF_USED[0])  # which makes calls
 _WITH_IMMEDIATE: dict[str, Encoder] = {
     "+": rv.addi, "&": rv.andi, "|": rv.ori, "^": rv.xori, "<<": rv.slli, ">>": rv.srai,
 }  # fmt: skip
@@ -16,6 +16,7 @@ _WITH_IMMEDIATE: dict[str, Encoder] = {
 class RV32Function(Function):
     isa = rv.ISA
     choices = (*range(rv.S0, rv.A7 + 1), rv.T0, rv.T1, rv.T2, *range(28, 32), rv.RA, *_SAVED_IF_USED)
+    lost_in_a_call = frozenset(choices) - {*_IN_THE_PROLOGUE, *_SAVED_IF_USED}
 
     def __init__(self, types: Sequence[str], returns: bool, table_index: int) -> None:
         super().__init__(types, returns, table_index)
@@ -31,13 +32,11 @@ class RV32Function(Function):
         return None
 
     def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
-        table, arguments, convert = rv.A4, rv.S0, rv.S1
-        saved = [*_ALWAYS_SAVED, *sorted(used.intersection(_SAVED_IF_USED))]
+        saved = sorted({rv.RA, *_IN_THE_PROLOGUE, *used.intersection(_SAVED_IF_USED)})
         slots = {register: size + 4 * index for index, register in enumerate(saved)}
         size += 4 * len(saved)
         size += -size % 16
         prologue = rv.addi(rv.SP, rv.SP, -size) + b"".join(rv.sw(r, rv.SP, at) for r, at in slots.items())
-        prologue += rv.mv(table, rv.A0) + rv.mv(arguments, rv.A3)
-        prologue += self.take_arguments(table, arguments, convert)
-        epilogue = self.give_result(table, table) + b"".join(rv.lw(r, rv.SP, at) for r, at in slots.items())
+        prologue += rv.mv(rv.S0, rv.A3) + self.take_arguments(*_IN_THE_PROLOGUE)
+        epilogue = self.give_result() + b"".join(rv.lw(r, rv.SP, at) for r, at in slots.items())
         return prologue, epilogue + rv.addi(rv.SP, rv.SP, size) + rv.ret()

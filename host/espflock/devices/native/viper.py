@@ -5,7 +5,7 @@ It takes the part of viper that the kernels use, with a board's 32-bit words, an
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from espflock.devices.native.function import ELEMENT_BYTES, Function, Operand, Test, Value
 
@@ -21,8 +21,9 @@ _RELATIONS: dict[type[ast.cmpop], tuple[str, bool]] = {
 _CASTS = ("int", "uint", "ptr8", "ptr16", "ptr32")
 
 
-def translate(definition: ast.FunctionDef, function: Function) -> None:
-    _Translator(definition, function).run(definition.body)
+def translate(definition: ast.FunctionDef, function: Function, numbers: Mapping[str, int]) -> None:
+    """`numbers` are the module's constants."""
+    _Translator(definition, function, {**numbers, "_RAW": 1}).run(definition.body)
 
 
 def _refusal(node: ast.stmt | ast.expr) -> NotImplementedError:
@@ -35,7 +36,8 @@ def _assigned(statements: Iterable[ast.stmt]) -> set[str]:
 
 
 class _Translator:
-    def __init__(self, definition: ast.FunctionDef, function: Function) -> None:
+    def __init__(self, definition: ast.FunctionDef, function: Function, numbers: Mapping[str, int]) -> None:
+        self.numbers = numbers
         names = [argument.arg for argument in definition.args.args]
         self.f = function
         self.variables = defaultdict(
@@ -53,8 +55,15 @@ class _Translator:
                     self.assign(target, value)
                 case ast.AugAssign(target, operator, value):
                     self.assign(target, ast.copy_location(ast.BinOp(target, operator, value), statement))
+                case ast.If(ast.Name(name), body, others) if name in self.constants | dict(self.numbers):
+                    self.run(body if self.value(statement.test) else others)
                 case ast.If(test, body, []):
                     self.conditional(test, body)
+                case ast.If(test, body, others):
+                    for branch, steps in ((self.f.when(self.test(test)), body), (self.f.otherwise(), others)):
+                        with branch:
+                            self.run(steps)
+                        self.forget(steps)
                 case ast.While(test, body, []):
                     self.loop(test, body)
                 case ast.Return(ast.expr() as value):
@@ -137,6 +146,10 @@ class _Translator:
                 return number
             case ast.Name(name) if name in self.types:
                 return self.constants.get(name, self.variables[name])
+            case ast.Name(name) if name in self.numbers:
+                return self.numbers[name]
+            case ast.Call(ast.Name("call_raw"), arguments, []):
+                return f.call_raw(*(f.held(self.value(each)) for each in arguments))
             case ast.Call(ast.Name(cast), [argument], []) if cast in _CASTS:
                 return self.value(argument)
             case ast.UnaryOp(ast.USub(), operand):

@@ -208,6 +208,6 @@ ISA = InstructionSet(
     against_zero={"==": beqz, "!=": bnez, "<": bltz, ">=": bgez},
     loads={"ptr8": l8ui, "ptr16": l16ui, "signed16": l16si, "ptr32": l32i},
     stores={"ptr8": s8i, "ptr16": s16i, "ptr32": s32i},
-    add_immediate=addi, move=mov, constant=load_constant, jump=j, call=callx8,
+    add_immediate=addi, shift_down=srai, move=mov, constant=load_constant, jump=j, call=callx8,
     stack_pointer=A1, outgoing=(A10, A11, A12, A13), incoming=(A2, A3, A4, A5), spare=A8,
 )  # fmt: skip

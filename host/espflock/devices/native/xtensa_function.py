@@ -18,6 +18,7 @@ def _power_of_two(target: int, shift: int) -> bytes:
 class XtensaFunction(Function):
     isa = xt.ISA
     choices = range(xt.A2, xt.A15 + 1)
+    lost_in_a_call = frozenset(range(xt.A8, xt.A15 + 1))
 
     def immediate(self, symbol: str, left: Value, right: int) -> Value | None:
         if symbol == "+" and right == wrapped(right, 8):
@@ -75,7 +76,6 @@ class XtensaFunction(Function):
         return xt.nop() if instruction.encode is xt.loopnez and (address + xt.SIZE) % 4 > 1 else b""
 
     def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
-        table, arguments, convert = xt.A2, xt.A5, xt.A6
         prologue = xt.entry(xt.A1, size + -size % 16 + _SAVE_AREAS)
-        prologue += self.take_arguments(table, arguments, convert)
-        return prologue, self.give_result(table, xt.A8) + xt.retw()
+        prologue += self.take_arguments(xt.A5, xt.A6, xt.A7)
+        return prologue, self.give_result() + xt.retw()
