@@ -6,21 +6,22 @@ from typing import Any
 import click
 
 from espflock import defaults
-from espflock.cli import options, output
+from espflock.cli import options, output, root
+from espflock.cli.help import GroupedCommands
 
 _CHIPS = {"xtensawin": "Xtensa", "rv32imc": "RV32"}
 _HEADINGS = ("Work", "Mode", ">Boards", ">Speedup", ">Estimate", ">Tokens/s", ">Estimate", "Limit")
 
 
-@click.group()
+@root.espflock.group(cls=GroupedCommands)
 def bench() -> None:
     """Measure the kernels, and what more boards gain."""
 
 
-@bench.command()
+@root.command(within=bench)
 @click.argument("model", default=defaults.DEMO_MODEL)
 @click.option("--every-position", is_flag=True, help="Replay all tokens, not a sample. Takes minutes.")
-@options.stack(options.tokenizer, options.as_json)
+@options.tokenizer
 def kernels(as_json: bool, **settings: Any) -> None:
     """Run MODEL's kernel calls as ESP32 machine code under QEMU, check them, and count instructions."""
     from espflock.bench.kernels import measure_kernels
@@ -53,7 +54,7 @@ def _print_counts(result: dict[str, Any]) -> None:
         ]
         for key, name, style in figures
     ]
-    output.print_table(output.table(["Instructions (emulated)", *_headings(columns)], rows))
+    output.print_table(["Instructions (emulated)", *_headings(columns)], rows)
     for chip, count in (result["per_mac_c"] or {}).items():
         output.say(f"C at -O2 takes {count:.2f} a multiply-accumulate on {_CHIPS[chip]}.")
 
@@ -65,7 +66,7 @@ def _print_profile(profile: dict[str, dict[str, Any]]) -> None:
         [kernel, f"{first['calls']:g}", *(f"{count[kernel]['instructions']:,}" for count in counts)]
         for kernel, first in counts[0].items()
     ]
-    output.print_table(output.table(["A generated token, by kernel", ">Calls", *_headings(columns)], rows))
+    output.print_table(["A generated token, by kernel", ">Calls", *_headings(columns)], rows)
 
 
 def _headings(columns: list[tuple[str, str]]) -> list[str]:
@@ -98,21 +99,16 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
         raise click.BadParameter("give numbers of boards with commas between, as in 1,2,6.") from None
 
 
-@bench.command()
+@root.command(within=bench)
 @click.argument("model")
 @click.option("--profile", default="esp32-s3-psram", help="The kind of board.")
 @click.option("--counts", callback=_counts, help="Numbers of boards.  [default: 1,2,4,6]")
-@click.option(
-    "--mode",
-    type=click.Choice(defaults.GENERATING_CHOICES),
-    default="pipeline",
-    help="How boards share the work.",
-)
+@options.mode("pipeline")
 @click.option("--tokens", default=defaults.BENCH_TOKENS, help="Tokens to train on, and the most in a stream.")
 @options.planned_batch
 @click.option("--prompts", default=20, help="Prompts to continue, in modes other than pipeline.")
 @click.option("--temperature", default=0.0, help="The temperature in those modes.")
-@options.stack(options.context, options.tokenizer, *options.linking, options.as_json)
+@options.stack(options.context, options.tokenizer, *options.linking)
 def scaling(as_json: bool, **settings: Any) -> None:
     """Measure what more boards gain for MODEL, on paced virtual boards."""
     from espflock.bench.scaling import scaling as measure
@@ -121,7 +117,7 @@ def scaling(as_json: bool, **settings: Any) -> None:
 
 
 def _print_scaling(result: dict[str, Any]) -> None:
-    output.print_table(output.table(_HEADINGS, map(_row, result["rows"])))
+    output.print_table(_HEADINGS, map(_row, result["rows"]))
     for row in result["rows"]:
         rates = [
             f"{mode} on {each['used']}, {each['tokens_per_s']:.1f} ({each['estimated_tokens_per_s']:.1f})"

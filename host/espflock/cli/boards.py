@@ -5,18 +5,15 @@ from typing import Any, TextIO
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.errors import UserError
 from espflock.units import size_text
 
 
-@click.command()
+@root.command()
 @options.where()
-@options.as_json
 def discover(as_json: bool, **settings: Any) -> None:
     """List the boards on USB, and those that they hear."""
-    from espflock import api
-
     output.show(api.discover, settings, as_json, _print_boards)
 
 
@@ -35,7 +32,7 @@ def _print_boards(result: dict[str, Any]) -> None:
         for b in result["boards"]
     )
     headings = (*["Name"] * named, "Board", "Chip", "Profile", ">Capacity", "Last reset", "Port")
-    output.print_table(output.table(headings, rows))
+    output.print_table(headings, rows)
     output.say(f"Source: {result['source']}")
     output.say_all(output.deployment_lines(result["boards"]))
     for board in result["boards"]:
@@ -45,39 +42,33 @@ def _print_boards(result: dict[str, Any]) -> None:
             output.say(f"Board {output.board_text(board)} cannot serve: {board['problem']}.")
 
 
-@click.command()
+@root.command()
 @click.argument("board", required=False)
 @click.argument("name", required=False)
 @click.option("--remove", is_flag=True, help="Take BOARD's name away.")
-@options.as_json
 def name(as_json: bool, **settings: Any) -> None:
     """Give BOARD a NAME, which tables show and --port accepts. With neither, list the names.
 
     BOARD is a port, a MAC or the board's present name. Names are kept on this PC.
     """
-    from espflock import api
-
     output.show(api.name, settings, as_json, _print_names)
 
 
 def _print_names(result: dict[str, Any]) -> None:
     if result["boards"]:
         rows = ((board["name"], board["mac"], board["port"] or "") for board in result["boards"])
-        output.print_table(output.table(("Name", "MAC", "Port, if known"), rows))
+        output.print_table(("Name", "MAC", "Port, if known"), rows)
     else:
         output.say("No board has a name. `espflock name PORT NAME` gives one.")
 
 
-@click.command()
+@root.command()
 @click.argument("board")
 @click.option("--pin", type=int, help="The LED's GPIO.  [default: the usual one for the chip]")
 @click.option("--seconds", default=10.0, help="How long to blink.")
 @click.option("--port", "ports", metavar="PORT", multiple=True, help="Reach BOARD through this board.")
-@options.as_json
 def blink(as_json: bool, ports: tuple[str, ...], **settings: Any) -> None:
     """Make BOARD blink its LED, to show which it is. BOARD is a port, a name or a MAC."""
-    from espflock import api
-
     output.show(api.blink, settings | {"where": api.Where(ports=ports)}, as_json, _print_blink)
 
 
@@ -92,19 +83,17 @@ def _print_blink(result: dict[str, Any]) -> None:
         output.say(f"To name it: espflock name {result['mac']} NAME")
 
 
-@click.command()
+@root.command()
 @options.ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Watch new virtual boards, as in 2xesp32-s3.")
 @click.option("--seconds", type=float, help="Stop after this time.  [default: at Ctrl-C]")
 @click.option("--heartbeats", is_flag=True, help="Also show each heartbeat as a line.")
 @click.option("--log", metavar="FILE", help="Also append every line to this file.")
-@options.as_json
 def monitor(ports: tuple[str, ...], sim: str | None, log: str | None, as_json: bool, **settings: Any) -> None:
     """Watch what boards print, and their heartbeats. Changes nothing on them."""
     from rich.console import Console
 
-    from espflock import api
     from espflock.cli.monitor_view import MonitorView
 
     where = api.Where(sim, ports, only=settings.pop("only"))

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.cli.flash import show_each_board
 from espflock.devices.deployment import CLASSIFIER
 
@@ -31,7 +31,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
       print(piece, end="")"""
 
 
-@click.command()
+@root.command()
 @click.argument("model", required=False)
 @options.adapter
 @click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
@@ -42,7 +42,6 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")
 @_folder
 @click.option("--yes", "-y", is_flag=True, help="Agree to replace files, and models of other tasks.")
-@options.as_json
 def deploy(
     as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], sim: str | None, **settings: Any
 ) -> None:
@@ -54,8 +53,6 @@ def deploy(
     adapter is first saved on the PC, and stays unless you give --adapter. A retrained classifier takes over
     the rows. An adapter that a board had before also takes its rows back to that time.
     """
-    from espflock import api
-
     where = api.Where(sim, ports, only=only)
     show_each_board(api.deploy, settings | {"where": where}, as_json, _print_deployed)
 
@@ -73,15 +70,12 @@ def _print_deployed(result: dict[str, Any]) -> None:
         output.say("Other commands now leave such a board alone. `espflock flash --port PORT` takes it back.")
 
 
-@click.command()
+@root.command()
 @options.ports
 @options.only
 @_folder
-@options.as_json
 def pull(as_json: bool, ports: tuple[str, ...], only: tuple[str, ...], **settings: Any) -> None:
     """Save the adapters that deployed boards have learned. Their rows stay on them."""
-    from espflock import api
-
     show_each_board(api.pull, settings | {"where": api.Where(ports=ports, only=only)}, as_json, _print_pulled)
 
 
@@ -103,9 +97,7 @@ def _print_boards(result: dict[str, Any]) -> None:
         for board in boards
     ]
     if rows:
-        output.print_table(
-            output.table(("Port", "Board", "Stages" if "lead" in result else ">Rows", "Status"), rows)
-        )
+        output.print_table(("Port", "Board", "Stages" if "lead" in result else ">Rows", "Status"), rows)
     for board in result["boards"]:
         name = output.board_text(board)
         if board["adapter"]:

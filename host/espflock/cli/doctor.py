@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.units import size_text
 
 _SOURCES = {
@@ -24,14 +24,13 @@ _WORKS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-@click.command()
+@root.command()
 @options.where()
 @options.option(
     "--power", float, "Set the boards' highest transmit power, from 2 to 20 (full).", metavar="DBM"
 )
 @click.option("--full", is_flag=True, help="Also run the acceptance suite, and write a file for a report.")
 @options.option("-o --output", "FILE", "The file that --full writes.", "espflock-doctor-DATE-TIME.json")
-@options.as_json
 def doctor(as_json: bool, **settings: Any) -> None:
     """Check the ports, the boards and their links. Exits with 1 if it finds a fault.
 
@@ -40,8 +39,6 @@ def doctor(as_json: bool, **settings: Any) -> None:
     --full also checks both tiers of kernels, loads each link, and trains on the boards on USB, once
     through a reboot. It restarts them, and leaves their files as they were.
     """
-    from espflock import api
-
     if not output.show(api.doctor, settings, as_json, _print)["ok"]:
         click.get_current_context().exit(1)
 
@@ -65,14 +62,14 @@ def _print(result: dict[str, Any]) -> None:
             for link in result["links"]
         )
         output.say()
-        output.print_table(output.table(("From", "To", ">Frames lost", ">Round trip", "Source"), rows))
+        output.print_table(("From", "To", ">Frames lost", ">Round trip", "Source"), rows)
     if result.get("checks"):
         checks = (
             (each["name"], names.get(each["subject"], "all"), _STATUSES[each["status"]], each["detail"])
             for each in result["checks"]
         )
         output.say()
-        output.print_table(output.table(("Check", "Board", "Result", "Detail"), checks))
+        output.print_table(("Check", "Board", "Result", "Detail"), checks)
     output.say()
     output.say_all(_SOURCES[source] for source in sorted({board["source"] for board in result["boards"]}))
     if result["stored"]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.units import size_text
 
 
-@click.command()
+@root.command()
 @options.ports
 @options.only
 @click.option("--yes", "-y", is_flag=True, help="Agree to erase boards and replace files. Copies are saved.")
@@ -32,14 +32,12 @@ from espflock.units import size_text
     default="mpremote",
     help="The tool that copies files.",
 )
-@options.as_json
 def flash(as_json: bool, no_backup: bool, only: tuple[str, ...], **settings: Any) -> None:
     """Put MicroPython and the firmware on the boards on USB.
 
     What a board held is saved first. --channel, --link and --baud are remembered for later boards.
     An ESP32-P4 has no radio, so a cluster with one works on wires.
     """
-    from espflock import api
     from espflock.cluster.locating import macs_meant, ports_among
 
     if only:
@@ -80,7 +78,7 @@ def _print(result: dict[str, Any]) -> None:
         for board in boards
     ]
     if rows:
-        output.print_table(output.table(("Port", "Board", "Profile", ">Capacity", "Status"), rows))
+        output.print_table(("Port", "Board", "Profile", ">Capacity", "Status"), rows)
     if copies := [path for board in boards for path in board["copies"]]:
         output.say("\n  ".join(["Saved:", *copies]))
     ready = Counter(board["profile"] for board in boards if board["status"] == "ready")

@@ -1,7 +1,7 @@
 """What `--help` shows: options in groups, those that a newcomer needs first, and examples at the end."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import click
 
@@ -203,11 +203,3 @@ class GroupedCommands(GroupedCommand, click.Group):
             name: (name.ljust(width), command.get_short_help_str(_WHOLE_SENTENCE))
             for name, command in self.commands.items()
         }
-
-
-def grouped(command: click.Command) -> GroupedCommand:
-    """The same command, with its help laid out as `HELP` says."""
-    same: dict[str, Any] = {"callback": command.callback, "params": command.params, "help": command.help}
-    if isinstance(command, click.Group):
-        return GroupedCommands(command.name, [*map(grouped, command.commands.values())], **same)
-    return GroupedCommand(command.name, **same)

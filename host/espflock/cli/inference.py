@@ -7,24 +7,19 @@ from typing import Any
 import click
 
 from espflock import defaults
-from espflock.cli import options
-from espflock.cli.output import SOURCES, brief, print_json, print_table, say, show, table
+from espflock.cli import api, options, root
+from espflock.cli.output import SOURCES, brief, print_json, print_table, say, show
 from espflock.cli.train_results import print_answers, print_classes
 from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.runs.conclusions import right_text
 
 
-@click.command()
+@root.command()
 @click.argument("model", required=False)
 @click.argument("prompt", nargs=-1)
 @options.where(splits=True)
-@click.option(
-    "--mode",
-    type=click.Choice(defaults.GENERATING_CHOICES),
-    default="auto",
-    help="How boards share the work.",
-)
+@options.mode("auto")
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most tokens to write.")
 @options.option(
     "--temperature",
@@ -36,13 +31,12 @@ from espflock.runs.conclusions import right_text
 @click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")
 @click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
-@options.stack(options.adapter, options.seed, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.seed, options.tokenizer)
 def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settings: Any) -> None:
     """Continue each PROMPT with MODEL. Several run side by side.
 
     MODEL may be a run or an adapter. One that was trained on pairs takes each PROMPT as a question.
     """
-    from espflock import api
     from espflock.cli.display import display
 
     settings["model"], prompt = options.model_first(settings["model"], prompt, settings["adapter"])
@@ -87,7 +81,7 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
     observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
 
 
-@click.command()
+@root.command()
 @click.argument("model", required=False)
 @click.argument("question", nargs=-1)
 @click.option("--file", metavar="FILE", help="Further questions, one a line.")
@@ -95,14 +89,12 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
 @click.option("--trained-words", is_flag=True, help="Allow only the words of the training answers.")
 @options.option("--threshold", float, "An answer with less confidence is unsure.", "the adapter's own")
 @options.option("--context", int, "The context that the boards will have.", "128")
-@options.stack(options.adapter, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.tokenizer)
 def answer(as_json: bool, question: tuple[str, ...], choice: tuple[str, ...], **settings: Any) -> None:
     """Show, on the PC, how deployed boards would answer each QUESTION, and how sure they would be.
 
     MODEL is a run or an adapter that was trained on pairs.
     """
-    from espflock import api
-
     settings["model"], question = options.model_first(settings["model"], question, settings["adapter"])
     show(api.answer, settings | {"questions": question, "choices": choice or None}, as_json, _print_answers)
 
@@ -114,23 +106,21 @@ def _print_answers(result: dict[str, Any]) -> None:
         (brief(each["question"]), text, f"{each['confidence']:.2f}")
         for each, text in zip(answers, shown, strict=True)
     ]
-    print_table(table(("Question", "Answer", ">Confidence"), rows))
+    print_table(("Question", "Answer", ">Confidence"), rows)
     unsure = sum(each["answer"] is None for each in answers)
     say(f"{unsure} of {len(answers)} unsure, below {result['threshold']:g} (source: {result['source']})")
 
 
-@click.command("eval")
+@root.command("eval")
 @click.argument("model", metavar="[MODEL]")
 @click.argument("data", required=False, metavar="DATA")
 @options.where(splits=True)
-@options.stack(options.adapter, options.context_of_data, options.columns, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.context_of_data, options.columns, options.tokenizer)
 def evaluate(as_json: bool, **settings: Any) -> None:
     """Measure MODEL on the text or the table in DATA, beside the float model.
 
     MODEL may be a run or an adapter, and may be left out with --adapter.
     """
-    from espflock import api
-
     if settings["data"] is None:
         settings["model"], data = options.model_first(settings["model"], (), settings["adapter"])
         if not data:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from espflock import defaults
+from espflock.cli import api
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -27,9 +28,6 @@ def option(name: str, kind: Any, meaning: str, default: object = None, **details
     )
 
 
-as_json = click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON document; progress goes to stderr."
-)
 adapter = option("--adapter", "FILE", "An adapter from `train`, or the folder of its run.")
 seed = click.option("--seed", default=0, help="The same seed gives the same result everywhere.")
 context = option("--context", int, "Tokens in a window.", defaults.CONTEXT)
@@ -100,6 +98,11 @@ columns = stack(
 )
 
 
+def mode(default: str) -> Decorator:
+    choices = click.Choice(defaults.GENERATING_CHOICES)
+    return click.option("--mode", type=choices, default=default, help="How boards share the work.")
+
+
 def model_first(
     model: str | None, rest: tuple[str, ...], adapter: str | None
 ) -> tuple[str | None, tuple[str, ...]]:
@@ -115,12 +118,10 @@ def where(default_sim: str | None = None, splits: bool = False) -> Decorator:
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_where(**given: Any) -> None:
-            from espflock.api import Where
-
             if given["sim"] is None and not given["ports"] and not given["reference"]:
                 given["sim"] = default_sim
-            chosen = {field.name: given.pop(field.name, None) for field in dataclasses.fields(Where)}
-            command(where=Where(**chosen), **given)
+            chosen = {field.name: given.pop(field.name, None) for field in dataclasses.fields(api.Where)}
+            command(where=api.Where(**chosen), **given)
 
         return stack(*_WHERE, *[split] * splits)(with_where)
 

@@ -114,8 +114,8 @@ def stdout() -> "Console":
     return console
 
 
-def print_table(built: "Table") -> None:
-    stdout().print(built)
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    stdout().print(table(headings, rows))
 
 
 def board_text(board: dict[str, Any]) -> str:

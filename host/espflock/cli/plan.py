@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from espflock import defaults
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.units import duration_text, size_text
 
 
-@click.command()
+@root.command()
 @click.argument("model")
 @options.option("--boards", "BOARDS", "The boards, as in 2xesp32-s3,4xesp32-c3.", "the fewest that fit")
 @click.option("--train/--generate", "training", default=True, help="The work to plan for.")
@@ -22,11 +22,9 @@ from espflock.units import duration_text, size_text
 @click.option(
     "--temperature", default=defaults.TEMPERATURE, help="The temperature to plan speculative mode for."
 )
-@options.stack(options.split, options.context, *options.linking, options.as_json)
+@options.stack(options.split, options.context, *options.linking)
 def plan(as_json: bool, **settings: Any) -> None:
     """Show what boards MODEL takes, its split, and its estimated speed. Needs no boards and no weights."""
-    from espflock import api
-
     result = api.plan(**settings)
     if as_json:
         output.print_json(result)
@@ -41,7 +39,7 @@ def plan(as_json: bool, **settings: Any) -> None:
             f"{result['model']} has {result['parameters']:,} parameters. {work}, it takes by estimate:"
         )
         headings = ("Profile", ">Boards", ">Tokens/s", ">Upload", ">By one port", "Obstacle")
-        output.print_table(output.table(headings, map(_option_row, result["options"])))
+        output.print_table(headings, map(_option_row, result["options"]))
         wired = [option["profile"] for option in result["options"] if option["link"] == "uart"]
         if wired and not (settings["link"] or settings["radio_rate"]):
             output.say(f"These figures are by radio. An {' or '.join(wired)} has none, and works on wires.")
@@ -54,7 +52,7 @@ def plan(as_json: bool, **settings: Any) -> None:
         work = f"\nGenerating in {result['mode']} mode, with a context of {workload['context']}"
     tokens = f"chunks of {workload['chunk']} tokens" if workload["chunk"] > 1 else "tokens"
     output.say(f"{work}, and {tokens} in flight: {workload['in_flight']}.")
-    output.print_table(output.plan_table(result))
+    output.stdout().print(output.plan_table(result))
     output.say(output.estimate_text(result))
     if len(result["shards"]) > 1:
         slower = duration_text(result["estimate"]["upload_one_port_s"])
@@ -66,13 +64,13 @@ def plan(as_json: bool, **settings: Any) -> None:
     if result["wiring"]:
         output.say("\nJoin all boards' GND pins, and wire:")
         rows = ((w["source"], f"GPIO {w['tx']}", w["target"], f"GPIO {w['rx']}") for w in result["wiring"])
-        output.print_table(output.table(("From board", "Pin (TX)", "To board", "Pin (RX)"), rows))
+        output.print_table(("From board", "Pin (TX)", "To board", "Pin (RX)"), rows)
 
 
 def _print_modes(plans: Collection[dict[str, Any]]) -> None:
     fitting = [plan for plan in plans if "refusal" not in plan]
     headings = ("Mode", "Topology", ">Boards", ">Memory", ">Tokens/s", ">Speedup", "Limit")
-    output.print_table(output.table(headings, map(_mode_row, fitting)))
+    output.print_table(headings, map(_mode_row, fitting))
     for plan in plans:
         if "refusal" in plan:
             output.say(f"Not in {plan['mode']} mode: {plan['refusal'].splitlines()[0]}")

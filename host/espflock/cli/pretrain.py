@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, output, root
 from espflock.cli.options import option
 
 _WIDEST_MATRIX = 16  # labels
@@ -15,7 +15,7 @@ def _sizes(context: click.Context, option: click.Parameter, text: str) -> list[i
     return [click.INT(size, option, context) for size in text.split(",")]
 
 
-@click.command()
+@root.command()
 @click.argument("table")
 @click.option("-o", "--output", required=True, metavar="MODEL", help="The file to write.")
 @click.option("--label", default="label", metavar="COL", help="The column with each row's class.")
@@ -28,15 +28,12 @@ def _sizes(context: click.Context, option: click.Parameter, text: str) -> list[i
 @click.option("--folds", default=5, help="Parts to split the groups into for validation; 0 for none.")
 @click.option("--seed", default=0, help="The same seed gives the same model on this PC.")
 @click.option("--force", is_flag=True, help="Replace a model of the same name.")
-@options.as_json
 def pretrain(as_json: bool, ignore: tuple[str, ...], keep: tuple[str, ...], **settings: Any) -> None:
     """Train a base classifier on the PC from TABLE: a .csv or .xlsx file, or a folder of them.
 
     For --label and --group, `file`, `folder` and `sheet` stand for the names of a row's file, folder and
     sheet. `prefix` stands for the start of the file's name: `wave` in wave.3f2a.csv or wave_03.csv.
     """
-    from espflock import api
-
     settings |= {"ignore": ",".join(ignore), "keep": ",".join(keep)}
     output.show(api.pretrain, settings, as_json, _print_result)
 
@@ -75,7 +72,7 @@ def _print_confusion(labels: list[str], confusion: list[list[int]]) -> None:
         [f">{number}" for number in range(1, len(labels) + 1)] if is_whole else ["Most often taken for"]
     )
     output.say("Confusion matrix: a row for each true label" + ", a column for each answer" * is_whole)
-    output.print_table(output.table((">", "Label", *headings, ">Right"), rows))
+    output.print_table((">", "Label", *headings, ">Right"), rows)
 
 
 def _print_accuracy(result: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import api, options, output, root
 from espflock.units import command_text
 
 _LISTED = ("Run", "Status", "Mode", "Data", ">Trained on", ">Loss or accuracy", ">A second", "Source")
@@ -29,13 +29,10 @@ _RESULTS = {
 _HASH_DIGITS = 12
 
 
-@click.command()
+@root.command()
 @click.argument("chosen", metavar="[RUN]...", nargs=-1)
-@options.as_json
 def runs(chosen: tuple[str, ...], as_json: bool) -> None:
     """List the runs under ./runs, or compare those named."""
-    from espflock import api
-
     result = api.runs(*chosen)
     if as_json:
         output.print_json(result)
@@ -47,7 +44,7 @@ def runs(chosen: tuple[str, ...], as_json: bool) -> None:
         output.say("There are no runs under ./runs. `espflock demo` makes one.")
 
 
-@click.command()
+@root.command()
 @click.argument("run", required=False, metavar="RUN")
 @click.option("-o", "--output", "file", metavar="FILE", help="Where to write.  [default: RUN/report.html]")
 @click.option(
@@ -57,11 +54,8 @@ def runs(chosen: tuple[str, ...], as_json: bool) -> None:
     metavar="[FILE]",
     help="Also write accuracy by round and board as a table.  [default: RUN/rounds.csv]",
 )
-@options.as_json
 def report(run: str | None, file: str | None, csv: str | None, as_json: bool) -> None:
     """Write one HTML page about RUN, which opens without a network."""
-    from espflock import api
-
     if run is None:
         if not csv:
             raise click.UsageError("Missing argument 'RUN'.")
@@ -150,10 +144,10 @@ def _one_line(value: object) -> str:
 
 
 def _print(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> None:
-    output.print_table(output.table(headings, (list(map(_one_line, row)) for row in rows)))
+    output.print_table(headings, (list(map(_one_line, row)) for row in rows))
 
 
-@click.command()
+@root.command()
 @click.argument("model", required=False)
 @click.option(
     "--format",
@@ -163,14 +157,12 @@ def _print(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> None:
 )
 @click.option("-o", "--output", required=True, metavar="PATH", help="The folder or the .bin file to write.")
 @click.option("--force", is_flag=True, help="Replace files of the same names.")
-@options.stack(options.adapter, options.tokenizer, options.as_json)
+@options.stack(options.adapter, options.tokenizer)
 def export(as_json: bool, **settings: Any) -> None:
     """Write MODEL's adapter, or MODEL merged with it, for other programs.
 
     MODEL may be a run or an adapter, and may be left out with --adapter.
     """
-    from espflock import api
-
     result = api.export(**settings)
     if as_json:
         output.print_json(result)

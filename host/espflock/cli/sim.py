@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from espflock.cli import options, output
+from espflock.cli import options, output, root
 from espflock.errors import UserError
 
 
@@ -27,7 +27,7 @@ def _levels(pins: tuple[str, ...], count: int) -> dict[int, dict[int, int]]:
     return levels
 
 
-@click.command()
+@root.command()
 @click.argument("boards", required=False)
 @click.option("--keep", metavar="FOLDER", help="Keep the boards' flash there, and start the boards it holds.")
 @click.option(
@@ -36,7 +36,7 @@ def _levels(pins: tuple[str, ...], count: int) -> dict[int, dict[int, int]]:
 @options.recording
 @click.option("--pin", "pins", metavar="[BOARD:]PIN=LEVEL", multiple=True, help="Hold an input at 0 or 1.")
 @click.option("--show-pins/--no-show-pins", default=True, help="Print what output pins do.")
-@options.stack(*options.linking, options.faults, options.as_json)
+@options.stack(*options.linking, options.faults)
 def sim(
     boards: str | None,
     keep: str | None,

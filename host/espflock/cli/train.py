@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from espflock import defaults
-from espflock.cli import options, output, train_results
+from espflock.cli import api, options, output, root, train_results
 from espflock.cli.options import Decorator, option
 from espflock.settings import Settings, flag
 
@@ -30,11 +30,10 @@ def _settings(*left_out: str) -> Decorator:
         option("--checkpoint-seconds", float, "Seconds between checkpoints.", "as often as costs under 5%"),
         options.context_of_data,
         options.tokenizer,
-        options.as_json,
     )
 
 
-@click.command()
+@root.command()
 @click.argument("model", required=False)
 @click.argument("data", nargs=-1)
 @option(
@@ -59,8 +58,6 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
     Without DATA, deployed boards train on the rows that they have learned.
     With --mode experts, each DATA is the text of one expert.
     """
-    from espflock import api
-
     if resume is None and replay is None:
         given["model"], data = options.model_first(given["model"], data, given["adapter"])
     given, (first, *more_data) = _given(given), data or [None]
@@ -77,7 +74,7 @@ def train(as_json: bool, resume: str | None, replay: str | None, data: tuple[str
     output.show(tune, given, as_json, train_results.print_run)
 
 
-@click.command()
+@root.command()
 @click.argument("which", type=click.Choice(["commands", "text", "sensors"]), default="commands")
 @click.option("--model", default=defaults.DEMO_MODEL, help="The language model to train.")
 @options.where(default_sim=defaults.DEMO_BOARDS)
@@ -91,8 +88,6 @@ def demo(which: str, as_json: bool, **given: Any) -> None:
 
     On a PC that cannot run virtual boards, the reference stands in for them, unless you give --sim.
     """
-    from espflock import api
-
     given = _given(given)
     if (where := given["where"]).sim and not _is_given("sim"):
         sim = defaults.SENSOR_BOARDS if which == "sensors" else defaults.DEMO_BOARDS

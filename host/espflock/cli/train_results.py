@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from espflock import defaults
-from espflock.cli.output import SOURCES, brief, print_table, say, say_all, table
+from espflock.cli.output import SOURCES, brief, print_table, say, say_all
 from espflock.devices.names import shown
 from espflock.runs import conclusions
 from espflock.units import command_text
@@ -40,7 +40,7 @@ def print_answers(result: dict[str, Any]) -> None:
     if wrong:
         say(f"{title}:")
         rows = ([brief(cell, _LONGEST_SHOWN) for cell in row] for row in wrong)
-        print_table(table(conclusions.WRONG_HEADINGS, rows))
+        print_table(conclusions.WRONG_HEADINGS, rows)
         say()
 
 
@@ -56,7 +56,7 @@ def _print_clients(result: dict[str, Any]) -> None:
         ]
         headings = ("Client", "Board", f">{examples}", ">Before", ">After")
         columns = len(headings) if any(row[-1] for row in rows) else 3
-        print_table(table(headings[:columns], (row[:columns] for row in rows)))
+        print_table(headings[:columns], (row[:columns] for row in rows))
         say()
     print_classes(result)
     if examples == "Rows":
@@ -110,9 +110,9 @@ def print_classes(result: dict[str, Any]) -> None:
         return
     rows = [(each["label"], each["rows"], *_change(each)) for each in classes if each["rows"]]
     if any(row[2] for row in rows):
-        print_table(table(("Class", ">Tested on", ">Before", ">After"), rows))
+        print_table(("Class", ">Tested on", ">Before", ">After"), rows)
     else:
-        print_table(table(("Class", ">Tested on", ">Right"), [(*row[:2], row[3]) for row in rows]))
+        print_table(("Class", ">Tested on", ">Right"), [(*row[:2], row[3]) for row in rows])
     say_all(conclusions.unchecked(result, shown))
     say()
 
@@ -122,11 +122,11 @@ def print_demo(result: dict[str, Any]) -> None:
     pairs = [*zip(result["clients"], alone["clients"], strict=True), (result | {"name": "All"}, alone)]
     rows = [(each["name"], *_change(own), _change(each)[1]) for each, own in pairs]
     say("\nAccuracy on each person's later windows:")
-    print_table(table(("Person", ">Pretrained", ">Alone", ">Together"), rows))
+    print_table(("Person", ">Pretrained", ">Alone", ">Together"), rows)
     say("\nBy exercise:")
     pairs = list(zip(result["classes"], alone["classes"], strict=True))
     rows = [(each["label"], *_change(own), _change(each)[1]) for each, own in pairs]
-    print_table(table(("Exercise", ">Pretrained", ">Alone", ">Together"), rows))
+    print_table(("Exercise", ">Pretrained", ">Alone", ">Together"), rows)
     say(f"\nSource: {result['source']}. Only adapters went from board to board.")
     say(f"Report: {result['report']}")
     model, tuning, val = (
