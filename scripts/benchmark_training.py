@@ -48,8 +48,7 @@ class Peft:
             transformers.AutoModelForCausalLM.from_pretrained(self._base), config
         )
         adam = torch.optim.Adam([p for p in self._model.parameters() if p.requires_grad], betas=(beta, 0.99))
-        rates = schedule.Rates(settings.schedule)
-        for planned in schedule.steps(windows, settings.budget(windows.targets), settings, rates):
+        for planned in schedule.Course(windows, settings.budget(windows.targets), settings).ahead:
             adam.param_groups[0]["lr"] = planned.rate
             adam.zero_grad()
             (self._judge(planned.step.windows)[0] / planned.targets).backward()

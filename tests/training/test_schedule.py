@@ -14,8 +14,7 @@ def lines(count):
 
 
 def steps(windows, tokens, **options):
-    settings = Settings(**options)
-    return list(schedule.steps(windows, tokens, settings, Rates(settings.schedule)))
+    return list(schedule.Course(windows, tokens, Settings(**options)).ahead)
 
 
 @given(st.integers(64, 2000), st.integers(0, 99), st.integers(1, 9))

@@ -29,8 +29,7 @@ from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.settings import Settings
-from espflock.training import schedule
-from espflock.training.schedule import Rates
+from espflock.training.schedule import Course
 
 _TOKENS = 256
 _SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with its radio on.
@@ -105,10 +104,8 @@ class Trial:
         self._model = quantise(_random_model(shape, random))
         self._fresh = Adapter.fresh(self._model, workload.rank, 0, workload.targets)
         size = (_TOKENS // workload.context, workload.context + 1)
-        ids, settings = random.integers(shape.vocabulary, size=size), Settings()
-        windows = [Window(row) for row in ids.tolist()]
-        steps = schedule.steps(windows, _TOKENS, settings, Rates(settings.schedule))
-        self._steps = [each.step for each in steps]
+        windows = [Window(row) for row in random.integers(shape.vocabulary, size=size).tolist()]
+        self._steps = [each.step for each in Course(windows, _TOKENS, Settings()).ahead]
 
     def reference_sha256(self) -> str:
         reference = OnThePC(self._model, self._fresh)

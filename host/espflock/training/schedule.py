@@ -136,43 +136,6 @@ class Planned(NamedTuple):
     rate: float
 
 
-class Passes:
-    """Shuffled passes over the windows, until exactly `tokens` targets are done."""
-
-    def __init__(self, windows: Sequence[Window], tokens: int, settings: Settings) -> None:
-        self._windows, self._tokens, self._settings = windows, tokens, settings
-        self._a_pass = positions = pairs = 0
-        for window in windows:
-            self._a_pass += window.targets
-            positions, pairs = positions + window.positions, pairs + (window.unscored > 0)
-        self._short = settings.even_batches * _SHORT * positions / len(windows)
-        self._varies = settings.even_batches and 2 * pairs > len(windows)
-        self._whole = tokens // self._a_pass
-        self.positions = self._whole * positions + sum(each.positions for each in self._pass(self._whole))
-
-    def _pass(self, epoch: int) -> Iterator[Window]:
-        left = self._tokens - epoch * self._a_pass
-        return one_pass(self._windows, left, self._varies, epoch, self._settings.seed)
-
-    def steps(self, rates: Rates) -> Iterator[Planned]:
-        """No window's weight may be above 1."""
-        settings, done, computed, numbers = self._settings, 0, 0, itertools.count(1)
-        for epoch in range(-(-self._tokens // self._a_pass)):
-            for batch, is_last in batches(self._pass(epoch), settings.batch, self._short):
-                targets, number = sum(window.targets for window in batch), next(numbers)
-                # An update has the same size whatever is behind it, so few or poor tokens must step less far.
-                size = math.sqrt(min(targets, FULL_WINDOW) / FULL_WINDOW)
-                size *= math.fsum(window.weight * window.targets for window in batch) / targets
-                rate = settings.rate * size * rates.share(number, done / self._tokens)
-                step, ends_epoch = _step(batch, rate, settings), is_last and epoch < self._whole
-                done, computed = done + targets, computed + step.positions
-                yield Planned(step, number, epoch + 1, ends_epoch, targets, done, computed, rate)
-
-
-def steps(windows: Sequence[Window], tokens: int, settings: Settings, rates: Rates) -> Iterator[Planned]:
-    return Passes(windows, tokens, settings).steps(rates)
-
-
 def _step(batch: Sequence[Window], rate: float, settings: Settings) -> Step:
     heaviest = max(window.weight for window in batch)
     weights = [to_16_bits(window.weight / heaviest, WEIGHT_ONE) for window in batch]
@@ -183,17 +146,44 @@ def _step(batch: Sequence[Window], rate: float, settings: Settings) -> Step:
 
 
 class Course:
-    """A run's steps. Each follows from the seed and from the losses before it."""
+    """Shuffled passes over the windows, until exactly `tokens` targets are done.
+
+    Each step follows from the seed and from the losses before it. No window's weight may be above 1.
+    """
 
     def __init__(self, windows: Sequence[Window], tokens: int, settings: Settings) -> None:
-        self.tokens = tokens
+        self._windows, self.tokens, self._settings = windows, tokens, settings
         self.step = self.epoch = self.done = 0  # of the latest, and the tokens so far
         self._smoothed, self._best = 0.0, math.inf
         self._rates = Rates(settings.schedule)
-        passes = Passes(windows, tokens, settings)
+        self._a_pass = positions = pairs = 0
+        for window in windows:
+            self._a_pass += window.targets
+            positions, pairs = positions + window.positions, pairs + (window.unscored > 0)
+        self._short = settings.even_batches * _SHORT * positions / len(windows)
+        self._varies = settings.even_batches and 2 * pairs > len(windows)
+        self._whole = tokens // self._a_pass
         # Time goes by positions, since a prompt's token costs about as much as a scored one.
-        self.positions, self.computed = passes.positions, 0  # in all, and so far
-        self._ahead = passes.steps(self._rates)
+        self.positions = self._whole * positions + sum(each.positions for each in self._pass(self._whole))
+        self.computed = 0  # of those, so far
+        self.ahead = self._steps()  # those that are yet to be taken
+
+    def _pass(self, epoch: int) -> Iterator[Window]:
+        left = self.tokens - epoch * self._a_pass
+        return one_pass(self._windows, left, self._varies, epoch, self._settings.seed)
+
+    def _steps(self) -> Iterator[Planned]:
+        settings, done, computed, numbers = self._settings, 0, 0, itertools.count(1)
+        for epoch in range(-(-self.tokens // self._a_pass)):
+            for batch, is_last in batches(self._pass(epoch), settings.batch, self._short):
+                targets, number = sum(window.targets for window in batch), next(numbers)
+                # An update has the same size whatever is behind it, so few or poor tokens must step less far.
+                size = math.sqrt(min(targets, FULL_WINDOW) / FULL_WINDOW)
+                size *= math.fsum(window.weight * window.targets for window in batch) / targets
+                rate = settings.rate * size * self._rates.share(number, done / self.tokens)
+                step, ends_epoch = _step(batch, rate, settings), is_last and epoch < self._whole
+                done, computed = done + targets, computed + step.positions
+                yield Planned(step, number, epoch + 1, ends_epoch, targets, done, computed, rate)
 
     def _observe(self, line: Mapping[str, Any]) -> None:
         self._rates.observe(line["loss"])
@@ -204,7 +194,7 @@ class Course:
         """Only the adaptive schedule needs every step's line."""
         for line in lines:
             for _ in range(line["step"] - self.step):
-                self.computed = next(self._ahead).positions
+                self.computed = next(self.ahead).positions
             self._observe(line)
 
     def train(
@@ -214,7 +204,7 @@ class Course:
         unanswered: deque[Planned] = deque()
 
         def feed() -> Iterator[Step]:
-            for planned in self._ahead:
+            for planned in self.ahead:
                 unanswered.append(planned)
                 yield planned.step
                 if planned.tokens >= until:
