@@ -8,7 +8,7 @@ from espflock.errors import UserError
 from espflock.models.catalog import open_checkpoint
 from espflock.models.cost import Workload
 from espflock.models.quantise import outline
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_plan import offer_of, plan_by_hand
 from espflock.units import size_text
 

@@ -11,7 +11,7 @@ from espflock.models.catalog import open_checkpoint
 from espflock.models.cost import Workload
 from espflock.models.quantise import outline
 from espflock.modes import pipeline_plan
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_plan import offer_of
 
 

@@ -12,7 +12,7 @@ from espflock.errors import UserError
 from espflock.models.cost import Workload
 from espflock.models.quantise import outline
 from espflock.modes import speculative
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_plan import offer_of
 from espflock.modes.speculative.drafters import build_table, guess
 from tests.micropython import run_with_firmware

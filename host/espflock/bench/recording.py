@@ -22,9 +22,8 @@ from espflock.models.language import LanguageModel
 from espflock.models.reference import Reference
 from espflock.models.reference.fixed import WEIGHT_ONE, Update, rate_to_fixed, temperature_to_fixed
 from espflock.modes import pipeline_plan
-from espflock.modes.interface import Checkpoints, Prompt, Sampling
+from espflock.modes.interface import Checkpoints, Job, Prompt, Sampling
 from espflock.modes.interface import Step as Batch
-from espflock.modes.job import Job
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_plan import Plan, offer_of
 from espflock.progress import Observer

@@ -17,8 +17,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.experts import Experts, build_router
 from espflock.models.language import LanguageModel
-from espflock.modes.interface import Checkpoints, Prompt, Sampling
-from espflock.modes.job import Weights
+from espflock.modes.interface import Checkpoints, Prompt, Sampling, Weights
 from espflock.modes.session import Session, choose_sampling, open_session
 from espflock.modes.tensor import slices as tensor_slices
 from espflock.progress import Observer

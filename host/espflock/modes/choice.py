@@ -15,7 +15,7 @@ from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer
 from espflock.errors import UserError
 from espflock.models.cost import Workload
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_plan import Plan, cures_for
 
 AUTO = "auto"

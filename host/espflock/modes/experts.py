@@ -10,8 +10,7 @@ from espflock.cluster.planner import Offer
 from espflock.devices import speeds
 from espflock.models.experts import Experts, route
 from espflock.models.model import Model
-from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.job import Job
+from espflock.modes.interface import Job, Prompt, Sampling
 from espflock.modes.pipeline import Pipeline, generate_call, loading_of
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard

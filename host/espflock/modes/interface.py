@@ -1,4 +1,7 @@
-"""What every way of running a model offers. Losses, rates and temperatures are the fixed-point ones."""
+"""What a mode is asked to plan for, and what it offers.
+
+Outside a `Job`, losses, rates and temperatures are the fixed-point ones.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,10 +9,54 @@ from typing import Any, NamedTuple, Protocol
 
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
+from espflock.models.cost import Workload
+from espflock.models.experts import Experts
+from espflock.models.language import LanguageModel
+from espflock.models.model import Model
 from espflock.models.reference.fixed import NO_LIMITS, Limits, Update
+from espflock.progress import Observer
 
 CHECKPOINT_S = 10  # the shortest pause between checkpoints, unless the user names one
 READ_AHEAD = 2  # a mode has reported a step before it asks for the one so many later
+
+
+@dataclass(frozen=True)
+class Weights:
+    """For a mode whose speed depends on what the model writes."""
+
+    model: LanguageModel
+    adapter: Adapter | None
+    observer: Observer
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    model: Model  # an outline will do
+    workload: Workload  # its `in_flight` is the most that a plain pipeline could have
+    window: int | None = None  # the mean number of tokens in a window or a text, if not the context
+    every_board: bool = False  # none may be left out
+    prompt: int = 1  # the mean number of its tokens that are given
+    batch: int = 1  # windows between updates
+    least_context: int = 0  # that holds its pairs or prompts; advice names no shorter one
+    has_own_rank: bool = False  # it goes on from an adapter, so advice names no other rank
+    temperature: float = 0
+    weights: Weights | None = None
+    experts: Experts | None = None
+
+    @property
+    def tokens(self) -> int:
+        """In a window or a text, on average."""
+        return self.window or self.workload.context
+
+    @property
+    def writes(self) -> bool:
+        """Each new token waits for the one before it."""
+        return not self.workload.training and self.workload.in_flight == self.workload.streams
+
+    @property
+    def drawn(self) -> float:
+        """The share of those after which the head draws or scores a token: of a prompt's, only the last."""
+        return 1 - (self.prompt - 1) / self.tokens
 
 
 @dataclass(frozen=True)
@@ -74,8 +121,3 @@ class Mode(Protocol):
 
     def report(self) -> dict[str, Any]:
         """The plan and each board's statistics, for the run's record."""
-
-
-class Restorable(Mode, Protocol):
-    def restore(self, adapter: Adapter) -> None:
-        """Goes on with this adapter in place of its own."""

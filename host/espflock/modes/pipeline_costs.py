@@ -15,8 +15,7 @@ from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
 from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
 from espflock.models.stages.spec import StageSpec
-from espflock.modes.interface import READ_AHEAD
-from espflock.modes.job import Job
+from espflock.modes.interface import READ_AHEAD, Job
 from flockcore import delivery, messages
 
 Hops = list[tuple[int, int]]  # from board, to board

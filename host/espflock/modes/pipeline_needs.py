@@ -9,7 +9,7 @@ from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer, Stages
 from espflock.devices import speeds
 from espflock.devices.profiles import MAX_BOARDS, Profile
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.units import duration_text, size_text
 

@@ -19,7 +19,7 @@ from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
 from espflock.models.cost import Workload
 from espflock.modes import hand_split
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.modes.pipeline_needs import needs_of
 from espflock.units import size_text

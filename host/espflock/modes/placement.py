@@ -16,8 +16,7 @@ from espflock.cluster.where import Where
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.modes import choice, hand_split
-from espflock.modes.interface import Mode
-from espflock.modes.job import Job
+from espflock.modes.interface import Job, Mode
 from espflock.modes.pipeline_plan import Plan, plan_by_hand
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free

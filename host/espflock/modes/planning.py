@@ -17,7 +17,7 @@ from espflock.models.llama import parameter_count
 from espflock.models.quantise import outline, shape_problems
 from espflock.modes import hand_split, tensor
 from espflock.modes.choice import AUTO, check_takes_split, fastest, survey, with_cures
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
 

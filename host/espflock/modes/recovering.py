@@ -101,6 +101,7 @@ class Recovering(PlanSupervisor):
         return self.adapter()
 
     def restore(self, adapter: Adapter) -> None:
+        """Goes on with this adapter in place of its own."""
         self._adapter, self.is_settled = adapter, False
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

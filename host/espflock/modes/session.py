@@ -22,8 +22,7 @@ from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_
 from espflock.models.tokenizer import StreamDecoder
 from espflock.modes import choice, hand_split
 from espflock.modes.experts import ExpertsOnThePC
-from espflock.modes.interface import Prompt, Restorable, Sampling
-from espflock.modes.job import Job
+from espflock.modes.interface import Job, Prompt, Sampling
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
@@ -36,7 +35,7 @@ _MAX_TEMPERATURE = 4
 @dataclass(frozen=True)
 class Session:
     model: LanguageModel
-    mode: Restorable
+    mode: OnThePC | Recovering
     source: str
     seconds: Callable[[], float] = time.perf_counter  # the clock for rates
     tally: Callable[[], dict[str, Any]] = lambda: {"recoveries": 0}  # asks no board, so it cannot fail

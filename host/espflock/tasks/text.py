@@ -30,8 +30,7 @@ from espflock.models.reference import Example
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
-from espflock.modes.interface import Mode
-from espflock.modes.job import Job
+from espflock.modes.interface import Job, Mode
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.modes.session import choose_context, open_session
 from espflock.progress import Observer

@@ -19,8 +19,7 @@ from espflock.models.experts import Experts
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.reference.answering import Answering
 from espflock.modes.choice import AUTO, EXPERTS, check_mode
-from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.job import Weights
+from espflock.modes.interface import Prompt, Sampling, Weights
 from espflock.modes.session import Session, choose_context, choose_sampling, open_session
 from espflock.progress import Observer
 from espflock.tasks.bases import base_of, files_with_base

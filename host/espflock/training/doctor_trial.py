@@ -23,8 +23,7 @@ from espflock.models.cost import Workload
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.quantise import outline, quantise
 from espflock.modes import pipeline
-from espflock.modes.interface import Checkpoints
-from espflock.modes.job import Job
+from espflock.modes.interface import Checkpoints, Job
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC

@@ -19,7 +19,7 @@ from espflock.models.tokenizer.conversion import board_file
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline import loading_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of, plan_standalone
 from espflock.modes.session import choose_context

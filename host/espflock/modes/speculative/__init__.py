@@ -10,7 +10,7 @@ from espflock.cluster.loading import Loading, key_of
 from espflock.cluster.planner import Offer, Planner, Split
 from espflock.errors import UserError
 from espflock.models.model import Model
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, leanest, plan_of

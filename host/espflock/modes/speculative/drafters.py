@@ -18,7 +18,7 @@ from espflock.files import write_whole
 from espflock.models.float_reference import FloatReference
 from espflock.models.llama import Llama, parameter_count
 from espflock.models.tokenizer import Tokenizer
-from espflock.modes.job import Weights
+from espflock.modes.interface import Weights
 
 Ints = NDArray[np.int64]
 

@@ -11,7 +11,7 @@ from espflock.devices import speeds
 from espflock.errors import UserError
 from espflock.models.cost import Cost
 from espflock.models.stages.spec import Calls, Slice
-from espflock.modes.job import Job
+from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import BYTES_AN_ID, LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
 from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
