@@ -19,8 +19,7 @@ import serial
 from espflock import api
 from espflock.api import Where, rehearsing
 from espflock.models.classifier.model import Classifier
-from espflock.runs.blocks import Block
-from espflock.runs.chart import Chart, Line, points
+from espflock.runs.blocks import Block, Chart, Line, points
 from espflock.runs.history import History
 from tests.released.release import EXPECTED, FIXTURES, released_boards, run_program, with_todays_firmware
 from tests.sensors import at_the_prompt

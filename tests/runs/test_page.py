@@ -10,7 +10,7 @@ from espflock import api
 from espflock.cli import main
 from espflock.demo import SHIP_LOG
 from espflock.errors import UserError
-from espflock.runs.chart import Axis, points
+from espflock.runs.blocks import Axis, points
 
 MARKUP = '"><img src=x onerror=alert(1)>[red]{{7*7}}&amp;\x1b[2J\u202e\udcff'
 SHOWN = '"><img src=x onerror=alert(1)>[red]{{7*7}}&amp;\\x1b[2J\\u202e\\udcff'

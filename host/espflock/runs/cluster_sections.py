@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from espflock.runs.blocks import Bar, Block, Figure, Figures, Note, Table
-from espflock.runs.chart import Chart, Line, points
+from espflock.runs.blocks import Bar, Block, Chart, Figure, Figures, Line, Note, Table, points
 from espflock.runs.history import History
 from espflock.units import size_text
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from espflock.runs import conclusions
-from espflock.runs.blocks import Block, Facts, Figure, Figures, Note, Passages, Table
-from espflock.runs.chart import Chart, Line, points
+from espflock.runs.blocks import Block, Chart, Facts, Figure, Figures, Line, Note, Passages, Table, points
 from espflock.runs.history import History, setting_text
 
 _SMALL_CHARTS = {"rate": "Learning rate, less for a short window", "gradient_norm": "Gradient norm"}

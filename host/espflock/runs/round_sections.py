@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from espflock.runs import conclusions
-from espflock.runs.blocks import Bar, Block, Figure, Figures, Note, Table
-from espflock.runs.chart import Chart, Line, Point, points
+from espflock.runs.blocks import Bar, Block, Chart, Figure, Figures, Line, Note, Point, Table, points
 from espflock.runs.history import History
 from espflock.runs.learning_sections import ending, notes
 
