@@ -8,7 +8,7 @@ from mpremote.transport_serial import SerialTransport
 
 from espflock import api
 from espflock.api import Where
-from espflock.cluster import cluster, health, restarts
+from espflock.cluster import cluster, health, supervisor
 from espflock.cluster.board import Board
 from espflock.errors import RunError, UserError
 from espflock.sim.faults import Quirks
@@ -89,7 +89,7 @@ def test_report_02_a_board_that_goes_deaf_is_named(monkeypatch, ports):
     monkeypatch.setattr(cluster, "_SUSPICION_MS", 300)
     monkeypatch.setattr(health, "DEAF_MS", 2200)
     monkeypatch.setattr(cluster, "_STALL_MS", 8000)
-    monkeypatch.setattr(restarts, "_PATIENCE_MS", 200)
+    monkeypatch.setattr(supervisor, "_PATIENCE_MS", 200)
     deafen = in_mid_run("espnow.ESPNow.recvinto = lambda *_: 0")
     with boards_with("2xesp32", {1: deafen}) as boards, pytest.raises(RunError) as failure:
         write(boards.ports[:ports])

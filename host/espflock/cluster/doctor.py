@@ -7,15 +7,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from espflock.cluster import (
-    checkup,
-    discovery,
-    findings,
-    locating,
-    measurements,
-    port_checks,
-    restarts,
-)
+from espflock.cluster import checkup, discovery, findings, locating, measurements, port_checks, supervisor
 from espflock.cluster.arrangement import survey
 from espflock.cluster.board import SUPPLY_CURE, Board
 from espflock.cluster.cluster import Cluster
@@ -108,7 +100,7 @@ class Doctor:
             self._find_boards(cluster)
             cluster.observer = _ProgressOnly(self._observer)
             try:
-                with restarts.explained(cluster, self._boards):
+                with supervisor.explained(cluster, self._boards):
                     is_measured = self._measure(cluster, power)
             except RunError as error:
                 self._findings.append(findings.of_error(error, self._boards))

@@ -9,7 +9,7 @@ from espflock.cluster import discovery
 from espflock.cluster.board import RESET_CURES, SUPPLY_CURE, Board
 from espflock.cluster.checkup import Probed, Timings
 from espflock.cluster.recovery import Failure, Kind
-from espflock.cluster.restarts import BROWN_OUT_TEXT
+from espflock.cluster.supervisor import BROWN_OUT_TEXT
 from espflock.devices.deployment import TEXT
 from espflock.devices.names import shown
 from espflock.units import size_text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from espflock import defaults
-from espflock.cluster import discovery, measurements, restarts
+from espflock.cluster import discovery, measurements, supervisor
 from espflock.cluster.arrangement import arrange
 from espflock.cluster.connection import connect
 from espflock.cluster.links import Link
@@ -125,7 +125,7 @@ def open_session(
         choice.check_takes_split(mode)
         hand_split.parse(where.hand_split, model)
     with connect(where, observer, stored) as (cluster, found):
-        with restarts.explained(cluster, found):
+        with supervisor.explained(cluster, found):
             boards, link = arrange(cluster, discovery.usable(cluster, found), where.baud, where.fast_radio)
         if measured := measurements.of_boards(boards):
             observer.note(f"Planning with what `doctor` measured on {len(measured)} of {len(boards)} boards.")

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from espflock import defaults
-from espflock.cluster import discovery, restarts
+from espflock.cluster import discovery, supervisor
 from espflock.cluster.arrangement import arrange
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -166,7 +166,7 @@ class Task(Trainable, Generic[Data]):
         where = including_deployed(where) if self.is_deployed else where
         with connect(where, self.observer) as (cluster, found):
             boards = self._choose_boards(cluster, found, where)
-            with restarts.explained(cluster, found):
+            with supervisor.explained(cluster, found):
                 linked = arrange(cluster, boards, where.baud, where.fast_radio)[0]
             data = divide(len(boards))
             named = {CHECKPOINT: settings.checkpoint_board, EVALUATION: settings.evaluation_board}
