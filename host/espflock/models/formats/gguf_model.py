@@ -27,7 +27,6 @@ from espflock.models.formats.files import AGAIN
 from espflock.models.formats.tokenizer_files import find_tokenizer
 from espflock.models.llama import Floats, Llama, Shape
 from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
-from espflock.models.tokenizer.chat import source_in
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.models.tokenizer.scored import ScoredTokenizer
 
@@ -112,7 +111,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         if given or "tokenizer.ggml.tokens" not in settings.values:
             return find_tokenizer(given, path, shape.vocabulary, _marks(settings), padded=True)
         own = _own_tokenizer(settings, shape.vocabulary)
-        own.take_chat(source_in(settings.values.get("tokenizer.chat_template")))
+        own.take_chat(settings.values.get("tokenizer.chat_template"))
         return own
 
     return Checkpoint(path.stem, shape, read, tokenizer)

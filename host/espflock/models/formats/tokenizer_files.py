@@ -12,7 +12,6 @@ from espflock.errors import UserError
 from espflock.models.formats import files
 from espflock.models.formats.files import Kind
 from espflock.models.tokenizer import ORDINARY_TEXT, Marks, Tokenizer
-from espflock.models.tokenizer.chat import source_in
 from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
 from espflock.models.tokenizer.scored import LLAMA2C_MARKS, ScoredTokenizer
 
@@ -110,10 +109,10 @@ def read_tokenizer(path: Path, marks: Marks = LLAMA2C_MARKS) -> Tokenizer:
     return tokenizer
 
 
-def _chat_beside(path: Path) -> str | None:
+def _chat_beside(path: Path) -> object:
     if (own := path.with_name("chat_template.jinja")).is_file():
-        return source_in(files.read_bytes(own).decode("utf-8-sig", "replace").replace("\r\n", "\n"))
-    return source_in(files.read_optional_json(path.with_name("tokenizer_config.json")).get("chat_template"))
+        return files.read_bytes(own).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    return files.read_optional_json(path.with_name("tokenizer_config.json")).get("chat_template")
 
 
 def write_llama2c_tokenizer(path: Path, tokenizer: ScoredTokenizer) -> None:

@@ -1,18 +1,21 @@
-"""Text to ids and back. What all kinds share: the ids that frame a text, and decoding as a stream."""
+"""Text to ids and back. What all kinds share: the ids that frame a text or a chat, and stream decoding."""
 
 import codecs
+import datetime
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from espflock.errors import UserError
-from espflock.models.tokenizer.chat import ChatTemplate
 
 SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")  # a tag of `transformers`
+_TODAY = datetime.date(2025, 1, 1)  # the real date would give another adapter each day
 
 # Texts on which tokenizers are compared with one another, and with a model.
 STORY = (
@@ -33,6 +36,39 @@ class Marks:
     start: int | None = None
     ends: tuple[int, ...] = ()  # the first closes a training example
     stops: tuple[int, ...] = ()  # end a text too, even where they are ordinary tokens, such as a line end
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A model's own, which is Jinja from a stranger's file and so runs in a sandbox."""
+
+    source: str
+    tokens: Mapping[str, str]  # `bos_token` and the like
+
+    def __call__(self, turns: Sequence[tuple[str, str]]) -> str:
+        """Each turn is a role and its text."""
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return str(self._compiled.render(messages=messages, add_generation_prompt=False, **self.tokens))
+        except Exception as error:  # a template can raise whatever Python can
+            raise UserError(
+                f"The model's chat template fails on a chat of {', '.join(role for role, _ in turns)}: "
+                f"{str(error)[:200]!r}.\n"
+                "Give it chats that it accepts, or word the pairs yourself as `prompt` and `completion`."
+            ) from None
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def refuse(message: str) -> NoReturn:
+            raise ValueError(message)
+
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        source = _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source)
+        return sandbox.from_string(source, {"raise_exception": refuse, "strftime_now": _TODAY.strftime})
 
 
 class Tokenizer(ABC):
@@ -56,12 +92,15 @@ class Tokenizer(ABC):
         self.unknown = unknown
         self.chat: ChatTemplate | None = None
 
-    def take_chat(self, source: str | None) -> None:
+    def take_chat(self, source: object) -> None:
         """A template writes the tokens that the files name, so this comes before any change of `end`."""
+        if isinstance(source, list):  # a file has one template, or a list of named ones
+            usual = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
+            source = next(usual, {}).get("template")
         names = {token: name for name, token in self.reserved.items()}
         known = {"bos_token": self.start, "eos_token": self.end, "unk_token": self.unknown}
         named = {key: names[token] for key, token in known.items() if token in names}
-        self.chat = ChatTemplate(source, named) if source else None
+        self.chat = ChatTemplate(source, named) if isinstance(source, str) and source.strip() else None
 
     @functools.cached_property
     def reserved(self) -> dict[str, int]:
