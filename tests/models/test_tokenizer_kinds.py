@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from espflock.demo import FABLES_TOKENIZER, SHIP_LOG
 from espflock.errors import UserError
 from espflock.models.formats.tokenizer_files import read_tokenizer
-from espflock.models.tokenizer import ORDINARY_TEXT, StreamDecoder, conversion
+from espflock.models.tokenizer import ORDINARY_TEXT, UNTIDY_TEXT, StreamDecoder, conversion
 
 LINES = [*SHIP_LOG.read_text().splitlines(), ORDINARY_TEXT, "a <s> b </s> c"]
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -100,7 +100,7 @@ def test_a_conversion_gives_the_same_ids_or_is_refused(kind):
     if name == "SentencePiece BPE":
         converted, order = conversion.as_llama2c(tokenizer)
         assert [order[token] for token in converted.encode(text)] == tokenizer.encode(text)
-        assert not conversion.agree_on_untidy_text(tokenizer, converted, order)
+        assert not conversion.same_ids(tokenizer, converted, order, UNTIDY_TEXT)
     else:
         assert conversion.as_llama2c(tokenizer) is None
 
