@@ -1,4 +1,4 @@
-"""One virtual board as its pool sees it: power, resets and the interpreter's process."""
+"""One virtual board as its pool sees it: its flash, power, resets and the interpreter's process."""
 
 import asyncio
 import dataclasses
@@ -10,21 +10,28 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from espflock.errors import UserError
+from espflock.files import replacing
 from espflock.sim import hardware, pacing
-from espflock.sim.console import ConsoleInput, ConsoleOutput, Record
+from espflock.sim.cluster import ClusterSetup
+from espflock.sim.console import BOARD_CODE, ConsoleInput, ConsoleOutput, Record
 from espflock.sim.courier import Courier
 from espflock.sim.faults import Quirks
 from espflock.sim.interrupts import SIGNAL, Interrupts
 from espflock.sim.peripherals import Peripherals
 from espflock.sim.port import Port
 from espflock.sim.registers import COUNTERS, LAYOUT, SIZE, Phase, Statistics, create_registers
-from espflock.sim.setup import BOARD_CODE, ClusterSetup, create_image
 from espflock.sim.timeline import Alarm, Timeline
 
 _EXIT_CODES = {"soft": 70, "hard": 71, "brownout": 72, "power": 73}  # any other end is a panic
 _BOOT_S = 0.05
 _SLOW_BOOT_S = 2.0
 _TICKS_WRAP_MS = 3000  # after a hard reset
+# MicroPython writes this file when it formats a board's flash.
+_STOCK_FILES = {
+    "/boot.py": b"# This file is executed on every boot (including wake-boot from deepsleep)\n"
+    b"#import esp\n#esp.osdebug(None)\n#import webrepl\n#webrepl.start()\n"
+}
 
 
 class Chip:
@@ -41,7 +48,7 @@ class Chip:
         self._rng = random.Random(f"{cluster.seed + cluster.faults.seed} {index}")
         self._image = (cluster.kept or folder) / f"flash-{index}"
         if not self._image.exists():
-            create_image(cluster, index, self._image)
+            self._create_image()
 
         self.registers, self._registers_fd = create_registers(folder / f"registers-{index}")
         self.peripherals = Peripherals(self.registers, hardware.CHIPS[self.profile.chip].boot_button, clock)
@@ -143,6 +150,24 @@ class Chip:
     def statistics(self) -> Statistics:
         counts = {name: getattr(self.registers, name) & 0xFFFFFFFF for name in COUNTERS}
         return Statistics(resets=tuple(self.resets), tx_power_dbm=self.registers.tx_power / 4, **counts)
+
+    def _create_image(self) -> None:
+        """Only its owner may read it, since it holds the cluster's key. It gets its name once it is whole."""
+        files, size = {**_STOCK_FILES, **self._cluster.files[self.index]}, self.profile.filesystem
+        listing = b"".join(
+            json.dumps([name, len(data)]).encode() + b"\n" + data for name, data in files.items()
+        )
+        with replacing(self._image, private=True) as partial:
+            with partial.open("r+b") as image:
+                image.truncate(size)
+            command = [self._cluster.interpreter.path, BOARD_CODE / "install.py", partial]
+            done = subprocess.run(command, input=listing, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            if done.returncode:
+                reason = done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+                raise UserError(
+                    f"Cannot put {sum(map(len, files.values())):,} bytes of files into the {size:,} bytes "
+                    f"of flash of board {self.index} ({reason}). Give it less, or choose a larger profile."
+                )
 
     def _attend(self, signal_number: int) -> None:
         """A paced board gets no signal, whose moment would depend on the PC."""

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +17,33 @@ from typing import Any, Self
 from espflock.devices.profiles import Profile
 from espflock.errors import RunError, UserError, check_range
 from espflock.sim import hardware
+from espflock.sim.faults import Faults, Quirks
+from espflock.sim.interpreter import Interpreter, find_interpreter
 from espflock.sim.medium import Medium
 from espflock.sim.peripherals import Output, Recording
 from espflock.sim.registers import Statistics
-from espflock.sim.setup import ClusterSetup
 
 _STOP_S = 10
+
+
+@dataclass(frozen=True)
+class ClusterSetup:
+    """What a cluster asks its pool to build."""
+
+    profiles: Sequence[Profile]
+    files: Sequence[Mapping[str, bytes]]  # for each board, the contents of its flash by absolute path
+    macs: Sequence[bytes]
+    medium: Path | None  # None: one of its own
+    seed: int
+    interpreter: Interpreter = field(default_factory=find_interpreter)
+    extra_heap: int = 0
+    faults: Faults = field(default_factory=Faults)
+    wiring: Sequence[tuple[int, int, int, int]] = ()  # a board and its tx pin, a board and its rx pin
+    quirks: Mapping[int, Quirks] = field(default_factory=dict)  # these three are by board index
+    sensors: Mapping[int, Recording] = field(default_factory=dict)
+    inputs: Mapping[int, Mapping[int, int]] = field(default_factory=dict)  # levels by pin
+    paced: bool = False
+    kept: Path | None = None  # that of `kept.keep_boards`, in which flash and port names outlast the cluster
 
 
 class VirtualCluster:

@@ -7,11 +7,13 @@ import os
 import random
 import struct
 from collections.abc import Callable
+from pathlib import Path
 
 from espflock.sim.port import Port
 from espflock.sim.registers import RING_SIZE, Phase, Registers
-from espflock.sim.setup import BOARD_CODE
 from espflock.sim.timeline import Alarm
+
+BOARD_CODE = Path(__file__).parent / "board"
 
 _RETRY_S = 0.001
 _SIGNAL_AFTER_S = 0.25  # a program that calls no stand-in for this long gets its Ctrl-C as a signal

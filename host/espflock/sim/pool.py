@@ -20,11 +20,11 @@ from typing import Any
 
 from espflock.errors import RunError, UserError
 from espflock.sim.chip import Chip
+from espflock.sim.cluster import ClusterSetup
 from espflock.sim.console import Record
 from espflock.sim.courier import Courier
 from espflock.sim.medium import Medium
 from espflock.sim.mishaps import Mishaps
-from espflock.sim.setup import ClusterSetup
 from espflock.sim.timeline import Clock, Timeline
 
 _SURGE_S = 0.1  # how long a starting radio loads the supply
