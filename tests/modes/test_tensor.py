@@ -58,7 +58,7 @@ def noisy_adapter(model, path, **options):
 @pytest.mark.parametrize("link", [Radio([]), Wires([], 1)])
 def test_every_pattern_brings_each_boards_part_to_all_once_and_in_runs(count, link):
     for pattern in exchanges.patterns(count, link):
-        held, left, posted = [[at] for at in range(count)], [list(own) for own in pattern.steps], {}
+        held, left, posted = [[at] for at in range(count)], [list(own) for own in pattern], {}
         for _ in range(4 * count):
             for at, own in enumerate(left):
                 with contextlib.suppress(IndexError, KeyError):

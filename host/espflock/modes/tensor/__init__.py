@@ -18,7 +18,7 @@ class InStep(Pipeline):
     def _loadings(self, model: Model) -> list[Loading]:
         widths, boards, division = slices.Widths.of(model), self._cluster.boards, self._plan.details
         context, loadings = self._plan.workload.context, []
-        for place, (own, steps) in enumerate(zip(division.slices, division.pattern.steps, strict=True)):
+        for place, (own, steps) in enumerate(zip(division.slices, division.pattern, strict=True)):
             pairs = slices.files(model, self._adapter, own)
             settings = {
                 "place": place,

@@ -1,10 +1,8 @@
 """Who sends what to whom when the boards exchange words, and how long that takes."""
 
 import enum
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from espflock.cluster.links import Link, Traffic
 from flockcore import delivery, frames, messages
@@ -19,30 +17,24 @@ class Action(enum.IntEnum):
 
 
 Steps = list[tuple[Action, int]]  # of one board, each with another's place
-
-
-@dataclass(frozen=True)
-class Pattern:
-    topology: str
-    steps: Sequence[Steps]  # by place
+Pattern = list[Steps]  # by place
 
 
 def patterns(count: int, link: Link) -> list[Pattern]:
     """Those worth timing. In each, what a board sends is the work of a run of neighbours."""
     if count == 2:
-        return [Pattern("pair", _halves(count))]
+        return [_halves(count)]
     if not link.ordered:
-        return [Pattern("star", _star(count))]
-    makers = [_inwards, _round, *[_halves] * (count.bit_count() == 1)]
-    return [Pattern("ring", make(count)) for make in makers]
+        return [_star(count)]
+    return [make(count) for make in (_inwards, _round, *[_halves] * (count.bit_count() == 1))]
 
 
-def _star(count: int) -> list[Steps]:
+def _star(count: int) -> Pattern:
     hub = [(action, other) for action in (Action.MERGE, Action.SEND) for other in range(1, count)]
     return [hub, *([(Action.SEND, 0), (Action.TAKE, 0)] for _ in range(1, count))]
 
 
-def _halves(count: int) -> list[Steps]:
+def _halves(count: int) -> Pattern:
     """Neighbours swap, then neighbouring pairs, and so on. In a ring of four, every step is one wire."""
     masks = [(2 << level) - 1 for level in range(count.bit_length() - 1)]
     return [
@@ -50,7 +42,7 @@ def _halves(count: int) -> list[Steps]:
     ]
 
 
-def _inwards(count: int) -> list[Steps]:
+def _inwards(count: int) -> Pattern:
     """From both ends to the middle two, who swap, and out again."""
     steps, middle = [], count // 2
     for at in range(count):
@@ -62,7 +54,7 @@ def _inwards(count: int) -> list[Steps]:
     return steps
 
 
-def _round(count: int) -> list[Steps]:
+def _round(count: int) -> Pattern:
     """Twice round a ring that runs one way."""
     steps = []
     for at in range(count):
@@ -95,7 +87,7 @@ class Clocks:
 
     def exchange(self, words: Sequence[int], adds: bool = False) -> None:
         """`words` are those that each board brings."""
-        held, left = list(words), [deque(steps) for steps in self._pattern.steps]
+        held, left = list(words), [deque(steps) for steps in self._pattern]
         posted: dict[tuple[int, int], deque[tuple[int, list[float]]]] = defaultdict(deque)
         while any(left):
             ready = (
@@ -120,9 +112,8 @@ class Clocks:
             traffic = Traffic()
             self._link.carry(min(size - sent, _ROOM), self._boards[at], self._boards[other], traffic)
             time = self.now[at] = self.now[at] + self._frame_seconds[at]
-            for (medium, seconds), passing_on in zip(
-                traffic.media.items(), itertools.chain([0.0], itertools.repeat(2 * each_s)), strict=False
-            ):
+            for hop, (medium, seconds) in enumerate(traffic.media.items()):
+                passing_on = 2 * each_s if hop else 0.0
                 time = self._free_at[medium] = max(time + passing_on, self._free_at[medium]) + seconds
             arrivals.append(time)
         return arrivals

@@ -82,6 +82,7 @@ def _plans(
         Shard(board, offers[board], model.indices, *_needs(job, own, len(boards)), holds=share)
         for board, own, share in zip(boards, slices, shares, strict=True)
     )
+    topology = "pair" if len(boards) == 2 else "ring" if link.ordered else "star"
     for pattern in patterns(len(boards), link):
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
         seconds, computing = _token_seconds(job, chosen, slices, clocks)
@@ -89,7 +90,7 @@ def _plans(
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
         common = (model.stage_names, job.workload.with_in_flight(1), shards, estimate, len(offers))
-        yield Plan(*common, mode="tensor", topology=pattern.topology, details=Division(slices, pattern))
+        yield Plan(*common, mode="tensor", topology=topology, details=Division(slices, pattern))
 
 
 def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
