@@ -6,6 +6,7 @@ Every other board takes one run of the stages between.
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -73,13 +74,9 @@ class Planner:
 
         def growing(offer: Offer, held: Stages, first: int, end: int) -> list[float]:
             """Times with none, one, two... of the stages from `first`, while they fit."""
-            times = []
-            for stop in range(first, end + 1):
-                time = seconds(offer, (*held, *range(first, stop))) if held or stop > first else 0.0
-                if time == math.inf:
-                    break
-                times.append(time)
-            return times
+            runs = ((*held, *range(first, stop)) for stop in range(first, end + 1))
+            times = (seconds(offer, run) if run else 0.0 for run in runs)
+            return list(itertools.takewhile(math.isfinite, times))
 
         self._runs = {offer: [growing(offer, (), first, last) for first in range(last)] for offer in kinds}
         self._leads = {

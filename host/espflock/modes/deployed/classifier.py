@@ -189,10 +189,5 @@ def _since(
     states: Sequence[tuple[deployed.State | None, object]], holds: Callable[[deployed.State], bool]
 ) -> int | None:
     """Among states, the latest first: where the latest stretch of which that holds began."""
-    found = None
-    for at, (state, _) in enumerate(states):
-        if state and holds(state):
-            found = at
-        elif found is not None:
-            break
-    return found
+    places = [at for at, (state, _) in enumerate(states) if state and holds(state)]
+    return next((at for at in places if at + 1 not in places), None)

@@ -1,5 +1,6 @@
 """What each board gets of a language model that is to run with no PC."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -190,8 +191,6 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
     for length in longer:
-        try:
+        with contextlib.suppress(DoesNotFitError):
             return at(length)
-        except DoesNotFitError:
-            continue
     return at(shortest)
