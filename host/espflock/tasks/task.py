@@ -26,9 +26,8 @@ from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
 from espflock.modes.federated import Federation, averaging
-from espflock.modes.federated.assignment import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment
 from espflock.modes.federated.boards import DeployedBoards, OnBoards
-from espflock.modes.federated.clients import fitting
+from espflock.modes.federated.clients import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment, fitting
 from espflock.modes.federated.interface import ClientData, Division, Masters, Score, Trainable
 from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of

@@ -15,8 +15,7 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.reference import BATCHES, RATE
 from espflock.models.reference.fixed import rate_to_fixed
 from espflock.modes.federated import averaging
-from espflock.modes.federated.assignment import CHECKPOINT
-from espflock.modes.federated.clients import ClientSupervisor
+from espflock.modes.federated.clients import CHECKPOINT, ClientSupervisor
 from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
 
 _PIECES_A_CALL = 4

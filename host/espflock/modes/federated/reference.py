@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from espflock.modes.federated import averaging
-from espflock.modes.federated.assignment import Assignment
+from espflock.modes.federated.clients import Assignment
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Trainable, Turn
 
 
