@@ -20,7 +20,7 @@ from espflock.modes.deployed.update import Update
 from espflock.progress import Observer
 from espflock.tasks import open_task
 from espflock.tasks.bases import with_base
-from espflock.training.doctor_checks import run_checks
+from espflock.training.doctor_checks import Acceptance
 
 _POWERS_DBM = (2, 20)  # what the chips take
 LEARNED_FOLDER = "learned"
@@ -76,7 +76,7 @@ def doctor(
     if power is not None:
         raise UserError("--full leaves the boards as they are. Run `espflock doctor --power` first.")
     with doctor_file.reserved(output) as write:
-        report = examine(suite=run_checks)
+        report = examine(suite=lambda cluster, boards, where: Acceptance(cluster, boards, where).run())
         return report | {"file": write(report)}
 
 

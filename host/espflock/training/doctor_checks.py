@@ -23,15 +23,7 @@ _ESTIMATE_ERROR = 0.25  # of the measured rate
 _RETRIES = 3
 
 
-def run_checks(
-    cluster: Cluster, found: Sequence[Board], where: Where
-) -> tuple[list[dict[str, Any]], list[Finding]]:
-    suite = _Acceptance(cluster, found, where)
-    suite.run()
-    return suite.checks, suite.findings
-
-
-class _Acceptance:
+class Acceptance:
     """`found` are all the boards that answer, and none of them works for another program.
 
     Paced boards run only while the cluster waits, so their REPLs are out of reach.
@@ -49,10 +41,9 @@ class _Acceptance:
                 self.boards.append(board)
         self._snapshots: dict[bytes, visits.Snapshot] = {}
 
-    def run(self) -> None:
+    def run(self) -> tuple[list[dict[str, Any]], list[Finding]]:
         if not self.boards:
-            self.findings.append(findings.NOT_RUN)
-            return
+            return self.checks, [findings.NOT_RUN]
         visits.confine(self._cluster, self.boards)
         try:
             ready = self._check_kernels()
@@ -60,6 +51,7 @@ class _Acceptance:
         finally:
             if not self._paced:
                 self._restore()
+        return self.checks, self.findings
 
     def _add(self, name: str, board: Board | None, status: str, detail: str, **figures: Any) -> None:
         check = {"name": name, "subject": board.key if board else "boards", "status": status}
