@@ -23,7 +23,7 @@ from espflock.models.classifier import deployed, fidelity
 from espflock.models.classifier.model import Classifier, ClassifierModel, quantise_classifier
 from espflock.models.classifier.reference import BATCH, Learner, row_workload
 from espflock.modes.deployed import classifier as on_boards
-from espflock.modes.federated import persist
+from espflock.modes.federated.boards import persist
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Turn
 from espflock.progress import Observer
 from espflock.settings import Settings, flag

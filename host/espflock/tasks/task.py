@@ -25,8 +25,8 @@ from espflock.models.adapter import Adapter, check_targets, stored_rows
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
-from espflock.modes.federated import Federation, averaging
-from espflock.modes.federated.boards import DeployedBoards, OnBoards
+from espflock.modes.federated import averaging
+from espflock.modes.federated.boards import DeployedBoards, Federation, OnBoards
 from espflock.modes.federated.clients import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment, fitting
 from espflock.modes.federated.interface import ClientData, Division, Masters, Score, Trainable
 from espflock.modes.federated.reference import OnThePC

@@ -14,8 +14,7 @@ from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.modes.federated import Federation, persist, score_held_out
-from espflock.modes.federated.boards import DeployedBoards
+from espflock.modes.federated.boards import DeployedBoards, Federation, persist, score_held_out
 from espflock.modes.federated.interface import Masters, Score
 from espflock.runs.record import START_FILE, Run
 from espflock.tasks.learned_rows import LearnedRowsTask

@@ -26,7 +26,7 @@ from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError, check_range
 from espflock.files import FilePath
 from espflock.models.adapter import Adapter, check_output
-from espflock.modes.federated import Federation, score_held_out
+from espflock.modes.federated.boards import Federation, score_held_out
 from espflock.modes.federated.interface import Masters
 from espflock.progress import Observer
 from espflock.tasks import open_task

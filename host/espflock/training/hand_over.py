@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espflock.errors import RunError
-from espflock.modes.federated import averaging, persist, score_held_out
-from espflock.modes.federated.boards import DeployedBoards
+from espflock.modes.federated import averaging
+from espflock.modes.federated.boards import DeployedBoards, persist, score_held_out
 from espflock.modes.federated.interface import Masters, Score
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
 from espflock.tasks.learned_rows import LearnedRowsTask

@@ -9,7 +9,8 @@ from espflock import defaults
 from espflock.models.adapter import Adapter
 from espflock.models.experts import Experts
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
-from espflock.modes.federated import averaging, persist
+from espflock.modes.federated import averaging
+from espflock.modes.federated.boards import persist
 from espflock.modes.federated.interface import ClientData, Masters, Score, Turn
 from espflock.runs import shapes
 from espflock.runs.record import ADAPTERS_FOLDER, file_name

@@ -9,7 +9,8 @@ from espflock import defaults
 from espflock.devices.profiles import profile
 from espflock.errors import RunError
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
-from espflock.modes.federated import Federation, averaging, persist
+from espflock.modes.federated import averaging
+from espflock.modes.federated.boards import Federation, persist
 from espflock.modes.federated.interface import Masters, Turn
 from espflock.tasks.task import Task
 from espflock.training.aggregation import Aggregator

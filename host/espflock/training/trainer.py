@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
-from espflock.modes.federated import Federation
+from espflock.modes.federated.boards import Federation
 from espflock.modes.session import Session
 from espflock.progress import Observer
 from espflock.runs.conclusions import ENOUGH_QUESTIONS

@@ -3,8 +3,8 @@
 import base64
 import json
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from espflock.models.reference.fixed import rate_to_fixed
 from espflock.modes.federated import averaging
 from espflock.modes.federated.clients import CHECKPOINT, ClientSupervisor
 from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
+from espflock.modes.federated.reference import OnThePC
 
 _PIECES_A_CALL = 4
 _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
@@ -218,3 +219,23 @@ class DeployedBoards(OnBoards):
     def adopt(self, names: Sequence[str]) -> None:
         """The masters that each holds become its origin."""
         self.cluster.call_all("adopt", boards=[self._with_key(name) for name in names])
+
+
+# The reference says what each method does. On boards, any but `tally` may raise Failure.
+Federation = OnThePC | OnBoards
+Result = TypeVar("Result")
+
+
+def persist(federation: Federation, masters: Masters, work: Callable[[], Result]) -> Result:
+    """Does the work on boards that hold these masters, and again after each failure."""
+    while True:
+        try:
+            federation.prepare(masters)
+            return work()
+        except Failure as failure:
+            assert isinstance(federation, OnBoards)
+            federation.recover(failure)
+
+
+def score_held_out(federation: Federation, masters: Masters) -> dict[str, Score]:
+    return persist(federation, masters, lambda: federation.score(list(federation.held_out)))
