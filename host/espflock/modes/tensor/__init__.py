@@ -16,9 +16,9 @@ class InStep(Pipeline):
     """Slices on boards. Every board gets each prompt, and the lead sends back the text."""
 
     def _loadings(self, model: Model) -> list[Loading]:
-        widths, boards, division = slices.Widths.of(model), self._cluster.boards, self._plan.details
+        widths, boards = slices.Widths.of(model), self._cluster.boards
         context, loadings = self._plan.workload.context, []
-        for place, (own, steps) in enumerate(zip(division.slices, division.pattern, strict=True)):
+        for place, (own, steps) in enumerate(self._plan.details):
             pairs = slices.files(model, self._adapter, own)
             settings = {
                 "place": place,

@@ -14,7 +14,7 @@ from espflock.models.stages.spec import Calls, Slice
 from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import BYTES_AN_ID, LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
-from espflock.modes.tensor.exchanges import Clocks, Pattern, patterns
+from espflock.modes.tensor.exchanges import Clocks, patterns
 from espflock.modes.tensor.slices import Widths
 from espflock.units import size_text
 from flockcore.formats import padded
@@ -25,12 +25,6 @@ _CODE_BYTES = 17_000  # the mode's modules with the loader's, connections, and g
 _BYTES_A_STAGE = 450  # its entry in the call that loads it
 _COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
 _BYTES_AN_ELEMENT = 22  # of the working vectors
-
-
-@dataclasses.dataclass(frozen=True)
-class Division:
-    slices: Sequence[Slice]  # in the order of the plan's shards
-    pattern: Pattern
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
@@ -90,7 +84,8 @@ def _plans(
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
         common = (model.stage_names, job.workload.with_in_flight(1), shards, estimate, len(offers))
-        yield Plan(*common, mode="tensor", topology=topology, details=Division(slices, pattern))
+        # Each shard gets its slice, and its steps in an exchange.
+        yield Plan(*common, mode="tensor", topology=topology, details=[*zip(slices, pattern, strict=True)])
 
 
 def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Slice]:
