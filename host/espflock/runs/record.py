@@ -45,7 +45,7 @@ _OF_A_HAND_OVER = ("verdicts", "adopted", "earlier")  # which a fork does not re
 _OF_ONE_SITTING = ("version", "status", "error", "recovery", "links")  # a resume moves these into `resumed`
 
 
-class Run:
+class Run(contextlib.AbstractContextManager["Run"]):
     """As a context, it records how the run ended. A new one is locked until then."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
@@ -135,9 +135,6 @@ class Run:
             kept | copy.record | {"version": self.record["version"], "forked_from": str(self.folder)}
         )
         return copy
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
