@@ -10,10 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data import numbers
 from espflock.data.grids import tidy
 from espflock.data.labels import label_key
-from espflock.data.sheet import Sheet
+from espflock.data.sheet import SEPARATOR, Sheet, decimal_mark, parse_numbers
 from espflock.errors import UserError
 
 _TIME = re.compile(
@@ -95,7 +94,7 @@ def recording_starts(sheet: Sheet, named: Sequence[str], length: int) -> NDArray
     for place in sheet.others(named):
         name, column = _words(sheet.names[place]), sheet.columns[place]
         values = _values(sheet, place)
-        cells = np.array(column.split(numbers.SEPARATOR), object)
+        cells = np.array(column.split(SEPARATOR), object)
         changes = cells[1:] != cells[:-1] if values is None else np.diff(values) != 0
         if values is not None and (_CLOCK.fullmatch(name) or _counts_up(values)):
             starts[1:] |= _breaks(values, length)
@@ -164,7 +163,7 @@ def _breaks(clock: NDArray[np.float64], length: int) -> NDArray[np.bool_]:
 
 
 def _first(column: str) -> str:
-    return column.lstrip(numbers.SEPARATOR + " ").partition(numbers.SEPARATOR)[0]
+    return column.lstrip(SEPARATOR + " ").partition(SEPARATOR)[0]
 
 
 def _is_time(column: str) -> bool:
@@ -175,10 +174,10 @@ def _values(sheet: Sheet, place: int) -> NDArray[np.float64] | None:
     """Numbers, or dates and times in seconds. None for other text, and for a column that is mostly empty."""
     first = _first(column := sheet.columns[place])
     if _is_time(column):
-        values = _seconds(column.split(numbers.SEPARATOR), bool(_ISO_DATE.match(first)))
+        values = _seconds(column.split(SEPARATOR), bool(_ISO_DATE.match(first)))
     elif re.fullmatch(r"[-+\d.,eE '\xa0\u202f\u2212]+", first):
-        values = numbers.parse(
-            column, numbers.decimal_mark([column], ";" if sheet.mark == "," else ",") or sheet.mark
+        values = parse_numbers(
+            column, decimal_mark([column], ";" if sheet.mark == "," else ",") or sheet.mark
         )
     else:
         return None

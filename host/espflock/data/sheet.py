@@ -1,5 +1,6 @@
 """The table of one file or of one sheet, by column. A message about a cell names its row and its column."""
 
+import contextlib
 import itertools
 import re
 from array import array
@@ -10,20 +11,39 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.data import numbers, workbooks
+from espflock.data import workbooks
 from espflock.data.files import MAX_TEXT_BYTES, chosen_files, numbered_lines
 from espflock.data.grids import SAVE_AS, Row, column_name, count_numbers, csv_grid, name_key, tidy
 from espflock.data.labels import prefix
 from espflock.data.notes import Notes, listed, quoted, rows_text
-from espflock.data.numbers import SEPARATOR
 from espflock.errors import UserError
 
 MAX_ROWS = 2_000_000
+SEPARATOR = "\0"  # between the cells of a column, which is kept as one text; no table holds it
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".dat", ".gz", ".xls", ".ods", *workbooks.SUFFIXES)
 _CELLS_AT_ONCE = 100_000
 _SAMPLED = 1000
 _COMMENT = re.compile(r"#(?!N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")  # those are a spreadsheet's errors
+_LARGEST = 1e30  # leaves a board's single precision room to scale it
+
+_PLAIN = re.compile(r"[-+0-9eE \0.]*")
+_SIGNS = str.maketrans({"\u2212": "-", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_OTHER = {".": ",", ",": "."}
+# Where the mark cannot be one that sets off thousands.
+_DECIMAL = {
+    mark: re.compile(
+        rf"[{mark}](?:(?![0-9]{{3}}(?![0-9eE]))|(?<![1-9].)(?<![0-9]0.)"
+        rf"|(?<=[0-9]{{4}}.)|(?<=[{other} '][0-9]{{3}}.))"
+    )
+    for mark, other in _OTHER.items()
+}
+_WRITTEN = {
+    mark: re.compile(
+        rf"[-+]?([0-9]*|[1-9][0-9]{{0,2}}([{other} '][0-9]{{3}})+)([{mark}][0-9]*)?([eE][-+]?[0-9]+)?"
+    )
+    for mark, other in _OTHER.items()
+}
 
 
 class MissingColumnError(UserError):
@@ -185,7 +205,7 @@ class Sheet:
     def first_text(self, name: str) -> str | None:
         """A cell of a column that begins with no numbers, or else None."""
         first = self._named(name).lstrip(SEPARATOR + " ").split(SEPARATOR, _SAMPLED)[:_SAMPLED]
-        is_text = all(np.isnan(numbers.parse(SEPARATOR.join(first), mark)).all() for mark in ".,")
+        is_text = all(np.isnan(parse_numbers(SEPARATOR.join(first), mark)).all() for mark in ".,")
         return first[0] if is_text and first[0] else None
 
     def texts(self, name: str, kind: str) -> list[str]:
@@ -200,12 +220,12 @@ class Sheet:
         """(rows, names)."""
         self.require(names)
         columns = list(map(self._named, names))
-        mark = numbers.decimal_mark(columns, self._delimiter)
+        mark = decimal_mark(columns, self._delimiter)
         self.mark = mark or "."
-        values = np.column_stack([numbers.parse(column, self.mark) for column in columns])
-        wrong = ~(np.abs(values) <= numbers.LARGEST)
+        values = np.column_stack([parse_numbers(column, self.mark) for column in columns])
+        wrong = ~(np.abs(values) <= _LARGEST)
         if mark is None:
-            wrong |= values != np.column_stack([numbers.parse(column, ",") for column in columns])
+            wrong |= values != np.column_stack([parse_numbers(column, ",") for column in columns])
         if wrong.any():
             row, place = map(int, np.argwhere(wrong)[0])
             cell = columns[place].split(SEPARATOR)[row].strip()
@@ -253,13 +273,43 @@ def _opened(path: Path, expected: Collection[str], notes: Notes) -> list[Sheet]:
     return [Sheet(path, title, None, rows, notes) for title, rows in tables.items()]
 
 
+def decimal_mark(columns: Iterable[str], delimiter: str | None) -> str | None:
+    """The one that most cells prove. None if that matters and cells such as `1,234` are all there is."""
+    text = SEPARATOR.join(columns)
+    present = [mark for mark in _OTHER if mark in text]
+    if len(present) > 1:
+        proofs = {mark: len(_DECIMAL[mark].findall(text)) for mark in present}
+        return max(present, key=proofs.__getitem__) if any(proofs.values()) else None
+    usual = "," if delimiter == ";" else "."
+    if present in ([], [usual]):
+        return usual
+    return present[0] if _DECIMAL[present[0]].search(text) else None
+
+
+def parse_numbers(column: str, mark: str) -> NDArray[np.float64]:
+    """As spreadsheets write them, with a decimal point or a decimal comma. NaN where a cell is no number."""
+    if mark == "." or "." not in column:
+        plain = column.replace(mark, ".")
+        if _PLAIN.fullmatch(plain):
+            with contextlib.suppress(ValueError):
+                return np.array(plain.split(SEPARATOR), np.float64)
+    return np.array([_number(cell.strip(), mark) for cell in column.translate(_SIGNS).split(SEPARATOR)])
+
+
+def _number(cell: str, mark: str) -> float:
+    if _WRITTEN[mark].fullmatch(cell):
+        with contextlib.suppress(ValueError):
+            return float(re.sub(f"[{_OTHER[mark]} ']", "", cell).replace(mark, "."))
+    return np.nan
+
+
 def _number_fault(cell: str, mark: str | None) -> str:
-    point, comma = (float(numbers.parse(cell, each)[0]) for each in ".,")
+    point, comma = (float(parse_numbers(cell, each)[0]) for each in ".,")
     if np.isnan(point) and np.isnan(comma):
         cause = f"{quoted(cell)} is not a number" if cell else "the value is missing"
         return f"{cause}.\nWrite a plain number there, or remove the row."
-    if np.fmin(abs(point), abs(comma)) > numbers.LARGEST:
-        return f"{quoted(cell)} is beyond {numbers.LARGEST:g}.\nMend the value, or remove the row."
+    if np.fmin(abs(point), abs(comma)) > _LARGEST:
+        return f"{quoted(cell)} is beyond {_LARGEST:g}.\nMend the value, or remove the row."
     if mark is None:
         return (
             f"{quoted(cell)} may have a decimal mark or a thousands separator, and no cell tells which.\n"
