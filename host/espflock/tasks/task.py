@@ -25,11 +25,10 @@ from espflock.models.adapter import Adapter, check_targets, stored_rows
 from espflock.models.model import Model
 from espflock.models.reference.fixed import LOSS_ONE
 from espflock.modes.deployed.update import Update
-from espflock.modes.federated import averaging
+from espflock.modes.federated import reference
 from espflock.modes.federated.boards import DeployedBoards, Federation, OnBoards
 from espflock.modes.federated.clients import CHECKPOINT, EVALUATION, MOST_FILES_OF_DATA, Assignment, fitting
 from espflock.modes.federated.interface import ClientData, Division, Masters, Score, Trainable
-from espflock.modes.federated.reference import OnThePC
 from espflock.modes.pipeline import loading_of
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE, ADAPTERS_FOLDER
@@ -117,7 +116,7 @@ class Task(Trainable, Generic[Data]):
 
     def masters(self, adapter: Adapter) -> Masters:
         blobs = (adapter.blob(at) or b"" for at in self._blobs)
-        return averaging.from_bytes(b"".join(map(adapters.masters_of, blobs)))
+        return reference.from_bytes(b"".join(map(adapters.masters_of, blobs)))
 
     def adapter(self, masters: Masters) -> Adapter:
         blobs = {at: bytearray(blob) for at, blob in self._blobs.items()}
@@ -160,7 +159,7 @@ class Task(Trainable, Generic[Data]):
             data = divide(len(profiles))
             times = [*map(self.unit_seconds, profiles)] or [1.0] * len(data[0])
             speeds = {f"reference {number}": each for number, each in enumerate(times)}
-            yield OnThePC(self, data, Assignment(speeds, [*data[0]], {}))
+            yield reference.OnThePC(self, data, Assignment(speeds, [*data[0]], {}))
             return
         where = including_deployed(where) if self.is_deployed else where
         with connect(where, self.observer) as (cluster, found):

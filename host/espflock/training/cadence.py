@@ -11,7 +11,7 @@ from typing import Any
 
 from espflock.data.shuffling import shuffled
 from espflock.devices import speeds
-from espflock.modes.federated.averaging import pieces
+from espflock.modes.federated.reference import pieces
 from espflock.settings import Settings
 
 _TIMINGS = 5  # the latest of a board, whose mean is its speed

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from espflock.errors import RunError
-from espflock.modes.federated import averaging
+from espflock.modes.federated import reference
 from espflock.modes.federated.boards import DeployedBoards, persist, score_held_out
 from espflock.modes.federated.interface import Masters, Score
 from espflock.runs.record import EARLIER_FOLDER, ORIGINS_FOLDER, Run
@@ -33,7 +33,7 @@ def choose_start(task: Task[Any], boards: DeployedBoards) -> Masters:
             families[origin.tobytes()][name] = boards.clients[name].examples
         boards.tune(names)
         tuned = boards.held(names)
-        return [averaging.mean(tuned, averaging.weights_of(rows)) for rows in families.values()]
+        return [reference.mean(tuned, reference.weights_of(rows)) for rows in families.values()]
 
     def held_out_merit(masters: Masters) -> tuple[float, float]:
         if not (scores := score_held_out(boards, masters)):

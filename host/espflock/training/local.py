@@ -9,7 +9,7 @@ from espflock import defaults
 from espflock.models.adapter import Adapter
 from espflock.models.experts import Experts
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
-from espflock.modes.federated import averaging
+from espflock.modes.federated import reference
 from espflock.modes.federated.boards import persist
 from espflock.modes.federated.interface import ClientData, Masters, Score, Turn
 from espflock.runs import shapes
@@ -90,8 +90,8 @@ class LocalTrainer(ClientsTrainer):
         masters, score = trained, last
         for quarters in range(_QUARTERS, 0, -1) if gains(last) else ():
             if quarters < _QUARTERS:
-                weights = averaging.weights_of({"trained": quarters, "start": _QUARTERS - quarters})
-                masters = averaging.mean({"trained": trained, "start": self._first}, weights)
+                weights = reference.weights_of({"trained": quarters, "start": _QUARTERS - quarters})
+                masters = reference.mean({"trained": trained, "start": self._first}, weights)
                 self._boards.prepare(masters)
                 score = self._boards.score([name])[name]
             if gains(score) and not harmed_classes(task.labels, before, score):

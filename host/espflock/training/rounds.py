@@ -9,7 +9,7 @@ from espflock import defaults
 from espflock.devices.profiles import profile
 from espflock.errors import RunError
 from espflock.models.reference.fixed import LOSS_ONE, rate_to_fixed
-from espflock.modes.federated import averaging
+from espflock.modes.federated import reference
 from espflock.modes.federated.boards import Federation, persist
 from espflock.modes.federated.interface import Masters, Turn
 from espflock.tasks.task import Task
@@ -126,7 +126,7 @@ class Rounds:
             "tokens": self.units + units,
             "rate": rate,
             "anchor": anchor,
-            "drift": averaging.drift(distances, masters),
+            "drift": reference.drift(distances, masters),
             "sync_share": sync_share,
             "batch_ms": {board: ms / done[board] for board, ms in busy_ms.items() if done[board] and ms},
             "late": sorted({boards[name] for name, each in outcomes.items() if each.batches < planned[name]}),
@@ -137,13 +137,13 @@ class Rounds:
     def _combine(self, batches: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
         federation = self._federation
         if not self._aggregator:
-            return federation.average(averaging.weights_of(batches))
+            return federation.average(reference.weights_of(batches))
         trained = {
             name: (federation.clients[name].examples, count, federation.trained(name))
             for name, count in batches.items()
         }
         masters = self._aggregator.combine(self.masters, trained)
-        return masters, {name: averaging.distance(own, masters) for name, (_, _, own) in trained.items()}
+        return masters, {name: reference.distance(own, masters) for name, (_, _, own) in trained.items()}
 
     def _estimated_sync_share(self, anchor: int, clients: Mapping[str, int]) -> float:
         units = self._units(dict.fromkeys(clients, anchor)) / len(clients)

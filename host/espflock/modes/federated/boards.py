@@ -14,10 +14,9 @@ from espflock.models.adapter import MASTER_LIMIT, stored_rows
 from espflock.models.classifier import deployed
 from espflock.models.classifier.reference import BATCHES, RATE
 from espflock.models.reference.fixed import rate_to_fixed
-from espflock.modes.federated import averaging
+from espflock.modes.federated import reference
 from espflock.modes.federated.clients import CHECKPOINT, ClientSupervisor
 from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
-from espflock.modes.federated.reference import OnThePC
 
 _PIECES_A_CALL = 4
 _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
@@ -58,10 +57,10 @@ class OnBoards(ClientSupervisor):
         if self._shared is None or not np.array_equal(masters, self._shared):
             self._shared, self._turns = None, {}
             holder = self._holder()
-            for index, piece in enumerate(averaging.pieces(self._model.parts)):
+            for index, piece in enumerate(reference.pieces(self._model.parts)):
                 text = base64.b64encode(stored_rows(masters[piece])).decode()
                 self.cluster.call(holder, "put", index, text)
-            self._pass_round({holder: [averaging.WEIGHT_ONE]})
+            self._pass_round({holder: [reference.WEIGHT_ONE]})
             self._shared = masters
 
     def train(
@@ -181,10 +180,10 @@ class OnBoards(ClientSupervisor):
 
     def _fetch(self, board: Board, turn: int) -> Masters:
         data = b""
-        for first in range(0, len(list(averaging.pieces(self._model.parts))), _PIECES_A_CALL):
+        for first in range(0, len(list(reference.pieces(self._model.parts))), _PIECES_A_CALL):
             data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, _PIECES_A_CALL)])[0]
         if len(data) == 2 * sum(self._model.parts):
-            masters = averaging.from_bytes(data)
+            masters = reference.from_bytes(data)
             if np.abs(masters.astype(np.int32)).max() <= MASTER_LIMIT:
                 return masters
         raise Failure(Kind.COMPUTATION, f"Board {board.name} handed back a damaged adapter.", board.mac)
@@ -222,7 +221,7 @@ class DeployedBoards(OnBoards):
 
 
 # The reference says what each method does. On boards, any but `tally` may raise Failure.
-Federation = OnThePC | OnBoards
+Federation = reference.OnThePC | OnBoards
 Result = TypeVar("Result")
 
 

@@ -1,12 +1,18 @@
-"""No boards: every client's turns in the integer reference on the PC."""
+"""Rounds on the PC, with the weighted average of masters. It is the specification: boards give its bits."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from espflock.modes.federated import averaging
+import numpy as np
+
 from espflock.modes.federated.clients import Assignment
 from espflock.modes.federated.interface import ClientData, Division, Masters, Outcome, Score, Trainable, Turn
+
+WEIGHT_ONE = 1 << 14
+PIECE = 106  # masters in one message
+_DISTANCE_ONE = 1 << 11
 
 
 class OnThePC:
@@ -42,8 +48,8 @@ class OnThePC:
 
     def average(self, weights: Mapping[str, int]) -> tuple[Masters, dict[str, int]]:
         """The mean by Q14 weights, which every board then holds, and each client's distance from it."""
-        mean = averaging.mean(self._trained, weights)
-        return mean, {name: averaging.distance(self._trained[name], mean) for name in weights}
+        average = mean(self._trained, weights)
+        return average, {name: distance(self._trained[name], average) for name in weights}
 
     def trained(self, client: str) -> Masters:
         """As its latest turn left them."""
@@ -62,3 +68,44 @@ class OnThePC:
 
     def report(self) -> dict[str, Any]:
         return {"boards": []}
+
+
+def weights_of(batches: Mapping[str, int]) -> dict[str, int]:
+    """In proportion to the work. They sum to exactly one: the largest remainders are rounded up."""
+    total = sum(batches.values())
+    weights = {name: count * WEIGHT_ONE // total for name, count in batches.items()}
+    by_remainder = sorted(batches, key=lambda name: (-(batches[name] * WEIGHT_ONE % total), name))
+    for name in by_remainder[: WEIGHT_ONE - sum(weights.values())]:
+        weights[name] += 1
+    return weights
+
+
+def mean(trained: Mapping[str, Masters], weights: Mapping[str, int]) -> Masters:
+    """Halves round down."""
+    total = np.sum([trained[name].astype(np.int64) * weight for name, weight in weights.items()], axis=0)
+    return np.asarray(-(WEIGHT_ONE // 2 - total >> 14), np.int16)
+
+
+def distance(masters: Masters, average: Masters) -> int:
+    """Squared, in the coarse steps that let a board sum it in 32 bits."""
+    quarters = (masters.astype(np.int64) - average + 2) >> 2
+    return int((quarters**2 >> 7).sum())
+
+
+def drift(distances: Mapping[str, int], average: Masters) -> float:
+    """The largest change that averaging made to a client's masters, as a share of their length."""
+    length = int((average.astype(np.int64) ** 2).sum())
+    return math.sqrt(max(distances.values()) * _DISTANCE_ONE / max(length, 1))
+
+
+def pieces(parts: Sequence[int]) -> Iterator[slice]:
+    """No piece spans two stages."""
+    first = 0
+    for size in parts:
+        yield from (slice(first + at, first + min(at + PIECE, size)) for at in range(0, size, PIECE))
+        first += size
+
+
+def from_bytes(data: bytes) -> Masters:
+    """The reverse of `stored_rows`."""
+    return (np.frombuffer(data, "<u2").astype(np.int32) - 32768).astype(np.int16)
