@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 
 from espflock import defaults
 from espflock.cli import api
+from espflock.settings import Settings, flag
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -26,6 +28,16 @@ def option(name: str, kind: Any, meaning: str, default: object = None, **details
     return click.option(
         *name.split(), help=meaning if default is None else f"{meaning}  [default: {default}]", **details
     )
+
+
+def setting(name: str) -> Decorator:
+    field = Settings.__dataclass_fields__[name]
+    about, name = field.metadata, flag(name)
+    kind = next(iter(typing.get_args(field.type)), field.type)  # of `int | None`, or of a tuple's items
+    if kind is bool:
+        name += f"/--no-{name.removeprefix('--')}"
+    kind = about.get("choices") or about.get("word") or kind
+    return option(name, kind, about["meaning"], about.get("shown", field.default), show_default=False)
 
 
 adapter = option("--adapter", "FILE", "An adapter from `train`, or the folder of its run.")
@@ -90,12 +102,7 @@ tokenizer = stack(
         "--trust-tokenizer", is_flag=True, help="Accept a tokenizer that seems to be another model's."
     ),
 )
-
-
-columns = stack(
-    option("--prompt-column", "COLUMN", "The column or key with the questions.", "by its name"),
-    option("--answer-column", "COLUMN", "The column or key with the answers.", "by its name"),
-)
+columns = stack(setting("prompt_column"), setting("answer_column"))
 
 
 def mode(default: str) -> Decorator:

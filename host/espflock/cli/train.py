@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import typing
 from collections.abc import Collection
 from typing import Any
 
@@ -14,19 +13,10 @@ from espflock.cli.options import Decorator, option
 from espflock.settings import Settings, flag
 
 
-def _option_for(field: dataclasses.Field[Any]) -> Decorator:
-    about, name = field.metadata, flag(field.name)
-    kind = next(iter(typing.get_args(field.type)), field.type)  # of `int | None`, or of a tuple's items
-    if kind is bool:
-        name += f"/--no-{name.removeprefix('--')}"
-    kind = about.get("choices") or about.get("word") or kind
-    return option(name, kind, about["meaning"], about.get("shown", field.default), show_default=False)
-
-
 def _settings(*left_out: str) -> Decorator:
-    fields = (each for each in dataclasses.fields(Settings) if each.metadata and each.name not in left_out)
+    fields = (each.name for each in dataclasses.fields(Settings) if each.metadata)
     return options.stack(
-        *map(_option_for, fields),
+        *(options.setting(name) for name in fields if name not in left_out),
         option("--checkpoint-seconds", float, "Seconds between checkpoints.", "as often as costs under 5%"),
         options.context_of_data,
         options.tokenizer,
