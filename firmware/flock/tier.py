@@ -1,7 +1,8 @@
-"""Imports the kernels of one tier, native if the chip can run it, and checks them.
+"""Imports the kernels of the fastest tier that the chip can run, and checks them.
 
-Machine code is freed only by a reset, so a boot never imports both tiers. The marker on flash holds a dot
-for each native check in a row that never ended, or the reason why one failed. `espflock flash` removes it.
+Machine code is freed only by a reset, so a boot never imports two tiers. The marker on flash has a line for
+each of `_TIERS`: a dot for each check in a row that never ended, or the reason why one failed.
+`espflock flash` removes it.
 """
 
 import os
@@ -16,25 +17,27 @@ if False:
     from typing import Any
 
 _MARKER = const("/espflock/tier")
-_NATIVE = const("/native")  # below this package, it holds another package `kernels`
+_TIERS = ("native", "vector")  # below this package, each is a folder with another package `kernels`
 _COMMON = const("flock.kernels")
 _LANGUAGE = const("flock.kernels.language")
 _UNFINISHED = const(".")
 _TRIES = const(3)
 
 
-def _read() -> str:
+def _read() -> "list[str]":
     try:
         with open(_MARKER) as file:
-            return str(file.read())
+            return (str(file.read()) + "\n").split("\n")[:2]
     except OSError:
-        return ""
+        return ["", ""]
 
 
-def _write(marker: str) -> None:
-    if marker:
+def _write(tier: str, marker: str) -> None:
+    lines = _read()
+    lines[_TIERS.index(tier)] = marker
+    if any(lines):
         with open(_MARKER, "w") as file:  # littlefs keeps the old contents until the close
-            file.write(marker)
+            file.write("\n".join(lines))
     else:
         os.remove(_MARKER)
 
@@ -45,40 +48,47 @@ def _check(last: str) -> "list[str]":
     return failed
 
 
-def _objection(marker: str) -> "str | None":
+def _objection(tier: str) -> "str | None":
+    marker = _read()[_TIERS.index(tier)]
     if marker.strip(_UNFINISHED):
         return marker
     # A power cut or the reset button may have ended the check, so those earn another try.
     crashed = machine.reset_cause() in (machine.HARD_RESET, machine.WDT_RESET, machine.SOFT_RESET)
     if len(marker) >= (1 if crashed else _TRIES):
-        return "the board stopped while it checked the native kernels"
+        return "the board stopped while it checked the %s kernels" % tier
     return None
 
 
-def _import_native(package: "Any", marker: str, last: str) -> None:
+def _import_native(package: "Any", tier: str, last: str) -> None:
     """Restarts the board unless they pass."""
-    home = package.__path__
-    _write(marker + _UNFINISHED)
+    home, marker = package.__path__, _read()[_TIERS.index(tier)]
+    _write(tier, marker + _UNFINISHED)
     try:
-        package.__path__ = home + _NATIVE
+        package.__path__ = home + "/" + tier
         __import__(_COMMON)  # whose own path then leads to the rest of its tier
         package.__path__ = home
         failed = _check(last)
-        marker = "native kernels gave wrong answers: " + ", ".join(failed) if failed else ""
+        marker = tier + " kernels gave wrong answers: " + ", ".join(failed) if failed else ""
     except (MemoryError, ImportError):  # an import turns Ctrl-C during its search into the second
         raise  # no fault of theirs, and viper's are larger
     except Exception as error:
-        marker = "the native kernels raised " + repr(error)
+        marker = "the %s kernels raised %r" % (tier, error)
     finally:  # also after Ctrl-C
         package.__path__ = home
-        _write(marker)
+        _write(tier, marker)
     if marker:
         machine.reset()
 
 
-def _has_native(package: "Any") -> bool:
+def _has_native(package: "Any", tier: str) -> bool:
+    """Xtensa chips share their files. The S2 has neither MAC16 nor loops, and only the S3 has vectors."""
+    chip = os.uname().machine.split()[-1]
     try:
-        return bool(os.stat(package.__path__ + _NATIVE))
+        return (
+            "S2" not in chip
+            and ("S3" in chip or tier != "vector")
+            and bool(os.stat(package.__path__ + "/" + tier))
+        )
     except OSError:
         return False
 
@@ -94,17 +104,21 @@ def choose(with_language: bool = True) -> "dict[str, Any]":
 
 def _choose(last: str) -> "dict[str, Any]":
     package: Any = flock
-    note = None
-    if _COMMON in sys.modules:  # as after Ctrl-C, when `flock.serve()` finds those of its first start
-        is_native = _NATIVE in package.kernels.__path__
+    notes = []
+    for tier in reversed(_TIERS):
+        if _COMMON in sys.modules:  # as after Ctrl-C, when `flock.serve()` finds those of its first start
+            if "/" + tier in package.kernels.__path__:
+                break
+        elif _has_native(package, tier):
+            note = _objection(tier)
+            if not note:
+                break
+            notes.append(note)
     else:
-        # The S2 loads the same files as the ESP32 and the S3, but has neither MAC16 nor loops.
-        is_native = "S2" not in os.uname().machine.split()[-1] and _has_native(package)
-        note = _objection(_read()) if is_native else None
-        is_native = is_native and not note
-    if is_native and last not in sys.modules:
-        _import_native(package, _read(), last)
+        tier = "viper"
+    if tier != "viper" and last not in sys.modules:
+        _import_native(package, tier, last)
         failed = []
     else:
         failed = _check(last)
-    return {"tier": "native" if is_native else "viper", "tier_note": note, "failed_kernels": failed}
+    return {"tier": tier, "tier_note": ", and ".join(notes) or None, "failed_kernels": failed}

@@ -42,12 +42,18 @@ def test_a_model_of_stories260ks_shape_meets_the_targets(capsys, monkeypatch):
         assert 1 < per_mac["native"] <= native
         assert 50 < per_mac["textbook"] < 80
         assert per_token["textbook"] > per_mac["textbook"] * result["macs"]
-        for tier in TIERS:
+        for tier in ("viper", "native"):
             assert 1 < result["per_mac_backward"][architecture][tier] <= 9.5
             tokens = [result[key][architecture][tier] for key in ("per_token_adapted", "per_token_training")]
             assert per_mac[tier] * result["macs"] < per_token[tier] < tokens[0] < tokens[1]
     assert result["per_token"]["xtensawin"]["viper"] <= 3_600_000
     assert result["per_token"]["xtensawin"]["native"] <= 1_600_000
+    assert 0.25 < result["per_mac"]["xtensawin"]["vector"] <= 0.6
+    assert 0.25 < result["per_mac_backward"]["xtensawin"]["vector"] <= 0.8
+    for key in ("per_token", "per_token_training"):
+        counted, charged = result[key]["xtensawin"], result[key + "_charged"]["xtensawin"]
+        assert counted["vector"] < charged["vector"] < charged["native"] / 2 == counted["native"] / 2
+    assert result["estimate"]["tier"] == "vector"
     assert result["estimate"]["tokens_per_s"]["native"] > 38
     if result["notes"]:
         missing(result["notes"])

@@ -7,7 +7,7 @@ import pytest
 
 from espflock.bench.emulator import ARCHITECTURES, EmulatedModule, EmulationError
 from espflock.bench.runtime import TARGETS
-from espflock.devices.firmware import compile_tier, modules, sources
+from espflock.devices.firmware import BUILDS, compile_tier, modules, sources
 from espflock.devices.native import mpyfile, rv32, xtensa
 from espflock.devices.native.instructions import Instruction
 from espflock.devices.native.xtensa_function import XtensaFunction
@@ -154,13 +154,13 @@ def test_each_xtensa_loop_begins_within_one_word():
         assert (address + len(padding) + xtensa.SIZE) % 4 + xtensa.SIZE <= 4
 
 
-@each_architecture
-def test_a_board_gets_both_tiers_which_differ_only_in_their_code(architecture):
+@pytest.mark.parametrize(("architecture", "tier"), [build for build in BUILDS if build[1] != "viper"])
+def test_a_board_gets_all_tiers_which_differ_only_in_their_code(architecture, tier):
     files = modules(architecture)
     kernels = {name: source for name, source in sources().items() if name.startswith("flock/kernels/")}
     for source in kernels.values():
-        viper, native = (files[f"/{folder}/{source.stem}.mpy"] for folder in ("kernels", "native/kernels"))
+        viper, native = (files[f"/{folder}/{source.stem}.mpy"] for folder in ("kernels", f"{tier}/kernels"))
         code = mpyfile.read_module(native).viper_code
-        assert code == mpyfile.read_module(compile_tier(source, architecture, "native")).viper_code
+        assert code == mpyfile.read_module(compile_tier(source, architecture, tier)).viper_code
         assert mpyfile.splice(native, mpyfile.read_module(viper).viper_code) == viper
-        assert len(native) < len(viper) or not code
+        assert len(native) < len(viper) or not code or (tier, source.stem) == ("vector", "products")

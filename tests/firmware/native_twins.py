@@ -1,4 +1,4 @@
-"""Twins of the native kernels that use `t`: odd int16 inputs, and then -128 times their sum."""
+"""Twins of the native and vector kernels that use `t`: odd int16 inputs, and then -128 times their sum."""
 
 import numpy as np
 
@@ -14,7 +14,18 @@ def _fill(t, inputs):
     write(t, [-128 * inputs.sum()], len(inputs) // 2)
 
 
-def from_ratios(ratios):
+def twin_of(name):
+    return globals().get(name) or getattr(twins, name)
+
+
+def adapted(name, arguments):
+    """A case for the viper kernel, as the faster tiers take it."""
+    if name not in ("product", "transposed"):
+        return arguments
+    return arguments[0], _from_ratios(arguments[1]), *arguments[2:]
+
+
+def _from_ratios(ratios):
     t = np.zeros_like(ratios)
     _fill(t, twins.inputs_of(ratios))
     return t

@@ -1,12 +1,11 @@
-"""Every kernel of both tiers, as Xtensa and RV32 machine code under QEMU, against numpy."""
+"""Every kernel of each tier, as Xtensa and RV32 machine code under QEMU, against numpy."""
 
 import functools
 import json
 
 import pytest
 
-from espflock.bench.emulator import ARCHITECTURES
-from espflock.devices.firmware import LANGUAGE_CODE_BYTES, MACHINE_CODE_BYTES, TIERS, sources
+from espflock.devices.firmware import BUILDS, LANGUAGE_CODE_BYTES, MACHINE_CODE_BYTES, sources
 from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
 from tests.micropython import run_with_firmware
@@ -26,15 +25,13 @@ def cases(name):
     return found
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("architecture", "tier"), BUILDS)
 @pytest.mark.parametrize("name", NAMES)
 def test_machine_code_equals_numpy(qemu, name, tier, architecture):
     emulated = functools.partial(kernels(architecture, tier)[name][1].call, name)
-    twin = getattr(native_twins if tier == "native" and hasattr(native_twins, name) else twins, name)
+    twin = getattr(twins, name) if tier == "viper" else native_twins.twin_of(name)
     for number, arguments in enumerate(cases(name)):
-        if tier == "native" and name in ("product", "transposed"):
-            arguments = (arguments[0], native_twins.from_ratios(arguments[1]), *arguments[2:])
+        arguments = arguments if tier == "viper" else native_twins.adapted(name, arguments)
         assert outcome(emulated, arguments) == outcome(twin, arguments), f"case {number}"
 
 
@@ -82,8 +79,7 @@ def test_the_boot_checks_answers_are_those_of_numpy():
     assert boot_check(lambda name: getattr(twins, name)) == []
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("architecture", "tier"), BUILDS)
 def test_the_boot_check_passes_on_the_chips_code(qemu, tier, architecture):
     def emulated(name):
         def call(*arguments):
@@ -103,8 +99,7 @@ def test_the_boot_check_names_a_kernel_that_is_wrong(broken):
     assert boot_check(lambda name: off_by_one if name == broken else getattr(twins, name)) == [broken]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("architecture", "tier"), BUILDS)
 def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architecture):
     modules = {module for _, module in kernels(architecture, tier).values()}
     allowed = MACHINE_CODE_BYTES[architecture][tier]

@@ -92,7 +92,7 @@ for index in range(25):
 network.score(0)
 """
     calls = calls_of(micropython32, tmp_path, script)
-    for tier in firmware.TIERS:
+    for tier in (tier for each, tier in firmware.BUILDS if each == architecture):
         counted = sum(count_calls(Replayer(architecture, tier), calls))
         estimate = model.cost(row_workload(4, training=False)).work(architecture, tier)
         assert counted < 50_000

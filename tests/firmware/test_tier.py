@@ -1,4 +1,4 @@
-"""How a board chooses its kernels. The PC's viper code stands in the native tier's folder."""
+"""How a board chooses its kernels. The PC's viper code stands in the faster tiers' folders."""
 
 import pytest
 
@@ -11,21 +11,24 @@ from espflock.sim.interpreter import find_interpreter
 from tests.rig import boards_with, boot_py, reference_tokens, until, with_modules, write
 
 STOPPED = "the board stopped while it checked the native kernels"
+BOTH = ("native", "vector")
+CRASH = "source = ptr32(8); source[0] = 0"
 
 
 @pytest.fixture
 def native(tmp_path):
-    """A change to a board's files: a native tier, with `line` at the end of the kernel `largest`."""
+    """A change to a board's files: faster tiers. In the `spoiled`, `line` ends the kernel `largest`."""
 
-    def change(line="pass", marker=None, ending=""):
+    def change(line="pass", marker=None, ending="", tiers=("native",), spoiled=("native",)):
         def with_native(modules):
             source = sources()["flock/kernels/vectors.py"].read_text()
             (tmp_path / "v.py").write_text(
                 source.replace("    return best", f"    {line}\n    return best") + ending
             )
-            added = {"/native" + path: data for path, data in modules.items() if path.startswith("/kernels/")}
+            kernels = {path: data for path, data in modules.items() if path.startswith("/kernels/")}
+            added = {f"/{tier}{path}": data for tier in tiers for path, data in kernels.items()}
             changed = cross_compile(tmp_path / "v.py", find_interpreter().architecture)
-            return modules | added | {"/native/kernels/vectors.mpy": changed}
+            return modules | added | {f"/{tier}/kernels/vectors.mpy": changed for tier in spoiled}
 
         return lambda files: with_modules(with_native)(files) | ({TIER_MARKER: marker} if marker else {})
 
@@ -47,13 +50,17 @@ def restart(boards, cause, resets):
 def test_each_chip_runs_the_tier_that_the_planner_expects(native):
     for radio in (True, False):  # one chip without a radio would bring all onto wires
         kinds = {name: profile for name, profile in profiles().items() if profile.radio == radio}
-        with boards_with(",".join(kinds), dict.fromkeys(range(len(kinds)), native())) as boards:
+        with boards_with(",".join(kinds), dict.fromkeys(range(len(kinds)), native(tiers=BOTH))) as boards:
             assert tiers(boards) == [(tier_of(profile), None) for profile in kinds.values()]
 
 
 @pytest.mark.parametrize(
     ("machine", "tier"),
-    [("LOLIN_S2_MINI with ESP32-S2FN4R2", "viper"), ("CoreS2 with ESP32S3", "native")],
+    [
+        ("LOLIN_S2_MINI with ESP32-S2FN4R2", "viper"),
+        ("CoreS2 with ESP32S3", "vector"),
+        ("S3 with ESP32", "native"),
+    ],
 )
 def test_the_chips_name_decides_however_its_maker_spells_it(native, machine, tier):
     named = boot_py(f"""
@@ -62,7 +69,7 @@ def test_the_chips_name_decides_however_its_maker_spells_it(native, machine, tie
             release, machine = os.uname().release, {machine!r}
         os.uname = Named
     """)
-    with boards_with("esp32-s3", {0: lambda files: named(native()(files))}) as boards:
+    with boards_with("esp32-s3", {0: lambda files: named(native(tiers=BOTH)(files))}) as boards:
         assert tiers(boards) == [(tier, None)]
 
 
@@ -79,7 +86,7 @@ def test_a_virtual_board_has_only_viper():
 
 
 def test_a_crash_brings_viper_and_three_end_the_tries(native):
-    with boards_with("esp32-s3", {0: native("source = ptr32(8); source[0] = 0")}) as boards:
+    with boards_with("esp32-s3", {0: native(CRASH)}) as boards:
         assert tiers(boards) == [("viper", STOPPED)]
         assert write(boards.ports)["tokens"] == reference_tokens()
         for resets in (3, 5, 6):
@@ -102,6 +109,23 @@ def test_a_failed_check_brings_viper_for_good(native, fault, note):
         assert write(boards.ports)["tokens"] == reference_tokens()
         assert tiers(boards) == [("viper", note)]
         assert boards.statistics()[0].resets == ("hard", "power")
+
+
+@pytest.mark.parametrize(
+    ("line", "spoiled", "tier", "note", "resets"),
+    [
+        ("best += 1", ["vector"], "native", "vector kernels gave wrong answers: largest", ("hard",)),
+        (CRASH, ["vector"], "native", STOPPED.replace("native", "vector"), ("panic",)),
+        (CRASH, BOTH, "viper", f"{STOPPED.replace('native', 'vector')}, and {STOPPED}", ("panic", "panic")),
+    ],
+)
+def test_an_s3_falls_back_a_tier_at_a_time(native, line, spoiled, tier, note, resets):
+    with boards_with("esp32-s3", {0: native(line, tiers=BOTH, spoiled=spoiled)}) as boards:
+        assert tiers(boards) == [(tier, note)]
+        assert boards.statistics()[0].resets == resets
+        assert write(boards.ports)["tokens"] == reference_tokens()
+        restart(boards, "panic", len(resets) + 1)
+        assert tiers(boards) == [(tier, note)]
 
 
 def test_two_power_cuts_during_the_check_cost_nothing(native):

@@ -1,4 +1,4 @@
-"""Prints the table of `kernel_costs`, fitted under QEMU. Run `python -m tests.models.fit_kernel_costs`."""
+"""Prints the tables of `kernel_costs`, fitted under QEMU. Run `python -m tests.models.fit_kernel_costs`."""
 
 import sys
 import tempfile
@@ -12,6 +12,7 @@ from espflock.bench.replay import Replayer
 from espflock.models import kernel_costs
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
+from flockcore.adapters import ADAPTER_START
 from tests.firmware import kernel_cases, twins
 from tests.firmware.recording import all_steps, chunk_of, recorded_firmware
 from tests.firmware.stage_runs import STORIES, write_files
@@ -22,21 +23,33 @@ MODELS = [
     (STORIES, 2, False),
     (STORIES, 4, True),
     (tiny_shape(dim=96, hidden=256, heads=6, kv_heads=2, vocabulary=320), 2, False),
+    (tiny_shape(dim=64, hidden=128, heads=2, kv_heads=2, vocabulary=272), 2, True),
 ]
 POSITIONS = (7, 31, 47)
 SAMPLES = 3  # of each kernel at each size
 
 
+def is_masters(name, arguments, buffer):
+    """On a board they are not aligned. Unlike keys and values, they fill their buffer."""
+    if name not in ("dots", "mix") or buffer is not arguments[0]:
+        return False
+    call = call_of(name, arguments)
+    return len(buffer) == 2 * call.rows * call.width
+
+
 def count_calls(program, calls):
     """Each recorded call works on its own copies. No native count depends on what `t` holds."""
     memory, places = bytearray(), {}
-    for buffer in (each for _, arguments in calls for each in arguments if not isinstance(each, int)):
-        places[id(buffer)] = Pointer(len(memory))
-        memory += buffer + bytes(-len(buffer) % 4)
+    for name, arguments in calls:
+        for buffer in (each for each in arguments if not isinstance(each, int)):
+            memory += bytes(-len(memory) % 16 + ADAPTER_START * is_masters(name, arguments, buffer))
+            places[id(buffer)] = Pointer(len(memory))
+            memory += buffer
     placed = [
         Call(name, tuple(places.get(id(each), each) for each in arguments)) for name, arguments in calls
     ]
-    return program.run(placed, np.frombuffer(memory, np.uint8))[2] if calls else []
+    counts = program.run(placed, np.frombuffer(memory, np.uint8))[2] if calls else []
+    return [count.charged for count in counts]
 
 
 def real_calls():
@@ -91,8 +104,24 @@ def fit(calls, counts):
         costs = np.zeros(4)
         costs[used] = np.linalg.lstsq(terms[:, used] * weights[:, None], counts * weights)[0]
         if costs.min() >= 0:
-            return f"({costs[0]:.0f}, {round(costs[1], 1):g}, {costs[2]:.0f}, {round(costs[3], 2):g})"
+            # A formula holds 128ths, which matters to a cost below 1.
+            an_element = round(costs[3], 2) if costs[3] > 1 else round(round(costs[3] * 128) / 128, 3)
+            return (
+                f"({costs[0]:.0f}, {round(costs[1], int(costs[1] < 15)):g}, {costs[2]:.0f}, {an_element:g})"
+            )
         used.remove(costs.argmin())
+
+
+def fit_vector(program, chosen):
+    """To the widths' whole vectors. The native costs, as they stand in the table, cover the rest."""
+    chosen = [(call, each) for call, each in chosen if call.width >= kernel_costs._lanes(call.kernel)]
+    sizes, counts = [], []
+    for (call, _), count in zip(chosen, count_calls(program, [each for _, each in chosen]), strict=True):
+        whole = call._replace(width=call.width - call.width % kernel_costs._lanes(call.kernel))
+        native = [kernel_costs.instructions(each, "xtensawin", "native") for each in (call, whole)]
+        sizes.append(whole)
+        counts.append(count - native[0] + native[1])
+    return fit(sizes, counts)
 
 
 def main():
@@ -100,6 +129,7 @@ def main():
     for kernel, arguments in real_calls():
         samples[call_of(kernel, arguments)].append((kernel, arguments))
     programs = [Replayer(*column) for column in kernel_costs._COLUMNS]
+    vector, vector_lines = Replayer("xtensawin", "vector"), []
     for name in sys.argv[1:] or sorted({call.kernel for call in samples}):
         chosen = [
             (call, each)
@@ -110,6 +140,9 @@ def main():
         sizes, calls = zip(*chosen, strict=True)
         fits = [fit(sizes, count_calls(program, calls)) for program in programs]
         print(f'    "{name}": ({", ".join(fits)}),')
+        if name in kernel_costs._VECTOR_COSTS:
+            vector_lines.append(f'    "{name}": {fit_vector(vector, chosen)},')
+    print("", *vector_lines, sep="\n")
 
 
 if __name__ == "__main__":

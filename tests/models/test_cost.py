@@ -3,9 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from espflock.bench.emulator import ARCHITECTURES
 from espflock.bench.replay import Replayer
-from espflock.devices.firmware import TIERS
+from espflock.devices.firmware import BUILDS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
@@ -153,16 +152,22 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
     return counts
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize(
-    ("shape", "workload", "tier", "psram"),
+    ("shape", "workload", "tier", "psram", "architecture"),
     [
-        (STORIES, GENERATING, "viper", False),
-        (STORIES, GENERATING, "native", True),
-        (STORIES, TRAINING, "viper", True),
-        (STORIES, TRAINING, "native", False),
-        (RAGGED, replace(TRAINING, context=21, rank=4), "viper", False),
-        (RAGGED, replace(GENERATING, context=21, rank=4), "native", True),
+        (*case, architecture)
+        for case in [
+            (STORIES, GENERATING, "viper", False),
+            (STORIES, GENERATING, "native", True),
+            (STORIES, TRAINING, "viper", True),
+            (STORIES, TRAINING, "native", False),
+            (RAGGED, replace(TRAINING, context=21, rank=4), "viper", False),
+            (RAGGED, replace(GENERATING, context=21, rank=4), "native", True),
+            (STORIES, GENERATING, "vector", False),
+            (STORIES, TRAINING, "vector", True),
+        ]
+        for architecture, tier in BUILDS
+        if tier == case[2]
     ],
 )
 def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, architecture, tier, psram):
@@ -179,12 +184,12 @@ def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, 
         assert work.calls == pytest.approx(calls, abs=4 * workload.training), kind
     if workload is GENERATING:
         assert (
-            sum(counts[stage.kind][0] for stage in stages) <= {"viper": 3_600_000, "native": 1_300_000}[tier]
+            sum(counts[stage.kind][0] for stage in stages)
+            <= {"viper": 3_600_000, "native": 1_300_000, "vector": 400_000}[tier]
         )
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(("architecture", "tier"), BUILDS)
 def test_formulas_take_each_kernels_arguments_and_agree_with_the_planner(architecture, tier):
     sources = formulas(architecture, tier)
     assert sources.keys() == twins.emulated_kernels(architecture).keys()

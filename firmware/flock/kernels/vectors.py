@@ -76,13 +76,15 @@ def narrow(i: int, v: int, source: ptr32, first: int, out: ptr32, bits: int, mas
     shift = v
     source = ptr32(first * 4 + int(source))
     spare = int(uint(-1) >> 27) & 32
-    total = 1
+    peak = 1
     while i:
         i -= 1
         v = source[i]
-        total = v + v ^ v | total
+        peak = v + v ^ v | peak
     i = 31
-    while not total >> i & 1:
+    v = peak << spare
+    while v > 0:
+        v += v
         i -= 1
     up = spare + 31 - i
     v = i - bits

@@ -14,7 +14,7 @@ from espflock.bench.recording import record, sampled_positions
 from espflock.bench.replay import Replayer, Tally
 from espflock.bench.trace import Step
 from espflock.devices import speeds
-from espflock.devices.firmware import TIERS, tier_of
+from espflock.devices.firmware import BUILDS, tier_of
 from espflock.devices.profiles import profile
 from espflock.files import FilePath
 from espflock.models.cost import Work
@@ -39,7 +39,7 @@ def measure_kernels(
 ) -> dict[str, Any]:
     """The document that `--json` prints. A wrong result from any tier raises RunError."""
     observer = observer or Observer()
-    replayers = {kernels: Replayer(*kernels) for kernels in itertools.product(ARCHITECTURES, TIERS)}
+    replayers = {kernels: Replayer(*kernels) for kernels in BUILDS}
     opened = open_language_model(model, tokenizer, trust_tokenizer)
     context = choose_context(opened.name, opened.source.shape, None)
     forward, backward = baselines.base_matrices(opened)
@@ -48,7 +48,7 @@ def measure_kernels(
     positions = {name: sampled_positions(context, count) for name, count in samples.items()}
 
     observer.phase("Recording kernel calls on a virtual board")
-    names = replayers[ARCHITECTURES[0], TIERS[0]].kernels
+    names = replayers[BUILDS[0]].kernels
     steps, adapter = record(opened, profile(BOARD), context, positions, names)
 
     pool = ThreadPoolExecutor(os.cpu_count())
@@ -68,7 +68,10 @@ def measure_kernels(
         pool.shutdown(cancel_futures=True)
 
     def by_kernels(figure: Callable[[Any], Any], of: Mapping[Kernels, Any] = tallies) -> dict[str, Any]:
-        return {each: {tier: figure(of[each, tier]) for tier in TIERS} for each in ARCHITECTURES}
+        return {
+            each: {tier: figure(of[chip, tier]) for chip, tier in BUILDS if chip == each}
+            for each in ARCHITECTURES
+        }
 
     per_mac = by_kernels(lambda counted: counted["generating"].forward / macs)
     per_token = by_kernels(lambda counted: round(counted["generating"].total))
@@ -76,7 +79,9 @@ def measure_kernels(
         viper = tallies[each, "viper"]["generating"]
         per_mac[each] = {"textbook": textbook[each] / macs} | per_mac[each]
         per_token[each] = {"textbook": round(viper.total - viper.forward + textbook[each])} | per_token[each]
-    any_tallies = tallies[ARCHITECTURES[0], TIERS[0]]  # all tiers make the same calls
+    charged = by_kernels(lambda counted: round(counted["generating"].charged))
+    charged = {each: per_token[each] | charged[each] for each in ARCHITECTURES}
+    any_tallies = tallies[BUILDS[0]]  # all tiers make the same calls
     calls = {name: sum(any_tallies[name].calls.values()) for name in positions}
     weight_bytes = sum(matrix.panels().size for matrix in forward)
     return {
@@ -94,11 +99,15 @@ def measure_kernels(
         "per_token_training": by_kernels(
             lambda counted: round(counted["training"].total + counted["update"].total / context)
         ),
+        "per_token_charged": charged,
+        "per_token_training_charged": by_kernels(
+            lambda counted: round(counted["training"].charged + counted["update"].charged / context)
+        ),
         "profile": by_kernels(lambda counted: _profile(counted["generating"])),
         "profile_training": by_kernels(lambda counted: _profile(counted["training"])),
         "code_bytes": by_kernels(lambda replayer: replayer.code_bytes, replayers),
         "interpreter": interpreter and _interpreter(interpreter, calls, per_token),
-        "estimate": _estimate(per_token, round(calls["generating"]), weight_bytes, interpreter),
+        "estimate": _estimate(charged, round(calls["generating"]), weight_bytes, interpreter),
         "notes": notes,
         "source": "emulated",
     }

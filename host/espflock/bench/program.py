@@ -8,17 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.bench import elf, qemu
-from espflock.bench.qemu import EmulationError
+from espflock.bench.detours import Detours
+from espflock.bench.qemu import Count, EmulationError
 from espflock.bench.runtime import TARGETS, Runtime
 from espflock.devices.firmware import compile_tier
 from espflock.devices.native import viper_definitions
 from espflock.devices.native.mpyfile import Constant, read_module
 
 Memory = NDArray[np.uint8]
-Outcome = tuple[list[int], Memory, list[int]]  # the calls' results, the memory after, and their instructions
+Outcome = tuple[list[int], Memory, list[Count]]  # the calls' results, the memory after, and their counts
 
 # The memory map. The gaps are not mapped.
 _RUNTIME, _KERNELS, _DRIVER, _RESULTS = 0x0100_0000, 0x0180_0000, 0x0200_0000, 0x0300_0000
+_DETOURS, _VECTOR_STATE = 0x0180_8000, 0x01C0_0000
 MEMORY = 0x0400_0000
 
 
@@ -44,23 +46,30 @@ class Program:
         self._code = elf.Segment(_KERNELS, writable=False)
         self.kernels: dict[str, tuple[int, int]] = {}  # its address, and that of its function object
         self._charges: dict[int, int] = {}
+        self._stand_ins = elf.Segment(_DETOURS, writable=False), elf.Segment(_VECTOR_STATE, writable=True)
+        self._detours = Detours(*self._stand_ins)
+        self.vector_addresses = self._detours.vector_addresses
 
     def add_module(self, source: Path, tier: str) -> None:
         names = [function.name for function in viper_definitions(source.read_bytes())]
         compiled = read_module(compile_tier(source, self.architecture, tier))
         if len(set(names)) != len(names) or len(names) != len(compiled.viper_code):
             raise EmulationError(f"{source} defines a viper function twice, or in code that cannot run")
-        self.add_code(dict(zip(names, compiled.viper_code, strict=True)), compiled.constants)
+        self.add_code(dict(zip(names, compiled.viper_code, strict=True)), compiled.constants, tier)
 
-    def add_code(self, functions: Mapping[str, bytes], constants: Sequence[Constant] = ()) -> None:
+    def add_code(
+        self, functions: Mapping[str, bytes], constants: Sequence[Constant] = (), tier: str = "viper"
+    ) -> None:
         runtime = Runtime(self._runtime, self.target, constants)
         self._charges |= runtime.charges
         for name, code in functions.items():
+            if self.architecture == "xtensawin" and tier != "viper":
+                code = self._detours.add(code, self._code.append(b""), has_vector_unit=tier == "vector")
             self.kernels[name] = (self._code.append(code), runtime.function_object)
             self.code_bytes += len(code)
 
-    def run(self, calls: Sequence[Call], memory: Memory) -> Outcome:
-        return self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))], counted=True)
+    def run(self, calls: Sequence[Call], memory: Memory, counted: bool = True) -> Outcome:
+        return self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))], counted)
 
     def _execute(self, calls: Sequence[Call], data: Sequence[elf.Segment], counted: bool) -> Outcome:
         target = self.target
@@ -75,10 +84,17 @@ class Program:
             steps.append(target.call(address, registers, _RESULTS + 4 * index))
         steps += [target.write(segment.address, len(segment.data)) for segment in data]
         entry = driver.append(b"".join([*steps, target.exit(0)]))
-        program = elf.program(target.elf_machine, entry, [self._runtime, self._code, driver, *data])
+        stand_ins = [segment for segment in self._stand_ins if segment.data]
+        program = elf.program(
+            target.elf_machine, entry, [self._runtime, self._code, *stand_ins, driver, *data]
+        )
         output = np.frombuffer(qemu.run(target, program), np.uint8)
         entries = {address for address, _ in self.kernels.values()}
-        counts = qemu.count(target, program, self._code, entries, self._charges) if counted else []
+        counts = (
+            qemu.count(target, program, self._code, entries, self._charges, self.vector_addresses)
+            if counted
+            else []
+        )
         if counted and len(counts) != len(calls):
             raise EmulationError(f"cannot be counted: QEMU logged {len(counts)} of {len(calls)} calls")
         results, memory = np.split(output, [4 * len(calls)])

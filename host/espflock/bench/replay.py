@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from espflock.bench.program import Pointer, Program
-from espflock.bench.qemu import EmulationError, check_installed
+from espflock.bench.qemu import Count, EmulationError, check_installed
 from espflock.bench.trace import Step
 from espflock.devices.firmware import sources
 
@@ -26,14 +26,14 @@ class Replayer(Program):
             if name.startswith("flock/kernels/"):
                 self.add_module(source, tier)
 
-    def count(self, step: Step) -> list[int]:
+    def count(self, step: Step) -> list[Count]:
         """The instructions of each call. Each result, and all memory but the scratch, must be the board's."""
         try:
             return self._count(step)
         except EmulationError as error:
             raise EmulationError(f"The {self.tier} tier on {self.architecture} {error}.") from None
 
-    def _count(self, step: Step) -> list[int]:
+    def _count(self, step: Step) -> list[Count]:
         memory = step.before.copy()
         results, counts = [], []
         for run in step.runs:
@@ -63,7 +63,7 @@ class Replayer(Program):
 class Tally:
     """A token's means over some steps, from the count of each call."""
 
-    def __init__(self, steps: Sequence[Step], counts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, steps: Sequence[Step], counts: Sequence[Sequence[Count]]) -> None:
         tokens = sum(step.name != "back" for step in steps)
         instructions: Counter[str] = Counter()
         products: Counter[str] = Counter()
@@ -81,5 +81,6 @@ class Tally:
         # The costliest kernel comes first.
         self.instructions = {kernel: count / tokens for kernel, count in instructions.most_common()}
         self.total = sum(self.instructions.values())
+        self.charged = sum(count.charged for each in counts for count in each) / tokens
         # In products with base matrices, with the preparation of their inputs.
         self.forward, self.backward = products[_FORWARD] / tokens, products[_BACKWARD] / tokens

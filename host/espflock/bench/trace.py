@@ -40,7 +40,7 @@ class Step:
 
 
 class _Layout:
-    """Packs the board's buffers together. They keep their overlaps and their alignment to a word."""
+    """Packs the board's buffers together. They keep their overlaps and their alignment to 16 bytes."""
 
     def __init__(self, places: Iterable[tuple[int, int]]) -> None:
         self._addresses: list[int] = []
@@ -48,7 +48,7 @@ class _Layout:
         end = move = 0
         for address, size in sorted(places):
             if address >= end:
-                move = (end + move + _GAP - address) // 4 * 4
+                move = (end + move + _GAP - address) // 16 * 16
                 self._addresses.append(address)
                 self._moves.append(move)
             end = max(end, address + size)

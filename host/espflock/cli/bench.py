@@ -45,6 +45,8 @@ def _print_counts(result: dict[str, Any]) -> None:
         ("per_token", "A generated token", ","),
         ("per_token_adapted", f"The same, with an adapter of rank {result['rank']}", ","),
         ("per_token_training", "A training token", ","),
+        ("per_token_charged", "A generated token, weighted by time", ","),
+        ("per_token_training_charged", "A training token, weighted by time", ","),
     )
     columns = [(chip, tier) for chip, tiers in result["per_token"].items() for tier in tiers]
     rows = [

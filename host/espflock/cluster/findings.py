@@ -116,10 +116,9 @@ def of_board(board: Board, expected_capacity: int) -> Iterator[Finding]:
         yield Finding(FAULT, code, mac, f"It cannot serve: {cause}.", cure)
         return
     if about["tier_note"]:
-        problem = f"It runs the slower viper kernels, since {about['tier_note']}."
-        yield Finding(
-            WARNING, "viper-only", mac, problem, "Run `espflock flash` to try the native ones again."
-        )
+        problem = f"It runs the slower {about['tier']} kernels, since {about['tier_note']}."
+        code = "viper-only" if about["tier"] == "viper" else "no-vector"
+        yield Finding(WARNING, code, mac, problem, "Run `espflock flash` to try the faster ones again.")
     if about["reset"] in ("brown-out", "watchdog"):
         level = FAULT if about["reset"] == "brown-out" else WARNING
         yield Finding(

@@ -19,7 +19,9 @@ from espflock.locations import shipped
 
 OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 
-TIERS = ("viper", "native")
+TIERS = ("viper", "native", "vector")
+# Each architecture with each of its tiers.
+BUILDS = tuple((each, tier) for each, tiers in native.FUNCTIONS.items() for tier in ("viper", *tiers))
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
 HEAP_BYTES = {32: 34_800, 64: 46_550}
@@ -29,15 +31,15 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 15_400, "native": 7_200},
+    "xtensawin": {"viper": 15_400, "native": 7_200, "vector": 10_000},
     "rv32imc": {"viper": 15_900, "native": 9_400},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
-    "xtensawin": {"viper": 7_100, "native": 3_000},
+    "xtensawin": {"viper": 7_100, "native": 3_000, "vector": 3_400},
     "rv32imc": {"viper": 7_000, "native": 3_700},
 }
-TIER_MARKER = "/espflock/tier"  # where a board notes that its native kernels failed
+TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
 _WIFI_BYTES = 50_000  # an estimate
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
@@ -48,7 +50,7 @@ _WIDEST_GAP = 2048  # after the index: enough to change both bytes of every plac
 
 def tier_of(profile: Profile) -> str:
     """The kernels that such a chip runs. The S2 has neither MAC16 nor zero-overhead loops."""
-    return "viper" if profile.chip == "ESP32-S2" else "native"
+    return {"ESP32-S2": "viper", "ESP32-S3": "vector"}.get(profile.chip, "native")
 
 
 def machine_code_in_heap(profile: Profile, tier: str | None = None, with_language: bool = True) -> int:
@@ -121,7 +123,7 @@ def cross_compile(source: Path, architecture: str, name: str | None = None, text
 def compile_tier(source: Path, architecture: str, tier: str) -> bytes:
     """A module of kernels, as a board of that tier imports it."""
     mpy = cross_compile(source, architecture)
-    return native.native_module(source.read_bytes(), mpy, architecture) if tier == "native" else mpy
+    return mpy if tier == "viper" else native.native_module(source.read_bytes(), mpy, architecture, tier)
 
 
 def module_name(path: str) -> str:
@@ -139,8 +141,11 @@ def modules(architecture: str) -> dict[str, bytes]:
         path, module = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy", module_name(name)
         text = folding.folded(module, texts[module], numbers) if "flockcore" in name + texts[module] else None
         found[path] = cross_compile(source, architecture, module, text)
-        if path.startswith("/kernels/") and architecture in native.FUNCTIONS:  # a PC has only viper
-            found["/native" + path] = native.native_module(source.read_bytes(), found[path], architecture)
+        if path.startswith("/kernels/"):
+            for tier in native.FUNCTIONS.get(architecture, ()):  # a PC has only viper
+                found[f"/{tier}{path}"] = native.native_module(
+                    source.read_bytes(), found[path], architecture, tier
+                )
     return found
 
 

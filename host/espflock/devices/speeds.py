@@ -9,6 +9,8 @@ if TYPE_CHECKING:  # virtual boards start sooner without numpy
     from espflock.models.cost import Work
 
 CYCLES_AN_INSTRUCTION = 1.3
+# A measured row of 20 vector and 6 other instructions took 37.1 cycles. The 6 took at least one each.
+CYCLES_A_VECTOR_INSTRUCTION = 1.6
 CALL_S = 21e-6  # one kernel call from Python, at 240 MHz
 COLLECTION_CYCLES_A_BYTE = 8  # that is alive, since marking reads every word of every buffer
 HEAP_WALK_S_PER_BYTE = 77e-3 / 8e6  # of the whole heap, for gc.mem_free or gc.mem_alloc
@@ -42,6 +44,11 @@ class Slowness:
 
 
 AS_ESTIMATED = Slowness()
+
+
+def as_ordinary_instructions(instructions: float, vector: float) -> float:
+    """How many take as long as these, of which `vector` are the vector unit's. `Work` counts in them."""
+    return instructions + vector * (CYCLES_A_VECTOR_INSTRUCTION / CYCLES_AN_INSTRUCTION - 1)
 
 
 def compute_seconds(work: "Work", profile: Profile, slowness: Slowness = AS_ESTIMATED) -> float:

@@ -100,11 +100,13 @@ class Acceptance:
             self._judge_answers("viper", board, failed)
 
     def _judge_native(self, board: Board) -> None:
-        if board.about["tier"] == "native":
-            self._judge_answers("native", board, board.about["failed_kernels"])
-        elif board.about["tier_note"] or (board.is_hardware and tier_of(board.profile) == "native"):
-            detail = f"The board runs viper, since {board.about['tier_note'] or 'they were not loaded'}."
+        """The vector kernels are an S3's native ones."""
+        tier, note = board.about["tier"], board.about["tier_note"]
+        if note or (board.is_hardware and tier != tier_of(board.profile)):
+            detail = f"The board runs {tier}, since {note or 'faster kernels were not loaded'}."
             self._judge("native", board, False, detail, f"Run `espflock flash`. {REPORT_IT}")
+        elif tier != "viper":
+            self._judge_answers("native", board, board.about["failed_kernels"])
         else:
             kind = f"An {board.profile.chip}" if board.is_hardware else "A virtual board"
             self._add("native", board, SKIPPED, f"{kind} has only the viper kernels.")

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from espflock.devices.native import registers
@@ -63,6 +63,7 @@ class Value(Register):
 
 
 Operand = Value | int
+Comparison = tuple[Mapping[str, Encoder], Sequence[Operand]]  # Branches by relation, and what they take.
 
 
 class Test(NamedTuple):
@@ -133,6 +134,9 @@ class Function(ABC):
     def assign(self, variable: Value, value: Operand) -> None:
         encode = self.isa.move if isinstance(value, Value) else self.isa.constant
         self.code.append(Instruction(encode, variable, *_split([value]), pure=True, depth=self._depth))
+        self.changed(variable)
+
+    def changed(self, variable: Value) -> None:
         self._computed = {key: known for key, known in self._computed.items() if variable not in key[1]}
 
     def binary(self, symbol: str, left: Operand, right: Operand) -> Operand:
@@ -167,6 +171,21 @@ class Function(ABC):
         with self.when(Test(bound, "<", variable) if above else Test(variable, "<", bound)):
             variable.set(bound)
 
+    def absolute(self, value: Value) -> Value:
+        return (value >> 31 | 1) * value
+
+    def shift_to_top(self, value: Value, count: Value) -> None:
+        """Doubles `value` while it is positive, and takes 1 from `count` each time."""
+        with self.loop(lambda: Test(0, "<", value)):
+            value.set(value + value)
+            count.set(count - 1)
+
+    def shift_out(self, value: Value, count: Value) -> None:
+        """Halves `value`, which is not negative, until it is 0, and adds 1 to `count` each time."""
+        with self.loop(lambda: Test(value, "!=", 0)):
+            value.set(value >> 1)
+            count.set(count + 1)
+
     def load(self, kind: str, pointer: Value, index: Operand = 0) -> Value:
         return self.read(self.isa.loads[kind], *self._address(kind, pointer, index))
 
@@ -198,15 +217,16 @@ class Function(ABC):
 
     def branch(self, test: Test, target: Instruction) -> None:
         left, relation, right = test
-        if right == 0 and relation in self.isa.against_zero:
-            encoders, operands = self.isa.against_zero, [left]
-        else:
-            encoders, operands = self.isa.branches, [left, right]
-        sources = tuple(map(self.held, operands))
+        encoders, operands = self.comparison(self.held(left), relation, right)
         taken, opposite = encoders[relation], encoders[OPPOSITES[relation]]
         self.code.append(
-            Instruction(taken, None, sources, target=target, opposite=opposite, depth=self._depth)
+            Instruction(taken, None, *_split(operands), target=target, opposite=opposite, depth=self._depth)
         )
+
+    def comparison(self, left: Value, relation: str, right: Operand) -> Comparison:
+        if right == 0 and relation in self.isa.against_zero:
+            return self.isa.against_zero, [left]
+        return self.isa.branches, [left, self.held(right)]
 
     def leave(self, result: Operand) -> None:
         self._result.set(result)

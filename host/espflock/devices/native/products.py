@@ -9,8 +9,10 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from espflock.devices.native import vector_loops, vector_products
 from espflock.devices.native import xtensa as xt
 from espflock.devices.native.function import Function, Test, Value
+from espflock.devices.native.vector_function import LANES, VectorFunction
 from espflock.devices.native.xtensa_function import XtensaFunction
 
 _PANEL = 16  # Rows.
@@ -36,8 +38,11 @@ def _total(values: Iterable[Value]) -> Value:
 
 
 def _clear(f: Function, out: Value, count: Value) -> None:
-    word = f.variable(out)
-    with f.sweep(word, 4, count):
+    word, left = f.variable(out), f.variable(count)
+    if isinstance(f, VectorFunction):
+        with f.when(Test(left, ">=", LANES)):
+            f.clear(word, left)
+    with f.sweep(word, 4, left):
         f.store("ptr32", word, 0, 0)
 
 
@@ -53,10 +58,15 @@ def _add_products(sums: Sequence[Value], loads: Iterable[Value], factor: Value) 
 def prepare(f: Function) -> None:
     count, bits, source, scales, t = f.parameters
     peak, word = f.variable(1), f.variable(source)
-    with f.when(Test(scales, "==", 0)), f.sweep(word, 4, count):
-        value = f.load("ptr32", word)
-        peak.set(value + value ^ value | peak)
-    with f.when(Test(scales, "!=", 0)):
+    with f.when(Test(scales, "==", 0)):
+        left = f.variable(count)
+        if isinstance(f, VectorFunction):
+            vector_loops.find_peak(f, left, source, peak)
+            word.set(f.element(source, count - left, 4))
+        with f.sweep(word, 4, left):
+            value = f.load("ptr32", word)
+            peak.set(value + value ^ value | peak)
+    with f.otherwise():
         source.set(t)
         scaled = f.variable(t)
         with f.sweep(word, 4, count):
@@ -69,14 +79,15 @@ def prepare(f: Function) -> None:
         with f.when(Test(bits, "==", 0)):
             f.leave(0)
     shift = f.variable(f.held(31) - bits)
-    with f.loop(lambda: Test(peak, ">=", 0)):
-        peak.set(peak + peak)
-        shift.set(shift - 1)
+    f.shift_to_top(peak, shift)
     up, down = f.variable(shift * -1), f.variable(shift)
     f.limit(up, 0, above=False)
     f.limit(down, 0, above=False)
     padding = f.variable(count * -1 & _PANEL - 1)
     total, odd_place = f.variable(padding), f.variable(0)
+    if isinstance(f, VectorFunction):
+        with f.when(Test(up, "==", 0)):
+            vector_products.prepare(f, count, source, t, down, total)
     with f.sweep(source, 4, count):
         value = (f.load("ptr32", source) << up) - odd_place >> down | 1
         f.store("ptr16", t, 0, value)
@@ -101,7 +112,10 @@ def _begin_product(f: Function) -> Value:
 def product_mac16(f: Function) -> None:
     """A row at a time. A term is a load and a multiply-accumulate, which also fetches the inputs."""
     w, t, out, scales, _, last, columns = f.parameters
-    start, tiles, back = _begin_product(f), columns >> 4, columns * _PANEL - 1
+    start = _begin_product(f)
+    if isinstance(f, VectorFunction):
+        vector_products.product(f, start)
+    tiles, back = columns >> 4, columns * _PANEL - 1
     with f.loop(lambda: Test(scales, "!=", last)):
         stop = f.variable(scales + _PANEL)
         f.limit(stop, last, above=True)
@@ -150,6 +164,8 @@ def transposed(f: Function) -> None:
     w, t, out, row, last, columns = f.parameters
     with f.when(Test(row, "==", 0)):
         _clear(f, out, columns)
+    if isinstance(f, VectorFunction):
+        vector_products.transposed(f)
     with f.loop(lambda: Test(row, "<", last)):
         first, word = f.element(t, row, 2), f.variable(out)
         if isinstance(f, XtensaFunction):
@@ -172,12 +188,11 @@ def transposed(f: Function) -> None:
         row.set(row + _PANEL)
 
 
-def _blocks(f: Function, width: Value, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
-    """Loops over the columns, in the largest blocks that fit. Gives a block's first column and its size."""
-    column = f.variable(0)
+def _blocks(f: Function, column: Value, width: Value, sizes: Sequence[int]) -> Iterator[int]:
+    """Moves `column` on up to `width`, by the largest blocks that fit. Gives a block's size."""
     for size in sizes:
         with f.loop(lambda: Test(width, ">=", column + size)):  # noqa: B023
-            yield column, size
+            yield size
             column.set(column + size)
 
 
@@ -187,7 +202,10 @@ def dots(f: Function) -> None:
     _clear(f, out, count * vectors)
     stride = width * 2
     with f.loop(lambda: Test(vectors, "!=", 0)):
-        for column, size in _blocks(f, width, (8, 1)):
+        column = f.variable(0)
+        if isinstance(f, VectorFunction):
+            vector_products.dots(f, column, stride)
+        for size in _blocks(f, column, width, (8, 1)):
             row, word = f.variable(f.element(rows, column, 2)), f.variable(out)
             inputs = list(_loads(f, "ptr32", x, range(size)))
             with f.sweep(word, 4, count):
@@ -214,11 +232,15 @@ def mix(f: Function) -> None:
         _clear(f, out, width * vectors)
     stride = width * 2
     with f.loop(lambda: Test(vectors, "!=", 0)):
+        column = f.variable(0)
+        if isinstance(f, VectorFunction):
+            with f.when(Test(width, ">=", LANES)):
+                vector_products.mix(f, column, stride)
         excess, word = f.variable(0), f.variable(weights)
-        with f.sweep(word, 4, count):
+        with f.when(Test(column, "!=", width)), f.sweep(word, 4, count):
             excess.set(excess + f.load("ptr32", word))
         excess.set(excess << 15)
-        for column, size in _blocks(f, width, (4, 1)):
+        for size in _blocks(f, column, width, (4, 1)):
             row = f.variable(f.element(rows, column, 2))
             word.set(weights)
             sums = [f.variable(value - excess) for value in _ahead(_loads(f, "ptr32", out, range(size)), 1)]

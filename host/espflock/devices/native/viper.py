@@ -4,10 +4,13 @@ It takes the part of viper that the kernels use, with a board's 32-bit words, an
 """
 
 import ast
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from espflock.devices.native.function import ELEMENT_BYTES, Function, Operand, Test, Value
+from espflock.devices.native.vector_function import LANES, VectorFunction
+from espflock.devices.native.vector_loops import LOOPS
 
 _SYMBOLS: dict[type[ast.operator], str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//",
@@ -100,17 +103,48 @@ class _Translator:
         self.forget(body)
 
     def loop(self, condition: ast.expr, body: Sequence[ast.stmt]) -> None:
-        trips = None
+        f, trips = self.f, None
+        self.forget(body)
         match condition, body:
+            case (
+                ast.Compare(ast.Name(name), [ast.Gt()], [ast.Constant(0)]),
+                [ast.AugAssign(ast.Name(left), ast.Add(), ast.Name(right)),
+                 ast.AugAssign(ast.Name(counter), ast.Sub(), ast.Constant(1))],
+            ) if name == left == right != counter and self.types[name] == "int":  # fmt: skip
+                return f.shift_to_top(self.variables[name], self.variables[counter])
+            case (
+                ast.Name(name),
+                [ast.AugAssign(ast.Name(left), ast.RShift(), ast.Constant(1)),
+                 ast.AugAssign(ast.Name(counter), ast.Add(), ast.Constant(1))],
+            ) if name == left != counter:  # fmt: skip
+                return f.shift_out(self.variables[name], self.variables[counter])
             case ast.Name(name), [ast.AugAssign(ast.Name(counter), ast.Sub(), ast.Constant(1)), *rest]:
                 inner = (node for statement in rest for node in ast.walk(statement))
                 plain = not any(isinstance(node, ast.While | ast.Return) for node in inner)
                 if plain and name == counter and name not in _assigned(rest):
                     trips = self.variables[name]
-        self.forget(body)
-        with self.f.loop(lambda: self.test(condition), trips):
+        left_over = self.vector_part(body, trips)
+        with f.loop(lambda: self.test(condition), left_over):
             self.run(body)
+        if trips and left_over is not trips:
+            trips.set(0)
         self.forget(body)
+
+    def vector_part(self, body: Sequence[ast.stmt], trips: Value | None) -> Value | None:
+        """Lets the vector unit begin the loop, if it can. Gives the trips that are left."""
+        f, part = self.f, LOOPS.get(ast.unparse(body[-1]))
+        if not (part and isinstance(f, VectorFunction)):
+            return trips
+        wanted = {
+            name: self.variables[name] for name in inspect.signature(part).parameters if name in self.types
+        }
+        if not trips:
+            part(f, **wanted)
+            return None
+        left = f.variable(trips)
+        with f.when(Test(left, ">=", LANES)):
+            part(f, left, **wanted)
+        return left
 
     def forget(self, body: Sequence[ast.stmt]) -> None:
         for name in _assigned(body):
@@ -160,6 +194,10 @@ class _Translator:
                 ast.Constant(32768),
             ) if self.type_of(pointer) == "ptr16":  # Viper's way to load a signed number.
                 return f.load("signed16", f.held(self.value(pointer)), self.value(index))
+            case ast.BinOp(left, ast.Mult(), ast.Name(name) as right) if (
+                ast.unparse(left) == f"{name} >> 31 | 1" and self.type_of(right) == "int"
+            ):
+                return f.absolute(f.held(self.value(right)))
             case ast.Subscript(pointer, index) if self.type_of(pointer) in ELEMENT_BYTES:
                 return f.load(self.type_of(pointer), f.held(self.value(pointer)), self.value(index))
             case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:

@@ -10,6 +10,7 @@ from espflock.devices.native.instructions import Encoder, InstructionSet, signed
 
 A0, A1, A2, A3, A4, A5, A6, A7, A8, A9, A10, A11, A12, A13, A14, A15 = range(16)
 SIZE = 3  # Bytes an instruction, unless it is narrow.
+BRANCH_CONSTANTS = (-1, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32, 64, 128, 256)
 _ACCLO = 16  # The special register with the low 32 bits of MAC16's accumulator.
 
 
@@ -56,6 +57,10 @@ def _branch_on_zero(m: int, source: int, distance: int) -> bytes:
     return _bri12(signed(distance - 4, 12), source, m, 0b01)
 
 
+def _branch_on_constant(m: int, source: int, value: int, distance: int) -> bytes:
+    return _rri8(signed(distance - 4, 8), BRANCH_CONSTANTS.index(value), source, m << 2 | 0b10, 0b0110)
+
+
 def _shift(set_amount: Encoder, shift: Encoder, target: int, source: int, amount: int) -> bytes:
     return set_amount(amount) + shift(target, source)
 
@@ -73,6 +78,7 @@ rems = partial(_rrr, 0b1111, 2)
 min_ = partial(_rrr, 0b0100, 3)
 max_ = partial(_rrr, 0b0101, 3)
 neg = partial(_rt, 0b0110, 0)
+src = partial(_rrr, 0b1000, 1)  # The low word of two registers, shifted down as one.
 
 ssr = partial(_rrr, 0b0100, 0, 0, t=0)  # Sets the amount for `sra` and `srl`.
 ssl = partial(_rrr, 0b0100, 0, 1, t=0)  # Sets the amount for `sll`.
@@ -101,6 +107,9 @@ beqz = partial(_branch_on_zero, 0b00)
 bnez = partial(_branch_on_zero, 0b01)
 bltz = partial(_branch_on_zero, 0b10)
 bgez = partial(_branch_on_zero, 0b11)
+AGAINST_CONSTANT = {
+    relation: partial(_branch_on_constant, m) for m, relation in enumerate(("==", "!=", "<", ">="))
+}
 
 callx8 = partial(_rrr, 0, 0, 0, t=0b1110)
 retw = partial(_rrr, 0, 0, 0, 0, 0b1001)
@@ -110,6 +119,21 @@ nop = partial(_rrrn, 0b1101, 0b1111, 0, 0b0011)
 
 def mov(target: int, source: int) -> bytes:
     return _rrrn(0b1101, 0, source, target)
+
+
+def abs_(target: int, source: int) -> bytes:
+    return _rrr(0b0110, 0, target, 1, source)
+
+
+def nsau(target: int, source: int) -> bytes:
+    """Counts the zeros above the highest one."""
+    return _rrr(0b0100, 0, 0b1111, source, target)
+
+
+def ssai(amount: int) -> bytes:
+    """As `ssr`, with a constant."""
+    high, low = divmod(unsigned(amount, 5), 16)
+    return _rrr(0b0100, 0, 0b0100, low, high)
 
 
 def srai(target: int, source: int, shift: int) -> bytes:
@@ -144,6 +168,14 @@ def addmi(target: int, source: int, value: int) -> bytes:
     return _rri8(unsigned(signed(value, 16), 8, scale=256), 0b1101, source, target)
 
 
+def write_special(special: int, source: int) -> bytes:
+    return _rrr(1, 3, *divmod(special, 16), source)
+
+
+def read_special(special: int, target: int) -> bytes:
+    return _rrr(0, 3, *divmod(special, 16), target)
+
+
 def j(distance: int) -> bytes:
     return _word(signed(distance - 4, 18) << 6 | 0b0110)
 
@@ -159,11 +191,7 @@ def entry(stack: int, frame_bytes: int) -> bytes:
 
 # MAC16. `half` picks the signed 16 bits of the first factor: 0 the low, 1 the high. Of the second, the low.
 
-write_accumulator = partial(_rrr, 1, 3, *divmod(_ACCLO, 16))
-
-
-def read_accumulator(target: int) -> bytes:
-    return _rrr(0, 3, *divmod(_ACCLO, 16), target)
+write_accumulator, read_accumulator = partial(write_special, _ACCLO), partial(read_special, _ACCLO)
 
 
 def mula_aa(first: int, second: int, half: int) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from espflock.devices.native import xtensa as xt
-from espflock.devices.native.function import Function, Operand, Test, Value
+from espflock.devices.native.function import Comparison, Function, Operand, Test, Value
 from espflock.devices.native.instructions import Encoder, Instruction, nothing, wrapped
 
 _SAVE_AREAS = 32  # The top of a frame takes registers that overflow the window: a caller's 4, and our 4.
@@ -35,6 +35,23 @@ class XtensaFunction(Function):
 
     def limit(self, variable: Value, bound: Operand, above: bool) -> None:
         variable.set(self.compute(xt.min_ if above else xt.max_, variable, self.held(bound)))
+
+    def absolute(self, value: Value) -> Value:
+        return self.compute(xt.abs_, value)
+
+    def shift_to_top(self, value: Value, count: Value) -> None:
+        zeros = self.compute(xt.nsau, value) & 31
+        count.set(count - zeros)
+        value.set(value << zeros)
+
+    def shift_out(self, value: Value, count: Value) -> None:
+        count.set(count - self.compute(xt.nsau, value) + 32)
+        value.set(0)
+
+    def comparison(self, left: Value, relation: str, right: Operand) -> Comparison:
+        if right in xt.BRANCH_CONSTANTS and relation in xt.AGAINST_CONSTANT:
+            return xt.AGAINST_CONSTANT, [left, right]
+        return super().comparison(left, relation, right)
 
     def element(self, pointer: Value, index: Value, size: int) -> Value:
         return self.compute({1: xt.add, 2: xt.addx2, 4: xt.addx4}[size], index, pointer)
