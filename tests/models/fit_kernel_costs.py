@@ -23,7 +23,7 @@ MODELS = [
     (STORIES, 2, False),
     (STORIES, 4, True),
     (tiny_shape(dim=96, hidden=256, heads=6, kv_heads=2, vocabulary=320), 2, False),
-    (tiny_shape(dim=64, hidden=128, heads=2, kv_heads=2, vocabulary=272), 2, True),
+    (tiny_shape(dim=96, hidden=128, heads=3, kv_heads=1, vocabulary=272), 2, True),
 ]
 POSITIONS = (7, 31, 47)
 SAMPLES = 3  # of each kernel at each size

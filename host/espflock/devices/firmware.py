@@ -31,8 +31,8 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 15_400, "native": 7_200, "vector": 10_000},
-    "rv32imc": {"viper": 15_900, "native": 9_400},
+    "xtensawin": {"viper": 15_400, "native": 7_200, "vector": 10_100},
+    "rv32imc": {"viper": 15_900, "native": 9_600},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {

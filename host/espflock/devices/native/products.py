@@ -57,27 +57,28 @@ def _add_products(sums: Sequence[Value], loads: Iterable[Value], factor: Value) 
 
 def prepare(f: Function) -> None:
     count, bits, source, scales, t = f.parameters
-    peak, word = f.variable(1), f.variable(source)
-    with f.when(Test(scales, "==", 0)):
-        left = f.variable(count)
-        if isinstance(f, VectorFunction):
-            vector_loops.find_peak(f, left, source, peak)
-            word.set(f.element(source, count - left, 4))
-        with f.sweep(word, 4, left):
-            value = f.load("ptr32", word)
-            peak.set(value + value ^ value | peak)
-    with f.otherwise():
-        source.set(t)
+    peak, left = f.variable(1), f.variable(count)
+    with f.when(Test(scales, "!=", 0)):
         scaled = f.variable(t)
-        with f.sweep(word, 4, count):
-            value, scale = f.load("ptr32", word), f.load("ptr8", scales)
+        with f.sweep(source, 4, count):
+            value, scale = f.load("ptr32", source), f.load("ptr8", scales)
             scales.set(scales + 1)
             value = (value >> 8) * scale
             f.store("ptr32", scaled, 0, value)
             scaled.set(scaled + 4)
-            peak.set(value + value ^ value | peak)
+            if not isinstance(f, VectorFunction):  # which finds the peak sooner in a pass of its own
+                peak.set(value + value ^ value | peak)
         with f.when(Test(bits, "==", 0)):
             f.leave(0)
+        source.set(t)
+        left.set(count if isinstance(f, VectorFunction) else 0)
+    word = f.variable(source)
+    if isinstance(f, VectorFunction):
+        vector_loops.find_peak(f, left, source, peak)
+        word.set(f.element(source, count - left, 4))
+    with f.sweep(word, 4, left):
+        value = f.load("ptr32", word)
+        peak.set(value + value ^ value | peak)
     shift = f.variable(f.held(31) - bits)
     f.shift_to_top(peak, shift)
     up, down = f.variable(shift * -1), f.variable(shift)
@@ -147,10 +148,11 @@ def product_blocked(f: Function) -> None:
     start = _begin_product(f)
     with f.loop(lambda: Test(scales, "!=", last)):
         sums, inputs = [f.variable(start) for _ in range(_PANEL)], f.variable(t)
-        with f.sweep(w, _PANEL, columns):
-            x = f.load("signed16", inputs)
-            inputs.set(inputs + 2)
-            _add_products(sums, _loads(f, "ptr8", w, range(_PANEL)), x)
+        with f.sweep(w, 2 * _PANEL, columns >> 1):
+            for column in range(2):
+                x, first = f.load("signed16", inputs, column), column * _PANEL
+                _add_products(sums, _loads(f, "ptr8", w, range(first, first + _PANEL)), x)
+            inputs.set(inputs + 4)
         for row, total in enumerate(sums):
             scale = f.load("ptr8", scales)
             scales.set(scales + 1)

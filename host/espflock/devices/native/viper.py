@@ -4,6 +4,7 @@ It takes the part of viper that the kernels use, with a board's 32-bit words, an
 """
 
 import ast
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,8 +34,12 @@ def _refusal(node: ast.stmt | ast.expr) -> NotImplementedError:
     return NotImplementedError(f"line {node.lineno}: the native tier cannot translate {ast.unparse(node)!r}")
 
 
+def _nodes(statements: Iterable[ast.stmt]) -> list[ast.AST]:
+    return [node for statement in statements for node in ast.walk(statement)]
+
+
 def _assigned(statements: Iterable[ast.stmt]) -> set[str]:
-    nodes = (node for statement in statements for node in ast.walk(statement))
+    nodes = _nodes(statements)
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
@@ -103,7 +108,7 @@ class _Translator:
         self.forget(body)
 
     def loop(self, condition: ast.expr, body: Sequence[ast.stmt]) -> None:
-        f, trips = self.f, None
+        f = self.f
         self.forget(body)
         match condition, body:
             case (
@@ -119,32 +124,55 @@ class _Translator:
             ) if name == left != counter:  # fmt: skip
                 return f.shift_out(self.variables[name], self.variables[counter])
             case ast.Name(name), [ast.AugAssign(ast.Name(counter), ast.Sub(), ast.Constant(1)), *rest]:
-                inner = (node for statement in rest for node in ast.walk(statement))
-                plain = not any(isinstance(node, ast.While | ast.Return) for node in inner)
+                plain = not any(isinstance(node, ast.While | ast.Return) for node in _nodes(rest))
                 if plain and name == counter and name not in _assigned(rest):
-                    trips = self.variables[name]
-        left_over = self.vector_part(body, trips)
-        with f.loop(lambda: self.test(condition), left_over):
+                    return self.count_down(name, body)
+        self.vector_part(body)
+        with f.loop(lambda: self.test(condition)):
             self.run(body)
-        if trips and left_over is not trips:
-            trips.set(0)
         self.forget(body)
 
-    def vector_part(self, body: Sequence[ast.stmt], trips: Value | None) -> Value | None:
-        """Lets the vector unit begin the loop, if it can. Gives the trips that are left."""
+    def count_down(self, name: str, body: Sequence[ast.stmt]) -> None:
+        """If the counter is only ever an index, a cursor moves down each buffer in its place."""
+        f, counter, steps = self.f, self.variables[name], copy.deepcopy(list(body[1:]))
+        trips = f.variable(counter)
+        self.vector_part(body, trips)
+        buffers, changing = {}, _assigned(steps)
+        for node in _nodes(steps):
+            match node:
+                case ast.Subscript(ast.Name(buffer) as pointer, ast.Name(index)) if (
+                    index == name and buffer not in changing and self.type_of(pointer) in ELEMENT_BYTES
+                ):
+                    pointer.id, node.slice = f"in {buffer}", ast.Constant(0)
+                    buffers[pointer.id] = buffer
+        if not buffers or any(isinstance(node, ast.Name) and node.id == name for node in _nodes(steps)):
+            buffers, steps = {}, list(body)
+        moves, test = [], Test(counter, "!=", 0)
+        for cursor, buffer in buffers.items():
+            start, size = self.variables[buffer], ELEMENT_BYTES[self.types[buffer]]
+            self.types[cursor] = self.types[buffer]
+            self.variables[cursor] = moving = f.variable(f.element(start, counter, size))
+            moves.append((moving, size))
+            test = Test(moving, "!=", start)
+        with f.loop(lambda: test, trips):
+            for moving, size in moves:
+                moving.set(moving - size)
+            self.run(steps)
+        counter.set(0)
+        self.forget(body)
+
+    def vector_part(self, body: Sequence[ast.stmt], trips: Value | None = None) -> None:
+        """Lets the vector unit begin the loop, if it can. That lowers the `trips`."""
         f, part = self.f, LOOPS.get(ast.unparse(body[-1]))
         if not (part and isinstance(f, VectorFunction)):
-            return trips
+            return
         wanted = {
             name: self.variables[name] for name in inspect.signature(part).parameters if name in self.types
         }
         if not trips:
-            part(f, **wanted)
-            return None
-        left = f.variable(trips)
-        with f.when(Test(left, ">=", LANES)):
-            part(f, left, **wanted)
-        return left
+            return part(f, **wanted)
+        with f.when(Test(trips, ">=", LANES)):
+            part(f, trips, **wanted)
 
     def forget(self, body: Sequence[ast.stmt]) -> None:
         for name in _assigned(body):
