@@ -8,7 +8,7 @@ if False:
     from collections.abc import Collection, Iterator
     from typing import Any
 
-    from flock.stages import Chunk
+    from flock.stages.token import Token
     from flock.vocabulary import Vocabulary
 
 _HEADER = const(b"#lexicon 1 ")
@@ -98,7 +98,7 @@ class Answer:
         self.text = self.word = b""  # so far, and the unfinished word at its end
         self.certainty = _ONE
         self.has_ended = False
-        self.chosen = self.position = -1  # the latest token, and the position that it follows
+        self.chosen = self.position = -1  # the latest token, and its position
 
     def job(self, *settings: "Any") -> Text:
         job = _Choosing(*settings)
@@ -117,14 +117,14 @@ class Answer:
 
     def choose(self, head: "Any", logits: "Any", ends: "list[int]") -> int:
         """The likeliest token that is allowed, or an end token to give up. It spoils the logits."""
-        scores, rows, shift = logits.out, head.table.rows, max(-8 - logits.exponent, 0)
+        scores, rows, shift = logits.out, head.inner, max(-8 - logits.exponent, 0)
         token, top = logits.top, scores[logits.top]
         for rank in range(rows):
             piece = b"" if token in ends else self.vocabulary.spelling(token)[0]
             score, scores[token] = scores[token], -0x80000000
             following = largest(rows, scores)
             gap = min(top - (score if rank else scores[following]) >> shift, 4095)  # Q8 bits
-            lesser = head.scratch.powers[gap & 255] >> (gap >> 8)
+            lesser = head.chunk.powers[gap & 255] >> (gap >> 8)
             certainty = self.certainty * ((lesser if rank else _ONE) * _ONE // (_ONE + lesser)) // _ONE
             if self.threshold and not certainty:  # no later token can do better
                 break
@@ -161,11 +161,9 @@ class _Choosing(Text):
     if False:
         answer: Answer
 
-    def at_head(self, chunk: "Chunk") -> None:
-        answer, worker = self.answer, self.worker
-        for token in chunk.scored:
-            if token.position > answer.position:  # or else a failure came before the writer had that token
-                answer.chosen = answer.choose(worker.stages[len(worker.owners) - 1], token, self.ends)
-                answer.position = token.position
-            token.top = answer.chosen
-        super().at_head(chunk)
+    def write(self, token: "Token") -> None:
+        answer = self.answer
+        if self.done > answer.position:  # or else a failure came before the writer had that token
+            answer.chosen, answer.position = answer.choose(self.worker.head, token, self.ends), self.done
+        token.top = answer.chosen
+        super().write(token)

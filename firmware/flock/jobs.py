@@ -9,7 +9,7 @@ from flockcore.adapters import UPDATE_LAYOUT
 if False:
     from typing import Any
 
-    from flock.stages import Chunk
+    from flock.stages.token import Token
     from flockcore.formats import Buffer
 
 _MAX_UNREAD = const(16)  # frames
@@ -55,6 +55,7 @@ class Job:
 
     def finish(self, result: object) -> None:
         self.queue.pop(0)
+        self.worker.asked = None  # or its tokens would stay in the heap
         self.worker.node.answer(self.caller, messages.REPLY, result)
 
 
@@ -106,21 +107,27 @@ class Window(Job):
                         self.update_kind, last - 1, 0, struct.pack(UPDATE_LAYOUT, 0, -32768, *self.update)
                     )
 
-    def ask(self, chunk: "Chunk") -> None:
-        scored = []
-        for token in chunk.tokens if chunk.keep or not self.weight else ():
-            if token.position >= self.unscored:
-                token.target = self.tokens[token.position + 1]
-                scored.append(token)
-        chunk.scored, chunk.weight, chunk.sampling = scored, self.weight, None
+    def first_scored(self) -> int:
+        """Of the chunk in hand."""
+        worker = self.worker
+        return max(self.unscored - worker.position, 0) if worker.keep or not self.weight else worker.count
 
-    def at_head(self, chunk: "Chunk") -> None:
-        for token in chunk.scored:
-            self.loss += token.loss
+    def ask(self) -> None:
+        worker = self.worker
+        worker.head.unscored = first = self.first_scored()
+        for at in range(first, worker.count):
+            worker.tokens[at].target = self.tokens[worker.position + at + 1]
+        if worker.asked is not self:
+            worker.asked, worker.head.weight, worker.head.draws = self, self.weight, False
+
+    def at_head(self) -> None:
+        worker = self.worker
+        for at in range(self.first_scored(), worker.count):
+            self.loss += worker.tokens[at].loss
             if not self.weight:
-                self.tops.append(token.top)
-        if not chunk.keep:
-            self.done += len(chunk.tokens)
+                self.tops.append(worker.tokens[at].top)
+        if not worker.keep:
+            self.done += worker.count
             if self.done == self.ready() and not self.weight:
                 self.finish([self.loss, self.tops])
 
@@ -133,8 +140,6 @@ class Window(Job):
 
 class Text(Job):
     """Writes up to `count` tokens, or until one of `ends`. `number` gives it random bits of its own."""
-
-    limit: "Any" = None
 
     def __init__(
         self, worker: "Any", stream: int, number: int, prompt: "list[int]", count: int, *sampling: "Any"
@@ -151,23 +156,27 @@ class Text(Job):
         waiting = self.worker.node.endpoint.backlog(self.caller[0])
         return len(self.tokens) if waiting < _MAX_UNREAD else 0
 
-    def ask(self, chunk: "Chunk") -> None:
-        is_last = chunk.tokens[-1].position + 1 == len(self.tokens)
-        chunk.scored, chunk.sampling = chunk.tokens[-1:] if is_last else (), self
-        if (self.top_k or self.top_p) and not self.limit:  # the head cannot import with the heap locked
-            from flock.stages.sampling import limit
+    def ask(self) -> None:
+        head = self.worker.head
+        head.unscored = len(self.tokens) - 1 - self.worker.position
+        if self.worker.asked is not self:
+            self.worker.asked, head.draws = self, True
+            head.temperature, head.seed, head.number = self.temperature, self.seed, self.number
+            head.top_k, head.top_p = self.top_k, self.top_p
 
-            self.limit = limit
+    def at_head(self) -> None:
+        self.done += self.worker.count
+        if self.done == len(self.tokens):
+            self.write(self.worker.tokens[self.worker.count - 1])
 
-    def at_head(self, chunk: "Chunk") -> None:
-        self.done += len(chunk.tokens)
-        tokens, token = self.tokens, chunk.tokens[-1].top
-        if self.done == len(tokens):
-            if token not in self.ends:
-                tokens.append(token)
-            if token in self.ends or len(tokens) == self.length:
-                self.finish(tokens[self.sent :])
-            elif time.ticks_diff(time.ticks_ms(), self.sent_at) >= _BATCH_MS:
-                self.worker.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
-                self.sent = len(tokens)
-                self.sent_at = time.ticks_ms()
+    def write(self, token: "Token") -> None:
+        """Goes on with what the head has drawn after that token."""
+        tokens, top = self.tokens, token.top
+        if top not in self.ends:
+            tokens.append(top)
+        if top in self.ends or len(tokens) == self.length:
+            self.finish(tokens[self.sent :])
+        elif time.ticks_diff(time.ticks_ms(), self.sent_at) >= _BATCH_MS:
+            self.worker.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])
+            self.sent = len(tokens)
+            self.sent_at = time.ticks_ms()

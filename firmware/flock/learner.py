@@ -12,9 +12,9 @@ from array import array
 from hashlib import sha256
 
 from flock.kernels.products import mix
-from flock.kernels.vectors import descend, pack
-from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+from flock.kernels.vectors import copy, descend, pack
 from flockcore import const
+from flockcore.ways import BACKWARD, FORWARD, UPDATE
 
 if False:
     from collections.abc import Iterator
@@ -49,34 +49,39 @@ class Network:
 
     def __init__(self, stages: "list[Any]") -> None:
         self.stages = stages
-        self.chain = Chain(dict(enumerate(stages)), False)  # the owner's callbacks may allocate
-        size = max(max(each.in_bytes, each.out_bytes) for each in stages)
-        self.chunk = Chunk(array("h", bytes(size)), stages[0].scratch.tokens, True)
+        self.chunk = chunk = stages[0].chunk
+        self.token = token = chunk.pool[0]
+        chunk.clip = _CLIP
         self.features: int = stages[0].dim
         self.classes: int = stages[-1].inner
         self.row = array("h", bytes(stages[0].in_bytes))  # packed
-        self.probabilities = self.chunk.tokens[0].out  # Q29
+        self.probabilities = token.out  # Q29
         self.top = 0
 
     def run(self, way: int):
-        self.chain.index, self.chain.step = 0 if way == FORWARD else len(self.stages) - 1, 0
-        while not self.chain.run(self.chunk, way):
+        sequencer = self.chunk.sequencer
+        at = sequencer.start(self.chunk, "run")
+        struct.pack_into(
+            "7i", sequencer.words, 4 * at, self.stages[0 if way == FORWARD else -1].at, way, 0, 0, 1, True, 0
+        )
+        while sequencer.resume() is None:
             pass
 
     def score(self, label: int) -> int:
         """The loss of `row`. Also sets `probabilities`, and the likeliest class as `top`."""
-        row = self.chunk.tokens[0]
-        row.x[: len(self.row)], row.target = self.row, label
+        row = self.token
+        copy(len(self.row), self.row, row.x)
+        row.target = label
         self.run(FORWARD)
         self.top = row.top
-        return row.loss
+        return int(row.loss)
 
     def backward(self) -> None:
         """Adds the gradient of the last `score` to the sums."""
         self.run(BACKWARD)
 
     def update(self, rate: int):
-        self.chunk.settings = rate, 0, 0, _CLIP, 0
+        self.chunk.rate = rate
         self.run(UPDATE)
 
     def discard(self) -> None:
@@ -123,7 +128,7 @@ class Learner:
         self.rows = rows
         self.values = memoryview(network.row)[:-1]
         self.stand_ins = stand_ins and RowsFile(stand_ins)
-        self.sums = network.chunk.tokens[0].input  # of `mix`
+        self.sums = network.token.input  # of `mix`
         self.weight = array("i", (0,))
         self.shrinkage = self.if_recognised = _SHRINK_UNRECOGNISED
 

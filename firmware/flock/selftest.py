@@ -42,6 +42,7 @@ def cases(with_language: bool) -> "Iterator[tuple[Any, str, int, tuple[Any, ...]
     yield products, "lookup", 0x5674B7D6, (21, 201, panels, 515, _wide())
     yield vectors, "pack", 0xD1DBEC33, (21, -26, _wide(), _packed(-12), 1)
     yield vectors, "unpack", 0x8A8A285B, (21, _packed(-12), _wide())
+    yield vectors, "copy", 0x41B04B02, (21, _packed(-12), _packed(3, 0))
     yield vectors, "multiply", 0xC012BE85, (21, _packed(-12), _packed(3, 0), _wide())
     yield vectors, "narrow", 0xAFF82021, (21, -99, _wide(), 0, _wide(), 20, 60)
     yield vectors, "narrow", 0x33DC845A, (21, -99, _wide(25), 4, _wide(), 12, 15)
@@ -88,8 +89,21 @@ def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:
     return crc
 
 
+def run_steps() -> bool:
+    """Whether the sequencer can call a kernel, which the faster tiers do behind the interpreter's back."""
+    from uctypes import addressof
+
+    from flock.kernels import sequencer
+
+    code = b"\4\2\0\x0b\0\2\0\2\0\x0c\0\x0d\3\0\0\2"  # return words[11](words[12], words[13])
+    words, wide = array("i", [0, 2 << 16] + [0] * 9 + [-3, 21, -4]), _wide()
+    addresses = array("L", (0, 0, addressof(code), id(vectors.largest), addressof(wide)))
+    sequencer.run_steps(words, 0, addresses, [0, [0] * 8, code, vectors.largest, wide])
+    return bool(0 < words[2] == vectors.largest(21, wide))
+
+
 def failures(with_language: bool = True) -> "list[str]":
-    failed = []
+    failed = [] if run_steps() else ["run_steps"]
     for module, name, known, arguments in cases(with_language):
         if answer(getattr(module, name), arguments) != known and name not in failed:
             failed.append(name)

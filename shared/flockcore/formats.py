@@ -27,15 +27,19 @@ HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` 
 
 _HEADER_BYTES = const(20)
 _PIECE_BYTES = const(2048)
+_PSRAM_PIECE_BYTES = const(16384)  # half of the cache
 
 
 def padded(count: int) -> int:
     return count + 15 & -16
 
 
-def piece_rows(columns: int) -> int:
-    """A board holds a matrix in pieces of this many rows, since its heap has no long free stretch."""
-    return max(_PIECE_BYTES // padded(columns) & -16, 16)
+def piece_rows(columns: int, psram: bool = False) -> int:
+    """A board holds a matrix in pieces of this many rows, since its heap has no long free stretch.
+
+    From PSRAM, a piece stays in the cache while all of a chunk's tokens pass over it.
+    """
+    return max((_PSRAM_PIECE_BYTES if psram else _PIECE_BYTES) // padded(columns) & -16, 16)
 
 
 def checksum(data: "bytes | memoryview", start: int = 0) -> bytes:

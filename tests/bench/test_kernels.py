@@ -10,14 +10,15 @@ import pytest
 
 from espflock.bench import baselines, callgrind, kernels
 from espflock.bench.emulator import ARCHITECTURES
-from espflock.bench.program import Pointer
 from espflock.bench.qemu import EmulationError
 from espflock.bench.recording import record, sampled_positions
 from espflock.bench.replay import Replayer
 from espflock.bench.runtime import TARGETS
 from espflock.cli import main
-from espflock.devices.firmware import TIERS
+from espflock.devices.firmware import BUILDS, TIERS
 from espflock.devices.profiles import profile
+from espflock.models.cost import JOB_CALLS, RUN_CALLS
+from espflock.models.kernel_costs import sequencing
 from espflock.models.language import open_language_model
 from espflock.models.reference import Reference
 from tests.conftest import missing
@@ -52,13 +53,21 @@ def test_a_model_of_stories260ks_shape_meets_the_targets(capsys, monkeypatch):
     assert 0.25 < result["per_mac_backward"]["xtensawin"]["vector"] <= 0.8
     for key in ("per_token", "per_token_training"):
         counted, charged = result[key]["xtensawin"], result[key + "_charged"]["xtensawin"]
-        assert counted["vector"] < charged["vector"] < charged["native"] / 2 == counted["native"] / 2
+        sequencer = charged["native"] - counted["native"]  # which is the same in both tiers
+        assert 0 < sequencer < counted["native"] / 6
+        assert counted["vector"] < charged["vector"] - sequencer < counted["native"] / 2
     assert result["estimate"]["tier"] == "vector"
     assert result["estimate"]["tokens_per_s"]["native"] > 38
     if result["notes"]:
         missing(result["notes"])
     assert 6.5 < result["per_mac_c"]["rv32imc"] < 7.5
-    assert 500 < result["interpreter"]["per_call"]["generating"] < 10_000
+    assert result["calls_from_python"]["generating"] == 2
+    # A call from Python took 2,663 instructions when the time of one was estimated.
+    charged = 2663 * (2 + RUN_CALLS + JOB_CALLS)
+    assert result["interpreter"]["per_token"]["generating"] == pytest.approx(charged, rel=0.25)
+    for architecture, tier in BUILDS:
+        counted = result["sequencer_per_call"][architecture][tier]
+        assert 0.7 * counted < sequencing(architecture, tier) < counted
 
 
 @pytest.fixture(scope="module")
@@ -109,18 +118,14 @@ def test_any_context_is_sampled_about_its_middle(count):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_replay_counts_what_calls_one_by_one_count(recording, architecture):
+def test_a_replay_counts_what_a_call_by_itself_counts_less_its_conversions(recording, architecture):
     step = recording["generating"][5]
-    modules = {name: module for name, (_, module) in emulated_kernels(architecture, "native").items()}
-    memory = step.before.copy()
-    counts = [
-        modules[call.kernel].count(
-            call.kernel,
-            *(memory[each.offset :] if isinstance(each, Pointer) else each for each in call.arguments),
-        )[1]
-        for call in step.calls
-    ]
-    assert Replayer(architecture, "native").count(step) == counts
+    counts = Replayer(architecture, "native").count(step)
+    module = emulated_kernels(architecture, "native")["remember"][1]
+    alone = module.count("remember", SMALL.head_size, 9, bytearray(64), 0, bytearray(256), 5)[1]
+    replayed = {count for kernel, count in zip(step.calls, counts, strict=True) if kernel == "remember"}
+    assert len(replayed) == 1
+    assert 6 * 10 < alone - replayed.pop() < 6 * 17
 
 
 def spoil(monkeypatch, kernel, architecture, tier):
@@ -139,13 +144,14 @@ def test_each_kernel_is_missed_if_it_does_nothing(recording):
     steps = [recording["generating"][9], recording["training"][-1], *recording["update"]]  # on its way back
     sound = Replayer("rv32imc", "native")
     names = set(sound.kernels) - {"relu", "consolidate"}  # only options call for those
-    assert {call.kernel for step in steps for call in step.calls} == names
+    names -= {"copy"}  # which here clears what the head then writes over
+    assert {kernel for step in steps for kernel in step.calls} == names | {"copy"}
     for name in names:
         replayer = copy.deepcopy(sound)
         replayer.add_code({name: TARGETS["rv32imc"].identity()})
         with pytest.raises(EmulationError, match="The native tier on rv32imc"):
             for step in steps:
-                if any(call.kernel == name for call in step.calls):
+                if name in step.calls:
                     replayer.count(step)
 
 

@@ -17,8 +17,6 @@ SCARCE = {0: Quirks(scarce_executable_ram=True)}
 CHURN = boot_py("""
     import gc
     from flock.kernels import language, products, vectors
-    from flock import stages
-    stages.heap_lock = stages.heap_unlock = lambda: None
     def churning(kernel):
         def call(*arguments):
             gc.collect()

@@ -127,6 +127,12 @@ def unpack():
         yield 5, packed(5, fill, exponent), room(5)
 
 
+def copy():
+    for count, fill in enumerate(FILLS):
+        yield count, packed(5, fill, -14), packed(5, "noise", 3)
+    yield 5, 0, packed(5, "noise", 3)
+
+
 def multiply():
     for fill in FILLS:
         yield 5, packed(5, fill, -3000), packed(5, "lowest", 7), room(5)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import sys
 from types import SimpleNamespace
 
 from tests.firmware import twins
@@ -44,29 +45,57 @@ def recorded_firmware(kernels):
     with twins.firmware_with(by_module(kernels, recorder)):
         from flock import stages
 
+        sys.modules["flock.stages.records"] = _RECORDS
+        sys.modules["flock.stages.linker"] = SimpleNamespace(Linker=_Linker)
         yield stages, calls
 
 
-def chunk_of(stage, position, keep, top_k=0):
-    """Of one token, for the board of that stage. The head scores it if it is kept, and otherwise samples."""
-    from flock.stages import Chunk
-    from flock.stages.sampling import limit
+class _Record:
+    def __getattr__(self, name):
+        return 0
 
-    (token,) = tokens = stage.scratch.tokens
-    chunk = Chunk(bytearray(position.to_bytes(stage.out_bytes, "little")), tokens, keep)
+
+class _Linker:
+    """So the steps run as the plain Python in which they are written."""
+
+    def __init__(self, training):
+        self.new, self.shared, self.finish = lambda kind: kind(), list, lambda: None
+
+
+def _elements(kind):
+    return lambda buffer: memoryview(buffer).cast("B").cast(kind)
+
+
+_RECORDS = SimpleNamespace(
+    Record=_Record,
+    compiled=lambda function: function,
+    uint8=_elements("B"),
+    int16=_elements("h"),
+    int32=_elements("i"),
+)
+
+
+def chunk_of(stage, position, keep, top_k=0, is_scored=True):
+    """Of one token, for the board of that stage. The head scores it if it is kept, and otherwise samples."""
+    chunk, head = stage.chunk, stage
+    while head.following:
+        head = head.following
+    (token,) = chunk.tokens = list(chunk.pool)
+    token.x[:] = position.to_bytes(len(token.x), "little")
+    chunk.position, chunk.keep, chunk.rate, chunk.clip = position, keep, 2621, 16
     token.position, token.target = position, 1
-    chunk.scored, chunk.weight, chunk.settings = tokens, 256, (2621, 0, 0, 16, 0)
-    if not keep:
-        chunk.sampling = SimpleNamespace(
-            temperature=4096, seed=0, number=0, top_k=top_k, top_p=0, limit=top_k and limit
-        )
+    head.unscored, head.weight, head.draws, head.temperature, head.top_k = (
+        not is_scored,
+        256,
+        not keep,
+        4096,
+        top_k,
+    )
     return chunk
 
 
 def all_steps(work, chunk):
-    step = 0
-    while step := work(chunk, step):
-        pass
+    work(chunk)
 
 
 def by_module(kernels, function_named):

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from espflock.bench.emulator import EmulatedModule
 from espflock.devices.firmware import BUILDS, LANGUAGE_CODE_BYTES, MACHINE_CODE_BYTES, sources
 from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
@@ -72,6 +73,7 @@ def boot_check(function_named):
     with twins.firmware_with(by_module(kernels("rv32imc"), function_named)):
         from flock import selftest
 
+        selftest.run_steps = lambda: True  # which needs a board's addresses
         return selftest.failures()
 
 
@@ -102,7 +104,13 @@ def test_the_boot_check_names_a_kernel_that_is_wrong(broken):
 @pytest.mark.parametrize(("architecture", "tier"), BUILDS)
 def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architecture):
     modules = {module for _, module in kernels(architecture, tier).values()}
+    modules.add(EmulatedModule(sources()["flock/kernels/sequencer.py"], architecture, tier))
     allowed = MACHINE_CODE_BYTES[architecture][tier]
-    assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed <= 16_000
+    assert (
+        allowed - 300
+        < sum(module.code_bytes for module in modules)
+        <= allowed
+        <= (20_000 if tier == "viper" else 16_000)
+    )
     spared = LANGUAGE_CODE_BYTES[architecture][tier]
     assert spared <= kernels(architecture, tier)["swiglu"][1].code_bytes < spared + 300

@@ -42,8 +42,11 @@ def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, 
         micropython,
         tmp_path,
         f"""
-import flock.stages.projection
-flock.borrow("flock.stages.loader")
+import sys
+flock.borrow("flock.stages.loader")  # its names stay, and a board's capacity counts them
+for name in sorted(sys.modules, reverse=True):
+    if name.startswith("flock.stages."):
+        flock.forget(name)
 gc.collect()
 before = gc.mem_alloc()
 from flockcore.adapters import masters_of

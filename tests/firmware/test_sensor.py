@@ -16,6 +16,7 @@ from espflock.models.classifier import deployed
 from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.reference import row_workload
 from espflock.models.classifier.windowing import Windowing
+from espflock.models.kernel_costs import CALLS_A_RUN, sequencing
 from espflock.sim.faults import Quirks
 from tests.firmware.recording import calls_of
 from tests.firmware.stage_runs import write_files
@@ -85,8 +86,9 @@ def test_a_prediction_takes_under_50_000_instructions_in_either_tier(qemu, micro
     )
     files = write_files(tmp_path, model, Adapter.fresh(model, 4, 0))
     script = f"""
+from flock import stages
 from flock.learner import Network
-network = Network(flock.stages.load({files}, 1, 1, 1, True))
+network = Network(stages.load({files}, 1, 1, 1, True))
 for index in range(25):
     network.row[index] = index * 97 % 601 - 300 if index < 24 else -8
 network.score(0)
@@ -96,7 +98,11 @@ network.score(0)
         counted = sum(count_calls(Replayer(architecture, tier), calls))
         estimate = model.cost(row_workload(4, training=False)).work(architecture, tier)
         assert counted < 50_000
-        assert (estimate.instructions, estimate.calls) == (pytest.approx(counted, rel=0.1), len(calls))
+        counted += len(calls) * sequencing(architecture, tier)
+        assert (estimate.instructions, estimate.calls * CALLS_A_RUN) == (
+            pytest.approx(counted, rel=0.1),
+            len(calls),
+        )
 
 
 def test_a_class_keeps_its_latest_rows():

@@ -114,12 +114,19 @@ def test_large_pieces_give_the_same_bits(micropython, tmp_path, name):
     script = f"""
 load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True, bool, True)
 report([train({tokens}, 999) for _ in range(2)])
-report(head.table.piece_rows * (head.dim + 15 & -16))
+report([len(each) for each in head.sequencer.objects if isinstance(each, bytearray)])
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
-    losses, piece_bytes = run(micropython, tmp_path, script)
+    losses, sizes = run(micropython, tmp_path, script)
     assert losses == [sum(reference.train(tokens, 999)) for _ in range(2)]
-    assert piece_bytes >= 16384
+    pieces = {
+        each.weight_bytes
+        for stage in model.stages
+        for matrix in stage.layouts.values()
+        for each in matrix.pieces(True)
+    }
+    assert pieces <= set(sizes)
+    assert max(pieces) <= 16384 and (max(pieces) > 8192 or name == "ragged")  # and so stays in the cache
 
 
 @pytest.mark.parametrize("masters", ["fresh", "largest", "signs"])
@@ -155,23 +162,27 @@ def test_extreme_vectors_give_the_bits_of_the_reference(micropython, tmp_path, m
     trained = Reference(model, Adapter.fresh(model, 2, 0))
     trained.train(range(20), 9999)
     script = f"""
-from flock.stages import BACKWARD, FORWARD, UPDATE, Chain, Chunk
+FORWARD, BACKWARD, UPDATE = range(3)
 load({write_files(tmp_path, model, trained.adapter)}, 5, 5, 1, True)
-chunk = Chunk(bytearray(4), worker.tokens, False)
-chunk.weight, chunk.settings, chunk.scored = 256, (9999, 0, 0, 16, 0), worker.tokens
+chunk = worker.chunk
+worker.count, head.weight, chunk.rate, chunk.clip = 5, 256, 9999, 16
 def each(stage, *ways):
     for token, x in zip(worker.tokens, {on_the_link(x)}):
-        token.x, token.position, token.target = bytearray(binascii.unhexlify(x)), token.number, token.number
+        token.x[:], token.target = binascii.unhexlify(x), token.number
     for way in ways:
-        chunk.tokens = worker.tokens[:: 1 if way == FORWARD else -1]
-        chain = Chain({{0: stage}})
-        while not chain.run(chunk, way):
+        worker.stages, worker.way, before = {{0: stage}}, way, bytes(chunk.x)
+        stage.preceding = stage.following = None
+        worker.index = 0
+        worker.start()
+        while chunk.sequencer.resume() is None:
             pass
-    return [token.x.hex() for token in worker.tokens]
+        if way == UPDATE:  # which adds to a number at the start of the body
+            chunk.x[:] = before
+    return [bytes(token.x).hex() for token in worker.tokens]
 for stage in middle:
-    chunk.keep = False
+    worker.keep = False
     report(each(stage, FORWARD))
-    chunk.keep = True
+    worker.keep = True
     each(stage, FORWARD)
     report(each(stage, BACKWARD, UPDATE))
 report(each(head, FORWARD, BACKWARD))
@@ -238,54 +249,65 @@ report([generate([[1]], 12, 8192, 5, *each)[0] for each in {limits}])
 def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
     script = f"""
 load({write_files(tmp_path, model, None)}, 4, 1, 1, False)
-report([list(head.scratch.powers), list(flock.borrow("flock.stages.feedforward").SIGMOIDS)])
+report([list(head.chunk.powers), list(flock.borrow("flock.stages.feedforward").SIGMOIDS)])
 """
     assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
 
 
-def test_a_chain_locks_the_heap_so_that_no_stage_makes_garbage(micropython32, tmp_path, model):
+def test_no_stage_makes_garbage(micropython32, tmp_path, model):
     adapter = Adapter.fresh(model, 2, 0, PROJECTIONS)
     script = f"""
 load({write_files(tmp_path, model, adapter.with_prior(adapter))}, 80, 3, 1, True)
+def locked(method):
+    def call(holder):
+        micropython.heap_lock()
+        result = method(holder)
+        micropython.heap_unlock()
+        return result
+    return call
+for kind, name in ((type(head.sequencer), "resume"), (pipeline.Worker, "start")):
+    setattr(kind, name, locked(getattr(kind, name)))
 report(ask([("train", list(range(0, 320, 4)), 9, 77, [2621, 99, 99, 16, 0])])[0][0])
-generate([[5, 6]], 2, 3277, 0x3FFFFFFF, 40, 32767)
-flock.stages.sampling.limit = lambda *_: len([0])
-try:
-    generate([[5]], 1, 3277, 0, 40)
-except MemoryError:
-    report("locked")
+report(generate([[5, 6]], 2, 3277, 0x3FFFFFFF, 40, 32767))
 """
-    loss, said = run(micropython32, tmp_path, script)
-    assert loss > 0 and said == "locked"
+    loss, (text,) = run(micropython32, tmp_path, script)
+    assert loss > 0 and len(text) == 2
 
 
-def test_a_long_head_gives_the_links_turns_and_the_same_bits(micropython32, tmp_path):
+def test_python_makes_one_call_for_128_kernels_and_gives_the_links_turns_between(micropython32, tmp_path):
     model = quantise(random_llama(SHAPES["wordy"][0]))
     script = f"""
-class time:  # a slice ends after each step
+class time:  # a slice ends after each call
     now = 0
     def ticks_ms():
-        time.now += 15
+        time.now += 25
         return time.now
     ticks_diff = lambda a, b: a - b
-stages.time = time
-load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 4, 2, 1, True)
+pipeline.time = time
+product, products = flock.kernels.products.product, []
+flock.kernels.products.product = lambda *arguments: products.append(product(*arguments))
+load({write_files(tmp_path, model, Adapter.fresh(model, 2, 0))}, 8, 8, 1, True)
 report([train([9, 4095, 3], 999) for _ in range(2)])
-worker.chain.index = len(middle) + 1
-report([worker.chain.run(worker.chunk, stages.FORWARD) for _ in range(4)])
+worker.kind, worker.way, worker.index, worker.count = 1, 0, len(middle) + 1, 8
+worker.start()
+for _ in range(3):
+    products.clear()
+    worker.work()
+    report(len(products))
 """
     reference = Reference(model, Adapter.fresh(model, 2, 0))
     losses = [sum(reference.train([9, 4095, 3], 999)) for _ in range(2)]
-    assert run(micropython32, tmp_path, script) == [losses, [False, False, False, True]]
+    assert run(micropython32, tmp_path, script) == [losses, 128 - 2 * 8, 128, 128]
 
 
 @pytest.mark.parametrize(
     ("call", "error"),
     [
-        ("score([1] * 6)", "ValueError"),
+        ("score([1] * 6)", "IndexError"),
         ("score([320, 1])", "IndexError"),
         ("generate([[1], [1]], 1, 0, 0)", "IndexError"),
         ("score([1, 320])", "IndexError"),
+        ("score([1, -1])", "IndexError"),
         ("train([1, 2], 99)", "AttributeError"),
         ("load(files[-1:], 4, 1, 1, False)", "ValueError"),
         ("load(files, 8193, 1, 1, False)", "ValueError"),

@@ -26,6 +26,7 @@ WORD = 1 << 32
 def emulated_kernels(architecture, tier="viper"):
     """Every viper function in the folder, by name, with its module's name and its machine code."""
     files = sorted((shipped("firmware") / "flock" / "kernels").glob("*.py"))
+    files = [file for file in files if file.stem != "sequencer"]  # which calls them, and has its own tests
     modules = {file.stem: EmulatedModule(file, architecture, tier) for file in files}
     return {name: (stem, module) for stem, module in modules.items() for name in module.names}
 
@@ -37,6 +38,7 @@ def firmware_with(kernels):
     with mock.patch.dict(sys.modules):
         sys.modules["flock"] = flock = types.ModuleType("flock")  # whose own code opens a board's archive
         flock.__path__, flock.borrow = [str(shipped("firmware") / "flock")], importlib.import_module
+        flock.densely = lambda work, *arguments: work(*arguments)
         sys.modules["flock.kernels"], sys.modules["micropython"] = package, mock.Mock()
         for stem, functions in kernels.items():
             sys.modules[f"flock.kernels.{stem}"] = module = types.ModuleType(stem)
@@ -138,6 +140,10 @@ def pack(count, exponent, source, x, add):
 
 def unpack(count, x, out):
     return give(out, ar.unpack(packed(x, count)))
+
+
+def copy(count, source, out):
+    write(out, [0] * count if isinstance(source, int) else read(source, count, kind="<u2"), kind="<u2")
 
 
 def multiply(count, a, b, out):

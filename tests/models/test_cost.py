@@ -8,7 +8,7 @@ from espflock.devices.firmware import BUILDS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
-from espflock.models.kernel_costs import formulas, instructions
+from espflock.models.kernel_costs import CALLS_A_RUN, formulas, instructions, sequencing
 from espflock.models.quantise import outline, quantise
 from espflock.models.stages import spec_class
 from espflock.sim.interpreter import probe
@@ -66,7 +66,6 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
 import flock.kernels.language
 from flock import stages
 loaded = stages.load({files}, *{load_arguments(workload)})
-kinds = [type(stage) for stage in loaded]  # which keep their code
 with_data = used()
 loaded = None
 print(with_data - used())
@@ -82,25 +81,28 @@ def test_all_the_code_fits_in_15_kb(micropython32, tmp_path):
     script = """
 import flock, flockcore
 before = used()
-import flock.kernels, flock.stages.attention, flock.stages.feedforward, flock.stages.head
+import flock.kernels, flock.stages.attention, flock.stages.feedforward, flock.stages.head, flock.stages.matrix
+import flock.stages.token
+def link():
+    linker = flock.borrow("flock.stages.linker").Linker(True)
+    linker.finish()
+    return linker.sequencer
+linked = flock.densely(link)
 print(used() - before)
 """
     assert int(run_with_firmware(micropython32, tmp_path, MEASURE + script)) <= 15_000
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_kinds_code_is_counted(micropython32, tmp_path, kind):
-    counted = sum(size for module, size in spec_class(kind).code.items() if module != "learner")
-    script = f"""
-import flock.stages.{kind}, flock.stages.projection  # which also brings their names and the kernels
+def test_the_code_that_runs_stages_is_counted(micropython32, tmp_path):
+    script = """
+import flock.stages.records  # which also brings its names and the kernels
 first = [sys.modules.pop(name) for name in list(sys.modules) if name.startswith("flock.stages")]
 before = used()
-import flock.stages.{kind} as kind, flock.stages.projection
-kind.hand_over()  # as the loader leaves it
+import flock.stages.records
 print(used() - before)
 """
     measured = int(run_with_firmware(micropython32, tmp_path, MEASURE + script))
-    assert measured == pytest.approx(counted, abs=400)
+    assert measured == pytest.approx(sum(spec_class("head").code.values()), abs=200)
 
 
 def test_a_block_of_stories260k_trains_in_103_kb():
@@ -136,8 +138,7 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
         passes += [(position, True) for position, _ in passes[: middle - 1 : -1] if workload.training]
         for position, keep in passes:
             done = charge if position == middle else lambda kind: calls.clear()
-            chunk = chunk_of(loaded["head"], position, keep)
-            chunk.scored = chunk.scored if keep == workload.training else ()
+            chunk = chunk_of(loaded["head"], position, keep, is_scored=keep == workload.training)
             # Of other tokens, only the keys and values matter, and that the last settle the sums' exponents.
             passed = list(loaded.items())[: None if keep or position == middle else 2]
             for kind, stage in passed:
@@ -180,8 +181,9 @@ def test_work_agrees_with_counted_instructions(qemu, tmp_path, shape, workload, 
             .cost(workload)
             .work(architecture, tier, psram)
         )
-        assert work.instructions == pytest.approx(counted, rel=0.05 if shape is STORIES else 0.1), kind
-        assert work.calls == pytest.approx(calls, abs=4 * workload.training), kind
+        in_kernels = work.instructions - work.calls * CALLS_A_RUN * sequencing(architecture, tier)
+        assert in_kernels == pytest.approx(counted, rel=0.05 if shape is STORIES else 0.1), kind
+        assert round(work.calls * CALLS_A_RUN) == pytest.approx(calls, abs=4 * workload.training), kind
     if workload is GENERATING:
         assert (
             sum(counts[stage.kind][0] for stage in stages)

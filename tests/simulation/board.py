@@ -1,11 +1,9 @@
 """A board: the firmware's Node, with a clock, memory and a power switch."""
 
-from types import SimpleNamespace
-
 from espflock.devices.console import Arrival
 from espflock.devices.firmware import firmware_id
 from flockcore import delivery, frames, messages
-from tests.simulation.chains import Stage
+from tests.simulation.chains import Chunk, Stage
 from tests.simulation.firmware import TICKS, Reset, Rest
 from tests.simulation.flash import Flash, PowerCut
 from tests.simulation.links import Cable, Radio, Uart
@@ -124,10 +122,12 @@ class Board:
         if len(files) > self.slots:
             raise MemoryError("memory allocation failed")
         read = self.flash.read
-        scratch = SimpleNamespace(tokens=[SimpleNamespace(number=number, top=0) for number in range(chunk)])
-        return [
-            Stage(read(file), adapter and read(adapter), scratch, self._compute) for file, adapter in files
+        shared = Chunk(chunk)
+        stages = [
+            Stage(read(file), adapter and read(adapter), shared, self._compute) for file, adapter in files
         ]
+        shared.lay_out(stages)
+        return stages
 
     def _compute(self):
         self.world.reach("work", self)

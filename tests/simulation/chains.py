@@ -1,5 +1,6 @@
 """A model made of hash chains: anything repeated, skipped, stale or out of order changes all later bits."""
 
+import itertools
 import struct
 from dataclasses import dataclass
 from hashlib import shake_128
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 from flockcore.adapters import UPDATE_LAYOUT
 from flockcore.formats import checksum
+from flockcore.messages import BODY
 
 VOCABULARY = 23
 END = 0
@@ -27,17 +29,50 @@ def unsealed(blob):
     return blob[:-4]
 
 
+class Chunk:
+    """With its sequencer, which pauses after each stage, and once more before the head."""
+
+    def __init__(self, length):
+        self.sequencer, self.length, self.words = self, length, [0] * 7
+
+    def lay_out(self, stages):
+        self.stride = stride = stages[0].out_bytes
+        self.message = memoryview(bytearray(BODY + max(stride * self.length, struct.calcsize(UPDATE_LAYOUT))))
+        self.x = self.message[BODY:]
+        self.pool = [SimpleNamespace(number=at, top=0, x=self.x[at * stride :]) for at in range(self.length)]
+        for before, after in itertools.pairwise(stages):
+            before.following, after.preceding = after, before
+
+    def start(self, *_):
+        self.resume = self.steps().__next__
+        return 0
+
+    def steps(self):
+        stage, way, self.slot, position, count, self.keep, _ = self.words
+        self.tokens = self.pool[:count][:: -1 if self.keep else 1]
+        for token in self.tokens:
+            token.position = position + token.number
+        passed = 0
+        while stage:
+            yield from [None] * (bool(passed) + (stage.role == HEAD))
+            (stage.forward, stage.backward, stage.update)[way](self)
+            stage, passed = (stage.preceding, passed - 1) if way else (stage.following, passed + 1)
+        yield passed
+
+
 class Stage:
     """Any of a board's stages, with the state that the real ones keep between tokens."""
 
-    def __init__(self, weights, adapter, scratch=None, spend=lambda: None):
+    def __init__(self, weights, adapter, chunk=None, spend=lambda: None):
         (self.dim, self.role), self.weights = unsealed(weights)[:2], weights[-4:]
         self.out_bytes = 2 * self.dim + 2
         self.in_bytes = 2 if self.role == EMBEDDING else self.out_bytes
         self.adapter = adapter and sealed(unsealed(adapter))
         self.spend = spend
         self.cache = {}
-        self.scratch, self.saved = scratch, {}
+        self.chunk, self.saved = chunk, {}
+        self.at, self.preceding, self.following = self, None, None
+        self.unscored, self.draws = 0, False
         self.gradient = self.sums = b""
 
     def empty(self):
@@ -47,38 +82,34 @@ class Stage:
     def blobs(self):
         return [bytearray(self.adapter)] if self.adapter else []
 
-    def forward(self, chunk, step):
-        """The head takes two steps."""
-        if self.role == HEAD and not step:
-            return 1
-        for token in chunk.scored if self.role == HEAD else chunk.tokens:
-            x, position, asked = token.x[: self.out_bytes], token.position, chunk.sampling
+    def forward(self, chunk):
+        self.scored = [token for token in chunk.tokens if token.number >= self.unscored]
+        for token in self.scored:
+            x, position = token.x[: self.out_bytes], token.position
             if self.role == EMBEDDING:
                 self.embed(x, int.from_bytes(x[:2], "little"))
             elif self.role == BLOCK and chunk.keep:
                 self.saved[token.number] = self.chain(x, self.cache.get((chunk.slot, position - 1)))
             elif self.role == BLOCK:
                 self.climb(x, position, chunk.slot)
-            elif asked:
-                limits = asked.top_k, asked.top_p
-                token.top = self.sample(x, asked.temperature, asked.seed, asked.number, position, *limits)
+            elif self.draws:
+                limits = self.top_k, self.top_p
+                token.top = self.sample(x, self.temperature, self.seed, self.number, position, *limits)
             else:
-                token.loss, token.top = self.score(x, token.target, chunk.weight), self.top
+                token.loss, token.top = self.score(x, token.target, self.weight), self.top
                 self.saved[token.number] = bytes(x)
-        return 0
 
-    def backward(self, chunk, step):
+    def backward(self, chunk):
         for token in chunk.tokens:
             x = token.x[: self.out_bytes]
             if self.role == BLOCK:
                 self.descend(x, token.position, self.saved.pop(token.number))
             elif self.role == HEAD:
-                x[:] = self.saved.pop(token.number) if token in chunk.scored else bytes(len(x))
-        return 0
+                x[:] = self.saved.pop(token.number) if token in self.scored else bytes(len(x))
 
     def update(self, chunk):
         if self.role == BLOCK:
-            self.learn(chunk.x, chunk.settings)
+            self.learn(chunk.x, (chunk.rate, chunk.decay, chunk.pull, chunk.clip, chunk.measures))
 
     def chain(self, x, *parts):
         self.spend()

@@ -59,7 +59,6 @@ class Firmware:
                 Pin=_Pin,
                 UART=lambda number, baud, **_: self.board.uarts[number].start(baud),
             ),
-            "micropython": SimpleNamespace(heap_lock=lambda: None, heap_unlock=lambda: None),
             "os": SimpleNamespace(
                 urandom=lambda count: self.board.world.random.randbytes(count),
                 mkdir=lambda _: None,

@@ -12,4 +12,4 @@ Three habits follow from how viper compiles:
 `flock.tier` adds the module `language`, on every board but a deployed classifier's.
 """
 
-from flock.kernels import products, vectors  # noqa: F401
+from flock.kernels import products, sequencer, vectors  # noqa: F401

@@ -57,6 +57,16 @@ def unpack(i: int, x: ptr16, out: ptr32) -> int:
 
 
 @micropython.viper
+def copy(i: int, source: ptr16, out: ptr16):
+    """With 0 for the `source`, `out` becomes zeros."""
+    while i:
+        i -= 1
+        out[i] = 0
+        if int(source):
+            out[i] = source[i]
+
+
+@micropython.viper
 def multiply(i: int, a: ptr16, b: ptr16, out: ptr32) -> int:
     """Element by element. Returns the exponent of `out`."""
     exponent = (a[i] ^ 32768) + (b[i] ^ 32768) - 65536

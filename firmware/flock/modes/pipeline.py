@@ -5,17 +5,19 @@ changes no result.
 """
 
 import struct
+import time
 
-from flock.stages import FORWARD, Chain, Chunk, empty
+from flock.stages import empty
 from flockcore import const, messages
 from flockcore.messages import BODY
+from flockcore.ways import FORWARD
 
 if False:
     from typing import Any
 
     from flock.node import Node
 
-_LEAST_BODY = const(12)  # an update's
+_SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class PipelineWorker:
@@ -34,16 +36,20 @@ class PipelineWorker:
         if self.jobs:
             __import__("flock.jobs")  # now, so that the board's free memory counts it
         self.window: Any = None  # the latest
-        self.stride = stride = max(stage.out_bytes for stage in stages.values())  # between a chunk's vectors
-        self.tokens = stages[min(stages)].scratch.tokens
-        # The one in hand, whose body is the chunk's.
-        self.message = memoryview(bytearray(BODY + max(stride * self.length, _LEAST_BODY)))
-        self.kind = self.position = self.size = 0  # of that message, until it has left
-        self.way = FORWARD
-        self.chunk = Chunk(self.message[BODY:], self.tokens, False)
-        for token in self.tokens:
-            token.x = self.message[BODY + token.number * stride :]
-        self.chain = Chain(stages)
+        for index, stage in stages.items():
+            if index - 1 not in stages:
+                stage.preceding = None
+            if index + 1 not in stages:
+                stage.following = None
+        self.head = stages.get(len(self.owners) - 1)
+        self.chunk = chunk = stage.chunk
+        self.tokens, self.stride, self.body = chunk.pool, chunk.stride, chunk.x
+        self.message = chunk.message  # the one in hand
+        self.sequencer = chunk.sequencer
+        self.kind = self.slot = self.position = self.count = self.size = 0  # of that one, until it has left
+        self.way, self.keep, self.last = FORWARD, False, 0  # as `run` of a chunk takes them
+        self.asked: Any = None  # the job whose settings the head has
+        self.index = 0  # of the stage where its run begins, and then of the one after that run
         self.tail = self.first_of(len(self.owners))  # the run that ends in the head, if this board has it
 
     def first_of(self, stage: int) -> int:
@@ -71,33 +77,41 @@ class PipelineWorker:
             if not self.inbox:
                 return False
             self.take(self.inbox.pop(0))
-            if self.chain.index == self.tail and self.way == FORWARD:
-                self.jobs[self.chunk.slot][0].ask(self.chunk)
-        if self.chain.run(self.chunk, self.way):  # one slice a turn, so that heartbeats go on
-            if self.chain.index == len(self.owners):
-                self.jobs[self.chunk.slot][0].at_head(self.chunk)
-            self.pass_on()
+            if self.index == self.tail and self.way == FORWARD:
+                self.jobs[self.slot][0].ask()
+            self.start()
+        started = time.ticks_ms()
+        while (passed := self.sequencer.resume()) is None:
+            if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
+                return True  # so that heartbeats go on
+        self.index += passed
+        if self.index == len(self.owners):
+            self.jobs[self.slot][0].at_head()
+        self.pass_on()
         return True
 
+    def start(self) -> None:
+        at, words = self.sequencer.start(self.chunk, "run"), self.sequencer.words
+        words[at] = self.stages[self.index].at if self.index in self.stages else 0
+        words[at + 1], words[at + 2], words[at + 3] = self.way, self.slot, self.position
+        words[at + 4], words[at + 5], words[at + 6] = self.count, self.keep, self.last
+
     def take(self, message: "Any") -> None:
-        chunk, count = self.chunk, (len(message) - BODY - 1) // self.stride + 1
         self.message[: len(message)] = message
-        self.kind, chunk.slot, _, self.chain.index, self.position = messages.header(message)
-        self.size, chunk.tokens = count * self.stride, self.tokens[:count]
-        for token in chunk.tokens:
-            token.position = self.position + token.number
+        self.kind, self.slot = message[0], message[1]
+        self.index = messages.word(message, messages.STAGE)
+        self.position = messages.word(message, messages.POSITION)
+        self.count = (len(message) - BODY - 1) // self.stride + 1
+        self.size = self.count * self.stride
 
     def pass_on(self) -> None:
         """The chunk has left this board's stages: past the head, or for another board."""
-        node, index = self.node, self.chain.index
+        node, index = self.node, self.index
         if self.way == FORWARD and (index == len(self.owners) or not self.jobs):
-            node.tokens += len(self.chunk.tokens)
+            node.tokens += self.count
         if index < len(self.owners):
-            message = self.message[: BODY + self.size]
-            struct.pack_into(
-                messages.LAYOUT, message, 0, self.kind, self.chunk.slot, node.plan, index, self.position
-            )
-            node.endpoint.send(self.owners[index], message)
+            struct.pack_into("<H", self.message, messages.STAGE, index)
+            node.endpoint.send(self.owners[index], self.message[: BODY + self.size])
         self.kind = 0
 
 

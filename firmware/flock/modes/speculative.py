@@ -15,7 +15,6 @@ if False:
     from typing import Any
 
     from flock.node import Node
-    from flock.stages import Chunk
 
 _HISTORY = const(6)
 _PIECE_ENTRIES = const(512)
@@ -48,14 +47,14 @@ class Drafted(Text):
             self.post(messages.ACTIVATION, 0, self.fed, token.to_bytes(2, "little"))
             self.fed += 1
 
-    def at_head(self, chunk: "Chunk") -> None:
+    def at_head(self) -> None:
         lead, tokens, drafts = self.worker, self.tokens, self.drafts
         known = len(tokens)
-        if chunk.tokens[-1].position + 1 < known:
-            super().at_head(chunk)
+        if lead.position + lead.count < known:
+            super().at_head()
             return
         guess = drafts.pop(0) if drafts else lead.guess(tokens)
-        super().at_head(chunk)
+        super().at_head()
         right = len(tokens) > known and tokens[known] == guess
         lead.checked += 1
         lead.right += right

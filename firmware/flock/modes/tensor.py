@@ -9,7 +9,7 @@ import struct
 from flock import borrow
 from flock.jobs import Text
 from flock.kernels.products import outer
-from flock.stages import Chunk, empty
+from flock.stages import empty
 from flockcore import const, messages
 from flockcore.messages import BODY
 
@@ -18,6 +18,8 @@ if False:
 
     from flock.modes.tensor_stages import Task
     from flock.node import Node
+    from flock.stages.chunk import Chunk
+    from flock.stages.token import Token
 
 _SEND = const(0)
 _MERGE = const(1)  # otherwise a step takes the other board's words in place of its own
@@ -27,17 +29,19 @@ _UNIT = const(b"\x01\0\0\0")
 class _Follower(Text):
     """Only the lead sends the text to the host."""
 
-    def at_head(self, chunk: Chunk) -> None:
-        token = chunk.tokens[0]
-        if token.position + 1 == len(self.tokens):
-            self.tokens.append(token.top)
-            if token.top in self.ends or len(self.tokens) == self.length:
-                self.finish([])
+    def write(self, token: "Token") -> None:
+        self.tokens.append(token.top)
+        if token.top in self.ends or len(self.tokens) == self.length:
+            self.finish([])
 
 
 class TensorWorker:
     CALLS = ("generate",)
     empty = empty
+    count = 1  # tokens in hand
+
+    if False:
+        lone: Any  # the one token, as a sequence that a product takes
 
     def __init__(self, node: "Node", stages: object, plan: "dict[str, Any]") -> None:
         self.node = node
@@ -48,8 +52,9 @@ class TensorWorker:
         self.jobs: list[list[Any]] = [[]]
         self.task: Task | None = None
         self.head, *self.middle = borrow("flock.modes.tensor_loader").load(self, plan)
-        x = memoryview(bytearray(self.head.in_bytes + 5 & -4))  # in whole words
-        self.chunk = Chunk(x, self.head.scratch.tokens, False)
+        self.stages = {0: self.head.stage}  # whose `empty` frees all
+        self.chunk: Chunk = self.head.stage.chunk
+        self.tokens = self.chunk.pool
 
     def generate(self, *settings: "Any") -> None:
         self.task = self.writing((_Follower if self.place else Text)(self, *settings))
@@ -58,18 +63,18 @@ class TensorWorker:
         return bool(self.task and next(self.task))
 
     def writing(self, job: Text) -> "Task":
-        chunk, token = self.chunk, self.chunk.tokens[0]
+        chunk, token = self.chunk, self.tokens[0]
         while job.queue:
             while not job.ready():
                 yield False
-            token.position = position = job.fed
-            yield from self.head.embed(chunk, job.tokens[position])
+            chunk.position = token.position = position = job.fed
+            yield from self.head.embed(token, job.tokens[position])
             for stage in self.middle:
-                yield from stage.run(chunk)
+                yield from stage.run(chunk, token)
             if position + 1 == len(job.tokens):
-                token.top = yield from self.head.choose(token, job)
+                token.top = yield from self.head.choose(chunk, token, job)
             self.node.tokens += 1
-            job.at_head(chunk)
+            job.at_head()
             job.fed += 1
         self.task = None
         yield True

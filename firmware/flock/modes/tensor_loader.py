@@ -4,24 +4,27 @@ import os
 
 from flock import borrow
 from flock.modes.tensor_stages import Attention, FeedForward, Head
-from flock.stages import embedding, path_of
+from flock.stages import attention, embedding, feedforward, head, path_of
 
 if False:
     from typing import Any
 
     from flock.stages import loader
-    from flock.stages.projection import Factor
+    from flock.stages.factor import Factor
 else:
     loader = borrow("flock.stages.loader")
 
 
-def _embedding(reader: "Any", *_: object) -> "Any":
-    stage = embedding.Stage()
-    embedding.read(stage, reader, reader.limits)
-    return stage
-
-
-_SLICES: "Any" = {"embedding": _embedding, "attention": Attention, "feedforward": FeedForward, "head": Head}
+def _slice(reader: "Any", worker: "Any", plan: "dict[str, Any]") -> "Any":
+    kind, limits = reader.header.kind, reader.limits
+    if kind == "embedding":
+        return embedding.read(reader, limits)
+    if kind == "head":
+        return Head(worker, plan, head.read(reader, limits), limits.latest["embedding"])
+    if kind == "attention":
+        first, end = plan["rows"]
+        return Attention(worker, plan, attention.read(reader, limits, end - first, plan["heads"][1]))
+    return FeedForward(worker, plan, reader, feedforward.SIGMOIDS)
 
 
 class Reader(loader.Reader):
@@ -38,16 +41,17 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
 
     `sizes` are the whole model's hidden size, the widest working vector, the logits, and the most scores.
     """
-    scratch = loader.allocate(1, 2, *plan["sizes"][1:])
     limits, pause = loader.Limits(plan["context"], 1, 1, False, worker.node.roomy), worker.node.pause
+    limits.allocate(2, *plan["sizes"][1:])
+    worker.lone = limits.linker.shared(list(limits.chunk.pool))
     loaded: list[Any] = []
     for keys in plan["slices"]:
         paths = [path_of(key) for key in keys if key]
         try:
             with open(paths[0], "rb") as weights, open(paths[-1], "rb") as masters:
                 adapter = loader.Reader(masters, pause) if keys[1] else None
-                reader = Reader(weights, pause, scratch, limits, loaded, adapter)
-                loaded.append(_SLICES[reader.header.kind](reader, worker, plan))
+                reader = Reader(weights, pause, limits, adapter)
+                loaded.append(_slice(reader, worker, plan))
                 reader.verify()
                 if adapter:
                     adapter.verify()
@@ -55,4 +59,6 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
             for path in paths:
                 os.remove(path)  # it has gone bad on flash; once it is gone, the host sends it again
             raise
+    limits.lay_out(loaded[0].out_bytes + 2 & -4)  # in whole words
+    limits.linker.finish(True)
     return loaded[-1:] + loaded[1:-1]

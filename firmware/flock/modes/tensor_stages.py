@@ -3,12 +3,9 @@
 import struct
 from array import array
 
-from flock import borrow
 from flock.kernels.language import draw, normalise, swiglu, tally
 from flock.kernels.products import dots, outer, prepare
-from flock.kernels.vectors import largest, narrow, pack, softmax
-from flock.stages import Stage, attention, head
-from flock.stages.matrix import ceil_log2
+from flock.kernels.vectors import copy, largest, narrow, pack, softmax
 from flockcore import const
 
 if False:
@@ -16,82 +13,86 @@ if False:
     from typing import Any
 
     from flock.jobs import Text
-    from flock.stages import Chunk
-    from flock.stages.matrix import Token
+    from flock.stages import attention, embedding, head
+    from flock.stages.chunk import Chunk
+    from flock.stages.token import Token
 
     Task = Generator[bool, None, Any]  # yields False while it waits
 
 _ONE = const(0x1FFFFFFF)
 
-SIGMOIDS = borrow("flock.stages.feedforward").SIGMOIDS
+
+def call_steps(record: "Any", name: str, *arguments: "Any") -> None:
+    """Runs a compiled method, which takes numbers and records."""
+    sequencer = record.sequencer
+    for at, argument in enumerate(arguments, sequencer.start(record, name)):
+        sequencer.words[at] = sequencer.word(argument)
+    while sequencer.resume() is None:
+        pass
 
 
-def _product(matrix: "Any", chunk: "Chunk", out: "Any", transposed: bool = False) -> int:
-    """Into `out`, whose bytes can be exchanged, in place of the token's own. Returns its exponent."""
-    token = chunk.tokens[0]
-    own, token.out = token.out, out
-    (matrix.transposed if transposed else matrix.product)(chunk.tokens)
-    token.out = own
+def _product(worker: "Any", matrix: "Any", count: int, out: "Any") -> int:
+    """Its `count` elements go to `out`, whose bytes can be exchanged. Returns their exponent."""
+    token = worker.tokens[0]
+    call_steps(matrix, "product", worker.lone)
+    copy(2 * count, token.out, out)
     return int(token.exponent)
 
 
-class Attention(attention.Stage):
+class Attention:
     """Some groups of heads, or none, and some rows of the output's matrix."""
 
-    def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        self.worker = worker
-        self.rows = rows = plan["rows"]
-        self.first, columns = plan["heads"]  # its place among the values of all heads, and their number
-        attention.read(self, reader, reader.limits, rows[1] - rows[0], columns)
+    def __init__(self, worker: "Any", plan: "dict[str, Any]", stage: "attention.Attention") -> None:
+        self.worker, self.stage = worker, stage
+        self.rows = plan["rows"]
+        self.first = plan["heads"][0]  # its place among the values of all heads
 
-    def run(self, chunk: "Chunk") -> "Task":
-        token = chunk.tokens[0]
-        mixed, first, end = memoryview(token.input), self.first, self.first + self.inner
-        if self.inner:
-            self.attend(chunk)
-            mixed[4 * first : 4 * end] = mixed[: 4 * self.inner]
+    def run(self, chunk: "Chunk", token: "Token") -> "Task":
+        stage = self.stage
+        mixed, first, end = memoryview(token.input), self.first, self.first + stage.inner
+        if first < end:
+            call_steps(stage, "attend", chunk)
+            mixed[4 * first : 4 * end] = mixed[: 4 * (end - first)]
         yield from self.worker.exchange(mixed, first, end)
-        self.o.prepare(token, self.value_exponent - 15)
-        out, (first, end) = memoryview(self.scratch.vectors[0]), self.rows
-        exponent = _product(self.o, chunk, out)
-        out[4 * first : 4 * end] = out[: 4 * (end - first)]
+        call_steps(stage.o, "prepare", token, stage.value_exponent - 15)
+        out, (first, end) = memoryview(chunk.vectors[0]), self.rows
+        exponent = _product(self.worker, stage.o, end - first, out[4 * first :])
         yield from self.worker.exchange(out, first, end)
-        pack(self.dim, exponent, out, chunk.x, True)
+        pack(stage.dim, exponent, out, token.x, True)
 
 
-class FeedForward(Stage):
+class FeedForward:
     """Some rows of `gate` and `up`, and those columns of `down`."""
 
-    def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        reader.begin(self)
-        self.worker = worker
-        self.gain = reader.take(2 * self.dim + 8)
-        self.unit = reader.shared(0, 2 * self.dim + 6)
-        self.gate = reader.projection(self.inner, self.dim)
-        self.up = reader.projection(self.inner, self.dim)
-        self.down = reader.columns(self.dim, self.inner, plan["sizes"][0])
-        self.packed = (bytearray(2 * self.inner + 4), bytearray(2 * self.inner + 4))
+    def __init__(self, worker: "Any", plan: "dict[str, Any]", reader: "Any", sigmoids: "array[int]") -> None:
+        self.worker, self.sigmoids = worker, sigmoids
+        self.dim, self.inner = dim, inner = reader.header.dim, reader.header.inner
+        self.gain = reader.take(2 * dim + 8)
+        self.unit = reader.shared(0, 2 * dim + 6)
+        self.gate = reader.projection(inner, dim)
+        self.up = reader.projection(inner, dim)
+        self.down, self.factors = reader.columns(dim, inner, plan["sizes"][0]), reader.adapter(dim, inner)
+        self.packed = (bytearray(2 * inner + 4), bytearray(2 * inner + 4))
 
     def activate(self, exponents: "tuple[int, int]", agreed: "list[int] | None") -> int:
         """From the gate and `up` in the shared vectors to the token's `input`; gives its exponent.
 
         A last element imposes `agreed` exponents.
         """
-        vectors, count = self.scratch.vectors, self.inner
+        vectors, count = self.worker.chunk.vectors, self.inner
         for at in range(2):
             peak = agreed[at] - exponents[at] + 15 if agreed else 0
             struct.pack_into("<i", vectors[at], 4 * count, (1 << peak) >> 1)
             pack(count + 1, exponents[at], vectors[at], self.packed[at], False)
-        return int(
-            swiglu(count + 1, False, self.packed[0], self.packed[1], self.scratch.tokens[0].input, SIGMOIDS)
-        )
+        hidden = self.worker.tokens[0].input
+        return int(swiglu(count + 1, False, self.packed[0], self.packed[1], hidden, self.sigmoids))
 
-    def run(self, chunk: "Chunk") -> "Task":
-        worker, down, count, token = self.worker, self.down, self.inner, chunk.tokens[0]
-        x, ratios, narrowed = token.input, token.ratios, token.out  # `x` is the normed, and then the hidden
-        gate, up = self.scratch.vectors
-        self.gate.prepare(token, normalise(self.dim, _ONE, chunk.x, self.gain, self.unit, x))
-        wide = _product(self.gate, chunk, gate), _product(self.up, chunk, up)
+    def run(self, chunk: "Chunk", token: "Token") -> "Task":
+        worker, down, count = self.worker, self.down, self.inner
+        x, ratios = token.input, token.ratios  # `x` is the normed, and then the hidden
+        gate, up = chunk.vectors
+        call_steps(self.gate, "prepare", token, normalise(self.dim, _ONE, token.x, self.gain, self.unit, x))
+        wide = _product(worker, self.gate, count, gate), _product(worker, self.up, count, up)
         hidden = self.activate(wide, None)
         own = hidden + prepare(count, down.bits, x, 0, ratios)  # the exponent of the odd inputs
         packed = [struct.unpack_from("<h", each, 2 * count + 2)[0] for each in self.packed]
@@ -103,9 +104,10 @@ class FeedForward(Stage):
         odd, sums, notes = max(odds), memoryview(up), 4 * self.dim
         while True:
             prepare(count, down.bits - max(odd - own, 0), x, 0, ratios)
-            _product(down, chunk, sums, True)
+            call_steps(down, "transposed", worker.lone)
+            copy(2 * self.dim, token.out, sums)
             coarse = max(odd - hidden + down.bits - 13, 0)
-            mass = tally(count, coarse, x, 0, True) + count if down.factors and own <= odd else 0
+            mass = tally(count, coarse, x, 0, True) + count if self.factors and own <= odd else 0
             sums[notes : notes + 4 * len(odds)] = bytes(4 * len(odds))
             struct.pack_into("<i", sums, notes + 4 * worker.place, own)
             struct.pack_into("<i", sums, notes + 4 * len(odds), mass)
@@ -114,44 +116,46 @@ class FeedForward(Stage):
             if max(odds) == odd:
                 break
             odd = max(odds)
-        exponent = odd + down.scale(sums)
-        if down.factors:
-            a, b = down.factors
-            shift = max(odd - hidden + down.bits - 12, ceil_log2(mass + 1) + coarse - 15)
-            narrow(count, shift, x, 0, narrowed, 30, 60)
-            dots(a.masters, narrowed, a.middle, a.rank, count, 1)
-            yield from worker.exchange(memoryview(a.middle), 0, a.rank, True)
-            exponent = b.expand(a.middle, hidden + shift - 14, sums, exponent)
-        pack(self.dim, exponent, sums, chunk.x, True)
+        copy(2 * self.dim, sums, token.out)
+        call_steps(down, "scale", token, odd)
+        if self.factors:
+            a, b = self.factors
+            shift = max(odd - hidden + down.bits - 12, len(bin(mass)) - 2 + coarse - 15)
+            narrow(count, shift, x, 0, gate, 30, 60)
+            dots(a.masters, gate, token.middle, a.rank, count, 1)
+            yield from worker.exchange(memoryview(token.middle), 0, a.rank, True)
+            token.offered = hidden + shift - 14
+            call_steps(b, "expand", token)
+        pack(self.dim, token.exponent, token.out, token.x, True)
 
 
-class Head(head.Stage):
+class Head:
     """The embedding and the head, for the tokens from `first` on."""
 
-    def __init__(self, reader: "Any", worker: "Any", plan: "dict[str, Any]") -> None:
-        head.read(self, reader, reader.limits)
-        self.worker = worker
-        self.embedding = reader.earlier[0]
+    def __init__(
+        self, worker: "Any", plan: "dict[str, Any]", stage: "head.Head", first: "embedding.Embedding"
+    ) -> None:
+        self.worker, self.stage, self.embedding = worker, stage, first
+        self.rows, self.bounds = stage.inner, stage.bounds
         self.first = plan["first_token"]
 
-    def embed(self, chunk: "Chunk", token: int) -> "Task":
-        words, token = len(chunk.x) >> 2, token - self.first
-        if 0 <= token < self.inner:
-            struct.pack_into("<H", chunk.x, 0, token)
-            self.embedding.forward(chunk, 0)
-        yield from self.worker.exchange(chunk.x, words * (token < 0), words * (token < self.inner))
+    def embed(self, token: "Token", number: int) -> "Task":
+        words, row = len(token.x) >> 2, number - self.first
+        if 0 <= row < self.rows:
+            call_steps(self.embedding, "look_up", token, row)
+        yield from self.worker.exchange(token.x, words * (row < 0), words * (row < self.rows))
 
-    def choose(self, token: "Token", job: "Text") -> "Task":
-        scores, worker, rows = token.out, self.worker, self.table.rows
-        self.prepare(token, job.temperature)
-        self.table.product(self.scratch.tokens)
+    def choose(self, chunk: "Chunk", token: "Token", job: "Text") -> "Task":
+        scores, worker, rows = token.out, self.worker, self.rows
+        call_steps(self.stage, "temper", token, job.temperature)
+        call_steps(self.stage.table, "product", worker.lone)
         top = largest(rows, scores)
         tops, tokens = yield from worker.compare(scores[top], self.first + top)
         likeliest = tokens[tops.index(max(tops))]
         if not job.temperature:
             return likeliest
         scores[rows] = max(tops)  # which the softmax then measures all against
-        tail = softmax(rows + 1, token.exponent, scores, 1, self.scratch.powers, 0, False)
+        tail = softmax(rows + 1, token.exponent, scores, 1, chunk.powers, 0, False)
         totals, tails = yield from worker.compare(tally(rows, 0, scores, 0, True), tail)
         total, drop = sum(totals) + (sum(tails) >> 15), 0
         while total > 65536:
@@ -175,8 +179,8 @@ class Head(head.Stage):
         return likeliest if max(tokens) < 0 else max(tokens)
 
     def limiting(self, wanted: int, by_mass: bool) -> "Task":
-        """As `flock.stages.sampling`, for two bits in each exchange. Gives each board's sum."""
-        worker, rows, probabilities, least = self.worker, self.table.rows, self.scratch.tokens[0].out, 0
+        """As `keep_largest` of a whole head, for two bits in each exchange. Gives each board's sum."""
+        worker, rows, probabilities, least = self.worker, self.rows, self.worker.tokens[0].out, 0
         for bit in range(28, -1, -2):
             own = [tally(rows, 0, probabilities, least | step << bit, by_mass) for step in (1, 2, 3)]
             totals = yield from worker.compare(*own)

@@ -8,10 +8,10 @@ import os
 import struct
 
 from flock.modes.pipeline import PipelineWorker
-from flock.stages import BACKWARD, FORWARD, UPDATE
 from flockcore import const, messages
 from flockcore.adapters import UPDATE_LAYOUT, seal
 from flockcore.messages import ACTIVATION, BODY, CHECKPOINT, GRADIENT
+from flockcore.ways import BACKWARD, FORWARD, UPDATE
 
 if False:
     from typing import Any
@@ -74,34 +74,34 @@ class TrainingWorker(PipelineWorker):
     def kept(self, first: int) -> "Any":
         """Where the inputs of the chunk in hand lie, for that run."""
         piece, at = divmod(self.position, self.together)
-        return self.inputs[first][self.chunk.slot][piece][at * self.stride : at * self.stride + self.size]
+        return self.inputs[first][self.slot][piece][at * self.stride : at * self.stride + self.size]
 
     def take(self, message: "Any") -> None:
         PipelineWorker.take(self, message)
-        chunk, index = self.chunk, self.chain.index
-        self.way, chunk.keep, chunk.last = FORWARD, self.kind != ACTIVATION, None
+        chunk, index = self.chunk, self.index
+        self.way, self.keep, self.last = FORWARD, self.kind != ACTIVATION, 0
         if self.kind == ACTIVATION:
             if index in self.inputs:
-                self.kept(index)[:] = chunk.x[: self.size]
+                self.kept(index)[:] = self.body[: self.size]
         elif self.kind != GRADIENT:
             self.way, self.size = UPDATE, len(message) - BODY
-            chunk.settings = struct.unpack_from(UPDATE_LAYOUT, message, BODY)[2:]
+            settings = struct.unpack_from(UPDATE_LAYOUT, message, BODY)
+            _, _, chunk.rate, chunk.decay, chunk.pull, chunk.clip, chunk.measures = settings
+            self.count = 0
         elif index:
-            chunk.tokens.reverse()
-            self.gradient, chunk.last = message, self.stages[index]
-            self.chain.index = first = self.first_of(index)
-            body = (
-                self.kept(first) if first else self.jobs[chunk.slot][0].body(self.position, len(chunk.tokens))
-            )
-            chunk.x[: len(body)] = body
+            self.gradient, self.last = message, self.stages[index].at
+            self.index = first = self.first_of(index)
+            body = self.kept(first) if first else self.jobs[self.slot][0].body(self.position, self.count)
+            self.body[: len(body)] = body
         else:
             self.way = BACKWARD
 
     def pass_on(self) -> None:
-        index = self.chain.index
+        index = self.index
         if self.gradient:
             self.message[: len(self.gradient)] = self.gradient
-            self.gradient, self.way, self.chain.index = None, BACKWARD, index - 1
+            self.gradient, self.way, self.index = None, BACKWARD, index - 1
+            self.start()
             return
         if self.kind == CHECKPOINT:
             for stage in range(index + 1, messages.word(self.message, messages.STAGE) + 1):
@@ -109,7 +109,7 @@ class TrainingWorker(PipelineWorker):
                     self.unsaved.append(stage)
         if index < 0:
             self.kind = 0
-            self.jobs[self.chunk.slot][0].returned(self.position, self.way == UPDATE and self.chunk.x)
+            self.jobs[self.slot][0].returned(self.position, self.way == UPDATE and self.body)
             return
         if self.way == BACKWARD and not index:
             self.size = 0  # the embedding does not learn, so it is told only that the chunk is done

@@ -1,4 +1,4 @@
-"""A matrix's store whose last pieces stay on flash. `flock.stages.locating` has found and verified them.
+"""The last pieces of a matrix, which stay on flash. `flock.stages.locating` has found and verified them.
 
 It reads the partition itself, since the filesystem would read 128 bytes at a time.
 """
@@ -11,19 +11,15 @@ if False:
 
 
 class Store:
+    """Calling it brings a piece into the buffer that all stores share."""
+
     if False:
-        held: Sequence[bytearray]  # the first pieces
-        piece: bytearray  # which all stores share
-        # An address in the partition, and the view of `piece` that it fills. Making a view would allocate.
+        # An address in the partition, and the view of the buffer that it fills. Making a view would allocate.
         parts: Sequence[Any]
         starts: Sequence[int]  # of each piece's parts, and then their end
 
-    def __getitem__(self, piece: int) -> bytearray:
-        piece -= len(self.held)
-        if piece < 0:
-            return self.held[piece]
+    def __call__(self, piece: int) -> None:
         at, parts = self.starts[piece], self.parts
         while at < self.starts[piece + 1]:
             bdev.readblocks(0, parts[at + 1], parts[at])  # the offset may pass the block's end
             at += 2
-        return self.piece

@@ -1,132 +1,131 @@
-"""The head scores tokens' targets, or draws a token by a `sampling`. It is on the embedding's board."""
+"""The head scores tokens' targets, or draws the next tokens. It is on the embedding's board."""
 
-from struct import pack_into
+from array import array
 
-from flock import stages
 from flock.kernels.language import draw, normalise, tally
-from flock.kernels.vectors import largest, narrow, softmax
-from flock.stages.matrix import ceil_log2
-from flock.stages.projection import cross_entropy, norm_backward
+from flock.kernels.vectors import copy, largest, narrow, softmax
+from flock.stages.normed import Normed
+from flock.stages.records import int16, int32
 from flockcore import const
 
 if False:
-    from array import array
-    from collections.abc import Sequence
-    from typing import Any
-
-    from flock.stages import Chunk
+    from flock.stages.chunk import Chunk
     from flock.stages.loader import Limits, Reader
-    from flock.stages.matrix import Matrix, Token
-    from flockcore.formats import Header
+    from flock.stages.matrix import Matrix
+    from flock.stages.token import Token
+    from flockcore.formats import Buffer, Header
 
 _ONE = const(0x1FFFFFFF)
+_WHOLE = const(0x20000000)  # all probabilities together
 _NOTHING = const(-16384)  # the exponent of a gradient of zeros
+
+
+class Head(Normed):
+    """Its gain carries log2(e), so logits are base 2."""
+
+    table: "Matrix"
+    bounds: "Buffer"  # for `draw`
+
+    # What it is to do with the chunk in hand.
+    unscored: int  # the first so many tokens get nothing
+    scored: "list[Token]"  # the others
+    weight: int  # of the targets' gradients, in Q8
+    draws: bool  # in place of scoring
+    temperature: int  # Q12
+    seed: int
+    number: int  # which gives a text random bits of its own
+    top_k: int  # 0 for no limit
+    top_p: int  # likewise, in Q15
+
+    def temper(self, token: "Token", temperature: int):
+        """As `norm`, but over the Q12 temperature unless that is 0."""
+        factor, shift = _ONE, 0
+        if temperature:
+            shift = -3
+            while temperature < 32768:
+                temperature <<= 1
+                shift += 1
+            factor = _ONE // temperature << 15
+        exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.number][0], token.input)
+        self.table.prepare(token, exponent + shift)
+
+    def forward(self, chunk: "Chunk"):
+        self.scored.clear()
+        for token in chunk.tokens:
+            if token.number >= self.unscored:
+                self.scored.append(token)
+                self.temper(token, self.temperature if self.draws else 0)
+        if not len(self.scored):
+            return
+        for token in self.table.product(self.scored):
+            if self.draws:
+                self.sample(token, chunk)
+            else:
+                token.cross_entropy(self.inner, token.exponent, chunk.powers, True)
+
+    def sample(self, token: "Token", chunk: "Chunk"):
+        token.top = largest(self.inner, token.out)
+        if not self.temperature:
+            return
+        softmax(self.inner, token.exponent, token.out, 1, chunk.powers, 29, False)
+        int32(self.bounds)[1] = 0
+        mass = self.keep_largest(token.out, self.top_k, False) if self.top_k else _WHOLE
+        if self.top_p:
+            wanted = (mass >> 15) * self.top_p + ((mass & 32767) * self.top_p >> 15) + 1
+            mass = self.keep_largest(token.out, wanted, True)
+        drawn = draw(self.inner, self.seed, token.out, mass, self.number, token.position, self.bounds)
+        if drawn >= 0:
+            token.top = drawn
+
+    def keep_largest(self, probabilities: "Buffer", wanted: int, by_mass: bool) -> int:
+        """Up to the `wanted` number or sum, and the first of equals. Sets `bounds`, and gives their sum."""
+        least, bit = 0, _WHOLE
+        while bit:
+            if tally(self.inner, 0, probabilities, least | bit, by_mass) >= wanted:
+                least |= bit
+            bit >>= 1
+        ties = wanted - tally(self.inner, 0, probabilities, least + 1, by_mass)
+        ties = (ties - 1) // (least if by_mass and least else 1) + 1
+        int32(self.bounds)[1] = least
+        int32(self.bounds)[2] = ties
+        mass: int = tally(self.inner, 0, probabilities, least + 1, True)
+        return mass + ties * least
+
+    def backward(self, chunk: "Chunk"):
+        """It must follow `forward` at once, whose probabilities the tokens still hold."""
+        for token in chunk.tokens:
+            copy(self.dim, 0, token.x)
+            int16(token.x)[self.dim] = _NOTHING
+        if not len(self.scored):
+            return
+        for token in self.scored:
+            scores = token.out
+            token.out, token.ratios = token.ratios, scores  # only that has room for the vocabulary
+            int32(scores)[token.target] = 0  # what the others have is more exact than what it lacks
+            int32(scores)[token.target] = -tally(self.inner, 0, scores, 0, True)
+            shift = narrow(self.inner, -29, scores, 0, scores, 29, 60)  # up, as scaling drops 8 bits
+            self.table.prepare_gradient(token, scores, shift - 29, None, 0)
+        for token in self.table.transposed(self.scored):
+            unit = self.saved[token.number][0]  # its factor scales the gradient
+            int16(unit)[self.dim + 1] = int16(unit)[self.dim + 1] * self.weight >> 8
+            self.norm_backward(token, False)
+            token.out, token.ratios = token.ratios, token.out
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 0, header.dim, (header.inner + 15 & -16) + 2, 0, 0  # the logits' gradient is prepared in place
 
 
-def read(stage: "Stage", reader: "Reader", limits: "Limits") -> None:
-    from array import array  # here, since each global takes heap
-
-    reader.begin(stage)
+def read(reader: "Reader", limits: "Limits") -> Head:
+    stage = reader.begin(Head)
     stage.gain = reader.take(2 * stage.dim + 8)
-    stage.step_rows = reader.step_rows(stage.dim)
-    stage.saved = reader.saved(2 * stage.dim + 6)  # the unit
-    stage.bounds = array("i", (0, 0, 0))  # for `draw`
-    stage.layout = "<%dsh" % (2 * stage.dim)  # of a packed vector
+    stage.saved = reader.saved(2 * stage.dim + 6)
+    stage.bounds, stage.scored = array("i", (0, 0, 0)), list(limits.chunk.pool)
     if not reader.header.follows_embedding:
         stage.table = reader.matrix(stage.inner, stage.dim)
-    elif reader.earlier and hasattr(reader.earlier[0], "table"):
-        stage.table = reader.earlier[0].table
+    elif "embedding" in limits.latest:
+        stage.table = limits.latest["embedding"].table
     else:
         raise ValueError("no embedding")
-    if limits.training:
-        stage.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
-
-
-def hand_over() -> "Any":
-    own = globals()
-    del own["hand_over"]
-    return own.pop("needs"), own.pop("read")
-
-
-class Stage(stages.Stage):
-    """Its gain carries log2(e), so logits are base 2. A step's number is its first row."""
-
-    if False:
-        gain: bytearray
-        step_rows: int
-        saved: Sequence[Any]
-        bounds: array[int]
-        layout: str
-        table: Matrix
-
-    def prepare(self, token: "Token", temperature: int):
-        """The normed vector, over the Q12 temperature unless that is 0."""
-        factor, shift = _ONE, 0
-        if temperature:
-            shift = 13 - ceil_log2(temperature + 1)
-            factor = _ONE // (temperature << shift + 3) << 15
-        exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.number][0], token.input)
-        self.table.prepare(token, exponent + shift)
-
-    def forward(self, chunk: "Chunk", step: int) -> int:
-        table, sampling = self.table, chunk.sampling
-        rows = table.rows
-        if not chunk.scored:
-            return 0
-        for token in () if step else chunk.scored:
-            self.prepare(token, sampling.temperature if sampling else 0)
-        end = min(step + self.step_rows, rows)
-        table.product(chunk.scored, step, end)
-        if end < rows:
-            return end
-        for token in chunk.scored:
-            if sampling:
-                self.sample(token, sampling)
-            else:
-                cross_entropy(token, rows, token.exponent, self.scratch.powers, True)
-        return 0
-
-    def sample(self, token: "Token", sampling: "Any"):
-        """`top_p` is Q15, and a limit of 0 is none."""
-        rows, scores = self.table.rows, token.out
-        token.top = largest(rows, scores)
-        if not sampling.temperature:
-            return
-        softmax(rows, token.exponent, scores, 1, self.scratch.powers, 29, False)
-        self.bounds[1] = 0
-        mass = sampling.limit(self, scores, sampling.top_k, sampling.top_p) if sampling.limit else 0x20000000
-        drawn = draw(rows, sampling.seed, scores, mass, sampling.number, token.position, self.bounds)
-        if drawn >= 0:
-            token.top = drawn
-
-    def backward(self, chunk: "Chunk", step: int) -> int:
-        """It must follow `forward` at once, whose probabilities the tokens still hold."""
-        table = self.table
-        rows = table.rows
-        for token in () if step else chunk.tokens:
-            pack_into(self.layout, token.x, 0, b"", _NOTHING)
-        if not chunk.scored:
-            return 0
-        for token in () if step else chunk.scored:
-            scores = token.out
-            token.out, token.ratios = token.ratios, scores  # only that has room for the vocabulary
-            scores[token.target] = 0  # what the others have is more exact than what it lacks
-            scores[token.target] = -tally(rows, 0, scores, 0, True)
-            shift = narrow(rows, -29, scores, 0, scores, 29, 60)  # up, as scaling drops 8 bits
-            table.prepare_gradient(token, scores, shift - 29, None, 0)
-        end = min(step + self.step_rows, rows)
-        table.transposed(chunk.scored, step, end)
-        if end < rows:
-            return end
-        for token in chunk.scored:
-            unit = self.saved[token.number][0]  # its factor scales the gradient
-            factor = (unit[-3] << 8 | unit[-4]) * chunk.weight >> 8
-            unit[-4] = factor & 255
-            unit[-3] = factor >> 8
-            norm_backward(self, token, False)
-            token.out, token.ratios = token.ratios, token.out
-        return 0
+    stage.table.gradient_bits = 14  # the magnitudes sum to at most 256 times the largest
+    return stage

@@ -5,71 +5,83 @@ import os
 import struct
 from array import array
 
-from flock import borrow
-from flock.stages.matrix import Matrix, Token, ceil_log2
-from flock.stages.projection import Factor, Projection
-from flockcore import const, formats
+from flock import borrow, densely
+from flock.stages.chunk import Chunk
+from flock.stages.factor import Factor
+from flock.stages.matrix import Matrix
+from flock.stages.token import Token
+from flockcore import const, formats, messages
 from flockcore.adapters import ADAPTER_START, masters_of
 
 if False:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypeVar
 
-    from flock.stages.matrix import Store
+    from flock.stages import linker
+    from flock.stages.chunk import Stage
     from flockcore.formats import Buffer
 
-_ROOMY_PIECES = const(8)  # of the usual size, as one
-_STEP_PIECES = const(16)
+    S = TypeVar("S", bound=Stage)
+else:
+    linker = borrow("flock.stages.linker")
+
+_LEAST_BODY = const(12)  # an update's
 _LOWEST = const(-0x100000)  # below any exponent
 
 
 class Limits:
+    """What a board's stages are loaded for, and what they share."""
+
     def __init__(
         self, context: int, chunk: int, slots: int, training: bool, roomy: bool, held: int = -1
     ) -> None:
         if context > formats.MAX_CONTEXT:
             raise ValueError("context")
         self.context = context
-        self.chunk = chunk  # the most tokens in one
+        self.length = chunk  # the most tokens in one
         self.slots = slots
         self.training = training
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
-        self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces, and so takes fewer calls
+        self.latest: dict[str, Any] = {}  # the last stage of each kind so far
+        self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces
         self.held = held  # how many more pieces of weights the heap takes; below 0, all
         self.piece = bytearray()  # for those on flash
-        self.stores: list[Any] = []  # that have such pieces, as `flock.stages.locating` takes them
+        self.stored: list[Any] = []  # matrices that have such pieces, as `flock.stages.locating` takes them
+
+    def allocate(self, vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> None:
+        """The modules of all kinds must have been imported."""
+        self.linker = linker.Linker(self.training)
+        self.chunk = chunk = self.linker.new(Chunk)
+        width = formats.padded(width)
+        chunk.pool = tokens = [self.linker.new(Token) for _ in range(self.length)]
+        chunk.tokens = tokens[:]
+        for number, token in enumerate(tokens):
+            token.number, token.middle = number, bytearray(4 * formats.MAX_RANK)
+            token.input, token.ratios = bytearray(4 * width), bytearray(4 * width + 8)
+            token.out = array("i", range(max(width, out)))
+        chunk.count = 1
+        chunk.vectors = [bytearray(4 * width) for _ in range(vectors)]
+        chunk.scores = array("i", range(scores))
+        chunk.gradients = bytearray(4 * gradients)
+        chunk.powers = powers = array("H", range(256))
+        power = 1 << 30
+        for i in range(256):
+            powers[i] = power + 16384 >> 15
+            power = power * 1070838486 + (1 << 29) >> 30
+
+    def lay_out(self, stride: int) -> None:
+        """The tokens' vectors lie so many bytes apart in the body of one message."""
+        chunk = self.chunk
+        chunk.message = message = memoryview(
+            bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY))
+        )
+        chunk.x, chunk.stride = message[messages.BODY :], stride
+        for token in chunk.pool:
+            token.x = chunk.x[token.number * stride :][:stride]
 
 
-class Scratch:
-    """What a board's stages share. A method would keep this module in the heap."""
-
-    if False:
-        tokens: list[Token]
-        vectors: tuple[bytearray, ...]  # for one token at a time
-        scores: array[int]
-        gradients: bytearray  # of the scores
-        powers: array[int]  # 2**(-i / 256) in Q15
-
-
-def allocate(chunk: int, vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> Scratch:
-    s = Scratch()
-    width = formats.padded(width)
-    s.tokens = [Token() for _ in range(chunk)]
-    for number, token in enumerate(s.tokens):
-        token.number, token.x, token.middle = number, None, bytearray(4 * formats.MAX_RANK)
-        token.input, token.ratios = bytearray(4 * width), bytearray(4 * width + 8)
-        token.out = array("i", range(max(width, out)))
-        token.input_exponent = token.prepared = token.offered = token.exponent = 0
-        token.position = token.target = token.top = token.loss = 0
-    s.vectors = tuple(bytearray(4 * width) for _ in range(vectors))
-    s.scores = array("i", range(scores))
-    s.gradients = bytearray(4 * gradients)
-    s.powers = array("H", range(256))
-    power = 1 << 30
-    for i in range(256):
-        s.powers[i] = power + 16384 >> 15
-        power = power * 1070838486 + (1 << 29) >> 30
-    return s
+def ceil_log2(count: int) -> int:
+    return len(bin(count - 1)) - 2 if count > 1 else 0
 
 
 def input_bits(terms: int) -> int:
@@ -89,7 +101,7 @@ class Reader(formats.Reader):
         self.pause, self.file = pause, file
         self.path = ""
         super().__init__(file.readinto)
-        self.scratch, self.limits, self.earlier, self.blobs = rest or (None,) * 4  # stages of this board
+        self.limits, self.blobs = rest or (None, None)
         self.factors: list[Factor] = []
         self.shapes: list[tuple[int, int]] = []  # of the matrices that may have an adapter
 
@@ -97,10 +109,13 @@ class Reader(formats.Reader):
         self.pause()
         return super().take(size)
 
-    def begin(self, stage: "Any") -> None:
-        """What every stage has. Unless its kind says otherwise, it takes and gives a packed `dim`."""
-        stage.scratch, stage.dim, stage.inner = self.scratch, self.header.dim, self.header.inner
+    def begin(self, kind: "type[S]") -> "S":
+        """Unless its kind says otherwise, a stage takes and gives a packed `dim`."""
+        stage: S = self.limits.linker.new(kind)
+        stage.chunk, stage.dim, stage.inner = self.limits.chunk, self.header.dim, self.header.inner
         stage.in_bytes = stage.out_bytes = 2 * stage.dim + 2
+        self.limits.latest[self.header.kind] = stage
+        return stage
 
     def shared(self, use: object, size: int) -> bytearray:
         if (use, size) not in self.limits.shared:
@@ -108,63 +123,46 @@ class Reader(formats.Reader):
         buffer: bytearray = self.limits.shared[use, size]
         return buffer
 
-    def saved(self, *sizes: int) -> "tuple[tuple[Buffer, ...], ...]":
+    def saved(self, *sizes: int) -> "Any":
         """Buffers of these sizes for each token of a chunk. Only training needs them to outlast a stage."""
         limits = self.limits
         if limits.training or sizes not in limits.shared:
-            limits.shared[sizes] = tuple(_side_by_side(sizes) for _ in range(limits.chunk))
-        saved: tuple[tuple[Buffer, ...], ...] = limits.shared[sizes]
-        return saved
-
-    def piece_rows(self, columns: int) -> int:
-        return formats.piece_rows(columns) * (_ROOMY_PIECES if self.limits.roomy else 1)
-
-    def step_rows(self, columns: int) -> int:
-        """For a product that is taken in steps."""
-        return _STEP_PIECES * self.piece_rows(columns)
+            limits.shared[sizes] = limits.linker.shared([_side_by_side(sizes) for _ in range(limits.length)])
+        return limits.shared[sizes]
 
     def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> Matrix:
-        """It gets no attribute that it can do without, since its table of them grows two at a time."""
-        matrix = Projection() if factors else Matrix()
+        matrix: Matrix = self.limits.linker.new(Matrix)
         if factors:
-            matrix.factors = factors
-        matrix.rows, matrix.columns = rows, columns
-        matrix.piece_rows = size = self.piece_rows(columns)
-        matrix.bits = input_bits(columns)
-        if self.limits.training:
-            matrix.gradient_bits = input_bits(rows)
+            matrix.a, matrix.b = factors
+        matrix.rows, matrix.columns, matrix.width = rows, columns, formats.padded(columns)
+        matrix.piece_rows = size = formats.piece_rows(columns, self.limits.roomy)
+        matrix.bits, matrix.gradient_bits = input_bits(columns), input_bits(rows)
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
-        columns = formats.padded(columns)
-        matrix.store = self.store(formats.padded(rows) * columns, size * columns)
+        self.store(matrix, formats.padded(rows) * matrix.width, size * matrix.width)
         return matrix
 
-    def store(self, total: int, size: int) -> "Store":
+    def store(self, matrix: Matrix, total: int, size: int) -> None:
         """For so many bytes, in pieces of that size. Those that the heap does not take stay on flash."""
         limits, held = self.limits, []
         while total and limits.held:
             limits.held -= 1
             held.append(self.take(min(size, total)))
             total -= len(held[-1])
+        matrix.pieces = held
         if not total:
-            return tuple(held)
-        from flock.stages import flash
-
+            return
         if len(limits.piece) < min(size, total):
             limits.piece = bytearray(min(size, total))
-        start, crc, store = self.file.tell(), self.crc, flash.Store()
+        start, crc = self.file.tell(), self.crc
         for at in range(0, total, size):
             self.pause()
             self.fill(memoryview(limits.piece)[: min(size, total - at)])
-        store.held = tuple(held)
-        limits.stores.append((store, self.path, start, start + total, size, crc, self.crc))
-        return store
+        limits.stored.append((matrix, self.path, start, start + total, size, crc, self.crc))
 
     def columns(self, rows: int, columns: int, all_columns: int) -> Matrix:
         """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
         matrix = self.matrix(columns, rows)
-        if factors := self.adapter(rows, columns):
-            matrix.factors = factors  # which its stage applies
         matrix.scales = self.take(rows)
         matrix.bits = input_bits(all_columns)
         return matrix
@@ -184,16 +182,16 @@ class Reader(formats.Reader):
             masters, *prior = (masters_of(blob)[start : start + 2 * rank * width] for blob in self.blobs)
             factors.append(self.factor(masters, rank, width))
             if prior:
-                factors[-1].prior = prior
+                factors[-1].prior, factors[-1].importance = prior
             start += len(masters)
         return tuple(factors[-2:])
 
     def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
-        factor = Factor()
+        factor: Factor = self.limits.linker.new(Factor)
         factor.masters, factor.rank, factor.width = masters, rank, width
         factor.middle, factor.weights = self.shared("middle", 4 * rank), self.shared("weights", 4 * rank)
         factor.gradient = bytearray(4 * rank * width * self.limits.training)
-        factor.exponent, factor.terms = _LOWEST, 0
+        factor.exponent, factor.bits = _LOWEST, ceil_log2(rank * width)
         return factor
 
 
@@ -212,33 +210,33 @@ def load(
     It calls `pause` between short spells of work. Only the first `held` pieces of weights go to the heap.
     """
     limits = Limits(context, chunk, slots, training, roomy, held)
-    kinds: dict[str, Any] = {}  # the class, `needs` and `read`
+    kinds: dict[str, Any] = {}  # their modules
     needs = [(0, 0, 0, 0, 0)]
     for path, _ in files:
         with open(path, "rb") as file:
             header = Reader(file, pause).header
         if header.kind not in kinds:
-            module = borrow("flock.stages." + header.kind)  # a copy of its own, since it hands over only once
-            kinds[header.kind] = (module.Stage,) + module.hand_over()
-        needs.append(kinds[header.kind][1](header, limits))
-    scratch = allocate(chunk, *map(max, zip(*needs)))
+            kinds[header.kind] = densely(__import__, "flock.stages." + header.kind, None, None, ("read",))
+        needs.append(kinds[header.kind].needs(header, limits))
+    limits.allocate(*map(max, zip(*needs)))
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
     for path, adapter in files:
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
-            reader = Reader(file, pause, scratch, limits, stages, blobs)
+            reader = Reader(file, pause, limits, blobs)
             reader.path = path
-            kind, _, read = kinds[reader.header.kind]
-            stage = kind()
-            read(stage, reader, limits)
-            stages.append(stage)
+            stages.append(stage := kinds[reader.header.kind].read(reader, limits))
             reader.verify()
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
-        stage.blobs, stage.factors = blobs, tuple(reader.factors)
-    if limits.stores:  # only now is `piece` at its longest
-        borrow("flock.stages.locating").load(limits.stores, limits.piece, pause)
+        stage.blobs, stage.factors = blobs, reader.factors
+    for before, after in zip(stages, stages[1:]):
+        before.following, after.preceding = after, before
+    if limits.stored:  # only now is `piece` at its longest
+        borrow("flock.stages.locating").load(limits.stored, limits.piece, pause)
+    limits.lay_out(max(max(stage.in_bytes, stage.out_bytes) for stage in stages))
+    limits.linker.finish()
     return stages
 
 

@@ -8,6 +8,7 @@ from binascii import crc32
 import vfs
 from flashbdev import bdev
 
+from flock.stages.flash import Store
 from flockcore import const
 
 if False:
@@ -29,15 +30,15 @@ class Reader:
         return bdev.ioctl(request, 0) if request in (_BLOCK_COUNT, _BLOCK_SIZE) else 0
 
 
-def load(stores: "list[Any]", piece: bytearray, pause: "Callable[[], object]") -> None:
-    """With each store come its path, its range there, a piece's size, and the file's CRC at both ends."""
+def load(matrices: "list[Any]", piece: bytearray, pause: "Callable[[], object]") -> None:
+    """With each matrix come its path, its range there, a piece's size, and the file's CRC at both ends."""
     device: Any = Reader()
     try:
         filesystem, pointer = vfs.VfsLfs2(device), 4  # type: ignore[abstract]
     except OSError:
         filesystem, pointer = vfs.VfsFat(device), 0  # type: ignore[abstract, assignment]
     block, whole = device.ioctl(_BLOCK_SIZE, 0), memoryview(piece)
-    for store, path, start, end, size, crc, expected in stores:
+    for matrix, path, start, end, size, crc, expected in matrices:
         parts: list[Any] = []
         starts = [0]
         full = whole[:size]
@@ -59,10 +60,11 @@ def load(stores: "list[Any]", piece: bytearray, pause: "Callable[[], object]") -
                     parts += (device.block + 1) * block - (last - at), view
                     at += count
                 starts.append(len(parts))
-        store.piece, store.parts, store.starts = piece, tuple(parts), tuple(starts)
-        for index, first in enumerate(range(start, end, size), len(store.held)):
+        store = matrix.read = Store()
+        matrix.buffer, store.parts, store.starts = piece, tuple(parts), tuple(starts)
+        for index, first in enumerate(range(start, end, size)):
             pause()
-            store[index]
+            store(index)
             crc = crc32(whole[: min(size, end - first)], crc)
         if crc != expected:
             raise OSError("weights cannot stay on this filesystem")

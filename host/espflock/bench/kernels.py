@@ -10,6 +10,7 @@ from espflock import defaults
 from espflock.bench import baselines
 from espflock.bench.callgrind import CallgrindError, InterpreterWork, count_interpreter
 from espflock.bench.emulator import ARCHITECTURES
+from espflock.bench.program import SEQUENCER
 from espflock.bench.recording import record, sampled_positions
 from espflock.bench.replay import Replayer, Tally
 from espflock.bench.trace import Step
@@ -17,7 +18,7 @@ from espflock.devices import speeds
 from espflock.devices.firmware import BUILDS, tier_of
 from espflock.devices.profiles import profile
 from espflock.files import FilePath
-from espflock.models.cost import Work
+from espflock.models.cost import JOB_CALLS, RUN_CALLS, Work
 from espflock.models.language import open_language_model
 from espflock.modes.session import choose_context
 from espflock.progress import Observer
@@ -80,9 +81,13 @@ def measure_kernels(
         per_mac[each] = {"textbook": textbook[each] / macs} | per_mac[each]
         per_token[each] = {"textbook": round(viper.total - viper.forward + textbook[each])} | per_token[each]
     charged = by_kernels(lambda counted: round(counted["generating"].charged))
-    charged = {each: per_token[each] | charged[each] for each in ARCHITECTURES}
+    for each in ARCHITECTURES:
+        charged[each] = {
+            "textbook": per_token[each]["textbook"] + charged[each]["viper"] - per_token[each]["viper"]
+        } | charged[each]
     any_tallies = tallies[BUILDS[0]]  # all tiers make the same calls
-    calls = {name: sum(any_tallies[name].calls.values()) for name in positions}
+    from_python = {name: any_tallies[name].calls[SEQUENCER] for name in positions}
+    calls = {name: sum(any_tallies[name].calls.values()) - from_python[name] for name in positions}
     weight_bytes = sum(matrix.panels().size for matrix in forward)
     return {
         "model": opened.name,
@@ -91,6 +96,7 @@ def measure_kernels(
         "positions": {name: [at + 1 for at in each] for name, each in positions.items()},
         "macs": macs,
         "calls": calls,
+        "calls_from_python": from_python,
         "per_mac": per_mac,
         "per_mac_c": None if in_c is None else {baselines.C_ARCHITECTURE: in_c / macs},
         "per_mac_backward": by_kernels(lambda counted: counted["training"].backward / backward_macs),
@@ -98,6 +104,9 @@ def measure_kernels(
         "per_token_adapted": by_kernels(lambda counted: round(counted["adapted"].total)),
         "per_token_training": by_kernels(
             lambda counted: round(counted["training"].total + counted["update"].total / context)
+        ),
+        "sequencer_per_call": by_kernels(
+            lambda counted: round(counted["generating"].sequencer / calls["generating"])
         ),
         "per_token_charged": charged,
         "per_token_training_charged": by_kernels(
@@ -107,7 +116,12 @@ def measure_kernels(
         "profile_training": by_kernels(lambda counted: _profile(counted["training"])),
         "code_bytes": by_kernels(lambda replayer: replayer.code_bytes, replayers),
         "interpreter": interpreter and _interpreter(interpreter, calls, per_token),
-        "estimate": _estimate(charged, round(calls["generating"]), weight_bytes, interpreter),
+        "estimate": _estimate(
+            charged,
+            from_python["generating"] + RUN_CALLS + JOB_CALLS,
+            weight_bytes,
+            interpreter,
+        ),
         "notes": notes,
         "source": "emulated",
     }
@@ -148,7 +162,9 @@ def _interpreter(
     return {
         "architecture": work.architecture,
         "per_token": {name: round(count) for name, count in work.per_token.items()},
-        "per_call": {name: round(count / calls[name]) for name, count in work.per_token.items()},
+        "per_call": {
+            name: round(count / calls[name]) for name, count in work.per_token.items()
+        },  # of a kernel
         "share": {
             each: {tier: own / (own + count) for tier, count in counts.items()}
             for each, counts in per_token.items()
@@ -158,13 +174,13 @@ def _interpreter(
 
 
 def _estimate(
-    per_token: Mapping[str, Mapping[str, int]], calls: int, weight_bytes: int, work: InterpreterWork | None
+    per_token: Mapping[str, Mapping[str, int]], calls: float, weight_bytes: int, work: InterpreterWork | None
 ) -> dict[str, Any]:
     """One board's rate: with a fixed time a call, and again with the interpreter's counted instructions."""
     board = profile(BOARD)
     counts = per_token[board.architecture]
 
-    def rates(more: int, calls: int) -> dict[str, float]:
+    def rates(more: int, calls: float) -> dict[str, float]:
         return {
             tier: 1 / speeds.compute_seconds(Work(count + more, calls, weight_bytes), board)
             for tier, count in counts.items()

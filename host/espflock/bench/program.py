@@ -20,8 +20,10 @@ Outcome = tuple[list[int], Memory, list[Count]]  # the calls' results, the memor
 
 # The memory map. The gaps are not mapped.
 _RUNTIME, _KERNELS, _DRIVER, _RESULTS = 0x0100_0000, 0x0180_0000, 0x0200_0000, 0x0300_0000
-_DETOURS, _VECTOR_STATE = 0x0180_8000, 0x01C0_0000
+_DETOURS, _VECTOR_STATE, _STEPS = 0x0180_8000, 0x01C0_0000, 0x01E0_0000
 MEMORY = 0x0400_0000
+
+SEQUENCER = "run_steps"
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,9 @@ class Program:
         self.target = TARGETS[architecture]
         self._runtime = elf.Segment(_RUNTIME, writable=False)
         self._code = elf.Segment(_KERNELS, writable=False)
+        self._steps = elf.Segment(_STEPS, writable=False)  # the sequencer lies apart, to be counted apart
         self.kernels: dict[str, tuple[int, int]] = {}  # its address, and that of its function object
-        self._charges: dict[int, int] = {}
+        self._charges: dict[int, dict[int, int]] = {_KERNELS: {}, _STEPS: {}}  # by the caller's segment
         self._stand_ins = elf.Segment(_DETOURS, writable=False), elf.Segment(_VECTOR_STATE, writable=True)
         self._detours = Detours(*self._stand_ins)
         self.vector_addresses = self._detours.vector_addresses
@@ -60,15 +63,21 @@ class Program:
     def add_code(
         self, functions: Mapping[str, bytes], constants: Sequence[Constant] = (), tier: str = "viper"
     ) -> None:
-        runtime = Runtime(self._runtime, self.target, constants)
-        self._charges |= runtime.charges
+        segment = self._steps if SEQUENCER in functions else self._code
+        runtime = Runtime(self._runtime, self.target, constants, has_lists=segment is self._steps)
+        self._charges[segment.address] |= runtime.charges
         for name, code in functions.items():
-            if self.architecture == "xtensawin" and tier != "viper":
+            if self.architecture == "xtensawin" and tier != "viper" and segment is self._code:
                 code = self._detours.add(code, self._code.append(b""), has_vector_unit=tier == "vector")
-            self.kernels[name] = (self._code.append(code), runtime.function_object)
+            address = segment.append(code)
+            self.kernels[name] = (
+                address,
+                self._runtime.append_words([0, runtime.context, 0, address]),
+            )  # mp_obj_fun_bc_t
             self.code_bytes += len(code)
 
     def run(self, calls: Sequence[Call], memory: Memory, counted: bool = True) -> Outcome:
+        """The counts are those of the kernels, also where the sequencer calls them, and then its own."""
         return self._execute(calls, [elf.Segment(MEMORY, True, bytearray(memory.data))], counted)
 
     def _execute(self, calls: Sequence[Call], data: Sequence[elf.Segment], counted: bool) -> Outcome:
@@ -84,18 +93,18 @@ class Program:
             steps.append(target.call(address, registers, _RESULTS + 4 * index))
         steps += [target.write(segment.address, len(segment.data)) for segment in data]
         entry = driver.append(b"".join([*steps, target.exit(0)]))
-        stand_ins = [segment for segment in self._stand_ins if segment.data]
+        stand_ins = [segment for segment in (*self._stand_ins, self._steps) if segment.data]
         program = elf.program(
             target.elf_machine, entry, [self._runtime, self._code, *stand_ins, driver, *data]
         )
         output = np.frombuffer(qemu.run(target, program), np.uint8)
         entries = {address for address, _ in self.kernels.values()}
-        counts = (
-            qemu.count(target, program, self._code, entries, self._charges, self.vector_addresses)
-            if counted
-            else []
-        )
-        if counted and len(counts) != len(calls):
+        counts: list[Count] = []
+        for code in (self._code, self._steps)[: counted and 1 + (calls[0].kernel == SEQUENCER)]:
+            counts += qemu.count(
+                target, program, code, entries, self._charges[code.address], self.vector_addresses
+            )
+        if counted and len(counts) < len(calls):
             raise EmulationError(f"cannot be counted: QEMU logged {len(counts)} of {len(calls)} calls")
         results, memory = np.split(output, [4 * len(calls)])
         return results.view("<i4").tolist(), memory.copy(), counts

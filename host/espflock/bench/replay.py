@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from espflock.bench.program import Pointer, Program
+from espflock.bench.program import MEMORY, SEQUENCER, Call, Memory, Outcome, Pointer, Program
 from espflock.bench.qemu import Count, EmulationError, check_installed
 from espflock.bench.trace import Step
 from espflock.devices.firmware import sources
 
 _PREPARATION, _FORWARD, _BACKWARD = "prepare", "product", "transposed"  # parts of kernels' names
+_ARGUMENT_LIST, _MOST_ARGUMENTS = 1, 8  # the object through which the viper tier passes them
 
 
 class Replayer(Program):
@@ -26,38 +27,58 @@ class Replayer(Program):
             if name.startswith("flock/kernels/"):
                 self.add_module(source, tier)
 
+    def sequence(
+        self,
+        words: Pointer,
+        objects: Sequence[Pointer | str | None],
+        memory: Memory,
+        times: int,
+        counted: bool = True,
+    ) -> Outcome:
+        """Calls the sequencer so many times. An object is a buffer, or a kernel by its name."""
+        table = [
+            MEMORY + each.offset if isinstance(each, Pointer) else self.kernels[each][1] if each else 0
+            for each in objects
+        ]
+        start = len(memory) + -len(memory) % 4
+        table[_ARGUMENT_LIST] = MEMORY + start + 4 * len(table)
+        added = bytes(start - len(memory)) + np.array(table + [0] * _MOST_ARGUMENTS, "<u4").tobytes()
+        call = Call(SEQUENCER, (words, 0, Pointer(start), Pointer(start)))  # here, an object is its address
+        states, after, counts = self.run(
+            [call] * times, np.append(memory, np.frombuffer(added, np.uint8)), counted
+        )
+        return [state >> 1 for state in states], after[: len(memory)], counts
+
     def count(self, step: Step) -> list[Count]:
-        """The instructions of each call. Each result, and all memory but the scratch, must be the board's."""
+        """The instructions of each kernel call, and then of each of the sequencer's.
+
+        What that returns, and all memory but the scratch, must be the board's.
+        """
         try:
             return self._count(step)
         except EmulationError as error:
             raise EmulationError(f"The {self.tier} tier on {self.architecture} {error}.") from None
 
     def _count(self, step: Step) -> list[Count]:
-        memory = step.before.copy()
-        results, counts = [], []
+        memory, kernels, own = step.before.copy(), [], []
         for run in step.runs:
             memory[list(run.writes)] = list(run.writes.values())
-            returned, memory, counted = self.run(run.calls, memory)
-            results += returned
-            counts += counted
-        calls = step.calls
-        for number, (call, result, expected) in enumerate(zip(calls, results, step.results, strict=True), 1):
-            if result != expected:
+            states, memory, counts = self.sequence(step.words, step.objects, memory, len(run.states))
+            if states != run.states:
                 raise EmulationError(
-                    f"is wrong by call {number} of the {step.name}: "
-                    f"{call.kernel} returned {result}, and {expected} on the virtual board"
+                    f"is wrong: in the {step.name}, it takes other steps than the virtual board"
                 )
-        wrong = np.flatnonzero((memory != step.after) & ~step.scratch)
-        if wrong.size:
-            uses = [(a.offset, c.kernel) for c in calls for a in c.arguments if isinstance(a, Pointer)]
-            nearest = max((offset for offset, _ in uses if offset <= wrong[0]), default=min(uses)[0])
-            users = ", ".join(sorted({kernel for offset, kernel in uses if offset == nearest}))
+            kernels += counts[: -len(states)]
+            own += counts[-len(states) :]
+        if (wrong := np.flatnonzero((memory != step.after) & ~step.scratch)).size:
             raise EmulationError(
-                f"is wrong: after the {step.name}, {wrong.size} bytes differ from the virtual board's. "
-                f"The first is byte {wrong[0] - nearest} of an argument of {users}"
+                f"is wrong: after the {step.name}, {wrong.size} bytes differ from the virtual board's"
             )
-        return counts
+        if len(kernels) != len(step.kernels):
+            raise EmulationError(
+                f"cannot be counted: QEMU logged {len(kernels)} of {len(step.kernels)} calls"
+            )
+        return kernels + own
 
 
 class Tally:
@@ -69,18 +90,19 @@ class Tally:
         products: Counter[str] = Counter()
         for step, step_counts in zip(steps, counts, strict=True):
             prepared = 0
-            for call, count in zip(step.calls, step_counts, strict=True):
-                instructions[call.kernel] += count
-                if direction := next((name for name in (_BACKWARD, _FORWARD) if name in call.kernel), None):
+            for kernel, count in zip(step.calls, step_counts, strict=True):
+                instructions[kernel] += count
+                if direction := next((name for name in (_BACKWARD, _FORWARD) if name in kernel), None):
                     products[direction] += prepared + count
                     prepared = 0
-                elif _PREPARATION in call.kernel:
+                elif _PREPARATION in kernel:
                     prepared += count
-        calls = Counter(call.kernel for step in steps for call in step.calls)
+        calls = Counter(kernel for step in steps for kernel in step.calls)
         self.calls = {kernel: count / tokens for kernel, count in calls.items()}
         # The costliest kernel comes first.
         self.instructions = {kernel: count / tokens for kernel, count in instructions.most_common()}
-        self.total = sum(self.instructions.values())
+        self.sequencer = self.instructions[SEQUENCER]
+        self.total = sum(self.instructions.values()) - self.sequencer  # in the kernels
         self.charged = sum(count.charged for each in counts for count in each) / tokens
         # In products with base matrices, with the preparation of their inputs.
         self.forward, self.backward = products[_FORWARD] / tokens, products[_BACKWARD] / tokens

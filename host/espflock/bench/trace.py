@@ -9,18 +9,19 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.bench.program import Call, Memory, Pointer
+from espflock.bench.program import SEQUENCER, Memory, Pointer
 
 _GAP = 64  # bytes between buffers, in which a stray write shows
 _FILLER = 0xA5
+_ARGUMENT_BYTES = slice(12, 44)  # of the sequencer's words, in which only raw calls pass their arguments
 
 
 @dataclass
 class Run:
-    """Calls between which Python writes to no buffer."""
+    """Calls of the sequencer between which Python writes to no buffer."""
 
     writes: dict[int, int]  # the bytes that it wrote before them, by offset
-    calls: list[Call] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)  # that each returned
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,17 @@ class Step:
 
     name: str
     before: Memory
+    words: Pointer  # the sequencer's
+    objects: list[Pointer | str | None]  # and its buffers and kernels
     runs: list[Run]
-    results: list[int]  # of each call
+    kernels: list[str]  # that it called
     after: Memory
-    scratch: NDArray[np.bool_]  # bytes of the working vectors, which each tier uses in its own way
+    scratch: NDArray[np.bool_]  # bytes that each tier uses in its own way
 
     @property
-    def calls(self) -> list[Call]:
-        return [call for run in self.runs for call in run.calls]
+    def calls(self) -> list[str]:
+        """Those of the kernels, and then those of the sequencer."""
+        return self.kernels + [SEQUENCER for run in self.runs for _ in run.states]
 
 
 class _Layout:
@@ -71,28 +75,29 @@ def read_steps(file: BinaryIO) -> list[Step]:
 
 
 def _step(events: list[list[Any]]) -> Step:
-    (_, name, working), *events = events
-    layout = _Layout([*map(tuple, working), *((e[1], e[2]) for e in events if e[0] == "before")])
+    (_, name, words, objects), *events = events
+    layout = _Layout((e[1], e[2]) for e in events if e[0] == "before")
     before = np.full(layout.size, _FILLER, np.uint8)
     now, known, scratch = before.copy(), np.zeros(layout.size, bool), np.zeros(layout.size, bool)
-    for place in working:
-        scratch[layout.span(*place)] = True
-    runs, results = [Run({})], []
+    scratch[layout.span(*words)][_ARGUMENT_BYTES] = True
+    runs, kernels = [Run({})], []
     for kind, *details in events:
-        if kind == "call":
-            kernel, arguments, result = details
-            words = (a if isinstance(a, int) else Pointer(layout.span(*a).start) for a in arguments)
-            runs[-1].calls.append(Call(kernel, tuple(words)))
-            results.append(result)
-            continue
-        address, size, contents = details
-        span = layout.span(address, size)
-        if kind == "before":
-            np.copyto(before[span], contents, where=~known[span])
-            written = np.flatnonzero(known[span] & (now[span] != contents))
-            if written.size and runs[-1].calls:
-                runs.append(Run({}))
-            runs[-1].writes.update((span.start + int(at), int(contents[at])) for at in written)
-            known[span] = True
-        now[span] = contents
-    return Step(name, before, runs, results, now, scratch)
+        if kind == "kernel":
+            kernels += details
+        elif kind == "scratch":
+            scratch[layout.span(*details[0])] = True
+        elif kind == "call":
+            runs[-1].states += details
+        else:
+            address, size, contents = details
+            span = layout.span(address, size)
+            if kind == "before":
+                np.copyto(before[span], contents, where=~known[span])
+                written = np.flatnonzero(known[span] & (now[span] != contents))
+                if written.size and runs[-1].states:
+                    runs.append(Run({}))
+                runs[-1].writes.update((span.start + int(at), int(contents[at])) for at in written)
+                known[span] = True
+            now[span] = contents
+    placed = [Pointer(layout.span(*each).start) if isinstance(each, list) else each for each in objects]
+    return Step(name, before, Pointer(layout.span(*words).start), placed, runs, kernels, now, scratch)

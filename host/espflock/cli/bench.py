@@ -45,6 +45,7 @@ def _print_counts(result: dict[str, Any]) -> None:
         ("per_token", "A generated token", ","),
         ("per_token_adapted", f"The same, with an adapter of rank {result['rank']}", ","),
         ("per_token_training", "A training token", ","),
+        ("sequencer_per_call", "The sequencer, for each kernel call", ","),
         ("per_token_charged", "A generated token, weighted by time", ","),
         ("per_token_training_charged", "A training token, weighted by time", ","),
     )
@@ -89,7 +90,7 @@ def _estimates(result: dict[str, Any]) -> Iterator[str]:
     if interpreter:
         yield (
             f"Callgrind counts {interpreter['per_token']['generating']:,} {interpreter['architecture']} "
-            f"instructions of the interpreter a token, {interpreter['per_call']['generating']:,} a call."
+            f"instructions of the interpreter a token."
         )
         yield f"With those in place of a fixed time a call: {rates(estimate['tokens_per_s_callgrind'])}."
 

@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 import mpy_cross
 
 import flockcore
-from espflock.devices import folding, native
+from espflock.devices import folding, native, steps
+from espflock.devices.native import mpyfile
 from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
 from espflock.locations import shipped
@@ -31,8 +32,8 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 15_400, "native": 7_200, "vector": 10_100},
-    "rv32imc": {"viper": 15_900, "native": 9_600},
+    "xtensawin": {"viper": 19_100, "native": 8_200, "vector": 11_000},
+    "rv32imc": {"viper": 19_800, "native": 10_800},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
@@ -44,6 +45,7 @@ _WIFI_BYTES = 50_000  # an estimate
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
 
+_PUBLIC = ("flock.features", "flock.rounds", "flock.sensor", "flock.writer")  # which owners call
 _INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
 _WIDEST_GAP = 2048  # after the index: enough to change both bytes of every place
 
@@ -100,7 +102,8 @@ def sources() -> dict[str, Path]:
 def firmware_id() -> str:
     """Changes with any source file: host and board must agree on the protocol and on every bit."""
     digest = hashlib.sha256()
-    generator = {file.name: file for file in Path(native.__file__).parent.glob("*.py")}
+    folders = [Path(package.__file__ or "").parent for package in (native, steps)]
+    generator = {f"{folder.name}/{file.name}": file for folder in folders for file in folder.glob("*.py")}
     for name, source in sorted((sources() | generator).items()):
         digest.update(f"{name}\0{source.read_text('utf-8')}\0".encode())
     return digest.hexdigest()[:12]
@@ -132,15 +135,24 @@ def module_name(path: str) -> str:
 
 
 @functools.cache
+def board_texts() -> dict[str, str]:
+    """The source of each module, by its name, once the stages' steps are compiled."""
+    texts = {module_name(name): source.read_text("utf-8") for name, source in sources().items()}
+    return steps.with_compiled_steps(texts)
+
+
+@functools.cache
 def modules(architecture: str) -> dict[str, bytes]:
     """Each compiled module, by its path from the package `flock`. `flockcore` lies there too."""
-    texts = {module_name(name): source.read_text("utf-8") for name, source in sources().items()}
+    texts = board_texts()
     numbers = {name: folding.numbers_in(text) for name, text in texts.items() if name.startswith("flockcore")}
-    found = {}
+    found, keywords = {}, set[str]().union(*map(folding.keywords_in, texts.values()))
     for name, source in sources().items():
         path, module = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy", module_name(name)
-        text = folding.folded(module, texts[module], numbers) if "flockcore" in name + texts[module] else None
-        found[path] = cross_compile(source, architecture, module, text)
+        text = texts[module]
+        text = folding.folded(module, text, numbers) if "flockcore" in name + text else text
+        unnamed = () if module in _PUBLIC else folding.only_parameters(text) - keywords
+        found[path] = mpyfile.without_names(cross_compile(source, architecture, module, text), unnamed)
         if path.startswith("/kernels/"):
             for tier in native.FUNCTIONS.get(architecture, ()):  # a PC has only viper
                 found[f"/{tier}{path}"] = native.native_module(

@@ -1,10 +1,12 @@
-"""Replaces flockcore's named numbers by their values, before the firmware is compiled.
+"""Finds the names that a board can do without, since each takes heap for good.
 
-MicroPython does so only for a module's private constants. Any other takes heap for good: for its name, and
-in each module that imports it.
+flockcore's named numbers are replaced by their values, which MicroPython does only for a module's private
+constants. A parameter needs no name unless a call passes it by keyword.
 """
 
 import ast
+import re
+import symtable
 from collections.abc import Mapping
 
 Numbers = Mapping[str, Mapping[str, int]]  # by module, and then by name
@@ -15,11 +17,9 @@ def numbers_in(source: str) -> dict[str, int]:
     found = {}
     for statement in ast.parse(source).body:
         match statement:
-            case ast.Assign(
-                [ast.Name(name)],
-                ast.Constant(int(value)) | ast.Call(ast.Name("const"), [ast.Constant(int(value))]),
-            ) if name.isupper():
-                found[name] = value
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("const"), [value]) | value) if name.isupper():
+                if re.fullmatch(r"-?\d+", text := ast.unparse(value)):
+                    found[name] = int(text)
     return found
 
 
@@ -59,6 +59,26 @@ def folded(module: str, source: str, numbers: Numbers) -> str:
         node.names = [alias for alias in node.names if alias.name in used - {"const"}]
         edits[node] = ast.unparse(node) if node.names else ""
     return _edited(source, edits)
+
+
+def keywords_in(source: str) -> set[str]:
+    return {node.arg for node in ast.walk(ast.parse(source)) if isinstance(node, ast.keyword) and node.arg}
+
+
+def only_parameters(source: str) -> set[str]:
+    """The names that the compiled module has for nothing else."""
+    parameters, others, scopes = set(), set(), [symtable.symtable(source, "", "exec")]
+    while scopes:
+        scopes += (scope := scopes.pop()).get_children()
+        for each in scope.get_symbols():
+            if each.is_parameter():
+                parameters.add(each.get_name())
+            elif scope.get_type() != "function" or each.is_global():
+                others.add(each.get_name())
+    for node in ast.walk(ast.parse(source)):
+        if not isinstance(node, ast.arg | ast.Name):  # attributes, imports, functions and strings
+            others |= {value for _, value in ast.iter_fields(node) if isinstance(value, str)}
+    return parameters - others
 
 
 def _edited(source: str, edits: Mapping[ast.stmt | ast.expr, str]) -> str:

@@ -10,6 +10,11 @@ from espflock.models.adapter import MAX_RANK, Adapter, check_rank
 from flockcore.formats import MAX_CONTEXT
 
 BLOCK = 32  # bytes. Data is counted on the 64-bit interpreter, whose objects are the larger.
+WORD = 4  # of a record or a sequence
+ENTRY = 16  # of an object that a record holds: in the sequencer's list, and among its addresses
+
+# Python's work around a run of stages, as so many calls: on any board, and more where a job feeds it.
+RUN_CALLS, JOB_CALLS = 12, 20
 
 _MAX_STREAMS = 1000
 
@@ -57,8 +62,8 @@ class Workload:
 
 
 class Work(NamedTuple):
-    instructions: float  # inside kernels
-    calls: float
+    instructions: float  # inside kernels and the sequencer
+    calls: float  # from Python
     weight_bytes: float  # of base matrices, read
 
 
@@ -100,12 +105,11 @@ class Cost:
 
 
 def buffer_bytes(*sizes: int) -> int:
-    return sum(BLOCK + size + -size % BLOCK for size in sizes)
+    return sum(ENTRY + BLOCK + size + -size % BLOCK for size in sizes)
 
 
-def tuple_bytes(items: int) -> int:
-    size = 16 + 8 * items
-    return size + -size % BLOCK
+def sequence_bytes(items: int) -> int:
+    return WORD * (items + bool(items))
 
 
 def list_bytes(items: int) -> int:

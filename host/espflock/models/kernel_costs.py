@@ -10,12 +10,15 @@ class Call(NamedTuple):
     runs: int = 1  # vectors that `dots` or `mix` takes through the rows
 
 
+CALLS_A_RUN = 128  # of kernels, that the sequencer makes for one call from Python
+
 _Costs = tuple[float, float, float, float]
 _COLUMNS = (("xtensawin", "viper"), ("xtensawin", "native"), ("rv32imc", "viper"), ("rv32imc", "native"))
 
 # For each column: instructions a call; and in each run, a column, a row, and an element of a row.
 _COSTS: dict[str, tuple[_Costs, ...]] = {
     "consolidate": ((62, 0, 0, 62), (110, 0, 0, 14), (74, 0, 0, 58), (121, 0, 0, 14)),
+    "copy": ((38, 0, 0, 32), (60, 0, 0, 8), (50, 0, 0, 33), (68, 0, 0, 11)),
     "descend": ((52, 0, 0, 70), (81, 0, 0, 16), (64, 0, 0, 71), (93, 0, 0, 17)),
     "dots": ((110, 0, 36, 14.48), (133, 3, 2, 3.77), (124, 0, 37, 14.23), (130, 3.4, 3, 3.76)),
     "draw": ((373, 0, 0, 48.1), (226, 0, 0, 9.03), (374, 0, 0, 47.06), (226, 0, 0, 10.03)),
@@ -67,6 +70,7 @@ _VECTOR_COSTS: dict[str, _Costs] = {
 # Each kernel's parameters, and its `Call`'s width, rows and runs in terms of them.
 _SIZES: dict[str, tuple[str, ...]] = {
     "consolidate": ("i, v, masters, steps, prior, importance", "i"),
+    "copy": ("i, source, out", "i"),
     "descend": ("i, v, masters, steps", "i"),
     "dots": ("row, x, out, count, width, vectors", "width", "count", "vectors"),
     "draw": (
@@ -132,6 +136,11 @@ def instructions(call: Call, architecture: str, tier: str) -> float:
     if not vector or rest == call.width:
         return total(ordinary, call.width)
     return total(vector, call.width - rest) + total(ordinary, rest) - total(ordinary, 0)
+
+
+def sequencing(architecture: str, tier: str) -> int:
+    """What the sequencer adds to each kernel call, on average. `bench kernels` counts it."""
+    return 2750 if tier == "viper" else {"xtensawin": 340, "rv32imc": 420}[architecture]
 
 
 def _lanes(kernel: str) -> int:

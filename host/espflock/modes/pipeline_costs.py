@@ -13,7 +13,7 @@ from espflock.cluster.links import Link, Radio, Traffic, frame_count
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.devices.firmware import HEAP_BYTES
-from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
+from espflock.models.cost import JOB_CALLS, RUN_CALLS, Cost, Work, Workload, buffer_bytes, list_bytes
 from espflock.models.stages.spec import StageSpec
 from espflock.modes.interface import READ_AHEAD, Job
 from flockcore import delivery, messages
@@ -144,7 +144,7 @@ class PipelineCosts:
 
     def _add_up(self, stages: Stages) -> tuple[int, int]:
         cost, workload = Cost.together(map(self._stage_cost, stages)), self.workload
-        queues = (workload.in_flight + 1) * (workload.chunk * self._vector + _MESSAGE_BYTES)
+        queues = workload.in_flight * (workload.chunk * self._vector + _MESSAGE_BYTES)
         heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
         heap += _TRAINING_BYTES * workload.training
         if workload.training and len(stages) < len(self.model.stages):  # one run keeps its inputs
@@ -217,7 +217,11 @@ class PipelineCosts:
     def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
         """For a chunk of so many tokens, of which the head takes the share `drawn`."""
         on_flash, seconds, last = self.holding(offer, stages).weights_on_flash, 0.0, self.model.indices[-1]
-        tied = 0.0
+        tied, runs = 0.0, 1 + (0 in stages and len(stages) <= last)  # the lead has one at each end
+        calls = RUN_CALLS * runs * (passes.forward + 2 * passes.back) + JOB_CALLS * (0 in stages) * sum(
+            passes
+        )
+        seconds += speeds.compute_seconds(Work(0, calls, 0), offer.profile, offer.slowness)
         for stage in sorted(stages, reverse=True):
             work = _work(self._job, offer, self.model.alike[stage], passes, stage + 1 not in stages)
             count = tokens * max(drawn, 0) if stage == last else tokens

@@ -23,6 +23,16 @@ _CACHE_BYTES = 16384  # half of what a chip has for PSRAM; other data takes the 
 
 # The bytes of base weights that a kernel reads, in terms of its arguments.
 _WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
+# The end of a run pays for Python's work around it. A run that looks tokens up is one that a job has fed.
+_RUN_METER = """
+def run_steps(words, code, addresses, objects):
+ state["is_running"] = True
+ is_paused = kernels["run_steps"](words, code, addresses, objects)
+ state["is_running"] = False
+ spend({call} if is_paused else {call} + {run} + {job} * state["is_fed"])
+ state["is_fed"] = is_paused and state["is_fed"] and True
+ return is_paused
+"""
 
 
 def charges(profile: Profile) -> dict[str, int]:
@@ -47,22 +57,27 @@ def meters(profile: Profile) -> dict[str, str]:
     """For each kernel, the source of a function that spends its time and then calls it."""
     # Imported late: plain boards start sooner without numpy.
     from espflock.devices.firmware import tier_of
-    from espflock.models.cost import Work
+    from espflock.models.cost import JOB_CALLS, RUN_CALLS, Work
 
     def steps(work: Work) -> int:
         return round(speeds.compute_seconds(work, profile) / _STEP_S)
 
-    sources = {}
-    for name, formula in kernel_costs.formulas(profile.architecture, tier_of(profile)).items():
+    kernels, call = (profile.architecture, tier_of(profile)), steps(Work(0, 1, 0))
+    sources = {"run_steps": _RUN_METER.format(call=call, run=RUN_CALLS * call, job=JOB_CALLS * call)}
+    for name, formula in kernel_costs.formulas(*kernels).items():
         parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
-        cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {steps(Work(0, 1, 0))}"
+        entering = (
+            f"({steps(Work(kernel_costs.sequencing(*kernels), 0, 0))} if state['is_running'] else {call})"
+        )
+        cost = f"(({instructions}) * {steps(Work(256, 0, 0))} >> 8) + {entering}"
         lines = [f"spend({cost})", f"return kernels[{name!r}]({parameters})"]
         if profile.psram and name in _WEIGHT_BYTES:  # a chunk's later tokens find the piece in the cache
             reading = f"{_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8"
-            missed = f"w is not cached[0] or len(w) > {_CACHE_BYTES} or {name == 'lookup'}"
-            lines[:0] = [f"if {missed}: spend({reading})", "cached[0] = w"]
+            missed = f"w is not state['cached'] or len(w) > {_CACHE_BYTES} or {name == 'lookup'}"
+            lines[:0] = [f"if {missed}: spend({reading})", "state['cached'] = w"]
         elif profile.psram and name == "pack":
-            lines[:0] = ["cached[0] = None"]
+            lines[:0] = ["state['cached'] = None"]
+        lines[:0] = ["state['is_fed'] = True"] * (name == "lookup")
         sources[name] = "\n ".join([f"def {name}({parameters}):", *lines])
     return sources
 

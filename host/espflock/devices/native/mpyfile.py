@@ -1,12 +1,13 @@
 """Reads the constants and the viper machine code of a `.mpy` file (format 6), and replaces that code."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 
 _MAGIC = b"M\x06"
 _HAS_ARCHITECTURE_FLAGS = 0x40
+_EMPTY_NAME = 1 << 1 | 1  # The first that is built in.
 _VIPER = 2  # A kind of code.
 _NUMBERS_AFTER_CODE = (0, 1, 1, 3)  # By its kind: bytecode, native, viper and assembler.
 
@@ -51,18 +52,33 @@ def splice(mpy: bytes, viper_code: Sequence[bytes]) -> bytes:
     return spliced + mpy[done:]
 
 
+def without_names(mpy: bytes, unwanted: Collection[str]) -> bytes:
+    """The same module, with the interpreter's own empty name in place of those."""
+    stream, kept, done = io.BytesIO(mpy), b"", 0
+    for start, name in _names(stream)[0]:
+        if name.decode() in unwanted:
+            kept += mpy[done:start] + _encoded(_EMPTY_NAME)
+            done = start + len(_encoded(2 * len(name))) + len(name) + 1
+    return kept + mpy[done:]
+
+
 def _constants(stream: io.BytesIO) -> list[Constant]:
+    return [_constant(stream) for _ in range(_names(stream)[1])]
+
+
+def _names(stream: io.BytesIO) -> tuple[list[tuple[int, bytes]], int]:
+    """Those that are not built in, each after its place in the file; and the number of constants."""
     header = stream.read(4)
     if not header.startswith(_MAGIC):
         raise ValueError("not a .mpy file of format 6")
     if header[2] & _HAS_ARCHITECTURE_FLAGS:
         _number(stream)
-    names, constants = _number(stream), _number(stream)
-    for _ in range(names):
-        length, built_in = divmod(_number(stream), 2)
+    count, constants, names = _number(stream), _number(stream), []
+    for _ in range(count):
+        start, (length, built_in) = stream.tell(), divmod(_number(stream), 2)
         if not built_in:
-            stream.read(length + 1)
-    return [_constant(stream) for _ in range(constants)]
+            names.append((start, stream.read(length + 1)[:-1]))
+    return names, constants
 
 
 def _number(stream: io.BytesIO) -> int:

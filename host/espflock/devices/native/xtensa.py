@@ -112,6 +112,7 @@ AGAINST_CONSTANT = {
 }
 
 callx8 = partial(_rrr, 0, 0, 0, t=0b1110)
+jx = partial(_rrr, 0, 0, 0, t=0b1010)
 retw = partial(_rrr, 0, 0, 0, 0, 0b1001)
 syscall = partial(_rrr, 0, 0, 0b0101, 0, 0)
 nop = partial(_rrrn, 0b1101, 0b1111, 0, 0b0011)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.adapter import Adapter
-from espflock.models.cost import BLOCK, Cost, Workload, buffer_bytes, tuple_bytes
+from espflock.models.cost import Cost, Workload, buffer_bytes, sequence_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 from espflock.models.reference.stage import Cache, ReferenceStage
@@ -126,8 +126,8 @@ class Spec(NormedSpec):
     adapted = ("q", "o", "k", "v")
     divided = "heads"
     reference_class = Attention
-    object_bytes = 224
-    code = NormedSpec.code | {"attention": 2000}
+    object_bytes = 172
+    steps = NormedSpec.steps | {"attention": (860, 1330)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -158,10 +158,10 @@ class Spec(NormedSpec):
         h = self.header
 
         def rows(extra: int) -> int:
-            pair = BLOCK + 2 * buffer_bytes(2 * h.head_size * workload.context + extra)
-            return tuple_bytes(h.kv_heads) + h.kv_heads * pair
+            pair = sequence_bytes(2) + 2 * buffer_bytes(2 * h.head_size * workload.context + extra)
+            return sequence_bytes(h.kv_heads) + h.kv_heads * pair
 
-        size = buffer_bytes(2 * h.head_size) + tuple_bytes(workload.streams) + workload.streams * rows(0)
+        size = buffer_bytes(2 * h.head_size) + sequence_bytes(workload.streams) + workload.streams * rows(0)
         return super().heap_bytes(workload) + size + self._has_sums(workload) * rows(4)
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
@@ -250,6 +250,8 @@ class Spec(NormedSpec):
         if part.groups:
             (own := self.slice_outline(part))._remember(calls)
             own._attend(calls)
+            calls.by_hand(1, 0)
         yield Exchange(len(part.heads))
         self._project(calls, len(part.rows))
+        calls.by_hand(2, 2)
         yield Exchange(len(part.rows))

@@ -17,7 +17,7 @@ from flockcore.formats import padded
 
 _HALVING_LOSS = 4 * LOSS_ONE  # a row's gradient is halved for each such part of its loss
 _PIECE_OBJECTS = 80
-_LEARNER_OBJECTS = 4500
+_LEARNER_OBJECTS = 3000
 
 
 def quantise_bias(bias: NDArray[np.float32], factor: float) -> NDArray[np.int16]:
@@ -64,7 +64,8 @@ class Spec(StageSpec):
     adapted = ("dense",)
     reference_class = Dense
     object_bytes = 2000
-    code = StageSpec.code | {"dense": 800, "learner": 2850}
+    code = StageSpec.code | {"learner": 2850}
+    steps = StageSpec.steps | {"dense": (300, 310)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -88,7 +89,9 @@ class Spec(StageSpec):
 
     def list_calls(self, calls: Calls) -> None:
         layout = self.layouts["dense"]
-        calls.call("relu prepare" if self.layer else "unpack prepare", layout.columns)
+        calls.call("copy relu prepare" if self.layer else "copy unpack prepare", layout.columns)
+        calls.call("copy", layout.columns, times=not self.layer)  # the row
+        calls.call("copy", layout.rows)
         calls.forward(layout, "dense")
         calls.call("pack_sum unpack largest softmax" if self.is_last else "pack_sum", layout.rows)
         if calls.workload.training and self.layer:

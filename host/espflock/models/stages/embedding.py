@@ -32,8 +32,8 @@ class VocabularySpec(StageSpec):
 class Spec(VocabularySpec):
     label = "embedding"
     reference_class = Embedding
-    object_bytes = 224
-    code = StageSpec.code | {"embedding": 400}
+    object_bytes = 128
+    steps = StageSpec.steps | {"embedding": (170, 0)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -49,4 +49,5 @@ class Spec(VocabularySpec):
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         """One board has the token's row. Say the first."""
+        calls.by_hand(not part.tokens.start, 0)
         yield Exchange(0 if part.tokens.start else math.ceil((self.header.dim + 1) / 2))

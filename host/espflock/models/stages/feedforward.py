@@ -39,8 +39,8 @@ class Spec(NormedSpec):
     divided = "hidden"
     summed = ("down",)
     reference_class = FeedForward
-    object_bytes = 96
-    code = NormedSpec.code | {"feedforward": 1300}
+    object_bytes = 156
+    steps = NormedSpec.steps | {"feedforward": (620, 520)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -87,7 +87,9 @@ class Spec(NormedSpec):
         dim, hidden = self.header.dim, len(part.hidden)
         self._widen(calls, hidden)
         calls.call("swiglu prepare", hidden)
+        calls.by_hand(3, 7)
         yield Exchange(3)
+        calls.by_hand(2 + ("down" in calls.adapted), 6)
         calls.call("pack pack swiglu prepare", hidden, times=0.5)  # where another board's peak is higher
         calls.backward(self.layout(hidden, dim))
         calls.call("outer rescale pack_sum", dim)

@@ -66,8 +66,8 @@ class Spec(NormedSpec, VocabularySpec):
 
     label = "head"
     reference_class = Head
-    object_bytes = 224
-    code = NormedSpec.code | {"head": 1250}
+    object_bytes = 256
+    steps = NormedSpec.steps | {"head": (1050, 100)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -83,7 +83,7 @@ class Spec(NormedSpec, VocabularySpec):
         if calls.workload.training:  # only on the way back
             calls.call("softmax_fine tally narrow", vocabulary)
             calls.backward(self.layout(vocabulary, dim))
-            calls.call("pack multiply pack normalise_backward pack", dim)
+            calls.call("copy pack multiply pack normalise_backward pack", dim)
         else:
             calls.call("softmax", vocabulary)
             calls.call("draw", vocabulary / 2)
@@ -95,6 +95,7 @@ class Spec(NormedSpec, VocabularySpec):
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:
         self._rank(calls, len(part.tokens))
+        calls.by_hand(2, 1 + 6 * samples)
         if samples:
             calls.call("softmax tally outer narrow tally", len(part.tokens))
         yield from [Exchange(2)] * (4 if samples else 1)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.cost import buffer_bytes, tuple_bytes
+from espflock.models.cost import buffer_bytes, sequence_bytes
 from espflock.models.kernel_costs import Call
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
@@ -19,8 +19,7 @@ MAX_WIDTH = 8192  # Beyond it, a product's inputs would have fewer than 10 bits.
 MAX_WEIGHT = 2.0**16  # Keeps every exponent far inside an int16.
 PANEL = 16  # rows that lie together
 
-_OBJECTS = 288
-_ROOMY_PIECES = 8  # of the usual size, that a board with PSRAM holds as one
+_RECORD = 52  # bytes
 
 
 def input_bits(terms: int) -> int:
@@ -51,10 +50,10 @@ class Layout(NamedTuple):
     @functools.lru_cache(None, typed=True)  # noqa: B019 (a planner asks for few sizes, very often)
     def heap_bytes(self) -> int:
         pieces = [piece.weight_bytes for piece in self.pieces()]
-        return _OBJECTS + tuple_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
+        return _RECORD + sequence_bytes(len(pieces)) + buffer_bytes(self.rows, *pieces)
 
     def pieces(self, psram: bool = False) -> list[Self]:
-        step = piece_rows(self.columns) * (_ROOMY_PIECES if psram else 1)
+        step = piece_rows(self.columns, psram)
         return [self._replace(rows=min(step, self.rows - row)) for row in range(0, self.rows, step)]
 
     def product_calls(self, psram: bool) -> list[Call]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.cost import BLOCK, Workload, buffer_bytes, tuple_bytes
+from espflock.models.cost import BLOCK, ENTRY, Workload, buffer_bytes, sequence_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
 from espflock.models.stages.matrix import exponent_for
@@ -60,6 +60,8 @@ class ReferenceNorm:
 class NormedSpec(StageSpec):
     """Its first section is "norm"."""
 
+    steps = StageSpec.steps | {"normed": (250, 240)}
+
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.dim + 8
 
@@ -78,5 +80,5 @@ class NormedSpec(StageSpec):
 
     def _saved_bytes(self, workload: Workload) -> int:
         size = 2 * self.header.dim + 6 + sum(2 * width + 2 for width in self.saved)
-        views = tuple_bytes(len(self.saved) + 1) + (len(self.saved) + 1) * BLOCK
-        return tuple_bytes(workload.chunk) + workload.chunk * (views + size + -size % BLOCK)
+        views = sequence_bytes(len(self.saved) + 1) + (len(self.saved) + 1) * (BLOCK + ENTRY)
+        return sequence_bytes(workload.chunk) + workload.chunk * (views + size + -size % BLOCK)

@@ -10,17 +10,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
-from espflock.models.cost import Cost, Work, Workload, buffer_bytes, list_bytes
-from espflock.models.kernel_costs import Call, instructions
+from espflock.models.cost import RUN_CALLS, Cost, Work, Workload, buffer_bytes, sequence_bytes
+from espflock.models.kernel_costs import CALLS_A_RUN, Call, instructions, sequencing
 from espflock.models.reference.stage import ReferenceStage
 from espflock.models.stages.matrix import Layout, Matrix
-from flockcore import formats
+from flockcore import formats, messages
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
 _SCRATCH_OBJECTS = 1152
-_TOKEN_OBJECTS = 432
-_FACTOR_OBJECTS = 224
-_PRIOR_OBJECTS = 192  # for each factor
+_TOKEN_OBJECTS = 228
+_FACTOR_OBJECTS = 128
+_PRIOR_OBJECTS = 96  # for each factor
 
 
 class Slice(NamedTuple):
@@ -53,7 +53,9 @@ class StageSpec:
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
     divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
-    code: ClassVar[dict[str, int]] = {"stages": 1300, "matrix": 1000, "projection": 1850}
+    code: ClassVar[dict[str, int]] = {"stages": 450, "records": 950}
+    # The heap for each module's compiled steps, and what training adds.
+    steps: ClassVar[dict[str, tuple[int, int]]] = {"common": (3600, 760)}
 
     @property
     def kind(self) -> str:
@@ -139,7 +141,13 @@ class StageSpec:
             return calls.take(architecture, tier)
 
         files = self.file_bytes() + sum(self._adapter_blobs(workload))
-        return Cost(self.heap_bytes(workload), self.shared_bytes(workload), self.code, files, (work,))
+        message = buffer_bytes(messages.BODY + workload.chunk * self.out_bytes)
+        shared = {"message": message} | {
+            f"steps of {name}": own + more * workload.training for name, (own, more) in self.steps.items()
+        }
+        return Cost(
+            self.heap_bytes(workload), self.shared_bytes(workload) | shared, self.code, files, (work,)
+        )
 
     @functools.cached_property
     def likeness(self) -> Hashable:
@@ -154,7 +162,7 @@ class StageSpec:
     def heap_bytes(self, workload: Workload) -> int:
         """A kind adds its buffers that are neither matrices nor its adapter."""
         size = self.object_bytes + sum(layout.heap_bytes for layout in self.layouts.values())
-        size += list_bytes(1) + buffer_bytes(*self._adapter_blobs(workload)) if self.adapted else 0
+        size += sequence_bytes(len(blobs := self._adapter_blobs(workload))) + buffer_bytes(*blobs)
         for rows, columns in self.tensor_shapes(workload.rank, workload.targets).values():
             size += _FACTOR_OBJECTS + _PRIOR_OBJECTS * workload.has_prior
             size += buffer_bytes(4 * rows * columns * workload.training)
@@ -231,12 +239,19 @@ class Calls:
         self.adapted = stage.targeted(workload.targets) if workload.rank else []
         self._made: list[tuple[Call, float]] = []
         self._weight_bytes = 0
+        self.from_python = 0  # further calls
+
+    def by_hand(self, runs: int, kernels: int) -> None:
+        """In tensor mode, Python itself starts the sequencer so often, and calls so many kernels."""
+        self.from_python += runs * (1 + RUN_CALLS) + kernels
 
     def take(self, architecture: str, tier: str) -> Work:
         """Of the calls since the last time."""
         total = sum(times * instructions(call, architecture, tier) for call, times in self._made)
-        work = Work(round(total), round(sum(times for _, times in self._made)), self._weight_bytes)
-        self._made, self._weight_bytes = [], 0
+        calls = sum(times for _, times in self._made)
+        total += calls * sequencing(architecture, tier)
+        work = Work(round(total), calls / CALLS_A_RUN + self.from_python, self._weight_bytes)
+        self._made, self._weight_bytes, self.from_python = [], 0, 0
         return work
 
     def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:

@@ -97,7 +97,7 @@ def lay_out() -> None:
 
 
 def _hidden() -> int:
-    return _HIDDEN + _FOR_STAGES * ("flock.stages.matrix" not in sys.modules)
+    return _HIDDEN + _FOR_STAGES * ("flock.stages.records" not in sys.modules)
 
 
 def size() -> int:

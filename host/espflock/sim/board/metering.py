@@ -13,7 +13,8 @@ _PACKAGE = "flock.kernels"
 _import = builtins.__import__
 _sources = settings.pop("meters")
 _kernels: "dict[str, Any]" = {name: None for name in _sources}
-_meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend, "cached": [None]}
+_state = {"cached": None, "is_running": False, "is_fed": False}
+_meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend, "state": _state}
 
 
 def _metered_import(name: str, *rest: "Any") -> object:

@@ -34,20 +34,23 @@ def _report(content: int, kind: int, position: int, state: int) -> None:
             time.sleep_us(50)
 
 
-def _window_at_head(job: "Any", chunk: "Any") -> None:
+def _window_at_head(job: "Any") -> None:
     """A token that is trained on counts once: at an even position going forward, and at an odd one back."""
-    _plain[1](job, chunk)
-    for token in chunk.tokens if job.weight or not _training else ():
-        if not job.weight or token.position & 1 == chunk.keep:
-            state = token.x[0] | token.x[1] << 8 | token.x[2] << 16
-            _report(sum(job.tokens), job.update[0] if job.update else 0, token.position, state)
+    _plain[1](job)
+    worker = job.worker
+    for at in range(worker.count if job.weight or not _training else 0):
+        position, x = worker.position + at, worker.tokens[at].x
+        if not job.weight or position & 1 == worker.keep:
+            _report(
+                sum(job.tokens), job.update[0] if job.update else 0, position, x[0] | x[1] << 8 | x[2] << 16
+            )
 
 
-def _text_at_head(job: "Any", chunk: "Any") -> None:
+def _text_write(job: "Any", token: "Any") -> None:
     length = len(job.tokens)
-    _plain[2](job, chunk)
+    _plain[2](job, token)
     if len(job.tokens) > length and not _training:
-        _report(sum(job.tokens), -1 - job.number, chunk.tokens[-1].position, job.seed)
+        _report(sum(job.tokens), -1 - job.number, length - 1, job.seed)
 
 
 def _slowly(work: "Any", *arguments: object) -> "Any":
@@ -81,8 +84,8 @@ def _load(node: "Any", plan: "Any") -> None:
     _plain[0](node, plan)
     module: Any = sys.modules.get("flock.jobs")
     if module and module.Window.at_head is not _window_at_head:
-        _plain[1:3] = [module.Window.at_head, module.Text.at_head]
-        module.Window.at_head, module.Text.at_head = _window_at_head, _text_at_head
+        _plain[1:3] = [module.Window.at_head, module.Text.write]
+        module.Window.at_head, module.Text.write = _window_at_head, _text_write
     module = sys.modules.get("flock.modes.pipeline")
     if module:
         _plain[3], module.PipelineWorker.work = module.PipelineWorker.work, _work
