@@ -1,9 +1,12 @@
 """The files that go onto a board, compiled for its architecture."""
 
+import contextlib
 import functools
 import hashlib
+import marshal
 import struct
 import subprocess
+import sys
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -16,7 +19,8 @@ from espflock.devices import folding, native, steps
 from espflock.devices.native import mpyfile
 from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
-from espflock.locations import shipped
+from espflock.files import write_whole
+from espflock.locations import cache_dir, shipped
 
 OLDEST_MICROPYTHON = (1, 29)  # earlier ones compile viper wrongly for RISC-V
 
@@ -47,6 +51,7 @@ _CIPHER_CODE_BYTES = 1_000
 
 _PUBLIC = ("flock.features", "flock.rounds", "flock.sensor", "flock.writer")  # which owners call
 _INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
+_CACHE_ENTRIES = 16  # for each architecture. Firmwares share them, so old ones do not pile up.
 _WIDEST_GAP = 2048  # after the index: enough to change both bytes of every place
 
 
@@ -171,9 +176,26 @@ def installed_form(compiled: Mapping[str, bytes]) -> dict[str, bytes]:
 @functools.cache
 def firmware_files(architecture: str) -> dict[str, bytes]:
     """Contents by absolute path on the board."""
-    return installed_form(modules(architecture)) | {
-        "/main.py": (shipped("firmware") / "main.py").read_bytes()
-    }
+    return _kept_installed_form(architecture) | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}
+
+
+def _kept_installed_form(architecture: str) -> dict[str, bytes]:
+    """Compiling takes longer than most commands' own work, so its result stays in the PC's cache."""
+    compilers = b"".join(
+        Path(file).read_bytes() for file in (__file__, folding.__file__, mpy_cross.mpy_cross)
+    )
+    key = hashlib.sha256(f"{firmware_id()} {architecture} {sys.version}".encode() + compilers).digest()
+    path = cache_dir() / "firmware" / f"{architecture}-{key[0] % _CACHE_ENTRIES}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        seal, data = stored[: len(key)], stored[len(key) :]
+        if seal == hashlib.sha256(key + data).digest():  # neither damaged nor another firmware's
+            return dict(marshal.loads(data))
+    data = marshal.dumps(files := installed_form(modules(architecture)))
+    with contextlib.suppress(OSError):  # it can be made again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, hashlib.sha256(key + data).digest() + data)
+    return files
 
 
 def _path_hash(path: str) -> bytes:
