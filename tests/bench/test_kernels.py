@@ -37,7 +37,7 @@ def test_a_model_of_stories260ks_shape_meets_the_targets(capsys, monkeypatch):
     assert main(["bench", "kernels", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["macs"], result["context"], result["source"]) == (259_328, 64, "emulated")
-    for architecture, native in (("xtensawin", 2.6), ("rv32imc", 3.8)):
+    for architecture, native in (("xtensawin", 2.6), ("rv32imc", 3.5)):
         per_mac, per_token = result["per_mac"][architecture], result["per_token"][architecture]
         assert 6 < per_mac["viper"] <= 8.5
         assert 1 < per_mac["native"] <= native

@@ -13,6 +13,7 @@ from espflock.devices.firmware import compile_tier, sources
 from espflock.devices.native import mpyfile, pie
 from espflock.devices.native import xtensa as xt
 from espflock.devices.native.vector_function import A, B, VectorFunction
+from espflock.errors import RunError
 
 ENCODINGS = {
     each.name: each
@@ -183,6 +184,17 @@ def test_the_model_refuses_a_misaligned_address(qemu, encoding, offset):
 def test_the_model_refuses_a_load_from_between_buffers(qemu):
     with pytest.raises(EmulationError, match="outside its buffers"):
         run(lambda *_: None, 0xA5A5A5A5)
+
+
+def test_the_model_refuses_a_shift_on_which_emulators_and_chips_differ(qemu):
+    with pytest.raises(EmulationError, match="further than is defined"):
+        run(lambda f, _: (f.emit(xt.ssl, f.held(0)), f.q(pie.vsr_32, A, A)), 1)
+
+
+def test_a_loop_that_begins_across_a_word_is_refused():
+    code = xt.loopnez(xt.A2, 6) + xt.sub(xt.A3, xt.A3, xt.A4)
+    with pytest.raises(RunError, match="crosses a word"):
+        Program("xtensawin").add_code({"f": code}, tier="native")
 
 
 def test_the_model_shifts_in_neither_zeros_nor_signs(qemu):

@@ -11,7 +11,7 @@ from espflock.bench.elf import Segment
 from espflock.devices.native import xtensa as xt
 from espflock.errors import RunError
 
-_LCOUNT, _SPARE = 2, 35  # Special registers: the trips that a loop has left, and MAC16's unused m3.
+_LCOUNT = 2  # The special register with the trips that a loop has left.
 
 
 def instructions(code: bytes) -> Iterator[tuple[int, bytes]]:
@@ -65,9 +65,9 @@ class Detours:
 
     def _repeat(self, top: int) -> None:
         """What the chip does at a loop's end, which a jump there would skip."""
-        trips, restore = xt.A8, xt.read_special(_SPARE, xt.A8)
+        trips, restore = xt.A8, xt.read_special(vector_model.SPARE, xt.A8)
         again = xt.addi(trips, trips, -1) + xt.write_special(_LCOUNT, trips) + restore
-        self._code.data += xt.write_special(_SPARE, trips) + xt.read_special(_LCOUNT, trips)
+        self._code.data += xt.write_special(vector_model.SPARE, trips) + xt.read_special(_LCOUNT, trips)
         self._code.data += xt.beqz(trips, len(again) + 2 * xt.SIZE) + again
         self._jump(top)
         self._code.data += restore

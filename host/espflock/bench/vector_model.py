@@ -34,7 +34,7 @@ FAULTS = {  # By the status with which the program exits.
 # The model's memory begins with the 16 address registers, and the 8 vector registers.
 _PLACES = {"qacc": 192, "accx": 232, "sar": 240, "sar_byte": 244, "block": 248, "pair": 256}
 _STATE_BYTES = 288
-_SAR, _SPARE = 3, 35  # Special registers. The second is MAC16's m3, which no kernel uses.
+_SAR, SPARE = 3, 35  # Special registers. The second is MAC16's m3, which no kernel uses.
 
 _IP = "1 i[7] u[2:1] {} u[0] i[6:0] a[3:0] 0100"
 _XP = "10 u[2:1] 1101 u[0] {} d[3:0] a[3:0] 0100"
@@ -167,9 +167,9 @@ class VectorModel:
         """Ordinary instructions that do the same, and change no other register."""
         base, spare, result, arguments = xt.A8, xt.A9, xt.A10, xt.A13
         others = [each for each in range(xt.A2, xt.A15 + 1) if each != base]
-        code = xt.write_special(_SPARE, base) + xt.load_constant(base, self._state)
+        code = xt.write_special(SPARE, base) + xt.load_constant(base, self._state)
         code += b"".join(xt.s32i(each, base, 4 * each) for each in others)
-        for special, place in ((_SPARE, 4 * base), (_SAR, _PLACES["sar"])):
+        for special, place in ((SPARE, 4 * base), (_SAR, _PLACES["sar"])):
             code += xt.read_special(special, spare) + xt.s32i(spare, base, place)
         target = TARGETS["xtensawin"]
         number, status, *_ = target.system_registers

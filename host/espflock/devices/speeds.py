@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # virtual boards start sooner without numpy
 
 CYCLES_AN_INSTRUCTION = 1.3
 # A measured row of 20 vector and 6 other instructions took 37.1 cycles. The 6 took at least one each.
+# After a change to either of these two, fit `kernel_costs` again.
 CYCLES_A_VECTOR_INSTRUCTION = 1.6
 CALL_S = 21e-6  # one kernel call from Python, at 240 MHz
 COLLECTION_CYCLES_A_BYTE = 8  # that is alive, since marking reads every word of every buffer

@@ -126,7 +126,9 @@ class Program:
         for node in self.trees[module].body:
             if isinstance(node, ast.ImportFrom) and node.module in texts:
                 imported = {alias.name for alias in node.names}
-                numbers |= {name: n for name, n in numbers_in(texts[str(node.module)]).items() if name in imported}
+                numbers |= {
+                    name: n for name, n in numbers_in(texts[str(node.module)]).items() if name in imported
+                }
         return numbers
 
     def _slots(self, record: RecordClass) -> list[str]:
