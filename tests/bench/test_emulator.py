@@ -127,7 +127,7 @@ def test_division_wraps_where_the_firmware_does(module):
 
 def test_each_division_is_charged(module, monkeypatch):
     counts = {module.count(name, a, 3)[1] for name in ("divide", "modulo") for a in (7, -7)}
-    monkeypatch.setattr(module, "_charges", {})
+    monkeypatch.setattr(module, "_charges", {segment: {} for segment in module._charges})
     assert counts == {module.count("divide", 7, 3)[1] + DIVISION_INSTRUCTIONS}
 
 

@@ -29,7 +29,7 @@ TIERS = ("viper", "native", "vector")
 BUILDS = tuple((each, tier) for each, tiers in native.FUNCTIONS.items() for tier in ("viper", *tiers))
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 34_800, 64: 46_550}
+HEAP_BYTES = {32: 35_000, 64: 46_850}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620

@@ -127,7 +127,7 @@ class Spec(NormedSpec):
     divided = "heads"
     reference_class = Attention
     object_bytes = 172
-    steps = NormedSpec.steps | {"attention": (860, 1330)}
+    steps = NormedSpec.steps | {"attention": (980, 1330)}
 
     @property
     def layouts(self) -> dict[str, Layout]:

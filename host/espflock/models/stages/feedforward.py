@@ -40,7 +40,7 @@ class Spec(NormedSpec):
     summed = ("down",)
     reference_class = FeedForward
     object_bytes = 156
-    steps = NormedSpec.steps | {"feedforward": (620, 520)}
+    steps = NormedSpec.steps | {"feedforward": (720, 520)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
