@@ -36,13 +36,13 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 19_100, "native": 8_200, "vector": 11_000},
-    "rv32imc": {"viper": 19_800, "native": 10_800},
+    "xtensawin": {"viper": 19_100, "native": 7_800, "vector": 10_700},
+    "rv32imc": {"viper": 19_800, "native": 9_900},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
-    "xtensawin": {"viper": 7_100, "native": 3_000, "vector": 3_400},
-    "rv32imc": {"viper": 7_000, "native": 3_700},
+    "xtensawin": {"viper": 7_100, "native": 2_800, "vector": 3_200},
+    "rv32imc": {"viper": 7_000, "native": 3_300},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
 _WIFI_BYTES = 50_000  # an estimate

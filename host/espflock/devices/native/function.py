@@ -23,7 +23,7 @@ from espflock.devices.native.instructions import (
 
 # Slots of mp_fun_table, from py/nativeglue.h, as offsets in bytes.
 NONE, FROM_OBJECT, TO_OBJECT, WRONG_ARGUMENT_COUNT = 0, 4 * 3, 4 * 4, 4 * 44
-TYPE_CODES = {"object": 0, "int": 2, "ptr8": 5, "ptr16": 6, "ptr32": 7}
+_INTEGER, _POINTER = 2, 4  # Types of the conversions.
 # From a function object to its module's context, and from there to the module's constants.
 TO_CONSTANTS = (4, 12)
 
@@ -312,10 +312,10 @@ class Function(ABC):
         load, store = self.isa.loads["ptr32"], self.isa.stores["ptr32"]
         return Instruction(load, None, *slot), Instruction(store, None, *slot)
 
-    def take_arguments(self, arguments: int, slot: int, kinds: int) -> bytes:
+    def take_arguments(self, arguments: int, slot: int) -> bytes:
         """Unless the call is raw, checks their number, and converts each into its slot.
 
-        A call must keep the three registers. At the start, `arguments` holds the arguments' address.
+        A call must keep both registers. At the start, `arguments` holds the arguments' address.
         """
         isa, load, store = self.isa, self.isa.loads["ptr32"], self.isa.stores["ptr32"]
         (table, count, keywords, _), (first, second, third, _) = isa.incoming, isa.outgoing
@@ -327,17 +327,16 @@ class Function(ABC):
         refuse = load(isa.spare, table, WRONG_ARGUMENT_COUNT) + isa.move(first, count)
         refuse += isa.move(second, keywords) + isa.constant(third, signature) + isa.call(isa.spare)
         code += isa.unless(isa.spare, "==", refuse)
-        # Three bits for each argument's type, and above them a 1 that ends the loop.
-        code += isa.constant(kinds, int("1" + "".join(str(TYPE_CODES[each]) for each in self.types[::-1]), 8))
-        code += isa.add_immediate(slot, stack, 8)
-        loop = (
-            load(first, arguments, 0) + isa.constant(second, 7) + isa.operations["&"](second, second, kinds)
-        )
+        # Asked for a pointer, the runtime also takes an integer. Objects come last, and are not read.
+        converted = sum(kind != "object" for kind in self.types)
+        loop = load(first, arguments, 0) + isa.constant(second, _POINTER)
         loop += load(isa.spare, stack, 0) + load(isa.spare, isa.spare, FROM_OBJECT) + isa.call(isa.spare)
         loop += store(first, slot, 0) + isa.add_immediate(slot, slot, 4)
-        loop += isa.add_immediate(arguments, arguments, 4) + isa.shift_down(kinds, kinds, 3)
-        loop += isa.add_immediate(isa.spare, kinds, -1)
-        code += (loop + isa.against_zero["!="](isa.spare, -len(loop))) * bool(due)
+        loop += isa.add_immediate(arguments, arguments, 4) + isa.add_immediate(
+            isa.spare, stack, 8 + 4 * converted
+        )
+        code += isa.add_immediate(slot, stack, 8)
+        code += (loop + isa.branches["!="](slot, isa.spare, -len(loop))) * bool(converted)
         code += isa.add_immediate(arguments, stack, 8)
         return store(table, stack, 0) + isa.unless(table, "==", code) + store(arguments, stack, 4)
 
@@ -349,7 +348,7 @@ class Function(ABC):
             return load(returned, isa.stack_pointer, 0) + isa.unless(
                 returned, "==", load(returned, returned, NONE)
             )
-        convert = load(isa.spare, isa.spare, TO_OBJECT) + isa.constant(kind, TYPE_CODES["int"])
+        convert = load(isa.spare, isa.spare, TO_OBJECT) + isa.constant(kind, _INTEGER)
         code = load(isa.spare, isa.stack_pointer, 0) + isa.unless(
             isa.spare, "==", convert + isa.call(isa.spare)
         )

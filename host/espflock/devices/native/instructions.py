@@ -6,6 +6,8 @@ from itertools import accumulate
 
 Encoder = Callable[..., bytes]
 
+_BEYOND_SHORT = 4000  # Bytes, which only the long form of an RV32 branch or jump reaches.
+
 
 def unsigned(value: int, bits: int, scale: int = 1) -> int:
     """The field that holds `value`, in units of `scale`."""
@@ -52,7 +54,7 @@ class InstructionSet:
     def unless(self, register: int, relation: str, *steps: bytes) -> bytes:
         """The steps, behind a branch that skips them if `register` has that relation to zero."""
         branch, body = self.against_zero[relation], b"".join(steps)
-        return branch(register, len(branch(register, 0)) + len(body)) + body
+        return branch(register, len(branch(register, len(body) + 4)) + len(body)) + body
 
 
 class Register:
@@ -96,6 +98,7 @@ def assemble(
         each: (*(places[r] for r in (each.result, *each.sources) if r), *each.numbers) for each in code
     }
     far: set[Instruction] = set()
+    long: set[Instruction] = set()  # Those that have a short form, which does not reach.
 
     def encoded(each: Instruction, address: int, target: int) -> bytes:
         pad = padding(each, address)
@@ -107,16 +110,24 @@ def assemble(
             return pad + each.opposite(*operands[each], size + len(jump(0))) + jump(distance - size)
         return pad + each.encode(*operands[each], distance)
 
+    def size(each: Instruction, address: int) -> int:
+        return len(encoded(each, address, address + (_BEYOND_SHORT if each in long else 8)))
+
     while True:
-        starts = accumulate(code, lambda at, each: at + len(encoded(each, at, at + 8)), initial=start)
+        starts = accumulate(code, lambda at, each: at + size(each, at), initial=start)
         addresses = dict(zip(code, starts, strict=False))
         parts = []
         for each in code:
             try:
-                parts.append(encoded(each, addresses[each], addresses[each.target or each]))
+                part = encoded(each, addresses[each], addresses[each.target or each])
             except ValueError:
                 if each in far or not each.opposite:
                     raise
                 far.add(each)
+                continue
+            if len(part) == size(each, addresses[each]):
+                parts.append(part)
+            else:
+                long.add(each)
         if len(parts) == len(code):
             return b"".join(parts)

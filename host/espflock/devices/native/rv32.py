@@ -96,6 +96,8 @@ def add(target: int, left: int, right: int) -> bytes:
 
 
 def addi(target: int, source: int, value: int) -> bytes:
+    if source == SP and target in _SHORT and value in range(4, 1024, 4):
+        return (_scattered(value, 5, 4, 9, 8, 7, 6, 2, 3) << 5 | (target & 7) << 2).to_bytes(2, "little")
     if target == source == SP and value and value in range(-512, 512, 16):
         field = value >> 4 & 32 | value & 16 | value >> 3 & 8 | value >> 6 & 6 | value >> 5 & 1
         return _compressed(0b011, SP, field, 0b01)
@@ -158,12 +160,31 @@ def load_constant(target: int, value: int) -> bytes:
     return lui(target, (value - low) % 2**32 >> 12) + (addi(target, target, low) if low else b"")
 
 
-def _with_zero(branch: Encoder) -> Encoder:
-    return lambda source, distance: branch(source, ZERO, distance)
+def _scattered(value: int, *bits: int) -> int:
+    """Those bits of `value`, the first of them highest."""
+    return sum((value >> bit & 1) << place for place, bit in enumerate(reversed(bits)))
+
+
+def _with_zero(branch: Encoder, short_funct3: int = 0) -> Encoder:
+    def encode(source: int, distance: int) -> bytes:
+        if not (short_funct3 and source in _SHORT and distance == wrapped(distance, 9)):
+            return branch(source, ZERO, distance)
+        high, low = _scattered(distance, 4, 3), _scattered(distance, 8, 7, 6, 2, 1, 5)
+        return _compressed(short_funct3, high << 3 | source & 7, low, 0b01)
+
+    return encode
+
+
+def j(distance: int) -> bytes:
+    """Within 4 kB, which is more than any kernel."""
+    if distance != wrapped(distance, 12):
+        return beq(ZERO, ZERO, distance)
+    return _compressed(
+        0b101, _scattered(distance, 4, 9, 8, 10, 6), _scattered(distance, 11, 7, 3, 2, 1, 5), 0b01
+    )
 
 
 mv = partial(addi, value=0)
-j = partial(beq, ZERO, ZERO)  # Within 4 kB, which is more than any kernel.
 ret = partial(jalr, ZERO, RA)
 ecall = partial(_i_type, 0b1110011, 0b000, ZERO, ZERO, 0)
 
@@ -174,7 +195,9 @@ ISA = InstructionSet(
         "<<": sll, ">>": sra, ">>u": srl,
     },
     branches={"==": beq, "!=": bne, "<": blt, ">=": bge, "<u": bltu, ">=u": bgeu},
-    against_zero={"==": _with_zero(beq), "!=": _with_zero(bne), "<": _with_zero(blt), ">=": _with_zero(bge)},
+    against_zero={
+        "==": _with_zero(beq, 0b110), "!=": _with_zero(bne, 0b111), "<": _with_zero(blt), ">=": _with_zero(bge),
+    },
     loads={"ptr8": lbu, "ptr16": lhu, "signed16": lh, "ptr32": lw},
     stores={"ptr8": sb, "ptr16": sh, "ptr32": sw},
     add_immediate=addi, shift_down=srai, move=mv, constant=load_constant, jump=j, call=partial(jalr, RA),

@@ -7,7 +7,7 @@ from espflock.devices.native.function import Function, Operand, Value
 from espflock.devices.native.instructions import Encoder, wrapped
 
 _SAVED_IF_USED = range(18, 28)  # s2 to s11
-_IN_THE_PROLOGUE = (rv.S0, rv.S1, _SAVED_IF_USED[0])  # which makes calls
+_IN_THE_PROLOGUE = (rv.S0, rv.S1)  # which makes calls
 _WITH_IMMEDIATE: dict[str, Encoder] = {
     "+": rv.addi, "&": rv.andi, "|": rv.ori, "^": rv.xori, "<<": rv.slli, ">>": rv.srai,
 }  # fmt: skip

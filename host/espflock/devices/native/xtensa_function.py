@@ -94,5 +94,5 @@ class XtensaFunction(Function):
 
     def frame(self, size: int, used: set[int]) -> tuple[bytes, bytes]:
         prologue = xt.entry(xt.A1, size + -size % 16 + _SAVE_AREAS)
-        prologue += self.take_arguments(xt.A5, xt.A6, xt.A7)
+        prologue += self.take_arguments(xt.A5, xt.A6)
         return prologue, self.give_result() + xt.retw()
