@@ -171,6 +171,19 @@ def test_generating_token_by_token_agrees_with_scoring_at_once():
     assert reference.score(text)[1][1:] == text[2:]
 
 
+@pytest.mark.parametrize("together", [1, 40, 2048])
+def test_texts_written_side_by_side_are_those_written_alone(monkeypatch, together):
+    monkeypatch.setattr("espflock.models.reference._WRITTEN_TOGETHER", together)
+    reference = Reference(MODEL)
+    texts = {7: (TOKENS[:9], 6), 2: (TOKENS[3:4], 2), 5: (TOKENS[:4], 0), 3: (TOKENS[5:8], 12)}
+    alone = {stream: list(reference.generate(*text, 4096, 1, stream)) for stream, text in texts.items()}
+    end = alone[3][8]
+    written = list(reference.generate_all(texts, 4096, 1, ends=[end]))
+    for stream, tokens in alone.items():
+        expected = list(itertools.takewhile(lambda token: token != end, tokens))
+        assert [token for own, token in written if own == stream] == expected
+
+
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 3.0])
 def test_draws_follow_the_float_models_chances(temperature):
     llama = random_llama(tiny_shape(vocabulary=8, layers=1))

@@ -42,12 +42,9 @@ class OnThePC:
         self._reference = adapter.model.reference(adapter)
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
-        for number, prompt in prompts.items():
-            settings = (prompt.count, sampling.temperature, sampling.seed, number, sampling.limits)
-            for token in self._reference.generate(prompt.tokens, *settings):
-                if token in sampling.end_tokens:
-                    break
-                yield number, token
+        texts = {number: (prompt.tokens, prompt.count) for number, prompt in prompts.items()}
+        settings = (sampling.temperature, sampling.seed, sampling.limits, sampling.end_tokens)
+        return self._reference.generate_all(texts, *settings)
 
     def adapter(self) -> Adapter:
         assert self._reference.adapter

@@ -1,6 +1,7 @@
 """The integer model in numpy. It is the specification: boards must give its bits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 ROW_EXPONENT = -8  # a classifier's row counts in 256ths of a deviation
 
 _TOGETHER = 256  # positions, with padding. Numpy's calls take most of the time of fewer.
+_WRITTEN_TOGETHER = 2048  # positions, whose keys and values are all kept
 
 
 class Example(NamedTuple):
@@ -145,18 +147,43 @@ class Reference:
         stream: int = 0,
         limits: Limits = NO_LIMITS,
     ) -> Iterator[int]:
-        """The `count` ids after `prompt`; an end token does not stop it.
+        """The `count` ids after `prompt`; an end token does not stop it."""
+        return (token for _, token in self.generate_all({stream: (prompt, count)}, temperature, seed, limits))
 
-        Each draw depends on the position of the token that was fed last.
+    def generate_all(
+        self,
+        texts: Mapping[int, tuple[Sequence[int], int]],
+        temperature: int,
+        seed: int,
+        limits: Limits = NO_LIMITS,
+        ends: Collection[int] = (),
+    ) -> Iterator[tuple[int, int]]:
+        """The same for each stream's prompt and count, until one of the `ends`. Yields a stream and an id.
+
+        Each draw depends on the stream, and on the position of the token that was fed last.
         """
-        self._check(prompt, len(prompt) + max(count - 1, 0) if prompt else 0)
-        cache: Cache = {}
-        tokens = list(prompt)
-        for position in range(len(prompt) - 1, len(prompt) - 1 + count):
-            x = self.forward(packed_ids(tokens), cache)
-            latest = Vector(x.values[-1:], x.exponent[-1:])
-            tokens = [self.head.sample(latest, temperature, seed, stream, position, limits)]
-            yield tokens[0]
+        for prompt, count in texts.values():
+            self._check(prompt, len(prompt) + max(count - 1, 0) if prompt else 0)
+        lengths = {stream: len(prompt) + count for stream, (prompt, count) in texts.items() if count > 0}
+        streams, most = list(lengths), max(_WRITTEN_TOGETHER // max(lengths.values(), default=1), 1)
+        for first in range(0, len(streams), most):
+            known = {stream: list(texts[stream][0]) for stream in streams[first : first + most]}
+            cache: Cache = {}
+            fed = 0
+            while known:  # side by side, as far as the shortest is known
+                new = slice(fed, fed := min(map(len, known.values())))
+                x = self.forward(packed_ids([tokens[new] for tokens in known.values()]), cache)
+                going = np.ones(len(known), bool)
+                for place, (stream, tokens) in enumerate(known.items()):
+                    if len(tokens) == fed:
+                        latest = Vector(x.values[place, -1:], x.exponent[place, -1:])
+                        tokens.append(self.head.sample(latest, temperature, seed, stream, fed - 1, limits))
+                        going[place] = tokens[-1] not in ends and len(tokens) < lengths[stream]
+                        if tokens[-1] not in ends:
+                            yield stream, tokens[-1]
+                if not going.all():
+                    known = dict(itertools.compress(known.items(), going))
+                    cache = {stage: (keys[going], values[going]) for stage, (keys, values) in cache.items()}
 
     def _classify_next(self, group: Sequence[Example]) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints, Ints]]:
         """The places of the scored tokens, and what `classify` gives for them.
