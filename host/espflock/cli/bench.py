@@ -15,7 +15,7 @@ _HEADINGS = ("Work", "Mode", ">Boards", ">Speedup", ">Estimate", ">Tokens/s", ">
 
 @root.espflock.group(cls=GroupedCommands)
 def bench() -> None:
-    """Measure the kernels, and what more boards gain."""
+    """Time every feature, the kernels, and what more boards gain."""
 
 
 @root.command(within=bench)
@@ -139,3 +139,25 @@ def _row(row: dict[str, Any]) -> tuple[object, ...]:
     speedups = (f"{mark}{row['measured']:.2f}", f"{row['estimated']:.2f}")
     rates = (f"{row['tokens_per_s']:.1f}", f"{row['estimated_tokens_per_s']:.1f}")
     return (row["workload"], row["mode"], row["boards"], *speedups, *rates, row["bottleneck"])
+
+
+@root.command(within=bench)
+@click.argument("model", default=defaults.DEMO_MODEL)
+@click.option("--only", multiple=True, metavar="FEATURE", help="Time only this, such as eval. Repeatable.")
+def features(as_json: bool, **settings: Any) -> None:
+    """Time each feature from the command line, from Python and on a board."""
+    from espflock.bench.features import measure_features
+
+    output.show(measure_features, settings, as_json, _print_features)
+
+
+def _print_features(result: dict[str, Any]) -> None:
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        rate = f"{row['rate']:,.{int(row['rate'] < 100)}f} {row['unit']}" if row["unit"] else ""
+        return row["feature"], row["interface"], row["input"], f"{row['seconds']:.3f}", rate, row["source"]
+
+    headings = ("Feature", "Interface", "Input", ">Seconds", ">Rate", "Source")
+    output.print_table(headings, map(cells, result["rows"]))
+    output.say(f"The model is {result['model']}, and a board is an {result['profile']} unless it is named.")
+    output.say("pc and virtual: this PC's processor time, with that of any virtual boards.")
+    output.say("virtual-paced: the time that a chip is modelled to take, without most of its Python.")

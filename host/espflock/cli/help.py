@@ -139,7 +139,8 @@ HELP = {
         {"Options": "--format --output --adapter --force"},
         ("export fables --adapter runs/THE-RUN --format peft -o tuned",),
     ),
-    "bench": Help({"Commands": "kernels scaling", "Options": "--help"}, ("bench kernels",)),
+    "bench": Help({"Commands": "features kernels scaling", "Options": "--help"}, ("bench kernels",)),
+    "bench features": Help({"Options": "--only"}, ("bench features --only eval",)),
     "bench kernels": Help({"Options": "--every-position"}, ("bench kernels stories260K",)),
     "bench scaling": Help(
         {
