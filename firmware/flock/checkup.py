@@ -66,15 +66,15 @@ def forward(node: "Node", calls: int) -> int:
 def send(node: "Node", peer: int, size: int) -> "list[int]":
     """For the link to take one frame, and for both ends to deliver ACK_EVERY and acknowledge them."""
     message = bytes(size)
-    queue: list[bytes] = []
-    endpoint = Endpoint(0, lambda frame: queue.append(bytes(frame)), os.urandom)
+    queue: list[bytearray] = []  # each is read before the endpoint uses it again
+    endpoint = Endpoint(0, queue.append, os.urandom)
 
     def work() -> None:
         for _ in range(ACK_EVERY):
-            endpoint.send(0, message)
+            endpoint.send(0, message, size)
             endpoint.poll(0)
             while queue:
-                endpoint.receive(queue.pop(0), 0)
+                endpoint.recycle(endpoint.receive(queue.pop(0), 0) or b"")
 
     frame = frames.build(frames.CAST, node.address, peer, message)  # which `peer` ignores
     node.link.set_busy(True)

@@ -55,7 +55,7 @@ class Node:
         self.address = frames.address_of(mac)
         self.console = console
         self.link = link  # to other boards; None if it would not start
-        self.endpoint = Endpoint(self.address, self.transmit, os.urandom)
+        self.endpoint = Endpoint(self.address, self.transmit, os.urandom, link)
         self.calls = calls
         self.roomy = roomy
         self.modules = tuple(sys.modules)  # any that comes later leaves with its plan
@@ -69,7 +69,6 @@ class Node:
         self.relaying = 0  # 1 for every broadcast; 2 for those of boards outside its plan
         self.host_beats = 0  # for which the console still counts as read
         self.beats = self.tokens = self.free = self.margin = 0
-        self.traffic = [0, 0, 0, 0]
         self.beat_at = self.called_at = time.ticks_ms()
         self.in_call = False
         self.busy_us = self.busy_ms = self.load = 0
@@ -78,13 +77,8 @@ class Node:
         if frames.field(frame, frames.DESTINATION) != self.address | frames.HOST:
             if self.link:
                 self.link.send(frame)
-                self.count(0, frame)
         elif self.host_beats:
             self.console.send(frame)
-
-    def count(self, way: int, frame: "Buffer") -> None:
-        self.traffic[way] = self.traffic[way] + 1 & _SMALL
-        self.traffic[way + 1] = self.traffic[way + 1] + len(frame) & _SMALL
 
     def measure(self) -> None:
         """It takes longer the more weights there are, so no heartbeat of a shard waits for it."""
@@ -109,13 +103,16 @@ class Node:
         if not (self.beats % _BEATS_A_COLLECTION or self.shard or self.in_call):
             self.measure()
         self.beats += 1
+        traffic = self.link.traffic if self.link else [0] * 4
+        for way in range(4):
+            traffic[way] &= _SMALL
         values = (self.mac, self.about["boots"], self.beats, self.load, max(self.free, 0), self.tokens)
         errors = (self.endpoint.resends, self.damaged())
         message = messages.pack(
             messages.HEARTBEAT,
             self.plan,
             self.lease,
-            struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors + tuple(self.traffic))),
+            struct.pack(messages.HEARTBEAT_LAYOUT, *(values + errors + tuple(traffic))),
             self.greeted,
         )
         return frames.build(frames.CAST, self.address, frames.EVERYONE, message)
@@ -126,23 +123,17 @@ class Node:
             if self.in_call and frames.type_of(frame) < frames.ACK:
                 return  # it is sent again
             message = self.endpoint.receive(frame, time.ticks_ms())
-            if message:
+            if not message:
+                return
+            if message[0] <= messages.CHUNK:
                 self.handle(frames.field(frame, frames.SOURCE), message)
+            elif self.shard and messages.word(message, messages.PLAN) == self.plan:
+                self.shard.inbox.append(message)
         elif destination != frames.EVERYONE:
             if from_host or destination == self.address | frames.HOST:
                 self.transmit(frame)
         elif from_host:
-            _, _, host, _, self.relaying = messages.header(frame[frames.HEADER :])
-            self.greeted = host
-            if host != self.host and self.source in (0, self.address | frames.HOST):
-                self.host = self.lease = 0
-            if host and not (host == self.host or self.lease or "deployed" in self.about):
-                self.host, self.source = host, 0
-            if host and host == self.host:
-                self.lease = messages.LEASE_BEATS
-            self.console.send(self.beat())
-            if self.link:
-                self.link.greeted(frame, self.relaying)
+            self.introduce(frame)
         elif len(frame) >= frames.HEADER + messages.BODY:
             if self.host and messages.word(frame, frames.HEADER + messages.STAGE) == self.host:
                 self.lease = messages.LEASE_BEATS
@@ -150,24 +141,36 @@ class Node:
             if self.host_beats and self.relaying and (self.relaying == 1 or is_outside):
                 self.console.send(frame)  # which holds the board up for 10 ms, and with it the whole pipeline
 
+    def introduce(self, frame: "Buffer") -> None:
+        _, _, host, _, self.relaying = messages.header(frame[frames.HEADER :])
+        self.greeted = host
+        if host != self.host and self.source in (0, self.address | frames.HOST):
+            self.host = self.lease = 0
+        if host and not (host == self.host or self.lease or "deployed" in self.about):
+            self.host, self.source = host, 0
+        if host and host == self.host:
+            self.lease = messages.LEASE_BEATS
+        self.console.send(self.beat())
+        if self.link:
+            self.link.greeted(frame, self.relaying)
+
     def handle(self, source: int, message: bytearray) -> None:
+        """A message of the kinds that pass between a host and a board."""
         kind, _, plan, host, position = messages.header(message)
-        if kind == messages.CALL:
-            if self.lease and host != self.host and source != self.source:
-                self.answer((source, plan, position), messages.BUSY, self.about)
-                return
-            self.caller = (source, plan, position)
-            self.called_at = time.ticks_ms()
-            call = json.loads(bytes(message[messages.BODY :]))
-            if call[0] != "describe":  # a call with the id 0 gives the lease back
-                self.host, self.source, self.lease = host, source, host and messages.LEASE_BEATS
-            self.call(*call)
-        elif kind == messages.CHUNK:
-            # Not after a restart; the call that ends the file then fails.
-            if self.upload and source == self.source:
-                self.upload.write(memoryview(message)[messages.BODY :])
-        elif self.shard and plan == self.plan:
-            self.shard.inbox.append(message)
+        # Not after a restart; the call that ends the file then fails.
+        if kind == messages.CHUNK and self.upload and source == self.source:
+            self.upload.write(memoryview(message)[messages.BODY :])
+        if kind != messages.CALL:
+            return
+        if self.lease and host != self.host and source != self.source:
+            self.answer((source, plan, position), messages.BUSY, self.about)
+            return
+        self.caller = (source, plan, position)
+        self.called_at = time.ticks_ms()
+        call = json.loads(bytes(message[messages.BODY :]))
+        if call[0] != "describe":  # a call with the id 0 gives the lease back
+            self.host, self.source, self.lease = host, source, host and messages.LEASE_BEATS
+        self.call(*call)
 
     def call(self, name: str, *arguments: "Any") -> None:
         if self.shard and self.caller[1] == self.plan and name in self.shard.CALLS:
@@ -195,10 +198,7 @@ class Node:
             shard = stage = None
         self.plan = 0
         # No late frame of an older plan is then delivered, even one that came by another relay.
-        for connections in (self.endpoint.senders, self.endpoint.receivers):
-            for peer in list(connections):
-                if peer != self.caller[0]:
-                    del connections[peer]
+        self.endpoint.release(self.caller[0])
         for name in sorted(sys.modules, reverse=True):  # a package after its modules
             if name not in self.modules and name.split(".")[0] in ("flock", "flockcore"):
                 forget(name)
@@ -213,28 +213,24 @@ class Node:
     def turn(self) -> bool:
         """False if there was nothing to do."""
         frame = self.console.receive()
-        active = frame is not None
         if frame:
             self.host_beats = _QUIET_AFTER_BEATS
             self.route(frame, True)
-        for _ in range(_FRAMES_A_TURN if self.link else 0):
-            frame = self.link.receive()
-            if not frame:
-                break
-            active = True
-            self.count(2, frame)
+        link, active = self.link, 1 if frame else 0
+        while link and active < _FRAMES_A_TURN and (frame := link.receive()):
+            active += 1
             self.route(frame, False)
-        started = time.ticks_us()
-        if self.shard and self.shard.work():
-            active = True
-            self.busy_us += time.ticks_diff(time.ticks_us(), started)
+        if self.shard:
+            now = time.ticks_us()
+            if self.shard.work():
+                active = 1
+                now = time.ticks_diff(time.ticks_us(), now)
+                self.busy_us += now
         now = time.ticks_ms()
         self.endpoint.poll(now)
-        elapsed = time.ticks_diff(now, self.beat_at)
-        if elapsed >= messages.HEARTBEAT_MS:
-            self.beat_at = now
-            self.keep_time(elapsed)
-        return active
+        if time.ticks_diff(now, self.beat_at) >= messages.HEARTBEAT_MS:
+            self.keep_time(now)
+        return active > 0
 
     def pause(self) -> None:
         """A long call lets heartbeats and other boards' frames go on."""
@@ -246,7 +242,8 @@ class Node:
                 self.in_call = False
                 self.called_at = time.ticks_ms()
 
-    def keep_time(self, elapsed_ms: int) -> None:
+    def keep_time(self, now: int) -> None:
+        elapsed_ms, self.beat_at = time.ticks_diff(now, self.beat_at), now
         busy_ms, self.busy_us = divmod(self.busy_us, 1000)
         self.busy_ms += busy_ms
         self.load = min(255 * busy_ms // elapsed_ms, 255)
@@ -262,19 +259,15 @@ class Node:
         if self.shard and hasattr(self.link, "driver") and is_starved():
             raise MemoryError("the shard leaves the radio too little")
 
-    def safe_turn(self) -> bool:
+    def fail(self, error: Exception) -> None:
         """An error ends the plan, and goes to the host."""
-        try:
-            return self.turn()
-        except Exception as error:
-            self.release()
-            text = io.BytesIO()
-            sys.print_exception(error, text)
-            sys.print_exception(error)
-            if self.caller[0]:
-                cause = messages.NO_MEMORY if isinstance(error, MemoryError) else 0
-                self.answer(self.caller, messages.ERROR, text.getvalue(), cause)
-            return True
+        self.release()
+        text = io.BytesIO()
+        sys.print_exception(error, text)
+        sys.print_exception(error)
+        if self.caller[0]:
+            cause = messages.NO_MEMORY if isinstance(error, MemoryError) else 0
+            self.answer(self.caller, messages.ERROR, text.getvalue(), cause)
 
     def run(self) -> None:
         """Only Ctrl-C ends it."""
@@ -286,10 +279,15 @@ class Node:
                 gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
                 if getattr(self.shard, "collects_early", False):
                     gc.threshold(max(self.free // 4, 2048))
+            try:
+                if self.turn():
+                    continue
+            except Exception as error:
+                self.fail(error)
+                continue
             # A blocking wait would sleep out a whole 10 ms tick, and the radio does not end it early.
-            if not self.safe_turn():
-                machine.idle()
-                # Only a restart frees an area that the heap took from Wi-Fi, once an object stays in it.
-                is_idle = not self.shard and self.beats & 3 == 3
-                if is_idle and self.free < 0 < self.about["capacity"] and is_starved():
-                    machine.reset()
+            machine.idle()
+            # Only a restart frees an area that the heap took from Wi-Fi, once an object stays in it.
+            is_idle = not self.shard and self.beats & 3 == 3
+            if is_idle and self.free < 0 < self.about["capacity"] and is_starved():
+                machine.reset()

@@ -13,7 +13,7 @@ from binascii import unhexlify
 import espnow
 import network
 
-from flock.links.cipher import passes_check
+from flock.links.cipher import OVERHEAD, passes_check
 from flockcore import const, frames
 
 if False:
@@ -28,6 +28,7 @@ _BOOTS_LOWERED = const(16)
 _TURN_MS = const(150)
 _TURNS = const(16)  # bounds the wait, during which the console is not read
 _RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
+_LONG_RING_BYTES = const(14_000)  # the windows of two neighbours
 _BEFORE_WIFI_6 = const(7)  # 802.11b, g and n; with ax, a C6 cannot set its rate
 _TRIES = const(8)
 _MAX_MISSES = const(2)
@@ -63,9 +64,9 @@ def lower(power: float) -> "list[float]":
     return [level for level in _LEVELS if level < power]
 
 
-def switch_on(channel: int, power: float) -> "tuple[Any, Any]":
+def switch_on(channel: int, power: float, roomy: bool) -> "tuple[Any, Any]":
     """Gives the station, and ESP-NOW's driver."""
-    if not passes_check():
+    if not passes_check:
         raise RuntimeError("the cipher gave a wrong answer")
     # Wi-Fi keeps its state through a soft reset.
     network.WLAN(network.AP_IF).active(False)
@@ -78,16 +79,17 @@ def switch_on(channel: int, power: float) -> "tuple[Any, Any]":
     station.config(pm=station.PM_NONE)
     driver = espnow.ESPNow()
     driver.active(False)
-    driver.config(rxbuf=_RING_BYTES)
+    driver.config(rxbuf=_LONG_RING_BYTES if roomy else _RING_BYTES)
     driver.active(True)
     return station, driver
 
 
-def start(about: "dict[str, Any]", settings: "dict[str, Any]", kind: "Any") -> "Any":
-    """Gives a radio of that kind.
+def start(about: "dict[str, Any]", settings: "dict[str, Any]", kind: "Any", roomy: bool) -> "Any":
+    """Gives a radio of that kind, with long frames if the board is `roomy` and its driver has them.
 
     A chip reports a brown-out as a power-on. The evidence is a mark that the last start left on flash.
     """
+    roomy = roomy and espnow.MAX_DATA_LEN >= frames.LONG_FRAME + OVERHEAD
     state = read()
     wait = settings["turn"] % _TURNS * _TURN_MS
     if state["start"] and about["reset"] == "power-on":
@@ -106,9 +108,9 @@ def start(about: "dict[str, Any]", settings: "dict[str, Any]", kind: "Any") -> "
     state["start"] = True
     try:
         write(state)
-        station, driver = switch_on(settings["channel"], state["power"])
-        radio = kind(station, driver, unhexlify(settings["key"]), settings["channel"])
-        # The longest frames, at the slowest rate, draw the most. They are for no other board.
+        station, driver = switch_on(settings["channel"], state["power"], roomy)
+        radio = kind(station, driver, unhexlify(settings["key"]), settings["channel"], roomy)
+        # Full frames at the slowest rate draw the most. They are for no other board.
         address = frames.address_of(radio.cipher.mac)
         frame = frames.build(frames.CAST, address, address, bytes(frames.MAX_FRAME - frames.HEADER))
         for _ in range(_TRIES):

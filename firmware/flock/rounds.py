@@ -63,9 +63,13 @@ class Model(sensor.Model):
         # A round's batches use the same sums, so they may come only between two of its own.
         busy = self._tune(-1 if node.shard else _SLICE_MS)
         started = time.ticks_ms()
-        while node.safe_turn():
-            if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
-                return True
+        try:
+            while node.turn():
+                if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
+                    return True
+        except Exception as error:
+            node.fail(error)
+            return True
         return busy
 
     def _decline(self) -> None:

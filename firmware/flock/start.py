@@ -40,14 +40,15 @@ def count_boot() -> int:
     return boots
 
 
-def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes) -> "Any":
+def start_link(about: "dict[str, Any]", settings: "dict[str, Any]", mac: bytes, roomy: bool = False) -> "Any":
+    """Only a `roomy` board pays for long frames."""
     if settings["installed"]["link"] == "uart":
         from flock.links.wires import Wires
 
-        return Wires(address_of(mac), settings["uarts"])
+        return Wires(address_of(mac), settings["uarts"], roomy)
     from flock.links.radio import Radio
 
-    return borrow("flock.power").start(about, settings, Radio)
+    return borrow("flock.power").start(about, settings, Radio, roomy)
 
 
 def introduce() -> "tuple[dict[str, Any], dict[str, Any]]":
@@ -96,14 +97,16 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
         about["deployed"] = deployed["deployed"]
     about["filesystem"] = bdev.info()[3]  # os.statvfs would follow every file's blocks
     about.update(borrow("flock.tier").choose())
-    link = None
+    link, roomy = None, free_bytes() > PSRAM_BYTES
     mac = machine.unique_id()
     try:
         mac = own_mac()
-        link = None if is_alone else start_link(about, settings, mac)
+        link = None if is_alone else start_link(about, settings, mac, roomy)
     except (OSError, RuntimeError, MemoryError) as error:
         about["link_error"] = repr(error)  # the board still answers on its console, and says why
-    node = kind(about, mac, Console(), link, CALLS, free_bytes() > PSRAM_BYTES)
+    if link and roomy:
+        about["longest"] = link.longest
+    node = kind(about, mac, Console(), link, CALLS, roomy)
     # A lead without the radio leaves the rest to its owner's own Wi-Fi, unless its plan needs it.
     if kind is Node or "power" in about or deployed.get("claim"):
         from flock.pinning import claim

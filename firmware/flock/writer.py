@@ -63,15 +63,19 @@ class _Lead(Node):
         self.has_failed = False  # by an error on a board
 
     def route(self, frame: "Buffer", from_host: bool) -> None:
+        if frames.type_of(frame) == frames.CAST:
+            self.hear(frame)
+        super().route(frame, from_host)
+
+    def hear(self, frame: "Buffer") -> None:
         source = frames.field(frame, frames.SOURCE)
         start, layout = frames.HEADER + messages.BODY, messages.HEARTBEAT_LAYOUT
-        is_cast = frames.type_of(frame) == frames.CAST and len(frame) == start + struct.calcsize(layout)
-        if is_cast and source in self.boots and frame[frames.HEADER] == messages.HEARTBEAT:
+        is_whole = len(frame) == start + struct.calcsize(layout)
+        if is_whole and source in self.boots and frame[frames.HEADER] == messages.HEARTBEAT:
             boots = struct.unpack_from(layout, frame, start)[1]
             if 0 < self.boots[source] < boots:
                 self.trouble = "restart"
             self.boots[source] = max(self.boots[source], boots)  # a lower count is a recording
-        super().route(frame, from_host)
 
     def handle(self, source: int, message: bytearray) -> None:
         kind, _, plan, _, _ = messages.header(message)

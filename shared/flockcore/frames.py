@@ -1,6 +1,6 @@
 """The frame: what one link carries in one piece.
 
-byte 0       version << 4 | type
+byte 0       version | type
 byte 1       hops so far
 bytes 2-4    source address
 bytes 5-7    destination address
@@ -14,9 +14,11 @@ from binascii import crc32
 from flockcore import const
 
 if False:
+    from typing import Any
+
     Buffer = bytes | bytearray | memoryview
 
-_VERSION = const(1)
+VERSION = 0x10  # as it stands in the first byte
 
 # Types 0 to 3 carry a fragment of a message; these two bits say which.
 FIRST = 1
@@ -35,13 +37,15 @@ CONNECTION = 8
 
 HEADER = 13
 MAX_FRAME = 234  # with its nonce and tag, fits the 250 bytes that every ESP-NOW version carries
+LONG_FRAME = 1455  # and this the 1,470 of version 2. Only boards that have agreed on it send one.
 
 # The host's address is that of the board whose console it uses, with this bit set.
 # So a route to the host is a route to that board, and no frame can redirect it.
 HOST = 0x800000
 EVERYONE = 0xFFFFFF
 
-_CRC_OF_CHECKED_DATA = const(0x2144DF1C)
+CRC_OF_CHECKED_DATA = 0x2144DF1C  # a small integer, so checking a sound frame allocates nothing
+_REMEMBERED = const(16)
 
 
 def address_of(mac: "Buffer") -> int:
@@ -50,12 +54,6 @@ def address_of(mac: "Buffer") -> int:
 
 def field(frame: "Buffer", at: int) -> int:
     return frame[at] | frame[at + 1] << 8 | frame[at + 2] << 16
-
-
-def set_field(frame: bytearray, at: int, value: int) -> None:
-    frame[at] = value & 255
-    frame[at + 1] = value >> 8 & 255
-    frame[at + 2] = value >> 16
 
 
 def type_of(frame: "Buffer") -> int:
@@ -67,23 +65,28 @@ def sequence_of(frame: "Buffer") -> int:
 
 
 def stamp(frame: bytearray, connection: int, sequence: int) -> bytearray:
-    set_field(frame, CONNECTION, connection)
-    frame[11] = sequence & 255
-    frame[12] = sequence >> 8
+    frame[CONNECTION:HEADER] = connection.to_bytes(3, "little") + sequence.to_bytes(2, "little")
     return frame
 
 
 def build(frame_type: int, source: int, destination: int, payload: "Buffer" = b"") -> bytearray:
     frame = bytearray(HEADER + len(payload))
-    frame[0] = _VERSION << 4 | frame_type
-    set_field(frame, SOURCE, source)
-    set_field(frame, DESTINATION, destination)
+    frame[0] = VERSION | frame_type
+    frame[SOURCE:CONNECTION] = source.to_bytes(3, "little") + destination.to_bytes(3, "little")
     frame[HEADER:] = payload
     return frame
 
 
 def is_frame(data: "Buffer") -> bool:
-    return HEADER <= len(data) <= MAX_FRAME and data[0] >> 4 == _VERSION
+    return HEADER <= len(data) <= MAX_FRAME and data[0] & 0xF0 == VERSION
+
+
+def remember(kept: "dict[int, Any]", size: int, views: "Any") -> "Any":
+    """Making a view allocates, and a plan's frames have few sizes. So the views for each size are kept."""
+    if len(kept) == _REMEMBERED:
+        kept.clear()
+    kept[size] = views
+    return views
 
 
 def add_crc(frame: "Buffer") -> bytes:
@@ -93,4 +96,4 @@ def add_crc(frame: "Buffer") -> bytes:
 def check_crc(data: "Buffer") -> "Buffer | None":
     """The frame inside `data`, or None if it is damaged or of another version."""
     frame = memoryview(data)[:-4]
-    return frame if crc32(data) == _CRC_OF_CHECKED_DATA and is_frame(frame) else None
+    return frame if crc32(data) == CRC_OF_CHECKED_DATA and is_frame(frame) else None

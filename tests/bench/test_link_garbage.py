@@ -1,110 +1,42 @@
-"""The heap that passing on one vector leaves to the collector, on the 32-bit interpreter. `-s` prints it."""
+"""Passing on a message asks nothing of the heap: to receive, acknowledge, send on or relay it."""
 
 import pytest
 
-from flockcore.messages import ACTIVATION
+from espflock.bench.recording import BOARD_CODE
 from tests.micropython import run_with_firmware
 
-VECTOR_BYTES = 2 * 64 + 2  # that of stories260K
-BOUNDS = {"radio": 1500, "wires": 1300}
+TOKEN, CHUNK = 8 + 130, 8 + 8 * 130  # messages of stories260K
 
-# Two real nodes pass a vector to and fro. The drivers' stand-ins allocate only what the real ones do.
-SCRIPT = """
-import gc, sys
-from micropython import RingIO
+# `mem_total` also counts what is given back at once, such as the locals of a large function.
+# MicroPython 1.25 still allocates a slice that is assigned to, and 1.29, which boards need, does not.
+# So the slices that lie between two fresh objects are taken off on the 32-bit interpreter, which is 1.25.
+MEASURE = """
+import micropython, struct, uctypes
 
-class time:
-    ticks_ms = ticks_us = lambda: 0  # so no heartbeat falls due
-    ticks_diff = lambda a, b: a - b
+def address(value):
+    return struct.unpack("P", struct.pack("O", value))[0]
 
-class machine:
-    UART = lambda *arguments, **options: None
-    class Pin:
-        IN = PULL_UP = 0
-        __init__ = lambda *arguments: None
-
-sys.modules.update(time=time, machine=machine, espnow=object, esp32=object)
-from flock.links.radio import Radio
-from flock.links.wires import Wires
-from flock.node import Node
-from flock.modes.pipeline import PipelineWorker
-from flockcore import frames
-from flockcore.messages import pack
-
-class Idle:
-    number = 0
-    def receive(self): pass
-    def forward(self, chunk, step): passed[0] += 1
-
-class Uart:
-    def __init__(self, incoming, outgoing):
-        self.any, self.read, self.write = incoming.any, incoming.read, outgoing.write
-
-class Air:
-    def __init__(self, own, other, incoming, outgoing):
-        self.own, self.other, self.incoming, self.outgoing = own, other, incoming, outgoing
-        self._data = [None, bytearray(1470)]
-        self.packets = [bytearray(size) for size in range(251)]
-        self.size = bytearray(1)
-    def config(self, name): return self.own
-    def add_peer(self, mac): pass
-    def stats(self): return (0, 0, 0, 0, len(self.size))
-    def send(self, mac, packet, wait):
-        self.size[0] = len(packet)
-        self.outgoing.write(self.size)
-        self.outgoing.write(packet)
-    def any(self): return self.incoming.any()
-    def recvinto(self, into, timeout):
-        if not self.incoming.readinto(self.size):
-            return 0
-        into[0], into[1] = self.other, self.packets[self.size[0]]
-        return self.incoming.readinto(into[1])
-
-def radio(own, other, incoming, outgoing):
-    air = Air(own, other, incoming, outgoing)
-    return Radio(air, air, bytes(16))
-
-def wires(own, other, incoming, outgoing):
-    link = Wires(frames.address_of(own), [[1, 4, 5]])
-    link.uarts[0] = Uart(incoming, outgoing)
-    return link
-
-def garbage(link, vector_bytes, settling=32, measured=320):
-    macs, rings = (b"board1", b"board2"), (RingIO(4096), RingIO(4096))
-    owners = [frames.address_of(macs[stage & 1]) for stage in range(settling + measured + 8)]
-    nodes, plan = [], dict(owners=owners, chunk=1, in_flight=1, streams=1)
-    Idle.in_bytes = Idle.out_bytes = vector_bytes
-    for side in (0, 1):
-        own = link(macs[side], macs[1 - side], rings[side], rings[1 - side])
-        node = Node({}, macs[side], Idle(), own, {})
-        Idle.scratch, Idle.tokens = Idle, [Idle()]
-        stages = {stage: Idle() for stage in range(2 + side, len(owners), 2)}
-        node.shard = PipelineWorker(node, stages, plan)
-        nodes.append(node)
-    nodes[0].shard.inbox.append(pack(ACTIVATION, 0, 0, bytes(vector_bytes), 2))
-
-    def run_until(count):
-        for turn in range(10000):
-            nodes[turn & 1].turn()
-            if passed[0] == count:
-                return gc.mem_alloc()
-        raise RuntimeError("the vector was lost")
-
-    gc.disable()
-    before = run_until(settling)
-    return (run_until(settling + measured) - before) // measured
-
-passed = [0]
+nodes = line_of(*%r)
+pass_on(nodes, 100)
+gc.collect()
+gc.disable()
+for _ in range(20_000):  # fills the gaps
+    object()
+first = object()
+before = micropython.mem_total()
+pass_on(nodes, 200)
+total = micropython.mem_total() - before
+last = object()
+if sys.implementation.version < (1, 26):
+    blocks = uctypes.bytes_at(address(first), address(last) - address(first))
+    gc.enable()
+    total -= 16 * sum(blocks[at : at + 4] == struct.pack("O", slice) for at in range(0, len(blocks), 16))
+print(total)
 """
 
 
-@pytest.mark.parametrize("link", BOUNDS)
-def test_passing_on_a_vector_makes_little_garbage(micropython32, tmp_path, link):
-    """Receiving it, acknowledging it and sending it on."""
-    garbage = int(
-        run_with_firmware(
-            micropython32, tmp_path, f"{ACTIVATION = }{SCRIPT}print(garbage({link}, {VECTOR_BYTES}))"
-        )
-    )
-    print(f"\n{link}: {garbage} bytes of garbage for a vector of {VECTOR_BYTES}")
-    assert VECTOR_BYTES < garbage <= BOUNDS[link]
+@pytest.mark.parametrize(("size", "roomy"), [(TOKEN, False), (CHUNK, False), (CHUNK, True)])
+@pytest.mark.parametrize(("link", "boards"), [("radio", 2), ("wires", 2), ("wires", 3)])
+def test_passing_on_a_message_allocates_nothing(micropython, tmp_path, link, boards, size, roomy):
+    script = (BOARD_CODE / "hops.py").read_text("utf-8") + MEASURE % ((link, boards, size, roomy),)
+    assert run_with_firmware(micropython, tmp_path, script) == "0\n"

@@ -12,3 +12,12 @@ def test_another_module_gets_their_values_and_imports_only_what_is_left():
     imports = "from flockcore import frames\nfrom flockcore.frames import (\n HOST,\n MARK,\n)\n"
     source = folded("flock.node", imports + "f(frames.ACK, HOST, MARK, other.ACK)", NUMBERS)
     assert source == "\nfrom flockcore.frames import MARK\nf(4, 8, MARK, other.ACK)"
+
+
+def test_the_reading_of_a_field_is_written_out_unless_an_argument_has_a_cost():
+    imports = "from flockcore import frames\nfrom flockcore.messages import word\n"
+    source = folded("flock.node", imports + "x = word(data, frames.ACK + at) * 2, word(f(), 0)", NUMBERS)
+    assert source.count("word(") == 1
+    names = {"data": bytes(range(9)), "at": 1, "f": lambda: b"ab"}
+    exec(source, names)
+    assert names["x"] == (0x0605 * 2, 0x6261)

@@ -13,14 +13,15 @@ MAC = b"\x24\x0a\xc4\x01\x02\x03"
 COUNTER = 2**56 - 100  # wraps during the test
 PRELUDE = f"""
 from flock.links.cipher import Cipher, passes_check
-cipher = Cipher({KEY}, {MAC}, {COUNTER.to_bytes(7, "little")})
+cipher = Cipher({KEY}, {MAC}, {COUNTER.to_bytes(7, "little")}, b"", %d)
 """
 
 
-def test_packets_are_standard_ccm(micropython, tmp_path):
-    frames = [random.Random(size).randbytes(size) for size in range(1, 235)]
-    script = f"""{PRELUDE}
-assert passes_check()
+@pytest.mark.parametrize("sizes", [range(1, 235), [*range(235, 300), *range(1430, 1456)]])
+def test_packets_are_standard_ccm(micropython, tmp_path, sizes):
+    frames = [random.Random(size).randbytes(size) for size in sizes]
+    script = f"""{PRELUDE.replace("%d", str(max(sizes)))}
+assert passes_check
 for frame in {frames}:
     packet = bytes(cipher.seal(frame))
     assert bytes(cipher.open({MAC}, packet)) == frame
@@ -34,7 +35,7 @@ for frame in {frames}:
 
 
 def test_nothing_altered_opens(micropython, tmp_path):
-    script = f"""{PRELUDE}
+    script = f"""{PRELUDE.replace("%d", "234")}
 packet = bytes(cipher.seal(b"a frame of some length"))
 bad = [packet[:size] for size in range(len(packet))] + [packet + b"\\0", packet + bytes(1400)]
 for bit in range(8 * len(packet)):
@@ -52,11 +53,16 @@ print(bytes(cipher.open({MAC}, packet)))
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_kernels_on_the_chips(architecture):
     module = EmulatedModule(sources()["flock/links/cipher.py"], architecture)
-    assert set(module.names) == {"xor_words", "count_blocks"}
-    for first in (np.random.default_rng(0).integers(0, 256, 16, np.uint8), np.full(16, 255, np.uint8)):
-        blocks = np.zeros((16, 16), np.uint8)
-        module.call("count_blocks", blocks, first, 16)
-        assert blocks.tolist() == [[1, *first[1:14], 0, index] for index in range(16)]
-        target = np.arange(256, dtype=np.uint8)
-        module.call("xor_words", target, blocks, 64)
-        assert np.array_equal(target, np.arange(256) ^ blocks.ravel())
+    assert set(module.names) == {"xor_words", "count_blocks", "begin"}
+    for nonce in (np.random.default_rng(0).integers(0, 256, 13), np.full(13, 255)):
+        first, blocks = np.array([0x19, *nonce, 0, 0], np.uint8), np.zeros((93, 16), np.uint8)
+        module.call("count_blocks", blocks, first, 1455)
+        assert blocks.tolist() == [[1, *nonce, 0, index] for index in range(92)] + [[0] * 16]
+        text, stream = np.arange(320).astype(np.uint8), blocks.ravel()
+        expected = text ^ np.concatenate([[0] * 8, stream[:8], stream[16:316], [0] * 4])
+        module.call("xor_words", text, blocks, 299)
+        assert np.array_equal(text, expected)
+        chain = np.arange(100, 116, dtype=np.uint8)
+        module.call("begin", text, first, chain, 299)
+        expected[:16], expected[315:] = np.array([0x19, *nonce, 1, 43]) ^ chain, 0
+        assert np.array_equal(text, expected)

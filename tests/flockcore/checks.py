@@ -22,6 +22,32 @@ class Rng:
         return bytes(self.below(256) for _ in range(count))
 
 
+def wrap(frame):
+    """As docs/internals/protocol.md gives it."""
+    size = len(frame)
+    return bytes([0xA5 + (size >> 8), size & 255, ~size & 255]) + frames.add_crc(frame)
+
+
+def unwrap(stream, steps, longest=frames.MAX_FRAME):
+    """The frames in it, and the unwrapper. So many bytes reach the ring at a time as `steps` gives."""
+    ring, found, stream = [b""], [], memoryview(stream)
+
+    def readinto(data):
+        data[:] = ring[0][: len(data)]
+        ring[0] = ring[0][len(data) :]
+        return len(data)
+
+    unwrapper = wire.Unwrapper(lambda: len(ring[0]), readinto, longest)
+    while stream or unwrapper.any() > longest + 3:
+        size = steps()
+        ring[0] += bytes(stream[:size])
+        stream = stream[size:]
+        while frame := unwrapper.take(len(ring[0])):
+            found.append(bytes(frame))
+        assert len(unwrapper.pending) < longest + 262
+    return found, unwrapper
+
+
 class Network:
     """Two endpoints, 1 and 2, over a link whose faults are given in percent."""
 
@@ -34,11 +60,15 @@ class Network:
         self.boot(1)
         self.boot(2)
 
-    def boot(self, address):
-        self.ends[address] = Endpoint(address, self.transmit, self.rng.bytes)
+    def boot(self, address, longest=frames.MAX_FRAME):
+        self.longest = longest  # of the link, as this end finds it
+        self.ends[address] = Endpoint(address, None, self.rng.bytes, self)
 
-    def transmit(self, frame):
-        assert frames.is_frame(frame)
+    is_fast = True
+
+    def send(self, frame):
+        assert frames.is_frame(frame[: frames.MAX_FRAME])
+        assert len(frame) <= min(end.longest for end in self.ends.values())
         if self.recording is not None:
             self.recording.append(bytes(frame))
         for _ in range(1 + (self.rng.below(100) < self.repeats)):
@@ -53,6 +83,7 @@ class Network:
         message = self.ends[address].receive(frame, self.now())
         if message is not None:
             self.got[address].append(bytes(message))
+            self.ends[address].recycle(message)
 
     def step(self):
         self.elapsed += 5
@@ -117,26 +148,91 @@ def check_lines_of_every_size_are_safe_for_a_console():
 
 def check_a_wire_resynchronises_after_noise_and_lost_bytes():
     rng = Rng(2)
-    stream, intact = b"", []
-    for _ in range(150):
-        frame = bytes(frames.build(frames.CAST, 1, 2, b"\xa5\x05\xfa" + rng.bytes(rng.below(200))))
-        data = bytes(wire.wrap(frame))
-        harm = rng.below(4)
-        if harm == 0:
-            data = data[: rng.below(len(data))]
-        else:
-            intact.append(frame)
-        stream += rng.bytes(rng.below(9) * (harm == 1)) + data
-    stream += bytes(300)
-    unwrapper, found = wire.Unwrapper(), []
-    while stream:
-        size = 1 + rng.below(90)
-        unwrapper.pending += stream[:size]
-        stream = stream[size:]
-        while frame := unwrapper.take():
-            found.append(bytes(frame))
-    assert found == intact
-    assert unwrapper.damaged > 20
+    for longest in (frames.MAX_FRAME, frames.LONG_FRAME):
+        stream, intact = bytearray(), []
+        for _ in range(150):
+            payload = b"\xa5\x15\xea" + rng.bytes(rng.below(50)) * (longest // 100)
+            frame = bytes(frames.build(frames.CAST, 1, 2, payload))
+            data = wrap(frame)
+            harm = rng.below(4)
+            if harm == 0:
+                data = data[: rng.below(len(data))]
+            else:
+                intact.append(frame)
+            stream.extend(rng.bytes(rng.below(9) * (harm == 1)) + data)
+        stream.extend(bytes(2000))
+        found, unwrapper = unwrap(stream, lambda: 1 + rng.below(90), longest)
+        assert found == intact
+        assert unwrapper.damaged > 20
+
+
+def check_a_wire_passes_over_a_frame_that_is_too_long():
+    short, long = (bytes(frames.build(frames.CAST, 1, 2, bytes(size))) for size in (221, 222))
+    assert unwrap(wrap(long) + wrap(short), lambda: 100)[0] == [short]
+
+
+def opened(first, second, **faults):
+    network = Network(**faults)
+    network.boot(1, first)
+    network.boot(2, second)
+    network.ends[1].send(2, b"open")
+    network.settle()
+    return network
+
+
+def fragments_of(network, message, size=0):
+    network.ends[1].send(2, message, size)
+    count = network.ends[1].backlog(2)
+    network.settle()
+    assert network.got[2][-1] == bytes(message)[: size or None]
+    return count
+
+
+def check_frames_are_long_only_between_ends_that_take_them():
+    short, long = frames.MAX_FRAME, frames.LONG_FRAME
+    for first, second, count in ((long, long, 1), (long, short, 7), (short, long, 7)):
+        network = opened(first, second)
+        assert fragments_of(network, network.rng.bytes(1442)) == count
+
+
+def check_frames_are_short_on_a_slow_or_lossy_link():
+    network = opened(frames.LONG_FRAME, frames.LONG_FRAME)
+    message = network.rng.bytes(3000)
+    assert fragments_of(network, message, 1443) == 2
+    network.is_fast = False
+    fragments_of(network, b"its acknowledgement brings the change")
+    assert fragments_of(network, message, 1443) == 7
+    network.is_fast, network.loss = True, 40
+    assert {fragments_of(network, message, 1443) for _ in range(20)} == {2, 7}
+
+
+def check_few_long_frames_are_on_their_way_at_once():
+    network = opened(frames.LONG_FRAME, frames.LONG_FRAME)
+    network.ends[1].send(2, bytes(20_000))
+    network.ends[1].poll(network.now())
+    assert len(network.flying) == 4
+    began = network.elapsed
+    network.settle()
+    assert network.ends[1].resends == 0 and network.elapsed - began < 50  # no wait for a late acknowledgement
+
+
+def check_buffers_that_are_used_again_carry_no_old_bytes():
+    for seed, longest in enumerate((frames.MAX_FRAME, frames.LONG_FRAME) * 3):
+        network = opened(longest, longest, seed=seed, loss=seed * 5, repeats=10, delay=20)
+        network.recording = None
+        buffers, sent = (bytearray(3000), memoryview(bytearray(3000))), [b"open"]
+        for _ in range(80):
+            size, buffer = (
+                (1, 138, 221, 222, 1048, 3000)[network.rng.below(6)],
+                buffers[network.rng.below(9) < 1],
+            )
+            buffer[:] = network.rng.bytes(30) * 100
+            network.ends[1].send(2, buffer, size)
+            sent.append(bytes(buffer[:size]))
+            for _ in range(network.rng.below(9)):
+                network.step()
+        network.settle()
+        assert network.got[2] == sent and len(network.ends[2].spare) == 1
 
 
 def check_messages_arrive_whole_once_and_in_order():

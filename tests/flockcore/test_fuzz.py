@@ -17,8 +17,9 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
 from espflock.devices.console import Arrival
 from espflock.progress import Observer
-from flockcore import formats, frames, lines, membership, messages, wire
+from flockcore import formats, frames, lines, membership, messages
 from flockcore.delivery import Endpoint
+from tests.flockcore.checks import unwrap, wrap
 
 MAC = bytes([2, 0, 0, 0, 0, 1])
 BOARD = frames.address_of(MAC)
@@ -81,12 +82,8 @@ false_starts = st.builds(lambda size: bytes([0xA5, size, size ^ 255]), st.intege
 
 @given(st.lists(st.tuples(noise | false_starts, any_frames()), max_size=4), st.integers(1, 300))
 def test_a_wire_finds_every_frame_among_noise(parts, step):
-    stream = b"".join(junk + wire.wrap(frame) for junk, frame in parts) + bytes(262)  # ends a false start
-    unwrapper, found = wire.Unwrapper(), []
-    for at in range(0, len(stream), step):
-        unwrapper.pending += stream[at : at + step]
-        found += map(bytes, iter(unwrapper.take, None))
-        assert len(unwrapper.pending) < 262
+    stream = b"".join(junk + wrap(frame) for junk, frame in parts) + bytes(262)  # ends a false start
+    found, _ = unwrap(stream, lambda: step)
     assert found == [frame for _, frame in parts]
 
 

@@ -18,6 +18,7 @@ class Board:
         self.mac = bytes([2, 0, 0, 0, 0, number + 1])
         self.address = frames.address_of(self.mac)
         self.claimed_slots = self.slots = outfit.slots
+        self.roomy = outfit.roomy
         self.native = outfit.native
         self.flash = Flash(lambda moment: world.reach(moment, self))
         self.cable = Cable(self, f"port{number}" if outfit.on_port else None)
@@ -59,7 +60,8 @@ class Board:
             "capacity": self.claimed_slots * SLOT + SLOT // 2,
         }
         world.firmware.board = self
-        link = world.firmware.Wires(self.address, [[0, 0, 0], [1, 0, 0]]) if schedule.wired else Radio(self)
+        uarts = [[0, 0, 0], [1, 0, 0]]
+        link = world.firmware.Wires(self.address, uarts, self.roomy) if schedule.wired else Radio(self)
         self.node = world.firmware.Node(about, self.mac, self.cable, link, world.firmware.CALLS)
         if console := self.cable.console:
             console.deliver(Arrival(console, text="rst:0x1 (POWERON)"))
@@ -139,7 +141,7 @@ class Board:
 def idle_ms(endpoint, ticks, longest):
     """Until the endpoint has something to send by itself."""
     for sender in endpoint.senders.values():
-        if sender.queue:
+        if sender.count:
             longest = min(longest, sender.timeout + 1 - (ticks - sender.waiting_since) % TICKS)
     for receiver in endpoint.receivers.values():
         if receiver.owed:

@@ -5,6 +5,8 @@ import traceback
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+from tests.flockcore.checks import wrap
+
 SOURCE = Path(__file__).parents[2] / "firmware"
 TICKS = 1 << 30
 
@@ -23,6 +25,11 @@ def _rest():
 
 def _reset():
     raise Reset
+
+
+def _wrap(size, table, frame, target):
+    data = wrap(frame)
+    target[1 : 1 + len(data)] = data
 
 
 class _Pin:
@@ -51,6 +58,7 @@ class Firmware:
                 densely=lambda work, name, *_: self._import(name),
                 forget=None,
             ),
+            "flock.links.wrapping": SimpleNamespace(TABLE=None, wrap=_wrap),
             "flock.memory": SimpleNamespace(free_bytes=lambda: self.board.free_bytes(), is_starved=None),
             "gc": SimpleNamespace(collect=lambda: None, threshold=lambda _: None),
             "machine": SimpleNamespace(

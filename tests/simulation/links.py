@@ -16,6 +16,8 @@ class Radio:
 
     def __init__(self, board):
         self.board, self.world = board, board.world
+        self.longest, self.is_fast = frames.LONG_FRAME if board.roomy else frames.MAX_FRAME, True
+        self.traffic = [0, 0, 0, 0]
         self.heard = set()
         self.inbox = deque()
         self.damaged = 0
@@ -52,6 +54,7 @@ class Radio:
     def _arrive(self, other, frame):
         if other.node:
             radio = other.node.link
+            assert len(frame) <= radio.longest
             if self.world.random.random() < self.world.noise.damage:
                 radio.damaged += 1
             else:
@@ -81,11 +84,12 @@ class Uart:
     def any(self):
         return len(self.unread)
 
-    def read(self, size):
-        data, self.unread = self.unread[:size], self.unread[size:]
-        return data
+    def readinto(self, buffer):
+        buffer[:], self.unread = self.unread[: len(buffer)], self.unread[len(buffer) :]
+        return len(buffer)
 
-    def write(self, data):
+    def write(self, data, start, size):
+        data = bytes(data[start : start + size])
         random, noise = self.world.random, self.world.noise
         if not self.other or self.other.board.side != self.board.side:
             return

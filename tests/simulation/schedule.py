@@ -38,6 +38,7 @@ class Outfit:
     on_port: bool
     native: bool
     late: bool  # switched on during the run
+    roomy: bool = False  # takes long frames
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def draw(seed):
     task = pick(["train", "train", "train", "score", "generate"])
     stages, operations = pick([4, 4, 5, 6]), pick([3, 4, 6])
     wired = pick([None] * 10 + ["ring", "line"])
-    boards = _boards(rng, stages, wired)
+    boards = _boards(rng, stages, wired, random.Random(-seed))
     counts = {"work": operations * stages * (4 if task == "train" else 2), "upload": stages + 2, "load": 2}
     moments = ["work", "work", "work", "upload", "load"] + ["checkpoint", "copy"] * (task == "train")
     faults = []
@@ -112,7 +113,7 @@ def draw(seed):
         seed=seed,
         task=task,
         stages=stages,
-        dim=pick([3, 3, 3, 3, 120]),  # the larger vector takes two frames
+        dim=pick([3, 3, 3, 3, 120]),  # the larger vector takes two short frames
         file_bytes=pick([12, 12, 12, 300, 700]),  # and the largest adapter two calls
         stage_ms=60 if lingers else pick([0, 0, 2, 25]),
         operations=operations,
@@ -131,13 +132,20 @@ def draw(seed):
     )
 
 
-def _boards(rng, stages, wired):
+def _boards(rng, stages, wired, kinds):
     count, share_on_ports = rng.choice([1, 2, 2, 3, 3, 3, 4, 5]), rng.choice([0, 0.5, 1])
     sizes = [0]
     while not can_hold(sizes, stages):
         sizes = [rng.choice([1, 2, 3, 4, stages]) for _ in range(count)]
     sizes += [rng.choice([2, stages])] * (rng.random() < 0.15 and not wired)
+    share_roomy = kinds.choice([0, 0.7, 1])
     return tuple(
-        Outfit(slots, not number or rng.random() < share_on_ports, rng.random() < 0.5, number == count)
+        Outfit(
+            slots,
+            not number or rng.random() < share_on_ports,
+            rng.random() < 0.5,
+            number == count,
+            kinds.random() < share_roomy,
+        )
         for number, slots in enumerate(sizes)
     )

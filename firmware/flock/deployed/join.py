@@ -51,7 +51,7 @@ def _start_radio(key: bytes, home: int) -> "Any":
     station, driver = network.WLAN(network.STA_IF), espnow.ESPNow()
     if driver.active():
         raise OSError("main.py uses ESP-NOW itself")
-    if not passes_check():
+    if not passes_check:
         raise RuntimeError("the cipher gave a wrong answer")
     if not station.active():
         station.active(True)  # ESP-NOW sends from this interface

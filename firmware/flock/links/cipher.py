@@ -4,10 +4,12 @@ A packet is a 7-byte counter, the tag, then the encrypted frame. The nonce is th
 that counter, which starts at random on each boot.
 """
 
+from binascii import crc32
+
 import micropython
 from cryptolib import aes
 
-from flockcore import const
+from flockcore import const, frames
 
 if False:
     from typing import Any
@@ -21,95 +23,114 @@ _TAG_FLAGS = const(0x19)
 
 
 @micropython.viper
-def xor_words(target: ptr32, other: ptr32, count: int):
-    while count:
-        count -= 1
-        target[count] = target[count] ^ other[count]
+def xor_words(text: ptr32, stream: ptr32, length: int):
+    # The tag lies in the second half of the text's first block, and takes the first half of the stream's.
+    text[2] = text[2] ^ stream[0]
+    text[3] = text[3] ^ stream[1]
+    at = length + 19 >> 2
+    while at > 4:
+        at -= 1
+        text[at] = text[at] ^ stream[at]
 
 
 @micropython.viper
-def count_blocks(blocks: ptr32, first: ptr32, count: int):
+def count_blocks(blocks: ptr32, first: ptr32, length: int):
     # Block i is the first with flags 1 in its first byte and i in its last.
-    flags = (first[0] >> 8 << 8) | 1
-    last = first[3] & 0xFFFF
-    while count:
-        count -= 1
-        at = count << 2
-        blocks[at] = flags
+    at = length + 31 >> 4 << 2
+    while at:
+        at -= 4
+        blocks[at] = first[0] ^ (_TAG_FLAGS ^ 1)
         blocks[at + 1] = first[1]
         blocks[at + 2] = first[2]
-        blocks[at + 3] = (count << 24) | last
+        blocks[at + 3] = at << 22 | first[3]
+
+
+@micropython.viper
+def begin(text: ptr8, first: ptr32, chain: ptr32, length: int):
+    # Makes the text's first block, with the length, and pads its last.
+    at = 4
+    while at:
+        at -= 1
+        ptr32(text)[at] = first[at] ^ chain[at]
+    text[14] ^= length >> 8
+    text[15] ^= length
+    while length & 15:
+        text[length + 16] = 0
+        length += 1
 
 
 class Cipher:
-    def __init__(self, key: bytes, mac: bytes, counter: bytes, spare: "Any" = b"") -> None:
+    def __init__(
+        self, key: bytes, mac: bytes, counter: bytes, spare: "Any" = b"", longest: int = frames.MAX_FRAME
+    ) -> None:
         """It works in `spare`, an aligned memoryview, if that is large enough."""
-        room: memoryview = spare if len(spare) >= 768 else memoryview(bytearray(768))
-        self.mac = mac
-        self.counter = bytearray(counter)
+        size = longest + 31 & ~15
+        room: memoryview = spare if len(spare) >= 3 * size else memoryview(bytearray(3 * size))
+        self.mac, self.longest = mac, longest
         self.ecb = aes(key, _ECB)
         # One CBC object serves every frame: `chain`, its state, is cancelled out of each first block.
         self.chain = memoryview(bytearray(16))
         self.cbc = aes(key, _CBC, self.chain)
-        self.first = memoryview(bytearray(16))  # flags, nonce, length
-        self.work = room[:256]
-        # A block for the tag, then the frame. Two, since a frame is answered while it is being read.
-        self.outgoing = room[256:512]
-        self.incoming = room[512:768]
+        # Flags, a nonce and room for the length: our own, and that of the packet that has come.
+        self.first = memoryview(bytearray(bytes([_TAG_FLAGS]) + mac + counter + bytes(2)))
+        self.header = bytearray(self.first)
+        self.counter, self.checksum = self.first[7:14], self.chain[:8]
+        # Each use ends at the end of `work`, so the last block is always in one place.
+        self.work, self.last = room[:size], room[size - 16 : size]
+        # A block for the counter and the tag, then the frame. Two, as one is answered while it is read.
+        self.outgoing, self.incoming = room[size : 2 * size], room[2 * size : 3 * size]
+        self.parts = self.incoming[1:8], self.incoming[8:16], bytearray(8)  # counter, tag, and its copy
+        self.views: dict[int, Any] = {}  # by the frame's length, which is negated for those that come
 
-    def begin(self, mac: bytes, counter: "Buffer", length: int) -> int:
-        """Sets the nonce, and returns the bytes in whole blocks."""
-        self.first[0] = _TAG_FLAGS
-        self.first[1:7] = mac
-        self.first[7:14] = counter
-        self.first[15] = length
-        return (length + 31) & ~15
-
-    def authenticate(self, text: memoryview, length: int, size: int) -> None:
-        """Leaves the tag in the first block of `text`."""
-        text[:16] = self.first
-        for index in range(16 + length, size):
-            text[index] = 0
-        xor_words(text, self.chain, 4)
-        self.cbc.encrypt(text[:size], self.work)
-        text[:16] = self.chain[:] = self.work[size - 16 : size]
-
-    def crypt(self, text: memoryview, size: int) -> None:
-        count_blocks(self.work, self.first, size >> 4)
-        self.ecb.encrypt(self.work[:size], self.work)
-        xor_words(text, self.work, size >> 2)
+    def cut(self, length: int) -> "Any":
+        """The frame, the packet, the whole blocks, and as much of `work`."""
+        text = self.outgoing if length > 0 else self.incoming
+        end = 16 + abs(length)
+        size = end + 15 & ~15
+        return frames.remember(
+            self.views, length, (text[16:end], text[1:end], text[:size], self.work[-size:])
+        )
 
     def seal(self, frame: "Buffer") -> memoryview:
-        for index in range(7):
-            self.counter[index] = (self.counter[index] + 1) & 255
-            if self.counter[index]:
-                break
-        text = self.outgoing
+        at = 0
+        while at < 7 and self.counter[at] == 255:
+            self.counter[at] = 0
+            at += 1
+        if at < 7:
+            self.counter[at] += 1
         length = len(frame)
-        size = self.begin(self.mac, self.counter, length)
-        text[16 : 16 + length] = frame
-        self.authenticate(text, length, size)
-        self.crypt(text, size)
-        text[8:16] = text[:8]
+        views = self.views.get(length) or self.cut(length)
+        text = views[2]
+        views[0][:] = frame
+        begin(text, self.first, self.chain, length)
+        self.cbc.encrypt(text, views[3])
+        self.chain[:] = self.last
         text[1:8] = self.counter
-        return text[1 : 16 + length]
+        text[8:16] = self.checksum
+        count_blocks(views[3], self.first, length)
+        self.ecb.encrypt(views[3], views[3])
+        xor_words(text, views[3], length)
+        return views[1]  # type: ignore[no-any-return]
 
     def open(self, mac: bytes, packet: "Buffer") -> "memoryview | None":
         """The frame, valid until the next call; None unless a holder of the key sealed it at `mac`."""
         length = len(packet) - OVERHEAD
-        if not 0 < length <= 240:
+        if not 0 < length <= self.longest:
             return None
-        text = self.incoming
-        text[1 : 16 + length] = packet
-        size = self.begin(mac, text[1:8], length)
-        text[:8] = text[8:16]
-        self.crypt(text, size)
-        tag = bytes(text[:8])
-        self.authenticate(text, length, size)
-        return text[16 : 16 + length] if tag == text[:8] else None
+        views = self.views.get(-length) or self.cut(-length)
+        views[1][:] = packet
+        other = self.header
+        other[1:7] = mac
+        other[7:14] = self.parts[0]
+        count_blocks(views[3], other, length)
+        self.ecb.encrypt(views[3], views[3])
+        xor_words(views[2], views[3], length)
+        self.parts[2][:] = self.parts[1]
+        begin(views[2], other, self.chain, length)
+        self.cbc.encrypt(views[2], views[3])
+        self.chain[:] = self.last
+        return views[0] if self.parts[2] == self.checksum else None
 
 
-def passes_check() -> bool:
-    """A known answer, which covers both kernels above."""
-    packet = Cipher(bytes(16), bytes(6), bytes(7)).seal(bytes(17))
-    return bytes(packet[7:11]) + packet[-4:] == b"\xc2\xd3\x36\x5d\xaf\x0e\x23\x44"
+# A known answer, which covers the kernels above. As a function, it would stay in the heap.
+passes_check = crc32(Cipher(bytes(16), bytes(6), bytes(7)).seal(bytes(17))) >> 2 == 0x1FDD0B12

@@ -8,6 +8,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link, Radio, Wires
 from espflock.errors import UserError
+from flockcore.frames import LONG_FRAME
 from flockcore.messages import HEARTBEAT_MS
 from flockcore.wire import IDLE_BAUD, LEASE_MS
 
@@ -101,14 +102,15 @@ def survey(
         if not apart or cluster.now > deadline:
             break
         cluster.pause(_ASK_AGAIN_MS)
+    long = {at for at, board in enumerate(order) if board.about.get("longest") == LONG_FRAME}
     if not wired:
-        return Survey(order, Radio([board.profile for board in order], fast_radio), hearing, apart)
+        return Survey(order, Radio([board.profile for board in order], fast_radio, long), hearing, apart)
     rate = BaudRate(cluster, order, hearing)
     if baud:
         rate.use(baud)
     elif not apart:
         rate.find(highest=installed["baud"])
-    return Survey(order, Wires(pairs, rate.baud), hearing, apart)
+    return Survey(order, Wires(pairs, rate.baud, long), hearing, apart)
 
 
 def _listen(cluster: Cluster, boards: Sequence[Board]) -> Hearing:

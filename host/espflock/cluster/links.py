@@ -9,10 +9,10 @@ from typing import Protocol
 
 from espflock.devices import speeds
 from espflock.devices.profiles import Profile
-from flockcore import frames
+from flockcore import delivery, frames, wire
 
 _RADIO_WRAPPING = 15  # bytes around a frame
-_WIRE_WRAPPING = 7
+_ROOM, _LONG_ROOM = frames.MAX_FRAME - frames.HEADER, frames.LONG_FRAME - frames.HEADER
 
 
 @dataclass
@@ -39,7 +39,10 @@ class Link(Protocol):
 
     @property
     def frame_seconds(self) -> float:
-        """Processor time at each end."""
+        """Processor time at each end, for a short frame."""
+
+    def room(self, source: int, target: int) -> int:
+        """The most bytes of a message in one frame."""
 
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         """Adds the cost of one message. An acknowledgement has the size 0."""
@@ -48,29 +51,52 @@ class Link(Protocol):
         """Adds the cost of one short message from every board to all others."""
 
 
-def frame_count(size: int) -> int:
-    return max(math.ceil(size / (frames.MAX_FRAME - frames.HEADER)), 1)
+def frame_count(size: int, room: int = _ROOM) -> int:
+    return max(math.ceil(size / room), 1)
+
+
+def acknowledgements(size: int, room: int) -> float:
+    """For each of a stream of such messages."""
+    is_long = min(size, room) > _ROOM
+    return frame_count(size, room) / (delivery.LONG_ACK_EVERY if is_long else delivery.ACK_EVERY)
+
+
+def with_psram(profiles: Sequence[Profile]) -> frozenset[int]:
+    """The boards that should take long frames."""
+    return frozenset(board for board, profile in enumerate(profiles) if profile.psram)
+
+
+def _long_bytes(size: int, room: int) -> int:
+    """Those beyond a short frame's, in all frames of a message."""
+    whole, rest = divmod(size, room)
+    return whole * (room - _ROOM) + max(rest - _ROOM, 0)
 
 
 @dataclass(frozen=True)
 class Radio:
     profiles: Sequence[Profile]
     fast: bool = True  # False: the default rate
+    long: Collection[int] | None = None  # the boards that take long frames, if they have said so
     ordered = False
     frame_seconds = speeds.RADIO_FRAME_S
 
+    def room(self, source: int, target: int) -> int:
+        long = with_psram(self.profiles) if self.long is None else self.long
+        return _LONG_ROOM if self.fast and source in long and target in long else _ROOM
+
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
-        self._send(size, (source, target), traffic)
+        self._send(size, self.room(source, target), (source, target), traffic)
 
     def broadcast(self, size: int, traffic: Traffic) -> None:
         boards = range(len(self.profiles))
         for _ in boards:
-            self._send(size, boards, traffic)
+            self._send(size, _ROOM, boards, traffic)
 
-    def _send(self, size: int, busy: Collection[int], traffic: Traffic) -> None:
-        count = frame_count(size)
+    def _send(self, size: int, room: int, busy: Collection[int], traffic: Traffic) -> None:
+        count = frame_count(size, room)
+        seconds = count * self.frame_seconds + _long_bytes(size, room) * speeds.LONG_RADIO_BYTE_S
         for board in busy:
-            traffic.processors[board] += count * self.frame_seconds
+            traffic.processors[board] += seconds
         name, megabits = ("the radio", 24) if self.fast else ("the radio at its default rate", 1)
         traffic.media[name] += count * speeds.air_seconds(
             size / count + frames.HEADER + _RADIO_WRAPPING, megabits
@@ -81,8 +107,16 @@ class Radio:
 class Wires:
     connections: Collection[tuple[int, int]]  # from board, to board
     baud: int
+    long: Collection[int] = ()  # the boards that take long frames
     ordered = True
     frame_seconds = speeds.WIRE_FRAME_S
+
+    def room(self, source: int, target: int) -> int:
+        return self._room_along(self.path(source, target) or [source, target])
+
+    def _room_along(self, path: Sequence[int]) -> int:
+        is_long = self.baud >= wire.FAST_BAUD and all(board in self.long for board in path)
+        return _LONG_ROOM if is_long else _ROOM
 
     def path(self, source: int, target: int) -> list[int] | None:
         paths = deque([[source]])
@@ -99,19 +133,21 @@ class Wires:
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         path = self.path(source, target)
         assert path
+        room = self._room_along(path)
         for start, end in itertools.pairwise(path):
-            self._send(size, start, end, traffic)
+            self._send(size, room, start, end, traffic)
 
     def broadcast(self, size: int, traffic: Traffic) -> None:
         """Each board passes on what it hears, so every wire carries every board's."""
         once = Traffic()
         for start, end in self.connections:
-            self._send(size, start, end, once)
+            self._send(size, _ROOM, start, end, once)
         traffic.add(once, len(once.processors))
 
-    def _send(self, size: int, start: int, end: int, traffic: Traffic) -> None:
-        count = frame_count(size)
+    def _send(self, size: int, room: int, start: int, end: int, traffic: Traffic) -> None:
+        count = frame_count(size, room)
+        seconds = count * self.frame_seconds + _long_bytes(size, room) * speeds.LONG_WIRE_BYTE_S
         for board in (start, end):
-            traffic.processors[board] += count * self.frame_seconds
-        seconds = speeds.wire_seconds(size + count * (frames.HEADER + _WIRE_WRAPPING), self.baud)
+            traffic.processors[board] += seconds
+        seconds = speeds.wire_seconds(size + count * (frames.HEADER + wire.WRAPPING), self.baud)
         traffic.media[f"the wire from board {start} to {end}"] += seconds

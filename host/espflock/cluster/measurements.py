@@ -137,6 +137,9 @@ class _LossyLink:
     ordered: bool
     frame_seconds: float
 
+    def room(self, source: int, target: int) -> int:
+        return self.link.room(source, target)
+
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         once = Traffic()
         self.link.carry(size, source, target, once)

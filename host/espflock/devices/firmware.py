@@ -29,7 +29,7 @@ TIERS = ("viper", "native", "vector")
 BUILDS = tuple((each, tier) for each, tiers in native.FUNCTIONS.items() for tier in ("viper", *tiers))
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 35_000, 64: 46_850}
+HEAP_BYTES = {32: 36_850, 64: 49_450}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -45,7 +45,8 @@ LANGUAGE_CODE_BYTES = {
     "rv32imc": {"viper": 7_000, "native": 3_300},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
-_WIFI_BYTES = 50_000  # an estimate
+_WIFI_BYTES = 49_000  # an estimate, less the table for the CRC of wires
+_LONG_FRAME_BYTES = 30_000  # the buffers of a board with PSRAM
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
 
@@ -77,7 +78,8 @@ def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) ->
     """For planning without boards. A running board reports its own."""
     # A C6 starts Wi-Fi to read its MAC, and a board with PSRAM counts only that.
     gains = wired and profile.chip != "ESP32-C6" and not profile.psram
-    return profile.heap + gains * _WIFI_BYTES - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
+    heap = profile.heap + gains * _WIFI_BYTES - bool(profile.psram) * _LONG_FRAME_BYTES
+    return heap - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
 
 
 def room_for_a_program(profile: Profile) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from espflock import defaults
 from espflock.cluster import measurements
-from espflock.cluster.links import Radio, Wires
+from espflock.cluster.links import Radio, Wires, with_psram
 from espflock.cluster.planner import Offer
 from espflock.cluster.where import Where
 from espflock.devices.profiles import MAX_BOARDS, Profile, parse_boards, profiles
@@ -62,7 +62,9 @@ class Planning:
     def _with_boards(self, boards: str) -> dict[str, Any]:
         job, mode, where = self._job, self._mode, dataclasses.replace(self._where, sim=boards)
         chosen, wires = parse_boards(boards), where.wires()
-        wired = Wires([(wire.source, wire.target) for wire in wires], where.baud or defaults.BAUD)
+        wired = Wires(
+            [(wire.source, wire.target) for wire in wires], where.baud or defaults.BAUD, with_psram(chosen)
+        )
         link, offers = wired if where.wired else Radio(chosen, where.fast_radio), [*map(self._offer, chosen)]
         found: dict[str, Plan | UserError]
         if where.hand_split is None:

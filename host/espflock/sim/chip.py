@@ -247,7 +247,7 @@ class Chip:
             "station": self._station,
             "inbox_fd": self._inbox,
             "inbox_flags": os.O_RDWR | os.O_NONBLOCK,
-            "max_data_len": quirks.max_data_len or (250 if self.index % 2 else 1470),
+            "max_data_len": quirks.max_data_len or (250 if self.index % 2 and not profile.psram else 1470),
             "wires_in": self.wires_in,
             "wires_out": self.wires_out,
             "reset_cause": hardware.RESETS[cause].number,

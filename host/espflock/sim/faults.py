@@ -127,7 +127,7 @@ class Quirks:
     port_moves_on_reset: bool = False  # after a hard reset it returns under another name
 
     # The radio
-    max_data_len: Literal[250, 1470] | None = None  # None: 1470 on even boards and 250 on odd ones
+    max_data_len: Literal[250, 1470] | None = None  # None: 250 on odd boards without PSRAM, or else 1470
     wifi_error: Literal["OSError", "RuntimeError"] | None = None  # raised by network.WLAN()
     rate_fails: bool = False  # as on a C6 while it uses Wi-Fi 6
     unheard_above_dbm: float | None = None

@@ -40,7 +40,9 @@ def charges(profile: Profile) -> dict[str, int]:
     seconds = {
         "radio frame": speeds.RADIO_FRAME_S,
         "wire frame": speeds.WIRE_FRAME_S,
-        "console line": speeds.WIRE_FRAME_S,
+        "long radio byte": speeds.LONG_RADIO_BYTE_S,
+        "long wire byte": speeds.LONG_WIRE_BYTE_S,
+        "console line": speeds.CONSOLE_LINE_S,
         "console character": speeds.console_reading_seconds(1, profile),
         "interrupt": speeds.INTERRUPT_S,
         "collected kB": speeds.collection_seconds(1024, profile),

@@ -5,9 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from espflock.cluster.links import Link, Traffic
-from flockcore import delivery, frames, messages
-
-_ROOM = frames.MAX_FRAME - frames.HEADER
+from flockcore import delivery, messages
 
 
 class Action(enum.IntEnum):
@@ -108,12 +106,15 @@ class Clocks:
     def _send(self, at: int, other: int, size: int) -> list[float]:
         """When each frame arrives."""
         arrivals, each_s = [], self._link.frame_seconds
-        for sent in range(0, size, _ROOM):
+        source, target = self._boards[at], self._boards[other]
+        room = self._link.room(source, target)
+        for sent in range(0, size, room):
             traffic = Traffic()
-            self._link.carry(min(size - sent, _ROOM), self._boards[at], self._boards[other], traffic)
-            time = self.now[at] = self.now[at] + self._frame_seconds[at]
+            self._link.carry(min(size - sent, room), source, target, traffic)
+            longer = max(traffic.processors[source] - each_s, 0)  # than a short frame takes, at each end
+            time = self.now[at] = self.now[at] + self._frame_seconds[at] + longer
             for hop, (medium, seconds) in enumerate(traffic.media.items()):
                 passing_on = 2 * each_s if hop else 0.0
                 time = self._free_at[medium] = max(time + passing_on, self._free_at[medium]) + seconds
-            arrivals.append(time)
+            arrivals.append(time + longer)
         return arrivals

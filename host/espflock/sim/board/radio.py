@@ -99,6 +99,12 @@ def _inbox_of(station: int) -> int:
     return _inboxes[station]
 
 
+def charge(length: int) -> None:
+    """For a frame, at either end."""
+    clock.charge("radio frame")
+    clock.charge("long radio byte", max(length - 250, 0))
+
+
 def transmit(length: int, wait: bool) -> bool:
     """Sends `payload_out` to `destination`. True if a radio acknowledged, whatever became of the frame."""
     if _brownout_above and registers.tx_power > _brownout_above:
@@ -109,7 +115,7 @@ def transmit(length: int, wait: bool) -> bool:
     registers.radio_bytes_sent += length
     acknowledged = destination == BROADCAST
     rate = _MEGABITS.get(registers.radio_rate, 1)
-    clock.charge("radio frame")
+    charge(length)
     clock.occupy(clock.RADIO, length, rate, 0 if wait else -1)
     if acknowledged:
         rate = 0  # a broadcast reaches all

@@ -1,6 +1,7 @@
 """machine.UART over the pool's wires.
 
-A wire is a pipe of pieces: the sender's baud rate (3 bytes), a length (1 byte), the data.
+A wire is a pipe of pieces: the sender's baud rate (3 bytes), a length (1 byte), the data. The rate's top bit
+marks all pieces of a write but the first.
 """
 
 import io
@@ -19,6 +20,7 @@ _TICK_MS = const(10)  # the driver waits in whole ticks
 _FIFO = const(128)  # the driver wants buffers larger than the hardware's
 _FULL_AT = const(120)  # bytes in the hardware's buffer that raise an interrupt
 _PIECE = const(255)
+_FURTHER = const(0x80)
 
 _staging: "Any" = RingIO(_PIECE)
 _piece = bytearray(4 + _PIECE)
@@ -33,6 +35,14 @@ def _wires(direction: str, pin: "int | None") -> "list[int]":
     if pin in settings["unsafe_pins"] or pin not in settings["pins"]:
         raise ValueError("invalid pin")
     return [descriptor for wired, descriptor in settings[direction] if wired == pin]
+
+
+def _charge(length: int) -> None:
+    """For the piece in hand. A write is a frame, and only a long one has further pieces."""
+    if _piece[2] & _FURTHER:
+        clock.charge("long wire byte", length)
+    else:
+        clock.charge("wire frame")
 
 
 class UART(io.IOBase):
@@ -122,9 +132,9 @@ class UART(io.IOBase):
             self._receive(1)
         for wire in self._inputs:
             while read(wire, _piece, 4) == 4:
-                clock.charge("wire frame")
                 length = max(0, read(wire, _piece_data, _piece[3]))
-                baudrate = _piece[0] | _piece[1] << 8 | _piece[2] << 16
+                _charge(length)
+                baudrate = _piece[0] | _piece[1] << 8 | (_piece[2] & ~_FURTHER) << 16
                 if abs(baudrate - self._baudrate) > baudrate // 32:  # a receiver bears about 3%
                     for i in range(length):
                         _piece_data[i] = _timing.draw() & 255
@@ -190,7 +200,8 @@ class UART(io.IOBase):
             length = _piece[3] = _staging.readinto(_piece_data)
             for i in range(3):
                 _piece[i] = self._baudrate >> 8 * i & 255
-            clock.charge("wire frame")
+            _piece[2] |= _FURTHER if sent else 0
+            _charge(length)
             self._occupy(length, self._options["txbuf"] + _FIFO)
             if not lost:
                 if not sent:

@@ -11,7 +11,6 @@ from micropython import const
 from micropython import schedule as _schedule
 
 from .. import buffers as _buffers
-from .. import clock as _clock
 from .. import events as _events
 from .. import heap as _heap
 from .. import outside as _outside
@@ -35,7 +34,7 @@ _RSSI = const(-40)
 _SEND_PATIENCE_MS = const(2000)
 _SEND_BYTES = const(4000)  # of the system's heap
 _BUFFER_OVERHEAD = const(200)  # a guess
-_MOST_QUEUED = const(16 * 450)
+_MOST_QUEUED = const(16)  # frames
 _ERRORS = ("NOT_INIT", "ARG", "NO_MEM", "FULL", "NOT_FOUND", "INTERNAL", "EXIST", "IF", "CHAN")
 
 _entry = bytearray(_OVERHEAD - ADDR_LEN)
@@ -209,7 +208,8 @@ class ESPNow(_io.IOBase):
             raise _error("ARG")
         wait = bool(_sync or _sync is None)
         acknowledged = self._send_to_peers(length, wait) if _mac is None else _driver.transmit(length, wait)
-        _heap.queued = 0 if wait else min(_heap.queued + length + _BUFFER_OVERHEAD, _MOST_QUEUED)
+        most = max(_MOST_QUEUED * (max(length, 250) + _BUFFER_OVERHEAD), _heap.queued)
+        _heap.queued = 0 if wait else min(_heap.queued + length + _BUFFER_OVERHEAD, most)
         return acknowledged or not wait
 
     def _send_to_peers(self, length: int, wait: bool) -> bool:
@@ -236,9 +236,9 @@ class ESPNow(_io.IOBase):
         ):
             return 0
         ring = _driver.ring
-        _clock.charge("radio frame")
         ring.readinto(_entry)
         length = _entry[0] | _entry[1] << 8
+        _radio.charge(length)
         if length > room:
             while ring.readinto(_radio.payload_in):
                 pass
