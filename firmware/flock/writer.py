@@ -61,6 +61,7 @@ class _Lead(Node):
         self.loading: list[int] = []
         self.trouble = ""  # why the plan must begin again
         self.has_failed = False  # by an error on a board
+        self.baud: Any = None  # what chooses the rate, on wires
 
     def route(self, frame: "Buffer", from_host: bool) -> None:
         if frames.type_of(frame) == frames.CAST:
@@ -72,7 +73,10 @@ class _Lead(Node):
         start, layout = frames.HEADER + messages.BODY, messages.HEARTBEAT_LAYOUT
         is_whole = len(frame) == start + struct.calcsize(layout)
         if is_whole and source in self.boots and frame[frames.HEADER] == messages.HEARTBEAT:
-            boots = struct.unpack_from(layout, frame, start)[1]
+            fields = struct.unpack_from(layout, frame, start)
+            boots = fields[1]
+            if self.baud:
+                self.baud.hear(source, fields[7], fields[10])
             if 0 < self.boots[source] < boots:
                 self.trouble = "restart"
             self.boots[source] = max(self.boots[source], boots)  # a lower count is a recording
@@ -114,6 +118,8 @@ class Model:
             raise OSError("the link did not start: " + node.about["link_error"])
         node.about["capacity"] = 0
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
+        if is_wired and not is_alone and node.about["installed"]["baud"] > node.link.baud:
+            node.baud = densely(borrow, "flock.links.baud").Baud(node, list(node.boots))
         self._vocabulary = Vocabulary(_FOLDER + plan["tokenizer"])
         self._patience = patience
         self._answering: Any = None
@@ -249,6 +255,8 @@ class Model:
             elif job not in job.queue:
                 return
             else:
+                if node.baud:
+                    node.baud.poll()
                 self._turn()
             if job.done != done:
                 moved_at, done = time.ticks_ms(), job.done
@@ -270,6 +278,8 @@ class Model:
     def _gather(self) -> None:
         """Returns once every board serves a new plan, or with new trouble."""
         node, plan = self._node, self._plan
+        if node.baud:
+            node.baud.reset(node.trouble == "restart")
         node.trouble, node.has_failed = "", False
         node.caller = (_OWN, (node.plan or struct.unpack("<H", os.urandom(2))[0]) % 0xFFFF + 1, 0)
         node.call("load", self._part_of(plan["boards"][0]))

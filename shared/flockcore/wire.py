@@ -14,6 +14,7 @@ if False:
     from flockcore.frames import Buffer
 
 IDLE_BAUD = 115_200
+BAUDS = (2_000_000, 921_600, 460_800, IDLE_BAUD)  # that are tried
 FAST_BAUD = 460_800  # from which a window of long frames takes less than a first timeout
 LEASE_MS = 3000  # for which the rate in a greeting holds
 

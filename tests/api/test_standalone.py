@@ -3,6 +3,7 @@
 import ast
 import random
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -131,6 +132,47 @@ def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path)
             boards.kill(0)
             port.write(b"\r")
             assert f"OSError: no answer from {boards.macs[0].hex(':')}" in port.read_until(b">>>").decode()
+
+
+RESTING = """
+    from flock.writer import Model
+    import sys
+    model = Model()
+    while sys.stdin.readline():
+        text = "".join(model.generate("The", 9, 1.5, 4, 30, 0.9))
+        print("wrote", repr((text, model._node.link.baud, model._node.baud.baud)))
+"""
+
+
+@pytest.mark.parametrize(("bad", "highest"), [(0, 2_000_000), (0, 460_800), (1, 921_600)])
+def test_with_no_pc_wires_take_the_fastest_rate_that_they_carry(tmp_path, bad, highest):
+    options = {"tokens": 9, "temperature": 1.5, "seed": 4, "top_k": 30, "top_p": 0.9}
+    text = api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
+    quirks = {bad: Quirks(highest_baud=highest)}
+    with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py(RESTING)}, quirks=quirks) as boards:
+        api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
+        with serial.Serial(boards.ports[1], timeout=60) as port:
+
+            def rates_once_it_has_written():
+                port.write(b"\r")
+                port.read_until(b"wrote ")
+                written, *rates = ast.literal_eval(port.readline().decode())
+                assert "The" + written == text
+                return rates
+
+            def settle():
+                deadline = time.monotonic() + 60
+                while rates_once_it_has_written() != [highest, highest]:
+                    assert time.monotonic() < deadline
+
+            boards.reset(1)
+            port.read_until(b"entry 0x")
+            settle()
+            if highest == 2_000_000:
+                time.sleep(4)  # the rate lapses
+                assert rates_once_it_has_written() == [highest, highest]
+                boards.reset(0, "power")
+                settle()
 
 
 def test_a_board_answers_a_bare_question_as_the_pc_does(tmp_path):

@@ -10,14 +10,13 @@ from espflock.cluster.links import Link, Radio, Wires
 from espflock.errors import UserError
 from flockcore.frames import LONG_FRAME
 from flockcore.messages import HEARTBEAT_MS
-from flockcore.wire import IDLE_BAUD, LEASE_MS
+from flockcore.wire import BAUDS, IDLE_BAUD, LEASE_MS
 
 _PATIENCE_MS = 12 * HEARTBEAT_MS
 _ASK_AGAIN_MS = HEARTBEAT_MS // 2  # only heartbeats change the answers
 
 Hearing = set[tuple[Board, Board]]  # sender, hearer
 
-_RUNGS = (2_000_000, 921_600, 460_800, IDLE_BAUD)
 _SWITCH_MS = 100  # for a greeting to travel along the wires
 _PROBE = (20, 200, 30)  # frames, bytes in each, and the milliseconds to wait for its answer
 _PROBE_MS = 1500
@@ -148,7 +147,7 @@ class BaudRate:
             self.use(highest)
             return
         allowed, idle_loss = _CLEAN, None
-        for baud in (highest, *(rung for rung in _RUNGS if rung < highest)):
+        for baud in (highest, *(rung for rung in BAUDS if rung < highest)):
             self.use(baud)
             loss = 0 if baud == IDLE_BAUD else self._worst_loss()
             if loss > allowed:
@@ -188,5 +187,5 @@ class BaudRate:
         before, self._damaged, self._looked_at = self._damaged, self._damage(), self._cluster.now
         worst = max(now - then for then, now in zip(before, self._damaged, strict=True))
         if worst >= _DAMAGED_A_LOOK and self.baud > IDLE_BAUD:
-            self._ask_for(next(rung for rung in _RUNGS if rung < self.baud))
+            self._ask_for(next(rung for rung in BAUDS if rung < self.baud))
             self._cluster.observer.note(f"The wires damage frames, so they slow down to {self.baud:,} baud.")

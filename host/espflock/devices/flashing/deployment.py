@@ -72,6 +72,7 @@ class Outline:
     network: str
     main: str | None  # "own" or "ours"
     filesystem: int  # bytes
+    baud: int  # the most that its wires are tried at
 
 
 class Visit:
@@ -121,7 +122,7 @@ class Visit:
         main = "own" if self.has_own_main else "ours" if MAIN in self._contents.installed else None
         block, blocks, _ = self._board.space()
         link, joined = installed["link"], installed["network"]
-        return Outline(self._interpreter.profile, link, joined, main, block * blocks)
+        return Outline(self._interpreter.profile, link, joined, main, block * blocks, installed["baud"])
 
     def _check_interpreter(self) -> None:
         if flaw := self._interpreter.flaw:

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from espflock.cluster.links import Radio, Wires
+from espflock.cluster.links import Radio, Wires, with_psram
 from espflock.cluster.loading import key_of
 from espflock.defaults import DEPLOYED_CONTEXTS
 from espflock.devices.deployment import TEXT, Deployment
@@ -26,7 +26,6 @@ from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of,
 from espflock.modes.session import choose_context
 from espflock.template import Template
 from flockcore.frames import address_of
-from flockcore.wire import IDLE_BAUD
 
 
 def deploy(
@@ -177,7 +176,8 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
         )
     name, shape, profiles = model.name, model.source.shape, [board.profile for board in boards]
     wired = boards[0].link == "uart"
-    wires = Wires([(wire.source, wire.target) for wire in wiring(profiles, "ring")], IDLE_BAUD)
+    ring = [(wire.source, wire.target) for wire in wiring(profiles, "ring")]
+    wires = Wires(ring, boards[0].baud, with_psram(profiles))
     offers = [
         dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
     ]
