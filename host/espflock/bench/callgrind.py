@@ -32,8 +32,6 @@ class InterpreterWork:
 
 def count_interpreter(model: Model, adapter: Adapter) -> InterpreterWork:
     """On the 32-bit interpreter that ESPFLOCK_MICROPYTHON32 names, or else on that of virtual boards."""
-    if not shutil.which("valgrind"):
-        raise CallgrindError("valgrind is not on PATH. On Debian: apt install valgrind")
     if named := os.environ.get("ESPFLOCK_MICROPYTHON32"):
         with contextlib.suppress(CallgrindError):  # valgrind 3.19 cannot decode a newer i386 C library
             return _count(probe(Path(named)), model, adapter)
@@ -43,31 +41,38 @@ def count_interpreter(model: Model, adapter: Adapter) -> InterpreterWork:
 def _count(interpreter: Interpreter, model: Model, adapter: Adapter) -> InterpreterWork:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        for path, contents in firmware_files(interpreter.architecture).items():
-            (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path[1:]).write_bytes(contents)
         adapted = _write_stages(folder, model, adapter)
         plain = [(weights, None) for weights, _ in adapted]
         workloads = {"generating": plain, "adapted": adapted, "training": adapted}
         runs = [(name, files, name == "training", _TOKENS, TEMPERATURE) for name, files in workloads.items()]
         (folder / "runs.json").write_text(json.dumps(runs))
-        command = ["valgrind", "-q", "--tool=callgrind", "--trace-children=yes", "--compress-strings=no"]
-        command += ["--dump-before=mkdir", "--callgrind-out-file=count", str(interpreter.path)]
-        command += ["-X", "heapsize=16M", str(BOARD_CODE / "tokens.py")]
-        environment = os.environ | {"MICROPYPATH": str(folder / "lib")}
-        try:
-            done = subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, text=True, timeout=_TIME_LIMIT_S
-            )
-        except subprocess.TimeoutExpired:
-            raise CallgrindError(f"valgrind did not finish in {_TIME_LIMIT_S} s") from None
-        # Odd dumps hold the loading.
-        dumps = {name: folder / f"count.{2 * turn}" for turn, name in enumerate(workloads, 1)}
-        if done.returncode or not all(dump.exists() for dump in dumps.values()):
-            said = " ".join((done.stdout + done.stderr).split())[-200:]
-            raise CallgrindError(f"valgrind cannot follow {interpreter.path}: {said}")
-        per_token = {name: outside_kernels(dump.read_text()) / _TOKENS for name, dump in dumps.items()}
+        program = ["-X", "heapsize=16M", str(BOARD_CODE / "tokens.py")]
+        dumps = run_counting(interpreter, folder, program, len(workloads))
+    per_token = {name: outside_kernels(dump) / _TOKENS for name, dump in zip(workloads, dumps, strict=True)}
     return InterpreterWork(interpreter.architecture, per_token)
+
+
+def run_counting(interpreter: Interpreter, folder: Path, program: list[str], count: int) -> list[str]:
+    """Callgrind's dumps of so many pieces of work, each between two `mkdir`s. The firmware joins `folder`."""
+    if not shutil.which("valgrind"):
+        raise CallgrindError("valgrind is not on PATH. On Debian: apt install valgrind")
+    for path, contents in firmware_files(interpreter.architecture).items():
+        (folder / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path[1:]).write_bytes(contents)
+    command = ["valgrind", "-q", "--tool=callgrind", "--trace-children=yes", "--compress-strings=no"]
+    command += ["--dump-before=mkdir", "--callgrind-out-file=count", str(interpreter.path), *program]
+    environment = os.environ | {"MICROPYPATH": str(folder / "lib")}
+    try:
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, timeout=_TIME_LIMIT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise CallgrindError(f"valgrind did not finish in {_TIME_LIMIT_S} s") from None
+    dumps = [folder / f"count.{2 * turn + 2}" for turn in range(count)]  # odd ones hold the set-up
+    if done.returncode or not all(dump.exists() for dump in dumps):
+        said = " ".join((done.stdout + done.stderr).split())[-200:]
+        raise CallgrindError(f"valgrind cannot follow {interpreter.path}: {said}")
+    return [dump.read_text() for dump in dumps]
 
 
 def _write_stages(folder: Path, model: Model, adapter: Adapter) -> list[tuple[str, str | None]]:

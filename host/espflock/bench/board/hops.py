@@ -161,9 +161,9 @@ def count(link: str, size: int, roomy: bool, free: int, hops: int) -> None:
         for turn in range(turns):
             nodes[turn % len(nodes)].turn()
         os.mkdir(name)
+    weights.clear()
     ecb, cbc, blocks = aes(bytes(16), 1), aes(bytes(16), 2, bytes(16)), bytearray(16 * hops)
     os.mkdir("5")
     ecb.encrypt(blocks, blocks)
     cbc.encrypt(blocks, blocks)
     os.mkdir("6")
-    weights.clear()
