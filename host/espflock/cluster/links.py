@@ -41,6 +41,10 @@ class Link(Protocol):
     def frame_seconds(self) -> float:
         """Processor time at each end, for a short frame."""
 
+    @property
+    def byte_seconds(self) -> float:
+        """More of it, for each byte beyond a short frame."""
+
     def room(self, source: int, target: int) -> int:
         """The most bytes of a message in one frame."""
 
@@ -66,10 +70,11 @@ def with_psram(profiles: Sequence[Profile]) -> frozenset[int]:
     return frozenset(board for board, profile in enumerate(profiles) if profile.psram)
 
 
-def _long_bytes(size: int, room: int) -> int:
-    """Those beyond a short frame's, in all frames of a message."""
+def seconds_at_an_end(link: Link, size: int, room: int) -> float:
+    """Of a processor, for a message without its acknowledgements."""
     whole, rest = divmod(size, room)
-    return whole * (room - _ROOM) + max(rest - _ROOM, 0)
+    beyond = whole * (room - _ROOM) + max(rest - _ROOM, 0)
+    return frame_count(size, room) * link.frame_seconds + beyond * link.byte_seconds
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class Radio:
     long: Collection[int] | None = None  # the boards that take long frames, if they have said so
     ordered = False
     frame_seconds = speeds.RADIO_FRAME_S
+    byte_seconds = speeds.LONG_RADIO_BYTE_S
 
     def room(self, source: int, target: int) -> int:
         long = with_psram(self.profiles) if self.long is None else self.long
@@ -94,9 +100,8 @@ class Radio:
 
     def _send(self, size: int, room: int, busy: Collection[int], traffic: Traffic) -> None:
         count = frame_count(size, room)
-        seconds = count * self.frame_seconds + _long_bytes(size, room) * speeds.LONG_RADIO_BYTE_S
         for board in busy:
-            traffic.processors[board] += seconds
+            traffic.processors[board] += seconds_at_an_end(self, size, room)
         name, megabits = ("the radio", 24) if self.fast else ("the radio at its default rate", 1)
         traffic.media[name] += count * speeds.air_seconds(
             size / count + frames.HEADER + _RADIO_WRAPPING, megabits
@@ -110,6 +115,7 @@ class Wires:
     long: Collection[int] = ()  # the boards that take long frames
     ordered = True
     frame_seconds = speeds.WIRE_FRAME_S
+    byte_seconds = speeds.LONG_WIRE_BYTE_S
 
     def room(self, source: int, target: int) -> int:
         return self._room_along(self.path(source, target) or [source, target])
@@ -146,8 +152,7 @@ class Wires:
 
     def _send(self, size: int, room: int, start: int, end: int, traffic: Traffic) -> None:
         count = frame_count(size, room)
-        seconds = count * self.frame_seconds + _long_bytes(size, room) * speeds.LONG_WIRE_BYTE_S
         for board in (start, end):
-            traffic.processors[board] += seconds
+            traffic.processors[board] += seconds_at_an_end(self, size, room)
         seconds = speeds.wire_seconds(size + count * (frames.HEADER + wire.WRAPPING), self.baud)
         traffic.media[f"the wire from board {start} to {end}"] += seconds

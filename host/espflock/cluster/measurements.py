@@ -112,7 +112,7 @@ def with_losses(link: Link, boards: Sequence[Board], measured: Mapping[str, Meas
         if (found := measured.get(sender.key))
         for target, hearer in enumerate(boards)
     }
-    return _LossyLink(link, losses, link.ordered, link.frame_seconds)
+    return _LossyLink(link, losses, link.ordered, link.frame_seconds, link.byte_seconds)
 
 
 def _slowness(kind: Sequence[Measurement], own: Measurement | None = None) -> Slowness:
@@ -136,6 +136,7 @@ class _LossyLink:
     losses: Mapping[tuple[int, int], float]
     ordered: bool
     frame_seconds: float
+    byte_seconds: float
 
     def room(self, source: int, target: int) -> int:
         return self.link.room(source, target)
