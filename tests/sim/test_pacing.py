@@ -82,9 +82,19 @@ else:
     report(first, elapsed())
 """
     sender, hearer = reports(bench, "2xesp32-s3", main, UART, wiring=[(0, 4, 1, 5)])
-    # A byte takes 100 us, a frame 850 us at each end, and the driver waits 2 bytes. 640 bytes may queue.
-    assert sender == (near(850), near(850 + 100 * (1000 - 640)))
-    assert hearer == (near(850 + 20_000 + 200 + 860), near(850 + 100_000 + 200 + 860))
+    # A byte takes 100 us, a frame 480 us at each end, and the driver waits 2 bytes. 640 bytes may queue.
+    assert sender == (near(480), near(480 + 100 * (1000 - 640)))
+    assert hearer == (near(480 + 20_000 + 200 + 490), near(480 + 100_000 + 200 + 490))
+
+
+def test_a_long_write_is_one_frame_and_its_further_bytes(bench64):
+    main = """
+if me == 0:
+    uart.write(bytes(555))
+report(elapsed())
+"""
+    sender, _ = reports(bench64, "2xesp32-s3", main, UART, wiring=[(0, 4, 1, 5)])
+    assert sender == (near(480 + 300 * 0.28),)
 
 
 RACE = """
@@ -100,11 +110,11 @@ else:
 
 
 @pytest.mark.parametrize(
-    ("rates", "last_us"), [((0, 0), 1100 + 2 * 6880 + 1100), ((9, 9), 1100 + 350 + 2 * 1100)]
+    ("rates", "last_us"), [((0, 0), 650 + 2 * 6880 + 650), ((9, 9), 650 + 350 + 2 * 650)]
 )
 def test_radios_share_the_air_at_their_own_rates(bench, rates, last_us):
     found = reports(bench, "3xesp32-s3", RACE, f"{RADIO_ON}\nRATES = {(0, *rates)}")
-    assert found == [(near(last_us),), (near(1100),), (near(1100),)]
+    assert found == [(near(last_us),), (near(650),), (near(650),)]
 
 
 def test_a_pc_that_stalls_changes_no_time(bench64):
@@ -115,7 +125,7 @@ def test_a_pc_that_stalls_changes_no_time(bench64):
 
     slow = "for _ in range(3_000_000 * me): pass\n"  # the PC's time, which no chip is charged for
     found = reports(bench64, "3xesp32-s3", slow + RACE, f"{RADIO_ON}\nRATES = 0, 0, 0", meanwhile=stall)
-    assert found[0] == (near(1100 + 2 * 6880 + 1100),)
+    assert found[0] == (near(650 + 2 * 6880 + 650),)
 
 
 def test_flash_and_the_console_take_their_time(bench64):

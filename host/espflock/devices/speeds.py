@@ -25,12 +25,12 @@ FLASH_READ_BYTES_PER_S = 7.7e6  # once it has begun
 FILE_READ_BYTES = 128  # in each read by the filesystem
 WIRE_DELAY_BYTES = 2  # the silence after which a UART's driver hands on what it has
 
-RADIO_FRAME_S = 1.1e-3  # processor time at each end, with encryption
+RADIO_FRAME_S = 0.65e-3  # processor time at each end, with encryption
 RADIO_SLOW_BYTES_PER_S = 25_000  # at the default rate
 RADIO_FAST_OVERHEAD_S = 0.35e-3 - 172 * 8 / 24e6  # since 172 bytes take 0.35 ms at RATE_24M
-WIRE_FRAME_S = 0.85e-3
-LONG_RADIO_BYTE_S = RADIO_FRAME_S / 221  # more for each byte beyond a short frame
-LONG_WIRE_BYTE_S = WIRE_FRAME_S / 221
+WIRE_FRAME_S = 0.48e-3
+LONG_RADIO_BYTE_S = 1.08e-6  # more for each byte beyond a short frame
+LONG_WIRE_BYTE_S = 0.28e-6
 CONSOLE_LINE_S = 0.85e-3
 INTERRUPT_S = 5e-6  # of a UART
 BITS_A_BYTE = 10  # on a wire, with its start and stop bits

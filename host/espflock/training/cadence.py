@@ -24,6 +24,7 @@ _WARNINGS = 2  # in a row, after which the meta-controller shortens rounds
 _RATE_CLIFF = 0.7
 _CALL_CHARACTERS = 200  # a call and its answer
 _FRAMES_A_PIECE = 3
+_FRAME_S = 1.1e-3  # not the cost model's, since a seed's adapter follows from it
 
 
 def chosen(settings: Settings, clients: Sequence[str], number: int) -> list[str]:
@@ -36,7 +37,7 @@ def estimated_sync_seconds(parts: Sequence[int], clients: int) -> float:
     """With a board for each client: three calls, the average along the chain and back, and the checkpoint."""
     frames = _FRAMES_A_PIECE * (len(list(pieces(parts))) + clients - 1)
     console = speeds.console_seconds(3 * _CALL_CHARACTERS) + 2 * sum(parts) / speeds.CONSOLE_BYTES_PER_S
-    return console + 2 * frames * speeds.RADIO_FRAME_S
+    return console + 2 * frames * _FRAME_S
 
 
 class Cadence:
