@@ -119,7 +119,7 @@ class Model:
         node.about["capacity"] = 0
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
         if is_wired and not is_alone and node.about["installed"]["baud"] > node.link.baud:
-            node.baud = densely(borrow, "flock.links.baud").Baud(node, list(node.boots))
+            node.baud = borrow("flock.links.baud").Baud(node, list(node.boots))
         self._vocabulary = Vocabulary(_FOLDER + plan["tokenizer"])
         self._patience = patience
         self._answering: Any = None

@@ -299,6 +299,7 @@ class Endpoint:
         """Copies the message into the queue; `poll` transmits it.
 
         With a `size`, it is the start of a buffer that will be sent again, and then nothing is allocated.
+        That buffer must never change its length.
         """
         sender = self.senders.get(peer)
         if not sender:

@@ -24,7 +24,8 @@ class Baud:
     def __init__(self, node: "Node", boards: "list[int]") -> None:
         """`boards` are the addresses of the others."""
         self.node = node
-        self.limit = self.baud = node.about["installed"]["baud"]  # the most, and that which it wants
+        # The most, in the hundreds that a greeting counts, and the rate that it wants.
+        self.limit = self.baud = node.about["installed"]["baud"] // 100 * 100
         self.silence = dict.fromkeys(boards, 0)
         self.before: dict[
             int, tuple[int, int]

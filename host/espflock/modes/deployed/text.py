@@ -26,6 +26,7 @@ from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of,
 from espflock.modes.session import choose_context
 from espflock.template import Template
 from flockcore.frames import address_of
+from flockcore.wire import IDLE_BAUD
 
 
 def deploy(
@@ -177,7 +178,7 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
     name, shape, profiles = model.name, model.source.shape, [board.profile for board in boards]
     wired = boards[0].link == "uart"
     ring = [(wire.source, wire.target) for wire in wiring(profiles, "ring")]
-    wires = Wires(ring, boards[0].baud, with_psram(profiles))
+    wires = Wires(ring, max(boards[0].baud, IDLE_BAUD), with_psram(profiles))
     offers = [
         dataclasses.replace(offer_of(each.profile, wired), filesystem=each.filesystem) for each in boards
     ]
