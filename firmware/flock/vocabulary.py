@@ -10,6 +10,7 @@ _MAGIC = const(b"FLKT\x01")
 _BYTES = const(12)  # where each byte's id lies, after the header
 _ENTRIES = const(524)
 _NEVER = const(0xFFFF)  # the rank of a pair that makes no piece
+_BARRED = const(0xFFFE)  # that of a pair with a lone byte of a character, which joins nothing
 
 
 class Vocabulary:
@@ -25,9 +26,11 @@ class Vocabulary:
         self.file.seek(at)
         return struct.unpack(layout, self.file.read(struct.calcsize(layout)))
 
-    def spelling(self, token: int) -> "tuple[bytes, int]":
-        """With its rank among the merges."""
+    def spelling(self, token: int, wanted: int = 0) -> "tuple[bytes, int]":
+        """With its rank among the merges. One of another length than is `wanted` is not read."""
         at, length, rank = self.read(_ENTRIES + 8 * token, "<IHH")
+        if wanted not in (0, length):
+            return b"", rank
         self.file.seek(at)
         return self.file.read(length), rank
 
@@ -35,7 +38,7 @@ class Vocabulary:
         """Its rank and its id."""
         slot = crc32(piece) % self.slots
         while token := self.read(self.table + 2 * slot, "<H")[0]:
-            spelling, rank = self.spelling(token - 1)
+            spelling, rank = self.spelling(token - 1, len(piece))
             if spelling == piece:
                 return rank, token - 1
             slot = (slot + 1) % self.slots
@@ -51,40 +54,41 @@ class Vocabulary:
 
     def encode(self, *texts: str) -> "array[int]":
         """As one text. Joins the best pair, leftmost first, until none is left. A byte of text takes five."""
-        size = 1
-        for text in texts:
-            size += len(memoryview(text))  # type: ignore[arg-type]
-        tokens, ranks = array("H", range(size)), array("H", range(size))  # of each one's pair with the next
-        joins = bytearray(size)  # a lone byte of a character does not
-        count = 0
-        for characters in (" ",) + texts if size > 1 else ():
-            for character in characters:
-                piece = character.encode()
-                rank, token = self.find(piece)
-                for byte in piece if rank == _NEVER else b" ":
-                    tokens[count] = self.read(_BYTES + 2 * byte, "<H")[0] if rank == _NEVER else token
-                    joins[count] = rank < _NEVER
-                    count += 1
-        none = array("H")
-        tokens[count:] = ranks[count:] = none
-
-        def joined(left: int) -> "tuple[int, int]":
-            if left + 1 < len(tokens) and joins[left] and joins[left + 1]:
-                return self.find(self.spelling(tokens[left])[0] + self.spelling(tokens[left + 1])[0])
-            return _NEVER, 0
-
-        for left in range(count):
-            ranks[left] = joined(left)[0]
-        while ranks and (best := min(ranks)) < _NEVER:
-            left = 0
-            while ranks[left] != best:
-                left += 1
-            tokens[left] = joined(left)[1]
-            tokens[left + 1 : left + 2] = ranks[left + 1 : left + 2] = none
-            joins[left + 1 : left + 2] = b""
-            for near in range(max(left - 1, 0), left + 1):
-                ranks[near] = joined(near)[0]
-        return tokens
+        text = "".join((" ",) + texts)
+        data = memoryview(text)  # type: ignore[arg-type]
+        # Of each piece: its bytes, and the rank of its pair with the next. Flash is too slow to spell them.
+        lengths, ranks = array("H", range(len(data))), array("H", range(len(data)))
+        end = left = at = 0
+        for character in text:
+            piece = character.encode()
+            is_lone = self.find(piece)[0] == _NEVER
+            for _ in piece if is_lone else b" ":
+                lengths[end] = 1 if is_lone else len(piece)
+                if is_lone:
+                    ranks[max(end - 1, 0)] = ranks[end] = _BARRED
+                end += 1
+        ranks[end - 1] = _BARRED
+        lengths[end:] = ranks[end:] = none = array("H")
+        while True:
+            for near in range(left, end):  # the pairs that are new
+                if ranks[near] != _BARRED:
+                    ranks[near] = self.find(bytes(data[at : at + lengths[near] + lengths[near + 1]]))[0]
+                at += lengths[near]
+            if (best := min(ranks)) >= _BARRED:
+                break
+            end = 1
+            while ranks[end - 1] != best:
+                end += 1
+            lengths[end - 1] += lengths[end]
+            lengths[end : end + 1] = ranks[end - 1 : end] = none
+            left = max(end - 2, 0)
+            at = sum(memoryview(lengths)[:left])
+        at = 0
+        for left, length in enumerate(lengths):  # each becomes its id
+            best, token = self.find(bytes(data[at : at + length]))
+            lengths[left] = token if best < _NEVER else self.read(_BYTES + 2 * data[at], "<H")[0]
+            at += length
+        return lengths if len(text) > 1 else none
 
     def decode(self, token: int, is_first: bool) -> str:
         """The characters that this token completes."""
