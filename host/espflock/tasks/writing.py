@@ -203,16 +203,17 @@ def answer(
     context = choose_context(opened.name, opened.source.shape, context, defaults.DEPLOYED_CONTEXTS[0])
     limits = (context, threshold, spelled, trained_words)
     answering = Answering(opened.reference(tuned), opened.source.tokenizer, tuned.lexicon, *limits)
-    answers = []
-    observer.phase("Answering", len(questions))
-    for number, question in enumerate(questions, 1):
+    prompts = {}
+    for number, question in enumerate(questions):
         try:
-            prompt = encode_prompt(opened, question, context, tuned.template)
+            prompts[number] = encode_prompt(opened, question, context, tuned.template)
         except UserError as error:
-            observer.note(f"Question {number} counts as unsure. {error}")
-            text, confidence = None, 0.0
-        else:
-            text, confidence = answering.answer(clean(question), prompt)
-        answers.append({"question": question, "answer": text, "confidence": confidence})
+            observer.note(f"Question {number + 1} counts as unsure. {error}")
+    answers: list[dict[str, Any]] = [
+        {"question": each, "answer": None, "confidence": 0.0} for each in questions
+    ]
+    observer.phase("Answering", len(prompts))
+    for number, text, confidence in answering.answers(list(map(clean, questions)), prompts):
+        answers[number] |= {"answer": text, "confidence": confidence}
         observer.advance(1)
     return {"answers": answers, "threshold": threshold, "source": "reference"}

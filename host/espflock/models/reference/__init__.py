@@ -165,25 +165,32 @@ class Reference:
         for prompt, count in texts.values():
             self._check(prompt, len(prompt) + max(count - 1, 0) if prompt else 0)
         lengths = {stream: len(prompt) + count for stream, (prompt, count) in texts.items() if count > 0}
-        streams, most = list(lengths), max(_WRITTEN_TOGETHER // max(lengths.values(), default=1), 1)
-        for first in range(0, len(streams), most):
-            known = {stream: list(texts[stream][0]) for stream in streams[first : first + most]}
+        known = {stream: list(texts[stream][0]) for stream in lengths}
+        for stream, x in self.side_by_side(known, max(lengths.values(), default=1)):
+            tokens = known[stream]
+            if (token := self.head.sample(x, temperature, seed, stream, len(tokens) - 1, limits)) not in ends:
+                yield stream, token
+                if len(tokens) + 1 < lengths[stream]:
+                    tokens.append(token)
+
+    def side_by_side(self, texts: Mapping[int, list[int]], longest: int) -> Iterator[tuple[int, Vector]]:
+        """Yields a text's key, and the head's input for its last id. It goes on if the caller adds an id.
+
+        Texts of like lengths share each pass, which takes little longer for many than for one.
+        """
+        keys, most = sorted(texts, key=lambda key: len(texts[key])), max(_WRITTEN_TOGETHER // longest, 1)
+        for first in range(0, len(keys), most):
+            group, fed = keys[first : first + most], 0
             cache: Cache = {}
-            fed = 0
-            while known:  # side by side, as far as the shortest is known
-                new = slice(fed, fed := min(map(len, known.values())))
-                x = self.forward(packed_ids([tokens[new] for tokens in known.values()]), cache)
-                going = np.ones(len(known), bool)
-                for place, (stream, tokens) in enumerate(known.items()):
-                    if len(tokens) == fed:
-                        latest = Vector(x.values[place, -1:], x.exponent[place, -1:])
-                        tokens.append(self.head.sample(latest, temperature, seed, stream, fed - 1, limits))
-                        going[place] = tokens[-1] not in ends and len(tokens) < lengths[stream]
-                        if tokens[-1] not in ends:
-                            yield stream, tokens[-1]
-                if not going.all():
-                    known = dict(itertools.compress(known.items(), going))
-                    cache = {stage: (keys[going], values[going]) for stage, (keys, values) in cache.items()}
+            while group:
+                new = slice(fed, fed := min(len(texts[key]) for key in group))
+                x = self.forward(packed_ids([texts[key][new] for key in group]), cache)
+                for place, key in enumerate(group):
+                    if len(texts[key]) == fed:
+                        yield key, Vector(x.values[place, -1:], x.exponent[place, -1:])
+                if not all(going := [len(texts[key]) > fed for key in group]):
+                    group = list(itertools.compress(group, going))
+                    cache = {stage: (kept[0][going], kept[1][going]) for stage, kept in cache.items()}
 
     def _classify_next(self, group: Sequence[Example]) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints, Ints]]:
         """The places of the scored tokens, and what `classify` gives for them.

@@ -1,14 +1,13 @@
 """A greedy answer with its confidence, as `flock.answering` gives it on a deployed board."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from espflock.models.lexicon import ONE, Lexicon
-from espflock.models.reference import Reference, packed_ids
+from espflock.models.reference import Reference
 from espflock.models.reference.arithmetic import POWERS, Vector
-from espflock.models.reference.stage import Cache
 from espflock.models.tokenizer import Tokenizer
 
 _MOST_SPACES = 2  # before and after a restricted answer, which could otherwise be spaces for ever
@@ -24,22 +23,28 @@ class Answering:
     choices: Collection[bytes] = ()
     trained_words: bool = False
 
-    def answer(self, question: str, prompt: Sequence[int]) -> tuple[str | None, float]:
-        """`prompt` is the framed question. The answer is None if it is unsure."""
-        cache: Cache = {}
-        fed, text, certainty = prompt, b"", ONE
-        for _ in range(self.context + 1 - len(prompt)):
-            x = self.reference.forward(packed_ids(fed), cache)
-            token, odds = self._choose(
-                self.reference.head.logits(Vector(x.values[-1:], x.exponent[-1:])), text
-            )
+    def answers(
+        self, questions: Sequence[str], prompts: Mapping[int, Sequence[int]]
+    ) -> Iterator[tuple[int, str | None, float]]:
+        """Each question's number, its answer or None if unsure, and the confidence, in any order.
+
+        `prompts` are the framed questions, by their numbers.
+        """
+        known = {number: list(prompt) for number, prompt in prompts.items()}
+        written = dict.fromkeys(prompts, (b"", ONE))
+        for number, x in self.reference.side_by_side(known, self.context):
+            text, certainty = written[number]
+            token, odds = self._choose(self.reference.head.logits(x), text)
             certainty = certainty * odds // ONE
             if token is None or (self.threshold and not certainty):
-                break
-            if token in self.tokenizer.end_tokens:
-                return self._judged(question, text, certainty)
-            fed, text = [token], text + self.tokenizer.spelling(token)
-        return None, 0.0
+                yield number, None, 0.0
+            elif token in self.tokenizer.end_tokens:
+                yield number, *self._judged(questions[number], text, certainty)
+            elif len(known[number]) == self.context:
+                yield number, None, 0.0
+            else:
+                known[number].append(token)
+                written[number] = text + self.tokenizer.spelling(token), certainty
 
     def _judged(self, question: str, text: bytes, certainty: int) -> tuple[str | None, float]:
         try:
