@@ -24,13 +24,13 @@ if False:
     from collections.abc import Iterator, Sequence
     from typing import Any
 
+_LOAD = const("flock.deployed.load")
 _REACH = const(0x40000)  # of a shifted value from its offset
 _SLICE_MS = const(4)
+# Each batch reads every class's file, and opening one takes as long as learning from 20 rows. So `save`
+# keeps so many open, which take less heap than `_history` does.
+_OPEN_FILES = const(10)
 _BREAK_MS = const(10000)  # with no call of `learn`, which ends a lesson
-
-
-def _load() -> "Any":
-    return borrow("flock.deployed.load")
 
 
 def _history() -> "Any":
@@ -50,8 +50,8 @@ class _Learned:
         self.start = start  # of the rows in a file
         self.size = 2 * features
         self.room = room
-        self.file: Any = None  # of one class. A batch takes them in order, and each open file holds a cache.
-        self.label = 0
+        self.open: dict[int, Any] = {}  # files, by class
+        self.max = 1  # of those
         self.given = [0] * classes  # with those that were dropped
         self.counts = [0] * classes
         self.changes = 0  # of the files, that a model has to read again
@@ -62,16 +62,18 @@ class _Learned:
         return self.folder + "/rows" + str(label)
 
     def close(self) -> None:
-        if self.file:
-            self.file.close()
-        self.file = None
+        while self.open:
+            self.open.popitem()[1].close()
+        self.open.clear()  # which frees its table
 
     def read(self, label: int, index: int, into: "Any") -> None:
-        if not self.file or label != self.label:
-            self.close()
-            self.file, self.label = open(self.path(label), "rb"), label  # noqa: SIM115
-        self.file.seek(self.start + self.size * index)
-        self.file.readinto(into)
+        files = self.open
+        if label not in files:
+            if len(files) >= self.max:
+                self.close()
+            files[label] = open(self.path(label), "rb")  # noqa: SIM115
+        files[label].seek(self.start + self.size * index)
+        files[label].readinto(into)
 
 
 class Model:
@@ -79,7 +81,7 @@ class Model:
 
     def __init__(self) -> None:
         _history().finish()  # an update, which may change the model itself
-        load = _load()
+        load = borrow(_LOAD)
         about, self._features, self._learner = densely(load.load, _Learned.shared, _Learned)
         self.labels: list[str] = about["labels"]
         self.sha256: str = about["sha256"]
@@ -127,7 +129,7 @@ class Model:
 
     def inputs(self) -> "list[str]":
         """The names of a sample's values, in their order."""
-        return list(_load().description()["inputs"])
+        return list(borrow(_LOAD).description()["inputs"])
 
     def rows(self) -> "dict[str, int]":
         """How many are stored, by label."""
@@ -140,11 +142,16 @@ class Model:
 
     def save(self) -> None:
         """Returns once `predict` and the flash have an adapter that is tuned on every row. Ends a lesson."""
-        self._learned.lesson = 0
-        if self._tuning_for != sum(self._learned.given):
+        learned = self._learned
+        learned.lesson = 0
+        if self._tuning_for != sum(learned.given):
             self._tuning = None
-        while self._tune(_SLICE_MS):
-            pass
+        learned.max = _OPEN_FILES
+        try:
+            while self._tune(_SLICE_MS):
+                pass
+        finally:
+            learned.max = 1
 
     def undo(self) -> bool:
         """Takes back the latest lesson, with its rows, or whatever else came last. False if nothing did."""
@@ -155,14 +162,14 @@ class Model:
         """Back to the base model: drops every row and the adapter."""
         self._refresh()
         self._tuning = None
-        _load().read_base(self._spare, self._learner.network)
+        borrow(_LOAD).read_base(self._spare, self._learner.network)
         _history().reset(self._learned, self._spare)
 
     def _refresh(self) -> None:
         """Another model, or a step back, may have changed the files."""
         if self._seen != self._learned.changes:
             _history().finish()
-            self._restore(_load())
+            self._restore(borrow(_LOAD))
 
     def _restore(self, load: "Any") -> None:
         self._tuning = None
@@ -176,7 +183,7 @@ class Model:
     def _take(self, sample: "Sequence[float]", use: int) -> bool:
         """Fills the network's row. Only a shift touches the float, so a chip agrees with the PC."""
         if len(sample) != self._inputs:
-            _load().refuse(None)
+            borrow(_LOAD).refuse(None)
         if self._features:
             if self._missed[use] > 1:
                 self._features[use].reset()
@@ -190,7 +197,7 @@ class Model:
         for index, value in enumerate(sample):
             single[0] = value
             if not math.isfinite(single[0]):
-                _load().refuse(index)
+                borrow(_LOAD).refuse(index)
             single[0] = max(-1e38, min(math.ldexp(single[0], shifts[index]), 1e38))
             centred = max(-_REACH, min(int(single[0]) - offsets[index], _REACH))
             row[index] = max(-32767, min(centred * factors[index] + 4096 >> 13, 32767))
@@ -199,12 +206,13 @@ class Model:
 
     def _tune(self, slice_ms: int) -> bool:
         """With a negative slice, to the end of a batch."""
+        learned = self._learned
         self._refresh()
         if not self._tuning:
-            self._tuning_for = sum(self._learned.given)
+            self._tuning_for = sum(learned.given)
             if self._tuning_for == self._tuned:
                 return False
-            _history().read_start(self._learned, self._spare)
+            _history().read_start(learned, self._spare)
             self._tuning = self._batches()
         tuning, self._tuning = self._tuning, None  # after an error, it begins again
         started = time.ticks_ms()
@@ -217,7 +225,7 @@ class Model:
         finally:
             self._swap()
         self._write(self._tuning_for, self._learner)
-        return self._tuned != sum(self._learned.given)
+        return self._tuned != sum(learned.given)
 
     def _batches(self) -> "Iterator[bool]":
         """After each row, yields whether that was the end of a batch."""
@@ -240,6 +248,8 @@ class Model:
 
     def _write(self, tuned: int, learner: "Any") -> None:
         """The spare adapter goes to flash, and only then into use."""
-        _history().save(self._learned, self._spare, self._aside, tuned, learner)
+        learned = self._learned
+        learned.close()
+        _history().save(learned, self._spare, self._aside, tuned, learner)
         self._swap()
-        self._tuned, self._seen = tuned, self._learned.changes
+        self._tuned, self._seen = tuned, learned.changes
