@@ -1,5 +1,8 @@
 """The command line. A command parses, calls `espflock.api` and prints."""
 
+import atexit
+import gc
+
 import click
 
 from espflock.cli import bench, boards, deploy, doctor, flash, inference, plan, pretrain, runs, sim, train
@@ -11,6 +14,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: list[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or collecting the modules at exit would take a fifth of a short command
     try:
         return espflock.main(arguments, "espflock", standalone_mode=False) or 0
     except click.ClickException as error:
