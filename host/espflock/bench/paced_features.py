@@ -58,6 +58,8 @@ for rows in (7, 140):
     model.reset()
     timed("flock.sensor learn", "%d rows" % rows, "rows", lambda: each(rows, model.learn))
     timed("flock.sensor save", "%d rows" % rows, "", model.save)
+each(1, model.learn)
+timed("flock.sensor poll", "141 rows, to the end", "", lambda: all(model.poll() for _ in range(1 << 29)))
 """
 
 
