@@ -65,10 +65,14 @@ class FloatReference:
         keys, values = cache[..., :end, :]
         keys[..., first:, :] = self._rope(by_head(block.k), positions)
         values[..., first:, :] = by_head(block.v)
-        scores = self._rope(by_head(block.q), positions) @ keys.swapaxes(-1, -2) * shape.head_size**-0.5
-        scores = np.where(np.arange(end) <= positions[:, None], scores, -np.inf)
+        queries = self._rope(by_head(block.q), positions) * shape.head_size**-0.5
+        # Heads that share their keys are the rows of one product, which is much quicker than one for each.
+        rows = queries.reshape(*texts, shape.kv_heads, 1, -1, shape.head_size)
+        scores = rows @ keys.swapaxes(-1, -2)
+        if end - first > 1:
+            scores[..., np.arange(end) > np.resize(positions, (rows.shape[-2], 1))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)
+        mixed: Floats = (weights @ values / weights.sum(axis=-1, keepdims=True)).reshape(queries.shape)
         return np.moveaxis(mixed, -2, -4).reshape(len(x), -1) @ block.o.T
 
     def _rope(self, x: Floats, positions: NDArray[np.int_]) -> Floats:
