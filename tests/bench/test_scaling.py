@@ -43,6 +43,14 @@ def test_one_paced_board_takes_the_estimated_time_and_needs_no_matplotlib(capsys
         assert row["tokens_per_s"] == pytest.approx(row["estimated_tokens_per_s"], rel=0.15)
 
 
+def test_one_board_that_guesses_is_set_against_one_that_does_not(capsys):
+    assert main(["bench", "scaling", "fables", "--counts", "1", "--mode", "auto", "--prompts", "4"]) == 0
+    assert "Not counting the prompts' own tokens, with 1 board" in capsys.readouterr().out
+    (row,) = api.runs()["runs"][0]["rows"]
+    assert row["mode"] == "speculative" and row["new_tokens_per_s"] < row["tokens_per_s"]
+    assert 1 < row["measured"] == row["tokens_per_s"] / row["modes"]["pipeline"]["tokens_per_s"]
+
+
 @pytest.mark.parametrize(
     ("extra", "words"),
     [

@@ -120,7 +120,9 @@ def test_a_wrong_number_of_arguments_is_refused(qemu, architecture):
 
 
 @each_architecture
-def test_every_argument_is_converted_as_a_pointer_which_may_also_be_an_integer(qemu, tmp_path, monkeypatch, architecture):
+def test_every_argument_is_converted_as_a_pointer_which_may_also_be_an_integer(
+    qemu, tmp_path, monkeypatch, architecture
+):
     """Here each conversion gives four times the value, plus the type that it was asked for."""
     second = {
         "xtensawin": xtensa.entry(xtensa.A1, 32)

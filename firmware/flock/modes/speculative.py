@@ -1,10 +1,8 @@
-"""The lead of a speculative pipeline. It feeds guessed tokens behind the known ones.
+"""The lead of a speculative pipeline. It feeds guessed tokens behind the known ones, in the same chunks.
 
-Nothing undoes a wrong guess on the other boards: its keys and values lie beyond the position that attention
-reads up to, until the right token's take their place.
+Nothing undoes a wrong guess in the stages: its keys and values lie beyond the position that attention reads
+up to, until the right token's take their place.
 """
-
-import os
 
 from flock.jobs import Text
 from flock.modes import pipeline
@@ -17,52 +15,91 @@ if False:
     from flock.node import Node
 
 _HISTORY = const(6)
-_PIECE_ENTRIES = const(512)
-_ONE = const(256)  # a share
-_LEAST_PROBABILITY = const(24)  # that a guess and all before it are right, for it to be worth feeding
+_RECALL = const(64)
+_COPY_CONFIDENCE = const(3)  # for each token that matches
+_LONGEST_MATCH = const(4)
+_PIECE_BYTES = const(2048)
+_ONE = const(4096)  # a share
+
+
+def guess(table: "list[bytes]", tokens: "list[int]") -> int:
+    """The next token, above 4 bits of confidence. The host's `speculative/table.py` describes the table."""
+    entries = ((len(table) - 1) * _PIECE_BYTES + len(table[-1])) >> 2
+    last = len(tokens) - 1
+    place = check = found = 0
+    for back in range(_HISTORY):
+        token = tokens[last - back] + 1 if back <= last else 0
+        place = (place * 1021 + token) % 1048573
+        check = (check * 251 + token) % 65521
+        at = place % entries << 2
+        piece = table[at // _PIECE_BYTES]
+        at %= _PIECE_BYTES
+        word = piece[at + 2] | piece[at + 3] << 8
+        if word and word >> 4 == check & 4095:
+            found = (piece[at] | piece[at + 1] << 8) << 4 | word & 15
+    longest = copied = 0
+    at = tokens.index(tokens[last], max(last + 1 - _RECALL, 0))
+    while at < last:
+        length = 1
+        while length < _LONGEST_MATCH and length <= at and tokens[at - length] == tokens[last - length]:
+            length += 1
+        if length >= longest:
+            longest, copied = length, tokens[at + 1]
+        at = tokens.index(tokens[last], at + 1)
+    sure = _COPY_CONFIDENCE * longest
+    if copied == found >> 4:
+        return found + ((16 - (found & 15)) * sure >> 4)
+    return copied << 4 | sure if sure > found & 15 else found
 
 
 class Drafted(Text):
     def __init__(self, *settings: "Any") -> None:
         super().__init__(*settings)
-        self.drafts: list[int] = []  # fed after `tokens`
+        self.drafts: list[int] = []  # guesses at what follows `tokens`, of which the last may not be fed
+        self.flying = 0  # chunks
 
     def feed(self) -> None:
-        """Only when nothing waits here, since a vector that has come back may prove the guess wrong."""
-        lead, live = self.worker, self.fed - self.done
-        if lead.inbox or lead.kind or not self.ready() or (live and live + lead.stale >= lead.in_flight):
+        """Only when nothing waits here, since a chunk that has come back may prove a guess wrong."""
+        lead, tokens, drafts = self.worker, self.tokens, self.drafts
+        is_full = self.flying and (self.flying + lead.stale) * lead.length >= lead.in_flight
+        if lead.inbox or lead.kind or is_full or not self.ready():
             return
-        if self.fed < len(self.tokens):
-            super().feed()
-            return
-        probability = lead.acceptance
-        for _ in self.drafts:
-            probability = probability * lead.acceptance >> 8
-        if probability < _LEAST_PROBABILITY or self.fed + 1 >= self.length:
-            return
-        token = lead.guess(self.tokens[-_HISTORY:] + self.drafts)
-        if token >= 0:
-            self.drafts.append(token)
-            lead.drafted += 1
-            self.post(messages.ACTIVATION, 0, self.fed, token.to_bytes(2, "little"))
-            self.fed += 1
+        known, end, chance = len(tokens), min(self.fed + lead.length, self.length - 1), _ONE
+        while len(tokens) < end:  # for a moment, the guesses count as tokens
+            at = len(tokens) - known
+            if at == len(drafts):
+                drafts.append(guess(lead.table, tokens))
+            chance = chance * lead.trust * (drafts[at] & 15) >> 16
+            if chance < lead.least or drafts[at] >> 4 >= lead.vocabulary:
+                break
+            tokens.append(drafts[at] >> 4)
+        end = min(end, len(tokens))
+        if self.fed < end:
+            self.post(messages.ACTIVATION, 0, self.fed, self.body(self.fed, end - self.fed))
+            lead.drafted += max(end - max(self.fed, known), 0)
+            self.fed = end
+            self.flying += 1
+        while len(tokens) > known:
+            tokens.pop()
 
     def at_head(self) -> None:
         lead, tokens, drafts = self.worker, self.tokens, self.drafts
-        known = len(tokens)
-        if lead.position + lead.count < known:
-            super().at_head()
-            return
-        guess = drafts.pop(0) if drafts else lead.guess(tokens)
-        super().at_head()
-        right = len(tokens) > known and tokens[known] == guess
-        lead.checked += 1
-        lead.right += right
-        lead.acceptance += _ONE * right - lead.acceptance >> 4
-        if not right:
-            lead.stale += self.fed - self.done
-            self.fed = self.done
-            drafts.clear()
+        self.flying -= 1
+        for at in range(len(tokens) - 1 - lead.position, lead.count):
+            known = len(tokens)
+            self.write(lead.tokens[at])
+            if not drafts:
+                return
+            draft = drafts.pop(0)
+            right = len(tokens) > known and tokens[known] == draft >> 4
+            lead.checked += 1
+            lead.right += right
+            lead.trust = min(lead.trust + (_ONE * right - (lead.trust * (draft & 15) >> 4) >> 5), _ONE)
+            if not right:
+                lead.stale += self.flying
+                self.fed, self.flying = known, 0
+                drafts.clear()
+                return
 
 
 class SpeculativeWorker(pipeline.PipelineWorker):
@@ -71,14 +108,13 @@ class SpeculativeWorker(pipeline.PipelineWorker):
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         super().__init__(node, stages, plan)
         self.vocabulary = stages[0].inner
-        self.stale = 0  # vectors of wrong guesses that are still on their way
-        self.acceptance = _ONE * 3 // 4
+        self.stale = 0  # chunks behind a wrong guess that are still on their way
+        self.least: int = plan["least"]  # the chance that a guess and all before it are right, to feed it
+        self.trust: int = plan["trust"]  # the share of the guesses' confidence that has lately come true
         self.checked = self.right = self.drafted = 0
-        path = path_of(plan["table"])
-        self.entries = os.stat(path)[6] // 3
         self.table = []
-        with open(path, "rb") as file:
-            while piece := file.read(3 * _PIECE_ENTRIES):
+        with open(path_of(plan["table"]), "rb") as file:
+            while piece := file.read(_PIECE_BYTES):
                 self.table.append(piece)
                 node.pause()
 
@@ -87,20 +123,6 @@ class SpeculativeWorker(pipeline.PipelineWorker):
 
     def guesses(self) -> None:
         self.node.answer(self.node.caller, messages.REPLY, [self.checked, self.right, self.drafted])
-
-    def guess(self, tokens: "list[int]") -> int:
-        """The host's `speculative/drafters.py` describes the table. -1 if it has no entry."""
-        place = check = found = 0
-        for back in range(1, _HISTORY + 1):
-            token = tokens[-back] + 1 if back <= len(tokens) else 0
-            place = (place * 1021 + token) % 1048573
-            check = (check * 251 + token) % 65521
-            at = place % self.entries
-            piece = self.table[at // _PIECE_ENTRIES]
-            at = at % _PIECE_ENTRIES * 3
-            if piece[at] == check & 255:
-                found = piece[at + 1] | piece[at + 2] << 8 or found
-        return found - 1 if found <= self.vocabulary else -1
 
     def work(self) -> bool:
         while self.stale and self.inbox and messages.word(self.inbox[0], messages.STAGE) >= self.tail:

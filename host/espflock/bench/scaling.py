@@ -45,7 +45,7 @@ def scaling(
 ) -> dict[str, Any]:
     """Uses exactly that many boards, also where a plan would leave some out. `linking` goes to `Where`.
 
-    One board is always measured. If it cannot hold the model, its estimated rate is the baseline.
+    The baseline is one board that does not guess, whose rate is estimated if it cannot hold the model.
     """
     observer = observer or Observer()
     check_range("--tokens", tokens, 1, 10**9)
@@ -87,11 +87,12 @@ def scaling(
 
 
 def _generating(work: Work, mode: str, where: Where) -> Measured:
-    """One board runs the pipeline. `auto` is free to leave boards out, and its row has each mode's rate."""
-    if len(profiles.parse_boards(where.sim or "")) == 1 and not defaults.mode_named(mode).routed:
+    """`auto` may leave boards out, and its row has each mode's rate. So has one board that guesses."""
+    is_alone, named = len(profiles.parse_boards(where.sim or "")) == 1, defaults.mode_named(mode)
+    if is_alone and named.slices:
         return work.continue_prompts("pipeline", where)
     row, computed = work.continue_prompts(mode, where, every_board=mode != AUTO)
-    if mode == AUTO:
+    if mode == AUTO or (is_alone and named.guesses):
         row["modes"] = {row["mode"]: {key: row[key] for key in _RATES}}
         for other in (name for name in defaults.GENERATING_MODES if name != row["mode"]):
             with contextlib.suppress(UserError):
@@ -121,9 +122,8 @@ def _rows(
             )
     for row in rows:
         measured_alone = rows[0]["boards"] == 1
-        alone = (
-            rows[0]["tokens_per_s"] if measured_alone else row["estimated_tokens_per_s"] / row["estimated"]
-        )
+        plain = rows[0].get("modes", {}).get("pipeline", rows[0])
+        alone = plain["tokens_per_s"] if measured_alone else row["estimated_tokens_per_s"] / row["estimated"]
         row["measured"] = row["tokens_per_s"] / alone
         row["baseline_source"] = row["source"] if measured_alone else "estimate"
     return rows

@@ -51,7 +51,7 @@ PROMPTS = (
 
 _BLOCK = 4096
 
-Measured = tuple[dict[str, Any], object]  # a row, and what was computed
+Measured = tuple[dict[str, Any], Any]  # a row, and what was computed
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,11 @@ class Work:
                 experts, build_router([encoded[at::count] or encoded for at in range(count)])
             )
             workload = Workload.for_generating(context, defaults.RANK, len(asked))
-        return self._timed(write, "generate", where, workload, mode=mode, every_board=every_board, **hints)
+        row, written = self._timed(
+            write, "generate", where, workload, mode=mode, every_board=every_board, **hints
+        )
+        share = len(written) / (len(written) + given - len(asked))
+        return row | {"new_tokens_per_s": row["tokens_per_s"] * share}, written
 
     def _timed(
         self,

@@ -122,12 +122,15 @@ def scaling(as_json: bool, **settings: Any) -> None:
 def _print_scaling(result: dict[str, Any]) -> None:
     output.print_table(_HEADINGS, map(_row, result["rows"]))
     for row in result["rows"]:
+        boards = f"{row['boards']} board{'s' * (row['boards'] > 1)}"
         rates = [
             f"{mode} on {each['used']}, {each['tokens_per_s']:.1f} ({each['estimated_tokens_per_s']:.1f})"
             for mode, each in row.get("modes", {}).items()
         ]
         if rates:
-            output.say(f"Tokens/s (and estimates) with {row['boards']} boards: {'; '.join(rates)}.")
+            output.say(f"Tokens/s (and estimates) with {boards}: {'; '.join(rates)}.")
+        if "new_tokens_per_s" in row:
+            output.say(f"Not counting the prompts' own tokens, with {boards}: {row['new_tokens_per_s']:.1f}.")
     output.say(f"Measured {output.SOURCES[result['source']]}.")
     if any(row["baseline_source"] == "estimate" for row in result["rows"]):
         output.say("* One board cannot hold the model, so this is against its estimated rate.")

@@ -78,7 +78,7 @@ def _print_modes(plans: Collection[dict[str, Any]]) -> None:
             several = f"{len(plan['shards'])} in {plan['mode']} mode"
             output.say(f"One board with room for the model is faster than {several}.")
     if any(defaults.MODES[plan["mode"]].guesses for plan in fitting):
-        output.say("The speculative rate assumes that guesses are right as often as for stories260K.")
+        output.say("The speculative rate assumes that guesses are right as often as for story models.")
 
 
 def _mode_row(plan: dict[str, Any]) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ ENTRY = 16  # of an object that a record holds: in the sequencer's list, and amo
 
 # Python's work around a run of stages, as so many calls: on any board, and more where a job feeds it.
 RUN_CALLS, JOB_CALLS = 12, 20
+GUESS_CALLS = 18  # likewise for a guess: 27,000 counted instructions to make it, and half that to check it
 
 _MAX_STREAMS = 1000
 

@@ -248,9 +248,13 @@ class PipelineCosts:
         rate, bottleneck = self._rate(offers, split, texts)
         if len(split) == 1:
             return Estimate(rate, 1.0, bottleneck)
+        return Estimate(rate, rate / self.quickest_alone(offers, split, texts), bottleneck)
+
+    def quickest_alone(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> float:
+        """The rate of the split's quickest board by itself."""
         used = (dataclasses.replace(offers[board], capacity=0) for board, _ in split)  # with no flash to read
         quickest = min(used, key=lambda offer: self._computing(offer, self.model.indices, FORWARD, 1, 1))
-        return Estimate(rate, rate / self.rate_alone(quickest, texts), bottleneck)
+        return self.rate_alone(quickest, texts)
 
     def rate_alone(self, offer: Offer, texts: int = 1) -> float:
         """Of such a board with all stages in its heap, and with no other board's heartbeats."""
@@ -265,7 +269,7 @@ class PipelineCosts:
 
         def flow(passes: Passes, tokens: int, drawn: float) -> tuple[Flow, int]:
             chunks = math.ceil(tokens / workload.chunk)
-            return self._flow(offers, split, passes, tokens / chunks if chunks else 1, drawn), chunks
+            return self.flow(offers, split, passes, tokens / chunks if chunks else 1, drawn), chunks
 
         if job.writes:
             given = min(job.prompt, window) - 1
@@ -296,7 +300,7 @@ class PipelineCosts:
             seconds, limit = console, "the console"
         return texts * window / seconds, limit
 
-    def _flow(
+    def flow(
         self, offers: Sequence[Offer], split: Split, passes: Passes, tokens: float, drawn: float
     ) -> Flow:
         """Of chunks of so many tokens."""

@@ -33,6 +33,7 @@ def run_steps(words, code, addresses, objects):
  state["is_fed"] = is_paused and state["is_fed"] and True
  return is_paused
 """
+_GUESS_METER = "def guess(table, tokens):\n spend({})\n return kernels['guess'](table, tokens)"
 
 
 def charges(profile: Profile) -> dict[str, int]:
@@ -59,13 +60,14 @@ def meters(profile: Profile) -> dict[str, str]:
     """For each kernel, the source of a function that spends its time and then calls it."""
     # Imported late: plain boards start sooner without numpy.
     from espflock.devices.firmware import tier_of
-    from espflock.models.cost import JOB_CALLS, RUN_CALLS, Work
+    from espflock.models.cost import GUESS_CALLS, JOB_CALLS, RUN_CALLS, Work
 
     def steps(work: Work) -> int:
         return round(speeds.compute_seconds(work, profile) / _STEP_S)
 
     kernels, call = (profile.architecture, tier_of(profile)), steps(Work(0, 1, 0))
     sources = {"run_steps": _RUN_METER.format(call=call, run=RUN_CALLS * call, job=JOB_CALLS * call)}
+    sources["guess"] = _GUESS_METER.format(GUESS_CALLS * call)
     for name, formula in kernel_costs.formulas(*kernels).items():
         parameters, _, instructions = formula.removeprefix("lambda ").partition(":")
         entering = (

@@ -3,81 +3,102 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from espflock.cluster.links import Link
 from espflock.cluster.loading import Loading, key_of
-from espflock.cluster.planner import Offer, Planner, Split
-from espflock.errors import UserError
+from espflock.cluster.planner import Offer, Planner, Split, Stages
 from espflock.models.model import Model
 from espflock.modes.interface import Job
 from espflock.modes.pipeline import Pipeline
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, leanest, plan_of
-from espflock.modes.speculative.drafters import TYPICAL, Drafter, drafters
+from espflock.modes.speculative.drafters import Drafter, drafters, typical
+from espflock.modes.speculative.timing import Timing
 
 _CODE_BYTES = 3000  # the lead's module and its names
 _PIECE_OVERHEAD = 1.03
+_CHUNKS = (1, 2, 3, 5, 8, 16)
 _DEEPEST = 8
-_LATE = 0.25  # of a beat for each board: how long the right token waits behind the wrong ones
+_ONE = 4096  # a share, as the lead counts it
+
+
+class Guessing(NamedTuple):
+    drafter: Drafter
+    least: float  # the chance that a guess and all before it are right, for it to be worth feeding
+    trust: float  # the share of the table's confidence that is left at the job's temperature
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    if len(offers) == 1:
-        raise UserError("Speculative mode keeps several boards busy, and there is one.")
     if not fits(job, offers, link):
-        raise DoesNotFitError(f"No two or more of these boards have room for {job.model.name} and a drafter.")
-    choices = drafters(job.weights) if job.weights else TYPICAL
-    return leanest([each for drafter in choices for each in _plans(job, offers, link, drafter)])
+        boards = "This board has" if len(offers) == 1 else "These boards have"
+        raise DoesNotFitError(f"{boards} no room for {job.model.name} and a drafter.")
+    choices = drafters(job.weights) if job.weights else typical(job.model)
+    plans: dict[Split, Plan] = {}
+    for drafter in choices:  # a smaller one only where a larger has no room
+        for split in _splits(job, offers, link, drafter):
+            if split not in plans and (fitting := _fitting(job, offers, link, drafter, split)):
+                plans[split] = _quickest(job, offers, split, drafter, fitting)
+    return leanest(list(plans.values()))
 
 
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
-    return len(offers) > 1 and any(_splits(job, offers, link, TYPICAL[-1]))
+    smallest = typical(job.model)[-1]
+    return any(_fitting(job, offers, link, smallest, split) for split in _splits(job, offers, link, smallest))
 
 
 def _depth(boards: int) -> int:
-    """More guesses than fill the ring would only delay the right token."""
-    return min(boards + 1, _DEEPEST)
+    """More chunks than fill the ring would only delay the right token."""
+    return min(boards + 1, _DEEPEST) if boards > 1 else 1
 
 
-def _costs(job: Job, link: Link, drafter: Drafter, depth: int) -> PipelineCosts:
-    one_text = replace(job, workload=replace(job.workload, in_flight=depth, streams=1))
+def _costs(job: Job, link: Link, drafter: Drafter, depth: int, chunk: int = 1) -> PipelineCosts:
+    one_text = replace(job, workload=replace(job.workload, in_flight=depth, streams=1, chunk=chunk))
     extra = round(_PIECE_OVERHEAD * drafter.size) + _CODE_BYTES, drafter.size
     return PipelineCosts(one_text, link, one_text.workload, extra)
 
 
 def _splits(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Split]:
-    """Over two boards or more, even where one alone would be quicker."""
-    stages = len(job.model.stages)
+    """Those with room to fill the ring, or else with room for one guess."""
+    count, alone = len(job.model.stages), _costs(job, link, drafter, depth=1, chunk=2)
 
-    @functools.cache
-    def planner(depth: int) -> Planner:
-        return Planner(offers, stages, _costs(job, link, drafter, depth).seconds, link.ordered)
+    def seconds(ring: PipelineCosts, offer: Offer, stages: Stages) -> float:
+        return alone.seconds(offer, stages) if len(stages) == count else ring.seconds(offer, stages)
 
-    deepest = planner(_depth(len(offers)))
-    quickest = [deepest.over_all_boards(), *(() if job.every_board else deepest.splits())]
-    if several := [split for split in dict.fromkeys(quickest) if split and len(split) > 1]:
-        yield from several
-    elif not job.every_board:
-        for count in range(2, min(len(offers), stages)):
-            shallower = planner(_depth(count))
-            if shallower.can_split() and (split := shallower.over(count)):
-                yield split
+    for depth in dict.fromkeys([_depth(len(offers)), min(len(offers), 2)]):
+        ring = _costs(job, link, drafter, depth)
+        planner = Planner(offers, count, functools.partial(seconds, ring), link.ordered)
+        quickest = [planner.over_all_boards(), *(() if job.every_board else planner.splits())]
+        if any(quickest):
+            yield from filter(None, dict.fromkeys(quickest))
+            return
 
 
-def _plans(job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter) -> Iterator[Plan]:
-    costs, tokens = functools.cache(functools.partial(_costs, job, link, drafter)), max(job.tokens, 2)
-    misses = (1 - drafter.acceptance(job.temperature)) * max(tokens - job.prompt, 0)
-    for split in _splits(job, offers, link, drafter):
-        # A right guess takes one beat of the full pipeline, and a wrong one a whole trip.
-        full = plan_of(costs(_depth(len(split))), offers, split)
-        waiting = costs(1).estimate(offers, split)
-        trip = 1 / waiting.tokens_per_s
-        beat = (tokens / full.rate - trip) / (tokens - 1)
-        rate = tokens / (trip + misses * (trip + _LATE * len(split) * beat) + (tokens - 1 - misses) * beat)
-        bottleneck = "the trip round the boards after each wrong guess"
-        estimate = Estimate(rate, waiting.speedup * rate * trip, bottleneck)
-        yield replace(full, estimate=estimate, mode="speculative", details=drafter)
+def _fitting(
+    job: Job, offers: Sequence[Offer], link: Link, drafter: Drafter, split: Split
+) -> list[PipelineCosts]:
+    """For each length of a chunk that fits, with as many in flight as fit and help."""
+    found = []
+    for chunk in _CHUNKS:
+        depths = range(_depth(len(split)), 1 if chunk == 1 else 0, -1)
+        for costs in map(functools.partial(_costs, job, link, drafter, chunk=chunk), depths):
+            if all(offers[board].holds(*costs.needs(stages)) for board, stages in split):
+                found.append(costs)
+                break
+    return found
+
+
+def _quickest(
+    job: Job, offers: Sequence[Offer], split: Split, drafter: Drafter, fitting: Sequence[PipelineCosts]
+) -> Plan:
+    acceptance = drafter.acceptance(job.temperature)
+    trust = acceptance / drafter.cold
+    timing = Timing(job, fitting[0], offers, split, drafter.cold, trust)
+    rate, least, costs = max(((*timing.best(each.workload), each) for each in fitting), key=lambda t: t[0])
+    bottleneck = "the trip round the boards after each wrong guess" if len(split) > 1 else "wrong guesses"
+    estimate = Estimate(rate, rate / costs.quickest_alone(offers, split), bottleneck)
+    guessing = Guessing(drafter, least, trust)
+    return replace(plan_of(costs, offers, split), estimate=estimate, mode="speculative", details=guessing)
 
 
 class Speculative(Pipeline):
@@ -85,14 +106,20 @@ class Speculative(Pipeline):
 
     def _loadings(self, model: Model) -> list[Loading]:
         lead, *others = super()._loadings(model)
-        lead.files.append(table := self._plan.details.table)
-        lead.mode, lead.settings = "speculative", {"table": key_of(table)}
+        drafter, least, trust = self._plan.details
+        lead.files.append(drafter.table)
+        lead.mode = "speculative"
+        lead.settings = {
+            "table": key_of(drafter.table),
+            "least": int(_ONE * least),
+            "trust": int(_ONE * trust),
+        }
         return [lead, *others]
 
     def report(self) -> dict[str, Any]:
         counts = self._cluster.call(self._owners[0], "guesses")
         counted = dict(zip(("checked", "right", "drafted"), counts, strict=True))
-        return super().report() | {"speculation": counted | {"table_bytes": self._plan.details.size}}
+        return super().report() | {"speculation": counted | {"table_bytes": self._plan.details.drafter.size}}
 
 
 load = Speculative

@@ -9,7 +9,7 @@ from .outside import settings
 if False:
     from typing import Any
 
-_PACKAGE = "flock.kernels"
+_METERED = ("flock.kernels", "flock.modes.speculative")
 _import = builtins.__import__
 _sources = settings.pop("meters")
 _kernels: "dict[str, Any]" = {name: None for name in _sources}
@@ -19,9 +19,9 @@ _meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend, "state":
 
 def _metered_import(name: str, *rest: "Any") -> object:
     imported = _import(name, *rest)
-    if name.startswith(_PACKAGE):
+    if name.startswith(_METERED):
         for path, module in sys.modules.items():
-            for kernel in _kernels if path.startswith(_PACKAGE) else ():
+            for kernel in _kernels if path.startswith(_METERED) else ():
                 found = getattr(module, kernel, None)
                 if callable(found) and found is not _meters[kernel]:
                     _kernels[kernel] = found
