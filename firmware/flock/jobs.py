@@ -63,8 +63,8 @@ class Window(Job):
     """Answers with the summed loss, then with each top id, or after an `update` with its first two fields.
 
     The first predictions are `unscored`. With a `weight`, the window then goes back, last chunk first, and
-    its gradient joins the stages' sums. The head scores it only on that way. Meanwhile the next window, of
-    which the host sends at most one, can go forward in another slot.
+    its gradient joins the stages' sums. The head scores it only on that way. Meanwhile the next windows of
+    its batch can go forward, each in a slot of its own.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Window(Job):
         if before and before not in before.queue:
             before = self.before = None
         if self.done < self.ready():
-            if not (before and before.update):
+            if not (before and (before.update or before.fed < before.ready())):
                 super().feed()
         elif self.unsent and not (before and before.unsent):  # windows join the sums in their order
             first = (self.unsent - 1) // worker.length * worker.length

@@ -33,7 +33,7 @@ class Node:
     plan = tokens = 0
     caller = (0, 0, 0)
     answers = []
-    backlog = staticmethod(lambda _: 0)
+    backlog = recycle = staticmethod(lambda _: 0)
     answer = staticmethod(lambda caller, kind, result: Node.answers.append((caller[2], result)))
 Node.endpoint = Node
 

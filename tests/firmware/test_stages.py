@@ -274,6 +274,24 @@ report(generate([[5, 6]], 2, 3277, 0x3FFFFFFF, 40, 32767))
     assert loss > 0 and len(text) == 2
 
 
+def test_a_board_asks_nothing_of_the_heap_to_take_a_chunk_and_pass_it_on(micropython64, tmp_path, model):
+    """Not even for the locals of a function. The 32-bit interpreter is older, and allocates slices."""
+    script = f"""
+loaded = stages.load({write_files(tmp_path, model, None, [1, 2])}, 8, 2, 1, False)
+plan = dict(chunk=2, streams=1, in_flight=1, owners=[0] * 6)
+worker, sent = pipeline.Worker(Node, {{1: loaded[0], 2: loaded[1]}}, plan), [0]
+def send(peer, message, size):
+    sent[0] += size
+Node.send = send
+worker.inbox += [struct.pack("<BBHHH", 8, 0, 0, 1, 2 * at) + bytes(2 * worker.stride) for at in range(3)]
+worker.work()
+before = micropython.mem_total()
+worker.work()
+report([micropython.mem_total() - before, sent[0]])
+"""
+    assert run(micropython64, tmp_path, script) == [[0, 2 * (8 + 2 * model.stages[1].out_bytes)]]
+
+
 def test_python_makes_one_call_for_128_kernels_and_gives_the_links_turns_between(micropython32, tmp_path):
     model = quantise(random_llama(SHAPES["wordy"][0]))
     script = f"""

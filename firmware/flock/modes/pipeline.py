@@ -23,6 +23,7 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 class PipelineWorker:
     CALLS: "tuple[str, ...]" = ("score", "generate")
     empty = empty
+    gradient: "Any" = None  # a message that waits for the forward pass
 
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         self.node = node
@@ -76,7 +77,9 @@ class PipelineWorker:
         if not self.kind:
             if not self.inbox:
                 return False
-            self.take(self.inbox.pop(0))
+            self.take(message := self.inbox.pop(0))
+            if message is not self.gradient:
+                self.node.endpoint.recycle(message)
             if self.index == self.tail and self.way == FORWARD:
                 self.jobs[self.slot][0].ask()
             self.start()
@@ -111,7 +114,7 @@ class PipelineWorker:
             node.tokens += self.count
         if index < len(self.owners):
             struct.pack_into("<H", self.message, messages.STAGE, index)
-            node.endpoint.send(self.owners[index], self.message[: BODY + self.size])
+            node.endpoint.send(self.owners[index], self.message, BODY + self.size)
         self.kind = 0
 
 

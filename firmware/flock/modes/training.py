@@ -29,7 +29,6 @@ class TrainingWorker(PipelineWorker):
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         super().__init__(node, stages, plan)
         self.unsaved: list[int] = []  # stages whose adapter is due on flash
-        self.gradient: Any = None  # a message that waits for the forward pass
         self.together = step = _KEPT_TOGETHER // self.length * self.length
         sizes = [min(step, plan["context"] - at) * self.stride for at in range(0, plan["context"], step)]
         self.inputs = {  # by a run's first stage, and then by slot. Those of the embedding are in the job.
@@ -100,6 +99,7 @@ class TrainingWorker(PipelineWorker):
         index = self.index
         if self.gradient:
             self.message[: len(self.gradient)] = self.gradient
+            self.node.endpoint.recycle(self.gradient)
             self.gradient, self.way, self.index = None, BACKWARD, index - 1
             self.start()
             return

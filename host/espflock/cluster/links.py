@@ -12,7 +12,7 @@ from espflock.devices.profiles import Profile
 from flockcore import delivery, frames, wire
 
 _RADIO_WRAPPING = 15  # bytes around a frame
-_ROOM, _LONG_ROOM = frames.MAX_FRAME - frames.HEADER, frames.LONG_FRAME - frames.HEADER
+SHORT_ROOM, _LONG_ROOM = frames.MAX_FRAME - frames.HEADER, frames.LONG_FRAME - frames.HEADER
 
 
 @dataclass
@@ -55,13 +55,13 @@ class Link(Protocol):
         """Adds the cost of one short message from every board to all others."""
 
 
-def frame_count(size: int, room: int = _ROOM) -> int:
+def frame_count(size: int, room: int = SHORT_ROOM) -> int:
     return max(math.ceil(size / room), 1)
 
 
 def acknowledgements(size: int, room: int) -> float:
     """For each of a stream of such messages."""
-    is_long = min(size, room) > _ROOM
+    is_long = min(size, room) > SHORT_ROOM
     return frame_count(size, room) / (delivery.LONG_ACK_EVERY if is_long else delivery.ACK_EVERY)
 
 
@@ -73,7 +73,7 @@ def with_psram(profiles: Sequence[Profile]) -> frozenset[int]:
 def seconds_at_an_end(link: Link, size: int, room: int) -> float:
     """Of a processor, for a message without its acknowledgements."""
     whole, rest = divmod(size, room)
-    beyond = whole * (room - _ROOM) + max(rest - _ROOM, 0)
+    beyond = whole * (room - SHORT_ROOM) + max(rest - SHORT_ROOM, 0)
     return frame_count(size, room) * link.frame_seconds + beyond * link.byte_seconds
 
 
@@ -88,7 +88,7 @@ class Radio:
 
     def room(self, source: int, target: int) -> int:
         long = with_psram(self.profiles) if self.long is None else self.long
-        return _LONG_ROOM if self.fast and source in long and target in long else _ROOM
+        return _LONG_ROOM if self.fast and source in long and target in long else SHORT_ROOM
 
     def carry(self, size: int, source: int, target: int, traffic: Traffic) -> None:
         self._send(size, self.room(source, target), (source, target), traffic)
@@ -96,7 +96,7 @@ class Radio:
     def broadcast(self, size: int, traffic: Traffic) -> None:
         boards = range(len(self.profiles))
         for _ in boards:
-            self._send(size, _ROOM, boards, traffic)
+            self._send(size, SHORT_ROOM, boards, traffic)
 
     def _send(self, size: int, room: int, busy: Collection[int], traffic: Traffic) -> None:
         count = frame_count(size, room)
@@ -122,7 +122,7 @@ class Wires:
 
     def _room_along(self, path: Sequence[int]) -> int:
         is_long = self.baud >= wire.FAST_BAUD and all(board in self.long for board in path)
-        return _LONG_ROOM if is_long else _ROOM
+        return _LONG_ROOM if is_long else SHORT_ROOM
 
     def path(self, source: int, target: int) -> list[int] | None:
         paths = deque([[source]])
@@ -147,7 +147,7 @@ class Wires:
         """Each board passes on what it hears, so every wire carries every board's."""
         once = Traffic()
         for start, end in self.connections:
-            self._send(size, _ROOM, start, end, once)
+            self._send(size, SHORT_ROOM, start, end, once)
         traffic.add(once, len(once.processors))
 
     def _send(self, size: int, room: int, start: int, end: int, traffic: Traffic) -> None:

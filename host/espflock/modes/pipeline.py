@@ -12,8 +12,8 @@ from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model
 from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
-from espflock.modes.interface import Checkpoints, Learned, Prompt, Sampling, Step
-from espflock.modes.pipeline_costs import QUEUED_WINDOWS
+from espflock.modes.interface import READ_AHEAD, Checkpoints, Learned, Prompt, Sampling, Step
+from espflock.modes.pipeline_costs import queued_windows
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.pipeline_plan import plan as plan
 
@@ -78,8 +78,13 @@ class Pipeline:
         cluster.observer.phase("Loading shards")
         load_plan(cluster, loadings, workload, fast)
 
-    def _run(self, calls: Iterable[tuple[object, ...]], beside: Callable[[], object]) -> Iterator[Any]:
-        """The next call is on its way while the boards work, so that they never wait for the console."""
+    def _run(
+        self,
+        calls: Iterable[tuple[object, ...]],
+        beside: Callable[[], object],
+        is_ahead: Callable[[], bool] = bool,
+    ) -> Iterator[Any]:
+        """The next calls are on their way while the boards work, so that they never wait for the console."""
         cluster = self._cluster
         tickets: deque[int] = deque()
 
@@ -93,7 +98,7 @@ class Pipeline:
 
         for call in calls:
             tickets.append(cluster.ask(self._owners[0], *call))
-            if len(tickets) == QUEUED_WINDOWS:
+            while len(tickets) == queued_windows(self._plan.workload) or is_ahead():
                 yield answer()
         while tickets:
             yield answer()
@@ -118,7 +123,7 @@ class Pipeline:
                     yield ("train", window.tokens, window.unscored, weight, *ending)
 
         summed = 0
-        for loss, squares in self._run(calls(), beside):
+        for loss, squares in self._run(calls(), beside, lambda: sum(updating) == READ_AHEAD):
             summed += loss
             if updating.popleft():
                 yield Learned(summed, tuple(squares))

@@ -9,19 +9,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from espflock.cluster.links import Link, Radio, Traffic, frame_count
+from espflock.cluster.links import (
+    SHORT_ROOM,
+    Link,
+    Radio,
+    Traffic,
+    acknowledgements,
+    frame_count,
+    seconds_at_an_end,
+)
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
-from espflock.devices.firmware import HEAP_BYTES
 from espflock.models.cost import JOB_CALLS, RUN_CALLS, Cost, Work, Workload, buffer_bytes, list_bytes
 from espflock.models.stages.spec import StageSpec
-from espflock.modes.interface import READ_AHEAD, Job
+from espflock.modes.interface import Job
 from flockcore import delivery, messages
 
 Hops = list[tuple[int, int]]  # from board, to board
 
-QUEUED_WINDOWS = READ_AHEAD
-_WORKING_BYTES = 6500  # connections, calls, and garbage between collections
+_WORKING_BYTES = 4700  # connections with their buffers, calls, and garbage between collections
 _WORKER_BYTES = 2100  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
@@ -30,7 +36,6 @@ _STORE_CODE_BYTES = 600  # for weights on flash
 _STORE_BYTES = 200  # of each matrix that has some there
 _BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
 _FLASH_BLOCK = 4096
-_GARBAGE_A_FRAME = 700  # bytes, at each end
 _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
@@ -50,6 +55,11 @@ class Estimate:
     tokens_per_s: float
     speedup: float  # against one board of the quickest kind used, were its memory no limit
     bottleneck: str
+
+
+def queued_windows(workload: Workload) -> int:
+    """On the lead. One more is always on its way."""
+    return max(workload.streams, 2) if workload.training else 2
 
 
 def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
@@ -155,7 +165,7 @@ class PipelineCosts:
             heap += workload.streams * (list_bytes(len(sizes)) + buffer_bytes(*sizes))
         if 0 not in stages:
             return heap, files
-        ids = QUEUED_WINDOWS * workload.context * BYTES_AN_ID
+        ids = queued_windows(workload) * workload.context * BYTES_AN_ID
         return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
 
     def most_in_flight(self, chunk: int) -> float:
@@ -195,16 +205,10 @@ class PipelineCosts:
         computing = self._computing(offer, stages, passes, chunk, self._job.drawn) / chunk
         if len(stages) == len(self.model.stages):
             return computing
-        frames = 2 * sum(passes) * frame_count(messages.BODY + chunk * self._vector) / chunk
-        return computing + frames * (1 + 1 / delivery.ACK_EVERY) * self._frame_seconds(offer, stages)
-
-    def _frame_seconds(self, offer: Offer, stages: Stages) -> float:
-        """With its share of a collection, which reads all that is alive whenever garbage fills the heap."""
-        held = self.holding(offer, stages).heap_bytes - _WORKING_BYTES - self._extra[0] * (0 in stages)
-        alive = held + HEAP_BYTES[32]
-        free = min(max(offer.capacity - held, _WORKING_BYTES), alive)  # the heap grows only when it must
-        collecting = speeds.collection_seconds(alive, offer.profile, offer.slowness) * _GARBAGE_A_FRAME / free
-        return self._link.frame_seconds * offer.slowness.frames + collecting
+        link, size = self._link, messages.BODY + chunk * self._vector
+        room = link.room(0, 1) if offer.profile.psram else SHORT_ROOM  # its neighbours are not known yet
+        an_end = seconds_at_an_end(link, size, room) + acknowledgements(size, room) * link.frame_seconds
+        return computing + 2 * sum(passes) * an_end * offer.slowness.frames / chunk
 
     def _console_seconds(self, offer: Offer) -> float:
         """Of the lead's processor, for the call that brings a window, or for the ids that it has written."""
@@ -212,7 +216,7 @@ class PipelineCosts:
         characters = _CALL_CHARACTERS + ids * _CHARACTERS_AN_ID
         lines = frame_count(characters * 3 // 4) + _LINES_A_CALL
         reading = speeds.console_reading_seconds(characters, offer.profile, offer.slowness)
-        return reading + lines * speeds.WIRE_FRAME_S * offer.slowness.frames
+        return reading + lines * speeds.CONSOLE_LINE_S * offer.slowness.frames
 
     def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
         """For a chunk of so many tokens, of which the head takes the share `drawn`."""
@@ -293,7 +297,9 @@ class PipelineCosts:
             if (
                 workload.streams > 1
             ):  # but for a batch's first, a window goes forward while another comes back
-                overlapping = _softly_longest(chunks * both.slowest, back.seconds(chunks, depth))
+                overlapping = _softly_longest(
+                    chunks * both.slowest, back.seconds(chunks, depth) / (workload.streams - 1)
+                )
                 seconds = (alone + (job.batch - 1) * min(overlapping, alone)) / job.batch
         console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
         if console > seconds:
@@ -304,13 +310,10 @@ class PipelineCosts:
         self, offers: Sequence[Offer], split: Split, passes: Passes, tokens: float, drawn: float
     ) -> Flow:
         """Of chunks of so many tokens."""
-        ring, held = [board for board, _ in split], dict(split)
+        ring = [board for board, _ in split]
         onward = list(itertools.pairwise([*ring, ring[0]])) if len(ring) > 1 else []
         hops = onward * passes.forward + [(target, source) for source, target in onward] * passes.back
-        slowness = [
-            self._frame_seconds(offer, held.get(board, ())) / self._link.frame_seconds
-            for board, offer in enumerate(offers)
-        ]
+        slowness = [offer.slowness.frames for offer in offers]
         size = round(tokens * self._vector)
         chunk = self._carrying(size, hops, slowness)
         chunk.processors[ring[0]] += (
@@ -328,7 +331,7 @@ class PipelineCosts:
         self._link.broadcast(_HEARTBEAT_BYTES, traffic)
         batches = self._job.writes * self.workload.streams * messages.HEARTBEAT_MS / 1000 / _BATCH_S
         reading = speeds.console_reading_seconds(_ACK_CHARACTERS, offer.profile, offer.slowness)
-        traffic.processors[lead] += batches * (reading + 2 * speeds.WIRE_FRAME_S * offer.slowness.frames)
+        traffic.processors[lead] += batches * (reading + 2 * speeds.CONSOLE_LINE_S * offer.slowness.frames)
         return traffic
 
     def _carrying(self, body: int | None, hops: Hops, slowness: Sequence[float]) -> Traffic:
@@ -351,8 +354,10 @@ class PipelineCosts:
         trip = sum(chunk.by_name().values())
         period = max(*chunk.by_name().values(), trip / self.workload.in_flight)
         # A receiver acknowledges after some frames or after some time, whichever comes first.
-        count = frame_count(messages.BODY + size)
-        acks = max(count / delivery.ACK_EVERY, 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period))
+        room = min((self._link.room(*hop) for hop in hops), default=SHORT_ROOM)
+        acks = max(
+            acknowledgements(messages.BODY + size, room), 1 / math.ceil(delivery.ACK_DELAY_MS / 1000 / period)
+        )
         busy = Traffic()
         busy.add(chunk, 1)
         busy.add(self._carrying(None, hops, slowness), acks)

@@ -27,6 +27,7 @@ from espflock.units import size_text
 ROOMIEST = "esp32-s3-psram"
 
 _MOST_STREAMS = 16
+_MOST_WINDOWS = 4
 _CHUNKS = (1, 2, 3, 5, 8, 16)  # 3, 5 and 8 vectors of the demo's width just fill their frames
 _USUAL_CHUNK = 3
 _SHORTEST_USEFUL_CONTEXT = 16
@@ -211,9 +212,10 @@ def _side_by_side(job: Job, boards: int) -> list[Workload]:
 
 
 def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, split: Split) -> Plan:
-    """Beyond the `least` workload, it tries longer chunks, more in flight, and a second window."""
+    """Beyond the `least` workload, it tries longer chunks, more in flight, and more windows at once."""
     known, boards = job.prompt - 1 if job.writes else job.tokens, len(split)
-    streams = (1, 2) if job.workload.training and min(job.batch, boards) > 1 else (least.streams,)
+    windows = range(1, min(job.batch, boards, _MOST_WINDOWS) + 1)
+    streams = windows if job.workload.training else (least.streams,)
 
     def planned(workload: Workload) -> Plan:
         return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)

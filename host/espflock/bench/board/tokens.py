@@ -26,6 +26,9 @@ class Node:
     def backlog(self, peer: int) -> int:
         return 0
 
+    def recycle(self, message: object) -> None:
+        pass
+
     def answer(self, *_: object) -> None:
         pass
 

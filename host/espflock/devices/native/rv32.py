@@ -196,7 +196,8 @@ ISA = InstructionSet(
     },
     branches={"==": beq, "!=": bne, "<": blt, ">=": bge, "<u": bltu, ">=u": bgeu},
     against_zero={
-        "==": _with_zero(beq, 0b110), "!=": _with_zero(bne, 0b111), "<": _with_zero(blt), ">=": _with_zero(bge),
+        "==": _with_zero(beq, 0b110), "!=": _with_zero(bne, 0b111),
+        "<": _with_zero(blt), ">=": _with_zero(bge),
     },
     loads={"ptr8": lbu, "ptr16": lhu, "signed16": lh, "ptr32": lw},
     stores={"ptr8": sb, "ptr16": sh, "ptr32": sw},
