@@ -118,8 +118,8 @@ def in_python(source):
 
 def in_the_sequencer(replayer, source):
     module = compiled(source)
-    _, values, names, more, ((code, places), _) = module["STEPS"]
-    words, field = [0] * WORDS, {name: entry >> 2 for name, entry in (names | more).items()}
+    _, values, names, ((code, places), _) = module["STEPS"]
+    words, field = [0] * WORDS, {name: entry >> 2 & 255 for name, entry in names.items()}
     for at, value in values.items():
         words[at] = -4 if value == "tally" else value
     for at, offset in places.items():
@@ -130,7 +130,7 @@ def in_the_sequencer(replayer, source):
     for name, value in {"n": 4, "other": CRATE, "items": ITEMS, "buffer": -3}.items():
         words[BOX + field[name]] = value
     words[CRATE + field["n"]], words[ITEMS : ITEMS + 3] = 77, (2, 3, -2)
-    frame, entry = divmod(names["main"], 256)
+    frame, entry = divmod(names["main"] & 65535, 256)
     words[1], words[frame + 1] = words[entry], BOX
     memory = np.frombuffer(struct.pack(f"<{WORDS}i", *words) + bytes(range(120, 136)) + code, np.uint8)
     objects, state = [None, None, Pointer(4 * WORDS + 16), Pointer(4 * WORDS), "tally"], 1

@@ -46,7 +46,14 @@ def recorded_firmware(kernels):
         from flock import stages
 
         sys.modules["flock.stages.records"] = _RECORDS
-        sys.modules["flock.stages.linker"] = SimpleNamespace(Linker=_Linker)
+        sys.modules["uctypes"] = SimpleNamespace(addressof=lambda _: 0)
+        from flock.stages import linker
+
+        # So the steps run as the plain Python in which they are written.
+        sequencer = SimpleNamespace(value=list, names={}, words=[], objects=[])
+        linker.link = lambda limits: vars(limits).update(
+            sequencer=sequencer, new=lambda kind: kind(), add=list
+        )
         yield stages, calls
 
 
@@ -55,19 +62,13 @@ class _Record:
         return 0
 
 
-class _Linker:
-    """So the steps run as the plain Python in which they are written."""
-
-    def __init__(self, training):
-        self.new, self.shared, self.finish = lambda kind: kind(), list, lambda: None
-
-
 def _elements(kind):
     return lambda buffer: memoryview(buffer).cast("B").cast(kind)
 
 
 _RECORDS = SimpleNamespace(
     Record=_Record,
+    Sequencer=None,
     compiled=lambda function: function,
     uint8=_elements("B"),
     int16=_elements("h"),

@@ -38,6 +38,7 @@ def firmware_with(kernels):
     with mock.patch.dict(sys.modules):
         sys.modules["flock"] = flock = types.ModuleType("flock")  # whose own code opens a board's archive
         flock.__path__, flock.borrow = [str(shipped("firmware") / "flock")], importlib.import_module
+        flock.forget = None
         flock.densely = lambda work, *arguments: work(*arguments)
         sys.modules["flock.kernels"], sys.modules["micropython"] = package, mock.Mock()
         for stem, functions in kernels.items():

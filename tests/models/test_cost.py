@@ -84,9 +84,13 @@ before = used()
 import flock.kernels, flock.stages.attention, flock.stages.feedforward, flock.stages.head, flock.stages.matrix
 import flock.stages.token
 def link():
-    linker = flock.borrow("flock.stages.linker").Linker(True)
-    linker.finish()
-    return linker.sequencer
+    class x:  # the loader's part, in names that the firmware has anyway
+        training = True
+        take = lambda count: x.sequencer.words.extend(bytes(4 * count))
+        add = lambda value: x.sequencer.objects.append(value) or 1
+    flock.borrow("flock.stages.linker").link(x)
+    x.sequencer.add = None
+    return x.sequencer
 linked = flock.densely(link)
 print(used() - before)
 """

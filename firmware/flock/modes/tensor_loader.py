@@ -42,8 +42,8 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
     `sizes` are the whole model's hidden size, the widest working vector, the logits, and the most scores.
     """
     limits, pause = loader.Limits(plan["context"], 1, 1, False, worker.node.roomy), worker.node.pause
-    limits.allocate(2, *plan["sizes"][1:])
-    worker.lone = limits.linker.shared(list(limits.chunk.pool))
+    borrow("flock.stages.linker").allocate(limits, 2, *plan["sizes"][1:])
+    worker.lone = limits.sequencer.value(limits.add(limits.chunk.pool))
     loaded: list[Any] = []
     for keys in plan["slices"]:
         paths = [path_of(key) for key in keys if key]
@@ -59,6 +59,5 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
             for path in paths:
                 os.remove(path)  # it has gone bad on flash; once it is gone, the host sends it again
             raise
-    limits.lay_out(loaded[0].out_bytes + 2 & -4)  # in whole words
-    limits.linker.finish(True)
+    limits.finish(loaded[0].out_bytes + 2 & -4)  # in whole words
     return loaded[-1:] + loaded[1:-1]

@@ -5,11 +5,11 @@ import os
 import struct
 from array import array
 
+import uctypes
+
 from flock import borrow, densely
-from flock.stages.chunk import Chunk
 from flock.stages.factor import Factor
 from flock.stages.matrix import Matrix
-from flock.stages.token import Token
 from flockcore import const, formats, messages
 from flockcore.adapters import ADAPTER_START, masters_of
 
@@ -17,15 +17,16 @@ if False:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
-    from flock.stages import linker
-    from flock.stages.chunk import Stage
+    from flock.stages.chunk import Chunk, Stage
+    from flock.stages.records import Sequencer
     from flockcore.formats import Buffer
 
     S = TypeVar("S", bound=Stage)
-else:
-    linker = borrow("flock.stages.linker")
 
 _LEAST_BODY = const(12)  # an update's
+_GROWTH = const(256)  # bytes
+_FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
+_LASTING = const(0x10000)  # in the entry of a name that Python uses after the set-up
 _LOWEST = const(-0x100000)  # below any exponent
 
 
@@ -47,37 +48,54 @@ class Limits:
         self.held = held  # how many more pieces of weights the heap takes; below 0, all
         self.piece = bytearray()  # for those on flash
         self.stored: list[Any] = []  # matrices that have such pieces, as `flock.stages.locating` takes them
+        self.used = 0  # words
 
-    def allocate(self, vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> None:
-        """The modules of all kinds must have been imported."""
-        self.linker = linker.Linker(self.training)
-        self.chunk = chunk = self.linker.new(Chunk)
-        width = formats.padded(width)
-        chunk.pool = tokens = [self.linker.new(Token) for _ in range(self.length)]
-        chunk.tokens = tokens[:]
-        for number, token in enumerate(tokens):
-            token.number, token.middle = number, bytearray(4 * formats.MAX_RANK)
-            token.input, token.ratios = bytearray(4 * width), bytearray(4 * width + 8)
-            token.out = array("i", range(max(width, out)))
-        chunk.count = 1
-        chunk.vectors = [bytearray(4 * width) for _ in range(vectors)]
-        chunk.scores = array("i", range(scores))
-        chunk.gradients = bytearray(4 * gradients)
-        chunk.powers = powers = array("H", range(256))
-        power = 1 << 30
-        for i in range(256):
-            powers[i] = power + 16384 >> 15
-            power = power * 1070838486 + (1 << 29) >> 30
+    if False:  # `flock.stages.linker` fills these in
+        sequencer: Sequencer
+        chunk: Chunk
 
-    def lay_out(self, stride: int) -> None:
-        """The tokens' vectors lie so many bytes apart in the body of one message."""
-        chunk = self.chunk
-        chunk.message = message = memoryview(
-            bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY))
-        )
-        chunk.x, chunk.stride = message[messages.BODY :], stride
+    def take(self, count: int) -> int:
+        """So many more of the sequencer's words."""
+        self.used += count
+        while len(self.sequencer.words) < self.used:
+            self.sequencer.words.extend(array("i", bytes(_GROWTH)))
+        return self.used - count
+
+    def add(self, value: "Any") -> int:
+        """Gives the word for a new sequence or object."""
+        sequencer = self.sequencer
+        if not isinstance(value, (tuple, list)):
+            sequencer.objects.append(value)
+            return 1 - len(sequencer.objects)
+        at = self.take(len(value) + 1) if value else 0
+        sequencer.words[at] = len(value)
+        for index, item in enumerate(value, at + 1):
+            sequencer.words[index] = sequencer.word(item)
+        return at
+
+    def new(self, kind: "Any") -> "Any":
+        """A record. Its class has become its size, and the fields that hold its own methods."""
+        size, methods = kind
+        at, words = self.take(size), self.sequencer.words
+        for field in methods:
+            words[at + field] = words[methods[field]]
+        return self.sequencer.value(at)
+
+    def finish(self, stride: int) -> None:
+        """The tokens' vectors come to lie so many bytes apart, in the body of one message."""
+        chunk, sequencer = self.chunk, self.sequencer
+        chunk.message = memoryview(bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY)))
+        chunk.x, chunk.stride = chunk.message[messages.BODY :], stride
         for token in chunk.pool:
             token.x = chunk.x[token.number * stride :][:stride]
+        sequencer.add = None
+        sequencer.words, sequencer.objects = (
+            sequencer.words[: self.used],
+            sequencer.objects[:],
+        )  # no spare room
+        sequencer.addresses = array("L", range(len(sequencer.objects)))
+        for index, each in enumerate(sequencer.objects[_FIRST_OBJECT:], _FIRST_OBJECT):
+            sequencer.addresses[index] = id(each) if callable(each) else uctypes.addressof(each)
 
 
 def ceil_log2(count: int) -> int:
@@ -111,7 +129,7 @@ class Reader(formats.Reader):
 
     def begin(self, kind: "type[S]") -> "S":
         """Unless its kind says otherwise, a stage takes and gives a packed `dim`."""
-        stage: S = self.limits.linker.new(kind)
+        stage: S = self.limits.new(kind)
         stage.chunk, stage.dim, stage.inner = self.limits.chunk, self.header.dim, self.header.inner
         stage.in_bytes = stage.out_bytes = 2 * stage.dim + 2
         self.limits.latest[self.header.kind] = stage
@@ -127,11 +145,13 @@ class Reader(formats.Reader):
         """Buffers of these sizes for each token of a chunk. Only training needs them to outlast a stage."""
         limits = self.limits
         if limits.training or sizes not in limits.shared:
-            limits.shared[sizes] = limits.linker.shared([_side_by_side(sizes) for _ in range(limits.length)])
+            limits.shared[sizes] = limits.sequencer.value(
+                limits.add([_side_by_side(sizes) for _ in range(limits.length)])
+            )
         return limits.shared[sizes]
 
     def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> Matrix:
-        matrix: Matrix = self.limits.linker.new(Matrix)
+        matrix: Matrix = self.limits.new(Matrix)
         if factors:
             matrix.a, matrix.b = factors
         matrix.rows, matrix.columns, matrix.width = rows, columns, formats.padded(columns)
@@ -187,7 +207,7 @@ class Reader(formats.Reader):
         return tuple(factors[-2:])
 
     def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
-        factor: Factor = self.limits.linker.new(Factor)
+        factor: Factor = self.limits.new(Factor)
         factor.masters, factor.rank, factor.width = masters, rank, width
         factor.middle, factor.weights = self.shared("middle", 4 * rank), self.shared("weights", 4 * rank)
         factor.gradient = bytearray(4 * rank * width * self.limits.training)
@@ -218,7 +238,7 @@ def load(
         if header.kind not in kinds:
             kinds[header.kind] = densely(__import__, "flock.stages." + header.kind, None, None, ("read",))
         needs.append(kinds[header.kind].needs(header, limits))
-    limits.allocate(*map(max, zip(*needs)))
+    borrow("flock.stages.linker").allocate(limits, *map(max, zip(*needs)))
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
     for path, adapter in files:
@@ -235,8 +255,9 @@ def load(
         before.following, after.preceding = after, before
     if limits.stored:  # only now is `piece` at its longest
         borrow("flock.stages.locating").load(limits.stored, limits.piece, pause)
-    limits.lay_out(max(max(stage.in_bytes, stage.out_bytes) for stage in stages))
-    limits.linker.finish()
+    limits.finish(max(max(stage.in_bytes, stage.out_bytes) for stage in stages))
+    names = limits.sequencer.names
+    limits.sequencer.names = {name: names[name] for name in names if names[name] & _LASTING}
     return stages
 
 

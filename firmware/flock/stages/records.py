@@ -49,14 +49,14 @@ class View:
     def __getattr__(self, name: str) -> "Any":
         """Only a number or a buffer comes without garbage."""
         entry = self.sequencer.names[name]
-        word = self.sequencer.words[self.at + (entry >> 2)]
+        word = self.sequencer.words[self.at + (entry >> 2 & 255)]
         if entry & 3 == _NUMBER:
             return word
         return self.sequencer.items(word) if entry & 3 == _SEQUENCE else self.sequencer.value(word)
 
     def __setattr__(self, name: str, value: object) -> None:
         sequencer = self.sequencer
-        sequencer.words[self.at + (sequencer.names[name] >> 2)] = sequencer.word(value)
+        sequencer.words[self.at + (sequencer.names[name] >> 2 & 255)] = sequencer.word(value)
 
     def empty(self) -> None:
         """Frees all that any record holds, even if a pointer to the sequencer is left on the stack."""
@@ -70,7 +70,7 @@ class View:
 class Sequencer:
     """Nothing else may compute while it is paused, since all stages share their working vectors."""
 
-    if False:  # `flock.stages.linker` fills these in
+    if False:  # the loader fills these in
         names: dict[str, int]
         words: Any
         objects: list[Any]
@@ -92,7 +92,7 @@ class Sequencer:
 
     def start(self, record: "Any", name: str) -> int:
         """Gives the word that takes the method's first argument."""
-        frame = self.names[name] >> 8
+        frame = self.names[name] >> 8 & 255
         self.words[_PLACE] = self.words[self.names[name] & 255]
         self.words[frame], self.words[frame + 1] = 0, record.at
         return frame + 2

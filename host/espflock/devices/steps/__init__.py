@@ -8,14 +8,15 @@ from espflock.devices.steps.routine import compile_routine
 
 _RECORDS = "flock.stages.records"  # of whose names only these two exist on a board:
 _AT_RUN_TIME = ("Sequencer", "View")
+_LASTING = 1 << 16  # marks a name that Python uses after the set-up
 
 
 def with_compiled_steps(texts: Mapping[str, str]) -> dict[str, str]:
     """The source of each module, by its name, with `STEPS` in place of its compiled functions.
 
     `STEPS` holds the number of shared words that it needs; the constant or kernel of some of them; the
-    entries of the names that Python uses after the set-up, and of the others; and two pieces of code, the
-    second only for training, each with the offsets of its functions by their words.
+    entry of each name that Python uses; and two pieces of code, the second only for training, each with the
+    offsets of its functions by their words.
     """
     program = Program(texts)
     _code(program, program.routines)  # this first pass finds the frames
@@ -54,5 +55,5 @@ def _rewritten(program: Program, module: str) -> str:
     pieces = [_code(program, [each for each in own if (each in always) == kept]) for kept in (True, False)]
     values = ", ".join(f"{program.word(value)}: {value}" for value in program.values[module])
     codes = tuple((bytes(code), places) for code, places in pieces)
-    lasting = {name: names.pop(name) for name in list(names) if name in program.lasting_names}
-    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, {lasting}, {names}, {codes}", ""])
+    names = {name: entry | _LASTING * (name in program.lasting_names) for name, entry in names.items()}
+    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, {names}, {codes}", ""])
