@@ -24,7 +24,9 @@ if False:
 _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
 _DEPLOYED = const("/espflock/model/model.json")
-_IN_EVERY_PLAN = const(("flock.storage", "flock.loading", "flock.stages.loader", "flock.stages.linker"))
+_IN_EVERY_PLAN = const(
+    ("flock.storage", "flock.loading", "flock.stages.limits", "flock.stages.linker", "flock.stages.loader")
+)
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
 

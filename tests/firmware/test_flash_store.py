@@ -39,7 +39,7 @@ while sum([target.write(source.read(3000)) for source, target in copies]):  # by
 for source, target in copies:
     target.close()
 FILES = [[path and "/" + path.split("/")[-1] for path in pair] for pair in FILES]
-for name in "loader locating flash embedding attention feedforward head".split():
+for name in "limits linker loader locating flash embedding attention feedforward head".split():
     flock.borrow("flock.stages." + name)  # their names stay, and a board's capacity counts them
 
 class Root:  # the firmware stays on the PC

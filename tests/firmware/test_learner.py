@@ -43,7 +43,8 @@ def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, 
         tmp_path,
         f"""
 import sys
-flock.borrow("flock.stages.loader")  # its names stay, and a board's capacity counts them
+for name in ("limits", "linker", "loader"):  # their names stay, and a board's capacity counts them
+    flock.borrow("flock.stages." + name)
 for name in sorted(sys.modules, reverse=True):
     if name.startswith("flock.stages."):
         flock.forget(name)

@@ -36,7 +36,7 @@ def test_a_speedup_is_against_the_plan_that_one_board_would_get():
 def test_the_usual_batch_is_assumed_and_its_windows_overlap():
     usual, single = api.plan("fables", "6xesp32-s3-psram"), api.plan("fables", "6xesp32-s3-psram", batch=1)
     assert usual["batch"] == defaults.TEXT_IN_BATCHES["batch"]
-    assert (usual["workload"]["streams"], single["workload"]["streams"]) == (2, 1)
+    assert (usual["workload"]["streams"], single["workload"]["streams"]) == (usual["batch"], 1)
     assert usual["estimate"]["speedup"] > single["estimate"]["speedup"]
 
 

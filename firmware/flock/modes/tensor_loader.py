@@ -41,7 +41,8 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
 
     `sizes` are the whole model's hidden size, the widest working vector, the logits, and the most scores.
     """
-    limits, pause = loader.Limits(plan["context"], 1, 1, False, worker.node.roomy), worker.node.pause
+    pause = worker.node.pause
+    limits = borrow("flock.stages.limits").Limits(plan["context"], 1, 1, False, pause, worker.node.roomy)
     borrow("flock.stages.linker").allocate(limits, 2, *plan["sizes"][1:])
     worker.lone = limits.sequencer.value(limits.add(limits.chunk.pool))
     loaded: list[Any] = []

@@ -27,7 +27,12 @@ def path_of(key: str) -> str:
     return FOLDER + "/" + key
 
 
-def load(*settings: object) -> "list[Any]":
-    """As `flock.stages.loader.load`, which then leaves the heap."""
-    stages: list[Any] = borrow("flock.stages.loader").load(*settings)
+def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]":
+    """`files` holds the path of each stage's weights, and that of its adapter or None.
+
+    The settings are those of `flock.stages.limits`.
+    """
+    limits = borrow("flock.stages.limits").Limits(*settings)
+    borrow("flock.stages.linker").prepare(files, limits)
+    stages: list[Any] = borrow("flock.stages.loader").load(files, limits)
     return stages

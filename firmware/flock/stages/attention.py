@@ -16,7 +16,8 @@ if False:
     from typing import Any
 
     from flock.stages.chunk import Chunk
-    from flock.stages.loader import Limits, Reader
+    from flock.stages.limits import Limits
+    from flock.stages.loader import Reader
     from flock.stages.matrix import Matrix
     from flock.stages.token import Token
     from flockcore.formats import Buffer, Header

@@ -6,7 +6,8 @@ from flock.stages.records import int16
 
 if False:
     from flock.stages.chunk import Chunk
-    from flock.stages.loader import Limits, Reader
+    from flock.stages.limits import Limits
+    from flock.stages.loader import Reader
     from flock.stages.matrix import Matrix
     from flock.stages.token import Token
     from flockcore.formats import Header

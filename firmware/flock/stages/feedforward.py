@@ -8,7 +8,8 @@ from flock.stages.normed import Normed
 
 if False:
     from flock.stages.chunk import Chunk
-    from flock.stages.loader import Limits, Reader
+    from flock.stages.limits import Limits
+    from flock.stages.loader import Reader
     from flock.stages.matrix import Matrix
     from flockcore.formats import Buffer, Header
 

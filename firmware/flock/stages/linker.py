@@ -1,13 +1,15 @@
 """Makes a sequencer with the compiled steps of all imported modules, and the chunk that they work on.
 
-It leaves the heap before the weights come.
+It leaves the heap before the loader comes, since a small board has no room for both.
 """
 
 import sys
 from array import array
 
-from flock import forget
+from flock import densely, forget
 from flock.stages.chunk import Chunk
+from flock.stages.factor import Factor
+from flock.stages.matrix import Matrix
 from flock.stages.records import Sequencer
 from flock.stages.token import Token
 from flockcore import formats
@@ -41,6 +43,7 @@ def link(limits: "Any") -> None:
 def allocate(limits: "Any", vectors: int, width: int, out: int, scores: int, gradients: int = 0) -> None:
     """The modules of all kinds must have been imported."""
     link(limits)
+    limits.matrix, limits.factor = Matrix, Factor
     limits.chunk = chunk = limits.new(Chunk)
     width = formats.padded(width)
     chunk.pool = tokens = [limits.new(Token) for _ in range(limits.length)]
@@ -58,3 +61,18 @@ def allocate(limits: "Any", vectors: int, width: int, out: int, scores: int, gra
     for i in range(256):
         powers[i] = power + 16384 >> 15
         power = power * 1070838486 + (1 << 29) >> 30
+
+
+def prepare(files: "list[tuple[str, str | None]]", limits: "Any") -> None:
+    """For the stages in those files."""
+    needs = [(0, 0, 0, 0, 0)]
+    for path, _ in files:
+        limits.pause()
+        with open(path, "rb") as file:
+            header = formats.Reader(file.readinto).header
+        if header.kind not in limits.kinds:
+            limits.kinds[header.kind] = densely(
+                __import__, "flock.stages." + header.kind, None, None, ("read",)
+            )
+        needs.append(limits.kinds[header.kind].needs(header, limits))
+    allocate(limits, *map(max, zip(*needs)))

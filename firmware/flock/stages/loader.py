@@ -3,99 +3,25 @@
 import gc
 import os
 import struct
-from array import array
 
-import uctypes
-
-from flock import borrow, densely
-from flock.stages.factor import Factor
-from flock.stages.matrix import Matrix
-from flockcore import const, formats, messages
+from flock import borrow
+from flockcore import const, formats
 from flockcore.adapters import ADAPTER_START, masters_of
 
 if False:
     from collections.abc import Callable
     from typing import Any, TypeVar
 
-    from flock.stages.chunk import Chunk, Stage
-    from flock.stages.records import Sequencer
+    from flock.stages.chunk import Stage
+    from flock.stages.factor import Factor
+    from flock.stages.limits import Limits
+    from flock.stages.matrix import Matrix
     from flockcore.formats import Buffer
 
     S = TypeVar("S", bound=Stage)
 
-_LEAST_BODY = const(12)  # an update's
-_GROWTH = const(256)  # bytes
-_FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
 _LASTING = const(0x10000)  # in the entry of a name that Python uses after the set-up
 _LOWEST = const(-0x100000)  # below any exponent
-
-
-class Limits:
-    """What a board's stages are loaded for, and what they share."""
-
-    def __init__(
-        self, context: int, chunk: int, slots: int, training: bool, roomy: bool, held: int = -1
-    ) -> None:
-        if context > formats.MAX_CONTEXT:
-            raise ValueError("context")
-        self.context = context
-        self.length = chunk  # the most tokens in one
-        self.slots = slots
-        self.training = training
-        self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
-        self.latest: dict[str, Any] = {}  # the last stage of each kind so far
-        self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces
-        self.held = held  # how many more pieces of weights the heap takes; below 0, all
-        self.piece = bytearray()  # for those on flash
-        self.stored: list[Any] = []  # matrices that have such pieces, as `flock.stages.locating` takes them
-        self.used = 0  # words
-
-    if False:  # `flock.stages.linker` fills these in
-        sequencer: Sequencer
-        chunk: Chunk
-
-    def take(self, count: int) -> int:
-        """So many more of the sequencer's words."""
-        self.used += count
-        while len(self.sequencer.words) < self.used:
-            self.sequencer.words.extend(array("i", bytes(_GROWTH)))
-        return self.used - count
-
-    def add(self, value: "Any") -> int:
-        """Gives the word for a new sequence or object."""
-        sequencer = self.sequencer
-        if not isinstance(value, (tuple, list)):
-            sequencer.objects.append(value)
-            return 1 - len(sequencer.objects)
-        at = self.take(len(value) + 1) if value else 0
-        sequencer.words[at] = len(value)
-        for index, item in enumerate(value, at + 1):
-            sequencer.words[index] = sequencer.word(item)
-        return at
-
-    def new(self, kind: "Any") -> "Any":
-        """A record. Its class has become its size, and the fields that hold its own methods."""
-        size, methods = kind
-        at, words = self.take(size), self.sequencer.words
-        for field in methods:
-            words[at + field] = words[methods[field]]
-        return self.sequencer.value(at)
-
-    def finish(self, stride: int) -> None:
-        """The tokens' vectors come to lie so many bytes apart, in the body of one message."""
-        chunk, sequencer = self.chunk, self.sequencer
-        chunk.message = memoryview(bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY)))
-        chunk.x, chunk.stride = chunk.message[messages.BODY :], stride
-        for token in chunk.pool:
-            token.x = chunk.x[token.number * stride :][:stride]
-        sequencer.add = None
-        sequencer.words, sequencer.objects = (
-            sequencer.words[: self.used],
-            sequencer.objects[:],
-        )  # no spare room
-        sequencer.addresses = array("L", range(len(sequencer.objects)))
-        for index, each in enumerate(sequencer.objects[_FIRST_OBJECT:], _FIRST_OBJECT):
-            sequencer.addresses[index] = id(each) if callable(each) else uctypes.addressof(each)
 
 
 def ceil_log2(count: int) -> int:
@@ -150,8 +76,8 @@ class Reader(formats.Reader):
             )
         return limits.shared[sizes]
 
-    def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> Matrix:
-        matrix: Matrix = self.limits.new(Matrix)
+    def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> "Matrix":
+        matrix: Matrix = self.limits.new(self.limits.matrix)
         if factors:
             matrix.a, matrix.b = factors
         matrix.rows, matrix.columns, matrix.width = rows, columns, formats.padded(columns)
@@ -162,7 +88,7 @@ class Reader(formats.Reader):
         self.store(matrix, formats.padded(rows) * matrix.width, size * matrix.width)
         return matrix
 
-    def store(self, matrix: Matrix, total: int, size: int) -> None:
+    def store(self, matrix: "Matrix", total: int, size: int) -> None:
         """For so many bytes, in pieces of that size. Those that the heap does not take stay on flash."""
         limits, held = self.limits, []
         while total and limits.held:
@@ -180,14 +106,14 @@ class Reader(formats.Reader):
             self.fill(memoryview(limits.piece)[: min(size, total - at)])
         limits.stored.append((matrix, self.path, start, start + total, size, crc, self.crc))
 
-    def columns(self, rows: int, columns: int, all_columns: int) -> Matrix:
+    def columns(self, rows: int, columns: int, all_columns: int) -> "Matrix":
         """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
         matrix = self.matrix(columns, rows)
         matrix.scales = self.take(rows)
         matrix.bits = input_bits(all_columns)
         return matrix
 
-    def projection(self, rows: int, columns: int) -> Matrix:
+    def projection(self, rows: int, columns: int) -> "Matrix":
         """A matrix that the adapter may change."""
         return self.matrix(rows, columns, self.adapter(rows, columns))
 
@@ -206,8 +132,8 @@ class Reader(formats.Reader):
             start += len(masters)
         return tuple(factors[-2:])
 
-    def factor(self, masters: "Buffer", rank: int, width: int) -> Factor:
-        factor: Factor = self.limits.new(Factor)
+    def factor(self, masters: "Buffer", rank: int, width: int) -> "Factor":
+        factor: Factor = self.limits.new(self.limits.factor)
         factor.masters, factor.rank, factor.width = masters, rank, width
         factor.middle, factor.weights = self.shared("middle", 4 * rank), self.shared("weights", 4 * rank)
         factor.gradient = bytearray(4 * rank * width * self.limits.training)
@@ -215,38 +141,15 @@ class Reader(formats.Reader):
         return factor
 
 
-def load(
-    files: "list[tuple[str, str | None]]",
-    context: int,
-    chunk: int,
-    slots: int,
-    training: bool,
-    pause: "Callable[[], object]" = bool,
-    roomy: bool = False,
-    held: int = -1,
-) -> "list[Any]":
-    """`files` holds the path of each stage's weights, and that of its adapter or None.
-
-    It calls `pause` between short spells of work. Only the first `held` pieces of weights go to the heap.
-    """
-    limits = Limits(context, chunk, slots, training, roomy, held)
-    kinds: dict[str, Any] = {}  # their modules
-    needs = [(0, 0, 0, 0, 0)]
-    for path, _ in files:
-        with open(path, "rb") as file:
-            header = Reader(file, pause).header
-        if header.kind not in kinds:
-            kinds[header.kind] = densely(__import__, "flock.stages." + header.kind, None, None, ("read",))
-        needs.append(kinds[header.kind].needs(header, limits))
-    borrow("flock.stages.linker").allocate(limits, *map(max, zip(*needs)))
+def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "list[Any]":
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
     for path, adapter in files:
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
-            reader = Reader(file, pause, limits, blobs)
+            reader = Reader(file, limits.pause, limits, blobs)
             reader.path = path
-            stages.append(stage := kinds[reader.header.kind].read(reader, limits))
+            stages.append(stage := limits.kinds[reader.header.kind].read(reader, limits))
             reader.verify()
         for blob in blobs:
             formats.check_adapter(blob, reader.header.kind, reader.shapes)
@@ -254,7 +157,7 @@ def load(
     for before, after in zip(stages, stages[1:]):
         before.following, after.preceding = after, before
     if limits.stored:  # only now is `piece` at its longest
-        borrow("flock.stages.locating").load(limits.stored, limits.piece, pause)
+        borrow("flock.stages.locating").load(limits.stored, limits.piece, limits.pause)
     limits.finish(max(max(stage.in_bytes, stage.out_bytes) for stage in stages))
     names = limits.sequencer.names
     limits.sequencer.names = {name: names[name] for name in names if names[name] & _LASTING}

@@ -43,7 +43,7 @@ _ONLY_FOR_TEXT = (
     "clip",
     "ewc",
 )
-_ROUND_BYTES = 6850  # of heap: the modules for rounds, and the pieces of an average
+_ROUND_BYTES = 3850  # of heap: the modules for rounds, and the pieces of an average
 _PIECE_BYTES = 128 * 1024  # of rows on a board's flash at once, to be scored
 _SLIGHT_LOSS = 0.1  # of a class's held-out rows
 _HEAVY_LOSS = 1 / 3  # of those that it had right

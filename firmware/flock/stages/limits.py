@@ -1,0 +1,96 @@
+"""What a board's stages are loaded for, and the sequencer's records while they are."""
+
+from array import array
+
+import uctypes
+
+from flockcore import const, messages
+from flockcore.formats import MAX_CONTEXT
+
+if False:
+    from collections.abc import Callable
+    from typing import Any
+
+    from flock.stages.chunk import Chunk
+    from flock.stages.records import Sequencer
+
+_LEAST_BODY = const(12)  # an update's
+_GROWTH = const(256)  # bytes
+_FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
+
+
+class Limits:
+    def __init__(
+        self,
+        context: int,
+        chunk: int,
+        slots: int,
+        training: bool,
+        pause: "Callable[[], object]" = bool,
+        roomy: bool = False,
+        held: int = -1,
+    ) -> None:
+        if context > MAX_CONTEXT:
+            raise ValueError("context")
+        self.context = context
+        self.length = chunk  # the most tokens in one
+        self.slots = slots
+        self.training = training
+        self.pause = pause  # which is called between short spells of work
+        self.kinds: dict[str, Any] = {}  # their modules
+        self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
+        self.latest: dict[str, Any] = {}  # the last stage of each kind so far
+        self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces
+        self.held = held  # how many more pieces of weights the heap takes; below 0, all
+        self.piece = bytearray()  # for those on flash
+        self.stored: list[Any] = []  # matrices that have such pieces, as `flock.stages.locating` takes them
+        self.used = 0  # words
+
+    if False:  # `flock.stages.linker` fills these in
+        sequencer: Sequencer
+        chunk: Chunk
+        matrix: object  # the class, as `new` takes it
+        factor: object
+
+    def take(self, count: int) -> int:
+        """So many more of the sequencer's words."""
+        self.used += count
+        while len(self.sequencer.words) < self.used:
+            self.sequencer.words.extend(array("i", bytes(_GROWTH)))
+        return self.used - count
+
+    def add(self, value: "Any") -> int:
+        """Gives the word for a new sequence or object."""
+        sequencer = self.sequencer
+        if not isinstance(value, (tuple, list)):
+            sequencer.objects.append(value)
+            return 1 - len(sequencer.objects)
+        at = self.take(len(value) + 1) if value else 0
+        sequencer.words[at] = len(value)
+        for index, item in enumerate(value, at + 1):
+            sequencer.words[index] = sequencer.word(item)
+        return at
+
+    def new(self, kind: "Any") -> "Any":
+        """A record. Its class has become its size, and the fields that hold its own methods."""
+        size, methods = kind
+        at, words = self.take(size), self.sequencer.words
+        for field in methods:
+            words[at + field] = words[methods[field]]
+        return self.sequencer.value(at)
+
+    def finish(self, stride: int) -> None:
+        """The tokens' vectors come to lie so many bytes apart, in the body of one message."""
+        chunk, sequencer = self.chunk, self.sequencer
+        chunk.message = memoryview(bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY)))
+        chunk.x, chunk.stride = chunk.message[messages.BODY :], stride
+        for token in chunk.pool:
+            token.x = chunk.x[token.number * stride :][:stride]
+        sequencer.add = None
+        sequencer.words, sequencer.objects = (
+            sequencer.words[: self.used],
+            sequencer.objects[:],
+        )  # no spare room
+        sequencer.addresses = array("L", range(len(sequencer.objects)))
+        for index, each in enumerate(sequencer.objects[_FIRST_OBJECT:], _FIRST_OBJECT):
+            sequencer.addresses[index] = id(each) if callable(each) else uctypes.addressof(each)
