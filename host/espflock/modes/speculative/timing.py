@@ -15,7 +15,7 @@ from espflock.modes.pipeline_costs import FORWARD, PipelineCosts, text_seconds
 
 _TOKENS = 233  # with 144, a Fibonacci lattice: so few points cover the square evenly
 _STRIDE = 144
-_LEAST = (0.1, 0.2, 0.35, 0.5)
+_LEAST = (0.1, 0.27, 0.45)  # the rate changes little between these
 _LATE = 0.25  # of a beat for each board: how long the right token waits behind the wrong ones
 
 
