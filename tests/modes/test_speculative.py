@@ -129,6 +129,13 @@ def test_auto_takes_the_quickest_mode(boards, options, chosen):
     assert planned["mode"] == chosen == max(rates, key=rates.get)
 
 
+def test_the_speedup_is_against_one_board_that_does_not_guess():
+    modes = api.plan("fables", "6xesp32-s3", training=False, link="uart")["modes"]
+    estimates = (modes[name]["estimate"] for name in ("speculative", "pipeline"))
+    alone = [each["tokens_per_s"] / each["speedup"] for each in estimates]
+    assert alone[0] == pytest.approx(alone[1])
+
+
 def test_plan_says_when_one_board_is_faster(capsys):
     assert main(["plan", "fables", "--boards", "6xesp32-s3", "--generate", "--radio-rate", "1M"]) == 0
     assert re.search(r"faster than \d in speculative mode", capsys.readouterr().out)

@@ -16,10 +16,11 @@ from espflock.modes.pipeline_plan import DoesNotFitError, Plan, leanest, plan_of
 from espflock.modes.speculative.drafters import Drafter, drafters, typical
 from espflock.modes.speculative.timing import Timing
 
-_CODE_BYTES = 3000  # the lead's module and its names
+_CODE_BYTES = 3600  # the lead's module and its names
 _PIECE_OVERHEAD = 1.03
 _CHUNKS = (1, 2, 3, 5, 8, 16)
 _DEEPEST = 8
+_PROMPTED = 0.95  # of the right guesses in a model's own texts, those left after prompts that people wrote
 _ONE = 4096  # a share, as the lead counts it
 
 
@@ -38,7 +39,7 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     for drafter in choices:  # a smaller one only where a larger has no room
         for split in _splits(job, offers, link, drafter):
             if split not in plans and (fitting := _fitting(job, offers, link, drafter, split)):
-                plans[split] = _quickest(job, offers, split, drafter, fitting)
+                plans[split] = _quickest(job, offers, link, split, drafter, fitting)
     return leanest(list(plans.values()))
 
 
@@ -89,14 +90,19 @@ def _fitting(
 
 
 def _quickest(
-    job: Job, offers: Sequence[Offer], split: Split, drafter: Drafter, fitting: Sequence[PipelineCosts]
+    job: Job,
+    offers: Sequence[Offer],
+    link: Link,
+    split: Split,
+    drafter: Drafter,
+    fitting: Sequence[PipelineCosts],
 ) -> Plan:
-    acceptance = drafter.acceptance(job.temperature)
-    trust = acceptance / drafter.cold
-    timing = Timing(job, fitting[0], offers, split, drafter.cold, trust)
+    trust = drafter.acceptance(job.temperature) / drafter.cold
+    timing = Timing(job, fitting[0], offers, split, _PROMPTED * drafter.cold, trust)
     rate, least, costs = max(((*timing.best(each.workload), each) for each in fitting), key=lambda t: t[0])
     bottleneck = "the trip round the boards after each wrong guess" if len(split) > 1 else "wrong guesses"
-    estimate = Estimate(rate, rate / costs.quickest_alone(offers, split), bottleneck)
+    alone = _costs(job, link, drafter, depth=1).quickest_alone(offers, split)
+    estimate = Estimate(rate, rate / alone, bottleneck)
     guessing = Guessing(drafter, least, trust)
     return replace(plan_of(costs, offers, split), estimate=estimate, mode="speculative", details=guessing)
 
