@@ -84,7 +84,7 @@ def chunk_of(stage, position, keep, top_k=0, is_scored=True):
     (token,) = chunk.tokens = list(chunk.pool)
     token.x[:] = position.to_bytes(len(token.x), "little")
     chunk.position, chunk.keep, chunk.rate, chunk.clip = position, keep, 2621, 16
-    token.position, token.target = position, 1
+    token.position, token.place, token.target = position, position * bool(chunk.kept), 1
     head.unscored, head.weight, head.draws, head.temperature, head.top_k = (
         not is_scored,
         256,

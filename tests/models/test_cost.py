@@ -54,6 +54,7 @@ def load_arguments(workload):
     [
         (STORIES, TRAINING),
         (STORIES, replace(TRAINING, targets=("k", "gate", "down"), has_prior=True, chunk=3, streams=2)),
+        (STORIES, replace(TRAINING, chunk=5, streams=2, keeps=True)),
         (STORIES, Workload(context=200, in_flight=5, streams=3, rank=0, training=False, chunk=16)),
         (RAGGED, Workload(context=33, in_flight=33, streams=1, rank=5, training=True)),
         (RAGGED, Workload(context=9, in_flight=1, streams=1, rank=1, training=False)),
@@ -65,7 +66,7 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
     script = f"""
 import flock.kernels.language
 from flock import stages
-loaded = stages.load({files}, *{load_arguments(workload)})
+loaded = stages.load({files}, *{load_arguments(workload)}, bool, False, -1, {workload.keeps})
 with_data = used()
 loaded = None
 print(with_data - used())
@@ -136,7 +137,8 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
             calls.clear()
 
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
-        loaded = dict(zip(KINDS, stages.load(files, *load_arguments(workload), bool, psram), strict=False))
+        settings = (*load_arguments(workload), bool, psram, -1, workload.keeps)
+        loaded = dict(zip(KINDS, stages.load(files, *settings), strict=False))
         middle = workload.context // 2
         passes = [(position, False) for position in range(middle + 7 * workload.training + 1)]
         passes += [(position, True) for position, _ in passes[: middle - 1 : -1] if workload.training]
@@ -144,8 +146,8 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
             done = charge if position == middle else lambda kind: calls.clear()
             chunk = chunk_of(loaded["head"], position, keep, is_scored=keep == workload.training)
             # Of other tokens, only the keys and values matter, and that the last settle the sums' exponents.
-            passed = list(loaded.items())[: None if keep or position == middle else 2]
-            for kind, stage in passed:
+            passed = list(loaded.items())[: None if keep or position == middle or workload.keeps else 2]
+            for kind, stage in passed[-1:] if keep and workload.keeps else passed:
                 all_steps(stage.forward, chunk)
                 done(kind)
             for kind, stage in reversed(passed) if keep else ():
@@ -170,6 +172,7 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
             (RAGGED, replace(GENERATING, context=21, rank=4), "native", True),
             (STORIES, GENERATING, "vector", False),
             (STORIES, TRAINING, "vector", True),
+            (STORIES, replace(TRAINING, keeps=True), "vector", True),
         ]
         for architecture, tier in BUILDS
         if tier == case[2]
@@ -210,6 +213,7 @@ def test_a_token_reads_each_weight_once_and_in_training_twice_more():
         return outline("", STORIES).cost(workload, [2]).work("rv32imc", "native").weight_bytes
 
     assert (read(GENERATING), read(TRAINING)) == (3 * 64 * 176, 9 * 64 * 176)
+    assert read(replace(TRAINING, keeps=True)) == 6 * 64 * 176
 
 
 @pytest.mark.parametrize("change", [{"context": 0}, {"context": 8193}, {"rank": 17}, {"rank": -1}])

@@ -33,7 +33,7 @@ class Chunk:
     """With its sequencer, which pauses after each stage, and once more before the head."""
 
     def __init__(self, length):
-        self.sequencer, self.length, self.words = self, length, [0] * 7
+        self.sequencer, self.length, self.words, self.kept = self, length, [0] * 7, 0
 
     def lay_out(self, stages):
         self.stride = stride = stages[0].out_bytes

@@ -80,7 +80,7 @@ class PipelineWorker:
             self.take(message := self.inbox.pop(0))
             if message is not self.gradient:
                 self.node.endpoint.recycle(message)
-            if self.index == self.tail and self.way == FORWARD:
+            if self.index >= self.tail and self.way == FORWARD:
                 self.jobs[self.slot][0].ask()
             self.start()
         started = time.ticks_ms()

@@ -1,7 +1,8 @@
 """A pipeline that learns. Gradients come back down from the head, and an update follows a batch's last.
 
-Of a window, a board keeps only the inputs to each run of its stages. When a chunk's gradient arrives, the
-run repeats its forward pass for that chunk, and then goes backward.
+Of a window, a small board keeps only the inputs to each run of its stages. When a chunk's gradient arrives,
+the run repeats its forward pass for that chunk, and then goes backward. If the plan says that the board
+`keeps`, its stages have saved all that they need, and only the head goes forward then.
 """
 
 import os
@@ -34,7 +35,7 @@ class TrainingWorker(PipelineWorker):
         self.inputs = {  # by a run's first stage, and then by slot. Those of the embedding are in the job.
             first: [[memoryview(bytearray(size)) for size in sizes] for _ in range(plan["streams"])]
             for first in stages
-            if first and first - 1 not in stages
+            if first and first - 1 not in stages and not self.chunk.kept
         }
 
     def adapter(self, stage: int, start: int, size: int, blob: "int | None") -> None:
@@ -87,11 +88,13 @@ class TrainingWorker(PipelineWorker):
             settings = struct.unpack_from(UPDATE_LAYOUT, message, BODY)
             _, _, chunk.rate, chunk.decay, chunk.pull, chunk.clip, chunk.measures = settings
             self.count = 0
-        elif index:
+        elif index and not chunk.kept:
             self.gradient, self.last = message, self.stages[index].at
             self.index = first = self.first_of(index)
             body = self.kept(first) if first else self.jobs[self.slot][0].body(self.position, self.count)
             self.body[: len(body)] = body
+        elif self.stages[index] is self.head:
+            self.gradient = message
         else:
             self.way = BACKWARD
 

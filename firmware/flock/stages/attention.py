@@ -66,19 +66,19 @@ class Attention(Normed):
                 self.remember(token, self.value_exponent - token.exponent, caches, 1)
         for token in self.q.product(chunk.tokens):
             saved, exponent, count, first = (
-                self.saved[token.number],
+                self.saved[token.place],
                 token.exponent + 1,
                 token.position + 1,
                 0,
             )
             rotate(token.out, token.position, self.steps, size, self.inner)
-            if chunk.keep:
+            if chunk.keep | chunk.kept:
                 pack(self.inner, exponent, token.out, saved[1], False)
             for cache in caches:
                 self.weigh(chunk, token.out, first, exponent, cache[0], count)
                 mix(cache[1], token.input, first, chunk.scores, count, size, self.group, False)
                 first += self.group * size
-            if chunk.keep:
+            if chunk.keep | chunk.kept:
                 pack(self.inner, self.value_exponent - 15, token.input, saved[2], False)
 
     def remember(self, token: "Token", shift: int, caches: "Rows", which: int):
@@ -103,7 +103,7 @@ class Attention(Normed):
         """A token's `input` gathers the packed gradient of the normed vector."""
         x, gradient = chunk.vectors
         for token in chunk.tokens:
-            exponent = unpack(self.inner, self.saved[token.number][2], x)
+            exponent = unpack(self.inner, self.saved[token.place][2], x)
             self.o.prepare_gradient(token, gradient, unpack(self.dim, token.x, gradient), x, exponent)
         for token in self.o.transposed(chunk.tokens):
             self.offer(chunk, self.q, token, self.attend_backward(chunk, token))
@@ -111,17 +111,17 @@ class Attention(Normed):
             return
         for token in self.q.transposed(chunk.tokens):
             pack(self.dim, token.exponent, token.out, token.input, False)
-            self.offer(chunk, self.k, token, unpack(self.k.rows, self.saved[token.number][1], gradient))
+            self.offer(chunk, self.k, token, unpack(self.k.rows, self.saved[token.place][1], gradient))
         for token in self.k.transposed(chunk.tokens):
             pack(self.dim, token.exponent, token.out, token.input, True)
-            self.offer(chunk, self.v, token, unpack(self.v.rows, self.saved[token.number][2], gradient))
+            self.offer(chunk, self.v, token, unpack(self.v.rows, self.saved[token.place][2], gradient))
         for token in self.v.transposed(chunk.tokens):
             self.norm_backward(token, True)
 
     def offer(self, chunk: "Chunk", matrix: "Matrix", token: "Token", exponent: int):
         """Prepares the gradient, in the second shared vector, of what `matrix` made of the normed vector."""
         x, gradient = chunk.vectors
-        normed = multiply(self.dim, self.saved[token.number][0], self.gain, x) if matrix.a else 0
+        normed = multiply(self.dim, self.saved[token.place][0], self.gain, x) if matrix.a else 0
         matrix.prepare_gradient(token, gradient, exponent, x, normed)
 
     def attend_backward(self, chunk: "Chunk", token: "Token") -> int:
@@ -132,7 +132,7 @@ class Attention(Normed):
         size, group, count = self.head_size, self.group, token.position + 1
         q, by_query = chunk.vectors
         by_mixed, by_key, by_value, by_scores = token.out, token.input, token.ratios, chunk.gradients
-        _, query, attended = self.saved[token.number]
+        _, query, attended = self.saved[token.place]
         q_exponent, head = unpack(self.inner, query, q), 0
         total = of_key = of_value = _LOWEST  # the three gradients' exponents
         for cache in self.caches[chunk.slot]:

@@ -18,8 +18,9 @@ class Chunk(Record):
     position: int  # of the first
     count: int
     slot: int  # which window or text
-    keep: bool  # the stages record what a backward pass needs, and their caches are filled already
-    tokens: "list[Token]"  # if they are kept, the last comes first
+    keep: bool  # it is on its way back: stages save what a backward pass needs, and their caches are full
+    kept: int  # the context, if stages save that for whole windows on the first pass; otherwise 0
+    tokens: "list[Token]"  # on the way back, the last comes first
     message: "Buffer"  # which brings it and takes it on
     x: "Buffer"  # the body of that; in an update, it holds the gradient's squared length
     stride: int  # bytes between the tokens' vectors there
@@ -48,6 +49,7 @@ class Chunk(Record):
             count -= 1
             token = self.pool[count if keep else self.count - 1 - count]
             token.position = position + token.number
+            token.place = slot * self.kept + token.position if self.kept else token.number
             self.tokens.append(token)
         passed = 0
         while stage:

@@ -32,9 +32,9 @@ class FeedForward(Normed):
         for token in chunk.tokens:
             self.norm(token, self.gate)
         for token in self.gate.product(chunk.tokens):
-            pack(self.inner, token.exponent, token.out, self.saved[token.number][1], False)
+            pack(self.inner, token.exponent, token.out, self.saved[token.place][1], False)
         for token in self.up.product(chunk.tokens):
-            _, gate, up = self.saved[token.number]
+            _, gate, up = self.saved[token.place]
             pack(self.inner, token.exponent, token.out, up, False)
             if chunk.last is not self:
                 self.down.prepare(token, swiglu(self.inner, False, gate, up, token.input, self.sigmoids))
@@ -46,17 +46,17 @@ class FeedForward(Normed):
         """A token's `input` holds the packed gradient of the hidden vector, and then that of the normed."""
         dim, inner, gradient = self.dim, self.inner, chunk.vectors[0]
         for token in chunk.tokens:
-            _, by_up, by_gate = self.saved[token.number]
+            _, by_up, by_gate = self.saved[token.place]
             exponent = swiglu(inner, True, by_up, by_gate, token.out, self.sigmoids)
             self.down.prepare_gradient(token, gradient, unpack(dim, token.x, gradient), token.out, exponent)
         for token in self.down.transposed(chunk.tokens):
-            unit, _, by_gate = self.saved[token.number]
+            unit, _, by_gate = self.saved[token.place]
             pack(inner, token.exponent, token.out, token.input, False)
             exponent = multiply(inner, token.input, by_gate, gradient)
             normed = multiply(dim, unit, self.gain, token.out)
             self.gate.prepare_gradient(token, gradient, exponent, token.out, normed)
         for token in self.gate.transposed(chunk.tokens):
-            unit, by_up, _ = self.saved[token.number]
+            unit, by_up, _ = self.saved[token.place]
             exponent = multiply(inner, token.input, by_up, gradient)
             pack(dim, token.exponent, token.out, token.input, False)
             normed = multiply(dim, unit, self.gain, token.out)

@@ -47,12 +47,15 @@ class Head(Normed):
                 temperature <<= 1
                 shift += 1
             factor = _ONE // temperature << 15
-        exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.number][0], token.input)
+        exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.place][0], token.input)
         self.table.prepare(token, exponent + shift)
 
     def forward(self, chunk: "Chunk"):
         self.scored.clear()
         for token in chunk.tokens:
+            if chunk.kept:  # it scores only on the way back, so its input waits where the unit vector will be
+                unit = self.saved[token.place][0]
+                copy(self.dim + 1, unit if chunk.keep else token.x, token.x if chunk.keep else unit)
             if token.number >= self.unscored:
                 self.scored.append(token)
                 self.temper(token, self.temperature if self.draws else 0)
@@ -107,7 +110,7 @@ class Head(Normed):
             shift = narrow(self.inner, -29, scores, 0, scores, 29, 60)  # up, as scaling drops 8 bits
             self.table.prepare_gradient(token, scores, shift - 29, None, 0)
         for token in self.table.transposed(self.scored):
-            unit = self.saved[token.number][0]  # its factor scales the gradient
+            unit = self.saved[token.place][0]  # its factor scales the gradient
             int16(unit)[self.dim + 1] = int16(unit)[self.dim + 1] * self.weight >> 8
             self.norm_backward(token, False)
             token.out, token.ratios = token.ratios, token.out

@@ -29,6 +29,7 @@ class Limits:
         pause: "Callable[[], object]" = bool,
         roomy: bool = False,
         held: int = -1,
+        keeps: bool = False,
     ) -> None:
         if context > MAX_CONTEXT:
             raise ValueError("context")
@@ -36,6 +37,7 @@ class Limits:
         self.length = chunk  # the most tokens in one
         self.slots = slots
         self.training = training
+        self.kept = context if keeps else 0  # as a chunk has it
         self.pause = pause  # which is called between short spells of work
         self.kinds: dict[str, Any] = {}  # their modules
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
@@ -56,7 +58,7 @@ class Limits:
         """So many more of the sequencer's words."""
         self.used += count
         while len(self.sequencer.words) < self.used:
-            self.sequencer.words.extend(array("i", bytes(_GROWTH)))
+            self.sequencer.words.extend(array("i", bytes(_GROWTH + 16 * self.kept)))  # each time copies all
         return self.used - count
 
     def add(self, value: "Any") -> int:

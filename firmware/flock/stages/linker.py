@@ -52,7 +52,7 @@ def allocate(limits: "Any", vectors: int, width: int, out: int, scores: int, gra
         token.number, token.middle = number, bytearray(4 * formats.MAX_RANK)
         token.input, token.ratios = bytearray(4 * width), bytearray(4 * width + 8)
         token.out = array("i", range(max(width, out)))
-    chunk.count = 1
+    chunk.count, chunk.kept = 1, limits.kept
     chunk.vectors = [bytearray(4 * width) for _ in range(vectors)]
     chunk.scores = array("i", range(scores))
     chunk.gradients = bytearray(4 * gradients)

@@ -32,10 +32,10 @@ def input_bits(terms: int) -> int:
     return min(14, 23 - ceil_log2(terms))  # 127 * 2**23 < 2**30, which leaves the top bit for the adapter
 
 
-def _side_by_side(sizes: "tuple[int, ...]") -> "tuple[memoryview, ...]":
-    """The heap rounds each allocation up to 16 bytes."""
+def _side_by_side(sizes: "tuple[int, ...]") -> "list[Buffer]":
+    """The heap rounds each allocation up to 16 bytes. Each buffer runs on to the end of all."""
     whole = memoryview(bytearray(sum(sizes)))
-    return tuple(whole[sum(sizes[:at]) : sum(sizes[: at + 1])] for at in range(len(sizes)))
+    return [whole[sum(sizes[:at]) :] for at in range(len(sizes))]
 
 
 class Reader(formats.Reader):
@@ -68,12 +68,15 @@ class Reader(formats.Reader):
         return buffer
 
     def saved(self, *sizes: int) -> "Any":
-        """Buffers of these sizes for each token of a chunk. Only training needs them to outlast a stage."""
+        """Buffers of these sizes for each token's `place`. Only training needs them to outlast a stage."""
         limits = self.limits
         if limits.training or sizes not in limits.shared:
-            limits.shared[sizes] = limits.sequencer.value(
-                limits.add([_side_by_side(sizes) for _ in range(limits.length)])
-            )
+            rows = []
+            for place in range(limits.slots * limits.kept or limits.length):
+                if place & 63 == 63:
+                    self.pause()
+                rows.append(limits.sequencer.value(limits.add(_side_by_side(sizes))))
+            limits.shared[sizes] = limits.sequencer.value(limits.add(rows))
         return limits.shared[sizes]
 
     def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> "Matrix":

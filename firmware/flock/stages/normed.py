@@ -24,7 +24,7 @@ class Normed(Stage):
 
     def norm(self, token: "Token", matrix: "Matrix"):
         """Makes the normed vector the token's `input`, ready for that matrix."""
-        unit = self.saved[token.number][0]
+        unit = self.saved[token.place][0]
         matrix.prepare(token, normalise(self.dim, _ONE, token.x, self.gain, unit, token.input))
 
     def norm_backward(self, token: "Token", add: bool):
@@ -34,7 +34,7 @@ class Normed(Stage):
         """
         pack(self.dim, token.exponent, token.out, token.input, add)
         pack(self.dim, multiply(self.dim, token.input, self.gain, token.out), token.out, token.input, False)
-        shift, unit = int16(self.gain)[self.dim + 3], self.saved[token.number][0]
+        shift, unit = int16(self.gain)[self.dim + 3], self.saved[token.place][0]
         pack(
             self.dim,
             normalise_backward(self.dim, shift, token.input, unit, token.out),

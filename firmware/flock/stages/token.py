@@ -13,8 +13,9 @@ _MAX_GAP = const(0x100000)  # 256 bits, in Q12
 class Token(Record):
     """Its vectors have room for a wide one, or a packed one."""
 
-    number: int  # its place in the chunk
+    number: int  # in the chunk
     position: int
+    place: int  # of what each stage has saved of it
     x: "Buffer"  # packed: a stage's input, and then its output
     input: "Buffer"  # of a matrix
     input_exponent: int

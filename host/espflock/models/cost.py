@@ -30,6 +30,7 @@ class Workload:
     targets: tuple[str, ...] = TARGETS
     has_prior: bool = False  # the adapter comes with a prior and its importance
     chunk: int = 1  # the most tokens that cross a link and a matrix together
+    keeps: bool = False  # of one board in training: it saves whole windows' vectors, and goes forward once
 
     def __post_init__(self) -> None:
         if not 1 <= self.context <= MAX_CONTEXT:
@@ -49,13 +50,18 @@ class Workload:
         check_range("--rank", rank, 0, MAX_RANK)
         return cls(context, in_flight=streams, streams=streams, rank=rank, training=False)
 
+    @property
+    def forward_passes(self) -> int:
+        return 1 + (self.training and not self.keeps)
+
     def with_adapter(self, adapter: Adapter | None) -> Self:
         if adapter is None:
             return self
         return replace(self, rank=adapter.rank, targets=adapter.targets, has_prior=bool(adapter.prior))
 
     def summary(self) -> dict[str, Any]:
-        return {"anchored" if key == "has_prior" else key: value for key, value in vars(self).items()}
+        shared = {key: value for key, value in vars(self).items() if key != "keeps"}  # by all boards
+        return {"anchored" if key == "has_prior" else key: value for key, value in shared.items()}
 
     def with_in_flight(self, in_flight: int) -> Self:
         """Streams that are not in flight wait their turn, and take no memory."""
@@ -88,7 +94,7 @@ class Cost:
         return self.data_bytes + sum(self.code.values())
 
     def work(self, architecture: str, tier: str, psram: bool = False) -> Work:
-        """For one token by itself, at the mean position: forward, and in training forward again and back."""
+        """For one token by itself, at the mean position: forward once or twice, and in training back."""
         return Work(*map(sum, zip(*(work(architecture, tier, psram) for work in self.works), strict=True)))
 
     @classmethod

@@ -66,6 +66,7 @@ class Pipeline:
         for loading, shard in zip(loadings, self._plan.shards, strict=True):
             loading.mode = "training" if self._plan.workload.training else loading.mode
             loading.settings = {"held": shard.held} if shard.weights_on_flash else {}
+            loading.settings |= {"keeps": True} if shard.keeps else {}
         return loadings
 
     def _load(self, model: Model, fast: bool) -> None:

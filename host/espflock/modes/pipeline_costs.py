@@ -45,6 +45,7 @@ _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
 _LONE_CHUNK = 16  # which one board with ample memory takes, having no ring to fill
+_AMPLE = 1 << 40  # bytes, for a board whose memory is no limit
 _LONGEST_QUEUE_S = 0.065  # beyond which paced boards begin to resend
 _KNEE = 8  # where the trip and the slowest board both set the limit, this adds 9%, as on paced boards
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
@@ -75,6 +76,7 @@ class Holding(NamedTuple):
     file_bytes: int
     weights_on_flash: int = 0  # bytes, which each chunk reads from there
     held: int = 0  # the pieces of weights before those
+    keeps: bool = False  # whole windows' vectors, so that it goes forward only once
 
 
 def ways_to_use_flash(specs: Sequence[StageSpec]) -> Iterator[tuple[int, int, int]]:
@@ -92,7 +94,7 @@ class Passes(NamedTuple):
     """What a chunk does on its way round the ring."""
 
     forward: bool
-    back: bool  # which includes going forward again
+    back: bool  # which includes going forward again, on a board that does not keep
 
 
 FORWARD, BACK, BOTH = Passes(True, False), Passes(False, True), Passes(True, True)
@@ -124,9 +126,12 @@ def _softly_longest(*seconds: float) -> float:
 
 
 @functools.lru_cache(1024)
-def _work(job: Job, offer: Offer, stage: int, passes: Passes, ends_run: bool) -> Work:
+def _work(job: Job, offer: Offer, stage: int, passes: Passes, keeps: bool, ends_run: bool) -> Work:
     """For one token. Attention looks back over a window's real length, and its tokens share the update."""
-    spec, workload = job.model.stages[stage], dataclasses.replace(job.workload, context=job.tokens)
+    spec, workload = (
+        job.model.stages[stage],
+        dataclasses.replace(job.workload, context=job.tokens, keeps=keeps),
+    )
     first = dataclasses.replace(workload, training=False)
     costs = (spec.cost(first), spec.cost(workload), spec.cost(workload, spec.list_output_calls))
     forward, whole, output = (cost.work(*offer.kernels, offer.profile.psram) for cost in costs)
@@ -148,16 +153,20 @@ class PipelineCosts:
         self.workload = workload = workload or job.workload.with_in_flight(1)
         self._job, self._link, self._window, self._extra = job, link, job.tokens, extra
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
-        self._stage_cost = functools.cache(lambda stage: model.stages[stage].cost(workload))
+        self._stage_cost = functools.cache(
+            lambda stage, keeps: model.stages[stage].cost(dataclasses.replace(workload, keeps=keeps))
+        )
         self._needs_of_alike = functools.cache(self._add_up)
         self.holding = functools.cache(self._hold)
 
-    def _add_up(self, stages: Stages) -> tuple[int, int]:
-        cost, workload = Cost.together(map(self._stage_cost, stages)), self.workload
+    def _add_up(self, stages: Stages, keeps: bool) -> tuple[int, int]:
+        cost, workload = Cost.together(self._stage_cost(stage, keeps) for stage in stages), self.workload
         queues = workload.in_flight * (workload.chunk * self._vector + _MESSAGE_BYTES)
         heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
         heap += _TRAINING_BYTES * workload.training
-        if workload.training and len(stages) < len(self.model.stages):  # one run keeps its inputs
+        if (
+            workload.training and not keeps and len(stages) < len(self.model.stages)
+        ):  # one run keeps its inputs
             step = _KEPT_TOGETHER // workload.chunk * workload.chunk
             sizes = [
                 min(step, workload.context - at) * self._vector for at in range(0, workload.context, step)
@@ -175,9 +184,9 @@ class PipelineCosts:
         self._link.carry(messages.BODY + chunk * self._vector, 0, 0, traffic := Traffic())
         return _LONGEST_QUEUE_S / sum(traffic.media.values())
 
-    def needs(self, stages: Stages) -> tuple[int, int]:
+    def needs(self, stages: Stages, keeps: bool = False) -> tuple[int, int]:
         """Of heap, if all weights lie there, and of flash."""
-        return self._needs_of_alike(tuple(sorted(map(self.model.alike.__getitem__, stages))))
+        return self._needs_of_alike(tuple(sorted(map(self.model.alike.__getitem__, stages))), keeps)
 
     def heap_bytes(self, stages: Stages) -> int:
         return self.needs(stages)[0]
@@ -186,7 +195,12 @@ class PipelineCosts:
         return self.needs(stages)[1]
 
     def _hold(self, offer: Offer, stages: Stages) -> Holding:
-        """In training, a board without PSRAM leaves its last weights on flash if that makes the rest fit."""
+        """In training, a board with PSRAM keeps whole windows' vectors if they fit.
+
+        A board without leaves its last weights on flash if that makes the rest fit.
+        """
+        if self.workload.training and offer.profile.psram and self.needs(stages, True)[0] <= offer.room:
+            return Holding(*self.needs(stages, True), keeps=True)
         whole = Holding(*self.needs(stages))
         excess = whole.heap_bytes - offer.room
         if offer.profile.psram or not (self.workload.training and 0 < excess < whole.file_bytes):
@@ -220,18 +234,22 @@ class PipelineCosts:
 
     def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
         """For a chunk of so many tokens, of which the head takes the share `drawn`."""
-        on_flash, seconds, last = self.holding(offer, stages).weights_on_flash, 0.0, self.model.indices[-1]
+        _, _, on_flash, _, keeps = self.holding(offer, stages)
+        seconds, last = 0.0, self.model.indices[-1]
         tied, runs = 0.0, 1 + (0 in stages and len(stages) <= last)  # the lead has one at each end
-        calls = RUN_CALLS * runs * (passes.forward + 2 * passes.back) + JOB_CALLS * (0 in stages) * sum(
+        again = (0 in stages) if keeps else runs  # that go forward on the way back, as the head always does
+        calls = RUN_CALLS * (runs * sum(passes) + again * passes.back) + JOB_CALLS * (0 in stages) * sum(
             passes
         )
         seconds += speeds.compute_seconds(Work(0, calls, 0), offer.profile, offer.slowness)
         for stage in sorted(stages, reverse=True):
-            work = _work(self._job, offer, self.model.alike[stage], passes, stage + 1 not in stages)
+            ends_run = stage + 1 not in stages and not keeps
+            work = _work(self._job, offer, self.model.alike[stage], passes, keeps, ends_run)
             count = tokens * max(drawn, 0) if stage == last else tokens
             # The weights are read once for the chunk, but for the rows of the embedding.
             read = work.weight_bytes * (min(count, 1) if stage else count)
-            work = Work(work.instructions * count, work.calls * count, read)
+            saved = 2 * self.model.stages[stage].token_bytes * count * passes.back  # written, and read again
+            work = Work(work.instructions * count, work.calls * count, read + saved)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
             if on_flash <= 0:
                 continue
@@ -256,7 +274,7 @@ class PipelineCosts:
 
     def quickest_alone(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> float:
         """The rate of the split's quickest board by itself."""
-        used = (dataclasses.replace(offers[board], capacity=0) for board, _ in split)  # with no flash to read
+        used = (dataclasses.replace(offers[board], capacity=_AMPLE) for board, _ in split)
         quickest = min(used, key=lambda offer: self._computing(offer, self.model.indices, FORWARD, 1, 1))
         return self.rate_alone(quickest, texts)
 
@@ -264,7 +282,7 @@ class PipelineCosts:
         """Of such a board with all stages in its heap, and with no other board's heartbeats."""
         workload = dataclasses.replace(self.workload.with_in_flight(1), chunk=_LONE_CHUNK)
         lone = PipelineCosts(self._job, Radio([offer.profile]), workload)
-        return lone._rate([dataclasses.replace(offer, capacity=0)], ((0, self.model.indices),), texts)[0]
+        return lone._rate([dataclasses.replace(offer, capacity=_AMPLE)], ((0, self.model.indices),), texts)[0]
 
     def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
         """Tokens a second, and what limits them."""

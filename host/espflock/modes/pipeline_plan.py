@@ -52,6 +52,7 @@ class Shard:
     file_bytes: int
     weights_on_flash: int = 0  # bytes
     held: int = 0  # the pieces of weights before those
+    keeps: bool = False  # whole windows' vectors, so that it goes forward only once
     holds: str | None = None  # in words, if the names of its stages do not say it
 
     @property

@@ -23,7 +23,9 @@ _CACHE_BYTES = 16384  # half of what a chip has for PSRAM; other data takes the 
 
 # The bytes of base weights that a kernel reads, in terms of its arguments.
 _WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
-# The end of a run pays for Python's work around it. A run that looks tokens up is one that a job has fed.
+# The end of a run pays for Python's work around it. A job has fed a run that looks tokens up, and one in
+# which the head copies back an input that it has kept.
+_FED = {"lookup": "True", "copy": "type(source) is type(out) is memoryview and len(source) > len(out)"}
 _RUN_METER = """
 def run_steps(words, code, addresses, objects):
  state["is_running"] = True
@@ -81,7 +83,11 @@ def meters(profile: Profile) -> dict[str, str]:
             lines[:0] = [f"if {missed}: spend({reading})", "state['cached'] = w"]
         elif profile.psram and name == "pack":
             lines[:0] = ["state['cached'] = None"]
-        lines[:0] = ["state['is_fed'] = True"] * (name == "lookup")
+        elif profile.psram and name == "normalise_backward":
+            # `unit` runs on over all that a stage saved of the token, which was written and is now read.
+            lines[:0] = [f"spend(2 * len(unit) * {steps(Work(0, 0, 256))} >> 8)"]
+        if name in _FED:
+            lines[:0] = [f"if {_FED[name]}: state['is_fed'] = True"]
         sources[name] = "\n ".join([f"def {name}({parameters}):", *lines])
     return sources
 

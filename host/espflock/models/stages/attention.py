@@ -127,7 +127,7 @@ class Spec(NormedSpec):
     divided = "heads"
     reference_class = Attention
     object_bytes = 172
-    steps = NormedSpec.steps | {"attention": (980, 1330)}
+    steps = NormedSpec.steps | {"attention": (990, 1330)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -171,7 +171,7 @@ class Spec(NormedSpec):
     def list_calls(self, calls: Calls) -> None:
         h, group, positions = self.header, self._group, (calls.workload.context + 1) / 2
         self._remember(calls)
-        for _ in range(1 + calls.workload.training):
+        for _ in range(calls.workload.forward_passes):
             self._attend(calls)
             self.list_output_calls(calls)
         if not calls.workload.training:

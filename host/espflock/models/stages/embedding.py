@@ -40,7 +40,7 @@ class Spec(VocabularySpec):
         return {"table": self.layout(self.header.inner, self.header.dim)}
 
     def list_calls(self, calls: Calls) -> None:
-        for _ in range(1 + calls.workload.training):
+        for _ in range(calls.workload.forward_passes):
             self.list_output_calls(calls)
 
     def list_output_calls(self, calls: Calls) -> None:

@@ -56,7 +56,7 @@ class Spec(NormedSpec):
 
     def list_calls(self, calls: Calls) -> None:
         dim, hidden = self.header.dim, self.header.inner
-        for _ in range(1 + calls.workload.training):
+        for _ in range(calls.workload.forward_passes):
             self._widen(calls, hidden)
             self.list_output_calls(calls)
         if calls.workload.training:

@@ -67,7 +67,7 @@ class Spec(NormedSpec, VocabularySpec):
     label = "head"
     reference_class = Head
     object_bytes = 256
-    steps = NormedSpec.steps | {"head": (1050, 100)}
+    steps = NormedSpec.steps | {"head": (1110, 100)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -84,6 +84,7 @@ class Spec(NormedSpec, VocabularySpec):
             calls.call("softmax_fine tally narrow", vocabulary)
             calls.backward(self.layout(vocabulary, dim))
             calls.call("copy pack multiply pack normalise_backward pack", dim)
+            calls.call("copy", dim + 1, times=2 * calls.workload.keeps)
         else:
             calls.call("softmax", vocabulary)
             calls.call("draw", vocabulary / 2)

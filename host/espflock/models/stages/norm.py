@@ -70,6 +70,10 @@ class NormedSpec(StageSpec):
         """The elements of the packed vectors that a token's backward pass needs, beside the unit vector."""
         return ()
 
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.header.dim + 6 + sum(2 * width + 2 for width in self.saved)
+
     def heap_bytes(self, workload: Workload) -> int:
         own = buffer_bytes(2 * self.header.dim + 8) + workload.training * self._saved_bytes(workload)
         return super().heap_bytes(workload) + own
@@ -79,6 +83,7 @@ class NormedSpec(StageSpec):
         return {} if workload.training else {f"saved by {self.kind}": self._saved_bytes(workload)}
 
     def _saved_bytes(self, workload: Workload) -> int:
-        size = 2 * self.header.dim + 6 + sum(2 * width + 2 for width in self.saved)
+        size = self.token_bytes
+        tokens = workload.streams * workload.context if workload.keeps else workload.chunk
         views = sequence_bytes(len(self.saved) + 1) + (len(self.saved) + 1) * (BLOCK + ENTRY)
-        return sequence_bytes(workload.chunk) + workload.chunk * (views + size + -size % BLOCK)
+        return sequence_bytes(tokens) + tokens * (views + size + -size % BLOCK)

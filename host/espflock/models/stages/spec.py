@@ -18,7 +18,7 @@ from flockcore import formats, messages
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
 _SCRATCH_OBJECTS = 1152
-_TOKEN_OBJECTS = 228
+_TOKEN_OBJECTS = 232
 _FACTOR_OBJECTS = 128
 _PRIOR_OBJECTS = 96  # for each factor
 
@@ -55,7 +55,7 @@ class StageSpec:
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
     code: ClassVar[dict[str, int]] = {"stages": 450, "records": 950}
     # The heap for each module's compiled steps, and what training adds.
-    steps: ClassVar[dict[str, tuple[int, int]]] = {"common": (3600, 760)}
+    steps: ClassVar[dict[str, tuple[int, int]]] = {"common": (3630, 760)}
 
     @property
     def kind(self) -> str:
@@ -78,6 +78,11 @@ class StageSpec:
     def out_bytes(self) -> int:
         """Of the packed vector that it hands on."""
         return 2 * self.header.dim + 2
+
+    @property
+    def token_bytes(self) -> int:
+        """Of the vectors that it saves of a token for the backward pass."""
+        return 0
 
     def blob(self) -> bytes:
         """The stage file. A matrix without a layout is in another stage's."""
