@@ -55,7 +55,8 @@ def test_kept_vectors_give_the_bits_of_the_reference(
     learner.train(range(20), 9999)
     adapter = learner.adapter.with_prior(learner.adapter)
     script = f"""
-files, split, keeping, chunk, streams = {write_files(tmp_path, model, adapter), split, keeping, chunk, streams}
+files = {write_files(tmp_path, model, adapter)}
+split, keeping, chunk, streams = {split, keeping, chunk, streams}
 {BOARDS}
 for update in {[list(map(int, update)) for update in UPDATES]}:
     calls = [("train",) + window + (update if window[2] == 100 else None,) for window in {BATCH}]

@@ -76,6 +76,18 @@ def estimate_for(offers, window=None):
     return pipeline_plan.plan(job, offers, Radio([offer.profile for offer in offers])).estimate
 
 
+def test_a_board_keeps_a_windows_vectors_if_it_has_psram_and_they_fit():
+    job = Job(outline("fables", open_checkpoint("fables").shape), Workload.for_training(64, 2))
+    psram, plain = parse_boards("esp32-s3-psram,esp32-s3")
+
+    def planned(profile, capacity):
+        return pipeline_plan.plan(job, [Offer(profile, capacity)], Radio([profile]))
+
+    roomy, tight, without = planned(psram, 4_000_000), planned(psram, 900_000), planned(plain, 4_000_000)
+    assert [plan.shards[0].keeps for plan in (roomy, tight, without)] == [True, False, False]
+    assert tight.fits and roomy.rate > 1.2 * tight.rate
+
+
 def test_short_windows_gain_less_from_more_boards():
     profiles = parse_boards("6xesp32-s3-psram")
     offers = [offer_of(profile, wired=False) for profile in profiles]

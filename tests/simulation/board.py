@@ -119,12 +119,12 @@ class Board:
         held = len(self.node.shard.stages) if self.node.shard else 0
         return (self.slots - held) * SLOT + SLOT // 2
 
-    def load(self, files, context, chunk, streams, training, pause, roomy, held):
+    def load(self, files, context, chunk, streams, training, pause, roomy, held, keeps):
         self.world.reach("load", self)
         if len(files) > self.slots:
             raise MemoryError("memory allocation failed")
         read = self.flash.read
-        shared = Chunk(chunk)
+        shared = Chunk(chunk, context * keeps)
         stages = [
             Stage(read(file), adapter and read(adapter), shared, self._compute) for file, adapter in files
         ]

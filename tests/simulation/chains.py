@@ -32,8 +32,8 @@ def unsealed(blob):
 class Chunk:
     """With its sequencer, which pauses after each stage, and once more before the head."""
 
-    def __init__(self, length):
-        self.sequencer, self.length, self.words, self.kept = self, length, [0] * 7, 0
+    def __init__(self, length, kept):
+        self.sequencer, self.length, self.words, self.kept = self, length, [0] * 7, kept
 
     def lay_out(self, stages):
         self.stride = stride = stages[0].out_bytes
@@ -52,6 +52,7 @@ class Chunk:
         self.tokens = self.pool[:count][:: -1 if self.keep else 1]
         for token in self.tokens:
             token.position = position + token.number
+            token.place = self.slot * self.kept + token.position if self.kept else token.number
         passed = 0
         while stage:
             yield from [None] * (bool(passed) + (stage.role == HEAD))
@@ -83,29 +84,36 @@ class Stage:
         return [bytearray(self.adapter)] if self.adapter else []
 
     def forward(self, chunk):
+        for token in chunk.tokens if chunk.kept and self.role == HEAD else ():
+            if chunk.keep:
+                token.x[: self.out_bytes] = self.saved.pop(token.place)
+            else:
+                self.saved[token.place] = bytes(token.x[: self.out_bytes])
         self.scored = [token for token in chunk.tokens if token.number >= self.unscored]
         for token in self.scored:
             x, position = token.x[: self.out_bytes], token.position
             if self.role == EMBEDDING:
                 self.embed(x, int.from_bytes(x[:2], "little"))
             elif self.role == BLOCK and chunk.keep:
-                self.saved[token.number] = self.chain(x, self.cache.get((chunk.slot, position - 1)))
+                self.saved[token.place] = self.chain(x, self.cache.get((chunk.slot, position - 1)))
             elif self.role == BLOCK:
                 self.climb(x, position, chunk.slot)
+                if chunk.kept:
+                    self.saved[token.place] = self.cache[chunk.slot, position]
             elif self.draws:
                 limits = self.top_k, self.top_p
                 token.top = self.sample(x, self.temperature, self.seed, self.number, position, *limits)
             else:
                 token.loss, token.top = self.score(x, token.target, self.weight), self.top
-                self.saved[token.number] = bytes(x)
+                self.saved[token.place] = bytes(x)
 
     def backward(self, chunk):
         for token in chunk.tokens:
             x = token.x[: self.out_bytes]
             if self.role == BLOCK:
-                self.descend(x, token.position, self.saved.pop(token.number))
+                self.descend(x, token.position, self.saved.pop(token.place))
             elif self.role == HEAD:
-                x[:] = self.saved.pop(token.number) if token in self.scored else bytes(len(x))
+                x[:] = self.saved.pop(token.place) if token in self.scored else bytes(len(x))
 
     def update(self, chunk):
         if self.role == BLOCK:

@@ -28,7 +28,8 @@ def plan(width, stages, offers, workload):
     shards = []
     for board, count in counts.items():
         if count:
-            shards.append(Shard(board, offers[board], tuple(ring[:count]), count * SLOT, count * SLOT))
+            size, keeps = count * SLOT, workload.training and count % 3 == board % 2  # some, of any role
+            shards.append(Shard(board, offers[board], tuple(ring[:count]), size, size, keeps=keeps))
             del ring[:count]
     workload = dataclasses.replace(workload, streams=min(workload.streams, workload.in_flight))
     estimate = Estimate(20.0 * len(shards), len(shards), "a board")
