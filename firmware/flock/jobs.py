@@ -98,7 +98,8 @@ class Window(Job):
                 super().feed()
         elif self.unsent and not (before and before.unsent):  # windows join the sums in their order
             first = (self.unsent - 1) // worker.length * worker.length
-            if self.unreturned - first <= worker.in_flight:
+            # Chunks that have come back must not wait behind many for the head: they make room for more.
+            if self.unreturned - first <= worker.in_flight and not worker.inbox:
                 last = len(worker.owners) - 1
                 self.post(messages.GRADIENT, last, first, self.body(first, self.unsent - first))
                 self.unsent = first

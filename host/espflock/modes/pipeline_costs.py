@@ -288,6 +288,7 @@ class PipelineCosts:
         """Tokens a second, and what limits them."""
         job, workload, window = self._job, self.workload, self._window
         depth = workload.in_flight // workload.streams
+        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
 
         def flow(passes: Passes, tokens: int, drawn: float) -> tuple[Flow, int]:
             chunks = math.ceil(tokens / workload.chunk)
@@ -312,14 +313,11 @@ class PipelineCosts:
             )
             seconds = alone = forward.seconds(chunks, depth) + back.seconds(chunks, depth)
             limit = back.limit(min(depth, chunks))
-            if (
-                workload.streams > 1
-            ):  # but for a batch's first, a window goes forward while another comes back
-                overlapping = _softly_longest(
-                    chunks * both.slowest, back.seconds(chunks, depth) / (workload.streams - 1)
-                )
+            if workload.streams > 1:  # but for a batch's first, windows go forward while others come back
+                # Those overtake it, and the next window for its slot is sent only when it has been answered.
+                in_a_slot = alone + (workload.streams - 1) * chunks * forward.slowest + console
+                overlapping = _softly_longest(chunks * both.slowest, in_a_slot / workload.streams)
                 seconds = (alone + (job.batch - 1) * min(overlapping, alone)) / job.batch
-        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
         if console > seconds:
             seconds, limit = console, "the console"
         return texts * window / seconds, limit

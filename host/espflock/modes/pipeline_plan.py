@@ -28,7 +28,7 @@ ROOMIEST = "esp32-s3-psram"
 
 _MOST_STREAMS = 16
 _MOST_WINDOWS = 4
-_CHUNKS = (1, 2, 3, 5, 8, 16)  # 3, 5 and 8 vectors of the demo's width just fill their frames
+_CHUNKS = (1, 2, 3, 5, 8, 11, 16)  # 3, 5, 8 and 11 vectors of the demo's width just fill their frames
 _USUAL_CHUNK = 3
 _SHORTEST_USEFUL_CONTEXT = 16
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
