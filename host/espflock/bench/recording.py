@@ -75,14 +75,15 @@ def record(
 
 
 def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, training: bool) -> Plan:
-    """One token is in flight, so that the calls of two do not mingle."""
+    """One token is in flight, so that the calls of two do not mingle. In training, it goes forward twice."""
     workload = Workload(context, in_flight=1, streams=1, rank=rank, training=training)
     offers, link = [offer_of(profile, wired=True)], Wires([], defaults.BAUD)
     try:
-        return replace(pipeline_plan.plan(Job(model, workload), offers, link), workload=workload)
+        plan = pipeline_plan.plan(Job(model, workload), offers, link)
     except UserError as error:  # its cure is more boards
         cause = str(error).splitlines()[0]
         raise UserError(f"{cause}\nThe bench runs on one {profile.name}. Give a smaller model.") from None
+    return replace(plan, workload=workload, shards=tuple(replace(each, keeps=False) for each in plan.shards))
 
 
 def _work(cluster: Cluster, model: LanguageModel, plans: Sequence[Plan]) -> Adapter:
