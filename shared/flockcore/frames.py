@@ -45,7 +45,7 @@ HOST = 0x800000
 EVERYONE = 0xFFFFFF
 
 CRC_OF_CHECKED_DATA = 0x2144DF1C  # a small integer, so checking a sound frame allocates nothing
-_REMEMBERED = const(16)
+REMEMBERED = 16  # sizes
 
 
 def address_of(mac: "Buffer") -> int:
@@ -81,9 +81,9 @@ def is_frame(data: "Buffer") -> bool:
     return HEADER <= len(data) <= MAX_FRAME and data[0] & 0xF0 == VERSION
 
 
-def remember(kept: "dict[int, Any]", size: int, views: "Any") -> "Any":
+def remember(kept: "dict[int, Any]", size: int, views: "Any", most: int = REMEMBERED) -> "Any":
     """Making a view allocates, and a plan's frames have few sizes. So the views for each size are kept."""
-    if len(kept) == _REMEMBERED:
+    if len(kept) >= most:
         kept.clear()
     kept[size] = views
     return views

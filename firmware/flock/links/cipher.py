@@ -81,6 +81,7 @@ class Cipher:
         self.outgoing, self.incoming = room[size : 2 * size], room[2 * size : 3 * size]
         self.parts = self.incoming[1:8], self.incoming[8:16], bytearray(8)  # counter, tag, and its copy
         self.views: dict[int, Any] = {}  # by the frame's length, which is negated for those that come
+        self.kept = frames.REMEMBERED
 
     def cut(self, length: int) -> "Any":
         """The frame, the packet, the whole blocks, and as much of `work`."""
@@ -88,7 +89,7 @@ class Cipher:
         end = 16 + abs(length)
         size = end + 15 & ~15
         return frames.remember(
-            self.views, length, (text[16:end], text[1:end], text[:size], self.work[-size:])
+            self.views, length, (text[16:end], text[1:end], text[:size], self.work[-size:]), self.kept
         )
 
     def seal(self, frame: "Buffer") -> memoryview:

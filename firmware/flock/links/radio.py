@@ -65,6 +65,8 @@ class Radio:
     def tend(self, node: "Node") -> None:
         """Before each heartbeat. Until it is heard, a board sends every other one quietly."""
         self.verify()
+        if getattr(node.shard, "collects_early", not node.shard):
+            self.cipher.kept = 1  # its views would lie scattered in a small heap, and save little
         self.mac = b""  # since a search may drop it from `macs`
         # A run or a writer must stay together, and a pipeline has no heap to spare for a guide.
         if (node.lease and node.source) or "deployed" in node.about or not node.may_follow():
@@ -81,6 +83,7 @@ class Radio:
     def set_busy(self, busy: bool) -> None:
         """An idle board uses the rate with the longest reach, so that it is found."""
         self.cipher.views.clear()
+        self.cipher.kept = frames.REMEMBERED
         self.set_rate(len(_RATES) - 1 if busy else 0)
 
     def greeted(self, frame: "Buffer", pass_on: bool) -> None:
