@@ -278,7 +278,7 @@ class Node:
                 is_dense = not is_dense
                 gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
                 if getattr(self.shard, "collects_early", False):
-                    gc.threshold(max(self.free // 4, 2048))
+                    gc.threshold(max(self.free // 8, 512))
             try:
                 if self.turn():
                     continue

@@ -152,7 +152,8 @@ class FederatedWorker:
             if self.inbox:
                 message = self.inbox.pop(0)
             elif before < 0 and begun < done + self.ahead and len(self.piece(begun)):
-                message = bytearray(messages.pack(SUM, node.plan, begun, bytes(2 * len(self.piece(begun)))))
+                message = bytearray(BODY + 2 * len(self.piece(begun)))
+                message[:BODY] = messages.pack(SUM, node.plan, begun)
                 begun += 1
             else:
                 yield False

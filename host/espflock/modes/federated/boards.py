@@ -179,9 +179,9 @@ class OnBoards(ClientSupervisor):
         return masters
 
     def _fetch(self, board: Board, turn: int) -> Masters:
-        data = b""
-        for first in range(0, len(list(reference.pieces(self._model.parts))), _PIECES_A_CALL):
-            data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, _PIECES_A_CALL)])[0]
+        data, count = b"", _PIECES_A_CALL if self._model.can_be_split else 1  # a classifier may fill a C3
+        for first in range(0, len(list(reference.pieces(self._model.parts))), count):
+            data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, count)])[0]
         if len(data) == 2 * sum(self._model.parts):
             masters = reference.from_bytes(data)
             if np.abs(masters.astype(np.int32)).max() <= MASTER_LIMIT:
