@@ -27,7 +27,8 @@ _LEVELS = const((20, 15, 11, 8.5, 5))  # dBm
 _BOOTS_LOWERED = const(16)
 _TURN_MS = const(150)
 _TURNS = const(16)  # bounds the wait, during which the console is not read
-_RING_BYTES = const(3000)  # a stranger's largest packet and eight of ours
+_RING_BYTES = const(3000)  # a stranger's largest packet, and most of a window of ours
+_C3_RING_BYTES = const(2110)  # either of those, since its heap is so small
 _LONG_RING_BYTES = const(14_000)  # the windows of two neighbours
 _BEFORE_WIFI_6 = const(7)  # 802.11b, g and n; with ax, a C6 cannot set its rate
 _TRIES = const(8)
@@ -79,7 +80,8 @@ def switch_on(channel: int, power: float, roomy: bool) -> "tuple[Any, Any]":
     station.config(pm=station.PM_NONE)
     driver = espnow.ESPNow()
     driver.active(False)
-    driver.config(rxbuf=_LONG_RING_BYTES if roomy else _RING_BYTES)
+    is_c3 = "C3" in os.uname().machine
+    driver.config(rxbuf=_LONG_RING_BYTES if roomy else _C3_RING_BYTES if is_c3 else _RING_BYTES)
     driver.active(True)
     return station, driver
 

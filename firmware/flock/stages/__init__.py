@@ -17,7 +17,7 @@ FOLDER = "/espflock/stages"
 
 
 def empty(self: object) -> None:
-    """A method of workers. A pointer left on the stack would keep all that they hold."""
+    """Also a method of workers. A pointer left on the stack would keep all that it holds."""
     for name in self.__dict__:
         setattr(self, name, None)
 
@@ -34,5 +34,8 @@ def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]
     """
     limits = borrow("flock.stages.limits").Limits(*settings)
     borrow("flock.stages.linker").prepare(files, limits)
-    stages: list[Any] = borrow("flock.stages.loader").load(files, limits)
+    loader = borrow("flock.stages.loader")
+    stages: list[Any] = loader.load(files, limits)
+    empty(loader)  # or it may still be in the heap when a worker is imported
+    empty(limits)
     return stages
