@@ -85,6 +85,7 @@ def test_a_board_keeps_a_windows_vectors_if_it_has_psram_and_they_fit():
 
     roomy, tight, without = planned(psram, 4_000_000), planned(psram, 900_000), planned(plain, 4_000_000)
     assert [plan.shards[0].keeps for plan in (roomy, tight, without)] == [True, False, False]
+    assert not planned(psram, int(1.1 * roomy.shards[0].heap_bytes)).shards[0].keeps  # it would not load
     assert tight.fits and roomy.rate > 1.2 * tight.rate
 
 

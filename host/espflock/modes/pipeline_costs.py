@@ -32,6 +32,7 @@ _WORKER_BYTES = 2100  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
 _KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.training
+_ROOM_TO_KEEP = 0.5  # more than kept vectors take, since loading copies the long lists of their views
 _STORE_CODE_BYTES = 600  # for weights on flash
 _STORE_BYTES = 200  # of each matrix that has some there
 _BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
@@ -199,9 +200,11 @@ class PipelineCosts:
 
         A board without leaves its last weights on flash if that makes the rest fit.
         """
-        if self.workload.training and offer.profile.psram and self.needs(stages, True)[0] <= offer.room:
-            return Holding(*self.needs(stages, True), keeps=True)
         whole = Holding(*self.needs(stages))
+        if self.workload.training and offer.profile.psram:
+            keeping = Holding(*self.needs(stages, True), keeps=True)
+            if keeping.heap_bytes + _ROOM_TO_KEEP * (keeping.heap_bytes - whole.heap_bytes) <= offer.room:
+                return keeping
         excess = whole.heap_bytes - offer.room
         if offer.profile.psram or not (self.workload.training and 0 < excess < whole.file_bytes):
             return whole
