@@ -339,7 +339,7 @@ def test_a_board_that_dies_between_a_windows_passes_changes_no_bit(tmp_path, bat
     struck = api.train(model, text, where=Where("3xesp32-s3", faults="reboot=1@8", split=split), **options)
     expected = api.train(model, text, where=Where(reference=True), **options)
     assert json.loads(steps(struck["run"])[0])["tokens"] == 15 * batch
-    assert (struck["recoveries"], struck["plan"]["workload"]["streams"]) == (1, min(batch, 2))
+    assert (struck["recoveries"], struck["plan"]["workload"]["streams"]) == (1, batch)
     assert (struck["adapter_sha256"], steps(struck["run"])) == (
         expected["adapter_sha256"],
         steps(expected["run"]),
