@@ -11,7 +11,6 @@ bytes 13-    payload
 
 from binascii import crc32
 
-from flockcore import const
 
 if False:
     from typing import Any

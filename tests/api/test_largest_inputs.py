@@ -155,7 +155,7 @@ def test_a_deployed_writer_answers_at_the_longest_context(tmp_path):
     lexicon = Lexicon.of([(longest, " ".join(pieces))])
     tuned = dataclasses.replace(Adapter.fresh(model, 1, 0), template=Template(), lexicon=lexicon)
     tuned.save(adapter)
-    board = Outline(profile("esp32"), "espnow", "", "own", profile("esp32").filesystem)
+    board = Outline(profile("esp32"), "espnow", "", "own", profile("esp32").filesystem, 0)
     context = largest(lambda n: _plan(model, tuned, n, [board]), range(16, 8192))
     questions = [text_of(tokenizer, context - 1, longest), longest]
     changes = {0: lambda files: main_py(ANSWERING)(files) | {"/prompts": "\n".join(questions).encode()}}
@@ -188,7 +188,7 @@ def test_a_lone_writer_leaves_its_owners_wifi_enough(tmp_path, is_full):
     path, adapter = write_tiny_model(tmp_path, shape), tmp_path / "adapter.safetensors"
     model = open_language_model(path, trust_tokenizer=True)
     (tuned := Adapter.fresh(model, 4, 0)).save(adapter)
-    board = Outline(profile("esp32-s3"), "espnow", "", "own", profile("esp32-s3").filesystem)
+    board = Outline(profile("esp32-s3"), "espnow", "", "own", profile("esp32-s3").filesystem, 0)
 
     def accepts(context):
         lead = _plan(model, tuned, context, [board]).shards[0]

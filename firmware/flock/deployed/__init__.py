@@ -3,7 +3,20 @@
 Its modules are borrowed, since an ESP32-C3 has no heap to spare.
 """
 
-from flock import borrow
+import gc
+
+from flock import borrow, densely
+
+if False:
+    from typing import Any
 
 FOLDER = "/espflock/model/"
-KERNELS = borrow("flock.tier").choose(False)  # now, since Wi-Fi may take the memory that they need
+
+
+def choose() -> "dict[str, Any]":
+    gc.threshold(1024)  # denser still, since a model may fill a C3
+    return borrow("flock.tier").choose(False)  # type: ignore[no-any-return]
+
+
+KERNELS = densely(choose)  # now, since Wi-Fi may take the memory that they need
+del choose

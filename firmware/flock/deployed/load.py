@@ -1,5 +1,6 @@
 """Reads a deployed classifier, and what it has learned."""
 
+import gc
 import json
 import struct
 from array import array
@@ -16,6 +17,7 @@ if False:
 
 _VERSION = const(1)
 _ENOENT = const(2)
+_DENSEST = const(1024)  # bytes between collections, since a model may fill a C3
 
 
 def description() -> "Any":
@@ -44,6 +46,7 @@ def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
     """
     if KERNELS["failed_kernels"]:
         raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
+    gc.threshold(_DENSEST)  # until `densely` puts it back
     about = description()
     about["inputs"] = len(about["inputs"])  # their names would split the heap
     shifts, offsets, factors = about["scaling"]
