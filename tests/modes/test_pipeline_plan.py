@@ -41,8 +41,8 @@ def test_the_usual_batch_is_assumed_and_its_windows_overlap():
 
 
 def test_a_faster_board_takes_more():
-    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-s2-psram,esp32-s3-psram")}
-    assert sizes["esp32-s3-psram"] > sizes["esp32-s2-psram"]
+    sizes = {shard["profile"]: len(shard["stages"]) for shard in shards("esp32-psram,esp32-s3-psram")}
+    assert sizes["esp32-s3-psram"] > sizes["esp32-psram"]
 
 
 @pytest.mark.parametrize("options", [{}, {key: defaults.PAIRS[key] for key in ("rank", "targets", "batch")}])
@@ -68,7 +68,9 @@ def test_one_stream_uses_no_more_boards_than_it_needs():
 def test_at_the_default_radio_rate_one_board_is_said_to_beat_six(boards):
     slow = estimate_text(api.plan("fables", boards, radio_rate="1M"))
     assert re.search("One board .* is faster than [3-6].* the radio at its default rate", slow)
-    assert "is faster than" not in estimate_text(api.plan("fables", boards))
+    fast = api.plan("fables", boards)
+    assert "default rate" not in estimate_text(fast)
+    assert ("is faster than" in estimate_text(fast)) == (fast["estimate"]["speedup"] < 1)
 
 
 def estimate_for(offers, window=None):

@@ -25,7 +25,8 @@ _STATE = struct.Struct(ADAPTER_LAYOUT)
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
 _API_BYTES = 5400  # of 32-bit heap, for the modules that `cost` leaves out
-# The loader's code is in the heap with the whole model, and the holes that it leaves suit only short objects.
+# The loader's code is in the heap with the whole model.
+# The holes that it and the linker leave suit only short objects.
 LOADING_BYTES = 13_500
 _WINDOWING_BYTES = 2400  # the module `flock.features`
 _FEATURE_BYTES = 64  # its scaling and its name, and its value in the owner's sample
