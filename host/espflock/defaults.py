@@ -9,6 +9,7 @@ PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can 
 TARGETS = ("q", "o", "gate", "up", "down")
 RATE = 0.01
 TRAINING_TOKENS = 8192
+# The next two follow from the data, and never from the boards, so that any boards give one adapter.
 # What plain text gets in a pipeline, where only the windows of one batch overlap.
 TEXT_IN_BATCHES: dict[str, Any] = {"batch": 3, "rate": 0.024, "clip": 2}
 # What pairs get. A clip of 1 evens out the steps, as Adam does, and needs no state.

@@ -11,7 +11,6 @@ bytes 13-    payload
 
 from binascii import crc32
 
-
 if False:
     from typing import Any
 

@@ -4,10 +4,12 @@ import re
 import tempfile
 from pathlib import Path
 
-from espflock.bench.callgrind import run_counting
+from espflock.bench.callgrind import CallgrindError, run_counting
 from espflock.bench.recording import BOARD_CODE
 from espflock.devices.firmware import cross_compile
 from espflock.devices.profiles import profile
+from espflock.errors import UserError
+from espflock.progress import Observer
 from espflock.sim.interpreter import Interpreter, find_interpreter
 from flockcore import messages
 
@@ -17,16 +19,17 @@ _FREE = 0.2  # of the heap, once it holds weights
 _CASES = {"token": (1, False), "chunk": (8, False), "chunk_in_a_long_frame": (8, True)}  # tokens, and PSRAM
 
 
-def count_hops() -> dict[str, object]:
+def count_hops(observer: Observer) -> dict[str, object]:
     """For one end of a hop, by link and by case: a token, and a chunk of eight.
 
     A count holds delivery, wrapping or encryption, routing and a share of the acknowledgements. It leaves out
     the `turn` that a board makes anyway. By radio it includes `aes_block` for every 16 bytes, which a chip
-    encrypts in hardware. Raises `CallgrindError` without valgrind.
+    encrypts in hardware.
     """
     interpreter = find_interpreter()
     found: dict[str, object] = {"source": "virtual", "architecture": interpreter.architecture}
     for link in ("wires", "radio"):
+        observer.phase(f"Counting hops: {link}")
         counts = {name: _count(interpreter, link, *case) for name, case in _CASES.items()}
         found[link] = {name: round((hop - turn) / 2) for name, (hop, turn, _) in counts.items()}
         found["turn"], found["aes_block"] = map(round, counts["token"][1:])
@@ -43,5 +46,8 @@ def _count(interpreter: Interpreter, link: str, tokens: int, roomy: bool) -> lis
         (folder / "lib").mkdir()
         (folder / "lib/hops.mpy").write_bytes(cross_compile(BOARD_CODE / "hops.py", interpreter.architecture))
         program = ["-X", f"heapsize={heap}", "-c", f"import flock, hops; hops.count{arguments}"]
-        dumps = run_counting(interpreter, folder, program, 3)
+        try:
+            dumps = run_counting(interpreter, folder, program, 3)
+        except CallgrindError as error:
+            raise UserError(str(error)) from None
     return [int(re.findall(r"^summary: (\d+)", dump, re.MULTILINE)[0]) / _HOPS for dump in dumps]

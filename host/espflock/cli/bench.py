@@ -95,6 +95,23 @@ def _estimates(result: dict[str, Any]) -> Iterator[str]:
         yield f"With those in place of a fixed time a call: {rates(estimate['tokens_per_s_callgrind'])}."
 
 
+@root.command(within=bench)
+def hops(as_json: bool) -> None:
+    """Count the interpreter's instructions for passing a message between boards."""
+    from espflock.bench.hops import count_hops
+
+    output.show(count_hops, {}, as_json, _print_hops)
+
+
+def _print_hops(result: dict[str, Any]) -> None:
+    rows = [
+        (case.replace("_", " "), f"{count:,}", f"{result['radio'][case]:,}")
+        for case, count in result["wires"].items()
+    ]
+    output.print_table(("One end of a hop, for a", ">Wires", ">Radio"), rows)
+    output.say(f"These are {result['architecture']} instructions of MicroPython, counted on this PC.")
+
+
 def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
     try:
         return [int(part) for part in text.split(",")] if text is not None else []

@@ -140,6 +140,7 @@ HELP = {
         ("export fables --adapter runs/THE-RUN --format peft -o tuned",),
     ),
     "bench": Help({"Commands": "features kernels scaling", "Options": "--help"}, ("bench kernels",)),
+    "bench hops": Help({}, ("bench hops",)),
     "bench features": Help({"Options": "--only"}, ("bench features --only eval",)),
     "bench kernels": Help({"Options": "--every-position"}, ("bench kernels stories260K",)),
     "bench scaling": Help(

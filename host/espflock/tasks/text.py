@@ -55,10 +55,6 @@ _TUNED_WEIGHT = 0.0009  # a mean weight over the width, in the models for which 
 _ENOUGH_FOR_BATCHES = 4096  # tokens; a shorter run needs every update that it can get
 
 
-# The settings that data gets where no option, preset or earlier adapter says otherwise. They follow from the
-# data and the model, and never from the boards, so that any boards give one adapter.
-
-
 class TextTask(Task[Corpus]):
     model: LanguageModel
     unit, units_at_once, can_be_split = "tokens", 1, True
