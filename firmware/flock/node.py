@@ -276,9 +276,9 @@ class Node:
             # Between shards, what stays must lie together, or a small heap has no stretch for the weights.
             if is_dense != (not (self.shard or self.roomy)):
                 is_dense = not is_dense
-                gc.threshold(max(self.about["capacity"] // 4 - 6144, 1024) if is_dense else -1)
+                gc.threshold(max(self.about["capacity"] // 6, 4096) if is_dense else -1)
                 if getattr(self.shard, "collects_early", False):
-                    gc.threshold(max(self.free // 8, 512))
+                    gc.threshold(max(self.free // 4, 1024))
             try:
                 if self.turn():
                     continue

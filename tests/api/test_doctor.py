@@ -106,7 +106,7 @@ def test_each_fault_is_found_beside_the_others_and_no_key_is_shown(capsys, monke
         f"FAULT {name_of(boards, 0)}: It cannot serve: its link did not start",
         f"FAULT {ports[1]}: The board's program fails as it starts",
         f"FAULT {name_of(boards, 2)}: Its MicroPython 1.24.1 is older than 1.29",
-        f"FAULT {name_of(boards, 3)}: It cannot serve: these kernels give wrong answers: largest",
+        f"FAULT {name_of(boards, 3)}: It cannot serve: these kernels give wrong answers: run_steps, largest",
         f"WARNING {name_of(boards, 4)}: Its capacity is",
         "FAULT no-such-port: The port does not open",
     ):

@@ -156,7 +156,7 @@ def test_text_in_a_folder_is_never_passed_over_in_silence(tmp_path, name, data, 
 def test_the_size_limit_is_exact_and_covers_a_folder_before_any_of_it_is_read(tmp_path):
     with (tmp_path / "a.txt").open("wb") as file:
         file.truncate(files.MAX_TEXT_BYTES)
-    assert files.text_files(tmp_path, Notes()) == [tmp_path / "a.txt"]
+    assert files.chosen_files(tmp_path, files.holds_text, Notes(), "") == [tmp_path / "a.txt"]
     (tmp_path / "b.txt").write_text("b")
     with pytest.raises(UserError, match="limit of 50 MB"):
         read_lines(tmp_path)

@@ -9,6 +9,7 @@ import pytest
 
 from espflock import api
 from espflock.api import Where
+from espflock.modes.federated.interface import Trainable
 from tests.sensors import deployed_files, predictions, random_classifier, tuned_on, write_table
 
 SIZES = (5, 18, 9, 3)
@@ -105,7 +106,9 @@ def test_the_adapters_of_local_mode(table):
     assert found == {"ann": "2cff76f966e48da2", "bo": "697f68450634e1a1", "cy": "3e54ee0d93e23206"}
 
 
-def test_the_adapter_of_federated_rounds(table):
+def test_the_adapter_of_federated_rounds(table, monkeypatch):
+    seconds = {"esp32-c3": 0.002484, "esp32-s3": 0.001624}  # the batches follow from estimates of speed
+    monkeypatch.setattr(Trainable, "unit_seconds", lambda _, profile: seconds[profile.name])
     lines, options = [], {"group": "person", "rounds": 4, "boards": "1xesp32-s3,2xesp32-c3"}
     result = api.federate("model", table, where=REFERENCE, on_round=lines.append, **options)
     scores = api.evaluate("model", table, where=REFERENCE, adapter=result["adapter"])

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -29,7 +30,7 @@ TIERS = ("viper", "native", "vector")
 BUILDS = tuple((each, tier) for each, tiers in native.FUNCTIONS.items() for tier in ("viper", *tiers))
 
 # Measured on running virtual boards, by the interpreter's word size. A test holds them to the truth.
-HEAP_BYTES = {32: 36_850, 64: 49_450}
+HEAP_BYTES = {32: 37_000, 64: 49_600}
 # Of those, what a virtual board keeps outside its heap: tables with 7 bytes for each of so many names, and
 # the text of names that its stand-ins share. One name more would open a table of 4.5 kB.
 MAX_NAMES = 620
@@ -46,6 +47,7 @@ LANGUAGE_CODE_BYTES = {
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
 _WIFI_BYTES = 49_000  # an estimate, less the table for the CRC of wires
+_C3_RING_SAVING = 890  # see flock.power
 _LONG_FRAME_BYTES = 30_000  # the buffers of a board with PSRAM
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
 _CIPHER_CODE_BYTES = 1_000
@@ -53,6 +55,7 @@ _CIPHER_CODE_BYTES = 1_000
 _PUBLIC = ("flock.features", "flock.rounds", "flock.sensor", "flock.writer")  # which owners call
 _INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
 _CACHE_ENTRIES = 16  # for each architecture. Firmwares share them, so old ones do not pile up.
+_COMPILING = threading.Lock()  # Python 3.11 can fail to parse in two threads at once
 _WIDEST_GAP = 2048  # after the index: enough to change both bytes of every place
 
 
@@ -79,6 +82,7 @@ def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) ->
     # A C6 starts Wi-Fi to read its MAC, and a board with PSRAM counts only that.
     gains = wired and profile.chip != "ESP32-C6" and not profile.psram
     heap = profile.heap + gains * _WIFI_BYTES - bool(profile.psram) * _LONG_FRAME_BYTES
+    heap += _C3_RING_SAVING * (profile.chip == "ESP32-C3" and not wired)
     return heap - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
 
 
@@ -178,7 +182,9 @@ def installed_form(compiled: Mapping[str, bytes]) -> dict[str, bytes]:
 @functools.cache
 def firmware_files(architecture: str) -> dict[str, bytes]:
     """Contents by absolute path on the board."""
-    return _kept_installed_form(architecture) | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}
+    with _COMPILING:
+        files = _kept_installed_form(architecture)
+    return files | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}
 
 
 def _kept_installed_form(architecture: str) -> dict[str, bytes]:

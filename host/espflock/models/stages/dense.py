@@ -17,7 +17,7 @@ from flockcore.formats import padded
 
 _HALVING_LOSS = 4 * LOSS_ONE  # a row's gradient is halved for each such part of its loss
 _PIECE_OBJECTS = 80
-_LEARNER_OBJECTS = 3150
+_LEARNER_OBJECTS = 3400
 
 
 def quantise_bias(bias: NDArray[np.float32], factor: float) -> NDArray[np.int16]:

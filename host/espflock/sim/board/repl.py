@@ -43,7 +43,7 @@ def _run(source: "str | bytes", mode: str, namespace: "dict[str, Any]", marks: b
     except BaseException as error:
         failure = error
     registers.phase = BOOTING if mode == "file" else AT_PROMPT
-    while micropython.heap_unlock() > 0:
+    while micropython.heap_unlock() > 0:  # type: ignore[attr-defined]
         pass
     exits = isinstance(failure, SystemExit)
     _say(marks)
