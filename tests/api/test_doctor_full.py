@@ -178,8 +178,15 @@ def test_a_board_that_goes_wrong_after_its_reboot_and_one_whose_files_change(cap
     def faulty(files):
         return boot_py(source)(files) | {"/espflock/boots": b"0"}
 
-    with boards_with("esp32-c3", {0: faulty}) as boards:
+    with boards_with("esp32", {0: faulty}) as boards:
         assert failed(run(capsys, boards.ports)) == {("reboot", "boards"), ("restored", name_of(boards, 0))}
+
+
+@pytest.mark.parametrize(("spec", "status"), [("esp32-c3", "skipped"), ("2xesp32-c3", "passed")])
+def test_healthy_c3s_train_unless_one_is_alone_with_its_radio(micropython32, monkeypatch, spec, status):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    report = api.doctor(Where(spec), full=True)
+    assert not failed(report) and statuses(report)["training", "boards"] == status
 
 
 def test_a_crash_in_training_is_not_quoted_and_its_board_is_put_back(capsys):
@@ -208,7 +215,7 @@ def test_the_estimate_is_judged_on_paced_boards(faults, status):
 
 
 @pytest.mark.parametrize(
-    "spec", ["esp32-c3", "3xesp32-c3", "32xesp32-c3", "esp32-c3,esp32", "esp32-c3,2xesp32-s3-psram"]
+    "spec", ["2xesp32-c3", "3xesp32-c3", "32xesp32-c3", "esp32-c3,esp32", "esp32-c3,2xesp32-s3-psram"]
 )
 def test_every_board_has_a_stage_of_the_tests_model(spec):
     profiles = parse_boards(spec)

@@ -139,7 +139,7 @@ HELP = {
         {"Options": "--format --output --adapter --force"},
         ("export fables --adapter runs/THE-RUN --format peft -o tuned",),
     ),
-    "bench": Help({"Commands": "features kernels scaling", "Options": "--help"}, ("bench kernels",)),
+    "bench": Help({"Commands": "features hops kernels scaling", "Options": "--help"}, ("bench kernels",)),
     "bench hops": Help({}, ("bench hops",)),
     "bench features": Help({"Options": "--only"}, ("bench features --only eval",)),
     "bench kernels": Help({"Options": "--every-position"}, ("bench kernels stories260K",)),

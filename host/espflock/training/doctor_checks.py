@@ -155,6 +155,11 @@ class Acceptance:
             self._add("links", None, SKIPPED, "One board has no link to another.")
         yield "links"
 
+        if len(boards) == 1 and boards[0].profile.chip == "ESP32-C3" and not found.link.ordered:
+            for name in TOGETHER[1:]:
+                self._add(name, None, SKIPPED, "With its radio on, one ESP32-C3 has no room for the model.")
+                yield name
+            return
         trial = Trial(cluster, found.order, found.link)
         wanted = trial.reference_sha256()
         outcome = trial.run(dataclasses.replace(where, retries=0))

@@ -31,7 +31,7 @@ from espflock.settings import Settings
 from espflock.training.schedule import Course
 
 _TOKENS = 256
-_SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with its radio on.
+_SIZES = (  # width, context, rank and targets. The last suits ESP32-C3s with their radios on.
     (48, 32, defaults.RANK, defaults.TARGETS),
     (32, 32, defaults.RANK, defaults.TARGETS),
     (16, 16, 1, ("q", "down")),
@@ -39,7 +39,6 @@ _SIZES = (  # width, context, rank and targets. The last suits one ESP32-C3 with
 )
 # Bytes. A plan leaves 8% of a heap for its fragments, but the last size needs no long stretch of it.
 _FROM_THE_MARGIN = 1000
-_FROM_THE_LINKS = 5000  # of what a plan keeps for them, where that size runs on a board with no neighbour
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
 _MAX_LAYERS = 24  # more take long to plan
@@ -59,7 +58,7 @@ def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1)
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
     capacity = int(share * min(offer.capacity for offer in offers))
     if job.workload.context == _SIZES[-1][1]:
-        capacity += _FROM_THE_MARGIN + _FROM_THE_LINKS * (len(offers) == 1)
+        capacity += _FROM_THE_MARGIN
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
 
 

@@ -21,7 +21,7 @@ from flockcore.formats import padded
 
 _TRIES = 40
 _YIELD = 0.9  # of its share, for a board that is too small
-_CODE_BYTES = 17_000  # the mode's modules with the loader's, connections, and garbage between collections
+_CODE_BYTES = 19_000  # the mode's modules with the loader's, connections, and garbage between collections
 _BYTES_A_STAGE = 450  # its entry in the call that loads it
 _COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
 _BYTES_AN_ELEMENT = 22  # of the working vectors
