@@ -182,11 +182,13 @@ def test_a_board_that_goes_wrong_after_its_reboot_and_one_whose_files_change(cap
         assert failed(run(capsys, boards.ports)) == {("reboot", "boards"), ("restored", name_of(boards, 0))}
 
 
-@pytest.mark.parametrize(("spec", "status"), [("esp32-c3", "skipped"), ("2xesp32-c3", "passed")])
-def test_healthy_c3s_train_unless_one_is_alone_with_its_radio(micropython32, monkeypatch, spec, status):
+@pytest.mark.parametrize(
+    ("spec", "status"), [("esp32-c3", "skipped"), ("2xesp32-c3", "skipped"), ("3xesp32-c3", "passed")]
+)
+def test_healthy_c3s_train_unless_one_would_hold_a_whole_block(micropython32, monkeypatch, spec, status):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
     report = api.doctor(Where(spec), full=True)
-    assert not failed(report) and statuses(report)["training", "boards"] == status
+    assert (report["verdict"], statuses(report)["training", "boards"]) == ("passed", status)
 
 
 def test_a_crash_in_training_is_not_quoted_and_its_board_is_put_back(capsys):

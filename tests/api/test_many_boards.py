@@ -7,7 +7,7 @@ from tests.tiny import tiny_shape, write_tiny_model
 
 BOARDS = "1xesp32,23xesp32-c3"
 # A board has room for one of the 24 middle stages, and the lead also for the embedding and the head.
-SHAPE = tiny_shape(hidden=64, layers=12, kv_heads=4, vocabulary=800)
+SHAPE = tiny_shape(dim=32, hidden=48, layers=12, kv_heads=2, vocabulary=750)
 
 
 def test_24_boards_serve_one_model_through_one_relay_or_on_usb(tmp_path):

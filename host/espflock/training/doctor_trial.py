@@ -37,8 +37,8 @@ _SIZES = (  # width, context, rank and targets. The last suits ESP32-C3s with th
     (16, 16, 1, ("q", "down")),
     (8, 4, 1, ("down",)),
 )
-# Bytes. A plan leaves 8% of a heap for its fragments, but the last size needs no long stretch of it.
-_FROM_THE_MARGIN = 1000
+# Bytes. `plan_evenly` takes larger boards to be C3s too, and they do have room for a whole block.
+_FROM_THE_MARGIN = 2000
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
 _MAX_LAYERS = 24  # more take long to plan
@@ -60,6 +60,14 @@ def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1)
     if job.workload.context == _SIZES[-1][1]:
         capacity += _FROM_THE_MARGIN
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
+
+
+def has_room(offers: Sequence[Offer], link: Link) -> bool:
+    """A C3 with its radio on can load only one of a block's two stages."""
+    if link.ordered or len(offers) == 1:
+        return link.ordered or offers[0].profile.chip != "ESP32-C3"
+    _, *others = plan_evenly(job_for(offers, link), offers, link).shards
+    return not any(each.offer.profile.chip == "ESP32-C3" and len(each.stages) > 1 for each in others)
 
 
 def job_for(offers: Sequence[Offer], link: Link) -> Job:
