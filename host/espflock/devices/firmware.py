@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import marshal
 import struct
@@ -55,7 +56,7 @@ _CIPHER_CODE_BYTES = 1_000
 _PUBLIC = ("flock.features", "flock.rounds", "flock.sensor", "flock.writer")  # which owners call
 _INDEX_ENTRY = 5  # bytes: three of a path's CRC-32, and its module's place in units of four bytes
 _CACHE_ENTRIES = 16  # for each architecture. Firmwares share them, so old ones do not pile up.
-_COMPILING = threading.Lock()  # Python 3.11 can fail to parse in two threads at once
+_COMPILING = threading.Lock()
 _WIDEST_GAP = 2048  # after the index: enough to change both bytes of every place
 
 
@@ -183,7 +184,11 @@ def installed_form(compiled: Mapping[str, bytes]) -> dict[str, bytes]:
 def firmware_files(architecture: str) -> dict[str, bytes]:
     """Contents by absolute path on the board."""
     with _COMPILING:
-        files = _kept_installed_form(architecture)
+        gc.disable()  # Python 3.11 fails to parse if a collection lets another thread parse meanwhile
+        try:
+            files = _kept_installed_form(architecture)
+        finally:
+            gc.enable()
     return files | {"/main.py": (shipped("firmware") / "main.py").read_bytes()}
 
 

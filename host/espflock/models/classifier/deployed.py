@@ -29,7 +29,7 @@ _API_BYTES = 5400  # of 32-bit heap, for the modules that `cost` leaves out
 # The holes that it and the linker leave suit only short objects.
 LOADING_BYTES = 13_500
 _WINDOWING_BYTES = 2400  # the module `flock.features`
-_FEATURE_BYTES = 64  # its scaling and its name, and its value in the owner's sample
+_FEATURE_BYTES = 96  # its scaling and its name, and its value in the owner's sample
 _CLASS_BYTES = 96  # its label, and its counts of rows
 _FACTOR_ONE = 1 << 13
 _TWO = Fraction(2)
