@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import textwrap
 
@@ -13,7 +14,7 @@ from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.pipeline_plan import offer_of
 from espflock.progress import Observer
-from espflock.training.doctor_trial import job_for, plan_evenly
+from espflock.training.doctor_trial import has_room, job_for, plan_evenly
 from tests.rig import Script, boards_with, boot_py, main_py, name_of
 
 KEY = bytes(range(100, 116))
@@ -223,6 +224,14 @@ def test_every_board_has_a_stage_of_the_tests_model(spec):
     profiles = parse_boards(spec)
     offers, link = [offer_of(profile, wired=False) for profile in profiles], Radio(profiles)
     assert len(plan_evenly(job_for(offers, link), offers, link).shards) == len(profiles)
+
+
+@pytest.mark.parametrize("capacity", range(28_000, 33_000, 500))
+def test_a_c3_beside_a_larger_board_trains_whatever_its_capacity(capacity):
+    profiles = parse_boards("esp32-c3,esp32")
+    small, large = (offer_of(profile, wired=False) for profile in profiles)
+    offers, link = [dataclasses.replace(small, capacity=capacity), large], Radio(profiles)
+    assert has_room(offers, link)
 
 
 def test_the_file_keeps_only_what_is_allowed_and_replaces_none(folder):

@@ -14,7 +14,7 @@ from espflock.cluster import measurements
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
-from espflock.cluster.planner import Offer
+from espflock.cluster.planner import Offer, Stages
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.errors import UserError
@@ -24,7 +24,7 @@ from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
 from espflock.models.quantise import outline, quantise
 from espflock.modes import pipeline
 from espflock.modes.interface import Checkpoints, Job
-from espflock.modes.pipeline_plan import Plan
+from espflock.modes.pipeline_plan import Plan, plan_by_hand
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.settings import Settings
@@ -37,7 +37,7 @@ _SIZES = (  # width, context, rank and targets. The last suits ESP32-C3s with th
     (16, 16, 1, ("q", "down")),
     (8, 4, 1, ("down",)),
 )
-# Bytes. `plan_evenly` takes larger boards to be C3s too, and they do have room for a whole block.
+# Bytes. A plan leaves 8% of a heap for its fragments, but the last size needs no long stretch of it.
 _FROM_THE_MARGIN = 2000
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
@@ -58,8 +58,19 @@ def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1)
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
     capacity = int(share * min(offer.capacity for offer in offers))
     if job.workload.context == _SIZES[-1][1]:
+        if any(offer.profile.chip != "ESP32-C3" for offer in offers):
+            return _plan_around_the_largest(job, offers, link)
         capacity += _FROM_THE_MARGIN
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
+
+
+def _plan_around_the_largest(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    """It leads, and the others take one stage each. A search would turn on a few bytes of a C3's capacity."""
+    count, last = len(offers), job.model.indices[-1]
+    lead = max(range(count), key=lambda board: offers[board].profile.heap)
+    placed: dict[str, Stages] = {str(lead): (*range(count, last + 1), 0)}
+    placed |= {str((lead + place) % count): (place,) for place in range(1, count)}
+    return plan_by_hand(job, placed, [str(board) for board in range(count)], offers, link)
 
 
 def has_room(offers: Sequence[Offer], link: Link) -> bool:
