@@ -21,7 +21,7 @@ from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.files import explained, write_whole
 from espflock.models.lexicon import Lexicon
-from espflock.models.llama import Llama
+from espflock.models.llama import Block, Llama
 from espflock.template import Template
 from flockcore import formats
 from flockcore.adapters import masters_of
@@ -200,13 +200,16 @@ class Adapter:
 
     def merged(self, llama: Llama) -> Llama:
         """The float model with B A added to each adapted matrix."""
-        blocks = list(llama.blocks)
-        for stage in self.model.stages:
-            for matrix in stage.targeted(self.targets):
-                a, b = self.factors(stage, matrix)
-                tuned = getattr(blocks[stage.layer], matrix) + b @ a
-                blocks[stage.layer] = replace(blocks[stage.layer], **{matrix: tuned.astype(np.float32)})
-        return replace(llama, blocks=tuple(blocks))
+
+        def tuned(layer: int, block: Block) -> Block:
+            matrices = {}
+            for stage in (stage for stage in self.model.stages if stage.layer == layer):
+                for matrix in stage.targeted(self.targets):
+                    a, b = self.factors(stage, matrix)
+                    matrices[matrix] = (getattr(block, matrix) + b @ a).astype(np.float32)
+            return replace(block, **matrices)
+
+        return llama.with_blocks(tuned)
 
     def save(self, path: Path | str, board: str | None = None) -> None:
         """`board` is the MAC of a deployed board that had it."""

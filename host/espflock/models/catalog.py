@@ -1,5 +1,6 @@
 """From what a user calls MODEL (a file, a folder, a known or a hub name) to its weights and tokenizer."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,13 +29,15 @@ _MODEL_SUFFIXES = (".bin", ".gguf", ".safetensors", ".pt", ".pth")
 @dataclass(frozen=True)
 class LoadedModel:
     name: str
-    llama: Llama
+    shape: Shape
+    read: Callable[[], Llama]
     tokenizer: Tokenizer
     hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
 
-    @property
-    def shape(self) -> Shape:
-        return self.llama.shape
+    @functools.cached_property
+    def llama(self) -> Llama:
+        """Work in integers needs none, once the model is in the cache."""
+        return self.read()
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,17 @@ def load_model(
     name_or_path: str | Path, tokenizer: str | Path | None = None, trust_tokenizer: bool = False
 ) -> LoadedModel:
     """`trust_tokenizer` accepts a tokenizer that seems to belong to another model."""
+    checkpoint = open_loadable(name_or_path)
+    llama = checkpoint.read()
+    matching = checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
+    matching.end = check_pair(
+        name_or_path, checkpoint.name, llama, matching, trusts(name_or_path, tokenizer, trust_tokenizer)
+    )
+    return LoadedModel(checkpoint.name, llama.shape, lambda: llama, matching, checkpoint.hugging_face)
+
+
+def open_loadable(name_or_path: str | Path) -> Checkpoint:
+    """Refuses a model whose shape is enough to rule it out."""
     checkpoint = open_checkpoint(name_or_path)
     check_shape(checkpoint.shape)
     if (count := parameter_count(checkpoint.shape)) > MAX_PARAMETERS:
@@ -80,13 +94,19 @@ def load_model(
             f"{checkpoint.name} has {count:,} parameters, and espflock loads at most {MAX_PARAMETERS:,}.\n"
             f"Choose a smaller model. What this one would take: {command_text('plan', str(name_or_path))}"
         )
-    llama = checkpoint.read()
-    matching = checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
-    check_padding(name_or_path, llama, matching)
-    if not trust_tokenizer and (tokenizer is not None or not _known_model(name_or_path)):
-        pairing.check(checkpoint.name, llama, matching)
-    matching.end = pairing.closing_token(llama, matching)
-    return LoadedModel(checkpoint.name, llama, matching, checkpoint.hugging_face)
+    return checkpoint
+
+
+def trusts(name_or_path: str | Path, tokenizer: str | Path | None, trust_tokenizer: bool) -> bool:
+    return trust_tokenizer or (tokenizer is None and _known_model(name_or_path) is not None)
+
+
+def check_pair(given: str | Path, name: str, llama: Llama, tokenizer: Tokenizer, is_trusted: bool) -> int:
+    """Refuses weights and a tokenizer that do not belong together. Returns the token that ends a text."""
+    check_padding(given, llama, tokenizer)
+    if not is_trusted:
+        pairing.check(name, llama, tokenizer)
+    return pairing.closing_token(llama, tokenizer)
 
 
 def open_checkpoint(name_or_path: str | Path) -> Checkpoint:
@@ -96,6 +116,7 @@ def open_checkpoint(name_or_path: str | Path) -> Checkpoint:
             str(name_or_path),
             known.shape,
             lambda: llama2c.read_model(known.weights()),
+            lambda: [known.weights()],
             lambda given: llama2c.open_checkpoint(known.weights()).tokenizer(given or known.tokenizer()),
         )
     if repository := hub.repository_of(name_or_path):

@@ -1,12 +1,14 @@
 """The model as its authors trained it, in float32: the yardstick for the integer model's quality."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.llama import Block, Floats, Llama
+
+_TOGETHER = 4096  # positions that pass through a block before the next one is read
 
 
 class FloatReference:
@@ -16,16 +18,30 @@ class FloatReference:
 
     def logits(self, tokens: Sequence[int]) -> Floats:
         """(len(tokens), vocabulary): row i predicts the token after tokens[i]."""
-        return self._forward(tokens, 0, self._empty_cache(len(tokens)))
+        return next(self.logits_of_all([tokens]))
+
+    def logits_of_all(self, texts: Iterable[Sequence[int]]) -> Iterator[Floats]:
+        for group in _groups(texts):
+            vectors = [self._embed(tokens) for tokens in group]
+            for block in self._llama.blocks:
+                vectors = [self._block(block, x, 0, self._empty_cache(len(x))) for x in vectors]
+            yield from map(self._head, vectors)
 
     def score(self, tokens: Sequence[int]) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """For each of the targets tokens[1:], its loss in nats and the id that the model ranks first."""
-        log_p = log_probabilities(self.logits(tokens[:-1]))
-        return -log_p[np.arange(len(log_p)), list(tokens[1:])], log_p.argmax(axis=1)
+        return next(self.score_all([tokens]))
+
+    def score_all(
+        self, texts: Iterable[Sequence[int]]
+    ) -> Iterator[tuple[NDArray[np.float64], NDArray[np.intp]]]:
+        for group in _groups(texts):
+            for tokens, logits in zip(group, self.logits_of_all(each[:-1] for each in group), strict=True):
+                log_p = log_probabilities(logits)
+                yield -log_p[np.arange(len(log_p)), list(tokens[1:])], log_p.argmax(axis=1)
 
     def generate(self, prompt: Sequence[int], count: int) -> list[int]:
         """The `count` greedy ids after `prompt`. An end token does not stop it."""
-        cache = self._empty_cache(len(prompt) + count)
+        cache = [(block, self._empty_cache(len(prompt) + count)) for block in self._llama.blocks]
         tokens, cached = list(prompt), 0
         for _ in range(count):
             logits = self._forward(tokens[cached:], cached, cache)
@@ -35,21 +51,33 @@ class FloatReference:
 
     def side_by_side(self, texts: int, context: int) -> Callable[[NDArray[np.int64], int], Floats]:
         """A function from each text's token at the next position to each text's logits."""
-        cache = self._empty_cache(context, texts)
+        cache = [(block, self._empty_cache(context, texts)) for block in self._llama.blocks]
         return lambda tokens, position: self._forward(tokens[:, None], position, cache)[:, 0]
 
     def _empty_cache(self, context: int, *texts: int) -> Floats:
         shape = self._shape
-        return np.zeros((shape.layers, 2, *texts, shape.kv_heads, 1, context, shape.head_size), np.float32)
+        return np.zeros((2, *texts, shape.kv_heads, 1, context, shape.head_size), np.float32)
 
-    def _forward(self, tokens: Sequence[int] | NDArray[np.int64], first: int, cache: Floats) -> Floats:
-        """`tokens` stand at positions `first` onwards; `cache` holds the keys and values before them."""
-        llama = self._llama
-        x: Floats = llama.embedding[np.asarray(tokens)].reshape(np.size(tokens), -1)  # (tokens, dim)
-        for block, block_cache in zip(llama.blocks, cache, strict=True):
-            x = x + self._attention(block, self._rms_norm(x, block.attention_gain), first, block_cache)
-            x = x + _feedforward(block, self._rms_norm(x, block.feedforward_gain))
-        return (self._rms_norm(x, llama.final_gain) @ llama.classifier.T).reshape(*np.shape(tokens), -1)
+    def _forward(
+        self, tokens: Sequence[int] | NDArray[np.int64], first: int, cache: list[tuple[Block, Floats]]
+    ) -> Floats:
+        """`tokens` stand at positions `first` onwards; `cache` has each block's earlier keys and values."""
+        x = self._embed(tokens)
+        for block, block_cache in cache:
+            x = self._block(block, x, first, block_cache)
+        return self._head(x).reshape(*np.shape(tokens), -1)
+
+    def _embed(self, tokens: Sequence[int] | NDArray[np.int64]) -> Floats:
+        """(tokens, dim)"""
+        x: Floats = self._llama.embedding[np.asarray(tokens)].reshape(np.size(tokens), -1)
+        return x
+
+    def _block(self, block: Block, x: Floats, first: int, cache: Floats) -> Floats:
+        x = x + self._attention(block, self._rms_norm(x, block.attention_gain), first, cache)
+        return x + _feedforward(block, self._rms_norm(x, block.feedforward_gain))
+
+    def _head(self, x: Floats) -> Floats:
+        return self._rms_norm(x, self._llama.final_gain) @ self._llama.classifier.T
 
     def _attention(self, block: Block, x: Floats, first: int, cache: Floats) -> Floats:
         shape, texts = self._shape, cache.shape[1:-4]
@@ -85,6 +113,17 @@ class FloatReference:
     def _rms_norm(self, x: Floats, gain: Floats) -> Floats:
         normed: Floats = x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self._shape.norm_epsilon)
         return normed * gain
+
+
+def _groups(texts: Iterable[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+    group: list[Sequence[int]] = []
+    for tokens in texts:
+        group.append(tokens)
+        if sum(map(len, group)) >= _TOGETHER:
+            yield group
+            group = []
+    if group:
+        yield group
 
 
 def log_probabilities(logits: Floats) -> NDArray[np.float64]:

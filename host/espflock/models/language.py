@@ -1,22 +1,28 @@
 """A language model with its tokenizer, in the form that loses least in integers."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models.catalog import LoadedModel, load_model
+from espflock.models import cache, catalog
+from espflock.models.catalog import LoadedModel
 from espflock.models.float_reference import FloatReference, log_probabilities
-from espflock.models.llama import Block, Floats, Llama, Shape
+from espflock.models.formats import files
+from espflock.models.llama import Block, Floats, Llama, Shape, is_large
 from espflock.models.model import Model
 from espflock.models.quantise import quantise
 from espflock.models.reference import packed_ids
+from espflock.models.stages.matrix import Layout
 from espflock.models.tokenizer import STORY
+from espflock.progress import Observer
 
 # Perplexity in integers over that in float. docs/reference/performance.md has figures on either side.
 GOOD_RATIO = 1.05
@@ -35,36 +41,94 @@ def open_language_model(
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     trained_on: str | None = None,
+    observer: Observer | None = None,
 ) -> LanguageModel:
     """`trained_on` is the hash of the model that an adapter or a run was made with.
 
     Rescaling changes what an adapter's inputs mean, so the rescaled model has a hash of its own.
     """
-    loaded = load_model(model, tokenizer, trust_tokenizer)
+    source = _Importer(model, tokenizer, trust_tokenizer, observer)
+    imported, is_rescaled = source.imported(is_rescaled=False), False
 
     def opened(*notes: str) -> LanguageModel:
-        return Model(loaded.name, quantised.sha256, quantised.stages, loaded, notes)
+        loaded = source.loaded(imported, is_rescaled)
+        return Model(loaded.name, imported.sha256, imported.stages, loaded, notes)
 
-    tokens = loaded.tokenizer.encode(STORY)[: min(_TOKENS, loaded.shape.max_context)]
-    quantised = quantise(loaded.llama)
-    if (ratio := perplexity_ratio(quantised, tokens)) <= GOOD_RATIO:
+    if imported.ratio <= GOOD_RATIO:
         return opened()
-    loss = f"In integers, {loaded.name} has about {ratio:,.2f} times the perplexity that it has in float"
-    if trained_on == quantised.sha256:
+    name = source.checkpoint.name
+    loss = f"In integers, {name} has about {imported.ratio:,.2f} times the perplexity that it has in float"
+    if trained_on == imported.sha256:
         cure = "An adapter that is trained anew may get a rescaled model, which loses less."
         return opened(f"{loss}. The adapter was trained on those integers, so they stay. {cure}")
-    even = rescaled(loaded.llama)
     with contextlib.suppress(UserError):  # a weight has grown past the limit
-        mended = quantise(even)
-        if (better := perplexity_ratio(mended, tokens)) < ratio:
-            loaded, quantised, ratio = replace(loaded, llama=even, hugging_face=None), mended, better
-            loss += f", and {better:,.2f} times with its outlier channels rescaled"
-    if ratio > WORST_RATIO:
+        if (mended := source.imported(is_rescaled=True)).ratio < imported.ratio:
+            imported, is_rescaled = mended, True
+            loss += f", and {mended.ratio:,.2f} times with its outlier channels rescaled"
+    if imported.ratio > WORST_RATIO:
         raise UserError(
             f"{loss}. The limit is {WORST_RATIO}: its weights or activations differ too much in size for "
             "8 bits.\nUse another model, or one that was trained with more weight decay."
         )
-    return opened(f"{loss}{', as they now are' * (loaded.llama is even)}.")
+    return opened(f"{loss}{', as they now are' * is_rescaled}.")
+
+
+class _Importer:
+    """Checks, quantises and tries a model, unless the cache has the results."""
+
+    def __init__(
+        self, model: FilePath, tokenizer: FilePath | None, trust_tokenizer: bool, observer: Observer | None
+    ) -> None:
+        self._given, self.checkpoint = model, catalog.open_loadable(model)
+        self._is_cached = is_large(self.checkpoint.shape)
+        self._observer = observer if observer and self._is_cached else Observer()
+        self._plain = functools.cache(self.checkpoint.read)
+        if not self._is_cached:
+            self._plain()  # so that damaged weights are reported before a missing tokenizer
+        self._tokenizer = self.checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
+        self._is_trusted = catalog.trusts(model, tokenizer, trust_tokenizer)
+        self._story = self._tokenizer.encode(STORY)
+        self._layout = Layout
+        self._end: int | None = None
+
+    def imported(self, is_rescaled: bool) -> cache.Imported:
+        if not self._is_cached:
+            return self._import(is_rescaled)
+        if not (imported := cache.find(key := self._key(is_rescaled), self._layout)):
+            imported = self._import(is_rescaled)
+            if self._key(is_rescaled) != key:
+                raise files.changed(self._given)
+            cache.keep(key, imported)
+        return imported
+
+    def loaded(self, imported: cache.Imported, is_rescaled: bool) -> LoadedModel:
+        checkpoint, self._tokenizer.end = self.checkpoint, imported.end
+        shape = replace(checkpoint.shape, tied=bool(imported.stages[-1].header.follows_embedding))
+        hub_name = None if is_rescaled else checkpoint.hugging_face
+        return LoadedModel(
+            checkpoint.name, shape, lambda: self._llama(is_rescaled), self._tokenizer, hub_name
+        )
+
+    def _key(self, is_rescaled: bool) -> str:
+        tokenizer = self._tokenizer
+        of_tokenizer = (self._story, tokenizer.size, tokenizer.start, tokenizer.end, self._is_trusted)
+        checkpoint = self.checkpoint
+        return cache.key_of(checkpoint.weights(), checkpoint.shape, of_tokenizer, is_rescaled, self._layout)
+
+    def _llama(self, is_rescaled: bool) -> Llama:
+        return rescaled(self._plain()) if is_rescaled else self._plain()
+
+    def _import(self, is_rescaled: bool) -> cache.Imported:
+        name, observer = self.checkpoint.name, self._observer
+        if self._end is None:
+            observer.phase(f"Checking {name}, which is imported only once")
+            self._end = catalog.check_pair(
+                self._given, name, self._plain(), self._tokenizer, self._is_trusted
+            )
+        quantised = quantise(self._llama(is_rescaled), self._layout, observer)
+        observer.phase("Comparing it with the model in float")
+        ratio = perplexity_ratio(quantised, self._story[: min(_TOKENS, self.checkpoint.shape.max_context)])
+        return cache.Imported(quantised.sha256, quantised.stages, ratio, self._end)
 
 
 def perplexity_ratio(quantised: Model[Llama], tokens: Sequence[int]) -> float:
@@ -86,13 +150,12 @@ def rescaled(llama: Llama) -> Llama:
     A row of weights has one scale, so one large column leaves few bits for the others. Dividing a column and
     multiplying the gain or the row that feeds it changes no output. Powers of two round nothing.
     """
-    blocks = tuple(_rescaled_feedforward(_rescaled_attention(block, llama.shape)) for block in llama.blocks)
+    shape = llama.shape
+    llama = llama.with_blocks(lambda _, block: _rescaled_feedforward(_rescaled_attention(block, shape)))
     if llama.shape.tied:  # the embedding's columns pass through norms, which would change
-        return replace(llama, blocks=blocks)
+        return llama
     factors = _factors(_columns(llama.classifier))
-    return replace(
-        llama, blocks=blocks, final_gain=llama.final_gain * factors, classifier=llama.classifier / factors
-    )
+    return replace(llama, final_gain=llama.final_gain * factors, classifier=llama.classifier / factors)
 
 
 def _rescaled_attention(block: Block, shape: Shape) -> Block:

@@ -1,12 +1,17 @@
 """A Llama-style model in float, as every importer delivers it."""
 
+import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+
+LARGE = 8_000_000  # parameters, from which the PC saves memory and time
 
 
 @dataclass(frozen=True)
@@ -43,9 +48,33 @@ class Block:
 class Llama:
     shape: Shape
     embedding: Floats  # (vocabulary, dim)
-    blocks: tuple[Block, ...]
+    blocks: Sequence[Block]
     final_gain: Floats
     classifier: Floats  # the same array as `embedding` when tied
+
+    def with_blocks(self, change: Callable[[int, Block], Block]) -> "Llama":
+        """`change` takes a layer's number and its block."""
+        return replace(self, blocks=blocks_of(self.shape, lambda layer: change(layer, self.blocks[layer])))
+
+
+def blocks_of(shape: Shape, make: Callable[[int], Block]) -> Sequence[Block]:
+    """Those of a large model are made whenever they are asked for, so that few are in memory at once."""
+    return _LazyBlocks(shape.layers, make) if is_large(shape) else tuple(map(make, range(shape.layers)))
+
+
+class _LazyBlocks(Sequence[Block]):
+    def __init__(self, layers: int, make: Callable[[int], Block]) -> None:
+        self._layers, self._make = range(layers), functools.lru_cache(1)(make)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Block]:
+        return map(self._make, self._layers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        layers = self._layers[index]
+        return self._make(layers) if isinstance(layers, int) else tuple(map(self._make, layers))
 
 
 def block_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -63,6 +92,21 @@ def block_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
         "up": (hidden, dim),
         "down": (dim, hidden),
     }
+
+
+def is_large(shape: Shape) -> bool:
+    return parameter_count(shape) >= LARGE
+
+
+def row_runs(matrix: NDArray[Any]) -> list[slice]:
+    """Runs of rows that stay in the processor's cache, even as float64."""
+    step = max((1 << 18) // max(math.prod(matrix.shape[1:]), 1), 1)
+    return [slice(first, first + step) for first in range(0, len(matrix), step)]
+
+
+def peak(tensor: Floats) -> float:
+    """The largest magnitude, or NaN if there is one. It takes no copy."""
+    return float(np.maximum(tensor.max(), -tensor.min()))
 
 
 def parameter_count(shape: Shape) -> int:

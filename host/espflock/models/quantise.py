@@ -6,18 +6,20 @@ Only correctly rounded float operations are used, so every PC makes the same fil
 import hashlib
 import math
 import struct
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from espflock.errors import UserError
-from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
+from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes, peak, row_runs
 from espflock.models.model import Model, stages_of
 from espflock.models.stages.attention import cache_exponent, rope_steps
 from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
 from espflock.models.stages.norm import LOG2_E, quantise_norm
 from espflock.models.stages.spec import StageSpec
+from espflock.progress import Observer
 from flockcore.formats import Header
 
 MAX_VOCABULARY = 65535
@@ -67,8 +69,10 @@ def outline(name: str, shape: Shape, layout: type[Layout] = Layout) -> Model[Sha
     return Model(name, "", stages_of(headers, layout), shape)
 
 
-def quantise(llama: Llama, layout: type[Layout] = Layout) -> Model[Llama]:
+def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | None = None) -> Model[Llama]:
     check_shape(shape := llama.shape)
+    observer = observer or Observer()
+    observer.phase("Rounding the weights", 2 * shape.layers + 2, "stages")
     sha256, table = _identity(llama), layout.quantise(llama.embedding)
     stages = []
     for stage in outline("", shape, layout).stages:
@@ -85,6 +89,7 @@ def quantise(llama: Llama, layout: type[Layout] = Layout) -> Model[Llama]:
             sections["norm"] = quantise_norm(llama.final_gain, shape.norm_epsilon, LOG2_E)
             sections["classifier"] = table if shape.tied else layout.quantise(llama.classifier)
         stages.append(replace(stage, sections=sections))
+        observer.advance(1)
     return Model("The model", sha256, tuple(stages), llama)
 
 
@@ -102,25 +107,30 @@ def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
 def _identity(llama: Llama) -> str:
     """Also checks every weight. The context is left out: formats disagree on it, and no result does."""
     shape = llama.shape
-    dim, hidden, vocabulary, sizes = shape.dim, shape.hidden, shape.vocabulary, block_sizes(shape)
-    tensors: list[tuple[str, Floats, tuple[int, ...]]] = [("embedding", llama.embedding, (vocabulary, dim))]
-    for layer, block in zip(range(shape.layers), llama.blocks, strict=True):
-        tensors += [(f"{name} of layer {layer}", getattr(block, name), size) for name, size in sizes.items()]
-    tensors += [("final gain", llama.final_gain, (dim,)), ("classifier", llama.classifier, (vocabulary, dim))]
+    dim, hidden, vocabulary = shape.dim, shape.hidden, shape.vocabulary
+
+    def tensors() -> Iterator[tuple[str, Floats, tuple[int, ...]]]:
+        yield "embedding", llama.embedding, (vocabulary, dim)
+        for layer, block in zip(range(shape.layers), llama.blocks, strict=True):
+            for name, size in block_sizes(shape).items():
+                yield f"{name} of layer {layer}", getattr(block, name), size
+        yield "final gain", llama.final_gain, (dim,)
+        yield "classifier", llama.classifier, (vocabulary, dim)
 
     counts = (dim, hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_size, vocabulary)
     digest = hashlib.sha256(struct.pack("<7I2f", *counts, shape.rope_base, shape.norm_epsilon))
-    for name, tensor, size in tensors:
+    for name, tensor, size in tensors():
         if tensor.shape != size:
             raise UserError(
                 f"The model's {name} has shape {tensor.shape}, not {size}. Export the model again."
             )
-        if not np.abs(tensor).max() <= MAX_WEIGHT:
+        if not peak(tensor) <= MAX_WEIGHT:
             raise UserError(
                 f"The model's {name} holds a value that is not a number, or beyond {MAX_WEIGHT:.0f}. "
                 "The file is damaged or its training diverged; use another checkpoint."
             )
-        digest.update((tensor + 0).astype("<f4").tobytes())  # Adding 0 turns -0.0 into 0.0.
+        for run in row_runs(tensor):
+            digest.update(np.ascontiguousarray(tensor[run] + 0, "<f4").data)  # Adding 0 turns -0.0 into 0.0.
     return digest.hexdigest()
 
 
@@ -133,14 +143,13 @@ def with_rounded_weights(llama: Llama, model: Model[Any]) -> Llama:
         return np.asarray(values / stage.gain(name), np.float32)
 
     embedding, *body, head = model.stages
-    blocks = list(llama.blocks)
-    for stage in body:
-        blocks[stage.layer] = replace(
-            blocks[stage.layer], **{name: floats(stage, name) for name in stage.adapted}
-        )
+
+    def rounded(layer: int, block: Block) -> Block:
+        own = (stage for stage in body if stage.layer == layer)
+        return replace(block, **{name: floats(stage, name) for stage in own for name in stage.adapted})
+
     return replace(
-        llama,
+        llama.with_blocks(rounded),
         embedding=floats(embedding, "table"),
-        blocks=tuple(blocks),
         classifier=floats(head, "classifier"),
     )

@@ -63,7 +63,7 @@ class TextTask(Task[Corpus]):
 
     def __init__(self, given: Mapping[str, Any], observer: Observer, trained_on: str | None = None) -> None:
         files = (given["model"], given.get("tokenizer"), given.get("trust_tokenizer", False))
-        self._open = functools.partial(open_language_model, *files)
+        self._open = functools.partial(open_language_model, *files, observer=observer)
         model = self._open(trained_on or base_of(given.get("adapter")))
         self._note = functools.cache(observer.note)  # data that is read twice is remarked on once
         self.context = choose_context(model.name, model.source.shape, given.get("context"))
@@ -290,8 +290,8 @@ class TextTask(Task[Corpus]):
         in_float = FloatReference(tuned.merged(llama) if tuned else llama)
         float_total = 0.0
         float_tops: list[int] = []
-        for window in windows:
-            losses, own = (values[window.unscored :] for values in in_float.score(window.tokens))
+        for window, scores in zip(windows, in_float.score_all(each.tokens for each in windows), strict=True):
+            losses, own = (values[window.unscored :] for values in scores)
             float_total += float(losses.sum())
             float_tops += own.tolist()
             observer.advance(window.positions, float_total / len(float_tops))

@@ -16,7 +16,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models.formats.files import AGAIN
-from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
+from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes, blocks_of, peak, row_runs
 from espflock.models.tokenizer import Marks, Tokenizer
 
 # Far past any published Llama. Four printable characters, read as a number, are larger still.
@@ -29,6 +29,7 @@ _PLACEHOLDER = re.compile(rb"<.+>|\[.+\]|")  # such as <pad>, which not every fi
 
 # A format's name for each field of Llama and Block; the latter have {} for the layer.
 Naming = Mapping[str, str]
+Tensors = Mapping[str, Callable[[], Floats]]  # each is read when it is called
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Checkpoint:
     name: str
     shape: Shape
     read: Callable[[], Llama]
+    weights: Callable[[], list[Path]]  # the files that `read` reads
     tokenizer: Callable[[Path | None], Tokenizer]  # from the file given, or else the model's own
     hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
 
@@ -129,12 +131,11 @@ def check_tensors(path: Path, shape: Shape, naming: Naming, found: Mapping[str, 
         raise UserError(f"{path} lacks the tensor `{missing[0]}`.\n{AGAIN}")
 
 
-def assemble(
-    path: Path, shape: Shape, naming: Naming, tensors: Mapping[str, Floats], last: Collection[str]
-) -> Llama:
+def assemble(path: Path, shape: Shape, naming: Naming, tensors: Tensors, last: Collection[str]) -> Llama:
     """`last` names the tensor that ends each file. A head that equals the embedding is tied."""
-    for name, tensor in tensors.items():
-        if not math.isfinite(np.abs(tensor).max()):
+    tables = {}
+    for name, read in tensors.items():
+        if not math.isfinite(peak(tensor := read())):
             raise UserError(
                 f"{path} has NaN or infinite values in its `{name}` weights.\n"
                 "The file is damaged, or its training diverged. "
@@ -143,14 +144,16 @@ def assemble(
         is_table = name in (naming["embedding"], naming["classifier"])
         if _has_hole(tensor, is_table) or (name in last and _has_tail(tensor, is_table)):
             raise _cut_off(path, f"`{name}`")
-    blocks = tuple(
-        Block(**{field: tensors[naming[field].format(layer)] for field in block_sizes(shape)})
-        for layer in range(shape.layers)
-    )
-    embedding = tensors[naming["embedding"]]
-    classifier = tensors.get(naming["classifier"], embedding)
-    tied = np.array_equal(classifier, embedding)
-    final_gain = tensors[naming["final_gain"]]
+        if is_table:
+            tables[name] = tensor
+
+    def block(layer: int) -> Block:
+        return Block(**{field: tensors[naming[field].format(layer)]() for field in block_sizes(shape)})
+
+    embedding = tables[naming["embedding"]]
+    classifier = tables.get(naming["classifier"], embedding)
+    tied = all(np.array_equal(classifier[run], embedding[run]) for run in row_runs(embedding))
+    blocks, final_gain = blocks_of(shape, block), tensors[naming["final_gain"]]()
     return Llama(replace(shape, tied=tied), embedding, blocks, final_gain, embedding if tied else classifier)
 
 

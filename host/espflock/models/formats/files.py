@@ -1,11 +1,17 @@
 """Telling a file's kind from how it begins, and reading it with a clear error."""
 
+import contextlib
+import io
 import json
 import os
 import re
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from espflock.errors import UserError
 
@@ -55,13 +61,45 @@ def refuse_unusable(path: Path) -> None:
 
 
 def read_bytes(path: Path, limit: int = -1) -> bytes:
+    with opened(path) as file:
+        return file.read(limit)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
-            return file.read(limit)
+            yield file
     except OSError as error:
         raise UserError(
             f"Cannot read {path}: {error.strerror}.\nCheck the path and its permissions."
         ) from error
+
+
+class ArrayFile:
+    """A file of weights, which are read as they are needed. So it must stay as it was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        with opened(path) as file:
+            self._state = _state(file)
+
+    def read(self, dtype: DTypeLike, count: int, offset: int) -> NDArray[Any]:
+        values = np.empty(count, dtype)
+        with opened(self.path) as file:
+            file.seek(offset)
+            if file.readinto(values.data) != values.nbytes or _state(file) != self._state:
+                raise changed(self.path)
+        return values
+
+
+def _state(file: io.BufferedReader) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def changed(model: Path | str) -> UserError:
+    return UserError(f"{model} has changed while espflock was using it.\nRun the command again.")
 
 
 def read_small(path: Path) -> bytes:

@@ -3,6 +3,7 @@
 llama.cpp's converter has already put the rows of q and k in our order, with RoPE turning adjacent pairs.
 """
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from espflock.models.formats.checkpoint import (
     check_tensors,
     unsupported,
 )
-from espflock.models.formats.files import AGAIN
+from espflock.models.formats.files import AGAIN, ArrayFile
 from espflock.models.formats.tokenizer_files import find_tokenizer
 from espflock.models.llama import Floats, Llama, Shape
 from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
@@ -103,7 +104,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     shape = _shape(settings, tensors)
 
     def read() -> Llama:
-        floats = {name: _floats(path, tensor) for name, tensor in tensors.items()}
+        file = ArrayFile(path)
+        floats = {name: functools.partial(_floats, file, tensor) for name, tensor in tensors.items()}
         last = max(reader.tensors, key=lambda tensor: tensor.data_offset)
         return assemble(path, shape, NAMING, floats, [last.name])
 
@@ -114,7 +116,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         own.take_chat(settings.values.get("tokenizer.chat_template"))
         return own
 
-    return Checkpoint(path.stem, shape, read, tokenizer)
+    return Checkpoint(path.stem, shape, read, lambda: [path], tokenizer)
 
 
 def _shape(settings: Settings, tensors: dict[str, gguf.ReaderTensor]) -> Shape:
@@ -155,14 +157,15 @@ def _shape(settings: Settings, tensors: dict[str, gguf.ReaderTensor]) -> Shape:
     return replace(shape, tied=head is embedding or all(map(np.array_equal, head.data, embedding.data)))
 
 
-def _floats(path: Path, tensor: gguf.ReaderTensor) -> Floats:
+def _floats(file: ArrayFile, tensor: gguf.ReaderTensor) -> Floats:
+    data = file.read(tensor.data.dtype, tensor.data.size, tensor.data_offset).reshape(tensor.data.shape)
     try:
         with np.errstate(all="ignore"):  # `assemble` reports what is not finite
-            return np.array(gguf.dequantize(tensor.data, tensor.tensor_type), np.float32)
+            return np.asarray(gguf.dequantize(data, tensor.tensor_type), np.float32)
     except NotImplementedError:
         raise UserError(
-            f"{path} stores `{tensor.name}` as {tensor.tensor_type.name}, which `gguf` cannot read.\n"
-            "Use the model's F16 or Q8_0 file."
+            f"{file.path} stores `{tensor.name}` as {tensor.tensor_type.name}, which `gguf` cannot read."
+            "\nUse the model's F16 or Q8_0 file."
         ) from None
 
 

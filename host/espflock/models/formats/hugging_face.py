@@ -1,5 +1,8 @@
 """Hugging Face Llama folders: config.json and safetensors."""
 
+import functools
+import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -90,7 +93,10 @@ def open_config(
         marks = Marks(start, own.ends + generating.ends, tuple(stops))
         return find_tokenizer(given, folder(), shape.vocabulary, marks, padded=True)
 
-    return Checkpoint(name, shape, lambda: _read_model(folder(), shape, chosen), tokenizer)
+    def weights() -> list[Path]:
+        return _weight_files(folder(), chosen)
+
+    return Checkpoint(name, shape, lambda: _read_model(folder(), shape, weights()), weights, tokenizer)
 
 
 def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
@@ -135,8 +141,7 @@ def _halves_to_pairs(rows: Floats, head_size: int) -> Floats:
 
 def _reordered(llama: Llama, order: Callable[[Floats, int], Floats]) -> Llama:
     size = llama.shape.head_size
-    blocks = tuple(replace(block, q=order(block.q, size), k=order(block.k, size)) for block in llama.blocks)
-    return replace(llama, blocks=blocks)
+    return llama.with_blocks(lambda _, block: replace(block, q=order(block.q, size), k=order(block.k, size)))
 
 
 def _shape(config: Settings) -> Shape:
@@ -181,24 +186,39 @@ def _rope_base(config: Settings) -> float:
     return base
 
 
-def _read_model(folder: Path, shape: Shape, chosen: Path | None) -> Llama:
-    tensors: dict[str, Floats] = {}
+def _read_model(folder: Path, shape: Shape, paths: list[Path]) -> Llama:
+    stored: dict[str, tuple[files.ArrayFile, dict[str, Any], int]] = {}
     last: list[str] = []
-    for path in _weight_files(folder, chosen):
-        files.refuse_unusable(path)
-        try:
-            stored = safetensors.deserialize(files.read_bytes(path))  # type: ignore[no-untyped-call]
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{path} is truncated or damaged ({error}).\n{files.AGAIN}") from error
-        for name, tensor in sorted(stored):
-            if not name.endswith("rotary_emb.inv_freq"):  # older versions saved it, and none reads it
-                tensors[name] = _floats(path, name, tensor)
-        with safetensors.safe_open(path, "numpy") as file:
-            last += [name for name in file.offset_keys() if name in tensors][-1:]
-    if shape.tied and NAMING["classifier"] in tensors:  # either name may be the one that was kept
-        tensors.setdefault(NAMING["embedding"], tensors[NAMING["classifier"]])
-    check_tensors(folder, shape, NAMING, {name: tensor.shape for name, tensor in tensors.items()})
+    for path in paths:
+        file = files.ArrayFile(path)
+        entries, start = _entries(path)
+        stored |= {name: (file, entry, start) for name, entry in sorted(entries.items())}
+        last += sorted(entries, key=lambda name: entries[name]["data_offsets"])[-1:]
+    if shape.tied and NAMING["classifier"] in stored:  # either name may be the one that was kept
+        stored.setdefault(NAMING["embedding"], stored[NAMING["classifier"]])
+    check_tensors(folder, shape, NAMING, {name: tuple(each[1]["shape"]) for name, each in stored.items()})
+    tensors = {name: functools.partial(_floats, *each) for name, each in stored.items()}
     return _reordered(assemble(folder, shape, NAMING, tensors, last), _halves_to_pairs)
+
+
+def _entries(path: Path) -> tuple[dict[str, Any], int]:
+    """A file's tensors, and where their data starts. The library checks them, but cannot read bfloat16."""
+    files.refuse_unusable(path)
+    try:
+        with safetensors.safe_open(path, "numpy") as checked, files.opened(path) as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            names, start = checked.keys(), file.tell()
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}).\n{files.AGAIN}") from error
+    # Older versions saved the frequencies, and none reads them.
+    entries = {name: header[name] for name in names if not name.endswith("rotary_emb.inv_freq")}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _FLOATS:
+            raise UserError(
+                f"{path} stores `{name}` as {entry['dtype']}.\n"
+                "Use the model's float32, float16 or bfloat16 weights."
+            )
+    return entries, start
 
 
 def indexed_files(folder: Path) -> list[str]:
@@ -224,13 +244,10 @@ def _weight_files(folder: Path, chosen: Path | None) -> list[Path]:
     )
 
 
-def _floats(path: Path, name: str, tensor: dict[str, Any]) -> Floats:
-    if tensor["dtype"] not in _FLOATS:
-        raise UserError(
-            f"{path} stores `{name}` as {tensor['dtype']}.\n"
-            "Use the model's float32, float16 or bfloat16 weights."
-        )
-    values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]]).reshape(tensor["shape"])
-    if tensor["dtype"] == "BF16":  # the upper half of a float32
-        return (values.astype(np.uint32) << 16).view(np.float32)
+def _floats(file: files.ArrayFile, entry: dict[str, Any], start: int) -> Floats:
+    size, offset = entry["shape"], start + entry["data_offsets"][0]
+    values = file.read(_FLOATS[entry["dtype"]], math.prod(size), offset).reshape(size)
+    if entry["dtype"] == "BF16":  # the upper half of a float32
+        floats: Floats = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return floats
     return values.astype(np.float32, copy=False)

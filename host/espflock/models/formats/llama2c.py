@@ -1,5 +1,6 @@
 """llama2.c's checkpoints: legacy, and versions 1 and 2. Legacy has no magic number, so sizes must add up."""
 
+import functools
 import math
 import re
 import struct
@@ -68,6 +69,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         path.stem,
         shape,
         lambda: read_model(path),
+        lambda: [path],
         lambda given: find_tokenizer(given, path, shape.vocabulary, LLAMA2C_MARKS),
     )
 
@@ -83,17 +85,21 @@ def is_model(path: Path) -> bool:
 
 def read_model(path: Path) -> Llama:
     header = _read_header(path)
-    data, offset = files.read_bytes(path), header.size
-    tensors: dict[str, Floats] = {}
-    for name, size in header.layout().items():
+    file, offset = files.ArrayFile(path), header.size
+
+    def read(size: tuple[int, ...], offset: int) -> Floats:
         count = math.prod(size)
-        if header.is_int8(size):
-            groups = np.frombuffer(data, np.int8, count, offset).reshape(-1, header.group)
-            scales = np.frombuffer(data, "<f4", len(groups), offset + count)
-            with np.errstate(all="ignore"):  # `assemble` reports what is not finite
-                tensors[name] = (groups * scales[:, None]).reshape(size)
-        elif name != "rope":
-            tensors[name] = np.frombuffer(data, "<f4", count, offset).reshape(size)
+        if not header.is_int8(size):
+            return file.read("<f4", count, offset).reshape(size)
+        groups = file.read(np.int8, count, offset).reshape(-1, header.group)
+        with np.errstate(all="ignore"):  # `assemble` reports what is not finite
+            values: Floats = groups * file.read("<f4", len(groups), offset + count)[:, None]
+        return values.reshape(size)
+
+    tensors = {}
+    for name, size in header.layout().items():
+        if name != "rope":
+            tensors[name] = functools.partial(read, size, offset)
         offset += header.bytes_of(size)
     return assemble(path, header.shape, _NAMING, tensors, last=[*tensors][-1:])
 

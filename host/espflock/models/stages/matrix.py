@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from espflock.models.cost import buffer_bytes, sequence_bytes
 from espflock.models.kernel_costs import Call
+from espflock.models.llama import row_runs
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
 from flockcore.formats import padded, piece_rows
@@ -71,12 +72,15 @@ class Layout(NamedTuple):
     @staticmethod
     def quantise(matrix: NDArray[np.float32], factor: float = 1.0) -> "Matrix":
         """Scales are rounded up before the weights are rounded, so their 8 bits add no error."""
-        values = matrix.astype(np.float64) * factor
-        steps = np.abs(values).max(axis=1) / 127
+        steps = np.maximum(matrix.max(axis=1), -matrix.min(axis=1)).astype(np.float64) * factor / 127
         exponent = exponent_for(steps.max(), 255)
         scales = np.clip(np.ceil(np.ldexp(steps, -exponent)), 1, 255)
-        weights = np.rint(np.ldexp(values, -exponent) / scales[:, None])
-        return Matrix(weights.astype(np.int8), scales.astype(np.uint8), exponent)
+        weights = np.empty(matrix.shape, np.int8)
+        for run in row_runs(matrix):
+            weights[run] = np.rint(
+                np.ldexp(matrix[run].astype(np.float64) * factor, -exponent) / scales[run, None]
+            )
+        return Matrix(weights, scales.astype(np.uint8), exponent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,14 +112,26 @@ class Matrix:
         return ar.prepare(inputs, input_bits(self.weights.shape[1]))
 
     def product(self, prepared: Vector) -> Vector:
-        sums = ar.word(ar.exact_product(prepared.values, self.weights.T), 30)
-        return Vector((sums >> 8) * self.scales, prepared.exponent + self.exponent + 8)
+        inputs = prepared.values.reshape(-1, self.weights.shape[1]).astype(np.float64)
+        sums = np.empty((len(inputs), len(self.weights)), np.int64)
+        for run in row_runs(self.weights):
+            sums[:, run] = (ar.word(ar.exact_product(inputs, self.weights[run].T), 30) >> 8) * self.scales[
+                run
+            ]
+        return Vector(
+            sums.reshape(*prepared.values.shape[:-1], len(self.weights)),
+            prepared.exponent + self.exponent + 8,
+        )
 
     def transposed(self, gradient: Vector, bits: int | None = None) -> Vector:
         """A gradient whose magnitudes have a small sum can keep more `bits` than the rows allow others."""
         scaled = Vector((gradient.values >> 8) * self.scales, gradient.exponent + self.exponent + 8)
         odd = ar.prepare(scaled, bits or input_bits(len(self.weights)))
-        return Vector(ar.word(ar.exact_product(odd.values, self.weights), 30), odd.exponent)
+        inputs = odd.values.reshape(-1, len(self.weights))
+        sums = sum(ar.exact_product(inputs[:, run], self.weights[run]) for run in row_runs(self.weights))
+        return Vector(
+            ar.word(np.reshape(sums, (*odd.values.shape[:-1], self.weights.shape[1])), 30), odd.exponent
+        )
 
     def rows(self, indices: Ints) -> Vector:
         values = self.weights[indices].astype(np.int64) * self.scales[indices, None]
