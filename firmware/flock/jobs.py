@@ -150,7 +150,17 @@ class Text(Job):
         self.sent = len(prompt)
         self.sent_at = time.ticks_ms()
         self.length = len(prompt) + count
-        self.temperature, self.seed, self.top_k, self.top_p, self.ends = sampling
+        self.temperature, self.seed, self.top_k, self.top_p, self.penalty, self.ends = sampling
+        self.history: Any = None
+        if self.penalty:
+            from flock.repetition import History
+
+            self.history = History(self.length)
+
+    def body(self, first: int, count: int) -> bytearray:
+        if self.history:
+            self.history.note(self.tokens, first, count)
+        return super().body(first, count)
 
     def ready(self) -> int:
         # A slow console must not fill the heap with tokens.
@@ -163,7 +173,9 @@ class Text(Job):
         if self.worker.asked is not self:
             self.worker.asked, head.draws = self, True
             head.temperature, head.seed, head.number = self.temperature, self.seed, self.number
-            head.top_k, head.top_p = self.top_k, self.top_p
+            head.top_k, head.top_p, head.penalty = self.top_k, self.top_p, self.penalty
+            if self.history:
+                self.history.lend(head)
 
     def at_head(self) -> None:
         self.done += self.worker.count

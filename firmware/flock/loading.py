@@ -54,7 +54,8 @@ def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
     files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
     try:
         limits = [plan[key] for key in ("context", "chunk", "streams", "training")]
-        loaded = stages.load(files, *limits, pause, node.roomy, plan.get("held", -1), "keeps" in plan)
+        limits += [pause, node.roomy, plan.get("held", -1), "keeps" in plan, "penalises" in plan]
+        loaded = stages.load(files, *limits)
     except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
         for pair in files:
             for path in filter(None, pair):

@@ -123,6 +123,7 @@ class Model:
         self._vocabulary = Vocabulary(_FOLDER + plan["tokenizer"])
         self._patience = patience
         self._answering: Any = None
+        self._penalises = False
         self.context: int = plan["context"]
 
     def answer(
@@ -145,7 +146,7 @@ class Model:
                 known = self._encoded(question)
             except ValueError:  # too long, or in unknown characters, and so like none that it has learned
                 return None, 0.0
-            for _ in self._continued(known, self.context + 1, 0, (0, 0, 0, 0), answer.job):
+            for _ in self._continued(known, self.context + 1, 0, (0, 0, 0, 0, 0), answer.job):
                 pass
             return answer.judged(question)  # type: ignore[no-any-return]
 
@@ -158,6 +159,7 @@ class Model:
         top_k: int = 0,
         top_p: float = 1,
         go_on: bool = False,
+        repetition_penalty: float = 1,
     ) -> "Iterator[str]":
         """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends.
 
@@ -169,20 +171,25 @@ class Model:
         if seed is None:
             seed = int.from_bytes(os.urandom(4), "little") & _LARGEST
         tokens, seed, top_k = _whole("tokens", tokens), _whole("seed", seed), _whole("top_k", top_k)
-        if not (0 <= temperature <= 4 and 0 <= top_p <= 1):
-            raise ValueError("temperature is 0 to 4, and top_p 0 to 1")
+        if not (0 <= temperature <= 4 and 0 <= top_p <= 1 and 0.5 <= repetition_penalty <= 2):
+            raise ValueError("temperature is 0 to 4, top_p 0 to 1, and repetition_penalty 0.5 to 2")
         vocabulary, start, known = self._vocabulary, [self._plan["start"]], self._encoded(prompt)
         heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
         share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
+        penalty = round(repetition_penalty * 4096)
+        sampling = heat, seed, top_k, share, 0 if penalty == 4096 else penalty
+        if sampling[4] and not self._penalises:  # the boards load its steps only now, since they take heap
+            self._penalises = True
+            self._node.release()
         vocabulary.pending = b""
         number, is_first = 0, not prompt
         if answers:
             length = min(len(known) + tokens, self.context)
-            yield from self._trimmed(self._continued(known, length, 0, (heat, seed, top_k, share)))
+            yield from self._trimmed(self._continued(known, length, 0, sampling))
             return
         while tokens > 0:
             length = min(len(known) + tokens, self.context)
-            for token in self._continued(known, length, number, (heat, seed, top_k, share)):
+            for token in self._continued(known, length, number, sampling):
                 tokens -= 1
                 yield vocabulary.decode(token, is_first)
                 is_first = False
@@ -273,6 +280,8 @@ class Model:
         """As `espflock.cluster.loading` would send it."""
         part = {key: self._plan[key] for key in ("owners", "context", "in_flight")}
         part["chunk"] = self._plan.get("chunk", 1)
+        if self._penalises:
+            part["penalises"] = True
         return dict(part, mode="pipeline", stages=board[2], streams=1, training=False, fast_radio=True)
 
     def _gather(self) -> None:

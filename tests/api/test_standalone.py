@@ -110,7 +110,7 @@ LEADING = """
     import sys
     model = Model()
     next(model.generate())  # and the rest of that text is abandoned
-    print(repr("".join(model.generate("The", 9, 1.5, 4, 30, 0.9))))
+    print(repr("".join(model.generate("The", 29, 0.5, 4, 30, 0.9, repetition_penalty=2))))
     sys.stdin.readline()
     model._patience, model._node.trouble = 0.5, "restart"
     next(model.generate())
@@ -122,7 +122,8 @@ def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path)
         deployed = api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
         assert deployed["lead"] == boards.ports[1] and len(deployed["boards"]) == 2
         assert api.pull(where=Where(ports=boards.ports[:1]))["boards"][0]["adapter"] is None
-        options = {"tokens": 9, "temperature": 1.5, "seed": 4, "top_k": 30, "top_p": 0.9}
+        options = {"tokens": 29, "temperature": 0.5, "seed": 4, "top_k": 30, "top_p": 0.9}
+        options["repetition_penalty"] = 2
         text = api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
         with serial.Serial(boards.ports[1], timeout=60) as port:
             boards.reset(1)

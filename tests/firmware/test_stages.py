@@ -246,6 +246,22 @@ report([generate([[1]], 12, 8192, 5, *each)[0] for each in {limits}])
     assert len(set(map(tuple, expected))) >= 5
 
 
+def test_a_repetition_penalty_gives_the_tokens_of_the_reference(micropython, tmp_path, model):
+    prompts = [[1, 7, 7, 9, 7], [1]]
+    cases = [(0, (0, 0, 0)), (0, (0, 0, 8192)), (0, (0, 0, 2048)), (3000, (9, 30000, 5325)), (0, (0, 0, 0))]
+    script = f"""
+load({write_files(tmp_path, model, None)}, 24, 3, 2, False, bool, False, -1, False, True)
+report([generate({prompts}, 18, temperature, 5, *limits) for temperature, limits in {cases}])
+"""
+    reference = Reference(model)
+    expected = [
+        [list(reference.generate(each, 18, heat, 5, at, Limits(*limits))) for at, each in enumerate(prompts)]
+        for heat, limits in cases
+    ]
+    assert run(micropython, tmp_path, script) == [expected]
+    assert len(set(map(str, expected))) == 4
+
+
 def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
     script = f"""
 load({write_files(tmp_path, model, None)}, 4, 1, 1, False)

@@ -20,10 +20,11 @@ from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.float_reference import FloatReference
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
-from espflock.models.reference.fixed import LOSS_ONE
+from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.fixed import LOSS_ONE, PENALTY_ONE
 from tests.cli.test_pairs import chat
 from tests.released.release import run_program
-from tests.tiny import write_chat_model
+from tests.tiny import SHAPE, random_llama, write_chat_model
 
 pytestmark = [
     pytest.mark.long,
@@ -41,6 +42,20 @@ def logits_of(model, tokens):
 
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+@pytest.mark.parametrize("penalty", [0.5, 1.1, 2])
+def test_the_repetition_penalty_has_the_same_meaning(penalty):
+    import torch
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    logits, history = np.random.default_rng(0).integers(-(2**30), 2**30, (1, 20)), [3, 3, 19, *range(9)]
+    theirs = RepetitionPenaltyLogitsProcessor(float(penalty))(
+        torch.tensor([history]), torch.tensor(logits / 1)
+    )
+    head = Reference(quantise(random_llama(SHAPE))).head
+    ours = head.penalise(Vector(logits, np.array([[0]])), round(penalty * PENALTY_ONE), history)
+    np.testing.assert_allclose(ours.values, theirs.numpy(), rtol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

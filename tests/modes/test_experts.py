@@ -65,8 +65,8 @@ def test_boards_train_and_route_as_the_reference_does(run, texts, micropython32,
 
 
 def test_a_dead_boards_expert_moves(run):
-    result = write(Where("3xesp32-s3", faults="kill=0@8"), run["run"])
-    assert result["streams"] == write(REFERENCE, run["run"])["streams"]
+    result = write(Where("3xesp32-s3", faults="kill=0@8"), run["run"], repetition_penalty=1.5)
+    assert result["streams"] == write(REFERENCE, run["run"], repetition_penalty=1.5)["streams"]
     assert result["recoveries"] == 1
     assert [shard["holds"] for shard in result["plan"]["shards"]] == [
         "all, for recipes, sums",

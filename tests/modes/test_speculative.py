@@ -21,6 +21,7 @@ from tests.micropython import run_with_firmware
 from tests.tiny import SHAPE
 
 MODEL = "fables-mini"
+REFERENCE = Where(reference=True)
 PROMPTS = ["Once upon", "", "The king said to the little"]
 
 
@@ -78,6 +79,13 @@ def test_it_writes_the_pipelines_text_and_guesses_less_far_when_guesses_fail(boa
     cold, warm, hot = counts
     assert cold["right"] > 0.6 * cold["checked"] and 0 < warm["right"] < 0.7 * warm["checked"]
     assert hot["drafted"] / hot["checked"] < warm["drafted"] / warm["checked"] / 2
+
+
+def test_guesses_count_for_a_repetition_penalty_only_while_they_stand():
+    options = {"temperature": 0, "repetition_penalty": 1.15}
+    result, expected = write(Where("3xesp32"), mode="speculative", **options), write(REFERENCE, **options)
+    assert tokens(result) == tokens(expected) != tokens(write(REFERENCE, temperature=0))
+    assert 0 < result["speculation"]["right"] < result["speculation"]["checked"]
 
 
 @pytest.mark.parametrize(

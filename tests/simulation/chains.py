@@ -214,7 +214,7 @@ class Reference:
             x = self.climb(tokens[position], position)
             if position + 1 == len(tokens):
                 token = self.head.sample(
-                    x, sampling.temperature, sampling.seed, number, position, *sampling.limits
+                    x, sampling.temperature, sampling.seed, number, position, *sampling.limits[:2]
                 )
                 if token == END:
                     break

@@ -13,6 +13,7 @@ if False:
     from flock.stages.limits import Limits
     from flock.stages.loader import Reader
     from flock.stages.matrix import Matrix
+    from flock.stages.penalty import lower_repeated
     from flock.stages.token import Token
     from flockcore.formats import Buffer, Header
 
@@ -37,6 +38,8 @@ class Head(Normed):
     number: int  # which gives a text random bits of its own
     top_k: int  # 0 for no limit
     top_p: int  # likewise, in Q15
+    penalty: int  # for repetition, in Q12; 0 for none
+    history: "Buffer"  # with a penalty, the text's ids as `flock.repetition` keeps them
 
     def temper(self, token: "Token", temperature: int):
         """As `norm`, but over the Q12 temperature unless that is 0."""
@@ -67,7 +70,13 @@ class Head(Normed):
             else:
                 token.cross_entropy(self.inner, token.exponent, chunk.powers, True)
 
+    def penalise(self, token: "Token", first: int):
+        """Lowers the logits of the text's ids, up to this token's own. The rows begin with the id `first`."""
+        if self.penalty:
+            lower_repeated(token, first, self.inner, self.history, self.penalty)
+
     def sample(self, token: "Token", chunk: "Chunk"):
+        self.penalise(token, 0)
         token.top = largest(self.inner, token.out)
         if not self.temperature:
             return
@@ -117,6 +126,8 @@ class Head(Normed):
 
 
 def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
+    if limits.penalises:
+        __import__("flock.stages.penalty")
     return 0, header.dim, (header.inner + 15 & -16) + 2, 0, 0  # the logits' gradient is prepared in place
 
 
@@ -125,6 +136,8 @@ def read(reader: "Reader", limits: "Limits") -> Head:
     stage.gain = reader.take(2 * stage.dim + 8)
     stage.saved = reader.saved(2 * stage.dim + 6)
     stage.bounds, stage.scored = array("i", (0, 0, 0)), list(limits.chunk.pool)
+    if limits.penalises:
+        stage.history = b""  # which keeps a place among the sequencer's objects
     if not reader.header.follows_embedding:
         stage.table = reader.matrix(stage.inner, stage.dim)
     elif "embedding" in limits.latest:

@@ -30,6 +30,7 @@ class Limits:
         roomy: bool = False,
         held: int = -1,
         keeps: bool = False,
+        penalises: bool = False,
     ) -> None:
         if context > MAX_CONTEXT:
             raise ValueError("context")
@@ -38,6 +39,7 @@ class Limits:
         self.slots = slots
         self.training = training
         self.kept = context if keeps else 0  # as a chunk has it
+        self.penalises = penalises  # repetition
         self.pause = pause  # which is called between short spells of work
         self.kinds: dict[str, Any] = {}  # their modules
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size

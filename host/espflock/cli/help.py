@@ -69,7 +69,7 @@ HELP = {
     "generate": Help(
         {
             _COMMON: "--adapter --tokens --interactive",
-            "Sampling": "--temperature --top-k --top-p --seed",
+            "Sampling": "--temperature --top-k --top-p --repetition-penalty --seed",
             "Sharing the work": "--mode --split --context",
         },
         (

@@ -29,6 +29,7 @@ from espflock.runs.conclusions import right_text
 )
 @click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")
 @click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")
+@click.option("--repetition-penalty", default=1.0, help="Above 1, the text's own tokens become less likely.")
 @click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer)

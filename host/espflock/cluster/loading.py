@@ -133,6 +133,7 @@ def load_plan(
     """The files must be on the boards. Returns once all serve the plan, so that no vector moves before."""
     names = ("context", "chunk", "in_flight", "streams", "training")
     common = {name: getattr(workload, name) for name in names}
+    common |= {"penalises": True} if workload.penalises else {}
     tickets = []
     for board, each in loadings.items():
         own = {"fast_radio": fast_radio, "mode": each.mode, "stages": each.held, "owners": each.owners}

@@ -31,6 +31,7 @@ class Workload:
     has_prior: bool = False  # the adapter comes with a prior and its importance
     chunk: int = 1  # the most tokens that cross a link and a matrix together
     keeps: bool = False  # of one board in training: it saves whole windows' vectors, and goes forward once
+    penalises: bool = False  # repetition, for which the head goes through the ids of each text
 
     def __post_init__(self) -> None:
         if not 1 <= self.context <= MAX_CONTEXT:
@@ -60,7 +61,7 @@ class Workload:
         return replace(self, rank=adapter.rank, targets=adapter.targets, has_prior=bool(adapter.prior))
 
     def summary(self) -> dict[str, Any]:
-        shared = {key: value for key, value in vars(self).items() if key != "keeps"}  # by all boards
+        shared = {key: value for key, value in vars(self).items() if key not in ("keeps", "penalises")}
         return {"anchored" if key == "has_prior" else key: value for key, value in shared.items()}
 
     def with_in_flight(self, in_flight: int) -> Self:

@@ -18,7 +18,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.llama import Shape
-from espflock.models.reference.fixed import Limits, temperature_to_fixed, to_16_bits
+from espflock.models.reference.fixed import PENALTY_ONE, Limits, temperature_to_fixed, to_16_bits
 from espflock.models.tokenizer import StreamDecoder
 from espflock.modes import choice, hand_split
 from espflock.modes.experts import ExpertsOnThePC
@@ -30,6 +30,7 @@ from espflock.progress import Observer
 from espflock.template import SPACE, Template, answer_of
 
 _MAX_TEMPERATURE = 4
+_PENALTIES = (0.5, 2)  # a logit is below 2**30, so twice that still fits a word
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,23 @@ class Session:
 
 
 def choose_sampling(
-    model: LanguageModel, temperature: float, seed: int, top_k: int = 0, top_p: float = 1
+    model: LanguageModel,
+    temperature: float,
+    seed: int,
+    top_k: int = 0,
+    top_p: float = 1,
+    repetition_penalty: float = 1,
 ) -> Sampling:
     check_range("--temperature", temperature, 0, _MAX_TEMPERATURE)
     check_range("--seed", seed, 0, defaults.MAX_SEED)
     check_range("--top-k", top_k, 0, 10**6)
     check_range("--top-p", top_p, 0, 1)
+    check_range("--repetition-penalty", repetition_penalty, *_PENALTIES)
     if top_k == 1 or top_p == 0:  # probabilities are rounded, so only the logits tell which token is first
         temperature = 0
-    limits = Limits(top_k, min(to_16_bits(top_p, 1 << 15), 32767) if top_p < 1 else 0)
+    share = min(to_16_bits(top_p, 1 << 15), 32767) if top_p < 1 else 0
+    penalty = to_16_bits(repetition_penalty, PENALTY_ONE)
+    limits = Limits(top_k, share, 0 if penalty == PENALTY_ONE else penalty)
     return Sampling(temperature_to_fixed(temperature), seed, tuple(model.source.tokenizer.end_tokens), limits)
 
 

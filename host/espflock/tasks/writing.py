@@ -109,6 +109,7 @@ def writer(
     temperature: float | None = None,
     top_k: int = 0,
     top_p: float = 1,
+    repetition_penalty: float = 1,
     seed: int = 0,
     adapter: FilePath | None = None,
     context: int | None = None,
@@ -137,13 +138,14 @@ def writer(
     shape, template = opened.source.shape, tuned.template if tuned else None
     if temperature is None:
         temperature = 0 if template and (top_k, top_p) == (0, 1) else defaults.TEMPERATURE
-    sampling = choose_sampling(opened, temperature, seed, top_k, top_p)
+    sampling = choose_sampling(opened, temperature, seed, top_k, top_p, repetition_penalty)
     limit = choose_context(opened.name, shape, context, default=shape.max_context)
     known = [] if prompts is None else _prompts(opened, prompts, tokens, limit, template)
     unknown = _CONVERSATION_PROMPT + len(encode_prompt(opened, "", limit, template)) - 1
     longest = max((len(each.tokens) for each in known), default=unknown)
     context = context or min(longest + tokens, limit)
     workload = Workload.for_generating(context, 0, len(known) or 1).with_adapter(tuned)
+    workload = dataclasses.replace(workload, penalises=bool(sampling.limits.penalty))
     hints: dict[str, Any] = {"temperature": temperature, "weights": Weights(opened, tuned, observer)}
     hints["experts"] = experts
     if known:

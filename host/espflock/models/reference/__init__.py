@@ -168,7 +168,8 @@ class Reference:
         known = {stream: list(texts[stream][0]) for stream in lengths}
         for stream, x in self.side_by_side(known, max(lengths.values(), default=1)):
             tokens = known[stream]
-            if (token := self.head.sample(x, temperature, seed, stream, len(tokens) - 1, limits)) not in ends:
+            token = self.head.sample(x, temperature, seed, stream, len(tokens) - 1, limits, tokens)
+            if token not in ends:
                 yield stream, token
                 if len(tokens) + 1 < lengths[stream]:
                     tokens.append(token)

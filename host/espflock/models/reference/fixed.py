@@ -8,6 +8,7 @@ from espflock.errors import UserError
 
 LOSS_ONE = 1 << 12
 WEIGHT_ONE = 1 << 8
+PENALTY_ONE = 1 << 12
 
 
 class Update(NamedTuple):
@@ -30,6 +31,7 @@ class Limits(NamedTuple):
 
     top_k: int = 0
     top_p: int = 0  # Q15
+    penalty: int = 0  # Q12, for the ids that the text already has
 
 
 NO_LIMITS = Limits()

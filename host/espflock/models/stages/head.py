@@ -1,19 +1,21 @@
 """From a vector to the next token's logits. The header's `inner` is the vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from espflock.models.adapter import Adapter
-from espflock.models.cost import Workload
+from espflock.models.cost import Workload, buffer_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Ints, Vector
-from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits
+from espflock.models.reference.fixed import NO_LIMITS, PENALTY_ONE, WEIGHT_ONE, Limits
 from espflock.models.reference.stage import LastStage
 from espflock.models.stages.embedding import VocabularySpec
 from espflock.models.stages.matrix import Layout
 from espflock.models.stages.norm import NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice
+
+_PENALTY_BYTES = 1400  # its steps, and the module that keeps the ids
 
 
 class Head(LastStage):
@@ -42,14 +44,31 @@ class Head(LastStage):
         gradient = Vector(ar.rounded(probabilities, shift), shift - 29)
         return ar.pack(self.norm.backward(ar.pack(self.classifier.matrix.transposed(gradient, 14))))
 
+    def penalise(self, logits: Vector, penalty: int, history: Sequence[int]) -> Vector:
+        """As in `transformers`: an id of the text has its logit divided, or multiplied if negative."""
+        if not penalty:
+            return logits
+        values, ids = logits.values.copy(), list(history)
+        own = values[:, ids]
+        values[:, ids] = np.where(own < 0, own * penalty // PENALTY_ONE, own * PENALTY_ONE // penalty)
+        return Vector(values, logits.exponent)
+
     def sample(
-        self, x: Vector, temperature: int, seed: int, stream: int, position: int, limits: Limits = NO_LIMITS
+        self,
+        x: Vector,
+        temperature: int,
+        seed: int,
+        stream: int,
+        position: int,
+        limits: Limits = NO_LIMITS,
+        history: Sequence[int] = (),
     ) -> int:
-        """`x` holds one token."""
+        """`x` holds one token, which is the last of the `history`."""
         if not temperature:
-            return int(self.logits(x).values.argmax())
+            return int(self.penalise(self.logits(x), limits.penalty, history).values.argmax())
         shift = 16 - temperature.bit_length()
         logits = self.logits(x, ar.ONE // (temperature << shift) << 15)
+        logits = self.penalise(logits, limits.penalty, history)
         (probabilities,), _ = ar.softmax(Vector(logits.values, logits.exponent + shift - 3), 29)
         mass = 1 << 29
         if limits.top_k:
@@ -67,7 +86,7 @@ class Spec(NormedSpec, VocabularySpec):
     label = "head"
     reference_class = Head
     object_bytes = 256
-    steps = NormedSpec.steps | {"head": (1110, 100)}
+    steps = NormedSpec.steps | {"head": (1370, 100)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -75,7 +94,10 @@ class Spec(NormedSpec, VocabularySpec):
         return {} if h.follows_embedding else {"classifier": self.layout(h.inner, h.dim)}
 
     def shared_bytes(self, workload: Workload) -> dict[str, int]:
-        return super().shared_bytes(workload) | self.shared_saved(workload)
+        # The head holds on to a text's ids until the next text has its own.
+        histories = (workload.streams + 1) * buffer_bytes(4 * workload.context)
+        penalty = {"penalty": _PENALTY_BYTES + histories} if workload.penalises else {}
+        return super().shared_bytes(workload) | self.shared_saved(workload) | penalty
 
     def list_calls(self, calls: Calls) -> None:
         dim, vocabulary = self.header.dim, self.header.inner
@@ -88,6 +110,8 @@ class Spec(NormedSpec, VocabularySpec):
         else:
             calls.call("softmax", vocabulary)
             calls.call("draw", vocabulary / 2)
+            if calls.workload.penalises:  # the steps for an id take about as long as a call that does nothing
+                calls.call("copy", 0, times=min(calls.workload.context, vocabulary) / 2)
 
     def _rank(self, calls: Calls, tokens: int) -> None:
         calls.call("normalise prepare", self.header.dim)
