@@ -129,6 +129,22 @@ def test_the_heads_gradient_keeps_its_direction_once_a_token_is_learned(lift):
     assert np.linalg.norm(gradient(lift) - gradient(18)) < 0.001 * np.linalg.norm(gradient(18))
 
 
+def test_saving_the_pcs_memory_changes_no_bit(monkeypatch):
+    def results():
+        reference = Reference(MODEL, with_random_b(Adapter.fresh(MODEL, 3, 0, PROJECTIONS)))
+        losses = (
+            reference.train(TOKENS, 2621),
+            reference.score(TOKENS),
+            [*reference.generate(TOKENS, 3, 0, 0)],
+        )
+        return losses, reference.adapter.sha256
+
+    expected = results()
+    for name, value in {"_MOST_SAVED": 200_000, "_LOGITS_TOGETHER": 1000, "_TOGETHER": 16}.items():
+        monkeypatch.setattr(f"espflock.models.reference.{name}", value)
+    assert results() == expected
+
+
 def test_windows_side_by_side_give_the_bits_of_one_after_another():
     """Enough for several groups, with much padding."""
     adapter = with_random_b(Adapter.fresh(MODEL, 3, 0, PROJECTIONS))

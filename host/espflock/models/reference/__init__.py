@@ -10,7 +10,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.reference.arithmetic import NOTHING, Ints, Vector, cross_entropy, pack
 from espflock.models.reference.fixed import NO_LIMITS, WEIGHT_ONE, Limits, Update
-from espflock.models.reference.stage import Cache, LastStage, Order
+from espflock.models.reference.stage import Cache, LastStage, Order, ReferenceStage
 from flockcore.formats import MAX_CONTEXT
 
 if TYPE_CHECKING:
@@ -22,6 +22,11 @@ ROW_EXPONENT = -8  # a classifier's row counts in 256ths of a deviation
 
 _TOGETHER = 256  # positions, with padding. Numpy's calls take most of the time of fewer.
 _WRITTEN_TOGETHER = 2048  # positions, whose keys and values are all kept
+_LOGITS_TOGETHER = 1 << 21
+_MOST_SAVED = 600_000_000  # bytes for a backward pass. Further stages go forward again on the way back.
+_SAVED_A_BYTE = 11  # that a board saves, since it has 16 bits for our 64, and computes more again
+
+Places = tuple[Ints, Ints]  # of tokens: their windows and their positions
 
 
 class Example(NamedTuple):
@@ -40,6 +45,8 @@ class Reference:
             raise UserError("The adapter was trained on another base model. Use that model, or train again.")
         self._classes = model.stages[-1].header.inner
         self._start = adapter
+        self._saved_bytes = [_SAVED_A_BYTE * stage.token_bytes for stage in model.stages[:-1]]
+        self._inputs: dict[ReferenceStage, Vector] = {}  # of the stages that saved nothing
         *self.body, last = (stage.reference(adapter) for stage in model.stages)
         self.last = cast(LastStage, last)
         # In the order in which boards update them.
@@ -60,15 +67,25 @@ class Reference:
         importance = start.with_rows({name: factor.importance for name, factor in self._factors.items()})
         return tuned.with_prior(start.prior.adapter, importance)
 
-    def forward(self, x: Vector, cache: Cache) -> Vector:
-        """As far as the last stage."""
+    def forward(self, x: Vector, cache: Cache | None = None) -> Vector:
+        """As far as the last stage, with nothing saved for a backward pass."""
         for stage in self.body:
-            x = stage.forward(x, cache)
+            x = stage.forward(x, {} if cache is None else cache)
+            stage.forget()
+        return x
+
+    def _forward_saving(self, x: Vector) -> Vector:
+        self._inputs, tokens = {}, x.values[..., 0].size
+        for index, stage in enumerate(self.body):
+            x = stage.forward(given := x, {})
+            if tokens * sum(self._saved_bytes[index:]) > _MOST_SAVED:
+                self._inputs[stage] = given
+                stage.forget()
         return x
 
     def classify(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
         """For each vector: its loss in Q12 nats, its likeliest class, and all probabilities in Q29."""
-        return self._judge(self.forward(x, {}), targets)
+        return self._judge(self._forward_saving(x), targets)
 
     def _judge(self, x: Vector, targets: Ints) -> tuple[Ints, Ints, Ints]:
         logits = self.last.logits(x)
@@ -77,10 +94,15 @@ class Reference:
 
     def backward(self, x: Vector, order: Order = slice(None)) -> None:
         """Adds to the sums, in that order, the gradients of the last `classify`, given the last stage's."""
-        for stage in reversed(self.body):
-            x = stage.backward(x)
-        for factor in self._factors.values():
+        for factor in self.last.factors.values():
             factor.gather(order)
+        for stage in reversed(self.body):
+            if stage in self._inputs:
+                stage.forward(self._inputs.pop(stage), {})
+            x = stage.backward(x)
+            for factor in stage.factors.values():
+                factor.gather(order)
+            stage.forget()
 
     def descend(self, update: Update) -> list[Vector]:
         """Returns the squared length of each factor's gradient."""
@@ -110,7 +132,9 @@ class Reference:
     def score_all(self, examples: Iterable[Example]) -> Iterator[tuple[list[int], list[int]]]:
         """The same for each window, from after its `unscored`."""
         for group in _groups(examples):
-            scored, (losses, tops, _) = self._classify_next(group)
+            scored, parts = self._scored(group, self.forward(self._ids(group)))
+            judged = (self._judge(x, targets)[:2] for x, targets, _ in parts)
+            losses, tops = map(np.concatenate, zip(*judged, strict=True))
             for window in range(len(group)):
                 yield losses[scored[0] == window].tolist(), tops[scored[0] == window].tolist()
 
@@ -122,14 +146,16 @@ class Reference:
         """The same for each window in turn, from its last token to its first."""
         found: list[int] = []
         for group in _groups(examples):
-            scored, (losses, _, probabilities) = self._classify_next(group)
-            self.head.weigh(np.array([[each.weight] for each in group])[scored[0]])
-            own = self.last.from_probabilities(probabilities, _targets(group), losses)
-            shape = len(group), max(len(each.tokens) for each in group) - 1
-            x = Vector(np.zeros((*shape, own.values.shape[1]), np.int64), np.full((*shape, 1), NOTHING))
-            x.values[scored], x.exponent[scored] = own
+            _, parts = self._scored(group, last := self._forward_saving(self._ids(group)))
+            x = Vector(np.zeros_like(last.values), np.full_like(last.exponent, NOTHING))
+            for own, targets, places in parts:
+                losses, _, probabilities = self._judge(own, targets)
+                self.head.weigh(np.array([[each.weight] for each in group])[places[0]])
+                x.values[places], x.exponent[places] = self.last.from_probabilities(
+                    probabilities, targets, losses
+                )
+                found += losses.tolist()
             self.backward(x, _places([range(len(each.tokens) - 1)[::-1] for each in group]))
-            found += losses.tolist()
         return found
 
     def train(self, tokens: Sequence[int], rate: int) -> list[int]:
@@ -184,7 +210,7 @@ class Reference:
             group, fed = keys[first : first + most], 0
             cache: Cache = {}
             while group:
-                new = slice(fed, fed := min(len(texts[key]) for key in group))
+                new = slice(fed, fed := min(fed + _TOGETHER, *(len(texts[key]) for key in group)))
                 x = self.forward(packed_ids([texts[key][new] for key in group]), cache)
                 for place, key in enumerate(group):
                     if len(texts[key]) == fed:
@@ -193,17 +219,24 @@ class Reference:
                     group = list(itertools.compress(group, going))
                     cache = {stage: (kept[0][going], kept[1][going]) for stage, kept in cache.items()}
 
-    def _classify_next(self, group: Sequence[Example]) -> tuple[tuple[Ints, Ints], tuple[Ints, Ints, Ints]]:
-        """The places of the scored tokens, and what `classify` gives for them.
-
-        Windows lie side by side. The shorter are padded at their ends, which no real token attends to.
-        """
+    def _ids(self, group: Sequence[Example]) -> Vector:
+        """Windows lie side by side. The shorter are padded at their ends, which no real token attends to."""
         for each in group:
             self._check(each.tokens, len(each.tokens) - 1)
         longest = max(len(each.tokens) for each in group)
-        x = self.forward(packed_ids([[*e.tokens[:-1], *[0] * (longest - len(e.tokens))] for e in group]), {})
+        return packed_ids([[*each.tokens[:-1], *[0] * (longest - len(each.tokens))] for each in group])
+
+    def _scored(
+        self, group: Sequence[Example], x: Vector
+    ) -> tuple[Places, list[tuple[Vector, Ints, Places]]]:
+        """The places of the scored tokens. Then their vectors, targets and places, a few at a time."""
         scored = _places([range(each.unscored, len(each.tokens) - 1) for each in group])
-        return scored, self._judge(Vector(x.values[scored], x.exponent[scored]), _targets(group))
+        targets, step, parts = _targets(group), max(_LOGITS_TOGETHER // self._classes, 1), []
+        for first in range(0, max(len(targets), 1), step):
+            run = slice(first, first + step)
+            places = scored[0][run], scored[1][run]
+            parts.append((Vector(x.values[places], x.exponent[places]), targets[run], places))
+        return scored, parts
 
     def _check(self, tokens: Sequence[int], positions: int) -> None:
         if not 1 <= positions <= MAX_CONTEXT:
@@ -227,7 +260,7 @@ def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:
         yield group
 
 
-def _places(positions: Sequence[range]) -> tuple[Ints, Ints]:
+def _places(positions: Sequence[range]) -> Places:
     """An index for those of each window in turn."""
     windows = np.repeat(np.arange(len(positions)), [*map(len, positions)])
     return windows, np.array([position for own in positions for position in own], np.int64)

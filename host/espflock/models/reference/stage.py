@@ -102,6 +102,16 @@ class Projection:
         a.offered, b.offered = (middle_gradient, narrowed), (middle, gradient)
         return a.expand(middle_gradient, out)
 
+    def forget(self) -> None:
+        drop(self, "_latest")
+        for factor in self.lora or ():
+            drop(factor, "offered")
+
+
+def drop(holder: object, *names: str) -> None:
+    for name in names:
+        vars(holder).pop(name, None)
+
 
 class ReferenceStage:
     """Takes and gives packed vectors, of whole windows where a board's stage takes a chunk of it."""
@@ -121,6 +131,11 @@ class ReferenceStage:
     def backward(self, x: Vector) -> Vector:
         """From the gradient of the last outputs to that of their inputs."""
         raise NotImplementedError
+
+    def forget(self) -> None:
+        """Frees what the last passes saved. Those of all a large model's stages would take gigabytes."""
+        for projection in self.projections.values():
+            projection.forget()
 
 
 class LastStage(ReferenceStage):

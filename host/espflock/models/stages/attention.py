@@ -12,7 +12,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload, buffer_bytes, sequence_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
-from espflock.models.reference.stage import Cache, ReferenceStage
+from espflock.models.reference.stage import Cache, ReferenceStage, drop
 from espflock.models.stages.matrix import Layout, Matrix, exponent_for
 from espflock.models.stages.norm import LOG2_E, Norm, NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
@@ -90,6 +90,11 @@ class Attention(ReferenceStage):
         gradient = ar.pack(self.k.backward(ar.unpack(ar.pack(by_key)), normed), onto=ar.pack(gradient))
         gradient = ar.pack(self.v.backward(ar.unpack(ar.pack(by_value)), normed), onto=gradient)
         return ar.pack(self.norm.backward(gradient), onto=x)
+
+    def forget(self) -> None:
+        super().forget()
+        self.norm.forget()
+        drop(self, "query", "keys", "values", "attended")
 
     def _split(self, values: Ints) -> Ints:
         """(..., KV heads, tokens, the elements that belong to one)"""

@@ -7,7 +7,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
-from espflock.models.reference.stage import Cache, ReferenceStage
+from espflock.models.reference.stage import Cache, ReferenceStage, drop
 from espflock.models.stages.matrix import Layout
 from espflock.models.stages.norm import NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
@@ -31,6 +31,11 @@ class FeedForward(ReferenceStage):
         gradient = ar.pack(self.gate.backward(ar.multiply(hidden, self.by_gate), self.norm.normed))
         gradient = ar.pack(self.up.backward(ar.multiply(hidden, self.by_up), self.norm.normed), onto=gradient)
         return ar.pack(self.norm.backward(gradient), onto=x)
+
+    def forget(self) -> None:
+        super().forget()
+        self.norm.forget()
+        drop(self, "hidden", "by_up", "by_gate")
 
 
 class Spec(NormedSpec):

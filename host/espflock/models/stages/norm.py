@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from espflock.models.cost import BLOCK, ENTRY, Workload, buffer_bytes, sequence_bytes
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import Vector
+from espflock.models.reference.stage import drop
 from espflock.models.stages.matrix import exponent_for
 from espflock.models.stages.spec import StageSpec
 
@@ -55,6 +56,9 @@ class ReferenceNorm:
 
     def backward(self, gradient: Vector) -> Vector:
         return ar.normalise_backward(ar.pack(ar.multiply(gradient, self.gain)), self.unit, self.inverse)
+
+    def forget(self) -> None:
+        drop(self, "unit", "inverse", "normed")
 
 
 class NormedSpec(StageSpec):
