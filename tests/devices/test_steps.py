@@ -37,12 +37,12 @@ BOX, CRATE, ITEMS = 260, 270, 280
 
 
 def compiled(source):
-    """The module's globals, as a board has them."""
-    text = with_compiled_steps(
+    """The module's globals, as a board has them, and all code."""
+    texts, code = with_compiled_steps(
         KERNELS | {"sample": source, "user": "start(x, 'main'), x.n, x.other, x.items, x.buffer"}
-    )["sample"]
-    exec(text, names := {"tally": "tally"})
-    return names
+    )
+    exec(texts["sample"], names := {"tally": "tally"})
+    return names, code
 
 
 def random_main(seed):
@@ -117,8 +117,8 @@ def in_python(source):
 
 
 def in_the_sequencer(replayer, source):
-    module = compiled(source)
-    _, values, names, ((code, places), _) = module["STEPS"]
+    module, code = compiled(source)
+    _, values, names, ((_, places), _) = module["STEPS"]
     words, field = [0] * WORDS, {name: entry >> 2 & 255 for name, entry in names.items()}
     for at, value in values.items():
         words[at] = -4 if value == "tally" else value

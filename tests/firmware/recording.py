@@ -52,7 +52,7 @@ def recorded_firmware(kernels):
         # So the steps run as the plain Python in which they are written.
         sequencer = SimpleNamespace(value=list, names={}, words=[], objects=[])
         linker.link = lambda limits: vars(limits).update(
-            sequencer=sequencer, new=lambda kind: kind(), add=list
+            sequencer=sequencer, new=lambda kind: kind(), add=list, read_code=list
         )
         yield stages, calls
 

@@ -9,11 +9,13 @@ Only the compiled steps stay in the heap once the stages are loaded.
 """
 
 from flock import borrow
+from flockcore import const
 
 if False:
     from typing import Any
 
 FOLDER = "/espflock/stages"
+_LASTING = const(0x10000)  # in the entry of a name that Python uses after the set-up
 
 
 def empty(self: object) -> None:
@@ -35,7 +37,8 @@ def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]
     limits = borrow("flock.stages.limits").Limits(*settings)
     borrow("flock.stages.linker").prepare(files, limits)
     loader = borrow("flock.stages.loader")
-    stages: list[Any] = loader.load(files, limits)
-    empty(loader)  # or it may still be in the heap when a worker is imported
+    stages, stride = loader.load(files, limits)
+    empty(loader)  # or it may still be in the heap when the steps come
+    limits.finish(stride, _LASTING)
     empty(limits)
-    return stages
+    return stages  # type: ignore[no-any-return]

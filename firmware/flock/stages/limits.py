@@ -1,5 +1,6 @@
 """What a board's stages are loaded for, and the sequencer's records while they are."""
 
+import gc
 from array import array
 
 import uctypes
@@ -16,6 +17,7 @@ if False:
 
 _LEAST_BODY = const(12)  # an update's
 _GROWTH = const(256)  # bytes
+_LENGTH_BITS = const(15)  # as in espflock.devices.steps
 _FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
 
 
@@ -83,18 +85,32 @@ class Limits:
             words[at + field] = words[methods[field]]
         return self.sequencer.value(at)
 
-    def finish(self, stride: int) -> None:
-        """The tokens' vectors come to lie so many bytes apart, in the body of one message."""
+    def finish(self, stride: int, least: int = 0) -> None:
+        """The tokens' vectors come to lie so many bytes apart, in the body of one message.
+
+        Of the names, only those stay whose entry is at least that.
+        """
         chunk, sequencer = self.chunk, self.sequencer
+        self.kinds = self.shared = self.latest = self.stored = None  # type: ignore[assignment]
+        if not self.roomy:
+            gc.collect()  # so that what follows fills the gaps that the loader leaves
         chunk.message = memoryview(bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY)))
         chunk.x, chunk.stride = chunk.message[messages.BODY :], stride
         for token in chunk.pool:
             token.x = chunk.x[token.number * stride :][:stride]
-        sequencer.add = None
-        sequencer.words, sequencer.objects = (
-            sequencer.words[: self.used],
-            sequencer.objects[:],
-        )  # no spare room
+        sequencer.add, names = None, sequencer.names
+        sequencer.words, sequencer.objects = sequencer.words[: self.used], sequencer.objects[:]  # no spare
+        sequencer.names = {name: names[name] for name in names if names[name] >= least}
+        self.read_code(sequencer.objects)
         sequencer.addresses = array("L", range(len(sequencer.objects)))
         for index, each in enumerate(sequencer.objects[_FIRST_OBJECT:], _FIRST_OBJECT):
             sequencer.addresses[index] = id(each) if callable(each) else uctypes.addressof(each)
+
+    def read_code(self, objects: "list[Any]") -> None:
+        """It comes last, so a small board never holds it beside the loader. A number says where it lies."""
+        with open("/_/steps", "rb") as file:
+            start = file.tell()
+            for index, each in enumerate(objects):
+                if index and isinstance(each, int):
+                    file.seek(start + (each >> _LENGTH_BITS))
+                    objects[index] = file.read(each & (1 << _LENGTH_BITS) - 1)

@@ -20,7 +20,6 @@ if False:
 
     S = TypeVar("S", bound=Stage)
 
-_LASTING = const(0x10000)  # in the entry of a name that Python uses after the set-up
 _LOWEST = const(-0x100000)  # below any exponent
 
 
@@ -144,7 +143,8 @@ class Reader(formats.Reader):
         return factor
 
 
-def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "list[Any]":
+def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "tuple[list[Any], int]":
+    """Also gives the bytes of the longest vector that one of them takes or gives."""
     gc.collect()  # what importing left would split the heap
     stages: list[Any] = []
     for path, adapter in files:
@@ -161,10 +161,7 @@ def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "list[Any]"
         before.following, after.preceding = after, before
     if limits.stored:  # only now is `piece` at its longest
         borrow("flock.stages.locating").load(limits.stored, limits.piece, limits.pause)
-    limits.finish(max(max(stage.in_bytes, stage.out_bytes) for stage in stages))
-    names = limits.sequencer.names
-    limits.sequencer.names = {name: names[name] for name in names if names[name] & _LASTING}
-    return stages
+    return stages, max(max(stage.in_bytes, stage.out_bytes) for stage in stages)
 
 
 def read_blobs(path: str) -> "tuple[bytearray, ...]":

@@ -147,18 +147,18 @@ def module_name(path: str) -> str:
 
 
 @functools.cache
-def board_texts() -> dict[str, str]:
-    """The source of each module, by its name, once the stages' steps are compiled."""
+def board_texts() -> tuple[dict[str, str], bytes]:
+    """The source of each module, by its name, once the stages' steps are compiled; and the code of those."""
     texts = {module_name(name): source.read_text("utf-8") for name, source in sources().items()}
     return steps.with_compiled_steps(texts)
 
 
 @functools.cache
 def modules(architecture: str) -> dict[str, bytes]:
-    """Each compiled module, by its path from the package `flock`. `flockcore` lies there too."""
-    texts = board_texts()
+    """Each compiled module, by its path from the package `flock`. `flockcore` and the steps lie there too."""
+    texts, code = board_texts()
     numbers = {name: folding.numbers_in(text) for name, text in texts.items() if name.startswith("flockcore")}
-    found, keywords = {}, set[str]().union(*map(folding.keywords_in, texts.values()))
+    found, keywords = {"/steps": code}, set[str]().union(*map(folding.keywords_in, texts.values()))
     for name, source in sources().items():
         path, module = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy", module_name(name)
         text = texts[module]

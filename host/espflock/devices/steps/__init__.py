@@ -9,19 +9,23 @@ from espflock.devices.steps.routine import compile_routine
 _RECORDS = "flock.stages.records"  # of whose names only these two exist on a board:
 _AT_RUN_TIME = ("Sequencer", "View")
 _LASTING = 1 << 16  # marks a name that Python uses after the set-up
+_LENGTH_BITS = 15  # of a piece of code, below those of its start
 
 
-def with_compiled_steps(texts: Mapping[str, str]) -> dict[str, str]:
-    """The source of each module, by its name, with `STEPS` in place of its compiled functions.
+def with_compiled_steps(texts: Mapping[str, str]) -> tuple[dict[str, str], bytes]:
+    """The source of each module, by its name, with `STEPS` in place of its compiled functions; and all code.
 
     `STEPS` holds the number of shared words that it needs; the constant or kernel of some of them; the
-    entry of each name that Python uses; and two pieces of code, the second only for training, each with the
-    offsets of its functions by their words.
+    entry of each name that Python uses; and two pieces of code, the second only for training. A piece is
+    where it lies in all code, and the offsets of its functions by their words.
     """
     program = Program(texts)
     _code(program, program.routines)  # this first pass finds the frames
     program.place_frames()
-    return dict(texts) | {module: _rewritten(program, module) for module in program.modules}
+    code = bytearray()
+    return dict(texts) | {module: _rewritten(program, module, code) for module in program.modules}, bytes(
+        code
+    )
 
 
 def _code(program: Program, routines: Collection[Routine]) -> tuple[list[int], dict[int, int]]:
@@ -33,7 +37,7 @@ def _code(program: Program, routines: Collection[Routine]) -> tuple[list[int], d
     return code, places
 
 
-def _rewritten(program: Program, module: str) -> str:
+def _rewritten(program: Program, module: str, all_code: bytearray) -> str:
     body, names = [], {}
     for node in program.trees[module].body:
         match node:
@@ -52,8 +56,11 @@ def _rewritten(program: Program, module: str) -> str:
     for routine in own:
         if routine.definition.name in program.entries:
             names[routine.definition.name] = program.frame(routine) << 8 | program.word(routine)
-    pieces = [_code(program, [each for each in own if (each in always) == kept]) for kept in (True, False)]
+    pieces = []
+    for kept in (True, False):
+        code, places = _code(program, [each for each in own if (each in always) == kept])
+        pieces.append((len(code) and len(all_code) << _LENGTH_BITS | len(code), places))
+        all_code.extend(code)
     values = ", ".join(f"{program.word(value)}: {value}" for value in program.values[module])
-    codes = tuple((bytes(code), places) for code, places in pieces)
     names = {name: entry | _LASTING * (name in program.lasting_names) for name, entry in names.items()}
-    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, {names}, {codes}", ""])
+    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, {names}, {tuple(pieces)}", ""])

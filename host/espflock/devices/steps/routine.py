@@ -43,7 +43,9 @@ def _place(offset: int) -> Operand:
 
 def _last_name(node: ast.AST) -> str:
     """Two names may hold one record, so fields of one name may be the same word."""
-    return ast.unparse(node).rpartition(".")[2] if isinstance(node, ast.Name | ast.Attribute) else ""
+    return (
+        node.id if isinstance(node, ast.Name) else "." + node.attr if isinstance(node, ast.Attribute) else ""
+    )
 
 
 class _Compiler:
@@ -160,10 +162,7 @@ class _Compiler:
     def assign(self, target: ast.expr, source: ast.expr) -> None:
         match target, source:
             case ast.Tuple(targets), ast.Tuple(sources):
-                later = [part for each in sources[1:] for part in ast.walk(each)]
-                if {*map(_last_name, targets[:-1])} & {*map(_last_name, later)} or any(
-                    map(self.callee, later)
-                ):
+                if any(self.affects(each, sources[index:]) for index, each in enumerate(targets, 1)):
                     values = [self.move(self.value(each), self.temporary()) for each in sources]
                     for each, value in zip(targets, values, strict=True):
                         self.move(value, self.value(each))
@@ -183,6 +182,12 @@ class _Compiler:
                 self.move(self.value(source, place), place)
             case _:
                 raise self.refusal(target)
+
+    def affects(self, target: ast.expr, sources: Sequence[ast.expr]) -> bool:
+        """Whether writing the target early may change their values. A call sees fields, but no variables."""
+        parts = [part for each in sources for part in ast.walk(each)]
+        is_seen = not isinstance(target, ast.Name) and any(map(self.callee, parts))
+        return is_seen or _last_name(target) in map(_last_name, parts)
 
     def jumps_if(self, test: ast.expr, answer: bool) -> Jumps:
         match test:
@@ -261,7 +266,7 @@ class _Compiler:
             case ast.BinOp(left, operator, right) if type(operator) in _ARITHMETIC:
                 return computed(_ARITHMETIC[type(operator)], left, right)
             case ast.IfExp(test, first, second):
-                chosen, skips = self.temporary(), self.jumps_if(test, False)
+                chosen, skips = into or self.temporary(), self.jumps_if(test, False)
                 self.move(self.value(first, chosen), chosen)
                 ends = self.jump()
                 self.land(skips)
