@@ -22,6 +22,7 @@ from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.reference.arithmetic import Vector
 from espflock.models.reference.fixed import LOSS_ONE, PENALTY_ONE
+from tests.byte_level import CHATML, REASONING, write_byte_level_model
 from tests.cli.test_pairs import chat
 from tests.released.release import run_program
 from tests.tiny import SHAPE, random_llama, write_chat_model
@@ -140,20 +141,25 @@ def test_smollm2(test_data, tmp_path):
     assert not api.plan(SMOL)["fits"]
 
 
-def test_pairs_have_the_ids_that_transformers_gives_a_chat(tmp_path):
+@pytest.mark.parametrize(
+    "template", [None, CHATML, REASONING], ids=["SmolLM2", "Qwen2.5's kind", "Qwen3's kind"]
+)
+def test_pairs_have_the_ids_that_transformers_gives_a_chat(tmp_path, template):
     import transformers
 
-    ours, theirs = open_checkpoint(SMOL).tokenizer(None), transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = write_byte_level_model(tmp_path, template=template) if template else SMOL
+    ours, theirs = open_checkpoint(model).tokenizer(None), transformers.AutoTokenizer.from_pretrained(model)
     pair = ("user", "Turn on 2 lights, Zoë!", "assistant", "light on")
     for messages in (
         chat(*pair),
         chat("system", "Obey.", *pair),
         chat("user", "Hi", "assistant", "Yes?", *pair),
+        chat("user", "Hi", "assistant", "<think>Hm.</think>\n\nYes?", *pair),
     ):
         (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
         window = read_corpus(tmp_path / "a.jsonl", ours, 128)[-1]
-        asked = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
-        assert window.tokens[: window.unscored + 1] == asked
+        asked = theirs.apply_chat_template(messages[:-1], add_generation_prompt=True, enable_thinking=False)
+        assert window.tokens[: window.unscored + 1] == asked["input_ids"]
         assert window.tokens == theirs.apply_chat_template(messages)["input_ids"][:-1]  # less a line end
 
 

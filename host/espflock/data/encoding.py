@@ -23,6 +23,9 @@ class Tokenizer(Encoder, Protocol):
     def end_tokens(self) -> Collection[int]: ...
 
     @property
+    def special(self) -> Collection[int]: ...
+
+    @property
     def unknown(self) -> int | None: ...
 
     @property

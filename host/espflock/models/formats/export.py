@@ -52,7 +52,7 @@ def write(
             written = _move(Path(scratch), folder, force, inputs)
     result["template"] = adapter.template.summary() if adapter and adapter.template else None
     if adapter and (template := adapter.template) and not template.is_empty:
-        prompt = json.dumps(f"{template.before}QUESTION{template.after.rstrip(' ')}", ensure_ascii=False)
+        prompt = json.dumps(f"{template.opening}QUESTION{template.after.rstrip(' ')}", ensure_ascii=False)
         how = ", as the tokenizer's `apply_chat_template` does" * (format == "peft")
         result["notes"] = [*result["notes"], f"The model answers prompts that are worded {prompt}{how}."]
     return {"format": format, "files": list(map(str, written)), "path": str(path), **result}

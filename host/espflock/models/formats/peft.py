@@ -84,6 +84,6 @@ def _write_tokenizer(folder: Path, tokenizer: JsonTokenizer, template: Template 
 
 def _as_jinja(template: Template, start: str) -> str:
     """It asks the last message as the question."""
-    before = start + template.before.removeprefix(start * template.is_chat)
+    before = start * template.adds_start + template.opening.removeprefix(start * template.is_chat)
     opening, closing = (json.dumps(text, ensure_ascii=False) for text in (before, template.after.rstrip(" ")))
     return f"{{{{ {opening} ~ messages[-1].content | trim ~ {closing} }}}}"

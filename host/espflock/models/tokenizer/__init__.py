@@ -15,6 +15,8 @@ SPACE_MARK = "\u2581"  # SentencePiece's stand-in for a space
 
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")  # a tag of `transformers`
+# These close a turn in a chat. A model's files do not always list them among its end tokens.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 _TODAY = datetime.date(2025, 1, 1)  # the real date would give another adapter each day
 
 # Texts on which tokenizers are compared with one another, and with a model.
@@ -101,6 +103,8 @@ class Tokenizer(ABC):
         known = {"bos_token": self.start, "eos_token": self.end, "unk_token": self.unknown}
         named = {key: names[token] for key, token in known.items() if token in names}
         self.chat = ChatTemplate(source, named) if isinstance(source, str) and source.strip() else None
+        written = (name for name in _TURN_ENDS if self.chat and name in self.chat.source)
+        self.end_tokens |= {self.reserved[name] for name in written if name in self.reserved}
 
     @functools.cached_property
     def reserved(self) -> dict[str, int]:
