@@ -1,4 +1,4 @@
-"""A base matrix. No other module of the host knows how its weights lie, in a file or in a board's heap."""
+"""A base matrix. Only this module and `narrow_matrix` know how its weights lie, in a file or in a heap."""
 
 import functools
 import math
@@ -33,11 +33,18 @@ def exponent_for(largest: float, limit: int) -> int:
     return math.frexp(max(largest, 2.0**-200) / limit)[1]
 
 
+def is_in_panels(run: range, rows: int) -> bool:
+    """Whether those of a matrix's rows divide none of its panels."""
+    return not run.start % PANEL and (run.stop == rows or not run.stop % PANEL)
+
+
 class Layout(NamedTuple):
-    """What a matrix of this size takes in int8. Another format of weights would be a subclass."""
+    """What a matrix of this size takes in int8. Another format of weights is a subclass."""
 
     rows: int
     columns: int
+
+    bits = 8  # type: ignore[misc]
 
     @property
     def weight_bytes(self) -> int:
@@ -56,6 +63,14 @@ class Layout(NamedTuple):
     def pieces(self, psram: bool = False) -> list[Self]:
         step = piece_rows(self.columns, psram)
         return [self._replace(rows=min(step, self.rows - row)) for row in range(0, self.rows, step)]
+
+    def shared_bytes(self) -> dict[str, int]:
+        """What all of a board's matrices of this format share, as `Cost.shared` has it."""
+        return {}
+
+    def decode_calls(self, psram: bool) -> list[Call]:
+        """Those that make its pieces ready for products, once for a whole chunk."""
+        return []
 
     def product_calls(self, psram: bool) -> list[Call]:
         return [Call("product", padded(self.columns), piece.rows) for piece in self.pieces(psram)]
@@ -98,7 +113,13 @@ class Matrix:
         return np.ascontiguousarray(full.reshape(-1, PANEL, full.shape[1]).swapaxes(1, 2))
 
     def __bytes__(self) -> bytes:
-        return struct.pack("<h", self.exponent) + self.scales.tobytes() + self.panels().tobytes()
+        return struct.pack("<h", self.exponent) + self.scales.tobytes() + self.stored_weights()
+
+    def stored_weights(self) -> bytes:
+        return self.panels().tobytes()
+
+    def in_int8(self) -> "Matrix":
+        return Matrix(self.weights, self.scales, self.exponent)
 
     def of_rows(self, run: range) -> "Matrix":
         return Matrix(self.weights[run.start : run.stop], self.scales[run.start : run.stop], self.exponent)
