@@ -8,11 +8,13 @@ if False:
     from collections.abc import Collection, Iterator
     from typing import Any
 
+    from flock.modes.tensor_exchanges import Task
     from flock.stages.token import Token
     from flock.vocabulary import Vocabulary
 
 _HEADER = const(b"#lexicon 1 ")
 _ONE = const(32768)
+_SPOILED = -0x80000000  # a logit
 _STEM = const(5)  # characters
 _MOST_SPACES = const(2)  # before and after a restricted answer, which could otherwise be spaces for ever
 
@@ -115,25 +117,24 @@ class Answer:
         confidence = self.certainty * self.lexicon.familiarity(question, text) // _ONE / _ONE
         return text if confidence >= self.threshold else None, confidence
 
-    def choose(self, head: "Any", logits: "Any", ends: "list[int]") -> int:
+    def choose(self, logits: "Token", next_best: "Any", powers: "Any", ends: "list[int]") -> "Task":
         """The likeliest token that is allowed, or an end token to give up. It spoils the logits."""
-        scores, rows, shift = logits.out, head.inner, max(-8 - logits.exponent, 0)
-        token, top = logits.top, scores[logits.top]
-        for rank in range(rows):
+        top = score = yield from next_best(logits, -1)
+        token, shift, is_top = logits.top, max(-8 - logits.exponent, 0), True
+        while score > _SPOILED:
             piece = b"" if token in ends else self.vocabulary.spelling(token)[0]
-            score, scores[token] = scores[token], -0x80000000
-            following = largest(rows, scores)
-            gap = min(top - (score if rank else scores[following]) >> shift, 4095)  # Q8 bits
-            lesser = head.chunk.powers[gap & 255] >> (gap >> 8)
-            certainty = self.certainty * ((lesser if rank else _ONE) * _ONE // (_ONE + lesser)) // _ONE
+            following = yield from next_best(logits, token)
+            gap = min(top - (following if is_top else score) >> shift, 4095)  # Q8 bits
+            lesser = powers[gap & 255] >> (gap >> 8)
+            certainty = self.certainty * ((_ONE if is_top else lesser) * _ONE // (_ONE + lesser)) // _ONE
             if self.threshold and not certainty:  # no later token can do better
                 break
             if self.allows(piece, token in ends):
                 self.text += piece
                 self.word = (self.word + piece).split()[-1] if piece[-1:].strip() else b""
                 self.certainty, self.has_ended = certainty, token in ends
-                return int(token)
-            token = following
+                return token
+            token, score, is_top = logits.top, following, False
         return ends[0]
 
     def allows(self, piece: bytes, ends: bool) -> bool:
@@ -161,9 +162,23 @@ class _Choosing(Text):
     if False:
         answer: Answer
 
-    def write(self, token: "Token") -> None:
+    def choosing(self, token: "Token", next_best: "Any") -> "Task":
+        """A divided head calls it before `write`, with a `next_best` that asks the other boards."""
         answer = self.answer
-        if self.done > answer.position:  # or else a failure came before the writer had that token
-            answer.chosen, answer.position = answer.choose(self.worker.head, token, self.ends), self.done
-        token.top = answer.chosen
+        if token.position >= answer.position:  # or else a failure came before the writer had that token
+            answer.chosen = yield from answer.choose(token, next_best, self.worker.chunk.powers, self.ends)
+            answer.position = token.position + 1
+
+    def next_best(self, token: "Token", spoiled: int) -> "Task":
+        """Sets the token's `top` to the likeliest id without that one, and gives its logit."""
+        if spoiled >= 0:
+            token.out[spoiled] = _SPOILED
+        token.top = largest(self.worker.head.inner, token.out)
+        yield True
+        return token.out[token.top]
+
+    def write(self, token: "Token") -> None:
+        for _ in self.choosing(token, self.next_best):
+            pass
+        token.top = self.answer.chosen
         super().write(token)

@@ -40,9 +40,9 @@ class Job:
     def body(self, first: int, count: int) -> bytearray:
         """For the embedding. Each id lies where its vector will."""
         stride = self.worker.stride
-        body = bytearray((count - 1) * stride + 2)
+        body = bytearray((count - 1) * stride + 4)
         for at in range(count):
-            struct.pack_into("<H", body, at * stride, self.tokens[first + at])
+            struct.pack_into("<I", body, at * stride, self.tokens[first + at])
         return body
 
     def feed(self) -> None:

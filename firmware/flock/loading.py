@@ -1,8 +1,6 @@
 """Takes up a plan. It is borrowed, since a shard has better use for its heap."""
 
-import os
-
-from flock import densely, stages
+from flock import borrow, densely, stages
 from flock.stages import path_of
 from flockcore import const
 
@@ -19,12 +17,16 @@ def load(node: "Node", plan: "dict[str, Any]") -> None:
     """`espflock.cluster.loading` makes the plan, and `flock.modes` says what its worker gets."""
     if node.about["failed_kernels"]:
         raise ValueError("kernels failed their check", node.about["failed_kernels"])
-    by_number = _load_stages(node, plan) if plan["stages"] else {}
-    # Only now, since a small board has no room for a worker beside the loader.
-    wanted = ("flock.modes." + plan["mode"], None, None, ("Worker",))
-    # In PSRAM, each collection reads all the weights, and several in a row would stop the heartbeats.
-    module = __import__(*wanted) if node.roomy else densely(__import__, *wanted)
-    worker = module.Worker(node, by_number, plan)
+    try:
+        by_number = _load_stages(node, plan) if plan["stages"] else {}
+        # Only now, since a small board has no room for a worker beside the loader.
+        wanted = ("flock.modes." + plan["mode"], None, None, ("Worker",))
+        # In PSRAM, each collection reads all the weights, and several in a row would stop the heartbeats.
+        module = __import__(*wanted) if node.roomy else densely(__import__, *wanted)
+        worker = module.Worker(node, by_number, plan)
+    except ValueError:
+        borrow("flock.damage").remove_damaged(node, plan["stages"] or plan["slices"])
+        raise
     if node.roomy:
         from flock.pinning import make_room
 
@@ -52,13 +54,7 @@ def _load_stages(node: "Node", plan: "dict[str, Any]") -> "dict[int, Any]":
 
     pause()
     files = [(path_of(weights), adapter and path_of(adapter)) for _, weights, adapter in plan["stages"]]
-    try:
-        limits = [plan[key] for key in ("context", "chunk", "streams", "training")]
-        limits += [pause, node.roomy, plan.get("held", -1), "keeps" in plan, "penalises" in plan]
-        loaded = stages.load(files, *limits)
-    except ValueError:  # a file has gone bad on flash; once it is gone, the host sends it again
-        for pair in files:
-            for path in filter(None, pair):
-                os.remove(path)
-        raise
+    limits = [plan[key] for key in ("context", "chunk", "streams", "training")]
+    limits += [pause, node.roomy, plan.get("held", ()), "keeps" in plan, "penalises" in plan, "group" in plan]
+    loaded = stages.load(files, *limits)
     return dict(zip([entry[0] for entry in plan["stages"]], loaded))

@@ -10,14 +10,20 @@ import esp32
 
 from flockcore import const
 
-_DRIVER_RESERVE = const(20000)  # with less than this, Wi-Fi stops receiving and says nothing
 _IN_USE = const(8000)
 PSRAM_BYTES = const(1_000_000)  # no chip has this much of its own
+
+reserve = 20000  # with less than this, Wi-Fi stops receiving and says nothing
+
+
+def without_wifi() -> None:
+    global reserve
+    reserve = 0
 
 
 def spare() -> int:
     """What the system has beyond Wi-Fi's reserve, which must not be in PSRAM. It walks none of our heap."""
-    total = -_DRIVER_RESERVE
+    total = -reserve
     for area in esp32.idf_heap_info(esp32.HEAP_DATA):
         total += area[1] if area[0] < PSRAM_BYTES else 0
     return total

@@ -13,7 +13,7 @@ from flashbdev import bdev
 from flock import borrow, densely
 from flock.calls import CALLS
 from flock.links.console import Console
-from flock.memory import PSRAM_BYTES, free_bytes
+from flock.memory import PSRAM_BYTES, free_bytes, without_wifi
 from flock.node import Node
 from flockcore import const
 from flockcore.frames import address_of
@@ -113,6 +113,8 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     if kind is Node or "power" in about or deployed.get("claim"):
         from flock.pinning import claim
 
+        if settings["installed"]["link"] == "uart":
+            without_wifi()
         claim(node)
     # A module's names stay in the heap for good, so the capacity must count them.
     for name in _IN_EVERY_PLAN:

@@ -239,9 +239,9 @@ class Model:
     ) -> "Iterator[int]":
         """Adds to `known` until it has that length, or the text ends."""
         node, job, errors, done = self._node, None, 0, 0
-        moved_at = time.ticks_ms()
+        moved_at, stall_ms = time.ticks_ms(), _STALL_MS + self._plan.get("trip_ms", 0)
         while True:
-            if node.trouble or not node.shard or time.ticks_diff(time.ticks_ms(), moved_at) > _STALL_MS:
+            if node.trouble or not node.shard or time.ticks_diff(time.ticks_ms(), moved_at) > stall_ms:
                 errors += node.has_failed
                 if errors == _ERRORS:
                     raise OSError("a board fails; run `espflock deploy` again\n" + node.trouble)
@@ -282,7 +282,8 @@ class Model:
         part["chunk"] = self._plan.get("chunk", 1)
         if self._penalises:
             part["penalises"] = True
-        return dict(part, mode="pipeline", stages=board[2], streams=1, training=False, fast_radio=True)
+        part.update(mode="pipeline", stages=board[2], streams=1, training=False, fast_radio=True)
+        return dict(part, **self._plan.get("parts", {}).get(board[1], {}))
 
     def _gather(self) -> None:
         """Returns once every board serves a new plan, or with new trouble."""

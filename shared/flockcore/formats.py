@@ -22,6 +22,7 @@ KINDS = ("embedding", "attention", "feedforward", "head", "dense")
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
+MAX_ROWS = const(65535)  # of a vocabulary in one file
 STAGE_MAGIC = b"FLKS\x01"  # with the version
 HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` in order
 

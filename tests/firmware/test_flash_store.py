@@ -5,7 +5,7 @@ import pytest
 from espflock.models.adapter import Adapter
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
-from espflock.modes.pipeline_costs import ways_to_use_flash
+from espflock.models.store import ways_to_store
 from tests.firmware.stage_runs import run, write_files
 from tests.tiny import random_llama, tiny_shape
 
@@ -80,7 +80,7 @@ def test_weights_on_flash_give_the_same_bits_and_nothing_is_written(
     micropython, tmp_path, model, kind, block
 ):
     script = f"""
-for held in (0, 1, 4, 11):
+for held in ([0] * 6, [1, 0, 4, 11, 1, 0], [0, 99, 2, 1, 99, 3], [2] * 6):
     used(held)
     report([train({TOKENS}, 999) for _ in range(2)] + [bdev.writes])
 """
@@ -90,11 +90,11 @@ for held in (0, 1, 4, 11):
 
 
 def test_they_free_the_heap_that_plans_count_on(micropython, tmp_path, model):
-    ways = list(ways_to_use_flash(model.stages))[::5]
-    script = f"report([used(held) for held in {[-1, -1, *(held for held, _, _ in ways)]}])"
+    ways = list(ways_to_store(model.stages, False))[::5]
+    script = f"report([used(held) for held in {[(), (), *(way.held for way in ways)]}])"
     [(_, whole, *found)] = on_board(micropython, tmp_path, model, script)
-    for used, (_, on_flash, counted) in zip(found, ways, strict=True):
-        assert counted <= whole - used <= counted + 1000 + 0.04 * on_flash
+    for used, (counted, on_flash, _) in zip(found, ways, strict=True):
+        assert counted <= whole - used <= counted + 1000 + 0.04 * sum(on_flash)
 
 
 def test_a_damaged_file_or_a_misplaced_read_is_refused(micropython32, tmp_path, model):
@@ -102,7 +102,7 @@ def test_a_damaged_file_or_a_misplaced_read_is_refused(micropython32, tmp_path, 
     script = f"""
 def refusal():
     try:
-        used(0)
+        used([0] * 6)
     except (OSError, ValueError) as error:
         return repr(error)
 bdev.shift = 4

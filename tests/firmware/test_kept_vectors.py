@@ -27,7 +27,7 @@ owners = [[at in each for each in split].index(True) for at in range(len(files))
 plan = dict(context=20, chunk=chunk, streams=streams, in_flight=2 * streams, owners=owners)
 middle = {}
 for own, keeps in zip(split, keeping):
-    loaded = stages.load([files[at] for at in own], 20, chunk, streams, True, bool, keeps, -1, keeps)
+    loaded = stages.load([files[at] for at in own], 20, chunk, streams, True, bool, keeps, (), keeps)
     middle.update(zip(own, loaded))
     workers.append(trains.Worker(Node, dict(zip(own, loaded)), plan))
 middle = [middle[at] for at in sorted(middle)]

@@ -250,7 +250,7 @@ def test_a_repetition_penalty_gives_the_tokens_of_the_reference(micropython, tmp
     prompts = [[1, 7, 7, 9, 7], [1]]
     cases = [(0, (0, 0, 0)), (0, (0, 0, 8192)), (0, (0, 0, 2048)), (3000, (9, 30000, 5325)), (0, (0, 0, 0))]
     script = f"""
-load({write_files(tmp_path, model, None)}, 24, 3, 2, False, bool, False, -1, False, True)
+load({write_files(tmp_path, model, None)}, 24, 3, 2, False, bool, False, (), False, True)
 report([generate({prompts}, 18, temperature, 5, *limits) for temperature, limits in {cases}])
 """
     reference = Reference(model)

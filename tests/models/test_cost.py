@@ -66,7 +66,7 @@ def test_heap_is_a_tight_upper_bound(micropython, tmp_path, shape, workload, ind
     script = f"""
 import flock.kernels.language
 from flock import stages
-loaded = stages.load({files}, *{load_arguments(workload)}, bool, False, -1, {workload.keeps})
+loaded = stages.load({files}, *{load_arguments(workload)}, bool, False, (), {workload.keeps})
 with_data = used()
 loaded = None
 print(with_data - used())
@@ -138,7 +138,7 @@ def count_a_token(folder, shape, workload, architecture, tier, psram):
             calls.clear()
 
         files = files_for(folder, shape, workload, [0, 3, 4, len(model_of(shape).stages) - 1])
-        settings = (*load_arguments(workload), bool, psram, -1, workload.keeps)
+        settings = (*load_arguments(workload), bool, psram, (), workload.keeps)
         loaded = dict(zip(KINDS, stages.load(files, *settings), strict=False))
         middle = workload.context // 2
         passes = [(position, False) for position in range(middle + 7 * workload.training + 1)]

@@ -35,14 +35,14 @@ def test_speculative_mode_finds_the_room_that_some_of_the_boards_have(boards):
         ("fables", "4xesp32-s3", {"context": 128}),
         ("fables", "6xesp32-s3", {"rank": 12}),
         ("fables", "esp32-c6", {}),
-        ("fables", "2xesp32", {"link": "uart"}),
-        ("fables", "3xesp32-s3", {"streams": 4}),
+        ("fables", "esp32", {"link": "uart"}),
+        ("fables", "esp32-s3", {"streams": 4, "context": 128}),
         *(
             (model, boards, {"mode": mode} | options)
             for mode in ("speculative", "tensor")
             for model, boards, options in (
                 ("fables-mini", "2xesp32-c3", {"context": 128}),
-                ("fables", "2xesp32-s3", {"link": "uart"}),
+                ("fables", "2xesp32-c3", {"link": "uart", "context": 256}),
                 ("fables-mini", "esp32-c3", {}),
             )
         ),
@@ -67,11 +67,11 @@ def test_the_split_that_plan_prints_is_taken_back():
     assert api.plan("fables", planned["boards"], split=planned["split"])["split"] == planned["split"]
 
 
-@pytest.mark.parametrize(("width", "layers", "divides"), [(288, 6, True), (576, 40, False)])
+@pytest.mark.parametrize(("width", "layers", "divides"), [(1024, 1, True), (1024, 40, False)])
 def test_tensor_mode_is_advised_only_where_it_fits(tmp_path, monkeypatch, width, layers, divides):
     monkeypatch.setattr("espflock.modes.planning.MAX_BOARDS", 4)  # which makes the search short
-    sizes = {"hidden_size": width, "intermediate_size": 768, "num_hidden_layers": layers, "vocab_size": 32000}
-    rest = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings": True}
+    sizes = {"hidden_size": width, "intermediate_size": 6144, "num_hidden_layers": layers, "vocab_size": 512}
+    rest = {"model_type": "llama", "num_attention_heads": 8, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(sizes | rest))
     assert ("--mode tensor" in api.plan(tmp_path, link="espnow")["verdict"]) == divides
     assert api.plan(tmp_path, link="espnow", mode="tensor")["fits"] == divides

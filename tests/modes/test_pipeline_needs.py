@@ -43,20 +43,26 @@ def test_one_port_uploads_every_shard_in_turn():
 
 
 def test_a_stage_that_no_board_holds(config, capsys):
-    result = api.plan(config())
-    assert (result["parameters"], result["fits"], result["shards"]) == (134_515_008, False, [])
+    model = config(hidden_size=1152, intermediate_size=6144, num_hidden_layers=2)
+    result = api.plan(model)
+    assert (result["fits"], result["shards"]) == (False, [])
     assert result["estimate"]["upload_bytes"] == pytest.approx(result["parameters"], rel=0.02)
-    assert result["estimate"]["oversized"]["bytes"] > 49152 * 576
-    assert main(["plan", config()]) == 0
-    assert "No pipeline can run it: the embedding with the head needs" in capsys.readouterr().out
+    assert result["estimate"]["oversized"]["bytes"] > 3 * 1152 * 6144
+    assert main(["plan", model]) == 0
+    assert "No pipeline can run it: each feed-forward stage needs 21.3 MB of flash" in capsys.readouterr().out
+
+
+def test_boards_that_divide_the_vocabulary_are_counted(config):
+    result = api.plan(config(num_hidden_layers=4), link="espnow")
+    assert [shard["rows"] for shard in result["shards"]] == [[0, 24576], [24576, 49152], None]
 
 
 @pytest.mark.parametrize(
     ("changes", "answer"),
     [
         (
-            {"vocab_size": 512, "num_hidden_layers": 120},
-            r"(?s)at most 32 boards.* take 80 x esp32-s3-psram\. ",
+            {"vocab_size": 512, "num_hidden_layers": 120, "intermediate_size": 3072},
+            r"(?s)at most 32 boards.* take 60 x esp32-s3-psram\. ",
         ),
         ({"hidden_size": 18432, "vocab_size": 128256}, r"(?s)its width is 18432.* take about [\d,]+ x"),
     ],

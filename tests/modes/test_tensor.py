@@ -8,13 +8,12 @@ from espflock import api
 from espflock.api import Where
 from espflock.cli import main
 from espflock.cluster.links import Radio, Wires
-from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.language import open_language_model
 from espflock.models.quantise import outline
-from espflock.modes import tensor
-from espflock.modes.tensor import exchanges, slices
-from espflock.modes.tensor.exchanges import Action
+from espflock.modes import exchanges, tensor
+from espflock.modes.exchanges import Action
+from espflock.modes.tensor import slices
 from tests.rig import boards_with
 from tests.tiny import tiny_shape, write_tiny_model
 
@@ -111,12 +110,12 @@ def test_it_outlasts_loss_and_a_dead_board():
 
 
 @pytest.mark.parametrize("large", [{"hidden": 1200}, {"vocabulary": 3600}], ids=str)
-def test_a_stage_that_no_board_holds_is_divided(tmp_path, large):
+def test_a_stage_that_no_heap_holds_is_divided(tmp_path, large):
     model = write_tiny_model(tmp_path, tiny_shape(**{"dim": 32, "layers": 1, "vocabulary": 300} | large))
-    with pytest.raises(UserError, match="does not fit"):
-        api.plan(model, "4xesp32-s3", mode="pipeline", training=False, context=16)
-    tokens, result = write(model, Where("4xesp32-s3"), tokens=4)
-    assert (result["plan"]["mode"], result["recoveries"]) == ("tensor", 0)
+    whole = api.plan(model, "4xesp32-s3", mode="pipeline", training=False, context=16)
+    assert any(shard["weights_on_flash"] for shard in whole["shards"])
+    tokens, result = write(model, Where("4xesp32-s3"), tokens=4, mode="tensor")
+    assert result["recoveries"] == 0
     assert tokens == write(model, Where(reference=True), tokens=4)[0]
     pairs = zip(result["boards"], result["plan"]["shards"], strict=True)
     slack = [shard["bytes"] - (board["capacity"] - board["free"]) for board, shard in pairs]

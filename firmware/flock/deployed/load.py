@@ -57,7 +57,7 @@ def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
 
         features = [Features(about["window"]), Features(about["window"])]
     files = [(FOLDER + weights, FOLDER + adapter) for weights, adapter in about["stages"]]
-    network = Network(stages.load(files, 1, 1, 1, True))
+    network = Network(stages.load(files, 1, 1, 1, True, bool, False, about.pop("held", ())))
     start = struct.calcsize(ROWS_LAYOUT)
     rows = rows or make_rows(about["learned"], network.classes, network.features, about["room"], start)
     return (

@@ -163,8 +163,10 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
 
     Returns the last run's sum of 2**(score - top score), in Q14. `fine` ones count powers below 2**-15.
     With no `bits`, a run becomes those powers in Q15, and it returns the sum of what they lack, in Q30.
+    With no `powers`, a run holds them already, and `v` is the sum in Q15 of which they are a part.
     """
     count = i
+    total = v
     spare = int(uint(-1) >> 27) & 32
     v = -8 - v
     if v < 1:
@@ -175,30 +177,31 @@ def softmax(i: int, v: int, scores: ptr32, vectors: int, powers: ptr16, bits: in
     coarse = 15 - fine * 15
     while vectors:
         vectors -= 1
-        top = scores[0] << spare
-        i = count
-        while i:
-            i -= 1
-            v = scores[i] << spare
-            if top < v:
-                top = v
-        top = (1 << down - 1) + top
-        total = 0
-        tail = 0  # what lies below 2**-15 matters in a large vocabulary
-        i = count
-        while i:
-            i -= 1
-            v = int(uint(top - (scores[i] << spare)) >> down)
-            if v > 8191:
-                v = 8191
-            v = powers[v & 255] << 15 >> (v >> 8)
-            tail = (v & 32767) + tail
-            total = (v >> 15) + total
-            scores[i] = v >> coarse
-        if not bits:
-            return tail
-        v = (tail >> 15) + total
-        total = v
+        if int(powers):
+            top = scores[0] << spare
+            i = count
+            while i:
+                i -= 1
+                v = scores[i] << spare
+                if top < v:
+                    top = v
+            top = (1 << down - 1) + top
+            total = 0
+            tail = 0  # what lies below 2**-15 matters in a large vocabulary
+            i = count
+            while i:
+                i -= 1
+                v = int(uint(top - (scores[i] << spare)) >> down)
+                if v > 8191:
+                    v = 8191
+                v = powers[v & 255] << 15 >> (v >> 8)
+                tail = (v & 32767) + tail
+                total = (v >> 15) + total
+                scores[i] = v >> coarse
+            if not bits:
+                return tail
+            total = (tail >> 15) + total
+        v = total
         drop = 29 - bits
         while v > 65536:
             v = v + 1 >> 1

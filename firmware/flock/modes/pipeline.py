@@ -87,6 +87,8 @@ class PipelineWorker:
         while (passed := self.sequencer.resume()) is None:
             if time.ticks_diff(time.ticks_ms(), started) >= _SLICE_MS:
                 return True  # so that heartbeats go on
+        if passed is False:  # a divided stage waits for other boards
+            return False
         self.index += passed
         if self.index == len(self.owners):
             self.jobs[self.slot][0].at_head()

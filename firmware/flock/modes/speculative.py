@@ -107,7 +107,7 @@ class SpeculativeWorker(pipeline.PipelineWorker):
 
     def __init__(self, node: "Node", stages: "dict[int, Any]", plan: "dict[str, Any]") -> None:
         super().__init__(node, stages, plan)
-        self.vocabulary = stages[0].inner
+        self.vocabulary: int = plan["vocabulary"]
         self.stale = 0  # chunks behind a wrong guess that are still on their way
         self.least: int = plan["least"]  # the chance that a guess and all before it are right, to feed it
         self.trust: int = plan["trust"]  # the share of the guesses' confidence that has lately come true
@@ -125,8 +125,11 @@ class SpeculativeWorker(pipeline.PipelineWorker):
         self.node.answer(self.node.caller, messages.REPLY, [self.checked, self.right, self.drafted])
 
     def work(self) -> bool:
-        while self.stale and self.inbox and messages.word(self.inbox[0], messages.STAGE) >= self.tail:
-            self.inbox.pop(0)
+        inbox = self.inbox
+        while self.stale and inbox and inbox[0][0] == messages.ACTIVATION:
+            if messages.word(inbox[0], messages.STAGE) < self.tail:
+                break
+            inbox.pop(0)
             self.stale -= 1
         return super().work()
 

@@ -1,9 +1,8 @@
 """Turns files of slices into stages. docs/reference/formats.md gives the files."""
 
-import os
-
 from flock import borrow
-from flock.modes.tensor_stages import Attention, FeedForward, Head
+from flock.modes.tensor_head import Rows
+from flock.modes.tensor_stages import Attention, FeedForward
 from flock.stages import attention, embedding, feedforward, head, path_of
 
 if False:
@@ -20,7 +19,7 @@ def _slice(reader: "Any", worker: "Any", plan: "dict[str, Any]") -> "Any":
     if kind == "embedding":
         return embedding.read(reader, limits)
     if kind == "head":
-        return Head(worker, plan, head.read(reader, limits), limits.latest["embedding"])
+        return Rows(worker, plan["first_token"], limits.latest["embedding"], head.read(reader, limits))
     if kind == "attention":
         first, end = plan["rows"]
         return Attention(worker, plan, attention.read(reader, limits, end - first, plan["heads"][1]))
@@ -43,22 +42,23 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
     """
     pause = worker.node.pause
     limits = borrow("flock.stages.limits").Limits(plan["context"], 1, 1, False, pause, worker.node.roomy)
+    if "penalises" in plan:
+        limits.penalises = __import__("flock.stages.penalty")
     borrow("flock.stages.linker").allocate(limits, 2, *plan["sizes"][1:])
     worker.lone = limits.sequencer.value(limits.add(limits.chunk.pool))
     loaded: list[Any] = []
-    for keys in plan["slices"]:
+    for at, keys in enumerate(plan["slices"]):
         paths = [path_of(key) for key in keys if key]
-        try:
-            with open(paths[0], "rb") as weights, open(paths[-1], "rb") as masters:
-                adapter = loader.Reader(masters, pause) if keys[1] else None
-                reader = Reader(weights, pause, limits, adapter)
-                loaded.append(_slice(reader, worker, plan))
-                reader.verify()
-                if adapter:
-                    adapter.verify()
-        except ValueError:
-            for path in paths:
-                os.remove(path)  # it has gone bad on flash; once it is gone, the host sends it again
-            raise
-    limits.finish(loaded[0].out_bytes + 2 & -4)  # in whole words
+        limits.held = plan["held"][at] if "held" in plan else -1
+        with open(paths[0], "rb") as weights, open(paths[-1], "rb") as masters:
+            adapter = loader.Reader(masters, pause) if keys[1] else None
+            reader = Reader(weights, pause, limits, adapter)
+            reader.path = paths[0]
+            loaded.append(_slice(reader, worker, plan))
+            reader.verify()
+            if adapter:
+                adapter.verify()
+    if limits.stored:
+        borrow("flock.stages.locating").load(limits.stored, limits.piece, pause)
+    limits.finish(loaded[0].out_bytes)
     return loaded[-1:] + loaded[1:-1]

@@ -53,7 +53,8 @@ class Head(Normed):
         exponent = normalise(self.dim, factor, token.x, self.gain, self.saved[token.place][0], token.input)
         self.table.prepare(token, exponent + shift)
 
-    def forward(self, chunk: "Chunk"):
+    def project(self, chunk: "Chunk"):
+        """Leaves the logits of each of the `scored` in its `out`."""
         self.scored.clear()
         for token in chunk.tokens:
             if chunk.kept:  # it scores only on the way back, so its input waits where the unit vector will be
@@ -62,9 +63,12 @@ class Head(Normed):
             if token.number >= self.unscored:
                 self.scored.append(token)
                 self.temper(token, self.temperature if self.draws else 0)
-        if not len(self.scored):
-            return
-        for token in self.table.product(self.scored):
+        if len(self.scored):
+            self.table.product(self.scored)
+
+    def forward(self, chunk: "Chunk"):
+        self.project(chunk)
+        for token in self.scored:
             if self.draws:
                 self.sample(token, chunk)
             else:
@@ -106,11 +110,6 @@ class Head(Normed):
 
     def backward(self, chunk: "Chunk"):
         """It must follow `forward` at once, whose probabilities the tokens still hold."""
-        for token in chunk.tokens:
-            copy(self.dim, 0, token.x)
-            int16(token.x)[self.dim] = _NOTHING
-        if not len(self.scored):
-            return
         for token in self.scored:
             scores = token.out
             token.out, token.ratios = token.ratios, scores  # only that has room for the vocabulary
@@ -118,7 +117,16 @@ class Head(Normed):
             int32(scores)[token.target] = -tally(self.inner, 0, scores, 0, True)
             shift = narrow(self.inner, -29, scores, 0, scores, 29, 60)  # up, as scaling drops 8 bits
             self.table.prepare_gradient(token, scores, shift - 29, None, 0)
-        for token in self.table.transposed(self.scored):
+        if len(self.scored):
+            self.table.transposed(self.scored)
+        self.finish_backward(chunk)
+
+    def finish_backward(self, chunk: "Chunk"):
+        """From the gradients of the normed vectors. Each token gets its own `out` and `ratios` back."""
+        for token in chunk.tokens:
+            copy(self.dim, 0, token.x)
+            int16(token.x)[self.dim] = _NOTHING
+        for token in self.scored:
             unit = self.saved[token.place][0]  # its factor scales the gradient
             int16(unit)[self.dim + 1] = int16(unit)[self.dim + 1] * self.weight >> 8
             self.norm_backward(token, False)

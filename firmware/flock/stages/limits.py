@@ -9,7 +9,7 @@ from flockcore import const, messages
 from flockcore.formats import MAX_CONTEXT
 
 if False:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from flock.stages.chunk import Chunk
@@ -30,9 +30,10 @@ class Limits:
         training: bool,
         pause: "Callable[[], object]" = bool,
         roomy: bool = False,
-        held: int = -1,
+        held: "Sequence[int]" = (),
         keeps: bool = False,
         penalises: bool = False,
+        named: bool = False,
     ) -> None:
         if context > MAX_CONTEXT:
             raise ValueError("context")
@@ -47,7 +48,9 @@ class Limits:
         self.shared: dict[object, Any] = {}  # buffers that serve several stages, by their use and size
         self.latest: dict[str, Any] = {}  # the last stage of each kind so far
         self.roomy = roomy  # with PSRAM, a matrix can lie in fewer pieces
-        self.held = held  # how many more pieces of weights the heap takes; below 0, all
+        self.named = named  # Python is to reach every field
+        self.pieces = held  # by file, if any weights stay on flash: the pieces before those
+        self.held = -1  # how many more pieces of weights the heap takes; below 0, all
         self.piece = bytearray()  # for those on flash
         self.stored: list[Any] = []  # matrices that have such pieces, as `flock.stages.locating` takes them
         self.used = 0  # words

@@ -151,7 +151,7 @@ def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "tuple[list
         with open(path, "rb") as file:
             blobs = read_blobs(adapter) if adapter else ()  # first, since they are the longest objects
             reader = Reader(file, limits.pause, limits, blobs)
-            reader.path = path
+            reader.path, limits.held = path, limits.pieces[len(stages)] if limits.pieces else -1
             stages.append(stage := limits.kinds[reader.header.kind].read(reader, limits))
             reader.verify()
         for blob in blobs:

@@ -33,10 +33,13 @@ class Token(Record):
         """Sets `top` and `loss`. The base-2 logits in `out` become probabilities in Q29."""
         assert 0 <= self.target < count
         self.top = largest(count, self.out)
-        bits = (int32(self.out)[self.top] >> 1) - (int32(self.out)[self.target] >> 1)
+        gap = (int32(self.out)[self.top] >> 1) - (int32(self.out)[self.target] >> 1)
+        self.set_loss(gap, exponent, softmax(count, exponent, self.out, 1, powers, 29, fine))
+
+    def set_loss(self, bits: int, exponent: int, total: int):
+        """From half of what the target's logit lacks of the top one, and from what the softmax gave."""
         shift = -13 - exponent
         bits = min(bits >> shift if shift >= 0 else min(bits, _MAX_GAP) << min(-shift, 9), _MAX_GAP)
-        total = softmax(count, exponent, self.out, 1, powers, 29, fine)
         # Add log2(total): its whole part, then a polynomial for the rest.
         while total >> 15:
             total >>= 1

@@ -150,7 +150,7 @@ def estimate_text(plan: dict[str, Any]) -> str:
     if on_flash := max(shard.get("weights_on_flash", 0) for shard in plan["shards"]):
         text += (
             f"\nA board reads up to {size_text(on_flash)} of weights from flash, for lack of memory. "
-            "A lower --context or --rank, or another board, would be quicker."
+            "More memory or more boards would be quicker."
         )
     if left_out := plan["left_out"]:
         names = ", ".join(plan["names"][board] or str(board) for board in left_out)

@@ -98,10 +98,11 @@ def offers(boards: Sequence[Board], measured: Mapping[str, Measurement]) -> list
 
 def typical(profile: Profile, link: str, measured: Mapping[str, Measurement]) -> Offer | None:
     """For planning without boards: the least capacity and the usual speed measured on that kind."""
-    kind = [each for each in measured.values() if (each.profile, each.link) == (profile.name, link)]
+    names = (profile.name, profile.kind)
+    kind = [each for each in measured.values() if each.profile in names and each.link == link]
     if not kind:
         return None
-    filesystem = min((each.filesystem for each in kind if each.filesystem), default=None)
+    filesystem = min((each.filesystem for each in kind if each.filesystem and not profile.like), default=None)
     return Offer(profile, min(each.capacity for each in kind), _slowness(kind), filesystem=filesystem)
 
 

@@ -1,7 +1,7 @@
 """Splitting a ring of stages among boards of unequal memory and speed.
 
 The first and the last stage stay together on the lead board, which may also take their neighbours.
-Every other board takes one run of the stages between.
+Every other board takes one run of the stages between, unless it shares the lead's two.
 """
 
 import bisect
@@ -10,11 +10,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from espflock.devices.firmware import tier_of
 from espflock.devices.profiles import Profile, room_in
 from espflock.devices.speeds import AS_ESTIMATED, Slowness, compute_seconds
 from espflock.models.cost import Cost
+from espflock.units import size_text
 
 Stages = tuple[int, ...]
 Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lead first
@@ -22,6 +24,14 @@ Split = tuple[tuple[int, Stages], ...]  # each board's index and stages, the lea
 _FLASH_FOR_THE_REST = 200_000  # firmware, and littlefs's own blocks
 _BEAM = 32  # sets of boards kept at each step; the search is exact until there are more
 _LEAD_TAILS = (0, 1)  # stages before the last that the lead takes; more would only turn the ring
+
+
+class Member(NamedTuple):
+    """One of a group of boards that divide the first and the last stage."""
+
+    board: int
+    offer: "Offer"
+    rows: range
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Offer:
     slowness: Slowness = AS_ESTIMATED
     tier: str | None = None  # of its kernels; None: the best for its chip
     filesystem: int | None = None  # bytes, as the board reports them; None: its profile's
+    members: tuple[Member, ...] = ()  # if it leads such a group: itself, and then the others
 
     @property
     def room(self) -> int:
@@ -57,6 +68,16 @@ class Offer:
         return compute_seconds(cost.work(*self.kernels, self.profile.psram), self.profile, self.slowness)
 
 
+def shortage(
+    name: str, heap_bytes: int, file_bytes: int, offers: Sequence[Offer], board: str = "the largest board"
+) -> str:
+    """Why none of these boards holds that model whole. `heap_bytes` are the least that it can do with."""
+    if file_bytes > (flash := max(offer.flash for offer in offers)):
+        return f"{name} needs {size_text(file_bytes)} of flash, and {board} has {size_text(flash)}."
+    room = max(offer.room for offer in offers if offer.flash >= file_bytes)
+    return f"{name} needs {size_text(heap_bytes)} of memory, and {board} has {size_text(room)}."
+
+
 class Planner:
     """`seconds` gives a board's time a token for some stages, or infinity if they do not fit it.
 
@@ -70,6 +91,8 @@ class Planner:
         self._ordered = ordered
         self._offers = offers
         self._last = last = stages - 1
+        taken = {member.board for offer in offers for member in offer.members[1:]}
+        self._boards = [board for board in range(len(offers)) if board not in taken]
         kinds = dict.fromkeys(offers)
 
         def growing(offer: Offer, held: Stages, first: int, end: int) -> list[float]:
@@ -93,7 +116,7 @@ class Planner:
 
     def splits(self) -> Iterator[Split]:
         """For each number of boards, the split whose slowest board is quickest."""
-        for count in range(1, len(self._offers) + 1):
+        for count in range(1, len(self._boards) + 1):
             at = bisect.bisect_left(self._limits, True, key=functools.partial(self._enough, count))
             if at < len(self._limits) and (split := self._fewest(self._limits[at])):
                 yield split
@@ -101,13 +124,13 @@ class Planner:
     def over_all_boards(self) -> Split | None:
         """The quickest split, cut further until every board has a stage, even if that gains nothing."""
         splits = list(self.splits())
-        count = len(self._offers)
+        count = len(self._boards)
         if not splits or count > self._last:
             return None
         lead, runs = splits[-1][0][0], [stages for _, stages in splits[-1]]
         if len(runs) == count:
             return splits[-1]
-        boards = [(lead + place) % count for place in range(count)]
+        boards = sorted(self._boards, key=lambda board: (board - lead) % len(self._offers))
 
         def times(runs: list[Stages]) -> list[float]:
             offers = (self._offers[board] for board in boards)
@@ -162,8 +185,8 @@ class Planner:
         def candidates(split: Split) -> Iterable[int]:
             """Of the boards that could come next, the first of each sort."""
             if self._ordered and not split:
-                return range(len(counts))
-            free = [board for board in range(len(counts)) if board not in dict(split)]
+                return self._boards
+            free = [board for board in self._boards if board not in dict(split)]
             if self._ordered:
                 place = {board: (board - split[0][0]) % len(counts) for board in range(len(counts))}
                 free = sorted((b for b in free if place[b] > place[split[-1][0]]), key=place.__getitem__)

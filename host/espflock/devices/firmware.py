@@ -47,7 +47,8 @@ LANGUAGE_CODE_BYTES = {
     "rv32imc": {"viper": 7_000, "native": 3_300},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
-_WIFI_BYTES = 49_000  # an estimate, less the table for the CRC of wires
+# On wires, the heap also takes what Wi-Fi would have, with its reserve. A C6 starts Wi-Fi to read its MAC.
+_WIRED_GAINS = {"ESP32-C3": 68_600, "ESP32-C6": 21_500, "ESP32": 85_700, "ESP32-S3": 85_700}
 _C3_RING_SAVING = 890  # see flock.power
 _LONG_FRAME_BYTES = 30_000  # the buffers of a board with PSRAM
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
@@ -80,9 +81,8 @@ def extra_virtual_heap(bits: int) -> int:
 
 def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) -> int:
     """For planning without boards. A running board reports its own."""
-    # A C6 starts Wi-Fi to read its MAC, and a board with PSRAM counts only that.
-    gains = wired and profile.chip != "ESP32-C6" and not profile.psram
-    heap = profile.heap + gains * _WIFI_BYTES - bool(profile.psram) * _LONG_FRAME_BYTES
+    heap = profile.heap  # a board with PSRAM counts only that
+    heap += -_LONG_FRAME_BYTES if profile.psram else wired * _WIRED_GAINS[profile.chip]
     heap += _C3_RING_SAVING * (profile.chip == "ESP32-C3" and not wired)
     return heap - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
 

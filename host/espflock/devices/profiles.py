@@ -5,7 +5,7 @@ import math
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from espflock.errors import UserError
@@ -16,6 +16,10 @@ _MARGIN = 0.08  # of a board's capacity, which no plan takes
 # What `flock.pinning` keeps out of a profile's `heap`.
 LEFT_FOR_WIFI = 22_000
 GROWTH_MARGIN = 20_000
+# An S3 is sold by its megabytes of flash and of PSRAM. The latter give the profile that it is like.
+_S3_MODULE = re.compile(r"esp32-s3-n(4|8|16)(?:r(2|8))?")
+_S3_KINDS = {None: "esp32-s3", "2": "esp32-s3-psram-quad", "8": "esp32-s3-psram"}
+_IMAGE_MIB = 2  # of flash, before the filesystem
 
 
 @dataclass(frozen=True, eq=False)  # one object a name, so identity serves as the hash
@@ -35,6 +39,12 @@ class Profile:
     image_url: str  # stock MicroPython; without a hash, the page from which the owner takes it
     image_sha256: str | None = None
     radio: bool = True  # with ESP-NOW. A chip without one works on wires.
+    like: str | None = None  # the profile from which it differs only in its flash
+
+    @property
+    def kind(self) -> str:
+        """The name of a profile in `profiles`, which is what a real board is given."""
+        return self.like or self.name
 
     @property
     def first_area(self) -> int:
@@ -57,9 +67,16 @@ def profiles() -> dict[str, Profile]:
     return {file.stem: Profile(file.stem, **tomllib.loads(file.read_text("utf-8"))) for file in files}
 
 
+@functools.cache
 def profile(name: str) -> Profile:
+    if module := _S3_MODULE.fullmatch(name):
+        like = _S3_KINDS[module[2]]
+        return replace(profiles()[like], name=name, filesystem=int(module[1]) - _IMAGE_MIB << 20, like=like)
     if name not in profiles():
-        raise UserError(f"There is no board profile {name!r}. Choose from: {', '.join(profiles())}.")
+        raise UserError(
+            f"There is no board profile {name!r}. Choose from: {', '.join(profiles())}. An S3 can also go "
+            "by its module, as in esp32-s3-n16r8, with n4, n8 or n16, and with r2, r8 or neither."
+        )
     return profiles()[name]
 
 

@@ -22,7 +22,7 @@ from espflock.models.stages.spec import StageSpec
 from espflock.progress import Observer
 from flockcore.formats import Header
 
-MAX_VOCABULARY = 65535
+MAX_VOCABULARY = 200_000  # Even if all are equally likely, their probabilities then sum to under 2**31.
 MAX_GROUP = 16  # Query heads that share a key.
 
 

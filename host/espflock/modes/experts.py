@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from espflock.cluster.links import Link
 from espflock.cluster.loading import Loading, key_of
-from espflock.cluster.planner import Offer
+from espflock.cluster.planner import Offer, shortage
 from espflock.devices import speeds
 from espflock.models.experts import Experts, route
 from espflock.models.model import Model
@@ -15,7 +15,6 @@ from espflock.modes.pipeline import Pipeline, generate_call, loading_of
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
 from espflock.modes.reference import OnThePC
-from espflock.units import size_text
 
 _CODE_BYTES = 3500  # the mode's module, and the call that changes its adapter
 _ROUTER_BYTES_A_TOKEN = 3 * 1024  # littlefs reads about 1 kB to reach each of three entries
@@ -28,33 +27,33 @@ class Placement:
 
 
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
-    heap, files = PipelineCosts(job, link).needs(job.model.indices)
-    return any(offer.holds(heap + _CODE_BYTES, files) for offer in offers)
+    costs = PipelineCosts(job, link, extra=(_CODE_BYTES, 0))
+    return any(costs.fits(offer, job.model.indices) for offer in offers)
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     """With more prompts than experts, further boards repeat them. Without experts, each board is one."""
-    costs, stages, texts = PipelineCosts(job, link), job.model.indices, job.workload.streams
-    needed, files = costs.heap_bytes(stages) + _CODE_BYTES, costs.file_bytes(stages)
+    costs, stages, texts = (
+        PipelineCosts(job, link, extra=(_CODE_BYTES, 0)),
+        job.model.indices,
+        job.workload.streams,
+    )
     rates = {
         board: costs.estimate(offers, ((board, stages),)).tokens_per_s
         for board, offer in enumerate(offers)
-        if offer.holds(needed, files)
+        if costs.fits(offer, stages)
     }
     if not rates:
-        raise DoesNotFitError(
-            f"Each expert's board holds the whole model. {job.model.name} needs {size_text(needed)}, and the "
-            f"largest board has {size_text(max(offer.room for offer in offers))}."
-            + " To use one expert, give --adapter its file."
-            * bool(job.experts)
-        )
+        cause = shortage(job.model.name, costs.least_heap_bytes(stages), costs.file_bytes(stages), offers)
+        cure = " To use one expert, give --adapter its file." * bool(job.experts)
+        raise DoesNotFitError(f"Each expert's board holds the whole model. {cause}{cure}")
     experts = len(job.experts.experts) if job.experts else len(rates)
     boards = sorted(sorted(rates, key=lambda board: -rates[board])[: max(experts, texts)])
     count = len(boards)
     placement = [list(range(place % experts, experts, count)) for place in range(count)]
     names = list(job.experts.experts) if job.experts else []
     shards = tuple(
-        Shard(board, offers[board], stages, needed, files, holds=_holding(names, own))
+        Shard(board, offers[board], stages, *costs.holding(offers[board], stages), holds=_holding(names, own))
         for board, own in zip(boards, placement, strict=True)
     )
     reading = speeds.file_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
@@ -81,9 +80,14 @@ class Mesh(Pipeline):
         self._held = [loading.held for loading in each]
         self._worn = [own[0] for own in self._plan.details.held]
         loadings = []
-        for board, own in zip(self._cluster.boards, self._plan.details.held, strict=True):
+        plan = self._plan
+        for board, own, shard in zip(self._cluster.boards, plan.details.held, plan.shards, strict=True):
             files = list(dict.fromkeys(file for expert in own for file in each[expert].files))
-            loadings.append(Loading(files, self._held[own[0]], [board.address] * len(stages), "experts"))
+            loadings.append(
+                Loading(
+                    files, self._held[own[0]], [board.address] * len(stages), "experts", shard.stored.settings
+                )
+            )
         loadings[0].files.append(self._experts.table.tobytes())
         return loadings
 

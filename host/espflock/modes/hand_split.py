@@ -1,6 +1,7 @@
 """The text of --split, such as `left=head..attention0,1=feed-forward0,attention1`.
 
-Stages form a ring, on which the embedding follows the head. Each board takes one run of it.
+Stages form a ring, on which the embedding follows the head. Each board takes one run of it. Several
+boards that each take `head..embedding` divide those two by rows.
 """
 
 import re
@@ -12,6 +13,7 @@ from espflock.cluster.where import SPLIT_FORM, split_clauses
 from espflock.devices import names
 from espflock.errors import UserError
 from espflock.models.model import Model
+from espflock.modes.division import most_members
 
 
 def text_of(placed: Mapping[str, Stages], stage_names: Sequence[str]) -> str:
@@ -31,8 +33,15 @@ def parse(text: str, model: Model) -> dict[str, Stages]:
         for board, runs in split_clauses(text).items()
     }
     times = Counter(stage for stages in held.values() for stage in stages)
+    group = [stages for stages in held.values() if sorted(stages) == [0, count - 1]]
+    if len(group) > most_members(model):
+        raise UserError(f"--split divides the head among {len(group)} boards, and it has too few rows.")
+    times.subtract(stage for stages in group[1:] for stage in stages)
     if twice := [stage_names[stage] for stage in sorted(times) if times[stage] > 1]:
-        raise UserError(f"--split places {', '.join(twice)} more than once. Give each stage to one board.")
+        cure = " Boards that divide head..embedding can hold nothing else." * (times[0] > 1)
+        raise UserError(
+            f"--split places {', '.join(twice)} more than once. Give each stage to one board.{cure}"
+        )
     if missing := [name for stage, name in enumerate(stage_names) if stage not in times]:
         raise UserError(f"--split leaves out {', '.join(missing)}. Give each stage to one board.")
     if not any({0, count - 1} <= set(stages) for stages in held.values()):

@@ -11,7 +11,9 @@ from espflock.cluster.loading import Loading, key_of, load_plan, upload
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model
+from espflock.modes import division
 from espflock.modes.adapter_copy import IMPORTANCE, MASTERS, AdapterCopy, Checkpointing
+from espflock.modes.exchanges import star
 from espflock.modes.interface import READ_AHEAD, Checkpoints, Learned, Prompt, Sampling, Step
 from espflock.modes.pipeline_costs import queued_windows
 from espflock.modes.pipeline_plan import Plan
@@ -20,14 +22,40 @@ from espflock.modes.pipeline_plan import plan as plan
 _LONG_KERNEL = 4  # chunks at the estimated rate, for which a board may be silent
 
 
-def loading_of(model: Model, adapter: Adapter | None, stages: Iterable[int], owners: list[int]) -> Loading:
+def loading_of(
+    model: Model, adapter: Adapter | None, stages: Iterable[int], owners: list[int], rows: range | None = None
+) -> Loading:
+    """With `rows`, the embedding and the head have only those."""
     loading = Loading([], [], owners)
+    divided = division.ends_of(model, rows, with_weights=True) if rows else {}
     for index in sorted(stages):
-        weights, tuned = model.stages[index].blob(), adapter.board_file(index) if adapter else None
+        weights, tuned = (
+            divided.get(index, model.stages[index]).blob(),
+            adapter.board_file(index) if adapter else None,
+        )
         loading.held.append((index, key_of(weights), key_of(tuned) if tuned else None))
         loading.files += [weights, tuned] if tuned else [weights]
         loading.adapter_sizes += [len(tuned)] if tuned else []
     return loading
+
+
+def loadings_of(
+    plan: Plan, model: Model, adapter: Adapter | None, addresses: Sequence[int], lead_mode: str = "pipeline"
+) -> list[Loading]:
+    """For each of the plan's shards, whose boards have those addresses."""
+    placed = list(zip(plan.shards, addresses, strict=True))
+    by_stage = {stage: address for shard, address in reversed(placed) for stage in shard.stages}
+    owners, group = [*map(by_stage.__getitem__, model.indices)], [at for shard, at in placed if shard.rows]
+    loadings = []
+    for place, shard in enumerate(plan.shards):
+        loadings.append(loading := loading_of(model, adapter, shard.stages, owners, shard.rows))
+        loading.mode = "training" if plan.workload.training else "pipeline" if place else lead_mode
+        loading.settings = shard.stored.settings | ({"keeps": True} if shard.keeps else {})
+        if shard.rows:
+            own = {"place": place, "steps": star(len(group))[place], "first_token": shard.rows.start}
+            loading.settings = {**loading.settings, "group": group, "leading": loading.mode, **own}
+            loading.mode = "tensor_vocabulary"
+    return loadings
 
 
 def generate_call(stream: int, number: int, prompt: Prompt, sampling: Sampling) -> tuple[object, ...]:
@@ -37,6 +65,8 @@ def generate_call(stream: int, number: int, prompt: Prompt, sampling: Sampling) 
 
 class Pipeline:
     """Uploads and loads the plan. `boards` are those that it was made for, in the same order."""
+
+    lead_mode = "pipeline"
 
     def __init__(
         self,
@@ -50,7 +80,7 @@ class Pipeline:
         self._cluster = cluster
         self._plan = plan
         self._adapter = adapter
-        self._owners = {stage: boards[shard.board] for shard in plan.shards for stage in shard.stages}
+        self._owners = {stage: boards[shard.board] for shard in plan.shards[::-1] for stage in shard.stages}
         cluster.boards = [boards[shard.board] for shard in plan.shards]
         for board, shard in zip(cluster.boards, plan.shards, strict=True):
             board.stages = plan.describe(shard)
@@ -61,13 +91,8 @@ class Pipeline:
 
     def _loadings(self, model: Model) -> list[Loading]:
         """For each of the plan's boards. A mode that builds on this one adds its own."""
-        owners = [board.address for _, board in sorted(self._owners.items())]
-        loadings = [loading_of(model, self._adapter, shard.stages, owners) for shard in self._plan.shards]
-        for loading, shard in zip(loadings, self._plan.shards, strict=True):
-            loading.mode = "training" if self._plan.workload.training else loading.mode
-            loading.settings = {"held": shard.held} if shard.weights_on_flash else {}
-            loading.settings |= {"keeps": True} if shard.keeps else {}
-        return loadings
+        addresses = [board.address for board in self._cluster.boards]
+        return loadings_of(self._plan, model, self._adapter, addresses, self.lead_mode)
 
     def _load(self, model: Model, fast: bool) -> None:
         cluster, workload = self._cluster, self._plan.workload

@@ -21,9 +21,11 @@ from espflock.cluster.links import (
 from espflock.cluster.planner import Offer, Split, Stages
 from espflock.devices import speeds
 from espflock.models.cost import JOB_CALLS, RUN_CALLS, Cost, Work, Workload, buffer_bytes, list_bytes
-from espflock.models.stages.spec import StageSpec
+from espflock.models.store import ALL_IN_THE_HEAP, FLASH_BLOCK, Stored, most_freed, piece_bytes, store
+from espflock.modes import division
 from espflock.modes.interface import Job
 from flockcore import delivery, messages
+from flockcore.formats import MAX_ROWS
 
 Hops = list[tuple[int, int]]  # from board, to board
 
@@ -34,10 +36,6 @@ _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
 _KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.training
 _ROOM_TO_KEEP = 0.5  # more than kept vectors take, since loading copies the long lists of their views
-_STORE_CODE_BYTES = 600  # for weights on flash
-_STORE_BYTES = 200  # of each matrix that has some there
-_BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
-_FLASH_BLOCK = 4096
 _MESSAGE_BYTES = 64  # headers of a queued chunk
 BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
@@ -76,20 +74,15 @@ class Holding(NamedTuple):
 
     heap_bytes: int
     file_bytes: int
-    weights_on_flash: int = 0  # bytes, which each chunk reads from there
-    held: int = 0  # the pieces of weights before those
+    stored: Stored = ALL_IN_THE_HEAP  # the weights that each chunk reads from flash
     keeps: bool = False  # whole windows' vectors, so that it goes forward only once
 
 
-def ways_to_use_flash(specs: Sequence[StageSpec]) -> Iterator[tuple[int, int, int]]:
-    """With ever more of a board's last weights on flash: the pieces held, the bytes there, the heap freed."""
-    matrices = [layout.pieces() for spec in specs for layout in spec.layouts.values()]
-    held, on_flash, buffer, stores = sum(map(len, matrices)), 0, 0, _STORE_CODE_BYTES
-    for pieces in reversed(matrices):
-        stores += _STORE_BYTES
-        for size in (piece.weight_bytes for piece in reversed(pieces)):
-            held, on_flash, buffer = held - 1, on_flash + size, max(buffer, size)
-            yield held, on_flash, on_flash - buffer - stores - on_flash * _BYTES_A_BLOCK // _FLASH_BLOCK
+def flash_seconds(size: float, pieces: Sequence[int], offer: Offer) -> float:
+    """To read so many bytes of weights that lie in such pieces. A block's end divides a piece."""
+    return speeds.flash_read_seconds(
+        size, size * (len(pieces) / sum(pieces) + 1 / FLASH_BLOCK), offer.slowness
+    )
 
 
 class Passes(NamedTuple):
@@ -148,18 +141,26 @@ def _work(job: Job, offer: Offer, stage: int, passes: Passes, keeps: bool, ends_
 
 class PipelineCosts:
     def __init__(
-        self, job: Job, link: Link, workload: Workload | None = None, extra: tuple[int, int] = (0, 0)
+        self,
+        job: Job,
+        link: Link,
+        workload: Workload | None = None,
+        extra: tuple[int, int] = (0, 0),
+        may_keep: bool = True,
     ) -> None:
         """By default, one token is in flight. `extra` is the heap and flash that a mode adds to the lead."""
         self.model = model = job.model
         self.workload = workload = workload or job.workload.with_in_flight(1)
         self._job, self._link, self._window, self._extra = job, link, job.tokens, extra
+        self._may_keep = may_keep
         self._vector = max(model.stages[stage].out_bytes for stage in set(model.alike))
         self._stage_cost = functools.cache(
             lambda stage, keeps: model.stages[stage].cost(dataclasses.replace(workload, keeps=keeps))
         )
         self._needs_of_alike = functools.cache(self._add_up)
-        self.holding = functools.cache(self._hold)
+        self._holdings: dict[tuple[Offer, Stages], Holding] = {}
+        self._of_member = functools.cache(self._with_rows)
+        self.ends = (model.indices[-1], 0)
 
     def _add_up(self, stages: Stages, keeps: bool) -> tuple[int, int]:
         cost, workload = Cost.together(self._stage_cost(stage, keeps) for stage in stages), self.workload
@@ -193,30 +194,71 @@ class PipelineCosts:
     def heap_bytes(self, stages: Stages) -> int:
         return self.needs(stages)[0]
 
+    def least_heap_bytes(self, stages: Stages) -> int:
+        return self.heap_bytes(stages) - most_freed(
+            [self.model.stages[each] for each in sorted(stages)], False
+        )
+
     def file_bytes(self, stages: Stages) -> int:
         return self.needs(stages)[1]
 
-    def _hold(self, offer: Offer, stages: Stages) -> Holding:
-        """In training, a board with PSRAM keeps whole windows' vectors if they fit.
+    def holding(self, offer: Offer, stages: Stages) -> Holding:
+        """Of a group, only its lead's."""
+        if offer.members:
+            return self.holdings(offer)[0]
+        key = offer, tuple(map(self.model.alike.__getitem__, ordered := sorted(stages)))
+        if key not in self._holdings:
+            self._holdings[key] = self._hold(offer, tuple(ordered))
+        return self._holdings[key]
 
-        A board without leaves its last weights on flash if that makes the rest fit.
-        """
-        whole = Holding(*self.needs(stages))
-        if self.workload.training and offer.profile.psram:
-            keeping = Holding(*self.needs(stages, True), keeps=True)
-            if keeping.heap_bytes + _ROOM_TO_KEEP * (keeping.heap_bytes - whole.heap_bytes) <= offer.room:
-                return keeping
-        excess = whole.heap_bytes - offer.room
-        if offer.profile.psram or not (self.workload.training and 0 < excess < whole.file_bytes):
-            return whole
-        for held, on_flash, freed in ways_to_use_flash([self.model.stages[each] for each in sorted(stages)]):
-            if freed >= excess:
-                return Holding(whole.heap_bytes - freed, whole.file_bytes, on_flash, held)
-        return whole
+    def holdings(self, lead: Offer) -> list[Holding]:
+        """For each board of its group."""
+        return [costs.holding(offer, self.ends) for offer, costs in self._members(lead)]
+
+    def _members(self, lead: Offer) -> list[tuple[Offer, "PipelineCosts"]]:
+        return [(each.offer, self._of_member(len(each.rows), len(lead.members))) for each in lead.members]
+
+    def _with_rows(self, rows: int, members: int) -> "PipelineCosts":
+        heap = self._extra[0] + division.heap_bytes(self.model, self.workload.chunk, members)
+        extra = heap, self._extra[1]
+        return PipelineCosts(division.job_with(self._job, rows), self._link, self.workload, extra, False)
+
+    def _hold(self, offer: Offer, stages: Stages) -> Holding:
+        """Weights stay on flash as far as the rest needs. With PSRAM, keeping windows may be worth more."""
+
+        def with_flash(heap: float, keeps: bool) -> Holding:
+            specs, (own, files) = [self.model.stages[each] for each in stages], self.needs(stages, keeps)
+            excess = math.ceil(heap) - offer.room
+            stored = store(specs, offer.profile.psram, excess) if files <= offer.flash else ALL_IN_THE_HEAP
+            return Holding(own - stored.freed, files, stored, keeps and stored.freed >= excess)
+
+        plain = with_flash(whole := self.heap_bytes(stages), False)
+        if not (self.workload.training and offer.profile.psram and self._may_keep):
+            return plain
+        kept = self.needs(stages, True)[0]
+        keeping = with_flash(kept + _ROOM_TO_KEEP * (kept - whole), True)
+        if not (keeping.keeps and keeping.stored.freed):
+            return keeping if keeping.keeps else plain
+        chunk, drawn = self.workload.chunk, self._job.drawn
+        return min(
+            plain, keeping, key=lambda own: self._holding_seconds(offer, stages, own, BOTH, chunk, drawn)
+        )
+
+    def fits(self, offer: Offer, stages: Stages) -> bool:
+        if offer.members:
+            members = self._members(offer)
+            return set(stages) == set(self.ends) and all(c.fits(each, stages) for each, c in members)
+        is_addressable = 0 not in stages or self.model.stages[0].header.inner <= MAX_ROWS
+        return is_addressable and offer.holds(*self.holding(offer, stages)[:2])
+
+    def arrangements(self, offers: Sequence[Offer], lead: int | None = None) -> Iterator[Sequence[Offer]]:
+        """As `division.arrangements` gives them."""
+        holds_ends = functools.partial(self.fits, stages=self.ends)
+        return division.arrangements(self.model, offers, self._link, holds_ends, lead)
 
     def seconds(self, offer: Offer, stages: Stages) -> float:
         """A board's time for a token, or infinity if the stages do not fit it."""
-        if not offer.holds(*self.holding(offer, stages)[:2]):
+        if not self.fits(offer, stages):
             return math.inf
         passes = BOTH if self.workload.training else FORWARD
         chunk = self.workload.chunk
@@ -238,7 +280,28 @@ class PipelineCosts:
 
     def _computing(self, offer: Offer, stages: Stages, passes: Passes, tokens: float, drawn: float) -> float:
         """For a chunk of so many tokens, of which the head takes the share `drawn`."""
-        _, _, on_flash, _, keeps = self.holding(offer, stages)
+        if not offer.members:
+            return self._holding_seconds(
+                offer, sorted(stages), self.holding(offer, stages), passes, tokens, drawn
+            )
+        slowest = max(c._computing(each, stages, passes, tokens, drawn) for each, c in self._members(offer))
+        scored = tokens * max(drawn, 0) * (passes.back or not self.workload.training)
+        ways = tokens * passes.forward, scored, scored * passes.back
+        calls = Work(0, division.CALLS_A_TOKEN * sum(ways[1:]), 0)
+        python = speeds.compute_seconds(calls, offer.profile, offer.slowness)
+        return slowest + python + division.seconds(self.model, offer.members, self._link, *ways)
+
+    def _holding_seconds(
+        self,
+        offer: Offer,
+        stages: Sequence[int],
+        holding: Holding,
+        passes: Passes,
+        tokens: float,
+        drawn: float,
+    ) -> float:
+        """The stages are in the model's order."""
+        _, _, stored, keeps = holding
         seconds, last = 0.0, self.model.indices[-1]
         tied, runs = 0.0, 1 + (0 in stages and len(stages) <= last)  # the lead has one at each end
         again = (0 in stages) if keeps else runs  # that go forward on the way back, as the head always does
@@ -246,7 +309,7 @@ class PipelineCosts:
             passes
         )
         seconds += speeds.compute_seconds(Work(0, calls, 0), offer.profile, offer.slowness)
-        for stage in sorted(stages, reverse=True):
+        for at, stage in reversed(list(enumerate(stages))):
             ends_run = stage + 1 not in stages and not keeps
             work = _work(self._job, offer, self.model.alike[stage], passes, keeps, ends_run)
             count = tokens * max(drawn, 0) if stage == last else tokens
@@ -255,18 +318,14 @@ class PipelineCosts:
             saved = 2 * self.model.stages[stage].token_bytes * count * passes.back  # written, and read again
             work = Work(work.instructions * count, work.calls * count, read + saved)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
-            if on_flash <= 0:
+            if not stored.freed:
                 continue
-            if not (pieces := self.model.stages[stage].piece_bytes()):
+            if not (pieces := piece_bytes(self.model.stages[stage].layouts.values(), offer.profile.psram)):
                 tied = read  # by a head, from the embedding's table
-            else:
+            elif stored.on_flash[at]:
                 if not stage:  # each row brings its whole piece
-                    read = tied + read / self.model.stages[0].header.dim * pieces[0]
-                weights = sum(pieces)
-                size = read * min(on_flash / weights, 1)
-                reads = size * (len(pieces) / weights + 1 / _FLASH_BLOCK)  # a block's end divides a piece
-                seconds += speeds.flash_read_seconds(size, reads, offer.slowness)
-                on_flash -= weights
+                    read = tied + read / self.model.stages[0].layouts["table"].lookup()[1] * pieces[0]
+                seconds += flash_seconds(read * stored.on_flash[at] / sum(pieces), pieces, offer)
         return seconds
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:
@@ -278,7 +337,7 @@ class PipelineCosts:
 
     def quickest_alone(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> float:
         """The rate of the split's quickest board by itself."""
-        used = (dataclasses.replace(offers[board], capacity=_AMPLE) for board, _ in split)
+        used = (dataclasses.replace(offers[board], capacity=_AMPLE, members=()) for board, _ in split)
         quickest = min(used, key=lambda offer: self._computing(offer, self.model.indices, FORWARD, 1, 1))
         return self.rate_alone(quickest, texts)
 
@@ -286,7 +345,9 @@ class PipelineCosts:
         """Of such a board with all stages in its heap, and with no other board's heartbeats."""
         workload = dataclasses.replace(self.workload.with_in_flight(1), chunk=_LONE_CHUNK)
         lone = PipelineCosts(self._job, Radio([offer.profile]), workload)
-        return lone._rate([dataclasses.replace(offer, capacity=_AMPLE)], ((0, self.model.indices),), texts)[0]
+        return lone._rate(
+            [dataclasses.replace(offer, capacity=_AMPLE, members=())], ((0, self.model.indices),), texts
+        )[0]
 
     def _rate(self, offers: Sequence[Offer], split: Split, texts: int) -> tuple[float, str]:
         """Tokens a second, and what limits them."""

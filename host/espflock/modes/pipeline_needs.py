@@ -1,5 +1,6 @@
 """How many boards of one kind a model takes, also where no cluster could run it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer, Stages
 from espflock.devices import speeds
 from espflock.devices.profiles import MAX_BOARDS, Profile
+from espflock.modes import division
 from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import PipelineCosts
 from espflock.units import duration_text, size_text
@@ -20,7 +22,9 @@ class Needs:
     boards: int  # counting a stage that is too large as if it could be divided
     file_bytes: int
     most_file_bytes: int  # on one board
-    oversized: tuple[str, int] | None  # the largest stage that no such board holds, and its bytes
+    oversized: (
+        tuple[str, int, str] | None
+    )  # the largest stage that no such board holds, its bytes, and of what
     problems: tuple[str, ...]  # with the model's shape, whatever the boards
 
     @property
@@ -53,7 +57,8 @@ class Needs:
         causes = [f"it is beyond 32-bit integers, as {problem}" for problem in self.problems[:1]]
         if self.oversized:
             causes.append(
-                f"{self.oversized[0]} needs {size_text(self.oversized[1])}, more than one {name} holds"
+                f"{self.oversized[0]} needs {size_text(self.oversized[1])} of {self.oversized[2]}, "
+                f"more than one {name} has"
             )
         if self.boards > MAX_BOARDS:
             causes.append(f"a cluster has at most {MAX_BOARDS} boards")
@@ -73,8 +78,7 @@ def needs_of(job: Job, offer: Offer, problems: Sequence[str] = ()) -> Needs:
     names = job.model.stage_names
     last = len(names) - 1
 
-    def fits(stages: Stages) -> bool:
-        return costs.seconds(offer, stages) < math.inf
+    fits = functools.partial(costs.fits, offer)
 
     def filled(lead: Stages) -> list[Stages]:
         shards = [lead]
@@ -85,19 +89,30 @@ def needs_of(job: Job, offer: Offer, problems: Sequence[str] = ()) -> Needs:
                 shards.append((stage,))
         return shards
 
+    def group_fits(count: int) -> bool:
+        return costs.fits(division.grouped(job.model, [offer] * count, range(count))[0], costs.ends)
+
+    sizes = range(2, min(MAX_BOARDS, division.most_members(job.model)) + 1)
+    group = 1 if fits(costs.ends) else next(filter(group_fits, sizes), 0)
+
     def boards_for(stages: Stages) -> int:
-        if fits(stages):
-            return 1
-        heap = costs.heap_bytes(stages) / max(offer.room, 1)
+        if fits(stages) or (0 in stages and group):
+            return group if 0 in stages else 1
+        heap = costs.least_heap_bytes(stages) / max(offer.room, 1)
         return math.ceil(max(heap, costs.file_bytes(stages) / offer.flash, 2))
 
     leads = [(last, 0), *filter(fits, [(last - 1, last, 0)])]
     shards = min(map(filled, leads), key=len)
-    largest = max((stages for stages in shards if not fits(stages)), key=costs.heap_bytes, default=())
+    unfit = (stages for stages in shards if not (fits(stages) or (0 in stages and group)))
     oversized = None
-    if largest:
+    if largest := max(unfit, key=costs.file_bytes, default=()):
         name = "the embedding with the head" if 0 in largest else f"each {names[largest[0]].split()[0]} stage"
-        oversized = name, costs.heap_bytes(largest)
+        files = costs.file_bytes(largest)
+        oversized = (
+            (name, files, "flash")
+            if files > offer.flash
+            else (name, costs.least_heap_bytes(largest), "memory")
+        )
     return Needs(
         offer.profile,
         sum(map(boards_for, shards)),

@@ -18,11 +18,13 @@ from espflock.devices.names import given_name, shown
 from espflock.devices.profiles import MAX_BOARDS, Profile, profiles
 from espflock.errors import UserError
 from espflock.models.cost import Workload
-from espflock.modes import hand_split
+from espflock.models.store import ALL_IN_THE_HEAP, Stored
+from espflock.modes import division, hand_split
 from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts
 from espflock.modes.pipeline_needs import needs_of
 from espflock.units import size_text
+from flockcore.formats import MAX_ROWS
 
 ROOMIEST = "esp32-s3-psram"
 
@@ -31,6 +33,7 @@ _MOST_WINDOWS = 4
 _CHUNKS = (1, 2, 3, 5, 8, 11, 16)  # 3, 5, 8 and 11 vectors of the demo's width just fill their frames
 _USUAL_CHUNK = 3
 _SHORTEST_USEFUL_CONTEXT = 16
+_FULL_FLASH = 0.8  # a share, beyond which a refusal blames the flash
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
 _WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
@@ -50,14 +53,18 @@ class Shard:
     stages: Stages
     heap_bytes: int
     file_bytes: int
-    weights_on_flash: int = 0  # bytes
-    held: int = 0  # the pieces of weights before those
+    stored: Stored = ALL_IN_THE_HEAP
     keeps: bool = False  # whole windows' vectors, so that it goes forward only once
     holds: str | None = None  # in words, if the names of its stages do not say it
+    rows: range | None = None  # of the embedding and the head, if boards divide them
+
+    @property
+    def weights_on_flash(self) -> int:
+        return sum(self.stored.on_flash)
 
     @property
     def fits(self) -> bool:
-        return self.offer.holds(self.heap_bytes, self.file_bytes)
+        return self.offer.holds(self.heap_bytes, self.file_bytes) and len(self.rows or ()) <= MAX_ROWS
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,8 @@ class Plan:
 
     def describe(self, shard: Shard) -> str:
         names = [self.stage_names[stage] for stage in shard.stages]
+        if shard.rows:
+            return f"{' and '.join(reversed(names))}, rows {shard.rows.start:,} to {shard.rows[-1]:,}"
         if len(names) == len(self.stage_names):
             return shard.holds or "all"
         return ", ".join(names) if len(names) <= 4 else f"{names[0]} to {names[-1]}"
@@ -98,7 +107,9 @@ class Plan:
                 "stages": [self.stage_names[stage] for stage in shard.stages],
                 "holds": self.describe(shard),
                 "bytes": shard.heap_bytes,
+                "file_bytes": shard.file_bytes,
                 "weights_on_flash": shard.weights_on_flash,
+                "rows": shard.rows and [shard.rows.start, shard.rows.stop],
                 "capacity": shard.offer.capacity,
             }
             for shard in self.shards
@@ -131,12 +142,13 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
     name, stages = job.model.name, len(job.model.stages)
     plans: list[Plan] = []
     with_all = []
-    for workload in _side_by_side(job, len(offers)):
-        quickest = functools.cache(functools.partial(_quickest, job, offers, link, workload))
+    arrangements = list(PipelineCosts(job, link).arrangements(offers))
+    for arranged, workload in itertools.product(arrangements, _side_by_side(job, len(offers))):
+        quickest = functools.cache(functools.partial(_quickest, job, arranged, link, workload))
         # In training, longer chunks take memory and spare reading the flash, which may favour another split.
         chunked = [replace(workload, chunk=_USUAL_CHUNK, in_flight=len(offers))] * workload.training
         for each in (workload, *chunked):
-            planner = Planner(offers, stages, PipelineCosts(job, link, each).seconds, link.ordered)
+            planner = Planner(arranged, stages, PipelineCosts(job, link, each).seconds, link.ordered)
             plans += map(quickest, planner.splits())
             if split := planner.over_all_boards():
                 with_all.append(quickest(split))
@@ -161,6 +173,8 @@ def plan_by_hand(
     if absent := [shown(board) for board in placed if board not in boards]:
         raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
+    if len(group := [board for board, stages in split if 0 in stages]) > 1:
+        offers, split = division.grouped(job.model, offers, group), split[:1] + split[len(group) :]
     plans = [_quickest(job, offers, link, workload, split) for workload in _side_by_side(job, len(split))]
     if fitting := [plan for plan in plans if plan.fits]:
         return replace(leanest(fitting), by_hand=True)
@@ -186,11 +200,13 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int,
     workload = replace(job.workload, in_flight=_STANDALONE_IN_FLIGHT)
     costs = PipelineCosts(job, link, workload)
 
-    def seconds(offer: Offer, stages: Stages) -> float:
+    def seconds(lead: Offer, offer: Offer, stages: Stages) -> float:
         return costs.seconds(offer, stages) if (offer is lead) == (0 in stages) else math.inf
 
-    splits = Planner(offers, count, seconds, link.ordered).splits()
-    plans = [plan_of(costs, offers, each) for each in splits]
+    plans = []
+    for arranged in costs.arrangements(offers, lead=0):
+        planner = Planner(arranged, count, functools.partial(seconds, arranged[0]), link.ordered)
+        plans += [(plan_of(costs, arranged, split), arranged, split) for split in planner.splits()]
     if not plans:
         plan(job, offers, link)  # whose refusal names the cures
         needed = costs.heap_bytes((0, count - 1)) + leading
@@ -198,12 +214,12 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int,
             f"{job.model.name} does not fit with this lead, which needs {size_text(needed)} with its "
             "main.py.\nName the board with the most memory first with --port, or add a board."
         )
-    best = leanest(plans)
-    split = tuple((shard.board, shard.stages) for shard in best.shards)
+    best = leanest([each for each, _, _ in plans])
+    _, offers, split = next(each for each in plans if each[0] is best)
     prompted = replace(job, prompt=job.tokens // 2)  # its owner's prompts are not known
     chunk = _quickest(prompted, offers, link, workload, split).workload.chunk
     chunked = plan_of(PipelineCosts(job, link, replace(workload, chunk=chunk)), offers, split)
-    return chunked if chunked.fits else best
+    return chunked if chunked.fits and chunked.rate >= _WORTHWHILE * best.rate else best
 
 
 def _side_by_side(job: Job, boards: int) -> list[Workload]:
@@ -233,9 +249,13 @@ def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, sp
 
 
 def plan_of(costs: PipelineCosts, offers: Sequence[Offer], split: Split, texts: int = 1) -> Plan:
-    shards = tuple(
-        Shard(board, offers[board], stages, *costs.holding(offers[board], stages)) for board, stages in split
-    )
+    def shards_of(board: int, stages: Stages) -> list[Shard]:
+        if not (members := offers[board].members):
+            return [Shard(board, offers[board], stages, *costs.holding(offers[board], stages))]
+        holdings = zip(members, costs.holdings(offers[board]), strict=True)
+        return [Shard(each.board, each.offer, costs.ends, *own, rows=each.rows) for each, own in holdings]
+
+    shards = tuple(shard for board, stages in split for shard in shards_of(board, stages))
     return Plan(
         costs.model.stage_names, costs.workload, shards, costs.estimate(offers, split, texts), len(offers)
     )
@@ -256,21 +276,36 @@ def leanest(plans: Sequence[Plan]) -> Plan:
 
 def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
     def fits(offers: Sequence[Offer], changed: Workload) -> bool:
-        seconds = PipelineCosts(replace(job, workload=changed), link).seconds
-        return Planner(offers, last + 1, seconds, link.ordered).can_split()
+        costs = PipelineCosts(replace(job, workload=changed), link)
+        planners = (
+            Planner(each, last + 1, costs.seconds, link.ordered) for each in costs.arrangements(offers)
+        )
+        return any(planner.can_split() for planner in planners)
 
     costs, last = PipelineCosts(job, link), job.model.indices[-1]
     name, workload = job.model.name, costs.workload
-    largest = max(map(costs.heap_bytes, [(0, last), *((stage,) for stage in range(1, last))]))
-    whole = costs.heap_bytes(job.model.indices)
     boards = "this board has" if len(offers) == 1 else f"these {len(offers)} boards have"
+    files, flash = costs.file_bytes(job.model.indices), sum(offer.flash for offer in offers)
     cause = (
-        f"{name} does not fit. At a context of {workload.context} it needs "
-        f"{size_text(whole)}, in stages of up to {size_text(largest)}; "
-        f"{boards} {size_text(sum(offer.room for offer in offers))}"
+        f"{name} does not fit. Its files take {size_text(files)}, and {boards} {size_text(flash)} of flash"
     )
-    if len(offers) > 1:
-        cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
+    if files <= _FULL_FLASH * flash:
+        largest = max(
+            map(
+                costs.least_heap_bytes,
+                [costs.ends, *((stage,) for stage in set(job.model.alike) - {0, last})],
+            )
+        )
+        cause = (
+            f"{name} does not fit. At a context of {workload.context} it needs "
+            f"{size_text(costs.least_heap_bytes(job.model.indices))} of memory even with its weights on "
+            f"flash, in stages of up to {size_text(largest)}; "
+            f"{boards} {size_text(sum(offer.room for offer in offers))}"
+        )
+        if len(offers) > 1:
+            cause += f", at most {size_text(max(offer.room for offer in offers))} on one"
+    elif files <= flash:
+        cause += ", which whole stages cannot fill"
 
     if not (cures := cures_for(fits, offers, link, job)):
         needs = needs_of(job, offer_of(profiles()[ROOMIEST], link.ordered))
@@ -307,7 +342,9 @@ def cures_for(
         cures.append("--link uart (which leaves Wi-Fi's memory free)")
     commonest = Counter(offer.profile for offer in offers).most_common(1)[0][0]
     places = MAX_BOARDS - len(offers)
-    for profile in dict.fromkeys([commonest, profiles()[ROOMIEST]]):
+    roomiest = profiles()[ROOMIEST]
+    is_alike = (commonest.kind, commonest.filesystem) == (ROOMIEST, roomiest.filesystem)
+    for profile in [commonest, roomiest][: 2 - is_alike]:
         enough = functools.partial(fits_with_more, offer_of(profile, wired=link.ordered))
         if enough(places):
             extra = bisect.bisect_left(range(places), True, lo=1, key=enough)

@@ -12,6 +12,7 @@ from espflock.cluster.where import Where
 from espflock.data.rows import HELD_OUT_SHARE, TABLE_OVERLAP, Rows
 from espflock.devices.names import shown
 from espflock.errors import UserError
+from espflock.models.stages.spec import StageSpec
 from espflock.modes.federated.clients import fitting
 from espflock.modes.federated.interface import ClientData, Division
 from espflock.tasks.rows import RowsTask
@@ -65,6 +66,10 @@ class LearnedRowsTask(RowsTask):
     def heap_bytes(self) -> int:
         # The round's masters and their start, and as much again, since each needs a long stretch.
         return 4 * 2 * sum(self.parts) + _ROUND_BYTES
+
+    @property
+    def loaded_stages(self) -> Sequence[StageSpec]:
+        return ()  # the owner's program has them already
 
     def loading(self) -> Loading:
         return Loading([], [], [], settings={"trainee": "learned", "stand_ins": None})

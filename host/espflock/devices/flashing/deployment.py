@@ -161,9 +161,13 @@ class Visit:
         self._check_interpreter()
         return self._contents.in_the_way(self._firmware())
 
+    @property
+    def room(self) -> int:
+        """Of heap, for a classifier."""
+        return firmware.room_for_a_program(self._interpreter.profile)
+
     def check(self, files: DeployedFiles) -> None:
-        profile = self._interpreter.profile
-        room = firmware.room_for_a_program(profile)
+        profile, room = self._interpreter.profile, self.room
         if files.heap_bytes > room:
             raise UserError(
                 f"{files.record.name} needs {size_text(files.heap_bytes)} of memory, and "

@@ -161,7 +161,9 @@ class Program:
     def without_training(self) -> set[Routine]:
         """The functions that a board can reach if it never goes backward or updates."""
         reached: set[Routine] = set()
-        waiting = [routine for name in self.entries for routine in self.methods[name]]
+        waiting = [
+            each for name in self.entries if not name.endswith(_OF_TRAINING) for each in self.methods[name]
+        ]
         while waiting:
             reached.add(routine := waiting.pop())
             waiting += [e for e in self.callees[routine] - reached if e.definition.name not in _OF_TRAINING]

@@ -208,7 +208,7 @@ def softmax(
     Only `fine` ones count the powers' bits below 2**-15. They are most of a learned task's gradient.
     """
     powers = powers_of(scores, seen)
-    mass = word(powers.sum(axis=-1, keepdims=True) >> 15)
+    mass = np.minimum(powers.sum(axis=-1, keepdims=True) >> 15, 65535 << 15)  # which only more scores exceed
     halvings = np.maximum(bit_length(mass - 1) - 16, 0)
     inverse = (1 << 29) // -(-mass >> halvings)
     drop = 29 - bits + halvings

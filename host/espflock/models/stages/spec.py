@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,7 +14,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.cost import RUN_CALLS, Cost, Work, Workload, buffer_bytes, sequence_bytes
 from espflock.models.kernel_costs import CALLS_A_RUN, Call, instructions, sequencing
 from espflock.models.reference.stage import ReferenceStage
-from espflock.models.stages.matrix import Layout, Matrix
+from espflock.models.stages.matrix import PANEL, Layout, Matrix
 from flockcore import formats, messages
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
@@ -21,6 +22,7 @@ _SCRATCH_OBJECTS = 1152
 _TOKEN_OBJECTS = 232
 _FACTOR_OBJECTS = 128
 _PRIOR_OBJECTS = 96  # for each factor
+PAIR = 2  # inputs round differently at odd places, so a slice begins at an even one
 
 
 class Slice(NamedTuple):
@@ -31,6 +33,19 @@ class Slice(NamedTuple):
     rows: range  # of attention's output
     hidden: range
     tokens: range
+
+
+def runs_of(total: int, weights: Sequence[float], whole_heads: bool = False) -> list[range]:
+    """In proportion, in whole panels where there are enough. Only heads may leave a board out."""
+    unit, least = (1, 0) if whole_heads else (PANEL if total >= PANEL * len(weights) else PAIR, 1)
+    units = -(-total // unit)
+    counts = [max(int(units * weight / sum(weights)) - 1, least) for weight in weights]
+    while sum(counts) > units:
+        counts[counts.index(max(counts))] -= 1
+    while sum(counts) < units:
+        counts[min(range(len(counts)), key=lambda at: (counts[at] + 1) / weights[at])] += 1
+    ends = [min(unit * end, total) for end in itertools.accumulate(counts, initial=0)]
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
 class Exchange(NamedTuple):
@@ -187,10 +202,6 @@ class StageSpec:
     def list_output_calls(self, calls: "Calls") -> None:
         """Those that a repeated forward pass leaves out if no stage follows on the board."""
 
-    def piece_bytes(self) -> list[int]:
-        """Of its weights, in the order of their loading."""
-        return [piece.weight_bytes for layout in self.layouts.values() for piece in layout.pieces()]
-
     # Its slices
 
     def widths(self) -> dict[str, int]:
@@ -201,7 +212,7 @@ class StageSpec:
 
     def runs(self, part: Slice) -> dict[str, range]:
         """The rows or columns that a slice has of each matrix."""
-        return dict.fromkeys(self.matrices, getattr(part, self.divided))
+        return dict.fromkeys([*self.layouts, *self.matrices], getattr(part, self.divided))
 
     def split(self, part: Slice) -> Self:
         """The stage whose file a board holds for that slice."""
@@ -215,6 +226,14 @@ class StageSpec:
         header = copy.copy(self.header)
         header.inner, header.kv_heads = len(getattr(part, self.divided)), header.kv_heads and len(part.groups)
         return replace(self, header=header, sections={})
+
+    def slice_layouts(self, part: Slice) -> list[Layout]:
+        """Of the matrices in that file. Columns lie there as rows."""
+        runs = self.runs(part)
+        return [
+            whole._replace(rows=len(runs[name]), columns=whole.rows if name in self.summed else whole.columns)
+            for name, whole in self.layouts.items()
+        ]
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """Of heap and flash. Its time comes from `exchanges`."""

@@ -13,6 +13,7 @@ from espflock.devices.names import shown
 from espflock.models.adapter import Adapter, was_on_board
 from espflock.models.classifier import deployed
 from espflock.models.classifier.model import ClassifierModel
+from espflock.models.store import store
 from espflock.modes.deployed.stopped import StoppedBoard, still_open
 from espflock.modes.deployed.update import Update
 
@@ -146,6 +147,8 @@ def _files_for(board: StoppedBoard, own: _Folder, others: list[_Folder], request
     live = state.live.sha256 if state and state.changes_the_model and state.tuned == given else None
     record = Deployment(about["sha256"], CLASSIFIER, about["name"], live, (board.visit.mac,))
     heap_bytes = deployed.heap_bytes(request.model, start)
+    stored = store(request.model.stages, False, heap_bytes - board.visit.room)
+    about, heap_bytes = about | stored.settings, heap_bytes - stored.freed
     return DeployedFiles(record, about, files, heap_bytes, {}, _changes(own.learned, following, arriving))
 
 

@@ -21,12 +21,14 @@ from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update
 from espflock.modes.interface import Job
-from espflock.modes.pipeline import loading_of
+from espflock.modes.pipeline import loadings_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of, plan_standalone
 from espflock.modes.session import choose_context
 from espflock.template import Template
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
+
+_SLOWEST = 2  # times the estimate, that a chunk may take before the lead begins again
 
 
 def deploy(
@@ -118,13 +120,13 @@ def _files(
     tables = board_file(tokenizer, model.source.shape.vocabulary)
     macs = tuple(members[shard.board].visit.mac for shard in plan.shards)
     record = Deployment(model.sha256, TEXT, model.name, adapter.sha256 if adapter else None, macs)
-    files, listed = {}, []
-    by_stage: dict[int, int] = {}
-    for shard, mac in zip(plan.shards, macs, strict=True):
-        address = address_of(bytes.fromhex(mac.replace(":", "")))
-        by_stage |= dict.fromkeys(shard.stages, address)
-        loading = loading_of(model, adapter, shard.stages, [])
+    files, listed, parts = {}, [], {}
+    addresses = [address_of(bytes.fromhex(mac.replace(":", ""))) for mac in macs]
+    loadings = loadings_of(plan, model, adapter, addresses)
+    for shard, mac, address, loading in zip(plan.shards, macs, addresses, loadings, strict=True):
         listed.append([address, mac, loading.held])
+        if loading.settings:
+            parts[mac] = {"mode": loading.mode, **loading.settings}
         stages = {key_of(file): file for file in loading.files}
         files[members[shard.board]] = DeployedFiles(record, {}, {}, 0, stages)
     leading = {
@@ -133,12 +135,14 @@ def _files(
         "in_flight": plan.workload.in_flight,
         "claim": _needs_claim(plan.shards[0], is_wired),
         "boards": listed,
-        "owners": [by_stage[stage] for stage in sorted(by_stage)],
+        "owners": loadings[0].owners,
         "tokenizer": key_of(tables),
         "start": tokenizer.start,
         "unknown": tokenizer.unknown,
         "ends": sorted(tokenizer.end_tokens),
     }
+    if parts:  # such boards are slow
+        leading |= {"parts": parts, "trip_ms": round(_SLOWEST * 1000 * plan.workload.chunk / plan.rate)}
     if adapter:
         leading |= {"base": dict(adapter.base), **_asking(model, adapter.template, plan.workload.context)}
     own = {key_of(tables): tables}
@@ -191,7 +195,10 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
         return plan_standalone(Job(model, workload), offers, link, longest, bool(adapter and adapter.lexicon))
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
-    for length in longer:
+    fitting = []
+    for length in [*longer, shortest]:
         with contextlib.suppress(DoesNotFitError):
-            return at(length)
-    return at(shortest)
+            fitting.append(at(length))
+            if not any(shard.weights_on_flash for shard in fitting[-1].shards):
+                return fitting[-1]
+    return fitting[0] if fitting else at(shortest)  # weights stay on flash even with the shortest

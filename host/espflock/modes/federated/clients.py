@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from espflock.cluster import measurements
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
 from espflock.cluster.loading import load_plan, upload
+from espflock.cluster.planner import Offer, shortage
 from espflock.cluster.recovery import Failure
 from espflock.cluster.supervisor import Supervisor
 from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
 from espflock.errors import UserError
+from espflock.models.store import most_freed
 from espflock.modes.federated.interface import ClientData, Division, Trainable
 from espflock.units import size_text
 
@@ -82,19 +85,25 @@ def _board_named(role: str, name: str, boards: Sequence[str]) -> str:
 
 
 def fitting(model: Trainable, boards: Sequence[Board], note: Callable[[str], None]) -> list[Board]:
-    needed = model.heap_bytes()
-    rooms = {board: room_in(board.capacity) for board in boards}
-    small = [board for board in boards if rooms[board] < needed]
+    small = [board for board in boards if not model.fits(_offer(board))]
+
+    def lack(boards: Sequence[Board], board: str) -> str:
+        least = model.heap_bytes() - most_freed(model.loaded_stages, False)
+        return shortage(model.name, least, model.file_bytes, [*map(_offer, boards)], board)
+
     if len(small) == len(boards):
         raise UserError(
-            f"In this mode each board holds the whole model. {model.name} needs {size_text(needed)}, and the "
-            f"largest board has {size_text(max(rooms.values()))}.\n"
+            f"In this mode each board holds the whole model. {lack(boards, 'the largest board')}\n"
             "Use boards with PSRAM, a lower --rank or a smaller model"
             f"{', or --mode pipeline' * model.can_be_split}."
         )
     for board in small:
-        note(f"Board {board.name} is left out: it has {size_text(rooms[board])} of {size_text(needed)}.")
+        note(f"Board {board.name} is left out: {lack([board], 'it')}")
     return [board for board in boards if board not in small]
+
+
+def _offer(board: Board) -> Offer:
+    return measurements.offers([board], {})[0]
 
 
 def _model_on(board: Board) -> object:
@@ -170,13 +179,12 @@ class ClientSupervisor(Supervisor):
         """A newcomer may take clients over, but not if they are deployed boards or it is one."""
         self.considered = set(self.cluster.heard_through)  # or one that cannot serve would stop each round
         known, deployed = self._first, _model_on(self.boards[0])
-        needed = self._model.heap_bytes()
         boards = [
             board
             for board in found
             if board.mac not in self.recovery.left_out
             and _model_on(board) == deployed
-            and (board.mac in known or (not deployed and room_in(board.capacity) >= needed))
+            and (board.mac in known or (not deployed and self._model.fits(_offer(board))))
         ]
         return sorted(boards, key=lambda board: known.index(board.mac) if board.mac in known else len(known))
 
@@ -198,13 +206,21 @@ class ClientSupervisor(Supervisor):
             shares += [each for name, each in self.held_out.items() if self._board_of_part(name) == board.key]
             files[board] = loading.files + [share.file for share in shares if share.file]
             turns = adapter_bytes * len(clients) * (len(clients) > 1)
-            spare = (room_in(board.capacity) - self._model.heap_bytes()) // 2
+            spare = max(room_in(board.capacity) - self._model.heap_bytes(), 0) // 2
             room[board] = [turns] * (turns > (spare if board.profile.psram else min(spare, _LARGEST_BLOCK)))
         for board, size in self._upload(files, room, loading.files).items():
             self._uploaded[board.key] = self._uploaded.get(board.key, 0) + size
         cluster.observer.phase("Loading the model")
         loadings = {
-            board: replace(loading, mode="federated", settings={**loading.settings, "spills": bool(spill)})
+            board: replace(
+                loading,
+                mode="federated",
+                settings={
+                    **loading.settings,
+                    **self._model.stored(_offer(board)).settings,
+                    "spills": bool(spill),
+                },
+            )
             for board, spill in room.items()
         }
         load_plan(cluster, loadings, self._model.workload, self.where.fast_radio)

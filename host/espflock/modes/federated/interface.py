@@ -12,6 +12,8 @@ from espflock.cluster.planner import Offer
 from espflock.devices.profiles import Profile
 from espflock.models.cost import Workload
 from espflock.models.model import Model
+from espflock.models.stages.spec import StageSpec
+from espflock.models.store import Stored, store
 
 Masters = NDArray[np.int16]  # all of an adapter's, in the order that a board holds them
 
@@ -84,7 +86,23 @@ class Trainable(abc.ABC):
         return Offer(profile, 0).seconds(self.model.cost(self.workload))
 
     @abc.abstractmethod
-    def heap_bytes(self) -> int: ...
+    def heap_bytes(self) -> int:
+        """With all weights in the heap."""
+
+    @property
+    def loaded_stages(self) -> Sequence[StageSpec]:
+        """Those that a board loads for the rounds."""
+        return self.model.stages
+
+    def stored(self, offer: Offer) -> Stored:
+        return store(self.loaded_stages, offer.profile.psram, self.heap_bytes() - offer.room)
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(stage.file_bytes() for stage in self.loaded_stages)
+
+    def fits(self, offer: Offer) -> bool:
+        return offer.holds(self.heap_bytes() - self.stored(offer).freed, self.file_bytes)
 
     @abc.abstractmethod
     def loading(self) -> Loading:

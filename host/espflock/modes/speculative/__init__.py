@@ -20,6 +20,7 @@ _CODE_BYTES = 3600  # the lead's module and its names
 _PIECE_OVERHEAD = 1.03
 _CHUNKS = (1, 2, 3, 5, 8, 16)
 _DEEPEST = 8
+_MOST_TOKENS = 65535  # the table gives each 16 bits
 _PROMPTED = 0.95  # of the right guesses in a model's own texts, those left after prompts that people wrote
 _ONE = 4096  # a share, as the lead counts it
 
@@ -31,21 +32,33 @@ class Guessing(NamedTuple):
 
 
 def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
+    if job.model.stages[0].header.inner > _MOST_TOKENS:
+        raise DoesNotFitError(
+            f"A drafter guesses among {_MOST_TOKENS:,} tokens, and {job.model.name} has more."
+        )
     if not fits(job, offers, link):
         boards = "This board has" if len(offers) == 1 else "These boards have"
         raise DoesNotFitError(f"{boards} no room for {job.model.name} and a drafter.")
     choices = drafters(job.weights) if job.weights else typical(job.model)
-    plans: dict[Split, Plan] = {}
-    for drafter in choices:  # a smaller one only where a larger has no room
-        for split in _splits(job, offers, link, drafter):
-            if split not in plans and (fitting := _fitting(job, offers, link, drafter, split)):
-                plans[split] = _quickest(job, offers, link, split, drafter, fitting)
-    return leanest(list(plans.values()))
+    plans: list[Plan] = []
+    for arranged in _costs(job, link, choices[-1], depth=1).arrangements(offers):
+        settled = set()
+        for drafter in choices:  # a smaller one only where a larger has no room, or takes that of weights
+            for split in _splits(job, arranged, link, drafter):
+                if split not in settled and (fitting := _fitting(job, arranged, link, drafter, split)):
+                    plans.append(_quickest(job, arranged, link, split, drafter, fitting))
+                    if not plans[-1].shards[0].weights_on_flash:
+                        settled.add(split)
+    return leanest(plans)
 
 
 def fits(job: Job, offers: Sequence[Offer], link: Link) -> bool:
     smallest = typical(job.model)[-1]
-    return any(_fitting(job, offers, link, smallest, split) for split in _splits(job, offers, link, smallest))
+    return job.model.stages[0].header.inner <= _MOST_TOKENS and any(
+        _fitting(job, arranged, link, smallest, split)
+        for arranged in _costs(job, link, smallest, depth=1).arrangements(offers)
+        for split in _splits(job, arranged, link, smallest)
+    )
 
 
 def _depth(boards: int) -> int:
@@ -83,7 +96,7 @@ def _fitting(
     for chunk in _CHUNKS:
         depths = range(_depth(len(split)), 1 if chunk == 1 else 0, -1)
         for costs in map(functools.partial(_costs, job, link, drafter, chunk=chunk), depths):
-            if all(offers[board].holds(*costs.needs(stages)) for board, stages in split):
+            if all(costs.fits(offers[board], stages) for board, stages in split):
                 found.append(costs)
                 break
     return found
@@ -110,12 +123,15 @@ def _quickest(
 class Speculative(Pipeline):
     """On the host it is the pipeline, with a table for the lead board."""
 
+    lead_mode = "speculative"
+
     def _loadings(self, model: Model) -> list[Loading]:
         lead, *others = super()._loadings(model)
         drafter, least, trust = self._plan.details
         lead.files.append(drafter.table)
-        lead.mode = "speculative"
         lead.settings = {
+            **lead.settings,
+            "vocabulary": model.stages[0].header.inner,
             "table": key_of(drafter.table),
             "least": int(_ONE * least),
             "trust": int(_ONE * trust),

@@ -62,7 +62,7 @@ class Drafter:
 
 def typical(model: Model) -> list[Drafter]:
     """The largest first. The more tokens there are, the more each says, and the harder it is to guess."""
-    weights = sum(sum(stage.piece_bytes()) for stage in model.stages)
+    weights = sum(layout.weight_bytes for stage in model.stages for layout in stage.layouts.values())
     between = functools.partial(np.interp, np.log(model.stages[0].header.inner), np.log(_VOCABULARIES))
     return [
         Drafter(size, float(between(cold)), float(between(warm)))

@@ -21,6 +21,8 @@ class InStep(Pipeline):
         for place, (own, steps) in enumerate(self._plan.details):
             pairs = slices.files(model, self._adapter, own)
             settings = {
+                **self._plan.shards[place].stored.settings,
+                "group": [board.address for board in boards],
                 "place": place,
                 "steps": steps,
                 "slices": [[key_of(weights), adapter and key_of(adapter)] for weights, adapter in pairs],
@@ -30,8 +32,7 @@ class InStep(Pipeline):
                 "first_token": own.tokens.start,
             }
             files = [file for pair in pairs for file in pair if file]
-            addresses = [board.address for board in boards]
-            loadings.append(Loading(files, [], addresses, "tensor", settings))
+            loadings.append(Loading(files, [], [], "tensor", settings))
         return loadings
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:

@@ -11,17 +11,26 @@ from espflock.devices import speeds
 from espflock.errors import UserError
 from espflock.models.cost import Cost
 from espflock.models.stages.spec import Calls, Slice
+from espflock.models.store import piece_bytes, store
+from espflock.modes.exchanges import Clocks, patterns
 from espflock.modes.interface import Job
-from espflock.modes.pipeline_costs import BYTES_AN_ID, LEAD_CODE_BYTES, Estimate, PipelineCosts, text_seconds
+from espflock.modes.pipeline_costs import (
+    BYTES_AN_ID,
+    LEAD_CODE_BYTES,
+    Estimate,
+    Holding,
+    PipelineCosts,
+    flash_seconds,
+    text_seconds,
+)
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, leanest
-from espflock.modes.tensor.exchanges import Clocks, patterns
 from espflock.modes.tensor.slices import Widths
 from espflock.units import size_text
-from flockcore.formats import padded
+from flockcore.formats import MAX_ROWS, padded
 
 _TRIES = 40
 _YIELD = 0.9  # of its share, for a board that is too small
-_CODE_BYTES = 19_000  # the mode's modules with the loader's, connections, and garbage between collections
+_CODE_BYTES = 22_500  # the mode's modules with the loader's, connections, and garbage between collections
 _BYTES_A_STAGE = 450  # its entry in the call that loads it
 _COPIES = 3  # of a message in the heap: as frames, as it grows, and whole
 _BYTES_AN_ELEMENT = 22  # of the working vectors
@@ -38,10 +47,14 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
             break  # more boards only talk more
         plans += found
     if not plans:
-        whole = PipelineCosts(job, link).heap_bytes(job.model.indices)
+        costs = PipelineCosts(job, link)
+        needed, had, what = costs.file_bytes(job.model.indices), sum(offer.flash for offer in offers), "flash"
+        if needed < had:
+            needed, had = costs.least_heap_bytes(job.model.indices), sum(offer.room for offer in offers)
+            what = "memory"
         raise DoesNotFitError(
-            f"Even divided, {job.model.name} does not fit: it needs over {size_text(whole)}, "
-            f"and these {len(offers)} boards have {size_text(sum(offer.room for offer in offers))}."
+            f"Even divided, {job.model.name} does not fit: it needs over {size_text(needed)} of {what}, "
+            f"and these {len(offers)} boards have {size_text(had)}."
         )
     return leanest(plans)
 
@@ -73,13 +86,16 @@ def _plans(
         return
     shares = (f"{len(own.hidden) / slices[-1].hidden.stop:.0%} of each" for own in slices)
     shards = tuple(
-        Shard(board, offers[board], model.indices, *_needs(job, own, len(boards)), holds=share)
+        Shard(
+            board, offers[board], model.indices, *_holding(job, offers[board], own, len(boards)), holds=share
+        )
         for board, own, share in zip(boards, slices, shares, strict=True)
     )
+    reading = _reading_seconds(job, shards, slices)
     topology = "pair" if len(boards) == 2 else "ring" if link.ordered else "star"
     for pattern in patterns(len(boards), link):
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
-        seconds, computing = _token_seconds(job, chosen, slices, clocks)
+        seconds, computing = (each + reading for each in _token_seconds(job, chosen, slices, clocks))
         rate = job.tokens / text_seconds(job.tokens, job.tokens * seconds)
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
@@ -92,13 +108,14 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
     """In proportion to the boards' speeds, as far as their memory allows. Empty if it allows no division."""
 
     @functools.cache
-    def needs(*lengths: int) -> tuple[int, int]:
-        return _needs(job, Slice(*map(range, lengths)), len(offers))
+    def holds(offer: Offer, *lengths: int) -> bool:
+        own = Slice(*map(range, lengths))
+        return len(own.tokens) <= MAX_ROWS and offer.holds(*_holding(job, offer, own, len(offers))[:2])
 
     widths = Widths.of(job.model)
     for _ in range(_TRIES):
         slices = widths.divide(weights)
-        full = [not offer.holds(*needs(*map(len, own))) for offer, own in zip(offers, slices, strict=True)]
+        full = [not holds(offer, *map(len, own)) for offer, own in zip(offers, slices, strict=True)]
         if not any(full):
             return slices
         if all(full):
@@ -109,8 +126,7 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
     return []
 
 
-def _needs(job: Job, own: Slice, boards: int) -> tuple[int, int]:
-    """A slice's heap, and its flash."""
+def _holding(job: Job, offer: Offer, own: Slice, boards: int) -> Holding:
     model, workload, widths = job.model, job.workload.with_in_flight(1), Widths.of(job.model)
     costs = {stage: model.stages[stage].slice_cost(own, workload) for stage in set(model.alike)}
     cost = Cost.together(costs[stage] for stage in model.alike)
@@ -118,7 +134,28 @@ def _needs(job: Job, own: Slice, boards: int) -> tuple[int, int]:
     wider = _BYTES_AN_ELEMENT * max(padded(widths.widest(own, boards)) - counted, 0)
     messages = 4 * max(widths.rows, widths.heads) * (_COPIES + boards)
     calls = _BYTES_A_STAGE * len(model.stages) + workload.context * BYTES_AN_ID
-    return cost.heap_bytes + wider + messages + calls + _CODE_BYTES + LEAD_CODE_BYTES, cost.file_bytes
+    heap = cost.heap_bytes + wider + messages + calls + _CODE_BYTES + LEAD_CODE_BYTES
+    excess = (heap - offer.room) * (cost.file_bytes <= offer.flash)
+    stored = store(model.stages, offer.profile.psram, excess, own)
+    return Holding(heap - stored.freed, cost.file_bytes, stored)
+
+
+def _reading_seconds(job: Job, shards: Sequence[Shard], slices: Sequence[Slice]) -> float:
+    """Of flash, for a token. At each stage, all boards wait for the one that reads most."""
+    model, times = job.model, []
+    for shard, own in zip(shards, slices, strict=True):
+        psram = shard.offer.profile.psram
+        if shard.stored.freed:
+            pieces = {at: piece_bytes(model.stages[at].slice_layouts(own), psram) for at in set(model.alike)}
+            sizes: list[float] = list(shard.stored.on_flash)
+            sizes[-1] *= job.drawn
+            if pieces[model.indices[-1]]:  # or the head reads the embedding's table
+                sizes[0] = min(sizes[0], pieces[0][0])
+            else:
+                sizes[0] *= job.drawn
+            alike = zip(sizes, model.alike, strict=True)
+            times.append([size and flash_seconds(size, pieces[at], shard.offer) for size, at in alike])
+    return float(sum(map(max, zip(*times, strict=True))))
 
 
 def _token_seconds(

@@ -1,16 +1,12 @@
 """A board's slice of the model, and its files."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from espflock.models.adapter import Adapter, stored_rows
 from espflock.models.model import Model
-from espflock.models.stages.matrix import PANEL
-from espflock.models.stages.spec import Slice, StageSpec
+from espflock.models.stages.spec import PAIR, Slice, StageSpec, runs_of
 from flockcore.formats import padded
-
-_PAIR = 2  # inputs round differently at odd places, so a slice begins at an even one
 
 
 class Widths(NamedTuple):
@@ -31,17 +27,14 @@ class Widths(NamedTuple):
 
     @property
     def most_boards(self) -> int:
-        return min(self.rows, self.hidden, self.tokens) // _PAIR
+        return min(self.rows, self.hidden, self.tokens) // PAIR
 
     def divide(self, weights: Sequence[float]) -> list[Slice]:
-        """In proportion, in whole panels where there are enough. Only heads may leave a board out."""
-
-        def runs(total: int) -> list[range]:
-            return _runs(total, weights, PANEL if total >= PANEL * len(weights) else _PAIR, least=1)
-
-        groups, width = _runs(self.groups, weights, 1, least=0), self.heads // self.groups
+        """In proportion."""
+        groups, width = runs_of(self.groups, weights, whole_heads=True), self.heads // self.groups
         heads = (range(run.start * width, run.stop * width) for run in groups)
-        return list(map(Slice, groups, heads, runs(self.rows), runs(self.hidden), runs(self.tokens)))
+        others = (runs_of(total, weights) for total in (self.rows, self.hidden, self.tokens))
+        return list(map(Slice, groups, heads, *others))
 
     def widest(self, own: Slice, boards: int) -> int:
         """Of the working vectors. Notes travel behind the sums, and one element imposes an exponent."""
@@ -50,17 +43,6 @@ class Widths(NamedTuple):
     def scores(self, own: Slice, context: int) -> tuple[int, int]:
         """Of the head, and of attention."""
         return padded(len(own.tokens)) + 2, self.heads_a_group * context
-
-
-def _runs(total: int, weights: Sequence[float], unit: int, least: int) -> list[range]:
-    units = -(-total // unit)
-    counts = [max(int(units * weight / sum(weights)) - 1, least) for weight in weights]
-    while sum(counts) > units:
-        counts[counts.index(max(counts))] -= 1
-    while sum(counts) < units:
-        counts[min(range(len(counts)), key=lambda at: (counts[at] + 1) / weights[at])] += 1
-    ends = [min(unit * end, total) for end in itertools.accumulate(counts, initial=0)]
-    return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
 def files(model: Model, adapter: Adapter | None, own: Slice) -> list[tuple[bytes, bytes | None]]:

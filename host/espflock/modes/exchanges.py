@@ -23,11 +23,11 @@ def patterns(count: int, link: Link) -> list[Pattern]:
     if count == 2:
         return [_halves(count)]
     if not link.ordered:
-        return [_star(count)]
+        return [star(count)]
     return [make(count) for make in (_inwards, _round, *[_halves] * (count.bit_count() == 1))]
 
 
-def _star(count: int) -> Pattern:
+def star(count: int) -> Pattern:
     hub = [(action, other) for action in (Action.MERGE, Action.SEND) for other in range(1, count)]
     return [hub, *([(Action.SEND, 0), (Action.TAKE, 0)] for _ in range(1, count))]
 

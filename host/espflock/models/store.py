@@ -1,0 +1,75 @@
+"""Which of a board's weights stay on its flash, for lack of heap."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from espflock.models.stages.matrix import Layout
+from espflock.models.stages.spec import Slice, StageSpec
+
+FLASH_BLOCK = 4096
+
+_CODE_BYTES = 600  # of `flock.stages.flash`
+_STORE_BYTES = 200  # of each matrix that has some weights there
+_BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
+
+
+class Stored(NamedTuple):
+    """The tuples have an entry for each of the board's stages, in the model's order, or none at all."""
+
+    freed: int = 0  # bytes of heap
+    on_flash: tuple[int, ...] = ()  # bytes of weights
+    held: tuple[int, ...] = ()  # the pieces before those, which are in the heap
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """For the call that loads the stages."""
+        return {"held": self.held} if self.held else {}
+
+
+ALL_IN_THE_HEAP = Stored()
+
+
+@functools.cache
+def _pieces(layout: Layout, psram: bool) -> list[int]:
+    return [piece.weight_bytes for piece in layout.pieces(psram)]
+
+
+def piece_bytes(layouts: Iterable[Layout], psram: bool = False) -> list[int]:
+    return [size for layout in layouts for size in _pieces(layout, psram)]
+
+
+def ways_to_store(
+    specs: Sequence[StageSpec], psram: bool, excess: int = 0, part: Slice | None = None
+) -> Iterator[Stored]:
+    """Of those stages, or of that `part` of each. With ever more on flash, once `excess` bytes are freed.
+
+    An embedding goes first, since it is read least. The other stages go last first.
+    """
+    layouts = (spec.slice_layouts(part) if part else spec.layouts.values() for spec in specs)
+    matrices = [[_pieces(layout, psram) for layout in own if layout.rows] for own in layouts]
+    held, on_flash = [sum(map(len, own)) for own in matrices], [0] * len(specs)
+    total, buffer, stores = 0, 0, _CODE_BYTES
+
+    def freed(more: int = 0) -> int:
+        return total + more - buffer - stores - (total + more) * _BYTES_A_BLOCK // FLASH_BLOCK
+
+    for at in sorted(range(len(specs)), key=lambda at: (specs[at].kind != "embedding", -at)):
+        for pieces in reversed(matrices[at]):
+            stores += _STORE_BYTES
+            whole = [(len(pieces), sum(pieces), pieces[0])]
+            each = ((1, size, size) for size in reversed(pieces))
+            for count, size, longest in whole if freed(whole[0][1]) < excess else each:
+                held[at], on_flash[at], total = held[at] - count, on_flash[at] + size, total + size
+                buffer = max(buffer, longest)
+                if freed() >= excess:
+                    yield Stored(freed(), tuple(on_flash), tuple(held))
+
+
+def store(specs: Sequence[StageSpec], psram: bool, excess: int, part: Slice | None = None) -> Stored:
+    """The least that frees `excess` bytes of heap. If nothing does, it frees none."""
+    return next(ways_to_store(specs, psram, excess, part), ALL_IN_THE_HEAP) if excess > 0 else ALL_IN_THE_HEAP
+
+
+def most_freed(specs: Sequence[StageSpec], psram: bool) -> int:
+    return max((each.freed for each in ways_to_store(specs, psram)), default=0)
