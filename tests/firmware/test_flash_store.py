@@ -89,10 +89,11 @@ for held in ([0] * 6, [1, 0, 4, 11, 1, 0], [0, 99, 2, 1, 99, 3], [2] * 6):
     assert on_board(micropython, tmp_path, model, script, kind, block) == [[*losses, 0]] * 4
 
 
-def test_they_free_the_heap_that_plans_count_on(micropython, tmp_path, model):
+def test_they_free_the_heap_that_plans_count_on(micropython64, tmp_path, model):
+    """Plans count objects at their size on 64 bits, both in the heap and as they leave it."""
     ways = list(ways_to_store(model.stages, False))[::5]
     script = f"report([used(held) for held in {[(), (), *(way.held for way in ways)]}])"
-    [(_, whole, *found)] = on_board(micropython, tmp_path, model, script)
+    [(_, whole, *found)] = on_board(micropython64, tmp_path, model, script)
     for used, (counted, on_flash, _) in zip(found, ways, strict=True):
         assert counted <= whole - used <= counted + 1000 + 0.04 * sum(on_flash)
 

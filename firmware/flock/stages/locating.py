@@ -3,8 +3,11 @@
 That copy is never mounted, and cannot write. A file's blocks stay in place until it is written or removed.
 """
 
+import struct
+from array import array
 from binascii import crc32
 
+import uctypes
 import vfs
 from flashbdev import bdev
 
@@ -17,6 +20,7 @@ if False:
 
 _BLOCK_COUNT = const(4)
 _BLOCK_SIZE = const(5)
+_MOST_POINTERS = const(64)  # bytes of them in a block
 
 
 class Reader:
@@ -30,6 +34,17 @@ class Reader:
         return bdev.ioctl(request, 0) if request in (_BLOCK_COUNT, _BLOCK_SIZE) else 0
 
 
+def _store(piece: bytearray, pieces: int, blocks: int) -> "Any":
+    store, word = Store(), struct.calcsize("P")
+    store.starts, store.parts = array("i", range(pieces + 1)), array("i", range(2 * (pieces + blocks)))
+    store.view = memoryview(piece)[1:3]
+    layout: Any = {"offset": word | uctypes.UINT32, "size": 2 * word | uctypes.UINT32}  # py/objarray.h
+    store.fields = uctypes.struct(id(store.view), layout)
+    if (store.fields.offset >> 8, store.fields.size) != (1, 2):
+        raise OSError("weights cannot stay on flash with this MicroPython")
+    return store
+
+
 def load(matrices: "list[Any]", piece: bytearray, pause: "Callable[[], object]") -> None:
     """With each matrix come its path, its range there, a piece's size, and the file's CRC at both ends."""
     device: Any = Reader()
@@ -37,11 +52,15 @@ def load(matrices: "list[Any]", piece: bytearray, pause: "Callable[[], object]")
         filesystem, pointer = vfs.VfsLfs2(device), 4  # type: ignore[abstract]
     except OSError:
         filesystem, pointer = vfs.VfsFat(device), 0  # type: ignore[abstract, assignment]
-    block, whole = device.ioctl(_BLOCK_SIZE, 0), memoryview(piece)
+    block, number, used = device.ioctl(_BLOCK_SIZE, 0), 0, 0
+    pieces = sum(len(range(*each[2:5])) for each in matrices)
+    store = _store(
+        piece, pieces, sum((each[3] - each[2]) // (block - _MOST_POINTERS) + 1 for each in matrices)
+    )
+    sequencer = matrices[0][0].sequencer
+    read, buffer = sequencer.word(store), sequencer.word(piece)
     for matrix, path, start, end, size, crc, expected in matrices:
-        parts: list[Any] = []
-        starts = [0]
-        full = whole[:size]
+        matrix.read, matrix.buffer, matrix.first_piece = read, buffer, number - len(matrix.pieces)
         index = last = 0  # of the file's next block, and where in the file that begins
         with filesystem.open(path, "rb") as file:
             for first in range(start, end, size):
@@ -55,16 +74,12 @@ def load(matrices: "list[Any]", piece: bytearray, pause: "Callable[[], object]")
                             index += 1
                         file.seek(at)
                         file.read(1)
-                    count = min(stop, last) - at
-                    view = full if count == size else whole[at - first : at - first + count]
-                    parts += (device.block + 1) * block - (last - at), view
-                    at += count
-                starts.append(len(parts))
-        store = matrix.read = Store()
-        matrix.buffer, store.parts, store.starts = piece, tuple(parts), tuple(starts)
-        for index, first in enumerate(range(start, end, size)):
-            pause()
-            store(index)
-            crc = crc32(whole[: min(size, end - first)], crc)
+                    store.parts[used] = (device.block + 1) * block - (last - at)
+                    store.parts[used + 1] = min(stop, last) - at
+                    at, used = min(stop, last), used + 2
+                store.starts[number + 1] = used
+                store(number)
+                crc = crc32(memoryview(piece)[: stop - first], crc)
+                number += 1
         if crc != expected:
             raise OSError("weights cannot stay on this filesystem")

@@ -24,6 +24,7 @@ class Matrix(Record):
     pieces: "Sequence[Buffer]"  # those in the heap, which are the first
     read: "Callable[[int], None]"  # brings any other from flash
     buffer: "Buffer"  # into this
+    first_piece: int  # the number by which `read` would know it
     scales: "Buffer"
     exponent: int
     bits: int  # of an input
@@ -34,7 +35,7 @@ class Matrix(Record):
     def piece(self, index: int) -> "Buffer":
         if index < len(self.pieces):
             return self.pieces[index]
-        self.read(index - len(self.pieces))
+        self.read(self.first_piece + index)
         return self.buffer
 
     def prepare(self, token: "Token", exponent: int):

@@ -1,17 +1,19 @@
 """Which of a board's weights stay on its flash, for lack of heap."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from espflock.models.cost import BLOCK, ENTRY, WORD
 from espflock.models.stages.matrix import Layout
 from espflock.models.stages.spec import Slice, StageSpec
 
 FLASH_BLOCK = 4096
 
-_CODE_BYTES = 600  # of `flock.stages.flash`
-_STORE_BYTES = 200  # of each matrix that has some weights there
-_BYTES_A_BLOCK = 48  # of flash, whose end divides a piece: two views, and their addresses
+_CODE_BYTES = 1200  # of `flock.stages.flash`, with its objects
+_PART_BYTES = 8  # for each piece, and for each block of flash, whose end may divide one
+_BYTES_A_PIECE = _PART_BYTES + WORD - (ENTRY + BLOCK + WORD)  # more on flash than in the heap
 
 
 class Stored(NamedTuple):
@@ -49,21 +51,22 @@ def ways_to_store(
     layouts = (spec.slice_layouts(part) if part else spec.layouts.values() for spec in specs)
     matrices = [[_pieces(layout, psram) for layout in own if layout.rows] for own in layouts]
     held, on_flash = [sum(map(len, own)) for own in matrices], [0] * len(specs)
-    total, buffer, stores = 0, 0, _CODE_BYTES
+    gained, buffer = -_CODE_BYTES, 0
 
-    def freed(more: int = 0) -> int:
-        return total + more - buffer - stores - (total + more) * _BYTES_A_BLOCK // FLASH_BLOCK
+    def gain(count: int, size: int) -> int:
+        return size - count * _BYTES_A_PIECE - math.ceil(size * _PART_BYTES / (FLASH_BLOCK - 64))
 
     for at in sorted(range(len(specs)), key=lambda at: (specs[at].kind != "embedding", -at)):
         for pieces in reversed(matrices[at]):
-            stores += _STORE_BYTES
-            whole = [(len(pieces), sum(pieces), pieces[0])]
-            each = ((1, size, size) for size in reversed(pieces))
-            for count, size, longest in whole if freed(whole[0][1]) < excess else each:
-                held[at], on_flash[at], total = held[at] - count, on_flash[at] + size, total + size
-                buffer = max(buffer, longest)
-                if freed() >= excess:
-                    yield Stored(freed(), tuple(on_flash), tuple(held))
+            gained -= _PART_BYTES
+            steps = [(len(pieces), sum(pieces), pieces[0])]
+            if gained + gain(*steps[0][:2]) - buffer >= excess:
+                steps = [(1, size, size) for size in reversed(pieces)]
+            for count, size, longest in steps:
+                held[at], on_flash[at] = held[at] - count, on_flash[at] + size
+                gained, buffer = gained + gain(count, size), max(buffer, longest)
+                if gained - buffer >= excess:
+                    yield Stored(gained - buffer, tuple(on_flash), tuple(held))
 
 
 def store(specs: Sequence[StageSpec], psram: bool, excess: int, part: Slice | None = None) -> Stored:

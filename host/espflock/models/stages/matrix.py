@@ -20,7 +20,7 @@ MAX_WIDTH = 8192  # Beyond it, a product's inputs would have fewer than 10 bits.
 MAX_WEIGHT = 2.0**16  # Keeps every exponent far inside an int16.
 PANEL = 16  # rows that lie together
 
-_RECORD = 52  # bytes
+_RECORD = 56  # bytes
 
 
 def input_bits(terms: int) -> int:
