@@ -9,7 +9,7 @@ import numpy as np
 
 from espflock.models.formats import hugging_face, llama2c
 from espflock.models.formats.tokenizer_files import write_llama2c_tokenizer
-from espflock.models.llama import Block, Llama, Shape
+from espflock.models.llama import BLOCKS, Block, Llama, Shape, block_sizes
 from espflock.models.tokenizer.conversion import as_json
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
@@ -49,6 +49,14 @@ def random_llama(shape=SHAPE, seed=0):
         )
         for _ in range(shape.layers)
     )
+    if shape.attention != Shape.attention:
+        more = {name: size for name, size in block_sizes(shape).items() if not hasattr(blocks[0], name)}
+
+        def vector(name):
+            values = rng.normal(0, 0.5, more[name]) if "bias" in name else rng.uniform(0.5, 1.5, more[name])
+            return values.astype(np.float32)
+
+        blocks = tuple(BLOCKS[shape.attention](**vars(b), **{n: vector(n) for n in more}) for b in blocks)
     embedding = matrix(shape.vocabulary, shape.dim)
     classifier = embedding if shape.tied else matrix(shape.vocabulary, shape.dim)
     return Llama(shape, embedding, blocks, gain(), classifier)
@@ -103,8 +111,9 @@ def write_gguf(path, llama, tokenizer=None, kind="F32", settings=None, tensors=N
             "tokenizer.ggml.scores": list(tokenizer.scores),
             "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (tokenizer.size - 259),
         }
-    values |= settings or {}
-    writer = gguf.GGUFWriter(path, values.pop("general.architecture", "llama"))
+    own = (settings or {}).get("general.architecture", "llama")
+    values = {key.replace("llama.", f"{own}.", 1): value for key, value in values.items()} | (settings or {})
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture", own))
     for key, value in values.items():
         if type(value) is int:
             writer.add_uint32(key, value)

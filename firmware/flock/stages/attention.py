@@ -49,7 +49,7 @@ class Attention(Normed):
         if chunk.last is not self:
             for token in chunk.tokens:
                 self.o.prepare(token, self.value_exponent - 15)
-            for token in self.o.product(chunk.tokens):
+            for token in self.projected(chunk, self.o):
                 pack(self.dim, token.exponent, token.out, token.x, True)
 
     def attend(self, chunk: "Chunk"):
@@ -59,12 +59,12 @@ class Attention(Normed):
         for token in chunk.tokens:
             self.norm(token, self.q)
         if not chunk.keep:
-            for token in self.k.product(chunk.tokens):
+            for token in self.projected(chunk, self.k):
                 rotate(token.out, token.position, self.steps, size, self.k.rows)
                 self.remember(token, self.key_exponent - 1 - token.exponent, caches, 0)
-            for token in self.v.product(chunk.tokens):
+            for token in self.projected(chunk, self.v):
                 self.remember(token, self.value_exponent - token.exponent, caches, 1)
-        for token in self.q.product(chunk.tokens):
+        for token in self.projected(chunk, self.q):
             saved, exponent, count, first = (
                 self.saved[token.place],
                 token.exponent + 1,
@@ -80,6 +80,10 @@ class Attention(Normed):
                 first += self.group * size
             if chunk.keep | chunk.kept:
                 pack(self.inner, self.value_exponent - 15, token.input, saved[2], False)
+
+    def projected(self, chunk: "Chunk", matrix: "Matrix") -> "Sequence[Token]":
+        """Other kinds of attention go on from the product."""
+        return matrix.product(chunk.tokens)
 
     def remember(self, token: "Token", shift: int, caches: "Rows", which: int):
         first = 0
@@ -167,12 +171,14 @@ def needs(header: "Header", limits: "Limits") -> "tuple[int, ...]":
     return 2 * limits.training, max(header.dim, header.inner), 0, scores, scores * limits.training
 
 
-def read(reader: "Reader", limits: "Limits", *o_shape: int) -> Attention:
-    """A slice in tensor mode gives `o_shape`, and may have no heads."""
-    stage, header = reader.begin(Attention), reader.header
+def read(
+    reader: "Reader", limits: "Limits", *o_shape: int, kind: "Any" = Attention, saved: "Any" = ()
+) -> "Any":
+    """A slice in tensor mode gives `o_shape`, and may have no heads. Another `kind` may have more `saved`."""
+    stage, header = reader.begin(kind), reader.header
     dim, inner, size, kv_heads = header.dim, header.inner, header.head_size, header.kv_heads
     stage.gain = reader.take(2 * dim + 8)
-    stage.saved = reader.saved(2 * dim + 6, 2 * inner + 2, 2 * inner + 2)
+    stage.saved = reader.saved(2 * dim + 6, 2 * inner + 2, 2 * inner + 2, *saved)
     stage.context = limits.context
     stage.head_size = size
     stage.group = inner // size // max(kv_heads, 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from espflock.models.llama import Block, Floats, Llama
+from espflock.models.llama import BiasedBlock, Block, Floats, Llama, NormedBlock
 
 _TOGETHER = 4096  # positions that pass through a block before the next one is read
 
@@ -84,16 +84,17 @@ class FloatReference:
         end = first + len(x) // math.prod(texts)
         positions = np.arange(first, end)
 
-        def by_head(matrix: Floats) -> Floats:
+        def by_head(name: str) -> Floats:
             """(KV heads, heads that share one, tokens, head size)"""
-            return np.moveaxis(
-                (x @ matrix.T).reshape(*texts, end - first, shape.kv_heads, -1, shape.head_size), -4, -2
-            )
+            heads = _project(block, name, x).reshape(*texts, end - first, shape.kv_heads, -1, shape.head_size)
+            if isinstance(block, NormedBlock) and name != "v":
+                heads = self._rms_norm(heads, getattr(block, f"{name}_gain"))
+            return np.moveaxis(heads, -4, -2)
 
         keys, values = cache[..., :end, :]
-        keys[..., first:, :] = self._rope(by_head(block.k), positions)
-        values[..., first:, :] = by_head(block.v)
-        queries = self._rope(by_head(block.q), positions) * shape.head_size**-0.5
+        keys[..., first:, :] = self._rope(by_head("k"), positions)
+        values[..., first:, :] = by_head("v")
+        queries = self._rope(by_head("q"), positions) * shape.head_size**-0.5
         # Heads that share their keys are the rows of one product, which is much quicker than one for each.
         rows = queries.reshape(*texts, shape.kv_heads, 1, -1, shape.head_size)
         scores = rows @ keys.swapaxes(-1, -2)
@@ -101,11 +102,12 @@ class FloatReference:
             scores[..., np.arange(end) > np.resize(positions, (rows.shape[-2], 1))] = -np.inf
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         mixed: Floats = (weights @ values / weights.sum(axis=-1, keepdims=True)).reshape(queries.shape)
-        return np.moveaxis(mixed, -2, -4).reshape(len(x), -1) @ block.o.T
+        return _project(block, "o", np.moveaxis(mixed, -2, -4).reshape(len(x), -1))
 
     def _rope(self, x: Floats, positions: NDArray[np.int_]) -> Floats:
         size = self._shape.head_size
-        angles = np.outer(positions, self._shape.rope_base ** (-np.arange(0, size, 2) / size))
+        speeds = self._shape.rope_base ** (-np.arange(0, size, 2) / size) / (self._shape.rope_divisors or 1)
+        angles = np.outer(positions, speeds)
         pairs = np.ascontiguousarray(x, np.float32).view(np.complex64)
         turned: Floats = (pairs * np.exp(1j * angles).astype(np.complex64)).view(np.float32)
         return turned
@@ -130,6 +132,11 @@ def log_probabilities(logits: Floats) -> NDArray[np.float64]:
     gaps = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
     log_p: NDArray[np.float64] = gaps - np.log(np.exp(gaps).sum(axis=1, keepdims=True))
     return log_p
+
+
+def _project(block: Block, name: str, x: Floats) -> Floats:
+    out: Floats = x @ getattr(block, name).T
+    return out + getattr(block, f"{name}_bias") if isinstance(block, BiasedBlock) else out
 
 
 def _feedforward(block: Block, x: Floats) -> Floats:

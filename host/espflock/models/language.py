@@ -16,7 +16,7 @@ from espflock.models import cache, catalog
 from espflock.models.catalog import LoadedModel
 from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.formats import files
-from espflock.models.llama import Block, Floats, Llama, Shape, is_large
+from espflock.models.llama import BiasedBlock, Block, Floats, Llama, NormedBlock, Shape, is_large
 from espflock.models.model import Model
 from espflock.models.quantise import quantise
 from espflock.models.reference import packed_ids
@@ -113,7 +113,8 @@ class _Importer:
         tokenizer = self._tokenizer
         of_tokenizer = (self._story, tokenizer.size, tokenizer.start, tokenizer.end, self._is_trusted)
         checkpoint = self.checkpoint
-        return cache.key_of(checkpoint.weights(), checkpoint.shape, of_tokenizer, is_rescaled, self._layout)
+        settings = checkpoint.shape, checkpoint.factor
+        return cache.key_of(checkpoint.weights(), settings, of_tokenizer, is_rescaled, self._layout)
 
     def _llama(self, is_rescaled: bool) -> Llama:
         return rescaled(self._plain()) if is_rescaled else self._plain()
@@ -133,10 +134,8 @@ class _Importer:
 
 def perplexity_ratio(quantised: Model[Llama], tokens: Sequence[int]) -> float:
     """As expected if the float model chose each next token, so the text need not suit the model."""
-    reference, x = quantised.reference(), packed_ids(tokens)
-    while reference.body:  # each is freed with the vectors that it keeps
-        x = reference.body.pop(0).forward(x, {})
-    logits = reference.last.logits(x)
+    reference = quantised.reference()
+    logits = reference.last.logits(reference.forward(packed_ids(tokens)))
     ours = log_probabilities((np.ldexp(logits.values, logits.exponent) * math.log(2)).astype(np.float32))
     with np.errstate(all="ignore"):
         exact = log_probabilities(FloatReference(quantised.source).logits(tokens))
@@ -171,6 +170,11 @@ def _rescaled_attention(block: Block, shape: Shape) -> Block:
     values = _factors(shared(_columns(block.o)))
     # RoPE mixes pairs of rows. Queries and keys get half of their difference each.
     keys = _factors(np.sqrt(shared(_columns(block.q.T), 2) / shared(_columns(block.k.T), 2)))
+    if isinstance(block, NormedBlock):  # whose norms would undo it
+        keys = np.ones_like(keys)
+    if isinstance(block, BiasedBlock):
+        biases = {"q_bias": block.q_bias / spread(keys), "k_bias": block.k_bias * keys}
+        block = replace(block, v_bias=block.v_bias * values, **biases)
     q, k, v = block.q / spread(keys)[:, None], block.k * keys[:, None], block.v * values[:, None]
     inputs = _factors(np.max([_columns(each) for each in (q, k, v)], axis=0))
     gain, o = block.attention_gain * inputs, block.o / spread(values)

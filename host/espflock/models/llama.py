@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 LARGE = 8_000_000  # parameters, from which the PC saves memory and time
+
+_TWO_PI = Decimal("6.283185307179586476925286767")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Shape:
     tied: bool
     rope_base: float = 10000.0
     norm_epsilon: float = 1e-5
+    rope_divisors: tuple[float, ...] = ()  # of each pair's frequency, if RoPE is scaled
+    attention: str = "attention"  # its kind of stage, which is a key of BLOCKS
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,26 @@ class Block:
     gate: Floats
     up: Floats
     down: Floats
+
+
+@dataclass(frozen=True)
+class BiasedBlock(Block):
+    q_bias: Floats
+    k_bias: Floats
+    v_bias: Floats
+    o_bias: Floats
+
+
+@dataclass(frozen=True)
+class NormedBlock(Block):
+    """Each head's query and key pass through an RMSNorm before RoPE. All heads share these gains."""
+
+    q_gain: Floats
+    k_gain: Floats
+
+
+BIASED, NORMED = "biased_attention", "normed_attention"
+BLOCKS: dict[str, type[Block]] = {Shape.attention: Block, BIASED: BiasedBlock, NORMED: NormedBlock}
 
 
 @dataclass(frozen=True)
@@ -81,7 +106,7 @@ def block_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """Of each field of a Block."""
     dim, hidden = shape.dim, shape.hidden
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    return {
+    sizes: dict[str, tuple[int, ...]] = {
         "attention_gain": (dim,),
         "q": (queries, dim),
         "k": (keys, dim),
@@ -91,7 +116,26 @@ def block_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
         "gate": (hidden, dim),
         "up": (hidden, dim),
         "down": (dim, hidden),
+        **{"q_bias": (queries,), "k_bias": (keys,), "v_bias": (keys,), "o_bias": (dim,)},
+        **{"q_gain": (shape.head_size,), "k_gain": (shape.head_size,)},
     }
+    return {field.name: sizes[field.name] for field in fields(BLOCKS[shape.attention])}
+
+
+def frequencies(base: float, head_size: int) -> list[Decimal]:
+    """Of each pair of RoPE before any scaling, in turns a position."""
+    exact = Decimal(float(np.float32(base)))
+    return [1 / _TWO_PI / exact ** (Decimal(i) / head_size) for i in range(0, head_size, 2)]
+
+
+def with_scores_times(llama: Llama, factor: float) -> Llama:
+    """Of attention's scores. The queries carry it."""
+    names = {BIASED: ("q", "q_bias"), NORMED: ("q_gain",)}.get(llama.shape.attention, ("q",))
+    if factor == 1:
+        return llama
+    return llama.with_blocks(
+        lambda _, block: replace(block, **{n: getattr(block, n) * factor for n in names})
+    )
 
 
 def is_large(shape: Shape) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from espflock.errors import UserError
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes, peak, row_runs
 from espflock.models.model import Model, stages_of
-from espflock.models.stages.attention import cache_exponent, rope_steps
+from espflock.models.stages import attention
 from espflock.models.stages.matrix import MAX_WEIGHT, MAX_WIDTH, Layout
 from espflock.models.stages.norm import LOG2_E, quantise_norm
 from espflock.models.stages.spec import StageSpec
@@ -53,6 +53,8 @@ def shape_problems(shape: Shape) -> list[str]:
         problems.append(f"its {shape.heads} heads do not divide among {shape.kv_heads} key heads")
     if not 1 <= shape.rope_base < math.inf:
         problems.append(f"its RoPE base is {shape.rope_base}, and must be 1 or more")
+    if not all(1 <= divisor < math.inf for divisor in shape.rope_divisors):
+        problems.append("its RoPE scaling has a factor that is not 1 or more")
     if not 0 <= shape.norm_epsilon <= 1:
         problems.append(f"its norm epsilon is {shape.norm_epsilon}, and must be 0 to 1")
     return problems
@@ -63,7 +65,7 @@ def outline(name: str, shape: Shape, layout: type[Layout] = Layout) -> Model[Sha
     dim, size = shape.dim, shape.head_size
     headers = [Header("embedding", False, dim, shape.vocabulary)]
     for layer in range(shape.layers):
-        headers.append(Header("attention", layer == 0, dim, shape.heads * size, shape.kv_heads, size))
+        headers.append(Header(shape.attention, layer == 0, dim, shape.heads * size, shape.kv_heads, size))
         headers.append(Header("feedforward", False, dim, shape.hidden))
     headers.append(Header("head", shape.tied, dim, shape.vocabulary))
     return Model(name, "", stages_of(headers, layout), shape)
@@ -79,7 +81,7 @@ def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | N
         sections: dict[str, Any] = {}
         if stage.kind == "embedding":
             sections["table"] = table
-        elif stage.kind == "attention":
+        elif isinstance(stage, attention.Spec):
             sections = _attention(stage, shape, llama.blocks[stage.layer])
         elif stage.kind == "feedforward":
             block = llama.blocks[stage.layer]
@@ -93,15 +95,13 @@ def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | N
     return Model("The model", sha256, tuple(stages), llama)
 
 
-def _attention(stage: StageSpec, shape: Shape, block: Block) -> dict[str, Any]:
+def _attention(stage: attention.Spec, shape: Shape, block: Block) -> dict[str, Any]:
     """Its sections. Also gives its header the exponents of the cache."""
     norm = quantise_norm(block.attention_gain, shape.norm_epsilon)
     q, v, o = map(stage.layout.quantise, (block.q, block.v, block.o))
     k = stage.layout.quantise(block.k, stage.gain("k"))
-    stage.header.key_exponent = cache_exponent(k, norm, together=2)
-    stage.header.value_exponent = cache_exponent(v, norm, together=1)
-    rope = rope_steps(shape.rope_base, shape.head_size)
-    return {"norm": norm, "rope": rope, "q": q, "k": k, "v": v, "o": o}
+    rope = attention.rope_steps(shape)
+    return stage.completed({"norm": norm, "rope": rope, "q": q, "k": k, "v": v, "o": o}, shape, block)
 
 
 def _identity(llama: Llama) -> str:
@@ -119,6 +119,7 @@ def _identity(llama: Llama) -> str:
 
     counts = (dim, hidden, shape.layers, shape.heads, shape.kv_heads, shape.head_size, vocabulary)
     digest = hashlib.sha256(struct.pack("<7I2f", *counts, shape.rope_base, shape.norm_epsilon))
+    digest.update(np.array(shape.rope_divisors, "<f4").tobytes())
     for name, tensor, size in tensors():
         if tensor.shape != size:
             raise UserError(

@@ -16,7 +16,7 @@ import numpy as np
 
 from espflock.errors import UserError
 from espflock.models.formats.files import AGAIN
-from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes, blocks_of, peak, row_runs
+from espflock.models.llama import BLOCKS, Block, Floats, Llama, Shape, block_sizes, blocks_of, peak, row_runs
 from espflock.models.tokenizer import Marks, Tokenizer
 
 # Far past any published Llama. Four printable characters, read as a number, are larger still.
@@ -42,12 +42,13 @@ class Checkpoint:
     weights: Callable[[], list[Path]]  # the files that `read` reads
     tokenizer: Callable[[Path | None], Tokenizer]  # from the file given, or else the model's own
     hugging_face: str | None = None  # the hub name or folder, if `transformers` can load it as it is
+    factor: float = 1  # of attention's scores, which `read` puts into the queries
 
 
 def unsupported(path: Path | str, what: str) -> UserError:
     return UserError(
         f"{path} has {what}, which espflock does not implement.\n"
-        "Use a plain Llama model: RMSNorm, SwiGLU, unscaled RoPE, full attention and no biases."
+        "Use a Llama, Qwen2 or Qwen3 model, with RMSNorm, SwiGLU, RoPE and full attention."
     )
 
 
@@ -131,6 +132,29 @@ def check_tensors(path: Path, shape: Shape, naming: Naming, found: Mapping[str, 
         raise UserError(f"{path} lacks the tensor `{missing[0]}`.\n{AGAIN}")
 
 
+def zero_biases(shape: Shape, naming: Naming) -> dict[str, Floats]:
+    """For the output of attention, which has none in Qwen2."""
+    return {naming["o_bias"].format(layer): np.zeros(shape.dim, np.float32) for layer in range(shape.layers)}
+
+
+def pairs_to_halves(rows: Floats, head_size: int) -> Floats:
+    """Our RoPE turns a head's rows 2i and 2i + 1 together; Hugging Face's turns rows i and i + size / 2."""
+    return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def halves_to_pairs(rows: Floats, head_size: int) -> Floats:
+    return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def reordered(llama: Llama, order: Callable[[Floats, int], Floats]) -> Llama:
+    """With all that belongs to the queries and the keys in that order."""
+    names = [name for name in block_sizes(llama.shape) if name[0] in "qk"]
+    size = llama.shape.head_size
+    return llama.with_blocks(
+        lambda _, block: replace(block, **{n: order(getattr(block, n), size) for n in names})
+    )
+
+
 def assemble(path: Path, shape: Shape, naming: Naming, tensors: Tensors, last: Collection[str]) -> Llama:
     """`last` names the tensor that ends each file. A head that equals the embedding is tied."""
     tables = {}
@@ -142,13 +166,16 @@ def assemble(path: Path, shape: Shape, naming: Naming, tensors: Tensors, last: C
                 "Download it again, or export an earlier checkpoint."
             )
         is_table = name in (naming["embedding"], naming["classifier"])
+        if name.endswith("bias"):  # which may well be zeros
+            continue
         if _has_hole(tensor, is_table) or (name in last and _has_tail(tensor, is_table)):
             raise _cut_off(path, f"`{name}`")
         if is_table:
             tables[name] = tensor
 
     def block(layer: int) -> Block:
-        return Block(**{field: tensors[naming[field].format(layer)]() for field in block_sizes(shape)})
+        own = {field: tensors[naming[field].format(layer)]() for field in block_sizes(shape)}
+        return BLOCKS[shape.attention](**own)
 
     embedding = tables[naming["embedding"]]
     classifier = tables.get(naming["classifier"], embedding)

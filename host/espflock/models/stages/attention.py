@@ -4,39 +4,47 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from decimal import Decimal
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Cost, Workload, buffer_bytes, sequence_bytes
+from espflock.models.llama import Block, Shape, frequencies
 from espflock.models.reference import arithmetic as ar
 from espflock.models.reference.arithmetic import LOWEST, Ints, Vector
 from espflock.models.reference.stage import Cache, ReferenceStage, drop
-from espflock.models.stages.matrix import Layout, Matrix, exponent_for
+from espflock.models.stages.matrix import Layout, Matrix
 from espflock.models.stages.norm import LOG2_E, Norm, NormedSpec, ReferenceNorm
 from espflock.models.stages.spec import Calls, Exchange, Slice, scratch_bytes
 
-_HEADROOM = 2  # bits that a cache keeps free for what an adapter adds
-_TWO_PI = Decimal("6.283185307179586476925286767")
+HEADROOM = 2  # bits that a cache keeps free for what an adapter adds
 
 
-def rope_steps(base: float, size: int) -> NDArray[np.uint32]:
+def rope_steps(shape: Shape) -> NDArray[np.uint32]:
     """Each pair's angle a position, in 2**-30 turns."""
-    exact = Decimal(float(np.float32(base)))
-    return np.array([round(2**30 / _TWO_PI / exact ** (Decimal(i) / size)) for i in range(0, size, 2)], "<u4")
+    plain = frequencies(shape.rope_base, shape.head_size)
+    pairs = zip(plain, shape.rope_divisors or [1] * len(plain), strict=True)
+    return np.array([round(2**30 * frequency / Decimal(divisor)) for frequency, divisor in pairs], "<u4")
 
 
-def cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
-    """One at which any output fits an int16, even after RoPE has mixed `together` rows.
+def output_bound(matrix: Matrix, norm: Norm, together: int) -> tuple[float, int]:
+    """Of any output, even after RoPE has mixed `together` rows; and the least exponent of a cache for it.
 
     The norm's output has a known length, so the Cauchy-Schwarz inequality bounds each output.
     """
-    bits = ar.ceil_log2(len(norm.gain))
+    bits, exponent = ar.ceil_log2(len(norm.gain)), matrix.exponent + norm.exponent
     bound = math.sqrt(matrix.squared_lengths(norm.gain).reshape(-1, together).sum(axis=1).max() * 2**bits)
     # The highest exponent that the product can have after RoPE: the shift into the cache is to the right.
     highest = 15 + bits // 2 + 2 + matrix.product_exponent + 1
-    return max(exponent_for(bound, 32000), highest + 1) + matrix.exponent + norm.exponent
+    return math.ldexp(bound, exponent), highest + 1 + exponent
+
+
+def cache_exponent(matrix: Matrix, norm: Norm, together: int) -> int:
+    """One at which any output fits an int16."""
+    bound, least = output_bound(matrix, norm, together)
+    return max(math.frexp(bound / 32000)[1], least) if bound else least
 
 
 class Attention(ReferenceStage):
@@ -45,8 +53,8 @@ class Attention(ReferenceStage):
         self.header, self.steps = spec.header, spec.sections["rope"].astype(np.int64)
         self.norm = ReferenceNorm(spec.sections["norm"])
         self.q, self.k, self.v, self.o = self.projections.values()
-        self.key_exponent = self.header.key_exponent + _HEADROOM * bool(self.k.lora)
-        self.value_exponent = self.header.value_exponent + _HEADROOM * bool(self.v.lora)
+        self.key_exponent = self.header.key_exponent + HEADROOM * bool(self.k.lora)
+        self.value_exponent = self.header.value_exponent + HEADROOM * bool(self.v.lora)
 
     def forward(self, x: Vector, cache: Cache) -> Vector:
         header, (*windows, tokens, _) = self.header, x.values.shape
@@ -55,7 +63,7 @@ class Attention(ReferenceStage):
         self.positions = keys.shape[-2] + np.arange(tokens)[:, None]
         normed = self.norm.forward(x)
         odd = self.q.prepare(normed)
-        q, k, v = (projection.forward(normed, odd) for projection in (self.q, self.k, self.v))
+        q, k, v = (self.projected(name, normed, odd) for name in "qkv")
         q, k = (ar.rotate(vector, self.steps, self.positions) for vector in (q, k))
         self.query = ar.pack(q)
         self.keys = np.concatenate([keys, self._split(ar.remember(k, self.key_exponent))], axis=-2)
@@ -64,11 +72,19 @@ class Attention(ReferenceStage):
         mixed = ar.joined(self._mix(self.values, self._weigh(self._narrow(q))))
         attended = Vector(mixed, np.full((*windows, tokens, 1), self.value_exponent - 15))
         self.attended = ar.pack(attended)
-        return ar.pack(self.o.forward(attended, self.o.prepare(attended)), onto=x)
+        return ar.pack(self.projected("o", attended, self.o.prepare(attended)), onto=x)
+
+    def projected(self, name: str, inputs: Vector, prepared: Vector) -> Vector:
+        """Other kinds of attention go on from the product."""
+        return self.projections[name].forward(inputs, prepared)
+
+    def offer(self, name: str, gradient: Vector) -> Vector:
+        """From the gradient of what a matrix made of the normed vector, to a part of that vector's."""
+        return self.projections[name].backward(gradient, self.norm.normed)
 
     def backward(self, x: Vector) -> Vector:
         """Of whole windows."""
-        tokens, normed = x.values.shape[:-1], self.norm.normed
+        tokens = x.values.shape[:-1]
         by_mixed = self._narrow(self.o.backward(ar.unpack(x), ar.unpack(self.attended)))
         query = self._narrow(ar.unpack(self.query))
         probabilities = self._weigh(query)
@@ -82,13 +98,13 @@ class Attention(ReferenceStage):
             values[:], exponent[:] = weights.reshape(values.shape), by_query.exponent - self.key_exponent
             mixed = self._mix(self.keys[..., head, :, :], values)
             by_query = Vector(np.concatenate([by_query.values, mixed], axis=-1), by_query.exponent)
-        gradient = self.q.backward(ar.rotate(by_query, self.steps, -self.positions), normed)
+        gradient = self.offer("q", ar.rotate(by_query, self.steps, -self.positions))
         if self.header.follows_embedding and not (self.k.lora or self.v.lora):
             return x  # nothing learns from these keys and values, or from anything before them
         by_key = ar.rotate(ar.side_by_side(ar.spread(by_scores, query)), self.steps, -self.positions)
         by_value = ar.side_by_side(ar.spread(Vector(probabilities, np.array(-15)), by_mixed))
-        gradient = ar.pack(self.k.backward(ar.unpack(ar.pack(by_key)), normed), onto=ar.pack(gradient))
-        gradient = ar.pack(self.v.backward(ar.unpack(ar.pack(by_value)), normed), onto=gradient)
+        gradient = ar.pack(self.offer("k", ar.unpack(ar.pack(by_key))), onto=ar.pack(gradient))
+        gradient = ar.pack(self.offer("v", ar.unpack(ar.pack(by_value))), onto=gradient)
         return ar.pack(self.norm.backward(gradient), onto=x)
 
     def forget(self) -> None:
@@ -130,9 +146,9 @@ class Spec(NormedSpec):
     label = "attention {}"
     adapted = ("q", "o", "k", "v")
     divided = "heads"
-    reference_class = Attention
-    object_bytes = 172
-    steps = NormedSpec.steps | {"attention": (990, 1330)}
+    reference_class: ClassVar[type[Attention]] = Attention
+    object_bytes = 180
+    steps = NormedSpec.steps | {"attention": (1020, 1330)}
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -147,6 +163,12 @@ class Spec(NormedSpec):
 
     def gain(self, matrix: str) -> float:
         return LOG2_E / math.sqrt(self.header.head_size) if matrix == "k" else 1
+
+    def completed(self, sections: dict[str, Any], shape: Shape, block: Block) -> dict[str, Any]:
+        """With those that its kind adds. Also gives its header the exponents of the cache."""
+        self.header.key_exponent = cache_exponent(sections["k"], sections["norm"], together=2)
+        self.header.value_exponent = cache_exponent(sections["v"], sections["norm"], together=1)
+        return sections
 
     def file_bytes(self) -> int:
         return super().file_bytes() + 2 * self.header.head_size
@@ -203,16 +225,19 @@ class Spec(NormedSpec):
             calls.backward(self.layouts[name], name)
         calls.call("pack pack_sum pack_sum multiply pack normalise_backward pack_sum", h.dim)
 
+    def list_product(self, calls: Calls, layout: Layout, name: str) -> None:
+        calls.forward(layout, name)
+
     def _remember(self, calls: Calls) -> None:
         h = self.header
         for name in "kv":
-            calls.forward(self.layouts[name], name)
+            self.list_product(calls, self.layouts[name], name)
         calls.call("rotate", h.kv_heads * h.head_size)
         calls.call("remember", h.head_size, times=2 * h.kv_heads)
 
     def _attend(self, calls: Calls) -> None:
         calls.call("normalise prepare", self.header.dim)
-        calls.forward(self.layouts["q"], "q")
+        self.list_product(calls, self.layouts["q"], "q")
         calls.call("rotate", self.header.inner)
         self._weigh(calls)
 
@@ -227,7 +252,7 @@ class Spec(NormedSpec):
 
     def _project(self, calls: Calls, rows: int) -> None:
         calls.call("prepare", self.header.inner)
-        calls.forward(self.layout(rows, self.header.inner), "o")
+        self.list_product(calls, self.layout(rows, self.header.inner), "o")
         calls.call("pack_sum", self.header.dim)
 
     def widths(self) -> dict[str, int]:
