@@ -60,6 +60,7 @@ CALLS: "dict[str, Any]" = {
     "remove": "flock.storage",
     "begin": "flock.storage",
     "commit": "flock.storage",
+    "set_busy": "flock.storage",
     "kernels": "flock.selftest",
     "product": "flock.checkup",
     "forward": "flock.checkup",

@@ -160,6 +160,8 @@ class Node:
         # Not after a restart; the call that ends the file then fails.
         if kind == messages.CHUNK and self.upload and source == self.source:
             self.upload.write(memoryview(message)[messages.BODY :])
+            if position:
+                self.upload.flush()
         if kind != messages.CALL:
             return
         if self.lease and host != self.host and source != self.source:
@@ -186,7 +188,7 @@ class Node:
     def release(self) -> None:
         """Ends the plan, and frees its weights and its code."""
         shard = self.shard
-        self.shard = self.upload = None
+        self.shard = None
         if shard:  # a pointer that its work has left on the stack would keep all of it in the heap
             shard.inbox.clear()
             try:

@@ -10,11 +10,12 @@ from flockcore import const
 if False:
     from flock.node import Node
 
-_PARTIAL = const("/espflock/upload")
+_PART = const(".part")  # ends the name of a file that has not wholly arrived
 
 
 def inventory(node: "Node") -> "dict[str, int]":
     """Each file's size by name. An upload starts with this call."""
+    close(node)
     try:
         os.mkdir(FOLDER)
     except OSError:
@@ -24,31 +25,51 @@ def inventory(node: "Node") -> "dict[str, int]":
 
 def space(node: "Node") -> "list[int]":
     """Block size and free bytes. littlefs follows every file's blocks for it, and cannot pause."""
-    begin(node)  # frees what an interrupted upload took
     block, _, _, free = os.statvfs(FOLDER)[:4]
     return [block, free * block]
 
 
-def remove(node: "Node", key: str) -> None:
-    os.remove(path_of(key))
+def remove(node: "Node", name: str) -> None:
+    key = name.split(".")[0]
+    os.remove(path_of(key) + _PART * (key != name))
 
 
-def begin(node: "Node") -> None:
-    """The node writes the chunks that follow."""
-    if node.upload:
-        node.upload.close()
-    node.upload = open(_PARTIAL, "wb")  # noqa: SIM115
+def begin(node: "Node", key: str, start: str) -> int:
+    """The node appends the chunks that follow. What came earlier stays if its key is `start`.
+
+    Gives the number of bytes that stay.
+    """
+    close(node)
+    path = path_of(key) + _PART
+    node.upload = open(path, "ab" if start and read(node, path) == start else "wb")  # noqa: SIM115
+    return int(node.upload.seek(0, 2))
 
 
 def commit(node: "Node", key: str) -> None:
     """The file gets its name only once it reads back right, so a power cut leaves no bad file."""
-    node.upload.close()
-    node.upload = None
+    close(node)
+    path = path_of(key) + _PART
+    if read(node, path) != key:
+        raise OSError("flash does not hold what was uploaded")
+    os.rename(path, path_of(key))
+
+
+def set_busy(node: "Node", busy: bool) -> None:
+    """A relay sends the chunks at its radio's fast rate."""
+    node.link.set_busy(busy)
+
+
+def close(node: "Node") -> None:
+    file, node.upload = node.upload, None
+    if file:
+        file.close()
+
+
+def read(node: "Node", path: str) -> str:
+    """Reads a file back, and gives the key of what it holds."""
     digest = sha256()
-    with open(_PARTIAL, "rb") as file:
-        while piece := file.read(512):
+    with open(path, "rb") as file:
+        while piece := file.read(1024):
             digest.update(piece)
             node.pause()
-    if not hexlify(digest.digest()).decode().startswith(key):
-        raise OSError("flash does not hold what was uploaded")
-    os.rename(_PARTIAL, path_of(key))
+    return hexlify(digest.digest()[:12]).decode()

@@ -76,7 +76,7 @@ def build(frame_type: int, source: int, destination: int, payload: "Buffer" = b"
 
 
 def is_frame(data: "Buffer") -> bool:
-    return HEADER <= len(data) <= MAX_FRAME and data[0] & 0xF0 == VERSION
+    return HEADER <= len(data) <= LONG_FRAME and data[0] & 0xF0 == VERSION
 
 
 def remember(kept: "dict[int, Any]", size: int, views: "Any", most: int = REMEMBERED) -> "Any":

@@ -5,6 +5,9 @@ working. A line's length is 3 modulo 4: never the multiple of 64 that stalls USB
 
 A board's input ring holds 259 bytes. So the host writes each line in pieces, and the board answers
 each piece with a credit once it has read it.
+
+A board cannot ask how many bytes wait, so it reads them singly, which is slow. An upload's line therefore
+has its base64 in runs. Each follows a byte that gives its length, and that a REPL ignores.
 """
 
 from binascii import a2b_base64, b2a_base64
@@ -18,7 +21,10 @@ TO_BOARD = b"#>"
 TO_HOST = b"#<"
 CREDIT = b"#+\n"
 PIECE = 128  # bytes; two may await their credit
-MAX_LINE = 323  # holds the largest frame
+MAX_LINE = 323  # holds the largest short frame
+RUN = 0x80  # in the byte before a run, with its length, and 1 if it wants a credit
+RUN_LENGTH = 0x7C  # the longest, and a mask. If its host dies, a few greetings complete a run.
+MAX_RUNS = 16  # hold a long frame
 
 
 def encode_line(direction: bytes, frame: "Buffer") -> bytes:

@@ -25,7 +25,7 @@ CALL = 3  # JSON: [name, arguments...]; `stage` is the host's id
 REPLY = 4  # JSON, or bytes of an adapter
 ERROR = 5  # a traceback, for people; `stage` is the cause: NO_MEMORY, or 0 for any other
 TOKENS = 6  # JSON: generated ids; the reply brings the last
-CHUNK = 7  # the next bytes of the file being uploaded; no ticket
+CHUNK = 7  # the next bytes of the file being uploaded; a `position` of 1 has the board save them
 BUSY = 14  # in place of a reply, while another host has the lease; JSON, as `describe` gives
 
 # Between boards. `stage` is the one to run next.

@@ -21,8 +21,8 @@ class Flash:
         return self.files[path]
 
     def open(self, path, mode):
-        if mode == "wb":
-            self.files[path] = b""
+        if mode in ("wb", "ab"):
+            self.files[path] = self.files.get(path, b"") if mode == "ab" else b""
             return _Writer(self, path)
         if "checkpoint" in path:
             self.touch("copy")
@@ -44,6 +44,9 @@ class Flash:
 class _Writer(io.RawIOBase):
     def __init__(self, flash, path):
         self.flash, self.path = flash, path
+
+    def seek(self, offset, whence):
+        return len(self.flash.files[self.path])
 
     def write(self, data):
         half = len(data) // 2

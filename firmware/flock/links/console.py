@@ -9,6 +9,7 @@ if False:
     from flockcore.frames import Buffer
 
 _HASH = const(35)
+_GREATER = const(62)
 _LINE_FEED = const(10)
 
 
@@ -19,6 +20,7 @@ class Console:
         self.byte = bytearray(1)
         self.line = memoryview(bytearray(lines.MAX_LINE))
         self.length = 0
+        self.parts: list[bytes] = []  # the line's runs
         self.damaged = 0
 
     def send(self, frame: "Buffer") -> None:
@@ -34,16 +36,24 @@ class Console:
         while self.readable():
             sys.stdin.buffer.readinto(self.byte)
             byte = self.byte[0]
-            if byte == _HASH or self.length == lines.MAX_LINE:
+            if byte == _HASH or self.length == lines.MAX_LINE or len(self.parts) > lines.MAX_RUNS:
                 self.length = 0
+                self.parts.clear()
+            if byte >= lines.RUN and self.length == 2 and self.line[1] == _GREATER:
+                self.parts.append(sys.stdin.buffer.read(byte & lines.RUN_LENGTH))
+                if byte & 1:
+                    sys.stdout.buffer.write(lines.CREDIT)
+                continue
             self.line[self.length] = byte
             self.length += 1
             if self.line[0] != _HASH:
                 self.length = 0
             elif byte == _LINE_FEED:
                 sys.stdout.buffer.write(lines.CREDIT)
-                frame = lines.decode_line(lines.TO_BOARD, bytes(self.line[: self.length]))
+                self.parts.insert(0, bytes(self.line[: self.length]))
+                frame = lines.decode_line(lines.TO_BOARD, b"".join(self.parts))
                 self.length = 0
+                self.parts.clear()
                 if frame:
                     return frame
                 self.damaged += 1

@@ -69,6 +69,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self.only: Collection[str] = ()  # the MACs of the boards that it may use, if not all
         self.unavailable: set[bytes] = set()  # heard at the last search, and not for this host
         self.kept_files: dict[bytes, set[str]] | None = None  # if no upload may evict what a board first had
+        self.fast_radio = True  # whether a relay may raise its rate for an upload
         self.statistics = Statistics()
         self.on_status: Callable[[], None] = lambda: None
         self.grace_ms = 0  # for which a board may be silent in one long kernel
@@ -142,9 +143,12 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
                     self.open(port)
 
     def send(self, board: Board, kind: int, position: int, body: bytes, leasing: bool = True) -> None:
-        assert board.gateway.endpoint
         message = messages.pack(kind, self.plan, position, body, self._id if leasing else 0)
-        board.gateway.endpoint.send(board.address, message)
+        sender = board.gateway.sender_to(board.address)
+        if kind == messages.CHUNK:
+            sender.send_whole(message)
+        else:
+            sender.endpoint.send(board.address, message)
 
     def lease(self, boards: Sequence[Board]) -> None:
         """From now on they refuse other hosts. Those that another host was quicker to get are `busy`."""

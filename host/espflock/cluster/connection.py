@@ -143,7 +143,7 @@ def connect(
             cluster.find_ports = lambda: (
                 locating.ports_of(where.ports) if where.ports else _usual_ports(where)
             )
-        cluster.only = where.only
+        cluster.only, cluster.fast_radio = where.only, where.fast_radio
         observer.clock(cluster.seconds)
         boards = discovery.discover(cluster, expected=expected)
         for board in boards:

@@ -213,6 +213,8 @@ def describe(cluster: Cluster, macs: Iterable[bytes]) -> list[Board]:
     answers = cluster.answers_within([cluster.ask(board, "describe") for board in heard], _DESCRIBE_MS)
     for board in heard:
         board.about = answers.get(board, {})
+        if board.on_usb:
+            board.gateway.about = board.about
         if not board.about:
             cluster.observer.note(f"Board {board.name} was heard, but does not answer.")
     return [board for board in heard if board.about]

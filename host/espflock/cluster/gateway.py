@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 from collections import deque
+from typing import Any
 
 from espflock.devices.console import Arrival, Console, is_back
 from espflock.errors import UserError
 from flockcore import frames, messages
-from flockcore.delivery import Endpoint
+from flockcore.delivery import Endpoint, Sender, limit
 
 # Before the next greeting, by the number left unanswered. A board falls silent after five seconds without
 # one. Six fit the input ring of a program that does not read; with more, its Ctrl-C would be stuck behind.
@@ -24,6 +25,32 @@ _ERASED = "\b\x1b[K"  # the REPL's answer to a backspace
 _BOOT = re.compile(r"rst:0x|entry 0x|soft reboot")
 
 
+class HostSender(Sender):
+    """It cuts messages into short frames, as a board with a shard needs. An upload makes its own long."""
+
+    reach = frames.MAX_FRAME  # the longest frame that the board takes, and every relay after the first
+    least_timeout = 0
+
+    def open(self) -> bytearray:
+        frame = super().open()
+        frame[frames.HEADER :] = frames.LONG_FRAME.to_bytes(2, "little")
+        return frame
+
+    def offered(self, frame: "frames.Buffer", now: int) -> None:
+        if not self.is_open:
+            self.reach = limit(frame, frames.HEADER + 3, frames.LONG_FRAME)
+        super().offered(frame, now)
+
+    def poll(self, now: int) -> None:
+        self.timeout = max(self.timeout, self.least_timeout)
+        super().poll(now)
+
+    def send_whole(self, message: bytes) -> None:
+        usual, self.size = self.size, len(message)
+        self.endpoint.send(self.peer, message)
+        self.size = usual
+
+
 class Gateway:
     def __init__(self, console: Console, now: int = 0, host: int = 0) -> None:
         """The id `host` reserves the board on this port, and renews that host's leases."""
@@ -31,12 +58,13 @@ class Gateway:
         self.host = host
         self.busy = False  # its board serves another host, which must not notice us
         self.mac: bytes | None = None  # of the board on this port, once it has answered
+        self.about: dict[str, Any] = {}  # that board's description, once it has given it
         self.endpoint: Endpoint | None = None
         self.relaying = True
         self.scouting = False  # relays now and then, so that a new board is heard
         self._greetings = 0
         self._now = now
-        self._baud = 0
+        self.baud = 0  # that it asks of the wires
         self.text: deque[str] = deque(maxlen=_TEXT_LINES)  # the board's latest lines that were not frames
         self.lost: str | None = None
         self.at_repl = False
@@ -51,6 +79,7 @@ class Gateway:
     def start_afresh(self) -> None:
         """What was queued for its boards is dropped, and they are found anew."""
         self.mac = self.endpoint = None
+        self.about = {}
         self.relaying, self.busy = True, False
         self.ask_for(0)
         if self.lost is not None:  # a search may end at once, if a relay hears this board
@@ -58,7 +87,7 @@ class Gateway:
 
     def ask_for(self, baud: int) -> None:
         """Of the wires, at once and in each greeting. With 0 they soon return to their idle rate."""
-        self._baud = baud
+        self.baud = baud
         self._greet_afresh()
 
     @property
@@ -75,6 +104,13 @@ class Gateway:
         if self.mac is None:
             self.mac = mac
             self.endpoint = Endpoint(frames.address_of(mac) | frames.HOST, self.console.send, os.urandom)
+
+    def sender_to(self, address: int) -> HostSender:
+        assert self.endpoint
+        sender = self.endpoint.senders.get(address)
+        if not isinstance(sender, HostSender):
+            sender = self.endpoint.senders[address] = HostSender(self.endpoint, address)
+        return sender
 
     def reopen(self) -> None:
         """Does nothing while the port is away."""
@@ -138,7 +174,7 @@ class Gateway:
             self._greetings += 1
             scouts = self.scouting and self._greetings % _SCOUTING_EVERY == 0
             relay = _EVERYONE if self.relaying else _NEWCOMERS * scouts
-            relay, baud = (0, 0) if self.busy else (relay, self._baud)
+            relay, baud = (0, 0) if self.busy else (relay, self.baud)
             greeting = messages.pack(messages.DISCOVER, self.host, relay, stage=baud // 100)
             self.console.send(frames.build(frames.CAST, frames.HOST, frames.EVERYONE, greeting))
 

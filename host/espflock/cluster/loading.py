@@ -1,28 +1,21 @@
 """Giving each board its part in a plan: the files on its flash, and then the call for `flock.loading`."""
 
-import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
+from espflock.cluster.sending import PART, SLOWEST_READ_BYTES_PER_MS, Transfer, send
+from espflock.cluster.sending import key_of as key_of
 from espflock.errors import UserError
 from espflock.models.cost import Workload
 from espflock.units import size_text
-from flockcore import frames, messages
 
-_CHUNK = frames.MAX_FRAME - frames.HEADER - messages.BODY
-_QUEUED_FRAMES = 16
 _SPARE_BLOCKS = 8  # for littlefs's own bookkeeping, and the boot count
 _MAX_UNUSED_FILES = 48  # their list must fit a small board's heap
 _SEARCHED_BYTES_PER_MS = 1000  # of files, while littlefs looks for free blocks
-_FLASH_BYTES_PER_MS = 50  # the slowest reading that is still taken for life
 
 Held = tuple[int, str, str | None]  # a stage's number, and the keys of its weights and its adapter
-
-
-def key_of(blob: bytes) -> str:
-    return hashlib.sha256(blob).hexdigest()[:24]
 
 
 def flash_blocks(size: int, block: int) -> int:
@@ -30,33 +23,27 @@ def flash_blocks(size: int, block: int) -> int:
     return size // (block - 8) + 1
 
 
-@dataclass(frozen=True)
-class Transfer:
-    evict: list[str]
-    send: dict[str, bytes]
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.send.values()))
-
-
 def plan_transfer(
     name: str, files: Mapping[str, bytes], block: int, free: int, stored: dict[str, int]
 ) -> Transfer:
     """`files` are by key. `stored` lists only our own files, so nothing of the owner's can be evicted."""
-    send = {key: blob for key, blob in files.items() if key not in stored}
-    unused = sorted(stored.keys() - files.keys(), key=lambda key: (stored[key], key))
-    short = sum(flash_blocks(len(blob), block) for blob in send.values()) + _SPARE_BLOCKS - free // block
+    lacking = {key: blob for key, blob in files.items() if key not in stored}
+    begun = {key: stored[key + PART] for key in lacking if key + PART in stored}
+    unused = sorted(
+        stored.keys() - files.keys() - {key + PART for key in begun}, key=lambda key: (stored[key], key)
+    )
+    short = sum(flash_blocks(len(blob), block) for blob in lacking.values()) + _SPARE_BLOCKS - free // block
+    short -= sum(size // block for size in begun.values())
     evict = []
-    while send and unused and short > 0:
+    while lacking and unused and short > 0:
         evict.append(unused.pop())
         short -= stored[evict[-1]] // block
-    if send and short > 0:
+    if lacking and short > 0:
         raise UserError(
             f"Board {name} is {size_text(short * block)} short of flash for its stages. "
             "Remove some of your own files from it, or add a board."
         )
-    return Transfer(evict + unused[: max(len(unused) - _MAX_UNUSED_FILES, 0)], send)
+    return Transfer(evict + unused[: max(len(unused) - _MAX_UNUSED_FILES, 0)], lacking, begun)
 
 
 def upload(
@@ -76,41 +63,14 @@ def upload(
     lacking = [board for board in wanted if files[board].keys() - stored[board].keys()]
     search_ms = max((board.profile.filesystem for board in lacking), default=0) // _SEARCHED_BYTES_PER_MS
     spaces = cluster.answers([cluster.ask(board, "space") for board in lacking], search_ms)
-    transfers = {board: Transfer([], {}) for board in wanted}
+    transfers = {board: Transfer([], {}, {}) for board in wanted}
     for board, (block, free) in zip(lacking, spaces, strict=True):
         free -= block * sum(flash_blocks(size, block) for size in room[board])
         transfers[board] = plan_transfer(board.name, files[board], block, free, stored[board])
     if total := sum(transfer.size for transfer in transfers.values()):
         cluster.observer.phase("Uploading", total, "bytes")
-    tickets: list[int] = []
-    steps = {board: _steps(cluster, board, transfer, tickets) for board, transfer in transfers.items()}
-    largest = max((len(blob) for blobs in wanted.values() for blob in blobs), default=0)
-    grace_ms = max(largest // _FLASH_BYTES_PER_MS, search_ms)  # a board reads each file back
-
-    def ready() -> list[Board]:
-        return [board for board in steps if cluster.backlog(board) < _QUEUED_FRAMES]
-
-    while steps:
-        cluster.wait(lambda: bool(ready()), grace_ms)
-        for board in ready():
-            if (size := next(steps[board], None)) is None:
-                del steps[board]
-            else:
-                cluster.observer.advance(size)
-    cluster.replies(tickets, grace_ms)
+    send(cluster, transfers, search_ms)
     return {board: transfer.size for board, transfer in transfers.items()}
-
-
-def _steps(cluster: Cluster, board: Board, transfer: Transfer, tickets: list[int]) -> Iterator[int]:
-    """Queues one chunk a step, and yields its size."""
-    tickets.extend(cluster.ask(board, "remove", key) for key in transfer.evict)
-    for key, blob in transfer.send.items():
-        tickets.append(cluster.ask(board, "begin"))
-        for at in range(0, len(blob), _CHUNK):
-            chunk = blob[at : at + _CHUNK]
-            cluster.send(board, messages.CHUNK, 0, chunk)
-            yield len(chunk)
-        tickets.append(cluster.ask(board, "commit", key))
 
 
 @dataclass
@@ -139,6 +99,6 @@ def load_plan(
         own = {"fast_radio": fast_radio, "mode": each.mode, "stages": each.held, "owners": each.owners}
         tickets.append(cluster.ask(board, "load", {**common, **own, **each.settings}))
     largest = max(sum(map(len, each.files)) for each in loadings.values())
-    cluster.replies(tickets, largest // _FLASH_BYTES_PER_MS)
+    cluster.replies(tickets, largest // SLOWEST_READ_BYTES_PER_MS)
     # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
     cluster.wait(lambda: not any(map(cluster.backlog, loadings)))

@@ -15,7 +15,7 @@ import serial
 
 from espflock.devices.ports import Port, port_named
 from espflock.errors import UserError
-from flockcore import lines
+from flockcore import frames, lines, messages
 
 _PIECES_IN_FLIGHT = 2
 _CREDIT_TIMEOUT_MS = 1500  # longer than a flash erase; after it the credit counts as lost
@@ -23,6 +23,7 @@ _READ_S = 0.05
 _QUIET_READS = 4  # then text without a line end, such as a prompt, is handed on
 _LONGEST_TEXT = 4096
 _SILICON_LABS = 0x10C4
+_WHOLE = frames.FIRST | frames.LAST
 _CREDIT = lines.CREDIT.rstrip()
 # The firmware's lines. Text may stand before one, and a lost line feed joins two.
 _OURS = re.compile(rb"(#<[A-Za-z0-9+/=]{16,}(?=#[<+]|$)|#\+(?=#[<+]|$))")
@@ -98,6 +99,19 @@ def is_back(port: str, before: Port) -> bool:
     return now.usb_id == before.usb_id and (now.serial or now.socket) == (before.serial or before.socket)
 
 
+def pieces_of(frame: bytes | bytearray, in_runs: bool = False, holds_back: bool = False) -> list[bytes]:
+    """Its line, cut wherever the board gives a credit. A port that `holds_back` needs one a line."""
+    line = lines.encode_line(lines.TO_BOARD, frame)
+    if not in_runs:
+        return [line[at : at + lines.PIECE] for at in range(0, len(line), lines.PIECE)]
+    text, step = line.removeprefix(lines.TO_BOARD).rstrip(), lines.RUN_LENGTH
+    *runs, last = (text[at : at + step] for at in range(0, len(text), step))
+    pieces = [bytes([lines.RUN | step | (not holds_back)]) + run for run in runs]
+    pieces.append(bytes([lines.RUN | len(last)]) + last + b"\n")
+    pieces[0] = lines.TO_BOARD + pieces[0]
+    return [b"".join(pieces)] if holds_back else pieces
+
+
 class Console:
     """A thread reads the port and hands `deliver` what arrives. One other thread calls the methods."""
 
@@ -105,6 +119,8 @@ class Console:
         self.port = port
         self.bytes_sent = self.bytes_received = self.frames_sent = self.frames_received = 0
         self.resends = self.damaged = 0
+        self.takes_runs = False  # its board's firmware is known to
+        self.holds_back = False  # the port loses nothing when the board's ring is full
         self._deliver = deliver
         self.open()
 
@@ -125,8 +141,8 @@ class Console:
 
     def send(self, frame: bytes | bytearray) -> None:
         self.frames_sent += 1
-        line = lines.encode_line(lines.TO_BOARD, frame)
-        self._pieces.extend(line[at : at + lines.PIECE] for at in range(0, len(line), lines.PIECE))
+        is_chunk = frames.type_of(frame) == _WHOLE and frame[frames.HEADER] == messages.CHUNK
+        self._pieces.extend(pieces_of(frame, is_chunk and self.takes_runs, self.holds_back))
 
     def flush(self, now: int) -> None:
         """Writes as much as the board's input ring has room for."""

@@ -16,7 +16,9 @@ CALL_S = 21e-6  # one kernel call from Python, at 240 MHz
 COLLECTION_CYCLES_A_BYTE = 8  # that is alive, since marking reads every word of every buffer
 HEAP_WALK_S_PER_BYTE = 77e-3 / 8e6  # of the whole heap, for gc.mem_free or gc.mem_alloc
 CONSOLE_CALLS_A_CHARACTER = 2  # a board polls and reads its console a byte at a time
-CONSOLE_BYTES_PER_S = 8000  # of payload, each way
+CONSOLE_BYTES_PER_S = 8000  # of payload, from any board, and to one behind a bridge
+CONSOLE_RUN_BYTES_PER_S = 137_500  # that one long read takes, at 240 MHz
+USB_BYTES_PER_S = 1e6  # to native USB, until the board holds the PC back
 CONSOLE_DELAY_S = 1e-3  # a USB frame
 FLASH_ERASE_S = 45e-3  # a block of 4 kB
 FLASH_BYTES_PER_S = 256 / 0.7e-3  # written
@@ -72,6 +74,11 @@ def console_reading_seconds(characters: float, profile: Profile, slowness: Slown
     return characters * CONSOLE_CALLS_A_CHARACTER * CALL_S * slowness.calls * 240 / profile.clock_mhz
 
 
+def console_run_seconds(characters: float, profile: Profile) -> float:
+    """Of a board's processor, if it reads many at once."""
+    return characters / CONSOLE_RUN_BYTES_PER_S * 240 / profile.clock_mhz
+
+
 def flash_read_seconds(size: float, reads: float, slowness: Slowness = AS_ESTIMATED) -> float:
     """For so many bytes in all, in so many reads of the partition."""
     return (reads * FLASH_READ_S + size / FLASH_READ_BYTES_PER_S) * slowness.flash
@@ -83,6 +90,10 @@ def file_read_seconds(size: float, slowness: Slowness = AS_ESTIMATED) -> float:
 
 def console_seconds(characters: float) -> float:
     return characters * 3 / 4 / CONSOLE_BYTES_PER_S  # base64
+
+
+def console_input_seconds(characters: float, profile: Profile) -> float:
+    return console_seconds(characters) if profile.console == "bridge" else characters / USB_BYTES_PER_S
 
 
 def wire_seconds(size: float, baud: int) -> float:

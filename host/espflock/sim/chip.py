@@ -77,7 +77,9 @@ class Chip:
         )
         self.on_record = self._output.on_record
         self.on_record |= {Record.REQUEST: self._interrupts.request, Record.DELIVERY: courier.post}
-        self.pace = pacing.Pace(clock, courier, self.registers) if isinstance(clock, Timeline) else None
+        self.pace = (
+            pacing.Pace(clock, courier, self.registers, self.profile) if isinstance(clock, Timeline) else None
+        )
         if self.pace:
             self.on_record |= {Record.PAUSE: self.pace.pause, Record.DELIVERY: self.pace.post}
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from espflock.sim.port import Port
-from espflock.sim.registers import RING_SIZE, Phase, Registers
+from espflock.sim.registers import RING_BYTES, RING_SIZE, Phase, Registers
 from espflock.sim.timeline import Alarm
 
 BOARD_CODE = Path(__file__).parent / "board"
@@ -69,8 +69,9 @@ class ConsoleInput:
         running = registers.phase == Phase.RUNNING
         overflows = self._kind == "bridge" and running and not self._keeps_up()
         while waiting:
-            room = (registers.ring_tail - registers.ring_head - 1) % RING_SIZE
-            if not room and not overflows:
+            room = RING_BYTES - (registers.ring_head - registers.ring_tail) % RING_SIZE
+            if room <= 0 and not overflows:
+                self._hold_back(room + RING_SIZE - 1 - RING_BYTES)
                 return
             stop = waiting.find(registers.interrupt_char) if running and registers.interrupt_char >= 0 else -1
             if stop == 0:
@@ -81,6 +82,15 @@ class ConsoleInput:
             self._store(waiting[: min(length, room)])
             registers.console_bytes_dropped += max(0, length - room) * overflows
             del waiting[: length if overflows else min(length, room)]
+
+    def _hold_back(self, room: int) -> None:
+        """The board takes these itself, as its ring empties. A Ctrl-C waits here until it would get in."""
+        if self._kind != "bridge":
+            data = self._waiting[:room]
+            for character in (3, max(self._registers.interrupt_char, 0)):
+                data = data.partition(bytes([character]))[0]
+            self._store(data)
+            del self._waiting[: len(data)]
 
     def _keeps_up(self) -> bool:
         """A PC reads far faster than a chip, so a burst lands all at once on a program that polls.

@@ -47,6 +47,7 @@ def charges(profile: Profile) -> dict[str, int]:
         "long wire byte": speeds.LONG_WIRE_BYTE_S,
         "console line": speeds.CONSOLE_LINE_S,
         "console character": speeds.console_reading_seconds(1, profile),
+        "console byte": speeds.console_run_seconds(1, profile),
         "interrupt": speeds.INTERRUPT_S,
         "collected kB": speeds.collection_seconds(1024, profile),
         "walked kB": 1024 * speeds.HEAP_WALK_S_PER_BYTE,
@@ -95,7 +96,8 @@ def meters(profile: Profile) -> dict[str, str]:
 class Pace:
     """One board's turns and lines."""
 
-    def __init__(self, timeline: Timeline, courier: Courier, registers: Registers) -> None:
+    def __init__(self, timeline: Timeline, courier: Courier, registers: Registers, profile: Profile) -> None:
+        self._profile = profile
         self.turns, self._give_turn = os.pipe()
         self._timeline, self._courier, self._registers = timeline, courier, registers
         self._to_host, self._from_host = Line(), Line()
@@ -134,7 +136,7 @@ class Pace:
 
     def _carry_written(self, take: Callable[[bytes], None]) -> None:
         data, self._written = bytes(self._written), bytearray()
-        seconds = speeds.console_seconds(len(data))
+        seconds = speeds.console_input_seconds(len(data), self._profile)
         arrival = self._from_host.carry(self._timeline.time(), seconds) + speeds.CONSOLE_DELAY_S
         self._timeline.call_at(arrival, take, data)
         self._timeline.call_at(arrival, self.wake)

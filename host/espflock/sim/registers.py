@@ -7,7 +7,8 @@ import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-RING_SIZE = 260  # one byte stays empty
+RING_BYTES = 259  # of input that a chip's ring holds
+RING_SIZE = 8192  # of ours, which also keeps what native USB holds back; one byte stays empty
 PINS = 64
 PIXEL_BYTES = 48  # the start of what a pin last sent to LEDs
 MOTION_BYTES = 48  # six counts of 16 bits in each of the sensor's four ranges

@@ -24,7 +24,7 @@ DEPLOYED = MODEL_FOLDER + "model.json"
 _VERSION = 1
 _STATE = re.compile(
     r"/espflock/(settings\.json|installed\.json|power\.json|boots(\.new)?|tier|turns|upload"
-    r"|checkpoint[0-9]*|(stages|model)/[0-9a-f]+|model/model\.json)"
+    r"|checkpoint[0-9]*|(stages|model)/[0-9a-f]+(\.part)?|model/model\.json)"
 )
 _STOCK_BOOT_PY = "16f5b4bcb120e9a032242b47967e649a0cc577b41939e81ef7d4b4da181bd17f"  # MicroPython writes it
 

@@ -4,6 +4,7 @@ import builtins
 import io
 import sys
 
+import micropython
 from micropython import RingIO, const
 
 from . import clock, events, heap
@@ -50,12 +51,25 @@ def send(kind: int, data: "bytes | bytearray", start: int = 0, limit: int = ALL)
             return sent
 
 
-def read_byte() -> int:
-    tail = registers.ring_tail
+def _await_input() -> int:
+    """Gives where it starts in the ring."""
+    tail: int = registers.ring_tail
     if tail == registers.ring_head:
         registers.reading = 1
         while tail == registers.ring_head:
             events.wait(1000)
+    return tail
+
+
+@micropython.viper
+def _copy(target: ptr8, at: int, source: ptr8, start: int, count: int):
+    while count:
+        count -= 1
+        target[at + count] = source[start + count]
+
+
+def read_byte() -> int:
+    tail = _await_input()
     byte: int = _ring[tail]
     registers.ring_tail = (tail + 1) % _ring_size
     if _paced:
@@ -97,7 +111,7 @@ class Stream(io.IOBase):
 
     def readinto(self, buffer: bytearray, limit: int = -1) -> int:
         """Blocks until every byte is there."""
-        if len(buffer) == 1 and limit and not self._kind:  # an upload's every byte, so kept quick
+        if len(buffer) == 1 and limit and not self._kind:  # a frame's every byte, so kept quick
             buffer[0] = read_byte()
             registers.reading = 0
             return 1
@@ -105,9 +119,17 @@ class Stream(io.IOBase):
 
     def _fill(self, buffer: bytearray, limit: int) -> int:
         length = limit if 0 <= limit < len(buffer) else len(buffer)
-        for i in range(length):
-            byte = read_byte()
-            buffer[i] = 10 if byte == 13 and self._kind else byte
+        at = 0
+        while at < length:
+            tail = _await_input()
+            count = min(length - at, (registers.ring_head - tail) % _ring_size, _ring_size - tail)
+            _copy(buffer, at, _ring, tail, count)
+            registers.ring_tail = (tail + count) % _ring_size
+            clock.charge("console byte", count)
+            at += count
+        for at in range(length * self._kind):
+            if buffer[at] == 13:
+                buffer[at] = 10
         registers.reading = 0
         return length
 
