@@ -67,9 +67,9 @@ def close(node: "Node") -> None:
 
 def read(node: "Node", path: str) -> str:
     """Reads a file back, and gives the key of what it holds."""
-    digest = sha256()
+    digest, piece = sha256(), bytearray(1024)
     with open(path, "rb") as file:
-        while piece := file.read(1024):
-            digest.update(piece)
+        while size := file.readinto(piece):
+            digest.update(piece if size == len(piece) else piece[:size])
             node.pause()
     return hexlify(digest.digest()[:12]).decode()

@@ -75,10 +75,6 @@ def build(frame_type: int, source: int, destination: int, payload: "Buffer" = b"
     return frame
 
 
-def is_frame(data: "Buffer") -> bool:
-    return HEADER <= len(data) <= LONG_FRAME and data[0] & 0xF0 == VERSION
-
-
 def remember(kept: "dict[int, Any]", size: int, views: "Any", most: int = REMEMBERED) -> "Any":
     """Making a view allocates, and a plan's frames have few sizes. So the views for each size are kept."""
     if len(kept) >= most:
@@ -94,4 +90,5 @@ def add_crc(frame: "Buffer") -> bytes:
 def check_crc(data: "Buffer") -> "Buffer | None":
     """The frame inside `data`, or None if it is damaged or of another version."""
     frame = memoryview(data)[:-4]
-    return frame if crc32(data) == CRC_OF_CHECKED_DATA and is_frame(frame) else None
+    is_sound = crc32(data) == CRC_OF_CHECKED_DATA and HEADER <= len(frame) <= LONG_FRAME
+    return frame if is_sound and frame[0] & 0xF0 == VERSION else None

@@ -31,7 +31,7 @@ def encode_line(direction: bytes, frame: "Buffer") -> bytes:
     return direction + b2a_base64(add_crc(frame))
 
 
-def decode_line(direction: bytes, line: bytes) -> "Buffer | None":
+def decode_line(direction: bytes, line: "bytes | bytearray") -> "Buffer | None":
     if not line.startswith(direction):
         return None
     try:

@@ -8,6 +8,10 @@ from flockcore.delivery import Endpoint
 TICKS = 0x3FFFFFFF
 
 
+def is_frame(data, longest=frames.LONG_FRAME):
+    return frames.HEADER <= len(data) <= longest and data[0] & 0xF0 == frames.VERSION
+
+
 class Rng:
     """The same numbers on every interpreter."""
 
@@ -67,7 +71,7 @@ class Network:
     is_fast = True
 
     def send(self, frame):
-        assert frames.is_frame(frame[: frames.MAX_FRAME])
+        assert is_frame(frame)
         assert len(frame) <= min(end.longest for end in self.ends.values())
         if self.recording is not None:
             self.recording.append(bytes(frame))

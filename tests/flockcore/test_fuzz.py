@@ -19,7 +19,7 @@ from espflock.devices.console import Arrival
 from espflock.progress import Observer
 from flockcore import formats, frames, lines, membership, messages
 from flockcore.delivery import Endpoint
-from tests.flockcore.checks import unwrap, wrap
+from tests.flockcore.checks import is_frame, unwrap, wrap
 
 MAC = bytes([2, 0, 0, 0, 0, 1])
 BOARD = frames.address_of(MAC)
@@ -61,7 +61,7 @@ def with_a_flipped_bit(draw, originals):
 @given(noise)
 def test_only_a_frame_passes_the_check(data):
     frames.check_crc(data)
-    assert frames.check_crc(frames.add_crc(data)) == (data if frames.is_frame(data) else None)
+    assert frames.check_crc(frames.add_crc(data)) == (data if is_frame(data) else None)
 
 
 @given(with_a_flipped_bit(any_frames().map(frames.add_crc)))
@@ -164,7 +164,7 @@ def test_only_a_whole_adapter_passes(rank, other):
 @given(st.lists(st.tuples(any_frames(), st.integers(0, 2**30 - 1)), max_size=12), st.integers(0, 9))
 def test_an_endpoint_takes_any_frames_at_any_time(arrivals, seed):
     def transmit(frame):
-        assert frames.is_frame(frame)
+        assert is_frame(frame, frames.MAX_FRAME)
 
     rng = random.Random(seed)
     # Ids as few as those of the frames, so that many match.

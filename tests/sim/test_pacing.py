@@ -203,7 +203,7 @@ report(sum(number for number, in live))
 
 def test_what_the_host_writes_at_one_moment_arrives_as_one_whatever_the_pcs_timing(bench64):
     main = "import sys\nsys.stdin.buffer.read(1)\nprint('the first byte')"
-    cluster = bench64.start(main=main, paced=True)
+    cluster = bench64.start("esp32", main=main, paced=True)
     port = bench64.open(cluster.ports[0])
     begun = cluster.wait(0)[0]
     while (now := cluster.wait(0.5)[0]) < begun + 0.5:

@@ -79,6 +79,11 @@ class Faults:
             if each is board or self.world.random.random() < 0.2:
                 self._raise_for(not fault.lasting and fault.duration_ms, each, "side", side)
 
+    def halves(self, board, fault):
+        """A partition before that board."""
+        for each in self.world.boards[self.world.boards.index(board) :]:
+            self._raise_for(fault.duration_ms, each, "side")
+
     def straggler(self, board, fault):
         """Out of range until the others load a new plan. It then goes on with the old one."""
         side = 1 << len(self.struck)

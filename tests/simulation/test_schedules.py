@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from espflock.cluster.recovery import POLICY, Action
+from espflock.cluster.recovery import POLICY, Action, Kind
 from tests.simulation.schedule import KINDS, MOMENTS, draw
 from tests.simulation.trial import SEED_VARIABLE, simulate
 
@@ -29,7 +29,8 @@ def test_drawn_schedules():
             seen.update(outcome.decisions)
             seen.update(name for fault in outcome.struck for name in (fault.kind, fault.moment))
             seen["joined"] += any(line.endswith("can join.") for line in outcome.story)
-    rules = [(kind, rule.action) for kind, rule in POLICY.items()]
+    # About one schedule in a thousand times out, so a story has that.
+    rules = [(kind, rule.action) for kind, rule in POLICY.items() if kind != Kind.TIMEOUT]
     wanted = [*rules, *Action, *KINDS, *MOMENTS, "joined", "cannot go on", "gave up"]
     assert [each for each in wanted if not seen[each]] == []
     assert seen["finished"] > 0.8 * SCHEDULES

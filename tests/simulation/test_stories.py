@@ -53,6 +53,11 @@ def test_the_smaller_side_goes_on_if_only_it_can_hold_the_model(kind):
     assert train([board(4), board(1), board(1)], fault(kind, 0)).end == "finished"
 
 
+def test_two_halves_that_hear_only_themselves_time_out_and_go_on_once_they_meet_again():
+    outcome = train([board(2), board(1), board(1), board(1)], fault("halves", 2, duration_ms=14_000), width=4)
+    assert (outcome.end, outcome.decisions) == ("finished", [(Kind.TIMEOUT, Action.RETRY)])
+
+
 def test_a_board_is_found_behind_a_new_relay_that_alone_is_too_small():
     faults = fault("pulled_cable", 0), fault("newcomer", 1, "recovery", 1)
     assert train([board(4), board(2, late=True)], *faults).end == "finished"

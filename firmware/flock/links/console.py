@@ -18,7 +18,7 @@ class Console:
         self.poller = select.poll()
         self.poller.register(sys.stdin, select.POLLIN)
         self.byte = bytearray(1)
-        self.line = memoryview(bytearray(lines.MAX_LINE))
+        self.line = bytearray(lines.MAX_LINE)
         self.length = 0
         self.parts: list[bytes] = []  # the line's runs
         self.damaged = 0
@@ -26,37 +26,32 @@ class Console:
     def send(self, frame: "Buffer") -> None:
         sys.stdout.buffer.write(lines.encode_line(lines.TO_HOST, frame))
 
-    def readable(self) -> bool:
-        for _ in self.poller.ipoll(0):
-            return True
-        return False
-
     def receive(self) -> "Buffer | None":
-        # Poll promises one byte, and a longer read would block until a lost byte came.
-        while self.readable():
+        line, parts = self.line, self.parts
+        while True:
+            # Poll promises one byte, and a longer read would block until a lost byte came.
+            for _ in self.poller.ipoll(0):
+                break
+            else:
+                return None
             sys.stdin.buffer.readinto(self.byte)
-            byte = self.byte[0]
-            if byte == _HASH or self.length == lines.MAX_LINE or len(self.parts) > lines.MAX_RUNS:
-                self.length = 0
-                self.parts.clear()
-            if byte >= lines.RUN and self.length == 2 and self.line[1] == _GREATER:
-                self.parts.append(sys.stdin.buffer.read(byte & lines.RUN_LENGTH))
-                if byte & 1:
-                    sys.stdout.buffer.write(lines.CREDIT)
-                continue
-            self.line[self.length] = byte
-            self.length += 1
-            if self.line[0] != _HASH:
-                self.length = 0
-            elif byte == _LINE_FEED:
+            byte, at = self.byte[0], self.length
+            if byte == _HASH or at == lines.MAX_LINE or len(parts) > lines.MAX_RUNS:
+                at = 0
+                parts.clear()
+            line[at] = byte
+            if byte >= lines.RUN and at == 2 and line[1] == _GREATER:
+                parts.append(sys.stdin.buffer.read(byte & lines.RUN_LENGTH))
+                is_credited = byte & 1
+            else:
+                self.length = at = at + 1 if line[0] == _HASH else 0
+                is_credited = at and (byte == _LINE_FEED or not at % lines.PIECE)
+            if is_credited:
                 sys.stdout.buffer.write(lines.CREDIT)
-                self.parts.insert(0, bytes(self.line[: self.length]))
-                frame = lines.decode_line(lines.TO_BOARD, b"".join(self.parts))
-                self.length = 0
-                self.parts.clear()
-                if frame:
-                    return frame
-                self.damaged += 1
-            elif self.length % lines.PIECE == 0:
-                sys.stdout.buffer.write(lines.CREDIT)
-        return None
+                if byte == _LINE_FEED:
+                    frame = lines.decode_line(lines.TO_BOARD, line[:at] + b"".join(parts))
+                    self.length = 0
+                    parts.clear()
+                    if frame:
+                        return frame
+                    self.damaged += 1

@@ -159,7 +159,7 @@ class Gateway:
         # While frames wait for the console, a timeout would only queue copies of them.
         if self.console.idle:
             self._greet(now)
-            if self.endpoint:
+            if self.endpoint and not self.booting:  # a run that overflowed the ring would hold its board up
                 self.endpoint.poll(now)
                 self.console.resends += self.endpoint.resends
                 self.endpoint.resends = 0

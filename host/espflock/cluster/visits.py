@@ -6,13 +6,14 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
+from espflock.cluster.sending import PART
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.ownership import STAGES
 from espflock.devices.flashing.repl import TRANSPORTS, Repl, ReplError
@@ -25,8 +26,6 @@ Result = TypeVar("Result")
 
 _RETRY_S = 0.1
 _BOOTS = "/espflock/boots"
-_UPLOAD = "/espflock/upload"  # what an interrupted upload left, which the next one empties
-_SET_ASIDE = _UPLOAD + ".kept"
 _STATE = (TIER_MARKER, "/espflock/power.json")  # a boot may rewrite these
 _ANSWER = re.compile(rb"<doctor>(.*)</doctor>")  # the owner's timers may print too
 
@@ -163,9 +162,7 @@ def inspect(snapshots: dict[bytes, Snapshot], mac: bytes, port: str) -> list[str
     None if Wi-Fi, which outlives a soft reset, has left too little executable memory.
     """
     with stopped(port) as repl:
-        snapshots[mac] = before = _snapshot(repl)
-        if _UPLOAD in before.sizes and _SET_ASIDE not in before.sizes:
-            repl.run(f"os.rename({_UPLOAD!r}, {_SET_ASIDE!r})")
+        snapshots[mac] = _snapshot(repl)
         failed: list[str] | None = _evaluate(repl, "viper()")
     if failed is None:  # after that hard reset, the board can be stopped before it starts Wi-Fi
         with stopped(port) as repl:
@@ -181,13 +178,16 @@ def restore(snapshots: Mapping[bytes, Snapshot], mac: bytes, port: str) -> bool:
         if now.chip != before.chip:
             raise ReplError("Another board is now on its port.")
         for path in sorted(now.sizes.keys() - before.sizes.keys(), reverse=True):
-            if path == _SET_ASIDE:
-                repl.run(f"os.rename({_SET_ASIDE!r}, {_UPLOAD!r})")
-            elif path == STAGES.rstrip("/"):
+            if path == STAGES.rstrip("/"):
                 repl.run(f"os.rmdir({path!r})")
-            elif path.startswith(STAGES) or path in (_UPLOAD, *_STATE):
+            elif path.startswith(STAGES) or path in _STATE:
                 repl.run(f"os.remove({path!r})")
         for path, contents in before.state.items():
             if now.state.get(path) != contents:
                 repl.run(f"write({path!r}, {contents!r})")
-        return _snapshot(repl) == before
+        now = _snapshot(repl)
+        # An earlier upload of the doctor's own model may have been left unfinished, and is now gone.
+        kept = {
+            path: size for path, size in before.sizes.items() if path in now.sizes or not path.endswith(PART)
+        }
+        return now == replace(before, sizes=kept)

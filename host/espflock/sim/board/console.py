@@ -26,6 +26,7 @@ _FIFO = const(128)  # a write returns once no more than this waits
 _staging: "Any" = RingIO(_PIECE)
 _record = bytearray(b"\xff" * (4 + _PIECE))
 _record_data = memoryview(_record)[4:]
+_input_piece = bytearray(_PIECE)
 _ring = register_array("ring")
 _ring_size = len(_ring)
 _slow = quirks["slow_console"]
@@ -134,6 +135,11 @@ class Stream(io.IOBase):
         return length
 
     def read(self, length: int) -> "str | bytes":
+        if 0 < length <= _PIECE and not self._kind:  # with no more garbage than a chip makes
+            self._fill(_input_piece, length)
+            _staging.readinto(_record_data)  # what an interrupted call left
+            _staging.write(_input_piece, 0, length)
+            return _staging.read(length)  # type: ignore[no-any-return]
         data = bytearray(length)
         self.readinto(data)
         return str(data, "utf-8") if self._kind else bytes(data)
