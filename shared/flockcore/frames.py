@@ -9,8 +9,6 @@ bytes 11-12  sequence number
 bytes 13-    payload
 """
 
-from binascii import crc32
-
 if False:
     from typing import Any
 
@@ -81,14 +79,3 @@ def remember(kept: "dict[int, Any]", size: int, views: "Any", most: int = REMEMB
         kept.clear()
     kept[size] = views
     return views
-
-
-def add_crc(frame: "Buffer") -> bytes:
-    return bytes(frame) + crc32(frame).to_bytes(4, "little")
-
-
-def check_crc(data: "Buffer") -> "Buffer | None":
-    """The frame inside `data`, or None if it is damaged or of another version."""
-    frame = memoryview(data)[:-4]
-    is_sound = crc32(data) == CRC_OF_CHECKED_DATA and HEADER <= len(frame) <= LONG_FRAME
-    return frame if is_sound and frame[0] & 0xF0 == VERSION else None

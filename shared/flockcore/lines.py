@@ -10,9 +10,9 @@ A board cannot ask how many bytes wait, so it reads them singly, which is slow. 
 has its base64 in runs. Each follows a byte that gives its length, and that a REPL ignores.
 """
 
-from binascii import a2b_base64, b2a_base64
+from binascii import a2b_base64, b2a_base64, crc32
 
-from flockcore.frames import add_crc, check_crc
+from flockcore.frames import CRC_OF_CHECKED_DATA, HEADER, LONG_FRAME, VERSION
 
 if False:
     from flockcore.frames import Buffer
@@ -28,13 +28,15 @@ MAX_RUNS = 16  # hold a long frame
 
 
 def encode_line(direction: bytes, frame: "Buffer") -> bytes:
-    return direction + b2a_base64(add_crc(frame))
+    return direction + b2a_base64(bytes(frame) + crc32(frame).to_bytes(4, "little"))
 
 
 def decode_line(direction: bytes, line: "bytes | bytearray") -> "Buffer | None":
-    if not line.startswith(direction):
-        return None
+    """None if it is damaged, or of another version."""
     try:
-        return check_crc(a2b_base64(line[2:]))
+        data = a2b_base64(line[2:])
     except ValueError:
         return None
+    frame = memoryview(data)[:-4]
+    is_sound = crc32(data) == CRC_OF_CHECKED_DATA and HEADER <= len(frame) <= LONG_FRAME
+    return frame if is_sound and line.startswith(direction) and frame[0] & 0xF0 == VERSION else None

@@ -1,11 +1,20 @@
 """Checks of the protocol that run unchanged on CPython and on MicroPython: `micropython checks.py`."""
 
 import struct
+from binascii import b2a_base64, crc32
 
 from flockcore import frames, lines, membership, messages, wire
 from flockcore.delivery import Endpoint
 
 TICKS = 0x3FFFFFFF
+
+
+def add_crc(frame):
+    return bytes(frame) + crc32(frame).to_bytes(4, "little")
+
+
+def without_crc(data):
+    return lines.decode_line(lines.TO_HOST, lines.TO_HOST + b2a_base64(data))
 
 
 def is_frame(data, longest=frames.LONG_FRAME):
@@ -29,7 +38,7 @@ class Rng:
 def wrap(frame):
     """As docs/internals/protocol.md gives it."""
     size = len(frame)
-    return bytes([0xA5 + (size >> 8), size & 255, ~size & 255]) + frames.add_crc(frame)
+    return bytes([0xA5 + (size >> 8), size & 255, ~size & 255]) + add_crc(frame)
 
 
 def unwrap(stream, steps, longest=frames.MAX_FRAME):
@@ -115,20 +124,20 @@ def check_a_frame_keeps_its_fields():
 
 def check_every_flipped_bit_and_every_cut_is_caught():
     frame = frames.build(frames.CAST, 1, 2, b"payload")
-    data = frames.add_crc(frame)
-    assert bytes(frames.check_crc(data)) == bytes(frame)
+    data = add_crc(frame)
+    assert bytes(without_crc(data)) == bytes(frame)
     for bit in range(8 * len(data)):
         damaged = bytearray(data)
         damaged[bit >> 3] ^= 1 << (bit & 7)
-        assert frames.check_crc(damaged) is None
+        assert without_crc(damaged) is None
     for size in range(len(data)):
-        assert frames.check_crc(data[:size]) is None
+        assert without_crc(data[:size]) is None
 
 
 def check_another_version_is_refused():
     frame = frames.build(frames.CAST, 1, 2)
     frame[0] += 16
-    assert frames.check_crc(frames.add_crc(frame)) is None
+    assert without_crc(add_crc(frame)) is None
 
 
 def check_no_board_has_the_hosts_or_everyones_address():

@@ -19,7 +19,7 @@ from espflock.devices.console import Arrival
 from espflock.progress import Observer
 from flockcore import formats, frames, lines, membership, messages
 from flockcore.delivery import Endpoint
-from tests.flockcore.checks import is_frame, unwrap, wrap
+from tests.flockcore.checks import add_crc, is_frame, unwrap, without_crc, wrap
 
 MAC = bytes([2, 0, 0, 0, 0, 1])
 BOARD = frames.address_of(MAC)
@@ -60,13 +60,13 @@ def with_a_flipped_bit(draw, originals):
 
 @given(noise)
 def test_only_a_frame_passes_the_check(data):
-    frames.check_crc(data)
-    assert frames.check_crc(frames.add_crc(data)) == (data if is_frame(data) else None)
+    without_crc(data)
+    assert without_crc(add_crc(data)) == (data if is_frame(data) else None)
 
 
-@given(with_a_flipped_bit(any_frames().map(frames.add_crc)))
+@given(with_a_flipped_bit(any_frames().map(add_crc)))
 def test_a_damaged_frame_is_refused(data):
-    assert frames.check_crc(data) is None
+    assert without_crc(data) is None
 
 
 @given(any_frames(), st.integers(0, lines.MAX_LINE), st.integers(0, 4), noise)
