@@ -136,7 +136,8 @@ class Attention(Normed):
         size, group, count = self.head_size, self.group, token.position + 1
         q, by_query = chunk.vectors
         by_mixed, by_key, by_value, by_scores = token.out, token.input, token.ratios, chunk.gradients
-        _, query, attended = self.saved[token.place]
+        query = self.saved[token.place][1]
+        attended = self.saved[token.place][2]
         q_exponent, head = unpack(self.inner, query, q), 0
         total = of_key = of_value = _LOWEST  # the three gradients' exponents
         for cache in self.caches[chunk.slot]:
