@@ -202,7 +202,12 @@ class Node:
         # No late frame of an older plan is then delivered, even one that came by another relay.
         self.endpoint.release(self.caller[0])
         for name in sorted(sys.modules, reverse=True):  # a package after its modules
-            if name not in self.modules and name.split(".")[0] in ("flock", "flockcore"):
+            # Kernels stay, since only a reset frees their machine code.
+            if (
+                name not in self.modules
+                and "kernels" not in name
+                and name.split(".")[0] in ("flock", "flockcore")
+            ):
                 forget(name)
         if self.link:
             self.link.set_busy(False)

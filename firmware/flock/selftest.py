@@ -1,6 +1,7 @@
 """Known-answer checks for every kernel. The tests pin the answers from numpy."""
 
 import struct
+import sys
 from array import array
 from binascii import crc32
 
@@ -79,6 +80,12 @@ def cases(with_language: bool) -> "Iterator[tuple[Any, str, int, tuple[Any, ...]
     yield language, "normalise", 0xE1A7AB1D, (21, 0x1FFFFFFF, _packed(-22), gain, unit, _wide())
     yield language, "normalise_backward", 0x6F2E7C11, (21, 5, _packed(-20), unit, _wide())
     yield language, "swiglu", 0x352FBEBE, (21, 1, _packed(-11), _packed(-13, 0), _wide(), rising)
+    if narrow := sys.modules.get("flock.kernels.narrow_weights"):
+        tiles = _noise("B", 352, 8)
+        for at in range(48):  # only small steps make an int8 of every code
+            tiles[(0, 144, 176)[at // 16] + at % 16] &= 0xF9
+        for bits, known in ((4, 0xEE217B2C), (5, 0x337802BA)):
+            yield narrow, "decode", known, (tiles, _noise("B", 512, 8), 2, bits)
 
 
 def answer(kernel: "Any", arguments: "tuple[Any, ...]") -> int:

@@ -1,8 +1,8 @@
 """Imports the kernels of the fastest tier that the chip can run, and checks them.
 
 Machine code is freed only by a reset, so a boot never imports two tiers. The marker on flash has a line for
-each of `_TIERS`: a dot for each check in a row that never ended, or the reason why one failed.
-`espflock flash` removes it.
+each of `_TIERS`: a dot for each check in a row that never ended, or the reason why one failed. A third line
+says that the kernel of narrow weights must come before Wi-Fi. `espflock flash` removes the marker.
 """
 
 import os
@@ -20,6 +20,7 @@ _MARKER = const("/espflock/tier")
 _TIERS = ("native", "vector")  # below this package, each is a folder with another package `kernels`
 _COMMON = const("flock.kernels")
 _LANGUAGE = const("flock.kernels.language")
+_NARROW = const("flock.kernels.narrow_weights")
 _UNFINISHED = const(".")
 _TRIES = const(3)
 
@@ -27,24 +28,24 @@ _TRIES = const(3)
 def _read() -> "list[str]":
     try:
         with open(_MARKER) as file:
-            return (str(file.read()) + "\n").split("\n")[:2]
+            return (str(file.read()) + "\n\n").split("\n")[:3]
     except OSError:
-        return ["", ""]
+        return ["", "", ""]
 
 
 def _write(tier: str, marker: str) -> None:
     lines = _read()
-    lines[_TIERS.index(tier)] = marker
+    lines[_TIERS.index(tier) if tier else -1] = marker
     if any(lines):
         with open(_MARKER, "w") as file:  # littlefs keeps the old contents until the close
-            file.write("\n".join(lines))
+            file.write("\n".join(lines if lines[-1] else lines[:-1]))
     else:
         os.remove(_MARKER)
 
 
 def _check(last: str) -> "list[str]":
     __import__(last)
-    failed: list[str] = flock.borrow("flock.selftest").failures(last == _LANGUAGE)
+    failed: list[str] = flock.borrow("flock.selftest").failures(last != _COMMON)
     return failed
 
 
@@ -93,11 +94,16 @@ def _has_native(package: "Any", tier: str) -> bool:
         return False
 
 
-def choose(with_language: bool = True) -> "dict[str, Any]":
-    """What the board tells of its kernels. A later call may add the language model's, in the same tier."""
+def choose(with_language: bool = True, with_narrow: bool = False) -> "dict[str, Any]":
+    """What the board tells of its kernels. A later call may add more of them, in the same tier."""
+    is_early = with_language and _read()[-1]
     try:
-        return _choose(_LANGUAGE if with_language else _COMMON)
+        about = _choose(_LANGUAGE if with_language else _COMMON)
+        return _choose(_NARROW) if with_narrow or is_early else about
     except MemoryError:
+        if with_narrow and not is_early:  # Wi-Fi has taken all the memory that can hold machine code
+            _write("", _NARROW)
+            machine.reset()
         cure = "import flock before Wi-Fi starts, and press RESET"
         raise MemoryError("no room for the kernels: " + cure) from None
 

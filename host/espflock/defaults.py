@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 CONTEXT = 64
+INT8 = 8  # bits of a weight, unless fewer are asked for
 MAX_SEED = 2**30 - 1  # a board's small integer
 RANK = 2
 PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can have

@@ -24,7 +24,7 @@ MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)
 MAX_ROWS = const(65535)  # of a vocabulary in one file
 STAGE_MAGIC = b"FLKS\x01"  # with the version
-HEADER = "<5sBHHHHHhh"  # the magic, the kind's index, and the rest of `Header` in order
+HEADER = "<5sBBBHHHHhh"  # the magic, the kind's index, and the rest of `Header`, `bits` second
 
 _HEADER_BYTES = const(20)
 _PIECE_BYTES = const(2048)
@@ -88,6 +88,9 @@ class Header:
     `follows_embedding` marks the first attention stage, and a head that uses the embedding's matrix.
     """
 
+    if False:  # only `Reader` gives it
+        bits: int  # of narrow weights, or 0 for int8
+
     def __init__(
         self,
         kind: str,
@@ -118,7 +121,8 @@ class Reader:
         fields = struct.unpack(HEADER, self.take(_HEADER_BYTES))
         if checksum(b"", self.crc) != self.take(4) or fields[0] != STAGE_MAGIC or fields[1] >= len(KINDS):
             raise ValueError("damaged or foreign stage")
-        self.header = Header(KINDS[fields[1]], *fields[2:])
+        self.header = Header(KINDS[fields[1]], fields[2], *fields[4:])
+        self.header.bits = fields[3]
         self.crc = 0
 
     def take(self, size: int) -> bytearray:

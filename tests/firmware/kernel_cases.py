@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from espflock.models.reference.arithmetic import LOWEST, ONE, POWERS, SIGMOIDS
+from espflock.models.stages.narrow_matrix import NarrowMatrix, steps_and_centres
 from tests.firmware import twins
 
 FILLS = ("noise", "highest", "lowest", "zero", "ends")
@@ -73,6 +74,21 @@ def transposed():
 def lookup():
     for fill in FILLS:
         yield 21, 255, panels(1024, fill), 527, room(21)
+
+
+def narrow_tiles(bits, tiles, fill):
+    """The first 16 have every grid. Each code is one that gives an int8."""
+    grids = (np.arange(16 * tiles) * 37 % 256).astype("u1")
+    steps, centres = steps_and_centres(grids, bits)
+    codes = values(256 * tiles, bits - 1, fill).reshape(16, -1)
+    codes = np.clip(codes, -((127 + centres) // steps), (127 - centres) // steps)
+    matrix = NarrowMatrix((codes * steps + centres).astype("i1"), scales(16), 0, grids[None], bits)
+    return np.frombuffer(matrix.stored_weights(), "u1").copy()
+
+
+def decode():
+    for bits, (fill, tiles) in itertools.product((4, 5), [("noise", 2), ("ends", 16), ("zero", 1)]):
+        yield narrow_tiles(bits, tiles, fill), room(64 * tiles), tiles, bits
 
 
 def dots():

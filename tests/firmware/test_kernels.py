@@ -6,7 +6,13 @@ import json
 import pytest
 
 from espflock.bench.emulator import EmulatedModule
-from espflock.devices.firmware import BUILDS, LANGUAGE_CODE_BYTES, MACHINE_CODE_BYTES, sources
+from espflock.devices.firmware import (
+    BUILDS,
+    LANGUAGE_CODE_BYTES,
+    MACHINE_CODE_BYTES,
+    NARROW_CODE_BYTES,
+    sources,
+)
 from tests.firmware import kernel_cases, native_twins, twins
 from tests.firmware.recording import by_module, copied
 from tests.micropython import run_with_firmware
@@ -37,11 +43,10 @@ def test_machine_code_equals_numpy(qemu, name, tier, architecture):
 
 
 def test_the_interpreters_equal_numpy(micropython, tmp_path):
-    script, expected = (
-        "from flock.kernels import language, products, vectors\nfrom binascii import unhexlify\n",
-        [],
-    )
-    script += """
+    expected = []
+    script = """
+from binascii import unhexlify
+from flock.kernels import language, narrow_weights, products, vectors
 import json
 def call(module, name, buffers, arguments):
     buffers = [bytearray(unhexlify(buffer)) for buffer in buffers]
@@ -106,11 +111,9 @@ def test_machine_code_is_as_small_as_the_planner_takes_it_to_be(tier, architectu
     modules = {module for _, module in kernels(architecture, tier).values()}
     modules.add(EmulatedModule(sources()["flock/kernels/sequencer.py"], architecture, tier))
     allowed = MACHINE_CODE_BYTES[architecture][tier]
-    assert (
-        allowed - 300
-        < sum(module.code_bytes for module in modules)
-        <= allowed
-        <= (20_000 if tier == "viper" else 16_000)
-    )
+    late = NARROW_CODE_BYTES[architecture][tier]
+    assert allowed - 300 < sum(module.code_bytes for module in modules) <= allowed
+    assert allowed - late <= (20_000 if tier == "viper" else 16_000)
+    assert late <= kernels(architecture, tier)["decode"][1].code_bytes < late + 100
     spared = LANGUAGE_CODE_BYTES[architecture][tier]
     assert spared <= kernels(architecture, tier)["swiglu"][1].code_bytes < spared + 300

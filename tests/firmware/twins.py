@@ -277,6 +277,17 @@ def swiglu(count, gradients, gate, up, out, sigmoids):
     return give(out, hidden)
 
 
+def decode(w, out, tiles, bits):
+    """By the words of docs/reference/formats.md."""
+    stored = read(w, tiles * (16 + 32 * bits), kind="u1").reshape(tiles, -1, 16)
+    grids = (stored[:, 0, :, None] ^ 128) - 128
+    codes = np.stack([stored[:, 1 + column // 2] >> column % 2 * 4 & 15 for column in range(16)], axis=1)
+    codes = (codes ^ 8) - 8
+    if bits == 5:
+        codes = 2 * codes + np.stack([stored[:, 9 + at // 8] >> at % 8 & 1 for at in range(16)], axis=1)
+    write(out, codes * (grids % (256 >> bits) + 1) + grids // 4 + 128, kind="u1")
+
+
 def relu(count, x, gradient, out):
     values = read(x, count, kind="<i2")
     write(out, np.maximum(values, 0) << 14)

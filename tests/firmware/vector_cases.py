@@ -5,7 +5,17 @@ import itertools
 import numpy as np
 
 from espflock.models.reference.arithmetic import LOWEST
-from tests.firmware.kernel_cases import FILLS, packed, panels, ratios, room, rows, scales, values
+from tests.firmware.kernel_cases import (
+    FILLS,
+    narrow_tiles,
+    packed,
+    panels,
+    ratios,
+    room,
+    rows,
+    scales,
+    values,
+)
 
 
 def prepare():
@@ -32,6 +42,11 @@ def product():
 def transposed():
     for row, last in [(0, 1), (0, 48), (32, 33)]:
         yield panels(16 * (last - row + 15 & -16), "ends"), ratios(48, 14, "ends"), room(16), row, last, 16
+
+
+def decode():
+    for bits in (4, 5):
+        yield narrow_tiles(bits, 1, "lowest"), room(64), 1, bits
 
 
 def dots():

@@ -40,7 +40,7 @@ def resealed(data, end, index, value):
 
 
 def test_whole_files_are_read():
-    assert vars(read(FILE)) == vars(STAGE.header)
+    assert vars(read(FILE)) == vars(STAGE.header) | {"bits": 0}
     assert check(BLOB) == (2, 0b1100)  # with no adapters of keys and values
 
 

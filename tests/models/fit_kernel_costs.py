@@ -1,5 +1,6 @@
 """Prints the tables of `kernel_costs`, fitted under QEMU. Run `python -m tests.models.fit_kernel_costs`."""
 
+import itertools
 import sys
 import tempfile
 from collections import defaultdict
@@ -78,6 +79,9 @@ def real_calls():
         x, sums, out = (bytearray(kernel_cases.room(shape.dim)) for _ in range(3))
         yield "prepare", (shape.dim, 0, sums, x, out)  # of tensor mode
         yield from (("relu", (shape.dim, x, gradient, out)) for gradient in (0, sums))  # of a classifier
+    for bits, tiles in itertools.product((4, 5), (2, 8, 36)):
+        stored = bytearray(kernel_cases.narrow_tiles(bits, tiles, "noise"))
+        yield "decode", (stored, bytearray(256 * tiles), tiles, bits)
 
 
 def call_of(kernel, arguments):

@@ -9,7 +9,8 @@ Three habits follow from how viper compiles:
 - A chain of operators that runs strictly left to right spills nothing.
 - A word has 32 `spare` bits on x64 and none on a board. `<< spare >> spare` gives a loaded int32 its sign.
 
-`flock.tier` adds the module `language`, on every board but a deployed classifier's.
+`flock.tier` adds the module `language`, on every board but a deployed classifier's, and `narrow_weights`
+once a plan has such weights.
 """
 
 from flock.kernels import products, sequencer, vectors  # noqa: F401

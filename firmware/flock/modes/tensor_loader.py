@@ -44,6 +44,8 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
     limits = borrow("flock.stages.limits").Limits(plan["context"], 1, 1, False, pause, worker.node.roomy)
     if "penalises" in plan:
         limits.penalises = __import__("flock.stages.penalty")
+    if "narrow" in plan:
+        limits.kinds[0] = __import__("flock.stages.narrow_matrix", None, None, ("read",))
     borrow("flock.stages.linker").allocate(limits, 2, *plan["sizes"][1:])
     worker.lone = limits.sequencer.value(limits.add(limits.chunk.pool))
     loaded: list[Any] = []

@@ -74,5 +74,7 @@ def prepare(files: "list[tuple[str, str | None]]", limits: "Any") -> None:
             limits.kinds[header.kind] = densely(
                 __import__, "flock.stages." + header.kind, None, None, ("read",)
             )
+        if header.bits:
+            limits.kinds[0] = __import__("flock.stages.narrow_matrix", None, None, ("read",))
         needs.append(limits.kinds[header.kind].needs(header, limits))
     allocate(limits, *map(max, zip(*needs)))

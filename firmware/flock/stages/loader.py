@@ -78,8 +78,11 @@ class Reader(formats.Reader):
             limits.shared[sizes] = limits.sequencer.value(limits.add(rows))
         return limits.shared[sizes]
 
-    def matrix(self, rows: int, columns: int, factors: "tuple[Factor, ...]" = ()) -> "Matrix":
-        matrix: Matrix = self.limits.new(self.limits.matrix)
+    def matrix(
+        self, rows: int, columns: int, factors: "tuple[Factor, ...]" = (), is_int8: bool = False
+    ) -> "Matrix":
+        bits = 0 if is_int8 else self.header.bits
+        matrix: Matrix = self.limits.kinds[0].read(self) if bits else self.limits.new(self.limits.matrix)
         if factors:
             matrix.a, matrix.b = factors
         matrix.rows, matrix.columns, matrix.width = rows, columns, formats.padded(columns)
@@ -87,7 +90,8 @@ class Reader(formats.Reader):
         matrix.bits, matrix.gradient_bits = input_bits(columns), input_bits(rows)
         matrix.exponent = struct.unpack("<h", self.take(2))[0] + 8  # products use scale / 256
         matrix.scales = self.take(rows)
-        self.store(matrix, formats.padded(rows) * matrix.width, size * matrix.width)
+        row = matrix.width * (2 * bits + 1 if bits else 16) // 16  # bytes
+        self.store(matrix, formats.padded(rows) * row, size * row)
         return matrix
 
     def store(self, matrix: "Matrix", total: int, size: int) -> None:
@@ -109,8 +113,8 @@ class Reader(formats.Reader):
         limits.stored.append((matrix, self.path, start, start + total, size, crc, self.crc))
 
     def columns(self, rows: int, columns: int, all_columns: int) -> "Matrix":
-        """Some columns of a matrix. They lie as rows, so `transposed` and `scale` multiply by them."""
-        matrix = self.matrix(columns, rows)
+        """Some columns of a matrix. They lie as int8 rows, so `transposed` and `scale` multiply by them."""
+        matrix = self.matrix(columns, rows, (), True)
         matrix.scales = self.take(rows)
         matrix.bits = input_bits(all_columns)
         return matrix

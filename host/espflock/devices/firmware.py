@@ -38,13 +38,18 @@ MAX_NAMES = 620
 NAME_BYTES = 5_350
 # Of the kernels, by architecture and tier. A test holds them to the truth.
 MACHINE_CODE_BYTES = {
-    "xtensawin": {"viper": 19_100, "native": 7_800, "vector": 10_700},
-    "rv32imc": {"viper": 19_800, "native": 9_900},
+    "xtensawin": {"viper": 20_600, "native": 8_500, "vector": 11_800},
+    "rv32imc": {"viper": 21_200, "native": 10_500},
 }
 # The part of those in `flock.kernels.language`, which a deployed classifier never imports.
 LANGUAGE_CODE_BYTES = {
     "xtensawin": {"viper": 7_100, "native": 2_800, "vector": 3_200},
     "rv32imc": {"viper": 7_000, "native": 3_300},
+}
+# And the part in `flock.kernels.narrow_weights`, which a plan with such weights counts as its own.
+NARROW_CODE_BYTES = {
+    "xtensawin": {"viper": 1_400, "native": 600, "vector": 1_100},
+    "rv32imc": {"viper": 1_300, "native": 600},
 }
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
 # On wires, the heap also takes what Wi-Fi would have, with its reserve. A C6 starts Wi-Fi to read its MAC.
@@ -69,7 +74,7 @@ def tier_of(profile: Profile) -> str:
 def machine_code_in_heap(profile: Profile, tier: str | None = None, with_language: bool = True) -> int:
     """Only the first ESP32 has some executable RAM that the heap could not use anyway."""
     tier = tier or tier_of(profile)
-    size = MACHINE_CODE_BYTES[profile.architecture][tier]
+    size = MACHINE_CODE_BYTES[profile.architecture][tier] - NARROW_CODE_BYTES[profile.architecture][tier]
     size -= 0 if with_language else LANGUAGE_CODE_BYTES[profile.architecture][tier]
     return max(size + _CIPHER_CODE_BYTES - _FREE_IRAM_BYTES, 0) if profile.chip == "ESP32" else size
 

@@ -60,7 +60,8 @@ def as_ordinary_instructions(instructions: float, vector: float) -> float:
 def compute_seconds(work: "Work", profile: Profile, slowness: Slowness = AS_ESTIMATED) -> float:
     cycles = work.instructions * CYCLES_AN_INSTRUCTION * slowness.instructions
     cycles += work.calls * CALL_S * 240e6 * slowness.calls
-    reading = work.weight_bytes / profile.psram_bytes_per_s * slowness.psram if profile.psram else 0
+    read = work.weight_bytes + work.spilled_bytes
+    reading = read / profile.psram_bytes_per_s * slowness.psram if profile.psram else 0
     return cycles / (profile.clock_mhz * 1e6) + reading
 
 

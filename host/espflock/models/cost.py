@@ -73,6 +73,8 @@ class Work(NamedTuple):
     instructions: float  # inside kernels and the sequencer
     calls: float  # from Python
     weight_bytes: float  # of base matrices, read
+    decoding: float = 0  # those of the instructions that, like that reading, serve a whole chunk
+    spilled_bytes: float = 0  # of decoded pieces that are too long for the cache, which each token reads
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ class Call(NamedTuple):
     runs: int = 1  # vectors that `dots` or `mix` takes through the rows
 
 
+CACHE_BYTES = 16384  # half of what a chip has for PSRAM; other data takes the rest
 CALLS_A_RUN = 128  # of kernels, that the sequencer makes for one call from Python
 
 _Costs = tuple[float, float, float, float]
@@ -19,6 +20,8 @@ _COLUMNS = (("xtensawin", "viper"), ("xtensawin", "native"), ("rv32imc", "viper"
 _COSTS: dict[str, tuple[_Costs, ...]] = {
     "consolidate": ((62, 0, 0, 62), (110, 0, 0, 14), (74, 0, 0, 58), (121, 0, 0, 14)),
     "copy": ((38, 0, 0, 32), (60, 0, 0, 8), (50, 0, 0, 33), (68, 0, 0, 11)),
+    "decode": ((52, 0, 0, 122.5), (66, 0, 0, 36), (68, 0, 0, 102.69), (71, 0, 0, 33.94)),
+    "decode_5": ((52, 0, 0, 241.63), (66, 0, 0, 83.31), (68, 0, 0, 192.62), (71, 0, 0, 70.13)),
     "descend": ((52, 0, 0, 70), (81, 0, 0, 16), (64, 0, 0, 71), (93, 0, 0, 17)),
     "dots": ((110, 0, 36, 14.48), (133, 3, 2, 3.77), (124, 0, 37, 14.23), (130, 3.4, 3, 3.76)),
     "draw": ((373, 0, 0, 48.1), (226, 0, 0, 9.03), (374, 0, 0, 47.06), (226, 0, 0, 10.03)),
@@ -55,6 +58,8 @@ _COSTS: dict[str, tuple[_Costs, ...]] = {
 
 # Where the vector tier differs from the native one: the ordinary instructions that take as long.
 _VECTOR_COSTS: dict[str, _Costs] = {
+    "decode": (100, 0, 0, 11.66),
+    "decode_5": (98, 0, 0, 16.77),
     "dots": (143, 1.9, 9, 0.492),
     "mix": (235, 5.9, 3, 0.633),
     "narrow": (213, 0, 0, 4.9),
@@ -71,6 +76,7 @@ _VECTOR_COSTS: dict[str, _Costs] = {
 _SIZES: dict[str, tuple[str, ...]] = {
     "consolidate": ("i, v, masters, steps, prior, importance", "i"),
     "copy": ("i, source, out", "i"),
+    "decode": ("w, out, tiles, bits", "(tiles * 16)"),
     "descend": ("i, v, masters, steps", "i"),
     "dots": ("row, x, out, count, width, vectors", "width", "count", "vectors"),
     "draw": (
@@ -104,6 +110,7 @@ _SIZES: dict[str, tuple[str, ...]] = {
 
 # A kernel with options: the name that it goes by with each, and the test for it. The last that holds counts.
 _OPTIONS = {
+    "decode": {"decode_5": "bits == 5"},
     "pack": {"pack_sum": "add"},
     "prepare": {"prepare_scaled": "not isinstance(scales, int)", "rescale": "not v"},
     "relu": {"relu_gradient": "not isinstance(gradient, int)"},

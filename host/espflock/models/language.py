@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from espflock.defaults import INT8
 from espflock.errors import UserError
 from espflock.files import FilePath
-from espflock.models import cache, catalog
+from espflock.models import cache, calibration, catalog
 from espflock.models.catalog import LoadedModel
 from espflock.models.float_reference import FloatReference, log_probabilities
 from espflock.models.formats import files
@@ -21,6 +22,7 @@ from espflock.models.model import Model
 from espflock.models.quantise import quantise
 from espflock.models.reference import packed_ids
 from espflock.models.stages.matrix import Layout
+from espflock.models.stages.narrow_matrix import LAYOUTS
 from espflock.models.tokenizer import STORY
 from espflock.progress import Observer
 
@@ -42,23 +44,30 @@ def open_language_model(
     trust_tokenizer: bool = False,
     trained_on: str | None = None,
     observer: Observer | None = None,
+    bits: int | None = None,
 ) -> LanguageModel:
-    """`trained_on` is the hash of the model that an adapter or a run was made with.
+    """`trained_on` is the hash of the model that an adapter or a run was made with, which also tells `bits`.
 
-    Rescaling changes what an adapter's inputs mean, so the rescaled model has a hash of its own.
+    Rescaling changes what an adapter's inputs mean, so the rescaled model has a hash of its own. So has each
+    width of weights.
     """
+    check_bits(bits)
     source = _Importer(model, tokenizer, trust_tokenizer, observer)
     imported, is_rescaled = source.imported(is_rescaled=False), False
 
     def opened(*notes: str) -> LanguageModel:
-        loaded = source.loaded(imported, is_rescaled)
-        return Model(loaded.name, imported.sha256, imported.stages, loaded, notes)
+        loaded, own = source.loaded(imported, is_rescaled), imported
+        if (width := _bits_for(imported.sha256, trained_on, bits)) < INT8:
+            own = source.narrowed(imported, loaded, width)
+            cost = f"about {own.ratio:,.2f} times the perplexity that it has in float"
+            notes = (*notes, f"With {width}-bit weights, {loaded.name} has {cost}.")
+        return Model(loaded.name, own.sha256, own.stages, loaded, notes)
 
     if imported.ratio <= GOOD_RATIO:
         return opened()
     name = source.checkpoint.name
     loss = f"In integers, {name} has about {imported.ratio:,.2f} times the perplexity that it has in float"
-    if trained_on == imported.sha256:
+    if _trained_bits(imported.sha256, trained_on):
         cure = "An adapter that is trained anew may get a rescaled model, which loses less."
         return opened(f"{loss}. The adapter was trained on those integers, so they stay. {cure}")
     with contextlib.suppress(UserError):  # a weight has grown past the limit
@@ -71,6 +80,26 @@ def open_language_model(
             "8 bits.\nUse another model, or one that was trained with more weight decay."
         )
     return opened(f"{loss}{', as they now are' * is_rescaled}.")
+
+
+def check_bits(bits: int | None) -> None:
+    if bits is not None and (type(bits) is not int or bits not in LAYOUTS):
+        raise UserError(f"--bits is {bits!r}. Choose from {', '.join(map(str, LAYOUTS))}.")
+
+
+def _trained_bits(sha256: str, trained_on: str | None) -> int | None:
+    """The width at which the model of that float hash has the hash `trained_on`, if it has at any."""
+    return next((bits for bits in LAYOUTS if calibration.sha256_at(sha256, bits) == trained_on), None)
+
+
+def _bits_for(sha256: str, trained_on: str | None, asked: int | None) -> int:
+    trained = _trained_bits(sha256, trained_on)
+    if asked and trained and asked != trained:
+        raise UserError(
+            f"The adapter was trained on {trained}-bit weights, and --bits {asked} is another base model.\n"
+            f"Leave out --bits, or train a new adapter with --bits {asked}."
+        )
+    return asked or trained or INT8
 
 
 class _Importer:
@@ -88,13 +117,13 @@ class _Importer:
         self._tokenizer = self.checkpoint.tokenizer(None if tokenizer is None else Path(tokenizer))
         self._is_trusted = catalog.trusts(model, tokenizer, trust_tokenizer)
         self._story = self._tokenizer.encode(STORY)
-        self._layout = Layout
+        self._trial = self._story[: min(_TOKENS, self.checkpoint.shape.max_context)]
         self._end: int | None = None
 
     def imported(self, is_rescaled: bool) -> cache.Imported:
         if not self._is_cached:
             return self._import(is_rescaled)
-        if not (imported := cache.find(key := self._key(is_rescaled), self._layout)):
+        if not (imported := cache.find(key := self._key(is_rescaled), Layout)):
             imported = self._import(is_rescaled)
             if self._key(is_rescaled) != key:
                 raise files.changed(self._given)
@@ -109,12 +138,23 @@ class _Importer:
             checkpoint.name, shape, lambda: self._llama(is_rescaled), self._tokenizer, hub_name
         )
 
+    def narrowed(self, imported: cache.Imported, loaded: LoadedModel, bits: int) -> cache.Imported:
+        """Even a small model takes long enough for the cache."""
+        key = cache.key_of([], calibration.sha256_at(imported.sha256, bits), self._trial, imported.end)
+        if not (found := cache.find(key, LAYOUTS[bits])):
+            whole = Model(loaded.name, imported.sha256, imported.stages, loaded.llama)
+            narrow = calibration.narrowed(whole, bits, self._observer)
+            self._observer.phase("Comparing it with the model in float")
+            ratio = perplexity_ratio(narrow, self._trial)
+            cache.keep(key, found := cache.Imported(narrow.sha256, narrow.stages, ratio, imported.end))
+        return found
+
     def _key(self, is_rescaled: bool) -> str:
         tokenizer = self._tokenizer
         of_tokenizer = (self._story, tokenizer.size, tokenizer.start, tokenizer.end, self._is_trusted)
         checkpoint = self.checkpoint
         settings = checkpoint.shape, checkpoint.factor
-        return cache.key_of(checkpoint.weights(), settings, of_tokenizer, is_rescaled, self._layout)
+        return cache.key_of(checkpoint.weights(), settings, of_tokenizer, is_rescaled)
 
     def _llama(self, is_rescaled: bool) -> Llama:
         return rescaled(self._plain()) if is_rescaled else self._plain()
@@ -126,9 +166,9 @@ class _Importer:
             self._end = catalog.check_pair(
                 self._given, name, self._plain(), self._tokenizer, self._is_trusted
             )
-        quantised = quantise(self._llama(is_rescaled), self._layout, observer)
+        quantised = quantise(self._llama(is_rescaled), observer)
         observer.phase("Comparing it with the model in float")
-        ratio = perplexity_ratio(quantised, self._story[: min(_TOKENS, self.checkpoint.shape.max_context)])
+        ratio = perplexity_ratio(quantised, self._trial)
         return cache.Imported(quantised.sha256, quantised.stages, ratio, self._end)
 
 

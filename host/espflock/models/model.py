@@ -34,6 +34,11 @@ class Model(Generic[Source]):
     source: Source = field(repr=False)
     notes: tuple[str, ...] = ()  # on what the integers lose
 
+    @property
+    def bits(self) -> int:
+        """Of each weight, without its share of the scales."""
+        return self.stages[0].layout.bits
+
     def reference(self, adapter: Adapter | None = None) -> Reference:
         return Reference(self, adapter)
 

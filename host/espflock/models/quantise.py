@@ -71,13 +71,13 @@ def outline(name: str, shape: Shape, layout: type[Layout] = Layout) -> Model[Sha
     return Model(name, "", stages_of(headers, layout), shape)
 
 
-def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | None = None) -> Model[Llama]:
+def quantise(llama: Llama, observer: Observer | None = None) -> Model[Llama]:
     check_shape(shape := llama.shape)
     observer = observer or Observer()
     observer.phase("Rounding the weights", 2 * shape.layers + 2, "stages")
-    sha256, table = _identity(llama), layout.quantise(llama.embedding)
+    sha256, table = _identity(llama), Layout.quantise(llama.embedding)
     stages = []
-    for stage in outline("", shape, layout).stages:
+    for stage in outline("", shape).stages:
         sections: dict[str, Any] = {}
         if stage.kind == "embedding":
             sections["table"] = table
@@ -86,10 +86,10 @@ def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | N
         elif stage.kind == "feedforward":
             block = llama.blocks[stage.layer]
             sections["norm"] = quantise_norm(block.feedforward_gain, shape.norm_epsilon)
-            sections |= {matrix: layout.quantise(getattr(block, matrix)) for matrix in stage.layouts}
+            sections |= {matrix: Layout.quantise(getattr(block, matrix)) for matrix in stage.layouts}
         elif stage.kind == "head":
             sections["norm"] = quantise_norm(llama.final_gain, shape.norm_epsilon, LOG2_E)
-            sections["classifier"] = table if shape.tied else layout.quantise(llama.classifier)
+            sections["classifier"] = table if shape.tied else Layout.quantise(llama.classifier)
         stages.append(replace(stage, sections=sections))
         observer.advance(1)
     return Model("The model", sha256, tuple(stages), llama)
@@ -98,8 +98,8 @@ def quantise(llama: Llama, layout: type[Layout] = Layout, observer: Observer | N
 def _attention(stage: attention.Spec, shape: Shape, block: Block) -> dict[str, Any]:
     """Its sections. Also gives its header the exponents of the cache."""
     norm = quantise_norm(block.attention_gain, shape.norm_epsilon)
-    q, v, o = map(stage.layout.quantise, (block.q, block.v, block.o))
-    k = stage.layout.quantise(block.k, stage.gain("k"))
+    q, v, o = map(Layout.quantise, (block.q, block.v, block.o))
+    k = Layout.quantise(block.k, stage.gain("k"))
     rope = attention.rope_steps(shape)
     return stage.completed({"norm": norm, "rope": rope, "q": q, "k": k, "v": v, "o": o}, shape, block)
 

@@ -314,9 +314,10 @@ class PipelineCosts:
             work = _work(self._job, offer, self.model.alike[stage], passes, keeps, ends_run)
             count = tokens * max(drawn, 0) if stage == last else tokens
             # The weights are read once for the chunk, but for the rows of the embedding.
-            read = work.weight_bytes * (min(count, 1) if stage else count)
+            read = work.weight_bytes * (readings := min(count, 1) if stage else count)
             saved = 2 * self.model.stages[stage].token_bytes * count * passes.back  # written, and read again
-            work = Work(work.instructions * count, work.calls * count, read + saved)
+            instructions = work.instructions * count - work.decoding * (count - readings)
+            work = Work(instructions, work.calls * count, read + saved + work.spilled_bytes * count)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
             if not stored.freed:
                 continue
@@ -324,7 +325,8 @@ class PipelineCosts:
                 tied = read  # by a head, from the embedding's table
             elif stored.on_flash[at]:
                 if not stage:  # each row brings its whole piece
-                    read = tied + read / self.model.stages[0].layouts["table"].lookup()[1] * pieces[0]
+                    row = self.model.stages[0].layouts["table"].row_bytes(offer.profile.psram)
+                    read = tied + read / row * pieces[0]
                 seconds += flash_seconds(read * stored.on_flash[at] / sum(pieces), pieces, offer)
         return seconds
 

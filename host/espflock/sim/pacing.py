@@ -9,6 +9,7 @@ from collections.abc import Callable
 from espflock.devices import speeds
 from espflock.devices.profiles import Profile
 from espflock.models import kernel_costs
+from espflock.models.kernel_costs import CACHE_BYTES
 from espflock.sim.courier import Courier
 from espflock.sim.registers import Registers
 from espflock.sim.timeline import Event, Line, Timeline
@@ -19,10 +20,10 @@ _PAUSE = struct.Struct("<I5i")
 _CONSOLE, _RADIO, _WIRE, _BUSY, _IDLE = range(5)
 _TICKS = 2**30 - 1
 _LONGEST_TURN_S = 1.0  # for a board that only polls
-_CACHE_BYTES = 16384  # half of what a chip has for PSRAM; other data takes the rest
 
 # The bytes of base weights that a kernel reads, in terms of its arguments.
-_WEIGHT_BYTES = {"product": "len(w)", "transposed": "len(w)", "lookup": "i"}
+_WEIGHT_BYTES = dict.fromkeys(("product", "transposed"), "(last - row + 15 & -16) * columns")
+_WEIGHT_BYTES |= {"lookup": "i", "decode": "tiles * (32 * bits + 16)"}
 # The end of a run pays for Python's work around it. A job has fed a run that looks tokens up, and one in
 # which the head copies back an input that it has kept.
 _FED = {"lookup": "True", "copy": "type(source) is type(out) is memoryview and len(source) > len(out)"}
@@ -80,8 +81,13 @@ def meters(profile: Profile) -> dict[str, str]:
         lines = [f"spend({cost})", f"return kernels[{name!r}]({parameters})"]
         if profile.psram and name in _WEIGHT_BYTES:  # a chunk's later tokens find the piece in the cache
             reading = f"{_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8"
-            missed = f"w is not state['cached'] or len(w) > {_CACHE_BYTES} or {name == 'lookup'}"
-            lines[:0] = [f"if {missed}: spend({reading})", "state['cached'] = w"]
+            missed = (
+                f"w is not state['cached'] or {_WEIGHT_BYTES[name]} > {CACHE_BYTES} or {name == 'lookup'}"
+            )
+            lines[:0] = [
+                f"if {missed}: spend({reading})",
+                f"state['cached'] = {'out' if name == 'decode' else 'w'}",
+            ]
         elif profile.psram and name == "pack":
             lines[:0] = ["state['cached'] = None"]
         elif profile.psram and name == "normalise_backward":

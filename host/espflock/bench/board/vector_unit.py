@@ -32,6 +32,15 @@ def load(target: ptr16, address: ptr32, size: int, filled: int) -> int:
 
 
 @micropython.viper
+def load_byte(target: ptr8, address: ptr32) -> int:
+    lane = 16
+    while lane:
+        lane -= 1
+        target[lane] = ptr8(address[0])[0]
+    return 0
+
+
+@micropython.viper
 def store(source: ptr32, address: ptr32, size: int) -> int:
     if address[0] & size - 1:
         return MISALIGNED
@@ -54,6 +63,18 @@ def logic(target: ptr32, x: ptr32, y: ptr32, both: int, one: int, words: int) ->
     while words:
         words -= 1
         target[words] = x[words] & y[words] & both | (x[words] ^ y[words]) & one
+    return 0
+
+
+@micropython.viper
+def add_8(target: ptr8, x: ptr8, y: ptr8) -> int:
+    lane = 16
+    while lane:
+        lane -= 1
+        total = (x[lane] ^ 128) + (y[lane] ^ 128) - 256
+        if total + 128 >> 8:
+            return SATURATED
+        target[lane] = total
     return 0
 
 
@@ -119,6 +140,33 @@ def shift(target: ptr32, x: ptr32, amount: ptr32, up: int) -> int:
             if value >> bits != x[lane]:
                 return SATURATED
         target[lane] = value
+    return 0
+
+
+@micropython.viper
+def times_8(target: ptr8, x: ptr8, y: ptr8, amount: ptr32) -> int:
+    """Emulators agree that it would wrap. It is refused all the same."""
+    if amount[0] > 15:
+        return TOO_FAR
+    lane = 16
+    while lane:
+        lane -= 1
+        value = ((x[lane] ^ 128) - 128) * ((y[lane] ^ 128) - 128) >> amount[0]
+        if value + 128 >> 8:
+            return SATURATED
+        target[lane] = value
+    return 0
+
+
+@micropython.viper
+def times_unsigned_16(target: ptr16, x: ptr16, y: ptr16, amount: ptr32) -> int:
+    """It drops the bits that do not fit."""
+    if amount[0] > 15:
+        return TOO_FAR
+    lane = 8
+    while lane:
+        lane -= 1
+        target[lane] = x[lane] * y[lane] >> amount[0]
     return 0
 
 

@@ -59,6 +59,7 @@ src_q = _ee("src.q", 0xCC0304, _LOW_Q, _HIGH_Q, _Q)
 src_q_qup = _ee("src.q.qup", 0xCC0704, _LOW_Q, _HIGH_Q, _Q)  # The third register then replaces the second.
 
 # One number into every lane.
+vldbc_8 = _ee("vldbc.8.ip", 0xC50004, _Q, ADDRESS, Field(range(8, 15), 1))
 vldbc_16 = _ee("vldbc.16.ip", 0x850004, _Q, ADDRESS, Field(range(8, 15), 2))
 vldbc_16_xp = _ee("vldbc.16.xp", 0x8D4004, _Q, ADDRESS, _STRIDE)
 vldbc_32 = _ee("vldbc.32.ip", 0x820004, _Q, ADDRESS, _step(4))
@@ -69,6 +70,7 @@ notq = _ee("notq", 0xCD7F04, *_LOGIC[:2])
 andq = _ee("andq", 0xCD3004, *_LOGIC)
 orq = _ee("orq", 0xCD7004, *_LOGIC)
 xorq = _ee("xorq", 0xCD3104, *_LOGIC)
+vadds_8 = _ee("vadds.s8", 0x8E0084, _Q, *_X_Y)
 vadds_16 = _ee("vadds.s16", 0x8E0064, _Q, *_X_Y)
 vadds_32 = _ee("vadds.s32", 0x8E0074, _Q, *_X_Y)
 vmax_32 = _ee("vmax.s32", 0x8E2034, _Q, *_X_Y)
@@ -76,6 +78,8 @@ vmin_32 = _ee("vmin.s32", 0x8E2064, _Q, *_X_Y)
 less_16 = _ee("vcmp.lt.s16", 0x8E00F4, _Q, *_X_Y)  # -1 in each lane where it holds.
 vsl_32 = _ee("vsl.32", 0xCD3F04, _LOW_Q, _Q)  # Both shift by SAR.
 vsr_32 = _ee("vsr.32", 0xCD3F84, _LOW_Q, _Q)
+vmul_8 = _ee("vmul.s8", 0x8E2094, _Q, *_X_Y)  # Both keep the low bits of a product, shifted down by SAR.
+vmul_unsigned_16 = _ee("vmul.u16", 0x8E20A4, _Q, *_X_Y)
 vzip_8 = _ee("vzip.8", 0xCC03D4, _HIGH_Q, _Q)
 vzip_16 = _ee("vzip.16", 0xCC03B4, _HIGH_Q, _Q)
 vunzip_16 = _ee("vunzip.16", 0xCC0384, _HIGH_Q, _Q)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from espflock.devices.native import pie
 from espflock.devices.native import xtensa as xt
 from espflock.devices.native.function import Test, Value
+from espflock.devices.native.vector_decoding import decode
 from espflock.devices.native.vector_function import BLOCK, LANES, A, B, C, VectorFunction
 
 
@@ -204,4 +205,5 @@ LOOPS: dict[str, Callable[..., None]] = {
     "source[i] = (source[i] << spare >> down) + v": _add_packed,
     "x[i] = (v + 32768 >> 16) * -1 + v": _pack,
     "weights = ptr32(int(weights) + 4)": _spread,
+    "tiles -= 1": decode,
 }

@@ -44,7 +44,7 @@ class Spec(VocabularySpec):
             self.list_output_calls(calls)
 
     def list_output_calls(self, calls: Calls) -> None:
-        calls.read(*self.layouts["table"].lookup())
+        calls.look_up(self.layouts["table"])
         calls.call("pack", self.header.dim)
 
     def exchanges(self, part: Slice, calls: Calls, boards: int, samples: bool) -> Iterator[Exchange]:

@@ -96,7 +96,7 @@ class Spec(NormedSpec):
         yield Exchange(3)
         calls.by_hand(2 + ("down" in calls.adapted), 6)
         calls.call("pack pack swiglu prepare", hidden, times=0.5)  # where another board's peak is higher
-        calls.backward(self.layout(hidden, dim))
+        calls.backward(Layout(hidden, dim))
         calls.call("outer rescale pack_sum", dim)
         yield Exchange(dim + boards + 1, adds=True)
         if "down" in calls.adapted:

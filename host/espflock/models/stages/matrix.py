@@ -38,13 +38,15 @@ def is_in_panels(run: range, rows: int) -> bool:
     return not run.start % PANEL and (run.stop == rows or not run.stop % PANEL)
 
 
-class Layout(NamedTuple):
-    """What a matrix of this size takes in int8. Another format of weights is a subclass."""
-
+class _Size(NamedTuple):
     rows: int
     columns: int
 
-    bits = 8  # type: ignore[misc]
+
+class Layout(_Size):
+    """What a matrix of this size takes in int8. Another format of weights is a subclass."""
+
+    bits = 8
 
     @property
     def weight_bytes(self) -> int:
@@ -68,6 +70,10 @@ class Layout(NamedTuple):
         """What all of a board's matrices of this format share, as `Cost.shared` has it."""
         return {}
 
+    def code_bytes(self) -> dict[str, int]:
+        """Likewise for `Cost.code`."""
+        return {}
+
     def decode_calls(self, psram: bool) -> list[Call]:
         """Those that make its pieces ready for products, once for a whole chunk."""
         return []
@@ -80,9 +86,9 @@ class Layout(NamedTuple):
         calls = [Call("transposed", padded(self.columns), count) for count in panels]
         return [Call("prepare_scaled", self.rows, 1), *calls]
 
-    def lookup(self) -> tuple[list[Call], int]:
-        """The calls that read one row, and its bytes."""
-        return [Call("lookup", self.columns, 1)], self.columns
+    def row_bytes(self, psram: bool) -> int:
+        """That are read to look up one row."""
+        return self.columns
 
     @staticmethod
     def quantise(matrix: NDArray[np.float32], factor: float = 1.0) -> "Matrix":

@@ -17,7 +17,7 @@ from flockcore.formats import padded, piece_rows
 
 _TILE = PANEL * PANEL  # weights
 _MORE_WORDS = 16  # bytes of its record
-_STEPS_BYTES = 420  # of heap
+_STEPS_BYTES = 300  # of heap
 _KERNEL_BYTES = 1_900  # likewise, with its machine code in the largest tier
 
 
@@ -41,7 +41,13 @@ class _NarrowLayout(Layout):
 
     def shared_bytes(self) -> dict[str, int]:
         decoded = buffer_bytes(max(piece_rows(PANEL), padded(self.columns)) * PANEL)
-        return {"decoded weights": decoded, "steps of narrow_matrix": _STEPS_BYTES + _KERNEL_BYTES}
+        return {"decoded weights": decoded, "steps of narrow_matrix": _STEPS_BYTES}
+
+    def code_bytes(self) -> dict[str, int]:
+        return {"narrow_weights": _KERNEL_BYTES}
+
+    def row_bytes(self, psram: bool) -> int:
+        return self._replace(rows=min(self.rows, piece_rows(self.columns, psram))).weight_bytes
 
     def decode_calls(self, psram: bool) -> list[Call]:
         kernel = "decode" if self.bits == 4 else "decode_5"
@@ -72,10 +78,10 @@ class NarrowMatrix(Matrix):
         signed = (self.panels().astype(np.int16) - 128 - centres) // steps
         codes = signed.astype(np.uint8).reshape(-1, PANEL, PANEL)  # (tiles, columns, rows)
         nibbles = codes >> self.bits - 4 & 15
-        parts = [grids, nibbles[:, 0::2] | nibbles[:, 1::2] << 4]
+        parts = [grids.reshape(-1, 1, PANEL), nibbles[:, 0::2] | nibbles[:, 1::2] << 4]
         if self.bits == 5:
             parts.append(np.packbits(codes & 1, axis=1, bitorder="little"))
-        return np.hstack([part.reshape(len(codes), -1) for part in parts]).tobytes()
+        return np.concatenate(parts, axis=1).tobytes()
 
     def of_rows(self, run: range) -> "NarrowMatrix":
         """Only whole panels."""

@@ -12,9 +12,9 @@ from espflock.defaults import PROJECTIONS, TARGETS
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import RUN_CALLS, Cost, Work, Workload, buffer_bytes, sequence_bytes
-from espflock.models.kernel_costs import CALLS_A_RUN, Call, instructions, sequencing
+from espflock.models.kernel_costs import CACHE_BYTES, CALLS_A_RUN, Call, instructions, sequencing
 from espflock.models.reference.stage import ReferenceStage
-from espflock.models.stages.matrix import PANEL, Layout, Matrix
+from espflock.models.stages.matrix import PANEL, Layout, Matrix, is_in_panels
 from flockcore import formats, messages
 
 _FRAME_BYTES = struct.calcsize(formats.HEADER) + 8  # of a file: its header, and two checksums
@@ -108,9 +108,8 @@ class StageSpec:
     def file(self, body: bytes) -> bytes:
         h = self.header
         sizes = (h.dim, h.inner, h.kv_heads, h.head_size, h.key_exponent, h.value_exponent)
-        header = struct.pack(
-            formats.HEADER, formats.STAGE_MAGIC, formats.KINDS.index(h.kind), h.follows_embedding, *sizes
-        )
+        kind = formats.KINDS.index(h.kind), h.follows_embedding, self.layout.bits % 8
+        header = struct.pack(formats.HEADER, formats.STAGE_MAGIC, *kind, *sizes)
         return header + formats.checksum(header) + body + formats.checksum(body)
 
     def reference(self, adapter: Adapter | None) -> ReferenceStage:
@@ -165,9 +164,9 @@ class StageSpec:
         shared = {"message": message} | {
             f"steps of {name}": own + more * workload.training for name, (own, more) in self.steps.items()
         }
-        return Cost(
-            self.heap_bytes(workload), self.shared_bytes(workload) | shared, self.code, files, (work,)
-        )
+        widest = max(self.layouts.values(), key=lambda layout: layout.columns, default=Layout(0, 0))
+        shared, code = shared | widest.shared_bytes(), self.code | widest.code_bytes()
+        return Cost(self.heap_bytes(workload), self.shared_bytes(workload) | shared, code, files, (work,))
 
     @functools.cached_property
     def likeness(self) -> Hashable:
@@ -216,28 +215,42 @@ class StageSpec:
 
     def split(self, part: Slice) -> Self:
         """The stage whose file a board holds for that slice."""
-        sections = dict(self.sections)
+        sections, outline = dict(self.sections), self.slice_outline(part)
         for name, run in self.runs(part).items():
-            matrix = sections[name]
+            matrix = sections[name].in_int8() if outline.layout is Layout else sections[name]
             sections[name] = matrix.of_columns(run) if name in self.summed else matrix.of_rows(run)
-        return replace(self.slice_outline(part), sections=sections)
+        return replace(outline, sections=sections)
 
     def slice_outline(self, part: Slice) -> Self:
         header = copy.copy(self.header)
         header.inner, header.kv_heads = len(getattr(part, self.divided)), header.kv_heads and len(part.groups)
-        return replace(self, header=header, sections={})
+        return replace(self, header=header, sections={}, layout=self._slice_format(part))
+
+    def _slice_format(self, part: Slice) -> type[Layout]:
+        """A panel of narrow weights cannot be divided. A slice that would do so has their values in int8."""
+        if self.layout is Layout:
+            return Layout
+        rows = {name: layout.rows for name, layout in self.layouts.items()}
+        runs = ((run, name) for name, run in self.runs(part).items() if name not in self.summed)
+        is_whole = all(is_in_panels(run, rows.get(name, self.header.inner)) for run, name in runs)
+        return self.layout if is_whole else Layout
 
     def slice_layouts(self, part: Slice) -> list[Layout]:
-        """Of the matrices in that file. Columns lie there as rows."""
-        runs = self.runs(part)
+        """Of the matrices in that file. Columns lie there as rows, in int8."""
+        runs, own = self.runs(part), self._slice_format(part)
         return [
-            whole._replace(rows=len(runs[name]), columns=whole.rows if name in self.summed else whole.columns)
+            Layout(len(runs[name]), whole.rows)
+            if name in self.summed
+            else own(len(runs[name]), whole.columns)
             for name, whole in self.layouts.items()
         ]
 
     def slice_cost(self, part: Slice, workload: Workload) -> Cost:
         """Of heap and flash. Its time comes from `exchanges`."""
-        return self.slice_outline(part).cost(workload)
+        cost = (outline := self.slice_outline(part)).cost(workload)
+        summed = [outline.layouts[name] for name in self.summed]
+        more = sum(Layout(*each).weight_bytes - each.weight_bytes for each in summed)
+        return replace(cost, own_bytes=cost.own_bytes + more, file_bytes=cost.file_bytes + more)
 
     def exchanges(self, part: Slice, calls: "Calls", boards: int, samples: bool) -> Iterator[Exchange]:
         """Those of a token, each after listing the calls before it."""
@@ -262,6 +275,7 @@ class Calls:
         self.workload, self._psram = workload, psram
         self.adapted = stage.targeted(workload.targets) if workload.rank else []
         self._made: list[tuple[Call, float]] = []
+        self._decoding: list[Call] = []
         self._weight_bytes = 0
         self.from_python = 0  # further calls
 
@@ -274,25 +288,37 @@ class Calls:
         total = sum(times * instructions(call, architecture, tier) for call, times in self._made)
         calls = sum(times for _, times in self._made)
         total += calls * sequencing(architecture, tier)
-        work = Work(round(total), calls / CALLS_A_RUN + self.from_python, self._weight_bytes)
-        self._made, self._weight_bytes, self.from_python = [], 0, 0
+        decoding = sum(instructions(call, architecture, tier) for call in self._decoding)
+        decoding += len(self._decoding) * sequencing(architecture, tier)
+        spilled = sum(size for call in self._decoding if (size := PANEL * call.width) > CACHE_BYTES)
+        calls = calls / CALLS_A_RUN + self.from_python
+        work = Work(round(total), calls, self._weight_bytes, round(decoding), spilled)
+        self._made, self._decoding, self._weight_bytes, self.from_python = [], [], 0, 0
         return work
 
     def call(self, kernels: str, width: float, rows: float = 1, runs: int = 1, times: float = 1) -> None:
         self._made += [(Call(kernel, width, rows, runs), times) for kernel in kernels.split()]
 
-    def read(self, calls: list[Call], weight_bytes: int) -> None:
-        self._made += [(call, 1) for call in calls]
+    def _read(self, calls: list[Call], decoding: list[Call], weight_bytes: int) -> None:
+        self._made += [(call, 1) for call in (*calls, *decoding)]
+        self._decoding += decoding
         self._weight_bytes += weight_bytes
 
+    def look_up(self, layout: Layout) -> None:
+        """One row."""
+        calls = [Call("lookup", layout.columns, 1)]
+        self._read(calls, layout.decode_calls(self._psram)[:1], layout.row_bytes(self._psram))
+
     def forward(self, layout: Layout, name: str = "") -> None:
-        self.read(layout.product_calls(self._psram), layout.weight_bytes)
+        self._read(layout.product_calls(self._psram), layout.decode_calls(self._psram), layout.weight_bytes)
         if name in self.adapted:
             self._reduce(layout.columns)
             self._expand(layout.rows)
 
     def backward(self, layout: Layout, name: str = "") -> None:
-        self.read(layout.transposed_calls(self._psram), layout.weight_bytes)
+        self._read(
+            layout.transposed_calls(self._psram), layout.decode_calls(self._psram), layout.weight_bytes
+        )
         if name in self.adapted:
             self.learn(layout)
             self._expand(layout.columns)

@@ -31,6 +31,7 @@ class InStep(Pipeline):
                 "heads": [own.heads.start, widths.heads],
                 "first_token": own.tokens.start,
             }
+            settings |= {"narrow": True} if model.bits < 8 else {}
             files = [file for pair in pairs for file in pair if file]
             loadings.append(Loading(files, [], [], "tensor", settings))
         return loadings

@@ -108,14 +108,17 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
     """In proportion to the boards' speeds, as far as their memory allows. Empty if it allows no division."""
 
     @functools.cache
-    def holds(offer: Offer, *lengths: int) -> bool:
-        own = Slice(*map(range, lengths))
+    def holds(offer: Offer, own: Slice) -> bool:
         return len(own.tokens) <= MAX_ROWS and offer.holds(*_holding(job, offer, own, len(offers))[:2])
+
+    def alike(own: Slice) -> Slice:
+        """Only for narrow weights does it matter where a slice begins."""
+        return own if job.model.bits < 8 else Slice(*(range(len(run)) for run in own))
 
     widths = Widths.of(job.model)
     for _ in range(_TRIES):
         slices = widths.divide(weights)
-        full = [not holds(offer, *map(len, own)) for offer, own in zip(offers, slices, strict=True)]
+        full = [not holds(offer, alike(own)) for offer, own in zip(offers, slices, strict=True)]
         if not any(full):
             return slices
         if all(full):
