@@ -1,4 +1,7 @@
+import re
+
 from espflock.devices.folding import folded, numbers_in
+from espflock.devices.renaming import replacements
 
 FRAMES = "from flockcore import const\nACK = 4\nHOST = const(8)\nMARK = 'é'\nfirst, second = 'é', ACK"
 NUMBERS = {"flockcore.frames": numbers_in(FRAMES)}
@@ -21,3 +24,16 @@ def test_the_reading_of_a_field_is_written_out_unless_an_argument_has_a_cost():
     names = {"data": bytes(range(9)), "at": 1, "f": lambda: b"ab"}
     exec(source, names)
     assert names["x"] == (0x0605 * 2, 0x6261)
+
+
+def test_only_variables_that_nothing_else_can_name_are_renamed():
+    source = """
+import sys
+class Box:
+    def open(self, driver):
+        self.inner = self.common = self.modules = self.stats = self.rxbuf = self.asked = self.box = EPERM
+        return sys.modules, driver.stats(rxbuf=1), getattr(self, "asked")
+"""
+    texts = {"flock.box": source, "flock.user": "box.common", "flock.public": "LIMIT = 3"}
+    names = {module: set(re.findall(r"\w+", text)) for module, text in texts.items()}
+    assert replacements(texts, names, ["flock.public"]).keys() == {"inner"}

@@ -265,7 +265,8 @@ report([generate({prompts}, 18, temperature, 5, *limits) for temperature, limits
 def test_tables_are_those_of_the_reference(micropython, tmp_path, model):
     script = f"""
 load({write_files(tmp_path, model, None)}, 4, 1, 1, False)
-report([list(head.chunk.powers), list(flock.borrow("flock.stages.feedforward").SIGMOIDS)])
+values = flock.borrow("flock.stages.feedforward").__dict__.values()  # which have lost their names
+report([list(each) for each in [head.chunk.powers] + list(values) if type(each) is type(head.chunk.powers)])
 """
     assert run(micropython, tmp_path, script) == [[POWERS.tolist(), SIGMOIDS.tolist()]]
 

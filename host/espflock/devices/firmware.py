@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 import mpy_cross
 
 import flockcore
-from espflock.devices import folding, native, steps
+from espflock.devices import folding, native, renaming, steps
 from espflock.devices.native import mpyfile
 from espflock.devices.profiles import GROWTH_MARGIN, Profile, room_in
 from espflock.errors import RunError
@@ -163,13 +163,19 @@ def modules(architecture: str) -> dict[str, bytes]:
     """Each compiled module, by its path from the package `flock`. `flockcore` and the steps lie there too."""
     texts, code = board_texts()
     numbers = {name: folding.numbers_in(text) for name, text in texts.items() if name.startswith("flockcore")}
-    found, keywords = {"/steps": code}, set[str]().union(*map(folding.keywords_in, texts.values()))
+    written = {module_name(name): source.read_text("utf-8") for name, source in sources().items()}
+    keywords, compiled = set[str]().union(*map(folding.keywords_in, written.values())), {}
     for name, source in sources().items():
-        path, module = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy", module_name(name)
-        text = texts[module]
+        text = texts[module := module_name(name)]
         text = folding.folded(module, text, numbers) if "flockcore" in name + text else text
         unnamed = () if module in _PUBLIC else folding.only_parameters(text) - keywords
-        found[path] = mpyfile.without_names(cross_compile(source, architecture, module, text), unnamed)
+        mpy = cross_compile(source, architecture, module, text)
+        compiled[module] = mpyfile.renamed(mpy, dict.fromkeys(unnamed, ""))
+    names = {module: mpyfile.names_in(mpy) for module, mpy in compiled.items()}
+    found, replacements = {"/steps": code}, renaming.replacements(written, names, _PUBLIC)
+    for name, source in sources().items():
+        path = "/" + name.removeprefix("flock/").removesuffix(".py") + ".mpy"
+        found[path] = mpyfile.renamed(compiled[module_name(name)], replacements)
         if path.startswith("/kernels/"):
             for tier in native.FUNCTIONS.get(architecture, ()):  # a PC has only viper
                 found[f"/{tier}{path}"] = native.native_module(
@@ -200,7 +206,8 @@ def firmware_files(architecture: str) -> dict[str, bytes]:
 def _kept_installed_form(architecture: str) -> dict[str, bytes]:
     """Compiling takes longer than most commands' own work, so its result stays in the PC's cache."""
     compilers = b"".join(
-        Path(file).read_bytes() for file in (__file__, folding.__file__, mpy_cross.mpy_cross)
+        Path(file).read_bytes()
+        for file in (__file__, folding.__file__, renaming.__file__, mpy_cross.mpy_cross)
     )
     key = hashlib.sha256(f"{firmware_id()} {architecture} {sys.version}".encode() + compilers).digest()
     path = cache_dir() / "firmware" / f"{architecture}-{key[0] % _CACHE_ENTRIES}"

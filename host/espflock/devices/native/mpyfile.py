@@ -1,7 +1,7 @@
 """Reads the constants and the viper machine code of a `.mpy` file (format 6), and replaces that code."""
 
 import io
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 
@@ -52,12 +52,18 @@ def splice(mpy: bytes, viper_code: Sequence[bytes]) -> bytes:
     return spliced + mpy[done:]
 
 
-def without_names(mpy: bytes, unwanted: Collection[str]) -> bytes:
-    """The same module, with the interpreter's own empty name in place of those."""
+def names_in(mpy: bytes) -> set[str]:
+    """Those that it spells out, which the format does not number."""
+    return {name.decode() for _, name in _names(io.BytesIO(mpy))[0]}
+
+
+def renamed(mpy: bytes, replacements: Mapping[str, str]) -> bytes:
+    """The same module, with other names in place of some. The empty name is built in."""
     stream, kept, done = io.BytesIO(mpy), b"", 0
     for start, name in _names(stream)[0]:
-        if name.decode() in unwanted:
-            kept += mpy[done:start] + _encoded(_EMPTY_NAME)
+        if name.decode() in replacements:
+            new = replacements[name.decode()].encode()
+            kept += mpy[done:start] + (_encoded(2 * len(new)) + new + b"\0" if new else _encoded(_EMPTY_NAME))
             done = start + len(_encoded(2 * len(name))) + len(name) + 1
     return kept + mpy[done:]
 

@@ -62,5 +62,8 @@ def _rewritten(program: Program, module: str, all_code: bytearray) -> str:
         pieces.append((len(code) and len(all_code) << _LENGTH_BITS | len(code), places))
         all_code.extend(code)
     values = ", ".join(f"{program.word(value)}: {value}" for value in program.values[module])
-    names = {name: entry | _LASTING * (name in program.lasting_names) for name, entry in names.items()}
-    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, {names}, {tuple(pieces)}", ""])
+    # As keywords, since `espflock.devices.renaming` does not reach into strings.
+    entries = ", ".join(
+        f"{name}={at | _LASTING * (name in program.lasting_names)}" for name, at in names.items()
+    )
+    return "\n".join([*body, f"STEPS = {program.words}, {{{values}}}, dict({entries}), {tuple(pieces)}", ""])
