@@ -18,7 +18,7 @@ if False:
 
 # A file gives its kind as an index, so a new kind goes last. Each names a module of `flock.stages`, and one
 # of `espflock.models.stages`.
-KINDS = ("embedding", "attention", "feedforward", "head", "dense")
+KINDS = ("embedding", "attention", "feedforward", "head", "dense", "biased_attention", "normed_attention")
 
 MAX_RANK = const(16)
 MAX_CONTEXT = const(8192)

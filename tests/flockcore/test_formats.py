@@ -51,7 +51,7 @@ def test_any_cut_flip_or_addition_is_rejected(parse, data):
             parse(bad)
 
 
-@pytest.mark.parametrize(("index", "value"), [(4, 2), (5, 5)], ids=["version", "kind"])
+@pytest.mark.parametrize(("index", "value"), [(4, 2), (5, len(formats.KINDS))], ids=["version", "kind"])
 def test_a_sound_file_of_another_version_or_kind_is_rejected(index, value):
     with pytest.raises(ValueError, match="foreign"):
         read(resealed(FILE, 20, index, value))

@@ -8,6 +8,7 @@ import pytest
 
 from espflock.models.adapter import MASTER_LIMIT, Adapter
 from espflock.models.float_reference import FloatReference
+from espflock.models.llama import BIASED, NORMED
 from espflock.models.quantise import quantise
 from espflock.models.reference import Reference
 from espflock.models.reference.fixed import LOSS_ONE
@@ -24,6 +25,9 @@ SHAPES = [
     {"head_size": 2, "heads": 256, "kv_heads": 16},
     {"dim": 1, "hidden": 1, "head_size": 2, "rope_base": 1e12},
     {"dim": 513, "hidden": 257, "head_size": 130},
+    {"head_size": 512, "heads": 16, "attention": BIASED},
+    {"head_size": MAX_WIDTH, "heads": 1, "attention": NORMED, "norm_epsilon": 0.0},
+    {"head_size": 2, "attention": NORMED},
 ]
 
 

@@ -45,14 +45,16 @@ def test_a_head_that_equals_the_embedding_is_tied(gguf):
 
 ROW = np.ones(64, np.float32)
 REFUSED = {
-    'another architecture .*"qwen2"': {"settings": {"general.architecture": "qwen2"}},
+    'another architecture .*"gemma"': {"settings": {"general.architecture": "gemma"}},
     "mixture of experts": {"settings": {"llama.expert_count": 8}},
-    'RoPE scaling .*"yarn"': {"settings": {"llama.rope.scaling.type": "yarn"}},
-    "RoPE scaling .*rope_freqs": {"tensors": {"rope_freqs.weight": ROW}},
+    'RoPE scaling .*"longrope"': {"settings": {"llama.rope.scaling.type": "longrope"}},
+    "rope_freqs.* not one number for each pair": {"tensors": {"rope_freqs.weight": ROW}},
     "RoPE on part of each head": {"settings": {"llama.rope.dimension_count": 8}},
     "sliding-window": {"settings": {"llama.attention.sliding_window": 16}},
     "unknown setting .*llama.logit_scale": {"settings": {"llama.logit_scale": 0.5}},
-    "a bias .*blk.0.attn_q.bias": {"tensors": {"blk.0.attn_q.bias": ROW}},
+    "a bias .*blk.0.ffn_up.bias": {"tensors": {"blk.0.ffn_up.bias": ROW}},
+    "lacks the tensor `blk.1.attn_q.bias": {"tensors": {"blk.0.attn_q.bias": ROW}},
+    "factor that is not 1 or more": {"tensors": {"rope_freqs.weight": ROW[:8] * 0}},
     "unknown tensor .*blk.2.attn_norm": {"tensors": {"blk.2.attn_norm.weight": ROW}},
     "lacks the tensor `blk.1.ffn_up": {"tensors": {"blk.1.ffn_up.weight": None}},
     "of size .64,.": {"tensors": {"output_norm.weight": ROW}},

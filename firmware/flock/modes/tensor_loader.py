@@ -3,7 +3,7 @@
 from flock import borrow
 from flock.modes.tensor_head import Rows
 from flock.modes.tensor_stages import Attention, FeedForward
-from flock.stages import attention, embedding, feedforward, head, path_of
+from flock.stages import embedding, feedforward, head, path_of
 
 if False:
     from typing import Any
@@ -20,10 +20,10 @@ def _slice(reader: "Any", worker: "Any", plan: "dict[str, Any]") -> "Any":
         return embedding.read(reader, limits)
     if kind == "head":
         return Rows(worker, plan["first_token"], limits.latest["embedding"], head.read(reader, limits))
-    if kind == "attention":
-        first, end = plan["rows"]
-        return Attention(worker, plan, attention.read(reader, limits, end - first, plan["heads"][1]))
-    return FeedForward(worker, plan, reader, feedforward.SIGMOIDS)
+    if kind == "feedforward":
+        return FeedForward(worker, plan, reader, feedforward.SIGMOIDS)
+    first, end = plan["rows"]
+    return Attention(worker, plan, limits.kinds[kind].read(reader, limits, end - first, plan["heads"][1]))
 
 
 class Reader(loader.Reader):
@@ -39,9 +39,11 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
     """The head, then the stages between. `slices` holds the keys of each stage's slice and adapter.
 
     `sizes` are the whole model's hidden size, the widest working vector, the logits, and the most scores.
+    `kind` is that of its attention.
     """
     pause = worker.node.pause
     limits = borrow("flock.stages.limits").Limits(plan["context"], 1, 1, False, pause, worker.node.roomy)
+    limits.kinds[plan["kind"]] = __import__("flock.stages." + plan["kind"], None, None, ("read",))
     if "penalises" in plan:
         limits.penalises = __import__("flock.stages.penalty")
     if "narrow" in plan:

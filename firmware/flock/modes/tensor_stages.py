@@ -20,10 +20,12 @@ if False:
 _ONE = const(0x1FFFFFFF)
 
 
-def _product(worker: "Any", matrix: "Any", count: int, out: "Any") -> "Task":
+def _product(worker: "Any", matrix: "Any", count: int, out: "Any", biased: "Any" = None) -> "Task":
     """Its `count` elements go to `out`, whose bytes can be exchanged. Gives their exponent."""
     token = worker.tokens[0]
     yield from slowly_call_steps(matrix, "product", worker.lone)
+    if biased:
+        call_steps(biased, "add_bias", token, matrix)
     copy(2 * count, token.out, out)
     return token.exponent
 
@@ -34,6 +36,7 @@ class Attention:
     def __init__(self, worker: "Any", plan: "dict[str, Any]", stage: "attention.Attention") -> None:
         self.worker, self.stage = worker, stage
         self.rows = plan["rows"]
+        self.biased = stage if plan["kind"] == "biased_attention" else None
         self.first = plan["heads"][0]  # its place among the values of all heads
 
     def run(self, chunk: "Chunk", token: "Token") -> "Task":
@@ -45,7 +48,7 @@ class Attention:
         yield from self.worker.exchange(mixed, 4 * first, 4 * end)
         call_steps(stage.o, "prepare", token, stage.value_exponent - 15)
         out, (first, end) = memoryview(chunk.vectors[0]), self.rows
-        exponent = yield from _product(self.worker, stage.o, end - first, out[4 * first :])
+        exponent = yield from _product(self.worker, stage.o, end - first, out[4 * first :], self.biased)
         yield from self.worker.exchange(out, 4 * first, 4 * end)
         pack(stage.dim, exponent, out, token.x, True)
 

@@ -19,8 +19,8 @@ from espflock.models.quantise import check_shape
 from espflock.models.tokenizer import Tokenizer
 from espflock.units import command_text
 
-# Over twice what the largest cluster holds, and 2 GB of the PC's memory as float32.
-MAX_PARAMETERS = 500_000_000
+# With room for Qwen3-0.6B. The PC keeps a byte for each.
+MAX_PARAMETERS = 800_000_000
 
 # With other formats in this list, a folder that holds one is refused by that format's name.
 _MODEL_SUFFIXES = (".bin", ".gguf", ".safetensors", ".pt", ".pth")

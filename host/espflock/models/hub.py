@@ -7,7 +7,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from espflock import locations
@@ -62,7 +62,7 @@ def open_checkpoint(repository: str) -> Checkpoint:
     with _explained(repository):
         path = _download(repository, CONFIG)
     config = Settings(repository, files.read_json(path))
-    return replace(open_config(repository.partition("/")[2], config, folder), hugging_face=repository)
+    return open_config(repository.partition("/")[2], config, folder, repository)
 
 
 def _download(repository: str, name: str, revision: str | None = None) -> Path:

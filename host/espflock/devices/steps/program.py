@@ -17,7 +17,7 @@ FIELD_KINDS = ("number", "reference", "sequence")  # in the order of flock.stage
 _SEQUENCER = "flock.kernels.sequencer"
 _OF_TRAINING = ("backward", "update")
 _WITH_ALL_NAMES = ("flock.stages.", "flock.modes.tensor_")  # they set up, or keep every field's name
-_LATE_KERNELS = ("kernels.narrow_weights", "kernels.language")
+_RARE_IMPORTS = ("stages.attention import", "kernels.narrow_weights", "kernels.language")
 _MOST_ARGUMENTS = 8  # of a kernel
 _MOST_WORDS = 256  # that an instruction's byte reaches
 
@@ -78,7 +78,7 @@ class Program:
         self.routines = [*self.functions.values(), *itertools.chain(*self.methods.values())]
         modules = sorted({routine.module for routine in self.routines})
         # Those that fewer plans need come later.
-        self.modules = sorted(modules, key=lambda module: [each in texts[module] for each in _LATE_KERNELS])
+        self.modules = sorted(modules, key=lambda module: [each in texts[module] for each in _RARE_IMPORTS])
         self.numbers = {module: self._numbers(texts, module) for module in self.modules}
         self.indices = self._number_fields()
         self.values: dict[str, dict[int | str, None]] = defaultdict(dict)  # constants and kernels, by module

@@ -1,9 +1,10 @@
-"""GGUF models of the `llama` architecture, and the tokenizers in them, through the `gguf` package.
+"""GGUF models of Llama, Qwen2 and Qwen3, and the tokenizers in them, through the `gguf` package.
 
-llama.cpp's converter has already put the rows of q and k in our order, with RoPE turning adjacent pairs.
+llama.cpp's converter puts the rows of a Llama's q and k in our order, and leaves Qwen's as they were.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,20 @@ from numpy.typing import DTypeLike, NDArray
 from tokenizers import AddedToken, Regex, pre_tokenizers
 
 from espflock.errors import UserError
+from espflock.models.formats import rope
 from espflock.models.formats.checkpoint import (
     MAX_LAYERS,
     Checkpoint,
     Settings,
     assemble,
     check_tensors,
-    unsupported,
+    halves_to_pairs,
+    reordered,
+    zero_biases,
 )
 from espflock.models.formats.files import AGAIN, ArrayFile
 from espflock.models.formats.tokenizer_files import find_tokenizer
-from espflock.models.llama import Floats, Llama, Shape
+from espflock.models.llama import BIASED, NORMED, Floats, Llama, Shape, with_scores_times
 from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.models.tokenizer.scored import ScoredTokenizer
@@ -36,29 +40,33 @@ NAMING = {
     "attention_gain": "blk.{}.attn_norm.weight",
     **{name: f"blk.{{}}.attn_{name}.weight" for name in "qkv"},
     "o": "blk.{}.attn_output.weight",
+    **{f"{name}_bias": f"blk.{{}}.attn_{name}.bias" for name in "qkv"},
+    "o_bias": "blk.{}.attn_output.bias",
+    **{f"{name}_gain": f"blk.{{}}.attn_{name}_norm.weight" for name in "qk"},
     "feedforward_gain": "blk.{}.ffn_norm.weight",
     **{name: f"blk.{{}}.ffn_{name}.weight" for name in ("gate", "up", "down")},
     "final_gain": "output_norm.weight",
     "classifier": "output.weight",
 }
 
-# A key, the feature that it turns on, and the values that leave it off.
+_DIVISORS = "rope_freqs.weight"
+
+# A key after the architecture's name, the feature that it turns on, and the values that leave it off.
 _FEATURES = (
-    ("llama.expert_count", "a mixture of experts", 0),
-    ("llama.expert_used_count", "a mixture of experts", 0),
-    ("llama.rope.scaling.type", "RoPE scaling", "none"),
-    ("llama.rope.scaling.factor", "RoPE scaling", 0, 1),
-    ("llama.rope.scale_linear", "RoPE scaling", 0, 1),
-    ("llama.attention.causal", "attention to later tokens", True),
+    ("expert_count", "a mixture of experts", 0),
+    ("expert_used_count", "a mixture of experts", 0),
+    ("rope.scaling.type", "a kind of RoPE scaling", "none", "linear", "yarn"),
+    ("attention.causal", "attention to later tokens", True),
 )
 # Those that are read below, or change nothing.
 _PLAIN_KEYS = {
-    f"llama.{key}"
+    key
     for keys in (
         "context_length embedding_length feed_forward_length block_count vocab_size tensor_data_layout",
         "attention.head_count attention.head_count_kv attention.key_length attention.value_length",
         "attention.layer_norm_rms_epsilon attention.sliding_window rope.freq_base rope.dimension_count",
-        "rope.scaling.original_context_length rope.scaling.finetuned",
+        "rope.scaling.original_context_length rope.scaling.finetuned rope.scaling.factor rope.scale_linear",
+        "rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow",
     )
     for key in keys.split()
 }
@@ -71,6 +79,7 @@ _LLAMA3_WORDS = (
 # The file holds only the name of the patterns that cut text into words before any merge.
 _WORD_PATTERNS = {
     "gpt-2": (_GPT2_WORDS,),
+    "qwen2": (_LLAMA3_WORDS.replace("{1,3}", ""),),
     **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_WORDS,)),
 }
@@ -101,13 +110,16 @@ def open_checkpoint(path: Path) -> Checkpoint:
             f"{path} is one part of a split model.\nJoin the parts with `llama-gguf-split --merge`."
         )
     tensors = {tensor.name: tensor for tensor in reader.tensors}
-    shape = _shape(settings, tensors)
+    divisors = tensors.pop(_DIVISORS, None)
+    shape, factor = _scaled(_shape(settings, tensors), settings, divisors)
 
     def read() -> Llama:
         file = ArrayFile(path)
-        floats = {name: functools.partial(_floats, file, tensor) for name, tensor in tensors.items()}
+        floats: dict[str, Callable[[], Floats]] = {name: each.copy for name, each in _zeros(shape).items()}
+        floats |= {name: functools.partial(_floats, file, tensor) for name, tensor in tensors.items()}
         last = max(reader.tensors, key=lambda tensor: tensor.data_offset)
-        return assemble(path, shape, NAMING, floats, [last.name])
+        llama = with_scores_times(assemble(path, shape, NAMING, floats, [last.name]), factor)
+        return llama if _architecture(settings) == "llama" else reordered(llama, halves_to_pairs)
 
     def tokenizer(given: Path | None) -> Tokenizer:
         if given or "tokenizer.ggml.tokens" not in settings.values:
@@ -116,45 +128,78 @@ def open_checkpoint(path: Path) -> Checkpoint:
         own.take_chat(settings.values.get("tokenizer.chat_template"))
         return own
 
-    return Checkpoint(path.stem, shape, read, lambda: [path], tokenizer)
+    return Checkpoint(path.stem, shape, read, lambda: [path], tokenizer, factor=factor)
+
+
+def _architecture(settings: Settings) -> str:
+    settings.require("general.architecture", "another architecture", "llama", "qwen2", "qwen3")
+    return str(settings.values.get("general.architecture") or "llama")
 
 
 def _shape(settings: Settings, tensors: dict[str, gguf.ReaderTensor]) -> Shape:
-    path = Path(settings.path)
-    settings.require("general.architecture", "another architecture", "llama")
+    path, own = Path(settings.path), _architecture(settings)
     if settings.values.get("general.type") == "adapter":
         raise UserError(f"{path} is a LoRA adapter, not a model.\nGive the model that it was made for.")
     for key, feature, *plain in _FEATURES:
-        settings.require(key, feature, *plain)
-    for key in sorted(settings.values.keys() - _PLAIN_KEYS - {key for key, *_ in _FEATURES}):
-        if key.startswith("llama."):
+        settings.require(f"{own}.{key}", feature, *plain)
+    known = {f"{own}.{key}" for key in (*_PLAIN_KEYS, *(key for key, *_ in _FEATURES))}
+    for key in sorted(settings.values.keys() - known):
+        if key.startswith(f"{own}."):
             settings.require(key, "an unknown setting")
-    if "rope_freqs.weight" in tensors:
-        raise unsupported(path, "RoPE scaling (`rope_freqs.weight`)")
     if (embedding := tensors.get(NAMING["embedding"])) is None:
         raise UserError(f"{path} lacks the tensor `{NAMING['embedding']}`.\nGive a file with the weights.")
 
-    dim, heads = settings.count("llama.embedding_length"), settings.count("llama.attention.head_count")
+    dim, heads = settings.count(f"{own}.embedding_length"), settings.count(f"{own}.attention.head_count")
+    plain_kind = BIASED if NAMING["q_bias"].format(0) in tensors else Shape.attention
     shape = Shape(
         dim=dim,
-        hidden=settings.count("llama.feed_forward_length"),
-        layers=settings.count("llama.block_count", most=MAX_LAYERS),
+        hidden=settings.count(f"{own}.feed_forward_length"),
+        layers=settings.count(f"{own}.block_count", most=MAX_LAYERS),
         heads=heads,
-        kv_heads=settings.count("llama.attention.head_count_kv", heads),
-        head_size=settings.count("llama.attention.key_length", dim // heads),
+        kv_heads=settings.count(f"{own}.attention.head_count_kv", heads),
+        head_size=settings.count(f"{own}.attention.key_length", dim // heads),
         vocabulary=int(embedding.shape[-1]),
-        max_context=settings.count("llama.context_length"),
+        max_context=settings.count(f"{own}.context_length"),
         tied=True,
-        rope_base=settings.number("llama.rope.freq_base", 10000),
-        norm_epsilon=settings.number("llama.attention.layer_norm_rms_epsilon"),
+        rope_base=settings.number(f"{own}.rope.freq_base", 10000),
+        norm_epsilon=settings.number(f"{own}.attention.layer_norm_rms_epsilon"),
+        attention=NORMED if own == "qwen3" else plain_kind,
     )
-    settings.require("llama.rope.dimension_count", "RoPE on part of each head", shape.head_size)
-    settings.require("llama.attention.value_length", "values of another size than its keys", shape.head_size)
-    settings.require_full_attention("llama.attention.sliding_window", shape.max_context)
-    check_tensors(path, shape, NAMING, {name: tuple(t.shape.tolist()[::-1]) for name, t in tensors.items()})
+    settings.require(f"{own}.rope.dimension_count", "RoPE on part of each head", shape.head_size)
+    settings.require(f"{own}.attention.value_length", "values of another size than its keys", shape.head_size)
+    settings.require_full_attention(f"{own}.attention.sliding_window", shape.max_context)
+    sizes = {name: each.shape for name, each in _zeros(shape).items()}
+    check_tensors(path, shape, NAMING, sizes | {n: tuple(t.shape.tolist()[::-1]) for n, t in tensors.items()})
     # Some converters store a tied head twice. An untied one differs in its first row, so little is read.
     head = tensors.get(NAMING["classifier"], embedding)
     return replace(shape, tied=head is embedding or all(map(np.array_equal, head.data, embedding.data)))
+
+
+def _zeros(shape: Shape) -> dict[str, Floats]:
+    """Those that a file may leave out."""
+    return zero_biases(shape, NAMING) if shape.attention == BIASED else {}
+
+
+def _scaled(shape: Shape, settings: Settings, stored: gguf.ReaderTensor | None) -> tuple[Shape, float]:
+    """With the factor of its scores. As in llama.cpp, a factor with no kind is linear, and 0 is none."""
+    own, path = f"{_architecture(settings)}.rope", Path(settings.path)
+    factor = settings.number(f"{own}.scaling.factor", settings.number(f"{own}.scale_linear", 0)) or 1
+    kind = settings.values.get(f"{own}.scaling.type", "linear")
+    config = {"rope_type": kind, "factor": factor} if kind != "none" and factor != 1 else {}
+    if config and kind == "yarn":
+        config |= {
+            name: settings.values.get(f"{own}.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")
+        }
+        config["original_max_position_embeddings"] = settings.values.get(
+            f"{own}.scaling.original_context_length"
+        )
+    scaling = rope.scaling(Settings(path, config), shape)
+    if stored is None:
+        return replace(shape, rope_divisors=scaling.divisors), scaling.factor
+    if stored.shape.tolist() != [shape.head_size // 2]:
+        raise UserError(f"{path} has a `{_DIVISORS}` that is not one number for each pair of RoPE.\n{AGAIN}")
+    divisors = _floats(ArrayFile(path), stored) * (scaling.divisors or 1)
+    return replace(shape, rope_divisors=rope.divisors_of(divisors.tolist())), scaling.factor
 
 
 def _floats(file: ArrayFile, tensor: gguf.ReaderTensor) -> Floats:

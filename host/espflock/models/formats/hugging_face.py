@@ -1,4 +1,4 @@
-"""Hugging Face Llama folders: config.json and safetensors."""
+"""Hugging Face folders of Llama, Qwen2 and Qwen3: config.json and safetensors."""
 
 import functools
 import json
@@ -14,17 +14,22 @@ import safetensors
 import safetensors.numpy
 
 from espflock.errors import UserError
-from espflock.models.formats import files
+from espflock.models.formats import files, rope
 from espflock.models.formats.checkpoint import (
     MAX_LAYERS,
     Checkpoint,
     Settings,
     assemble,
     check_tensors,
+    halves_to_pairs,
     named_tensors,
+    pairs_to_halves,
+    reordered,
+    unsupported,
+    zero_biases,
 )
 from espflock.models.formats.tokenizer_files import find_tokenizer
-from espflock.models.llama import Floats, Llama, Shape
+from espflock.models.llama import BIASED, NORMED, Floats, Llama, Shape, with_scores_times
 from espflock.models.tokenizer import Marks, Tokenizer
 
 CONFIG = "config.json"
@@ -34,6 +39,8 @@ NAMING = {
     "embedding": "model.embed_tokens.weight",
     "attention_gain": "model.layers.{}.input_layernorm.weight",
     **{name: f"model.layers.{{}}.self_attn.{name}_proj.weight" for name in "qkvo"},
+    **{f"{name}_bias": f"model.layers.{{}}.self_attn.{name}_proj.bias" for name in "qkvo"},
+    **{f"{name}_gain": f"model.layers.{{}}.self_attn.{name}_norm.weight" for name in "qk"},
     "feedforward_gain": "model.layers.{}.post_attention_layernorm.weight",
     **{name: f"model.layers.{{}}.mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
     "final_gain": "model.norm.weight",
@@ -42,15 +49,16 @@ NAMING = {
 
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
 # A key, the feature that it turns on, and the values that leave it off.
 _FEATURES: tuple[tuple[Any, ...], ...] = (
-    ("model_type", "another architecture", "llama"),
-    ("architectures", "another architecture", [], ["LlamaForCausalLM"], ["LLaMAForCausalLM"]),
+    ("model_type", "another architecture", *_CLASSES),
     ("auto_map", "code of its own", {}),
     ("quantization_config", "weights packed by a quantising library", {}),
     ("hidden_act", "another activation", "silu", "swish"),
-    ("attention_bias", "biases", False),
-    ("mlp_bias", "biases", False),
+    ("mlp_bias", "biases in its feed-forward layers", False),
+    ("use_mrope", "RoPE for images", False),
     ("num_local_experts", "a mixture of experts", 0),
     ("num_experts", "a mixture of experts", 0),
     ("partial_rotary_factor", "RoPE on part of each head", 1),
@@ -69,17 +77,17 @@ def open_checkpoint(path: Path) -> Checkpoint:
         )
     chosen = path if path.suffix.lower() == ".safetensors" else None
     name = Path(os.path.abspath(folder)).name
-    checkpoint = open_config(name, Settings(config, files.read_json(config)), lambda: folder, chosen)
     standard = config.name == CONFIG and (folder / INDEX).exists() != (folder / WEIGHTS).exists()
     standard &= chosen is None or chosen.name == WEIGHTS
-    return replace(checkpoint, hugging_face=os.path.abspath(folder) if standard else None)
+    original = os.path.abspath(folder) if standard else None
+    return open_config(name, Settings(config, files.read_json(config)), lambda: folder, original, chosen)
 
 
 def open_config(
-    name: str, config: Settings, folder: Callable[[], Path], chosen: Path | None = None
+    name: str, config: Settings, folder: Callable[[], Path], original: str | None, chosen: Path | None = None
 ) -> Checkpoint:
     """`folder` is called only when more than the shape is needed, so it may download."""
-    shape = _shape(config)
+    shape, factor = _scaled(_shape(config), config)
 
     def tokenizer(given: Path | None) -> Tokenizer:
         path = folder() / "generation_config.json"
@@ -96,15 +104,20 @@ def open_config(
     def weights() -> list[Path]:
         return _weight_files(folder(), chosen)
 
-    return Checkpoint(name, shape, lambda: _read_model(folder(), shape, weights()), weights, tokenizer)
+    def read() -> Llama:
+        return with_scores_times(_read_model(folder(), shape, weights(), config.values["model_type"]), factor)
+
+    # With a factor in its queries, an adapter no longer fits the original.
+    return Checkpoint(name, shape, read, weights, tokenizer, original if factor == 1 else None, factor)
 
 
 def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
     shape = llama.shape
     ends = [tokenizer.end, *sorted(tokenizer.end_tokens - {tokenizer.end})]
+    kind = "qwen3" if shape.attention == NORMED else "llama"
     config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": [_CLASSES[kind]],
+        "model_type": kind,
         "hidden_size": shape.dim,
         "intermediate_size": shape.hidden,
         "num_hidden_layers": shape.layers,
@@ -115,6 +128,8 @@ def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
         "max_position_embeddings": shape.max_context,
         "tie_word_embeddings": shape.tied,
         "rope_theta": shape.rope_base,
+        "rope_scaling": rope.as_config(shape),
+        "attention_bias": shape.attention == BIASED,
         "rms_norm_eps": shape.norm_epsilon,
         "hidden_act": "silu",
         "torch_dtype": "float32",
@@ -122,26 +137,12 @@ def write_model(folder: Path, llama: Llama, tokenizer: Tokenizer) -> None:
         "eos_token_id": ends,
     }
     files.write_json(folder / CONFIG, config)
-    write_tensors(folder / WEIGHTS, named_tensors(_reordered(llama, pairs_to_halves), NAMING))
+    write_tensors(folder / WEIGHTS, named_tensors(reordered(llama, pairs_to_halves), NAMING))
 
 
 def write_tensors(path: Path, tensors: dict[str, Floats]) -> None:
     dense = {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in tensors.items()}
     path.write_bytes(safetensors.numpy.save(dense, {"format": "pt"}))
-
-
-def pairs_to_halves(rows: Floats, head_size: int) -> Floats:
-    """Our RoPE turns a head's rows 2i and 2i + 1 together; Hugging Face's turns rows i and i + size / 2."""
-    return rows.reshape(-1, head_size // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def _halves_to_pairs(rows: Floats, head_size: int) -> Floats:
-    return rows.reshape(-1, 2, head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def _reordered(llama: Llama, order: Callable[[Floats, int], Floats]) -> Llama:
-    size = llama.shape.head_size
-    return llama.with_blocks(lambda _, block: replace(block, q=order(block.q, size), k=order(block.k, size)))
 
 
 def _shape(config: Settings) -> Shape:
@@ -156,37 +157,56 @@ def _shape(config: Settings) -> Shape:
         )
     for key, feature, *plain in _FEATURES:
         config.require(key, feature, *plain)
+    kind = config.values["model_type"]
+    config.require("architectures", "another architecture", [], [_CLASSES.get(kind)], ["LLaMAForCausalLM"])
     dim, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    context = config.count("max_position_embeddings", 2048)
-    config.require_full_attention("sliding_window", context)
+    context = config.count("max_position_embeddings", 2048 if kind == "llama" else 32768)
+    if kind == "llama":
+        config.require_full_attention("sliding_window", context)
+    else:  # whose `sliding_window` counts only with this
+        config.require("use_sliding_window", "sliding-window attention", False)
+    types = config.values.get("layer_types")
+    config.require(
+        "layer_types",
+        "layers without full attention",
+        ["full_attention"] * len(types if isinstance(types, list) else ()),
+    )
+    if kind == "qwen3":
+        config.require("attention_bias", "both biases and norms on its queries and keys", False)
+    of_llama = BIASED if config.flag("attention_bias", False) else Shape.attention
     return Shape(
         dim=dim,
         hidden=config.count("intermediate_size"),
         layers=config.count("num_hidden_layers", most=MAX_LAYERS),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
-        head_size=config.count("head_dim", dim // heads),
+        head_size=config.count("head_dim", 128 if kind == "qwen3" else dim // heads),
         vocabulary=config.count("vocab_size"),
         max_context=context,
         tied=config.flag("tie_word_embeddings", False),
-        rope_base=_rope_base(config),
+        rope_base=_rope(config).number("rope_theta", config.number("rope_theta", 10000)),
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        attention={"qwen2": BIASED, "qwen3": NORMED}.get(kind, of_llama),
     )
 
 
-def _rope_base(config: Settings) -> float:
+def _rope(config: Settings) -> Settings:
     """Version 5 of `transformers` gathers `rope_theta` and `rope_scaling` in `rope_parameters`."""
-    base = config.number("rope_theta", 10000)
-    for key in ("rope_parameters", "rope_scaling"):
-        rope = config.values.get(key) or {}
-        plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1, "factor": 1}
-        if not isinstance(rope, dict) or any(plain.get(k) != v for k, v in rope.items() if k != "rope_theta"):
-            config.require(key, "scaled or partial RoPE")
-        base = Settings(config.path, rope).number("rope_theta", base)
-    return base
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    if not isinstance(values := config.values.get(key) or {}, dict):
+        config.require(key, "a kind of RoPE scaling")
+    own = {
+        name: config.values[name] for name in ["original_max_position_embeddings"] if name in config.values
+    }
+    return Settings(config.path, values | own)
 
 
-def _read_model(folder: Path, shape: Shape, paths: list[Path]) -> Llama:
+def _scaled(shape: Shape, config: Settings) -> tuple[Shape, float]:
+    scaling = rope.scaling(_rope(config), shape)
+    return replace(shape, rope_divisors=scaling.divisors, max_context=scaling.context), scaling.factor
+
+
+def _read_model(folder: Path, shape: Shape, paths: list[Path], kind: str) -> Llama:
     stored: dict[str, tuple[files.ArrayFile, dict[str, Any], int]] = {}
     last: list[str] = []
     for path in paths:
@@ -196,9 +216,14 @@ def _read_model(folder: Path, shape: Shape, paths: list[Path]) -> Llama:
         last += sorted(entries, key=lambda name: entries[name]["data_offsets"])[-1:]
     if shape.tied and NAMING["classifier"] in stored:  # either name may be the one that was kept
         stored.setdefault(NAMING["embedding"], stored[NAMING["classifier"]])
-    check_tensors(folder, shape, NAMING, {name: tuple(each[1]["shape"]) for name, each in stored.items()})
-    tensors = {name: functools.partial(_floats, *each) for name, each in stored.items()}
-    return _reordered(assemble(folder, shape, NAMING, tensors, last), _halves_to_pairs)
+    zeros = zero_biases(shape, NAMING) if kind == "qwen2" else {}
+    if unused := sorted(zeros.keys() & stored.keys()):
+        raise unsupported(folder, f"a bias that Qwen2 lacks (`{unused[0]}`)")
+    sizes = {name: tuple(entry["shape"]) for name, (_, entry, _) in stored.items()}
+    check_tensors(folder, shape, NAMING, sizes | {name: each.shape for name, each in zeros.items()})
+    tensors: dict[str, Callable[[], Floats]] = {name: each.copy for name, each in zeros.items()}
+    tensors |= {name: functools.partial(_floats, *each) for name, each in stored.items()}
+    return reordered(assemble(folder, shape, NAMING, tensors, last), halves_to_pairs)
 
 
 def _entries(path: Path) -> tuple[dict[str, Any], int]:

@@ -11,7 +11,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel
 from espflock.models.formats import llama2c
 from espflock.models.formats.tokenizer_files import companion_of, write_llama2c_tokenizer
-from espflock.models.llama import Llama, Shape
+from espflock.models.llama import BIASED, NORMED, Llama, Shape
 from espflock.models.tokenizer import UNTIDY_TEXT, conversion
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
@@ -28,6 +28,10 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter | Non
     shape, tokenizer, path = llama.shape, model.tokenizer, folder / target.name
     if shape.rope_base != Shape.rope_base:
         raise refusal(f"its RoPE base is {shape.rope_base:g}, and run.c always uses {Shape.rope_base:g}")
+    if shape.rope_divisors:
+        raise refusal("its RoPE is scaled, and run.c's is not")
+    if lacking := {BIASED: "biases", NORMED: "norms on its queries and keys"}.get(shape.attention):
+        raise refusal(f"its attention has {lacking}, and run.c's has none")
     if shape.heads * shape.head_size != shape.dim:
         raise refusal(
             f"its {shape.heads} heads of size {shape.head_size} do not add up to its width, {shape.dim}"

@@ -11,6 +11,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.catalog import LoadedModel
 from espflock.models.formats import files, hugging_face
+from espflock.models.formats.checkpoint import pairs_to_halves
 from espflock.models.tokenizer import UNTIDY_TEXT, conversion
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.template import Template
@@ -32,7 +33,7 @@ def write(folder: Path, target: Path, model: LoadedModel, adapter: Adapter) -> d
         for matrix in stage.targeted(adapter.targets):
             a, b = (each.astype(np.float32) for each in adapter.factors(stage, matrix))
             if matrix in ("q", "k"):
-                b = hugging_face.pairs_to_halves(b, model.llama.shape.head_size)
+                b = pairs_to_halves(b, model.llama.shape.head_size)
             module = hugging_face.NAMING[matrix].format(stage.layer).removesuffix(".weight")
             tensors[f"base_model.model.{module}.lora_A.weight"] = a
             tensors[f"base_model.model.{module}.lora_B.weight"] = b

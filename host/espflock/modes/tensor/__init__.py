@@ -27,6 +27,7 @@ class InStep(Pipeline):
                 "steps": steps,
                 "slices": [[key_of(weights), adapter and key_of(adapter)] for weights, adapter in pairs],
                 "sizes": [widths.hidden, widths.widest(own, len(boards)), *widths.scores(own, context)],
+                "kind": model.stages[1].kind,
                 "rows": [own.rows.start, own.rows.stop],
                 "heads": [own.heads.start, widths.heads],
                 "first_token": own.tokens.start,
