@@ -1,4 +1,4 @@
-"""Sizes, durations and commands for people."""
+"""Sizes, rates, durations and commands for people."""
 
 import os
 import shlex
@@ -14,6 +14,11 @@ def size_text(size: float) -> str:
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.{int(size < 1e5)}f} kB"
+
+
+def rate_text(rate: float, decimals: int = 1) -> str:
+    """A slow rate keeps two digits."""
+    return f"{rate:.2g}" if 0 < rate < 10 ** (1 - decimals) else f"{rate:.{decimals}f}"
 
 
 def duration_text(seconds: float) -> str:

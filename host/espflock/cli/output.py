@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from espflock.units import duration_text, size_text
+from espflock.units import duration_text, rate_text, size_text
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -140,10 +140,17 @@ def plan_table(plan: dict[str, Any]) -> "Table":
     )
 
 
+def is_from_flash(plan: dict[str, Any]) -> bool:
+    """Its speedup is then against a board that may not exist."""
+    return any(shard.get("weights_on_flash") for shard in plan["shards"])
+
+
 def estimate_text(plan: dict[str, Any]) -> str:
     estimate, count = plan["estimate"], len(plan["shards"])
-    text = f"Estimate for real boards: {estimate['tokens_per_s']:.1f} tokens/s"
-    if count > 1:
+    text = f"Estimate for real boards: {rate_text(estimate['tokens_per_s'])} tokens/s"
+    if estimate["tokens_per_s"] < 1:
+        text += f", or {1 / estimate['tokens_per_s']:.1f} s a token"
+    if count > 1 and not is_from_flash(plan):
         text += f", {estimate['speedup']:.2f} times one board alone"
     text += f".\nThe limit is {estimate['bottleneck']}. "
     text += f"A first upload takes {duration_text(estimate['upload_s'])}."
@@ -158,7 +165,7 @@ def estimate_text(plan: dict[str, Any]) -> str:
         reason = "--split gives no stage" if plan["by_hand"] else "too small for a stage, or no gain in speed"
         text += f"\n{subject} left out: {reason}."
     everyone = plan["with_all_boards"] or estimate
-    if everyone["speedup"] < 1:
+    if everyone["speedup"] < 1 and not on_flash:
         offered = count + len(left_out) if plan["with_all_boards"] else count
         text += (
             f"\nOne board with room for the model is faster than {offered}, which would give "

@@ -7,7 +7,7 @@ import click
 
 from espflock import defaults
 from espflock.cli import api, options, output, root
-from espflock.units import duration_text, size_text
+from espflock.units import duration_text, rate_text, size_text
 
 
 @root.command()
@@ -74,7 +74,7 @@ def _print_modes(plans: Collection[dict[str, Any]]) -> None:
     for plan in plans:
         if "refusal" in plan:
             output.say(f"Not in {plan['mode']} mode: {plan['refusal'].splitlines()[0]}")
-        elif plan["estimate"]["speedup"] < 1:
+        elif plan["estimate"]["speedup"] < 1 and not output.is_from_flash(plan):
             several = f"{len(plan['shards'])} in {plan['mode']} mode"
             output.say(f"One board with room for the model is faster than {several}.")
     if any(defaults.MODES[plan["mode"]].guesses for plan in fitting):
@@ -83,13 +83,13 @@ def _print_modes(plans: Collection[dict[str, Any]]) -> None:
 
 def _mode_row(plan: dict[str, Any]) -> tuple[object, ...]:
     estimate, shards = plan["estimate"], plan["shards"]
-    rates = (f"{estimate['tokens_per_s']:.1f}", f"{estimate['speedup']:.2f}")
+    rates = (rate_text(estimate["tokens_per_s"]), f"{estimate['speedup']:.2f}")
     memory = size_text(sum(shard["bytes"] for shard in shards))
     return plan["mode"], plan["topology"], len(shards), memory, *rates, estimate["bottleneck"]
 
 
 def _option_row(option: dict[str, Any]) -> tuple[object, ...]:
-    rate = "" if option["tokens_per_s"] is None else f"{option['tokens_per_s']:.1f}"
+    rate = "" if option["tokens_per_s"] is None else rate_text(option["tokens_per_s"])
     uploads = (duration_text(option[key]) for key in ("upload_s", "upload_one_port_s"))
     boards = f"{'about ' * bool(option['oversized'])}{option['boards']:,}"
     return option["profile"], boards, rate, *uploads, option["obstacle"] or ""

@@ -8,7 +8,7 @@ from espflock import defaults
 from espflock.cli.output import SOURCES, brief, print_table, say, say_all
 from espflock.devices.names import shown
 from espflock.runs import conclusions
-from espflock.units import command_text
+from espflock.units import command_text, rate_text
 
 _MOST_LISTED = 40
 _LONGEST_SHOWN = 200  # characters of a question or an answer
@@ -78,7 +78,7 @@ def _print_ending(result: dict[str, Any], mode: defaults.Mode) -> None:
     work = f"{result['tokens_trained']:,} {result.get('unit', 'tokens')}{length}{',' * mode.in_rounds}"
     if result.get("tokens_with_prompts", 0) > result["tokens_trained"]:
         work += f", or {result['tokens_with_prompts']:,} with their prompts,"
-    say(f"Trained on {work} at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
+    say(f"Trained on {work} at {rate_text(result['tokens_per_s'], 0)} a second, {SOURCES[result['source']]}.")
     if result["recoveries"]:
         say(
             f"Recoveries: {result['recoveries']}."

@@ -24,6 +24,7 @@ _STATUS_MS = 250
 _CHECK_MS = 3000  # in which a board that has failed says whether it restarted
 _SUSPICION_MS = 3000  # without progress; then we ask who hears whom
 _STALL_MS = 12_000
+_WORKING = 128  # a load of one half: a large model's chunk may take a minute to come back
 _LEAVING_MS = 500  # for the boards to take their leases back; any other lease runs out
 _LEASING_CALL = "statistics"  # any but `describe` takes the lease, and this one changes nothing else
 
@@ -76,7 +77,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self.health = Health()
         self.heard_through: dict[bytes, Gateway] = {}
         self.now = 0  # ms
-        self.progress_at = 0  # when a fragment last moved, or a token was done
+        self.progress_at = 0  # when a fragment last moved, a token was done, or a board was at work
         # Random, so that what is left of an earlier host's plans and calls matches nothing.
         self.plan = self._id = secrets.randbelow(0xFFFF) + 1
         self._ticket = secrets.randbelow(0x10000)
@@ -289,8 +290,9 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self.health.hear(heartbeat, self.now)
         if self.health.latest[mac] is heartbeat:
             self.statistics.hear(heartbeat)
-        if known and heartbeat.plan == self.plan and known.tokens < self.health.latest[mac].tokens:
-            self.progress_at = self.now
+            is_working = known and (known.tokens < heartbeat.tokens or heartbeat.load >= _WORKING)
+            if is_working and heartbeat.plan == self.plan:
+                self.progress_at = self.now
 
     def _receive(self, gateway: Gateway, frame: bytes) -> None:
         endpoint, source = gateway.endpoint, frames.field(frame, frames.SOURCE)

@@ -99,7 +99,8 @@ class Planner:
             """Times with none, one, two... of the stages from `first`, while they fit."""
             runs = ((*held, *range(first, stop)) for stop in range(first, end + 1))
             times = (seconds(offer, run) if run else 0.0 for run in runs)
-            return list(itertools.takewhile(math.isfinite, times))
+            # No split changes a group's time, so it must not decide how even the others are.
+            return [time * (not offer.members) for time in itertools.takewhile(math.isfinite, times)]
 
         self._runs = {offer: [growing(offer, (), first, last) for first in range(last)] for offer in kinds}
         self._leads = {

@@ -46,17 +46,19 @@ def ways_to_store(
 ) -> Iterator[Stored]:
     """Of those stages, or of that `part` of each. With ever more on flash, once `excess` bytes are freed.
 
-    An embedding goes first, since it is read least. The other stages go last first.
+    An embedding goes first, since it is read least. The others go last first, but slices of attention
+    after all: few boards have its heads, and the rest would wait for them.
     """
     layouts = (spec.slice_layouts(part) if part else spec.layouts.values() for spec in specs)
     matrices = [[_pieces(layout, psram) for layout in own if layout.rows] for own in layouts]
     held, on_flash = [sum(map(len, own)) for own in matrices], [0] * len(specs)
+    order = {"embedding": -1, "attention": bool(part)}
     gained, buffer = -_CODE_BYTES, 0
 
     def gain(count: int, size: int) -> int:
         return size - count * _BYTES_A_PIECE - math.ceil(size * _PART_BYTES / (FLASH_BLOCK - 64))
 
-    for at in sorted(range(len(specs)), key=lambda at: (specs[at].kind != "embedding", -at)):
+    for at in sorted(range(len(specs)), key=lambda at: (order.get(specs[at].kind, 0), -at)):
         for pieces in reversed(matrices[at]):
             gained -= _PART_BYTES
             steps = [(len(pieces), sum(pieces), pieces[0])]

@@ -52,14 +52,22 @@ def survey(
     return found
 
 
+def _evicts_stages(plan: Plan) -> bool:
+    """Slices that fill half of a flash leave no room for the stages that all other work uses."""
+    return defaults.MODES[plan.mode].slices and any(
+        2 * shard.file_bytes > shard.offer.flash for shard in plan.shards
+    )
+
+
 def fastest(found: dict[str, Plan | UserError]) -> Plan:
     """Raises the pipeline's refusal, which names the cures, if no mode has a plan."""
     plans = [plan for plan in found.values() if isinstance(plan, Plan)]
     if not plans:
         raise next(refusal for refusal in found.values() if isinstance(refusal, UserError))
 
-    def merit(plan: Plan) -> float:
-        return plan.rate * (_WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1)
+    def merit(plan: Plan) -> tuple[bool, float]:
+        rate = plan.rate * (_WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1)
+        return not _evicts_stages(plan), rate
 
     return max(plans, key=merit)
 

@@ -3,6 +3,7 @@
 The rows are those of tensor mode's slices. The group's first board leads, and none holds any other stage.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from dataclasses import replace
 from espflock.cluster.links import Link, Traffic
 from espflock.cluster.planner import Member, Offer
 from espflock.models.model import Model
+from espflock.models.stages.matrix import PANEL
 from espflock.models.stages.spec import PAIR, Slice, StageSpec, runs_of
 from espflock.modes.interface import Job
 from flockcore import messages
@@ -42,11 +44,31 @@ def job_with(job: Job, rows: int) -> Job:
     return replace(job, model=replace(job.model, stages=stages))
 
 
-def grouped(model: Model, offers: Sequence[Offer], boards: Sequence[int]) -> list[Offer]:
-    """The offers, in which the first of those boards leads them all. Their rows go by their flash."""
-    runs = runs_of(model.stages[0].header.inner, [offers[board].flash for board in boards])
-    members = tuple(Member(board, offers[board], rows) for board, rows in zip(boards, runs, strict=True))
-    return [replace(each, members=members) if at == boards[0] else each for at, each in enumerate(offers)]
+def grouped(
+    model: Model, offers: Sequence[Offer], boards: Sequence[int], holds_ends: Callable[[Offer], bool] = bool
+) -> list[Offer]:
+    """The offers, in which the first of those boards leads them all.
+
+    The rows go by the boards' flash, which is the same in every run. If that does not fit, they go by the
+    most that each board holds.
+    """
+    total = model.stages[0].header.inner
+
+    def leading(weights: Sequence[float]) -> Offer:
+        members = map(Member, boards, (offers[board] for board in boards), runs_of(total, weights))
+        return replace(offers[boards[0]], members=tuple(members))
+
+    @functools.cache
+    def most_rows(offer: Offer) -> int:
+        def is_too_many(rows: int) -> bool:
+            return not holds_ends(replace(offer, members=(Member(0, offer, range(rows)),) * len(boards)))
+
+        return PANEL * bisect.bisect_left(range(PANEL, total, PANEL), True, key=is_too_many)
+
+    lead = leading([offers[board].flash for board in boards])
+    if len({offers[board] for board in boards}) > 1 and not holds_ends(lead):
+        lead = leading([most_rows(offers[board]) + 1 for board in boards])
+    return [lead if board == boards[0] else offer for board, offer in enumerate(offers)]
 
 
 def arrangements(
@@ -73,7 +95,7 @@ def arrangements(
         return max((ring[:count] for ring in rings), key=lambda boards: sorted(map(size, boards)))
 
     most = min(len(usable) - 1, most_members(model)) if set(leads) & set(usable) else 0
-    groups = (grouped(model, offers, group(count)) for count in range(2, most + 1))
+    groups = (grouped(model, offers, group(count), holds_ends) for count in range(2, most + 1))
     fitting = (each for each in groups if any(offer.members and holds_ends(offer) for offer in each))
     yield from itertools.islice(fitting, 1 + _FURTHER_SIZES)
 

@@ -23,13 +23,26 @@ def patterns(count: int, link: Link) -> list[Pattern]:
     if count == 2:
         return [_halves(count)]
     if not link.ordered:
-        return [star(count)]
-    return [make(count) for make in (_inwards, _round, *[_halves] * (count.bit_count() == 1))]
+        return [star(count), *[_tree(count)] * (count > 3)]
+    return [make(count) for make in (_inwards, _round, _tree, *[_halves] * (count.bit_count() == 1))]
 
 
 def star(count: int) -> Pattern:
     hub = [(action, other) for action in (Action.MERGE, Action.SEND) for other in range(1, count)]
     return [hub, *([(Action.SEND, 0), (Action.TAKE, 0)] for _ in range(1, count))]
+
+
+def _tree(count: int) -> Pattern:
+    """Each board gathers from the boards 1, 2, 4... places on, and the result goes back the same ways."""
+    steps = []
+    for at in range(count):
+        lowest = at & -at
+        others = [
+            at + (1 << n) for n in range(((lowest or 2 * count) - 1).bit_length()) if at + (1 << n) < count
+        ]
+        up = [(Action.SEND, at - lowest), (Action.TAKE, at - lowest)] * bool(at)
+        steps.append([*((Action.MERGE, o) for o in others), *up, *((Action.SEND, o) for o in others[::-1])])
+    return steps
 
 
 def _halves(count: int) -> Pattern:

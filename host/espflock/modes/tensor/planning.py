@@ -12,7 +12,7 @@ from espflock.errors import UserError
 from espflock.models.cost import Cost
 from espflock.models.stages.spec import Calls, Slice
 from espflock.models.store import piece_bytes, store
-from espflock.modes.exchanges import Clocks, patterns
+from espflock.modes.exchanges import Clocks, patterns, star
 from espflock.modes.interface import Job
 from espflock.modes.pipeline_costs import (
     BYTES_AN_ID,
@@ -92,8 +92,9 @@ def _plans(
         for board, own, share in zip(boards, slices, shares, strict=True)
     )
     reading = _reading_seconds(job, shards, slices)
-    topology = "pair" if len(boards) == 2 else "ring" if link.ordered else "star"
     for pattern in patterns(len(boards), link):
+        by_radio = "star" if pattern == star(len(boards)) else "tree"
+        topology = "pair" if len(boards) == 2 else "ring" if link.ordered else by_radio
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
         seconds, computing = (each + reading for each in _token_seconds(job, chosen, slices, clocks))
         rate = job.tokens / text_seconds(job.tokens, job.tokens * seconds)
@@ -115,18 +116,22 @@ def _fitting(job: Job, offers: Sequence[Offer], weights: list[float]) -> list[Sl
         """Only for narrow weights does it matter where a slice begins."""
         return own if job.model.bits < 8 else Slice(*(range(len(run)) for run in own))
 
+    def yielding(weights: list[float], of_heads: Sequence[float]) -> list[Slice]:
+        for _ in range(_TRIES):
+            slices = widths.divide(weights, of_heads)
+            full = [not holds(offer, alike(own)) for offer, own in zip(offers, slices, strict=True)]
+            if not any(full):
+                return slices
+            if all(full):
+                break
+            weights = [
+                each * _YIELD if is_full else each for each, is_full in zip(weights, full, strict=True)
+            ]
+        return []
+
     widths = Widths.of(job.model)
-    for _ in range(_TRIES):
-        slices = widths.divide(weights)
-        full = [not holds(offer, alike(own)) for offer, own in zip(offers, slices, strict=True)]
-        if not any(full):
-            return slices
-        if all(full):
-            break
-        weights = [
-            weight * _YIELD if is_full else weight for weight, is_full in zip(weights, full, strict=True)
-        ]
-    return []
+    # With fewer groups of heads than boards, a group would overfill each board in turn.
+    return yielding(weights, ()) or (yielding(weights, weights) if widths.groups < len(offers) else [])
 
 
 def _holding(job: Job, offer: Offer, own: Slice, boards: int) -> Holding:

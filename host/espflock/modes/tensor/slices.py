@@ -29,9 +29,9 @@ class Widths(NamedTuple):
     def most_boards(self) -> int:
         return min(self.rows, self.hidden, self.tokens) // PAIR
 
-    def divide(self, weights: Sequence[float]) -> list[Slice]:
-        """In proportion."""
-        groups, width = runs_of(self.groups, weights, whole_heads=True), self.heads // self.groups
+    def divide(self, weights: Sequence[float], of_heads: Sequence[float] = ()) -> list[Slice]:
+        """In proportion. The heads may have weights of their own."""
+        groups, width = runs_of(self.groups, of_heads or weights, whole_heads=True), self.heads // self.groups
         heads = (range(run.start * width, run.stop * width) for run in groups)
         others = (runs_of(total, weights) for total in (self.rows, self.hidden, self.tokens))
         return list(map(Slice, groups, heads, *others))
