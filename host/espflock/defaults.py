@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 CONTEXT = 64
 INT8 = 8  # bits of a weight, unless fewer are asked for
+# For each narrower width, the least and the most perplexity over float in docs/reference/performance.md.
+NARROW_RATIOS = {4: (1.04, 1.08), 5: (1.01, 1.02)}
 MAX_SEED = 2**30 - 1  # a board's small integer
 RANK = 2
 PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can have
@@ -100,3 +102,11 @@ GENERATING_CHOICES = ("auto", *(name for name, mode in MODES.items() if mode.gen
 def mode_named(name: object) -> Mode:
     """`auto` has no property, nor has whatever else a run's record may hold."""
     return MODES.get(str(name), Mode())
+
+
+def width_cost(bits: int) -> str:
+    least, most = (round(100 * (ratio - 1)) for ratio in NARROW_RATIOS[bits])
+    return (
+        f"Weights of {bits} bits take {bits + 0.5} each with their scales, and have cost the models measured "
+        f"{least} to {most}% in perplexity."
+    )

@@ -57,6 +57,11 @@ class Settings:
     adapter: str | None = _option(None, "Start from this adapter, checkpoint or run.", word="FILE")
     tokenizer: str | None = None
     trust_tokenizer: bool = False
+    bits: int | None = _option(
+        None,
+        "Bits a weight: 4, 5 or 8. Fewer make a smaller base model, which predicts a little worse.",
+        shown=f"{defaults.INT8}, or an adapter's own",
+    )
     context: int | None = None
     prompt: str = _option("", "The prompt of the samples before and after training.", shown=None)
     mode: str = _option(

@@ -87,6 +87,7 @@ def deploy(
     adapter: FilePath | None = None,
     bare: bool = False,
     context: int | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     output: FilePath = LEARNED_FOLDER,
@@ -106,7 +107,7 @@ def deploy(
     if bare and adapter:
         raise UserError("--bare deploys the model with no adapter. Leave it out, or --adapter.")
     options = {"model": model, "adapter": adapter, "context": context, "tokenizer": tokenizer}
-    options = with_base(options | {"trust_tokenizer": trust_tokenizer})
+    options = with_base(options | {"trust_tokenizer": trust_tokenizer, "bits": bits})
     work = open_task(options | {"adapter": None} if bare else options, observer).deployment(bare)
     with stopping(including_deployed(where), observer, Path(output)) as boards:
         return work(Update(boards, where, (lambda question: True) if yes else ask, observer))

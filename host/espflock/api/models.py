@@ -1,6 +1,7 @@
 """Planning for a model, fine-tuning it, measuring it and taking its adapter elsewhere."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from espflock.models.adapter import check_targets
 from espflock.models.catalog import load_model, open_checkpoint
 from espflock.models.cost import Workload
 from espflock.models.formats import export as exporter
-from espflock.models.language import open_language_model
+from espflock.models.language import check_bits, open_language_model
+from espflock.models.quantise import with_rounded_weights
 from espflock.modes.choice import AUTO, check_mode
-from espflock.modes.planning import Planning
+from espflock.modes.planning import plan_or_offer
 from espflock.modes.session import choose_context
 from espflock.progress import Observer
 from espflock.runs.record import ADAPTER_FILE
@@ -33,6 +35,7 @@ def plan(
     *,
     training: bool = True,
     context: int | None = None,
+    bits: int | None = None,
     rank: int | None = None,
     targets: str | Sequence[str] = defaults.TARGETS,
     batch: int = defaults.TEXT_IN_BATCHES["batch"],
@@ -49,10 +52,13 @@ def plan(
 
     A `mode` other than the pipeline implies generating; `modes` then has the plan of each, or its refusal.
     If no cluster can run the model, `fits` is then false and there are no shards.
+    Where it would fit with fewer `bits`, the refusal or the `verdict` says so.
     """
     check_mode(mode or AUTO)
     check_range("--batch", batch, 1, defaults.MAX_BATCH)
-    checkpoint = open_checkpoint(with_base({"model": model})["model"])
+    check_bits(bits)
+    base = with_base({"model": model, "bits": bits})
+    checkpoint, bits = open_checkpoint(base["model"]), base["bits"] or defaults.INT8
     context = choose_context(checkpoint.name, checkpoint.shape, context)
     if training and streams == 1 and (mode is None or defaults.mode_named(mode).splits):
         workload = Workload.for_training(context, defaults.RANK if rank is None else rank)
@@ -60,7 +66,7 @@ def plan(
         workload = Workload.for_generating(context, rank or 0, streams)
     workload = dataclasses.replace(workload, targets=check_targets(targets))
     where = Where(boards, link=link, baud=baud, topology=topology, radio_rate=radio_rate, split=split)
-    return Planning(checkpoint, workload, where, mode, batch=batch, temperature=temperature).result()
+    return plan_or_offer(checkpoint, bits, workload, where, mode, batch=batch, temperature=temperature)
 
 
 def federate(model: FilePath, *data: FilePath, mode: str = "federated", **options: Any) -> dict[str, Any]:
@@ -79,6 +85,7 @@ def evaluate(
     context: int | None = None,
     prompt_column: str | None = None,
     answer_column: str | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
@@ -86,9 +93,8 @@ def evaluate(
     """The integer model's loss on a text or a table, beside the float model's with the same adapter."""
     files = {"model": model, "data": data, "adapter": adapter, "tokenizer": tokenizer}
     columns = {"prompt_column": prompt_column, "answer_column": answer_column}
-    task = open_task(
-        files | columns | {"context": context, "trust_tokenizer": trust_tokenizer}, observer or Observer()
-    )
+    others = {"context": context, "bits": bits, "trust_tokenizer": trust_tokenizer}
+    task = open_task(files | columns | others, observer or Observer())
     return task.evaluate(where)
 
 
@@ -114,18 +120,27 @@ def export(
     *,
     format: str,
     adapter: FilePath | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     force: bool = False,
+    observer: Observer | None = None,
 ) -> dict[str, Any]:
-    """`peft` makes a folder, and `llama2c` a merged model and a tokenizer. `force` replaces files."""
+    """`peft` makes a folder, and `llama2c` a merged model and a tokenizer. `force` replaces files.
+
+    A base of 4 or 5 bits is written in float, with the values that boards hold.
+    """
     exporter.check(format, output)
     base, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
-    if adapter is None:  # a conversion in float, which the integers' quality does not concern
-        loaded, tuned, inputs = load_model(base, tokenizer, trust_tokenizer), None, []
+    check_bits(bits)
+    if adapter is None and bits in (None, defaults.INT8):  # a conversion in float, whatever integers lose
+        loaded, tuned = load_model(base, tokenizer, trust_tokenizer), None
     else:
-        opened = open_language_model(base, tokenizer, trust_tokenizer, base_of(adapter))
+        opened = open_language_model(base, tokenizer, trust_tokenizer, base_of(adapter), observer, bits)
         loaded, tuned = opened.source, read_adapter(adapter, opened)
-        inputs = [Path(adapter, ADAPTER_FILE) if Path(adapter).is_dir() else Path(adapter)]
+        if opened.bits < defaults.INT8:
+            rounded = functools.partial(with_rounded_weights, loaded.llama, opened)
+            loaded = dataclasses.replace(loaded, read=rounded, hugging_face=None)
+    inputs = [Path(adapter, ADAPTER_FILE) if Path(adapter).is_dir() else Path(adapter)] if adapter else []
     inputs = exporter.source_files(base, tokenizer) + inputs
     return exporter.write(format, loaded, tuned, output, force, inputs)

@@ -37,6 +37,7 @@ def scaling(
     prompts: int = len(PROMPTS),
     temperature: float = 0,
     context: int | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     runs: FilePath = RUNS,
@@ -52,7 +53,7 @@ def scaling(
     check_range("--batch", batch, 1, defaults.MAX_BATCH)
     check_range("--prompts", prompts, 1, len(PROMPTS))
     check_mode(mode)
-    opened = open_language_model(model, tokenizer, trust_tokenizer)
+    opened = open_language_model(model, tokenizer, trust_tokenizer, None, observer, bits)
     name = opened.name
     context = choose_context(name, opened.source.shape, context)
     most = min(len(opened.stages) - 1, profiles.MAX_BOARDS)  # the lead takes two stages
@@ -63,10 +64,12 @@ def scaling(
     wheres = {count: Where(f"{count}x{kind}", paced=True, **linking) for count in sorted({1, *counts})}
     if wheres[1].wired:  # also by default, for a chip without a radio
         linking["link"] = "uart"
-    plan(model, f"{max(wheres)}x{kind}", training=False, context=context, **linking)  # refuses at once
+    # This refuses at once.
+    plan(model, f"{max(wheres)}x{kind}", training=False, context=context, bits=bits, **linking)
     settings: dict[str, Any] = {
         "command": "bench scaling",
         "model": str(model),
+        "bits": opened.bits,
         "profile": kind,
         "mode": mode,
     }

@@ -128,7 +128,7 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
 @options.planned_batch
 @click.option("--prompts", default=20, help="Prompts to continue, in modes other than pipeline.")
 @click.option("--temperature", default=0.0, help="The temperature in those modes.")
-@options.stack(options.context, options.tokenizer, *options.linking)
+@options.stack(options.context, options.bits, options.tokenizer, *options.linking)
 def scaling(as_json: bool, **settings: Any) -> None:
     """Measure what more boards gain for MODEL, on paced virtual boards."""
     from espflock.bench.scaling import scaling as measure

@@ -36,7 +36,7 @@ _LEADING = """Write from its main.py (`mpremote connect PORT cp main.py :`):
 @options.adapter
 @click.option("--bare", is_flag=True, help="Go back to the model alone, with no adapter and no rows.")
 @options.option("--context", int, "A language model's context.", "the most that fits, up to 128")
-@options.tokenizer
+@options.stack(options.bits, options.tokenizer)
 @options.ports
 @options.only
 @click.option("--sim", metavar="BOARDS", help="Try it on virtual boards, which end with the command.")

@@ -21,7 +21,7 @@ _SELDOM_NEEDED = {
     "Virtual boards": "--paced --faults",
     "Links": "--link --baud --topology --radio-rate",
     "Recovery": "--retries --wait --samples",
-    "Tokenizer": "--tokenizer --trust-tokenizer",
+    "The model": "--bits --tokenizer --trust-tokenizer",
     "Output": "--json --help",
 }
 SHARED = _WHERE | _SELDOM_NEEDED

@@ -102,6 +102,7 @@ tokenizer = stack(
         "--trust-tokenizer", is_flag=True, help="Accept a tokenizer that seems to be another model's."
     ),
 )
+bits = setting("bits")
 columns = stack(setting("prompt_column"), setting("answer_column"))
 
 

@@ -22,13 +22,16 @@ from espflock.units import duration_text, rate_text, size_text
 @click.option(
     "--temperature", default=defaults.TEMPERATURE, help="The temperature to plan speculative mode for."
 )
-@options.stack(options.split, options.context, *options.linking)
+@options.stack(options.split, options.context, options.bits, *options.linking)
 def plan(as_json: bool, **settings: Any) -> None:
     """Show what boards MODEL takes, its split, and its estimated speed. Needs no boards and no weights."""
     result = api.plan(**settings)
     if as_json:
         output.print_json(result)
         return
+    if result["bits"] < defaults.INT8:
+        output.say(defaults.width_cost(result["bits"]))
+        output.say(f"To measure this one: espflock eval MODEL TEXT --bits {result['bits']} --reference\n")
     workload = result["workload"]
     work = "Generating"
     if workload["training"]:

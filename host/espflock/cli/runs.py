@@ -157,16 +157,16 @@ def _print(headings: tuple[str, ...], rows: Iterable[Iterable[object]]) -> None:
 )
 @click.option("-o", "--output", required=True, metavar="PATH", help="The folder or the .bin file to write.")
 @click.option("--force", is_flag=True, help="Replace files of the same names.")
-@options.stack(options.adapter, options.tokenizer)
+@options.stack(options.adapter, options.bits, options.tokenizer)
 def export(as_json: bool, **settings: Any) -> None:
     """Write MODEL's adapter, or MODEL merged with it, for other programs.
 
     MODEL may be a run or an adapter, and may be left out with --adapter.
     """
-    result = api.export(**settings)
-    if as_json:
-        output.print_json(result)
-        return
+    output.show(api.export, settings, as_json, _print_export)
+
+
+def _print_export(result: dict[str, Any]) -> None:
     path = result["path"]
     if result["format"] == "peft":
         output.say(f"Wrote the adapter and its tokenizer to {path}. To load them in Python:\n")

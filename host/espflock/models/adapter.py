@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 MAX_RANK = formats.MAX_RANK
 MASTER_ONE = 1 << 14
 MASTER_LIMIT = 32512
-BASE_KEYS = ("base_model", "base_tokenizer", "trust_tokenizer")
+BASE_KEYS = ("base_model", "base_bits", "base_tokenizer", "trust_tokenizer")
 
 _FORMAT = "espflock-adapter"
 _PLAIN, _EXTENDED = "1", "2"  # versions. A reader of the first knows no template, and no k or v.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from typing import Any
 
 from espflock import defaults
@@ -15,6 +16,7 @@ from espflock.models.cost import Workload
 from espflock.models.formats.checkpoint import Checkpoint
 from espflock.models.llama import parameter_count
 from espflock.models.quantise import outline, shape_problems
+from espflock.models.stages.narrow_matrix import LAYOUTS
 from espflock.modes import hand_split, tensor
 from espflock.modes.choice import AUTO, check_takes_split, fastest, survey, with_cures
 from espflock.modes.interface import Job
@@ -22,18 +24,44 @@ from espflock.modes.pipeline_needs import Needs, needs_of
 from espflock.modes.pipeline_plan import ROOMIEST, DoesNotFitError, Plan, offer_of, plan_by_hand
 
 
+def plan_or_offer(checkpoint: Checkpoint, bits: int, *work: Any, **hints: Any) -> dict[str, Any]:
+    """As `Planning` gives it. If the model does not fit, this adds the narrower widths at which it would."""
+
+    def fits(width: int) -> bool:
+        with contextlib.suppress(UserError):
+            return bool(Planning(checkpoint, width, *work, **hints).result()["fits"])
+        return False
+
+    def offers() -> str:
+        widths = itertools.takewhile(fits, (width for width in defaults.NARROW_RATIOS if width < bits))
+        return "".join(f"\nIt fits with --bits {width}. {defaults.width_cost(width)}" for width in widths)
+
+    try:
+        result = Planning(checkpoint, bits, *work, **hints).result()
+    except DoesNotFitError as refusal:
+        raise type(refusal)(f"{refusal}{offers()}") from None
+    return result if result["fits"] else result | {"verdict": result["verdict"] + offers()}
+
+
 class Planning:
     """For the boards that `where.sim` lists, or else for the fewest."""
 
     def __init__(
-        self, checkpoint: Checkpoint, workload: Workload, where: Where, mode: str | None, **hints: Any
+        self,
+        checkpoint: Checkpoint,
+        bits: int,
+        workload: Workload,
+        where: Where,
+        mode: str | None,
+        **hints: Any,
     ) -> None:
         """`hints` are fields of the `Job`."""
         if where.hand_split and where.sim is None:
             raise UserError("--split needs to know the boards. Add --boards, as in --boards 2xesp32-s3.")
         name, shape = checkpoint.name, checkpoint.shape
-        self._job = Job(outline(name, shape), workload, **hints)
+        self._job = Job(outline(name, shape, LAYOUTS[bits]), workload, **hints)
         self._about = {"model": name, "parameters": parameter_count(shape), "fits": True}
+        self._about |= {"bits": bits, "perplexity_ratios": [*defaults.NARROW_RATIOS.get(bits, ())] or None}
         self._about["batch"] = self._job.batch if workload.training else None
         self._where, self._mode, self._problems = where, mode, shape_problems(shape)
         self._stored = measurements.load()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from espflock.defaults import NARROW_RATIOS
 from espflock.errors import UserError
 from espflock.files import FilePath
 from espflock.models import experts, hub
@@ -26,6 +27,7 @@ def base_names(given: Mapping[str, Any]) -> dict[str, str]:
     model, tokenizer = given["model"], given.get("tokenizer")
     repository = hub.repository_of(model)
     names = {"base_model": hub.PREFIX + repository if repository else Path(os.path.abspath(model)).name}
+    names |= {"base_bits": str(given["bits"])} if given.get("bits") in NARROW_RATIOS else {}
     names |= {"base_tokenizer": Path(os.path.abspath(tokenizer)).name} if tokenizer else {}
     return names | ({"trust_tokenizer": "true"} if given.get("trust_tokenizer") else {})
 
@@ -53,7 +55,9 @@ def with_base(options: Mapping[str, Any]) -> dict[str, Any]:
         raise UserError(f"{trained} is no adapter, and no folder of a run. `espflock runs` lists the runs.")
     path = Path(trained)
     metadata, settings = _metadata(path), _settings(path)
-    found = {"adapter": adapter or trained, "model": _find(path, "model", settings, metadata)}
+    found: dict[str, Any] = {"adapter": adapter or trained, "model": _find(path, "model", settings, metadata)}
+    if options.get("bits") is None:
+        found["bits"] = _bits(settings, metadata)
     if not options.get("tokenizer"):
         found["tokenizer"] = _find(path, "tokenizer", settings, metadata)
         found["trust_tokenizer"] = any(each.get("trust_tokenizer") for each in (options, settings, metadata))
@@ -91,6 +95,12 @@ def _settings(path: Path) -> dict[str, Any]:
             settings: dict[str, Any] = Run.open(folder).record["settings"]
             return settings if base_of(path) in (None, settings.get("model_sha256")) else {}
     return {}
+
+
+def _bits(settings: Mapping[str, Any], metadata: Mapping[str, str]) -> int | None:
+    """Only for work that reads no weights or no adapter. Otherwise the model's hash tells them."""
+    recorded = str(metadata.get("base_bits") or settings.get("bits"))
+    return next((bits for bits in NARROW_RATIOS if str(bits) == recorded), None)
 
 
 def _find(path: Path, kind: str, settings: Mapping[str, Any], metadata: Mapping[str, str]) -> str | None:

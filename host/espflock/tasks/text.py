@@ -63,11 +63,11 @@ class TextTask(Task[Corpus]):
 
     def __init__(self, given: Mapping[str, Any], observer: Observer, trained_on: str | None = None) -> None:
         files = (given["model"], given.get("tokenizer"), given.get("trust_tokenizer", False))
-        self._open = functools.partial(open_language_model, *files, observer=observer)
+        self._open = functools.partial(open_language_model, *files, observer=observer, bits=given.get("bits"))
         model = self._open(trained_on or base_of(given.get("adapter")))
         self._note = functools.cache(observer.note)  # data that is read twice is remarked on once
         self.context = choose_context(model.name, model.source.shape, given.get("context"))
-        super().__init__(model, given, {"context": self.context}, observer)
+        super().__init__(model, {**given, "bits": model.bits}, {"context": self.context}, observer)
 
     def _choose_settings(self, usual: Mapping[str, Any]) -> None:
         super()._choose_settings(usual)
@@ -296,6 +296,7 @@ class TextTask(Task[Corpus]):
             float_tops += own.tolist()
             observer.advance(window.positions, float_total / len(float_tops))
         return answers | {
+            "bits": self.model.bits,
             "tokens": len(tops),
             "loss": loss,
             "float_loss": float_total / len(tops),

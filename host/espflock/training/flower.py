@@ -120,7 +120,7 @@ def _site(message: Message, context: Context) -> Iterator[tuple[Task[Any], Feder
     settings |= {"rank": min(len(each) for name, each in tensors.items() if name.endswith("A"))}
     settings |= {"targets": defaults.TARGETS}  # as the server's, which has no data to choose by
     settings |= {"rounds": config.get("local-rounds", _LOCAL_ROUNDS), "schedule": "constant"}
-    settings |= {name: config[name] for name in ("seed", "rate") if name in config}
+    settings |= {name: config[name] for name in ("seed", "rate", "bits") if name in config}
     ports = [port.strip() for port in node.get("ports", "").split(",") if port.strip()]
     where = Where(node.get("sim"), ports, bool(node.get("reference")))
     task = open_task(settings | {"mode": "federated"}, Observer())
@@ -181,6 +181,7 @@ def serve(
     rounds: int,
     rank: int | None = None,
     seed: int = 0,
+    bits: int | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """For a ServerApp. Saves the adapter that did best on the clients' held-out data, or the fresh one.
@@ -188,10 +189,11 @@ def serve(
     `config` may give the clients a `rate`, and `local-rounds` among their boards for each of these `rounds`.
     """
     _refuse_proximal_term(getattr(getattr(strategy, "strategy", strategy), "proximal_mu", None))
-    start = open_task({"model": model, "rank": rank or None, "seed": seed}, Observer()).start
+    start = open_task({"model": model, "rank": rank or None, "seed": seed, "bits": bits}, Observer()).start
     check_output(output)  # now, and not after the last round
     seen: dict[int, ArrayRecord] = {}
     told = {**(config or {}), "model-sha256": start.base_sha256, "seed": seed, "server-rounds": rounds}
+    told |= {"bits": bits} if bits else {}
     result = strategy.start(
         cast(Grid, patient := _PatientGrid(grid)),
         _arrays(start),

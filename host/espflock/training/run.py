@@ -34,7 +34,7 @@ _FINGERPRINTS = {
 }
 _MOVABLE = (*_FILES, "more_data", "aggregate")
 _MADE_BY_A_RUN = ("client_count", "learned_rows", "replay")
-_ADDED_LATER = ("learned_rows", "replay", "prompt_column", "answer_column")  # which older runs lack
+_ADDED_LATER = ("learned_rows", "replay", "prompt_column", "answer_column", "bits")  # older runs lack them
 _OF_OLDER_RUNS = {"held_out_pairs": 2048, "even_batches": False}  # as they were before they became settings
 _NEW_GRADIENT = "That run began under espflock 0.1.0, and language models now learn by the exact gradient."
 
