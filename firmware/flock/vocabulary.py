@@ -6,6 +6,9 @@ from binascii import crc32
 
 from flockcore import const
 
+if False:
+    from typing import Any
+
 _MAGIC = const(b"FLKT\x01")
 _BYTES = const(12)  # where each byte's id lies, after the header
 _ENTRIES = const(524)
@@ -14,7 +17,10 @@ _BARRED = const(0xFFFE)  # that of a pair with a lone byte of a character, which
 
 
 class Vocabulary:
-    def __init__(self, path: str) -> None:
+    """It calls `pause` between short spells of encoding."""
+
+    def __init__(self, path: str, pause: "Any" = bool) -> None:
+        self.pause = pause
         self.file = open(path, "rb")  # noqa: SIM115
         magic, self.adds_space, size, self.slots = struct.unpack("<5sBHI", self.file.read(_BYTES))
         if magic != _MAGIC:
@@ -60,6 +66,7 @@ class Vocabulary:
         lengths, ranks = array("H", range(len(data))), array("H", range(len(data)))
         end = left = at = 0
         for character in text:
+            self.pause()
             piece = character.encode()
             is_lone = self.find(piece)[0] == _NEVER
             for _ in piece if is_lone else b" ":
@@ -71,6 +78,7 @@ class Vocabulary:
         lengths[end:] = ranks[end:] = none = array("H")
         while True:
             for near in range(left, end):  # the pairs that are new
+                self.pause()
                 if ranks[near] != _BARRED:
                     ranks[near] = self.find(bytes(data[at : at + lengths[near] + lengths[near + 1]]))[0]
                 at += lengths[near]
@@ -85,6 +93,7 @@ class Vocabulary:
             at = sum(memoryview(lengths)[:left])
         at = 0
         for left, length in enumerate(lengths):  # each becomes its id
+            self.pause()
             best, token = self.find(bytes(data[at : at + length]))
             lengths[left] = token if best < _NEVER else self.read(_BYTES + 2 * data[at], "<H")[0]
             at += length

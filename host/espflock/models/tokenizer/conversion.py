@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from espflock.errors import UserError
-from espflock.models.tokenizer import ORDINARY_TEXT, SPACE_MARK, Marks, Tokenizer, byte_of
+from espflock.models.tokenizer import ORDINARY_TEXT, SPACE_MARK, Marks, Tokenizer, byte_of, byte_pairs
 from espflock.models.tokenizer.libraries import JsonTokenizer, SentencePieceTokenizer
 from espflock.models.tokenizer.scored import RESERVED_PIECES, ScoredTokenizer
 
 _WORDS_A_TEXT = 64
+_MOST_TOKENS = 0xFFFD  # in a file of scored merges, which has two ranks of its own
 _NEVER = -1e9  # the score of a piece that no merge makes
 _HEADER = struct.Struct("<5sBHI256H")  # of a board's file
 _ENTRY = struct.Struct("<IHH")
@@ -43,15 +43,16 @@ def as_llama2c(tokenizer: Tokenizer) -> tuple[ScoredTokenizer, list[int]] | None
 
 
 def board_file(tokenizer: Tokenizer, size: int) -> bytes:
-    """As `flock.vocabulary` reads it; docs/reference/formats.md gives the file.
+    """As `flock.vocabulary` or `flock.byte_pairs` reads it; docs/reference/formats.md gives the file.
 
     `size` is the model's vocabulary, which may be padded.
     """
+    if isinstance(tokenizer, JsonTokenizer) and tokenizer.is_byte_level:
+        return byte_pairs.board_file(tokenizer, size)
+    if size > _MOST_TOKENS:
+        raise byte_pairs.refusal(f"it has over {_MOST_TOKENS:,} tokens, and is not byte-level")
     if not (conversion := as_llama2c(tokenizer)):
-        raise UserError(
-            "A board cannot run this model's tokenizer: it has only merges in the manner of llama2.c.\n"
-            "Use `espflock generate`, which tokenizes on the PC."
-        )
+        raise byte_pairs.refusal("it is not byte-level, and does not merge in the manner of llama2.c")
     scored, order = conversion
     by_byte, merged = [order[0]] * 256, {}
     for new, (piece, token) in enumerate(zip(scored.pieces, order, strict=True)):

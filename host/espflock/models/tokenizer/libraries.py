@@ -34,6 +34,10 @@ class JsonTokenizer(Tokenizer):
         size = max(library.get_vocab().values(), default=-1) + 1
         super().__init__(size, marks, special if unknown is None else [unknown, *special], unknown)
 
+    @property
+    def is_byte_level(self) -> bool:
+        return "ByteLevel" in self._decoders
+
     def piece(self, token: int) -> str:
         """As the file has it. The library gives an added token with its normaliser's changes."""
         return str(
@@ -57,7 +61,7 @@ class JsonTokenizer(Tokenizer):
     def _spell(self, token: int) -> bytes:
         """The library decodes to whole characters only, so tokens that hold parts of one are spelled here."""
         piece: str = self.library.id_to_token(token) or ""
-        if "ByteLevel" in self._decoders:
+        if self.is_byte_level:
             if token in self._added or not set(piece) <= _BYTES.keys():
                 return piece.encode()
             return bytes(map(_BYTES.__getitem__, piece))
