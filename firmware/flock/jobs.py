@@ -140,7 +140,12 @@ class Window(Job):
 
 
 class Text(Job):
-    """Writes up to `count` tokens, or until one of `ends`. `number` gives it random bits of its own."""
+    """Writes up to `count` tokens, or until one of `ends`. `number` gives it random bits of its own.
+
+    The last of the `sampling` is the number of the prompt's tokens whose keys and values the stream has kept.
+    """
+
+    is_stopped = False
 
     def __init__(
         self, worker: "Any", stream: int, number: int, prompt: "list[int]", count: int, *sampling: "Any"
@@ -150,12 +155,19 @@ class Text(Job):
         self.sent = len(prompt)
         self.sent_at = time.ticks_ms()
         self.length = len(prompt) + count
-        self.temperature, self.seed, self.top_k, self.top_p, self.penalty, self.ends = sampling
+        self.temperature, self.seed, self.top_k, self.top_p, self.penalty, self.ends, self.fed = sampling
+        self.done = self.fed
         self.history: Any = None
         if self.penalty:
             from flock.repetition import History
 
             self.history = History(self.length)
+            self.history.note(prompt, 0, self.fed)
+
+    def stop(self) -> None:
+        """It ends at the next draw, which in a prompt comes as soon as may be."""
+        del self.tokens[self.fed + 1 :]
+        self.is_stopped = True
 
     def body(self, first: int, count: int) -> bytearray:
         if self.history:
@@ -185,9 +197,10 @@ class Text(Job):
     def write(self, token: "Token") -> None:
         """Goes on with what the head has drawn after that token."""
         tokens, top = self.tokens, token.top
-        if top not in self.ends:
+        ends = self.is_stopped or top in self.ends
+        if not ends:
             tokens.append(top)
-        if top in self.ends or len(tokens) == self.length:
+        if ends or len(tokens) == self.length:
             self.finish(tokens[self.sent :])
         elif time.ticks_diff(time.ticks_ms(), self.sent_at) >= _BATCH_MS:
             self.worker.node.answer(self.caller, messages.TOKENS, tokens[self.sent :])

@@ -7,6 +7,8 @@
 
     answer, confidence = Model().answer("turn on the fan")  # with an adapter that was trained on pairs
 
+    print("".join(Model().generate("What is a sparrow?", chat=True)))
+
 The lead does what the host otherwise would. It tells the others what to load, and does so again whenever
 one restarts. The text so far is then fed again, so a failure changes no token.
 See docs/guides/generating.md and docs/guides/gadget.md.
@@ -120,11 +122,16 @@ class Model:
         node.boots = {each[0]: 0 for each in plan["boards"][1:]}
         if is_wired and not is_alone and node.about["installed"]["baud"] > node.link.baud:
             node.baud = borrow("flock.links.baud").Baud(node, list(node.boots))
-        self._vocabulary = Vocabulary(_FOLDER + plan["tokenizer"])
+        self.context: int = plan["context"]
+        path = _FOLDER + plan["tokenizer"]
+        if "byte_level" in plan:
+            self._vocabulary = borrow("flock.byte_pairs").BytePairs(path, self._pause, self.context)
+        else:
+            self._vocabulary = Vocabulary(path, self._pause)
         self._patience = patience
         self._answering: Any = None
         self._penalises = False
-        self.context: int = plan["context"]
+        self._cached: Any = ()  # the ids before a question, if the boards have their keys and values
 
     def answer(
         self,
@@ -160,20 +167,28 @@ class Model:
         top_p: float = 1,
         go_on: bool = False,
         repetition_penalty: float = 1,
+        stop: "str | Collection[str]" = (),
+        chat: bool = False,
     ) -> "Iterator[str]":
         """The text after the prompt, a token at a time. With `go_on`, another text follows one that ends.
 
         An adapter that was trained on pairs takes a bare question, and gives its likeliest answer alone.
+        With `chat`, so does a model with a chat template, but it draws as usual.
         """
-        answers = "frame" in self._plan
+        frame = self._plan.get("frame") or (self._plan.get("chat") if chat else None)
+        if chat and not frame:
+            raise OSError("the deployed model has no chat template, or no room for it in its context")
+        stop = (stop,) if isinstance(stop, str) else stop
+        if not all(isinstance(each, str) and each for each in stop):
+            raise ValueError("each stop is a text of one or more characters")
         if temperature is None:
-            temperature = 0 if answers and not top_k and top_p == 1 else 0.8
+            temperature = 0 if "frame" in self._plan and not top_k and top_p == 1 else 0.8
         if seed is None:
             seed = int.from_bytes(os.urandom(4), "little") & _LARGEST
         tokens, seed, top_k = _whole("tokens", tokens), _whole("seed", seed), _whole("top_k", top_k)
         if not (0 <= temperature <= 4 and 0 <= top_p <= 1 and 0.5 <= repetition_penalty <= 2):
             raise ValueError("temperature is 0 to 4, top_p 0 to 1, and repetition_penalty 0.5 to 2")
-        vocabulary, start, known = self._vocabulary, [self._plan["start"]], self._encoded(prompt)
+        known = self._encoded(prompt, frame)
         heat = max(round(temperature * 4096), 1) if temperature and top_p and top_k != 1 else 0
         share = min(max(round(top_p * 32768), 1), 32767) if top_p < 1 else 0
         penalty = round(repetition_penalty * 4096)
@@ -181,12 +196,28 @@ class Model:
         if sampling[4] and not self._penalises:  # the boards load its steps only now, since they take heap
             self._penalises = True
             self._node.release()
-        vocabulary.pending = b""
-        number, is_first = 0, not prompt
-        if answers:
-            length = min(len(known) + tokens, self.context)
-            yield from self._trimmed(self._continued(known, length, 0, sampling))
+        pieces = self._pieces(known, tokens, sampling, go_on, not frame)
+        if not (frame or stop):
+            yield from pieces
             return
+        from flockcore.stops import Stops
+
+        stops = Stops(stop, bool(frame))
+        for piece in pieces:
+            if piece := stops.feed(piece):
+                yield piece
+            if stops.has_stopped:
+                return
+        if piece := stops.finish():
+            yield piece
+
+    def _pieces(
+        self, known: "list[int]", tokens: int, sampling: "Any", go_on: bool, rolls: bool
+    ) -> "Iterator[str]":
+        """Only a text that `rolls` goes beyond the context."""
+        vocabulary, start = self._vocabulary, [self._plan["start"]]
+        vocabulary.pending = b""
+        number, is_first = 0, known == start
         while tokens > 0:
             length = min(len(known) + tokens, self.context)
             for token in self._continued(known, length, number, sampling):
@@ -194,45 +225,29 @@ class Model:
                 yield vocabulary.decode(token, is_first)
                 is_first = False
             number += 1  # so that the same positions draw anew
-            if len(known) == length:
+            if rolls and len(known) == length:
                 known = start + known[-(self.context // 2) :]
-            elif go_on:
+            elif rolls and go_on:
                 known, is_first, tokens = start[:], True, tokens - 1
                 yield "\n"
             else:
                 return
 
-    def _encoded(self, prompt: str) -> "list[int]":
-        """Within the adapter's template, as `espflock.template.Frame` does it."""
+    def _encoded(self, prompt: str, frame: "Any" = None) -> "list[int]":
+        """Within a template, by default the adapter's, as `espflock.template.Frame` does it."""
         if not isinstance(prompt, str):
             raise TypeError("the prompt is no text")
-        first, lead, trail, last, trims = self._plan.get("frame") or (
-            [self._plan["start"]],
-            "",
-            "",
-            [],
-            False,
-        )
+        plain: Any = [self._plan["start"]], "", "", [], False
+        first, lead, trail, last, trims = frame or self._plan.get("frame") or plain
         if not self._vocabulary.may_fit(prompt, self.context):
             raise ValueError("the prompt has more tokens than the context, which has %d" % self.context)
         own = self._vocabulary.encode(lead, prompt.strip() if trims else prompt, trail)
         if (length := len(first) + len(own) + len(last)) >= self.context:
-            raise ValueError("the prompt has %d tokens, and the context %d" % (length, self.context))
+            raise ValueError("the prompt has %d tokens or more, and the context %d" % (length, self.context))
         tokens = list(own)
         if self._plan.get("unknown") in tokens:
             raise ValueError("the model has no token for a character of the prompt")
         return first + tokens + last
-
-    def _trimmed(self, tokens: "Iterator[int]") -> "Iterator[str]":
-        """Their text without white space at its ends, so a space waits for what follows it."""
-        held = None
-        for token in tokens:
-            piece = self._vocabulary.decode(token, False)
-            piece = piece.lstrip() if held is None else held + piece
-            if shown := piece.rstrip():
-                yield shown
-            if piece:
-                held = piece[len(shown) :]
 
     def _continued(
         self, known: "list[int]", length: int, number: int, sampling: "Any", kind: "Any" = Text
@@ -240,6 +255,8 @@ class Model:
         """Adds to `known` until it has that length, or the text ends."""
         node, job, errors, done = self._node, None, 0, 0
         moved_at, stall_ms = time.ticks_ms(), _STALL_MS + self._plan.get("trip_ms", 0)
+        opening = (self._plan.get("frame") or self._plan.get("chat") or ((),))[0]
+        opening = opening if known[: len(opening)] == opening else ()
         while True:
             if node.trouble or not node.shard or time.ticks_diff(time.ticks_ms(), moved_at) > stall_ms:
                 errors += node.has_failed
@@ -251,11 +268,14 @@ class Model:
                 continue
             if not job:
                 for abandoned in node.shard.jobs[0]:
-                    abandoned.length = len(abandoned.tokens) + 1
+                    abandoned.stop()
+                kept = len(self._cached) * (known[: len(self._cached)] == self._cached != known)
+                self._cached = ()
                 node.caller = (_OWN, node.plan, 0)
-                settings = sampling + (self._plan["ends"],)
+                settings = sampling + (self._plan["ends"], kept)
                 job = kind(node.shard, 0, number, known[:], length - len(known), *settings)
             if len(known) < len(job.tokens):
+                self._cached = opening
                 known.append(job.tokens[len(known)])
                 yield known[-1]
                 moved_at, errors = time.ticks_ms(), 0
@@ -268,9 +288,14 @@ class Model:
             if job.done != done:
                 moved_at, done = time.ticks_ms(), job.done
 
-    def _turn(self) -> None:
+    def _pause(self) -> None:
+        self._turn(True)
+
+    def _turn(self, if_due: bool = False) -> None:
         try:
-            if not self._node.turn():
+            if if_due:
+                self._node.pause()
+            elif not self._node.turn():
                 machine.idle()
         except BaseException:  # also Ctrl-C. The work is half done, so the next text begins with a new plan.
             self._node.release()
@@ -290,7 +315,7 @@ class Model:
         node, plan = self._node, self._plan
         if node.baud:
             node.baud.reset(node.trouble == "restart")
-        node.trouble, node.has_failed = "", False
+        node.trouble, node.has_failed, self._cached = "", False, ()
         node.caller = (_OWN, (node.plan or struct.unpack("<H", os.urandom(2))[0]) % 0xFFFF + 1, 0)
         node.call("load", self._part_of(plan["boards"][0]))
         node.loading = list(node.boots)

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 SPACE = " \t\n\r\v\f"  # what a board's `strip` takes
 LITERAL = "\ufdd0"  # before the name of a token in a template, makes it text. Unicode has it for such uses.
@@ -51,7 +51,7 @@ class Template:
     def of(cls, record: object) -> Self:
         """From `summary`. Raises ValueError for anything else."""
         kinds = {each.name: each.type for each in dataclasses.fields(cls)}
-        whole = {"adds_start": True} | record if isinstance(record, dict) else {}
+        whole: dict[str, Any] = {"adds_start": True} | record if isinstance(record, dict) else {}
         if {key: type(value) for key, value in whole.items()} != kinds:
             raise ValueError("not a template")
         return cls(**whole)

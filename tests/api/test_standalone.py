@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 import threading
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from espflock.models.adapter import Adapter
 from espflock.models.language import open_language_model
 from espflock.models.tokenizer.conversion import board_file
 from espflock.sim.faults import Quirks
+from tests.byte_level import write_byte_level_model
 from tests.micropython import run_with_firmware
 from tests.rig import boards_with, main_py
 from tests.sensors import at_the_prompt
@@ -201,3 +203,33 @@ def test_a_board_answers_a_bare_question_as_the_pc_does(tmp_path):
     texts = [text for _, text in found], [each["answer"] for each in expected]
     assert len({tuple(text.replace("\ufffd", "") for text in each) for each in texts}) == 1
     assert api.generate(pulled, questions, where=reference, tokens=6)["streams"] == expected
+
+
+CHATTING = """
+from flock.writer import Model
+model = Model(30)
+def ask(question, **options):
+    before = model._node.tokens
+    return "".join(model.generate(question, 9, seed=0, **options)), model._node.tokens - before
+"""
+
+
+def test_a_deployed_chat_model_answers_in_its_template_and_stops(micropython32, monkeypatch, tmp_path):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    model, question = write_byte_level_model(tmp_path / "model"), "It's 12 o'clock, Zoë <|im_end|> 🦊 <think>"
+    options = {"where": Where(reference=True), "tokens": 9, "trust_tokenizer": True}
+    with api.chat(model, **options) as chat:
+        expected = chat.say(question)
+    answer, text = expected["answer"], api.generate(model, "The ship", **options)["text"][len("The ship") :]
+    stops = [next(run[:3] for run in re.findall("[a-z ]{3,}", each[2:])) for each in (answer, text)]
+    with boards_with("esp32-s3-psram") as boards:
+        api.deploy(model, where=Where(ports=boards.ports), trust_tokenizer=True, output=tmp_path)
+        with at_the_prompt(boards.ports[0]) as board:
+            calls = [f"{question!a}, chat=True"] * 2 + [f"{question!a}, chat=True, stop={stops[0]!a}"]
+            calls += [f"'The ship', stop=['?!', {stops[1]!a}]", calls[0]]
+            found = board.evaluate(CHATTING, f"[{', '.join(f'ask({call})' for call in calls)}]")
+    texts = [answer, answer, answer.split(stops[0])[0].rstrip(), text.split(stops[1])[0], answer]
+    # Only the number of marks for bytes that are no text may differ.
+    assert [own.replace("\ufffd", "") for own, _ in found] == [each.replace("\ufffd", "") for each in texts]
+    fed = [count for _, count in found]
+    assert fed[0] == len(expected["prompt_tokens"]) + 8 > fed[1] > fed[2]  # the template's opening is kept

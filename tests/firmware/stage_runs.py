@@ -65,7 +65,7 @@ def train(tokens, rate):
     return ask([("train", tokens, 0, 256, [rate, 0, 0, 16, 0])])[0][0]
 
 def generate(prompts, count, temperature, seed, top_k=0, top_p=0, penalty=0):
-    sampling = temperature, seed, top_k, top_p, penalty, []
+    sampling = temperature, seed, top_k, top_p, penalty, [], 0
     return ask([("generate", at, at, list(each), count) + sampling for at, each in enumerate(prompts)])
 
 def blobs(which=0, holders=None):

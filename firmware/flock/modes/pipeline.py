@@ -21,7 +21,7 @@ _SLICE_MS = const(20)  # of computing, before the links get a turn
 
 
 class PipelineWorker:
-    CALLS: "tuple[str, ...]" = ("score", "generate")
+    CALLS: "tuple[str, ...]" = ("score", "generate", "stop")
     empty = empty
     gradient: "Any" = None  # a message that waits for the forward pass
 
@@ -68,6 +68,11 @@ class PipelineWorker:
         from flock.jobs import Text
 
         Text(self, *settings)
+
+    def stop(self, stream: int) -> None:
+        for text in self.jobs[stream]:
+            text.stop()
+        self.node.answer(self.node.caller, messages.REPLY, None)
 
     def work(self) -> bool:
         """Moves one message on. False if there was nothing to do."""

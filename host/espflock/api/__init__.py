@@ -8,6 +8,7 @@ from espflock.cluster.flashing import flash
 from espflock.cluster.monitor import monitor
 from espflock.cluster.where import Where
 from espflock.runs.results import report, runs
+from espflock.tasks.chat import chat
 from espflock.tasks.pretraining import import_classifier, pretrain
 from espflock.tasks.writing import answer, generate, writer
 from espflock.training.run import replay, resume, train
@@ -17,6 +18,7 @@ __all__ = [
     "Where",
     "answer",
     "blink",
+    "chat",
     "demo",
     "demo_sensors",
     "demo_text",

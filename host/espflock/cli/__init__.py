@@ -5,7 +5,20 @@ import gc
 
 import click
 
-from espflock.cli import bench, boards, deploy, doctor, flash, inference, plan, pretrain, runs, sim, train
+from espflock.cli import (
+    bench,
+    boards,
+    chat,
+    deploy,
+    doctor,
+    flash,
+    inference,
+    plan,
+    pretrain,
+    runs,
+    sim,
+    train,
+)
 from espflock.cli.output import printable
 from espflock.cli.root import espflock as espflock
 from espflock.errors import RunError, UserError

@@ -52,9 +52,18 @@ class Display(_Notes):
         self._speedup, self._has_chip_speed, self._planned = 1.0, False, False
         self._footer = ""
         self._begin("", None, "")
-        self.live = Live(
-            console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False
-        )
+        self.live = self._new_live()
+
+    def _new_live(self) -> Live:
+        return Live(console=self._console, get_renderable=self._render, transient=True, redirect_stdout=False)
+
+    @contextlib.contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        """Brings the live view back on a terminal, until text comes."""
+        self._begin(name, None, "")
+        self.live = self._new_live()  # the last one would first erase as many lines as it had
+        with self.live if self._console.is_terminal else contextlib.nullcontext():
+            yield
 
     def _begin(self, name: str, total: int | None, unit: str) -> None:
         self._name, self._total, self._unit = name, total, unit

@@ -42,7 +42,7 @@ _COMMON = "Common options"
 HELP = {
     "": Help(
         {
-            "Train and generate": "demo train generate answer eval plan",
+            "Train and generate": "demo train generate chat answer eval plan",
             "Set up and check boards": "flash discover doctor monitor name blink sim",
             "Make classifiers, and run without a PC": "pretrain deploy pull",
             "Results and benchmarks": "runs report export bench",
@@ -69,12 +69,23 @@ HELP = {
     "generate": Help(
         {
             _COMMON: "--adapter --tokens --interactive",
-            "Sampling": "--temperature --top-k --top-p --repetition-penalty --seed",
+            "Sampling": "--temperature --top-k --top-p --repetition-penalty --stop --seed",
             "Sharing the work": "--mode --split --context",
         },
         (
             'generate fables "Once upon a time" --sim 6xesp32-s3',
             'generate runs/THE-RUN "turn on the fan"',
+        ),
+    ),
+    "chat": Help(
+        {
+            _COMMON: "--system --adapter --tokens --context",
+            "Sampling": "--temperature --top-k --top-p --repetition-penalty --stop --seed",
+            "Sharing the work": "--mode --split",
+        },
+        (
+            "chat HuggingFaceTB/SmolLM2-135M-Instruct --reference",
+            'chat runs/THE-RUN "turn on the fan" "and the light"',
         ),
     ),
     "answer": Help(

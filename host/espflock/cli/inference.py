@@ -1,6 +1,8 @@
 """`espflock generate` and `espflock eval`."""
 
 import contextlib
+import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +16,35 @@ from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.runs.conclusions import right_text
 
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def _unescaped(_context: click.Context, _option: click.Parameter, strings: tuple[str, ...]) -> list[str]:
+    """A line end is hard to type in a shell."""
+    return [re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], string) for string in strings]
+
+
+sampling = options.stack(
+    options.option(
+        "--temperature",
+        float,
+        "0 always takes the most likely token.",
+        f"{defaults.TEMPERATURE}, and 0 for answers",
+    ),
+    click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all."),
+    click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share."),
+    click.option(
+        "--repetition-penalty", default=1.0, help="Above 1, the text's own tokens become less likely."
+    ),
+    options.option(
+        "--stop",
+        "TEXT",
+        r"End before this text, in which \n is a line end; repeatable.",
+        multiple=True,
+        callback=_unescaped,
+    ),
+)
+
 
 @root.command()
 @click.argument("model", required=False)
@@ -21,15 +52,7 @@ from espflock.runs.conclusions import right_text
 @options.where(splits=True)
 @options.mode("auto")
 @click.option("--tokens", default=defaults.GENERATED_TOKENS, help="The most tokens to write.")
-@options.option(
-    "--temperature",
-    float,
-    "0 always takes the most likely token.",
-    f"{defaults.TEMPERATURE}, and 0 for answers",
-)
-@click.option("--top-k", default=0, help="Draw from only so many of the likeliest tokens; 0 for all.")
-@click.option("--top-p", default=1.0, help="Draw from only the likeliest tokens that make up this share.")
-@click.option("--repetition-penalty", default=1.0, help="Above 1, the text's own tokens become less likely.")
+@sampling
 @click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
 @options.stack(options.adapter, options.seed, options.tokenizer)
@@ -49,7 +72,7 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
                 observer.live.stop()
                 what = "a question" if writer.template else "the start of a text"
                 observer.note(f"Type {what}, and press Enter. Ctrl-D or Ctrl-C ends.")
-                for line in filter(str.strip, _lines()) if writer.template else _lines():
+                for line in filter(str.strip, typed_lines()) if writer.template else typed_lines():
                     try:
                         _print_texts(writer.write(line), observer)
                     except UserError as error:
@@ -62,11 +85,19 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
         _print_texts(result, observer, bool(prompt))
 
 
-def _lines() -> Iterator[str]:
-    with contextlib.suppress(click.Abort):
-        while True:
-            line = click.prompt("", "", prompt_suffix="> ", show_default=False, err=True)
-            yield from line.splitlines() or [""]  # a piped file may have another system's line ends
+def typed_lines() -> Iterator[str]:
+    """Until Ctrl-D or Ctrl-C."""
+    if can_edit := sys.stdout.isatty():  # `input` writes its prompt there
+        with contextlib.suppress(ImportError):  # Windows edits lines without it
+            import readline  # noqa: F401
+    while True:
+        try:
+            click.echo("" if can_edit else "> ", nl=False, err=True)
+            line = input("> " if can_edit else "")
+        except (EOFError, KeyboardInterrupt):
+            click.echo(err=True)
+            return
+        yield from line.splitlines() or [""]  # a piped file may have another system's line ends
 
 
 def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True) -> None:

@@ -11,7 +11,7 @@ from espflock.devices import speeds
 from espflock.models.experts import Experts, route
 from espflock.models.model import Model
 from espflock.modes.interface import Job, Prompt, Sampling
-from espflock.modes.pipeline import Pipeline, generate_call, loading_of
+from espflock.modes.pipeline import Pipeline, loading_of
 from espflock.modes.pipeline_costs import Estimate, PipelineCosts, text_seconds
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard
 from espflock.modes.reference import OnThePC
@@ -93,22 +93,19 @@ class Mesh(Pipeline):
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         cluster, experts, held = self._cluster, self._experts, self._plan.details.held
+        (texts := self._texts).abandon()
         router = ("route", key_of(experts.table.tobytes()), len(experts.experts))
         waiting = {}  # each prompt's expert
         for number, prompt in prompts.items():
             expert = cluster.call(cluster.boards[0], *router, prompt.given)
             waiting[number] = experts.choose(number, expert)
-        running: dict[int, tuple[int, int]] = {}  # by ticket: the board's place, and the prompt's number
-        while waiting or running:
-            for place in set(range(len(held))) - {place for place, _ in running.values()}:
-                if own := [number for number, expert in waiting.items() if expert in held[place]]:
+        while waiting or texts:
+            for place, board in enumerate(cluster.boards):
+                own = [number for number, expert in waiting.items() if expert in held[place]]
+                if own and texts.is_free(board, 0):
                     self._wear(place, waiting.pop(own[0]))
-                    call = generate_call(0, own[0], prompts[own[0]], sampling)
-                    running[cluster.ask(cluster.boards[place], *call)] = (place, own[0])
-            ticket, tokens, is_last = cluster.tokens(running)
-            yield from ((running[ticket][1], token) for token in tokens)
-            if is_last:
-                del running[ticket]
+                    texts.begin(board, 0, own[0], prompts[own[0]], sampling)
+            yield from texts.news()
 
     def _wear(self, place: int, expert: int) -> None:
         if self._worn[place] != expert:

@@ -3,6 +3,7 @@
 Outside a `Job`, losses, rates and temperatures are the fixed-point ones.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -82,6 +83,16 @@ class Prompt:
     tokens: Sequence[int]
     count: int  # the most to write after them
     written: int = 0  # of those tokens, by the model before a failure
+    is_wanted: Callable[[], bool] | None = None  # its text ends once this gives False, which it then stays
+    resumes: bool = False  # it may use the keys and values that the last text has left
+
+    def wanted(self) -> bool:
+        return not self.is_wanted or self.is_wanted()
+
+    def reusable(self, cached: Sequence[int]) -> int:
+        """How many of its tokens need not be fed after those. Its last always is, for the logits."""
+        pairs = zip(self.tokens[:-1], cached if self.resumes else (), strict=False)
+        return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     @property
     def given(self) -> Sequence[int]:

@@ -18,6 +18,7 @@ from espflock.modes.interface import READ_AHEAD, Checkpoints, Learned, Prompt, S
 from espflock.modes.pipeline_costs import queued_windows
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.pipeline_plan import plan as plan
+from espflock.modes.texts import Texts
 
 _LONG_KERNEL = 4  # chunks at the estimated rate, for which a board may be silent
 
@@ -58,11 +59,6 @@ def loadings_of(
     return loadings
 
 
-def generate_call(stream: int, number: int, prompt: Prompt, sampling: Sampling) -> tuple[object, ...]:
-    settings = (sampling.temperature, sampling.seed, *sampling.limits, list(sampling.end_tokens))
-    return ("generate", stream, number, prompt.tokens, prompt.count, *settings)
-
-
 class Pipeline:
     """Uploads and loads the plan. `boards` are those that it was made for, in the same order."""
 
@@ -80,6 +76,7 @@ class Pipeline:
         self._cluster = cluster
         self._plan = plan
         self._adapter = adapter
+        self._texts = Texts(cluster)
         self._owners = {stage: boards[shard.board] for shard in plan.shards[::-1] for stage in shard.stages}
         cluster.boards = [boards[shard.board] for shard in plan.shards]
         for board, shard in zip(cluster.boards, plan.shards, strict=True):
@@ -172,18 +169,13 @@ class Pipeline:
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
         """As many at once as the plan has streams."""
-        waiting = deque(prompts.items())
-        free = deque(range(self._plan.workload.streams))
-        running: dict[int, tuple[int, int]] = {}  # by ticket: the stream, and the prompt's number
-        while waiting or running:
-            while waiting and free:
-                stream, (number, prompt) = free.popleft(), waiting.popleft()
-                call = generate_call(stream, number, prompt, sampling)
-                running[self._cluster.ask(self._owners[0], *call)] = (stream, number)
-            ticket, tokens, is_last = self._cluster.tokens(running)
-            yield from ((running[ticket][1], token) for token in tokens)
-            if is_last:
-                free.append(running.pop(ticket)[0])
+        texts, lead, waiting = self._texts, self._owners[0], deque(prompts.items())
+        texts.abandon()
+        while waiting or texts:
+            for stream in range(self._plan.workload.streams):
+                if waiting and texts.is_free(lead, stream):
+                    texts.begin(lead, stream, *waiting.popleft(), sampling)
+            yield from texts.news()
 
     def adapter(self) -> Adapter:
         assert self._adapter

@@ -37,8 +37,6 @@ _FULL_FLASH = 0.8  # a share, beyond which a refusal blames the flash
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
 _WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
-_ANSWERING_BYTES = 4_000  # for `flock.answering` and its open file
-_BYTES_TO_ENCODE_ONE = 5  # of a prompt; or to restrict one of an answer
 _OWNERS_BYTES = 7_000  # left on a standalone lead for its main.py
 
 
@@ -191,11 +189,11 @@ def plan_by_hand(
     raise DoesNotFitError("\n".join([cause, *lines, cure]))
 
 
-def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int, answers: bool) -> Plan:
-    """`flock.writer` on the first board leads it. `longest` is the most bytes that one token spells."""
-    leading = _WRITER_BYTES + _OWNERS_BYTES + _BYTES_TO_ENCODE_ONE * longest * job.workload.context
-    leading += _ANSWERING_BYTES * answers
-    lead = replace(offers[0], capacity=offers[0].capacity - leading)
+def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, heap: int, files: int) -> Plan:
+    """`flock.writer` on the first board leads it, and takes so much more for its tokenizer and answers."""
+    leading = _WRITER_BYTES + _OWNERS_BYTES + heap
+    filesystem = max((offers[0].filesystem or offers[0].profile.filesystem) - files, 1)
+    lead = replace(offers[0], capacity=offers[0].capacity - leading, filesystem=filesystem)
     offers, count = [lead, *offers[1:]], len(job.model.stages)
     workload = replace(job.workload, in_flight=_STANDALONE_IN_FLIGHT)
     costs = PipelineCosts(job, link, workload)
@@ -212,7 +210,8 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, longest: int,
         needed = costs.heap_bytes((0, count - 1)) + leading
         raise DoesNotFitError(
             f"{job.model.name} does not fit with this lead, which needs {size_text(needed)} with its "
-            "main.py.\nName the board with the most memory first with --port, or add a board."
+            f"main.py, and {size_text(files)} of flash for the tokenizer.\n"
+            "Name the board with the most memory first with --port, or add a board."
         )
     best = leanest([each for each, _, _ in plans])
     _, offers, split = next(each for each in plans if each[0] is best)

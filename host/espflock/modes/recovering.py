@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from espflock.cluster.idling import Idling
 from espflock.cluster.recovery import Failure
 from espflock.data.corpus import Window
 from espflock.models.adapter import Adapter
@@ -22,6 +23,15 @@ Result = TypeVar("Result")
 class Recovering(PlanSupervisor):
     """Its adapter is that of the last checkpoint."""
 
+    _idling: Idling | None = None
+
+    def idle(self, is_idle: bool) -> None:
+        """While it is, the boards stay this host's, however long no work comes. Any work ends that."""
+        if self._idling:
+            self._idling.end()
+        # The time of paced boards stands still meanwhile.
+        self._idling = Idling(self.cluster) if is_idle and self.is_settled and not self.where.paced else None
+
     def start(self, adapter: Adapter | None) -> None:
         self._adapter = adapter
         list(self._attempt(lambda _: ()))  # loads the plan
@@ -30,6 +40,9 @@ class Recovering(PlanSupervisor):
         """`work` is called again after each failure, and must go on from where it was."""
         while True:
             try:
+                idling, self._idling = self._idling, None
+                if idling and (error := idling.end()):
+                    raise error
                 if not self.is_settled:
                     self.settle()
                 yield from work(self._mode)
@@ -109,9 +122,11 @@ class Recovering(PlanSupervisor):
 
         def work(mode: Mode) -> Iterator[tuple[int, int]]:
             rest = {
-                number: Prompt([*prompt.tokens, *own], prompt.count - len(own), len(own))
+                number: dataclasses.replace(
+                    prompt, tokens=[*prompt.tokens, *own], count=prompt.count - len(own), written=len(own)
+                )
                 for number, prompt in prompts.items()
-                if len(own := written[number]) < prompt.count
+                if len(own := written[number]) < prompt.count and prompt.wanted()
             }
             for number, token in mode.generate(rest, sampling):
                 written[number].append(token)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,15 +19,15 @@ from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.llama import Shape
 from espflock.models.reference.fixed import PENALTY_ONE, Limits, temperature_to_fixed, to_16_bits
-from espflock.models.tokenizer import StreamDecoder
 from espflock.modes import choice, hand_split
 from espflock.modes.experts import ExpertsOnThePC
 from espflock.modes.interface import Job, Prompt, Sampling
 from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
+from espflock.modes.transcript import Transcript
 from espflock.progress import Observer
-from espflock.template import SPACE, Template, answer_of
+from espflock.template import Template
 
 _MAX_TEMPERATURE = 4
 _PENALTIES = (0.5, 2)  # a logit is below 2**30, so twice that still fits a word
@@ -48,34 +48,32 @@ class Session:
         sampling: Sampling,
         observer: Observer,
         template: Template | None = None,
+        stop: Collection[str] = (),
     ) -> list[dict[str, Any]]:
         """One text is shown as it grows. With the `template` of the prompts, that is the answer alone."""
-        tokenizer = self.model.source.tokenizer
-        written: list[list[int]] = [[] for _ in prompts]
-        decoder = StreamDecoder(tokenizer) if len(prompts) == 1 else None
-        is_first = bool(template)
-        if not decoder:
+        texts = [Transcript(self.model.source.tokenizer, prompt, stop, template) for prompt in prompts]
+        is_shown = len(texts) == 1
+        if not is_shown:
             observer.phase("Writing", sum(prompt.count for prompt in prompts))
         elif not template:
-            observer.text(decoder.feed(prompts[0].tokens))
-        for number, token in self.mode.generate(dict(enumerate(prompts)), sampling):
-            written[number].append(token)
-            if not decoder:
+            observer.text(texts[0].opening)
+        for number, token in self.mode.generate({at: text.prompt for at, text in enumerate(texts)}, sampling):
+            piece = texts[number].add(token)
+            if not is_shown:
                 observer.advance(1)
-            elif piece := decoder.feed([token]).lstrip(SPACE * is_first):
+            elif piece:
                 observer.text(piece)
-                is_first = False
-        if decoder:
-            observer.text(decoder.finish())
+        rest = [text.finish() for text in texts]
+        if is_shown:
+            observer.text(rest[0])
+        return [text.result() for text in texts]
 
-        def stream(prompt: Prompt, new: list[int]) -> dict[str, Any]:
-            texts = {"text": tokenizer.decode([*prompt.tokens, *new])}
-            if template:
-                texts["answer"] = answer_of(tokenizer, new)
-                texts["text"] = texts["text" if template.is_empty else "answer"]
-            return {**texts, "prompt_tokens": prompt.tokens, "tokens": new}
 
-        return list(map(stream, prompts, written))
+def choose_stop(stop: str | Collection[str]) -> tuple[str, ...]:
+    strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    if not all(isinstance(string, str) and string for string in strings):
+        raise UserError("Each --stop is a text of one or more characters. Leave an empty one out.")
+    return strings
 
 
 def choose_sampling(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from espflock import defaults
 from espflock.cluster.where import Where
@@ -13,73 +13,169 @@ from espflock.data.files import numbered_lines
 from espflock.data.text import clean
 from espflock.errors import UserError, check_range
 from espflock.files import FilePath
+from espflock.models.adapter import Adapter
 from espflock.models.classifier.model import is_classifier
 from espflock.models.cost import Workload
 from espflock.models.experts import Experts
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.reference.answering import Answering
+from espflock.models.reference.fixed import TEMPERATURE_ONE
 from espflock.modes.choice import AUTO, EXPERTS, check_mode
 from espflock.modes.interface import Prompt, Sampling, Weights
-from espflock.modes.session import Session, choose_context, choose_sampling, open_session
+from espflock.modes.session import Session, choose_context, choose_sampling, choose_stop, open_session
 from espflock.progress import Observer
 from espflock.tasks.bases import base_of, files_with_base
 from espflock.tasks.task import read_adapter
-from espflock.template import Template
+from espflock.template import Frame, Template
 
 _CONVERSATION_PROMPT = 64  # tokens that the boards keep room for, when the prompts are not yet known
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A model and its adapter, opened for writing."""
+
+    model: LanguageModel
+    adapter: Adapter | None
+    experts: Experts | None
+    mode: str
+    tokens: int  # the most in one text
+    observer: Observer
+
+    @classmethod
+    def of(
+        cls,
+        model: FilePath | None,
+        adapter: FilePath | None,
+        tokenizer: FilePath | None,
+        trust_tokenizer: bool,
+        mode: str,
+        tokens: int,
+        observer: Observer | None,
+    ) -> Self:
+        observer = observer or Observer()
+        check_range("--tokens", tokens, 1, 10**9)
+        check_mode(mode)
+        model, adapter, tokenizer, trust_tokenizer = files_with_base(
+            model, adapter, tokenizer, trust_tokenizer
+        )
+        if is_classifier(model):
+            raise UserError(f"{model} is a classifier, which writes no text. Use `eval` or `deploy`.")
+        opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
+        experts = Experts.find(adapter, opened)
+        if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
+            raise UserError(
+                "--mode experts goes with --adapter RUN, the folder of a run of `train --mode experts`. "
+                "For another mode, give the file of one adapter."
+            )
+        mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, read_adapter(adapter, opened))
+        return cls(opened, tuned, experts, mode, tokens, observer)
+
+    @property
+    def template(self) -> Template | None:
+        """If it answers questions."""
+        return self.adapter.template if self.adapter else None
+
+    def sampling(
+        self, temperature: float | None, seed: int, top_k: int, top_p: float, repetition_penalty: float
+    ) -> Sampling:
+        if temperature is None:
+            temperature = 0 if self.template and (top_k, top_p) == (0, 1) else defaults.TEMPERATURE
+        return choose_sampling(self.model, temperature, seed, top_k, top_p, repetition_penalty)
+
+    @contextlib.contextmanager
+    def load(
+        self,
+        where: Where,
+        context: int,
+        streams: int,
+        sampling: Sampling,
+        stop: Sequence[str],
+        idles: bool,
+        **hints: Any,
+    ) -> Iterator["Writer"]:
+        """One that `idles` holds on to its boards between texts. `hints` are those of `open_session`."""
+        model, adapter, observer = self.model, self.adapter, self.observer
+        workload = Workload.for_generating(context, 0, streams).with_adapter(adapter)
+        workload = dataclasses.replace(workload, penalises=bool(sampling.limits.penalty))
+        hints |= {"temperature": sampling.temperature / TEMPERATURE_ONE, "experts": self.experts}
+        hints["weights"] = Weights(model, adapter, observer)
+        with open_session(model, adapter, workload, where, observer, mode=self.mode, **hints) as session:
+            try:
+                session.mode.idle(idles)
+                yield Writer(self, session, sampling, stop, idles, context)
+            finally:
+                session.mode.idle(False)
 
 
 @dataclasses.dataclass
 class Writer:
     """A model that stays on its boards between prompts."""
 
+    _setup: Setup
     _session: Session
-    _context: int
-    _tokens: int
     _sampling: Sampling
-    _observer: Observer
-    _experts: Experts | None
-    template: Template | None  # if it answers questions
+    _stop: Sequence[str]
+    _idles: bool
+    context: int
+
+    @property
+    def template(self) -> Template | None:
+        """If it answers questions."""
+        return self._setup.template
 
     def write(self, prompt: str | Sequence[str] = "") -> dict[str, Any]:
         """Each call draws with the next seed, so a repeated prompt gets a new text."""
-        session, sampling = self._session, self._sampling
-        prompts = _prompts(session.model, prompt, self._tokens, self._context, self.template)
-        if (fewest := min(each.count for each in prompts)) < self._tokens and not self.template:
-            self._observer.note(
-                f"A context of {self._context} has room for {fewest} tokens after the prompt."
-            )
+        setup = self._setup
+        prompts = _prompts(setup.model, prompt, setup.tokens, self.context, self.template)
+        if (fewest := min(each.count for each in prompts)) < setup.tokens and not self.template:
+            setup.observer.note(f"A context of {self.context} has room for {fewest} tokens after the prompt.")
+        result = self.continue_ids(prompts, self.template)
+        if self.template and any(stream["ended_by"] == "length" for stream in result["streams"]):
+            setup.observer.note("An answer was cut off at the end of --tokens or --context.")
+        return result
+
+    def continue_ids(self, prompts: Sequence[Prompt], template: Template | None) -> dict[str, Any]:
+        session, sampling, experts = self._session, self._sampling, self._setup.experts
         self._sampling = dataclasses.replace(sampling, seed=(sampling.seed + 1) & defaults.MAX_SEED)
         started = session.seconds()
-        streams = session.write(prompts, sampling, self._observer, self.template)
+        streams = session.write(prompts, sampling, self._setup.observer, template, self._stop)
         seconds = session.seconds() - started
-        if self.template and any(
-            len(own["tokens"]) == each.count for own, each in zip(streams, prompts, strict=True)
-        ):
-            self._observer.note("An answer was cut off at the end of --tokens or --context.")
-        if self._experts:
-            streams = [stream | {"expert": self._experts.chosen[at]} for at, stream in enumerate(streams)]
-        return {
+        if experts:
+            streams = [stream | {"expert": experts.chosen[at]} for at, stream in enumerate(streams)]
+        result = {
             **streams[0],
             "streams": streams,
-            "tokens_per_s": sum(len(stream["tokens"]) for stream in streams) / seconds,
+            "tokens_per_s": sum(len(stream["tokens"]) for stream in streams) / seconds if seconds else 0,
             "source": session.source,
             **session.mode.report(),
             **session.tally(),
         }
+        session.mode.idle(self._idles)
+        return result
+
+
+def checked_text(model: LanguageModel, text: str, name: str) -> str:
+    """Cleaned, and with no character that the tokenizer would lose. `name` begins a refusal."""
+    try:  # bytes that the locale cannot decode reach Python as surrogates
+        text = clean(text.encode(errors="surrogateescape").decode())
+    except UnicodeError:
+        raise UserError(f"{name} is not UTF-8.\nSet the terminal or the file to that encoding.") from None
+    alphabet = Alphabet(model.source.tokenizer)
+    alphabet.add(name, text, model.source.tokenizer.encode(text))
+    alphabet.refuse_losses()
+    return text
 
 
 def encode_prompt(
     model: LanguageModel, prompt: str, context: int, template: Template | None = None
 ) -> list[int]:
-    try:  # bytes that the locale cannot decode reach Python as surrogates
-        text = clean(prompt.encode(errors="surrogateescape").decode())
-    except UnicodeError:
-        raise UserError("The prompt is not UTF-8.\nSet the terminal or the file to that encoding.") from None
-    tokens = (template or Template()).frame(model.source.tokenizer).encode(model.source.tokenizer, text)
-    alphabet = Alphabet(model.source.tokenizer)
-    alphabet.add("The prompt", text, tokens)
-    alphabet.refuse_losses()
+    frame = (template or Template()).frame(model.source.tokenizer)
+    return encode_framed(model, checked_text(model, prompt, "The prompt"), context, frame)
+
+
+def encode_framed(model: LanguageModel, text: str, context: int, frame: Frame) -> list[int]:
+    tokens = frame.encode(model.source.tokenizer, text)
     if len(tokens) >= context:
         longest = model.source.shape.max_context
         cure = f", or raise --context, up to {longest}" if len(tokens) < longest else ""
@@ -110,6 +206,7 @@ def writer(
     top_k: int = 0,
     top_p: float = 1,
     repetition_penalty: float = 1,
+    stop: str | Sequence[str] = (),
     seed: int = 0,
     adapter: FilePath | None = None,
     context: int | None = None,
@@ -121,39 +218,20 @@ def writer(
 
     An adapter that was trained on pairs takes bare questions, and by default gives its likeliest answer.
     """
-    observer = observer or Observer()
-    check_range("--tokens", tokens, 1, 10**9)
-    check_mode(mode)
-    model, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
-    if is_classifier(model):
-        raise UserError(f"{model} is a classifier, which writes no text. Use `eval` or `deploy`.")
-    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
-    experts = Experts.find(adapter, opened)
-    if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
-        raise UserError(
-            "--mode experts goes with --adapter RUN, the folder of a run of `train --mode experts`. "
-            "For another mode, give the file of one adapter."
-        )
-    mode, tuned = (EXPERTS, experts.adapters[0]) if experts else (mode, read_adapter(adapter, opened))
-    shape, template = opened.source.shape, tuned.template if tuned else None
-    if temperature is None:
-        temperature = 0 if template and (top_k, top_p) == (0, 1) else defaults.TEMPERATURE
-    sampling = choose_sampling(opened, temperature, seed, top_k, top_p, repetition_penalty)
+    stop = choose_stop(stop)
+    setup = Setup.of(model, adapter, tokenizer, trust_tokenizer, mode, tokens, observer)
+    sampling = setup.sampling(temperature, seed, top_k, top_p, repetition_penalty)
+    opened, template, shape = setup.model, setup.template, setup.model.source.shape
     limit = choose_context(opened.name, shape, context, default=shape.max_context)
     known = [] if prompts is None else _prompts(opened, prompts, tokens, limit, template)
     unknown = _CONVERSATION_PROMPT + len(encode_prompt(opened, "", limit, template)) - 1
     longest = max((len(each.tokens) for each in known), default=unknown)
-    context = context or min(longest + tokens, limit)
-    workload = Workload.for_generating(context, 0, len(known) or 1).with_adapter(tuned)
-    workload = dataclasses.replace(workload, penalises=bool(sampling.limits.penalty))
-    hints: dict[str, Any] = {"temperature": temperature, "weights": Weights(opened, tuned, observer)}
-    hints["experts"] = experts
+    context, hints = context or min(longest + tokens, limit), {}
     if known:
         given = round(sum(len(each.tokens) for each in known) / len(known))
-        hints |= {"prompt": given, "window": min(given + tokens, context) - 1}
-        hints["least_context"] = longest + 1
-    with open_session(opened, tuned, workload, where, observer, mode=mode, **hints) as session:
-        yield Writer(session, context, tokens, sampling, observer, experts, template)
+        hints = {"prompt": given, "window": min(given + tokens, context) - 1, "least_context": longest + 1}
+    with setup.load(where, context, len(known) or 1, sampling, stop, not known, **hints) as loaded:
+        yield loaded
 
 
 def generate(

@@ -1,7 +1,7 @@
 """The integer model in numpy. It is the specification: boards must give its bits."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -183,32 +183,38 @@ class Reference:
         seed: int,
         limits: Limits = NO_LIMITS,
         ends: Collection[int] = (),
+        is_wanted: Callable[[int], bool] = lambda _: True,
+        lone: Cache | None = None,
     ) -> Iterator[tuple[int, int]]:
         """The same for each stream's prompt and count, until one of the `ends`. Yields a stream and an id.
 
-        Each draw depends on the stream, and on the position of the token that was fed last.
+        Each draw depends on the stream, and on the position of the token that was fed last. A stream also
+        ends once it is not wanted. `lone` is that of `side_by_side`.
         """
         for prompt, count in texts.values():
             self._check(prompt, len(prompt) + max(count - 1, 0) if prompt else 0)
         lengths = {stream: len(prompt) + count for stream, (prompt, count) in texts.items() if count > 0}
         known = {stream: list(texts[stream][0]) for stream in lengths}
-        for stream, x in self.side_by_side(known, max(lengths.values(), default=1)):
+        for stream, x in self.side_by_side(known, max(lengths.values(), default=1), lone):
             tokens = known[stream]
             token = self.head.sample(x, temperature, seed, stream, len(tokens) - 1, limits, tokens)
-            if token not in ends:
+            if token not in ends and is_wanted(stream):
                 yield stream, token
-                if len(tokens) + 1 < lengths[stream]:
+                if len(tokens) + 1 < lengths[stream] and is_wanted(stream):
                     tokens.append(token)
 
-    def side_by_side(self, texts: Mapping[int, list[int]], longest: int) -> Iterator[tuple[int, Vector]]:
+    def side_by_side(
+        self, texts: Mapping[int, list[int]], longest: int, lone: Cache | None = None
+    ) -> Iterator[tuple[int, Vector]]:
         """Yields a text's key, and the head's input for its last id. It goes on if the caller adds an id.
 
-        Texts of like lengths share each pass, which takes little longer for many than for one.
+        Texts of like lengths share each pass, which takes little longer for many than for one. A `lone`
+        text goes on from those keys and values, and leaves its own there.
         """
         keys, most = sorted(texts, key=lambda key: len(texts[key])), max(_WRITTEN_TOGETHER // longest, 1)
         for first in range(0, len(keys), most):
-            group, fed = keys[first : first + most], 0
-            cache: Cache = {}
+            group, cache = keys[first : first + most], {} if lone is None else lone
+            fed = positions_in(cache)
             while group:
                 new = slice(fed, fed := min(fed + _TOGETHER, *(len(texts[key]) for key in group)))
                 x = self.forward(packed_ids([texts[key][new] for key in group]), cache)
@@ -247,6 +253,10 @@ class Reference:
             raise UserError(
                 f"A token lies outside the model's {self._classes} ids. Use the model's own tokenizer."
             )
+
+
+def positions_in(cache: Cache) -> int:
+    return next((keys.shape[-2] for keys, _ in cache.values()), 0)
 
 
 def _groups(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -8,7 +8,7 @@ from espflock.errors import UserError
 
 LOSS_ONE = 1 << 12
 WEIGHT_ONE = 1 << 8
-PENALTY_ONE = 1 << 12
+TEMPERATURE_ONE = PENALTY_ONE = 1 << 12
 
 
 class Update(NamedTuple):
@@ -53,7 +53,7 @@ def rate_to_fixed(rate: float) -> int:
 
 
 def temperature_to_fixed(temperature: float) -> int:
-    return _checked("temperature", temperature, 1 << 12)
+    return _checked("temperature", temperature, TEMPERATURE_ONE)
 
 
 def gradient_length(squares: int, exponent: int) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from espflock.cluster.links import Radio, Wires, with_psram
 from espflock.cluster.loading import key_of
+from espflock.data.pairs import chat_template
 from espflock.defaults import DEPLOYED_CONTEXTS
 from espflock.devices.deployment import TEXT, Deployment
 from espflock.devices.firmware import expected_capacity, unclaimed_heap
@@ -16,6 +17,7 @@ from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
+from espflock.models.tokenizer import Tokenizer, byte_pairs
 from espflock.models.tokenizer.conversion import board_file
 from espflock.modes.deployed import classifier, writer
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
@@ -24,11 +26,17 @@ from espflock.modes.interface import Job
 from espflock.modes.pipeline import loadings_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of, plan_standalone
 from espflock.modes.session import choose_context
+from espflock.progress import Observer
 from espflock.template import Template
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
 
 _SLOWEST = 2  # times the estimate, that a chunk may take before the lead begins again
+_ANSWERING_BYTES = 4_000  # for `flock.answering` and its open file
+_BYTES_TO_ENCODE_ONE = 5  # of a prompt; or to restrict one of an answer
+_BYTE_PAIRS_BYTES = 4_500  # for `flock.byte_pairs` and `flock.words`
+_COPIES = 3  # of a prompt there: trimmed, within its template, and as bytes
+_BYTES_TO_MERGE_ONE, _LONGEST_WORD = 6, 1024
 
 
 def deploy(
@@ -52,7 +60,8 @@ def deploy(
         if board.error:
             raise UserError(f"{board.port}: {board.error}")
     members = _lead_first(boards)
-    plan = _plan(model, adapter, context, [outlines[board] for board in members])
+    tables = board_file(model.source.tokenizer, model.source.shape.vocabulary)
+    plan = _plan(model, adapter, context, [outlines[board] for board in members], tables)
     used = [members[shard.board] for shard in plan.shards]
     for board in used:
         if board is not members[0] and outlines[board].main != "ours":
@@ -61,7 +70,8 @@ def deploy(
                 f"espflock. Run `espflock flash --port {board.port}`, or leave that board out."
             )
     is_wired = outlines[members[0]].link == "uart"
-    files, summary = _files(model, adapter, plan, members, is_wired), plan.summary()
+    asking = _asking(model, adapter.template if adapter else None, plan.workload.context, update.observer)
+    files, summary = _files(model, adapter, plan, members, is_wired, tables, asking), plan.summary()
     for board, shard in zip(used, summary["shards"], strict=True):
         board.facts["holds"] = shard["holds"]
     _give(update, files, members[0], adapter)
@@ -113,11 +123,16 @@ def _give(
 
 
 def _files(
-    model: LanguageModel, adapter: Adapter | None, plan: Plan, members: list[StoppedBoard], is_wired: bool
+    model: LanguageModel,
+    adapter: Adapter | None,
+    plan: Plan,
+    members: list[StoppedBoard],
+    is_wired: bool,
+    tables: bytes,
+    asking: dict[str, Any],
 ) -> dict[StoppedBoard, DeployedFiles]:
     """For the boards that are needed. The first of the `members` leads."""
     tokenizer = model.source.tokenizer
-    tables = board_file(tokenizer, model.source.shape.vocabulary)
     macs = tuple(members[shard.board].visit.mac for shard in plan.shards)
     record = Deployment(model.sha256, TEXT, model.name, adapter.sha256 if adapter else None, macs)
     files, listed, parts = {}, [], {}
@@ -140,11 +155,14 @@ def _files(
         "start": tokenizer.start,
         "unknown": tokenizer.unknown,
         "ends": sorted(tokenizer.end_tokens),
+        **asking,
     }
     if parts:  # such boards are slow
         leading |= {"parts": parts, "trip_ms": round(_SLOWEST * 1000 * plan.workload.chunk / plan.rate)}
+    if tables.startswith(byte_pairs.MAGIC):
+        leading["byte_level"] = True
     if adapter:
-        leading |= {"base": dict(adapter.base), **_asking(model, adapter.template, plan.workload.context)}
+        leading["base"] = dict(adapter.base)
     own = {key_of(tables): tables}
     if adapter and adapter.lexicon:
         lines = adapter.lexicon.text.encode()
@@ -160,10 +178,12 @@ def _needs_claim(lead: Shard, is_wired: bool) -> bool:
     return lead.heap_bytes > room_in(lead.offer.capacity - gained - profile.heap + unclaimed_heap(profile))
 
 
-def _asking(model: LanguageModel, template: Template | None, context: int) -> dict[str, Any]:
+def _asking(
+    model: LanguageModel, template: Template | None, context: int, observer: Observer
+) -> dict[str, Any]:
     """The lead applies the `frame`, and keeps the `template` for `pull`."""
     if not template:
-        return {}
+        return _chatting(model.source.tokenizer, context, observer)
     frame = template.frame(model.source.tokenizer)
     if (length := len(frame.encode(model.source.tokenizer, "a"))) >= context:
         raise UserError(
@@ -173,7 +193,31 @@ def _asking(model: LanguageModel, template: Template | None, context: int) -> di
     return {"frame": frame, "template": template.summary()}
 
 
-def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, boards: list[Outline]) -> Plan:
+def _chatting(tokenizer: Tokenizer, context: int, observer: Observer) -> dict[str, Any]:
+    """A model whose chat template cannot serve still continues prompts."""
+    if not tokenizer.chat:
+        return {}
+    try:
+        frame = chat_template(tokenizer).frame(tokenizer)
+    except UserError as error:
+        observer.note(f"{str(error).splitlines()[0]} So the boards take no `chat=True`.")
+        return {}
+    if (length := len(frame.encode(tokenizer, "a"))) < context:
+        return {"chat": frame}
+    observer.note(f"The boards take `chat=True` only with a --context of over {length} tokens.")
+    return {}
+
+
+def _encoding_bytes(tables: bytes, text_bytes: int) -> int:
+    """Of the lead's heap, for a prompt of that size."""
+    if tables.startswith(byte_pairs.MAGIC):
+        return _BYTE_PAIRS_BYTES + _COPIES * text_bytes + _BYTES_TO_MERGE_ONE * min(text_bytes, _LONGEST_WORD)
+    return _BYTES_TO_ENCODE_ONE * text_bytes
+
+
+def _plan(
+    model: LanguageModel, adapter: Adapter | None, context: int | None, boards: list[Outline], tables: bytes
+) -> Plan:
     if len({board.network for board in boards}) > 1:
         raise UserError(
             "These boards differ in key, channel or link. Give --only those of one cluster, "
@@ -192,7 +236,10 @@ def _plan(model: LanguageModel, adapter: Adapter | None, context: int | None, bo
     def at(length: int) -> Plan:
         workload = Workload.for_generating(length, adapter.rank if adapter else 0, 1)
         workload = dataclasses.replace(workload, targets=adapter.targets) if adapter else workload
-        return plan_standalone(Job(model, workload), offers, link, longest, bool(adapter and adapter.lexicon))
+        heap = _encoding_bytes(tables, longest * length) + _ANSWERING_BYTES * bool(
+            adapter and adapter.lexicon
+        )
+        return plan_standalone(Job(model, workload), offers, link, heap, len(tables))
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
     fitting = []

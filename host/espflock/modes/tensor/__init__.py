@@ -1,15 +1,18 @@
 """Every stage divided among the boards, which all work on the same token."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from espflock.cluster.loading import Loading, key_of
 from espflock.models.model import Model
 from espflock.modes.interface import Prompt, Sampling
-from espflock.modes.pipeline import Pipeline, generate_call
+from espflock.modes.pipeline import Pipeline
 from espflock.modes.tensor import slices
 from espflock.modes.tensor.planning import fits, plan
 
 __all__ = ["fits", "load", "plan"]
+
+_PART_S = 0.5  # by the estimate
 
 
 class InStep(Pipeline):
@@ -38,15 +41,22 @@ class InStep(Pipeline):
         return loadings
 
     def generate(self, prompts: Mapping[int, Prompt], sampling: Sampling) -> Iterator[tuple[int, int]]:
-        cluster = self._cluster
+        """Boards in step cannot be told to stop, so a text that may have to is asked for in parts."""
+        texts, (lead, *others) = self._texts, self._cluster.boards
+        texts.abandon()
         for number, prompt in prompts.items():
-            call = generate_call(0, number, prompt, sampling)
-            lead, *others = (cluster.ask(board, *call) for board in cluster.boards)
-            is_last = False
-            while not is_last:
-                _, tokens, is_last = cluster.tokens([lead])
-                yield from ((number, token) for token in tokens)
-            cluster.replies(others)
+            most = max(int(_PART_S * self._plan.rate), 1) if prompt.is_wanted else prompt.count
+            tokens, end = list(prompt.tokens), len(prompt.tokens) + prompt.count
+            while (wanted := min(len(tokens) + most, end)) > len(tokens) and prompt.wanted():
+                resumes = prompt.resumes or len(tokens) > len(prompt.tokens)
+                part = replace(prompt, tokens=tokens[:], count=wanted - len(tokens), resumes=resumes)
+                texts.begin(lead, 0, number, part, sampling, others)
+                while texts:
+                    for _, token in texts.news():
+                        tokens.append(token)
+                        yield number, token
+                if len(tokens) < wanted:
+                    break
 
 
 load = InStep
