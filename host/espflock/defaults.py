@@ -26,6 +26,8 @@ PAIRS: dict[str, Any] = {
 }
 PAIRS_POSITIONS = 120_000  # tokens to train on, with those of the prompts
 PAIRS_PASSES = 30  # at most
+# A model of so many parameters learns a task in a pass or two, and each pass takes boards hours.
+CAPABLE_PARAMETERS, CAPABLE_PASSES = 100_000_000, 3
 SCHEDULES = ("linear", "constant", "cosine", "warmup", "adaptive")
 MAX_CLIP = 16  # so that a step at the highest rate stays within 2**30
 PRESETS: dict[str, dict[str, Any]] = {

@@ -56,6 +56,12 @@ def test_few_pairs_get_their_passes_and_many_their_tokens_with_the_prompts(tmp_p
     assert task.settings.tokens * windows.positions / windows.targets == pytest.approx(120_000, abs=10)
 
 
+def test_a_model_that_knows_much_gets_few_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "CAPABLE_PARAMETERS", 28_768)
+    task, dataset = read(pairs(tmp_path))
+    assert task.settings.tokens == 3 * dataset.groups["all"].targets
+
+
 def test_options_presets_and_an_earlier_adapter_override_the_defaults_of_pairs(tmp_path):
     read(SHIP_LOG)[0].start.save(earlier := tmp_path / "earlier.safetensors")
     task, _ = read(pairs(tmp_path), adapter=earlier, preset="quick", batch=2, context=40)

@@ -25,7 +25,7 @@ from espflock.models.experts import MOST_EXPERTS, Table, build_router
 from espflock.models.float_reference import FloatReference
 from espflock.models.language import LanguageModel, open_language_model
 from espflock.models.lexicon import Lexicon
-from espflock.models.llama import Llama
+from espflock.models.llama import Llama, parameter_count
 from espflock.models.reference import Example
 from espflock.models.reference.fixed import LOSS_ONE, WEIGHT_ONE, Update, to_16_bits
 from espflock.modes.deployed import text as on_boards
@@ -346,7 +346,9 @@ def defaults_for_text(llama: Llama, tokens: int | None) -> dict[str, Any]:
 def defaults_for_pairs(llama: Llama, training: Collection[Corpus], alone: bool) -> dict[str, Any]:
     """Where clients train `alone`, each gets the whole length."""
     targets, positions = sum(each.targets for each in training), sum(each.positions for each in training)
-    most = defaults.PAIRS_PASSES * targets // (len(training) if alone else 1)
+    is_capable = parameter_count(llama.shape) >= defaults.CAPABLE_PARAMETERS
+    passes = defaults.CAPABLE_PASSES if is_capable else defaults.PAIRS_PASSES
+    most = passes * targets // (len(training) if alone else 1)
     return defaults.PAIRS | {
         "rate": _fitted(defaults.PAIRS["rate"], llama),
         "tokens": max(min(defaults.PAIRS_POSITIONS * targets // positions, most), 1),
