@@ -43,7 +43,7 @@ _ENDINGS = {
     "Tokens of the conversation that the boards keep.",
     f"{defaults.CHAT_CONTEXT}, or {defaults.PLAIN_CHAT_CONTEXT} with no chat template",
 )
-@options.stack(inference.sampling, options.adapter, options.seed, options.tokenizer)
+@options.stack(inference.sampling, options.adapter, options.seed, options.bits, options.tokenizer)
 def chat(as_json: bool, message: tuple[str, ...], **settings: Any) -> None:
     """Hold a conversation with MODEL.
 

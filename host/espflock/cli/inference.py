@@ -55,7 +55,7 @@ sampling = options.stack(
 @sampling
 @click.option("--interactive", "-i", is_flag=True, help="Keep the model loaded, and read a prompt a line.")
 @click.option("--context", type=int, help="Tokens that the boards keep.  [default: the prompt plus --tokens]")
-@options.stack(options.adapter, options.seed, options.tokenizer)
+@options.stack(options.adapter, options.seed, options.bits, options.tokenizer)
 def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settings: Any) -> None:
     """Continue each PROMPT with MODEL. Several run side by side.
 
@@ -121,7 +121,7 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
 @click.option("--trained-words", is_flag=True, help="Allow only the words of the training answers.")
 @options.option("--threshold", float, "An answer with less confidence is unsure.", "the adapter's own")
 @options.option("--context", int, "The context that the boards will have.", "128")
-@options.stack(options.adapter, options.tokenizer)
+@options.stack(options.adapter, options.bits, options.tokenizer)
 def answer(as_json: bool, question: tuple[str, ...], choice: tuple[str, ...], **settings: Any) -> None:
     """Show, on the PC, how deployed boards would answer each QUESTION, and how sure they would be.
 
@@ -147,7 +147,7 @@ def _print_answers(result: dict[str, Any]) -> None:
 @click.argument("model", metavar="[MODEL]")
 @click.argument("data", required=False, metavar="DATA")
 @options.where(splits=True)
-@options.stack(options.adapter, options.context_of_data, options.columns, options.tokenizer)
+@options.stack(options.adapter, options.context_of_data, options.columns, options.bits, options.tokenizer)
 def evaluate(as_json: bool, **settings: Any) -> None:
     """Measure MODEL on the text or the table in DATA, beside the float model.
 
@@ -176,7 +176,8 @@ def _print_quality(result: dict[str, Any]) -> None:
         right = right_text(result["exact_match"], result["questions"])
         say(f"Right answers: {right} (source: {result['source']})")
     say(f"Loss over {result['tokens']:,} tokens, in nats a token:")
-    say(f"  {result['loss']:.4f} in integers (source: {result['source']})")
+    narrow = f", with {result['bits']}-bit weights" * (result["bits"] < defaults.INT8)
+    say(f"  {result['loss']:.4f} in integers{narrow} (source: {result['source']})")
     say(f"  {result['float_loss']:.4f} in float, on the PC")
     say(f"Perplexity is {result['perplexity_ratio']:.4f} times the float model's.")
     say(f"Their top tokens agree {result['top1_agreement']:.1%} of the time.")

@@ -111,13 +111,14 @@ def chat(
     seed: int = 0,
     adapter: FilePath | None = None,
     context: int | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
 ) -> Iterator[Chat]:
     """Loads the model for a conversation. An answer of up to `tokens` tokens streams to `observer.text`."""
     stop = choose_stop(stop)
-    setup = Setup.of(model, adapter, tokenizer, trust_tokenizer, mode, tokens, observer)
+    setup = Setup.of(model, adapter, tokenizer, trust_tokenizer, bits, mode, tokens, observer)
     if setup.experts:
         raise UserError("A chat has one adapter. Give the file of one expert, from the run's adapters/.")
     sampling = setup.sampling(temperature, seed, top_k, top_p, repetition_penalty)

@@ -49,6 +49,7 @@ class Setup:
         adapter: FilePath | None,
         tokenizer: FilePath | None,
         trust_tokenizer: bool,
+        bits: int | None,
         mode: str,
         tokens: int,
         observer: Observer | None,
@@ -61,7 +62,7 @@ class Setup:
         )
         if is_classifier(model):
             raise UserError(f"{model} is a classifier, which writes no text. Use `eval` or `deploy`.")
-        opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
+        opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter), observer, bits)
         experts = Experts.find(adapter, opened)
         if mode != AUTO and bool(experts) != defaults.MODES[mode].routed:
             raise UserError(
@@ -210,6 +211,7 @@ def writer(
     seed: int = 0,
     adapter: FilePath | None = None,
     context: int | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
@@ -219,7 +221,7 @@ def writer(
     An adapter that was trained on pairs takes bare questions, and by default gives its likeliest answer.
     """
     stop = choose_stop(stop)
-    setup = Setup.of(model, adapter, tokenizer, trust_tokenizer, mode, tokens, observer)
+    setup = Setup.of(model, adapter, tokenizer, trust_tokenizer, bits, mode, tokens, observer)
     sampling = setup.sampling(temperature, seed, top_k, top_p, repetition_penalty)
     opened, template, shape = setup.model, setup.template, setup.model.source.shape
     limit = choose_context(opened.name, shape, context, default=shape.max_context)
@@ -252,6 +254,7 @@ def answer(
     trained_words: bool = False,
     threshold: float | None = None,
     context: int | None = None,
+    bits: int | None = None,
     tokenizer: FilePath | None = None,
     trust_tokenizer: bool = False,
     observer: Observer | None = None,
@@ -271,7 +274,7 @@ def answer(
     if choices and trained_words:
         raise UserError("--choice already restricts the words. Leave it out, or --trained-words.")
     model, adapter, tokenizer, trust_tokenizer = files_with_base(model, adapter, tokenizer, trust_tokenizer)
-    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter))
+    opened = open_language_model(model, tokenizer, trust_tokenizer, base_of(adapter), observer, bits)
     tuned = read_adapter(adapter, opened)
     if not (tuned and tuned.lexicon):
         raise UserError(

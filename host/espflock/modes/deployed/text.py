@@ -47,7 +47,7 @@ def deploy(
     bare: bool,
     reopen: Callable[[str], LanguageModel],
 ) -> dict[str, Any]:
-    """`reopen` gives the model as it was under that hash, from before it was rescaled."""
+    """`reopen` gives the model as it was under that hash, at another width or before it was rescaled."""
     boards, outlines = update.boards, {}
     if not (adapter or bare):
         model, adapter = _with_boards_adapter(update, model, reopen)
@@ -88,7 +88,12 @@ def _with_boards_adapter(
     greeted = still_open(update.boards)
     lead = greeted and _lead_first(greeted)[0]
     for each in sorted(update.writers, key=lambda each: lead not in each.members):
-        base = reopen(each.record.model) if model.notes and each.has_adapter else model
+        try:
+            base = (
+                reopen(each.record.model) if each.has_adapter and each.record.model != model.sha256 else model
+            )
+        except UserError as error:  # --bits names another width
+            raise UserError(f"{error}\nThe boards have that adapter. To drop it, add --bare.") from None
         if each.record.model == base.sha256:
             each.pull()
             return base, each.adapter_for(base)
