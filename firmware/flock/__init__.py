@@ -17,7 +17,7 @@ def densely(work: "Any", *arguments: object) -> "Any":
     """Collects often meanwhile. What stays would otherwise lie scattered, and leave no long stretch free."""
     usual = gc.threshold()
     gc.collect()
-    gc.threshold(usual if 0 < usual < 4096 else 4096)
+    gc.threshold(1024 if "C3" in sys.implementation._machine else 4096)  # whose heap is by far the smallest
     try:
         return work(*arguments)
     finally:

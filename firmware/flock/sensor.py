@@ -90,7 +90,9 @@ class Model:
         self._single = array("f", (0,))
         self._blobs = [stage.blobs[0] for stage in self._learner.network.stages]
         self._spare = list(map(bytearray, self._blobs))  # the adapter that is being tuned
-        self._aside = list(map(bytearray, self._blobs))  # made now: later, a full heap has no long stretch
+        # For one blob at a time. It is made now: later, a full heap has no long stretch.
+        aside = memoryview(bytearray(max(map(len, self._blobs))))
+        self._aside = [aside[: len(blob)] for blob in self._blobs]
         self._missed = [0, 0]  # for `predict` and for `learn`: the samples that only the other has had since
         self._tuning: Iterator[bool] | None = None
         self._tuned = self._tuning_for = 0  # rows given
@@ -175,7 +177,8 @@ class Model:
         self._tuning = None
         tuned = load.restore(self._learned, self._blobs, self._aside)
         if tuned is None:
-            load.read_deployed(self._spare)
+            if self._seen >= 0:  # a new model has that already, and spares the heap its description
+                load.read_deployed(self._spare)
             self._write(0, None)
         else:
             self._tuned, self._seen = tuned, self._learned.changes
@@ -212,7 +215,7 @@ class Model:
             self._tuning_for = sum(learned.given)
             if self._tuning_for == self._tuned:
                 return False
-            _history().read_start(learned, self._spare)
+            list(_history().starts(learned, self._spare))
             self._tuning = self._batches()
         tuning, self._tuning = self._tuning, None  # after an error, it begins again
         started = time.ticks_ms()

@@ -270,6 +270,14 @@ def test_the_largest_classifier_that_deploy_accepts_learns(kind, board):
     assert rows == 3 and least >= DRIVER_RESERVE
 
 
+@pytest.mark.parametrize(
+    ("kind", "size"), {"inputs": 176, "width": 176, "classes": 48, "depth": 40, "window": 1408}.items()
+)
+def test_a_c3_takes_the_largest_classifiers_of_the_first_release(kind, size):
+    model = quantise_classifier(CLASSIFIERS[kind][0](size))
+    assert deployed.heap_bytes(model, None) <= room_for_a_program(profile("esp32-c3"))
+
+
 def after_a_round(source, board, folder):
     """Under espflock's own main.py: why the board took no part or else None, and the least that Wi-Fi had."""
     source.save(folder / "model")

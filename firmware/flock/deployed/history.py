@@ -48,8 +48,8 @@ def _read(path: str, start: int) -> "Iterable[bytes]":
             yield piece
 
 
-def _write(path: str, tuned: int, blobs: "list[bytearray]", starts: "list[bytearray]") -> None:
-    _replace(path, [struct.pack(ADAPTER_LAYOUT, ADAPTER_MAGIC, 0, tuned)], map(seal, blobs), starts)
+def _write(path: str, tuned: int, blobs: "list[bytearray]", rest: "Iterable[Buffer]") -> None:
+    _replace(path, [struct.pack(ADAPTER_LAYOUT, ADAPTER_MAGIC, 0, tuned)], map(seal, blobs), rest)
 
 
 def _unless(errno: int, action: "object", *paths: str) -> "object":
@@ -136,25 +136,22 @@ def add(learned: "Any", label: int, row: "Buffer") -> None:
     learned.changes -= 1
 
 
-def read_start(learned: "Any", blobs: "list[bytearray]") -> None:
-    """The adapter that tuning starts from, which follows the one in use."""
+def starts(learned: "Any", blobs: "list[Buffer]") -> "Iterable[Buffer]":
+    """Reads into each in turn the adapter that tuning starts from, which follows the one in use."""
     with open(learned.folder + "/adapter", "rb") as file:
         file.seek(struct.calcsize(ADAPTER_LAYOUT) + sum(map(len, blobs)))
         for blob in blobs:
             file.readinto(blob)
+            yield blob
 
 
-def save(
-    learned: "Any", blobs: "list[bytearray]", aside: "list[bytearray]", tuned: int, learner: "Any"
-) -> None:
+def save(learned: "Any", blobs: "list[bytearray]", aside: "list[Buffer]", tuned: int, learner: "Any") -> None:
     """Ends the tuning of that `learner`. With None, the adapter is also where the next tuning starts."""
-    starts = aside if learner else blobs
     if learner:
-        read_start(learned, starts)
-        for blob, start in zip(blobs, starts):
+        for start, blob in zip(starts(learned, aside), blobs):
             learner.shrink(masters_of(blob), masters_of(start))
     learned.changes += 1
-    _write(learned.folder + "/adapter", tuned, blobs, starts)
+    _write(learned.folder + "/adapter", tuned, blobs, starts(learned, aside) if learner else blobs)
 
 
 def undo(learned: "Any") -> bool:

@@ -1,13 +1,11 @@
 """Reads a deployed classifier, and what it has learned."""
 
-import gc
 import json
 import struct
 from array import array
 
 from flock import stages
 from flock.deployed import FOLDER, KERNELS
-from flock.learner import Learner, Network
 from flockcore import const
 from flockcore.adapters import ADAPTER_START, RANK, is_sealed, masters_of
 from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC, ROWS_LAYOUT, ROWS_MAGIC
@@ -15,9 +13,10 @@ from flockcore.learned import ADAPTER_LAYOUT, ADAPTER_MAGIC, ROWS_LAYOUT, ROWS_M
 if False:
     from typing import Any
 
+    from flock.learner import Network
+
 _VERSION = const(1)
 _ENOENT = const(2)
-_DENSEST = const(1024)  # bytes between collections, since a model may fill a C3
 
 
 def description() -> "Any":
@@ -39,14 +38,13 @@ def refuse(index: "int | None") -> None:
     raise ValueError(names[index] + " is not a finite number")
 
 
-def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
+def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Any]":
     """The description, the windows for `predict` and for `learn` if it takes raw samples, and the learner.
 
     That learns from `rows`, if another model has opened them.
     """
     if KERNELS["failed_kernels"]:
         raise RuntimeError("kernels give wrong answers; run `espflock deploy` again")
-    gc.threshold(_DENSEST)  # until `densely` puts it back
     about = description()
     about["inputs"] = len(about["inputs"])  # their names would split the heap
     shifts, offsets, factors = about["scaling"]
@@ -57,17 +55,20 @@ def load(rows: "Any", make_rows: "Any") -> "tuple[Any, Any, Learner]":
 
         features = [Features(about["window"]), Features(about["window"])]
     files = [(FOLDER + weights, FOLDER + adapter) for weights, adapter in about["stages"]]
-    network = Network(stages.load(files, 1, 1, 1, True, bool, False, about.pop("held", ())))
+    loaded = stages.load(files, 1, 1, 1, True, bool, False, about.pop("held", ()))
+    from flock import learner  # only now, so that it fills the gaps that the loader leaves
+
+    network = learner.Network(loaded)
     start = struct.calcsize(ROWS_LAYOUT)
     rows = rows or make_rows(about["learned"], network.classes, network.features, about["room"], start)
     return (
         about,
         features,
-        Learner(network, rows, about["stand_ins"] and FOLDER + about["stand_ins"]),
+        learner.Learner(network, rows, about["stand_ins"] and FOLDER + about["stand_ins"]),
     )
 
 
-def restore(learned: "Any", blobs: "list[bytearray]", aside: "list[bytearray]") -> "int | None":
+def restore(learned: "Any", blobs: "list[bytearray]", aside: "list[Any]") -> "int | None":
     """Counts the rows, and reads the adapter in use into `blobs`. Gives the rows that it was tuned on.
 
     None for a new deployment, or a file that has gone bad.
@@ -117,7 +118,7 @@ def read_deployed(blobs: "list[bytearray]") -> None:
             file.readinto(blob)
 
 
-def read_base(blobs: "list[bytearray]", network: Network) -> None:
+def read_base(blobs: "list[bytearray]", network: "Network") -> None:
     """That adapter with zeros for B, so that it changes nothing."""
     read_deployed(blobs)
     for stage, blob in zip(network.stages, blobs):

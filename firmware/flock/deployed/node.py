@@ -47,7 +47,7 @@ class RoundsNode(Node):
         """The masters that the board's own tuning starts from. They hold only until the next `poll`."""
         model = self.model
         model._interrupt()
-        sensor._history().read_start(model._learned, model._spare)
+        list(sensor._history().starts(model._learned, model._spare))
         return [masters_of(blob) for blob in model._spare]
 
     def adopt(self, masters: "list[memoryview]") -> None:

@@ -34,6 +34,7 @@ def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]
 
     The settings are those of `flock.stages.limits`.
     """
+    __import__("flock.stages.records")  # which stays, so it must not lie among what leaves
     limits = borrow("flock.stages.limits").Limits(*settings)
     borrow("flock.stages.linker").prepare(files, limits)
     loader = borrow("flock.stages.loader")

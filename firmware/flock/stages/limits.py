@@ -16,7 +16,7 @@ if False:
     from flock.stages.records import Sequencer
 
 _LEAST_BODY = const(12)  # an update's
-_GROWTH = const(256)  # bytes
+_GROWTH = const(128)  # bytes
 _LENGTH_BITS = const(15)  # as in espflock.devices.steps
 _FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
 
@@ -102,7 +102,9 @@ class Limits:
         for token in chunk.pool:
             token.x = chunk.x[token.number * stride :][:stride]
         sequencer.add, names = None, sequencer.names
-        sequencer.words, sequencer.objects = sequencer.words[: self.used], sequencer.objects[:]  # no spare
+        if self.kept:  # others have few to spare, and perhaps no stretch of heap for a copy
+            sequencer.words = sequencer.words[: self.used]
+        sequencer.objects = sequencer.objects[:]  # no spare room
         sequencer.names = {name: names[name] for name in names if names[name] >= least}
         self.read_code(sequencer.objects)
         sequencer.addresses = array("L", range(len(sequencer.objects)))

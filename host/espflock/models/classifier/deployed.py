@@ -25,11 +25,10 @@ _STATE = struct.Struct(ADAPTER_LAYOUT)
 _BLOCK = 4088  # bytes of rows that one block of flash holds, beside their header
 _ROOM = (32, 128)  # the least and the most rows that a class keeps
 _API_BYTES = 5400  # of 32-bit heap, for the modules that `cost` leaves out
-# The loader's code is in the heap with the whole model.
-# The holes that it and the linker leave suit only short objects.
-LOADING_BYTES = 13_500
+# The loader's code is in the heap with the whole model, and the holes that it leaves suit only short objects.
+LOADING_BYTES = 6500
 _WINDOWING_BYTES = 2400  # the module `flock.features`
-_FEATURE_BYTES = 96  # its scaling and its name, and its value in the owner's sample
+_FEATURE_BYTES = 64  # its scaling and its name, and its value in the owner's sample
 _CLASS_BYTES = 96  # its label, and its counts of rows
 _FACTOR_ONE = 1 << 13
 _TWO = Fraction(2)
@@ -71,7 +70,7 @@ def rows_a_class(features: int) -> int:
 def heap_bytes(model: ClassifierModel, adapter: Adapter | None) -> int:
     """The heap in which `flock.sensor.Model` loads, learns and saves, and never makes it grow."""
     source, window, rank = model.source, model.source.window, adapter.rank if adapter else RANK
-    adapters = 3 * sum(stage.adapter_bytes(rank) for stage in model.stages)
+    adapters = 3 * sum(stage.adapter_bytes(rank) for stage in model.stages)  # with the gaps that they leave
     # A ring a channel for `predict` and for `learn`, and two more since short stretches hold none.
     windows = _WINDOWING_BYTES + 4 * window.length * (len(window.channels) + 1) if window else 0
     names = sum(len(name.encode()) for name in (*source.features, *source.labels))
