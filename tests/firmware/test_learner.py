@@ -43,8 +43,9 @@ def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, 
         tmp_path,
         f"""
 import sys
-for name in ("limits", "linker", "loader"):  # their names stay, and a board's capacity counts them
+for name in ("limits", "linker", "loader", "dense"):  # their names stay, and a board's capacity counts them
     flock.borrow("flock.stages." + name)
+flock.borrow("flock.learner")
 for name in sorted(sys.modules, reverse=True):
     if name.startswith("flock.stages."):
         flock.forget(name)
