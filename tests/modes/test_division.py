@@ -61,6 +61,14 @@ def test_generating(options, tmp_path):
     assert [shard["rows"] for shard in result["plan"]["shards"]] == [[0, 112], [112, 224], [224, 320], None]
 
 
+def test_a_chat_goes_on_from_the_cache(tmp_path):
+    model, found = write_tiny_model(tmp_path, tiny_shape(layers=1)), []
+    for where in (Where("3xesp32-c6", split=TWO), Where(reference=True)):
+        with api.chat(model, where=where, tokens=4, **SAMPLINGS[0]) as chat:
+            found.append([chat.say(message)["tokens"] for message in ("a", "b")])
+    assert found[0] == found[1]
+
+
 def planned(shape, boards, wired=False, training=True):
     kinds = parse_boards(boards)
     link = Wires([(w.source, w.target) for w in wiring(kinds, "ring")], 2_000_000) if wired else Radio(kinds)

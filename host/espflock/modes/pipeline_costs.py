@@ -31,9 +31,9 @@ Hops = list[tuple[int, int]]  # from board, to board
 
 _WORKING_BYTES = 4700  # connections with their buffers, calls, and garbage between collections
 _LOADING_BYTES = 10_000  # the loader, the call and the gaps that they leave, before any worker comes
-_WORKER_BYTES = 2100  # its code and its objects
+_WORKER_BYTES = 2200  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
-LEAD_CODE_BYTES = 2400  # of the jobs, which only a board with the embedding imports
+LEAD_CODE_BYTES = 2650  # of the jobs, which only a board with the embedding imports
 _KEPT_TOGETHER = 16  # tokens' inputs, as in flock.modes.training
 _ROOM_TO_KEEP = 0.5  # more than kept vectors take, since loading copies the long lists of their views
 _MESSAGE_BYTES = 64  # headers of a queued chunk

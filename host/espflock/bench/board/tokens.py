@@ -56,7 +56,7 @@ def run(
         if training:
             worker.score([1] * (tokens + 1), 0, 256)
         else:
-            worker.generate(0, 0, [1], tokens, temperature, 0, 0, 0, [])
+            worker.generate(0, 0, [1], tokens, temperature, 0, 0, 0, 0, [], 0)
         if stand_in is repeating:
             os.mkdir(name + " begins")
         while worker.jobs[0]:

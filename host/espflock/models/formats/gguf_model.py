@@ -34,6 +34,7 @@ from espflock.models.llama import BIASED, NORMED, Floats, Llama, Shape, with_sco
 from espflock.models.tokenizer import SPACE_MARK, Marks, Tokenizer
 from espflock.models.tokenizer.libraries import JsonTokenizer
 from espflock.models.tokenizer.scored import ScoredTokenizer
+from espflock.models.tokenizer.words import DIGIT, GPT2_WORDS, LLAMA3_WORDS, QWEN2_WORDS
 
 NAMING = {
     "embedding": "token_embd.weight",
@@ -71,17 +72,12 @@ _PLAIN_KEYS = {
     for key in keys.split()
 }
 
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 # The file holds only the name of the patterns that cut text into words before any merge.
 _WORD_PATTERNS = {
-    "gpt-2": (_GPT2_WORDS,),
-    "qwen2": (_LLAMA3_WORDS.replace("{1,3}", ""),),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2_WORDS)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_WORDS,)),
+    "gpt-2": (GPT2_WORDS,),
+    "qwen2": (QWEN2_WORDS,),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), (DIGIT, GPT2_WORDS)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), (LLAMA3_WORDS,)),
 }
 _SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 
@@ -255,7 +251,7 @@ def _byte_level(settings: Settings, pieces: list[str], special: list[int], whole
         model = tokenizers.models.BPE(
             {piece: token for token, piece in enumerate(pieces)},
             [merge.partition(" ")[::2] for merge in settings.values["tokenizer.ggml.merges"]],
-            ignore_merges=_LLAMA3_WORDS in patterns,
+            ignore_merges=LLAMA3_WORDS in patterns,
         )
     except Exception as error:  # the library raises nothing narrower
         raise _damaged(settings, "merges") from error
