@@ -9,14 +9,18 @@ from espflock import api
 from espflock.api import Where
 from espflock.defaults import NARROW_RATIOS
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
-from espflock.errors import UserError
+from espflock.devices.firmware import cross_compile, sources
+from espflock.errors import RunError, UserError
 from espflock.models.adapter import metadata_of
 from espflock.models.calibration import narrowed
 from espflock.models.language import open_language_model
 from espflock.models.quantise import quantise
+from espflock.modes.tensor.slices import Widths
 from espflock.progress import Observer
 from espflock.sim.faults import Quirks
-from tests.rig import MODEL, Script, boards_with
+from espflock.sim.interpreter import find_interpreter
+from tests.rig import MODEL, Script, boards_with, with_modules
+from tests.tiny import tiny_shape, write_tiny_model
 
 PC = Where(reference=True)
 TRAINING = {"tokens": 64, "context": 16, "val": SHIP_LOG_HELD_OUT, "bits": 4}
@@ -76,15 +80,48 @@ def test_a_width_that_does_not_exist_is_refused(bits):
             work(bits=bits)
 
 
-def test_boards_train_to_the_references_adapter(run, tmp_path, micropython32, monkeypatch):
+def test_boards_that_divide_the_vocabulary_train_to_the_references_adapter(
+    tmp_path, micropython32, monkeypatch
+):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
-    found = api.train(MODEL, SHIP_LOG, where=Where("2xesp32-s3"), runs=tmp_path, **TRAINING)
-    assert found["adapter_sha256"] == run["adapter_sha256"]
+    model = write_tiny_model(tmp_path, tiny_shape(layers=1, vocabulary=333))
+    (val := tmp_path / "val.txt").write_text(SHIP_LOG_HELD_OUT.read_text().splitlines()[0])
+    boards = Where("3xesp32-s3-n8r2", split="0=head..embedding,1=head..embedding,2=attention0..feed-forward0")
+    found, wanted = (
+        api.train(model, SHIP_LOG, where=where, runs=tmp_path, **TRAINING | {"val": val})
+        for where in (boards, PC)
+    )
+    assert found["adapter_sha256"] == wanted["adapter_sha256"]
 
 
-@pytest.mark.parametrize(("model", "boards"), [(MODEL, 2), ("fables", 2)], ids=["some in int8", "all narrow"])
-def test_tensor_mode_gives_the_references_tokens(model, boards):
-    assert write(model, Where(f"{boards}xesp32-s3-psram"), mode="tensor", bits=4) == write(model, bits=4)
+def test_tensor_mode_gives_the_references_tokens(tmp_path):
+    """One board's heads fill panels, one's begin inside a panel, and one board has none."""
+    shape = tiny_shape(dim=48, hidden=70, layers=1, heads=2, kv_heads=2, head_size=24, vocabulary=333)
+    model = write_tiny_model(tmp_path, shape)
+    assert write(model, Where("3xesp32-s3-psram"), mode="tensor", bits=4) == write(model, bits=4)
+
+
+@pytest.mark.parametrize("head_size", [8, 16])
+def test_a_slice_stays_narrow_unless_it_divides_a_panel(tmp_path, head_size):
+    model = open_language_model(write_tiny_model(tmp_path, tiny_shape(layers=1, dim=4 * head_size)), bits=4)
+    for own in Widths.of(model).divide([1, 1]):
+        stages = [stage.split(own) for stage in model.stages]
+        assert [stage.layout.bits for stage in stages] == [4, 4 if head_size == 16 else 8, 4, 4]
+        for whole, stage in zip(model.stages, stages, strict=True):
+            weights = sum(layout.weight_bytes for layout in whole.slice_layouts(own))
+            assert weights < len(stage.blob()) < weights + 400
+
+
+def test_a_board_whose_kernel_is_wrong_refuses_narrow_weights_each_time(tmp_path):
+    source = sources()["flock/kernels/narrow_weights.py"].read_text()
+    (tmp_path / "wrong.py").write_text(source.replace("out[7]", "out[6]"))
+    wrong = {
+        "/kernels/narrow_weights.mpy": cross_compile(tmp_path / "wrong.py", find_interpreter().architecture)
+    }
+    with boards_with("esp32-s3-psram", {0: with_modules(lambda modules: modules | wrong)}) as boards:
+        for _ in range(2):
+            with pytest.raises(RunError, match="failed their check: decode"):
+                write(where=Where(ports=boards.ports, retries=0), bits=4)
 
 
 def test_a_board_with_no_room_for_code_after_wifi_restarts_once_and_imports_it_early():

@@ -12,6 +12,7 @@ from espflock.models.reference import Reference
 from espflock.progress import Observer
 from espflock.sim.interpreter import probe
 from tests.firmware.stage_runs import run, write_files
+from tests.firmware.test_flash_store import TOKENS, on_board
 from tests.firmware.test_stages import SHAPES, check_against_reference
 from tests.micropython import run_with_firmware
 from tests.models.test_cost import MEASURE, TRAINING, load_arguments
@@ -19,6 +20,8 @@ from tests.tiny import random_llama, tiny_shape
 
 MORE = {
     "several pieces": tiny_shape(dim=72, hidden=150, heads=4, kv_heads=2, vocabulary=300, layers=1),
+    "biases": tiny_shape(layers=1, attention="biased_attention"),
+    "norms": tiny_shape(layers=1, attention="normed_attention"),
 }
 
 
@@ -28,7 +31,8 @@ def model_of(name, bits):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), [("several pieces", 4), ("ragged", 4), ("ragged", 5), ("least", 4)]
+    ("name", "bits"),
+    [("several pieces", 4), ("ragged", 4), ("ragged", 5), ("least", 4), ("biases", 4), ("norms", 5)],
 )
 def test_they_give_the_bits_of_the_reference(micropythons, tmp_path, name, bits):
     adapter = Adapter.fresh(model := model_of(name, bits), 2, 1, PROJECTIONS)
@@ -52,6 +56,19 @@ report([train({tokens}, 999) for _ in range(2)])
 """
     reference = Reference(model, adapter)
     assert run(micropython32, tmp_path, script) == [[sum(reference.train(tokens, 999)) for _ in range(2)]]
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_weights_on_flash_give_the_same_bits(micropython32, tmp_path, bits):
+    model = model_of("several pieces", bits)
+    script = f"""
+for held in ([0] * 4, [3, 2, 11, 0]):
+    used(held)
+    report([train({TOKENS}, 999) for _ in range(2)])
+"""
+    reference = Reference(model, Adapter.fresh(model, 2, 0))
+    losses = [sum(reference.train(TOKENS, 999)) for _ in range(2)]
+    assert on_board(micropython32, tmp_path, model, script) == [losses] * 2
 
 
 def test_int8_stages_import_none_of_it(micropython32, tmp_path):

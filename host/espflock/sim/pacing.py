@@ -81,13 +81,10 @@ def meters(profile: Profile) -> dict[str, str]:
         lines = [f"spend({cost})", f"return kernels[{name!r}]({parameters})"]
         if profile.psram and name in _WEIGHT_BYTES:  # a chunk's later tokens find the piece in the cache
             reading = f"{_WEIGHT_BYTES[name]} * {steps(Work(0, 0, 256))} >> 8"
-            missed = (
-                f"w is not state['cached'] or {_WEIGHT_BYTES[name]} > {CACHE_BYTES} or {name == 'lookup'}"
-            )
-            lines[:0] = [
-                f"if {missed}: spend({reading})",
-                f"state['cached'] = {'out' if name == 'decode' else 'w'}",
-            ]
+            last = "state['decoded']" if name == "decode" else "state['cached']"
+            missed = f"w is not {last} or {_WEIGHT_BYTES[name]} > {CACHE_BYTES} or {name == 'lookup'}"
+            written = ["state['cached'] = out"] * (name == "decode")
+            lines[:0] = [f"if {missed}: spend({reading})", f"{last} = w", *written]
         elif profile.psram and name == "pack":
             lines[:0] = ["state['cached'] = None"]
         elif profile.psram and name == "normalise_backward":

@@ -13,7 +13,7 @@ _METERED = ("flock.kernels", "flock.modes.speculative")
 _import = builtins.__import__
 _sources = settings.pop("meters")
 _kernels: "dict[str, Any]" = {name: None for name in _sources}
-_state = {"cached": None, "is_running": False, "is_fed": False}
+_state = {"cached": None, "decoded": None, "is_running": False, "is_fed": False}
 _meters: "dict[str, Any]" = {"kernels": _kernels, "spend": clock.spend, "state": _state}
 
 
