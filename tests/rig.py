@@ -34,6 +34,15 @@ class Script(Observer):
         self.notes.append(text)
 
 
+class Uploads(Observer):
+    """Adds up the bytes that uploads set out to send."""
+
+    total = 0
+
+    def phase(self, name, total=None, unit=""):
+        self.total += total if name == "Uploading" else 0
+
+
 def boot_py(source):
     """A change to a board's files: `source` runs before the firmware."""
     return lambda files: files | {"/boot.py": textwrap.dedent(source).encode()}

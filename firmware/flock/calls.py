@@ -61,6 +61,8 @@ CALLS: "dict[str, Any]" = {
     "begin": "flock.storage",
     "commit": "flock.storage",
     "set_busy": "flock.storage",
+    "copy": "flock.storage",
+    "rename": "flock.storage",
     "kernels": "flock.selftest",
     "product": "flock.checkup",
     "forward": "flock.checkup",

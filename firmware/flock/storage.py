@@ -10,6 +10,7 @@ from flockcore import const
 if False:
     from flock.node import Node
 
+_MODEL = const("/espflock/model/")
 _PART = const(".part")  # ends the name of a file that has not wholly arrived
 
 
@@ -57,6 +58,20 @@ def commit(node: "Node", key: str) -> None:
 def set_busy(node: "Node", busy: bool) -> None:
     """A relay sends the chunks at its radio's fast rate."""
     node.link.set_busy(busy)
+
+
+def copy(node: "Node", key: str, start: int, size: int) -> bytes:
+    """A piece of a file, for the host."""
+    with open(path_of(key), "rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def rename(node: "Node", key: str, deployed: object = None) -> None:
+    """Moves a file to the deployed model's folder. With that record, it becomes the description."""
+    os.rename(path_of(key), _MODEL + ("model.json" if deployed else key))
+    if deployed:
+        node.about["deployed"] = deployed
 
 
 def close(node: "Node") -> None:

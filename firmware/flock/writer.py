@@ -61,6 +61,7 @@ class _Lead(Node):
         super().__init__(*settings)
         self.boots: dict[int, int] = {}  # of each other board of the plan, by address; 0 until it is heard
         self.loading: list[int] = []
+        self.unasked: list[int] = []
         self.trouble = ""  # why the plan must begin again
         self.has_failed = False  # by an error on a board
         self.baud: Any = None  # what chooses the rate, on wires
@@ -85,7 +86,10 @@ class _Lead(Node):
 
     def handle(self, source: int, message: bytearray) -> None:
         kind, _, plan, _, _ = messages.header(message)
-        if kind not in (messages.REPLY, messages.ERROR):
+        if kind == messages.BUSY and plan == self.plan and source in self.loading:
+            self.boots[source] = 0  # a host has died, and its lease runs out. So ask after each heartbeat.
+            self.unasked.append(source)
+        elif kind not in (messages.REPLY, messages.ERROR):
             super().handle(source, message)
         elif plan == self.plan and kind == messages.ERROR:
             self.has_failed = True
@@ -318,12 +322,11 @@ class Model:
         node.trouble, node.has_failed, self._cached = "", False, ()
         node.caller = (_OWN, (node.plan or struct.unpack("<H", os.urandom(2))[0]) % 0xFFFF + 1, 0)
         node.call("load", self._part_of(plan["boards"][0]))
-        node.loading = list(node.boots)
-        unasked, waited_ms = plan["boards"][1:], 0
+        node.loading, node.unasked, waited_ms = list(node.boots), list(node.boots), 0
         while node.loading and not node.trouble:
             started = time.ticks_ms()
-            for board in [board for board in unasked if node.boots[board[0]]]:
-                unasked.remove(board)
+            for board in [each for each in plan["boards"] if each[0] in node.unasked and node.boots[each[0]]]:
+                node.unasked.remove(board[0])
                 call = json.dumps(["load", self._part_of(board)]).encode()
                 node.endpoint.send(board[0], messages.pack(messages.CALL, node.plan, 0, call))
             self._turn()

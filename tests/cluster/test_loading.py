@@ -19,6 +19,8 @@ def test_a_file_that_is_there_is_not_sent():
 def test_only_unused_files_are_evicted_and_no_more_than_needed():
     stored = {key_of(OLD): len(OLD), "aa": 100, "bb": 30_000, "cc": 20_000}
     assert plan_transfer("b", keyed(OLD, NEW), BLOCK, 12 * BLOCK, stored).evict == ["bb"]
+    assert plan_transfer("b", keyed(OLD, NEW), BLOCK, 15 * BLOCK, stored).evict == ["cc"]
+    assert plan_transfer("b", keyed(OLD, NEW), BLOCK, 15 * BLOCK, stored, kept=["cc"]).evict == ["bb"]
 
 
 def test_a_full_flash_is_refused():
@@ -28,3 +30,8 @@ def test_a_full_flash_is_refused():
 
 def test_a_full_flash_that_has_every_file_serves():
     assert plan_transfer("b", keyed(OLD), BLOCK, 0, {key_of(OLD): len(OLD)}).send == {}
+
+
+def test_a_file_that_has_begun_needs_room_only_for_its_rest():
+    transfer = plan_transfer("b", keyed(NEW), BLOCK, 11 * BLOCK, {key_of(NEW) + ".part": 30_000})
+    assert (transfer.evict, transfer.size) == ([], 10_000)

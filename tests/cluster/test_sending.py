@@ -7,10 +7,10 @@ from espflock.cluster import discovery
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.connection import connect
 from espflock.cluster.loading import key_of, upload
-from espflock.cluster.sending import PART
 from espflock.cluster.upload_costs import upload_seconds
 from espflock.devices.console import pieces_of
 from espflock.devices.profiles import parse_boards
+from espflock.devices.stored import PART
 from espflock.progress import Observer
 from flockcore import frames, lines
 

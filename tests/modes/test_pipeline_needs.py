@@ -38,7 +38,7 @@ def test_each_count_is_the_fewest_that_fit():
 
 def test_one_port_uploads_every_shard_in_turn():
     one, six = (api.plan("fables", boards)["estimate"] for boards in ("esp32-s3-psram", "6xesp32-s3"))
-    assert six["upload_one_port_s"] == pytest.approx(one["upload_s"])
+    assert 0.6 * one["upload_s"] < six["upload_one_port_s"] < one["upload_s"]  # the others write meanwhile
     assert one["upload_s"] / 6 < six["upload_s"] < one["upload_s"] / 4
 
 

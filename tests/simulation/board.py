@@ -119,7 +119,7 @@ class Board:
         held = len(self.node.shard.stages) if self.node.shard else 0
         return (self.slots - held) * SLOT + SLOT // 2
 
-    def load(self, files, context, chunk, streams, training, pause, roomy, held, keeps, penalises):
+    def load(self, files, context, chunk, streams, training, pause, roomy, held, keeps, *_):
         self.world.reach("load", self)
         if len(files) > self.slots:
             raise MemoryError("memory allocation failed")

@@ -25,12 +25,25 @@ def plan(width, stages, offers, workload):
     for _ in range(stages - 2):
         counts[min((board for board in counts if counts[board] < slots[board]), key=counts.get)] += 1
     ring = [stages - 1, *range(stages - 1)]
-    shards = []
+    split = {}
     for board, count in counts.items():
         if count:
-            size, keeps = count * SLOT, workload.training and count % 3 == board % 2  # some, of any role
-            shards.append(Shard(board, offers[board], tuple(ring[:count]), size, size, keeps=keeps))
-            del ring[:count]
+            split[board], ring = tuple(ring[:count]), ring[count:]
+    return _plan_of(split, stages, offers, workload)
+
+
+def by_hand(job, placed, boards, offers, link, bounds):
+    split = {boards.index(board): stages for board, stages in placed.items()}
+    if any(len(stages) > offers[board].capacity // SLOT for board, stages in split.items()):
+        raise DoesNotFitError("The split does not fit.")
+    return _plan_of(split, len(job.model.stages), offers, job.workload)
+
+
+def _plan_of(split, stages, offers, workload):
+    shards = []
+    for board, own in split.items():
+        size, keeps = len(own) * SLOT, workload.training and len(own) % 3 == board % 2  # some, of any role
+        shards.append(Shard(board, offers[board], own, size, size, keeps=keeps))
     workload = dataclasses.replace(workload, streams=min(workload.streams, workload.in_flight))
     estimate = Estimate(20.0 * len(shards), len(shards), "a board")
     return Plan(tuple(map(str, range(stages))), workload, tuple(shards), estimate, len(offers))

@@ -13,6 +13,7 @@ from espflock.cluster.where import Where
 from espflock.errors import RunError, UserError
 from espflock.models.cost import Workload
 from espflock.modes.session import open_session
+from espflock.modes.staying import Earlier
 from espflock.progress import Observer
 from tests.simulation import slots, verdict
 from tests.simulation.firmware import Firmware
@@ -83,6 +84,8 @@ class Trial(Observer):
                 [] if deployed else list(world.ports())
             ),
             "espflock.modes.pipeline.plan": plan,
+            "espflock.modes.placement.plan_by_hand": slots.by_hand,
+            "espflock.modes.placement.Earlier": lambda model, macs, lasting: Earlier(model, macs, False),
             "espflock.cluster.cluster.Arrivals": lambda _: Arrivals(world),
             "espflock.cluster.cluster.Console": functools.partial(Console, world),
             "espflock.cluster.cluster.secrets": SimpleNamespace(randbelow=soon_to_wrap),
@@ -104,7 +107,9 @@ class Trial(Observer):
             retries=schedule.retries,
             wait=WAIT_S,
         )
-        model = SimpleNamespace(name="chains", stages=task.model.stages, notes=())
+        model = SimpleNamespace(
+            name="chains", sha256="", stages=task.model.stages, indices=range(schedule.stages), notes=()
+        )
         training, chunk = schedule.task == "train", 1 + schedule.seed % 3 // 2
         streams = 1 + schedule.seed % 2 if training else schedule.streams  # so that windows overlap
         workload = Workload(16, schedule.in_flight, streams, 1, training, chunk=chunk)

@@ -33,25 +33,69 @@ def _fitted(stages: str, width: int) -> str:
     return stages if len(stages) <= width else re.sub("(, | to ).*", " ..", stages)
 
 
-class _Notes(Observer):
+class _Phases(Observer):
+    """Notes, and how far the present phase has come."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
+        self._spinner = Spinner("line")
+        self._seconds: Callable[[], float] = time.monotonic
+        self._begin("", None, "")
 
     def note(self, text: str) -> None:
         self._console.print(Text(output.printable(text)), soft_wrap=True)
 
+    def _begin(self, name: str, total: int | None, unit: str) -> None:
+        self._name, self._total, self._unit = name, total, unit
+        self._done = 0
+        self._loss: float | None = None
+        self._started = self._printed_at = time.monotonic()
+        self._started_on_boards = self._seconds()
 
-class Display(_Notes):
+    def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
+        self._begin(name, total, unit)
+        if not self._console.is_terminal:
+            self.note(name)
+
+    def advance(self, count: int, loss: float | None = None) -> None:
+        self._done += count
+        self._loss = loss
+        if not self._console.is_terminal and time.monotonic() - self._printed_at > _PLAIN_LINE_S:
+            self._printed_at = time.monotonic()
+            self.note(f"  {self._figures()}")
+
+    def _figures(self) -> str:
+        done, total = self._done, self._total or 0
+        rate = done / max(self._seconds() - self._started_on_boards, 1e-3)
+        if self._unit == "bytes":
+            parts = [f"{size_text(done)} of {size_text(total)}", f"{size_text(rate)}/s"]
+        else:
+            parts = [f"{done:,}/{total:,}", f"{rate:.0f} {self._unit}/s"]
+        if self._loss is not None:
+            parts.insert(1, f"loss {self._loss:.2f}")
+        if done:
+            parts.append(f"{duration_text((total - done) / done * (time.monotonic() - self._started))} left")
+        return "  ".join(parts)
+
+    def _line(self) -> Table:
+        line = Table.grid(padding=(0, 1))
+        if self._total:
+            line.add_row(
+                Text(self._name), ProgressBar(self._total, self._done, width=16), Text(self._figures())
+            )
+        else:
+            line.add_row(self._spinner, Text(self._name))
+        return line
+
+
+class Display(_Phases):
     def __init__(self, stream_text: bool) -> None:
         super().__init__()
         self._stream_text = stream_text
-        self._spinner = Spinner("line")
         self._statuses: list[BoardStatus] = []
         self._numbers: list[int] = []  # the plan's, in the order of the statuses
-        self._seconds: Callable[[], float] = time.monotonic
         self._speedup, self._has_chip_speed, self._planned = 1.0, False, False
         self._footer = ""
-        self._begin("", None, "")
         self.live = self._new_live()
 
     def _new_live(self) -> Live:
@@ -64,13 +108,6 @@ class Display(_Notes):
         self.live = self._new_live()  # the last one would first erase as many lines as it had
         with self.live if self._console.is_terminal else contextlib.nullcontext():
             yield
-
-    def _begin(self, name: str, total: int | None, unit: str) -> None:
-        self._name, self._total, self._unit = name, total, unit
-        self._done = 0
-        self._loss: float | None = None
-        self._started = self._printed_at = time.monotonic()
-        self._started_on_boards = self._seconds()
 
     def clock(self, seconds: Callable[[], float]) -> None:
         self._seconds = seconds
@@ -96,18 +133,6 @@ class Display(_Notes):
             self.note(f"Mode: {plan['mode']}.")
         self._console.print(output.plan_table(plan))
         self.note(output.estimate_text(plan))
-
-    def phase(self, name: str, total: int | None = None, unit: str = "tokens") -> None:
-        self._begin(name, total, unit)
-        if not self._console.is_terminal:
-            self.note(name)
-
-    def advance(self, count: int, loss: float | None = None) -> None:
-        self._done += count
-        self._loss = loss
-        if not self._console.is_terminal and time.monotonic() - self._printed_at > _PLAIN_LINE_S:
-            self._printed_at = time.monotonic()
-            self.note(f"  {self._figures()}")
 
     def validated(self, validation: dict[str, Any]) -> None:
         if validation.get("exact_match") is not None:
@@ -142,27 +167,8 @@ class Display(_Notes):
             self.live.stop()
             output.say(piece, nl=False)
 
-    def _figures(self) -> str:
-        done, total = self._done, self._total or 0
-        rate = done / max(self._seconds() - self._started_on_boards, 1e-3)
-        if self._unit == "bytes":
-            parts = [f"{size_text(done)} of {size_text(total)}", f"{size_text(rate)}/s"]
-        else:
-            parts = [f"{done:,}/{total:,}", f"{rate:.0f} {self._unit}/s"]
-        if self._loss is not None:
-            parts.insert(1, f"loss {self._loss:.2f}")
-        if done:
-            parts.append(f"{duration_text((total - done) / done * (time.monotonic() - self._started))} left")
-        return "  ".join(parts)
-
     def _render(self) -> RenderableType:
-        line = Table.grid(padding=(0, 1))
-        if self._total:
-            line.add_row(
-                Text(self._name), ProgressBar(self._total, self._done, width=16), Text(self._figures())
-            )
-        else:
-            line.add_row(self._spinner, Text(self._name))
+        line = self._line()
         if not self._statuses:
             return line
         rows = (
@@ -187,7 +193,7 @@ def display(stream_text: bool = False) -> Iterator[Display]:
         yield shown
 
 
-class FlashDisplay(_Notes):
+class FlashDisplay(_Phases):
     """A bar for each board on a terminal, and a line for each step when piped."""
 
     def __init__(self) -> None:
@@ -199,6 +205,7 @@ class FlashDisplay(_Notes):
 
     def step(self, port: str, text: str, share: float | None) -> None:
         with self._lock:
+            self._begin("", None, "")
             is_new = port not in self._steps or self._steps[port][0] != text
             self._steps = self._steps | {port: (text, share)}  # a new one, as another thread draws it
             if not self._console.is_terminal:
@@ -218,7 +225,7 @@ class FlashDisplay(_Notes):
             self._live.stop()
             self._live = None
 
-    def _render(self) -> Table:
+    def _render(self) -> RenderableType:
         rows = Table.grid(padding=(0, 2))
         for port, (text, share) in sorted(self._steps.items()):
             bar = ProgressBar(None if share is None else 1, share or 0, width=20)
@@ -226,4 +233,4 @@ class FlashDisplay(_Notes):
             rows.add_row(
                 Text(output.printable(port)), bar, f"{share:4.0%}" if share else " " * 4, Text(text, style)
             )
-        return rows
+        return Group(rows, self._line()) if self._name else rows

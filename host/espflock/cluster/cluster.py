@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import serial
+
 from espflock.cluster.board import Board
 from espflock.cluster.gateway import Gateway
 from espflock.cluster.health import DEAF_MS, Health
@@ -40,7 +42,7 @@ class _Call:
         """False for what only a board with damaged memory would answer."""
         if kind != messages.REPLY and (kind, self.name) != (messages.TOKENS, "generate"):
             return False
-        if self.name == "adapter":  # bytes, with a checksum of their own
+        if self.name in ("adapter", "copy"):  # bytes of a file, which has a checksum of its own
             return True
         try:
             answer = json.loads(body)
@@ -73,6 +75,7 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         self.fast_radio = True  # whether a relay may raise its rate for an upload
         self.statistics = Statistics()
         self.on_status: Callable[[], None] = lambda: None
+        self.on_upload: Callable[[dict[str, dict[str, int]]], None] = lambda sizes: None  # by MAC, then key
         self.grace_ms = 0  # for which a board may be silent in one long kernel
         self.health = Health()
         self.heard_through: dict[bytes, Gateway] = {}
@@ -119,8 +122,9 @@ class Cluster(contextlib.AbstractContextManager["Cluster"]):
         ):
             self._turn()
 
-    def open(self, port: str) -> None:
-        console = Console(port, self._arrivals.put)
+    def open(self, port: str, *lent: serial.Serial) -> None:
+        """With a connection that is `lent`, the port is open already."""
+        console = Console(port, self._arrivals.put, *lent)
         self.gateways[console] = Gateway(console, self.now, self._greeting_id)
 
     def next_plan(self) -> None:

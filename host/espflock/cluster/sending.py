@@ -1,6 +1,5 @@
 """Streaming files to boards: through all ports at once, and on from where an earlier upload stopped."""
 
-import hashlib
 import json
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterator, Mapping
@@ -9,10 +8,11 @@ from dataclasses import dataclass
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.gateway import Gateway
+from espflock.devices.deployment import CLASSIFIER
+from espflock.devices.stored import File, key_of
 from flockcore import delivery, frames, messages
 from flockcore.wire import FAST_BAUD
 
-PART = ".part"  # ends the name of a file that has not wholly arrived
 SLOWEST_READ_BYTES_PER_MS = 50  # of flash, that is still taken for life
 
 _BLOCK = 4096
@@ -23,14 +23,10 @@ _SLOWEST_ERASE_MS = 500
 _LOSSY = 32  # a sender's trouble, from which it sends each frame twice
 
 
-def key_of(blob: bytes | memoryview) -> str:
-    return hashlib.sha256(blob).hexdigest()[:24]
-
-
 @dataclass(frozen=True)
 class Transfer:
     evict: list[str]
-    send: dict[str, bytes]
+    send: dict[str, File]
     begun: dict[str, int]  # the bytes of those that an earlier upload has left
 
     @property
@@ -43,7 +39,9 @@ def send(cluster: Cluster, transfers: Mapping[Board, Transfer], grace_ms: int) -
     busy = [board for board, transfer in transfers.items() if transfer.send]
     relays = {gateway: _relay_of(gateway) for gateway in {board.gateway for board in busy}}
     relaying = {relays[board.gateway] for board in busy if not board.on_usb and board.has_radio}
-    quickened = [relay for relay in relaying if relay and cluster.fast_radio and not relay.deployed]
+    # A deployed classifier answers only the calls of rounds.
+    quickened = [each for each in relaying if each and (each.deployed or {}).get("kind") != CLASSIFIER]
+    quickened *= cluster.fast_radio
     cluster.call_all("set_busy", True, boards=quickened)
     turns: dict[Gateway, deque[Iterator[int]]] = defaultdict(deque)
     for board in busy:
@@ -114,7 +112,7 @@ class _Upload:
         for name in transfer.evict:
             self._ask("remove", name)
         for key, blob in transfer.send.items():
-            view, start = memoryview(blob), transfer.begun.get(key, 0)
+            view, start = memoryview(bytes(blob)), transfer.begun.get(key, 0)
             self._ask("begin", key, key_of(view[:start]) if start else "")
             kept = (yield from self._last_answer(start)) if start else 0
             yield from self._chunks(view, kept, start, unsaved)

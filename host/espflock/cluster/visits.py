@@ -13,12 +13,12 @@ from espflock.cluster import discovery
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.recovery import Failure
-from espflock.cluster.sending import PART
 from espflock.devices.firmware import TIER_MARKER
 from espflock.devices.flashing.ownership import STAGES
 from espflock.devices.flashing.repl import TRANSPORTS, Repl, ReplError
 from espflock.devices.flashing.target import BOOT_S, GREETING_S
 from espflock.devices.ports import port_named
+from espflock.devices.stored import PART
 from espflock.errors import RunError, UserError
 from espflock.progress import unreported
 

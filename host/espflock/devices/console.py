@@ -115,18 +115,23 @@ def pieces_of(frame: bytes | bytearray, in_runs: bool = False, holds_back: bool 
 class Console:
     """A thread reads the port and hands `deliver` what arrives. One other thread calls the methods."""
 
-    def __init__(self, port: str, deliver: Callable[[Arrival], None]) -> None:
+    def __init__(
+        self, port: str, deliver: Callable[[Arrival], None], lent: serial.Serial | None = None
+    ) -> None:
+        """A connection that is `lent` stays open, since some boards restart when their port opens."""
         self.port = port
         self.bytes_sent = self.bytes_received = self.frames_sent = self.frames_received = 0
         self.resends = self.damaged = 0
         self.takes_runs = False  # its board's firmware is known to
         self.holds_back = False  # the port loses nothing when the board's ring is full
-        self._deliver = deliver
+        self._deliver, self._lent = deliver, lent
         self.open()
 
     def open(self) -> None:
         """Also after `close`."""
-        self._serial = open_port(self.port)
+        self._serial = self._lent or open_port(self.port)
+        if self._lent:
+            self._lent.timeout = _READ_S
         self.device = port_named(self.port)
         self._pieces: deque[bytes] = deque()
         self._written = self._credited = 0  # pieces
@@ -173,7 +178,8 @@ class Console:
     def close(self) -> None:
         self._closing = True
         self._reader.join()
-        close_port(self._serial)
+        if not self._lent:
+            close_port(self._serial)
 
     def _read(self) -> None:
         rest, quiet = b"", 0

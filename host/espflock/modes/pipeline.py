@@ -9,6 +9,7 @@ from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.loading import Loading, key_of, load_plan, upload
 from espflock.data.corpus import Window
+from espflock.devices.stored import Remade
 from espflock.models.adapter import Adapter
 from espflock.models.model import Model
 from espflock.modes import division
@@ -30,10 +31,8 @@ def loading_of(
     loading = Loading([], [], owners)
     divided = division.ends_of(model, rows, with_weights=True) if rows else {}
     for index in sorted(stages):
-        weights, tuned = (
-            divided.get(index, model.stages[index]).blob(),
-            adapter.board_file(index) if adapter else None,
-        )
+        weights = Remade(divided.get(index, model.stages[index]).blob)
+        tuned = adapter.board_file(index) if adapter else None
         loading.held.append((index, key_of(weights), key_of(tuned) if tuned else None))
         loading.files += [weights, tuned] if tuned else [weights]
         loading.adapter_sizes += [len(tuned)] if tuned else []

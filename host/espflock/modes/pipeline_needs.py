@@ -8,7 +8,7 @@ from typing import Any
 
 from espflock.cluster.links import Radio
 from espflock.cluster.planner import Offer, Stages
-from espflock.devices import speeds
+from espflock.cluster.upload_costs import upload_seconds
 from espflock.devices.profiles import MAX_BOARDS, Profile
 from espflock.modes import division
 from espflock.modes.interface import Job
@@ -40,12 +40,15 @@ class Needs:
         return f"over {MAX_BOARDS} boards" if self.boards > MAX_BOARDS else None
 
     def summary(self) -> dict[str, Any]:
+        others = max(self.boards - 1, 1)
+        shares = [self.most_file_bytes] + [(self.file_bytes - self.most_file_bytes) // others] * others * (
+            self.boards > 1
+        )
         return {
             "profile": self.profile.name,
             "boards": self.boards,
             "upload_bytes": self.file_bytes,
-            "upload_s": self.most_file_bytes / speeds.CONSOLE_BYTES_PER_S,
-            "upload_one_port_s": self.file_bytes / speeds.CONSOLE_BYTES_PER_S,
+            **upload_seconds([(size, self.profile) for size in shares]),
             "oversized": self.oversized and {"stage": self.oversized[0], "bytes": self.oversized[1]},
             "obstacle": self.obstacle,
             "source": "estimate",
@@ -97,7 +100,7 @@ def needs_of(job: Job, offer: Offer, problems: Sequence[str] = ()) -> Needs:
 
     def boards_for(stages: Stages) -> int:
         if fits(stages) or (0 in stages and group):
-            return group if 0 in stages else 1
+            return max(group, 1) if 0 in stages else 1
         heap = costs.least_heap_bytes(stages) / max(offer.room, 1)
         return math.ceil(max(heap, costs.file_bytes(stages) / offer.flash, 2))
 

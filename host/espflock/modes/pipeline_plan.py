@@ -12,6 +12,7 @@ from typing import Any
 from espflock import defaults
 from espflock.cluster.links import Link
 from espflock.cluster.planner import Offer, Planner, Split, Stages
+from espflock.cluster.upload_costs import upload_seconds
 from espflock.devices import speeds
 from espflock.devices.firmware import expected_capacity
 from espflock.devices.names import given_name, shown
@@ -112,9 +113,9 @@ class Plan:
             }
             for shard in self.shards
         ]
-        uploads = [shard.file_bytes / speeds.CONSOLE_BYTES_PER_S for shard in self.shards]
+        uploads = upload_seconds([(shard.file_bytes, shard.offer.profile) for shard in self.shards])
         loads = [speeds.file_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
-        starting = {"upload_s": max(uploads), "upload_one_port_s": sum(uploads), "load_s": max(loads)}
+        starting = {**uploads, "load_s": max(loads)}
         splits = defaults.MODES[self.mode].splits
         placed = {names[shard.board] or str(shard.board): shard.stages for shard in self.shards}
         return {
@@ -165,14 +166,18 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
 
 
 def plan_by_hand(
-    job: Job, placed: Mapping[str, Stages], boards: Sequence[str], offers: Sequence[Offer], link: Link
+    job: Job,
+    placed: Mapping[str, Stages],
+    boards: Sequence[str],
+    offers: Sequence[Offer],
+    link: Link,
+    bounds: Sequence[int] = (),
 ) -> Plan:
     """`boards` has each offer's key in `placed`. Only the chunks are left to choose."""
     if absent := [shown(board) for board in placed if board not in boards]:
         raise UserError(f"The stages cannot stay where --split put them without {', '.join(absent)}.")
     split = tuple((boards.index(board), stages) for board, stages in placed.items())
-    if len(group := [board for board, stages in split if 0 in stages]) > 1:
-        offers, split = division.grouped(job.model, offers, group), split[:1] + split[len(group) :]
+    offers, split = _grouped(job, offers, split, bounds)
     plans = [_quickest(job, offers, link, workload, split) for workload in _side_by_side(job, len(split))]
     if fitting := [plan for plan in plans if plan.fits]:
         return replace(leanest(fitting), by_hand=True)
@@ -189,8 +194,36 @@ def plan_by_hand(
     raise DoesNotFitError("\n".join([cause, *lines, cure]))
 
 
-def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, heap: int, files: int) -> Plan:
-    """`flock.writer` on the first board leads it, and takes so much more for its tokenizer and answers."""
+def _grouped(
+    job: Job, offers: Sequence[Offer], split: Split, bounds: Sequence[int]
+) -> tuple[Sequence[Offer], Split]:
+    """Where its first boards divide the embedding and the head, their lead stands for them all.
+
+    Their rows lie between the `bounds`, if there are any.
+    """
+    if len(group := [board for board, stages in split if 0 in stages]) == 1:
+        return offers, split
+    offers = division.grouped(job.model, offers, group)
+    if len(bounds) == len(group) + 1:
+        rows = zip(offers[group[0]].members, itertools.pairwise(bounds), strict=True)
+        members = tuple(member._replace(rows=range(*ends)) for member, ends in rows)
+        offers[group[0]] = replace(offers[group[0]], members=members)
+    return offers, split[:1] + split[len(group) :]
+
+
+def plan_standalone(
+    job: Job,
+    offers: Sequence[Offer],
+    link: Link,
+    heap: int,
+    files: int,
+    given: Split = (),
+    bounds: Sequence[int] = (),
+) -> Plan:
+    """`flock.writer` on the first board leads it, and takes so much more for its tokenizer and answers.
+
+    With a split that is `given`, only the chunks are left to choose.
+    """
     leading = _WRITER_BYTES + _OWNERS_BYTES + heap
     filesystem = max((offers[0].filesystem or offers[0].profile.filesystem) - files, 1)
     lead = replace(offers[0], capacity=offers[0].capacity - leading, filesystem=filesystem)
@@ -202,7 +235,12 @@ def plan_standalone(job: Job, offers: Sequence[Offer], link: Link, heap: int, fi
         return costs.seconds(offer, stages) if (offer is lead) == (0 in stages) else math.inf
 
     plans = []
-    for arranged in costs.arrangements(offers, lead=0):
+    if given:
+        arranged, split = _grouped(job, offers, given, bounds)
+        plans.append((plan_of(costs, arranged, split), arranged, split))
+        if not plans[0][0].fits:
+            raise DoesNotFitError(f"{job.model.name} does not fit where its stages are.")
+    for arranged in () if given else costs.arrangements(offers, lead=0):
         planner = Planner(arranged, count, functools.partial(seconds, arranged[0]), link.ordered)
         plans += [(plan_of(costs, arranged, split), arranged, split) for split in planner.splits()]
     if not plans:

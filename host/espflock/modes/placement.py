@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from espflock.cluster import discovery, measurements
@@ -11,19 +10,21 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link, Radio
 from espflock.cluster.measurements import Measurement
 from espflock.cluster.planner import Offer
-from espflock.cluster.supervisor import Supervisor
+from espflock.cluster.supervisor import Supervisor, explained
 from espflock.cluster.where import Where
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.modes import choice, hand_split
 from espflock.modes.interface import Job, Mode
 from espflock.modes.pipeline_plan import Plan, plan_by_hand
+from espflock.modes.staying import Earlier
 
 _SHRINK = 0.9  # of the shard that did not fit, whatever the board says is free
 _CAPACITY_NOISE = 1000
 _BYTES_A_NEIGHBOUR = 150  # to remember it; a relay, which also sends to it, needs twice that
 _NEIGHBOURS_PLANNED_FOR = 8  # within a shard's working memory
 _REGROUPING_S = 5  # beside the upload
+_ANSWER_MS = 3000
 _WORTH_JOINING = 1.05  # in rate
 
 
@@ -53,8 +54,18 @@ class PlanSupervisor(Supervisor):
         self._shrunk: set[bytes] = set()  # and is yet to be asked how much
         self._said_free: dict[bytes, int] = {}  # after a memory error
         self._believed: set[bytes] = set()  # once
-        self._held: dict[bytes, set[int]] = {}  # stages on each board's flash
+        self._first_macs = set(macs)
+        self._earlier = Earlier(job.model.sha256, macs, lasting=where.sim is None)
+        self._ask_what_stayed([board for board in boards if board.key in self._earlier.boards])
         self.plan = self._plan(boards, link, is_first=True)
+
+    def _ask_what_stayed(self, boards: list[Board]) -> None:
+        cluster = self.cluster
+        with explained(cluster, boards):
+            cluster.answers_within([cluster.ask(board, "release") for board in boards], _ANSWER_MS)
+            stored = cluster.answers_within([cluster.ask(board, "inventory") for board in boards], _ANSWER_MS)
+        for board in boards:
+            self._earlier.confirm(board.key, stored.get(board, {}))
 
     def place(self, boards: list[Board], link: Link) -> None:
         self._measure_shrunk(boards)
@@ -73,9 +84,8 @@ class PlanSupervisor(Supervisor):
             if board not in working and board.has_radio and not board.on_usb:
                 self.cluster.give_back(board)
         load, model = choice.module_of(self.plan.mode).load, self._job.model
+        self.cluster.on_upload = lambda files: self._earlier.note(self.plan, files)
         self._mode = load(self.cluster, self.boards, self.plan, model, self._adapter, self.where.fast_radio)
-        for board, shard in zip(working, self.plan.shards, strict=True):
-            self._held.setdefault(board.mac, set()).update(shard.stages)
         # A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has.
         for gateway in self.cluster.gateways.values():
             gateway.scouting = gateway is working[-1].gateway
@@ -151,8 +161,16 @@ class PlanSupervisor(Supervisor):
                     plan_by_hand(self._job, self._by_hand, macs, offers, lossy), macs=macs
                 )
         plan = dataclasses.replace(self._choose(offers, lossy), macs=macs)
-        held = [self._held.get(board.mac, set()) for board in boards]
-        return plan if link.ordered else _with_least_upload(plan, offers, held)
+        plan = plan if link.ordered else self._earlier.with_least_upload(plan, offers)
+        # A board that has joined is there to take stages from the others.
+        may_stay = plan.mode == "pipeline" and not self._job.every_board and set(macs) <= self._first_macs
+        if may_stay and (before := self._earlier.placement(macs, len(self._job.model.stages))):
+            with contextlib.suppress(UserError):
+                staying = plan_by_hand(self._job, before.split, macs, offers, lossy, before.bounds)
+                staying = dataclasses.replace(staying, macs=macs, by_hand=False)
+                if self._earlier.is_worth_staying(staying, plan, not all(board.on_usb for board in boards)):
+                    return staying
+        return plan
 
 
 def _evened_capacity(offer: Offer, offers: Sequence[Offer]) -> int:
@@ -165,33 +183,3 @@ def _bytes_for_neighbours(board: Board, boards: Sequence[Board]) -> int:
     """A board states its capacity before it has heard the others."""
     relays = board.on_usb and any(other.gateway is board.gateway for other in boards if other is not board)
     return max(len(boards) - _NEIGHBOURS_PLANNED_FOR, 0) * _BYTES_A_NEIGHBOUR * (2 if relays else 1)
-
-
-def _with_least_upload(plan: Plan, offers: Sequence[Offer], held: Sequence[set[int]]) -> Plan:
-    """Boards of one kind change places, so that most keep the stages that they have."""
-    places = {shard.board: shard for shard in plan.shards}
-
-    def kept(board: int, place: int) -> float:
-        if place not in places:
-            return 0
-        shard, offer = places[place], offers[board]
-        alike = (offer.profile, offer.slowness) == (shard.offer.profile, shard.offer.slowness)
-        return (
-            len(held[board].intersection(shard.stages))
-            if alike and offer.holds(shard.heap_bytes, shard.file_bytes)
-            else -1e9
-        )
-
-    at = list(range(len(offers)))  # the board in each place
-    swapped = True
-    while swapped:
-        swapped = False
-        for one, other in itertools.combinations(range(len(at)), 2):
-            if kept(at[one], other) + kept(at[other], one) > kept(at[one], one) + kept(at[other], other):
-                at[one], at[other] = at[other], at[one]
-                swapped = True
-    shards = (
-        dataclasses.replace(shard, board=at[shard.board], offer=offers[at[shard.board]])
-        for shard in plan.shards
-    )
-    return dataclasses.replace(plan, shards=tuple(shards))

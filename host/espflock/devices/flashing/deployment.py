@@ -3,8 +3,11 @@
 import functools
 import json
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
+
+import serial
 
 from espflock.devices import firmware
 from espflock.devices.deployment import CLASSIFIER, TEXT, Deployment
@@ -15,11 +18,13 @@ from espflock.devices.flashing.ownership import DEPLOYED, MAIN, MODEL_FOLDER, ST
 from espflock.devices.flashing.target import Target
 from espflock.devices.network import SETTINGS_PATH, SETTINGS_VERSION, board_files, choose_network, join
 from espflock.devices.profiles import Profile
+from espflock.devices.stored import File
 from espflock.errors import RunError, UserError
 from espflock.units import size_text
 from flockcore.learned import JOURNAL
 
 _VERSION = 1
+_WORTH_AN_UPLOAD = 40_000  # bytes
 _OF_A_CLASSIFIER = ("sizes", "labels", "inputs", "window", "scaling")
 
 # Loads the model as its owner would, and lets it finish tuning. The spaces keep the host waiting.
@@ -35,6 +40,29 @@ except Exception as error:
 model = None
 """
 
+# The line that it prints tells the host that the board is not held in reset.
+_LINKED = "print()\nfrom flock import visit\nvisit.serve(visit.linked())"
+# Until the switch, new firmware lies under other names. The owner's boot.py may have imported the old one.
+_ALONE = """
+import io, os, sys, vfs
+class Staged:
+    paths = {paths}
+    def stat(self, path):
+        return os.stat('/' if path == '/flock' else self.paths.get(path, '/.espflock-none'))
+    def open(self, path, mode):
+        return io.open(self.paths[path], mode)
+    def mount(self, *_):
+        pass
+vfs.mount(Staged(), '/.espflock')
+sys.path.insert(0, '/.espflock')
+for name in list(sys.modules):
+    if name.startswith('flock'):
+        del sys.modules[name]
+print()
+from flock import visit
+visit.serve(visit.alone(*{node}))
+"""
+
 
 def folder_of(sha256: str) -> str:
     """Where a board keeps what it has learned on that model."""
@@ -47,16 +75,22 @@ class DeployedFiles:
     about: dict[str, Any]  # what else the firmware needs
     files: Mapping[str, bytes]  # each named by a hash of its contents
     heap_bytes: int  # beside what a plan has already counted
-    stages: Mapping[str, bytes] = field(default_factory=dict)  # by key, for a board that loads a shard
+    stages: Mapping[str, File] = field(default_factory=dict)  # by key, for a board that loads a shard
     learning: learned.Changes = field(default_factory=dict)  # made together with the switch
 
+    def uploaded(self) -> dict[str, File]:
+        """By path, those that go the way of a run's. A small classifier is there sooner through the REPL."""
+        own: dict[str, File] = {MODEL_FOLDER + name: data for name, data in self.files.items()}
+        if not self.stages and sum(map(len, own.values())) < _WORTH_AN_UPLOAD:
+            return {}
+        return own | {STAGES + key: file for key, file in self.stages.items()}
+
     def on_board(self) -> dict[str, bytes]:
-        """By path. The description comes last, and switches the board to this model."""
+        """The others, by path. The description comes last, and switches the board to this model."""
         record = self.record
         about = self.about | {"version": _VERSION, "kind": record.kind, "name": record.name}
         about |= {"sha256": record.model, "learned": folder_of(record.model), "deployed": record.summary()}
-        files = {STAGES + key: data for key, data in self.stages.items()}
-        files |= {MODEL_FOLDER + name: data for name, data in self.files.items()}
+        files = {} if self.uploaded() else {MODEL_FOLDER + name: data for name, data in self.files.items()}
         if record.kind == CLASSIFIER:
             meaning = {key: about[key] for key in ("version", "name", "sha256", *_OF_A_CLASSIFIER)}
             files[f"{about['learned']}/{learned.ABOUT}"] = json.dumps(meaning).encode()
@@ -115,6 +149,11 @@ class Visit:
         """Of a language model that this board leads: the paths of that board's stages and their adapters."""
         held = [stage for _, each, stages in self.about["boards"] if each == mac for stage in stages]
         return {STAGES + key for _, *keys in held for key in keys if key}
+
+    def stored(self) -> dict[str, int]:
+        """The size of each file in the stages' folder, by name."""
+        files = self._contents.files
+        return {path.removeprefix(STAGES): size for path, size in files.items() if path.startswith(STAGES)}
 
     def outline(self) -> Outline:
         self._check_interpreter()
@@ -194,17 +233,47 @@ class Visit:
     def save_writers_part(self) -> None:
         install.save_files(self._contents, self.backups, self._contents.writers_part(), to_restore=False)
 
-    def stage(self, files: DeployedFiles, in_use: Collection[str] | None) -> None:
-        """Copies all that is new, and changes nothing that the board runs. With None, all are in use."""
+    def stage(self, files: DeployedFiles, in_use: Collection[str] | None) -> tuple[list[File], set[str]]:
+        """Copies what is new, and changes nothing that the board runs. With None, all are in use.
+
+        Gives the files that an upload must still bring, and the names of those that it must leave.
+        """
         board, contents, by_path = self._board, self._contents, files.on_board()
         changes = {DEPLOYED: by_path.pop(DEPLOYED), **files.learning} if files.learning else {}
         learned.discard_unused(board, contents.files)
-        self._installation = install.Installation(contents, self._firmware(joins=True), by_path)
-        self._installation.stage(contents.state if in_use is None else in_use, learned.sizes_of(changes))
+        self._installation = install.Installation(
+            contents, self._firmware(joins=True), by_path, files.uploaded()
+        )
+        in_use = contents.state if in_use is None else in_use
+        lacking = self._installation.stage(in_use, learned.sizes_of(changes))
         self._journal = learned.stage(board, changes) if changes else None
         self._folders = folders_above(
             [*changes, *[folder_of(files.record.model) + "/*"] * (not files.stages)]
         )
+        kept = {*in_use, *contents.owners, *files.uploaded()}
+        return lacking, {path.removeprefix(STAGES) for path in kept if path.startswith(STAGES)}
+
+    def serving(self, linked: bool) -> AbstractContextManager[serial.Serial]:
+        """Runs `flock.visit`: with its link and the installed firmware, or alone with that of `stage`."""
+        if linked:
+            return self._board.running(_LINKED)
+        own, interpreter = self._firmware(), self._interpreter
+        staged_as = self._installation.staged_as
+        paths = {path.removeprefix("/lib"): staged_as(path) for path in own if path.startswith("/lib/")}
+        about = {"architecture": interpreter.mpy >> 10 & 15, "boots": 1, "link_error": "not started"}
+        about["installed"] = json.loads(own[SETTINGS_PATH])["installed"]
+        mac = bytes.fromhex(self.mac.replace(":", ""))
+        return self._board.running(_ALONE.format(paths=paths, node=(about, mac, interpreter.has_psram)))
+
+    @property
+    def has_our_firmware(self) -> bool:
+        installed = self._contents.json(SETTINGS_PATH).get("installed", {})
+        return bool(installed.get("firmware") == firmware.firmware_id())
+
+    def remove_model_files(self, kept: Collection[str]) -> None:
+        for path in self._contents.state.difference(kept, [DEPLOYED]):
+            if path.startswith(MODEL_FOLDER):
+                self._board.remove(path)
 
     def prepare(self) -> None:
         if self._journal and learned.marks(self._board) != self._marks:

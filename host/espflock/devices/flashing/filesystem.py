@@ -2,13 +2,17 @@
 
 import ast
 import base64
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+import serial
+
 from espflock.devices.flashing.repl import Repl, ReplError
+from espflock.progress import unreported
 
 PARTIAL = "/.espflock-part"
 _CHUNK = 1536  # bytes a command, which the smallest heap compiles with ease
@@ -102,6 +106,16 @@ class Filesystem:
         """The value of `expression` after `code`, which may be run twice and may print only spaces."""
         self._hashes.clear()
         return self._retry(lambda: parse(self._repl.run(f"{code}\nprint(repr({expression}))")))
+
+    @contextlib.contextmanager
+    def running(self, code: str) -> Iterator[serial.Serial]:
+        """Lends the port while `code` runs. That may change no file whose hash has been asked for."""
+        connection = self._repl.start(code)
+        try:
+            yield connection
+        finally:
+            self._has_helpers = False
+            self._repl.enter(0, unreported, "")  # if that fails, the next operation connects again
 
     def listing(self) -> Listing:
         def attempt() -> Listing:

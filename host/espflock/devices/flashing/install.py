@@ -15,9 +15,12 @@ from espflock.devices.flashing.ownership import (
     manifest,
 )
 from espflock.devices.network import SETTINGS_PATH
+from espflock.devices.stored import PART, File, key_of
 from espflock.errors import UserError
 from espflock.progress import Report
 from espflock.units import size_text
+
+_QUICKLY_HASHED = 256_000  # bytes
 
 
 def _meter(
@@ -69,10 +72,15 @@ class Installation:
 
     With main.py among the `firmware`, the board is to serve, and a deployed model goes. Without, both stay,
     and every step leaves a board that works. `model` has the files of a new one, with its description last.
+    Its other files are `brought` by an upload, into the stages' folder, between `stage` and `prepare`.
     """
 
     def __init__(
-        self, contents: Contents, firmware: Mapping[str, bytes], model: Mapping[str, bytes] | None = None
+        self,
+        contents: Contents,
+        firmware: Mapping[str, bytes],
+        model: Mapping[str, bytes] | None = None,
+        brought: Mapping[str, File] | None = None,
     ) -> None:
         self._board, self._contents = contents.board, contents
         # The package's first module decides which of the others are used.
@@ -81,7 +89,10 @@ class Installation:
         self._serves = MAIN in firmware
         self._displaced, self._hiding = contents.in_the_way(firmware), contents.folders_in_the_way(firmware)
         self._gone = set(contents.installed) - {MAIN, *files} | {TIER_MARKER} & contents.state
+        self._brought = dict(brought or {})
+        self._displaced -= set(self._brought)
         self._gone |= {path for path in contents.state if path.startswith(MODEL_FOLDER)} - {*files, DEPLOYED}
+        self._gone -= set(self._brought)
         ours = {*contents.installed, *contents.state}
         changed = [p for p, data in files.items() if p not in ours or self._board.hash(p) != sha256(data)]
         if self._serves and (changed or self._gone or self._displaced or self._hiding):
@@ -94,16 +105,42 @@ class Installation:
             self._hashes[MAIN] = {contents.installed[MAIN]}
         self._manifest = self._board.hash(MANIFEST) if MANIFEST in contents.state else None
 
-    def stage(self, in_use: Collection[str] = (), more: Sequence[int] = ()) -> None:
-        """Stages that are not `in_use` give way when the flash is full. `more` are sizes of further files."""
+    def stage(self, in_use: Collection[str] = (), more: Sequence[int] = ()) -> list[File]:
+        """Stages that are not `in_use` give way when the flash is full. `more` are sizes of further files.
+
+        Gives the files that are still to be brought.
+        """
         board, contents = self._board, self._contents
         left = {path for path in contents.state if path.startswith(PARTIAL)}
         for path in left - set(self._staged.values()):
             board.remove(path)
         missing = {staged: self._files[path] for path, staged in self._staged.items() if staged not in left}
-        if missing or more:
-            self._make_room([*map(len, missing.values()), *more], {*in_use, *self._files})
+        lacking = {path: file for path, file in self._brought.items() if not self._has(path, file)}
+        arriving = {path: STAGES + key_of(file) for path, file in lacking.items()}
+        if missing or more or lacking:
+            begun = {path: contents.files.get(at + PART, 0) for path, at in arriving.items()}
+            more = [*more, *(len(file) - begun[path] for path, file in lacking.items())]
+            kept = {*in_use, *self._files, *self._brought, *(at + PART for at in arriving.values())}
+            self._make_room([*map(len, missing.values()), *more], kept)
             _write_files(contents, missing, "Installing" if self._serves else "Copying the model")
+        if lacking:
+            board.make_folder(*folders_above([MANIFEST]))
+        self._staged |= {path: at for path, at in arriving.items() if path != at}
+        return list(lacking.values())
+
+    def _has(self, path: str, file: File) -> bool:
+        """A board checks a large stage whenever it loads it, and removes a damaged one."""
+        if path not in self._contents.files:
+            return False
+        is_trusted = path.startswith(STAGES) and len(file) == self._contents.files[path] > _QUICKLY_HASHED
+        if is_trusted or self._board.hash(path).startswith(key_of(file)):
+            return True
+        self._board.remove(path)
+        return False
+
+    def staged_as(self, path: str) -> str:
+        """Where that file lies until the switch."""
+        return self._staged.get(path, path)
 
     def _make_room(self, sizes: Sequence[int], kept: Collection[str]) -> None:
         board, contents = self._board, self._contents
@@ -133,7 +170,9 @@ class Installation:
             return
         save(self._displaced, self._hiding)
         gone = self._displaced | (self._gone if self._serves else set())
-        _clear(self._contents, gone, self._hiding, folders_above(self._files) | set(folders))
+        _clear(
+            self._contents, gone, self._hiding, folders_above([*self._files, *self._brought]) | set(folders)
+        )
         installed = self._contents.installed
         old = {path: {digest, *self._hashes.get(path, ())} for path, digest in installed.items()}
         self._write_manifest(self._hashes | old)
@@ -146,7 +185,7 @@ class Installation:
 
     def tidy(self) -> None:
         if not self._serves:
-            _clear(self._contents, self._gone, set(), folders_above(self._files))
+            _clear(self._contents, self._gone, set(), folders_above([*self._files, *self._brought]))
         self._write_manifest(self._hashes)
 
     def _rename(self, paths: Iterable[str]) -> None:

@@ -26,6 +26,7 @@ _STATE = re.compile(
     r"/espflock/(settings\.json|installed\.json|power\.json|boots(\.new)?|tier|turns|upload"
     r"|checkpoint[0-9]*|(stages|model)/[0-9a-f]+(\.part)?|model/model\.json)"
 )
+_STAGE = re.compile(STAGES + r"[0-9a-f]{24}(\.part)?")
 _STOCK_BOOT_PY = "16f5b4bcb120e9a032242b47967e649a0cc577b41939e81ef7d4b4da181bd17f"  # MicroPython writes it
 
 
@@ -70,6 +71,8 @@ class Contents:
         self.state = {
             path for path in self.files if path.startswith(PARTIAL) or (is_set_up and _STATE.fullmatch(path))
         }
+        if any(path.startswith(PARTIAL) for path in self.files):  # a first `deploy` was interrupted
+            self.state |= set(filter(_STAGE.fullmatch, self.files))
         self.owners = set(self.files) - set(self.installed) - self.state
         if "/boot.py" in self.files and board.hash("/boot.py") == _STOCK_BOOT_PY:
             self.owners.remove("/boot.py")

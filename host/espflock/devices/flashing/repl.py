@@ -26,6 +26,7 @@ _BOOT_PY_S = 3  # then it gets Ctrl-C
 _SILENCE_S = 3
 _NO_PROGRAM = (b"invalid header", b"flash read err", b"waiting for download")  # as the ROMs put it
 _PROGRAM_STARTS = b"entry 0x"
+_LOST = "The board stopped answering. Check its cable and power, and run this again."
 
 
 class ReplError(RunError):
@@ -127,7 +128,15 @@ class Repl:
         if failure := re.search(rb"^(OSError: (\[Errno \d+\] [A-Z]+|-?\d+)|MemoryError)\b", traceback, re.M):
             cure = "`espflock flash --erase` saves your files, and gives it a new filesystem."
             raise BoardError(f"The board raised {failure[1].decode()}. {cure}")
-        raise ReplError("The board stopped answering. Check its cable and power, and run this again.")
+        raise ReplError(_LOST)
+
+    def start(self, code: str) -> serial.Serial:
+        """For code that runs until `enter` stops it. Meanwhile, the caller talks to it."""
+        try:
+            self._tool.exec_raw_no_follow(code.encode())
+        except self._failures:
+            raise ReplError(_LOST) from None
+        return self._serial
 
     def restart(self) -> None:
         """A hard reset: Wi-Fi outlives a soft one, and would keep the RAM that the kernels need first."""

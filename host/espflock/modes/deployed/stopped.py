@@ -21,6 +21,10 @@ _SAVED = ("adapter", "adapter_sha256", "adapter_of")
 _COUNTS = ("carried", "not_carried", "set_aside")
 
 
+def _no_facts() -> dict[str, Any]:
+    return dict.fromkeys(_UNKNOWN + _SAVED) | dict.fromkeys(_COUNTS, 0) | {"copies": [], "relayed": False}
+
+
 class StoppedBoard(BoardWork):
     """Its adapters are saved in `folder`."""
 
@@ -29,8 +33,7 @@ class StoppedBoard(BoardWork):
     def __init__(self, port: str, observer: Observer, folder: Path) -> None:
         super().__init__(port, observer)
         self.target, self._folder = Target(port_named(port), "mpremote", self.report), folder
-        self.facts: dict[str, Any] = dict.fromkeys(_UNKNOWN + _SAVED) | dict.fromkeys(_COUNTS, 0)
-        self.facts["copies"] = []
+        self.facts = _no_facts()
 
     def stop(self) -> None:
         self.visit = visit = Visit(self.target)
@@ -52,6 +55,11 @@ class StoppedBoard(BoardWork):
 
     def summary(self) -> dict[str, Any]:
         return {"port": self.port, "status": self.status, **self.facts, "error": self.error}
+
+    def summary_of_relayed(self, mac: str) -> dict[str, Any]:
+        """Of another board, which has been reached through this one."""
+        facts = _no_facts() | {"mac": mac, "name": given_name(mac), "own_main": False, "relayed": True}
+        return self.summary() | facts | {"error": None}
 
 
 def still_open(boards: Iterable[StoppedBoard]) -> list[StoppedBoard]:

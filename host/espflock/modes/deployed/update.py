@@ -12,6 +12,7 @@ from espflock.devices.known import known_ports, update_known
 from espflock.devices.ports import find_again
 from espflock.errors import RunError, UserError
 from espflock.models.classifier.deployed import is_same_task
+from espflock.modes.deployed.serving import bring
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.writer import Writer, writers
 from espflock.progress import Observer
@@ -24,8 +25,8 @@ class Update:
         self, boards: list[StoppedBoard], where: Where, ask: Callable[[str], bool] | None, observer: Observer
     ) -> None:
         self.boards, self._greeted, self._ask, self.observer = boards, still_open(boards), ask, observer
-        self._remembers, self._are_named = not where.sim, bool(where.ports or where.only)
-        if self._remembers:
+        self.remembers, self.are_named = not where.sim, bool(where.ports or where.only)
+        if self.remembers:
             known_ports(deployed=True)  # a damaged list must stop the update before it begins
         self.writers = writers(self._greeted)
         self._answers: dict[Writer, bool] = {}
@@ -36,13 +37,13 @@ class Update:
     def may_take_writers_part(self, board: StoppedBoard, lead: StoppedBoard) -> bool:
         """For a language model that `lead` is to lead."""
         writer = self.writer_on(board)
-        ends_a_gadget = board.visit.has_own_main or not self._are_named
+        ends_a_gadget = board.visit.has_own_main or not self.are_named
         return self._may_take(board, None if writer and _succeeds(writer, lead) else writer, ends_a_gadget)
 
     def may_take_classifier(self, board: StoppedBoard, about: Mapping[str, Any]) -> bool:
         """Among boards that differ, one that was not named may be another gadget."""
         are_alike = len({each.visit.about.get("sha256") for each in self._greeted}) == 1
-        is_meant = self._are_named or are_alike or is_same_task(board.visit.about, about)
+        is_meant = self.are_named or are_alike or is_same_task(board.visit.about, about)
         return self._may_take(board, self.writer_on(board), not is_meant)
 
     def _may_take(self, board: StoppedBoard, broken: Writer | None, ends_a_classifier: bool) -> bool:
@@ -70,16 +71,22 @@ class Update:
         self, files: Mapping[StoppedBoard, DeployedFiles], freed: Sequence[StoppedBoard] = ()
     ) -> None:
         """Boards switch in this order, so a lead comes last. Those `freed` serve again afterwards."""
+        lacking, in_use = {}, {}
         for board in files:
             with board.attempt():
                 writer = self.writer_on(board)
                 if writer and not writer.pull():
                     board.visit.save_writers_part()
-                board.visit.stage(files[board], writer.files_on(board) if writer else set())
+                old = writer.files_on(board) if writer else set()
+                lacking[board], in_use[board] = board.visit.stage(files[board], old)
             if board.status:
                 skip(files)
                 return
-        _uninterrupted(lambda: self._switch(files, freed), self.observer)
+        bring(lacking, in_use, self.observer)
+        if len(still_open(files)) < len(files):
+            skip(files)
+            return
+        uninterrupted(lambda: self._switch(files, freed), self.observer)
         for board in still_open(files):
             with board.attempt():
                 if files[board].record.kind != TEXT:
@@ -99,7 +106,7 @@ class Update:
             with board.attempt():
                 board.facts["deployed"] = files[board].record.summary() if board in files else None
                 board.facts["copies"] += [str(path) for path in board.visit.backups.saved]
-                if self._remembers and (port := find_again(board.target.port)):
+                if self.remembers and (port := find_again(board.target.port)):
                     update_known(add=[port], deployed=board in files)
                 board.visit.tidy() if board in files else board.visit.remove_model()
 
@@ -111,7 +118,7 @@ def _succeeds(writer: Writer, lead: StoppedBoard) -> bool:
     )
 
 
-def _uninterrupted(work: Callable[[], None], observer: Observer) -> None:
+def uninterrupted(work: Callable[[], None], observer: Observer) -> None:
     """Ctrl-C takes effect afterwards."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         done = pool.submit(work)

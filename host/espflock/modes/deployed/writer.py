@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,10 +16,13 @@ from espflock.models.adapter import Adapter
 from espflock.models.lexicon import Lexicon
 from espflock.models.model import Model, adapter_of
 from espflock.modes.deployed.stopped import StoppedBoard
+from espflock.modes.staying import Placement
 from espflock.template import Template
 from flockcore import formats
 
 _HEADER_BYTES = 24  # of a stage file, with its checksum
+
+Read = Callable[[str, str, int | None], bytes]  # so many bytes, or all, of the file with that MAC and key
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class Writer:
     lead: StoppedBoard | None
     members: list[StoppedBoard]  # those of its boards that are on USB
     adapter: Adapter | None = None  # once `pull` has it
+    words: bytes | None = None  # its lexicon's file, once that has been read
 
     def _held(self) -> Iterator[tuple[str, int, str, str | None]]:
         for _, mac, held in self.lead.visit.about["boards"] if self.lead else ():
@@ -45,20 +49,53 @@ class Writer:
         """The stage files that it needs there. None if that is not known."""
         return self.lead.visit.stages_on(board.visit.mac) if self.lead else None
 
-    def pull(self) -> bool:
+    @property
+    def absent(self) -> list[str]:
+        """The MACs of its boards that are not on USB."""
+        return [mac for mac in self.record.boards if all(mac != board.visit.mac for board in self.members)]
+
+    def placement(self, model: Model) -> Placement:
+        """Where its lead says that the stages are, each board's in the order of the ring."""
+        count, parts = len(model.stages), self.lead.visit.about.get("parts", {}) if self.lead else {}
+        starts = [part["first_token"] for part in parts.values() if "first_token" in part]
+        held: dict[str, list[int]] = {}
+        for mac, index, *_ in self._held():
+            held.setdefault(mac, []).append(index)
+        firsts = {
+            mac: next((at for at in own if (at - 1) % count not in own), -1) for mac, own in held.items()
+        }
+        split = {
+            mac: tuple((firsts[mac] + step) % count for step in range(len(own))) for mac, own in held.items()
+        }
+        return Placement(split, starts and [*starts, model.stages[0].header.inner])
+
+    def pull(self, read: Read | None = None) -> bool:
         """Saves its adapter, once. False if a part of that is missing."""
-        if self.has_adapter and not self.adapter and (adapter := self._read()):
+        if self.has_adapter and not self.adapter and (adapter := self._read(read or self._read_on_usb)):
             (self.lead or self.members[0]).save(adapter, self.record.name)
             self.adapter = adapter
         return bool(self.adapter) or not self.has_adapter
 
-    def _read(self) -> Adapter | None:
-        boards, parts = {board.visit.mac: board.visit for board in self.members}, {}
+    def pull_relayed(self, model: Model, read: Read) -> None:
+        """Through the lead, a large adapter takes minutes, so the copy on this PC is the first choice."""
+        assert self.lead
+        if self.record.adapter:
+            with contextlib.suppress(UserError):
+                if (kept := Adapter.load(_kept(self.record.adapter), model)).sha256 == self.record.adapter:
+                    self.lead.save(kept, self.record.name)
+                    self.adapter = kept
+        self.pull(read)
+
+    def _read_on_usb(self, mac: str, key: str, count: int | None) -> bytes:
+        return {board.visit.mac: board.visit for board in self.members}[mac].read(STAGES + key, count)
+
+    def _read(self, read: Read) -> Adapter | None:
+        parts = {}
         with contextlib.suppress(KeyError, ValueError):  # a board is absent, or a file is gone or damaged
             for mac, index, weights, adapter in self._held():
                 if adapter:
-                    start = io.BytesIO(boards[mac].read(STAGES + weights, _HEADER_BYTES))
-                    parts[index] = formats.Reader(start.readinto).header, boards[mac].read(STAGES + adapter)
+                    start = io.BytesIO(read(mac, weights, _HEADER_BYTES))
+                    parts[index] = formats.Reader(start.readinto).header, read(mac, adapter, None)
             about = self.lead.visit.about if self.lead else {}
             template = Template.of(about["template"]) if "template" in about else None
             whole = adapter_of(self.record.model, parts)
@@ -69,9 +106,11 @@ class Writer:
         """Raises ValueError if it is gone or damaged."""
         if not self.lead or not (key := self.lead.visit.about.get("lexicon")):
             return None
-        if key_of(lines := self.lead.visit.read(MODEL_FOLDER + key)) != key:
+        if self.words is None:
+            self.words = self.lead.visit.read(MODEL_FOLDER + key)
+        if key_of(self.words) != key:
             raise ValueError("the lexicon has changed")
-        return Lexicon(lines.decode())
+        return Lexicon(self.words.decode())
 
     def adapter_for(self, model: Model) -> Adapter | None:
         """From its boards, or else the copy that `deploy` kept on this PC."""
@@ -85,7 +124,7 @@ class Writer:
 
     @property
     def missing(self) -> str:
-        absent = [mac for mac in self.record.boards if all(mac != board.visit.mac for board in self.members)]
+        absent = self.absent
         what = f"A part of the adapter of {self.record.name} is"
         if absent or not self.lead:
             boards = ", ".join(map(shown, absent)) or "another board"

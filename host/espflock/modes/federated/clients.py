@@ -16,6 +16,7 @@ from espflock.cluster.supervisor import Supervisor
 from espflock.cluster.where import Where
 from espflock.devices.names import shown
 from espflock.devices.profiles import room_in
+from espflock.devices.stored import File
 from espflock.errors import UserError
 from espflock.models.store import most_freed
 from espflock.modes.federated.interface import ClientData, Division, Trainable
@@ -227,7 +228,7 @@ class ClientSupervisor(Supervisor):
         self._lacks_files = False
 
     def _upload(
-        self, files: Mapping[Board, list[bytes]], room: Mapping[Board, list[int]], of_model: list[bytes]
+        self, files: Mapping[Board, list[File]], room: Mapping[Board, list[int]], of_model: list[File]
     ) -> dict[Board, int]:
         try:
             return upload(self.cluster, {board: each for board, each in files.items() if each}, room)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from espflock.cluster.loading import Loading, key_of
+from espflock.devices.stored import File
 from espflock.models.model import Model
 from espflock.modes.interface import Prompt, Sampling
 from espflock.modes.pipeline import Pipeline
@@ -36,7 +37,7 @@ class InStep(Pipeline):
                 "first_token": own.tokens.start,
             }
             settings |= {"narrow": True} if model.bits < 8 else {}
-            files = [file for pair in pairs for file in pair if file]
+            files: list[File] = [file for pair in pairs for file in pair if file]
             loadings.append(Loading(files, [], [], "tensor", settings))
         return loadings
 
