@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from espflock.cluster.links import Radio, Wires, with_psram
@@ -19,18 +20,20 @@ from espflock.models.cost import Workload
 from espflock.models.language import LanguageModel
 from espflock.models.tokenizer import Tokenizer, byte_pairs
 from espflock.models.tokenizer.conversion import board_file
-from espflock.modes.deployed import classifier, writer
+from espflock.modes.deployed import classifier, relayed, writer
 from espflock.modes.deployed.stopped import StoppedBoard, skip, still_open
 from espflock.modes.deployed.update import Update
 from espflock.modes.interface import Job
 from espflock.modes.pipeline import loadings_of
 from espflock.modes.pipeline_plan import DoesNotFitError, Plan, Shard, offer_of, plan_standalone
 from espflock.modes.session import choose_context
+from espflock.modes.staying import Earlier, Placement
 from espflock.progress import Observer
 from espflock.template import Template
 from flockcore.frames import address_of
 from flockcore.wire import IDLE_BAUD
 
+_WORTH_A_BOARD_S = 60  # of uploading, for which a gadget may keep more boards than it needs
 _SLOWEST = 2  # times the estimate, that a chunk may take before the lead begins again
 _ANSWERING_BYTES = 4_000  # for `flock.answering` and its open file
 _BYTES_TO_ENCODE_ONE = 5  # of a prompt; or to restrict one of an answer
@@ -49,6 +52,11 @@ def deploy(
 ) -> dict[str, Any]:
     """`reopen` gives the model as it was under that hash, at another width or before it was rescaled."""
     boards, outlines = update.boards, {}
+    if len(update.writers) == 1 and (led := update.writers[0]).lead and led.absent:
+        keeps = not (adapter or bare) and led.has_adapter
+        base = _base_of(led, model, reopen) if keeps else model
+        if base.sha256 == led.record.model and len(led.members) == len(boards):
+            return _deploy_relayed(update, led, base, adapter, context, keeps)
     if not (adapter or bare):
         model, adapter = _with_boards_adapter(update, model, reopen)
     for note in model.notes:
@@ -59,9 +67,11 @@ def deploy(
     for board in boards:
         if board.error:
             raise UserError(f"{board.port}: {board.error}")
-    members = _lead_first(boards)
+    earlier = Earlier(model.sha256, [board.visit.mac for board in boards], update.remembers)
     tables = board_file(model.source.tokenizer, model.source.shape.vocabulary)
-    plan = _plan(model, adapter, context, [outlines[board] for board in members], tables)
+    members, plan = _placed(
+        update, model, context, outlines, earlier, functools.partial(_plan, model, adapter, tables)
+    )
     used = [members[shard.board] for shard in plan.shards]
     for board in used:
         if board is not members[0] and outlines[board].main != "ours":
@@ -71,14 +81,103 @@ def deploy(
             )
     is_wired = outlines[members[0]].link == "uart"
     asking = _asking(model, adapter.template if adapter else None, plan.workload.context, update.observer)
-    files, summary = _files(model, adapter, plan, members, is_wired, tables, asking), plan.summary()
-    for board, shard in zip(used, summary["shards"], strict=True):
-        board.facts["holds"] = shard["holds"]
-    _give(update, files, members[0], adapter)
+    files = _files(model, adapter, plan, is_wired, tables, asking)
+    earlier.note(
+        plan, {mac: {key: len(file) for key, file in each.stages.items()} for mac, each in files.items()}
+    )
+    _give(update, dict(zip(used, files.values(), strict=True)), members[0], adapter)
     spare = [board.port for board in boards if board not in used]
-    about: dict[str, Any] = {"model": model.sha256, "lead": members[0].port, "spare": spare}
+    return _result(model, adapter, plan, [board.summary() for board in used], spare)
+
+
+def _result(
+    model: LanguageModel, adapter: Adapter | None, plan: Plan, boards: list[dict[str, Any]], spare: list[str]
+) -> dict[str, Any]:
+    about: dict[str, Any] = {"model": model.sha256, "lead": boards[0]["port"], "spare": spare}
     about |= {"threshold": adapter.lexicon.threshold} if adapter and adapter.lexicon else {}
-    return about | {"plan": summary, "boards": [board.summary() for board in used]}
+    summary = dataclasses.replace(plan, macs=()).summary()
+    holding = zip(boards, summary["shards"], strict=True)
+    return about | {
+        "plan": summary,
+        "boards": [board | {"holds": shard["holds"]} for board, shard in holding],
+    }
+
+
+def _deploy_relayed(
+    update: Update,
+    led: writer.Writer,
+    model: LanguageModel,
+    adapter: Adapter | None,
+    context: int | None,
+    keeps: bool,
+) -> dict[str, Any]:
+    """The stages stay where they are, and so does the context unless one is given."""
+    assert led.lead
+    lead, macs = led.lead, led.record.boards
+    context = context or lead.visit.about["context"]
+    with relayed.reaching(led, update.observer) as cluster:
+        led.pull_relayed(model, cluster.read)
+        if led.has_adapter and not led.adapter:
+            update.observer.note(
+                "The boards' adapter is damaged, and this PC has no copy. Its files stay on them."
+            )
+        adapter = led.adapter_for(model) if keeps else adapter
+        outlines = dict(zip(macs, cluster.outlines(), strict=True))
+        tables = board_file(model.source.tokenizer, model.source.shape.vocabulary)
+        try:
+            plan = _plan(model, adapter, tables, context, outlines, led.placement(model))
+        except DoesNotFitError:
+            raise DoesNotFitError(
+                f"With this adapter, {model.name} does not fit where its stages are, at a context of "
+                f"{context}. Give a smaller --context, or every one of its boards with --port."
+            ) from None
+        asking = _asking(model, adapter.template if adapter else None, context, update.observer)
+        files = _files(model, adapter, plan, outlines[macs[0]].link == "uart", tables, asking)
+        if adapter:
+            writer.keep_copy(adapter)
+        cluster.give(files)
+    done = {"status": "deployed", "deployed": files[macs[0]].record.summary()}
+    with lead.attempt():
+        lead.visit.remove_model_files(files[macs[0]].uploaded())
+    for board in led.members:
+        board.end("deployed")
+    on_usb = {board.visit.mac: board.summary() for board in led.members}
+    boards = [(on_usb.get(mac) or lead.summary_of_relayed(mac)) | done for mac in macs]
+    return _result(model, adapter, plan, boards, [])
+
+
+def _placed(
+    update: Update,
+    model: LanguageModel,
+    context: int | None,
+    outlines: dict[StoppedBoard, Outline],
+    earlier: Earlier,
+    plan: Callable[..., Plan],
+) -> tuple[list[StoppedBoard], Plan]:
+    """The boards from the lead on, and a plan that leaves stages where they are, if that is worth it."""
+    boards, count = update.boards, len(model.stages)
+    by_mac = {board.visit.mac: board for board in boards}
+    for mac, board in by_mac.items():
+        earlier.confirm(mac, board.visit.stored())
+    whole = [
+        each for each in update.writers if each.record.model == model.sha256 and each.lead and not each.absent
+    ]
+    split, bounds = whole[0].placement(model) if whole else earlier.placement(by_mac, count) or ({}, [])
+    members = _lead_first(boards, None if update.are_named else by_mac.get(next(iter(split), "")))
+    offered = {board.visit.mac: outlines[board] for board in members}
+    best = plan(context, offered)
+    lead, led_by = members[0].visit.mac, next(iter(split), "")
+    if not split or (lead != led_by and outlines[members[0]].link == "uart"):
+        return members, best
+    split = {{lead: led_by, led_by: lead}.get(mac, mac): stages for mac, stages in split.items()}
+    with contextlib.suppress(DoesNotFitError):
+        staying = plan(best.workload.context, offered, Placement(split, bounds))
+        if whole and lead == led_by and len(whole[0].members) == len(boards):
+            return members, staying  # their flash may have no room for another plan beside this one
+        is_lean = len(staying.shards) <= len(best.shards) or earlier.upload_seconds(best) > _WORTH_A_BOARD_S
+        if is_lean and earlier.is_worth_staying(staying, best):
+            return members, staying
+    return members, best
 
 
 def _with_boards_adapter(
@@ -88,22 +187,27 @@ def _with_boards_adapter(
     greeted = still_open(update.boards)
     lead = greeted and _lead_first(greeted)[0]
     for each in sorted(update.writers, key=lambda each: lead not in each.members):
-        try:
-            base = (
-                reopen(each.record.model) if each.has_adapter and each.record.model != model.sha256 else model
-            )
-        except UserError as error:  # --bits names another width
-            raise UserError(f"{error}\nThe boards have that adapter. To drop it, add --bare.") from None
+        base = _base_of(each, model, reopen)
         if each.record.model == base.sha256:
             each.pull()
             return base, each.adapter_for(base)
     return model, None
 
 
-def _lead_first(members: list[StoppedBoard]) -> list[StoppedBoard]:
-    """The one board with a main.py of its owner's leads, or else the first. A ring keeps its order."""
+def _base_of(
+    each: writer.Writer, model: LanguageModel, reopen: Callable[[str], LanguageModel]
+) -> LanguageModel:
+    """The model as those boards' adapter needs it."""
+    try:
+        return reopen(each.record.model) if each.has_adapter and each.record.model != model.sha256 else model
+    except UserError as error:  # --bits names another width
+        raise UserError(f"{error}\nThe boards have that adapter. To drop it, add --bare.") from None
+
+
+def _lead_first(members: list[StoppedBoard], usual: StoppedBoard | None = None) -> list[StoppedBoard]:
+    """The one board with its owner's main.py leads, else the `usual` or the first. A ring keeps its order."""
     owned = [at for at, board in enumerate(members) if board.visit.has_own_main]
-    first = owned[0] if len(owned) == 1 else 0
+    first = owned[0] if len(owned) == 1 else members.index(usual or members[0])
     return members[first:] + members[:first]
 
 
@@ -131,24 +235,23 @@ def _files(
     model: LanguageModel,
     adapter: Adapter | None,
     plan: Plan,
-    members: list[StoppedBoard],
     is_wired: bool,
     tables: bytes,
     asking: dict[str, Any],
-) -> dict[StoppedBoard, DeployedFiles]:
-    """For the boards that are needed. The first of the `members` leads."""
+) -> dict[str, DeployedFiles]:
+    """By MAC, for the boards that are needed. The first leads."""
     tokenizer = model.source.tokenizer
-    macs = tuple(members[shard.board].visit.mac for shard in plan.shards)
+    macs = tuple(plan.macs[shard.board] for shard in plan.shards)
     record = Deployment(model.sha256, TEXT, model.name, adapter.sha256 if adapter else None, macs)
     files, listed, parts = {}, [], {}
     addresses = [address_of(bytes.fromhex(mac.replace(":", ""))) for mac in macs]
     loadings = loadings_of(plan, model, adapter, addresses)
-    for shard, mac, address, loading in zip(plan.shards, macs, addresses, loadings, strict=True):
+    for mac, address, loading in zip(macs, addresses, loadings, strict=True):
         listed.append([address, mac, loading.held])
         if loading.settings:
             parts[mac] = {"mode": loading.mode, **loading.settings}
         stages = {key_of(file): file for file in loading.files}
-        files[members[shard.board]] = DeployedFiles(record, {}, {}, 0, stages)
+        files[mac] = DeployedFiles(record, {}, {}, 0, stages)
     leading = {
         "context": plan.workload.context,
         "chunk": plan.workload.chunk,
@@ -172,8 +275,8 @@ def _files(
     if adapter and adapter.lexicon:
         lines = adapter.lexicon.text.encode()
         leading["lexicon"], own[key_of(lines)] = key_of(lines), lines
-    lead = dataclasses.replace(files[members[0]], about=leading, files=own)
-    return files | {members[0]: lead}
+    lead = dataclasses.replace(files[macs[0]], about=leading, files=own)
+    return files | {macs[0]: lead}
 
 
 def _needs_claim(lead: Shard, is_wired: bool) -> bool:
@@ -221,8 +324,16 @@ def _encoding_bytes(tables: bytes, text_bytes: int) -> int:
 
 
 def _plan(
-    model: LanguageModel, adapter: Adapter | None, context: int | None, boards: list[Outline], tables: bytes
+    model: LanguageModel,
+    adapter: Adapter | None,
+    tables: bytes,
+    context: int | None,
+    by_mac: Mapping[str, Outline],
+    placement: Placement | None = None,
 ) -> Plan:
+    """The first board leads. With a `placement`, the stages go there."""
+    macs, boards, (split, bounds) = tuple(by_mac), list(by_mac.values()), placement or ({}, [])
+    given = tuple((macs.index(mac), stages) for mac, stages in split.items())
     if len({board.network for board in boards}) > 1:
         raise UserError(
             "These boards differ in key, channel or link. Give --only those of one cluster, "
@@ -244,7 +355,8 @@ def _plan(
         heap = _encoding_bytes(tables, longest * length) + _ANSWERING_BYTES * bool(
             adapter and adapter.lexicon
         )
-        return plan_standalone(Job(model, workload), offers, link, heap, len(tables))
+        plan = plan_standalone(Job(model, workload), offers, link, heap, len(tables), given, bounds)
+        return dataclasses.replace(plan, macs=macs)
 
     *longer, shortest = (choose_context(name, shape, context, default) for default in DEPLOYED_CONTEXTS)
     fitting = []
