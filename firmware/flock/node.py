@@ -125,7 +125,7 @@ class Node:
             message = self.endpoint.receive(frame, time.ticks_ms())
             if not message:
                 return
-            if message[0] <= messages.CHUNK:
+            if message[0] <= messages.CHUNK or message[0] == messages.BUSY:
                 self.handle(frames.field(frame, frames.SOURCE), message)
             elif self.shard and messages.word(message, messages.PLAN) == self.plan:
                 self.shard.inbox.append(message)

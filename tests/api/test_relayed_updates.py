@@ -116,7 +116,7 @@ def test_deploy_leaves_the_stages_where_training_put_them(adapters, tmp_path):
     split = "2=head..attention1,0=feed-forward1..attention3,1=feed-forward3..feed-forward4"
     with boards_with(BOARDS) as boards:
         where, uploads = Where(ports=boards.ports, split=split), Uploads()
-        api.evaluate(MODEL, SHIP_LOG, where=where, context=16, tokens=16)
+        api.train(MODEL, SHIP_LOG, where=where, context=16, rank=1, tokens=16, runs=tmp_path)
         ports = boards.ports[2:] + boards.ports[:2]
         result = api.deploy(MODEL, where=Where(ports=ports), adapter="first", context=32, observer=uploads)
         assert {board["status"] for board in result["boards"]} == {"deployed"}
