@@ -14,7 +14,9 @@ from espflock.errors import RunError, UserError
 from espflock.models.adapter import metadata_of
 from espflock.models.calibration import narrowed
 from espflock.models.language import open_language_model
-from espflock.models.quantise import quantise
+from espflock.models.quantise import outline, quantise
+from espflock.models.stages.narrow_matrix import LAYOUTS
+from espflock.models.store import piece_bytes
 from espflock.modes.tensor.slices import Widths
 from espflock.progress import Observer
 from espflock.sim.faults import Quirks
@@ -152,6 +154,12 @@ def test_plan_offers_the_widths_that_fit(tmp_path):
         api.plan(tmp_path, "1xesp32-s3-n8r2", training=False)
     planned = api.plan(tmp_path, "1xesp32-s3-n8r2", training=False, bits=4)
     assert (planned["fits"], planned["perplexity_ratios"]) == (True, [*NARROW_RATIOS[4]])
+
+
+def test_a_plan_counts_the_weights_on_flash_at_its_own_width():
+    shape = tiny_shape(dim=256, hidden=768, heads=4)
+    totals = [sum(piece_bytes(outline("", shape, LAYOUTS[n]).stages[2].layouts.values())) for n in (8, 4, 5)]
+    assert totals == [3 * 256 * 768 * bits / 8 for bits in (8, 4.5, 5.5)]
 
 
 def test_an_export_holds_the_weights_that_the_adapter_was_trained_on(run, tmp_path):

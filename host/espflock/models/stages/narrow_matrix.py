@@ -27,6 +27,16 @@ def steps_and_centres(grids: NDArray[Any], bits: int) -> tuple[NDArray[np.int16]
 
 
 class _NarrowLayout(Layout):
+    # Planners cache by layout, and a tuple would equal that of the same size in another format.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((*self, self.bits))
+
     @property
     def tiles(self) -> int:
         return padded(self.rows) * padded(self.columns) // _TILE
