@@ -14,7 +14,7 @@ from espflock.devices.profiles import parse_boards
 from espflock.errors import UserError
 from espflock.modes.pipeline_plan import offer_of
 from espflock.progress import Observer
-from espflock.training.doctor_trial import has_room, job_for, plan_evenly
+from espflock.training.doctor_trial import job_for, plan_evenly
 from tests.rig import Script, boards_with, boot_py, main_py, name_of
 
 KEY = bytes(range(100, 116))
@@ -183,13 +183,11 @@ def test_a_board_that_goes_wrong_after_its_reboot_and_one_whose_files_change(cap
         assert failed(run(capsys, boards.ports)) == {("reboot", "boards"), ("restored", name_of(boards, 0))}
 
 
-@pytest.mark.parametrize(
-    ("spec", "status"), [("esp32-c3", "skipped"), ("2xesp32-c3", "skipped"), ("3xesp32-c3", "passed")]
-)
-def test_healthy_c3s_train_unless_one_would_hold_a_whole_block(micropython32, monkeypatch, spec, status):
+@pytest.mark.parametrize("spec", ["esp32-c3", "2xesp32-c3", "4xesp32-c3"])
+def test_healthy_c3s_train_with_their_radios_on(micropython32, monkeypatch, spec):
     monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
     report = api.doctor(Where(spec), full=True)
-    assert (report["verdict"], statuses(report)["training", "boards"]) == ("passed", status)
+    assert (report["verdict"], statuses(report)["training", "boards"]) == ("passed", "passed")
 
 
 def test_a_crash_in_training_is_not_quoted_and_its_board_is_put_back(capsys):
@@ -218,7 +216,8 @@ def test_the_estimate_is_judged_on_paced_boards(faults, status):
 
 
 @pytest.mark.parametrize(
-    "spec", ["2xesp32-c3", "3xesp32-c3", "32xesp32-c3", "esp32-c3,esp32", "esp32-c3,2xesp32-s3-psram"]
+    "spec",
+    ["esp32-c3", "2xesp32-c3", "3xesp32-c3", "32xesp32-c3", "esp32-c3,esp32", "esp32-c3,2xesp32-s3-psram"],
 )
 def test_every_board_has_a_stage_of_the_tests_model(spec):
     profiles = parse_boards(spec)
@@ -227,11 +226,11 @@ def test_every_board_has_a_stage_of_the_tests_model(spec):
 
 
 @pytest.mark.parametrize("capacity", range(28_000, 33_000, 500))
-def test_a_c3_beside_a_larger_board_trains_whatever_its_capacity(capacity):
+def test_a_c3_beside_a_larger_board_gets_no_whole_block_whatever_its_capacity(capacity):
     profiles = parse_boards("esp32-c3,esp32")
     small, large = (offer_of(profile, wired=False) for profile in profiles)
     offers, link = [dataclasses.replace(small, capacity=capacity), large], Radio(profiles)
-    assert has_room(offers, link)
+    assert [len(each.stages) for each in plan_evenly(job_for(offers, link), offers, link).shards] == [2, 1]
 
 
 def test_the_file_keeps_only_what_is_allowed_and_replaces_none(folder):

@@ -30,7 +30,6 @@ from flockcore.formats import MAX_ROWS
 Hops = list[tuple[int, int]]  # from board, to board
 
 _WORKING_BYTES = 4700  # connections with their buffers, calls, and garbage between collections
-_LOADING_BYTES = 10_000  # the loader, the call and the gaps that they leave, before any worker comes
 _WORKER_BYTES = 2200  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2650  # of the jobs, which only a board with the embedding imports
@@ -166,7 +165,7 @@ class PipelineCosts:
         cost, workload = Cost.together(self._stage_cost(stage, keeps) for stage in stages), self.workload
         queues = workload.in_flight * (workload.chunk * self._vector + _MESSAGE_BYTES)
         heap, files = cost.heap_bytes + queues + _WORKER_BYTES + _WORKING_BYTES, cost.file_bytes
-        heap = max(heap + _TRAINING_BYTES * workload.training, cost.heap_bytes + _LOADING_BYTES)
+        heap += _TRAINING_BYTES * workload.training
         if (
             workload.training and not keeps and len(stages) < len(self.model.stages)
         ):  # one run keeps its inputs

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from espflock.cluster import checkup, discovery, findings, measurements, visits
+from espflock.cluster import checkup, discovery, findings, visits
 from espflock.cluster.arrangement import survey
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
@@ -14,7 +14,7 @@ from espflock.cluster.findings import FAULT, FAULT_LOSS, REPORT_IT, Finding
 from espflock.cluster.where import Where
 from espflock.devices.firmware import tier_of
 from espflock.errors import RunError, UserError
-from espflock.training.doctor_trial import Outcome, Trial, has_room
+from espflock.training.doctor_trial import Outcome, Trial
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 TOGETHER = ("links", "training", "estimate", "reboot")  # the checks of all boards at once, in their order
@@ -155,13 +155,6 @@ class Acceptance:
             self._add("links", None, SKIPPED, "One board has no link to another.")
         yield "links"
 
-        if not has_room(measurements.offers(found.order, {}), found.link):
-            for name in TOGETHER[1:]:
-                self._add(
-                    name, None, SKIPPED, "With its radio on, an ESP32-C3 has no room for a whole block."
-                )
-                yield name
-            return
         trial = Trial(cluster, found.order, found.link)
         wanted = trial.reference_sha256()
         outcome = trial.run(dataclasses.replace(where, retries=0))

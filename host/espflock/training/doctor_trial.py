@@ -14,17 +14,18 @@ from espflock.cluster import measurements
 from espflock.cluster.board import Board
 from espflock.cluster.cluster import Cluster
 from espflock.cluster.links import Link
-from espflock.cluster.planner import Offer, Stages
+from espflock.cluster.planner import Offer
 from espflock.cluster.where import Where
 from espflock.data.corpus import Window
 from espflock.errors import UserError
 from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
 from espflock.models.llama import Block, Floats, Llama, Shape, block_sizes
+from espflock.models.model import Model, Source
 from espflock.models.quantise import outline, quantise
 from espflock.modes import pipeline
 from espflock.modes.interface import Checkpoints, Job
-from espflock.modes.pipeline_plan import Plan, plan_by_hand
+from espflock.modes.pipeline_plan import Plan
 from espflock.modes.recovering import Recovering
 from espflock.modes.reference import OnThePC
 from espflock.settings import Settings
@@ -37,8 +38,6 @@ _SIZES = (  # width, context, rank and targets. The last suits ESP32-C3s with th
     (16, 16, 1, ("q", "down")),
     (8, 4, 1, ("down",)),
 )
-# Bytes. A plan leaves 8% of a heap for its fragments, but the last size needs no long stretch of it.
-_FROM_THE_MARGIN = 2000
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
 _MAX_LAYERS = 24  # more take long to plan
@@ -57,28 +56,7 @@ class Outcome:
 def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1) -> Plan:
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
     capacity = int(share * min(offer.capacity for offer in offers))
-    if job.workload.context == _SIZES[-1][1]:
-        if any(offer.profile.chip != "ESP32-C3" for offer in offers):
-            return _plan_around_the_largest(job, offers, link)
-        capacity += _FROM_THE_MARGIN
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
-
-
-def _plan_around_the_largest(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
-    """It leads, and the others take one stage each. A search would turn on a few bytes of a C3's capacity."""
-    count, last = len(offers), job.model.indices[-1]
-    lead = max(range(count), key=lambda board: offers[board].profile.heap)
-    placed: dict[str, Stages] = {str(lead): (*range(count, last + 1), 0)}
-    placed |= {str((lead + place) % count): (place,) for place in range(1, count)}
-    return plan_by_hand(job, placed, [str(board) for board in range(count)], offers, link)
-
-
-def has_room(offers: Sequence[Offer], link: Link) -> bool:
-    """A C3 with its radio on can load only one of a block's two stages."""
-    if link.ordered or len(offers) == 1:
-        return link.ordered or offers[0].profile.chip != "ESP32-C3"
-    _, *others = plan_evenly(job_for(offers, link), offers, link).shards
-    return not any(each.offer.profile.chip == "ESP32-C3" and len(each.stages) > 1 for each in others)
 
 
 def job_for(offers: Sequence[Offer], link: Link) -> Job:
@@ -92,8 +70,14 @@ def job_for(offers: Sequence[Offer], link: Link) -> Job:
         job = Job(outline("The test's model", shape), workload, every_board=True)
         with contextlib.suppress(UserError):
             plan_evenly(job, offers, link, _SHARE)
-            break
-    return job
+            return job
+    # So small a board takes one stage of a block. With one too many, the first attention stage is left out.
+    return dataclasses.replace(job, model=_shortened(job.model, max(len(offers), 2) + 1))
+
+
+def _shortened(model: Model[Source], count: int) -> Model[Source]:
+    """To so many stages: its first, and its last ones."""
+    return dataclasses.replace(model, stages=model.stages[:1] + model.stages[1 - count :])
 
 
 def _random_model(shape: Shape, random: np.random.Generator) -> Llama:
@@ -118,7 +102,7 @@ class Trial:
         self._job = job_for(measurements.offers(boards, {}), link)
         random, workload, shape = np.random.default_rng(0), self._job.workload, self._job.model.source
         assert isinstance(shape, Shape)  # of an outline
-        self._model = quantise(_random_model(shape, random))
+        self._model = _shortened(quantise(_random_model(shape, random)), len(self._job.model.stages))
         self._fresh = Adapter.fresh(self._model, workload.rank, 0, workload.targets)
         size = (_TOKENS // workload.context, workload.context + 1)
         windows = [Window(row) for row in random.integers(shape.vocabulary, size=size).tolist()]
