@@ -64,7 +64,7 @@ def copy(node: "Node", key: str, start: int, size: int) -> bytes:
     """A piece of a file, for the host."""
     with open(path_of(key), "rb") as file:
         file.seek(start)
-        return file.read(size)
+        return file.read(size)  # type: ignore[no-any-return]
 
 
 def rename(node: "Node", key: str, deployed: object = None) -> None:

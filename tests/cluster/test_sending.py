@@ -1,4 +1,7 @@
 import random
+import threading
+import time
+from unittest import mock
 
 import pytest
 
@@ -8,7 +11,8 @@ from espflock.cluster.cluster import Cluster
 from espflock.cluster.connection import connect
 from espflock.cluster.loading import key_of, upload
 from espflock.cluster.upload_costs import upload_seconds
-from espflock.devices.console import pieces_of
+from espflock.devices.console import Console, pieces_of
+from espflock.devices.ports import Port
 from espflock.devices.profiles import parse_boards
 from espflock.devices.stored import PART
 from espflock.progress import Observer
@@ -55,6 +59,20 @@ def test_runs_fit_a_boards_ring_and_are_a_comment_to_a_repl(size):
     assert max(map(len, pieces)) <= lines.PIECE and len(pieces) <= lines.MAX_RUNS
     for line in (b"".join(pieces), *pieces_of(frame, in_runs=True, holds_back=True)):
         assert bytes(byte for byte in line if byte < 128) == lines.encode_line(lines.TO_BOARD, frame)
+
+
+def test_a_native_port_that_holds_a_write_back_does_not_stop_the_others():
+    taken, written = threading.Event(), []
+    port = mock.Mock(in_waiting=0, read=lambda _: time.sleep(0.01) or b"")
+    port.write = lambda data: written.append(taken.wait(60) and data)
+    console = Console("loop://", print, port)
+    console.device, console.holds_back = Port("loop://", (0x303A, 0x4001)), True
+    console.write(b"one")
+    console.write(b"two")
+    assert not written
+    taken.set()
+    console.close()
+    assert written == [b"one", b"two"]
 
 
 def test_an_upload_that_is_killed_ten_times_sends_little_twice():

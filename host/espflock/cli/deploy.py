@@ -52,6 +52,8 @@ def deploy(
     main.py and boot.py stay as they are. The boards switch together, once each has all its files. Their
     adapter is first saved on the PC, and stays unless you give --adapter. A retrained classifier takes over
     the rows. An adapter that a board had before also takes its rows back to that time.
+
+    To give a deployed language model another adapter, its lead's port is enough.
     """
     where = api.Where(sim, ports, only=only)
     show_each_board(api.deploy, settings | {"where": where}, as_json, _print_deployed)

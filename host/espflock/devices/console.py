@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import serial
@@ -139,6 +140,7 @@ class Console:
         self._closing = False
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+        self._writer = ThreadPoolExecutor(1)
 
     @property
     def idle(self) -> bool:
@@ -165,6 +167,13 @@ class Console:
         self._written = self._credited
 
     def write(self, data: bytes) -> None:
+        if self.holds_back and self.device.is_native and not self._closing:
+            # Windows and macOS keep little in hand, so a write may wait for the board's flash.
+            self._writer.submit(self._write, data)
+        else:
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
         # A board that does not read is found by its silence, and a lost port by the reader.
         with contextlib.suppress(OSError):
             self._serial.write(data)
@@ -176,6 +185,7 @@ class Console:
             lower_lines(self._serial)
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._closing = True
         self._reader.join()
         if not self._lent:
