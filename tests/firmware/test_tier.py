@@ -2,13 +2,14 @@
 
 import pytest
 
+from espflock import api
 from espflock.api import Where
 from espflock.cluster.connection import connect
 from espflock.devices.firmware import TIER_MARKER, cross_compile, sources, tier_of
 from espflock.devices.profiles import profiles
 from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
-from tests.rig import boards_with, boot_py, reference_tokens, until, with_modules, write
+from tests.rig import MODEL, boards_with, boot_py, reference_tokens, until, with_modules, write
 
 STOPPED = "the board stopped while it checked the native kernels"
 BOTH = ("native", "vector")
@@ -19,7 +20,7 @@ CRASH = "source = ptr32(8); source[0] = 0"
 def native(tmp_path):
     """A change to a board's files: faster tiers. In the `spoiled`, `line` ends the kernel `largest`."""
 
-    def change(line="pass", marker=None, ending="", tiers=("native",), spoiled=("native",)):
+    def change(line="pass", marker=None, ending="", tiers=("native",), spoiled=("native",), others=()):
         def with_native(modules):
             source = sources()["flock/kernels/vectors.py"].read_text()
             (tmp_path / "v.py").write_text(
@@ -28,6 +29,7 @@ def native(tmp_path):
             kernels = {path: data for path, data in modules.items() if path.startswith("/kernels/")}
             added = {f"/{tier}{path}": data for tier in tiers for path, data in kernels.items()}
             changed = cross_compile(tmp_path / "v.py", find_interpreter().architecture)
+            added |= dict(others)
             return modules | added | {f"/{tier}/kernels/vectors.mpy": changed for tier in spoiled}
 
         return lambda files: with_modules(with_native)(files) | ({TIER_MARKER: marker} if marker else {})
@@ -141,3 +143,19 @@ def test_ctrl_c_during_the_check_costs_nothing(native, error):
     with boards_with("esp32-s3", {0: native(ending=once)}) as boards:
         assert tiers(boards) == [("native", None)]  # the host finds it at the REPL, and restarts it
         assert boards.statistics()[0].resets
+
+
+def test_the_kernel_of_narrow_weights_comes_late_from_the_same_tier_and_is_checked(native, tmp_path):
+    source = sources()["flock/kernels/narrow_weights.py"].read_text()
+    (tmp_path / "wrong.py").write_text(source.replace("out[7]", "out[6]"))
+    wrong = cross_compile(tmp_path / "wrong.py", find_interpreter().architecture)
+    with boards_with(
+        "esp32-psram", {0: native(others={"/native/kernels/narrow_weights.mpy": wrong})}
+    ) as boards:
+        assert tiers(boards) == [("native", None)]
+        texts = [
+            api.generate(MODEL, where=where, tokens=4, bits=4)["tokens"]
+            for where in (Where(ports=boards.ports), Where(reference=True))
+        ]
+        assert texts[0] == texts[1]
+        assert tiers(boards) == [("viper", "native kernels gave wrong answers: decode")]
