@@ -1,6 +1,7 @@
 """`deploy` of a language model: what it spares itself, and a new adapter through the lead's port alone."""
 
 import contextlib
+import dataclasses
 import shutil
 from unittest import mock
 
@@ -14,9 +15,12 @@ from espflock.devices.private import private_dir
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
 from espflock.models.language import open_language_model
+from espflock.models.lexicon import Lexicon
+from espflock.template import Template
 from tests.gadgets import WRITE, PcDied, deploy, random_adapter, written
 from tests.rig import Uploads, boards_with, name_of
 from tests.sensors import at_the_prompt
+from tests.tiny import tiny_shape, write_tiny_model
 
 MODEL, BOARDS = "fables", "3xesp32-s3"
 MODEL_BYTES = 260_000
@@ -138,3 +142,31 @@ def test_a_first_deploy_to_a_blank_board_goes_on_where_it_was_killed(adapters):
         [board] = deploy(MODEL, boards.ports, observer=(uploads := Uploads()))
         assert (board["status"], board["copies"]) == ("deployed", []) and uploads.total < MODEL_BYTES * 0.4
         assert text_on(boards.ports[0]) == written(None, MODEL)
+
+
+def test_small_boards_that_divide_a_vocabulary_keep_their_rows(
+    full_size, micropython32, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("ESPFLOCK_MICROPYTHON", str(micropython32))
+    monkeypatch.chdir(tmp_path)
+    path = write_tiny_model(tmp_path, tiny_shape(dim=16, layers=1, vocabulary=12000))
+    model, options = open_language_model(path, trust_tokenizer=True), {"context": 24, "trust_tokenizer": True}
+    for name, words in (("first", "zz"), ("second", "zz yx w")):
+        asking = {"template": Template(), "lexicon": Lexicon.of([("ab", words)])}
+        dataclasses.replace(random_adapter(model, 1, len(words)), **asking).save(name)
+    with boards_with(Where("3xesp32-c3", link="uart")) as boards:
+        first = api.deploy(path, where=Where(ports=boards.ports), adapter="first", **options)
+        assert [bool(shard["rows"]) for shard in first["plan"]["shards"]] == [True, True, False]
+        for ports, name in ((boards.ports[:1], "second"), (boards.ports, "first")):
+            uploads = Uploads()
+            api.deploy(path, where=Where(ports=ports), adapter=name, observer=uploads, **options)
+            assert uploads.total < 10_000
+            expected = api.generate(
+                path, "ab", where=Where(reference=True), adapter=name, tokens=5, **options
+            )
+            with at_the_prompt(boards.ports[0]) as board:
+                text = board.evaluate(
+                    "from flock.writer import Model", "''.join(Model(30).generate('ab', 5))"
+                )
+                assert len([path for path in board.listing().files if "/model/" in path]) == 3
+            assert "ab" + text == expected["text"]

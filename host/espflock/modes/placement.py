@@ -84,8 +84,14 @@ class PlanSupervisor(Supervisor):
             if board not in working and board.has_radio and not board.on_usb:
                 self.cluster.give_back(board)
         load, model = choice.module_of(self.plan.mode).load, self._job.model
+        usual = self.cluster.on_upload
         self.cluster.on_upload = lambda files: self._earlier.note(self.plan, files)
-        self._mode = load(self.cluster, self.boards, self.plan, model, self._adapter, self.where.fast_radio)
+        try:
+            self._mode = load(
+                self.cluster, self.boards, self.plan, model, self._adapter, self.where.fast_radio
+            )
+        finally:
+            self.cluster.on_upload = usual
         # A scout passes on heartbeats of other plans than its own. A spare has none, as a newcomer has.
         for gateway in self.cluster.gateways.values():
             gateway.scouting = gateway is working[-1].gateway

@@ -70,6 +70,7 @@ class Relayed:
         arrange(cluster, cluster.boards, None, True)
         cluster.call_all("release")
         self._stored = cluster.call_all("inventory")
+        self._unread = sum(self._stored[self.boards[mac]].get(key or "", 0) for mac, *_, key in writer.held())
 
     def outlines(self) -> list[Outline]:
         return [
@@ -82,11 +83,15 @@ class Relayed:
         board, cluster = self.boards[mac], self._cluster
         size = self._stored[board].get(key, 0)
         size = min(size, count or size)
+        if self._unread:
+            cluster.observer.phase("Saving the boards' adapter", self._unread, "bytes")
+            self._unread = 0
         data = b""
         for at in range(0, size, 2 * _PIECE):
             starts = range(at, min(at + 2 * _PIECE, size), _PIECE)
             calls = [cluster.ask(board, "copy", key, start, min(_PIECE, size - start)) for start in starts]
             data += b"".join(cluster.replies(calls))
+            cluster.observer.advance(0 if count else min(2 * _PIECE, size - at))
         return data
 
     def give(self, files: Mapping[str, DeployedFiles]) -> None:

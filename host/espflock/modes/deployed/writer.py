@@ -35,7 +35,7 @@ class Writer:
     adapter: Adapter | None = None  # once `pull` has it
     words: bytes | None = None  # its lexicon's file, once that has been read
 
-    def _held(self) -> Iterator[tuple[str, int, str, str | None]]:
+    def held(self) -> Iterator[tuple[str, int, str, str | None]]:
         for _, mac, held in self.lead.visit.about["boards"] if self.lead else ():
             for index, weights, adapter in held:
                 yield mac, index, weights, adapter
@@ -43,7 +43,7 @@ class Writer:
     @property
     def has_adapter(self) -> bool:
         """Or may have: a board that the first release deployed does not know."""
-        return bool(self.record.adapter or not self.record.boards or any(key for *_, key in self._held()))
+        return bool(self.record.adapter or not self.record.boards or any(key for *_, key in self.held()))
 
     def files_on(self, board: StoppedBoard) -> set[str] | None:
         """The stage files that it needs there. None if that is not known."""
@@ -59,7 +59,7 @@ class Writer:
         count, parts = len(model.stages), self.lead.visit.about.get("parts", {}) if self.lead else {}
         starts = [part["first_token"] for part in parts.values() if "first_token" in part]
         held: dict[str, list[int]] = {}
-        for mac, index, *_ in self._held():
+        for mac, index, *_ in self.held():
             held.setdefault(mac, []).append(index)
         firsts = {
             mac: next((at for at in own if (at - 1) % count not in own), -1) for mac, own in held.items()
@@ -92,7 +92,7 @@ class Writer:
     def _read(self, read: Read) -> Adapter | None:
         parts = {}
         with contextlib.suppress(KeyError, ValueError):  # a board is absent, or a file is gone or damaged
-            for mac, index, weights, adapter in self._held():
+            for mac, index, weights, adapter in self.held():
                 if adapter:
                     start = io.BytesIO(read(mac, weights, _HEADER_BYTES))
                     parts[index] = formats.Reader(start.readinto).header, read(mac, adapter, None)
