@@ -274,12 +274,13 @@ class Model:
                 for abandoned in node.shard.jobs[0]:
                     abandoned.stop()
                 kept = len(self._cached) * (known[: len(self._cached)] == self._cached != known)
-                self._cached = ()
+                self._cached, given = (), len(known)
                 node.caller = (_OWN, node.plan, 0)
                 settings = sampling + (self._plan["ends"], kept)
                 job = kind(node.shard, 0, number, known[:], length - len(known), *settings)
             if len(known) < len(job.tokens):
-                self._cached = opening
+                if len(known) == given:  # later, the caller may have written another text meanwhile
+                    self._cached = opening
                 known.append(job.tokens[len(known)])
                 yield known[-1]
                 moved_at, errors = time.ticks_ms(), 0
