@@ -104,3 +104,14 @@ def micropythons(request, micropython64):
 def qemu():
     if not (shutil.which("qemu-xtensa") and shutil.which("qemu-riscv32")):
         missing("qemu-user")
+
+
+@pytest.fixture
+def weights_in_the_heap(monkeypatch):
+    """Plans that generate leave no weights on flash, so that a small and quick model needs several boards."""
+    from espflock.modes.pipeline_costs import Holding, PipelineCosts
+
+    def hold(costs, offer, stages, usual=PipelineCosts._hold):
+        return usual(costs, offer, stages) if costs.workload.training else Holding(*costs.needs(stages))
+
+    monkeypatch.setattr(PipelineCosts, "_hold", hold)

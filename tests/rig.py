@@ -18,7 +18,7 @@ from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 
 MODEL = "fables-mini"
-CONTEXT = 128  # at which it needs two plain ESP32s to generate
+CONTEXT = 128  # at which it needs two plain ESP32s to generate, with the fixture `weights_in_the_heap`
 
 
 class Script(Observer):

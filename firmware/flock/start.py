@@ -113,7 +113,7 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     if kind is Node or "power" in about or deployed.get("claim"):
         from flock.pinning import claim
 
-        if settings["installed"]["link"] == "uart":
+        if settings["installed"]["link"] == "uart" and (kind is Node or "takes_reserve" in deployed):
             without_wifi()
         claim(node)
     # A module's names stay in the heap for good, so the capacity must count them.

@@ -20,6 +20,8 @@ from espflock.errors import UserError
 from espflock.sim.faults import Quirks
 from tests.rig import MODEL, Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 KEY = bytes(range(100, 116))
 
 

@@ -19,6 +19,7 @@ from espflock.models.classifier.model import quantise_classifier
 from espflock.models.classifier.windowing import Windowing
 from espflock.models.language import open_language_model
 from espflock.models.lexicon import Lexicon
+from espflock.models.tokenizer.conversion import board_file
 from espflock.modes.deployed.text import _needs_claim, _plan
 from espflock.sim.hardware import DRIVER_RESERVE
 from espflock.template import Template
@@ -135,6 +136,11 @@ def test_a_deployed_writer_takes_every_prompt_shorter_than_its_context(stories26
     check_a_writer(stories260k, "6xesp32-s3", 128, tmp_path)
 
 
+def planned(model, adapter, context, board):
+    tables = board_file(model.source.tokenizer, model.source.shape.vocabulary)
+    return _plan(model, adapter, tables, context, {"02:00:00:00:00:00": board})
+
+
 ANSWERING = """
     from flock.writer import Model
     model = Model()
@@ -156,7 +162,7 @@ def test_a_deployed_writer_answers_at_the_longest_context(tmp_path):
     tuned = dataclasses.replace(Adapter.fresh(model, 1, 0), template=Template(), lexicon=lexicon)
     tuned.save(adapter)
     board = Outline(profile("esp32"), "espnow", "", "own", profile("esp32").filesystem, 0)
-    context = largest(lambda n: _plan(model, tuned, n, [board]), range(16, 8192))
+    context = largest(lambda n: planned(model, tuned, n, board), range(16, 8192))
     questions = [text_of(tokenizer, context - 1, longest), longest]
     changes = {0: lambda files: main_py(ANSWERING)(files) | {"/prompts": "\n".join(questions).encode()}}
     settings = {"adapter": adapter, "context": context, "trust_tokenizer": True}
@@ -191,7 +197,7 @@ def test_a_lone_writer_leaves_its_owners_wifi_enough(tmp_path, is_full):
     board = Outline(profile("esp32-s3"), "espnow", "", "own", profile("esp32-s3").filesystem, 0)
 
     def accepts(context):
-        lead = _plan(model, tuned, context, [board]).shards[0]
+        lead = planned(model, tuned, context, board).shards[0]
         return is_full or not _needs_claim(lead, False)
 
     context = largest(accepts, range(4, 8192))

@@ -74,11 +74,11 @@ def test_a_mode_that_some_profiles_cannot_run_is_planned_for_the_others():
 
 
 def test_a_model_that_only_p4s_hold_is_told_so(tmp_path):
-    sizes = {"hidden_size": 288, "intermediate_size": 768, "vocab_size": 32000, "num_hidden_layers": 6}
-    rest = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings": True}
+    sizes = {"hidden_size": 288, "intermediate_size": 768, "vocab_size": 512, "num_hidden_layers": 1}
+    rest = {"model_type": "llama", "num_attention_heads": 6, "max_position_embeddings": 8192}
     (tmp_path / "config.json").write_text(json.dumps(sizes | rest))
-    with pytest.raises(UserError, match="fits on 2 x esp32-p4, on wires"):
-        api.plan(tmp_path, "2xesp32-s3")
+    with pytest.raises(UserError, match="fits on 1 x esp32-p4, on wires"):
+        api.plan(tmp_path, "2xesp32-s3", context=8192)  # whose caches no other heap holds
 
 
 def test_the_virtual_chip_lacks_what_the_real_one_lacks(desk):

@@ -21,6 +21,8 @@ from tests import rig
 from tests.rig import CONTEXT, MODEL, boards_with, boot_py, in_mid_run
 from tests.tiny import tiny_shape, write_tiny_model
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 BOARDS = "4xesp32"  # in training 0 to 2 hold the model, and 3 is spare
 WIRED_BOARDS = "4xesp32-c6"  # one of which must hold it all once the ring is broken
 WIRED_SPLIT = "0=head..embedding,1=attention0,2=feed-forward0"  # since one alone would also be quickest

@@ -22,6 +22,8 @@ from espflock.sim.medium import BROADCAST, Frame, shared_medium
 from flockcore import frames
 from tests.rig import MODEL, Script, boards_with, boot_py, name_of, reference_tokens, until, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 KEY = bytes.fromhex("8f3a61c2d94b07e5a1b6c8d2e3f40517")
 CHANNEL = Network(KEY).channel
 BOARDS = "2xesp32"

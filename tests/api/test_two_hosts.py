@@ -20,6 +20,8 @@ from espflock.sim.medium import shared_medium
 from tests.rig import CONTEXT, MODEL, Script, boards_with, main_py, name_of, reference_tokens, write
 from tests.sensors import deployed_files, random_classifier
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 DISCOVER = discovery.discover  # which expects no number of boards
 ON_AN_ACCESS_POINT = """
     from flock.rounds import Model

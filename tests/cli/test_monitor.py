@@ -24,6 +24,8 @@ from espflock.sim.medium import BROADCAST, Frame
 from flockcore import frames, messages
 from tests.rig import Script, boards_with, boot_py, main_py, name_of, reference_tokens, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 
 @pytest.fixture(autouse=True)
 def home(monkeypatch, tmp_path):

@@ -6,6 +6,8 @@ from espflock.errors import RunError
 from flockcore import membership
 from tests.rig import Script, boards_with, in_mid_run, name_of, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 # By the code that runs on board 1 in mid-run, and whether that board is on a port.
 CASES = {
     "an exception": ("1 // 0", True, ["failed:\nTraceback", ", in turn", "ZeroDivisionError"]),

@@ -25,6 +25,8 @@ from espflock.sim.faults import Quirks
 from flockcore import frames
 from tests.rig import boards_with, main_py, name_of, reference_tokens, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 ECHO = main_py("""
     import machine
     from flock.links.console import Console

@@ -12,6 +12,8 @@ from espflock.sim.faults import Quirks
 from espflock.sim.interpreter import find_interpreter
 from tests.rig import boards_with, boot_py, name_of, reference_tokens, with_modules, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 SCARCE = {0: Quirks(scarce_executable_ram=True)}
 # Before each call of a kernel, this collects, and then writes over what was freed.
 CHURN = boot_py("""

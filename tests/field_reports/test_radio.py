@@ -24,6 +24,8 @@ from tests.rig import (
     write,
 )
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 FILL_THE_HEAP = """
 import esp32, gc, network
 from flock.memory import free_bytes

@@ -40,6 +40,8 @@ from tests.rig import (
 from tests.sensors import at_the_prompt, deployed_files, random_classifier
 from tests.tiny import tiny_shape, write_tiny_model
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 READS_OF_LOOSE_FILES = 58_177  # in one boot of the real port, with each module in a file of its own
 
 

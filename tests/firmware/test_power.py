@@ -11,6 +11,8 @@ from espflock.errors import RunError
 from espflock.sim.faults import Quirks
 from tests.rig import Script, boards_with, name_of, reference_tokens, until, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 
 def described(boards):
     found = {board["mac"]: board for board in api.discover(Where(ports=boards.ports))["boards"]}

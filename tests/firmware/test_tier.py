@@ -11,6 +11,8 @@ from espflock.progress import Observer
 from espflock.sim.interpreter import find_interpreter
 from tests.rig import MODEL, boards_with, boot_py, reference_tokens, until, with_modules, write
 
+pytestmark = pytest.mark.usefixtures("weights_in_the_heap")
+
 STOPPED = "the board stopped while it checked the native kernels"
 BOTH = ("native", "vector")
 CRASH = "source = ptr32(8); source[0] = 0"

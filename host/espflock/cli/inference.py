@@ -15,6 +15,7 @@ from espflock.cli.train_results import print_answers, print_classes
 from espflock.errors import UserError
 from espflock.progress import Observer
 from espflock.runs.conclusions import right_text
+from espflock.units import rate_text
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
@@ -110,7 +111,8 @@ def _print_texts(result: dict[str, Any], observer: Observer, asked: bool = True)
     if "expert" in result:
         observer.note(f"Written by: {', '.join(stream['expert'] for stream in streams)}.")
     count = sum(len(stream["tokens"]) for stream in streams)
-    observer.note(f"{count} tokens at {result['tokens_per_s']:.0f} a second, {SOURCES[result['source']]}.")
+    rate = rate_text(result["tokens_per_s"], 0)
+    observer.note(f"{count} tokens at {rate} a second, {SOURCES[result['source']]}.")
 
 
 @root.command()

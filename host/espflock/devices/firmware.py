@@ -54,6 +54,7 @@ NARROW_CODE_BYTES = {
 TIER_MARKER = "/espflock/tier"  # where a board notes that its faster kernels failed
 # On wires, the heap also takes what Wi-Fi would have, with its reserve. A C6 starts Wi-Fi to read its MAC.
 _WIRED_GAINS = {"ESP32-C3": 68_600, "ESP32-C6": 21_500, "ESP32": 85_700, "ESP32-S3": 85_700}
+_WIFI_BYTES = 49_000  # of those, without the reserve
 _C3_RING_SAVING = 890  # see flock.power
 _LONG_FRAME_BYTES = 30_000  # the buffers of a board with PSRAM
 _FREE_IRAM_BYTES = 10_408  # on the first ESP32, under emulation
@@ -90,6 +91,11 @@ def expected_capacity(profile: Profile, wired: bool, tier: str | None = None) ->
     heap += -_LONG_FRAME_BYTES if profile.psram else wired * _WIRED_GAINS[profile.chip]
     heap += _C3_RING_SAVING * (profile.chip == "ESP32-C3" and not wired)
     return heap - HEAP_BYTES[32] - machine_code_in_heap(profile, tier)
+
+
+def reserve_bytes(profile: Profile) -> int:
+    """The part of a capacity on wires that Wi-Fi's driver would keep free, had it started."""
+    return 0 if profile.psram else _WIRED_GAINS[profile.chip] - _WIFI_BYTES * (profile.chip != "ESP32-C6")
 
 
 def room_for_a_program(profile: Profile) -> int:

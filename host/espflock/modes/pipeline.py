@@ -22,6 +22,7 @@ from espflock.modes.pipeline_plan import plan as plan
 from espflock.modes.texts import Texts
 
 _LONG_KERNEL = 4  # chunks at the estimated rate, for which a board may be silent
+_LONGEST_SILENCE_MS = 4000  # since heartbeats go on between the pieces of a large matrix
 
 
 def loading_of(
@@ -81,7 +82,9 @@ class Pipeline:
         for board, shard in zip(cluster.boards, plan.shards, strict=True):
             board.stages = plan.describe(shard)
         cluster.next_plan()
-        cluster.grace_ms = int(1000 * _LONG_KERNEL * plan.workload.chunk / plan.estimate.tokens_per_s)
+        cluster.grace_ms = min(
+            int(1000 * _LONG_KERNEL * plan.workload.chunk / plan.rate), _LONGEST_SILENCE_MS
+        )
         cluster.call_all("release")
         self._load(model, fast_radio)
 

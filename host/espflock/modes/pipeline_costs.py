@@ -46,6 +46,7 @@ _BATCH_S = 0.2  # for which a board gathers generated ids
 _LONE_CHUNK = 16  # which one board with ample memory takes, having no ring to fill
 _AMPLE = 1 << 40  # bytes, for a board whose memory is no limit
 _LONGEST_QUEUE_S = 0.065  # beyond which paced boards begin to resend
+_QUIET_RADIO = 0.1  # the share of the time for which it sends
 _KNEE = 8  # where the trip and the slowest board both set the limit, this adds 9%, as on paced boards
 _LEAST_FREE = 0.01  # of a link that heartbeats alone would fill
 
@@ -179,12 +180,17 @@ class PipelineCosts:
         ids = queued_windows(workload) * workload.context * BYTES_AN_ID
         return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
 
-    def most_in_flight(self, chunk: int) -> float:
-        """An acknowledgement queues for the radio behind all chunks. If it is late, they are sent again."""
+    def most_in_flight(self, chunk: int, offers: Sequence[Offer], split: Split) -> float:
+        """An acknowledgement queues for the radio behind all chunks. If it is late, they are sent again.
+
+        Boards that compute for much longer than they send seldom queue at all.
+        """
         if self._link.ordered:
             return math.inf
         self._link.carry(messages.BODY + chunk * self._vector, 0, 0, traffic := Traffic())
-        return _LONGEST_QUEUE_S / sum(traffic.media.values())
+        sending = sum(traffic.media.values())
+        slowest = max(self._computing(offers[board], stages, FORWARD, chunk, 1) for board, stages in split)
+        return math.inf if len(split) * sending < _QUIET_RADIO * slowest else _LONGEST_QUEUE_S / sending
 
     def needs(self, stages: Stages, keeps: bool = False) -> tuple[int, int]:
         """Of heap, if all weights lie there, and of flash."""

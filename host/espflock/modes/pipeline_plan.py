@@ -274,7 +274,8 @@ def _quickest(job: Job, offers: Sequence[Offer], link: Link, least: Workload, sp
     def planned(workload: Workload) -> Plan:
         return plan_of(PipelineCosts(job, link, workload), offers, split, job.workload.streams)
 
-    plans, most = [planned(least)], PipelineCosts(job, link).most_in_flight
+    plans, costs = [planned(least)], PipelineCosts(job, link)
+    most = functools.cache(lambda chunk: costs.most_in_flight(chunk, offers, split))
     for count, chunk in itertools.product(streams, (each for each in _CHUNKS if each <= known)):
         ample = int(min(boards + 2 if boards > 1 else 1, math.ceil(known / chunk), most(chunk) / count)) or 1
         for depth in sorted({ample, (3 * ample + 3) // 4, (ample + 1) // 2, 1}, reverse=True):
@@ -335,7 +336,7 @@ def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
         )
         cause = (
             f"{name} does not fit. At a context of {workload.context} it needs "
-            f"{size_text(costs.least_heap_bytes(job.model.indices))} of memory even with its weights on "
+            f"{size_text(max(costs.least_heap_bytes(job.model.indices), largest))} of memory even with its weights on "
             f"flash, in stages of up to {size_text(largest)}; "
             f"{boards} {size_text(sum(offer.room for offer in offers))}"
         )

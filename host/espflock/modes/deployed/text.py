@@ -11,7 +11,7 @@ from espflock.cluster.loading import key_of
 from espflock.data.pairs import chat_template
 from espflock.defaults import DEPLOYED_CONTEXTS
 from espflock.devices.deployment import TEXT, Deployment
-from espflock.devices.firmware import expected_capacity, unclaimed_heap
+from espflock.devices.firmware import expected_capacity, reserve_bytes, unclaimed_heap
 from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.profiles import room_in, wiring
 from espflock.errors import UserError
@@ -257,6 +257,7 @@ def _files(
         "chunk": plan.workload.chunk,
         "in_flight": plan.workload.in_flight,
         "claim": _needs_claim(plan.shards[0], is_wired),
+        **({"takes_reserve": True} if is_wired and _needs_reserve(plan.shards[0]) else {}),
         "boards": listed,
         "owners": loadings[0].owners,
         "tokenizer": key_of(tables),
@@ -277,6 +278,11 @@ def _files(
         leading["lexicon"], own[key_of(lines)] = key_of(lines), lines
     lead = dataclasses.replace(files[macs[0]], about=leading, files=own)
     return files | {macs[0]: lead}
+
+
+def _needs_reserve(lead: Shard) -> bool:
+    """Whether a lead on wires must also take what its owner's Wi-Fi would keep free."""
+    return lead.heap_bytes > room_in(lead.offer.capacity - reserve_bytes(lead.offer.profile))
 
 
 def _needs_claim(lead: Shard, is_wired: bool) -> bool:
