@@ -37,7 +37,7 @@ _SHORTEST_USEFUL_CONTEXT = 16
 _FULL_FLASH = 0.8  # a share, beyond which a refusal blames the flash
 _WORTHWHILE = 0.98  # a plan with fewer boards wins if it has this share of the best rate
 _STANDALONE_IN_FLIGHT = 4  # chunks of a prompt, or of a text that is fed again
-_WRITER_BYTES = 12_000  # for `flock.writer`, the tokenizer and the plan
+_WRITER_BYTES = 13_500  # for `flock.writer`, the tokenizer and the plan
 _OWNERS_BYTES = 7_000  # left on a standalone lead for its main.py
 
 
