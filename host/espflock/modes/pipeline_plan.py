@@ -334,9 +334,10 @@ def _refusal(job: Job, offers: Sequence[Offer], link: Link) -> str:
                 [costs.ends, *((stage,) for stage in set(job.model.alike) - {0, last})],
             )
         )
+        least = max(costs.least_heap_bytes(job.model.indices), largest)
         cause = (
             f"{name} does not fit. At a context of {workload.context} it needs "
-            f"{size_text(max(costs.least_heap_bytes(job.model.indices), largest))} of memory even with its weights on "
+            f"{size_text(least)} of memory even with its weights on "
             f"flash, in stages of up to {size_text(largest)}; "
             f"{boards} {size_text(sum(offer.room for offer in offers))}"
         )
