@@ -44,6 +44,7 @@ class FederatedWorker:
         self.kind = kind
         # A classifier's collections are quick, and its garbage would split the last stretch.
         self.collects_early = kind != "text"
+        self.ahead = 4 if kind == "text" else 1  # pieces under way; a classifier's board may have little heap
         self.earlier: Any = None  # with several turns
         self.limit_ms = -1
         self.tasks: list[tuple[Any, Task]] = []
@@ -131,14 +132,14 @@ class FederatedWorker:
             results.append((yield from self.trainee.score()))
         return results
 
-    def piece(self, index: int, turn: int = -1, size: int = _PIECE) -> "Any":
+    def piece(self, index: int, turn: int = -1) -> "Any":
         """Empty past the last."""
         offset = 0
         for view in self.masters:
-            if index * size < len(view):
-                view = view[index * size : (index + 1) * size]
-                return self.earlier.piece(turn, offset + index * size, view) if self.earlier else view
-            index -= (len(view) + size - 1) // size
+            if index * _PIECE < len(view):
+                view = view[index * _PIECE : (index + 1) * _PIECE]
+                return self.earlier.piece(turn, offset + index * _PIECE, view) if self.earlier else view
+            index -= (len(view) + _PIECE - 1) // _PIECE
             offset += len(view)
         return b""
 
@@ -146,14 +147,12 @@ class FederatedWorker:
         """For each turn, the squared distance of its masters from the mean, over 2**11."""
         distances = [0] * len(weights)
         node = self.node
-        # A classifier may leave a C3 no stretch of heap that is longer than a frame.
-        size, ahead = (_PIECE, 4) if self.kind == "text" else (_PIECE // 2, 1)  # pieces under way
         begun = done = 0
-        while len(self.piece(done, -1, size)):
+        while len(self.piece(done)):
             if self.inbox:
                 message = self.inbox.pop(0)
-            elif before < 0 and begun < done + ahead and len(self.piece(begun, -1, size)):
-                message = bytearray(BODY + 2 * len(self.piece(begun, -1, size)))
+            elif before < 0 and begun < done + self.ahead and len(self.piece(begun)):
+                message = bytearray(BODY + 2 * len(self.piece(begun)))
                 message[:BODY] = messages.pack(SUM, node.plan, begun)
                 begun += 1
             else:
@@ -163,7 +162,7 @@ class FederatedWorker:
             body = memoryview(message)[BODY:]
             if message[0] == SUM:
                 for turn in range(len(weights)):
-                    _add(self.piece(index, turn, size), -weights[turn], body)
+                    _add(self.piece(index, turn), -weights[turn], body)
                 if after >= 0:
                     node.endpoint.send(after, message)
                     yield True
@@ -175,8 +174,8 @@ class FederatedWorker:
             if before >= 0:
                 node.endpoint.send(before, message)
             for turn in range(len(weights)):
-                distances[turn] += _distance(self.piece(index, turn, size), body)
-            self.piece(index, -1, size)[:] = body
+                distances[turn] += _distance(self.piece(index, turn), body)
+            self.piece(index)[:] = body
             done += 1
             yield True
         return distances

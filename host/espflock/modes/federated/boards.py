@@ -19,7 +19,6 @@ from espflock.modes.federated.clients import CHECKPOINT, ClientSupervisor
 from espflock.modes.federated.interface import Masters, Outcome, Score, Turn
 
 _PIECES_A_CALL = 4
-_SMALL_CAPACITY = 40_000  # as of a C3, whose heap may have no stretch for several pieces
 _LONG_KERNEL = 4  # tokens or batches of rows, for which a board may be silent
 _NEWEST = 0.3  # the weight of the latest checkpoint's time
 _SLACK_MS = 1000  # by which a board may lag for no fault of its own
@@ -180,9 +179,9 @@ class OnBoards(ClientSupervisor):
         return masters
 
     def _fetch(self, board: Board, turn: int) -> Masters:
-        data, count = b"", _PIECES_A_CALL if board.capacity > _SMALL_CAPACITY else 1
-        for first in range(0, len(list(reference.pieces(self._model.parts))), count):
-            data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, count)])[0]
+        data = b""
+        for first in range(0, len(list(reference.pieces(self._model.parts))), _PIECES_A_CALL):
+            data += self.cluster.replies([self.cluster.ask(board, "adapter", turn, first, _PIECES_A_CALL)])[0]
         if len(data) == 2 * sum(self._model.parts):
             masters = reference.from_bytes(data)
             if np.abs(masters.astype(np.int32)).max() <= MASTER_LIMIT:
