@@ -157,6 +157,7 @@ def multiply():
 def narrow():
     for fill, (count, bits) in itertools.product(FILLS, [(2, 3), (300, 31)]):
         yield count, LOWEST, values(count + 1, bits, fill), 1, room(count), 12, 15
+        yield count, LOWEST, values(count + 1, bits, fill), 1, room(count), 16, 60
     for least in (0, 1, 32, 33, -LOWEST):
         yield 8, least, (in_place := values(8, 31)), 0, in_place, 29, 60
     yield 0, 5, room(1), 0, room(1), 30, 60

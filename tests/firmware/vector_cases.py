@@ -74,6 +74,8 @@ def pack():
 def narrow():
     for fill, (count, bits) in itertools.product(FILLS, [(8, 0), (16, 12), (21, 13), (24, 14), (16, 31)]):
         yield count, LOWEST, values(count + 4, bits, fill), 4, room(count), 12, 15
+        if fill == "noise":
+            yield count, LOWEST, values(count + 4, bits, fill), 4, room(count), 16, 60
     for fill, least in itertools.product(("noise", "ends"), (15, 16, 17, 30, 31, 32, 99)):
         yield 16, least, (in_place := values(16, 31, fill)), 0, in_place, 29, 60
 
