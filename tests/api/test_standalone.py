@@ -121,7 +121,7 @@ LEADING = """
 
 def test_on_wires_the_owners_board_leads_and_names_one_that_is_missing(tmp_path):
     with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py(LEADING)}) as boards:
-        deployed = api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
+        deployed = api.deploy("fables-mini", where=Where(ports=boards.ports), context=256, output=tmp_path)
         assert deployed["lead"] == boards.ports[1] and len(deployed["boards"]) == 2
         assert api.pull(where=Where(ports=boards.ports[:1]))["boards"][0]["adapter"] is None
         options = {"tokens": 29, "temperature": 0.5, "seed": 4, "top_k": 30, "top_p": 0.9}
@@ -153,7 +153,7 @@ def test_with_no_pc_wires_take_the_fastest_rate_that_they_carry(tmp_path, bad, h
     text = api.generate("fables-mini", "The", where=Where(reference=True), **options)["text"]
     quirks = {bad: Quirks(highest_baud=highest)}
     with boards_with(Where("2xesp32-c3", link="uart"), {1: main_py(RESTING)}, quirks=quirks) as boards:
-        api.deploy("fables-mini", where=Where(ports=boards.ports), output=tmp_path)
+        api.deploy("fables-mini", where=Where(ports=boards.ports), context=256, output=tmp_path)
         with serial.Serial(boards.ports[1], timeout=60) as port:
 
             def rates_once_it_has_written():
