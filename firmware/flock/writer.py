@@ -251,7 +251,7 @@ class Model:
         tokens = list(own)
         if self._plan.get("unknown") in tokens:
             raise ValueError("the model has no token for a character of the prompt")
-        return first + tokens + last
+        return first + tokens + last  # type: ignore[no-any-return]
 
     def _continued(
         self, known: "list[int]", length: int, number: int, sampling: "Any", kind: "Any" = Text
