@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 CONTEXT = 64
 INT8 = 8  # bits of a weight, unless fewer are asked for
 # For each narrower width, the least and the most perplexity over float in docs/reference/performance.md.
-NARROW_RATIOS = {4: (1.04, 1.09), 5: (1.01, 1.03)}
+NARROW_RATIOS = {4: (1.04, 1.09), 5: (1.01, 1.04)}
 MAX_SEED = 2**30 - 1  # a board's small integer
 RANK = 2
 PROJECTIONS = ("q", "o", "k", "v", "gate", "up", "down")  # that an adapter can have
