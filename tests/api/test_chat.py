@@ -16,6 +16,7 @@ from tests.byte_level import write_byte_level_model
 
 MODEL = "fables-mini"
 SPLIT = "0=head..attention0,1=feed-forward0"
+SLOW = Where("2xesp32", paced=True, split=SPLIT, link="uart", baud=115200)  # a prompt takes seconds
 REFERENCE = Where(reference=True)
 MESSAGES = ["Who is it?", "And then?", "Why?"]
 SHORT = {"tokens": 7, "repetition_penalty": 1.5, "temperature": 0.5}
@@ -105,7 +106,7 @@ def test_the_boards_wait_for_a_user_who_thinks_for_longer_than_a_lease(expected)
 
 def test_an_interrupted_answer_ends_on_the_boards_and_the_chat_goes_on():
     found, long = [], SHORT | {"tokens": 100, "seed": 1}
-    for where in (REFERENCE, Where("2xesp32", paced=True, split=SPLIT)):
+    for where in (REFERENCE, SLOW):
         observer = Observer()
         with api.chat(MODEL, where=where, observer=observer, **long) as chat:
             observer.text = lambda piece, chat=chat: chat.interrupt()
@@ -122,7 +123,7 @@ def test_an_interrupt_ends_the_reading_of_a_long_message_which_is_then_withdrawn
     observer = Observer()
     with api.chat(
         MODEL,
-        where=Where("2xesp32", paced=True, split=SPLIT),
+        where=SLOW,
         observer=observer,
         **SHORT | {"seed": 2**30 - 1},
     ) as chat:
