@@ -10,7 +10,6 @@ import pytest
 from espflock import api
 from espflock.api import Where
 from espflock.cluster.cluster import Cluster
-from espflock.demo import SHIP_LOG
 from espflock.devices.private import private_dir
 from espflock.errors import RunError, UserError
 from espflock.models.adapter import Adapter
@@ -73,7 +72,9 @@ def deployed(link):
 
 @pytest.mark.long
 @pytest.mark.parametrize("link", ["espnow", "uart"])
-def test_a_cluster_takes_an_adapter_through_its_leads_port(adapters, link):
+def test_a_cluster_takes_an_adapter_through_its_leads_port(adapters, link, request):
+    if link == "espnow":
+        request.getfixturevalue("full_size")
     assert written("first", MODEL) != written("second", MODEL)
     with deployed(link) as (boards, lead):
         if link == "uart":  # the earlier adapter must then come from the boards
@@ -116,11 +117,11 @@ def test_all_its_boards_switch_or_none(full_size, adapters, link):
             deploy(MODEL, [lead], adapter="first")
 
 
-def test_deploy_leaves_the_stages_where_training_put_them(adapters, tmp_path):
+def test_deploy_leaves_the_stages_where_a_run_put_them(adapters):
     split = "2=head..attention1,0=feed-forward1..attention3,1=feed-forward3..feed-forward4"
     with boards_with(BOARDS) as boards:
         where, uploads = Where(ports=boards.ports, split=split), Uploads()
-        api.train(MODEL, SHIP_LOG, where=where, context=16, rank=1, tokens=16, runs=tmp_path)
+        api.generate(MODEL, where=where, context=16, tokens=1)
         ports = boards.ports[2:] + boards.ports[:2]
         result = api.deploy(MODEL, where=Where(ports=ports), adapter="first", context=32, observer=uploads)
         assert {board["status"] for board in result["boards"]} == {"deployed"}

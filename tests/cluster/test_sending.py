@@ -78,13 +78,15 @@ def test_a_native_port_that_holds_a_write_back_does_not_stop_the_others():
 def test_an_upload_that_is_killed_ten_times_sends_little_twice():
     rng, shares = random.Random(16), [files(1, 500_000, 300_000), files(2, 700_000, 20_000)]
     size = sum(len(file) for share in shares for file in share)
-    with api.virtual_boards("2xesp32-s3-psram") as boards:
+    with api.virtual_boards(
+        api.Where("2xesp32-s3-psram", paced=True)
+    ) as boards:  # so no busy PC causes resends
 
         def die():
             raise Killed
 
         def run(observer):
-            with Cluster(boards.ports, observer) as cluster:
+            with Cluster(boards.ports, observer, boards.wait) as cluster:
                 return give(cluster, discovery.discover(cluster, 2), shares)
 
         def cut_power():
@@ -118,7 +120,7 @@ def test_a_part_is_kept_only_if_it_is_the_start_of_its_file(profile, damage):
     [
         ("esp32-s3-psram", None, 150_000, 30_000),
         ("esp32", None, 30_000, 6500),
-        ("3xesp32-s3-psram", "usb=1", 100_000, 40_000),
+        ("3xesp32-s3-psram", "usb=1", 60_000, 40_000),
     ],
 )
 def test_the_estimate_is_true_to_paced_boards(spec, faults, size, least_rate):

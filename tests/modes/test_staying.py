@@ -13,10 +13,11 @@ ADAPTER_BYTES = 40_000  # at most, where the model has 270,000
 def test_a_run_with_another_rank_and_order_of_boards_sends_no_stage_again(tmp_path):
     def train(ports, split=None, rank=1):
         where, uploads = Where(ports=ports, split=split), Uploads()
-        options = {"tokens": 16, "context": 16, "rank": rank, "runs": tmp_path}
+        options = {"tokens": 16, "context": 16, "rank": rank, "runs": tmp_path, "val": val}
         plan = api.train("fables", SHIP_LOG, where=where, observer=uploads, **options)["plan"]
         return uploads.total, {shard["mac"]: shard["stages"] for shard in plan["shards"]}
 
+    (val := tmp_path / "val.txt").write_text("The ship sailed.")
     with boards_with("3xesp32-c6") as boards:
         ports = boards.ports
         sent, first = train(ports, NEARLY_AS_QUICK)
