@@ -69,7 +69,7 @@ def test_a_matrix_of_the_wrong_size_is_named():
     [
         ({"hidden": 8193}, "hidden size is 8193"),
         ({"dim": 0}, "width is 0"),
-        ({"vocabulary": 65536}, "vocabulary is 65536"),
+        ({"vocabulary": 200001}, "vocabulary is 200001"),
         ({"head_size": 7}, "is odd"),
         ({"kv_heads": 3}, "do not divide"),
         ({"kv_heads": 0}, "key heads is 0"),

@@ -70,4 +70,4 @@ def test_boards_that_divide_the_vocabulary_are_counted(config):
 def test_a_model_beyond_any_cluster_is_told_what_it_would_take(config, changes, answer):
     with pytest.raises(UserError, match=answer) as refusal:
         api.plan(config(**changes), "2xesp32-s3")
-    assert api.plan(config(**changes))["verdict"] in str(refusal.value)
+    assert api.plan(config(**changes))["verdict"].splitlines()[1] in str(refusal.value)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
 
+_LARGEST_PSRAM = 8 << 20  # of an S3
 SOURCES = {
     "hardware": "measured on hardware",
     "virtual-paced": "on paced virtual boards, in the time that chips are modelled to take",
@@ -140,9 +141,9 @@ def plan_table(plan: dict[str, Any]) -> "Table":
     )
 
 
-def is_from_flash(plan: dict[str, Any]) -> bool:
-    """Its speedup is then against a board that may not exist."""
-    return any(shard.get("weights_on_flash") for shard in plan["shards"])
+def is_beyond_any_board(plan: dict[str, Any]) -> bool:
+    """Its speedup is then against a board that does not exist."""
+    return bool(sum(shard.get("file_bytes", 0) for shard in plan["shards"]) > _LARGEST_PSRAM)
 
 
 def estimate_text(plan: dict[str, Any]) -> str:
@@ -150,7 +151,7 @@ def estimate_text(plan: dict[str, Any]) -> str:
     text = f"Estimate for real boards: {rate_text(estimate['tokens_per_s'])} tokens/s"
     if estimate["tokens_per_s"] < 1:
         text += f", or {1 / estimate['tokens_per_s']:.1f} s a token"
-    if count > 1 and not is_from_flash(plan):
+    if count > 1 and not is_beyond_any_board(plan):
         text += f", {estimate['speedup']:.2f} times one board alone"
     text += f".\nThe limit is {estimate['bottleneck']}. "
     text += f"A first upload takes {duration_text(estimate['upload_s'])}."
@@ -165,7 +166,7 @@ def estimate_text(plan: dict[str, Any]) -> str:
         reason = "--split gives no stage" if plan["by_hand"] else "too small for a stage, or no gain in speed"
         text += f"\n{subject} left out: {reason}."
     everyone = plan["with_all_boards"] or estimate
-    if everyone["speedup"] < 1 and not on_flash:
+    if everyone["speedup"] < 1 and not is_beyond_any_board(plan):
         offered = count + len(left_out) if plan["with_all_boards"] else count
         text += (
             f"\nOne board with room for the model is faster than {offered}, which would give "

@@ -75,6 +75,7 @@ class Work(NamedTuple):
     weight_bytes: float  # of base matrices, read
     decoding: float = 0  # those of the instructions that, like that reading, serve a whole chunk
     spilled_bytes: float = 0  # of decoded pieces that are too long for the cache, which each token reads
+    reread_bytes: float = 0  # of other pieces that are as long, which a chunk's later tokens read again
 
 
 @dataclass(frozen=True)

@@ -308,13 +308,13 @@ class PipelineCosts:
         """The stages are in the model's order."""
         _, _, stored, keeps = holding
         seconds, last = 0.0, self.model.indices[-1]
-        tied, runs = 0.0, 1 + (0 in stages and len(stages) <= last)  # the lead has one at each end
+        runs = 1 + (0 in stages and len(stages) <= last)  # the lead has one at each end
         again = (0 in stages) if keeps else runs  # that go forward on the way back, as the head always does
         calls = RUN_CALLS * (runs * sum(passes) + again * passes.back) + JOB_CALLS * (0 in stages) * sum(
             passes
         )
         seconds += speeds.compute_seconds(Work(0, calls, 0), offer.profile, offer.slowness)
-        for at, stage in reversed(list(enumerate(stages))):
+        for at, stage in enumerate(stages):
             ends_run = stage + 1 not in stages and not keeps
             work = _work(self._job, offer, self.model.alike[stage], passes, keeps, ends_run)
             count = tokens * max(drawn, 0) if stage == last else tokens
@@ -322,17 +322,20 @@ class PipelineCosts:
             read = work.weight_bytes * (readings := min(count, 1) if stage else count)
             saved = 2 * self.model.stages[stage].token_bytes * count * passes.back  # written, and read again
             instructions = work.instructions * count - work.decoding * (count - readings)
-            work = Work(instructions, work.calls * count, read + saved + work.spilled_bytes * count)
+            spilled = work.spilled_bytes * count + work.reread_bytes * (count - readings)
+            from_flash = 0.0  # a share, which passes through one buffer in the cache
+            if stored.freed:
+                holder = (
+                    0 if stage == last and not self.model.stages[stage].layouts else at
+                )  # of a tied table
+                layouts = self.model.stages[stages[holder]].layouts
+                pieces = piece_bytes(layouts.values(), offer.profile.psram)
+                from_flash = stored.on_flash[holder] / sum(pieces)
+                # Each row of an embedding brings its whole piece.
+                size = read if stage else read / layouts["table"].row_bytes(offer.profile.psram) * pieces[0]
+                seconds += flash_seconds(size * from_flash, pieces, offer)
+            work = Work(instructions, work.calls * count, read * (1 - from_flash) + saved + spilled)
             seconds += speeds.compute_seconds(work, offer.profile, offer.slowness)
-            if not stored.freed:
-                continue
-            if not (pieces := piece_bytes(self.model.stages[stage].layouts.values(), offer.profile.psram)):
-                tied = read  # by a head, from the embedding's table
-            elif stored.on_flash[at]:
-                if not stage:  # each row brings its whole piece
-                    row = self.model.stages[0].layouts["table"].row_bytes(offer.profile.psram)
-                    read = tied + read / row * pieces[0]
-                seconds += flash_seconds(read * stored.on_flash[at] / sum(pieces), pieces, offer)
         return seconds
 
     def estimate(self, offers: Sequence[Offer], split: Split, texts: int = 1) -> Estimate:

@@ -291,8 +291,10 @@ class Calls:
         decoding = sum(instructions(call, architecture, tier) for call in self._decoding)
         decoding += len(self._decoding) * sequencing(architecture, tier)
         spilled = sum(size for call in self._decoding if (size := PANEL * call.width) > CACHE_BYTES)
+        panels = (PANEL * call.width for call, _ in self._made if call.kernel in ("product", "transposed"))
+        reread = sum(size for size in panels if size > CACHE_BYTES) * (not self._decoding)
         calls = calls / CALLS_A_RUN + self.from_python
-        work = Work(round(total), calls, self._weight_bytes, round(decoding), spilled)
+        work = Work(round(total), calls, self._weight_bytes, round(decoding), spilled, reread)
         self._made, self._decoding, self._weight_bytes, self.from_python = [], [], 0, 0
         return work
 
