@@ -167,7 +167,7 @@ class PlanSupervisor(Supervisor):
                     plan_by_hand(self._job, self._by_hand, macs, offers, lossy), macs=macs
                 )
         plan = dataclasses.replace(self._choose(offers, lossy), macs=macs)
-        plan = plan if link.ordered else self._earlier.with_least_upload(plan, offers)
+        plan = plan if link.ordered else self._earlier.with_least_upload(plan, dict(enumerate(offers)))
         # A board that has joined is there to take stages from the others.
         may_stay = plan.mode == "pipeline" and not self._job.every_board and set(macs) <= self._first_macs
         if may_stay and (before := self._earlier.placement(macs, len(self._job.model.stages))):

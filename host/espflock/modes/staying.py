@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,8 +146,8 @@ class Earlier:
         lost_s = tokens * (1 / staying.rate - 1 / best.rate)
         return saved_s > 0 and (best.rate <= _AS_QUICK * staying.rate or lost_s < saved_s)
 
-    def with_least_upload(self, plan: Plan, offers: Sequence[Offer]) -> Plan:
-        """Boards of one kind change places, so that most of the bytes stay where they are."""
+    def with_least_upload(self, plan: Plan, offers: Mapping[int, Offer]) -> Plan:
+        """Those boards change places with others of their kind, so that most bytes stay where they are."""
         places = {shard.board: place for place, shard in enumerate(plan.shards)}
 
         def kept(board: int, place: int) -> float:
@@ -158,16 +158,18 @@ class Earlier:
             fits = alike and offer.holds(shard.heap_bytes, shard.file_bytes)
             return round(self.bytes_held(plan.macs[board], plan, places[place])) if fits else -1e12
 
-        at = list(range(len(offers)))  # the board in each place
+        at = {board: board for board in offers}  # the board in each place
         swapped = bool(self.boards)
         while swapped:
             swapped = False
-            for one, other in itertools.combinations(range(len(at)), 2):
+            for one, other in itertools.combinations(offers, 2):
                 if kept(at[one], other) + kept(at[other], one) > kept(at[one], one) + kept(at[other], other):
                     at[one], at[other] = at[other], at[one]
                     swapped = True
         shards = (
             dataclasses.replace(shard, board=at[shard.board], offer=offers[at[shard.board]])
+            if shard.board in offers
+            else shard
             for shard in plan.shards
         )
         return dataclasses.replace(plan, shards=tuple(shards))

@@ -16,7 +16,7 @@ from espflock.devices.flashing.deployment import DeployedFiles, Outline
 from espflock.devices.flashing.ownership import DEPLOYED, MODEL_FOLDER, STAGES
 from espflock.devices.names import shown
 from espflock.devices.stored import File, key_of
-from espflock.errors import UserError
+from espflock.errors import RunError, UserError
 from espflock.modes.deployed.serving import serving
 from espflock.modes.deployed.update import uninterrupted
 from espflock.modes.deployed.writer import Writer
@@ -113,13 +113,24 @@ class Relayed:
         for file in new:
             cluster.call(self.boards[lead.visit.mac], "rename", key_of(file))
 
+        record = files[lead.visit.mac].record.summary()
+
+        def rename(macs: list[str]) -> None:
+            cluster.boards = [self.boards[mac] for mac in macs]
+            cluster.replies(
+                [cluster.ask(self.boards[mac], "rename", key_of(descriptions[mac]), record) for mac in macs]
+            )
+
         def switch() -> None:
-            (first, *others), record = self.boards.items(), files[lead.visit.mac].record.summary()
-            cluster.call(first[1], "rename", key_of(descriptions[first[0]]), record)
-            try:  # theirs only say what they are part of
-                cluster.replies(
-                    [cluster.ask(b, "rename", key_of(descriptions[mac]), record) for mac, b in others]
-                )
+            first, *others = self.boards
+            try:
+                rename([first])
+            except Failure as failure:
+                raise RunError(
+                    f"{failure}\nThe cluster has the earlier adapter or the new one. Run this again."
+                ) from None
+            try:
+                rename(others)  # theirs only say what they are part of
             except Failure as failure:
                 cluster.observer.note(
                     f"{failure}\nThe cluster has switched, but that board may name the old adapter."

@@ -165,9 +165,11 @@ def _placed(
     split, bounds = whole[0].placement(model) if whole else earlier.placement(by_mac, count) or ({}, [])
     members = _lead_first(boards, None if update.are_named else by_mac.get(next(iter(split), "")))
     offered = {board.visit.mac: outlines[board] for board in members}
-    best = plan(context, offered)
+    best, is_wired = plan(context, offered), outlines[members[0]].link == "uart"
+    if not is_wired:
+        best = earlier.with_least_upload(best, {shard.board: shard.offer for shard in best.shards[1:]})
     lead, led_by = members[0].visit.mac, next(iter(split), "")
-    if not split or (lead != led_by and outlines[members[0]].link == "uart"):
+    if not split or (lead != led_by and is_wired):
         return members, best
     split = {{lead: led_by, led_by: lead}.get(mac, mac): stages for mac, stages in split.items()}
     with contextlib.suppress(DoesNotFitError):
