@@ -11,12 +11,18 @@ _BLOCK = 4096
 _CRC = 4
 _SINGLE_CHARACTERS = 3  # of a line, beside the one before each run
 _COPIES, _GARBAGE_A_LINE = 6, 1000  # of a frame on its way from the console, and bytes
+_FILE_S = 0.12  # to make, check and name one, on paced boards
 _OVERHEAD = 1.15  # saving and the like, on paced boards
 
 
-def upload_seconds(shares: Sequence[tuple[int, Profile]]) -> dict[str, float]:
-    """For each board's bytes: with every board on USB, and with the first relaying for the others."""
+def upload_seconds(shares: Sequence[tuple[int, Profile]], files: Sequence[int] = ()) -> dict[str, float]:
+    """For each board's bytes: with every board on USB, and with the first relaying for the others.
+
+    `files` counts each board's, where they are many.
+    """
     each = [_storing(size) + _receiving(size, profile, frames.LONG_FRAME) for size, profile in shares]
+    for board, count in enumerate(files):
+        each[board] += count * _FILE_S
     (_, relay), *others = shares
     one_port = each[0]
     for size, profile in others:

@@ -113,7 +113,8 @@ class Plan:
             }
             for shard in self.shards
         ]
-        uploads = upload_seconds([(shard.file_bytes, shard.offer.profile) for shard in self.shards])
+        files = [len(shard.stages) * (2 if self.workload.rank else 1) for shard in self.shards]
+        uploads = upload_seconds([(shard.file_bytes, shard.offer.profile) for shard in self.shards], files)
         loads = [speeds.file_read_seconds(shard.file_bytes, shard.offer.slowness) for shard in self.shards]
         starting = {**uploads, "load_s": max(loads)}
         splits = defaults.MODES[self.mode].splits
