@@ -25,7 +25,7 @@ _SETTINGS = const("/espflock/settings.json")
 _BOOTS = const("/espflock/boots")
 _DEPLOYED = const("/espflock/model/model.json")
 _IN_EVERY_PLAN = const(
-    ("flock.storage", "flock.loading", "flock.stages.limits", "flock.stages.linker", "flock.stages.loader")
+    ("storage", "loading", "stages.limits", "stages.linker", "stages.loader", "stages.finishing")
 )
 _RESETS = const(("unknown", "power-on", "hard", "watchdog", "deep sleep", "soft"))  # by machine.reset_cause()
 
@@ -119,6 +119,6 @@ def prepare(kind: "Any" = Node, is_alone: bool = False) -> "Any":
     # A module's names stay in the heap for good, so the capacity must count them.
     for name in _IN_EVERY_PLAN:
         node.release()
-        densely(__import__, name)
+        densely(__import__, "flock." + name)
     node.release()
     return node

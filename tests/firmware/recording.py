@@ -47,12 +47,14 @@ def recorded_firmware(kernels):
 
         sys.modules["flock.stages.records"] = _RECORDS
         sys.modules["uctypes"] = SimpleNamespace(addressof=lambda _: 0)
-        from flock.stages import linker
+        from flock.stages import finishing, linker
+
+        finishing.read_code = list
 
         # So the steps run as the plain Python in which they are written.
         sequencer = SimpleNamespace(value=list, names={}, words=[], objects=[])
         linker.link = lambda limits: vars(limits).update(
-            sequencer=sequencer, new=lambda kind: kind(), add=list, read_code=list
+            sequencer=sequencer, new=lambda kind: kind(), add=list
         )
         yield stages, calls
 

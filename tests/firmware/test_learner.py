@@ -43,7 +43,7 @@ def test_a_learner_gives_the_bits_of_the_reference_within_its_heap(micropython, 
         tmp_path,
         f"""
 import sys
-for name in ("limits", "linker", "loader", "dense"):  # their names stay, and a board's capacity counts them
+for name in ("limits", "linker", "loader", "finishing", "dense"):  # a board's capacity counts their names
     flock.borrow("flock.stages." + name)
 flock.borrow("flock.learner")
 for name in sorted(sys.modules, reverse=True):

@@ -80,7 +80,7 @@ print(with_data - used())
 
 def test_all_the_code_fits_in_15_kb(micropython32, tmp_path):
     script = """
-import flock, flockcore.formats, flock.stages.limits  # they set up, and are no code of the stages
+import flock, flockcore.formats, flock.stages.finishing  # they set up, and are no code of the stages
 before = used()
 import flock.kernels, flock.stages.attention, flock.stages.feedforward, flock.stages.head, flock.stages.matrix
 import flock.stages.token
@@ -90,7 +90,7 @@ def link():
         take = lambda count: x.sequencer.words.extend(bytes(4 * count))
         add = lambda value: x.sequencer.objects.append(value) or 1
     flock.borrow("flock.stages.linker").link(x)
-    flock.stages.limits.Limits.read_code(x, x.sequencer.objects)
+    flock.stages.finishing.read_code(x.sequencer.objects)
     x.sequencer.add, x.sequencer.objects = None, x.sequencer.objects[:]  # as the loader leaves them
     return x.sequencer
 linked = flock.densely(link)

@@ -62,7 +62,5 @@ def load(worker: "Any", plan: "dict[str, Any]") -> "list[Any]":
             reader.verify()
             if adapter:
                 adapter.verify()
-    if limits.stored:
-        borrow("flock.stages.locating").load(limits.stored, limits.piece, pause)
-    limits.finish(loaded[0].out_bytes)
+    borrow("flock.stages.finishing").finish(limits, loaded[0].out_bytes)
     return loaded[-1:] + loaded[1:-1]

@@ -40,6 +40,6 @@ def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]
     loader = borrow("flock.stages.loader")
     stages, stride = loader.load(files, limits)
     empty(loader)  # or it may still be in the heap when the steps come
-    limits.finish(stride, 0 if limits.named else _LASTING)
+    borrow("flock.stages.finishing").finish(limits, stride, 0 if limits.named else _LASTING)
     empty(limits)
     return stages  # type: ignore[no-any-return]

@@ -1,11 +1,8 @@
 """What a board's stages are loaded for, and the sequencer's records while they are."""
 
-import gc
 from array import array
 
-import uctypes
-
-from flockcore import const, messages
+from flockcore import const
 from flockcore.formats import MAX_CONTEXT
 
 if False:
@@ -15,10 +12,7 @@ if False:
     from flock.stages.chunk import Chunk
     from flock.stages.records import Sequencer
 
-_LEAST_BODY = const(12)  # an update's
 _GROWTH = const(128)  # bytes
-_LENGTH_BITS = const(15)  # as in espflock.devices.steps
-_FIRST_OBJECT = const(2)  # after 0, and the list for a kernel's arguments
 
 
 class Limits:
@@ -87,35 +81,3 @@ class Limits:
         for field in methods:
             words[at + field] = words[methods[field]]
         return self.sequencer.value(at)
-
-    def finish(self, stride: int, least: int = 0) -> None:
-        """The tokens' vectors come to lie so many bytes apart, in the body of one message.
-
-        Of the names, only those stay whose entry is at least that.
-        """
-        chunk, sequencer = self.chunk, self.sequencer
-        self.kinds = self.shared = self.latest = self.stored = None  # type: ignore[assignment]
-        if not self.roomy:
-            gc.collect()  # so that what follows fills the gaps that the loader leaves
-        chunk.message = memoryview(bytearray(messages.BODY + max(stride * self.length, _LEAST_BODY)))
-        chunk.x, chunk.stride = chunk.message[messages.BODY :], stride
-        for token in chunk.pool:
-            token.x = chunk.x[token.number * stride :][:stride]
-        sequencer.add, names = None, sequencer.names
-        if self.kept:  # others have few to spare, and perhaps no stretch of heap for a copy
-            sequencer.words = sequencer.words[: self.used]
-        sequencer.objects = sequencer.objects[:]  # no spare room
-        sequencer.names = {name: names[name] for name in names if names[name] >= least}
-        self.read_code(sequencer.objects)
-        sequencer.addresses = array("L", range(len(sequencer.objects)))
-        for index, each in enumerate(sequencer.objects[_FIRST_OBJECT:], _FIRST_OBJECT):
-            sequencer.addresses[index] = id(each) if callable(each) else uctypes.addressof(each)
-
-    def read_code(self, objects: "list[Any]") -> None:
-        """It comes last, so a small board never holds it beside the loader. A number says where it lies."""
-        with open("/_/steps", "rb") as file:
-            start = file.tell()
-            for index, each in enumerate(objects):
-                if index and isinstance(each, int):
-                    file.seek(start + (each >> _LENGTH_BITS))
-                    objects[index] = file.read(each & (1 << _LENGTH_BITS) - 1)

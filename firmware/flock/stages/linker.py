@@ -32,7 +32,7 @@ def link(limits: "Any") -> None:
     words = sequencer.words
     for _, values, names, pieces in modules:
         for code, places in pieces[: 1 + limits.training]:
-            start = code and -limits.add(code) << 16  # `limits.read_code` puts the code in its place
+            start = code and -limits.add(code) << 16  # `flock.stages.finishing` puts the code in its place
             for at in places:
                 words[at] = start + places[at]
         for at in values:

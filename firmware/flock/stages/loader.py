@@ -4,7 +4,6 @@ import gc
 import os
 import struct
 
-from flock import borrow
 from flockcore import const, formats
 from flockcore.adapters import ADAPTER_START, masters_of
 
@@ -163,8 +162,6 @@ def load(files: "list[tuple[str, str | None]]", limits: "Limits") -> "tuple[list
         stage.blobs, stage.factors = blobs, reader.factors
     for before, after in zip(stages, stages[1:]):
         before.following, after.preceding = after, before
-    if limits.stored:  # only now is `piece` at its longest
-        borrow("flock.stages.locating").load(limits.stored, limits.piece, limits.pause)
     return stages, max(max(stage.in_bytes, stage.out_bytes) for stage in stages)
 
 

@@ -30,6 +30,7 @@ from flockcore.formats import MAX_ROWS
 Hops = list[tuple[int, int]]  # from board, to board
 
 _WORKING_BYTES = 4700  # connections with their buffers, calls, and garbage between collections
+_LOADING_BYTES = 10_000  # the loader, the call and the gaps that they leave, before any worker comes
 _WORKER_BYTES = 2200  # its code and its objects
 _TRAINING_BYTES = 1900  # the same, of one that trains
 LEAD_CODE_BYTES = 2650  # of the jobs, which only a board with the embedding imports
@@ -175,10 +176,10 @@ class PipelineCosts:
                 min(step, workload.context - at) * self._vector for at in range(0, workload.context, step)
             ]
             heap += workload.streams * (list_bytes(len(sizes)) + buffer_bytes(*sizes))
-        if 0 not in stages:
-            return heap, files
-        ids = queued_windows(workload) * workload.context * BYTES_AN_ID
-        return heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
+        if 0 in stages:
+            ids = queued_windows(workload) * workload.context * BYTES_AN_ID
+            heap, files = heap + ids + LEAD_CODE_BYTES + self._extra[0], files + self._extra[1]
+        return max(heap, cost.heap_bytes + _LOADING_BYTES), files
 
     def most_in_flight(self, chunk: int, offers: Sequence[Offer], split: Split) -> float:
         """An acknowledgement queues for the radio behind all chunks. If it is late, they are sent again.
