@@ -69,7 +69,7 @@ from flock import stages
 loaded = stages.load({files}, *{load_arguments(workload)}, bool, False, (), {workload.keeps})
 with_data = used()
 loaded = None
-print(with_data - used())
+print(with_data - min(used(), flock.densely(used)))  # from two depths, as a pointer may be left on the stack
 """
     buffers = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
     estimate, bits = model.cost(workload, indices).data_bytes, probe(micropython).bits

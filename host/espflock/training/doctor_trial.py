@@ -38,6 +38,7 @@ _SIZES = (  # width, context, rank and targets. The last suits ESP32-C3s with th
     (16, 16, 1, ("q", "down")),
     (8, 4, 1, ("down",)),
 )
+_FOR_NEIGHBOURS = 1000  # bytes that every plan keeps, and a lone board has no use for
 _SHARE = 0.8  # of a capacity, since a board keeps some for its neighbours
 _LAYERS_IN_PSRAM = 3  # a board; fewer would stay in its cache, and the estimate takes them to be read
 _MAX_LAYERS = 24  # more take long to plan
@@ -55,7 +56,7 @@ class Outcome:
 
 def plan_evenly(job: Job, offers: Sequence[Offer], link: Link, share: float = 1) -> Plan:
     """As if all were as small as the smallest. Otherwise a large board may leave it no stage that fits."""
-    capacity = int(share * min(offer.capacity for offer in offers))
+    capacity = int(share * min(offer.capacity for offer in offers)) + _FOR_NEIGHBOURS * (len(offers) == 1)
     return pipeline.plan(job, [dataclasses.replace(offer, capacity=capacity) for offer in offers], link)
 
 

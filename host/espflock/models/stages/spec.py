@@ -68,7 +68,7 @@ class StageSpec:
     object_bytes: ClassVar[int] = 0  # of heap, for the stage's own objects
     divided: ClassVar[str] = ""  # the part of a `Slice` that divides `inner`, if tensor mode can
     summed: ClassVar[tuple[str, ...]] = ()  # the matrices that a slice divides by columns, not by rows
-    code: ClassVar[dict[str, int]] = {"stages": 450, "records": 950}
+    code: ClassVar[dict[str, int]] = {"stages": 600, "records": 1000}
     # The heap for each module's compiled steps, and what training adds.
     steps: ClassVar[dict[str, tuple[int, int]]] = {"common": (3630, 760)}
 
