@@ -88,8 +88,9 @@ def generate(as_json: bool, interactive: bool, prompt: tuple[str, ...], **settin
 
 def typed_lines() -> Iterator[str]:
     """Until Ctrl-D or Ctrl-C."""
-    if can_edit := sys.stdout.isatty():  # `input` writes its prompt there
-        with contextlib.suppress(ImportError):  # Windows edits lines without it
+    can_edit = sys.stdout.isatty()  # `input` writes its prompt there
+    if sys.platform != "win32" and can_edit:  # Windows edits lines without it
+        with contextlib.suppress(ImportError):  # some builds of Python lack it
             import readline  # noqa: F401
     while True:
         try:

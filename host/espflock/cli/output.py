@@ -166,8 +166,8 @@ def estimate_text(plan: dict[str, Any]) -> str:
         reason = "--split gives no stage" if plan["by_hand"] else "too small for a stage, or no gain in speed"
         text += f"\n{subject} left out: {reason}."
     everyone = plan["with_all_boards"] or estimate
-    if everyone["speedup"] < 1 and not is_beyond_any_board(plan):
-        offered = count + len(left_out) if plan["with_all_boards"] else count
+    offered = count + len(left_out) if plan["with_all_boards"] else count
+    if everyone["speedup"] < 1 < offered and not is_beyond_any_board(plan):
         text += (
             f"\nOne board with room for the model is faster than {offered}, which would give "
             f"{everyone['speedup']:.2f} times its speed because of {everyone['bottleneck']}."

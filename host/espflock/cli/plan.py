@@ -77,7 +77,7 @@ def _print_modes(plans: Collection[dict[str, Any]]) -> None:
     for plan in plans:
         if "refusal" in plan:
             output.say(f"Not in {plan['mode']} mode: {plan['refusal'].splitlines()[0]}")
-        elif plan["estimate"]["speedup"] < 1 and not output.is_beyond_any_board(plan):
+        elif plan["estimate"]["speedup"] < 1 < len(plan["shards"]) and not output.is_beyond_any_board(plan):
             several = f"{len(plan['shards'])} in {plan['mode']} mode"
             output.say(f"One board with room for the model is faster than {several}.")
     if any(defaults.MODES[plan["mode"]].guesses for plan in fitting):
