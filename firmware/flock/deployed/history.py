@@ -27,7 +27,7 @@ if False:
 
     from flockcore.formats import Buffer
 
-_PIECE = const(256)
+_PIECE = const(127)  # bytes. With its closing zero, it fits the gaps of a full heap.
 _ENOENT = const(2)
 _EEXIST = const(17)
 
