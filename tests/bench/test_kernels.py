@@ -143,7 +143,7 @@ def spoil(monkeypatch, kernel, architecture, tier):
 def test_each_kernel_is_missed_if_it_does_nothing(recording):
     steps = [recording["generating"][9], recording["training"][-1], *recording["update"]]  # on its way back
     sound = Replayer("rv32imc", "native")
-    names = set(sound.kernels) - {"relu", "consolidate"}  # only options call for those
+    names = set(sound.kernels) - {"relu", "consolidate", "decode"}  # only options call for those
     names -= {"copy"}  # which here clears what the head then writes over
     assert {kernel for step in steps for kernel in step.calls} == names | {"copy"}
     for name in names:

@@ -41,4 +41,7 @@ def test_a_plan_follows_the_wires():
 
 
 def test_a_slow_wire_is_named_as_the_limit():
-    assert "wire" in api.plan("fables", "3xesp32-c6", link="uart", baud=9600)["estimate"]["bottleneck"]
+    plan = api.plan(
+        "fables", "3xesp32-c6", link="uart", baud=9600, context=128
+    )  # which one board cannot train
+    assert "wire" in plan["estimate"]["bottleneck"]

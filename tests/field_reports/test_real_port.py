@@ -346,4 +346,5 @@ def test_viper_kernels_overflow_the_first_esp32s_executable_memory(monkeypatch):
     chip = profile("esp32")
     assert firmware.machine_code_in_heap(chip) == 0
     monkeypatch.setitem(firmware.MACHINE_CODE_BYTES["xtensawin"], "viper", 13_335)
+    monkeypatch.setitem(firmware.NARROW_CODE_BYTES["xtensawin"], "viper", 0)  # which they then lacked
     assert firmware.machine_code_in_heap(chip, "viper") == pytest.approx(14_200 - 10_408, abs=400)

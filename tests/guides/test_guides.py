@@ -126,7 +126,7 @@ def parse(program, *arguments):
 
 
 def test_the_few_blocks_that_cannot_run_say_why_and_parse():
-    assert len(NOT_RUN) <= 6
+    assert len(NOT_RUN) <= 7
     for block in NOT_RUN:
         assert block.markers["not run"], block.place
         if block.language == "python":

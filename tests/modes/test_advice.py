@@ -13,7 +13,8 @@ def followed(advice, boards, options):
     """The boards and options that each cure leads to."""
     for cure in re.search(r"It fits with (.*)\.", advice)[1].split(", or "):
         if setting := re.match(r"--(\w+) (\w+)", cure):
-            yield boards, options | {setting[1]: int(setting[2]) if setting[2].isdecimal() else setting[2]}
+            changes = {setting[1]: int(setting[2]) if setting[2].isdecimal() else setting[2]}
+            yield boards, options | changes | ({"training": False} if "--generate" in cure else {})
         else:
             count, name = re.match(r"(\d+) more (\S+)", cure).groups()
             yield f"{boards},{count}x{name}", options
@@ -48,7 +49,7 @@ def test_speculative_mode_finds_the_room_that_some_of_the_boards_have(boards):
         ),
         ("fables", "esp32-s3-psram", {"mode": "tensor"}),
         ("fables", "esp32-s3,esp32-c3", {"mode": "speculative"}),
-        ("fables", "6xesp32-s3", {"mode": "experts"}),
+        ("fables", "6xesp32", {"mode": "experts"}),
     ],
 )
 def test_each_cure_works_and_names_no_board_too_many(model, boards, options):

@@ -91,7 +91,7 @@ def test_guesses_count_for_a_repetition_penalty_only_while_they_stand():
 @pytest.mark.parametrize(
     ("boards", "faults"), [("4xesp32", "loss=0.2,kill=1@15"), ("2xesp32-s3-psram", "kill=0@15")]
 )
-def test_it_outlasts_loss_and_a_dead_board(boards, faults):
+def test_it_outlasts_loss_and_a_dead_board(boards, faults, weights_in_the_heap):
     result = write(Where(boards, faults=faults), "Once upon", mode="speculative")
     assert tokens(result) == tokens(write(Where(reference=True), "Once upon"))
     assert result["recoveries"] >= 1

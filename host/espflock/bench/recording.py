@@ -83,6 +83,10 @@ def _plan(model: LanguageModel, profile: Profile, context: int, rank: int, train
     except UserError as error:  # its cure is more boards
         cause = str(error).splitlines()[0]
         raise UserError(f"{cause}\nThe bench runs on one {profile.name}. Give a smaller model.") from None
+    if any(shard.weights_on_flash for shard in plan.shards):
+        raise UserError(
+            f"The bench runs on one {profile.name}, with all weights in its memory. Give a smaller model."
+        )
     return replace(plan, workload=workload, shards=tuple(replace(each, keeps=False) for each in plan.shards))
 
 

@@ -72,7 +72,14 @@ def fastest(found: dict[str, Plan | UserError]) -> Plan:
     return max(plans, key=merit)
 
 
-def with_cures(refusal: UserError, mode: str, job: Job, offers: Sequence[Offer], link: Link) -> UserError:
+def with_cures(
+    refusal: UserError,
+    mode: str,
+    job: Job,
+    offers: Sequence[Offer],
+    link: Link,
+    pipeline: str = "--mode pipeline",
+) -> UserError:
     """For the mode that the user has asked for. Finding them takes too long to do it for every mode."""
     if defaults.MODES[mode].splits:
         return refusal
@@ -82,7 +89,7 @@ def with_cures(refusal: UserError, mode: str, job: Job, offers: Sequence[Offer],
 
     cures = cures_for(fits, offers, link, job)
     if not job.experts and isinstance(survey(job, offers, link, ["pipeline"])["pipeline"], Plan):
-        cures.insert(0, "--mode pipeline")
+        cures.insert(0, pipeline)
     cure = f"It fits with {', or '.join(cures)}." if cures else "Choose a smaller model, or use --reference."
     return type(refusal)(f"{refusal}\n{cure}")
 

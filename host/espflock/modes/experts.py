@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from espflock.cluster.links import Link
 from espflock.cluster.loading import Loading, key_of
@@ -57,7 +57,9 @@ def plan(job: Job, offers: Sequence[Offer], link: Link) -> Plan:
         for board, own in zip(boards, placement, strict=True)
     )
     reading = speeds.file_read_seconds(job.prompt * _ROUTER_BYTES_A_TOKEN, offers[boards[0]].slowness)
-    routing = texts * text_seconds(job.prompt, reading) / job.tokens  # all before the first text begins
+    routing = (
+        texts * text_seconds(replace(job, window=job.prompt), offers[boards[0]], reading) / job.tokens
+    )  # all before the first text begins
     rate = texts / (routing + math.ceil(texts / count) / min(rates[board] for board in boards))
     alone = texts / (routing + texts / max(rates.values()))
     limit = "one board's processor" if texts == 1 else "the busiest expert, if prompts are spread evenly"

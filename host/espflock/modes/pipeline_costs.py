@@ -64,10 +64,13 @@ def queued_windows(workload: Workload) -> int:
     return max(workload.streams, 2) if workload.training else 2
 
 
-def text_seconds(tokens: int, seconds: float, texts: int = 1) -> float:
+def text_seconds(job: Job, lead: Offer, seconds: float, texts: int = 1) -> float:
     """For texts that take so long side by side: with their calls, and the ids that are sent at the end."""
-    unsent = tokens if seconds < _BATCH_S else tokens * _BATCH_S / 2 / seconds
-    return seconds + speeds.console_seconds((texts + 1) * _CALL_CHARACTERS + unsent * _CHARACTERS_AN_ID)
+    written = max(job.tokens - job.prompt + 1, 0)
+    unsent = written if seconds < _BATCH_S else written * _BATCH_S / 2 / seconds
+    calls = texts * (_CALL_CHARACTERS + job.prompt * _CHARACTERS_AN_ID)
+    answer = speeds.console_seconds(_CALL_CHARACTERS + unsent * _CHARACTERS_AN_ID)
+    return speeds.console_input_seconds(calls, lead.profile) + seconds + answer
 
 
 class Holding(NamedTuple):
@@ -364,7 +367,16 @@ class PipelineCosts:
         """Tokens a second, and what limits them."""
         job, workload, window = self._job, self.workload, self._window
         depth = workload.in_flight // workload.streams
-        console = texts * speeds.console_seconds(_CALL_CHARACTERS + window * _CHARACTERS_AN_ID)
+        lead = offers[split[0][0]]
+        given, answered = (
+            (job.prompt, window - job.prompt + 1)
+            if job.writes
+            else (window, window * (not workload.training))
+        )
+        console = texts * max(  # each way
+            speeds.console_input_seconds(_CALL_CHARACTERS + given * _CHARACTERS_AN_ID, lead.profile),
+            speeds.console_seconds(_CALL_CHARACTERS + answered * _CHARACTERS_AN_ID),
+        )
 
         def flow(passes: Passes, tokens: int, drawn: float) -> tuple[Flow, int]:
             chunks = math.ceil(tokens / workload.chunk)
@@ -379,7 +391,7 @@ class PipelineCosts:
                 seconds += prompts.seconds(chunks * count, depth * count)
                 seconds += singles.seconds((window - given) * count, count)
             laps = math.ceil(texts / workload.streams)  # no text is queued behind another
-            seconds = laps * text_seconds(window, seconds / laps, min(texts, workload.streams))
+            seconds = laps * text_seconds(job, lead, seconds / laps, min(texts, workload.streams))
         elif not workload.training:
             forward, chunks = flow(FORWARD, window, job.drawn)
             seconds, limit = forward.seconds(chunks, depth), forward.limit(depth)

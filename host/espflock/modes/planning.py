@@ -104,7 +104,7 @@ class Planning:
             found = {"pipeline": plan_by_hand(job, placed, numbers, offers, link)}
         wanted = [mode] if mode and mode != AUTO else defaults.GENERATING_MODES
         if self._where.sim and mode and isinstance(refusal := found.get(mode), UserError):
-            raise with_cures(refusal, mode, job, offers, link)
+            raise with_cures(refusal, mode, job, offers, link, "--mode pipeline --generate")
         best = fastest({each: made for each, made in found.items() if each in wanted})
         return best.summary() | {
             "modes": {

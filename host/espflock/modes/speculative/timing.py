@@ -27,7 +27,7 @@ class Timing:
     ) -> None:
         self._job, self._boards = job, len(split)
         self._flow = functools.cache(functools.partial(costs.flow, offers, split, FORWARD))
-        lead = offers[split[0][0]]
+        lead = self._lead = offers[split[0][0]]
         self._guess_s = speeds.compute_seconds(Work(0, GUESS_CALLS, 0), lead.profile, lead.slowness)
         points = np.random.default_rng(0).permutation(_TOKENS)
         chances = trust * ((points + 0.5) / _TOKENS) ** (1 / cold - 1)
@@ -42,7 +42,7 @@ class Timing:
         chunks = math.ceil(prompt / chunk)
         # The first guesses ride with the prompt's end, so one token's trip is counted with them.
         reading = self._flow(prompt / chunks, 1 / prompt).seconds(chunks, depth) - self._flow(1, 1).trip
-        seconds = text_seconds(job.tokens, reading + (job.tokens - prompt + 1) * a_token)
+        seconds = text_seconds(job, self._lead, reading + (job.tokens - prompt + 1) * a_token)
         return job.tokens / seconds, least
 
     def _a_token(self, chunk: int, depth: int, least: float) -> float:

@@ -97,7 +97,7 @@ def _plans(
         topology = "pair" if len(boards) == 2 else "ring" if link.ordered else by_radio
         clocks = Clocks(link, boards, pattern, [offer.slowness.frames for offer in chosen])
         seconds, computing = (each + reading for each in _token_seconds(job, chosen, slices, clocks))
-        rate = job.tokens / text_seconds(job.tokens, job.tokens * seconds)
+        rate = job.tokens / text_seconds(job, chosen[0], job.tokens * seconds)
         limit = "the boards' processors" if 2 * computing > seconds else "the exchanges within each layer"
         estimate = Estimate(rate, rate / max(map(alone.__getitem__, chosen)), limit)
         common = (model.stage_names, job.workload.with_in_flight(1), shards, estimate, len(offers))
