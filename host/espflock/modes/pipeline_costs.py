@@ -41,6 +41,7 @@ BYTES_AN_ID = 12  # in a queued window: as JSON, then in a list
 _HEARTBEAT_BYTES = messages.BODY + struct.calcsize(messages.HEARTBEAT_LAYOUT)
 _CALL_CHARACTERS = 100  # on the console: a call or an answer without its ids, and an acknowledgement
 _ACK_CHARACTERS = 24
+_ANSWER_CHARACTERS = 40  # without its ids
 _LINES_A_CALL = 3  # its answer, and an acknowledgement each way
 _CHARACTERS_AN_ID = 6  # as JSON in base64
 _BATCH_S = 0.2  # for which a board gathers generated ids
@@ -69,7 +70,7 @@ def text_seconds(job: Job, lead: Offer, seconds: float, texts: int = 1) -> float
     written = max(job.tokens - job.prompt + 1, 0)
     unsent = written if seconds < _BATCH_S else written * _BATCH_S / 2 / seconds
     calls = texts * (_CALL_CHARACTERS + job.prompt * _CHARACTERS_AN_ID)
-    answer = speeds.console_seconds(_CALL_CHARACTERS + unsent * _CHARACTERS_AN_ID)
+    answer = speeds.console_seconds(_ANSWER_CHARACTERS + unsent * _CHARACTERS_AN_ID)
     return speeds.console_input_seconds(calls, lead.profile) + seconds + answer
 
 
