@@ -264,6 +264,9 @@ class Node:
             self.host_beats -= 1
             self.console.send(frame)
         if self.shard and hasattr(self.link, "driver") and is_starved():
+            for sender in self.endpoint.senders.values() if self.roomy else ():
+                if sender.count:  # long frames to several boards may hold the whole reserve for a moment
+                    return
             raise MemoryError("the shard leaves the radio too little")
 
     def fail(self, error: Exception) -> None:

@@ -1,21 +1,28 @@
 """An embedding and a head that boards divide by rows give the reference's bits."""
 
 import dataclasses
+import math
 
 import pytest
 
 from espflock import api
 from espflock.api import Where
 from espflock.cluster.links import Radio, Wires
+from espflock.data.corpus import Window
 from espflock.demo import SHIP_LOG, SHIP_LOG_HELD_OUT
 from espflock.devices.profiles import parse_boards, profile, wiring
 from espflock.errors import UserError
+from espflock.models.adapter import Adapter
 from espflock.models.cost import Workload
+from espflock.models.language import open_language_model
 from espflock.models.llama import Shape
 from espflock.models.quantise import outline
+from espflock.models.reference.fixed import Update
 from espflock.modes import pipeline_plan
-from espflock.modes.interface import Job
+from espflock.modes.interface import Checkpoints, Job, Prompt, Sampling, Step
 from espflock.modes.pipeline_plan import offer_of
+from espflock.modes.session import open_session
+from espflock.progress import Observer
 from tests.tiny import tiny_shape, write_tiny_model
 
 SMOLLM2 = Shape(576, 1536, 30, 9, 3, 64, 49152, 8192, tied=True)
@@ -67,6 +74,20 @@ def test_a_chat_goes_on_from_the_cache(tmp_path):
         with api.chat(model, where=where, tokens=4, **SAMPLINGS[0]) as chat:
             found.append([chat.say(message)["tokens"] for message in ("a", "b")])
     assert found[0] == found[1]
+
+
+def test_more_tokens_than_16_bits_count(tmp_path):
+    path = write_tiny_model(tmp_path, tiny_shape(dim=16, layers=1, vocabulary=70_000))
+    model = open_language_model(path, trust_tokenizer=True)
+    adapter, tokens = Adapter.fresh(model, 2, 0), [1, 69_999, 65_536, 7, 65_535, 34_999]
+    step = Step([Window(tokens)], [256], Update(999, 0, 0, 4))
+    never, results = Checkpoints(lambda *_: None, 5, math.inf), []
+    for where in (Where("3xesp32-s3-n16r8"), Where(reference=True)):
+        with open_session(model, adapter, Workload.for_training(16, 2), where, Observer()) as session:
+            learned = list(session.mode.train([step], never))
+            written = list(session.mode.generate({0: Prompt(tokens, 6)}, Sampling(4 * 4096, 0, ())))
+            results.append((learned, written, session.mode.adapter().sha256))
+    assert results[0] == results[1] and results[0][2] != adapter.sha256
 
 
 def planned(shape, boards, wired=False, training=True):
