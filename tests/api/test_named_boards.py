@@ -154,7 +154,7 @@ def test_a_split_by_name_gives_the_references_bits_and_outlasts_a_renaming(board
         ("0=head..attention0,left=feed-forward0..feed-forward4", "names board left twice"),
     ],
 )
-def test_a_split_is_refused_before_any_upload(boards, split, cause):
+def test_a_split_is_refused_before_any_upload(boards, split, cause, weights_in_the_heap):
     phases = []
     observer = Observer()
     observer.phase = lambda name, *_: phases.append(name)

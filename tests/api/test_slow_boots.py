@@ -54,13 +54,13 @@ def test_a_soft_reset_may_be_slow_too(desk, impatient, monkeypatch):
 
 def test_a_writer_goes_no_further_than_a_board_that_fails(desk):
     class PullTheCable(Observer):
-        def step(self, port, text, share):
-            if port == boards.ports[0] and share and share < 1:  # its files are on their way
-                raise OSError("pulled")
+        def phase(self, name, *_):
+            if name == "Uploading":
+                boards.reset(0, "power")
 
     with boards_with("3xesp32-c6") as boards:
         lead, *followers = outcomes(deploy_writer(boards, observer=PullTheCable()))
-        assert (lead, set(followers)) == ("pulled", {"skipped"})
+        assert lead not in ("deployed", "skipped") and set(followers) == {"skipped"}
         assert DEPLOYED not in files_on(boards.ports[1])
 
 

@@ -90,7 +90,7 @@ from flock import stages
 loaded = stages.load({files}, *{load_arguments(TRAINING)})
 with_data = used()
 loaded = None
-print(with_data - used())
+print(with_data - min(used(), flock.densely(used)))  # from two depths, as a pointer may be left on the stack
 """
     used = int(run_with_firmware(micropython, tmp_path, MEASURE + script))
     estimate = model.cost(TRAINING, indices).data_bytes

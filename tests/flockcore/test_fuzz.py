@@ -103,7 +103,7 @@ def test_any_frame_can_be_put_in_words(frame):
 
 
 def stage_file(kind, body):
-    header = struct.pack(formats.HEADER, formats.STAGE_MAGIC, kind, 0, 8, 8, 1, 8, 0, 0)
+    header = struct.pack(formats.HEADER, formats.STAGE_MAGIC, kind, 0, 0, 8, 8, 1, 8, 0, 0)
     return header + formats.checksum(header) + body + formats.checksum(body)
 
 

@@ -138,7 +138,7 @@ def test_smollm2(test_data, tmp_path):
     Adapter.fresh(quantised, 2, 0).save(tmp_path / "adapter")
     assert api.export(SMOL, tmp_path / "out", format="peft", adapter=tmp_path / "adapter")["base"] == SMOL
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text).input_ids == tokens
-    assert not api.plan(SMOL)["fits"]
+    assert api.plan(SMOL, "12xesp32-s3-n16r8")["fits"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from espflock.models.cost import Workload
 from espflock.units import size_text
 
 _SPARE_BLOCKS = 8  # for littlefs's own bookkeeping, and the boot count
+_IMPORTING_MS = 3000  # for which a small board is silent, as it collects often while a plan's modules come
 _MAX_UNUSED_FILES = 48  # their list must fit a small board's heap
 _MAX_UNUSED_WITH_PSRAM = 256  # littlefs reads their list to find any file
 _SEARCHED_BYTES_PER_MS = 1000  # of files, while littlefs looks for free blocks
@@ -118,6 +119,6 @@ def load_plan(
         own = {"fast_radio": fast_radio, "mode": each.mode, "stages": each.held, "owners": each.owners}
         tickets.append(cluster.ask(board, "load", {**common, **own, **each.settings}))
     largest = max(sum(map(len, each.files)) for each in loadings.values())
-    cluster.replies(tickets, largest // SLOWEST_READ_BYTES_PER_MS)
+    cluster.replies(tickets, _IMPORTING_MS + largest // SLOWEST_READ_BYTES_PER_MS)
     # A board that restarts is sent what it has not acknowledged. It must not load the plan again.
     cluster.wait(lambda: not any(map(cluster.backlog, loadings)))
