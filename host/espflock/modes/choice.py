@@ -52,11 +52,10 @@ def survey(
     return found
 
 
-def _evicts_stages(plan: Plan) -> bool:
-    """Slices that fill half of a flash leave no room for the stages that all other work uses."""
-    return defaults.MODES[plan.mode].slices and any(
-        2 * shard.file_bytes > shard.offer.flash for shard in plan.shards
-    )
+def _moves_stages(plan: Plan) -> bool:
+    """Files that fill half of a flash leave no room for the pipeline's, which all other work uses."""
+    is_large = any(2 * shard.file_bytes > shard.offer.flash for shard in plan.shards)
+    return is_large and len(plan.shards) > 1 and not defaults.MODES[plan.mode].splits
 
 
 def fastest(found: dict[str, Plan | UserError]) -> Plan:
@@ -67,7 +66,7 @@ def fastest(found: dict[str, Plan | UserError]) -> Plan:
 
     def merit(plan: Plan) -> tuple[bool, float]:
         rate = plan.rate * (_WORTH_LEAVING_THE_PIPELINE if defaults.MODES[plan.mode].splits else 1)
-        return not _evicts_stages(plan), rate
+        return not _moves_stages(plan), rate
 
     return max(plans, key=merit)
 
