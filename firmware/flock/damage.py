@@ -1,9 +1,8 @@
 """Finds the files that have gone bad on flash. Once one is gone, the host sends it again."""
 
 import os
-from binascii import hexlify
-from hashlib import sha256
 
+from flock import borrow
 from flock.stages import path_of
 
 if False:
@@ -15,13 +14,8 @@ if False:
 
 def remove_damaged(node: "Node", entries: "Iterable[list[Any]]") -> None:
     """Each entry ends in the keys of a stage's weights, and of its adapter or None."""
-    buffer = memoryview(bytearray(512))
+    read = borrow("flock.storage").read
     for entry in entries:
         for key in filter(None, entry[-2:]):
-            digest = sha256()
-            with open(path_of(key), "rb") as file:
-                while size := file.readinto(buffer):
-                    digest.update(buffer[:size])
-                    node.pause()
-            if not hexlify(digest.digest()).decode().startswith(key):
+            if read(node, path_of(key)) != key:
                 os.remove(path_of(key))
