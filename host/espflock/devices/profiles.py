@@ -68,10 +68,13 @@ def profiles() -> dict[str, Profile]:
 
 
 @functools.cache
+def _s3_module(name: str, flash_mib: int, like: str) -> Profile:
+    return replace(profiles()[like], name=name, filesystem=flash_mib - _IMAGE_MIB << 20, like=like)
+
+
 def profile(name: str) -> Profile:
     if module := _S3_MODULE.fullmatch(name):
-        like = _S3_KINDS[module[2]]
-        return replace(profiles()[like], name=name, filesystem=int(module[1]) - _IMAGE_MIB << 20, like=like)
+        return _s3_module(name, int(module[1]), _S3_KINDS[module[2]])
     if name not in profiles():
         raise UserError(
             f"There is no board profile {name!r}. Choose from: {', '.join(profiles())}. An S3 can also go "

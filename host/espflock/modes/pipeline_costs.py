@@ -70,8 +70,8 @@ def text_seconds(job: Job, lead: Offer, seconds: float, texts: int = 1) -> float
     written = max(job.tokens - job.prompt + 1, 0)
     unsent = written if seconds < _BATCH_S else written * _BATCH_S / 2 / seconds
     calls = texts * (_CALL_CHARACTERS + job.prompt * _CHARACTERS_AN_ID)
-    answer = speeds.console_seconds(_ANSWER_CHARACTERS + unsent * _CHARACTERS_AN_ID)
-    return speeds.console_input_seconds(calls, lead.profile) + seconds + answer
+    answers = texts * speeds.console_seconds(_ANSWER_CHARACTERS + unsent * _CHARACTERS_AN_ID)
+    return speeds.console_input_seconds(calls, lead.profile) + seconds + answers
 
 
 class Holding(NamedTuple):
