@@ -40,6 +40,7 @@ def load(files: "list[tuple[str, str | None]]", *settings: object) -> "list[Any]
     loader = borrow("flock.stages.loader")
     stages, stride = loader.load(files, limits)
     empty(loader)  # or it may still be in the heap when the steps come
-    borrow("flock.stages.finishing").finish(limits, stride, 0 if limits.named else _LASTING)
+    # In PSRAM, each collection would read all the weights, and hold up the heartbeats.
+    borrow("flock.stages.finishing", not limits.roomy).finish(limits, stride, 0 if limits.named else _LASTING)
     empty(limits)
     return stages  # type: ignore[no-any-return]

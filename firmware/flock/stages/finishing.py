@@ -24,7 +24,7 @@ def finish(limits: "Any", stride: int, least: int = 0) -> None:
     chunk, sequencer = limits.chunk, limits.sequencer
     limits.kinds = limits.shared = limits.latest = None
     if limits.stored:  # only now is `piece` at its longest
-        borrow("flock.stages.locating").load(limits.stored, limits.piece, limits.pause)
+        borrow("flock.stages.locating", not limits.roomy).load(limits.stored, limits.piece, limits.pause)
         limits.stored.clear()
     if not limits.roomy:
         gc.collect()  # so that what follows fills the gaps that the loader leaves
