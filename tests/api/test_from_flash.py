@@ -131,6 +131,7 @@ def test_deployed_boards_divide_a_vocabulary_that_no_heap_has_room_to_score(tmp_
     with boards_with(Where("3xesp32-c3", link="uart"), {0: main_py(ASKING)}, expected=2) as boards:
         deployed = api.deploy(path, where=Where(ports=boards.ports), output=tmp_path, **settings)
         printed = printed_after_a_reset(boards)
+    assert "\n= " in printed, printed
     assert [bool(shard["rows"]) for shard in deployed["plan"]["shards"]] == [True, True, False]
     [[answer, text]] = [json.loads(line[2:]) for line in printed.splitlines() if line.startswith("= ")]
     [expected] = api.answer(path, ["ab"], choices=["zz", "yx w"], threshold=0, **settings)["answers"]
